@@ -1,0 +1,122 @@
+"""Turn numbers and labels, however a user holds them, into NumPy arrays. Rows match by position."""
+
+import datetime
+from contextvars import ContextVar
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import narwhals as nw
+import numpy as np
+
+from ppl._errors import ModelError, at, first
+
+Shape = tuple[int, ...]
+
+
+# Set while a body runs on concrete parameter values, which are then JAX arrays and not tracers.
+running_eagerly = ContextVar("running_eagerly", default=False)
+
+
+def is_traced(value: Any) -> bool:
+    """Whether the value may depend on parameters, and so cannot be checked or read on the host."""
+    if isinstance(value, list | tuple):
+        return any(is_traced(item) for item in value)
+    return isinstance(value, jax.Array if running_eagerly.get() else jax.core.Tracer)
+
+
+def namespace(*values: Any) -> Any:
+    """NumPy for known values, where JAX would compile or trace; `jax.numpy` for the rest."""
+    return jnp if is_traced(values) else np
+
+
+def as_float(value: Any, where: str) -> Any:
+    """A float array: NumPy if the value is known, JAX if it is traced."""
+    if is_traced(value):
+        return jnp.asarray(value, dtype=float)
+    return numbers(value, where).astype(float, copy=False)
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
+
+
+def numbers(value: Any, where: str) -> np.ndarray:
+    """A bool, integer or float array, in which whatever marked a missing value has become NaN."""
+    array = _to_numpy(value, where)
+    if array.dtype.kind in "biuf":
+        return array
+    if array.dtype.kind == "c":
+        raise ModelError(f"{where} holds complex numbers; pass the real and imaginary parts apart")
+    if array.dtype.kind in "mM" or isinstance(next(array.flat, 0), datetime.date | datetime.timedelta):
+        raise ModelError(
+            f"{where} holds dates or durations, which have no one numeric scale; divide by a unit, as in "
+            '(dates - start) / np.timedelta64(1, "D"), or use them as labels with ppl.dim or ppl.index'
+        )
+    array = np.where(_missing(array), np.nan, array.astype(object))
+    is_number = np.vectorize(lambda item: isinstance(item, Real | Decimal | np.bool_), otypes=[bool])(array)
+    if not is_number.all():
+        index = first(~is_number)
+        found = "the text" if isinstance(array[index], str | bytes) else "the object"
+        raise ModelError(
+            f"{where} holds {found} {array[index]!r}{at(index)}, not a number; convert the column first "
+            '(read_csv takes decimal=",", thousands= and na_values=), or pass labels to ppl.index'
+        )
+    plain = np.array(array.tolist())
+    return plain if plain.dtype.kind in "biuf" else array.astype(float)
+
+
+def labels(value: Any, where: str) -> np.ndarray:
+    """One label a row, as text, numbers or zoneless times: the kinds that compare well and can be saved."""
+    import pandas as pd
+
+    if isinstance(value, set | frozenset):
+        raise ModelError(f"{where}: a set has no order; pass sorted(labels)")
+    if isinstance(value, pd.MultiIndex) or (isinstance(value, list) and value and type(value[0]) is tuple):
+        value = [str(item) for item in value]
+    array = np.array(value, dtype=object) if isinstance(value, list | tuple) else _to_numpy(value, where)
+    if array.ndim != 1:
+        raise ModelError(f"{where}: labels must be one column, but these have shape {array.shape}")
+    if (missing := _missing(array)).any():
+        raise ModelError(
+            f"{where}: the label{at(first(missing))} is missing ({missing.sum()} in all); "
+            'drop those rows, or give them a label such as "unknown"'
+        )
+    kind = pd.api.types.infer_dtype(array)
+    if kind in ("date", "datetime", "datetime64"):
+        return pd.to_datetime(array, utc=True).tz_localize(None).to_numpy()
+    if kind in ("timedelta", "timedelta64"):
+        return pd.to_timedelta(array).to_numpy()
+    if kind in ("integer", "floating", "mixed-integer-float", "boolean"):
+        return np.array(array.tolist()) if array.dtype == object else array
+    if kind == "mixed-integer":
+        raise ModelError(f"{where}: the labels mix numbers and text; make them all text with .astype(str)")
+    return array.astype(str)
+
+
+def categories(value: Any) -> Any:
+    """The categories of a column that fixes their order, else None."""
+    column = nw.from_native(value, series_only=True, pass_through=True)
+    if isinstance(column, nw.Series) and isinstance(column.dtype, nw.Enum):
+        return list(column.dtype.categories)
+    # pandas keeps an order even for unordered categories; a polars Categorical has none of its own.
+    return getattr(getattr(value, "dtype", None), "categories", None)
+
+
+def _to_numpy(value: Any, where: str) -> np.ndarray:
+    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        kind = float if value.dtype.kind in "biuf" else object
+        return value.astype(kind).filled(np.nan)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ModelError(f"{where} is not a rectangular array: its rows differ in length") from error
+
+
+def _missing(array: np.ndarray) -> np.ndarray:
+    import pandas as pd
+
+    return np.asarray(pd.isna(array))

@@ -1,0 +1,66 @@
+"""What `ppl` raises and warns, and the pieces its messages share."""
+
+import os
+import secrets
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+
+class ModelError(ValueError):
+    """The model, its data or an argument is wrong."""
+
+
+class SamplingError(RuntimeError):
+    """A run could not start or could not go on."""
+
+
+class SamplingWarning(UserWarning):
+    """A doubt about a run or the data it was given."""
+
+
+def warn(message: str) -> None:
+    """Issue a `SamplingWarning` that points at the nearest line outside this package."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, SamplingWarning, stacklevel=level)
+
+
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ModelError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def resolve_seed(seed: Any) -> int:
+    """The user's seed, or a new one to be recorded."""
+    return secrets.randbits(32) if seed is None else whole_number("seed", seed, 0)
+
+
+def first(mask: Any) -> tuple[int, ...]:
+    """The index of the first true entry."""
+    return tuple(int(i) for i in np.unravel_index(np.argmax(mask), np.shape(mask)))
+
+
+def at(index: Sequence[int]) -> str:
+    """Where in an array, as a phrase to append; nothing for a scalar."""
+    if not index:
+        return ""
+    return f" at row {index[0]}" if len(index) == 1 else f" at index {tuple(index)}"
+
+
+def element(name: str, index: Sequence[Any]) -> str:
+    return f"{name}[{', '.join(map(str, index))}]" if len(index) else name
+
+
+def some(items: Iterable[Any], limit: int = 6) -> str:
+    """A comma-separated list that stays short."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
