@@ -1,0 +1,87 @@
+"""Logarithms and exponentials whose obvious formulas fail at zero, at infinity or by cancellation."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from ppl.special._rules import with_partials
+
+LOG_2PI = math.log(2 * math.pi)
+
+
+@with_partials(lambda x: 1 / x)
+def log(x: Array) -> Array:
+    """log x, whose slope at 0 is taken as 0 so that 0 × log 0 has a gradient."""
+    return jnp.log(x)
+
+
+@with_partials(lambda x: -1 / (1 - x))
+def log1m(x: Array) -> Array:
+    """log(1 − x), likewise."""
+    return jnp.log1p(-x)
+
+
+@with_partials(jnp.exp)
+def exp(x: Array) -> Array:
+    """eˣ, whose slope is taken as 0 once it overflows, for the same reason."""
+    return jnp.exp(x)
+
+
+def times(x: Array, y: Array) -> Array:
+    """x y, in which an exact zero x wins over an infinite y."""
+    return x * jnp.where((x == 0) & jnp.isinf(y), 0, y)
+
+
+@with_partials(
+    lambda x, y: jnp.log(jnp.where((x == 0) & (y == 0), 1, y)),
+    lambda x, y: x / jnp.where(x == 0, 1, y),
+)
+def xlogy(x: Array, y: Array) -> Array:
+    """x log y. At x = y = 0 the value and both slopes are 0."""
+    return times(x, jnp.log(y))
+
+
+@with_partials(
+    lambda x, y: jnp.log1p(jnp.where((x == 0) & (y == -1), 0, y)),
+    lambda x, y: x / jnp.where(x == 0, 1, 1 + y),
+)
+def xlog1py(x: Array, y: Array) -> Array:
+    """x log(1 + y). At x = 0, y = −1 the value and both slopes are 0."""
+    return times(x, jnp.log1p(y))
+
+
+@with_partials(lambda x: jnp.exp(x) / jnp.expm1(x))
+def log1mexp(x: Array) -> Array:
+    """log(1 − eˣ) for x ≤ 0: the log of the complement of a log probability (Mächler 2012)."""
+    return jnp.where(x > -math.log(2), jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(x)))
+
+
+@with_partials(lambda x: sigmoid(x) * sigmoid(-x))
+def sigmoid(x: Array) -> Array:
+    # Written, like `log_sigmoid`, in exp(−|x|), so that a program using both computes it once.
+    small = jnp.exp(-jnp.abs(x))
+    return jnp.where(x > 0, 1, small) / (1 + small)
+
+
+@with_partials(lambda x: sigmoid(-x))
+def log_sigmoid(x: Array) -> Array:
+    return jnp.minimum(x, 0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
+
+
+@with_partials(lambda a, b: b / (a + b) / a, lambda a, b: -1 / (a + b))
+def log_share(a: Array, b: Array) -> Array:
+    """log(a / (a + b)), accurate whichever is the larger."""
+    return -jnp.log1p(b / a)
+
+
+def log1p_square(z: Array) -> Array:
+    """log(1 + z²), without overflow."""
+    huge = jnp.abs(z) > 1e17
+    return jnp.where(huge, 2, 1) * jnp.log1p(z * jnp.where(huge, jnp.sign(z), z))
+
+
+def log_diff_exp(a: Array, b: Array) -> Array:
+    """log(eᵃ − eᵇ), or −inf where that is not positive."""
+    empty = b >= a
+    return jnp.where(empty, -jnp.inf, a + log1mexp(jnp.where(empty, -1, b - a)))

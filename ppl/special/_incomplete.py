@@ -1,0 +1,113 @@
+"""Both tails of the gamma, beta and skew-normal laws in log space, differentiable in every argument.
+
+Each law is log-concave on some scale (log x, logit x, x). The tail that points away from the mode is then
+the density at its start times the integral of a function that falls from 1, which one fixed quadrature
+rule handles for any shape. Unlike a series or a continued fraction it takes the same time everywhere, and
+its derivatives are those of a plain sum. The other tail is the complement.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl.special._elementary import LOG_2PI, exp, log1mexp, log_diff_exp, log_share, log_sigmoid, sigmoid
+from ppl.special._normal import log_ndtr
+from ppl.special._rules import floats
+from ppl.special._saddle import binomial_term, poisson_term
+
+Tails = tuple[Array, Array]  # log P(X ≤ x), log P(X > x)
+
+# The trapezoid rule after s = exp(τ − e^(−τ)), for integrands that decay at least exponentially
+# (Takahasi and Mori 1974).
+_TAU, _STEP = np.linspace(-3.5, 4.4, 64, retstep=True)
+_NODES = np.exp(_TAU - np.exp(-_TAU))
+_WEIGHTS = _STEP * _NODES * (1 + np.exp(-_TAU))
+
+
+def _integral(log_ratio: Callable[[Array], Array], rate: Array) -> Array:
+    """∫ exp(log_ratio(s)) ds over s > 0, where `rate` is roughly how fast it starts to fall."""
+    width = lax.stop_gradient(1 / rate)
+    nodes, weights = (v.reshape(-1, *[1] * width.ndim).astype(width.dtype) for v in (_NODES, _WEIGHTS))
+    return width * jnp.sum(weights * jnp.exp(log_ratio(width * nodes)), axis=0)
+
+
+def orient(is_lower: Array, log_tail: Array) -> Tails:
+    """Both tails, from one of them."""
+    other = log1mexp(jnp.minimum(log_tail, 0))
+    return jnp.where(is_lower, log_tail, other), jnp.where(is_lower, other, log_tail)
+
+
+def exponential_tails(log_x: Array) -> Tails:
+    """Both tails of the standard exponential law, also where x itself would underflow."""
+    tiny = log_x < -40
+    return jnp.where(tiny, log_x, log1mexp(-exp(jnp.where(tiny, 0, log_x)))), -exp(log_x)
+
+
+def gamma_tails(a: Array, x: Array, log_x: Array) -> Tails:
+    """The logs of the regularised incomplete gamma functions P(a, x) and Q(a, x)."""
+    a, x, log_x = floats(a, x, log_x)
+    lower = x < a + 1
+    edge = jnp.isinf(log_x) | jnp.isinf(x)
+    x, log_x = jnp.where(edge, 1, x), jnp.where(edge, 0, log_x)
+    # Below, P(a, x) = xᵃe⁻ˣ/a! + P(a + 1, x): the larger shape spares the rule a slow decay.
+    shape, sign = a + lower, jnp.where(lower, -1, 1)
+    integral = _integral(
+        lambda s: shape * sign * s - x * jnp.expm1(sign * s), jnp.abs(shape - x) + jnp.sqrt(x)
+    )
+    factor = jnp.where(lower, 1 + x * integral, a * integral)
+    return orient(lower, jnp.where(edge, -jnp.inf, poisson_term(a, x, log_x) + jnp.log(factor)))
+
+
+def beta_tails(a: Array, b: Array, x: Array, y: Array, log_x: Array, log_y: Array) -> Tails:
+    """The logs of the regularised incomplete beta function Iₓ(a, b) and its complement, with y = 1 − x."""
+    a, b, x, y, log_x, log_y = floats(a, b, x, y, log_x, log_y)
+    lower = x * (b + 1) < y * (a + 1)
+    # The term is symmetric; taking it before the swap below lets constant parts be computed once.
+    edge = jnp.isinf(log_x) | jnp.isinf(log_y)
+    term = binomial_term(a, b, x, y, log_x, log_y)
+    a, b = jnp.where(lower, a, b), jnp.where(lower, b, a)
+    x, y = jnp.where(lower, x, y), jnp.where(lower, y, x)
+    # As for the gamma, Iₓ(a, b) = xᵃyᵇ / (a B(a, b)) + Iₓ(a + 1, b). The integrand has two equal forms;
+    # the one in the smaller of x and y is free of cancellation.
+    total = a + b + 1
+    small, sign, slope = jnp.where(x < y, x, y), jnp.where(x < y, -1, 1), jnp.where(x < y, -a - 1, b)
+    integral = _integral(
+        lambda s: slope * s - total * jnp.log1p(small * jnp.expm1(sign * s)),
+        jnp.abs((a + 1) * y - b * x) + jnp.sqrt(total * x * y),
+    )
+    log_tail = term + log_share(b, a) + jnp.log1p((a + b) * x * integral)
+    return orient(lower, jnp.where(edge, -jnp.inf, log_tail))
+
+
+def folded_student_tails(df: Array, z: Array) -> Tails:
+    """Both tails of |T| for a standard Student t: P(|T| > z) = Iₓ(df/2, ½) with x = df / (df + z²)."""
+    logit = jnp.log(df) - 2 * jnp.log(z)
+    point = sigmoid(logit), sigmoid(-logit), log_sigmoid(logit), log_sigmoid(-logit)
+    return beta_tails(df / 2, jnp.asarray(0.5), *point)[::-1]
+
+
+def student_tails(df: Array, z: Array) -> Tails:
+    """Both tails of the standard Student t law."""
+    # The beta form is singular at 0. A step aside, far below rounding error, keeps its slope there.
+    tiny = jnp.finfo(z.dtype).eps ** 2
+    distance = jnp.where(z < 0, -z, z)
+    return orient(z < 0, folded_student_tails(df, distance + tiny)[1] - math.log(2))
+
+
+def skew_normal_tails(skew: Array, z: Array) -> Tails:
+    """Both tails of the law with density 2 φ(z) Φ(skew z)."""
+    # By reflection, only the tail below −|z| is needed. With a positive skew that is the thin tail;
+    # with a negative one it is 2 Φ(−|z|) less the thin tail.
+    lower = z < 0
+    start, skew = jnp.where(lower, z, -z), jnp.where(lower, skew, -skew)
+    steep = jnp.where(skew < 0, -skew, skew)
+    log_cut = log_ndtr(steep * start)
+    integral = _integral(
+        lambda s: s * (start - s / 2) + log_ndtr(steep * (start - s)) - log_cut,
+        jnp.hypot(1, steep) - start * (1 + steep * steep),
+    )
+    thin = math.log(2) - 0.5 * (start * start + LOG_2PI) + log_cut + jnp.log(integral)
+    return orient(lower, jnp.where(skew < 0, log_diff_exp(math.log(2) + log_ndtr(start), thin), thin))

@@ -1,0 +1,147 @@
+"""Sums of numbers held as logarithms."""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import is_traced
+from ppl._errors import ModelError, at, first, whole_number
+from ppl.special._elementary import times
+from ppl.special._rules import floats
+
+
+@dataclass(frozen=True)
+class _Axes:
+    """Terms grouped by the axes that are kept."""
+
+    axis: int | tuple[int, ...] | None
+
+    def largest(self, terms: Array, _: None) -> Array:
+        return jnp.max(terms, self.axis, initial=-jnp.inf, keepdims=True)
+
+    def total(self, terms: Array, _: None) -> Array:
+        return jnp.sum(terms, self.axis, keepdims=True)
+
+    def spread(self, groups: Array, _: None) -> Array:
+        return groups
+
+
+@dataclass(frozen=True)
+class _Segments:
+    """Terms grouped by an index."""
+
+    count: int
+
+    def largest(self, terms: Array, index: Array) -> Array:
+        return jax.ops.segment_max(terms, index, self.count)
+
+    def total(self, terms: Array, index: Array) -> Array:
+        return jax.ops.segment_sum(terms, index, self.count)
+
+    def spread(self, groups: Array, index: Array) -> Array:
+        return groups[index]
+
+
+def _parts(groups: _Axes | _Segments, x: Array, index: Any) -> tuple[Array, Array]:
+    """log Σ eˣ for each group, and each term's share of its group's sum."""
+    peak = groups.largest(x, index)
+    is_peak = x == groups.spread(peak, index)
+    lesser = jnp.where(is_peak, 0, jnp.exp(x - groups.spread(peak, index)))
+    # The peak's own 1 is kept out of the sum, or it would round the small terms away.
+    rest = groups.total(lesser, index) + (groups.total(is_peak.astype(x.dtype), index) - 1)
+    value = peak + jnp.log1p(rest)
+    share = (lesser + is_peak) / groups.spread(1 + rest, index)
+    return value, jnp.where(groups.spread(value > -jnp.inf, index), share, 0)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _grouped(groups: _Axes | _Segments, x: Array, index: Any) -> Array:
+    return _parts(groups, x, index)[0]
+
+
+@_grouped.defjvp
+def _grouped_rule(groups: _Axes | _Segments, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, share = _parts(groups, *primals)
+    return value, groups.total(jnp.where(share == 0, 0, share * tangents[0]), primals[1])
+
+
+def logsumexp(x: Any, axis: int | tuple[int, ...] | None = None) -> Array:
+    """log Σ eˣ over `axis`. An empty sum is −inf, and a sum of −inf terms has gradient 0."""
+    return _grouped(_Axes(axis), floats(x)[0], None).squeeze(axis)
+
+
+def segment_logsumexp(
+    values: Any, index: Any, num_segments: int | None = None, *, initial: Any = None, axis: int = 0
+) -> Array:
+    """log Σ exp(values) over the entries along `axis` that share an `index`, which need not be sorted.
+
+    `initial` is one more term for each segment. `num_segments` defaults to the length of `initial`, else
+    to the largest index plus one. A traced index out of range makes the whole result NaN.
+    """
+    values, start = floats(values, -jnp.inf if initial is None else initial)
+    values = jnp.moveaxis(values, axis, 0)
+    index = jnp.asarray(index) if is_traced(index) else np.asarray(index)
+    if index.shape != values.shape[:1] or (index.size and index.dtype.kind not in "iu"):
+        raise ModelError(
+            f"segment_logsumexp: index must hold {len(values)} integers, one for each value along axis "
+            f"{axis}, but it is {index.dtype} with shape {index.shape}"
+        )
+    if start.ndim:
+        start = jnp.moveaxis(start, axis, 0) if start.ndim == values.ndim else start
+        num_segments = len(start) if num_segments is None else num_segments
+    if num_segments is None:
+        if is_traced(index):
+            raise ModelError("segment_logsumexp: a traced index does not say how many; pass num_segments")
+        num_segments = int(index.max()) + 1 if index.size else 0
+    count = whole_number("segment_logsumexp: num_segments", num_segments, 0)
+    shape = (count, *values.shape[1:])
+    if start.shape not in ((), shape, shape[:1]):
+        raise ModelError(
+            f"segment_logsumexp: initial has shape {np.shape(initial)}, but num_segments is {count}; "
+            "pass a scalar, one term a segment, or an array shaped like the result"
+        )
+    index = index.astype(int)
+    outside = (index < 0) | (index >= count)
+    if not is_traced(outside) and outside.any():
+        where = first(outside)
+        raise ModelError(
+            f"segment_logsumexp: index is {index[where]}{at(where)}, outside 0 to {count - 1}; "
+            "count from 0, or raise num_segments"
+        )
+    start = jnp.broadcast_to(start.reshape(start.shape + (1,) * (values.ndim - start.ndim)), shape)
+    terms, segment = jnp.concatenate([values, start]), jnp.concatenate([index, jnp.arange(count)])
+    result = _grouped(_Segments(count), terms, segment)
+    return jnp.moveaxis(jnp.where(outside.any(), jnp.nan, result), 0, axis)
+
+
+def _weighted_parts(weights: Array, logs: Array) -> tuple[Array, Array]:
+    """log Σ w eˡ, and its slope eˡ / Σ w eˡ in each weight."""
+    peak = fold(jnp.maximum, jnp.where(weights > 0, logs, -jnp.inf))
+    peak = jnp.where(jnp.isinf(peak), 0, peak)
+    scaled = jnp.exp(logs - peak)
+    total = fold(jnp.add, times(weights, scaled))
+    # The cap keeps an overflowing slope at a zero weight from turning a zero tangent into NaN.
+    slopes = jnp.where(total > 0, jnp.minimum(scaled / total, jnp.finfo(total.dtype).max), 0)
+    return peak + jnp.log(total), slopes
+
+
+def fold(operation: Any, terms: Array) -> Array:
+    """Reduce the first axis. A short one is unrolled, which XLA fuses with its neighbours."""
+    return reduce(operation, list(terms)) if len(terms) <= 4 else operation.reduce(terms, axis=0)
+
+
+@jax.custom_jvp
+def log_weighted_sum(weights: Array, logs: Array) -> Array:
+    """log Σ w eˡ over the first axis of two arrays of one rank, with the true slope at a zero weight."""
+    return _weighted_parts(weights, logs)[0]
+
+
+@log_weighted_sum.defjvp
+def _weighted_rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, slopes = _weighted_parts(*primals)
+    return value, jnp.sum(slopes * (tangents[0] + primals[0] * tangents[1]), axis=0)
