@@ -1,0 +1,172 @@
+"""What a sampler sees of a model, and `LogDensity`, the public view of it."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import Shape, as_float
+from ppl._compiler.tracing import explained_errors, lift
+from ppl._errors import ModelError, element, some, whole_number
+
+
+class Coordinates(Mapping[str, slice]):
+    """Which stretch of the flat unconstrained vector belongs to each site."""
+
+    def __init__(self, shapes: Mapping[str, Shape]) -> None:
+        self.shapes, self._slices, self.dim = dict(shapes), {}, 0
+        for name, shape in shapes.items():
+            self._slices[name] = slice(self.dim, self.dim + math.prod(shape))
+            self.dim += math.prod(shape)
+
+    def __getitem__(self, name: str) -> slice:
+        return self._slices[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._slices)
+
+    def __len__(self) -> int:
+        return len(self._slices)
+
+    def take(self, x: Any, name: str) -> Any:
+        """One site's part of the last axis, in that site's shape."""
+        return x[..., self[name]].reshape(x.shape[:-1] + self.shapes[name])
+
+    def name(self, flags: np.ndarray) -> str:
+        """The elements at the flagged coordinates, by site."""
+        return some(element(name, index) for name in self for index in np.argwhere(self.take(flags, name)))
+
+
+class Record(NamedTuple):
+    """What is kept of a position."""
+
+    values: dict[str, Array]  # in the user's own variables
+    log_stretch: Any = 0.0  # the sampler's log density less the user's
+    notes: Any = ()  # what the target needs to retune itself
+
+
+class Tuner(Protocol):
+    """The part of a target that warm-up may change: a choice of coordinates for the same distribution."""
+
+    @property
+    def initial(self) -> Any: ...
+
+    def refit(self, tuning: Any, gradients: np.ndarray, notes: Any) -> Any:
+        """A better tuning, from arrays indexed by chain and draw."""
+
+    def move(self, tuning: Any, positions: np.ndarray, notes: Any) -> np.ndarray:
+        """The same points under a new tuning."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Pure functions of `(x, data, tuning)`, their data, and what it takes to speak of x by name."""
+
+    log_density: Callable[[Array, Any, Any], Array]
+    record: Callable[[Array, Any, Any], Record]
+    coordinates: Coordinates
+    # Given `init`, a function that writes it into a position; NaN marks a value that cannot be placed.
+    placer: Callable[[Mapping[str, Any]], Callable[[np.ndarray], np.ndarray]]
+    explain: Callable[[np.ndarray, Any], str]  # the site at fault, and the parameters, at a bad (x, tuning)
+    data: tuple[Any, ...] = ()
+    tuner: Tuner | None = None
+    record_shapes: Any = None  # set by `traced` or `eager`
+
+    @property
+    def tuning(self) -> Any:
+        return () if self.tuner is None else self.tuner.initial
+
+    def keeping(self, names: Collection[str]) -> "Target":
+        """The target whose records hold only these variables."""
+
+        def record(x: Array, data: Any, tuning: Any) -> Record:
+            whole = self.record(x, data, tuning)
+            return whole._replace(values={name: whole.values[name] for name in names})
+
+        values = {name: self.record_shapes.values[name] for name in names}
+        return replace(self, record=record, record_shapes=self.record_shapes._replace(values=values))
+
+    def eager(self) -> "Target":
+        """This target, which runs in Python, with the shapes of its records filled in."""
+        record = self.record(jnp.full(self.coordinates.dim, 0.1), (), self.tuning)
+        return replace(self, record_shapes=jax.eval_shape(lambda: record))
+
+    def traced(self, both: Callable[[Array, Any], tuple[Array, Record]]) -> "Target":
+        """The target that `both`, traced once with its data lifted out, computes."""
+        graph, data = lift(both, np.zeros(self.coordinates.dim), self.tuning)
+        density, record = graph.only(graph.outputs[0], effects=True), graph.only(graph.outputs[1])
+        return replace(
+            self,
+            log_density=lambda x, data, tuning: density(data, x, tuning),
+            record=lambda x, data, tuning: record(data, x, tuning),
+            data=data,
+            record_shapes=graph.shapes(record.outputs),
+        )
+
+
+class LogDensity:
+    """A log density `fn(x)` of a flat vector of `dim` unconstrained numbers, written with `jax.numpy`.
+
+    `ppl.sample` takes one in place of a model, and `Model.log_density()` gives one to other JAX samplers.
+    """
+
+    def __init__(self, fn: Callable[[Array], Any], dim: int) -> None:
+        if not callable(fn):
+            raise ModelError(f"LogDensity: fn must be a function of a vector, not {fn!r}")
+        self._fn = fn
+        self.dim = whole_number("LogDensity: dim", dim, 1)
+        self._coordinates = Coordinates({"x": (self.dim,)})
+
+    def __call__(self, x: Any) -> Array:
+        with explained_errors():
+            value = jnp.asarray(self._fn(self._vector(x)), dtype=float)
+        if value.shape:
+            raise ModelError(f"LogDensity: fn must return one number, not shape {value.shape}; sum its terms")
+        return value
+
+    def __repr__(self) -> str:
+        return f"LogDensity(dim={self.dim})"
+
+    def constrain(self, x: Any) -> dict[str, Array]:
+        """The value of each parameter at x."""
+        return {"x": self._vector(x)}
+
+    def unconstrain(self, values: Mapping[str, Any]) -> Array:
+        """The x at which the parameters have these values."""
+        return self._vector(_only_x(values))
+
+    def _vector(self, x: Any) -> Array:
+        vector = jnp.asarray(as_float(x, "LogDensity: x"))
+        if vector.shape != (self.dim,):
+            raise ModelError(
+                f"LogDensity: x must have shape ({self.dim},), not {vector.shape}; for many, use jax.vmap"
+            )
+        return vector
+
+    def _target(self, compiled: bool) -> Target:
+        def placer(init: Mapping[str, Any]) -> Callable[[np.ndarray], np.ndarray]:
+            start = np.asarray(self._vector(_only_x(init)))
+            return lambda _: start
+
+        def explain(x: np.ndarray, _: Any) -> str:
+            return f"the log density is {self(x)} at x = {x}"
+
+        target = Target(
+            log_density=lambda x, data, tuning: self(x),
+            record=lambda x, data, tuning: Record({"x": x}),
+            coordinates=Coordinates({"x": (self.dim,)}),
+            placer=placer,
+            explain=explain,
+        )
+        return target.traced(lambda x, _: (self(x), Record({"x": x}))) if compiled else target.eager()
+
+
+def _only_x(values: Mapping[str, Any]) -> Any:
+    if set(values) != {"x"}:
+        raise ModelError(f'a LogDensity has one variable, "x", but values were given for: {some(values)}')
+    return values["x"]
