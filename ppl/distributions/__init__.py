@@ -1,0 +1,79 @@
+"""Probability distributions, for priors and likelihoods."""
+
+from ppl.distributions import supports
+from ppl.distributions._base import Distribution
+from ppl.distributions._bounded import Beta, Uniform, VonMises
+from ppl.distributions._categorical import Categorical, Multinomial, OrderedLogistic, OrderedProbit
+from ppl.distributions._counts import Bernoulli, BetaBinomial, Binomial, Geometric, NegativeBinomial, Poisson
+from ppl.distributions._derived import Ordered, Transformed
+from ppl.distributions._matrices import LKJ, LKJCholesky, Wishart
+from ppl.distributions._mixtures import Hurdle, Mixture, ZeroInflated
+from ppl.distributions._multivariate import Dirichlet, MultivariateNormal, MultivariateStudentT, ZeroSumNormal
+from ppl.distributions._positive import (
+    Exponential,
+    Gamma,
+    HalfCauchy,
+    HalfFlat,
+    HalfNormal,
+    HalfStudentT,
+    InverseGamma,
+    LogNormal,
+    Pareto,
+    Weibull,
+)
+from ppl.distributions._real import Cauchy, Flat, Gumbel, Laplace, Logistic, Normal, SkewNormal, StudentT
+from ppl.distributions._series import AR, HMM, RandomWalk
+from ppl.distributions._truncated import Censored, Truncated
+
+__all__ = [
+    "AR",
+    "HMM",
+    "LKJ",
+    "Bernoulli",
+    "Beta",
+    "BetaBinomial",
+    "Binomial",
+    "Categorical",
+    "Cauchy",
+    "Censored",
+    "Dirichlet",
+    "Distribution",
+    "Exponential",
+    "Flat",
+    "Gamma",
+    "Geometric",
+    "Gumbel",
+    "HalfCauchy",
+    "HalfFlat",
+    "HalfNormal",
+    "HalfStudentT",
+    "Hurdle",
+    "InverseGamma",
+    "LKJCholesky",
+    "Laplace",
+    "LogNormal",
+    "Logistic",
+    "Mixture",
+    "Multinomial",
+    "MultivariateNormal",
+    "MultivariateStudentT",
+    "NegativeBinomial",
+    "Normal",
+    "Ordered",
+    "OrderedLogistic",
+    "OrderedProbit",
+    "Pareto",
+    "Poisson",
+    "RandomWalk",
+    "SkewNormal",
+    "StudentT",
+    "Transformed",
+    "Truncated",
+    "Uniform",
+    "VonMises",
+    "Weibull",
+    "Wishart",
+    "ZeroInflated",
+    "ZeroSumNormal",
+    "supports",
+]

@@ -1,0 +1,102 @@
+"""The interface of a distribution: what a user's subclass writes, and what the library asks of any."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ppl._arrays import Shape
+from ppl._errors import ModelError
+from ppl.distributions._supports import Support, Value
+from ppl.special import log1mexp
+from ppl.special._incomplete import Tails
+
+
+class Standardised(NamedTuple):
+    """A law whose unconstrained coordinates are `loc + scale × noise`, which lets a sampler un-centre it."""
+
+    loc: Any
+    scale: Any
+    noise: "Distribution"
+    start: Any = None  # if given, the formula gives the steps of a walk from here
+    is_matrix: bool = False  # `scale` is a Cholesky factor
+
+
+class Distribution:
+    """A probability law. To add your own, subclass this with a `support` and a `logpdf`.
+
+    Set `batch_shape` and `event_shape` if they are not `()`. Write `sample` for the predictive functions,
+    and `logcdf` (with `logsf`, for an accurate upper tail) for `Truncated` and `Censored`.
+    """
+
+    support: Support
+    batch_shape: Shape = ()
+    event_shape: Shape = ()
+
+    def logpdf(self, x: Any) -> Array:
+        """The log density, or log probability, of each event in x."""
+        raise self._lacks("logpdf method")
+
+    def logcdf(self, x: Any) -> Array:
+        """log P(X ≤ x)."""
+        raise self._lacks("logcdf")
+
+    def logsf(self, x: Any) -> Array:
+        """log P(X > x)."""
+        return log1mexp(self.logcdf(x))
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        """Draws of shape `shape + batch_shape + event_shape`."""
+        raise self._lacks("sample method, so it cannot be simulated")
+
+    @property
+    def mean(self) -> Any:
+        raise self._lacks("mean in closed form")
+
+    @property
+    def variance(self) -> Any:
+        """The variance of each element."""
+        raise self._lacks("variance in closed form")
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+    def _lacks(self, what: str) -> ModelError:
+        return ModelError(f"{type(self).__name__} has no {what}")
+
+    @property
+    def _has_tails(self) -> bool:
+        return type(self).logcdf is not Distribution.logcdf
+
+    @property
+    def _has_atoms(self) -> bool:
+        """Whether single points have positive probability, so that no gradient can move through the law."""
+        return self.support.is_discrete
+
+    def _is_valid(self) -> Any:
+        """Whether the parameters are allowed, for each member of the batch."""
+        return True
+
+    def _logpdf_at(self, value: Value) -> Array:
+        """`logpdf` of a point that a transform has placed within the support."""
+        return self.logpdf(value.x)
+
+    def _both_tails(self, x: Array) -> Tails:
+        return self.logcdf(x), self.logsf(x)
+
+    def _draws(self, key: Array, batch: Shape) -> Array:
+        """Independent draws, as floats, for a batch that `batch_shape` broadcasts to."""
+        own = (1,) * (len(batch) - len(self.batch_shape)) + tuple(self.batch_shape)
+        grown = [axis for axis, size in enumerate(own) if size == 1]
+        counts = tuple(batch[axis] for axis in grown)
+        draws = jnp.asarray(self.sample(key, counts), dtype=float)
+        kept = tuple(size for size in own if size != 1)
+        draws = draws.reshape(counts + kept + draws.shape[len(counts) + len(self.batch_shape) :])
+        return jnp.moveaxis(draws, range(len(grown)), grown)
+
+    def _sized(self, shape: Shape) -> "Distribution":
+        """This law, for values of this shape. Only one that takes its length from its data changes."""
+        return self
+
+    def _standardised(self) -> Standardised | None:
+        return None

@@ -1,0 +1,118 @@
+"""Continuous distributions on an interval or the circle."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax, random
+
+from ppl._arrays import Shape
+from ppl.distributions._family import NON_NEGATIVE, POSITIVE, REAL, Family, log1m_of, log_of
+from ppl.distributions._generators import beta_logit, von_mises
+from ppl.distributions._supports import Interval, Support, Value, circle, unit
+from ppl.special._elementary import LOG_2PI, sigmoid
+from ppl.special._incomplete import Tails, beta_tails, orient
+from ppl.special._rules import polynomial, with_partials
+from ppl.special._saddle import beta_density
+
+
+class Uniform(Family):
+    """Constant density from `low` to `high`."""
+
+    def __init__(self, low: Any, high: Any) -> None:
+        self.low = self._bind("low", low, REAL)
+        self.high = self._bind("high", high, REAL)
+        self._require(self.low < self.high, "low must be below high")
+
+    @property
+    def support(self) -> Support:  # type: ignore[override]
+        return Interval(self.low, self.high)
+
+    def _is_valid(self) -> Any:
+        return self.low < self.high
+
+    def _logpdf(self, value: Value) -> Array:
+        return jnp.zeros_like(value.x) - jnp.log(self.high - self.low)
+
+    def _tails(self, x: Array) -> Tails:
+        below, above = x - self.low, self.high - x
+        return orient(below < above, jnp.log(jnp.where(below < above, below, above) / (self.high - self.low)))
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return self.low + (self.high - self.low) * random.uniform(key, batch)
+
+    @property
+    def mean(self) -> Array:
+        return self._filled((self.low + self.high) / 2)
+
+    @property
+    def variance(self) -> Array:
+        return self._filled((self.high - self.low) ** 2 / 12)
+
+
+class Beta(Family):
+    """Density ∝ x^(a − 1) (1 − x)^(b − 1)."""
+
+    support = unit
+
+    def __init__(self, a: Any, b: Any) -> None:
+        self.a = self._bind("a", a, POSITIVE)
+        self.b = self._bind("b", b, POSITIVE)
+
+    def _logpdf(self, value: Value) -> Array:
+        rest = 1 - value.x if value.log_1mx is None else jnp.exp(value.log_1mx)
+        return beta_density(self.a, self.b, value.x, rest, log_of(value), log1m_of(value))
+
+    def _tails(self, x: Array) -> Tails:
+        return beta_tails(self.a, self.b, x, 1 - x, jnp.log(x), jnp.log1p(-x))
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return sigmoid(beta_logit(key, self.a, self.b, batch))
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(self.a / (self.a + self.b))
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * self.b / (self.a + self.b) / (self.a + self.b + 1)
+
+
+def _circular_variance(kappa: Array) -> Array:
+    """1 − I₁(κ)/I₀(κ), by its asymptotic series where the ratio is too near 1."""
+    inverse = 1 / jnp.maximum(kappa, 1e3)
+    series = inverse * polynomial(inverse, [1 / 2, 1 / 8, 1 / 8, 25 / 128])
+    return jnp.where(kappa > 1e3, series, 1 - lax.bessel_i1e(kappa) / lax.bessel_i0e(kappa))
+
+
+@with_partials(lambda kappa: -_circular_variance(kappa))
+def _log_i0e(kappa: Array) -> Array:
+    return jnp.log(lax.bessel_i0e(kappa))
+
+
+class VonMises(Family):
+    """An angle with density ∝ exp(kappa cos(x − loc)). `mean` and `variance` are the circular ones."""
+
+    support = circle
+
+    def __init__(self, loc: Any, kappa: Any) -> None:
+        self.loc = self._bind("loc", loc, REAL)
+        self.kappa = self._bind("kappa", kappa, NON_NEGATIVE)
+
+    def _logpdf(self, value: Value) -> Array:
+        return -2 * self.kappa * jnp.sin((value.x - self.loc) / 2) ** 2 - _log_i0e(self.kappa) - LOG_2PI
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return _wrap(self.loc + von_mises(key, jnp.broadcast_to(self.kappa, batch)))
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(_wrap(self.loc))
+
+    @property
+    def variance(self) -> Array:
+        return self._filled(_circular_variance(jnp.asarray(self.kappa)))
+
+
+def _wrap(angle: Array) -> Array:
+    return angle - 2 * math.pi * jnp.round(angle / (2 * math.pi))

@@ -1,0 +1,245 @@
+"""Distributions of counts."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, random
+
+from ppl._arrays import Shape
+from ppl._errors import ModelError
+from ppl.distributions import _generators as generators
+from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family
+from ppl.distributions._supports import Integers, Support, Value, counts
+from ppl.special import log1mexp, xlog1py
+from ppl.special._elementary import exp, log, log1m, log_share, log_sigmoid, sigmoid
+from ppl.special._incomplete import Tails, beta_tails, gamma_tails
+from ppl.special._saddle import beta_binomial_term, binomial_term, negative_binomial_term, poisson_term
+
+SUCCESS = Domain("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
+LOG_RATE = Domain("a number below infinity", lambda x: x < jnp.inf, allows_traced=lambda x: True)
+
+
+class Chance(NamedTuple):
+    """A probability p and q = 1 − p, each with its logarithm, all to full precision."""
+
+    p: Array
+    q: Array
+    log_p: Array
+    log_q: Array
+
+    @classmethod
+    def of(cls, p: Array) -> "Chance":
+        return cls(p, 1 - p, log(p), log1m(p))
+
+    @classmethod
+    def of_logit(cls, logit: Array) -> "Chance":
+        return cls(sigmoid(logit), sigmoid(-logit), log_sigmoid(logit), log_sigmoid(-logit))
+
+
+class Binomial(Family):
+    """The number of successes in `n` trials, each with probability `p`, or log odds `logit`."""
+
+    def __init__(self, n: Any, p: Any = None, *, logit: Any = None) -> None:
+        self.n = self._bind("n", n, COUNT)
+        self._bind_chance(p, logit)
+
+    def _bind_chance(self, p: Any, logit: Any) -> None:
+        by_logit = self._one_of(p=p, logit=logit) == "logit"
+        self.p = None if by_logit else self._bind("p", p, PROBABILITY)
+        self.logit = self._bind("logit", logit, EXTENDED) if by_logit else None
+
+    @property
+    def support(self) -> Support:  # type: ignore[override]
+        return Integers(0, self.n)
+
+    @property
+    def _chance(self) -> Chance:
+        return Chance.of_logit(self.logit) if self.p is None else Chance.of(self.p)
+
+    def _logpdf(self, value: Value) -> Array:
+        return binomial_term(value.x, self.n - value.x, *self._chance)
+
+    def _tails(self, x: Array) -> Tails:
+        chance = self._chance
+        # The closed forms at the two ends have the slopes at p = 0 and p = 1 that the general one lacks.
+        none, every = self.n * chance.log_q, self.n * chance.log_p
+        general = beta_tails(x + 1, jnp.maximum(self.n - x, 1), *chance)[::-1]
+        last = x == self.n - 1
+        return jnp.where(x == 0, none, general[0]), jnp.where(last, every, general[1])
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return generators.binomial(key, jnp.broadcast_to(self.n, batch), self._chance.p, self._chance.q)
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(self.n * self._chance.p)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * self._chance.q
+
+
+class Bernoulli(Binomial):
+    """1 with probability `p`, or log odds `logit`; otherwise 0."""
+
+    n = 1.0
+
+    def __init__(self, p: Any = None, *, logit: Any = None) -> None:
+        self._bind_chance(p, logit)
+
+    def _logpdf(self, value: Value) -> Array:
+        if self.p is None:
+            return log_sigmoid((2 * value.x - 1) * self.logit)
+        return jnp.where(value.x == 1, log(self.p), log1m(self.p))
+
+    def _tails(self, x: Array) -> Tails:
+        return self._chance.log_q + 0 * x, self._chance.log_p + 0 * x
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        p = self._chance.p
+        return jnp.where(jnp.isnan(p), jnp.nan, random.uniform(key, batch) < p)
+
+
+class Poisson(Family):
+    """A count with mean `rate`, or exp(`log_rate`)."""
+
+    support = counts
+
+    def __init__(self, rate: Any = None, *, log_rate: Any = None) -> None:
+        by_log = self._one_of(rate=rate, log_rate=log_rate) == "log_rate"
+        self.rate = None if by_log else self._bind("rate", rate, NON_NEGATIVE)
+        self.log_rate = self._bind("log_rate", log_rate, LOG_RATE) if by_log else None
+
+    @property
+    def _mean_and_log(self) -> tuple[Array, Array]:
+        return (exp(self.log_rate), self.log_rate) if self.rate is None else (self.rate, log(self.rate))
+
+    def _logpdf(self, value: Value) -> Array:
+        return poisson_term(value.x, *self._mean_and_log)
+
+    def _tails(self, x: Array) -> Tails:
+        mean, log_mean = self._mean_and_log
+        sf, cdf = gamma_tails(x + 1, mean, log_mean)
+        return jnp.where(x == 0, -mean, cdf), sf  # the closed form has the slope at a rate of 0
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return generators.poisson(key, jnp.broadcast_to(self._mean_and_log[0], batch))
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(self._mean_and_log[0])
+
+    @property
+    def variance(self) -> Array:
+        return self.mean
+
+
+class NegativeBinomial(Family):
+    """The failures before the `r`-th success of probability `p`.
+
+    With `mean=` and `dispersion=` instead, the variance is mean + mean² / dispersion.
+    """
+
+    support = counts
+
+    def __init__(self, r: Any = None, p: Any = None, *, mean: Any = None, dispersion: Any = None) -> None:
+        given = tuple(value is not None for value in (r, p, mean, dispersion))
+        if given == (True, True, False, False):
+            self.r, self.p = self._bind("r", r, POSITIVE), self._bind("p", p, SUCCESS)
+        elif given == (False, False, True, True):
+            self._mean, self.p = self._bind("_mean", mean, NON_NEGATIVE), None
+            self.dispersion = self._bind("dispersion", dispersion, POSITIVE)
+        else:
+            raise ModelError("NegativeBinomial: give either r and p, or mean= and dispersion=")
+
+    @property
+    def _r(self) -> Array:
+        return self.dispersion if self.p is None else self.r
+
+    @property
+    def _chance(self) -> Chance:
+        if self.p is not None:
+            return Chance.of(self.p)
+        r, mean = self._r, self._mean
+        return Chance(r / (r + mean), mean / (r + mean), log_share(r, mean), log_share(mean, r))
+
+    def _logpdf(self, value: Value) -> Array:
+        return negative_binomial_term(self._r, value.x, *self._chance)
+
+    def _tails(self, x: Array) -> Tails:
+        cdf, sf = beta_tails(self._r, x + 1, *self._chance)
+        return jnp.where(
+            x == 0, self._r * self._chance.log_p, cdf
+        ), sf  # the closed form has the slope at p = 1
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        rate_key, count_key = random.split(key)
+        return generators.poisson(count_key, random.gamma(rate_key, self._r, batch) * (self.mean / self._r))
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(self._mean if self.p is None else self._r * (1 - self.p) / self.p)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean + self.mean**2 / self._r
+
+
+class BetaBinomial(Family):
+    """`Binomial(n, p)` with p drawn from `Beta(a, b)`."""
+
+    def __init__(self, n: Any, a: Any, b: Any) -> None:
+        self.n = self._bind("n", n, COUNT)
+        self.a = self._bind("a", a, POSITIVE)
+        self.b = self._bind("b", b, POSITIVE)
+
+    @property
+    def support(self) -> Support:  # type: ignore[override]
+        return Integers(0, self.n)
+
+    def _logpdf(self, value: Value) -> Array:
+        return beta_binomial_term(value.x, self.a, self.b, self.n - value.x)
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        chance_key, count_key = random.split(key)
+        logit = generators.beta_logit(chance_key, self.a, self.b, batch)
+        return generators.binomial(
+            count_key, jnp.broadcast_to(self.n, batch), sigmoid(logit), sigmoid(-logit)
+        )
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(self.n * self.a / (self.a + self.b))
+
+    @property
+    def variance(self) -> Array:
+        total = self.a + self.b
+        return self.mean * self.b / total * (total + self.n) / (total + 1)
+
+
+class Geometric(Family):
+    """The failures before the first success of probability `p`."""
+
+    support = counts
+
+    def __init__(self, p: Any) -> None:
+        self.p = self._bind("p", p, SUCCESS)
+
+    def _logpdf(self, value: Value) -> Array:
+        return jnp.log(self.p) + xlog1py(value.x, -self.p)
+
+    def _tails(self, x: Array) -> Tails:
+        # At p = 1 the slope of log P(X ≤ 0) = log p would be lost on the way through log(1 − p).
+        log_sf = xlog1py(x + 1, -self.p)
+        return jnp.where(x == 0, jnp.log(self.p), log1mexp(log_sf)), log_sf
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return jnp.floor(random.exponential(key, batch) / -jnp.log1p(-self.p))
+
+    @property
+    def mean(self) -> Array:
+        return self._filled((1 - self.p) / self.p)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean / self.p

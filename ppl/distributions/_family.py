@@ -1,0 +1,237 @@
+"""The base of the built-in distributions: it checks parameters and masks what lies outside the support.
+
+A family states its parameters with `_bind` and writes `_logpdf`, `_tails` and `_draw` for valid
+parameters and values inside the support only.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import Shape, as_float, is_traced
+from ppl._compiler.tracing import library_code
+from ppl._errors import ModelError, at, first
+from ppl.distributions._base import Distribution
+from ppl.distributions._supports import Value, counts, ends
+from ppl.distributions._vector_supports import simplex
+from ppl.special._elementary import log, log1m
+from ppl.special._incomplete import Tails
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Domain(NamedTuple):
+    """The values a parameter may take."""
+
+    description: str
+    allows: Callable[[Any], Any]
+    event_ndim: int = 0
+    # A quicker test for traced values, when a bad one spoils the density by itself.
+    allows_traced: Callable[[Any], Any] | None = None
+
+    def vector(self) -> "Domain":
+        return Domain(
+            f"a vector in which each item is {self.description}", lambda x: self.allows(x).all(-1), 1
+        )
+
+
+REAL = Domain("a finite number", lambda x: abs(x) < np.inf, allows_traced=lambda x: True)
+EXTENDED = Domain("a number", lambda x: x == x, allows_traced=lambda x: True)
+POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < np.inf))
+NON_NEGATIVE = Domain("finite and at least 0", lambda x: (x >= 0) & (x < np.inf))
+PROBABILITY = Domain("from 0 to 1", lambda x: (x >= 0) & (x <= 1))
+COUNT = Domain("a whole number of at least 0", lambda x: counts.contains(x) & (x < np.inf))
+SIMPLEX = Domain("non-negative and sum to 1 along its last axis", simplex.contains, 1)
+REAL_VECTOR = REAL.vector()
+
+
+def compiled(method: Method) -> Method:
+    """Run a method as one compiled call, unless the distribution holds objects of the user's own.
+
+    Besides being quicker, this passes the parameters as operands, so a model's program does not depend
+    on their values.
+    """
+    jitted = jax.jit(
+        method, static_argnames=[n for n in inspect.signature(method).parameters if n == "batch"]
+    )
+
+    @functools.wraps(method)
+    def call(self: "Family", *args: Any) -> Any:
+        if not all(isinstance(leaf, np.ndarray | np.generic | jax.Array) for leaf in jax.tree.leaves(self)):
+            return method(self, *args)
+        with library_code():
+            return jitted(self, *args)
+
+    return cast(Method, call)
+
+
+class Family(Distribution):
+    _domains: tuple[tuple[str, Domain], ...] = ()  # the array parameters
+    _parts: tuple[str, ...] = ()  # the attributes that hold other distributions or objects
+
+    def __init_subclass__(cls) -> None:
+        # A user's subclass may hold anything, so it stays opaque to JAX.
+        if cls.__module__.startswith("ppl."):
+            jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[list[Any], Any]:
+        names = (*dict(self._domains), *self._parts)
+        fixed = tuple(item for item in vars(self).items() if item[0] not in names)
+        return [getattr(self, name) for name in names], (names, fixed)
+
+    @classmethod
+    def _unflatten(cls, structure: Any, leaves: Any) -> Self:
+        family = object.__new__(cls)
+        vars(family).update(structure[1], **dict(zip(structure[0], leaves, strict=True)))
+        return family
+
+    # Construction
+
+    def _bind(self, name: str, value: Any, domain: Domain) -> Any:
+        """Check a parameter, widen the batch to fit it, and return it as a float array."""
+        where = f"{type(self).__name__}: {name.lstrip('_')}"
+        if value is None or isinstance(value, Distribution):
+            hint = "" if value is None else "; give it a site with ppl.param and pass what that returns"
+            raise ModelError(f"{where} must be {domain.description}, not {value!r}{hint}")
+        array = as_float(value, where)
+        batch_ndim = array.ndim - domain.event_ndim
+        if batch_ndim < 0 or (domain.event_ndim == 2 and array.shape[-1] != array.shape[-2]):
+            kind = "a vector" if domain.event_ndim == 1 else "a square matrix"
+            raise ModelError(f"{where} must be {kind}, but it has shape {array.shape}")
+        if not is_traced(array) and not (allowed := domain.allows(array)).all():
+            index = first(~allowed)
+            raise ModelError(f"{where} must be {domain.description}, but it is {array[index]}{at(index)}")
+        self._widen(name, array.shape[:batch_ndim])
+        self._domains += ((name, domain),)
+        return array
+
+    def _widen(self, name: str, shape: Shape) -> None:
+        try:
+            self.batch_shape = np.broadcast_shapes(self.batch_shape, shape)
+        except ValueError:
+            raise ModelError(
+                f"{type(self).__name__}: {name} has batch shape {shape}, which does not broadcast with the "
+                f"{self.batch_shape} of the arguments before it"
+            ) from None
+
+    def _one_of(self, **options: Any) -> str:
+        given = [name for name, value in options.items() if value is not None]
+        if len(given) != 1:
+            raise ModelError(
+                f"{type(self).__name__}: give exactly one of {', '.join(f'{n}=' for n in options)}"
+            )
+        return given[0]
+
+    def _require(self, holds: Any, problem: str) -> None:
+        """Refuse known values that break a rule between parameters; `_is_valid` covers traced ones."""
+        if not is_traced(holds) and not np.all(holds):
+            raise ModelError(f"{type(self).__name__}: {problem}{at(first(~np.asarray(holds)))}")
+
+    def __repr__(self) -> str:
+        def show(value: Any) -> str:
+            if not hasattr(value, "shape"):
+                return repr(value)
+            return "…" if is_traced(value) or value.ndim else f"{value:g}"
+
+        parts = [show(getattr(self, name)) for name in self._parts]
+        parameters = [f"{name.lstrip('_')}={show(getattr(self, name))}" for name, _ in self._domains]
+        return f"{type(self).__name__}({', '.join(parts + parameters)})"
+
+    # What a family writes
+
+    def _logpdf(self, value: Value) -> Array:
+        raise NotImplementedError
+
+    def _tails(self, x: Array) -> Tails:
+        raise self._lacks("logcdf or logsf")
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        raise ModelError(f"{self!r} is improper, so it cannot be simulated; use a proper distribution")
+
+    # What it gets
+
+    def logpdf(self, x: Any) -> Array:
+        x = as_float(x, f"{type(self).__name__}.logpdf: x")
+        if self.event_shape and x.shape[-len(self.event_shape) :] != self.event_shape:
+            raise ModelError(f"{self!r}: a value must end in shape {self.event_shape}, but x has {x.shape}")
+        return self._masked_logpdf(x)
+
+    def logcdf(self, x: Any) -> Array:
+        return self._both_tails(as_float(x, f"{type(self).__name__}.logcdf: x"))[0]
+
+    def logsf(self, x: Any) -> Array:
+        return self._both_tails(as_float(x, f"{type(self).__name__}.logsf: x"))[1]
+
+    def sample(self, key: Array, shape: Shape = ()) -> Array:
+        draws = self._draws(key, (*np.atleast_1d(shape).astype(int).tolist(), *self.batch_shape))
+        return as_counts(draws) if self.support.is_discrete else draws
+
+    @property
+    def _has_tails(self) -> bool:
+        return type(self)._tails is not Family._tails
+
+    def _is_valid(self) -> Any:
+        checks = [
+            (domain.allows_traced or domain.allows)(getattr(self, name)) for name, domain in self._domains
+        ]
+        return functools.reduce(lambda a, b: a & b, checks, True)
+
+    def _filled(self, x: Any) -> Array:
+        """A moment, broadcast to the shape of a draw."""
+        return jnp.broadcast_to(x, self.batch_shape + self.event_shape)
+
+    def _spread(self, flags: Any) -> Any:
+        """Flags for each event, shaped to broadcast against its elements."""
+        return jnp.expand_dims(flags, range(-self.support.event_ndim, 0))
+
+    @compiled
+    def _masked_logpdf(self, x: Array) -> Array:
+        axes = tuple(range(-self.support.event_ndim, 0))
+        missing = jnp.isnan(x).any(axes)
+        inside = self.support.contains(x) & jnp.isfinite(x).all(axes)
+        # Swapping the point, and not only the result, keeps NaN out of the gradient.
+        safe = jnp.where(self._spread(inside), x, self.support.interior(x.shape[x.ndim - len(axes) :]))
+        return jnp.where(
+            inside & self._is_valid(), self._logpdf(Value(safe)), jnp.where(missing, jnp.nan, -jnp.inf)
+        )
+
+    @compiled
+    def _logpdf_at(self, value: Value) -> Array:
+        result = jnp.where(self._is_valid(), self._logpdf(value), -jnp.inf)
+        return jnp.broadcast_to(result, np.broadcast_shapes(result.shape, self.batch_shape))
+
+    @compiled
+    def _both_tails(self, x: Array) -> Tails:
+        low, high = ends(self.support)
+        x = jnp.floor(x) if self.support.is_discrete else x
+        below = (x < low) | (x == -jnp.inf) if self._has_atoms else x <= low
+        above = x >= high
+        cdf, sf = self._tails(jnp.where(below | above, self.support.interior(()), x))
+        valid = self._is_valid()
+        return (
+            jnp.where(below | ~jnp.asarray(valid), -jnp.inf, jnp.where(above, 0, cdf)),
+            jnp.where(above | ~jnp.asarray(valid), -jnp.inf, jnp.where(below, 0, sf)),
+        )
+
+    @compiled
+    def _draws(self, key: Array, batch: Shape) -> Array:
+        return jnp.where(self._spread(self._is_valid()), self._draw(key, batch), jnp.nan)
+
+
+def as_counts(draws: Array) -> Array:
+    """Whole floats as integers. A NaN from invalid parameters becomes the most negative one, not a 0."""
+    return jnp.where(draws == draws, draws, -np.inf).astype(int)
+
+
+def log_of(value: Value) -> Array:
+    return log(value.x) if value.log_x is None else value.log_x
+
+
+def log1m_of(value: Value) -> Array:
+    return log1m(value.x) if value.log_1mx is None else value.log_1mx

@@ -1,0 +1,140 @@
+"""Distributions of correlation and covariance matrices."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, random
+
+from ppl._arrays import Shape
+from ppl._errors import whole_number
+from ppl.distributions._family import POSITIVE, Family
+from ppl.distributions._generators import beta_logit
+from ppl.distributions._multivariate import COVARIANCE, solve_lower
+from ppl.distributions._supports import Value
+from ppl.distributions._vector_supports import correlation, correlation_factor, covariance, diagonal
+from ppl.special import log_beta
+from ppl.special._elementary import LOG_2PI
+from ppl.special._saddle import gamma_density
+
+
+class LKJCholesky(Family):
+    """The Cholesky factor of an `LKJ(dim, eta)` matrix. The density is over its entries below the diagonal."""
+
+    support = correlation_factor
+
+    def __init__(self, dim: int, eta: Any) -> None:
+        self.event_shape = (whole_number(f"{type(self).__name__}: dim", dim, 2),) * 2
+        self.eta = self._bind("eta", eta, POSITIVE)
+
+    def _concentration(self, column: Any) -> Array:
+        """The partial correlations in a column are 2 Beta(c, c) − 1 with this c (Lewandowski et al. 2009)."""
+        return self.eta[..., None] + (self.event_shape[0] - 2 - column) / 2
+
+    def _matrix_logpdf(self, log_diagonal: Array) -> Array:
+        columns = np.arange(self.event_shape[0] - 1)
+        constant = jnp.sum((columns[::-1] + 1) * log_beta(self._concentration(columns), 0.5), -1)
+        return 2 * (self.eta - 1) * log_diagonal.sum(-1) - constant
+
+    def _logpdf(self, value: Value) -> Array:
+        log_diagonal = jnp.log(diagonal(value.x)) if value.log_x is None else value.log_x
+        return self._matrix_logpdf(log_diagonal) + log_diagonal @ np.arange(self.event_shape[0])[::-1]
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        columns = np.tril_indices(self.event_shape[0], -1)[1]
+        concentration = self._concentration(columns)
+        return self.support.constrain(
+            beta_logit(key, concentration, concentration, (*batch, len(columns))) / 2
+        )[0].x
+
+    def _second_moments(self) -> Array:
+        """E L²: the squares in a row are Dirichlet, with ½ for each entry before the diagonal."""
+        size = self.event_shape[0]
+        total = self.eta[..., None, None] + (size - 1) / 2
+        return (np.tri(size, k=-1) / 2 + np.eye(size) * (total - np.arange(size) / 2)) / total
+
+    @property
+    def mean(self) -> Array:
+        size = self.event_shape[0]
+        spent = np.arange(1, size) / 2
+        own = self.eta[..., None] + (size - 1) / 2 - spent
+        later = jnp.exp(log_beta(own + 0.5, spent) - log_beta(own, spent))
+        return np.eye(size) * jnp.concatenate([jnp.ones_like(later[..., :1]), later], -1)[..., None]
+
+    @property
+    def variance(self) -> Array:
+        return self._second_moments() - self.mean**2
+
+
+class LKJ(LKJCholesky):
+    """A `dim` × `dim` correlation matrix with density ∝ det(x)^(eta − 1)."""
+
+    support = correlation
+
+    def _logpdf(self, value: Value) -> Array:
+        known = value.log_x
+        return self._matrix_logpdf(
+            jnp.log(diagonal(jnp.linalg.cholesky(value.x))) if known is None else known
+        )
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(np.eye(self.event_shape[0]))
+
+    @property
+    def variance(self) -> Array:
+        return (1 - self.mean) / (2 * self.eta[..., None, None] + self.event_shape[0] - 1)
+
+
+class Wishart(Family):
+    """The sum of `df` outer products of `MultivariateNormal(0, cov=scale)` vectors, for real df > dim − 1."""
+
+    support = covariance
+
+    def __init__(self, df: Any, scale: Any) -> None:
+        self.df = self._bind("df", df, POSITIVE)
+        self.scale = self._bind("scale", scale, COVARIANCE)
+        self.event_shape = self.scale.shape[-2:]
+        self._require(self.df > self.event_shape[0] - 1, f"df must be above {self.event_shape[0] - 1}")
+
+    def _is_valid(self) -> Any:
+        factored = (diagonal(jnp.linalg.cholesky(self.scale)) > 0).all(-1)
+        return super()._is_valid() & factored & (self.df > self.event_shape[0] - 1)
+
+    @property
+    def _shapes(self) -> Array:
+        return (self.df[..., None] - np.arange(self.event_shape[0])) / 2
+
+    def _logpdf(self, value: Value) -> Array:
+        # Bartlett's decomposition: the whitened factor A has gamma A²ᵢᵢ / 2 and standard normal entries below.
+        size, root = self.event_shape[0], jnp.linalg.cholesky(self.scale)
+        factor = jnp.linalg.cholesky(value.x) if value.source is None else value.source
+        log_root = jnp.log(diagonal(root))
+        log_a = (jnp.log(diagonal(factor)) if value.log_x is None else value.log_x) - log_root
+        a = solve_lower(root if root.ndim == 2 else root[..., None, :, :], factor.mT).mT
+        on_diagonal = gamma_density(self._shapes, diagonal(a) ** 2 / 2, 2 * log_a - math.log(2)) - math.log(2)
+        below = -0.5 * jnp.sum(jnp.tril(a, -1) ** 2, (-2, -1)) - size * (size - 1) / 4 * LOG_2PI
+        return below + jnp.sum(on_diagonal - np.arange(size)[::-1] * log_a - (size + 1) * log_root, -1)
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        gamma_key, normal_key = random.split(key)
+        size = self.event_shape[0]
+        on_diagonal = jnp.sqrt(2 * random.gamma(gamma_key, self._shapes, (*batch, size)))
+        a = (
+            jnp.tril(random.normal(normal_key, batch + self.event_shape), -1)
+            + np.eye(size) * on_diagonal[..., None]
+        )
+        factor = jnp.linalg.cholesky(self.scale) @ a
+        return factor @ factor.mT
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(self.df[..., None, None] * self.scale)
+
+    @property
+    def variance(self) -> Array:
+        spread = diagonal(self.scale)
+        return self._filled(
+            self.df[..., None, None] * (self.scale**2 + spread[..., None] * spread[..., None, :])
+        )

@@ -1,0 +1,276 @@
+"""Distributions on the positive half line. They read log x from the transform, as x may have underflowed."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, random
+from jax.scipy.special import erf, gammaln
+
+from ppl._arrays import Shape
+from ppl.distributions._base import Standardised
+from ppl.distributions._family import POSITIVE, REAL, Family, log_of
+from ppl.distributions._real import Flat, Normal, student_logpdf, student_variance
+from ppl.distributions._supports import Interval, Support, Value, positive
+from ppl.special import log1mexp, log_beta, log_ndtr, xlogy
+from ppl.special._elementary import LOG_2PI, exp, log1p_square
+from ppl.special._incomplete import Tails, exponential_tails, folded_student_tails, gamma_tails, orient
+from ppl.special._saddle import gamma_density
+
+
+class _Scaled(Family):
+    support = positive
+
+    def __init__(self, scale: Any) -> None:
+        self.scale = self._bind("scale", scale, POSITIVE)
+
+
+class HalfNormal(_Scaled):
+    """The absolute value of `Normal(0, scale)`."""
+
+    def _logpdf(self, value: Value) -> Array:
+        return math.log(2) - 0.5 * LOG_2PI - 0.5 * (value.x / self.scale) ** 2 - jnp.log(self.scale)
+
+    def _tails(self, x: Array) -> Tails:
+        z = x / self.scale
+        return orient(z < 1, jnp.where(z < 1, jnp.log(erf(z / math.sqrt(2))), math.log(2) + log_ndtr(-z)))
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return self.scale * jnp.abs(random.normal(key, batch))
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(self.scale * math.sqrt(2 / math.pi))
+
+    @property
+    def variance(self) -> Array:
+        return self._filled(self.scale**2 * (1 - 2 / math.pi))
+
+
+class HalfCauchy(_Scaled):
+    """The absolute value of `Cauchy(0, scale)`."""
+
+    def _logpdf(self, value: Value) -> Array:
+        return math.log(2 / math.pi) - log1p_square(value.x / self.scale) - jnp.log(self.scale)
+
+    def _tails(self, x: Array) -> Tails:
+        lower = x < self.scale
+        ratio = jnp.where(lower, x, self.scale) / jnp.where(lower, self.scale, x)
+        return orient(lower, jnp.log(jnp.arctan(ratio) * (2 / math.pi)))
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return self.scale * jnp.abs(random.cauchy(key, batch))
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(np.inf)
+
+    @property
+    def variance(self) -> Array:
+        return self._filled(np.inf)
+
+
+class HalfStudentT(_Scaled):
+    """The absolute value of `StudentT(df, 0, scale)`."""
+
+    def __init__(self, df: Any, scale: Any) -> None:
+        self.df = self._bind("df", df, POSITIVE)
+        super().__init__(scale)
+
+    def _logpdf(self, value: Value) -> Array:
+        return math.log(2) + student_logpdf(self.df, value.x / self.scale) - jnp.log(self.scale)
+
+    def _tails(self, x: Array) -> Tails:
+        return folded_student_tails(self.df, x / self.scale)
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return self.scale * jnp.abs(random.t(key, self.df, batch))
+
+    @property
+    def mean(self) -> Array:
+        standard = 2 * jnp.sqrt(self.df) * jnp.exp(-log_beta(self.df / 2, 0.5)) / (self.df - 1)
+        return self._filled(jnp.where(self.df > 1, self.scale * standard, jnp.inf))
+
+    @property
+    def variance(self) -> Array:
+        return jnp.where(self.df > 2, self.scale**2 * student_variance(self.df) - self.mean**2, jnp.inf)
+
+
+class HalfFlat(Flat):
+    """The improper prior with constant density on the positive numbers."""
+
+    support = positive
+
+
+class LogNormal(Family):
+    """The exponential of `Normal(loc, scale)`."""
+
+    support = positive
+
+    def __init__(self, loc: Any, scale: Any) -> None:
+        self.loc = self._bind("loc", loc, REAL)
+        self.scale = self._bind("scale", scale, POSITIVE)
+
+    def _logpdf(self, value: Value) -> Array:
+        zero = log_of(value) == -jnp.inf
+        log_x = jnp.where(zero, 0, log_of(value))
+        return jnp.where(zero, -jnp.inf, Normal(self.loc, self.scale)._logpdf(Value(log_x)) - log_x)
+
+    def _tails(self, x: Array) -> Tails:
+        return Normal(self.loc, self.scale)._tails(jnp.log(x))
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return jnp.exp(self.loc + self.scale * random.normal(key, batch))
+
+    def _standardised(self) -> Standardised:
+        return Standardised(self.loc, self.scale, Normal(0, 1))
+
+    @property
+    def mean(self) -> Array:
+        return jnp.exp(self.loc + self.scale**2 / 2)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean**2 * jnp.expm1(self.scale**2)
+
+
+class Exponential(Family):
+    """Density rate × exp(−rate x)."""
+
+    support = positive
+
+    def __init__(self, rate: Any) -> None:
+        self.rate = self._bind("rate", rate, POSITIVE)
+
+    def _logpdf(self, value: Value) -> Array:
+        return jnp.log(self.rate) - self.rate * value.x
+
+    def _tails(self, x: Array) -> Tails:
+        return exponential_tails(jnp.log(self.rate) + jnp.log(x))[0], -self.rate * x
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return random.exponential(key, batch) / self.rate
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(1 / self.rate)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean**2
+
+
+class Gamma(Family):
+    """Density ∝ x^(concentration − 1) exp(−rate x)."""
+
+    support = positive
+
+    def __init__(self, concentration: Any, rate: Any) -> None:
+        self.concentration = self._bind("concentration", concentration, POSITIVE)
+        self.rate = self._bind("rate", rate, POSITIVE)
+
+    def _logpdf(self, value: Value) -> Array:
+        log_rate = jnp.log(self.rate)
+        return log_rate + gamma_density(self.concentration, self.rate * value.x, log_rate + log_of(value))
+
+    def _tails(self, x: Array) -> Tails:
+        return gamma_tails(self.concentration, self.rate * x, jnp.log(self.rate) + jnp.log(x))
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return random.gamma(key, self.concentration, batch) / self.rate
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(self.concentration / self.rate)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean / self.rate
+
+
+class _Shaped(Family):
+    support = positive
+
+    def __init__(self, concentration: Any, scale: Any) -> None:
+        self.concentration = self._bind("concentration", concentration, POSITIVE)
+        self.scale = self._bind("scale", scale, POSITIVE)
+
+    def _log_ratio(self, value: Value) -> Array:
+        return log_of(value) - jnp.log(self.scale)
+
+
+class InverseGamma(_Shaped):
+    """Density ∝ x^(−concentration − 1) exp(−scale / x)."""
+
+    def _logpdf(self, value: Value) -> Array:
+        zero = log_of(value) == -jnp.inf
+        log_y = jnp.where(zero, 0, -self._log_ratio(value))
+        y = self.scale / jnp.where(zero, 1, value.x) if value.log_x is None else exp(log_y)
+        return jnp.where(zero, -jnp.inf, gamma_density(self.concentration, y, log_y) + log_y - log_of(value))
+
+    def _tails(self, x: Array) -> Tails:
+        return gamma_tails(self.concentration, self.scale / x, -self._log_ratio(Value(x)))[::-1]
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return self.scale / random.gamma(key, self.concentration, batch)
+
+    @property
+    def mean(self) -> Array:
+        return self.scale / jnp.maximum(self.concentration - 1, 0)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean**2 / jnp.maximum(self.concentration - 2, 0)
+
+
+class Weibull(_Shaped):
+    """P(X > x) = exp(−(x / scale)^concentration)."""
+
+    def _logpdf(self, value: Value) -> Array:
+        k, zero = self.concentration, log_of(value) == -jnp.inf
+        log_z = jnp.where(zero, 0, self._log_ratio(value))
+        z = jnp.where(zero, value.x, 0) / self.scale
+        at_zero = xlogy(k - 1, z) - z
+        return jnp.log(k / self.scale) + jnp.where(zero, at_zero, (k - 1) * log_z - exp(k * log_z))
+
+    def _tails(self, x: Array) -> Tails:
+        return exponential_tails(self.concentration * self._log_ratio(Value(x)))
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return self.scale * random.exponential(key, batch) ** (1 / self.concentration)
+
+    @property
+    def mean(self) -> Array:
+        return self.scale * jnp.exp(gammaln(1 + 1 / self.concentration))
+
+    @property
+    def variance(self) -> Array:
+        step = 1 / self.concentration
+        return self.mean**2 * jnp.expm1(gammaln(1 + 2 * step) - 2 * gammaln(1 + step))
+
+
+class Pareto(_Shaped):
+    """P(X > x) = (scale / x)^concentration for x ≥ scale."""
+
+    @property
+    def support(self) -> Support:  # type: ignore[override]
+        return Interval(self.scale, None)
+
+    def _logpdf(self, value: Value) -> Array:
+        return jnp.log(self.concentration) - jnp.log(value.x) + self._tails(value.x)[1]
+
+    def _tails(self, x: Array) -> Tails:
+        log_sf = -self.concentration * jnp.log1p((x - self.scale) / self.scale)
+        return log1mexp(log_sf), log_sf
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return self.scale * jnp.exp(random.exponential(key, batch) / self.concentration)
+
+    @property
+    def mean(self) -> Array:
+        return self.scale * self.concentration / jnp.maximum(self.concentration - 1, 0)
+
+    @property
+    def variance(self) -> Array:
+        return self.mean**2 / (self.concentration * jnp.maximum(self.concentration - 2, 0))

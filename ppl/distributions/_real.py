@@ -1,0 +1,200 @@
+"""Distributions on the whole real line."""
+
+import copy
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, random
+
+from ppl._arrays import Shape
+from ppl.distributions._base import Standardised
+from ppl.distributions._family import POSITIVE, REAL, Family
+from ppl.distributions._supports import Value, real
+from ppl.special import log_beta, log_ndtr
+from ppl.special._elementary import LOG_2PI, exp, log1p_square, log_sigmoid
+from ppl.special._incomplete import Tails, exponential_tails, orient, skew_normal_tails, student_tails
+
+
+class LocationScale(Family):
+    """`loc + scale × Z`. A subclass describes the standard variable Z."""
+
+    support = real
+
+    def __init__(self, loc: Any, scale: Any) -> None:
+        self.loc = self._bind("loc", loc, REAL)
+        self.scale = self._bind("scale", scale, POSITIVE)
+
+    def _standard_logpdf(self, z: Array) -> Array:
+        raise NotImplementedError
+
+    def _standard_tails(self, z: Array) -> Tails:
+        raise NotImplementedError
+
+    def _standard_draw(self, key: Array, batch: Shape) -> Array:
+        raise NotImplementedError
+
+    def _standard_moments(self) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def _logpdf(self, value: Value) -> Array:
+        return self._standard_logpdf((value.x - self.loc) * (1 / self.scale)) - jnp.log(self.scale)
+
+    def _tails(self, x: Array) -> Tails:
+        return self._standard_tails((x - self.loc) / self.scale)
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return self.loc + self.scale * self._standard_draw(key, batch)
+
+    def _standardised(self) -> Standardised:
+        noise = copy.copy(self)
+        noise.loc, noise.scale = np.zeros(()), np.ones(())
+        return Standardised(self.loc, self.scale, noise)
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(self.loc + self.scale * self._standard_moments()[0])
+
+    @property
+    def variance(self) -> Array:
+        return self._filled(self.scale**2 * self._standard_moments()[1])
+
+
+class Normal(LocationScale):
+    """The normal law with mean `loc` and standard deviation `scale`."""
+
+    def _standard_logpdf(self, z: Array) -> Array:
+        return -0.5 * z**2 - 0.5 * LOG_2PI
+
+    def _standard_tails(self, z: Array) -> Tails:
+        return log_ndtr(z), log_ndtr(-z)
+
+    def _standard_draw(self, key: Array, batch: Shape) -> Array:
+        return random.normal(key, batch)
+
+    def _standard_moments(self) -> tuple[Any, Any]:
+        return 0, 1
+
+
+def student_logpdf(df: Array, z: Array) -> Array:
+    return -log_beta(df / 2, 0.5) - 0.5 * jnp.log(df) - (df + 1) / 2 * log1p_square(z / jnp.sqrt(df))
+
+
+def student_variance(df: Array) -> Array:
+    return jnp.where(df > 2, df / jnp.where(df > 2, df - 2, 1), jnp.where(df > 1, jnp.inf, jnp.nan))
+
+
+class StudentT(LocationScale):
+    """Student's t law with `df` degrees of freedom: density ∝ (1 + z²/df)^(−(df + 1)/2)."""
+
+    def __init__(self, df: Any, loc: Any, scale: Any) -> None:
+        self.df = self._bind("df", df, POSITIVE)
+        super().__init__(loc, scale)
+
+    def _standard_logpdf(self, z: Array) -> Array:
+        return student_logpdf(self.df, z)
+
+    def _standard_tails(self, z: Array) -> Tails:
+        return student_tails(self.df, z)
+
+    def _standard_draw(self, key: Array, batch: Shape) -> Array:
+        return random.t(key, self.df, batch)
+
+    def _standard_moments(self) -> tuple[Any, Any]:
+        return jnp.where(self.df > 1, 0, jnp.nan), student_variance(self.df)
+
+
+class Cauchy(LocationScale):
+    """The Cauchy law: density ∝ 1 / (1 + z²)."""
+
+    def _standard_logpdf(self, z: Array) -> Array:
+        return -math.log(math.pi) - log1p_square(z)
+
+    def _standard_tails(self, z: Array) -> Tails:
+        return orient(z < 0, jnp.log(jnp.arctan2(1.0, jnp.where(z < 0, -z, z)) / math.pi))
+
+    def _standard_draw(self, key: Array, batch: Shape) -> Array:
+        return random.cauchy(key, batch)
+
+    def _standard_moments(self) -> tuple[Any, Any]:
+        return np.nan, np.nan
+
+
+class Laplace(LocationScale):
+    """The double exponential law: density ∝ exp(−|z|)."""
+
+    def _standard_logpdf(self, z: Array) -> Array:
+        return -z * jnp.sign(z) - math.log(2)
+
+    def _standard_tails(self, z: Array) -> Tails:
+        return orient(z < 0, jnp.where(z < 0, z, -z) - math.log(2))
+
+    def _standard_draw(self, key: Array, batch: Shape) -> Array:
+        return random.laplace(key, batch)
+
+    def _standard_moments(self) -> tuple[Any, Any]:
+        return 0, 2
+
+
+class Logistic(LocationScale):
+    """The logistic law: P(Z ≤ z) = 1 / (1 + exp(−z))."""
+
+    def _standard_logpdf(self, z: Array) -> Array:
+        return log_sigmoid(z) + log_sigmoid(-z)
+
+    def _standard_tails(self, z: Array) -> Tails:
+        return log_sigmoid(z), log_sigmoid(-z)
+
+    def _standard_draw(self, key: Array, batch: Shape) -> Array:
+        return random.logistic(key, batch)
+
+    def _standard_moments(self) -> tuple[Any, Any]:
+        return 0, math.pi**2 / 3
+
+
+class Gumbel(LocationScale):
+    """The law of maxima: P(Z ≤ z) = exp(−exp(−z))."""
+
+    def _standard_logpdf(self, z: Array) -> Array:
+        return -z - exp(-z)
+
+    def _standard_tails(self, z: Array) -> Tails:
+        return exponential_tails(-z)[::-1]
+
+    def _standard_draw(self, key: Array, batch: Shape) -> Array:
+        return random.gumbel(key, batch)
+
+    def _standard_moments(self) -> tuple[Any, Any]:
+        return np.euler_gamma, math.pi**2 / 6
+
+
+class SkewNormal(LocationScale):
+    """Azzalini's skew-normal law: density 2 φ(z) Φ(skew z)."""
+
+    def __init__(self, loc: Any, scale: Any, skew: Any) -> None:
+        super().__init__(loc, scale)
+        self.skew = self._bind("skew", skew, REAL)
+
+    def _standard_logpdf(self, z: Array) -> Array:
+        return math.log(2) - 0.5 * (z**2 + LOG_2PI) + log_ndtr(self.skew * z)
+
+    def _standard_tails(self, z: Array) -> Tails:
+        return skew_normal_tails(self.skew, z)
+
+    def _standard_draw(self, key: Array, batch: Shape) -> Array:
+        folded, plain = random.normal(key, (2, *batch))
+        return (self.skew * jnp.abs(folded) + plain) / jnp.hypot(1, self.skew)
+
+    def _standard_moments(self) -> tuple[Any, Any]:
+        mean = math.sqrt(2 / math.pi) * self.skew / jnp.hypot(1, self.skew)
+        return mean, 1 - mean**2
+
+
+class Flat(Family):
+    """The improper prior with constant density on the real line."""
+
+    support = real
+
+    def _logpdf(self, value: Value) -> Array:
+        return jnp.zeros_like(value.x)

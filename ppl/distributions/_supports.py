@@ -1,0 +1,191 @@
+"""What a support is, and the scalar ones, each with its map from unconstrained coordinates."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import Shape, as_float, is_traced, namespace
+from ppl._errors import ModelError
+from ppl.special._elementary import LOG_2PI, log, log_sigmoid, sigmoid
+
+
+class Value(NamedTuple):
+    """A point of a support, with what the transform knew of it more exactly than `x` can hold."""
+
+    x: Array
+    log_x: Array | None = None  # for a matrix, of the diagonal of its Cholesky factor
+    log_1mx: Array | None = None
+    source: Any = None  # a matrix's Cholesky factor, or the `Value` that a user's transform mapped here
+
+
+class Support:
+    """A set of values. `low` and `high` bound every element, and are None where nothing does."""
+
+    event_ndim = 0
+    is_discrete = False
+    low: Any = None
+    high: Any = None
+    description = "a real number"
+
+    def __repr__(self) -> str:
+        return f"<support: {self.description}>"
+
+    def contains(self, x: Any) -> Any:
+        """One flag for each event. The boundary is inside. Runs in NumPy when everything is known."""
+        inside = x == x
+        if self.low is not None:
+            inside = inside & (x >= self.low)
+        return inside if self.high is None else inside & (x <= self.high)
+
+    def interior(self, event_shape: Shape) -> Any:
+        """A harmless point, to stand in for values that are outside or missing."""
+        return 0.0
+
+    def free_shape(self, shape: Shape) -> Shape:
+        """The shape of the unconstrained coordinates of a value."""
+        return shape
+
+    def constrain(self, u: Array) -> tuple[Value, Array]:
+        """The value at unconstrained u, and terms whose sum is the log determinant of the Jacobian."""
+        return Value(u), jnp.zeros(())
+
+    def unconstrain(self, x: Array) -> Array:
+        """The inverse of `constrain`; not finite on the boundary or beyond it."""
+        return x
+
+
+def equals(bound: Any, number: float) -> bool:
+    return bound is not None and not is_traced(bound) and bool(np.all(bound == number))
+
+
+def _bound(value: Any, absent: float) -> Any:
+    value = None if value is None else as_float(value, "a bound")
+    return None if equals(value, absent) else value
+
+
+def ends(support: Support) -> tuple[Any, Any]:
+    """The bounds, with infinities in place of None."""
+    return (-np.inf if support.low is None else support.low, np.inf if support.high is None else support.high)
+
+
+class Interval(Support):
+    """The reals between two bounds. One bound gives an exponential map, two a logistic one."""
+
+    def __init__(self, low: Any, high: Any) -> None:
+        self.low, self.high = _bound(low, -np.inf), _bound(high, np.inf)
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        def show(bound: Any) -> str:
+            return "its bound" if is_traced(bound) or np.ndim(bound) else f"{bound:.12g}"
+
+        kind = "a whole number" if self.is_discrete else "a number"
+        if self.high is None:
+            return kind if self.low is None else f"{kind} of at least {show(self.low)}"
+        if self.low is None:
+            return f"{kind} of at most {show(self.high)}"
+        return f"{kind} from {show(self.low)} to {show(self.high)}"
+
+    def _sides(self) -> tuple[Any, Any, Any, Any]:
+        """Which elements have a finite lower and upper bound, and those bounds with zeros elsewhere."""
+        low, high = ends(self)
+        has_low, has_high = low > -np.inf, high < np.inf
+        return (
+            has_low,
+            has_high,
+            namespace(low).where(has_low, low, 0),
+            namespace(high).where(has_high, high, 0),
+        )
+
+    def interior(self, event_shape: Shape) -> Any:
+        has_low, has_high, low, high = self._sides()
+        where = namespace(low, high).where
+        one_sided = where(has_low, low + 1 + abs(low), where(has_high, high - 1 - abs(high), 0))
+        return where(has_low & has_high, (low + high) / 2, one_sided)
+
+    def constrain(self, u: Array) -> tuple[Value, Array]:
+        has_low, has_high, low, high = self._sides()
+        both = has_low & has_high
+        if equals(has_low | has_high, False):
+            return super().constrain(u)
+        if equals(has_low, True) and self.high is None:
+            return (Value(jnp.exp(u), u) if equals(low, 0) else Value(low + jnp.exp(u))), u
+        width = namespace(low, high).where(both, high - low, 1)
+        x = jnp.where(u > 0, high - width * sigmoid(-u), low + width * sigmoid(u))
+        log_width = log(jnp.maximum(width, 0))
+        above, below = log_width + log_sigmoid(u), log_width + log_sigmoid(-u)
+        log_jacobian = above + log_sigmoid(-u)
+        if not equals(both, True):
+            one = has_low ^ has_high
+            gap = jnp.exp(jnp.where(one, u, 0))
+            x = jnp.where(both, x, jnp.where(has_low, low + gap, jnp.where(has_high, high - gap, u)))
+            above, below = jnp.where(both, above, u), jnp.where(both, below, u)
+            log_jacobian = jnp.where(both, log_jacobian, jnp.where(one, u, 0))
+        return Value(
+            x, above if equals(self.low, 0) else None, below if equals(self.high, 1) else None
+        ), log_jacobian
+
+    def unconstrain(self, x: Array) -> Array:
+        has_low, has_high, low, high = self._sides()
+        above, below = jnp.log(jnp.where(has_low, x - low, 1)), jnp.log(jnp.where(has_high, high - x, 1))
+        return jnp.where(has_low, above - below, jnp.where(has_high, below, x))
+
+
+class Integers(Interval):
+    is_discrete = True
+
+    def contains(self, x: Any) -> Any:
+        return super().contains(x) & (x == namespace(x).floor(x))
+
+    def interior(self, event_shape: Shape) -> Any:
+        point = super().interior(event_shape)
+        return namespace(point).floor(point)
+
+
+class Circle(Support):
+    """An angle, held as a point of the plane so that a chain can cross ±π.
+
+    The radius is a spare coordinate with a log-normal law of its own, which keeps it away from the origin.
+    Any real number is a valid angle; draws lie in [−π, π].
+    """
+
+    description = "an angle in radians"
+    _SPREAD = 0.15
+
+    def free_shape(self, shape: Shape) -> Shape:
+        return (*shape, 2)
+
+    def constrain(self, u: Array) -> tuple[Value, Array]:
+        log_radius = 0.5 * jnp.log(jnp.sum(u * u, axis=-1))
+        radial = -0.5 * (log_radius / self._SPREAD) ** 2 - math.log(self._SPREAD) - 0.5 * LOG_2PI
+        return Value(jnp.arctan2(u[..., 1], u[..., 0])), radial - 2 * log_radius
+
+    def unconstrain(self, x: Array) -> Array:
+        return jnp.stack([jnp.cos(x), jnp.sin(x)], axis=-1)
+
+
+def _checked(support: Interval, name: str) -> Interval:
+    low, high = ends(support)
+    if not is_traced((low, high)) and not np.all(low <= high if support.is_discrete else low < high):
+        raise ModelError(f"{name}: low must be below high, but they are {low} and {high}")
+    return support
+
+
+def interval(low: Any, high: Any) -> Support:
+    """The reals from `low` to `high`. A bound may be None, infinite, an array or a parameter."""
+    return _checked(Interval(low, high), "interval")
+
+
+def integers(low: Any, high: Any) -> Support:
+    """The whole numbers from `low` to `high`, both included. A bound may be None or infinite."""
+    return _checked(Integers(low, high), "integers")
+
+
+real = Support()
+positive: Support = Interval(0, None)
+unit = Interval(0, 1)
+counts = Integers(0, None)
+circle = Circle()

@@ -1,0 +1,170 @@
+"""Distributions cut off at bounds, by dropping what lies beyond them or by piling it on them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax, random
+
+from ppl._arrays import Shape, namespace
+from ppl._errors import ModelError
+from ppl.distributions._base import Distribution
+from ppl.distributions._derived import Derived
+from ppl.distributions._family import EXTENDED
+from ppl.distributions._generators import bisect, by_rejection
+from ppl.distributions._supports import Integers, Interval, Support, Value, ends
+from ppl.special._elementary import log_diff_exp
+from ppl.special._incomplete import Tails, orient
+
+# The tails at a point beyond every value, on either side.
+_BOTTOM: Any = (-np.inf, 0.0)
+_TOP: Any = (0.0, -np.inf)
+
+
+def log_mass(start: Tails, stop: Tails) -> Array:
+    """The log probability between two points, from whichever tails are the smaller."""
+    upper = start[1] < stop[0]
+    return log_diff_exp(jnp.where(upper, start[1], stop[0]), jnp.where(upper, stop[1], start[0]))
+
+
+def _tails_before(d: Distribution, x: Array) -> Tails:
+    """log P(X < x) and log P(X ≥ x)."""
+    return d._both_tails(jnp.ceil(x) - 1 if d.support.is_discrete else x)
+
+
+def draw_between(d: Distribution, key: Array, batch: Shape, low: Any, high: Any) -> Array:
+    """Draws of d within bounds: by rejection, then by inverting the nearer tail for those still missing."""
+    reject_key, invert_key = random.split(key)
+
+    def propose(key: Array) -> Array:
+        draws = d._draws(key, batch)
+        return jnp.where((draws >= low) & (draws <= high), draws, jnp.nan)
+
+    if not d._has_tails:
+        return by_rejection(reject_key, propose, batch, rounds=10_000)
+
+    def invert(state: tuple[bool, Array]) -> tuple[bool, Array]:
+        start, stop = _tails_before(d, jnp.asarray(low, float)), d._both_tails(jnp.asarray(high, float))
+        upper = start[1] < stop[0]
+        share = log_mass(start, stop) - random.exponential(invert_key, batch)
+        goal = jnp.logaddexp(jnp.where(upper, stop[1], start[0]), share)
+
+        def reached(x: Array) -> Array:
+            cdf, sf = d._both_tails(x)
+            return jnp.where(upper, sf <= goal, cdf >= goal)
+
+        x = bisect(reached, batch)
+        x = jnp.where(
+            share > -jnp.inf, jnp.clip(jnp.round(x) if d.support.is_discrete else x, low, high), jnp.nan
+        )
+        return True, jnp.where(jnp.isnan(state[1]), x, state[1])
+
+    # A loop of at most one turn: unlike `lax.cond`, it is still skipped under `vmap`.
+    state = False, by_rejection(reject_key, propose, batch, rounds=50)
+    return lax.while_loop(lambda state: ~state[0] & jnp.isnan(state[1]).any(), invert, state)[1]
+
+
+class _Bounded(Derived):
+    def __init__(self, d: Distribution, low: Any = None, high: Any = None) -> None:
+        super().__init__(d)
+        name = type(self).__name__
+        if not d._has_tails:
+            raise ModelError(
+                f"{name} needs a logcdf, and {d!r} has none; choose another family, or subclass Distribution"
+            )
+        if d._has_atoms and not d.support.is_discrete:
+            raise ModelError(
+                f"{name} cannot take {d!r}, which mixes points and a density; apply {name} first"
+            )
+        self.low = None if low is None else self._bind("low", low, EXTENDED)
+        self.high = None if high is None else self._bind("high", high, EXTENDED)
+        self._require(
+            self._has_room(), f"low must be below high, with some of the support of {d!r} between them"
+        )
+
+    @property
+    def support(self) -> Support:  # type: ignore[override]
+        def tighter(own: Any, outer: Any, choose: str, rounding: str) -> Any:
+            if own is None:
+                return outer
+            xp = namespace(own, outer)
+            own = getattr(xp, rounding)(own) if base.is_discrete else own
+            return own if outer is None else getattr(xp, choose)(own, outer)
+
+        base = self.base.support
+        kind = Integers if base.is_discrete else Interval
+        return kind(
+            tighter(self.low, base.low, "maximum", "ceil"), tighter(self.high, base.high, "minimum", "floor")
+        )
+
+    def _has_room(self) -> Any:
+        low, high = ends(self.support)
+        return low <= high if self.support.is_discrete else low < high
+
+    def _is_valid(self) -> Any:
+        return super()._is_valid() & self._has_room()
+
+
+class Truncated(_Bounded):
+    """`d`, given that it lies from `low` to `high`, both included."""
+
+    def _window(self) -> tuple[Tails, Tails]:
+        start = _BOTTOM if self.low is None else _tails_before(self.base, self.low)
+        return start, _TOP if self.high is None else self.base._both_tails(self.high)
+
+    def _log_window(self) -> Array:
+        if self.low is None or self.high is None:
+            start, stop = self._window()
+            return start[1] + stop[0]
+        # One call for both ends halves the code to compile.
+        low, high = jnp.broadcast_arrays(self.low, self.high, jnp.empty(self.batch_shape))[:2]
+        cdf, sf = self.base._both_tails(
+            jnp.stack([jnp.ceil(low) - 1 if self.support.is_discrete else low, high])
+        )
+        return log_mass((cdf[0], sf[0]), (cdf[1], sf[1]))
+
+    def _logpdf(self, value: Value) -> Array:
+        log_window = self._log_window()
+        return jnp.where(log_window == -jnp.inf, -jnp.inf, self.base._logpdf_at(value) - log_window)
+
+    def _tails(self, x: Array) -> Tails:
+        (start, stop), here = self._window(), self.base._both_tails(x)
+        below, above = log_mass(start, here), log_mass(here, stop)
+        return orient(below < above, jnp.where(below < above, below, above) - log_mass(start, stop))
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return draw_between(self.base, key, batch, *ends(self.support))
+
+
+class Censored(_Bounded):
+    """`d` clipped to `low` and `high`: a value on a bound stands for everything at or beyond it.
+
+    For right-censored times, pass `high=np.where(censored, time, np.inf)`.
+    """
+
+    def __init__(self, d: Distribution, low: Any = None, high: Any = None) -> None:
+        super().__init__(d, low, high)
+        for bound in (self.low, self.high):
+            if d.support.is_discrete and bound is not None:
+                self._require(
+                    bound == namespace(bound).floor(bound), "the bounds of a count must be whole numbers"
+                )
+
+    @property
+    def _has_atoms(self) -> bool:
+        return True
+
+    def _logpdf(self, value: Value) -> Array:
+        x = value.x
+        low, high = (-np.inf if self.low is None else self.low), (np.inf if self.high is None else self.high)
+        at_low, at_high = x <= low, x >= high
+        point = jnp.where(at_low, low, jnp.where(at_high, high - self.support.is_discrete, x))
+        cdf, sf = self.base._both_tails(point)
+        ends_value = jnp.where(at_low, jnp.where(at_high, 0, cdf), sf)
+        return jnp.where(at_low | at_high, ends_value, self.base._logpdf_at(value))
+
+    def _tails(self, x: Array) -> Tails:
+        return self.base._both_tails(x)
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return jnp.clip(self.base._draws(key, batch), self.low, self.high)

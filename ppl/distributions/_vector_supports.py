@@ -1,0 +1,258 @@
+"""Supports of vectors and matrices, each with its map from unconstrained coordinates."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import Shape, namespace
+from ppl.distributions._supports import Support, Value, equals, real
+from ppl.special import logsumexp
+from ppl.special._elementary import log_sigmoid
+
+
+def is_close(x: Any, target: Any, scale: Any = 1) -> Any:
+    """Equality up to the rounding of data that was once float32 or was typed to seven digits."""
+    return abs(x - target) <= (1e-6 if x.dtype == np.float64 else 1e-4) * scale
+
+
+def pad(x: Array, before: int, after: int) -> Array:
+    """Zeros at the ends of the last axis."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, after)])
+
+
+def diagonal(x: Any) -> Any:
+    return x.diagonal(0, -2, -1)
+
+
+def is_symmetric(x: Any) -> Any:
+    spread = abs(diagonal(x)) ** 0.5
+    return is_close(x, x.mT, spread[..., None] * spread[..., None, :]).all((-2, -1))
+
+
+def is_positive_definite(x: Any) -> Any:
+    if namespace(x) is jnp:
+        return is_symmetric(x) & (diagonal(jnp.linalg.cholesky(x)) > 0).all(-1)
+    from scipy.linalg.lapack import dpotrf
+
+    factored = np.vectorize(lambda matrix: dpotrf(matrix)[1] == 0, signature="(n,n)->()", otypes=[bool])
+    return is_symmetric(x) & factored(x)
+
+
+def is_cholesky_factor(x: Any) -> Any:
+    return (x == namespace(x).tril(x)).all((-2, -1)) & (diagonal(x) > 0).all(-1)
+
+
+class Repeated(Support):
+    """Events of another support along one more axis. Its bounds must broadcast against the whole value."""
+
+    def __init__(self, base: Support) -> None:
+        self.base, self.event_ndim, self.is_discrete = base, base.event_ndim + 1, base.is_discrete
+        self.description = f"a sequence in which each item is {base.description}"
+
+    def contains(self, x: Any) -> Any:
+        return self.base.contains(x).all(-1)
+
+    def interior(self, event_shape: Shape) -> Any:
+        return self.base.interior(event_shape[1:])
+
+    def free_shape(self, shape: Shape) -> Shape:
+        return self.base.free_shape(shape)
+
+    def constrain(self, u: Array) -> tuple[Value, Array]:
+        return self.base.constrain(u)
+
+    def unconstrain(self, x: Array) -> Array:
+        return self.base.unconstrain(x)
+
+
+class ZeroSum(Support):
+    """Vectors that sum to zero, in an orthonormal basis of that plane (one Householder reflection)."""
+
+    event_ndim = 1
+    description = "a vector that sums to 0"
+
+    def contains(self, x: Any) -> Any:
+        return is_close(x.sum(-1), 0, abs(x).sum(-1))
+
+    def free_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-1], shape[-1] - 1)
+
+    def constrain(self, u: Array) -> tuple[Value, Array]:
+        size, total = u.shape[-1] + 1, u.sum(-1, keepdims=True)
+        x = jnp.concatenate([u - total / (size + math.sqrt(size)), -total / math.sqrt(size)], axis=-1)
+        return Value(x), jnp.zeros(())
+
+    def unconstrain(self, x: Array) -> Array:
+        return x[..., :-1] - x[..., -1:] / (1 + math.sqrt(x.shape[-1]))
+
+
+class Simplex(ZeroSum):
+    """The softmax of a zero-sum vector, which treats all the elements alike (isometric log ratios)."""
+
+    description = "a vector of non-negative numbers that sum to 1"
+
+    def contains(self, x: Any) -> Any:
+        return (x >= 0).all(-1) & is_close(x.sum(-1), 1)
+
+    def interior(self, event_shape: Shape) -> Any:
+        return 1 / event_shape[-1]
+
+    def constrain(self, u: Array) -> tuple[Value, Array]:
+        logits = super().constrain(u)[0].x
+        log_x = logits - logsumexp(logits, -1)[..., None]
+        return Value(jnp.exp(log_x), log_x), log_x.sum(-1) + 0.5 * math.log(log_x.shape[-1])
+
+    def unconstrain(self, x: Array) -> Array:
+        log_x = jnp.log(x)
+        return super().unconstrain(log_x - log_x.mean(-1, keepdims=True))
+
+
+class Increasing(Support):
+    """Sorted vectors within a scalar support, built from their gaps."""
+
+    event_ndim = 1
+
+    def __init__(self, base: Support) -> None:
+        self.base, self.low, self.high = base, base.low, base.high
+        self.description = f"an increasing vector in which each item is {base.description}"
+
+    def contains(self, x: Any) -> Any:
+        return self.base.contains(x).all(-1) & (x[..., 1:] >= x[..., :-1]).all(-1)
+
+    def interior(self, event_shape: Shape) -> Any:
+        return self.base.interior(())
+
+    def constrain(self, u: Array) -> tuple[Value, Array]:
+        if self.high is None and self.low is None:
+            x = u[..., :1] + pad(jnp.cumsum(jnp.exp(u[..., 1:]), -1), 1, 0)
+            return Value(x), u[..., 1:]
+        if self.low is None:
+            return Value(self.high - jnp.cumsum(jnp.exp(u), -1)[..., ::-1]), u
+        if self.high is None:
+            gaps, log_jacobian, width = u, u.sum(-1), 1.0
+        else:
+            shares, log_jacobian = simplex.constrain(u)
+            gaps, width = jnp.asarray(shares.log_x), self.high - self.low
+            log_jacobian += u.shape[-1] * jnp.log(width)
+        above = jnp.logaddexp.accumulate(gaps[..., : u.shape[-1]], axis=-1) + jnp.log(width)
+        below = None
+        if equals(self.high, 1):
+            below = jnp.logaddexp.accumulate(gaps[..., :0:-1], axis=-1)[..., ::-1] + jnp.log(width)
+        return Value(self.low + jnp.exp(above), above if equals(self.low, 0) else None, below), log_jacobian
+
+    def unconstrain(self, x: Array) -> Array:
+        if self.high is None and self.low is None:
+            return jnp.concatenate([x[..., :1], jnp.log(jnp.diff(x))], axis=-1)
+        gaps = jnp.diff(x, prepend=self.low, append=self.high)
+        if self.low is None:
+            return jnp.log(gaps[..., ::-1])
+        return jnp.log(gaps) if self.high is None else simplex.unconstrain(gaps)
+
+
+class Partition(Support):
+    """Vectors of counts with a given total."""
+
+    event_ndim, is_discrete = 1, True
+    description = "a vector of whole numbers of at least 0 that sum to n"
+
+    def __init__(self, total: Any) -> None:
+        self.total = total
+
+    def contains(self, x: Any) -> Any:
+        return ((x >= 0) & (x == namespace(x).floor(x))).all(-1) & (x.sum(-1) == self.total)
+
+    def interior(self, event_shape: Shape) -> Any:
+        return self.total[..., None] * (np.arange(event_shape[-1]) == 0)
+
+
+def _strictly_lower(u: Array, size: int) -> Array:
+    """The matrix that has u below its diagonal, row by row."""
+    position = np.zeros((size, size), dtype=int)
+    position[np.tril_indices(size, -1)] = np.arange(1, u.shape[-1] + 1)
+    return pad(u, 1, 0)[..., position]
+
+
+def _below_diagonal(x: Array) -> Array:
+    return x[(..., *np.tril_indices(x.shape[-1], -1))]
+
+
+class _Matrices(Support):
+    event_ndim = 2
+
+    def interior(self, event_shape: Shape) -> Any:
+        return np.eye(event_shape[-1])
+
+
+class CorrelationFactor(_Matrices):
+    """Cholesky factors of correlation matrices, from partial correlations tanh u (Lewandowski et al. 2009)."""
+
+    description = "a lower triangular matrix with a positive diagonal and rows of length 1"
+
+    def contains(self, x: Any) -> Any:
+        return is_cholesky_factor(x) & is_close((x * x).sum(-1), 1).all(-1)
+
+    def free_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-2], shape[-1] * (shape[-1] - 1) // 2)
+
+    def constrain(self, u: Array) -> tuple[Value, Array]:
+        size = (1 + math.isqrt(1 + 8 * u.shape[-1])) // 2
+        # Each entry takes its share tanh u of the row's remaining length, and leaves sech u of it.
+        log_sech = _strictly_lower(math.log(2) + u + log_sigmoid(-2 * u), size)
+        log_left = pad(jnp.cumsum(log_sech, -1)[..., :-1], 1, 0)
+        factor = (_strictly_lower(jnp.tanh(u), size) + np.eye(size)) * jnp.exp(log_left)
+        return Value(factor, diagonal(log_left)), jnp.tril(log_left + 2 * log_sech, -1)
+
+    def unconstrain(self, x: Array) -> Array:
+        beyond = jnp.cumsum((x * x)[..., :0:-1], -1)[..., ::-1]
+        return jnp.arcsinh(_below_diagonal(x) / jnp.sqrt(_below_diagonal(pad(beyond, 0, 1))))
+
+
+class Correlation(CorrelationFactor):
+    description = "a symmetric, positive definite matrix with ones on its diagonal"
+
+    def contains(self, x: Any) -> Any:
+        return is_positive_definite(x) & is_close(diagonal(x), 1).all(-1)
+
+    def constrain(self, u: Array) -> tuple[Value, Array]:
+        factor, log_jacobian = super().constrain(u)
+        size = factor.x.shape[-1]
+        x = jnp.where(np.eye(size, dtype=bool), 1, factor.x @ factor.x.mT)
+        return Value(x, factor.log_x), log_jacobian.sum(-1) + np.arange(size)[::-1] * factor.log_x
+
+    def unconstrain(self, x: Array) -> Array:
+        return super().unconstrain(jnp.linalg.cholesky(x))
+
+
+class Covariance(_Matrices):
+    """L Lᵀ, from the log diagonal of L and then its lower entries, each in units of its row's diagonal."""
+
+    description = "a symmetric, positive definite matrix"
+
+    def contains(self, x: Any) -> Any:
+        return is_positive_definite(x)
+
+    def free_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)
+
+    def constrain(self, u: Array) -> tuple[Value, Array]:
+        size = math.isqrt(2 * u.shape[-1])
+        log_diagonal = u[..., :size]
+        factor = jnp.exp(log_diagonal)[..., None] * (_strictly_lower(u[..., size:], size) + np.eye(size))
+        return Value(factor @ factor.mT, log_diagonal, source=factor), math.log(2) + (size + 1) * log_diagonal
+
+    def unconstrain(self, x: Array) -> Array:
+        factor = jnp.linalg.cholesky(x)
+        scale = diagonal(factor)
+        return jnp.concatenate([jnp.log(scale), _below_diagonal(factor / scale[..., None])], axis=-1)
+
+
+real_vector = Repeated(real)
+zero_sum = ZeroSum()
+simplex: Support = Simplex()
+ordered: Support = Increasing(real)
+correlation_factor = CorrelationFactor()
+correlation = Correlation()
+covariance = Covariance()
