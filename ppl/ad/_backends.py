@@ -1,0 +1,114 @@
+"""The strategies for computing a gradient. JAX does the differentiating."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ppl._errors import ModelError, whole_number
+
+Scalar = Callable[[Array], Array]
+ValueAndGradient = Callable[[Array], tuple[Array, Array]]
+
+_default_chunk_size = 40
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """Anything with this method. It is traced and compiled unless it has an attribute `compiled = False`."""
+
+    def value_and_grad(self, f: Scalar) -> ValueAndGradient:
+        """The function `x -> (f(x), gradient)`, for a vector x."""
+
+
+def is_compiled(backend: Backend) -> bool:
+    return getattr(backend, "compiled", True)
+
+
+def set_chunk_size(n: int) -> None:
+    """Set the chunk size of every `Forward` that does not have its own."""
+    global _default_chunk_size
+    _default_chunk_size = whole_number("the chunk size", n, 1)
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Forward mode: ⌈dim / chunk⌉ passes in a compiled loop, each along `min(chunk_size, dim)` directions."""
+
+    chunk_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.chunk_size is not None:
+            whole_number("Forward: chunk_size", self.chunk_size, 1)
+
+    def value_and_grad(self, f: Scalar) -> ValueAndGradient:
+        @jax.jit
+        def evaluate(x: Array) -> tuple[Array, Array]:
+            chunk = max(1, min(self.chunk_size or _default_chunk_size, x.size))
+            value, slope_along = jax.linearize(f, x)
+
+            def one_pass(start: Array) -> Array:
+                directions = jax.nn.one_hot(start + jnp.arange(chunk), x.size, dtype=x.dtype)
+                return jax.vmap(slope_along)(directions.reshape(chunk, *x.shape))
+
+            slopes = lax.map(one_pass, jnp.arange(0, x.size, chunk))
+            return value, slopes.ravel()[: x.size].reshape(x.shape).astype(x.dtype)
+
+        def explained(x: Array) -> tuple[Array, Array]:
+            try:
+                return evaluate(x)
+            except (TypeError, NotImplementedError) as error:
+                if "custom_vjp" not in str(error) and "custom_lin" not in str(error):
+                    raise
+                raise ModelError(
+                    "the model calls a function that has only a reverse-mode rule (jax.custom_vjp, as in ODE "
+                    'solvers); use ad="reverse", or the solver\'s forward-mode option'
+                ) from error
+
+        return explained
+
+
+class _LoopError(ModelError):
+    """Reverse mode met a loop of unknown length."""
+
+
+@dataclass(frozen=True)
+class Reverse:
+    """Reverse mode. With `compiled=False` the tape is recorded at each call, so Python may branch on values."""
+
+    compiled: bool = True
+
+    def value_and_grad(self, f: Scalar) -> ValueAndGradient:
+        evaluate = jax.jit(jax.value_and_grad(f)) if self.compiled else jax.value_and_grad(f)
+
+        def explained(x: Array) -> tuple[Array, Array]:
+            try:
+                return evaluate(x)
+            except ValueError as error:
+                if "Reverse-mode differentiation does not work for lax.while_loop" not in str(error):
+                    raise
+                raise _LoopError(
+                    'reverse mode cannot differentiate a lax.while_loop; use ad="forward" or "auto", or lax.scan'
+                ) from error
+
+        return explained
+
+
+@dataclass(frozen=True)
+class Auto:
+    """Reverse mode, unless the function has a loop that only forward mode can differentiate."""
+
+    def value_and_grad(self, f: Scalar) -> ValueAndGradient:
+        choice = [Reverse().value_and_grad(f)]
+
+        def evaluate(x: Array) -> tuple[Array, Array]:
+            try:
+                return choice[0](x)
+            except _LoopError:
+                choice[0] = Forward().value_and_grad(f)
+                return choice[0](x)
+
+        return evaluate

@@ -1,0 +1,43 @@
+"""NumPy code with a hand-written gradient, as a function that JAX can trace and differentiate."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._errors import ModelError
+
+
+def external(value_and_grad: Callable[[np.ndarray], tuple[Any, Any]]) -> Callable[[Any], Array]:
+    """Make `x -> (value, gradient)`, written in NumPy for one array, into the scalar function `x -> value`.
+
+    It is called from the chains' threads, so it must be pure, and it must not use JAX, which can deadlock.
+    """
+    name = getattr(value_and_grad, "__name__", "the function")
+
+    def on_host(x: Any) -> tuple[np.ndarray, np.ndarray]:
+        value, slope = (np.asarray(part, x.dtype) for part in value_and_grad(np.array(x)))
+        if value.shape or slope.shape != x.shape:
+            raise ModelError(
+                f"external: {name} must return one number and a gradient of shape {x.shape}, "
+                f"but returned shapes {value.shape} and {slope.shape}"
+            )
+        return value, slope
+
+    def call(x: Array) -> tuple[Array, Array]:
+        shapes = jax.ShapeDtypeStruct((), x.dtype), jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return jax.pure_callback(on_host, shapes, x, vmap_method="sequential")
+
+    @jax.custom_jvp
+    def function(x: Array) -> Array:
+        return call(x)[0]
+
+    @function.defjvp
+    def rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        value, slope = call(*primals)
+        return value, jnp.sum(slope * tangents[0])
+
+    return lambda x: function(jnp.asarray(x, dtype=float))
