@@ -1,0 +1,159 @@
+"""The one interpreter. It runs a model's body, and a mode supplies the value of each random site."""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import get_opaque_trace_state
+
+from ppl._arrays import Shape, running_eagerly
+from ppl._compiler.tracing import explained_errors
+from ppl._errors import ModelError
+from ppl._modeling.dimensions import Dimensions, check_name
+from ppl.distributions import Distribution
+from ppl.distributions._supports import Value
+
+
+@dataclass
+class Site:
+    name: str
+    kind: str  # the statement that made it, or "fixed" for a parameter set by `condition`
+    shape: Shape
+    dims: tuple[str, ...] | None = None
+    value: Any = None
+    distribution: Any = None
+    centered: bool | str = "auto"
+    missing: np.ndarray | None = None  # the events of an outcome that were not observed
+
+    @property
+    def where(self) -> str:
+        return f'{"param" if self.kind == "fixed" else self.kind}("{self.name}")'
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.shape[: len(self.shape) - self.distribution.support.event_ndim]
+
+    def log_density(self, at: Value | None = None) -> Array:
+        """One term for each event, and 0 for a missing one. `at` is the value as its transform made it."""
+        if self.kind == "factor":
+            return jnp.asarray(self.value)
+        law: Distribution = self.distribution
+        if at is not None:
+            terms = law._logpdf_at(at)
+        elif self.missing is None:
+            terms = law.logpdf(self.value)
+        else:
+            event = self.shape[len(self.batch_shape) :]
+            gaps = self.missing.reshape(self.batch_shape + (1,) * len(event))
+            terms = law.logpdf(jnp.where(gaps, law.support.interior(event), self.value))
+        if jnp.shape(terms) != self.batch_shape:
+            raise ModelError(
+                f"{self.where}: the logpdf of {law!r} has shape {jnp.shape(terms)}, but the site has "
+                f"{self.batch_shape} events; return one term for each, and set batch_shape and event_shape"
+            )
+        return terms if self.missing is None else jnp.where(self.missing, 0, terms)
+
+
+class Mode:
+    """Decides the values of parameters and outcomes in one run of a body."""
+
+    def param(self, site: Site) -> Any:
+        raise NotImplementedError
+
+    def observe(self, site: Site) -> Any:
+        return site.value
+
+    def known(self, name: str, value: Any) -> Any:
+        """An outcome as NumPy data, if it is a traced function of the data alone that has been worked out."""
+        return value
+
+    def levels(self, name: str, labels: np.ndarray) -> np.ndarray:
+        """The labels of a dimension that `index` declares, given those in its data."""
+        return labels
+
+
+@dataclass
+class Run:
+    mode: Mode
+    sites: dict[str, Site] = field(default_factory=dict)
+    dimensions: Dimensions = field(default_factory=Dimensions)
+    prefix: str = ""
+    fixed: dict[str, Any] = field(default_factory=dict)
+    unused: list[Any] = field(default_factory=list)  # the bodies of models bound in this one and not yet run
+    trace_state: Any = field(default_factory=get_opaque_trace_state)
+
+    def claim(self, name: Any, kind: str) -> tuple[str, str]:
+        """A new site's full name, and how messages refer to it."""
+        full = self.prefix + check_name(name, f"ppl.{kind}: a site's")
+        where = f'{kind}("{full}")'
+        if full in self.sites:
+            raise ModelError(
+                f"{where}: that name is taken by an earlier {self.sites[full].kind}; give each site its own, "
+                "or in place of a loop make one site with shape="
+            )
+        if get_opaque_trace_state() != self.trace_state:
+            raise ModelError(
+                f"{where} is inside a JAX transformation, such as scan, vmap, cond or jit; "
+                "return the arrays from there and make one statement outside it"
+            )
+        return full, where
+
+    def add(self, site: Site) -> Site:
+        self.dimensions.fit(site.dims, site.shape, site.where)
+        self.sites[site.name] = site
+        return site
+
+    def of_kind(self, *kinds: str) -> list[Site]:
+        return [site for site in self.sites.values() if site.kind in kinds]
+
+    def enter(self, body: Callable[[], Any], fixed: Mapping[str, Any], prefix: str = "") -> Any:
+        outer = self.prefix
+        self.unused = [other for other in self.unused if other is not body]
+        self.prefix += prefix
+        self.fixed = {self.prefix + name: value for name, value in fixed.items()} | self.fixed
+        try:
+            return body()
+        finally:
+            self.prefix = outer
+
+
+_current: ContextVar[Run | None] = ContextVar("run", default=None)
+
+
+def running() -> Run | None:
+    return _current.get()
+
+
+def current(statement: str) -> Run:
+    run = running()
+    if run is None:
+        raise ModelError(
+            f"ppl.{statement} was called outside a model; put it in a function decorated with @ppl.model, "
+            "and pass that function's result to ppl.sample"
+        )
+    return run
+
+
+def interpret(body: Callable[[], Any], fixed: Mapping[str, Any], mode: Mode, *, eager: bool = False) -> Run:
+    """Run a body. `eager` says that parameters may be concrete arrays rather than tracers."""
+    if outer := running():
+        outer.unused = [other for other in outer.unused if other is not body]
+    run = Run(mode)
+    tokens = _current.set(run), running_eagerly.set(eager)
+    try:
+        with explained_errors():
+            run.enter(body, fixed)
+    finally:
+        _current.reset(tokens[0])
+        running_eagerly.reset(tokens[1])
+    for inner in run.unused:
+        name = getattr(inner.func, "__name__", "model")
+        raise ModelError(
+            f"{name}(…) was called inside another model, where that only binds its arguments and adds no sites; "
+            f'run it with ppl.submodel("{name}", {name}(…))'
+        )
+    return run

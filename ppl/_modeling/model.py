@@ -1,0 +1,118 @@
+"""The `model` decorator and the `Model` that a decorated function returns."""
+
+import functools
+import html
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec
+
+import jax.numpy as jnp
+from jax import Array
+
+from ppl._errors import ModelError
+from ppl._modeling.density import ModelDensity, total
+from ppl._modeling.interpreter import Mode, Run, interpret, running
+from ppl._modeling.layout import Layout, discover
+from ppl._modeling.replay import Replay
+from ppl._target import LogDensity
+
+Arguments = ParamSpec("Arguments")
+
+
+class Model:
+    """A model function with its arguments bound. Its body is run again, on them, for each use."""
+
+    def __init__(self, name: str, body: Callable[[], Any], fixed: Mapping[str, Any]) -> None:
+        self._name, self._body, self._fixed = name, body, dict(fixed)
+
+    def logp(self, values: Mapping[str, Any]) -> Array:
+        """The log joint density at a dict of constrained values, with no Jacobian."""
+        layout = self._layout()
+        layout.require_outcomes()
+        run = self._interpret(Replay(layout, layout.check_names(values, "logp", complete=True)), eager=True)
+        layout.check_same_run(run)
+        terms = [site.log_density() for site in run.of_kind("param", "observe", "fixed", "factor")]
+        # A value outside its own support is impossible, whatever NaN it then causes further down.
+        impossible = total([(term == -jnp.inf).astype(float) for term in terms]) > 0
+        return jnp.where(impossible, -jnp.inf, total(terms))
+
+    def condition(self, values: Mapping[str, Any]) -> "Model":
+        """A new model in which these parameters are fixed. Their priors stay in the log joint."""
+        if not isinstance(values, Mapping):
+            raise ModelError(
+                f"condition takes a dict of values by parameter name, not {type(values).__name__}"
+            )
+        conditioned = Model(self._name, self._body, self._fixed | dict(values))
+        if not running():  # within another model, that model's own discovery checks the names
+            conditioned._layout()
+        return conditioned
+
+    def log_density(self) -> LogDensity:
+        """The density on a flat unconstrained vector, Jacobian included."""
+        return ModelDensity(self._interpret, self._layout())
+
+    def _interpret(self, mode: Mode, *, eager: bool = False) -> Run:
+        return interpret(self._body, self._fixed, mode, eager=eager)
+
+    def _layout(self, **options: Any) -> Layout:
+        return discover(self._interpret, **options)
+
+    def _rows(self) -> list[tuple[str, str, str, str]]:
+        def shape(site: Any) -> str:
+            named = zip(site.dims or [""] * len(site.shape), site.shape, strict=True)
+            return f"({', '.join(f'{dim}: {size}' if dim else str(size) for dim, size in named)})"
+
+        return [(s.kind, s.name, shape(s), s.distribution or "") for s in self._layout().sites.values()]
+
+    def __repr__(self) -> str:
+        try:
+            rows = self._rows()
+        except Exception as error:  # a repr is shown unasked, by debuggers and tracebacks too
+            return f"Model {self._name}, which fails to run: {error}"
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([f"Model {self._name}", *lines])
+
+    def _repr_html_(self) -> str:
+        def row(cells: Any, tag: str) -> str:
+            return (
+                "<tr>"
+                + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells)
+                + "</tr>"
+            )
+
+        header = row(("statement", "name", "shape", "distribution"), "th")
+        body = "".join(row(cells, "td") for cells in self._rows())
+        return f"<table><caption>Model {html.escape(self._name)}</caption>{header}{body}</table>"
+
+
+def model(function: Callable[Arguments, Any]) -> Callable[Arguments, Model]:
+    """Decorate a function made of `ppl` statements. Calling it binds its arguments and returns a `Model`."""
+    if not callable(function):
+        raise ModelError(f"@ppl.model decorates a function, not {function!r}")
+    name = getattr(function, "__name__", "model")
+
+    @functools.wraps(function)
+    def bind(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Model:
+        inspect.signature(function).bind(*args, **kwargs)
+        body = functools.partial(function, *args, **kwargs)
+        if run := running():
+            run.unused.append(body)
+        return Model(name, body, {})
+
+    return bind
+
+
+def as_model(value: Any, where: str) -> Model:
+    if isinstance(value, Model):
+        return value
+    if isinstance(value, str):
+        remedy = (
+            f"inside a model, declare an unknown with ppl.param({value!r}, prior) and data with ppl.observe"
+        )
+    elif inspect.isfunction(value):
+        decorate = "" if hasattr(value, "__wrapped__") else "decorate it with @ppl.model and "
+        remedy = f"{decorate}call it with its data first: {value.__name__}(…)"
+    else:
+        remedy = "call a function decorated with @ppl.model, and pass what it returns"
+    raise ModelError(f"{where} takes a model, not {value!r}; {remedy}")

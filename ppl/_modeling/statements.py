@@ -1,0 +1,164 @@
+"""The statements that a model's body is written in."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ppl import _arrays as arrays
+from ppl._arrays import Shape, is_traced
+from ppl._errors import ModelError, at, first, whole_number
+from ppl._modeling import checks
+from ppl._modeling.dimensions import Dimension, as_names, check_name, positions
+from ppl._modeling.interpreter import Site, current
+from ppl._modeling.model import Model, as_model
+from ppl.distributions import Distribution
+from ppl.distributions._derived import distribution
+
+Dims = str | Sequence[str] | None
+
+
+def param(
+    name: str,
+    dist: Distribution,
+    *,
+    shape: int | Shape | None = None,
+    dims: Dims = None,
+    centered: bool | str = "auto",
+) -> Any:
+    """An unknown with the prior `dist`. `shape` or `dims` gives its full shape, event axes included.
+
+    `centered` decides the coordinates that a sampler moves in, never the result. By default warm-up chooses
+    for each element of a location-scale prior whose scale is itself unknown.
+    """
+    run = current("param")
+    name, where = run.claim(name, "param")
+    law, names = distribution(dist, f"{where}: the prior"), as_names(dims, where)
+    size = checks.declared_shape(law, shape, names, run.dimensions, where)
+    law = checks.fitted(law, size, where, "the site")
+    if not isinstance(centered, bool | np.bool_) and centered != "auto":
+        raise ModelError(f'{where}: centered must be True, False or "auto", not {centered!r}')
+    if name in run.fixed:
+        site = run.add(Site(name, "fixed", size, names, checks.shaped(run.fixed[name], size, where), law))
+        if not is_traced(site.value):
+            checks.check_support(site)
+        return site.value
+    if law._has_atoms:
+        raise ModelError(
+            f"{where}: {law!r} is discrete, wholly or in part, and gradients cannot move a discrete parameter; "
+            "sum it out with Mixture, HMM or ppl.factor, or use ppl.observe if it is data"
+        )
+    if not centered and law._standardised() is None:
+        raise ModelError(f"{where}: centered=False needs a location-scale prior, which {law!r} is not")
+    site = run.add(Site(name, "param", size, names, distribution=law, centered=centered))
+    site.value = run.mode.param(site)
+    return site.value
+
+
+def observe(name: str, dist: Distribution, value: Any, *, dims: Dims = None) -> Any:
+    """A term of the likelihood. Returns the value, or a draw in its place when simulating.
+
+    Missing values are left out. Only the predictive functions accept `value=None`.
+    """
+    run = current("observe")
+    name, where = run.claim(name, "observe")
+    law, names = distribution(dist, f"{where}: the second argument"), as_names(dims, where)
+    value = run.mode.known(name, value)
+    if value is None:
+        size = checks.declared_shape(law, None, names, run.dimensions, where)
+    else:
+        value = jnp.asarray(value) if is_traced(value) else checks.widened(arrays.numbers(value, where))
+        size = value.shape
+    site = run.add(Site(name, "observe", size, names, value, checks.fitted(law, size, where, "the data")))
+    if isinstance(value, np.ndarray):
+        site.missing = checks.missing_events(site)
+        checks.check_support(site)
+    return run.mode.observe(site)
+
+
+def deterministic(name: str, value: Any, *, dims: Dims = None) -> Any:
+    """Store a derived quantity with each draw, and return it."""
+    run = current("deterministic")
+    name, where = run.claim(name, "deterministic")
+    value = jnp.asarray(value) if is_traced(value) else arrays.numbers(value, where)
+    return run.add(Site(name, "deterministic", value.shape, as_names(dims, where), value)).value
+
+
+def factor(name: str, log_weight: Any) -> None:
+    """Add the sum of `log_weight` to the log joint."""
+    run = current("factor")
+    name, where = run.claim(name, "factor")
+    if log_weight is None:
+        raise ModelError(f"{where}: log_weight is None; pass a number or an array of them")
+    value = arrays.as_float(log_weight, where)
+    run.add(Site(name, "factor", value.shape, value=value))
+
+
+def data(name: str, value: Any, *, dims: Dims = None) -> np.ndarray:
+    """A list, array or column as a NumPy array with nothing missing, which the fit keeps in `constant_data`."""
+    run = current("data")
+    name, where = run.claim(name, "data")
+    if is_traced(value):
+        raise ModelError(f"{where}: the value is traced; compute it with NumPy, or use ppl.deterministic")
+    array = checks.widened(checks.complete(value, where))
+    return run.add(Site(name, "data", array.shape, as_names(dims, where), array)).value.copy()
+
+
+def dim(name: str, labels_or_size: Any) -> None:
+    """Declare a dimension by its labels, in order, or by its size."""
+    run, where = current("dim"), f'dim("{name}")'
+    check_name(name, "ppl.dim: a dimension's")
+    if isinstance(labels_or_size, Integral):
+        new = Dimension(whole_number(f"{where}: the size", labels_or_size, 0))
+    else:
+        labels = arrays.labels(labels_or_size, where)
+        unique, counts = np.unique(labels, return_counts=True)
+        if len(unique) < len(labels):
+            raise ModelError(
+                f"{where}: the label {unique[counts > 1].tolist()[0]!r} is repeated; list each label once, "
+                "or use ppl.index for a column of group labels"
+            )
+        new = Dimension(len(labels), labels)
+    old = run.dimensions.setdefault(name, new)
+    if old.size != new.size or not (
+        old.labels is None or new.labels is None or np.array_equal(old.labels, new.labels)
+    ):
+        raise ModelError(
+            f"{where}: it was declared before, with other labels or another size; declare it once"
+        )
+    if old.labels is None:
+        run.dimensions[name] = old._replace(labels=new.labels)
+
+
+def index(name: str, labels: Any) -> np.ndarray:
+    """The integer code of each row's label along a dimension, which is declared here if it is new.
+
+    Labels take the order of an earlier `dim`, else that of the column's categories, else sorted order.
+    """
+    run, where = current("index"), f'index("{name}")'
+    check_name(name, "ppl.index: a dimension's")
+    rows, known = arrays.labels(labels, where), run.dimensions.get(name)
+    if known is None:
+        ordered = arrays.categories(labels)
+        levels = run.mode.levels(name, np.unique(rows) if ordered is None else arrays.labels(ordered, where))
+    else:
+        levels = np.arange(known.size) if known.labels is None else known.labels
+    codes = positions(rows, levels)
+    if (codes < 0).any():
+        row = first(codes < 0)
+        raise ModelError(
+            f"{where}: the label {rows[codes < 0].tolist()[0]!r}{at(row)} is not in that dimension; "
+            f'declare every label first with ppl.dim("{name}", labels)'
+        )
+    run.dimensions[name] = Dimension(len(levels), levels, is_indexed=True)
+    return codes
+
+
+def submodel(name: str, model: Model) -> Any:
+    """Run a bound model with its sites prefixed `name.`, and return what it returns. Dimensions are shared."""
+    run = current("submodel")
+    check_name(name, "ppl.submodel: the")
+    inner = as_model(model, f'submodel("{name}")')
+    return run.enter(inner._body, inner._fixed, f"{name}.")
