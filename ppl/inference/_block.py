@@ -1,0 +1,165 @@
+"""The one compiled program of a run: "do n transitions". Everything that changes is an argument."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ppl.inference._hamiltonian import Mixing, Point, leapfrog
+from ppl.inference._kernel import Info, Kernel, Setting, row, select, with_row
+from ppl.inference._step_size import StepSize
+
+
+class Chain(NamedTuple):
+    point: Point
+    scale: Any  # the diagonal part of the metric
+    step: StepSize
+    learnt: Any  # what the kernel tunes for itself
+
+
+class Control(NamedTuple):
+    """What the host decides for a block, the same for every chain."""
+
+    first: Any  # the number of the first transition
+    length: Any
+    mixing: Mixing
+    tuning: Any
+    max_steps: Any
+    target_accept: Any
+    gain: Any  # of dual averaging; 0 freezes the step size and the kernel's own tuning
+    # Probing makes no transitions: it evaluates the density at the positions given in place of the momenta.
+    probing: Any
+    safe: Any  # stop at a point with a finite density and a gradient that is not
+
+
+class Noise(NamedTuple):
+    """One row for each transition that a block can hold."""
+
+    momenta: Any
+    uniforms: Any
+
+
+def unpacked(rows: Any, dim: int) -> tuple[Point, Info]:
+    """What a block recorded, from rows of position, gradient, log density and `Info`."""
+    scalars = [rows[..., column] for column in range(2 * dim, rows.shape[-1])]
+    return Point(rows[..., :dim], rows[..., dim : 2 * dim], scalars[0]), Info(*scalars[1:])
+
+
+def _begin(kernel: Kernel, control: Control, chain: Chain, noise: Noise, index: Array) -> Any:
+    momentum = row(noise.momenta, index)
+    # A step of size zero from an infinite density evaluates its point once, and diverges.
+    probe = Point(momentum, jnp.zeros_like(momentum), jnp.asarray(jnp.inf, momentum.dtype))
+    step_size = jnp.where(control.probing, 0, chain.step.size).astype(momentum.dtype)
+    setting = Setting(
+        momentum,
+        row(noise.uniforms, index),
+        step_size,
+        control.max_steps,
+        control.first + index,
+        chain.learnt,
+    )
+    return kernel.begin(select(control.probing, probe, chain.point), setting)
+
+
+def _finish(
+    kernel: Kernel, control: Control, chain: Chain, trajectory: Any, scratch: Any
+) -> tuple[Chain, Array]:
+    point, info = kernel.finish(trajectory, scratch)
+    last = kernel.departure(trajectory)[0].point
+    at_fault = control.safe & jnp.isfinite(last.log_density) & ~jnp.isfinite(last.gradient.sum())
+    point = select(control.probing | at_fault, last, point)
+    learnt, acceptance = kernel.learn(chain.learnt, trajectory, info, chain.scale, control.mixing)
+    adapted = chain.step.updated(control.target_accept - acceptance, control.gain), learnt
+    step, learnt = select(control.gain > 0, adapted, (chain.step, chain.learnt))
+    scalars = [jnp.asarray(scalar, point.position.dtype)[None] for scalar in (point.log_density, *info)]
+    return Chain(point, chain.scale, step, learnt), jnp.concatenate(
+        [point.position, point.gradient, *scalars]
+    )
+
+
+def _arrive(kernel: Kernel, *arguments: Any) -> Any:
+    return kernel.arrive(*arguments)
+
+
+def _python_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+    while condition(state):
+        state = body(state)
+    return state
+
+
+@dataclass(frozen=True)
+class Block:
+    """Each method maps `(data, control, chain, noise)` to the new chain and a row for each transition."""
+
+    kernel: Kernel
+    value_and_grad: Callable[[Any, Array, Any], tuple[Array, Array]]  # of (data, x, tuning)
+    compiled: bool = True
+
+    def _part(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # When the model cannot be compiled, the parts between its evaluations still can.
+        return partial(function if self.compiled else jax.jit(function, static_argnums=0), self.kernel)
+
+    def _step(
+        self, data: Any, control: Control, chain: Chain, trajectory: Any, scratch: Any
+    ) -> tuple[Any, Any]:
+        def evaluate(x: Array) -> tuple[Array, Array]:
+            return self.value_and_grad(data, x, control.tuning)
+
+        phase = leapfrog(evaluate, chain.scale, control.mixing, *self.kernel.departure(trajectory))
+        return self._part(_arrive)(trajectory, scratch, phase)
+
+    def _empty_rows(self, noise: Noise) -> Array:
+        *leading, dim = noise.momenta.shape
+        return jnp.zeros((*leading, 2 * dim + 1 + len(Info._fields)), noise.momenta.dtype)
+
+    def one_chain(self, data: Any, control: Control, chain: Chain, noise: Noise) -> tuple[Chain, Array]:
+        loop = lax.while_loop if self.compiled else _python_loop
+
+        def transition(state: tuple[Array, Chain, Any, Array]) -> tuple[Array, Chain, Any, Array]:
+            index, chain, scratch, rows = state
+            start = self._part(_begin)(control, chain, noise, index), scratch
+            end = loop(lambda now: ~now[0].done, lambda now: self._step(data, control, chain, *now), start)
+            chain, record = self._part(_finish)(control, chain, *end)
+            return index + 1, chain, end[1], with_row(rows, index, record)
+
+        start = jnp.int32(0), chain, self.kernel.scratch(chain.point), self._empty_rows(noise)
+        _, chain, _, rows = loop(lambda state: state[0] < control.length, transition, start)
+        return chain, rows
+
+    def in_lockstep(self, data: Any, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
+        """Vectorised chains that all wait for the longest trajectory of each transition."""
+        return jax.vmap(partial(self.one_chain, data, control), axis_name="chains")(chains, noise)
+
+    def staggered(self, data: Any, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
+        """Vectorised chains that step together, but each start a transition as soon as their last one ends."""
+
+        def advance(
+            index: Array, chain: Chain, trajectory: Any, scratch: Any, rows: Array, noise: Noise
+        ) -> Any:
+            trajectory, scratch = self._step(data, control, chain, trajectory, scratch)
+            counts = trajectory.done & (index < control.length)  # a chain that is through idles on
+            finished, record = _finish(self.kernel, control, chain, trajectory, scratch)
+            chain = select(counts, finished, chain)
+            rows = rows.at[jnp.where(counts, index, len(rows))].set(record, mode="drop")
+            following = _begin(self.kernel, control, chain, noise, index + counts)
+            return index + counts, chain, select(trajectory.done, following, trajectory), scratch, rows
+
+        index = jnp.zeros(len(noise.momenta), jnp.int32)
+        trajectories = jax.vmap(partial(_begin, self.kernel, control))(chains, noise, index)
+        start = (
+            index,
+            chains,
+            trajectories,
+            jax.vmap(self.kernel.scratch)(chains.point),
+            self._empty_rows(noise),
+        )
+        _, chains, _, _, rows = lax.while_loop(
+            lambda state: (state[0] < control.length).any(),
+            lambda state: jax.vmap(advance)(*state, noise),
+            start,
+        )
+        return chains, rows

@@ -1,0 +1,74 @@
+"""The draws and statistics that a run stores."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ppl._memory import require_memory
+
+STATISTICS = {
+    "lp": float,
+    "energy": float,
+    "acceptance_rate": float,
+    "step_size": float,
+    "n_steps": int,
+    "tree_depth": int,
+    "diverging": bool,
+    "reached_max_treedepth": bool,
+}
+Tables = dict[str, dict[str, np.ndarray]]  # "values" and "statistics", each by name, indexed by chain and row
+
+
+class Draws:
+    """Rows for the stored transitions of warm-up, if any, and then for those of sampling."""
+
+    def __init__(
+        self, shapes: Mapping[str, Any], chains: int, warmup: int, thin: int, save_warmup: bool
+    ) -> None:
+        self._chains, self._warmup, self._thin = chains, warmup, thin
+        self.warmup_rows = warmup // thin if save_warmup else 0
+        self.tables: Tables = {
+            "values": {
+                name: np.empty((chains, 0, *shape.shape), shape.dtype) for name, shape in shapes.items()
+            },
+            "statistics": {name: np.empty((chains, 0), kind) for name, kind in STATISTICS.items()},
+        }
+
+    def rows(self, transitions: Any) -> Any:
+        """How many rows are stored after so many transitions."""
+        during = np.minimum(transitions // self._thin, self.warmup_rows)
+        return during + np.maximum(transitions - self._warmup, 0) // self._thin
+
+    def size(self, transitions: int) -> int:
+        """The bytes that the rows of so many transitions take."""
+        arrays = [array for table in self.tables.values() for array in table.values()]
+        return (
+            int(self.rows(transitions))
+            * self._chains
+            * sum(a.itemsize * math.prod(a.shape[2:]) for a in arrays)
+        )
+
+    def reserve(self, transitions: int) -> None:
+        rows = int(self.rows(transitions))
+        if rows <= self.tables["statistics"]["lp"].shape[1]:
+            return
+        remedy = "store fewer variables with keep=, fewer draws with thin=, or drop large deterministic sites"
+        require_memory(self.size(transitions), "the draws", remedy)
+        for table in self.tables.values():
+            for name, old in table.items():
+                grown = np.empty((self._chains, rows, *old.shape[2:]), old.dtype)
+                grown[:, : old.shape[1]] = old
+                table[name] = grown
+
+    def write(self, start: int, tables: Tables) -> None:
+        for kind, table in self.tables.items():
+            for name, array in table.items():
+                new = tables[kind][name]
+                array[:, start : start + new.shape[1]] = new
+
+    def read(self, start: int, stop: int) -> Tables:
+        return {
+            kind: {name: a[:, start:stop] for name, a in table.items()} for kind, table in self.tables.items()
+        }

@@ -1,0 +1,68 @@
+"""Hamiltonian dynamics. The metric is a change of variables, so momenta are always standard normal.
+
+A move of v in whitened space is a move of `scale × (W v)` in position, where W is symmetric. Positions are
+kept as they are; gradients and momenta are kept whitened.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+_MAX_ENERGY_ERROR = 1000.0
+_SMALL = 32  # up to this size, multiply-and-sum fuses with its neighbours and beats a library call
+
+
+class Point(NamedTuple):
+    position: Any
+    gradient: Any
+    log_density: Any
+
+
+class Phase(NamedTuple):
+    point: Point
+    momentum: Array
+
+    @property
+    def energy(self) -> Array:
+        return 0.5 * jnp.sum(self.momentum**2) - self.point.log_density
+
+
+def diverges(start_energy: Array, energy: Array) -> Array:
+    """Whether a state is to be given up. So is any whose density or gradient is not finite."""
+    return ~(jnp.isfinite(energy) & (energy - start_energy < _MAX_ENERGY_ERROR))
+
+
+class Mixing(NamedTuple):
+    """W, as whichever `form` says: the identity (0), I + Uᵀ diag(gains) U (1), or a matrix (2).
+
+    A form that is None is left out of the program, and a `form` of None means the last one there is.
+    """
+
+    form: Any = None
+    directions: Any = None
+    gains: Any = None
+    matrix: Any = None
+
+    def __call__(self, v: Array) -> Array:
+        forms: list[Callable[[Array], Array]] = [lambda v: v]
+        if self.directions is not None:
+            forms.append(lambda v: v + (self.gains * (self.directions @ v)) @ self.directions)
+        if self.matrix is not None:
+            forms.append(lambda v: jnp.sum(self.matrix * v, axis=1) if len(v) <= _SMALL else self.matrix @ v)
+        return forms[-1](v) if self.form is None else lax.switch(self.form, forms, v)
+
+
+def leapfrog(
+    value_and_grad: Callable[[Array], tuple[Array, Array]],
+    scale: Array,
+    mixing: Mixing,
+    start: Phase,
+    step: Array,
+) -> Phase:
+    momentum = start.momentum + step / 2 * start.point.gradient
+    position = start.point.position + step * scale * mixing(momentum)
+    log_density, gradient = value_and_grad(position)
+    gradient = mixing(scale * gradient)
+    return Phase(Point(position, gradient, log_density), momentum + step / 2 * gradient)

@@ -1,0 +1,206 @@
+"""The No-U-Turn sampler: multinomial, iterative, with all three U-turn tests.
+
+Hoffman and Gelman (2014), with the sampling of Betancourt (2017, arXiv:1701.02434).
+
+The tree is a binary counter. States are numbered in the order they are reached, the origin being 0. Row k of
+a stack holds a finished span of 2ᵏ states that awaits its partner, and state n is joined to one row for each
+trailing 1 in n. A join that takes in the whole tree so far completes a doubling.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ppl._errors import ModelError, whole_number
+from ppl.ad import Backend
+from ppl.inference._hamiltonian import Phase, Point, diverges
+from ppl.inference._kernel import Info, Kernel, Sampler, Setting, row, select, with_row
+
+
+@dataclass(frozen=True, kw_only=True)
+class NUTS(Sampler):
+    """The No-U-Turn sampler. A trajectory doubles until it turns back, up to 2^`max_depth` states.
+
+    Warm-up tunes the step size towards a mean acceptance of `target_accept`, unless `step_size` fixes it.
+    `metric` is "auto", "unit", "diag", "low_rank" or "dense". `ad` chooses the gradient backend.
+    """
+
+    target_accept: float = 0.8
+    max_depth: int = 10
+    metric: str = "auto"
+    step_size: float | None = None
+    ad: Backend | str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if whole_number("NUTS: max_depth", self.max_depth, 1) > 24:
+            raise ModelError(
+                f"NUTS: max_depth must be at most 24, or 16 million steps a draw, not {self.max_depth}"
+            )
+
+    @property
+    def _kernel(self) -> Kernel:
+        return NutsKernel(int(self.max_depth))
+
+
+class Span(NamedTuple):
+    """Consecutive states, and the one drawn from them. Spans are stored flat, as one copy moves a whole one."""
+
+    left: Array  # the momentum of the earliest in time
+    right: Array
+    momentum_sum: Array
+    draw: Point
+    draw_energy: Array
+    log_weight: Array
+
+    @classmethod
+    def of(cls, phase: Phase, log_weight: Array) -> "Span":
+        return cls(phase.momentum, phase.momentum, phase.momentum, phase.point, phase.energy, log_weight)
+
+    def packed(self) -> Array:
+        position, gradient, log_density = self.draw
+        scalars = [scalar[None] for scalar in (log_density, self.draw_energy, self.log_weight)]
+        return jnp.concatenate([self.left, self.right, self.momentum_sum, position, gradient, *scalars])
+
+    @classmethod
+    def unpacked(cls, flat: Array) -> "Span":
+        left, right, momentum_sum, position, gradient = jnp.split(flat[:-3], 5)
+        return cls(left, right, momentum_sum, Point(position, gradient, flat[-3]), flat[-2], flat[-1])
+
+
+def turns(earlier: Span, later: Span) -> Array:
+    """Whether the union turns back on itself, or either span does with the nearest state of the other."""
+    tests = [
+        (earlier.momentum_sum + later.momentum_sum, earlier.left, later.right),
+        (earlier.momentum_sum + later.left, earlier.left, later.left),
+        (later.momentum_sum + earlier.right, earlier.right, later.right),
+    ]
+    return jnp.stack([total * end for total, *ends in tests for end in ends]).sum(1).min() <= 0
+
+
+def join(old: Span, new: Span, forward: Array, is_doubling: Array, uniform: Array) -> tuple[Span, Array]:
+    """The union of two spans, and whether it turns.
+
+    Within a subtree the draw is in proportion to weight. A doubling favours the new half, to move further.
+    """
+    log_weight = jnp.logaddexp(old.log_weight, new.log_weight)
+    take_new = uniform < jnp.exp(new.log_weight - jnp.where(is_doubling, old.log_weight, log_weight))
+    draw, energy = select(take_new, (new.draw, new.draw_energy), (old.draw, old.draw_energy))
+    earlier, later = select(forward, (old, new), (new, old))
+    union = Span(earlier.left, later.right, old.momentum_sum + new.momentum_sum, draw, energy, log_weight)
+    return union, turns(earlier, later)
+
+
+class Tree(NamedTuple):
+    ends: Array  # the earliest and the latest state, packed
+    forward: Array  # which end is growing
+    latest: Array  # the span that the last state ended up in, packed; it is not yet on the stack
+    level: Array  # its row
+    depth: Array  # the doublings completed
+    doubled: Array  # whether `latest` is the whole tree
+    steps: Array
+    acceptance_sum: Array
+    diverged: Array
+    turned: Array
+    done: Array
+    start_energy: Array
+    step_size: Array
+    max_steps: Array
+    # One to choose the direction of each doubling, then one for the joins of each level. The final draw
+    # passes through at most one join of a level, so joins of the same level can share their number.
+    uniforms: Array
+
+
+def _pack(phase: Phase) -> Array:
+    position, gradient, log_density = phase.point
+    return jnp.concatenate([position, gradient, phase.momentum, log_density[None]])
+
+
+def _unpack(flat: Array) -> Phase:
+    position, gradient, momentum = jnp.split(flat[:-1], 3)
+    return Phase(Point(position, gradient, flat[-1]), momentum)
+
+
+@dataclass(frozen=True)
+class NutsKernel(Kernel):
+    max_depth: int
+
+    @property
+    def uniforms(self) -> int:
+        return 2 * self.max_depth
+
+    def scratch(self, point: Point) -> Array:
+        return jnp.zeros((self.max_depth, 5 * len(point.position) + 3), point.position.dtype)
+
+    def begin(self, point: Point, setting: Setting) -> Tree:
+        origin = Phase(point, setting.momentum)
+        zero, count, no = jnp.zeros_like(point.log_density), jnp.int32(0), jnp.bool_(False)
+        return Tree(
+            ends=jnp.tile(_pack(origin), (2, 1)),
+            forward=setting.uniforms[0] < 0.5,
+            latest=Span.of(origin, zero).packed(),
+            level=count,
+            depth=count,
+            doubled=~no,
+            steps=count,
+            acceptance_sum=zero,
+            diverged=no,
+            turned=no,
+            done=no,
+            start_energy=origin.energy,
+            step_size=setting.step_size,
+            max_steps=jnp.minimum(setting.max_steps, 2**self.max_depth - 1),
+            uniforms=setting.uniforms,
+        )
+
+    def departure(self, tree: Tree) -> tuple[Phase, Array]:
+        return _unpack(row(tree.ends, tree.forward.astype(jnp.int32))), jnp.where(
+            tree.forward, 1, -1
+        ) * tree.step_size
+
+    def arrive(self, tree: Tree, stack: Array, phase: Phase) -> tuple[Tree, Array]:
+        stack = with_row(stack, tree.level, tree.latest)
+        number, log_weight = tree.steps + 1, tree.start_energy - phase.energy
+        diverged = diverges(tree.start_energy, phase.energy)
+
+        def has_partner(state: tuple[Array, Array, Array]) -> Array:
+            level, _, failed = state
+            return ((number >> level) & 1 == 1) & ~failed
+
+        def join_partner(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            level, span, _ = state
+            old, uniform = Span.unpacked(row(stack, level)), row(tree.uniforms, self.max_depth + level)
+            union, turned = join(old, Span.unpacked(span), tree.forward, level == tree.depth, uniform)
+            return level + 1, union.packed(), turned
+
+        leaf = jnp.int32(0), Span.of(phase, log_weight).packed(), diverged
+        level, latest, failed = lax.while_loop(has_partner, join_partner, leaf)
+        depth, done = jnp.maximum(tree.depth, level), failed | (number >= tree.max_steps)
+        return tree._replace(
+            ends=with_row(tree.ends, tree.forward.astype(jnp.int32), _pack(phase)),
+            forward=jnp.where(done, tree.forward, row(tree.uniforms, depth) < 0.5),
+            latest=latest,
+            level=level,
+            depth=depth,
+            doubled=level > tree.depth,
+            steps=number,
+            acceptance_sum=tree.acceptance_sum + jnp.where(diverged, 0, jnp.exp(jnp.minimum(log_weight, 0))),
+            diverged=diverged,
+            turned=failed & ~diverged,
+            done=done,
+        ), stack
+
+    def finish(self, tree: Tree, stack: Array) -> tuple[Point, Info]:
+        # A subtree that failed within is discarded whole, which leaves the tree as the stack last held it.
+        whole = Span.unpacked(lax.select(tree.doubled, tree.latest, row(stack, tree.depth)))
+        return whole.draw, Info(
+            energy=whole.draw_energy,
+            acceptance_rate=tree.acceptance_sum / tree.steps,
+            step_size=tree.step_size,
+            n_steps=tree.steps,
+            tree_depth=tree.depth,
+            diverging=tree.diverged,
+            reached_max_treedepth=~(tree.turned | tree.diverged),
+        )

@@ -1,0 +1,84 @@
+"""Where the chains run: on which devices, in what precision, and whether as threads or as one vector."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from ppl._errors import ModelError
+
+VECTORISE_FROM = 256  # chains, on a CPU
+_TO_INSTALL = {
+    "gpu": 'install JAX with CUDA, pip install "ppl-hmc[cuda]", on a machine with an NVIDIA GPU',
+    "tpu": 'pip install "jax[tpu]" on a TPU machine',
+    "cpu": 'add "cpu" to JAX_PLATFORMS',
+}
+
+
+@dataclass(frozen=True)
+class Placement:
+    devices: tuple[Any, ...]
+    dtype: np.dtype
+    chains: int
+    vectorised: bool
+
+    @property
+    def shared(self) -> Sharding:
+        """For what every chain reads."""
+        return self._sharding()
+
+    @property
+    def by_chain(self) -> Sharding:
+        return self._sharding("chains_axis")
+
+    def _sharding(self, *axes: str) -> Sharding:
+        if len(self.devices) == 1:
+            return SingleDeviceSharding(self.devices[0])
+        return NamedSharding(Mesh(np.array(self.devices), ("chains_axis",)), PartitionSpec(*axes))
+
+    def __str__(self) -> str:
+        device = self.devices[0]
+        name = device.platform if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
+        return name if len(self.devices) == 1 else f"{len(self.devices)} × {name}"
+
+
+def place(device: Any, dtype: Any, chains: int, in_lockstep: bool) -> Placement:
+    devices = _devices(device)
+    if chains % len(devices):
+        raise ModelError(
+            f"chains={chains} cannot be split evenly over {len(devices)} devices; use a multiple"
+        )
+    vectorised = in_lockstep or len(devices) > 1 or devices[0].platform != "cpu" or chains >= VECTORISE_FROM
+    return Placement(devices, _dtype(dtype), chains, vectorised)
+
+
+def _devices(device: Any) -> tuple[Any, ...]:
+    device = jax.config.jax_default_device if device is None else device
+    if device is None:
+        return (jax.local_devices()[0],)
+    if isinstance(device, str) and device in _TO_INSTALL:
+        try:
+            return (jax.local_devices(backend=device)[0],)
+        except RuntimeError as error:
+            raise ModelError(f'device="{device}": JAX finds none; {_TO_INSTALL[device]}') from error
+    devices = tuple(device) if isinstance(device, list | tuple) else (device,)
+    if not all(isinstance(d, jax.Device) for d in devices) or len({d.platform for d in devices}) != 1:
+        raise ModelError(
+            f'device must be "cpu", "gpu", "tpu", a JAX device or a list of one kind of them, not {device!r}'
+        )
+    if len(set(devices)) < len(devices):
+        raise ModelError("device lists the same device twice; list each once")
+    return devices
+
+
+def _dtype(dtype: Any) -> np.dtype:
+    if dtype is None:
+        return np.dtype(jax.dtypes.canonicalize_dtype(float))
+    for allowed in map(np.dtype, ("float32", "float64")):
+        if isinstance(dtype, str) and dtype != allowed.name:
+            continue
+        if isinstance(dtype, str | type | np.dtype) and allowed == dtype:
+            return allowed
+    raise ModelError(f'dtype must be "float32" or "float64", not {dtype!r}')

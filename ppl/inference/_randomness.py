@@ -1,0 +1,60 @@
+"""Every random number of a run, as a function of seed, chain, transition and use alone."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, random
+from jax.scipy.special import ndtr
+
+from ppl.inference._block import Noise
+
+_START, _TRANSITIONS = 0, 1
+
+
+def _generator(seed: int, *path: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=path))
+
+
+def start_generator(seed: int, group: int) -> np.random.Generator:
+    return _generator(seed, _START, group)
+
+
+def host_noise(seed: int, chain: int, first: int, length: int, shapes: Noise) -> Noise:
+    """One chain's noise, from NumPy: it is as quick as JAX's generator and needs no compiling.
+
+    Transitions are cut into pages as long as a block can be, each with its own stream; a block lies within one.
+    """
+    capacity, dim = shapes.momenta.shape
+    page, offset = divmod(first, capacity)
+    generator, dtype = _generator(seed, _TRANSITIONS, chain, page), shapes.momenta.dtype
+    noise = Noise(*(np.zeros(shape.shape, dtype) for shape in shapes))
+    noise.uniforms[:length] = generator.random(shapes.uniforms.shape, dtype)[offset : offset + length]
+    noise.momenta[:length] = generator.standard_normal((offset + length, dim), dtype)[offset:]
+    return noise
+
+
+def device_noise(seed: int, first: int, shapes: Noise) -> Noise:
+    """The noise of vectorised chains, made where they run."""
+    words = np.random.SeedSequence(seed, spawn_key=(_TRANSITIONS,)).generate_state(2)
+    return _noise_program(shapes)(words, np.uint32(first))
+
+
+@lru_cache(8)
+def _noise_program(shapes: Noise) -> Callable[[np.ndarray, np.uint32], Noise]:
+    (chains, capacity, dim), dtype = shapes.momenta.shape, shapes.momenta.dtype
+
+    def one(words: Array, chain: Array, transition: Array) -> Noise:
+        # Threefry is built for keys that merely count, so no hashing is needed to tell them apart.
+        key = random.wrap_key_data(words + jnp.stack([chain, transition]), impl="threefry2x32")
+        normals = random.normal(key, (dim + shapes.uniforms.shape[-1],), dtype)
+        return Noise(normals[:dim], ndtr(normals[dim:]))
+
+    def every(words: Array, first: Array) -> Noise:
+        transitions = first + jnp.arange(capacity, dtype=jnp.uint32)
+        by_transition = jax.vmap(partial(one, words), (None, 0))
+        return jax.vmap(by_transition, (0, None))(jnp.arange(chains, dtype=jnp.uint32), transitions)
+
+    return jax.jit(every, out_shardings=shapes.momenta.sharding)

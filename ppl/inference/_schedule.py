@@ -1,0 +1,63 @@
+"""When warm-up refits what. Everything happens at fixed transition counts, so pauses change nothing."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+DEFAULT_WARMUP = 350
+MIN_WARMUP = 20
+NO_LIMIT = 2**30
+
+_SHORTEST = 5
+_KEPT_DRAWS, _KEPT_NUMBERS = 1024, 2**22  # limits on what a window keeps, over all chains
+
+
+class Window(NamedTuple):
+    stop: int
+    gain: float  # of dual averaging
+    max_steps: int = NO_LIMIT
+    fits_metric: bool = True
+    fits_centring: bool = False
+    heeds_divergences: bool = False
+    start: int = 0
+
+    def kept(self, chains: int, dim: int) -> np.ndarray:
+        """The transitions whose draws the refit uses: all of them, unless they would take too much room."""
+        room = max(_SHORTEST, min(_KEPT_DRAWS, _KEPT_NUMBERS // dim) // chains)
+        stride = -((self.start - self.stop) // room)
+        return np.arange(self.stop - 1, self.start - 1, -stride)[::-1] if self.fits_metric else np.arange(0)
+
+
+# Early windows are short and their trajectories too: a poor metric is quicker to mend than to sample with.
+_PLAN = (
+    Window(5, 20, 31),
+    Window(10, 20, 31),
+    Window(20, 20, 31),
+    Window(30, 20, 63),
+    Window(40, 20, 63),
+    Window(60, 10, 127, fits_centring=True),
+    Window(80, 10, 127, fits_centring=True),
+    Window(120, 10, 255, fits_centring=True),
+    Window(180, 5, fits_centring=True),
+    Window(280, 5, heeds_divergences=True),
+    Window(315, 5, fits_metric=False, heeds_divergences=True),
+    Window(DEFAULT_WARMUP, 3, fits_metric=False, heeds_divergences=True),
+)
+
+
+def schedule(warmup: int) -> list[Window]:
+    """The plan scaled to this length. Windows that become too short merge with the next."""
+    windows: list[Window] = []
+    for planned in _PLAN:
+        start, stop = windows[-1].stop if windows else 0, planned.stop * warmup // DEFAULT_WARMUP
+        # The step size needs time to suit the last metric.
+        if stop - start >= _SHORTEST and warmup - stop >= 2 * _SHORTEST:
+            # After a short run-up a window may still have far to go, so it is as bold as the one it stands for.
+            gain = max(planned.gain, next(window.gain for window in _PLAN if window.stop > min(start, 179)))
+            windows.append(planned._replace(start=start, stop=stop, gain=gain))
+    if warmup:
+        start = windows[-1].stop if windows else 0
+        windows.append(
+            _PLAN[-1]._replace(start=start, stop=warmup, gain=_PLAN[-1].gain if start >= 100 else 10)
+        )
+    return windows

@@ -1,0 +1,70 @@
+"""What happens on the host at the end of each warm-up window."""
+
+import numpy as np
+
+from ppl.inference._engine import Engine
+from ppl.inference._kernel import Sampler
+from ppl.inference._metric import agreement, fit_metric
+from ppl.inference._schedule import Window
+from ppl.inference._state import Seen, State
+from ppl.inference._step_size import StepSize
+
+FIRST_STEP = 0.25
+_TOLERATED = 0.002  # the share of divergent transitions that late warm-up lets pass
+_LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
+_CENTRING_DRAWS = 200
+
+
+def end_window(state: State, window: Window, engine: Engine, sampler: Sampler, is_last: bool) -> State:
+    chains, dim = state.chains.scale.shape
+    diverged = window.heeds_divergences and state.seen.divergences > _TOLERATED * chains * (
+        window.stop - window.start
+    )
+    log_step, old_scale = _pooled(state.chains.step.log_average), state.chains.scale
+    if window.fits_metric:
+        state = _refit(state, window, engine, sampler.metric)
+    if sampler.step_size is None:
+        # A step that suited a very different metric says nothing about this one.
+        changed = np.abs(np.log(state.chains.scale / old_scale)).max() > np.log(10)
+        step = np.maximum(np.exp(log_step), FIRST_STEP if changed else 0) * (
+            _LAST_RESORT if diverged and is_last else 1
+        )
+        state = state._replace(
+            chains=state.chains._replace(
+                step=StepSize.starting_at(step), learnt=engine.kernel.settle(state.chains.learnt)
+            ),
+            target_accept=(1 + state.target_accept) / 2 if diverged else state.target_accept,
+        )
+    return state._replace(seen=Seen.nothing(chains, dim))
+
+
+def _pooled(log_step: np.ndarray) -> np.ndarray:
+    agrees = agreement(log_step)
+    return np.where(agrees, log_step[agrees].mean(), log_step) if agrees.any() else log_step
+
+
+def _refit(state: State, window: Window, engine: Engine, kind: str) -> State:
+    """A new centring and metric. The window's last draw is the chains' current point."""
+    point, scale, stretch, tuning = state.chains.point, state.chains.scale, state.stretch, state.tuning
+    positions, evaluations = state.seen.positions, state.gradient_evaluations
+    gradients = stretch.apply(state.seen.gradients, -1) / scale[:, None]
+    if window.fits_centring and (tuner := engine.target.tuner) is not None:
+        stride = max(
+            1, min(positions.shape[1] // 5, round(positions.shape[1] * len(scale) / _CENTRING_DRAWS))
+        )
+        positions, gradients = (
+            part[:, (part.shape[1] - 1) % stride :: stride] for part in (positions, gradients)
+        )
+        notes = engine.record(positions, tuning).notes
+        with np.errstate(all="ignore"):
+            proposed = tuner.refit(tuning, gradients, notes)
+            moved = engine.evaluate(tuner.move(proposed, positions, notes), proposed)
+        evaluations += moved.log_density.size
+        if np.isfinite(moved.log_density).all() and np.isfinite(moved.gradient).all():
+            positions, gradients, tuning = moved.position, moved.gradient, proposed
+            point = point._replace(position=positions[:, -1], log_density=moved.log_density[:, -1])
+    if kind != "unit":
+        scale, stretch = fit_metric(positions, gradients, scale, kind, engine.gradient_cost)
+    point = point._replace(gradient=stretch.apply(scale * gradients[:, -1]))
+    chains = state.chains._replace(point=point, scale=scale)
+    return state._replace(chains=chains, stretch=stretch, tuning=tuning, gradient_evaluations=evaluations)
