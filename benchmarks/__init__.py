@@ -1,0 +1,1 @@
+"""Benchmarks and long validations. Run each with `python -m benchmarks.NAME`."""

@@ -1,0 +1,54 @@
+"""Probabilistic programming on JAX: decorate a function, call `sample`, read the posterior with ArviZ."""
+
+import os as _os
+
+import jax as _jax
+
+from ppl import ad, distributions, inference, special
+from ppl._errors import ModelError, SamplingError, SamplingWarning
+from ppl._modeling.model import Model, model
+from ppl._modeling.statements import data, deterministic, dim, factor, index, observe, param, submodel
+from ppl._results.diagnostics import diagnose
+from ppl._results.predictive import log_likelihood, log_prior, posterior_predictive, predict, prior_predictive
+from ppl._results.storage import load, save
+from ppl._sampling.sample import sample
+from ppl._target import LogDensity
+from ppl._version import __version__
+from ppl.inference import HMC, NUTS, ChEES
+
+if "JAX_ENABLE_X64" not in _os.environ:
+    _jax.config.update("jax_enable_x64", True)
+
+__all__ = [
+    "HMC",
+    "NUTS",
+    "ChEES",
+    "LogDensity",
+    "Model",
+    "ModelError",
+    "SamplingError",
+    "SamplingWarning",
+    "__version__",
+    "ad",
+    "data",
+    "deterministic",
+    "diagnose",
+    "dim",
+    "distributions",
+    "factor",
+    "index",
+    "inference",
+    "load",
+    "log_likelihood",
+    "log_prior",
+    "model",
+    "observe",
+    "param",
+    "posterior_predictive",
+    "predict",
+    "prior_predictive",
+    "sample",
+    "save",
+    "special",
+    "submodel",
+]

@@ -1,0 +1,194 @@
+"""What may be wrong with a fit, and what to try."""
+
+import html
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ppl._errors import some, warn
+from ppl._results.convergence import MIN_DRAWS, Element, Elements
+from ppl._results.fit import SAMPLE, Fit, groups_of
+
+if TYPE_CHECKING:
+    from xarray import Dataset
+
+_MIN_ESS = 400
+_MIN_ENERGY_FRACTION = 0.3
+_CHECKED_BY_SAMPLE = 12
+_NAMED = 4
+
+
+class Problem(NamedTuple):
+    kind: str
+    finding: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.finding}. {self.advice}."
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The report of `ppl.diagnose`. It prints as text, and shows as HTML in a notebook."""
+
+    problems: tuple[Problem, ...]
+    summary: str
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __repr__(self) -> str:
+        return "\n".join([self.summary, *(f"- {problem}" for problem in self.problems)])
+
+    def _repr_html_(self) -> str:
+        items = "".join(
+            f"<li><b>{html.escape(p.finding)}.</b> {html.escape(p.advice)}.</li>" for p in self.problems
+        )
+        return f"<p>{html.escape(self.summary)}</p>" + (f"<ul>{items}</ul>" if items else "")
+
+
+def diagnose(fit: Fit) -> Diagnosis:
+    """Check every element of a fit for divergences, R-hat, sample size, tree depth and energy."""
+    groups = groups_of(fit, "diagnose", needs="posterior")
+    elements = Elements(groups["posterior"])
+    problems = tuple(_problems(elements, list(elements), groups.get("sample_stats")))
+    found = {0: "no problems found", 1: "1 problem"}.get(len(problems), f"{len(problems)} problems")
+    return Diagnosis(
+        problems,
+        f"Checked {elements.count} values in {elements.chains} chains of {elements.draws} draws: {found}.",
+    )
+
+
+def warn_of_problems(posterior: "Dataset", statistics: "Dataset") -> None:
+    """The same checks in bounded time, as warnings."""
+    elements = Elements(posterior)
+    checked = elements.suspects(_CHECKED_BY_SAMPLE)
+    scope = f" Only the {len(checked)} most suspect of {elements.count} values were checked; ppl.diagnose(fit) checks all."
+    for problem in _problems(elements, checked, statistics):
+        warn(
+            str(problem)
+            + (scope if problem.kind in ("rhat", "ess") and len(checked) < elements.count else "")
+        )
+
+
+def _problems(elements: Elements, checked: list[Element], statistics: "Dataset | None") -> Iterator[Problem]:
+    if elements.posterior.attrs.get("partial"):
+        yield Problem(
+            "partial",
+            f"The run was interrupted, so the fit is partial: {elements.draws} draws a chain",
+            "Run it again for the rest; with checkpoint= it goes on from here",
+        )
+    if statistics is not None and elements.draws:
+        yield from _sampler_problems(elements, statistics.transpose(*SAMPLE, ...))
+    if elements.draws:
+        yield from _mixing_problems(elements, checked)
+
+
+def _mixing_problems(elements: Elements, checked: list[Element]) -> Iterator[Problem]:
+    def worst(values: dict[Element, float], digits: int, sign: int) -> str:
+        order = sorted(values, key=lambda which: sign * values[which])
+        rest = f" and {len(order) - _NAMED} more" if len(order) > _NAMED else ""
+        return (
+            ", ".join(f"{elements.label(which)} ({values[which]:.{digits}f})" for which in order[:_NAMED])
+            + rest
+        )
+
+    if broken := elements.pick(np.flatnonzero(elements.scores(lambda x: ~np.isfinite(x).all((0, 1))))):
+        yield Problem(
+            "not finite",
+            f"Some draws of {some(dict.fromkeys(which.variable for which in broken))} are NaN or infinite",
+            "Look for an overflow, an improper prior, or a function outside its domain",
+        )
+    measures = {which: found for which in checked if (found := elements.measure(which)) is not None}
+    nested = elements.groups is not None
+    if high := {which: found.rhat for which, found in measures.items() if found.rhat > found.rhat_limit}:
+        limit = min(measures[which].rhat_limit for which in high)
+        yield Problem(
+            "rhat",
+            f"{'Nested ' if nested else ''}R-hat is above {limit:.2f} for {worst(high, 3, -1)}, so the chains disagree",
+            "Raise warmup and draws; if it stays, look for separate modes, an improper posterior, or parameters "
+            "that the data cannot tell apart",
+        )
+    if elements.draws < (1 if nested else 2 * MIN_DRAWS):
+        yield Problem(
+            "unchecked", f"{elements.draws} draws a chain are too few to check R-hat or ESS", "Raise draws"
+        )
+    elif nested and any(np.isnan(found.rhat) for found in measures.values()):
+        yield Problem(
+            "unchecked", "Nested R-hat was not checked", "It needs ArviZ 1, and so Python 3.12 or later"
+        )
+    sizes = {which: min(found.ess_bulk, found.ess_tail) for which, found in measures.items()}
+    if low := {which: size for which, size in sizes.items() if size < min(_MIN_ESS, 100 * elements.chains)}:
+        yield Problem(
+            "ess",
+            f"The effective sample size (ESS) is low for {worst(low, 0, 1)}",
+            f"Raise draws, or pass min_ess={_MIN_ESS}",
+        )
+
+
+def _sampler_problems(elements: Elements, statistics: "Dataset") -> Iterator[Problem]:
+    import arviz
+
+    def column(name: str) -> np.ndarray:
+        return (
+            statistics[name].values
+            if name in statistics
+            else np.zeros((elements.chains, elements.draws), bool)
+        )
+
+    diverging, total = column("diverging"), elements.chains * elements.draws
+    thinned_out = int(elements.posterior.attrs.get("unstored_divergences", 0))
+    if diverging.any() or thinned_out:
+        others = f", as did {thinned_out} transitions that thinning dropped" if thinned_out else ""
+        yield Problem(
+            "divergences",
+            f"{diverging.sum()} of {total} draws ended in a divergence{others}{_gathering(elements, diverging)}",
+            "The sampler may miss part of the posterior. Try NUTS(target_accept=0.95), tighter priors on scales, "
+            "or centered=False; and check that the density is nowhere NaN",
+        )
+    if (capped := column("reached_max_treedepth")).mean() > 0.01:
+        yield Problem(
+            "tree depth",
+            f"{capped.sum()} of {total} trajectories were cut off at the maximum tree depth or length",
+            "That slows mixing. Try a longer warmup or NUTS(max_depth=12), and check that the posterior is proper",
+        )
+    if "lp" in statistics and elements.draws >= 2 * MIN_DRAWS:
+        still = (np.ptp(column("lp"), axis=1) == 0) & (column("acceptance_rate").mean(1) < 0.5)
+        if still.any():
+            yield Problem(
+                "stuck",
+                f"Chain {some(np.flatnonzero(still))} never moved",
+                "Lengthen warmup, or lower step_size",
+            )
+    if "energy" in statistics and elements.draws >= 100:
+        with np.errstate(all="ignore"):
+            fractions = np.atleast_1d(arviz.bfmi(column("energy")))
+        # Among many chains a few are low by chance.
+        fraction = np.min(fractions) if elements.groups is None else np.median(fractions)
+        if fraction < _MIN_ENERGY_FRACTION:
+            yield Problem(
+                "energy",
+                f"The energy fraction (E-BFMI) is as low as {fraction:.2f}, so the tails are explored slowly",
+                "Try priors with lighter tails, or another parameterisation",
+            )
+
+
+def _gathering(elements: Elements, diverging: np.ndarray) -> str:
+    """The elements whose values at divergences are the least like their values elsewhere."""
+    if not 3 <= diverging.sum() <= diverging.size / 2:
+        return ""
+    # The share of all draws below the median divergent one. By chance it is ½ ± ½/√n.
+    shares = elements.scores(
+        lambda x: np.where(np.ptp(x, (0, 1)) > 0, (x < np.median(x[diverging], 0)).mean((0, 1)), 0.5)
+    )
+    order = np.argsort(-np.abs(shares - 0.5))[:3]
+    order = order[np.abs(shares[order] - 0.5) > max(0.2, min(0.4, 1.5 / np.sqrt(diverging.sum())))]
+    places = [
+        f"{elements.label(which)} is {'low' if shares[position] < 0.5 else 'high'} "
+        f"(near {np.median(elements.values(which)[diverging]):.3g})"
+        for position, which in zip(order, elements.pick(order), strict=True)
+    ]
+    return f"; they gather where {' and '.join(places)}" if places else ""

@@ -1,0 +1,93 @@
+"""Build and take apart a fit, in whichever container the installed ArviZ takes."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ppl._errors import ModelError
+from ppl._modeling.layout import Layout
+from ppl._version import __version__
+
+if TYPE_CHECKING:
+    from xarray import Dataset
+
+Fit = Any  # an `xarray.DataTree` under ArviZ 1, an `InferenceData` under 0.23
+Groups = dict[str, "Dataset"]
+SAMPLE = ("chain", "draw")
+
+
+def as_fit(groups: Mapping[str, "Dataset"], attrs: Mapping[str, Any] | None = None) -> Fit:
+    import arviz
+    import xarray
+
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(
+            attrs=dict(attrs or {}), warn_on_custom_groups=False, save_warmup=True, **groups
+        )
+    return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **groups})
+
+
+def groups_of(fit: Fit, where: str, *, needs: str | None = None) -> Groups:
+    if hasattr(fit, "subtree"):
+        groups = {node.relative_to(fit): node.to_dataset() for node in fit.descendants}
+    elif callable(getattr(fit, "groups", None)):
+        groups = {name: fit[name] for name in fit.groups()}
+    else:
+        raise ModelError(f"{where} takes a fit from ppl.sample or ppl.load, not {type(fit).__name__}")
+    if needs is not None and needs not in groups:
+        raise ModelError(f"{where}: the fit has no {needs} group; pass the result of ppl.sample")
+    return groups
+
+
+def with_group(fit: Fit, name: str, group: "Dataset") -> Fit:
+    """A new fit, which shares the arrays of the old one."""
+    return as_fit({key: old.copy() for key, old in groups_of(fit, name).items()} | {name: group}, fit.attrs)
+
+
+def axes(name: str, ndim: int, layout: Layout | None) -> tuple[str, ...]:
+    dims = layout.sites[name].dims if layout is not None else None
+    return tuple(f"{name}_dim_{axis}" for axis in range(ndim)) if dims is None else dims[:ndim]
+
+
+def dataset(
+    arrays: Mapping[str, np.ndarray], layout: Layout | None, leading: tuple[str, ...] = SAMPLE
+) -> "Dataset":
+    """Arrays named after sites, with the model's dimensions and labels."""
+    import xarray
+
+    variables = {name: (leading + axes(name, a.ndim - len(leading), layout), a) for name, a in arrays.items()}
+    coords = {
+        dim: np.arange(size)
+        for dims, a in variables.values()
+        for dim, size in zip(dims, a.shape, strict=True)
+    }
+    coords |= {dim: labels for dim, labels in _labels(layout).items() if dim in coords}
+    return xarray.Dataset(
+        variables, coords, {"inference_library": "ppl", "inference_library_version": __version__}
+    )
+
+
+def _labels(layout: Layout | None) -> dict[str, np.ndarray]:
+    dimensions = {} if layout is None else layout.dimensions
+    return {
+        name: dimension.labels.copy()
+        for name, dimension in dimensions.items()
+        if dimension.labels is not None
+    }
+
+
+def data_groups(layout: Layout | None) -> Groups:
+    """`observed_data` and `constant_data`. The latter has the labels of every dimension, for `predict`."""
+    if layout is None:
+        return {}
+
+    def known(*kinds: str) -> "Dataset":
+        sites = layout.of_kind(*kinds).values()
+        return dataset({s.name: s.value.copy() for s in sites if isinstance(s.value, np.ndarray)}, layout, ())
+
+    groups = {
+        "observed_data": known("observe"),
+        "constant_data": known("data", "fixed").assign_coords(_labels(layout)),
+    }
+    return {name: group for name, group in groups.items() if group.variables}

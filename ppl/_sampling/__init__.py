@@ -1,0 +1,1 @@
+"""`sample`, which joins the layers below it."""

@@ -1,0 +1,130 @@
+"""The arguments of `sample`, checked, and what identifies a run to its checkpoint."""
+
+import hashlib
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl._arrays import as_float
+from ppl._errors import ModelError, some, warn, whole_number
+from ppl._modeling.layout import Layout
+from ppl._version import __version__
+from ppl.inference import NUTS
+from ppl.inference._engine import Engine
+from ppl.inference._kernel import Sampler
+from ppl.inference._schedule import DEFAULT_WARMUP, MIN_WARMUP
+
+
+@dataclass
+class Settings:
+    sampler: Any
+    draws: int
+    warmup: Any
+    chains: int
+    init: Any
+    progress: Any
+    thin: int
+    keep: Any
+    save_warmup: bool
+    min_ess: float | None
+    executor: Executor | None
+
+    def __post_init__(self) -> None:
+        self.sampler = NUTS() if self.sampler is None else self.sampler
+        if not isinstance(self.sampler, Sampler):
+            raise ModelError(
+                f"sampler must be ppl.NUTS(), ppl.HMC() or ppl.ChEES(), not {self.sampler!r}; "
+                "the other arguments of sample go by name, as in draws=1000"
+            )
+        self.draws, self.chains = whole_number("draws", self.draws, 1), whole_number("chains", self.chains, 1)
+        self.warmup = DEFAULT_WARMUP if self.warmup is None else whole_number("warmup", self.warmup, 0)
+        self.thin = whole_number("thin", self.thin, 1)
+        if self.thin > self.draws:
+            raise ModelError(
+                f"thin={self.thin} would store none of draws={self.draws}; lower thin or raise draws"
+            )
+        if self.min_ess is not None and not (isinstance(self.min_ess, Real) and 0 < self.min_ess < math.inf):
+            raise ModelError(f"min_ess must be a positive number, not {self.min_ess!r}")
+        if self.progress not in ("auto", True, False):
+            raise ModelError(f'progress must be "auto", True or False, not {self.progress!r}')
+        if self.save_warmup not in (True, False):
+            raise ModelError(f"save_warmup must be True or False, not {self.save_warmup!r}")
+        if self.executor is not None and not isinstance(self.executor, Executor):
+            raise ModelError(
+                f"executor must be a concurrent.futures.Executor, as Dask's client.get_executor() is, not {self.executor!r}"
+            )
+        self._check_init()
+        if self.warmup < MIN_WARMUP and self.sampler.step_size is None:
+            warn(
+                f"warmup={self.warmup} is too short to tune the step size; use at least {MIN_WARMUP}, or fix step_size"
+            )
+
+    def _check_init(self) -> None:
+        if self.init is None or isinstance(self.init, Mapping):
+            return
+        if not (isinstance(self.init, list | tuple) and all(isinstance(each, Mapping) for each in self.init)):
+            raise ModelError(
+                f"init must be a dict of values by parameter name, or a list of them, not {self.init!r}"
+            )
+        if len(self.init) != self.chains:
+            raise ModelError(
+                f"init has {len(self.init)} entries for {self.chains} chains; give one for each, or a single dict"
+            )
+
+    def kept(self, names: Collection[str]) -> list[str]:
+        """The variables to store, in the model's order."""
+        if self.keep is None:
+            return list(names)
+        wanted = (
+            list(self.keep)
+            if isinstance(self.keep, Iterable) and not isinstance(self.keep, str)
+            else [self.keep]
+        )
+        if not wanted or any(name not in names for name in wanted):
+            raise ModelError(f"keep must name some of {some(map(repr, names), 20)}, not {self.keep!r}")
+        return [name for name in names if name in wanted]
+
+    def identity(self, engine: Engine, layout: Layout | None, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """All that a checkpoint must share with this run. Its names are part of the checkpoint format."""
+        options = {name: value for name, value in vars(self.sampler).items() if name != "ad"}
+        inits = [self.init or {}] if not isinstance(self.init, Sequence) else self.init
+        sites = [] if layout is None else layout.of_kind("observe", "data", "fixed").values()
+        labels = (
+            [] if layout is None else [d.labels for d in layout.dimensions.values() if d.labels is not None]
+        )
+        return {
+            "versions": [__version__, jax.__version__],
+            "seed": engine.seed,
+            "sampler": [
+                type(self.sampler).__name__,
+                {k: float(v) if isinstance(v, Real) else v for k, v in options.items()},
+            ],
+            "warmup": self.warmup,
+            "chains": self.chains,
+            "thin": self.thin,
+            "save_warmup": bool(self.save_warmup),
+            "dtype": engine.placement.dtype.name,
+            "device layout": "vectorised" if engine.placement.vectorised else "threads",
+            "init": [
+                {name: _digest([as_float(value, f"init: {name}")]) for name, value in each.items()}
+                for each in inits
+            ],
+            "parameters": engine.target.coordinates.shapes,
+            "stored variables": {name: shape.shape for name, shape in stored.items()},
+            "data": _digest(site.value.astype(float) for site in sites if isinstance(site.value, np.ndarray)),
+            "labels": _digest(each.astype("M8[ns]") if each.dtype.kind == "M" else each for each in labels),
+            "program data": _digest(engine.target.data),
+        }
+
+
+def _digest(arrays: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.asarray(array).tobytes())
+    return digest.hexdigest()
