@@ -29,6 +29,10 @@ class Step(NamedTuple):
     def name(self) -> str:
         return self.equation.primitive.name
 
+    def bind(self, *operands: Any) -> Any:
+        primitive = self.equation.primitive
+        return primitive.bind(*operands, **primitive.get_bind_params(self.equation.params))
+
 
 @dataclass
 class Graph:
@@ -79,15 +83,14 @@ class Graph:
         return [read(atom) for atom in jaxpr.outvars]
 
     def __call__(self, *arguments: Any) -> Any:
-        values = (
-            self.constants | self.literals | dict(zip(self.inputs, jax.tree.leaves(arguments), strict=True))
-        )
-        for equation, inputs, outputs in self.steps:
-            primitive = equation.primitive
-            result = primitive.bind(
-                *(values[slot] for slot in inputs), **primitive.get_bind_params(equation.params)
-            )
-            values.update(zip(outputs, result if primitive.multiple_results else [result], strict=True))
+        return self.run(Step.bind, arguments)
+
+    def run(self, apply: Callable[..., Any], arguments: Any) -> Any:
+        """The outputs, with each step computed by `apply(step, *operands)`."""
+        values = self.constants | self.literals | dict(zip(self.inputs, jax.tree.leaves(arguments), strict=True))
+        for step in self.steps:
+            result = apply(step, *(values[slot] for slot in step.inputs))
+            values.update(zip(step.outputs, result if step.equation.primitive.multiple_results else [result], strict=True))
         return jax.tree.map(values.__getitem__, self.outputs)
 
     def shapes(self, slots: Any) -> Any:

@@ -43,8 +43,8 @@ class Notes(NamedTuple):
 
 class Uncentred(NamedTuple):
     coordinates: Array  # the site's own unconstrained coordinates
-    log_density: Array  # of the sampler's coordinates
-    log_stretch: Array  # the log Jacobian of the map between the two
+    log_density: Array  # of the sampler's coordinates, summed
+    log_stretch: Array  # the log Jacobian of the map between the two, in terms
     notes: Notes
 
 
@@ -52,17 +52,18 @@ def from_sampler(law: Standardised, u: Array, weights: Weights) -> Uncentred:
     if law.is_matrix:
         log_stretch = jnp.broadcast_to(jnp.log(diagonal(law.scale)), u.shape)
         return Uncentred(
-            law.loc + times_vector(law.scale, u), law.noise.logpdf(u), log_stretch, Notes(u, 0, 0)
+            law.loc + times_vector(law.scale, u), law.noise._log_total(Value(u)), log_stretch, Notes(u, 0, 0)
         )
     w = u if law.start is None else jnp.where(weights.sums, steps_of(u, 0.0), u)
     log_scale = jnp.log(law.scale)
     log_stretch = (1 - weights.centring) * (log_scale - weights.log_reference)
     # ε comes straight from w: by way of z it would be lost to rounding deep in a funnel.
-    noise = (w - weights.centring * law.loc) * jnp.exp(log_stretch - log_scale)
+    log_ratio = jnp.broadcast_to(log_stretch - log_scale, u.shape)
+    noise = (w - weights.centring * law.loc) * jnp.exp(log_ratio)
     z = law.loc + law.scale * noise
     return Uncentred(
         coordinates=z if law.start is None else law.start + jnp.cumsum(z, -1),
-        log_density=law.noise._logpdf_at(Value(noise)) + (log_stretch - log_scale),
+        log_density=law.noise._log_total(Value(noise)) + jnp.sum(log_ratio),
         log_stretch=jnp.broadcast_to(log_stretch, u.shape),
         notes=Notes(*jnp.broadcast_arrays(noise, law.loc, log_scale)),
     )

@@ -92,15 +92,14 @@ def missing_events(site: Site) -> np.ndarray | None:
     return np.asarray(gaps.all(axes))
 
 
-def check_support(site: Site) -> None:
-    """Refuse known data that its distribution cannot produce, whatever the parameters."""
+def check_support(site: Site) -> bool:
+    """Refuse known data that its distribution cannot produce. False if that also depends on parameters."""
     support: Support = site.distribution.support
+    bounds = support.low, support.high
     if isinstance(support, Interval):
-        support = type(support)(
-            *(None if is_traced(bound) else bound for bound in (support.low, support.high))
-        )
-    inside = support.contains(site.value if site.value.dtype.kind == "f" else site.value.astype(float))
-    inside = np.isfinite(site.value).all(tuple(range(-support.event_ndim, 0))) & (is_traced(inside) or inside)
+        support = type(support)(*(None if is_traced(bound) else bound for bound in bounds))
+    contained = support.contains(site.value.astype(float, copy=False))
+    inside = np.isfinite(site.value).all(tuple(range(-support.event_ndim, 0))) & (is_traced(contained) or contained)
     outside = ~np.asarray(inside if site.missing is None else inside | site.missing)
     if outside.any():
         index = first(outside)
@@ -109,3 +108,4 @@ def check_support(site: Site) -> None:
             f"be {support.description} ({outside.sum()} such in all); correct the data, mark it missing with "
             "NaN, or choose a distribution that allows it"
         )
+    return not is_traced((contained, *bounds))

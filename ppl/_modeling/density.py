@@ -19,6 +19,7 @@ from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import Run, Site
 from ppl._modeling.layout import Interpret, Layout, WithLayout
 from ppl._target import LogDensity, Record, Target
+from ppl.distributions._supports import Value
 
 
 class Density(WithLayout):
@@ -33,9 +34,9 @@ class Density(WithLayout):
         super().__init__(layout)
         self.x, self.tuning, self.given = x, tuning, given or {}
         self.parts: dict[str, Array] = {}
-        self.priors: dict[str, Array] = {}
+        self.points: dict[str, Value] = {}
         self.notes: dict[str, Notes] = {}
-        self.log_jacobians: list[Array] = []
+        self.log_priors: list[Array] = []  # with their Jacobians
         self.log_stretches: list[Array] = []
 
     def _weights(self, site: Site) -> Weights | None:
@@ -60,12 +61,11 @@ class Density(WithLayout):
             u = self.layout.coordinates.take(self.x, site.name)
         self.parts[site.name] = u
         if weights is None:
-            point, log_jacobian = support.constrain(u)
-            self.priors[site.name] = site.log_density(point)
-            self.log_jacobians.append(log_jacobian)
-            return point.x
+            self.points[site.name], log_jacobian = support.constrain(u)
+            self.log_priors += [site.log_total(self.points[site.name]), log_jacobian]
+            return self.points[site.name].x
         uncentred = from_sampler(law._standardised(), u, weights)
-        self.priors[site.name] = jnp.where(jnp.all(law._is_valid()), uncentred.log_density, -jnp.inf)
+        self.log_priors.append(jnp.where(jnp.all(law._is_valid()), uncentred.log_density, -jnp.inf))
         self.log_stretches.append(uncentred.log_stretch)
         if site.name in self.layout.tunable:
             self.notes[site.name] = uncentred.notes
@@ -73,13 +73,12 @@ class Density(WithLayout):
 
     def terms(self, run: Run) -> dict[str, Array]:
         """The log density of each site, event by event."""
-        self.layout.check_same_run(run)
-        return self.priors | {
-            site.name: site.log_density() for site in run.of_kind("observe", "fixed", "factor")
-        }
+        sites = run.of_kind("param", "observe", "fixed", "factor")
+        return {site.name: site.log_density(self.points.get(site.name)) for site in sites}
 
     def total(self, run: Run) -> Array:
-        return total([*self.log_jacobians, *self.terms(run).values()])
+        self.layout.check_same_run(run)
+        return total(self.log_priors + [site.log_total() for site in run.of_kind("observe", "fixed", "factor")])
 
     def record(self, run: Run) -> Record:
         values = {site.name: jnp.asarray(site.value) for site in run.of_kind("param", "deterministic")}

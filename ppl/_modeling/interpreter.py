@@ -15,6 +15,7 @@ from ppl._compiler.tracing import explained_errors
 from ppl._errors import ModelError
 from ppl._modeling.dimensions import Dimensions, check_name
 from ppl.distributions import Distribution
+from ppl.distributions._base import check_terms
 from ppl.distributions._supports import Value
 
 
@@ -28,6 +29,7 @@ class Site:
     distribution: Any = None
     centered: bool | str = "auto"
     missing: np.ndarray | None = None  # the events of an outcome that were not observed
+    is_inside: bool = False  # whether its data was found to lie in the support, whatever the parameters
 
     @property
     def where(self) -> str:
@@ -50,12 +52,14 @@ class Site:
             event = self.shape[len(self.batch_shape) :]
             gaps = self.missing.reshape(self.batch_shape + (1,) * len(event))
             terms = law.logpdf(jnp.where(gaps, law.support.interior(event), self.value))
-        if jnp.shape(terms) != self.batch_shape:
-            raise ModelError(
-                f"{self.where}: the logpdf of {law!r} has shape {jnp.shape(terms)}, but the site has "
-                f"{self.batch_shape} events; return one term for each, and set batch_shape and event_shape"
-            )
+        check_terms(law, terms, self.batch_shape)
         return terms if self.missing is None else jnp.where(self.missing, 0, terms)
+
+    def log_total(self, at: Value | None = None) -> Array:
+        """The sum of `log_density`, by a quicker way where the value is known to lie in the support."""
+        if at is None and self.is_inside and self.missing is None:
+            at = Value(self.value.astype(float, copy=False))
+        return self.log_density().sum() if at is None else self.distribution._log_total(at)
 
 
 class Mode:

@@ -74,7 +74,7 @@ def observe(name: str, dist: Distribution, value: Any, *, dims: Dims = None) -> 
     site = run.add(Site(name, "observe", size, names, value, checks.fitted(law, size, where, "the data")))
     if isinstance(value, np.ndarray):
         site.missing = checks.missing_events(site)
-        checks.check_support(site)
+        site.is_inside = checks.check_support(site)
     return run.mode.observe(site)
 
 

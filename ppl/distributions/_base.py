@@ -22,6 +22,15 @@ class Standardised(NamedTuple):
     is_matrix: bool = False  # `scale` is a Cholesky factor
 
 
+def check_terms(law: "Distribution", terms: Array, events: Shape) -> Array:
+    if jnp.shape(terms) != events:
+        raise ModelError(
+            f"the logpdf of {law!r} has shape {jnp.shape(terms)}, but its site has {events} events; "
+            "return one term for each, and set batch_shape and event_shape"
+        )
+    return terms
+
+
 class Distribution:
     """A probability law. To add your own, subclass this with a `support` and a `logpdf`.
 
@@ -80,6 +89,12 @@ class Distribution:
     def _logpdf_at(self, value: Value) -> Array:
         """`logpdf` of a point that a transform has placed within the support."""
         return self.logpdf(value.x)
+
+    def _log_total(self, value: Value) -> Array:
+        """The sum of `_logpdf_at`, for a value that has the whole batch shape."""
+        terms = jnp.asarray(self._logpdf_at(value))
+        expected = value.x.shape[: value.x.ndim - self.support.event_ndim]
+        return check_terms(self, terms, expected).sum()
 
     def _both_tails(self, x: Array) -> Tails:
         return self.logcdf(x), self.logsf(x)

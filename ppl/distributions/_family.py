@@ -51,6 +51,14 @@ SIMPLEX = Domain("non-negative and sum to 1 along its last axis", simplex.contai
 REAL_VECTOR = REAL.vector()
 
 
+_SHORTCUTS = {
+    "logpdf": ("_logpdf_at", "_log_total", "_standardised"),
+    "logcdf": ("_both_tails", "_has_tails"),
+    "logsf": ("_both_tails",),
+    "sample": ("_draws",),
+}
+
+
 def compiled(method: Method) -> Method:
     """Run a method as one compiled call, unless the distribution holds objects of the user's own.
 
@@ -79,6 +87,10 @@ class Family(Distribution):
         # A user's subclass may hold anything, so it stays opaque to JAX.
         if cls.__module__.startswith("ppl."):
             jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+        # What it overrides must be what the library calls, so the shortcuts around those methods are closed.
+        for public, shortcuts in _SHORTCUTS.items():
+            for name in shortcuts if public in vars(cls) and not cls.__module__.startswith("ppl.") else ():
+                setattr(cls, name, vars(Distribution)[name])
 
     def _flatten(self) -> tuple[list[Any], Any]:
         names = (*dict(self._domains), *self._parts)
@@ -148,6 +160,9 @@ class Family(Distribution):
     def _logpdf(self, value: Value) -> Array:
         raise NotImplementedError
 
+    def _summed_logpdf(self, value: Value) -> Array:
+        return self._logpdf(value).sum()
+
     def _tails(self, x: Array) -> Tails:
         raise self._lacks("logcdf or logsf")
 
@@ -163,13 +178,13 @@ class Family(Distribution):
         return self._masked_logpdf(x)
 
     def logcdf(self, x: Any) -> Array:
-        return self._both_tails(as_float(x, f"{type(self).__name__}.logcdf: x"))[0]
+        return Family._both_tails(self, as_float(x, f"{type(self).__name__}.logcdf: x"))[0]
 
     def logsf(self, x: Any) -> Array:
-        return self._both_tails(as_float(x, f"{type(self).__name__}.logsf: x"))[1]
+        return Family._both_tails(self, as_float(x, f"{type(self).__name__}.logsf: x"))[1]
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
-        draws = self._draws(key, (*np.atleast_1d(shape).astype(int).tolist(), *self.batch_shape))
+        draws = Family._draws(self, key, (*np.atleast_1d(shape).astype(int).tolist(), *self.batch_shape))
         return as_counts(draws) if self.support.is_discrete else draws
 
     @property
@@ -205,6 +220,11 @@ class Family(Distribution):
     def _logpdf_at(self, value: Value) -> Array:
         result = jnp.where(self._is_valid(), self._logpdf(value), -jnp.inf)
         return jnp.broadcast_to(result, np.broadcast_shapes(result.shape, self.batch_shape))
+
+    @compiled
+    def _log_total(self, value: Value) -> Array:
+        # One mask on the sum, not one on each term, saves a pass over the rows in the gradient.
+        return jnp.where(jnp.all(self._is_valid()), self._summed_logpdf(value), -jnp.inf)
 
     @compiled
     def _both_tails(self, x: Array) -> Tails:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
@@ -124,43 +125,34 @@ class Engine:
     def _compile(self, backend: Backend, executor: Executor | None) -> None:
         placement, (control, chain, noise) = self.placement, self._examples()
         x = jax.ShapeDtypeStruct((self.dim,), placement.dtype)
-        split = programs.split(self.target, backend, x, self._typed(self.target.tuning))
+        split = programs.split(self.target, backend, x, self._typed(self.target.tuning), placement.on_cpu)
         hoisted, self.gradient_cost = split.hoisted, split.gradient.operations()
-        block = Block(self.kernel, split.gradient)
+        block = Block(self.kernel, lambda data, *rest: split.gradient(hoisted.unpack(data), *rest))
         together = block.in_lockstep if self.kernel.in_lockstep else block.staggered
-        transitions = together if placement.vectorised else block.one_chain
-        records = programs.recorder(split.record, in_turn=placement.devices[0].platform == "cpu")
+        run = together if placement.vectorised else block.one_chain
+        record = programs.recorder(lambda data, *rest: split.record(hoisted.unpack(data), *rest), placement.on_cpu)
         prepared = self._shared(hoisted.prepared_shapes())
-        positions = self._shared((np.empty((self._batch, self.dim), placement.dtype), np.int32(0)))
-
-        def run(prepared: Any, *arguments: Any) -> Any:
-            return transitions(hoisted.unpack(prepared), *arguments)
-
-        def record(prepared: Any, *arguments: Any) -> Record:
-            return records(hoisted.unpack(prepared), *arguments)
+        positions, count = self._shared((np.empty((self._batch, self.dim), placement.dtype), np.int32(0)))
 
         started = time.perf_counter()
         # Lowering holds the GIL and compiling does not, so each program compiles while the next is lowered.
         with ThreadPoolExecutor(3, "ppl-compile") as pool, jax.enable_x64(True):
+            build = partial(programs.compile_once, pool=pool, quickly=placement.on_cpu)
             data, examples = jax.device_put(split.data, placement.shared), (prepared, control, chain, noise)
             if executor is None:
                 key = self.kernel, placement.vectorised, split.gradient.key
-                running = programs.compile_once(key, run, examples, pool, out_shardings=placement.by_chain)
+                running = build(key, run, examples, out_shardings=placement.by_chain)
             else:
                 source = exported(run, examples, placement.devices[0].platform.replace("gpu", "cuda"))
-            preparing = programs.compile_once(
-                hoisted.once.key, hoisted.prepare, (self._shared(data),), pool, out_shardings=placement.shared
-            )
-            recording = programs.compile_once(
-                split.record.key, record, (prepared, positions[0], control.tuning, positions[1]), pool
-            )
+            preparing = build(hoisted.once.key, hoisted.prepare, (self._shared(data),), out_shardings=placement.shared)
+            recording = build(split.record.key, record, (prepared, positions, control.tuning, count))
         self.compile_time = time.perf_counter() - started
-        data = hoisted.used(data), preparing.result()(data)
-        self._record = jax.enable_x64(True)(lambda *arguments: recording.result()(data, *arguments))
+        with jax.enable_x64(True):
+            data = hoisted.used(data), preparing.result()(data)
+        self._record = jax.enable_x64(True)(partial(recording.result(), data))
         if executor is None:
-            self._workers = Local(
-                running.result(), data, noise, 1 if placement.vectorised else min(placement.chains, cores())
-            )
+            threads = 1 if placement.vectorised else min(placement.chains, cores())
+            self._workers = Local(running.result(), data, noise, threads)
         else:
             self._workers = Remote(executor, source, data, noise)
 

@@ -25,6 +25,10 @@ class Placement:
     vectorised: bool
 
     @property
+    def on_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    @property
     def shared(self) -> Sharding:
         """For what every chain reads."""
         return self._sharding()
@@ -40,7 +44,7 @@ class Placement:
 
     def __str__(self) -> str:
         device = self.devices[0]
-        name = device.platform if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
+        name = device.platform if self.on_cpu else f"{device.platform} ({device.device_kind})"
         return name if len(self.devices) == 1 else f"{len(self.devices)} × {name}"
 
 

@@ -11,12 +11,15 @@ from jax import Array, lax
 from ppl._compiler.cache import Recent
 from ppl._compiler.graph import trace
 from ppl._compiler.hoisting import Hoisted, hoist
+from ppl._compiler.scattering import with_spread_scatters
 from ppl._compiler.tracing import explained_errors
 from ppl._errors import ModelError
 from ppl._target import Record, Target
 from ppl.ad import Backend
 from ppl.inference._kernel import row, with_row
 
+# A quarter less compiling, and no slower on models whose time goes into compiling.
+_QUICKLY: Any = {"xla_backend_optimization_level": 1}
 _compiled: Recent[Future[Any]] = Recent(48)
 
 
@@ -43,12 +46,15 @@ class Split(NamedTuple):
     record: Any
 
 
-def split(target: Target, backend: Backend, x: Any, tuning: Any) -> Split:
+def split(target: Target, backend: Backend, x: Any, tuning: Any, on_cpu: bool) -> Split:
     # Splitting after differentiation also finds the constants inside derivative rules and the backward pass.
     def both(data: Any, x: Array, tuning: Any) -> tuple[Any, Record]:
         return gradient_function(target, backend)(data, x, tuning), target.record(x, data, tuning)
 
-    graph, constants = trace(both, target.data, x, tuning).lifted()
+    graph = trace(both, target.data, x, tuning)
+    if any(step.name == "scatter-add" for step in graph.steps):
+        graph = trace(with_spread_scatters(graph, 4 if on_cpu else 1024), target.data, x, tuning)
+    graph, constants = graph.lifted()
     hoisted = hoist(graph, varying=len(jax.tree.leaves((x, tuning))))
     gradient, record = hoisted.rest.outputs
     return Split(
@@ -85,12 +91,12 @@ def compile_once(
     function: Callable[..., Any],
     examples: tuple[Any, ...],
     pool: ThreadPoolExecutor,
-    **options: Any,
+    quickly: bool, **options: Any,
 ) -> Future[Any]:
     """Lower here and compile on the pool, unless a program with this key and these argument types is at hand."""
     leaves, structure = jax.tree.flatten(examples)
 
     def start() -> Future[Any]:
-        return pool.submit(jax.jit(function, **options).lower(*examples).compile)
+        return pool.submit(jax.jit(function, **options).lower(*examples).compile, _QUICKLY if quickly else None)
 
-    return _compiled.get((key, tuple(leaves), structure), start)
+    return _compiled.get((key, tuple(leaves), structure, tuple(options.items())), start)
