@@ -6,6 +6,7 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 import ppl
+from benchmarks.features import centred_predictors, interaction, lags, squared_distances
 from ppl import distributions as dist
 
 
@@ -15,22 +16,6 @@ def schools(d):
     tau = ppl.param("tau", dist.HalfCauchy(5))
     theta = ppl.param("theta", dist.Normal(mu, tau), shape=d["J"])
     ppl.observe("y", dist.Normal(theta, d["sigma"]), d["y"])
-
-
-def interaction(a, b):
-    return np.column_stack([np.ones(len(a)), a, b, a * b])
-
-
-def lags(d):
-    return np.column_stack([d["y"][d["K"] - k : -k] for k in range(1, d["K"] + 1)])
-
-
-def centred_predictors(d):
-    return d["X"][:, 1:] - d["X"][:, 1:].mean(0)
-
-
-def squared_distances(d):
-    return np.subtract.outer(d["x"], d["x"]).astype(float) ** 2
 
 
 @ppl.model
@@ -179,3 +164,15 @@ def lotka_volterra(d):
 
     log_z = odeint(growth, jnp.log(start), np.append(0.0, d["ts"]), theta, rtol=1e-6, atol=1e-6, mxstep=100)
     ppl.observe("y", dist.LogNormal(log_z, sigma), np.vstack([d["y_init"], d["y"]]))
+
+
+def samplers(key, data):
+    """For `benchmarks.speed`. There is nothing to prepare: the first fit compiles."""
+
+    def fit(seed):
+        result = ppl.sample(globals()[key](data), seed=seed, progress=False)
+        draws, stats = result.posterior, result.sample_stats
+        arrays = {name: variable.values for name, variable in draws.data_vars.items()}
+        return arrays, draws.attrs["sampling_time"], stats["n_steps"].sum(), stats["diverging"].sum()
+
+    return {"ppl": fit}

@@ -99,11 +99,13 @@ def labels(value: Any, where: str) -> np.ndarray:
 
 def categories(value: Any) -> Any:
     """The categories of a column that fixes their order, else None."""
+    import pandas as pd
+
     column = nw.from_native(value, series_only=True, pass_through=True)
     if isinstance(column, nw.Series) and isinstance(column.dtype, nw.Enum):
         return list(column.dtype.categories)
     # pandas keeps an order even for unordered categories; a polars Categorical has none of its own.
-    return getattr(getattr(value, "dtype", None), "categories", None)
+    return value.dtype.categories if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype) else None
 
 
 def _to_numpy(value: Any, where: str) -> np.ndarray:

@@ -87,10 +87,18 @@ class Graph:
 
     def run(self, apply: Callable[..., Any], arguments: Any) -> Any:
         """The outputs, with each step computed by `apply(step, *operands)`."""
-        values = self.constants | self.literals | dict(zip(self.inputs, jax.tree.leaves(arguments), strict=True))
+        values = (
+            self.constants | self.literals | dict(zip(self.inputs, jax.tree.leaves(arguments), strict=True))
+        )
         for step in self.steps:
             result = apply(step, *(values[slot] for slot in step.inputs))
-            values.update(zip(step.outputs, result if step.equation.primitive.multiple_results else [result], strict=True))
+            values.update(
+                zip(
+                    step.outputs,
+                    result if step.equation.primitive.multiple_results else [result],
+                    strict=True,
+                )
+            )
         return jax.tree.map(values.__getitem__, self.outputs)
 
     def shapes(self, slots: Any) -> Any:

@@ -99,7 +99,9 @@ def check_support(site: Site) -> bool:
     if isinstance(support, Interval):
         support = type(support)(*(None if is_traced(bound) else bound for bound in bounds))
     contained = support.contains(site.value.astype(float, copy=False))
-    inside = np.isfinite(site.value).all(tuple(range(-support.event_ndim, 0))) & (is_traced(contained) or contained)
+    inside = np.isfinite(site.value).all(tuple(range(-support.event_ndim, 0))) & (
+        is_traced(contained) or contained
+    )
     outside = ~np.asarray(inside if site.missing is None else inside | site.missing)
     if outside.any():
         index = first(outside)

@@ -78,7 +78,9 @@ class Density(WithLayout):
 
     def total(self, run: Run) -> Array:
         self.layout.check_same_run(run)
-        return total(self.log_priors + [site.log_total() for site in run.of_kind("observe", "fixed", "factor")])
+        return total(
+            self.log_priors + [site.log_total() for site in run.of_kind("observe", "fixed", "factor")]
+        )
 
     def record(self, run: Run) -> Record:
         values = {site.name: jnp.asarray(site.value) for site in run.of_kind("param", "deterministic")}

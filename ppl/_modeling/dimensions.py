@@ -43,20 +43,6 @@ def positions(labels: np.ndarray, among: np.ndarray) -> np.ndarray:
     return pd.Index(among).get_indexer(pd.Index(labels))
 
 
-def extended(fitted: np.ndarray, labels: np.ndarray, name: str) -> np.ndarray:
-    """The fitted labels, then those that are new."""
-    if (
-        len(labels)
-        and len({"number" if a.dtype.kind in "biuf" else a.dtype.kind for a in (fitted, labels)}) > 1
-    ):
-        raise ModelError(
-            f'dimension "{name}": the fit has labels like {fitted[0]!r} but the new data has {labels[0]!r}; '
-            "convert the new column to the type that was fitted"
-        )
-    new = labels[positions(labels, fitted) < 0]
-    return np.concatenate([fitted, new]) if len(new) else fitted
-
-
 def lookalikes(labels: np.ndarray) -> list[list[str]]:
     """The groups of labels that differ only by case or outer spaces."""
     groups: dict[str, list[str]] = {}

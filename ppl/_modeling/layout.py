@@ -13,12 +13,13 @@ from ppl._arrays import Shape, is_traced
 from ppl._compiler.cache import staged
 from ppl._compiler.tracing import BranchError, trace_afresh
 from ppl._errors import ModelError, some, warn
-from ppl._modeling.dimensions import Dimensions, extended, lookalikes
+from ppl._modeling.dimensions import Dimensions, lookalikes
 from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import Mode, Run, Site
 from ppl._target import Coordinates
 
 Interpret = Callable[..., Run]
+Levels = Callable[[str, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -113,10 +114,8 @@ class WithLayout(Mode):
 
 
 class _Discover(Mode):
-    def __init__(
-        self, anywhere: Any, worked_out: Mapping[str, np.ndarray], levels: Mapping[str, np.ndarray]
-    ) -> None:
-        self.anywhere, self.worked_out, self.earlier_levels = anywhere, worked_out, levels
+    def __init__(self, anywhere: Any, worked_out: Mapping[str, np.ndarray], levels: Levels | None) -> None:
+        self.anywhere, self.worked_out, self.choose_levels = anywhere, worked_out, levels
         self.free_shapes: dict[str, Shape] = {}
 
     def param(self, site: Site) -> Any:
@@ -137,25 +136,24 @@ class _Discover(Mode):
         return self.worked_out.get(name, value)
 
     def levels(self, name: str, labels: np.ndarray) -> np.ndarray:
-        earlier = self.earlier_levels.get(name)
-        return labels if earlier is None else extended(earlier, labels, name)
+        return labels if self.choose_levels is None else self.choose_levels(name, labels)
 
 
 def discover(
     interpret: Interpret,
     *,
     traceable: bool | None = None,
-    levels: Mapping[str, np.ndarray] | None = None,
+    levels: Levels | None = None,
     worked_out: Mapping[str, np.ndarray] | None = None,
 ) -> Layout:
     """Trace the body, or run it eagerly if it branches on parameters and `traceable` does not forbid that.
 
-    A dimension in `levels` that `index` declares starts with those labels, in that order.
+    `levels(name, labels)` may give a dimension that `index` declares other labels than those of its data.
     """
     layouts: list[Layout] = []
 
     def visit(anywhere: Any, eager: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
-        mode = _Discover(anywhere, worked_out or {}, levels or {})
+        mode = _Discover(anywhere, worked_out or {}, levels)
         run = interpret(mode, eager=eager)
         laws = {s.name: s.distribution._standardised() for s in run.of_kind("param") if s.centered == "auto"}
         laws = {name: law for name, law in laws.items() if law and not law.is_matrix and is_traced(law.scale)}

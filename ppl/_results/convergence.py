@@ -130,9 +130,12 @@ class Elements:
             [np.flatnonzero(self.groups == group)[: sizes.min()] for group in range(len(sizes))]
         )
         ids = list(self.groups[equal])
-        # The ranked form splits each chain, and ArviZ wants a few draws in each half.
+        # ArviZ wants a few draws in a chain. Repeating a single one changes nothing in the unsplit form.
+        short = self.draws < MIN_DRAWS
         value = arviz.rhat_nested(
-            x[equal], superchain_ids=ids, method="rank" if self.draws >= MIN_DRAWS else "identity"
+            np.repeat(x[equal], MIN_DRAWS if short else 1, axis=1),
+            superchain_ids=ids,
+            method="identity" if short else "rank",
         )
         chance = chdtri(len(sizes) - 1, _FALSE_ALARMS / self.count) / (len(sizes) - 1)
         return float(value), float(

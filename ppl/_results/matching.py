@@ -6,7 +6,7 @@ import numpy as np
 
 from ppl import _arrays as arrays
 from ppl._errors import ModelError, some
-from ppl._modeling.dimensions import extended, positions
+from ppl._modeling.dimensions import positions
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
@@ -19,43 +19,81 @@ class Matched(NamedTuple):
     unseen: dict[str, np.ndarray]  # the elements of parameters that belong to labels the fit has not met
 
 
-def match(model: Model, groups: Groups, where: str, *, allow_new: bool) -> Matched:
-    data = [groups[name] for name in ("constant_data", "observed_data") if name in groups]
-    coords = {
-        str(dim): group[dim].values
-        for group in [*data, groups["posterior"]]
-        for dim in group.indexes
-        if dim not in SAMPLE
-    }
-    # Where it can, `index` keeps the fitted levels, so that a body which uses them all (a - a.mean(), a[0])
-    # still sees them all. It cannot if the model has data with one entry for each level.
-    with_data = {dim for group in data for variable in group.data_vars.values() for dim in variable.dims}
-    fitted = {dim: arrays.labels(labels, f'the fit\'s dimension "{dim}"') for dim, labels in coords.items()}
-    layout = model._layout(levels={dim: labels for dim, labels in fitted.items() if dim not in with_data})
+class _Labels:
+    """The labels that a fit knows, and what may be done with others."""
 
+    def __init__(self, groups: Groups, where: str, allow_new: bool) -> None:
+        data = [groups[name] for name in ("constant_data", "observed_data") if name in groups]
+        self.fitted = {
+            str(dim): arrays.labels(group[dim].values, f'the fit\'s dimension "{dim}"')
+            for group in [*data, groups["posterior"]]
+            for dim in group.indexes
+            if dim not in SAMPLE
+        }
+        self._with_data = {
+            dim for group in data for variable in group.data_vars.values() for dim in variable.dims
+        }
+        self._with_draws, self._where, self._allow_new = set(groups["posterior"].dims), where, allow_new
+
+    def sources(self, dim: str, labels: np.ndarray) -> np.ndarray:
+        """Where each label stands in the fit, or −1 if it is new and that is allowed."""
+        fitted = self.fitted[dim]
+        if (
+            len(
+                {
+                    "number" if each.dtype.kind in "biuf" else each.dtype.kind
+                    for each in (fitted, labels)
+                    if len(each)
+                }
+            )
+            > 1
+        ):
+            raise ModelError(
+                f'{self._where}: the fit has labels like {fitted[0]!r} in "{dim}", but the new data has '
+                f"{labels[0]!r}; convert the new column to the type that was fitted"
+            )
+        found = positions(labels, fitted)
+        if (found < 0).any() and not self._allow_new:
+            raise ModelError(
+                f'{self._where}: the fit has not seen {some(map(repr, labels[found < 0].tolist()))} in "{dim}"; '
+                'correct the label, or draw new groups from their population with predict(…, new_levels="sample")'
+            )
+        return found
+
+    def levels(self, dim: str, labels: np.ndarray) -> np.ndarray:
+        """The fitted levels and then the new, so that a body which uses them all (a.mean(), a[0]) sees them all.
+
+        That cannot be done if the model has data with one entry for each level.
+        """
+        if dim not in self.fitted or dim in self._with_data:
+            return labels
+        new = labels[self.sources(dim, labels) < 0]
+        if len(new) and dim not in self._with_draws:
+            raise self.unmatched(dim)
+        return np.concatenate([self.fitted[dim], new]) if len(new) else self.fitted[dim]
+
+    def unmatched(self, dim: str) -> ModelError:
+        return ModelError(
+            f'{self._where}: the labels of "{dim}" differ from the fit\'s, but no parameter has that dimension, so '
+            f'none can be matched by label; give those it indexes dims="{dim}"'
+        )
+
+
+def match(model: Model, groups: Groups, where: str, *, allow_new: bool) -> Matched:
+    labels = _Labels(groups, where, allow_new)
+    layout = model._layout(levels=labels.levels)
     params = layout.of_kind("param")
     if absent := [name for name in params if name not in groups["posterior"]]:
         raise ModelError(
             f"{where}: the fit has no draws of {some(map(repr, absent))}; fit this model, and if you pass keep=, "
             "keep every parameter"
         )
-    sources = {}
-    carried = {dim for site in params.values() for dim in site.dims or ()}
+    sources, carried = {}, {dim for site in params.values() for dim in site.dims or ()}
     for dim, dimension in layout.dimensions.items():
-        if dimension.labels is None or dim not in fitted or not (dim in carried or dimension.is_indexed):
-            continue
-        extended(fitted[dim], dimension.labels, dim)  # refuses labels of another type
-        sources[dim] = found = positions(dimension.labels, fitted[dim])
-        if (found < 0).any() and not allow_new:
-            raise ModelError(
-                f'{where}: the fit has not seen {some(map(repr, dimension.labels[found < 0].tolist()))} in "{dim}"; '
-                'correct the label, or draw new groups from their population with predict(…, new_levels="sample")'
-            )
-        if dim not in carried and not np.array_equal(found, np.arange(len(fitted[dim]))):
-            raise ModelError(
-                f'{where}: the labels of "{dim}" differ from the fit\'s, but no parameter has that dimension, so '
-                f'none can be matched by label; give those it indexes dims="{dim}"'
-            )
+        if dimension.labels is not None and dim in labels.fitted and (dim in carried or dimension.is_indexed):
+            sources[dim] = labels.sources(dim, dimension.labels)
+            if dim not in carried and not np.array_equal(sources[dim], np.arange(len(labels.fitted[dim]))):
+                raise labels.unmatched(dim)
     lined_up = {
         name: _line_up(site, groups["posterior"][name], sources, layout, where)
         for name, site in params.items()

@@ -36,10 +36,11 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
     if not target.parent.is_dir():
         raise ModelError(f"save: the folder {str(target.parent)!r} does not exist; create it first")
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    # HDF5 can end the process when a disk fills under it, so it writes to memory and Python writes the file.
+    content = xarray.DataTree.from_dict({"/": root, **groups}).to_netcdf(engine="h5netcdf")
     try:
-        # Through a Python file, a full disk is an ordinary OSError; inside HDF5 it can end the process.
-        with temporary.open("w+b") as file:
-            xarray.DataTree.from_dict({"/": root, **groups}).to_netcdf(file, engine="h5netcdf")
+        with temporary.open("wb") as file:
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(target)

@@ -132,6 +132,10 @@ class MultivariateStudentT(_Elliptical):
         constant = math.lgamma(half) - log_beta(self.df / 2, half) - half * jnp.log(self.df * math.pi)
         return constant - log_det - (self.df / 2 + half) * jnp.log1p(distance / self.df)
 
+    def _standardised(self) -> Standardised:
+        noise = MultivariateStudentT(self.df, 0, chol=np.eye(self.event_shape[0]))
+        return Standardised(self.loc, self._chol, noise, is_matrix=True)
+
     def _draw(self, key: Array, batch: Shape) -> Array:
         normal_key, scale_key = random.split(key)
         stretch = jnp.sqrt(self.df / 2 / random.gamma(scale_key, self.df / 2, batch))

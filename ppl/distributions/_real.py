@@ -72,7 +72,9 @@ class Normal(LocationScale):
             return super()._summed_logpdf(value)
         # With one scale, the gradient needs the residuals and nothing else of their size.
         residuals = value.x - self.loc
-        return -0.5 * jnp.sum(residuals * residuals) / self.scale**2 - residuals.size * (jnp.log(self.scale) + 0.5 * LOG_2PI)
+        return -0.5 * jnp.sum(residuals * residuals) / self.scale**2 - residuals.size * (
+            jnp.log(self.scale) + 0.5 * LOG_2PI
+        )
 
     def _standard_tails(self, z: Array) -> Tails:
         return log_ndtr(z), log_ndtr(-z)

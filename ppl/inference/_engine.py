@@ -130,7 +130,9 @@ class Engine:
         block = Block(self.kernel, lambda data, *rest: split.gradient(hoisted.unpack(data), *rest))
         together = block.in_lockstep if self.kernel.in_lockstep else block.staggered
         run = together if placement.vectorised else block.one_chain
-        record = programs.recorder(lambda data, *rest: split.record(hoisted.unpack(data), *rest), placement.on_cpu)
+        record = programs.recorder(
+            lambda data, *rest: split.record(hoisted.unpack(data), *rest), placement.on_cpu
+        )
         prepared = self._shared(hoisted.prepared_shapes())
         positions, count = self._shared((np.empty((self._batch, self.dim), placement.dtype), np.int32(0)))
 
@@ -144,7 +146,9 @@ class Engine:
                 running = build(key, run, examples, out_shardings=placement.by_chain)
             else:
                 source = exported(run, examples, placement.devices[0].platform.replace("gpu", "cuda"))
-            preparing = build(hoisted.once.key, hoisted.prepare, (self._shared(data),), out_shardings=placement.shared)
+            preparing = build(
+                hoisted.once.key, hoisted.prepare, (self._shared(data),), out_shardings=placement.shared
+            )
             recording = build(split.record.key, record, (prepared, positions, control.tuning, count))
         self.compile_time = time.perf_counter() - started
         with jax.enable_x64(True):

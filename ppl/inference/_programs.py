@@ -91,12 +91,15 @@ def compile_once(
     function: Callable[..., Any],
     examples: tuple[Any, ...],
     pool: ThreadPoolExecutor,
-    quickly: bool, **options: Any,
+    quickly: bool,
+    **options: Any,
 ) -> Future[Any]:
     """Lower here and compile on the pool, unless a program with this key and these argument types is at hand."""
     leaves, structure = jax.tree.flatten(examples)
 
     def start() -> Future[Any]:
-        return pool.submit(jax.jit(function, **options).lower(*examples).compile, _QUICKLY if quickly else None)
+        return pool.submit(
+            jax.jit(function, **options).lower(*examples).compile, _QUICKLY if quickly else None
+        )
 
     return _compiled.get((key, tuple(leaves), structure, tuple(options.items())), start)

@@ -19,6 +19,7 @@ class Window(NamedTuple):
     fits_metric: bool = True
     fits_centring: bool = False
     heeds_divergences: bool = False
+    rescues: bool = False
     start: int = 0
 
     def kept(self, chains: int, dim: int) -> np.ndarray:
@@ -37,8 +38,8 @@ _PLAN = (
     Window(40, 20, 63),
     Window(60, 10, 127, fits_centring=True),
     Window(80, 10, 127, fits_centring=True),
-    Window(120, 10, 255, fits_centring=True),
-    Window(180, 5, fits_centring=True),
+    Window(120, 10, 255, fits_centring=True, rescues=True),
+    Window(180, 5, fits_centring=True, rescues=True),
     Window(280, 5, heeds_divergences=True),
     Window(315, 5, fits_metric=False, heeds_divergences=True),
     Window(DEFAULT_WARMUP, 3, fits_metric=False, heeds_divergences=True),

@@ -1,7 +1,9 @@
 """What happens on the host at the end of each warm-up window."""
 
+import jax
 import numpy as np
 
+from ppl.inference._block import Chain
 from ppl.inference._engine import Engine
 from ppl.inference._kernel import Sampler
 from ppl.inference._metric import agreement, fit_metric
@@ -13,6 +15,7 @@ FIRST_STEP = 0.25
 _TOLERATED = 0.002  # the share of divergent transitions that late warm-up lets pass
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
 _CENTRING_DRAWS = 200
+_HOPELESS, _HOPELESS_PER_COORDINATE = 1000, 30  # in log density
 
 
 def end_window(state: State, window: Window, engine: Engine, sampler: Sampler, is_last: bool) -> State:
@@ -35,7 +38,17 @@ def end_window(state: State, window: Window, engine: Engine, sampler: Sampler, i
             ),
             target_accept=(1 + state.target_accept) / 2 if diverged else state.target_accept,
         )
+    if window.rescues:
+        state = state._replace(chains=_rescued(state.chains))
     return state._replace(seen=Seen.nothing(chains, dim))
+
+
+def _rescued(chains: Chain) -> Chain:
+    """A chain at a density so low that no mode there could matter restarts as a copy of a middling one."""
+    log_density, dim = chains.point.log_density, chains.scale.shape[1]
+    middling = np.argsort(log_density)[len(log_density) // 2]
+    lost = log_density < log_density[middling] - _HOPELESS - _HOPELESS_PER_COORDINATE * dim
+    return jax.tree.map(lambda part: part[np.where(lost, middling, np.arange(len(lost)))], chains)
 
 
 def _pooled(log_step: np.ndarray) -> np.ndarray:

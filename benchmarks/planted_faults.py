@@ -1,0 +1,67 @@
+"""Show that the checks can fail: plant one fault at a time in a copy of the source, and run them on it."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.report import table
+
+ROOT = Path(__file__).parents[1]
+FAULTS = {
+    "dropped Jacobian": (
+        "_modeling/density.py",
+        "self.points[site.name]), log_jacobian]",
+        "self.points[site.name])]",
+    ),
+    "wrong weight in the tree": (
+        "inference/_nuts.py",
+        "Span.of(phase, log_weight)",
+        "Span.of(phase, -log_weight)",
+    ),
+    "adaptation left running": (
+        "inference/_runner.py",
+        "step_size is None else 0,",
+        "step_size is None else 20 * (not window),",
+    ),
+}
+CHECKS = {
+    "quick tests": ["pytest", "-xq", "-n0", "tests/test_kernels.py", "tests/test_warmup.py"],
+    "reference draws": ["benchmarks.accuracy", "--models", "schools", "garch", "blr", "--seeds", "2"],
+    "calibration": ["benchmarks.calibration", "--samplers", "NUTS, reverse", "--replications"],
+}
+
+
+def row(fault, replications):
+    name, right, wrong = FAULTS[fault]
+    with tempfile.TemporaryDirectory() as scratch:
+        for folder in ("ppl", "tests", "benchmarks"):
+            shutil.copytree(ROOT / folder, Path(scratch, folder))
+        shutil.copy(ROOT / "pyproject.toml", scratch)
+        source = Path(scratch, "ppl", name)
+        if source.read_text().count(right) != 1:
+            raise SystemExit(f"{name} has changed; update the fault {fault!r}")
+        source.write_text(source.read_text().replace(right, wrong))
+        environment = os.environ | {
+            "PYTHONPATH": scratch,
+            "POSTERIORDB": str(Path(os.environ["POSTERIORDB"]).resolve()),
+        }
+
+        def verdict(check, command):
+            command = [sys.executable, "-m", *command] + (
+                [str(replications)] if check == "calibration" else []
+            )
+            run = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
+            return "missed" if run.returncode == 0 else "crashed" if "Traceback" in run.stderr else "caught"
+
+        return [fault, *(verdict(*item) for item in CHECKS.items())]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--replications", type=int, default=500)
+    count = parser.parse_args().replications
+    table(["fault", *CHECKS], (row(fault, count) for fault in FAULTS))

@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Compiled programs are shared between workers and runs, but kept out of the user's own cache.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+os.environ["MPLBACKEND"] = "Agg"
+
+from hypothesis import settings
+
+import ppl
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def default_gradient_settings():
+    yield
+    ppl.ad.set_backend("auto")
+    ppl.ad.set_chunk_size(40)
+    ppl.ad.set_safe(False)

@@ -1,0 +1,122 @@
+"""Models and checks that several test files use. Sharing a model shares its compiled program."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import arviz as az
+import jax
+import numpy as np
+from scipy import stats
+
+import ppl
+from ppl import distributions as dist
+
+ROOT = Path(__file__).parents[1]
+ARVIZ_1 = not az.__version__.startswith("0.")
+Y = np.array([1.2, 0.4, 2.1, 1.7, 0.9, 1.4])
+
+
+@ppl.model
+def conjugate(y=Y, prior_scale=2.0):
+    mu = ppl.param("mu", dist.Normal(0, prior_scale))
+    rate = ppl.param("rate", dist.Gamma(3, 2))
+    ppl.deterministic("double", 2 * mu)
+    ppl.observe("y", dist.Normal(mu, 1), y)
+    ppl.observe("k", dist.Poisson(rate), [3, 1, 4])
+
+
+def conjugate_posterior(y=Y, prior_scale=2.0):
+    precision = len(y) + prior_scale**-2
+    return {"mu": stats.norm(np.sum(y) / precision, precision**-0.5), "rate": stats.gamma(11, scale=1 / 5)}
+
+
+@ppl.model
+def schools(centered="auto"):
+    mu = ppl.param("mu", dist.Normal(0, 5))
+    tau = ppl.param("tau", dist.HalfCauchy(5))
+    theta = ppl.param("theta", dist.Normal(mu, tau), shape=8, centered=centered)
+    ppl.observe("y", dist.Normal(theta, [15, 10, 16, 11, 9, 11, 10, 18]), [28, 8, -3, 7, -1, 1, 18, 12])
+
+
+def gaussian(scales):
+    scales = np.asarray(scales, float)
+    return ppl.LogDensity(lambda x: -0.5 * ((x / scales) ** 2).sum(), len(scales))
+
+
+def sample(model, sampler=None, **options):
+    """A quiet, seeded fit."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ppl.SamplingWarning)
+        return ppl.sample(model, sampler, **{"seed": 1, "progress": False} | options)
+
+
+def warnings_of(model, sampler=None, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit = ppl.sample(model, sampler, **{"seed": 1, "progress": False} | options)
+    return fit, "\n".join(str(w.message) for w in caught if w.category is ppl.SamplingWarning)
+
+
+def assert_mean(draws, truth, errors=4.5):
+    """The mean of draws by chain is the truth, within so many Monte Carlo standard errors."""
+    draws = np.asarray(draws, float)
+    assert abs(draws.mean() - truth) <= errors * float(az.mcse(draws)), (draws.mean(), truth)
+
+
+def assert_follows(draws, law):
+    draws = np.asarray(draws)
+    assert az.ess(draws) > draws.size / 25, "so few effective draws would let anything pass"
+    assert_mean(draws, law.mean())
+    assert_mean((draws - law.mean()) ** 2, law.var())
+    assert_mean(draws < law.ppf(0.1), 0.1)
+    assert_mean(draws > law.ppf(0.9), 0.1)
+
+
+def assert_conjugate(fit, **data):
+    for name, law in conjugate_posterior(**data).items():
+        assert_follows(fit.posterior[name], law)
+
+
+def assert_same_draws(one, other):
+    for group in ("posterior", "sample_stats"):
+        for name, variable in one[group].data_vars.items():
+            np.testing.assert_array_equal(variable, other[group][name], err_msg=name)
+
+
+def group_names(fit):
+    return set(fit.children) if ARVIZ_1 else set(fit.groups())
+
+
+@contextmanager
+def compilations():
+    """A list that grows with each compilation, or load from disk, within the block."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def start_python(code, *arguments, env=None, **options):
+    environment = {name: value for name, value in (os.environ | (env or {})).items() if value is not None}
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=ROOT, env=environment, **pipes | options)
+
+
+def run_python(code, *arguments, **options):
+    process = start_python(code, *arguments, **options)
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    return output

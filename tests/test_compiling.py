@@ -1,0 +1,106 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+
+import ppl
+from ppl import distributions as dist
+from ppl._compiler.graph import trace
+from ppl._compiler.hoisting import hoist
+from tests.helpers import Y, assert_conjugate, assert_follows, compilations, conjugate, run_python, sample
+
+SHIFT = 0.0
+
+
+def test_a_first_fit_compiles_three_programs_and_new_data_none():
+    y = np.linspace(0, 1, 13)
+    with compilations() as first:
+        sample(conjugate(y))
+    with compilations() as second:
+        fit = sample(conjugate(y + 3, prior_scale=1), draws=1500, warmup=200, seed=2)
+    assert (len(first), len(second)) == (3, 0)
+    assert_conjugate(fit, y=y + 3, prior_scale=1)
+
+
+def step(total, _):
+    return total + SHIFT, None
+
+
+@jax.jit
+def shifted(x):
+    return x + SHIFT
+
+
+def test_a_changed_global_is_never_stale(monkeypatch):
+    @ppl.model
+    def model():
+        ppl.param("plain", dist.Normal(SHIFT, 1))
+        ppl.param("scanned", dist.Normal(jax.lax.scan(step, 0.0, length=1)[0], 1))
+        ppl.param("jitted", dist.Normal(shifted(0.0), 1))
+
+    bound = model()
+    for shift in (3.0, -8.0):
+        monkeypatch.setitem(globals(), "SHIFT", shift)
+        for draws in sample(bound).posterior.data_vars.values():
+            assert_follows(draws, stats.norm(shift))
+
+
+def test_data_changed_in_place_is_seen_and_the_old_fit_is_not_touched():
+    y = Y.copy()
+    model = conjugate(y)
+    old = sample(model)
+    y += 4
+    assert_conjugate(sample(model), y=y)
+    assert (old.observed_data["y"] == Y).all()
+
+
+def test_data_only_arithmetic_leaves_the_gradient():
+    def density(data, x):
+        return jnp.sum(dist.Poisson(log_rate=x * jnp.sin(data)).logpdf(data))
+
+    hoisted = hoist(trace(jax.value_and_grad(density, 1), np.arange(5.0), 0.5), varying=1)
+    assert not {"sin", "log", "log1p"} & {step.name for step in hoisted.rest.steps}
+    data = [np.arange(5.0)]
+    parts = hoisted.unpack((hoisted.used(data), hoisted.prepare(data)))
+    np.testing.assert_allclose(hoisted.rest(parts, 0.5), jax.value_and_grad(density, 1)(data[0], 0.5))
+
+
+FIT = """
+import sys, warnings, jax, ppl
+assert "arviz" not in sys.modules and "pandas" not in sys.modules
+warnings.simplefilter("ignore")
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+jax.numpy.ones(2) + 1
+fit = ppl.sample(ppl.LogDensity(lambda x: -x @ x, 1), ppl.HMC(num_steps=2), seed=1, draws=20, progress=False)
+print(any(hits), float(fit.posterior["x"].sum()), jax.config.jax_compilation_cache_max_size)
+"""
+
+
+def test_the_disk_cache_is_shared_bounded_and_harmless_when_damaged(tmp_path):
+    env = {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_COMPILATION_CACHE_DIR": None,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": None,
+    }
+    cold, warm = (run_python(FIT, env=env).split() for _ in range(2))
+    assert (cold[0], warm[0]) == ("False", "True")
+    assert int(cold[2]) > 0
+    for entry in (tmp_path / "ppl-hmc").glob("*-cache"):
+        entry.write_bytes(b"damaged")
+    assert run_python(FIT, env=env).split()[1] == cold[1] == warm[1]
+
+
+def test_the_users_settings_win(tmp_path):
+    code = """
+    import jax, ppl
+    from ppl._compiler.cache import use_disk_cache
+    use_disk_cache()
+    print(jax.config.jax_compilation_cache_dir, jax.config.jax_enable_x64)
+    """
+    off = {"JAX_COMPILATION_CACHE_DIR": None, "PPL_CACHE": "0", "JAX_ENABLE_X64": "0"}
+    assert run_python(code, env=off).split() == ["None", "False"]
+    assert run_python(code, env={"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}).split() == [
+        str(tmp_path),
+        "True",
+    ]

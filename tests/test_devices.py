@@ -1,0 +1,157 @@
+"""Vectorised chains, float32, several devices and clusters, all on the CPU."""
+
+import multiprocessing
+import os
+import signal
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+from scipy import stats
+
+import ppl
+from ppl import distributions as dist
+from ppl.inference import _placement, _runner, _workers
+from ppl._compiler.cache import Recent
+from tests.helpers import (
+    ARVIZ_1,
+    assert_conjugate,
+    assert_follows,
+    assert_same_draws,
+    conjugate,
+    gaussian,
+    run_python,
+    sample,
+    schools,
+    warnings_of,
+)
+
+
+@pytest.mark.parametrize("sampler", [ppl.NUTS(), ppl.HMC()], ids=["NUTS", "HMC"])
+def test_staggered_chains_draw_what_chains_in_lockstep_do(sampler, monkeypatch):
+    monkeypatch.setattr(_placement, "VECTORISE_FROM", 1)
+    assert_conjugate(sample(conjugate(), sampler))
+    fixed = type(sampler)(step_size=0.2)
+    staggered = sample(conjugate(), fixed, warmup=0, draws=50)
+    monkeypatch.setattr(type(fixed._kernel), "in_lockstep", True)
+    monkeypatch.setattr("ppl.inference._programs._compiled", Recent(3))
+    in_lockstep = sample(conjugate(), fixed, warmup=0, draws=50)
+    np.testing.assert_allclose(staggered.posterior["mu"], in_lockstep.posterior["mu"], atol=1e-9)
+
+
+def test_chees_with_many_short_chains_raises_no_false_alarm():
+    fit, said = warnings_of(conjugate(), ppl.ChEES(), chains=256, draws=20)
+    assert_conjugate(fit)
+    assert (fit.sample_stats["n_steps"] == fit.sample_stats["n_steps"][0]).mean() > 0.99
+    assert np.bincount(fit.posterior["superchain"]).tolist() == [16] * 16
+    assert said == (
+        "" if ARVIZ_1 else "Nested R-hat was not checked. It needs ArviZ 1, and so Python 3.12 or later."
+    )
+
+
+@pytest.mark.skipif(not ARVIZ_1, reason="nested R-hat needs ArviZ 1")
+@pytest.mark.parametrize("draws", [1, 20])
+def test_nested_rhat_sees_groups_in_separate_modes(draws):
+    modes = ppl.LogDensity(lambda x: -0.5 * (jnp.abs(x[0]) - 30) ** 2, 1)
+    assert "Nested R-hat is above" in warnings_of(modes, ppl.ChEES(), chains=128, draws=draws)[1]
+
+
+def test_chees_learns_the_length_that_the_widest_direction_needs():
+    fit = sample(gaussian([1, 1, 8]), ppl.ChEES(metric="unit"), chains=128, draws=100)
+    assert 8 < (fit.sample_stats["n_steps"] * fit.sample_stats["step_size"]).max() < 40
+    assert_follows(fit.posterior["x"][..., 2], stats.norm(0, 8))
+
+
+def test_float32_is_right_and_says_when_it_cannot_be():
+    fit, said = warnings_of(conjugate(), dtype="float32")
+    assert (fit.posterior["mu"].dtype, fit.posterior.attrs["dtype"], said) == (np.float32, "float32", "")
+    assert_conjugate(fit)
+    assert jax.config.jax_enable_x64
+    assert (
+        "float32 rounding"
+        in warnings_of(ppl.LogDensity(lambda x: -0.5 * x @ x - 3e6, 2), dtype="float32", draws=50)[1]
+    )
+
+
+def test_a_missing_gpu_is_an_error_and_the_device_is_recorded():
+    assert sample(conjugate(), device=jax.devices("cpu")[0], draws=5).posterior.attrs["device"] == "cpu"
+    if jax.default_backend() == "cpu":
+        with pytest.raises(ppl.ModelError, match=r"ppl-hmc\[cuda\]"):
+            sample(conjugate(), device="gpu")
+
+
+def test_chains_are_split_over_several_devices():
+    code = """
+    import jax, pytest, ppl
+    from tests.helpers import assert_conjugate, conjugate, sample
+    devices = jax.devices("cpu")
+    for sampler in (ppl.NUTS(), ppl.ChEES()):
+        fit = sample(conjugate(), sampler, device=devices, chains=8, draws=400)
+        assert_conjugate(fit)
+    assert_conjugate(sample(conjugate(), device=devices[1]))
+    with pytest.raises(ppl.ModelError, match="evenly"):
+        sample(conjugate(), device=devices, chains=3)
+    print(fit.posterior.attrs["device"])
+    """
+    assert (
+        run_python(code, env={"JAX_NUM_CPU_DEVICES": "2", "PYTHONIOENCODING": "utf-8"}).strip() == "2 × cpu"
+    )
+
+
+def test_the_target_travels_only_to_a_worker_that_lacks_it():
+    class Counting(ThreadPoolExecutor):
+        parcels = 0
+
+        def submit(self, function, *arguments):
+            self.parcels += any(isinstance(argument, _workers.Parcel) for argument in arguments)
+            return super().submit(function, *arguments)
+
+    with Counting(1) as executor:
+        assert_same_draws(sample(schools(), executor=executor), sample(schools()))
+        sent = executor.parcels
+        sample(schools(), executor=executor, seed=2)
+        assert 1 <= sent == executor.parcels <= 4
+        with pytest.raises(ppl.ModelError, match="calls back into Python"):
+            sample(ppl.LogDensity(ppl.ad.external(lambda x: (-x @ x, -2 * x)), 1), executor=executor)
+
+
+def kill_after(monkeypatch, transitions, find_worker):
+    """Kill a worker at the first block past so many transitions."""
+    length, pending = _runner.Runner._length, [find_worker]
+
+    def killing(self, first, stop):
+        if first >= transitions and pending:
+            os.kill(pending.pop()(), signal.SIGKILL)
+        return length(self, first, stop)
+
+    monkeypatch.setattr(_runner.Runner, "_length", killing)
+    return pending
+
+
+def test_dask_gives_the_same_draws_through_a_killed_worker(monkeypatch):
+    @ppl.model
+    def unimportable():
+        scale = ppl.param("scale", dist.HalfNormal(1))
+        ppl.observe("y", dist.MultivariateNormal(0, cov=scale * np.eye(2) + 1), [[0.5, 1], [2, -1]])
+
+    local = sample(unimportable())
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with (
+        LocalCluster(**options, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as cluster,
+        Client(cluster) as client,
+    ):
+        pending = kill_after(monkeypatch, 100, lambda: min(client.run(os.getpid).values()))
+        assert_same_draws(sample(unimportable(), executor=client.get_executor()), local)
+    assert not pending
+
+
+def test_a_broken_pool_raises_and_keeps_the_checkpoint(monkeypatch, tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        kill_after(monkeypatch, 400, lambda: pool.submit(os.getpid).result())
+        with pytest.raises(ppl.SamplingError, match="a worker died"):
+            sample(schools(), executor=pool, checkpoint=tmp_path / "run")
+    assert (tmp_path / "run").exists()
+    assert_same_draws(sample(schools(), checkpoint=tmp_path / "run"), sample(schools()))

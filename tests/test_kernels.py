@@ -1,0 +1,149 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import ppl
+from ppl.inference._hamiltonian import Mixing, Phase, Point, leapfrog
+from ppl.inference._kernel import Setting
+from ppl.inference._nuts import NutsKernel
+from tests.helpers import assert_conjugate, assert_follows, conjugate, gaussian, sample
+
+SCALES, DEPTH = np.array([1.0, 0.3, 2.5]), 6
+
+
+def quartic(x):
+    return -0.5 * ((x / SCALES) ** 2).sum() - 0.1 * (x**4).sum(), -x / SCALES**2 - 0.4 * x**3
+
+
+def phase_at(x, momentum):
+    return Phase(Point(x, *quartic(x)[::-1]), momentum)
+
+
+def recursive_transition(x, momentum, step, uniforms):
+    """NUTS as the papers write it. A tree is its list of (x, p, energy) in time order, and the one drawn."""
+    start_energy, energies = momentum @ momentum / 2 - quartic(x)[0], []
+
+    def weight(states):
+        return sum(np.exp(start_energy - state[2]) for state in states)
+
+    def turns(states):
+        total = sum(state[1] for state in states)
+        return total @ states[0][1] <= 0 or total @ states[-1][1] <= 0
+
+    def merge(old, new, sign, level, biased):
+        first, second = (old[0], new[0])[::sign]
+        take = uniforms[DEPTH + level] < weight(new[0]) / weight(old[0] if biased else first + second)
+        failed = turns(first + second) or turns(first + second[:1]) or turns(first[-1:] + second)
+        return (first + second, new[1] if take else old[1]), failed
+
+    def build(edge, sign, level):
+        if level == 0:
+            p = edge[1] + sign * step / 2 * quartic(edge[0])[1]
+            q = edge[0] + sign * step * p
+            p = p + sign * step / 2 * quartic(q)[1]
+            energies.append(p @ p / 2 - quartic(q)[0])
+            return ([(q, p, energies[-1])], q), energies[-1] - start_energy > 1000
+        old, failed = build(edge, sign, level - 1)
+        new, failed = (None, True) if failed else build(old[0][::sign][-1], sign, level - 1)
+        return (None, True) if failed else merge(old, new, sign, level - 1, biased=False)
+
+    tree = [(x, momentum, start_energy)], x
+    for level in range(DEPTH):
+        sign = 1 if uniforms[level] < 0.5 else -1
+        new, failed = build(tree[0][::sign][-1], sign, level)
+        if not failed:
+            tree, failed = merge(tree, new, sign, level, biased=True)
+        if failed:
+            break
+    return tree[1], len(energies), np.exp(np.minimum(start_energy - np.array(energies), 0)).mean()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_iterative_tree_is_the_recursive_one():
+    kernel = NutsKernel(DEPTH)
+
+    @jax.jit
+    def transition(x, momentum, step, uniforms):
+        point = phase_at(x, momentum).point
+        start = kernel.begin(point, Setting(momentum, uniforms, step, 1000, 0, ())), kernel.scratch(point)
+
+        def advance(now):
+            return kernel.arrive(*now, leapfrog(quartic, 1.0, Mixing(), *kernel.departure(now[0])))
+
+        return kernel.finish(*jax.lax.while_loop(lambda now: ~now[0].done, advance, start))
+
+    rng, endings = np.random.default_rng(0), set()
+    for _ in range(400):
+        arguments = (
+            rng.normal(size=3),
+            rng.normal(size=3),
+            rng.choice([0.02, 0.1, 0.3, 0.55, 0.9]),
+            rng.random(2 * DEPTH),
+        )
+        (point, info), (draw, steps, acceptance) = transition(*arguments), recursive_transition(*arguments)
+        assert info.n_steps == steps
+        assert_allclose(point.position, draw, atol=1e-9)
+        assert_allclose(info.acceptance_rate, acceptance, atol=1e-9)
+        endings.add(
+            (bool(info.diverging), bool(info.reached_max_treedepth), steps == 2 ** int(info.tree_depth) - 1)
+        )
+    assert len(endings) == 4  # diverged, capped, turned at the top, turned within a subtree
+
+
+def test_leapfrog_is_reversible_and_of_second_order():
+    mixing, scale = Mixing(matrix=np.eye(3) + 0.2), np.array([1.0, 0.5, 2.0])
+    start = phase_at(np.array([0.5, -0.2, 1.0]), np.array([0.3, 0.8, -0.5]))
+    start = start._replace(point=start.point._replace(gradient=mixing(scale * start.point.gradient)))
+
+    @jax.jit
+    def travel(phase, step, count):
+        return jax.lax.fori_loop(0, count, lambda _, now: leapfrog(quartic, scale, mixing, now, step), phase)
+
+    back = travel(travel(start, 0.05, 20), -0.05, 20)
+    assert_allclose([back.point.position, back.momentum], [start.point.position, start.momentum], atol=1e-12)
+    errors = [travel(start, 1 / count, count).energy - start.energy for count in (100, 200)]
+    assert_allclose(errors[0] / errors[1], 4, rtol=0.01)
+
+
+@pytest.mark.parametrize("step", [0.1, 0.42, 0.87])
+def test_nuts_does_not_overshoot_on_an_isotropic_normal(step):
+    fit = sample(gaussian(np.ones(200)), ppl.NUTS(metric="unit", step_size=step), warmup=50, draws=200)
+    assert (fit.sample_stats["step_size"] == step).all()
+    assert fit.sample_stats["n_steps"].mean() <= 1.05 * 2 * np.pi / step
+
+
+@pytest.mark.parametrize("backend", ["reverse", "forward"])
+@pytest.mark.parametrize("sampler", [ppl.NUTS, ppl.HMC])
+def test_conjugate_posteriors(sampler, backend):
+    assert_conjugate(sample(conjugate(), sampler(ad=backend), draws=4000))
+
+
+@pytest.mark.parametrize(
+    "sampler", [ppl.NUTS(metric="unit", step_size=1.5), ppl.HMC(num_steps=3, metric="unit", step_size=1.5)]
+)
+def test_the_correction_is_exact_when_the_integrator_is_poor(sampler):
+    fit = sample(gaussian([1.0]), sampler, warmup=20, draws=20_000)
+    assert fit.sample_stats["acceptance_rate"].mean() < 0.85
+    assert_follows(fit.posterior["x"][..., 0], stats.norm())
+
+
+def test_hmc_takes_the_steps_or_the_length_it_is_given():
+    fixed = sample(gaussian([1.0]), ppl.HMC(num_steps=3, metric="unit", step_size=1.5), draws=50).sample_stats
+    assert (fixed["n_steps"] == 3).all()
+    jittered = sample(
+        gaussian([1.0]), ppl.HMC(trajectory_length=4, metric="unit", step_size=0.1)
+    ).sample_stats
+    assert (jittered["n_steps"].min(), jittered["n_steps"].max()) == (21, 60)
+
+
+def test_a_gradient_that_is_not_finite_is_a_divergence_and_never_a_draw():
+    hole = ppl.LogDensity(lambda x: -0.5 * x[0] ** 2 + jnp.where(x[0] < 1, 0 * jnp.sqrt(1 - x[0]), 0), 1)
+    fit = sample(hole, init={"x": [0.0]})
+    assert fit.posterior["x"].max() < 1
+    assert fit.sample_stats["diverging"].any()
+    ppl.ad.set_safe(True)
+    with pytest.raises(ppl.SamplingError, match=r"safe mode .* gradient in x\[0\] is not finite"):
+        sample(hole, init={"x": [0.0]})

@@ -1,0 +1,191 @@
+"""Fits and checkpoints on disk. The files in `fixtures/` were written by the first release of their format."""
+
+import os
+import shutil
+import signal
+
+import arviz as az
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+
+import ppl
+from ppl import distributions as dist
+from ppl._results.fit import as_fit, groups_of
+from tests.helpers import (
+    ROOT,
+    Y,
+    assert_same_draws,
+    conjugate,
+    group_names,
+    run_python,
+    sample,
+    schools,
+    start_python,
+)
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def awkward_fit():
+    """Everything that netCDF rejects."""
+    coords = {
+        "size": pd.CategoricalIndex(["s", "l"], ["s", "m", "l"], ordered=True),
+        "month": pd.period_range("2024-01", periods=2, freq="M"),
+        "when": pd.date_range("2024-03-30", periods=2, tz="Europe/Oslo", unit="ns"),
+        "città": ["Forlì", "a b"],
+    }
+    values = np.arange(96.0).reshape(2, 3, 2, 2, 2, 2)
+    attrs = {"none": None, "flag": True, "nested": {"a": [1, "b"]}, "seed": 2**80, "time": 0.5}
+    posterior = xr.Dataset({"a.b c": (("chain", "draw", *coords), values, {"unit": None})}, coords, attrs)
+    statistics = xr.Dataset({"diverging": (("chain", "draw"), np.eye(2, 3, dtype=bool))})
+    return as_fit({"posterior": posterior, "sample_stats": statistics}, {"note": False})
+
+
+def assert_same_fit(one, other):
+    assert dict(one.attrs) == dict(other.attrs)
+    assert group_names(one) == group_names(other)
+    for name, group in groups_of(one, "test").items():
+        xr.testing.assert_identical(group, groups_of(other, "test")[name])
+
+
+@pytest.mark.parametrize(
+    "make", [awkward_fit, lambda: sample(conjugate(), draws=20, save_warmup=True, seed=2**70)]
+)
+def test_a_fit_comes_back_whole_and_plain_arviz_opens_it(make, tmp_path):
+    fit = make()
+    ppl.save(fit, tmp_path / "fit.nc")
+    loaded = ppl.load(tmp_path / "fit.nc")
+    assert_same_fit(loaded, fit)
+    ppl.save(loaded, tmp_path / "fit.nc")
+    assert list(az.from_netcdf(tmp_path / "fit.nc").posterior.data_vars) == list(fit.posterior.data_vars)
+    assert os.listdir(tmp_path) == ["fit.nc"]
+
+
+@pytest.mark.parametrize("name", ["fit-1-arviz0.nc", "fit-1-arviz1.nc"])
+def test_fits_of_format_1_still_open(name):
+    assert_same_fit(ppl.load(FIXTURES / name), awkward_fit())
+
+
+def test_checkpoints_of_format_1_still_open_and_go_on(tmp_path):
+    path = shutil.copy(FIXTURES / "checkpoint-1.db", tmp_path)
+    fit = sample(schools(), warmup=60, draws=30, chains=2, checkpoint=path)
+    assert fit.posterior.sizes["draw"] == 30
+    assert_allclose(fit.posterior["theta"][:, :10], np.load(FIXTURES / "checkpoint-1-theta.npy"), rtol=0)
+
+
+def test_other_files_are_refused(tmp_path):
+    (tmp_path / "notes").write_text("my notes")
+    with pytest.raises(ppl.ModelError, match="not a whole netCDF"):
+        ppl.load(tmp_path / "notes")
+    with pytest.raises(ppl.ModelError, match="not a ppl checkpoint"):
+        sample(conjugate(), checkpoint=tmp_path / "notes")
+    assert (tmp_path / "notes").read_text() == "my notes"
+    xr.Dataset(attrs={"ppl_format": 99}).to_netcdf(tmp_path / "future.nc", engine="h5netcdf")
+    with pytest.raises(ppl.ModelError, match="newer ppl"):
+        ppl.load(tmp_path / "future.nc")
+
+
+def test_a_larger_draws_extends_a_run_and_a_smaller_one_reads_it(tmp_path):
+    path = tmp_path / "run"
+    seed = sample(schools(), draws=100, thin=3, seed=None, checkpoint=path).posterior.attrs["seed"]
+    for draws in (400, 50):
+        assert_same_draws(
+            sample(schools(), draws=draws, thin=3, seed=None, checkpoint=path),
+            sample(schools(), draws=draws, thin=3, seed=seed),
+        )
+
+
+@ppl.model
+def rewritten():
+    mu, rate = ppl.param("mu", dist.Logistic(0, 2.0)), ppl.param("rate", dist.Gamma(3, 2))
+    ppl.deterministic("double", 2 * mu)
+    ppl.observe("y", dist.Normal(mu, 1), Y)
+    ppl.observe("k", dist.Poisson(rate), [3, 1, 4])
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (conjugate(Y + 1e-9), {}, "differs in data"),
+        (conjugate(prior_scale=2.1), {}, "differs in program data"),
+        (rewritten(), {}, "another model"),
+        (schools(), {}, "parameters"),
+        (conjugate(), {"seed": 2}, "seed"),
+        (conjugate(), {"warmup": 100}, "warmup"),
+        (conjugate(), {"sampler": ppl.NUTS(target_accept=0.9)}, "sampler"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_checkpoint_of_another_run_is_refused_and_left_intact(model, options, message, tmp_path):
+    path = tmp_path / "run"
+    sample(conjugate(), draws=10, checkpoint=path)
+    before = path.read_bytes()
+    with pytest.raises(ppl.ModelError, match=message):
+        sample(model, checkpoint=path, **options)
+    assert path.read_bytes() == before
+
+
+SLOW_RUN = """
+import sys, time, ppl
+from ppl.inference import _checkpoint, _runner
+from tests.helpers import schools
+
+def slowly(self, first, stop):
+    print(first, flush=True)
+    time.sleep(0.01)
+    return min(7, stop - first, 256 - first % 256)
+
+_runner.Runner._length, _checkpoint._SECONDS = slowly, 0
+fit = ppl.sample(schools(), seed=1, draws=10**6, progress=False, checkpoint=sys.argv[1])
+ppl.save(fit, sys.argv[1] + ".nc")
+"""
+
+
+def signalled(path, after, number):
+    process = start_python(SLOW_RUN, path)
+    first = int(process.stdout.readline())
+    while int(process.stdout.readline()) < after:
+        pass
+    process.send_signal(number)
+    return first, process.communicate(timeout=60)[1]
+
+
+def test_killed_and_interrupted_runs_go_on_to_the_very_same_draws(tmp_path):
+    path = tmp_path / "run"
+    assert signalled(path, 150, signal.SIGKILL)[0] == 0
+    assert 0 < signalled(path, 600, signal.SIGKILL)[0] < 350
+    resumed_at, errors = signalled(path, 800, signal.SIGINT)
+    assert resumed_at > 350
+    assert "interrupted" in errors
+    partial, whole = ppl.load(f"{path}.nc"), sample(schools(), draws=5000)
+    count = partial.posterior.sizes["draw"]
+    assert partial.posterior.attrs["partial"]
+    assert 400 < count < 5000
+    assert_same_draws(partial, sample(schools(), draws=count))
+    assert_same_draws(sample(schools(), draws=5000, checkpoint=path), whole)
+
+
+def test_a_full_disk_loses_nothing(tmp_path):
+    code = """
+    import resource, sys, ppl
+    from tests.helpers import conjugate, sample, warnings_of, assert_same_draws
+    folder = sys.argv[1]
+    ppl.save(sample(conjugate(), draws=10, checkpoint=folder + "/run"), folder + "/fit.nc")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+    fit, said = warnings_of(conjugate(), draws=5000, checkpoint=folder + "/run")
+    assert "could not be written" in said
+    assert_same_draws(fit, sample(conjugate(), draws=5000))
+    try:
+        ppl.save(fit, folder + "/fit.nc")
+    except OSError:
+        print("refused")
+    """
+    assert run_python(code, tmp_path).strip() == "refused"
+    assert ppl.load(tmp_path / "fit.nc").posterior.sizes["draw"] == 10
+    assert sorted(os.listdir(tmp_path)) == ["fit.nc", "run"]
+    assert_same_draws(
+        sample(conjugate(), draws=50, checkpoint=tmp_path / "run"), sample(conjugate(), draws=50)
+    )

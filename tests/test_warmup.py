@@ -1,0 +1,193 @@
+import arviz as az
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import integrate, stats
+
+import ppl
+from ppl import distributions as dist
+from ppl.inference._metric import MAX_RANK, fit_metric
+from ppl.inference._schedule import schedule
+from tests.helpers import assert_conjugate, assert_follows, assert_mean, conjugate, gaussian, sample, schools
+
+
+def draws_of(covariance, count, chains=4):
+    x = (
+        np.random.default_rng(0).normal(size=(chains, count, len(covariance)))
+        @ np.linalg.cholesky(covariance).T
+    )
+    return x, -x @ np.linalg.inv(covariance)
+
+
+def fitted(x, g, kind, cost=1e4):
+    scale, stretch = fit_metric(x, g, np.ones((len(x), x.shape[-1])), kind, cost)
+    return scale, stretch, scale[0][:, None] * stretch.apply(np.eye(x.shape[-1]), 2) * scale[0]
+
+
+def spiked(dim, rank):
+    directions = np.random.default_rng(1).normal(size=(dim, rank))
+    return np.eye(dim) + 10 * directions @ directions.T
+
+
+def test_the_metric_of_a_normal_is_fitted_exactly():
+    variances = np.array([1e-4, 1.0, 50.0])
+    assert_allclose(fitted(*draws_of(np.diag(variances), 2), "diag")[2], np.diag(variances), rtol=1e-10)
+    assert_allclose(fitted(*draws_of(spiked(6, 3), 10), "dense")[2], spiked(6, 3), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("covariance", "ranks"),
+    [(np.eye(100), [0]), (spiked(400, 2), range(2, MAX_RANK + 1)), (spiked(100, 60), [100])],
+    ids=["diagonal", "low rank", "dense"],
+)
+def test_auto_chooses_by_the_evidence(covariance, ranks):
+    assert len(fitted(*draws_of(covariance, 100), "auto")[1].variances) in ranks
+
+
+def test_a_stuck_chain_and_a_far_mode_do_not_spoil_the_pool():
+    x, g = draws_of(spiked(5, 2), 60, chains=5)
+    x[0], g[0] = x[0, 0], g[0, 0]
+    x[1], g[1] = 100 + x[1] / 1000, g[1] * 1000
+    x[2] -= 100
+    scale, _, metric = fitted(x, g, "dense")
+    assert_allclose(metric, spiked(5, 2), rtol=1e-6, atol=1e-6)
+    assert_allclose(scale[1] / scale[2], 1e-3, rtol=0.3)
+
+
+@pytest.mark.parametrize("metric", ["auto", "low_rank", "dense"])
+def test_rich_metrics_whiten_a_correlated_normal(metric):
+    covariance = spiked(40, 2)
+    precision = np.linalg.inv(covariance)
+    fit = sample(ppl.LogDensity(lambda x: -0.5 * x @ precision @ x, 40), ppl.NUTS(metric=metric))
+    assert fit.sample_stats["n_steps"].mean() < 20
+    assert_follows(fit.posterior["x"][..., 0], stats.norm(0, covariance[0, 0] ** 0.5))
+
+
+def test_every_schedule_covers_its_warm_up():
+    for warmup in range(1, 1200):
+        windows = schedule(warmup)
+        assert [w.start for w in windows] + [warmup] == [0] + [w.stop for w in windows]
+        assert warmup - windows[-1].start >= min(warmup, 10)
+
+
+@pytest.mark.parametrize("warmup", [20, 21, 35, 60, 149])
+def test_any_warmup_from_20_leaves_a_usable_step(warmup):
+    fit = sample(conjugate(), warmup=warmup)
+    assert 0.55 < fit.sample_stats["acceptance_rate"].mean("draw").min() < 0.99
+    assert_conjugate(fit)
+
+
+def test_nothing_adapts_after_warm_up():
+    steps = sample(conjugate()).sample_stats["step_size"]
+    assert (steps == steps[:, 0]).all()
+
+
+def test_scales_from_a_millionth_to_a_million():
+    scales = np.geomspace(1e-6, 1e6, 7)
+    fit = sample(gaussian(scales))
+    for draws, scale in zip(np.moveaxis(fit.posterior["x"].values, -1, 0), scales, strict=True):
+        assert_follows(draws, stats.norm(0, scale))
+
+
+@pytest.mark.parametrize("size", [1e4, 1e-4, 1e7])
+def test_flat_priors_on_a_far_scale(size):
+    y = size * np.random.default_rng(0).normal(5, 1, 40)
+
+    @ppl.model
+    def model():
+        ppl.observe("y", dist.Normal(ppl.param("mu", dist.Flat()), ppl.param("sigma", dist.HalfFlat())), y)
+
+    assert_follows(sample(model()).posterior["mu"], stats.t(38, y.mean(), y.std() / np.sqrt(38)))
+
+
+def test_a_chain_lost_at_a_hopeless_density_rejoins_the_others():
+    trap = ppl.LogDensity(lambda x: jnp.logaddexp(-0.5 * x[0] ** 2, -1e6 - 1e3 * (x[0] - 1e4) ** 2), 1)
+    assert_follows(
+        sample(trap, init=[{"x": [x]} for x in (-1, 0, 1, 1e4)]).posterior["x"][..., 0], stats.norm()
+    )
+
+
+def test_centred_schools_reach_the_exact_tails_of_tau():
+    y, sigma = np.array([28, 8, -3, 7, -1, 1, 18, 12]), np.array([15, 10, 16, 11, 9, 11, 10, 18])
+
+    def mass(high):
+        marginal = lambda tau: stats.multivariate_normal(cov=np.diag(sigma**2 + tau**2) + 25).pdf(y)  # noqa: E731
+        return integrate.quad(lambda tau: 1e14 * marginal(tau) * stats.halfcauchy(0, 5).pdf(tau), 0, high)[0]
+
+    fit = sample(schools())
+    assert fit.sample_stats["diverging"].sum() <= 10
+    assert az.ess(fit.posterior["tau"].values) >= 1500
+    for edge in (0.2, 1, 10):
+        assert_mean(fit.posterior["tau"] < edge, mass(edge) / mass(300))
+
+
+def test_results_stay_in_the_users_variables():
+    model, init = schools(), {"mu": 1.0, "tau": 0.5, "theta": np.linspace(0, 2, 8)}
+    density = model.log_density()
+    before = density(np.ones(10))
+    fit = sample(model, draws=5)
+    draw = {name: fit.posterior[name].values[2, 3] for name in init}
+    assert_allclose(fit.sample_stats["lp"][2, 3], density(density.unconstrain(draw)), rtol=1e-9)
+    assert density(np.ones(10)) == model.log_density()(np.ones(10)) == before
+    still = sample(model, ppl.NUTS(step_size=1e-12), warmup=0, draws=1, init=init)
+    assert_allclose(still.posterior["theta"][0, 0], init["theta"], atol=1e-6)
+
+
+def test_centered_true_is_obeyed():
+    assert az.ess(sample(schools(centered=True)).posterior["tau"].values) < 600
+
+
+def test_nested_funnels_of_several_families():
+    @ppl.model
+    def nested():
+        scale = jnp.exp(ppl.param("v", dist.Normal(0, 3)) / 2)
+        inner = ppl.param("inner", dist.LogNormal(0, jnp.tanh(scale)))
+        ppl.deterministic(
+            "t", (ppl.param("a", dist.StudentT(8, 5, scale * inner), shape=3)[0] - 5) / (scale * inner)
+        )
+        ppl.deterministic("z", ppl.param("b", dist.ZeroSumNormal(scale, 4))[0] / scale)
+        ppl.deterministic("end", ppl.param("w", dist.RandomWalk(dist.Laplace(0, scale), 4))[0] / scale)
+        factor = scale * np.array([[1, 0], [0.6, 0.8]])
+        ppl.deterministic(
+            "m", ppl.param("c", dist.MultivariateNormal(0, chol=factor), centered=False)[1] / scale
+        )
+
+    fit = sample(nested())
+    assert fit.sample_stats["diverging"].sum() <= 10
+    laws = {
+        "v": stats.norm(0, 3),
+        "t": stats.t(8),
+        "z": stats.norm(0, 0.75**0.5),
+        "end": stats.laplace(),
+        "m": stats.norm(),
+    }
+    for name, law in laws.items():
+        assert_follows(fit.posterior[name], law)
+
+
+@pytest.mark.parametrize("noise", [0.05, 30.0])
+def test_a_random_walk_suits_strong_and_weak_data(noise):
+    rng = np.random.default_rng(0)
+    y = np.cumsum(rng.normal(size=60)) + noise * rng.normal(size=60)
+
+    @ppl.model
+    def level():
+        walk = ppl.param("walk", dist.RandomWalk(dist.Normal(0, ppl.param("scale", dist.HalfNormal(1))), 60))
+        ppl.observe("y", dist.Normal(walk, noise), y)
+
+    grid = np.linspace(0.002, 5, 1000)
+    logs = [
+        stats.multivariate_normal(cov=s**2 * np.tri(60) @ np.tri(60).T + noise**2 * np.eye(60)).logpdf(y)
+        for s in grid
+    ]
+    fit = sample(level())
+    assert fit.sample_stats["n_steps"].mean() < 40
+    assert az.ess(fit.posterior["scale"].values) > 600
+    assert_mean(fit.posterior["scale"], np.average(grid, weights=np.exp(logs - np.max(logs) - grid**2 / 2)))
+
+
+def test_a_model_with_no_such_site_has_no_tuning():
+    known_scale = ppl.model(lambda: ppl.param("x", dist.Normal(ppl.param("m", dist.Flat()), jnp.exp(1.0))))
+    assert not conjugate()._layout().tunable
+    assert not known_scale()._layout().tunable
