@@ -169,4 +169,4 @@ class OrderedProbit(_Ordinal):
     def _logpdf(self, value: Value) -> Array:
         low, high = (edge - self.eta for edge in self._edges(value.x))
         mirror = low > 0
-        return log_diff_exp(log_ndtr(jnp.where(mirror, -low, high)), log_ndtr(jnp.where(mirror, -high, low)))
+        return log_diff_exp(*log_ndtr(jnp.where(mirror, jnp.stack([-low, -high]), jnp.stack([high, low]))))

@@ -3,15 +3,17 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, random
+from jax.scipy.special import gammaln
 
 from ppl._arrays import Shape
 from ppl._errors import ModelError
 from ppl.distributions import _generators as generators
-from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family
+from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family, compiled
 from ppl.distributions._supports import Integers, Support, Value, counts
 from ppl.special import log1mexp, xlog1py
-from ppl.special._elementary import exp, log, log1m, log_share, log_sigmoid, sigmoid
+from ppl.special._elementary import exp, log, log1m, log_share, log_sigmoid, sigmoid, times
 from ppl.special._incomplete import Tails, beta_tails, gamma_tails
 from ppl.special._saddle import beta_binomial_term, binomial_term, negative_binomial_term, poisson_term
 
@@ -36,6 +38,11 @@ class Chance(NamedTuple):
         return cls(sigmoid(logit), sigmoid(-logit), log_sigmoid(logit), log_sigmoid(-logit))
 
 
+def _are_moderate(count: Any) -> bool:
+    """Whether counts are known, and small enough for the textbook formula, which is quicker, to lose nothing."""
+    return isinstance(count, np.ndarray) and jnp.result_type(float) == np.float64 and count.max(initial=0) < 1e5
+
+
 class Binomial(Family):
     """The number of successes in `n` trials, each with probability `p`, or log odds `logit`."""
 
@@ -58,6 +65,16 @@ class Binomial(Family):
 
     def _logpdf(self, value: Value) -> Array:
         return binomial_term(value.x, self.n - value.x, *self._chance)
+
+    def _log_total(self, value: Value) -> Array:
+        return self._textbook_total(value.x) if _are_moderate(self.n) else super()._log_total(value)
+
+    @compiled
+    def _textbook_total(self, k: Array) -> Array:
+        chance, rest = self._chance, self.n - k
+        constant = jnp.sum(gammaln(self.n + 1) - gammaln(k + 1) - gammaln(rest + 1))
+        total = constant + jnp.sum(times(k, chance.log_p) + times(rest, chance.log_q))
+        return jnp.where(jnp.all(self._is_valid()), total, -jnp.inf)
 
     def _tails(self, x: Array) -> Tails:
         chance = self._chance
@@ -116,6 +133,15 @@ class Poisson(Family):
 
     def _logpdf(self, value: Value) -> Array:
         return poisson_term(value.x, *self._mean_and_log)
+
+    def _log_total(self, value: Value) -> Array:
+        return self._textbook_total(value.x) if _are_moderate(value.x) else super()._log_total(value)
+
+    @compiled
+    def _textbook_total(self, k: Array) -> Array:
+        mean, log_mean = self._mean_and_log
+        total = jnp.sum(times(k, log_mean) - mean) - jnp.sum(gammaln(k + 1))
+        return jnp.where(jnp.all(self._is_valid()), total, -jnp.inf)
 
     def _tails(self, x: Array) -> Tails:
         mean, log_mean = self._mean_and_log
@@ -198,7 +224,7 @@ class BetaBinomial(Family):
         return Integers(0, self.n)
 
     def _logpdf(self, value: Value) -> Array:
-        return beta_binomial_term(value.x, self.a, self.b, self.n - value.x)
+        return beta_binomial_term(self.a, self.b, value.x, self.n - value.x)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         chance_key, count_key = random.split(key)

@@ -77,7 +77,7 @@ class Normal(LocationScale):
         )
 
     def _standard_tails(self, z: Array) -> Tails:
-        return log_ndtr(z), log_ndtr(-z)
+        return orient(z < 0, log_ndtr(jnp.where(z < 0, z, -z)))
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         return random.normal(key, batch)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ppl._errors import ModelError, SamplingError
@@ -18,6 +19,7 @@ from ppl.inference._block import Block, Chain, Control, Noise, unpacked
 from ppl.inference._hamiltonian import Point
 from ppl.inference._kernel import Info, Kernel
 from ppl.inference._metric import Stretch
+from ppl.inference._packing import Packing
 from ppl.inference._placement import Placement
 from ppl.inference._step_size import StepSize
 from ppl.inference._workers import Job, Local, Remote, cores, exported
@@ -39,6 +41,7 @@ class Engine:
         )
         self.dim, self.compile_time, self.gradient_cost = target.coordinates.dim, 0.0, 0.0
         self.capacity = int(np.clip(_BLOCK_NUMBERS // (placement.chains * self.dim), 1, _MAX_BLOCK))
+        self._controls, self._chains = self._packings()
         self._workers: Local | Remote | None = None
         self._record: Callable[[np.ndarray, Any, Any], Record]
 
@@ -47,18 +50,6 @@ class Engine:
     def _typed(self, tree: Any) -> Any:
         return jax.tree.map(
             lambda a: a.astype(self.placement.dtype, copy=False) if a.dtype.kind == "f" else a, tree
-        )
-
-    def _arguments(self, control: Control, chains: Chain) -> tuple[Control, Chain]:
-        """In the types of the program, in which only adaptation stays in float64."""
-        mixing, tuning, point, scale = self._typed(
-            (control.mixing, control.tuning, chains.point, chains.scale)
-        )
-        first, length, max_steps = map(np.int32, (control.first, control.length, control.max_steps))
-        rates = np.float64(control.target_accept), np.float64(control.gain)
-        flags = np.bool_(control.probing), np.bool_(control.safe)
-        return Control(first, length, mixing, tuning, max_steps, *rates, *flags), chains._replace(
-            point=point, scale=scale
         )
 
     def at_rest(self) -> Chain:
@@ -71,18 +62,33 @@ class Engine:
     def _probe(self, length: int, tuning: Any) -> Control:
         return Control(0, length, Stretch.none(self.dim).mixing(self.metric), tuning, 1, 0, 0, True, False)
 
-    def _examples(self) -> tuple[Control, Chain, Noise]:
+    def _examples(self) -> tuple[Any, Any, Noise]:
+        """The types of a packed control, of packed chains and of noise."""
         placement = self.placement
-        control, chains = self._arguments(self._probe(0, self.target.tuning), self.at_rest())
         leading = (placement.chains,) if placement.vectorised else ()
 
-        def each(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+        def each(*shape: int, dtype: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(leading + shape, dtype, sharding=placement.by_chain)
 
-        noise = Noise(
-            *(each((self.capacity, width), placement.dtype) for width in (self.dim, self.kernel.uniforms))
-        )
-        return self._shared(control), jax.tree.map(lambda a: each(a.shape[1:], a.dtype), chains), noise
+        noise = Noise(*(each(self.capacity, width, dtype=placement.dtype) for width in (self.dim, self.kernel.uniforms)))
+        return self._shared(np.empty(self._controls.size)), each(self._chains.size, dtype=np.float64), noise
+
+    def _packings(self) -> tuple[Packing, Packing]:
+        """Of a control and a chain, in the types of the program: only adaptation stays in float64."""
+        probe, chain = self._probe(0, self.target.tuning), jax.tree.map(lambda part: part[0], self.at_rest())
+        count, rate, flag = np.int32(0), np.float64(0), np.False_
+        mixing, tuning, point, scale = self._typed((probe.mixing, probe.tuning, chain.point, chain.scale))
+        control = Control(count, count, mixing, tuning, count, rate, rate, flag, flag)
+        return Packing(control), Packing(chain._replace(point=point, scale=scale))
+
+    def _on_packed(self, transitions: Callable[..., Any]) -> Callable[..., Any]:
+        controls, chains = self._controls, self._chains
+
+        def run(data: Any, control: Any, packed: Any, noise: Noise) -> tuple[Any, Any]:
+            moved, rows = transitions(data, controls.unpack(control), chains.unpack(packed), noise)
+            return chains.pack(moved, packed.shape[:-1], jnp), rows
+
+        return run
 
     def _shared(self, tree: Any) -> Any:
         return jax.tree.map(
@@ -112,24 +118,24 @@ class Engine:
 
         @in_precision
         def record(positions: np.ndarray, tuning: Any, count: Any) -> Record:
-            records = [self.target.record(jax.numpy.asarray(x), (), tuning) for x in positions[:count]]
+            records = [self.target.record(jnp.asarray(x), (), tuning) for x in positions[:count]]
             return jax.tree.map(lambda *rows: np.stack(rows), *records)
 
         block = Block(self.kernel, in_precision(self._gradient), compiled=False)
         self._record = record
         # In the caller's thread, where a debugger can reach the model.
-        self._workers = Local(
-            lambda *a: block.one_chain(*jax.device_put(a)), (), self._examples()[2], threads=0
-        )
+        run = self._on_packed(block.one_chain)
+        self._workers = Local(lambda *arguments: run(*jax.device_put(arguments)), (), self._examples()[2], threads=0)
 
     def _compile(self, backend: Backend, executor: Executor | None) -> None:
         placement, (control, chain, noise) = self.placement, self._examples()
         x = jax.ShapeDtypeStruct((self.dim,), placement.dtype)
+        tuning = self._shared(self._typed(self.target.tuning))
         split = programs.split(self.target, backend, x, self._typed(self.target.tuning), placement.on_cpu)
         hoisted, self.gradient_cost = split.hoisted, split.gradient.operations()
         block = Block(self.kernel, lambda data, *rest: split.gradient(hoisted.unpack(data), *rest))
         together = block.in_lockstep if self.kernel.in_lockstep else block.staggered
-        run = together if placement.vectorised else block.one_chain
+        run = self._on_packed(together if placement.vectorised else block.one_chain)
         record = programs.recorder(
             lambda data, *rest: split.record(hoisted.unpack(data), *rest), placement.on_cpu
         )
@@ -142,14 +148,14 @@ class Engine:
             build = partial(programs.compile_once, pool=pool, quickly=placement.on_cpu)
             data, examples = jax.device_put(split.data, placement.shared), (prepared, control, chain, noise)
             if executor is None:
-                key = self.kernel, placement.vectorised, split.gradient.key
+                key = self.kernel, self._controls.key, split.gradient.key
                 running = build(key, run, examples, out_shardings=placement.by_chain)
             else:
                 source = exported(run, examples, placement.devices[0].platform.replace("gpu", "cuda"))
             preparing = build(
                 hoisted.once.key, hoisted.prepare, (self._shared(data),), out_shardings=placement.shared
             )
-            recording = build(split.record.key, record, (prepared, positions, control.tuning, count))
+            recording = build(split.record.key, record, (prepared, positions, tuning, count))
         self.compile_time = time.perf_counter() - started
         with jax.enable_x64(True):
             data = hoisted.used(data), preparing.result()(data)
@@ -169,30 +175,17 @@ class Engine:
     def run(self, control: Control, chains: Chain, queries: Any = None) -> tuple[Chain, Point, Info]:
         """`control.length` transitions, which must not cross a multiple of `capacity`."""
         assert self._workers is not None
-        control, chains = self._arguments(control, chains)
-        if self.placement.vectorised:
-            jobs = [Job(self.seed, None, chains, control, queries)]
-        else:
-            leaves, structure = jax.tree.flatten(chains)
-            jobs = [
-                Job(
-                    self.seed,
-                    c,
-                    structure.unflatten([leaf[c] for leaf in leaves]),
-                    control,
-                    None if queries is None else queries[c],
-                )
-                for c in range(self.placement.chains)
-            ]
+        count, vectorised = self.placement.chains, self.placement.vectorised
+        job = Job(self.seed, control.first, control.length, self._controls.pack(control), None, self._chains.pack(chains, (count,)), queries)
+        jobs = [job] if vectorised else [job.for_chain(number) for number in range(count)]
         try:
             outcomes = self._workers.map(jobs)
         except jax.errors.JaxRuntimeError as error:
             raise SamplingError(
                 f"the model failed while it ran: {str(error).strip().splitlines()[-1]}"
             ) from error
-        gather = (lambda one: one) if self.placement.vectorised else (lambda *each: each)
-        chains, rows = jax.tree.map(lambda *parts: np.array(gather(*parts), float), *outcomes)
-        return chains, *unpacked(rows, self.dim)
+        packed, rows = (np.asarray(parts[0] if vectorised else parts, float) for parts in zip(*outcomes, strict=True))
+        return self._chains.unpack(packed, typed=False), *unpacked(rows, self.dim)
 
     def evaluate(self, positions: np.ndarray, tuning: Any) -> Point:
         """The density and its plain gradient at positions indexed by chain and draw."""
@@ -221,7 +214,7 @@ class Engine:
     def fault(self, x: np.ndarray, tuning: Any) -> str:
         """What is not finite at a point, by site and element."""
         x, tuning = self._typed((x, tuning))
-        value, gradient = self._gradient(self.target.data, jax.numpy.asarray(x), tuning)
+        value, gradient = self._gradient(self.target.data, jnp.asarray(x), tuning)
         cause = self.target.explain(x, tuning)
         if not np.isfinite(value):
             return cause

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ppl._errors import ModelError
 
@@ -39,7 +39,7 @@ class Placement:
 
     def _sharding(self, *axes: str) -> Sharding:
         if len(self.devices) == 1:
-            return SingleDeviceSharding(self.devices[0])
+            return jax.sharding.make_single_device_sharding(self.devices[0])
         return NamedSharding(Mesh(np.array(self.devices), ("chains_axis",)), PartitionSpec(*axes))
 
     def __str__(self) -> str:

@@ -12,35 +12,40 @@ import numpy as np
 
 from ppl._compiler.cache import Recent, use_disk_cache
 from ppl._errors import ModelError, SamplingError
-from ppl.inference._block import Chain, Control, Noise
+from ppl.inference._block import Noise
 from ppl.inference._randomness import device_noise, host_noise
 
-Program = Callable[[Any, Control, Chain, Noise], tuple[Chain, Any]]
-Outcome = tuple[Chain, np.ndarray]
+Program = Callable[[Any, Any, Any, Noise], tuple[Any, Any]]  # data, packed control, packed chains, noise
+Outcome = tuple[np.ndarray, np.ndarray]  # the packed chains, and a row for each transition
 
 
 class Job(NamedTuple):
     """One call of the block program."""
 
     seed: int
+    first: int
+    length: int
+    control: np.ndarray
     number: int | None  # of the chain, or None for all of them, vectorised
-    chain: Chain
-    control: Control
+    chains: np.ndarray
     queries: np.ndarray | None  # the positions to evaluate, when probing
+
+    def for_chain(self, number: int) -> "Job":
+        queries = None if self.queries is None else self.queries[number]
+        return self._replace(number=number, chains=self.chains[number], queries=queries)
 
 
 def perform(program: Program, data: Any, shapes: Noise, job: Job) -> Outcome:
-    first, length = int(job.control.first), int(job.control.length)
     with jax.enable_x64(True):
         if job.queries is not None:
             noise = Noise(*(np.zeros(shape.shape, shape.dtype) for shape in shapes))
-            noise.momenta[..., :length, :] = job.queries
+            noise.momenta[..., : job.length, :] = job.queries
         elif job.number is None:
-            noise = device_noise(job.seed, first, shapes)
+            noise = device_noise(job.seed, job.first, shapes)
         else:
-            noise = host_noise(job.seed, job.number, first, length, shapes)
-        chain, rows = jax.tree.map(np.asarray, program(data, job.control, job.chain, noise))
-    return chain, rows[..., :length, :]
+            noise = host_noise(job.seed, job.number, job.first, job.length, shapes)
+        chains, rows = program(data, job.control, job.chains, noise)
+        return np.asarray(chains), np.asarray(rows)[..., : job.length, :]
 
 
 def cores() -> int:
@@ -104,16 +109,12 @@ def work(order: Order, parcel: Parcel | None = None) -> Outcome | None:
         except _Lacking:
             return None
 
-    def program(data: Any, control: Control, chain: Chain, noise: Noise) -> tuple[Chain, Any]:
-        *leaves, rows = flat(*jax.tree.leaves((data, control, chain, noise)))
-        return jax.tree.unflatten(jax.tree.structure(chain), leaves), rows
-
-    return perform(program, data, order.shapes, order.job)
+    return perform(lambda *arguments: flat(*jax.tree.leaves(arguments)), data, order.shapes, order.job)
 
 
 def exported(program: Program, examples: tuple[Any, ...], platform: str) -> bytes:
     leaves, structure = jax.tree.flatten(examples)
-    flat = jax.jit(lambda *leaves: jax.tree.leaves(program(*structure.unflatten(leaves))))
+    flat = jax.jit(lambda *leaves: program(*structure.unflatten(leaves)))
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
     try:
         return bytes(jax.export.export(flat, platforms=[platform])(*shapes).serialize())

@@ -96,21 +96,24 @@ def beta_density(a: Array, b: Array, x: Array, y: Array, log_x: Array, log_y: Ar
     return jnp.where(log_x == -jnp.inf, times(a - 1, log_x) + log_b, inside)
 
 
-@with_partials(
-    None,
-    lambda k, a, b, rest: digamma_difference(a, k) - digamma_difference(a + b, k + rest),
-    lambda k, a, b, rest: digamma_difference(b, rest) - digamma_difference(a + b, k + rest),
-    None,
-)
-def beta_binomial_term(k: Array, a: Array, b: Array, rest: Array) -> Array:
+def _gain(a: Array, k: Array, b: Array, rest: Array) -> Array:
+    return digamma_difference(a, k) - digamma_difference(a + b, k + rest)
+
+
+@with_partials(lambda a, b, k, rest: _gain(a, k, b, rest), lambda a, b, k, rest: _gain(b, rest, a, k), None, None)
+def beta_binomial_term(a: Array, b: Array, k: Array, rest: Array) -> Array:
     """The beta-binomial log probability of k successes and `rest` failures.
 
     By Bayes' rule it is likelihood × prior / posterior at any p; the posterior mean keeps all three small.
     """
+    a, b, k, rest = jnp.broadcast_arrays(a, b, k, rest)
     total = a + b + k + rest
     p, q = (a + k) / total, (b + rest) / total
-    point = p, q, jnp.log(p), jnp.log(q)
-    return binomial_term(k, rest, *point) + beta_density(a, b, *point) - beta_density(a + k, b + rest, *point)
+    # One call for all three, as each would take as long to compile.
+    likelihood, prior, posterior = binomial_term(
+        jnp.stack([k, a, a + k]), jnp.stack([rest, b, b + rest]), p, q, jnp.log(p), jnp.log(q)
+    )
+    return likelihood + prior - posterior + jnp.log(a / (a + k) * (b / (b + rest)) * (total / (a + b)))
 
 
 @jax.custom_jvp
