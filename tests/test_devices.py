@@ -14,8 +14,8 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference import _placement, _runner, _workers
 from ppl._compiler.cache import Recent
+from ppl.inference import _placement, _runner, _workers
 from tests.helpers import (
     ARVIZ_1,
     assert_conjugate,

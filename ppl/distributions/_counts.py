@@ -10,7 +10,16 @@ from jax.scipy.special import gammaln
 from ppl._arrays import Shape
 from ppl._errors import ModelError
 from ppl.distributions import _generators as generators
-from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family, compiled
+from ppl.distributions._family import (
+    COUNT,
+    EXTENDED,
+    NON_NEGATIVE,
+    POSITIVE,
+    PROBABILITY,
+    Domain,
+    Family,
+    compiled,
+)
 from ppl.distributions._supports import Integers, Support, Value, counts
 from ppl.special import log1mexp, xlog1py
 from ppl.special._elementary import exp, log, log1m, log_share, log_sigmoid, sigmoid, times
@@ -40,7 +49,9 @@ class Chance(NamedTuple):
 
 def _are_moderate(count: Any) -> bool:
     """Whether counts are known, and small enough for the textbook formula, which is quicker, to lose nothing."""
-    return isinstance(count, np.ndarray) and jnp.result_type(float) == np.float64 and count.max(initial=0) < 1e5
+    return (
+        isinstance(count, np.ndarray) and jnp.result_type(float) == np.float64 and count.max(initial=0) < 1e5
+    )
 
 
 class Binomial(Family):

@@ -70,7 +70,9 @@ class Engine:
         def each(*shape: int, dtype: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(leading + shape, dtype, sharding=placement.by_chain)
 
-        noise = Noise(*(each(self.capacity, width, dtype=placement.dtype) for width in (self.dim, self.kernel.uniforms)))
+        noise = Noise(
+            *(each(self.capacity, width, dtype=placement.dtype) for width in (self.dim, self.kernel.uniforms))
+        )
         return self._shared(np.empty(self._controls.size)), each(self._chains.size, dtype=np.float64), noise
 
     def _packings(self) -> tuple[Packing, Packing]:
@@ -125,7 +127,9 @@ class Engine:
         self._record = record
         # In the caller's thread, where a debugger can reach the model.
         run = self._on_packed(block.one_chain)
-        self._workers = Local(lambda *arguments: run(*jax.device_put(arguments)), (), self._examples()[2], threads=0)
+        self._workers = Local(
+            lambda *arguments: run(*jax.device_put(arguments)), (), self._examples()[2], threads=0
+        )
 
     def _compile(self, backend: Backend, executor: Executor | None) -> None:
         placement, (control, chain, noise) = self.placement, self._examples()
@@ -176,7 +180,15 @@ class Engine:
         """`control.length` transitions, which must not cross a multiple of `capacity`."""
         assert self._workers is not None
         count, vectorised = self.placement.chains, self.placement.vectorised
-        job = Job(self.seed, control.first, control.length, self._controls.pack(control), None, self._chains.pack(chains, (count,)), queries)
+        job = Job(
+            self.seed,
+            control.first,
+            control.length,
+            self._controls.pack(control),
+            None,
+            self._chains.pack(chains, (count,)),
+            queries,
+        )
         jobs = [job] if vectorised else [job.for_chain(number) for number in range(count)]
         try:
             outcomes = self._workers.map(jobs)
@@ -184,7 +196,9 @@ class Engine:
             raise SamplingError(
                 f"the model failed while it ran: {str(error).strip().splitlines()[-1]}"
             ) from error
-        packed, rows = (np.asarray(parts[0] if vectorised else parts, float) for parts in zip(*outcomes, strict=True))
+        packed, rows = (
+            np.asarray(parts[0] if vectorised else parts, float) for parts in zip(*outcomes, strict=True)
+        )
         return self._chains.unpack(packed, typed=False), *unpacked(rows, self.dim)
 
     def evaluate(self, positions: np.ndarray, tuning: Any) -> Point:
