@@ -58,9 +58,7 @@ def hierarchical(groups):
     def model(p, group, y):
         population = p.dist.Normal(p.param("mu", p.dist.Normal(0, 1)), p.param("tau", p.dist.HalfNormal(1)))
         p.observe(
-            "y",
-            p.dist.Normal(p.param("a", population, groups)[group], p.param("sigma", p.dist.HalfNormal(1))),
-            y,
+            "y", p.dist.Normal(p.param("a", population, groups)[group], p.param("sigma", p.dist.HalfNormal(1))), y
         )
 
     return model
@@ -81,14 +79,7 @@ def cases(size):
         data = group, rng.normal(size=groups)[group] + rng.normal(size=rows)
         yield f"{rows:,} rows in {groups:,} groups", hierarchical(groups), data, 4, 300, [ppl.NUTS()]
     chains = max(16, min(1024, int(1024 * 25 * size)))
-    yield (
-        f"{chains:,} chains, 100 dimensions",
-        logistic,
-        coins(500, 100),
-        chains,
-        50,
-        [ppl.ChEES(), ppl.NUTS()],
-    )
+    yield (f"{chains:,} chains, 100 dimensions", logistic, coins(500, 100), chains, 50, [ppl.ChEES(), ppl.NUTS()])
 
 
 def smallest_ess(arrays):
@@ -158,9 +149,8 @@ def bandwidth(arguments):
     with jax.enable_x64(arguments.dtype == "float64"):
         one_pass = lambda b, data: (jnp.sum(data[0] @ b), b)  # noqa: E731
         ours, floor = seconds_per_gradient([gradient, one_pass], np.zeros(50, arguments.dtype), (x, y))
-    print(
-        f"Gradient: {1e3 * ours:.2f} ms, {ours / floor:.1f}× one pass over the matrix ({x.nbytes / floor / 1e9:.0f} GB/s)."
-    )
+    speed = x.nbytes / floor / 1e9
+    print(f"Gradient: {1e3 * ours:.2f} ms, {ours / floor:.1f}× one pass over the matrix ({speed:.0f} GB/s).")
 
 
 def layouts(arguments):
@@ -182,9 +172,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default=jax.default_backend(), choices=["cpu", "gpu", "tpu"])
     parser.add_argument("--dtype", default="float64", choices=["float32", "float64"])
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument(
-        "--layouts", action="store_true", help="compare threads with vectorised chains instead"
-    )
+    parser.add_argument("--layouts", action="store_true", help="compare threads with vectorised chains instead")
     options = parser.parse_args()
     warnings.simplefilter("ignore", ppl.SamplingWarning)
     with jax.default_device(device := jax.devices(options.device)[0]):

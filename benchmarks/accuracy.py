@@ -35,9 +35,7 @@ def check(key, truth, seed, limit):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--models", nargs="+", choices=posteriordb.POSTERIORS, default=list(posteriordb.POSTERIORS)
-    )
+    parser.add_argument("--models", nargs="+", choices=posteriordb.POSTERIORS, default=list(posteriordb.POSTERIORS))
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     truths = {key: truth for key in arguments.models if (truth := posteriordb.reference(key))}

@@ -60,16 +60,7 @@ def simulate(rng):
         rng.gamma(8, 1 / 4),
         rng.lognormal(0, 0.5),
     )
-    truth = {
-        "mu": mu,
-        "tau": tau,
-        "theta": theta,
-        "top": top,
-        "share": share,
-        "p": p,
-        "loc": loc,
-        "shape": shape,
-    }
+    truth = {"mu": mu, "tau": tau, "theta": theta, "top": top, "share": share, "p": p, "loc": loc, "shape": shape}
     truth |= {"scale": scale, "correlations": correlation[np.tril_indices(3, -1)]}
     return truth, {
         "effects": rng.normal(theta, ERRORS),
@@ -111,13 +102,9 @@ def main():
     failed = []
 
     def row(name):
-        found = np.array(
-            [ranks(SAMPLERS[name], replication) for replication in range(arguments.replications)]
-        )
+        found = np.array([ranks(SAMPLERS[name], replication) for replication in range(arguments.replications)])
         # The ranks show a shift; their distances from the middle show a posterior too wide or too narrow.
-        p_values = [
-            stats.kstest(u, "uniform").pvalue for column in found.T for u in (column, abs(2 * column - 1))
-        ]
+        p_values = [stats.kstest(u, "uniform").pvalue for column in found.T for u in (column, abs(2 * column - 1))]
         limit = FALSE_ALARMS / len(p_values) / len(arguments.samplers)
         failed.append(min(p_values) < limit)
         return [
@@ -129,9 +116,7 @@ def main():
             "FAILS" if failed[-1] else "passes",
         ]
 
-    table(
-        ["sampler", "replications", "tests", "smallest p", "limit", "verdict"], map(row, arguments.samplers)
-    )
+    table(["sampler", "replications", "tests", "smallest p", "limit", "verdict"], map(row, arguments.samplers))
     return any(failed)
 
 

@@ -26,14 +26,8 @@ def choose(y):
 
 # Each takes a linear predictor for each row and one positive number.
 CASES = {
-    "Normal": (
-        dist.Normal,
-        lambda eta, s, y: -0.5 * ((y - eta) / s) ** 2 - jnp.log(s) - 0.5 * np.log(2 * np.pi),
-    ),
-    "Bernoulli(logit=)": (
-        lambda eta, _: dist.Bernoulli(logit=eta),
-        lambda eta, _, y: y * eta - jax.nn.softplus(eta),
-    ),
+    "Normal": (dist.Normal, lambda eta, s, y: -0.5 * ((y - eta) / s) ** 2 - jnp.log(s) - 0.5 * np.log(2 * np.pi)),
+    "Bernoulli(logit=)": (lambda eta, _: dist.Bernoulli(logit=eta), lambda eta, _, y: y * eta - jax.nn.softplus(eta)),
     "Binomial(logit=)": (
         lambda eta, _: dist.Binomial(TRIALS, logit=eta),
         lambda eta, _, y: choose(y) + y * eta - TRIALS * jax.nn.softplus(eta),
@@ -50,10 +44,7 @@ CASES = {
         lambda eta, _: dist.Poisson(eta + 2),
         lambda eta, _, y: y * jnp.log(eta + 2) - eta - 2 - gammaln(y + 1),
     ),
-    "NegativeBinomial": (
-        lambda eta, r: dist.NegativeBinomial(mean=jnp.exp(eta), dispersion=r),
-        negative_binomial,
-    ),
+    "NegativeBinomial": (lambda eta, r: dist.NegativeBinomial(mean=jnp.exp(eta), dispersion=r), negative_binomial),
 }
 
 
@@ -84,18 +75,14 @@ def compile_seconds(make, parameters):
     x = make(*parameters).support.interior(make(*parameters).event_shape) + np.zeros(
         (100, *make(*parameters).event_shape)
     )
-    return timed(
-        jax.jit(jax.value_and_grad(lambda p, x: make(*p).logpdf(x).sum())).lower(parameters, x).compile
-    )[1]
+    return timed(jax.jit(jax.value_and_grad(lambda p, x: make(*p).logpdf(x).sum())).lower(parameters, x).compile)[1]
 
 
 if __name__ == "__main__":
     table([f"{ROWS:,} rows", "ppl, µs", "textbook, µs", "ratio"], map(gradient_row, CASES))
     times = {row.name: compile_seconds(row.make, row.parameters) for row in EVERY}
     times["Truncated(Gamma)"] = compile_seconds(lambda a, b: dist.Truncated(dist.Gamma(a, b), 1), (2.0, 3.0))
-    times["Truncated(StudentT)"] = compile_seconds(
-        lambda n, m: dist.Truncated(dist.StudentT(n, m, 1), 0), (4.0, 1.0)
-    )
+    times["Truncated(StudentT)"] = compile_seconds(lambda n, m: dist.Truncated(dist.StudentT(n, m, 1), 0), (4.0, 1.0))
     slowest = sorted(times, key=times.get, reverse=True)[:10]
     table(["logpdf and gradient", "seconds to compile"], ([name, f"{times[name]:.2f}"] for name in slowest))
     print(f"Median of {len(times)}: {np.median(list(times.values())):.2f} s")

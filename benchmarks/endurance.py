@@ -35,11 +35,7 @@ def many_fits():
 def many_rows():
     x = rng.normal(size=(10**6, 3))
     y = x @ [1, -2, 3] + rng.normal(size=10**6)
-    b = (
-        ppl.sample(regression(x, y), seed=0, chains=2, warmup=150, draws=200, progress=False)
-        .posterior["b"]
-        .values
-    )
+    b = ppl.sample(regression(x, y), seed=0, chains=2, warmup=150, draws=200, progress=False).posterior["b"].values
     error = np.abs((b.mean((0, 1)) - np.linalg.lstsq(x, y)[0]) / b.std((0, 1))).max()
     return error < 0.25, f"means within {error:.2f} posterior sd of least squares"
 
@@ -53,12 +49,9 @@ def many_parameters():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ppl.SamplingWarning)
-    results = {
-        case.__name__.replace("_", " "): timed(case) for case in (many_fits, many_rows, many_parameters)
-    }
+    results = {case.__name__.replace("_", " "): timed(case) for case in (many_fits, many_rows, many_parameters)}
     rows = (
-        [name, "passes" if ok else "FAILS", note, f"{seconds:.0f}"]
-        for name, ((ok, note), seconds) in results.items()
+        [name, "passes" if ok else "FAILS", note, f"{seconds:.0f}"] for name, ((ok, note), seconds) in results.items()
     )
     table(["case", "verdict", "finding", "seconds"], rows)
     sys.exit(not all(ok for (ok, _), _ in results.values()))

@@ -85,16 +85,12 @@ def radon(d, centered="auto"):
     mu_alpha = ppl.param("mu_alpha", dist.Normal(0, 10))
     beta = ppl.param("beta", dist.Normal(0, 10))
     alpha = ppl.param("alpha", dist.Normal(mu_alpha, sigma_alpha), shape=d["J"], centered=centered)
-    ppl.observe(
-        "y", dist.Normal(alpha[d["county_idx"] - 1] + beta * d["floor_measure"], sigma_y), d["log_radon"]
-    )
+    ppl.observe("y", dist.Normal(alpha[d["county_idx"] - 1] + beta * d["floor_measure"], sigma_y), d["log_radon"])
 
 
 @ppl.model
 def irt(d, centered="auto"):
-    sigma_theta, sigma_a, sigma_b = (
-        ppl.param(f"sigma_{name}", dist.HalfCauchy(2)) for name in ("theta", "a", "b")
-    )
+    sigma_theta, sigma_a, sigma_b = (ppl.param(f"sigma_{name}", dist.HalfCauchy(2)) for name in ("theta", "a", "b"))
     mu_b = ppl.param("mu_b", dist.Normal(0, 5))
     theta = ppl.param("theta", dist.Normal(0, sigma_theta), shape=d["J"], centered=centered)
     a = ppl.param("a", dist.LogNormal(0, sigma_a), shape=d["I"], centered=centered)

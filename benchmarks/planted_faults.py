@@ -12,16 +12,8 @@ from benchmarks.report import table
 
 ROOT = Path(__file__).parents[1]
 FAULTS = {
-    "dropped Jacobian": (
-        "_modeling/density.py",
-        "self.points[site.name]), log_jacobian]",
-        "self.points[site.name])]",
-    ),
-    "wrong weight in the tree": (
-        "inference/_nuts.py",
-        "Span.of(phase, log_weight)",
-        "Span.of(phase, -log_weight)",
-    ),
+    "dropped Jacobian": ("_modeling/density.py", "self.points[site.name]), log_jacobian]", "self.points[site.name])]"),
+    "wrong weight in the tree": ("inference/_nuts.py", "Span.of(phase, log_weight)", "Span.of(phase, -log_weight)"),
     "adaptation left running": (
         "inference/_runner.py",
         "step_size is None else 0,",
@@ -51,9 +43,7 @@ def row(fault, replications):
         }
 
         def verdict(check, command):
-            command = [sys.executable, "-m", *command] + (
-                [str(replications)] if check == "calibration" else []
-            )
+            command = [sys.executable, "-m", *command] + ([str(replications)] if check == "calibration" else [])
             run = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
             return "missed" if run.returncode == 0 else "crashed" if "Traceback" in run.stderr else "caught"
 

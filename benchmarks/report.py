@@ -41,6 +41,4 @@ def seconds_per_gradient(functions, x, data=(), budget=0.1, rounds=5):
     data = jax.device_put(data)
     loops = [looped(function) for function in functions]
     counts = [(loop(1), max(1, int(budget / loop(3))))[1] for loop in loops]
-    return np.min(
-        [[loop(count) for loop, count in zip(loops, counts, strict=True)] for _ in range(rounds)], axis=0
-    )
+    return np.min([[loop(count) for loop, count in zip(loops, counts, strict=True)] for _ in range(rounds)], axis=0)

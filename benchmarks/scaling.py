@@ -40,25 +40,16 @@ def efficiency(model):
     def one(seed):
         fit = ppl.sample(model, seed=seed, progress=False)
         ess = min(float(variable.min()) for variable in az.ess(fit).data_vars.values())
-        return (
-            ess,
-            1000 * ess / fit.posterior.attrs["gradient_evaluations"],
-            int(fit.sample_stats["diverging"].sum()),
-        )
+        return (ess, 1000 * ess / fit.posterior.attrs["gradient_evaluations"], int(fit.sample_stats["diverging"].sum()))
 
     return np.median([one(seed) for seed in SEEDS], axis=0)
 
 
 def centring():
-    for name, model in (
-        ("schools", models.schools(posteriordb.data("schools"))),
-        ("Neal's funnel", funnel()),
-    ):
+    for name, model in (("schools", models.schools(posteriordb.data("schools"))), ("Neal's funnel", funnel())):
         yield [name, *(f"{figure:.0f}" for figure in efficiency(model)), ""]
     for key, published in (("irt", True), ("radon", False)):
-        ours, theirs = (
-            efficiency(getattr(models, key)(posteriordb.data(key), form)) for form in ("auto", published)
-        )
+        ours, theirs = (efficiency(getattr(models, key)(posteriordb.data(key), form)) for form in ("auto", published))
         yield [key, f"{ours[0]:.0f}", f"{ours[1]:.1f}", f"{ours[2]:.0f}", f"{ours[1] / theirs[1]:.1f}×"]
 
 
@@ -106,8 +97,7 @@ if __name__ == "__main__":
     if job := parser.parse_args().sized:
         sys.exit(sized(job[0], int(job[1])))
     table(
-        ["seconds outside compiling and sampling", "first fit", "refit"],
-        map(overhead, ("kidiq", "schools", "garch")),
+        ["seconds outside compiling and sampling", "first fit", "refit"], map(overhead, ("kidiq", "schools", "garch"))
     )
     table(["written centred", "ESS", "per 1,000 gradients", "divergences", "÷ published form"], centring())
     sizes = {"rows": (10**5, 10**6), "dimensions": (10**3, 10**4)}

@@ -66,8 +66,7 @@ def measure(library, key, seeds, limit):
                 "rhat": max(float(az.rhat(x)) for x in draws.values()),
                 "error": max(map(abs, posteriordb.errors(draws, truth).values())) if truth else 0.0,
                 "memory": max(
-                    resource.getrusage(who).ru_maxrss
-                    for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+                    resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
                 )
                 / 1024,
             }
@@ -78,11 +77,7 @@ def measure(library, key, seeds, limit):
 
 def in_fresh_process(library, key, arguments):
     with tempfile.TemporaryDirectory() as scratch:
-        caches = {
-            "PPL_CACHE": "0",
-            "NUMBA_CACHE_DIR": scratch,
-            "PYTENSOR_FLAGS": f"base_compiledir={scratch}",
-        }
+        caches = {"PPL_CACHE": "0", "NUMBA_CACHE_DIR": scratch, "PYTENSOR_FLAGS": f"base_compiledir={scratch}"}
         command = [sys.executable, "-m", "benchmarks.speed", "--measure", library, key]
         command += ["--seeds", str(arguments.seeds), "--limit", str(arguments.limit)]
         environment = os.environ | caches | {"BENCHMARK_SCRATCH": scratch}
@@ -95,9 +90,7 @@ def in_fresh_process(library, key, arguments):
         print(f"{key}, {library}: a fit took over {arguments.limit} s", file=sys.stderr)
     elif child.returncode:
         print(f"{key}, {library} failed: {errors.strip().splitlines()[-1:]}", file=sys.stderr)
-    return [
-        json.loads(line.removeprefix("RESULT")) for line in output.splitlines() if line.startswith("RESULT")
-    ]
+    return [json.loads(line.removeprefix("RESULT")) for line in output.splitlines() if line.startswith("RESULT")]
 
 
 def medians(records):
@@ -108,11 +101,7 @@ def medians(records):
         rates = {figure: is_right * record["bulk"] / seconds(record) for figure, seconds in FIGURES.items()}
         grouped.setdefault((record["model"], record["sampler"]), []).append(record | rates)
     return {
-        pair: {
-            name: np.median([fit[name] for fit in fits])
-            for name in fits[0]
-            if name not in ("model", "sampler")
-        }
+        pair: {name: np.median([fit[name] for fit in fits]) for name in fits[0] if name not in ("model", "sampler")}
         for pair, fits in grouped.items()
     }
 
@@ -128,9 +117,7 @@ def report(records, folder):
     ratios, rows = {figure: {} for figure in FIGURES}, []
     for key in dict.fromkeys(key for key, sampler in results if sampler == "ppl"):
         peers = {
-            sampler: r
-            for (model, sampler), r in results.items()
-            if model == key and sampler != "ppl" and r["refit"]
+            sampler: r for (model, sampler), r in results.items() if model == key and sampler != "ppl" and r["refit"]
         }
         for figure in FIGURES if peers else ():
             best = max(peers, key=lambda sampler: peers[sampler][figure])
@@ -139,9 +126,8 @@ def report(records, folder):
     if rows:
         table(["model", "figure", "ppl ÷ best peer", "best peer"], rows)
         for figure, by_model in ratios.items():
-            print(
-                f"{figure}: geometric mean {geometric_mean(by_model.values()):.1f}×, worst {min(by_model.values()):.1f}×"
-            )
+            mean, worst = geometric_mean(by_model.values()), min(by_model.values())
+            print(f"{figure}: geometric mean {mean:.1f}×, worst {worst:.1f}×")
     chart(results, folder / "speed.png")
 
 
@@ -155,10 +141,7 @@ def chart(results, path):
             rates = [results.get((key, sampler), {}).get(name) or np.nan for key in keys]
             axes.plot(rates, keys, marker, label=sampler, markersize=9 if sampler == "ppl" else 6)
         axes.set(
-            xscale="log",
-            title=name.capitalize(),
-            xlabel="smallest bulk ESS per second",
-            ylim=(len(keys) - 0.5, -0.5),
+            xscale="log", title=name.capitalize(), xlabel="smallest bulk ESS per second", ylim=(len(keys) - 0.5, -0.5)
         )
         axes.grid(axis="y", alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(samplers))
@@ -170,9 +153,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=posteriordb.SUITE, default=list(posteriordb.SUITE))
     parser.add_argument("--peers", nargs="*", choices=list(LIBRARIES)[1:], default=list(LIBRARIES)[1:])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument(
-        "--limit", type=int, default=60, help="seconds allowed for compiling, and for each fit"
-    )
+    parser.add_argument("--limit", type=int, default=60, help="seconds allowed for compiling, and for each fit")
     parser.add_argument("--out", type=Path, default=Path("results"))
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

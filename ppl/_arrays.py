@@ -1,6 +1,8 @@
 """Turn numbers and labels, however a user holds them, into NumPy arrays. Rows match by position."""
 
 import datetime
+import hashlib
+from collections.abc import Iterable
 from contextvars import ContextVar
 from decimal import Decimal
 from numbers import Real
@@ -42,6 +44,14 @@ def as_float(value: Any, where: str) -> Any:
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(shape[::-1], target[::-1], strict=False)
     return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
+
+
+def digest(arrays: Iterable[Any]) -> str:
+    """A hash of the arrays' bytes."""
+    hasher = hashlib.sha256()
+    for array in arrays:
+        hasher.update(np.asarray(array).tobytes())
+    return hasher.hexdigest()
 
 
 def numbers(value: Any, where: str) -> np.ndarray:
@@ -111,7 +121,7 @@ def categories(value: Any) -> Any:
 def _to_numpy(value: Any, where: str) -> np.ndarray:
     if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
         kind = float if value.dtype.kind in "biuf" else object
-        return value.astype(kind).filled(np.nan)
+        return np.ma.filled(value.astype(kind), np.nan)
     try:
         return np.asarray(value)
     except ValueError as error:

@@ -4,7 +4,7 @@ import os
 import secrets
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -55,7 +55,7 @@ def at(index: Sequence[int]) -> str:
     return f" at row {index[0]}" if len(index) == 1 else f" at index {tuple(index)}"
 
 
-def element(name: str, index: Sequence[Any]) -> str:
+def element(name: str, index: Collection[Any]) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if len(index) else name
 
 

@@ -143,9 +143,7 @@ class LogDensity:
     def _vector(self, x: Any) -> Array:
         vector = jnp.asarray(as_float(x, "LogDensity: x"))
         if vector.shape != (self.dim,):
-            raise ModelError(
-                f"LogDensity: x must have shape ({self.dim},), not {vector.shape}; for many, use jax.vmap"
-            )
+            raise ModelError(f"LogDensity: x must have shape ({self.dim},), not {vector.shape}; for many, use jax.vmap")
         return vector
 
     def _target(self, compiled: bool) -> Target:

@@ -8,6 +8,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1]
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 os.environ["MPLBACKEND"] = "Agg"
 
+import jax
 from hypothesis import settings
 
 import ppl
@@ -22,3 +23,11 @@ def default_gradient_settings():
     ppl.ad.set_backend("auto")
     ppl.ad.set_chunk_size(40)
     ppl.ad.set_safe(False)
+
+
+@pytest.fixture
+def unoptimised():
+    """For programs that run once, and so cost only what they take to compile."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

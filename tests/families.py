@@ -78,11 +78,7 @@ def lkj3(eta, matrix):
 
 def hmm_by_enumeration(initial, moves, means, x):
     paths = np.array(list(itertools.product(range(len(initial)), repeat=len(x))))
-    joint = (
-        initial[paths[:, 0]]
-        * moves[paths[:, :-1], paths[:, 1:]].prod(1)
-        * stats.norm(means[paths]).pdf(x).prod(1)
-    )
+    joint = initial[paths[:, 0]] * moves[paths[:, :-1], paths[:, 1:]].prod(1) * stats.norm(means[paths]).pdf(x).prod(1)
     return paths, joint
 
 
@@ -135,19 +131,9 @@ SCALAR = [
     Row("Beta", dist.Beta, (2.5, 4.0), stats.beta),
     Row("VonMises", dist.VonMises, (2.5, 1.5), lambda m, k: law(stats.vonmises(k, m).logpdf), False),
     Row("Bernoulli", dist.Bernoulli, (0.3,), stats.bernoulli),
-    Row(
-        "Bernoulli-logit",
-        lambda v: dist.Bernoulli(logit=v),
-        (0.7,),
-        lambda v: stats.bernoulli(special.expit(v)),
-    ),
+    Row("Bernoulli-logit", lambda v: dist.Bernoulli(logit=v), (0.7,), lambda v: stats.bernoulli(special.expit(v))),
     Row("Binomial", lambda p: dist.Binomial(60, p), (0.7,), lambda p: stats.binom(60, p)),
-    Row(
-        "Binomial-logit",
-        lambda v: dist.Binomial(5, logit=v),
-        (-0.7,),
-        lambda v: stats.binom(5, special.expit(v)),
-    ),
+    Row("Binomial-logit", lambda v: dist.Binomial(5, logit=v), (-0.7,), lambda v: stats.binom(5, special.expit(v))),
     Row("Poisson", dist.Poisson, (14.0,), stats.poisson),
     Row("Poisson-log", lambda v: dist.Poisson(log_rate=v), (0.7,), lambda v: stats.poisson(np.exp(v))),
     Row("NegativeBinomial", dist.NegativeBinomial, (2.5, 0.4), stats.nbinom),
@@ -165,12 +151,7 @@ SCALAR = [
     ),
     Row("Geometric", dist.Geometric, (0.3,), lambda p: stats.geom(p, -1)),
     Row("Categorical", lambda v: dist.Categorical(simplex(v)), (FREE,), lambda v: categorical(simplex(v))),
-    Row(
-        "Categorical-logit",
-        lambda v: dist.Categorical(logit=v),
-        (LOGITS,),
-        lambda v: categorical(special.softmax(v)),
-    ),
+    Row("Categorical-logit", lambda v: dist.Categorical(logit=v), (LOGITS,), lambda v: categorical(special.softmax(v))),
     Row("OrderedLogistic", dist.OrderedLogistic, (0.3, CUTS), ordinal(stats.logistic)),
     Row("OrderedProbit", dist.OrderedProbit, (0.3, CUTS), ordinal(stats.norm)),
 ]
@@ -230,10 +211,7 @@ COMBINED = [
         lambda q, p: mixture([p, 1 - p], [stats.bernoulli(0), stats.geom(q, -1)]),
     ),
     Row(
-        "Hurdle",
-        lambda q, p: dist.Hurdle(dist.Geometric(q), p),
-        (0.3, 0.2),
-        lambda q, p: hurdle(stats.geom(q, -1), p),
+        "Hurdle", lambda q, p: dist.Hurdle(dist.Geometric(q), p), (0.3, 0.2), lambda q, p: hurdle(stats.geom(q, -1), p)
     ),
     Row(
         "Hurdle-continuous",
@@ -246,8 +224,7 @@ COMBINED = [
         lambda m: dist.Transformed(dist.Normal(m, 0.5), NegatedExp()),
         (0.3,),
         lambda m: law(
-            lambda y: stats.lognorm(0.5, 0, np.exp(m)).logpdf(-y),
-            lambda y: stats.lognorm(0.5, 0, np.exp(m)).sf(-y),
+            lambda y: stats.lognorm(0.5, 0, np.exp(m)).logpdf(-y), lambda y: stats.lognorm(0.5, 0, np.exp(m)).sf(-y)
         ),
         False,
     ),
@@ -280,10 +257,7 @@ MULTIVARIATE = [
     ),
     Row("Dirichlet", dist.Dirichlet, (np.array([0.8, 2.0, 3.5]),), lambda a: each(stats.dirichlet(a).logpdf)),
     Row(
-        "Multinomial",
-        lambda v: dist.Multinomial(40, simplex(v)),
-        (FREE,),
-        lambda v: stats.multinomial(40, simplex(v)),
+        "Multinomial", lambda v: dist.Multinomial(40, simplex(v)), (FREE,), lambda v: stats.multinomial(40, simplex(v))
     ),
     Row(
         "Multinomial-logit",
@@ -299,10 +273,7 @@ MULTIVARIATE = [
         lambda eta: each(lambda x: lkj3(eta, x @ x.T) + np.log(x[1, 1])),
     ),
     Row(
-        "Wishart",
-        lambda n, a: dist.Wishart(n, cov(a)),
-        (4.5, ROOT),
-        lambda n, a: each(stats.wishart(n, cov(a)).logpdf),
+        "Wishart", lambda n, a: dist.Wishart(n, cov(a)), (4.5, ROOT), lambda n, a: each(stats.wishart(n, cov(a)).logpdf)
     ),
     Row(
         "ZeroSumNormal",

@@ -100,7 +100,4 @@ def test_the_users_settings_win(tmp_path):
     """
     off = {"JAX_COMPILATION_CACHE_DIR": None, "PPL_CACHE": "0", "JAX_ENABLE_X64": "0"}
     assert run_python(code, env=off).split() == ["None", "False"]
-    assert run_python(code, env={"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}).split() == [
-        str(tmp_path),
-        "True",
-    ]
+    assert run_python(code, env={"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}).split() == [str(tmp_path), "True"]

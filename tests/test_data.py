@@ -47,8 +47,7 @@ def regression(x, y, scale=1):
 def test_any_kind_of_column_gives_the_same_density(kind):
     column, plain = COLUMNS[kind], np.array([3, 1, 2])
     assert_allclose(
-        regression(column, column, column).logp({"b": 0.5}),
-        stats.norm(0.5 * (plain - 2), plain).logpdf(plain).sum(),
+        regression(column, column, column).logp({"b": 0.5}), stats.norm(0.5 * (plain - 2), plain).logpdf(plain).sum()
     )
 
 
@@ -65,9 +64,7 @@ def test_a_bare_column_in_arithmetic_works_or_names_data(kind, multiply):
 
 @pytest.mark.parametrize("kind", GAPS)
 def test_missing_outcomes_are_left_out_and_missing_predictors_refused(kind):
-    assert_allclose(
-        regression([3, 1, 2], GAPS[kind]).logp({"b": 0.5}), stats.norm([0.5, 0]).logpdf([3, 2]).sum()
-    )
+    assert_allclose(regression([3, 1, 2], GAPS[kind]).logp({"b": 0.5}), stats.norm([0.5, 0]).logpdf([3, 2]).sum())
     with pytest.raises(ppl.ModelError, match=r'data\("x"\): the value at row 1 is missing'):
         regression(GAPS[kind], [3, 1, 2]).logp({"b": 0.5})
 
@@ -148,10 +145,7 @@ def test_dates_of_any_kind_are_the_same_labels():
         (lambda: ppl.index("g", pd.Series(["a", np.nan], dtype="category")), "at row 1 is missing"),
         (lambda: ppl.index("g", pl.Series(["a", None])), "at row 1 is missing"),
         (lambda: ppl.index("g", [1, "1"]), "mix numbers and text"),
-        (
-            lambda: (ppl.index("g", ["a"]), ppl.index("g", ["a", "b"])),
-            "'b' at row 1 is not in that dimension",
-        ),
+        (lambda: (ppl.index("g", ["a"]), ppl.index("g", ["a", "b"])), "'b' at row 1 is not in that dimension"),
         (lambda: ppl.dim("g", ["a", "a"]), "'a' is repeated"),
         (
             lambda: (ppl.dim("g", 2), ppl.data("x", [1, 2, 3], dims="g")),
@@ -165,9 +159,7 @@ def test_ambiguous_data_is_refused_with_its_place(body, message):
 
 
 def test_labels_that_look_alike_draw_a_warning():
-    model = ppl.model(
-        lambda: (ppl.index("g", ["Ada", "ada ", "Bo"]), ppl.param("a", dist.Normal(0, 1), dims="g"))
-    )()
+    model = ppl.model(lambda: (ppl.index("g", ["Ada", "ada ", "Bo"]), ppl.param("a", dist.Normal(0, 1), dims="g")))()
     with pytest.warns(ppl.SamplingWarning, match=r"\['Ada', 'ada '\]"):
         prior = ppl.prior_predictive(model, draws=2)
     assert_array_equal(prior.prior["g"], ["Ada", "Bo", "ada "])

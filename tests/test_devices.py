@@ -15,7 +15,7 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl._compiler.cache import Recent
-from ppl.inference import _placement, _runner, _workers
+from ppl.inference import _placement, _remote, _runner
 from tests.helpers import (
     ARVIZ_1,
     assert_conjugate,
@@ -47,9 +47,7 @@ def test_chees_with_many_short_chains_raises_no_false_alarm():
     assert_conjugate(fit)
     assert (fit.sample_stats["n_steps"] == fit.sample_stats["n_steps"][0]).mean() > 0.99
     assert np.bincount(fit.posterior["superchain"]).tolist() == [16] * 16
-    assert said == (
-        "" if ARVIZ_1 else "Nested R-hat was not checked. It needs ArviZ 1, and so Python 3.12 or later."
-    )
+    assert said == ("" if ARVIZ_1 else "Nested R-hat was not checked. It needs ArviZ 1, and so Python 3.12 or later.")
 
 
 @pytest.mark.skipif(not ARVIZ_1, reason="nested R-hat needs ArviZ 1")
@@ -71,9 +69,20 @@ def test_float32_is_right_and_says_when_it_cannot_be():
     assert_conjugate(fit)
     assert jax.config.jax_enable_x64
     assert (
-        "float32 rounding"
-        in warnings_of(ppl.LogDensity(lambda x: -0.5 * x @ x - 3e6, 2), dtype="float32", draws=50)[1]
+        "float32 rounding" in warnings_of(ppl.LogDensity(lambda x: -0.5 * x @ x - 3e6, 2), dtype="float32", draws=50)[1]
     )
+
+
+def test_float32_mode_set_by_the_user():
+    code = """
+    import ppl
+    from tests.helpers import assert_conjugate, conjugate, sample
+    for dtype in (None, "float64"):
+        fit = sample(conjugate(), dtype=dtype)
+        assert_conjugate(fit)
+        print(fit.posterior["mu"].dtype, ppl.posterior_predictive(conjugate(), fit).posterior_predictive["k"].dtype)
+    """
+    assert run_python(code, env={"JAX_ENABLE_X64": "0"}).split() == ["float32", "int64", "float64", "int64"]
 
 
 def test_a_missing_gpu_is_an_error_and_the_device_is_recorded():
@@ -96,9 +105,7 @@ def test_chains_are_split_over_several_devices():
         sample(conjugate(), device=devices, chains=3)
     print(fit.posterior.attrs["device"])
     """
-    assert (
-        run_python(code, env={"JAX_NUM_CPU_DEVICES": "2", "PYTHONIOENCODING": "utf-8"}).strip() == "2 × cpu"
-    )
+    assert run_python(code, env={"JAX_NUM_CPU_DEVICES": "2", "PYTHONIOENCODING": "utf-8"}).strip() == "2 × cpu"
 
 
 def test_the_target_travels_only_to_a_worker_that_lacks_it():
@@ -106,7 +113,7 @@ def test_the_target_travels_only_to_a_worker_that_lacks_it():
         parcels = 0
 
         def submit(self, function, *arguments):
-            self.parcels += any(isinstance(argument, _workers.Parcel) for argument in arguments)
+            self.parcels += any(isinstance(argument, _remote.Parcel) for argument in arguments)
             return super().submit(function, *arguments)
 
     with Counting(1) as executor:

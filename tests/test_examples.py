@@ -16,9 +16,7 @@ from tests.helpers import ROOT
 
 SCRIPTS = sorted((ROOT / "examples").glob("*.py"))
 PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if "```python" in page.read_text()
+    page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
 ]
 
 
@@ -39,9 +37,7 @@ def test_every_backend_agrees_on_every_example(path):
                 with pytest.raises(ppl.ModelError, match="only a reverse-mode rule"):
                     ppl.ad.gradient(density, x, backend)
                 continue
-            assert_allclose(
-                np.append(*ppl.ad.gradient(density, x, backend)), [value, *gradient], rtol=1e-8, atol=1e-8
-            )
+            assert_allclose(np.append(*ppl.ad.gradient(density, x, backend)), [value, *gradient], rtol=1e-8, atol=1e-8)
 
 
 def test_the_first_example_prints_a_summary_and_saves_a_plot(tmp_path, monkeypatch, capsys):
@@ -63,9 +59,7 @@ def test_scripts_converge(path, capsys, recwarn):
 @named(sorted((ROOT / "examples").glob("*.ipynb")))
 def test_notebooks_run_with_plots_and_progress(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
-    notebook = NotebookClient(
-        nbformat.read(path, 4), timeout=300, resources={"metadata": {"path": ROOT}}
-    ).execute()
+    notebook = NotebookClient(nbformat.read(path, 4), timeout=300, resources={"metadata": {"path": ROOT}}).execute()
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in data for data in shown)
     assert any("divergences" in data.get("text/html", "") and "done" in data["text/html"] for data in shown)
@@ -85,7 +79,4 @@ def test_the_code_in_the_docs_runs(path, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_accelerator_benchmark_runs_small():
     command = [sys.executable, "-m", "benchmarks.accelerator", "--size", "0.002", "--no-peer"]
-    assert (
-        subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.count("| ppl")
-        == 5
-    )
+    assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.count("| ppl") == 5

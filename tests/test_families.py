@@ -16,7 +16,7 @@ DRAWS, POINTS = 8000, 12
 ROWS = {row.name: row for row in EVERY}
 every = pytest.mark.parametrize("name", ROWS)
 univariate = pytest.mark.parametrize("name", [row.name for row in UNIVARIATE])
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("unoptimised")]
 
 
 def made(name):
@@ -52,18 +52,13 @@ def computed(name):
         return jnp.stack([getattr(d, method)(draws(name)[:POINTS]) for method in methods(name)])
 
     program = jax.jit(lambda p: (values(p), jax.jacrev(values)(p), jax.jacfwd(values)(p)))
-    return program.lower(ROWS[name].parameters).compile({"xla_backend_optimization_level": 0})(
-        ROWS[name].parameters
-    )
+    return program(ROWS[name].parameters)
 
 
 def test_the_table_covers_the_catalogue():
-    assert {type(made(name)).__name__ for name in ROWS} | {
-        "Flat",
-        "HalfFlat",
-        "Distribution",
-        "supports",
-    } == set(dist.__all__)
+    assert {type(made(name)).__name__ for name in ROWS} | {"Flat", "HalfFlat", "Distribution", "supports"} == set(
+        dist.__all__
+    )
 
 
 @every
@@ -116,9 +111,7 @@ def test_normalisation_and_fit_of_draws(name):
         atoms = [end for end in (low, high) if d._has_atoms and end is not None]
         logs = d.logpdf(np.append((edges[1:] + edges[:-1]) / 2, atoms))
         mass = np.exp(logs) * np.append(np.diff(edges), np.ones(len(atoms)))
-        counts = np.append(
-            np.histogram(x[~np.isin(x, atoms)], edges)[0], [np.sum(x == atom) for atom in atoms]
-        )
+        counts = np.append(np.histogram(x[~np.isin(x, atoms)], edges)[0], [np.sum(x == atom) for atom in atoms])
     assert_allclose(mass.sum(), 1, atol=2e-6)
     assert counts.sum() == DRAWS
     bins = np.unique(np.floor(25 * (np.cumsum(mass) - mass / 2)).clip(0, 24), return_inverse=True)[1]
@@ -155,7 +148,7 @@ def test_batches_broadcast_and_agree_with_vmap(name):
     both = jax.jit(
         lambda p: (row.make(*p).logpdf(x[:, None]), jax.vmap(lambda q: row.make(*q).logpdf(x), out_axes=1)(p))
     )
-    batched, mapped = both.lower(stacked).compile({"xla_backend_optimization_level": 0})(stacked)
+    batched, mapped = both(stacked)
     assert_allclose(batched, mapped, rtol=1e-10)
     assert_allclose(batched[:, 0], expected(name, row.parameters, x)[0], rtol=1e-9)
 
@@ -168,7 +161,7 @@ def test_transforms_round_trip_and_hand_over_the_right_logs(name):
         value = d.support.constrain(d.support.unconstrain(x))[0]
         return value.x, d._logpdf_at(value), d._log_total(value)
 
-    back, terms, total = jax.jit(round_trip).lower(x).compile({"xla_backend_optimization_level": 0})(x)
+    back, terms, total = jax.jit(round_trip)(x)
     assert_allclose(back, x, atol=1e-10)
     assert_allclose(terms, expected(name, ROWS[name].parameters, x)[0], rtol=1e-8)
     assert_allclose(total, terms.sum(), rtol=1e-12)

@@ -40,9 +40,7 @@ def test_nothing_else_looks_public():
     modules = {info.name for info in pkgutil.walk_packages(ppl.__path__, "ppl.") if "._" not in info.name}
     assert modules == {module.__name__ for module in MODULES[1:]}
     for module in MODULES:
-        assert {name for name in vars(module) if not name.startswith("_")} == set(module.__all__) - {
-            "__version__"
-        }
+        assert {name for name in vars(module) if not name.startswith("_")} == set(module.__all__) - {"__version__"}
 
 
 def test_the_reference_lists_every_name():

@@ -87,9 +87,7 @@ def test_the_iterative_tree_is_the_recursive_one():
         assert info.n_steps == steps
         assert_allclose(point.position, draw, atol=1e-9)
         assert_allclose(info.acceptance_rate, acceptance, atol=1e-9)
-        endings.add(
-            (bool(info.diverging), bool(info.reached_max_treedepth), steps == 2 ** int(info.tree_depth) - 1)
-        )
+        endings.add((bool(info.diverging), bool(info.reached_max_treedepth), steps == 2 ** int(info.tree_depth) - 1))
     assert len(endings) == 4  # diverged, capped, turned at the top, turned within a subtree
 
 
@@ -133,9 +131,7 @@ def test_the_correction_is_exact_when_the_integrator_is_poor(sampler):
 def test_hmc_takes_the_steps_or_the_length_it_is_given():
     fixed = sample(gaussian([1.0]), ppl.HMC(num_steps=3, metric="unit", step_size=1.5), draws=50).sample_stats
     assert (fixed["n_steps"] == 3).all()
-    jittered = sample(
-        gaussian([1.0]), ppl.HMC(trajectory_length=4, metric="unit", step_size=0.1)
-    ).sample_stats
+    jittered = sample(gaussian([1.0]), ppl.HMC(trajectory_length=4, metric="unit", step_size=0.1)).sample_stats
     assert (jittered["n_steps"].min(), jittered["n_steps"].max()) == (21, 60)
 
 

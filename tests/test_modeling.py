@@ -98,9 +98,7 @@ def test_tracing_from_several_threads():
         return list(model._layout().sites)
 
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(trace, range(20, 28))) == [
-            [f"x{size}.{i}" for i in range(size)] for size in range(20, 28)
-        ]
+        assert list(pool.map(trace, range(20, 28))) == [[f"x{size}.{i}" for i in range(size)] for size in range(20, 28)]
 
 
 def test_views_list_the_sites_and_keep_text_as_text():
@@ -130,7 +128,9 @@ MISTAKES = {
     "even one of data alone": lambda: 1 if jnp.sum(Y) > 0 else 2,
     r"`math`": lambda: math.exp(x()),
     r'observe\("y"\): the value is None': lambda: ppl.observe("y", dist.Normal(x(), 1), None),
-    r'observe\("y"\): the value at row 1 is -2.* at least 0': lambda: ppl.observe("y", dist.Exponential(x() ** 2), [1, -2]),
+    r'observe\("y"\): the value at row 1 is -2.* at least 0': lambda: ppl.observe(
+        "y", dist.Exponential(x() ** 2), [1, -2]
+    ),
     r"at row 0 is 1.5.*whole number": lambda: ppl.observe("y", dist.Poisson(log_rate=x()), [1.5]),
     r"at row 1 is inf": lambda: ppl.observe("y", dist.Normal(x(), 1), [1, np.inf]),
     r"at row 0 is -1": lambda: ppl.observe("y", dist.HalfNormal(x() ** 2), jnp.log(np.exp([-1.0, 1]))),
@@ -141,15 +141,19 @@ MISTAKES = {
     "inside a JAX transformation": lambda: jax.vmap(lambda m: ppl.param("z", dist.Normal(m, 1)))(vector()),
     r"ppl.submodel": lambda: (x(), conjugate()),
     "no free parameters": lambda: ppl.observe("y", UNIT, Y),
-    'dimension .g. is unknown': lambda: ppl.param("a", UNIT, dims="g"),
+    "dimension .g. is unknown": lambda: ppl.param("a", UNIT, dims="g"),
     "name of a dimension": lambda: (ppl.dim("g", 2), ppl.param("g", UNIT, dims="g")),
     r'param\("a"\).* indexed by 3 at row 2.*count from 1': lambda: vector()[np.array([1, 2, 3])],
     r"has 3 entries but is indexed by 7": lambda: (2 * vector())[7],
     r"indexed by 4 at row 1": lambda: vector()[jnp.asarray([1, 5]) - 1],
-    r"has 2 entries but is indexed by 2": lambda: ppl.param("b", UNIT, shape=(3, 2))[np.array([2, 0]), np.array([0, 2])],
-    r"indexed by 5 at row 1": lambda: (lambda a: jax.lax.scan(lambda c, i: (c + a[i], None), 0.0, np.array([0, 5])))(vector()),
+    r"has 2 entries but is indexed by 2": lambda: ppl.param("b", UNIT, shape=(3, 2))[
+        np.array([2, 0]), np.array([0, 2])
+    ],
+    r"indexed by 5 at row 1": lambda: (lambda a: jax.lax.scan(lambda c, i: (c + a[i], None), 0.0, np.array([0, 5])))(
+        vector()
+    ),
     r"-1 at row 1.*missing label": lambda: vector()[np.array([0, -1, 1], np.int8)],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("message", MISTAKES)
@@ -192,10 +196,7 @@ def test_calls_in_the_wrong_place():
             lambda: ppl.observe("y", dist.Normal(x() * np.array([1, np.nan]), 1), [0, 0]),
             r'density of observe\("y"\) at row 1 is nan',
         ),
-        (
-            lambda: ppl.factor("root", jnp.sqrt(0 * vector()[1])),
-            r'gradient in a\[1\] is not finite.*factor\("root"\)',
-        ),
+        (lambda: ppl.factor("root", jnp.sqrt(0 * vector()[1])), r'gradient in a\[1\] is not finite.*factor\("root"\)'),
     ],
 )
 def test_a_failed_start_names_the_site_and_element(body, message):

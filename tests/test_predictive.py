@@ -71,9 +71,7 @@ def test_posterior_predictive_draws_afresh_whatever_the_batch(fit, monkeypatch):
     monkeypatch.setattr(predictive, "_MAX_BATCH", 333)
     again = ppl.posterior_predictive(grouped(FRAME), fit, seed=1)
     assert_allclose(again.posterior_predictive["y"], result.posterior_predictive["y"], atol=1e-12)
-    assert (
-        az.plot_ppc_dist(result, num_samples=5) if ARVIZ_1 else az.plot_ppc(result, num_pp_samples=5)
-    ) is not None
+    assert (az.plot_ppc_dist(result, num_samples=5) if ARVIZ_1 else az.plot_ppc(result, num_pp_samples=5)) is not None
 
 
 def test_scores_feed_loo_compare_and_psense(fit):

@@ -10,7 +10,7 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference import _engine, _runner
+from ppl.inference import _assembly, _runner
 from tests.helpers import (
     ARVIZ_1,
     Y,
@@ -49,10 +49,8 @@ def test_the_result_is_what_arviz_expects(fit):
 
 def test_draws_depend_on_the_seed_and_on_nothing_else(monkeypatch):
     first = sample(schools(), draws=300)
-    monkeypatch.setattr(_engine, "cores", lambda: 1)
-    monkeypatch.setattr(
-        _runner.Runner, "_length", lambda self, first, stop: min(7, stop - first, 256 - first % 256)
-    )
+    monkeypatch.setattr(_assembly, "cores", lambda: 1)
+    monkeypatch.setattr(_runner.Runner, "_length", lambda self, first, stop: min(7, stop - first, 256 - first % 256))
     assert_same_draws(first, sample(schools(), draws=300))
     assert len(np.unique(first.posterior["mu"][:, -1])) == 4
 
@@ -146,8 +144,7 @@ def test_progress_in_a_log_is_a_few_plain_lines(capsys):
     assert capsys.readouterr() == ("", "")
     sample(conjugate(), progress="auto")
     assert re.fullmatch(
-        r"(ppl: [^\n\x1b]*\n){0,2}ppl: done, 1000/1000 draws in chains 0, 1, 2, 3; [^\n]*\n",
-        capsys.readouterr().err,
+        r"(ppl: [^\n\x1b]*\n){0,2}ppl: done, 1000/1000 draws in chains 0, 1, 2, 3; [^\n]*\n", capsys.readouterr().err
     )
 
 
@@ -214,3 +211,42 @@ def test_gathers_into_few_groups_keep_their_gradient():
     assert fit.sample_stats["n_steps"].mean() < 8  # a wrong gradient would still be corrected, but slowly
     inside = (row == 2) & (column == 0)
     assert_follows(fit.posterior["a"][..., 2, 0], stats.norm(y[inside].mean(), inside.sum() ** -0.5))
+
+
+def test_constant_and_integer_deterministic_sites():
+    @ppl.model
+    def model():
+        ppl.deterministic("three", 3.0)
+        ppl.deterministic("table", np.arange(2))
+        ppl.deterministic("positive", ppl.param("x", dist.Normal(0, 1)) > 0)
+        ppl.param("none", dist.Normal(0, 1), shape=0)
+
+    fit, said = warnings_of(model())
+    assert said == ""
+    assert_array_equal(fit.posterior["positive"], fit.posterior["x"] > 0)
+    assert (fit.posterior["three"] == 3).all()
+    assert (fit.posterior["table"] == [0, 1]).all()
+
+
+@pytest.mark.parametrize("save_warmup", [False, True])
+def test_an_interrupt_during_warm_up_returns_only_what_was_stored(save_warmup, monkeypatch):
+    def length(self, first, stop):
+        if first == 10:
+            raise KeyboardInterrupt
+        return 5
+
+    monkeypatch.setattr(_runner.Runner, "_length", length)
+    if save_warmup:
+        fit, said = warnings_of(conjugate(), save_warmup=True)
+        assert (fit.warmup_posterior.sizes["draw"], fit.posterior.sizes["draw"]) == (10, 0)
+        assert "interrupted" in said
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            sample(conjugate())
+
+
+def test_progress_is_live_in_a_terminal(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    sample(conjugate(), progress=True)
+    assert re.search(r"divergences.*warm-up.*\x1b\[2K.*done.*1000/1000", capsys.readouterr().err, re.DOTALL)

@@ -67,9 +67,7 @@ def test_every_special_pair_sums_as_logaddexp_does(dtype):
     assert_allclose(special.logsumexp(pairs, axis=1), truth, rtol=1e-6)
     index = np.tile(np.arange(len(pairs)), 2)
     assert_allclose(special.segment_logsumexp(pairs.T.ravel(), index), truth, rtol=1e-6)
-    assert_allclose(
-        special.segment_logsumexp(pairs[:, 0], index[: len(pairs)], initial=pairs[:, 1]), truth, rtol=1e-6
-    )
+    assert_allclose(special.segment_logsumexp(pairs[:, 0], index[: len(pairs)], initial=pairs[:, 1]), truth, rtol=1e-6)
 
 
 def test_empty_sums_and_tiny_terms():
@@ -93,9 +91,7 @@ def test_a_bad_segment_touches_no_other(mode):
 def test_segments_under_jit_and_vmap_along_any_axis():
     rng = np.random.default_rng(0)
     values, index, initial = rng.normal(size=(2, 3, 7)), rng.integers(0, 4, (2, 7)), rng.normal(size=(3, 4))
-    ours = jax.jit(jax.vmap(lambda v, i: special.segment_logsumexp(v, i, initial=initial, axis=1)))(
-        values, index
-    )
+    ours = jax.jit(jax.vmap(lambda v, i: special.segment_logsumexp(v, i, initial=initial, axis=1)))(values, index)
     truth = np.log(np.exp(initial) + np.exp(values) @ (index[..., None] == np.arange(4)))
     assert_allclose(ours, truth, rtol=1e-13)
     assert np.isnan(jax.jit(lambda i: special.segment_logsumexp([1.0, 2.0], i, 2))(np.array([0, 2]))).all()
@@ -152,9 +148,7 @@ def test_incomplete_gamma_matches_mpmath_over_all_shapes():
     lower, upper = jax.jit(_incomplete.gamma_tails)(shapes, x, jnp.log(x))
     for a, point, ours in zip(shapes, x, zip(lower, upper, strict=True), strict=True):
         a, point = mp.mpf(a), mp.mpf(point)
-        series = mp.hyp1f1(1, a + 1, point, maxterms=10**6) * mp.exp(
-            a * mp.log(point) - point - mp.loggamma(a + 1)
-        )
+        series = mp.hyp1f1(1, a + 1, point, maxterms=10**6) * mp.exp(a * mp.log(point) - point - mp.loggamma(a + 1))
         rest = 1 - series if point < a + 1 else mp.gammainc(a, point, regularized=True)
         assert_allclose(ours, [float(mp.log(series)), float(mp.log(rest))], rtol=1e-9, atol=1e-9)
 
@@ -164,11 +158,6 @@ def test_incomplete_beta_matches_mpmath_over_all_shapes():
         list(itertools.product([1e-3, 0.5, 4, 250], [1e-3, 1, 60], [1e-12, 0.02, 0.5, 0.8, 1 - 2**-30]))
     ).T
     ours = jax.jit(_incomplete.beta_tails)(a, b, x, 1 - x, np.log(x), np.log1p(-x))
-    for tail, (p, q, point) in zip(
-        ours, [(a, b, map(mp.mpf, x)), (b, a, (1 - mp.mpf(v) for v in x))], strict=True
-    ):
-        truth = [
-            float(mp.log(mp.betainc(i, j, 0, v, regularized=True)))
-            for i, j, v in zip(p, q, point, strict=True)
-        ]
+    for tail, (p, q, point) in zip(ours, [(a, b, map(mp.mpf, x)), (b, a, (1 - mp.mpf(v) for v in x))], strict=True):
+        truth = [float(mp.log(mp.betainc(i, j, 0, v, regularized=True))) for i, j, v in zip(p, q, point, strict=True)]
         assert_allclose(tail, truth, rtol=1e-9, atol=1e-9)

@@ -14,17 +14,7 @@ from numpy.testing import assert_allclose
 import ppl
 from ppl import distributions as dist
 from ppl._results.fit import as_fit, groups_of
-from tests.helpers import (
-    ROOT,
-    Y,
-    assert_same_draws,
-    conjugate,
-    group_names,
-    run_python,
-    sample,
-    schools,
-    start_python,
-)
+from tests.helpers import ROOT, Y, assert_same_draws, conjugate, group_names, run_python, sample, schools, start_python
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -51,9 +41,7 @@ def assert_same_fit(one, other):
         xr.testing.assert_identical(group, groups_of(other, "test")[name])
 
 
-@pytest.mark.parametrize(
-    "make", [awkward_fit, lambda: sample(conjugate(), draws=20, save_warmup=True, seed=2**70)]
-)
+@pytest.mark.parametrize("make", [awkward_fit, lambda: sample(conjugate(), draws=20, save_warmup=True, seed=2**70)])
 def test_a_fit_comes_back_whole_and_plain_arviz_opens_it(make, tmp_path):
     fit = make()
     ppl.save(fit, tmp_path / "fit.nc")
@@ -186,6 +174,4 @@ def test_a_full_disk_loses_nothing(tmp_path):
     assert run_python(code, tmp_path).strip() == "refused"
     assert ppl.load(tmp_path / "fit.nc").posterior.sizes["draw"] == 10
     assert sorted(os.listdir(tmp_path)) == ["fit.nc", "run"]
-    assert_same_draws(
-        sample(conjugate(), draws=50, checkpoint=tmp_path / "run"), sample(conjugate(), draws=50)
-    )
+    assert_same_draws(sample(conjugate(), draws=50, checkpoint=tmp_path / "run"), sample(conjugate(), draws=50))

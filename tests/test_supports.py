@@ -64,6 +64,4 @@ def test_an_angle_keeps_its_density_normalised_on_the_plane():
     density = ppl.model(lambda: ppl.param("angle", dist.VonMises(3.0, 2.0)))().log_density()
     axis = np.linspace(-3, 3, 300)
     values = np.exp(jax.jit(jax.vmap(density))(np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)))
-    assert_allclose(
-        integrate.trapezoid(integrate.trapezoid(values.reshape(300, 300), axis), axis), 1, atol=1e-6
-    )
+    assert_allclose(integrate.trapezoid(integrate.trapezoid(values.reshape(300, 300), axis), axis), 1, atol=1e-6)

@@ -13,10 +13,7 @@ from tests.helpers import assert_conjugate, assert_follows, assert_mean, conjuga
 
 
 def draws_of(covariance, count, chains=4):
-    x = (
-        np.random.default_rng(0).normal(size=(chains, count, len(covariance)))
-        @ np.linalg.cholesky(covariance).T
-    )
+    x = np.random.default_rng(0).normal(size=(chains, count, len(covariance))) @ np.linalg.cholesky(covariance).T
     return x, -x @ np.linalg.inv(covariance)
 
 
@@ -103,9 +100,7 @@ def test_flat_priors_on_a_far_scale(size):
 
 def test_a_chain_lost_at_a_hopeless_density_rejoins_the_others():
     trap = ppl.LogDensity(lambda x: jnp.logaddexp(-0.5 * x[0] ** 2, -1e6 - 1e3 * (x[0] - 1e4) ** 2), 1)
-    assert_follows(
-        sample(trap, init=[{"x": [x]} for x in (-1, 0, 1, 1e4)]).posterior["x"][..., 0], stats.norm()
-    )
+    assert_follows(sample(trap, init=[{"x": [x]} for x in (-1, 0, 1, 1e4)]).posterior["x"][..., 0], stats.norm())
 
 
 def test_centred_schools_reach_the_exact_tails_of_tau():
@@ -143,15 +138,11 @@ def test_nested_funnels_of_several_families():
     def nested():
         scale = jnp.exp(ppl.param("v", dist.Normal(0, 3)) / 2)
         inner = ppl.param("inner", dist.LogNormal(0, jnp.tanh(scale)))
-        ppl.deterministic(
-            "t", (ppl.param("a", dist.StudentT(8, 5, scale * inner), shape=3)[0] - 5) / (scale * inner)
-        )
+        ppl.deterministic("t", (ppl.param("a", dist.StudentT(8, 5, scale * inner), shape=3)[0] - 5) / (scale * inner))
         ppl.deterministic("z", ppl.param("b", dist.ZeroSumNormal(scale, 4))[0] / scale)
         ppl.deterministic("end", ppl.param("w", dist.RandomWalk(dist.Laplace(0, scale), 4))[0] / scale)
         factor = scale * np.array([[1, 0], [0.6, 0.8]])
-        ppl.deterministic(
-            "m", ppl.param("c", dist.MultivariateNormal(0, chol=factor), centered=False)[1] / scale
-        )
+        ppl.deterministic("m", ppl.param("c", dist.MultivariateNormal(0, chol=factor), centered=False)[1] / scale)
 
     fit = sample(nested())
     assert fit.sample_stats["diverging"].sum() <= 10
@@ -178,8 +169,7 @@ def test_a_random_walk_suits_strong_and_weak_data(noise):
 
     grid = np.linspace(0.002, 5, 1000)
     logs = [
-        stats.multivariate_normal(cov=s**2 * np.tri(60) @ np.tri(60).T + noise**2 * np.eye(60)).logpdf(y)
-        for s in grid
+        stats.multivariate_normal(cov=s**2 * np.tri(60) @ np.tri(60).T + noise**2 * np.eye(60)).logpdf(y) for s in grid
     ]
     fit = sample(level())
     assert fit.sample_stats["n_steps"].mean() < 40

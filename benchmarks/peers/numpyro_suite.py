@@ -40,9 +40,7 @@ def garch(d):
     alpha1 = sample("alpha1", dist.Uniform(0, 1))
     beta1 = sample("beta1", dist.Uniform(0, 1 - alpha1))
     factor("triangle", jnp.log1p(-alpha1))
-    variances = jax.lax.scan(
-        lambda v, y: (alpha0 + alpha1 * (y - mu) ** 2 + beta1 * v, v), d["sigma1"] ** 2, d["y"]
-    )[1]
+    variances = jax.lax.scan(lambda v, y: (alpha0 + alpha1 * (y - mu) ** 2 + beta1 * v, v), d["sigma1"] ** 2, d["y"])[1]
     sample("y", dist.Normal(mu, jnp.sqrt(variances)), obs=d["y"])
 
 
@@ -65,9 +63,7 @@ def hmm(d):
     moves = jnp.log(jnp.stack([sample(name, dist.Dirichlet(np.ones(2))) for name in ("theta1", "theta2")]))
     mu = sample("mu", flat(constraints.positive_ordered_vector, (2,)))
     logs = dist.Normal(mu, 1).log_prob(d["y"][:, None])
-    last = jax.lax.scan(lambda a, e: (jax.nn.logsumexp(a[:, None] + moves, 0) + e, None), logs[0], logs[1:])[
-        0
-    ]
+    last = jax.lax.scan(lambda a, e: (jax.nn.logsumexp(a[:, None] + moves, 0) + e, None), logs[0], logs[1:])[0]
     factor("y", jax.nn.logsumexp(last) + dist.Normal(np.array([3, 10]), 1).log_prob(mu).sum())
 
 
@@ -75,15 +71,11 @@ def radon(d):
     sigma_y, sigma_alpha = (sample(name, dist.HalfNormal(1)) for name in ("sigma_y", "sigma_alpha"))
     mu_alpha, beta = (sample(name, dist.Normal(0, 10)) for name in ("mu_alpha", "beta"))
     alpha = deterministic("alpha", mu_alpha + sigma_alpha * sample("_z", dist.Normal(0, 1).expand([d["J"]])))
-    sample(
-        "y", dist.Normal(alpha[d["county_idx"] - 1] + beta * d["floor_measure"], sigma_y), obs=d["log_radon"]
-    )
+    sample("y", dist.Normal(alpha[d["county_idx"] - 1] + beta * d["floor_measure"], sigma_y), obs=d["log_radon"])
 
 
 def irt(d):
-    sigma_theta, sigma_a, sigma_b = (
-        sample(f"sigma_{name}", dist.HalfCauchy(2)) for name in ("theta", "a", "b")
-    )
+    sigma_theta, sigma_a, sigma_b = (sample(f"sigma_{name}", dist.HalfCauchy(2)) for name in ("theta", "a", "b"))
     theta = sample("theta", dist.Normal(0, sigma_theta).expand([d["J"]]))
     a = sample("a", dist.LogNormal(0, sigma_a).expand([d["I"]]))
     b = sample("b", dist.Normal(sample("mu_b", dist.Normal(0, 5)), sigma_b).expand([d["I"]]))
@@ -91,10 +83,7 @@ def irt(d):
 
 
 def diamonds(d):
-    b, intercept = (
-        sample("b", dist.Normal(0, 1).expand([d["K"] - 1])),
-        sample("Intercept", dist.StudentT(3, 8, 10)),
-    )
+    b, intercept = (sample("b", dist.Normal(0, 1).expand([d["K"] - 1])), sample("Intercept", dist.StudentT(3, 8, 10)))
     sigma = sample("sigma", dist.FoldedDistribution(dist.StudentT(3, 0, 10)))
     sample("Y", dist.Normal(intercept + features.centred_predictors(d) @ b, sigma), obs=d["Y"])
 

@@ -57,11 +57,7 @@ def hmm(d):
     mu = pm.Deterministic("mu", pt.cumsum(pm.HalfFlat("_gaps", shape=2)))
     logs = -0.5 * (d["y"][:, None] - mu) ** 2
     sums = pytensor.scan(
-        lambda e, a, m: pt.logsumexp(a[:, None] + m, axis=0) + e,
-        [logs[1:]],
-        [logs[0]],
-        [moves],
-        return_updates=False,
+        lambda e, a, m: pt.logsumexp(a[:, None] + m, axis=0) + e, [logs[1:]], [logs[0]], [moves], return_updates=False
     )
     pm.Potential("y", pt.logsumexp(sums[-1]) - 0.5 * pt.sum((mu - np.array([3, 10])) ** 2))
 

@@ -27,9 +27,7 @@ def samplers(key, data):
         run = model.sample(data, chains=4, parallel_chains=cores, seed=seed + 1, show_progress=False)
         # Stan's own clock, spread evenly over the cores: starting processes and reading files is not sampling.
         totals = [re.search(r"([\d.e-]+) seconds \(Total\)", Path(f).read_text())[1] for f in run.csv_files]
-        draws = {
-            name: x.reshape(4, -1, *x.shape[1:]) for name, x in run.stan_variables().items() if name != "z"
-        }
+        draws = {name: x.reshape(4, -1, *x.shape[1:]) for name, x in run.stan_variables().items() if name != "z"}
         steps = run.method_variables()["n_leapfrog__"].sum()
         return draws, sum(map(float, totals)) / cores, steps, np.sum(run.divergences)
 

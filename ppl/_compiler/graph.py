@@ -29,6 +29,11 @@ class Step(NamedTuple):
     def name(self) -> str:
         return self.equation.primitive.name
 
+    @property
+    def parameters(self) -> Any:
+        """Those that decide the result. A wrapper's derivative rule, new at each trace, does not."""
+        return self.equation.params[_WRAPPERS[self.name]] if self.name in _WRAPPERS else self.equation.params
+
     def bind(self, *operands: Any) -> Any:
         primitive = self.equation.primitive
         return primitive.bind(*operands, **primitive.get_bind_params(self.equation.params))
@@ -61,15 +66,13 @@ class Graph:
         slots = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             slots[var] = self._slot(var.aval)
-            self.constants[slots[var]] = (
-                value if isinstance(value, jax.Array) else np.asarray(value, var.aval.dtype)
-            )
+            self.constants[slots[var]] = value if isinstance(value, jax.Array) else np.asarray(value, var.aval.dtype)
 
         def read(atom: Any) -> int:
             if not isinstance(atom, Literal):
                 return slots[atom]
             slot = self._slot(atom.aval)
-            (self.constants if atom.aval.shape else self.literals)[slot] = atom.val
+            (self.constants if self.types[slot].shape else self.literals)[slot] = atom.val
             return slot
 
         for equation in jaxpr.eqns:
@@ -87,24 +90,16 @@ class Graph:
 
     def run(self, apply: Callable[..., Any], arguments: Any) -> Any:
         """The outputs, with each step computed by `apply(step, *operands)`."""
-        values = (
-            self.constants | self.literals | dict(zip(self.inputs, jax.tree.leaves(arguments), strict=True))
-        )
+        values = self.constants | self.literals | dict(zip(self.inputs, jax.tree.leaves(arguments), strict=True))
         for step in self.steps:
             result = apply(step, *(values[slot] for slot in step.inputs))
             values.update(
-                zip(
-                    step.outputs,
-                    result if step.equation.primitive.multiple_results else [result],
-                    strict=True,
-                )
+                zip(step.outputs, result if step.equation.primitive.multiple_results else [result], strict=True)
             )
         return jax.tree.map(values.__getitem__, self.outputs)
 
     def shapes(self, slots: Any) -> Any:
-        return jax.tree.map(
-            lambda slot: jax.ShapeDtypeStruct(self.types[slot].shape, self.types[slot].dtype), slots
-        )
+        return jax.tree.map(lambda slot: jax.ShapeDtypeStruct(self.types[slot].shape, self.types[slot].dtype), slots)
 
     def only(self, outputs: Any, *, effects: bool = False) -> "Graph":
         """The part that computes these slots, and with `effects` also whatever prints or calls back."""
@@ -131,20 +126,14 @@ class Graph:
 
     def lifted(self, literals: Sequence[int] = ()) -> tuple["Graph", tuple[Any, ...]]:
         """The graph with its constants, and these literals, as leading inputs; and their values."""
-        values = self.constants | {
-            slot: np.asarray(self.literals[slot], self.types[slot].dtype) for slot in literals
-        }
+        values = self.constants | {slot: np.asarray(self.literals[slot], self.types[slot].dtype) for slot in literals}
         kept = {slot: value for slot, value in self.literals.items() if slot not in values}
-        return replace(self, inputs=[*values, *self.inputs], constants={}, literals=kept), tuple(
-            values.values()
-        )
+        return replace(self, inputs=[*values, *self.inputs], constants={}, literals=kept), tuple(values.values())
 
     @property
     def key(self) -> Hashable:
         """Equal for two graphs only if they compute the same function."""
-        steps = tuple(
-            (s.equation.primitive, _frozen(s.equation.params), s.inputs, s.outputs) for s in self.steps
-        )
+        steps = tuple((s.equation.primitive, _frozen(s.parameters), s.inputs, s.outputs) for s in self.steps)
         fixed = itertools.chain(self.constants.items(), self.literals.items())
         values = tuple((slot, self.types[slot], _frozen(np.asarray(value))) for slot, value in fixed)
         inputs = tuple((slot, self.types[slot].shape, self.types[slot].dtype) for slot in self.inputs)
@@ -156,12 +145,8 @@ class Graph:
         total = 0.0
         for step in self.steps:
             parameters = step.equation.params
-            inner = sum(
-                Graph.of(part).operations() for part in jax.tree.leaves(parameters) if is_program(part)
-            )
-            largest = max(
-                (getattr(self.types[slot], "size", 0) for slot in step.inputs + step.outputs), default=0
-            )
+            inner = sum(Graph.of(part).operations() for part in jax.tree.leaves(parameters) if is_program(part))
+            largest = max((getattr(self.types[slot], "size", 0) for slot in step.inputs + step.outputs), default=0)
             total += largest + inner * parameters.get("length", 1)
         return total
 

@@ -20,11 +20,7 @@ def with_spread_scatters(graph: Graph, max_copies: int) -> Callable[..., Any]:
         if step.name == "scatter-add":
             table, index, updates = operands
             numbers, mode = (step.equation.params[name] for name in ("dimension_numbers", "mode"))
-            copies = (
-                min(max_copies, len(index) // (_ROWS_PER_PLACE * max(1, table.size)))
-                if index.ndim == 2
-                else 0
-            )
+            copies = min(max_copies, len(index) // (_ROWS_PER_PLACE * max(1, table.size))) if index.ndim == 2 else 0
             if copies > 1 and updates.ndim == 1 and not numbers.operand_batching_dims:
                 return table + _dealt_out(table, index, updates, numbers, mode, copies)
         return step.bind(*operands)

@@ -66,15 +66,13 @@ def _explain(error: Exception) -> ModelError | None:
     frames = traceback.extract_tb(error.__traceback__)
     own = str(Path(__file__).parents[1]) + os.sep
     users = [
-        f
-        for f in frames
-        if not f.filename.startswith(own) and not re.search(r"site-packages|contextlib", f.filename)
+        f for f in frames if not f.filename.startswith(own) and not re.search(r"site-packages|contextlib", f.filename)
     ]
     line = f"In `{users[-1].line}` (line {users[-1].lineno}): " if users and users[-1].line else ""
     from_table = any(table in Path(frame.filename).parts for frame in frames for table in _TABLES)
-    if re.search(
-        r"\b(Series|DataFrame|DataArray|MaskedArray|masked arrays)\b", str(error).split("\n")[0]
-    ) or (from_table and "Tracer" in f"{type(error).__name__} {error}"):
+    if re.search(r"\b(Series|DataFrame|DataArray|MaskedArray|masked arrays)\b", str(error).split("\n")[0]) or (
+        from_table and "Tracer" in f"{type(error).__name__} {error}"
+    ):
         return ModelError(
             f'{line}a column or table met a parameter; turn it into an array first: x = ppl.data("x", df["x"]), '
             "or ppl.index for group labels"

@@ -101,14 +101,9 @@ class Centring:
     @property
     def initial(self) -> dict[str, Weights]:
         shapes = {name: self._coordinates.shapes[name] for name in self._walks}
-        return {
-            name: Weights(np.full(shape, 0.5), np.zeros(shape), np.array(False))
-            for name, shape in shapes.items()
-        }
+        return {name: Weights(np.full(shape, 0.5), np.zeros(shape), np.array(False)) for name, shape in shapes.items()}
 
-    def refit(
-        self, tuning: dict[str, Weights], gradients: np.ndarray, notes: dict[str, Notes]
-    ) -> dict[str, Weights]:
+    def refit(self, tuning: dict[str, Weights], gradients: np.ndarray, notes: dict[str, Notes]) -> dict[str, Weights]:
         return {
             name: self._choose(tuning[name], self._coordinates.take(gradients, name), notes[name], is_walk)
             for name, is_walk in self._walks.items()
@@ -132,9 +127,7 @@ class Centring:
         w = _coordinate(notes, new)
         by_step = by_noise * np.exp(-new.centring * notes.log_scale - (1 - new.centring) * reference)
         by_sum = -np.diff(by_step, append=0)
-        return new._replace(
-            sums=np.array(_misfit(np.cumsum(w, -1), by_sum).sum() < _misfit(w, by_step).sum())
-        )
+        return new._replace(sums=np.array(_misfit(np.cumsum(w, -1), by_sum).sum() < _misfit(w, by_step).sum()))
 
     def move(self, tuning: dict[str, Weights], positions: np.ndarray, notes: dict[str, Notes]) -> np.ndarray:
         moved = positions.copy()

@@ -48,19 +48,13 @@ def shaped(value: Any, shape: Shape, where: str) -> Any:
     """A value that the user gave for a parameter, in that parameter's shape."""
     array = as_float(value, where)
     if not broadcasts_to(array.shape, shape):
-        raise ModelError(
-            f"{where}: the value given for it has shape {array.shape}, but the site has shape {shape}"
-        )
+        raise ModelError(f"{where}: the value given for it has shape {array.shape}, but the site has shape {shape}")
     return namespace(array).broadcast_to(array, shape)
 
 
 def widened(array: np.ndarray) -> np.ndarray:
     """64-bit numbers, so that arithmetic on a narrow column cannot wrap around. Flags stay flags."""
-    return (
-        array
-        if array.dtype == bool
-        else array.astype(float if array.dtype.kind == "f" else np.int64, copy=False)
-    )
+    return array if array.dtype == bool else array.astype(float if array.dtype.kind == "f" else np.int64, copy=False)
 
 
 def complete(value: Any, where: str) -> np.ndarray:
@@ -99,9 +93,7 @@ def check_support(site: Site) -> bool:
     if isinstance(support, Interval):
         support = type(support)(*(None if is_traced(bound) else bound for bound in bounds))
     contained = support.contains(site.value.astype(float, copy=False))
-    inside = np.isfinite(site.value).all(tuple(range(-support.event_ndim, 0))) & (
-        is_traced(contained) or contained
-    )
+    inside = np.isfinite(site.value).all(tuple(range(-support.event_ndim, 0))) & (is_traced(contained) or contained)
     outside = ~np.asarray(inside if site.missing is None else inside | site.missing)
     if outside.any():
         index = first(outside)

@@ -28,9 +28,7 @@ class Density(WithLayout):
     With `tuning=None` x holds the model's own coordinates; otherwise the sampler's, which may be uncentred.
     """
 
-    def __init__(
-        self, layout: Layout, x: Array, tuning: Any = None, given: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, layout: Layout, x: Array, tuning: Any = None, given: Mapping[str, Any] | None = None) -> None:
         super().__init__(layout)
         self.x, self.tuning, self.given = x, tuning, given or {}
         self.parts: dict[str, Array] = {}
@@ -42,13 +40,7 @@ class Density(WithLayout):
     def _weights(self, site: Site) -> Weights | None:
         if self.tuning is None:
             return None
-        return (
-            self.tuning[site.name]
-            if site.name in self.layout.tunable
-            else None
-            if site.centered
-            else Weights()
-        )
+        return self.tuning[site.name] if site.name in self.layout.tunable else None if site.centered else Weights()
 
     def param(self, site: Site) -> Any:
         self.layout.check_same(site)
@@ -78,9 +70,7 @@ class Density(WithLayout):
 
     def total(self, run: Run) -> Array:
         self.layout.check_same_run(run)
-        return total(
-            self.log_priors + [site.log_total() for site in run.of_kind("observe", "fixed", "factor")]
-        )
+        return total(self.log_priors + [site.log_total() for site in run.of_kind("observe", "fixed", "factor")])
 
     def record(self, run: Run) -> Record:
         values = {site.name: jnp.asarray(site.value) for site in run.of_kind("param", "deterministic")}
@@ -125,9 +115,7 @@ class ModelDensity(LogDensity):
 def _dimension(layout: Layout) -> int:
     layout.require_outcomes()
     if not layout.coordinates.dim:
-        raise ModelError(
-            "the model has no free parameters; add one with ppl.param, or evaluate it with logp({})"
-        )
+        raise ModelError("the model has no free parameters; add one with ppl.param, or evaluate it with logp({})")
     return layout.coordinates.dim
 
 
@@ -145,7 +133,7 @@ def model_target(interpret: Interpret, layout: Layout) -> Target:
             return mode.position()
 
         given = layout.check_names(init, "init")
-        program = place if eager else staged(place, np.zeros(dim))
+        program: Callable[..., Array] = place if eager else staged(place, np.zeros(dim))
         return lambda x: np.asarray(program(jnp.asarray(x) if eager else x))
 
     target = Target(
@@ -182,7 +170,5 @@ def _explain(interpret: Interpret, layout: Layout, x: Array, tuning: Any) -> str
             for site in run.sites.values():
                 if (bad := ~np.isfinite(found.get(site.name, 0.0))).any():
                     index = first(bad)
-                    return (
-                        f"the {what} of {site.where}{at(index)} is {found[site.name][index]}, with {values}"
-                    )
+                    return f"the {what} of {site.where}{at(index)} is {found[site.name][index]}, with {values}"
     return f"the parameters are {values}"

@@ -30,9 +30,7 @@ def as_names(dims: Any, where: str) -> tuple[str, ...] | None:
     for name in names:
         check_name(name, f"{where}: a dimension's")
     if len(set(names)) < len(names):
-        raise ModelError(
-            f"{where}: dims {names} repeat a name; declare a second dimension with the same labels"
-        )
+        raise ModelError(f"{where}: dims {names} repeat a name; declare a second dimension with the same labels")
     return names
 
 

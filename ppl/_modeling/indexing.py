@@ -22,6 +22,8 @@ def check_indices(graph: Graph) -> None:
     def known(slot: int) -> np.ndarray | None:
         if slot in live:
             return None
+        if slot in graph.literals:  # a Python loop over elements makes thousands of these
+            return np.asarray(graph.literals[slot])
         part = replace(graph, inputs=[]).only(slot)
         if any(isinstance(value, jax.core.Tracer) for value in part.constants.values()):
             return None
@@ -42,21 +44,13 @@ def _check(graph: Graph, known: Lookup, names: dict[int, str]) -> None:
             return indices(step.inputs[0])
         if step is not None and _is_wrap(step, makers):
             return indices(step.inputs[1])
-        if (
-            step is not None
-            and step.name == "concatenate"
-            and all(graph.types[s].shape[-1] == 1 for s in step.inputs)
-        ):
+        if step is not None and step.name == "concatenate" and all(graph.types[s].shape[-1] == 1 for s in step.inputs):
             return [index for part in step.inputs for index in indices(part)]
         return [known(slot)]
 
     for step in graph.steps:
         parameters = step.equation.params
-        name = (
-            parameters["name"]
-            if step.name == "name"
-            else next((names[s] for s in step.inputs if s in names), None)
-        )
+        name = parameters["name"] if step.name == "name" else next((names[s] for s in step.inputs if s in names), None)
         if name is not None:
             names.update(dict.fromkeys(step.outputs, name))
         if step.name == "scan":

@@ -16,6 +16,7 @@ from ppl._errors import ModelError
 from ppl._modeling.dimensions import Dimensions, check_name
 from ppl.distributions import Distribution
 from ppl.distributions._base import check_terms
+from ppl.distributions._family import Family
 from ppl.distributions._supports import Value
 
 
@@ -57,7 +58,7 @@ class Site:
 
     def log_total(self, at: Value | None = None) -> Array:
         """The sum of `log_density`, by a quicker way where the value is known to lie in the support."""
-        if at is None and self.is_inside and self.missing is None:
+        if at is None and self.is_inside and self.missing is None and isinstance(self.distribution, Family):
             at = Value(self.value.astype(float, copy=False))
         return self.log_density().sum() if at is None else self.distribution._log_total(at)
 

@@ -51,17 +51,13 @@ class Layout:
     def check_names(self, values: Any, what: str, *, complete: bool = False) -> dict[str, Any]:
         """The entries of a user's dict that are parameters. Derived quantities may come along."""
         if not isinstance(values, Mapping):
-            raise ModelError(
-                f"{what} must be a dict of values by parameter name, not {type(values).__name__}"
-            )
+            raise ModelError(f"{what} must be a dict of values by parameter name, not {type(values).__name__}")
         if unknown := [name for name in values if name not in self.of_kind("param", "deterministic")]:
             raise ModelError(
                 f"{what}: no parameter is named {some(map(repr, unknown))}; there are {some(self.coordinates)}"
             )
         if complete and (absent := [name for name in self.coordinates if name not in values]):
-            raise ModelError(
-                f"{what}: there is no value for {some(map(repr, absent))}; give one for every parameter"
-            )
+            raise ModelError(f"{what}: there is no value for {some(map(repr, absent))}; give one for every parameter")
         return {name: value for name, value in values.items() if name in self.coordinates}
 
     def check_same(self, site: Site) -> None:
@@ -121,16 +117,12 @@ class _Discover(Mode):
     def param(self, site: Site) -> Any:
         support = site.distribution.support
         self.free_shapes[site.name] = support.free_shape(site.shape)
-        return checkpoint_name(
-            support.constrain(jnp.full(self.free_shapes[site.name], self.anywhere))[0].x, site.name
-        )
+        return checkpoint_name(support.constrain(jnp.full(self.free_shapes[site.name], self.anywhere))[0].x, site.name)
 
     def observe(self, site: Site) -> Any:
         if site.value is not None:
             return site.value
-        return jnp.full(site.shape, self.anywhere).astype(
-            int if site.distribution.support.is_discrete else float
-        )
+        return jnp.full(site.shape, self.anywhere).astype(int if site.distribution.support.is_discrete else float)
 
     def known(self, name: str, value: Any) -> Any:
         return self.worked_out.get(name, value)
@@ -178,9 +170,7 @@ def discover(
         if not is_traced(list(values.values())):
             return discover(interpret, traceable=True, levels=levels, worked_out=jax.device_get(values))
     tunable = {name: is_walk for name, is_walk in layouts[-1].tunable.items() if scales[name] in live}
-    return replace(
-        layouts[-1], tunable=tunable, largest=max(getattr(kind, "size", 0) for kind in graph.types)
-    )
+    return replace(layouts[-1], tunable=tunable, largest=max(getattr(kind, "size", 0) for kind in graph.types))
 
 
 def _layout(run: Run, mode: _Discover, tunable: dict[str, bool]) -> Layout:
@@ -191,9 +181,7 @@ def _layout(run: Run, mode: _Discover, tunable: dict[str, bool]) -> Layout:
     if unknown := [name for name in run.fixed if name not in run.sites or run.sites[name].kind != "fixed"]:
         there = some(site.name for site in run.of_kind("param", "fixed"))
         raise ModelError(f"condition: no parameter is named {some(map(repr, unknown))}; there are {there}")
-    automatic = {
-        f"{s.name}_dim_{axis}" for s in run.sites.values() if s.dims is None for axis in range(len(s.shape))
-    }
+    automatic = {f"{s.name}_dim_{axis}" for s in run.sites.values() if s.dims is None for axis in range(len(s.shape))}
     for site in run.sites.values():
         if site.kind != "factor" and (site.name in run.dimensions or site.name in automatic):
             raise ModelError(

@@ -39,9 +39,7 @@ class Model:
     def condition(self, values: Mapping[str, Any]) -> "Model":
         """A new model in which these parameters are fixed. Their priors stay in the log joint."""
         if not isinstance(values, Mapping):
-            raise ModelError(
-                f"condition takes a dict of values by parameter name, not {type(values).__name__}"
-            )
+            raise ModelError(f"condition takes a dict of values by parameter name, not {type(values).__name__}")
         conditioned = Model(self._name, self._body, self._fixed | dict(values))
         if not running():  # within another model, that model's own discovery checks the names
             conditioned._layout()
@@ -75,11 +73,7 @@ class Model:
 
     def _repr_html_(self) -> str:
         def row(cells: Any, tag: str) -> str:
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells)
-                + "</tr>"
-            )
+            return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
 
         header = row(("statement", "name", "shape", "distribution"), "th")
         body = "".join(row(cells, "td") for cells in self._rows())
@@ -107,9 +101,7 @@ def as_model(value: Any, where: str) -> Model:
     if isinstance(value, Model):
         return value
     if isinstance(value, str):
-        remedy = (
-            f"inside a model, declare an unknown with ppl.param({value!r}, prior) and data with ppl.observe"
-        )
+        remedy = f"inside a model, declare an unknown with ppl.param({value!r}, prior) and data with ppl.observe"
     elif inspect.isfunction(value):
         decorate = "" if hasattr(value, "__wrapped__") else "decorate it with @ppl.model and "
         remedy = f"{decorate}call it with its data first: {value.__name__}(…)"

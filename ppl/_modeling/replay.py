@@ -28,9 +28,7 @@ class Replay(WithLayout):
 class Simulate(Replay):
     """Outcomes are drawn afresh. So are parameters with no value, and their elements flagged in `unseen`."""
 
-    def __init__(
-        self, layout: Layout, values: Mapping[str, Any], key: Array, unseen: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, layout: Layout, values: Mapping[str, Any], key: Array, unseen: Mapping[str, Any]) -> None:
         super().__init__(layout, values)
         self.key, self.unseen = key, unseen
 

@@ -21,12 +21,7 @@ Dims = str | Sequence[str] | None
 
 
 def param(
-    name: str,
-    dist: Distribution,
-    *,
-    shape: int | Shape | None = None,
-    dims: Dims = None,
-    centered: bool | str = "auto",
+    name: str, dist: Distribution, *, shape: int | Shape | None = None, dims: Dims = None, centered: bool | str = "auto"
 ) -> Any:
     """An unknown with the prior `dist`. `shape` or `dims` gives its full shape, event axes included.
 
@@ -122,12 +117,8 @@ def dim(name: str, labels_or_size: Any) -> None:
             )
         new = Dimension(len(labels), labels)
     old = run.dimensions.setdefault(name, new)
-    if old.size != new.size or not (
-        old.labels is None or new.labels is None or np.array_equal(old.labels, new.labels)
-    ):
-        raise ModelError(
-            f"{where}: it was declared before, with other labels or another size; declare it once"
-        )
+    if old.size != new.size or not (old.labels is None or new.labels is None or np.array_equal(old.labels, new.labels)):
+        raise ModelError(f"{where}: it was declared before, with other labels or another size; declare it once")
     if old.labels is None:
         run.dimensions[name] = old._replace(labels=new.labels)
 

@@ -45,15 +45,11 @@ class Elements:
             for name, variable in self.posterior.data_vars.items()
             if set(SAMPLE) <= set(variable.dims) and variable.dtype.kind in "biuf" and variable.size
         }
-        self._tables = {
-            name: v.values.reshape(self.chains, self.draws, -1) for name, v in self._variables.items()
-        }
+        self._tables = {name: v.values.reshape(self.chains, self.draws, -1) for name, v in self._variables.items()}
         self.count = sum(table.shape[-1] for table in self._tables.values())
 
     def __iter__(self) -> Iterator[Element]:
-        return (
-            Element(name, column) for name, table in self._tables.items() for column in range(table.shape[-1])
-        )
+        return (Element(name, column) for name, table in self._tables.items() for column in range(table.shape[-1]))
 
     def label(self, which: Element) -> str:
         variable = self._variables[which.variable]
@@ -69,9 +65,7 @@ class Elements:
         """`score(draws)` for every element, in order, where draws are indexed by chain, draw and element."""
         width = max(1, _CHUNK // (self.chains * self.draws))
         chunks = (
-            t[..., start : start + width]
-            for t in self._tables.values()
-            for start in range(0, t.shape[-1], width)
+            t[..., start : start + width] for t in self._tables.values() for start in range(0, t.shape[-1], width)
         )
         with np.errstate(all="ignore"):
             return np.concatenate(
@@ -113,9 +107,7 @@ class Elements:
                 return Measures(*self._nested_rhat(x, bulk), bulk, tail)
             # One chain can only be compared with itself.
             halves = x if self.chains > 1 else x[0, self.draws % 2 :].reshape(2, -1)
-            return Measures(
-                float(arviz.rhat(halves)) if halves.shape[1] >= MIN_DRAWS else np.nan, MAX_RHAT, bulk, tail
-            )
+            return Measures(float(arviz.rhat(halves)) if halves.shape[1] >= MIN_DRAWS else np.nan, MAX_RHAT, bulk, tail)
 
     def _nested_rhat(self, x: np.ndarray, ess: float) -> tuple[float, float]:
         """Nested R-hat (Margossian et al. 2024), and its limit: 1.01, plus what chance adds for short chains."""
@@ -126,9 +118,7 @@ class Elements:
         sizes = np.bincount(self.groups)
         if not hasattr(arviz, "rhat_nested") or len(sizes) < 2:
             return np.nan, MAX_RHAT
-        equal = np.concatenate(
-            [np.flatnonzero(self.groups == group)[: sizes.min()] for group in range(len(sizes))]
-        )
+        equal = np.concatenate([np.flatnonzero(self.groups == group)[: sizes.min()] for group in range(len(sizes))])
         ids = list(self.groups[equal])
         # ArviZ wants a few draws in a chain. Repeating a single one changes nothing in the unsplit form.
         short = self.draws < MIN_DRAWS
@@ -138,9 +128,7 @@ class Elements:
             method="identity" if short else "rank",
         )
         chance = chdtri(len(sizes) - 1, _FALSE_ALARMS / self.count) / (len(sizes) - 1)
-        return float(value), float(
-            np.sqrt(MAX_RHAT**2 + chance / (sizes.min() * np.fmax(1, ess / self.chains)))
-        )
+        return float(value), float(np.sqrt(MAX_RHAT**2 + chance / (sizes.min() * np.fmax(1, ess / self.chains))))
 
 
 def _warning_signs(x: np.ndarray) -> np.ndarray:
@@ -162,12 +150,6 @@ def has_converged(posterior: "Dataset", min_ess: float) -> bool:
 
     def passes(which: Element) -> bool:
         found = elements.measure(which)
-        return found is None or (
-            min(found.ess_bulk, found.ess_tail) >= min_ess and not found.rhat > found.rhat_limit
-        )
+        return found is None or (min(found.ess_bulk, found.ess_tail) >= min_ess and not found.rhat > found.rhat_limit)
 
-    return (
-        elements.draws >= 2 * MIN_DRAWS
-        and all(map(passes, elements.suspects(8)))
-        and all(map(passes, elements))
-    )
+    return elements.draws >= 2 * MIN_DRAWS and all(map(passes, elements.suspects(8))) and all(map(passes, elements))

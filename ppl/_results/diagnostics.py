@@ -44,9 +44,7 @@ class Diagnosis:
         return "\n".join([self.summary, *(f"- {problem}" for problem in self.problems)])
 
     def _repr_html_(self) -> str:
-        items = "".join(
-            f"<li><b>{html.escape(p.finding)}.</b> {html.escape(p.advice)}.</li>" for p in self.problems
-        )
+        items = "".join(f"<li><b>{html.escape(p.finding)}.</b> {html.escape(p.advice)}.</li>" for p in self.problems)
         return f"<p>{html.escape(self.summary)}</p>" + (f"<ul>{items}</ul>" if items else "")
 
 
@@ -57,8 +55,7 @@ def diagnose(fit: Fit) -> Diagnosis:
     problems = tuple(_problems(elements, list(elements), groups.get("sample_stats")))
     found = {0: "no problems found", 1: "1 problem"}.get(len(problems), f"{len(problems)} problems")
     return Diagnosis(
-        problems,
-        f"Checked {elements.count} values in {elements.chains} chains of {elements.draws} draws: {found}.",
+        problems, f"Checked {elements.count} values in {elements.chains} chains of {elements.draws} draws: {found}."
     )
 
 
@@ -66,12 +63,11 @@ def warn_of_problems(posterior: "Dataset", statistics: "Dataset") -> None:
     """The same checks in bounded time, as warnings."""
     elements = Elements(posterior)
     checked = elements.suspects(_CHECKED_BY_SAMPLE)
-    scope = f" Only the {len(checked)} most suspect of {elements.count} values were checked; ppl.diagnose(fit) checks all."
+    scope = (
+        f" Only the {len(checked)} most suspect of {elements.count} values were checked; ppl.diagnose(fit) checks all."
+    )
     for problem in _problems(elements, checked, statistics):
-        warn(
-            str(problem)
-            + (scope if problem.kind in ("rhat", "ess") and len(checked) < elements.count else "")
-        )
+        warn(str(problem) + (scope if problem.kind in ("rhat", "ess") and len(checked) < elements.count else ""))
 
 
 def _problems(elements: Elements, checked: list[Element], statistics: "Dataset | None") -> Iterator[Problem]:
@@ -91,10 +87,7 @@ def _mixing_problems(elements: Elements, checked: list[Element]) -> Iterator[Pro
     def worst(values: dict[Element, float], digits: int, sign: int) -> str:
         order = sorted(values, key=lambda which: sign * values[which])
         rest = f" and {len(order) - _NAMED} more" if len(order) > _NAMED else ""
-        return (
-            ", ".join(f"{elements.label(which)} ({values[which]:.{digits}f})" for which in order[:_NAMED])
-            + rest
-        )
+        return ", ".join(f"{elements.label(which)} ({values[which]:.{digits}f})" for which in order[:_NAMED]) + rest
 
     if broken := elements.pick(np.flatnonzero(elements.scores(lambda x: ~np.isfinite(x).all((0, 1))))):
         yield Problem(
@@ -113,13 +106,9 @@ def _mixing_problems(elements: Elements, checked: list[Element]) -> Iterator[Pro
             "that the data cannot tell apart",
         )
     if elements.draws < (1 if nested else 2 * MIN_DRAWS):
-        yield Problem(
-            "unchecked", f"{elements.draws} draws a chain are too few to check R-hat or ESS", "Raise draws"
-        )
+        yield Problem("unchecked", f"{elements.draws} draws a chain are too few to check R-hat or ESS", "Raise draws")
     elif nested and any(np.isnan(found.rhat) for found in measures.values()):
-        yield Problem(
-            "unchecked", "Nested R-hat was not checked", "It needs ArviZ 1, and so Python 3.12 or later"
-        )
+        yield Problem("unchecked", "Nested R-hat was not checked", "It needs ArviZ 1, and so Python 3.12 or later")
     sizes = {which: min(found.ess_bulk, found.ess_tail) for which, found in measures.items()}
     if low := {which: size for which, size in sizes.items() if size < min(_MIN_ESS, 100 * elements.chains)}:
         yield Problem(
@@ -133,11 +122,7 @@ def _sampler_problems(elements: Elements, statistics: "Dataset") -> Iterator[Pro
     import arviz
 
     def column(name: str) -> np.ndarray:
-        return (
-            statistics[name].values
-            if name in statistics
-            else np.zeros((elements.chains, elements.draws), bool)
-        )
+        return statistics[name].values if name in statistics else np.zeros((elements.chains, elements.draws), bool)
 
     diverging, total = column("diverging"), elements.chains * elements.draws
     thinned_out = int(elements.posterior.attrs.get("unstored_divergences", 0))
@@ -159,9 +144,7 @@ def _sampler_problems(elements: Elements, statistics: "Dataset") -> Iterator[Pro
         still = (np.ptp(column("lp"), axis=1) == 0) & (column("acceptance_rate").mean(1) < 0.5)
         if still.any():
             yield Problem(
-                "stuck",
-                f"Chain {some(np.flatnonzero(still))} never moved",
-                "Lengthen warmup, or lower step_size",
+                "stuck", f"Chain {some(np.flatnonzero(still))} never moved", "Lengthen warmup, or lower step_size"
             )
     if "energy" in statistics and elements.draws >= 100:
         with np.errstate(all="ignore"):

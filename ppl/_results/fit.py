@@ -22,9 +22,7 @@ def as_fit(groups: Mapping[str, "Dataset"], attrs: Mapping[str, Any] | None = No
     import xarray
 
     if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(
-            attrs=dict(attrs or {}), warn_on_custom_groups=False, save_warmup=True, **groups
-        )
+        return arviz.InferenceData(attrs=dict(attrs or {}), warn_on_custom_groups=False, save_warmup=True, **groups)
     return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **groups})
 
 
@@ -50,31 +48,19 @@ def axes(name: str, ndim: int, layout: Layout | None) -> tuple[str, ...]:
     return tuple(f"{name}_dim_{axis}" for axis in range(ndim)) if dims is None else dims[:ndim]
 
 
-def dataset(
-    arrays: Mapping[str, np.ndarray], layout: Layout | None, leading: tuple[str, ...] = SAMPLE
-) -> "Dataset":
+def dataset(arrays: Mapping[str, np.ndarray], layout: Layout | None, leading: tuple[str, ...] = SAMPLE) -> "Dataset":
     """Arrays named after sites, with the model's dimensions and labels."""
     import xarray
 
     variables = {name: (leading + axes(name, a.ndim - len(leading), layout), a) for name, a in arrays.items()}
-    coords = {
-        dim: np.arange(size)
-        for dims, a in variables.values()
-        for dim, size in zip(dims, a.shape, strict=True)
-    }
+    coords = {dim: np.arange(size) for dims, a in variables.values() for dim, size in zip(dims, a.shape, strict=True)}
     coords |= {dim: labels for dim, labels in _labels(layout).items() if dim in coords}
-    return xarray.Dataset(
-        variables, coords, {"inference_library": "ppl", "inference_library_version": __version__}
-    )
+    return xarray.Dataset(variables, coords, {"inference_library": "ppl", "inference_library_version": __version__})
 
 
 def _labels(layout: Layout | None) -> dict[str, np.ndarray]:
     dimensions = {} if layout is None else layout.dimensions
-    return {
-        name: dimension.labels.copy()
-        for name, dimension in dimensions.items()
-        if dimension.labels is not None
-    }
+    return {name: dimension.labels.copy() for name, dimension in dimensions.items() if dimension.labels is not None}
 
 
 def data_groups(layout: Layout | None) -> Groups:
@@ -86,8 +72,5 @@ def data_groups(layout: Layout | None) -> Groups:
         sites = layout.of_kind(*kinds).values()
         return dataset({s.name: s.value.copy() for s in sites if isinstance(s.value, np.ndarray)}, layout, ())
 
-    groups = {
-        "observed_data": known("observe"),
-        "constant_data": known("data", "fixed").assign_coords(_labels(layout)),
-    }
+    groups = {"observed_data": known("observe"), "constant_data": known("data", "fixed").assign_coords(_labels(layout))}
     return {name: group for name, group in groups.items() if group.variables}

@@ -30,22 +30,14 @@ class _Labels:
             for dim in group.indexes
             if dim not in SAMPLE
         }
-        self._with_data = {
-            dim for group in data for variable in group.data_vars.values() for dim in variable.dims
-        }
+        self._with_data = {dim for group in data for variable in group.data_vars.values() for dim in variable.dims}
         self._with_draws, self._where, self._allow_new = set(groups["posterior"].dims), where, allow_new
 
     def sources(self, dim: str, labels: np.ndarray) -> np.ndarray:
         """Where each label stands in the fit, or −1 if it is new and that is allowed."""
         fitted = self.fitted[dim]
         if (
-            len(
-                {
-                    "number" if each.dtype.kind in "biuf" else each.dtype.kind
-                    for each in (fitted, labels)
-                    if len(each)
-                }
-            )
+            len({"number" if each.dtype.kind in "biuf" else each.dtype.kind for each in (fitted, labels) if len(each)})
             > 1
         ):
             raise ModelError(
@@ -95,8 +87,7 @@ def match(model: Model, groups: Groups, where: str, *, allow_new: bool) -> Match
             if dim not in carried and not np.array_equal(sources[dim], np.arange(len(labels.fitted[dim]))):
                 raise labels.unmatched(dim)
     lined_up = {
-        name: _line_up(site, groups["posterior"][name], sources, layout, where)
-        for name, site in params.items()
+        name: _line_up(site, groups["posterior"][name], sources, layout, where) for name, site in params.items()
     }
     values = {name: value for name, (value, _) in lined_up.items()}
     return Matched(layout, values, {name: unseen for name, (_, unseen) in lined_up.items() if unseen.any()})
@@ -111,10 +102,7 @@ def _line_up(
             f"{where}: the draws of {site.name!r} lack a chain or draw dimension; select with a list: chain=[0]"
         )
     values = draws.transpose(*SAMPLE, *(names if set(names) <= set(draws.dims) else ()), ...).values
-    values, unseen = (
-        values.reshape(values.shape[0] * values.shape[1], *values.shape[2:]),
-        np.zeros(site.shape, bool),
-    )
+    values, unseen = (values.reshape(values.shape[0] * values.shape[1], *values.shape[2:]), np.zeros(site.shape, bool))
     for axis, dim in enumerate(names):
         if dim in sources and dim in draws.dims:
             values = values.take(np.maximum(sources[dim], 0), axis + 1)

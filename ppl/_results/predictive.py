@@ -36,9 +36,7 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
         warn(f"{site.where} cannot be simulated, so prior_predictive draws as if it were not there")
     arrays = _simulate(model, layout, {}, {}, count, seed, ("param", "deterministic", "observe"))
     groups = {
-        name: dataset({key: arrays[key][None] for key in layout.of_kind(*kinds)}, layout).assign_attrs(
-            seed=seed
-        )
+        name: dataset({key: arrays[key][None] for key in layout.of_kind(*kinds)}, layout).assign_attrs(seed=seed)
         for name, kinds in (("prior", ("param", "deterministic")), ("prior_predictive", ("observe",)))
         if layout.of_kind(*kinds)
     }
@@ -58,9 +56,7 @@ def predict(model: Model, fit: Fit, *, new_levels: str = "error", seed: int | No
     """
     if new_levels not in ("error", "sample"):
         raise ModelError(f'new_levels must be "error" or "sample", not {new_levels!r}')
-    return _predict(
-        model, fit, "predict", "predictions", ("observe", "deterministic"), new_levels == "sample", seed
-    )
+    return _predict(model, fit, "predict", "predictions", ("observe", "deterministic"), new_levels == "sample", seed)
 
 
 def log_likelihood(model: Model, fit: Fit) -> Fit:
@@ -85,30 +81,19 @@ def _predict(
 
 
 def _simulate(
-    model: Model,
-    layout: Layout,
-    values: Arrays,
-    unseen: Arrays,
-    count: int,
-    seed: int,
-    kinds: tuple[str, ...],
+    model: Model, layout: Layout, values: Arrays, unseen: Arrays, count: int, seed: int, kinds: tuple[str, ...]
 ) -> Arrays:
     words = np.random.SeedSequence(seed).generate_state(2)
 
     def one(values: Mapping[str, Array], number: Array) -> dict[str, Any]:
         key = random.fold_in(random.wrap_key_data(jnp.asarray(words), impl="threefry2x32"), number)
-        return {
-            site.name: site.value
-            for site in _sites(model, layout, Simulate(layout, values, key, unseen), kinds)
-        }
+        return {site.name: site.value for site in _sites(model, layout, Simulate(layout, values, key, unseen), kinds)}
 
     arrays = _for_each_draw(one, values, count, layout, kinds)
     for name, site in layout.of_kind("observe", "param").items():
         array = arrays.get(name, np.zeros(0))
         if failed := np.isnan(array).sum():
-            warn(
-                f"{site.where}: {failed} simulated values are NaN, as its distribution had invalid parameters there"
-            )
+            warn(f"{site.where}: {failed} simulated values are NaN, as its distribution had invalid parameters there")
         elif name in layout.discrete and (np.abs(array) < 2.0**63).all():
             arrays[name] = array.astype(np.int64)
     return arrays
@@ -121,13 +106,9 @@ def _score(model: Model, fit: Fit, group: str, kind: str) -> Fit:
         layout.require_outcomes()
 
     def one(values: Mapping[str, Array], _: Array) -> dict[str, Any]:
-        return {
-            site.name: site.log_density() for site in _sites(model, layout, Replay(layout, values), (kind,))
-        }
+        return {site.name: site.log_density() for site in _sites(model, layout, Replay(layout, values), (kind,))}
 
-    arrays = _by_chain(
-        _for_each_draw(one, values, _count(groups["posterior"]), layout, (kind,)), groups["posterior"]
-    )
+    arrays = _by_chain(_for_each_draw(one, values, _count(groups["posterior"]), layout, (kind,)), groups["posterior"])
     result = dataset(arrays, layout)
     for name, site in layout.of_kind(kind).items():
         if site.missing is not None:
@@ -164,26 +145,19 @@ def _for_each_draw(
         raise ModelError(f"the model has no ppl.{kinds[0]} site, so there is nothing to compute")
     size = 8 * count * sum(math.prod(site.shape) for site in sites.values())
     require_memory(
-        size,
-        "the result",
-        "use fewer draws, as in fit.sel(draw=slice(None, None, 10)), or fewer rows at a time",
+        size, "the result", "use fewer draws, as in fit.sel(draw=slice(None, None, 10)), or fewer rows at a time"
     )
     batch = (
-        int(np.clip(_BATCH_NUMBERS // max(1, layout.largest), 1, min(count, _MAX_BATCH)))
-        if layout.is_traceable
-        else 1
+        int(np.clip(_BATCH_NUMBERS // max(1, layout.largest), 1, min(count, _MAX_BATCH))) if layout.is_traceable else 1
     )
 
     def inputs(start: int) -> tuple[Arrays, np.ndarray]:
-        rows = np.minimum(np.arange(start, start + batch), count - 1).astype(
-            np.uint32
-        )  # the last batch is padded
+        rows = np.minimum(np.arange(start, start + batch), count - 1).astype(np.uint32)  # the last batch is padded
         return {name: array[rows] for name, array in values.items()}, rows
 
     def in_python(values: Arrays, rows: np.ndarray) -> dict[str, Any]:
         return {
-            name: jnp.asarray(v)[None]
-            for name, v in one({name: a[0] for name, a in values.items()}, rows[0]).items()
+            name: jnp.asarray(v)[None] for name, v in one({name: a[0] for name, a in values.items()}, rows[0]).items()
         }
 
     program = staged(jax.vmap(one), *inputs(0)) if layout.is_traceable else in_python
@@ -198,16 +172,12 @@ def _for_each_draw(
 
 def _count(posterior: "Dataset") -> int:
     if not (count := math.prod(posterior.sizes.get(dim, 0) for dim in SAMPLE)):
-        raise ModelError(
-            "the fit has no draws, or lacks a chain or draw dimension; select with a list: chain=[0]"
-        )
+        raise ModelError("the fit has no draws, or lacks a chain or draw dimension; select with a list: chain=[0]")
     return count
 
 
 def _by_chain(arrays: Arrays, posterior: "Dataset") -> Arrays:
-    return {
-        name: a.reshape(*(posterior.sizes[dim] for dim in SAMPLE), *a.shape[1:]) for name, a in arrays.items()
-    }
+    return {name: a.reshape(*(posterior.sizes[dim] for dim in SAMPLE), *a.shape[1:]) for name, a in arrays.items()}
 
 
 def _like(result: "Dataset", posterior: "Dataset") -> "Dataset":

@@ -27,10 +27,7 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
     """Write a fit to a netCDF file. Whatever happens, the file is the old one or the whole new one."""
     import xarray
 
-    groups = {
-        name: _converted(group, _plain_variable, _plain_attrs)
-        for name, group in groups_of(fit, "save").items()
-    }
+    groups = {name: _converted(group, _plain_variable, _plain_attrs) for name, group in groups_of(fit, "save").items()}
     root = xarray.Dataset(attrs=_plain_attrs(fit.attrs) | {"ppl_format": FORMAT})
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
@@ -59,16 +56,14 @@ def load(path: str | os.PathLike[str]) -> Fit:
             tree.load()
     except (OSError, ValueError) as error:
         raise ModelError(
-            f"load: {str(source)!r} is not a whole netCDF file; a checkpoint is opened with ppl.sample(…, checkpoint=path)"
+            f"load: {str(source)!r} is not a whole netCDF file; "
+            "a checkpoint is opened with ppl.sample(…, checkpoint=path)"
         ) from error
     attrs = dict(tree.attrs)
     if (found := attrs.pop("ppl_format", FORMAT)) > FORMAT:
-        raise ModelError(
-            f"load: {str(source)!r} has format {found}, from a newer ppl; upgrade ppl to open it"
-        )
+        raise ModelError(f"load: {str(source)!r} has format {found}, from a newer ppl; upgrade ppl to open it")
     groups = {
-        name: _converted(group, _restored_variable, _restored_attrs)
-        for name, group in groups_of(tree, "load").items()
+        name: _converted(group, _restored_variable, _restored_attrs) for name, group in groups_of(tree, "load").items()
     }
     return as_fit(groups, _restored_attrs(attrs))
 
@@ -128,9 +123,7 @@ def _plain_variable(variable: "Variable") -> "Variable":
     elif isinstance(index, pd.DatetimeIndex):
         values, note = index.tz_convert(None).to_numpy(), {"zone": str(index.tz)}
     return xarray.Variable(
-        variable.dims,
-        values,
-        _plain_attrs(variable.attrs) | ({"ppl_index": json.dumps(note)} if note else {}),
+        variable.dims, values, _plain_attrs(variable.attrs) | ({"ppl_index": json.dumps(note)} if note else {})
     )
 
 

@@ -1,20 +1,20 @@
 """The arguments of `sample`, checked, and what identifies a run to its checkpoint."""
 
-import hashlib
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from ppl._arrays import as_float
+from ppl._arrays import as_float, digest
 from ppl._errors import ModelError, some, warn, whole_number
 from ppl._modeling.layout import Layout
-from ppl._version import __version__
+from ppl.ad._selection import resolve
 from ppl.inference import NUTS
 from ppl.inference._engine import Engine
 from ppl.inference._kernel import Sampler
@@ -46,9 +46,7 @@ class Settings:
         self.warmup = DEFAULT_WARMUP if self.warmup is None else whole_number("warmup", self.warmup, 0)
         self.thin = whole_number("thin", self.thin, 1)
         if self.thin > self.draws:
-            raise ModelError(
-                f"thin={self.thin} would store none of draws={self.draws}; lower thin or raise draws"
-            )
+            raise ModelError(f"thin={self.thin} would store none of draws={self.draws}; lower thin or raise draws")
         if self.min_ess is not None and not (isinstance(self.min_ess, Real) and 0 < self.min_ess < math.inf):
             raise ModelError(f"min_ess must be a positive number, not {self.min_ess!r}")
         if self.progress not in ("auto", True, False):
@@ -57,7 +55,8 @@ class Settings:
             raise ModelError(f"save_warmup must be True or False, not {self.save_warmup!r}")
         if self.executor is not None and not isinstance(self.executor, Executor):
             raise ModelError(
-                f"executor must be a concurrent.futures.Executor, as Dask's client.get_executor() is, not {self.executor!r}"
+                f"executor must be a concurrent.futures.Executor, not {self.executor!r}; "
+                "with Dask, pass client.get_executor()"
             )
         self._check_init()
         if self.warmup < MIN_WARMUP and self.sampler.step_size is None:
@@ -69,9 +68,7 @@ class Settings:
         if self.init is None or isinstance(self.init, Mapping):
             return
         if not (isinstance(self.init, list | tuple) and all(isinstance(each, Mapping) for each in self.init)):
-            raise ModelError(
-                f"init must be a dict of values by parameter name, or a list of them, not {self.init!r}"
-            )
+            raise ModelError(f"init must be a dict of values by parameter name, or a list of them, not {self.init!r}")
         if len(self.init) != self.chains:
             raise ModelError(
                 f"init has {len(self.init)} entries for {self.chains} chains; give one for each, or a single dict"
@@ -81,25 +78,20 @@ class Settings:
         """The variables to store, in the model's order."""
         if self.keep is None:
             return list(names)
-        wanted = (
-            list(self.keep)
-            if isinstance(self.keep, Iterable) and not isinstance(self.keep, str)
-            else [self.keep]
-        )
+        wanted = list(self.keep) if isinstance(self.keep, Iterable) and not isinstance(self.keep, str) else [self.keep]
         if not wanted or any(name not in names for name in wanted):
             raise ModelError(f"keep must name some of {some(map(repr, names), 20)}, not {self.keep!r}")
         return [name for name in names if name in wanted]
 
-    def identity(self, engine: Engine, layout: Layout | None, stored: Mapping[str, Any]) -> dict[str, Any]:
+    def identity(self, engine: Engine, layout: Layout | None) -> dict[str, Any]:
         """All that a checkpoint must share with this run. Its names are part of the checkpoint format."""
         options = {name: value for name, value in vars(self.sampler).items() if name != "ad"}
         inits = [self.init or {}] if not isinstance(self.init, Sequence) else self.init
         sites = [] if layout is None else layout.of_kind("observe", "data", "fixed").values()
-        labels = (
-            [] if layout is None else [d.labels for d in layout.dimensions.values() if d.labels is not None]
-        )
+        labels = [] if layout is None else [d.labels for d in layout.dimensions.values() if d.labels is not None]
         return {
-            "versions": [__version__, jax.__version__],
+            "versions": [_source_digest(), jax.__version__],
+            "ad": type(resolve(self.sampler.ad)).__name__.replace("Auto", "Reverse"),
             "seed": engine.seed,
             "sampler": [
                 type(self.sampler).__name__,
@@ -112,19 +104,18 @@ class Settings:
             "dtype": engine.placement.dtype.name,
             "device layout": "vectorised" if engine.placement.vectorised else "threads",
             "init": [
-                {name: _digest([as_float(value, f"init: {name}")]) for name, value in each.items()}
-                for each in inits
+                {name: digest([as_float(value, f"init: {name}")]) for name, value in each.items()} for each in inits
             ],
             "parameters": engine.target.coordinates.shapes,
-            "stored variables": {name: shape.shape for name, shape in stored.items()},
-            "data": _digest(site.value.astype(float) for site in sites if isinstance(site.value, np.ndarray)),
-            "labels": _digest(each.astype("M8[ns]") if each.dtype.kind == "M" else each for each in labels),
-            "program data": _digest(engine.target.data),
+            "stored variables": {name: shape.shape for name, shape in engine.target.record_shapes.values.items()},
+            "data": digest(site.value.astype(float) for site in sites if isinstance(site.value, np.ndarray)),
+            "labels": digest(each.astype("M8[ns]") if each.dtype.kind == "M" else each for each in labels),
+            "program data": digest(engine.target.data),
         }
 
 
-def _digest(arrays: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(np.asarray(array).tobytes())
-    return digest.hexdigest()
+def _source_digest() -> str:
+    """Tells one state of this package from another, even where the version number has not moved."""
+    return digest(
+        np.frombuffer(path.read_bytes(), np.uint8) for path in sorted(Path(__file__).parents[1].rglob("*.py"))
+    )

@@ -57,7 +57,7 @@ def check_gradient(model: Any, *, backend: Backend | str | None = None, seed: in
     chosen, rng = resolve(backend), np.random.default_rng(seed)
     with jax.enable_x64(True):  # differences in float32 would be all noise
         density = model if isinstance(model, LogDensity) else model.log_density()
-        evaluate = chosen.value_and_grad(density)
+        evaluate: Callable[..., Any] = chosen.value_and_grad(density)
         evaluate = staged(evaluate, np.zeros(density.dim)) if is_compiled(chosen) else evaluate
         errors: dict[str, list[float]] = {name: [] for name in density._coordinates}
         candidates = (rng.uniform(-1, 1, density.dim) for _ in range(100))

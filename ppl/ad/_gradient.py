@@ -51,11 +51,9 @@ def project(primal: Any, cotangent: Any) -> Any:
         return tangent.reshape(shape).astype(dtype)
 
     try:
-        jax.tree.structure(primal).flatten_up_to(cotangent)
+        jax.tree.map(lambda *_: None, primal, cotangent)
     except ValueError as error:
-        raise ModelError(
-            f"project: the cotangent does not have the structure of the primal: {error}"
-        ) from error
+        raise ModelError(f"project: the cotangent does not have the structure of the primal: {error}") from error
     return jax.tree.map_with_path(project_leaf, primal, cotangent)
 
 
@@ -70,7 +68,7 @@ def gradient(f: Callable[[Any], Any], x: Any, backend: Backend | str | None = No
 
     def rebuild(varied: list[Any], fill: Callable[[Any], Any]) -> Any:
         parts = iter(varied)
-        return structure.unflatten([next(parts) if _is_inexact(leaf) else fill(leaf) for leaf in leaves])
+        return jax.tree.unflatten(structure, [next(parts) if _is_inexact(leaf) else fill(leaf) for leaf in leaves])
 
     def evaluate(varied: list[Any]) -> tuple[Array, Any]:
         # A backend sees one real vector. Complex leaves follow JAX's convention, ∂/∂re − i ∂/∂im.
@@ -81,17 +79,13 @@ def gradient(f: Callable[[Any], Any], x: Any, backend: Backend | str | None = No
 
         def scalar(vector: Array) -> Array:
             # Integer arrays go in as copies, so that f cannot change the caller's.
-            value = jnp.asarray(
-                f(rebuild(join(vector, 1), lambda v: v.copy() if isinstance(v, np.ndarray) else v))
-            )
+            value = jnp.asarray(f(rebuild(join(vector, 1), lambda v: v.copy() if isinstance(v, np.ndarray) else v)))
             if value.shape or jnp.iscomplexobj(value):
-                raise ModelError(
-                    f"gradient: f must return one real number, not {value.dtype} of shape {value.shape}"
-                )
+                raise ModelError(f"gradient: f must return one real number, not {value.dtype} of shape {value.shape}")
             return value if _is_inexact(value) else value.astype(flat.dtype)
 
-        value, slopes = chosen.value_and_grad(scalar)(flat)
-        slopes = join(jnp.asarray(slopes, flat.dtype), -1)
+        value, flat_slopes = chosen.value_and_grad(scalar)(flat)
+        slopes = join(jnp.asarray(flat_slopes, flat.dtype), -1)
         return value, project(rebuild(varied, lambda leaf: leaf), rebuild(slopes, lambda _: None))
 
     varied = [leaf for leaf in leaves if _is_inexact(leaf)]

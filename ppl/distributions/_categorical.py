@@ -34,8 +34,8 @@ class _Probabilities(Family):
 
     def _bind_probabilities(self, p: Any, logit: Any) -> None:
         by_logit = self._one_of(p=p, logit=logit) == "logit"
-        self.p = None if by_logit else self._bind("p", p, SIMPLEX)
-        self.logit = self._bind("logit", logit, LOGITS) if by_logit else None
+        self.p: Any = None if by_logit else self._bind("p", p, SIMPLEX)
+        self.logit: Any = self._bind("logit", logit, LOGITS) if by_logit else None
         self._size = (self.logit if by_logit else self.p).shape[-1]
 
     @property
@@ -80,7 +80,7 @@ class Categorical(_Probabilities, _Categories):
         return pick(self._log_p, value.x)
 
     def _tails(self, x: Array) -> Tails:
-        def log_mass(chosen: Array) -> Array:
+        def log_mass(chosen: Any) -> Array:
             if self.p is None:
                 return logsumexp(jnp.where(chosen, self._log_p, -jnp.inf), -1)
             return log(jnp.sum(chosen * self.p, -1))

@@ -10,20 +10,12 @@ from jax.scipy.special import gammaln
 from ppl._arrays import Shape
 from ppl._errors import ModelError
 from ppl.distributions import _generators as generators
-from ppl.distributions._family import (
-    COUNT,
-    EXTENDED,
-    NON_NEGATIVE,
-    POSITIVE,
-    PROBABILITY,
-    Domain,
-    Family,
-    compiled,
-)
+from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family, compiled
 from ppl.distributions._supports import Integers, Support, Value, counts
-from ppl.special import log1mexp, xlog1py
+from ppl.special import log1mexp, xlog1py, xlogy
 from ppl.special._elementary import exp, log, log1m, log_share, log_sigmoid, sigmoid, times
 from ppl.special._incomplete import Tails, beta_tails, gamma_tails
+from ppl.special._rules import with_partials
 from ppl.special._saddle import beta_binomial_term, binomial_term, negative_binomial_term, poisson_term
 
 SUCCESS = Domain("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
@@ -49,9 +41,13 @@ class Chance(NamedTuple):
 
 def _are_moderate(count: Any) -> bool:
     """Whether counts are known, and small enough for the textbook formula, which is quicker, to lose nothing."""
-    return (
-        isinstance(count, np.ndarray) and jnp.result_type(float) == np.float64 and count.max(initial=0) < 1e5
-    )
+    return isinstance(count, np.ndarray) and jnp.result_type(float) == np.float64 and count.max(initial=0) < 1e5
+
+
+@with_partials(None, None, lambda a, b, logit: a - (a + b) * sigmoid(logit))
+def _logit_powers(a: Array, b: Array, logit: Array) -> Array:
+    """log(pᵃ qᵇ)."""
+    return times(jnp.where(logit > 0, b, a), -jnp.abs(logit)) - (a + b) * jnp.log1p(jnp.exp(-jnp.abs(logit)))
 
 
 class Binomial(Family):
@@ -64,7 +60,7 @@ class Binomial(Family):
     def _bind_chance(self, p: Any, logit: Any) -> None:
         by_logit = self._one_of(p=p, logit=logit) == "logit"
         self.p = None if by_logit else self._bind("p", p, PROBABILITY)
-        self.logit = self._bind("logit", logit, EXTENDED) if by_logit else None
+        self.logit: Any = self._bind("logit", logit, EXTENDED) if by_logit else None
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -82,9 +78,9 @@ class Binomial(Family):
 
     @compiled
     def _textbook_total(self, k: Array) -> Array:
-        chance, rest = self._chance, self.n - k
-        constant = jnp.sum(gammaln(self.n + 1) - gammaln(k + 1) - gammaln(rest + 1))
-        total = constant + jnp.sum(times(k, chance.log_p) + times(rest, chance.log_q))
+        rest = self.n - k
+        powers = _logit_powers(k, rest, self.logit) if self.p is None else xlogy(k, self.p) + xlog1py(rest, -self.p)
+        total = jnp.sum(gammaln(self.n + 1) - gammaln(k + 1) - gammaln(rest + 1)) + jnp.sum(powers)
         return jnp.where(jnp.all(self._is_valid()), total, -jnp.inf)
 
     def _tails(self, x: Array) -> Tails:
@@ -136,7 +132,7 @@ class Poisson(Family):
     def __init__(self, rate: Any = None, *, log_rate: Any = None) -> None:
         by_log = self._one_of(rate=rate, log_rate=log_rate) == "log_rate"
         self.rate = None if by_log else self._bind("rate", rate, NON_NEGATIVE)
-        self.log_rate = self._bind("log_rate", log_rate, LOG_RATE) if by_log else None
+        self.log_rate: Any = self._bind("log_rate", log_rate, LOG_RATE) if by_log else None
 
     @property
     def _mean_and_log(self) -> tuple[Array, Array]:
@@ -205,9 +201,7 @@ class NegativeBinomial(Family):
 
     def _tails(self, x: Array) -> Tails:
         cdf, sf = beta_tails(self._r, x + 1, *self._chance)
-        return jnp.where(
-            x == 0, self._r * self._chance.log_p, cdf
-        ), sf  # the closed form has the slope at p = 1
+        return jnp.where(x == 0, self._r * self._chance.log_p, cdf), sf  # the closed form has the slope at p = 1
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         rate_key, count_key = random.split(key)
@@ -240,9 +234,7 @@ class BetaBinomial(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         chance_key, count_key = random.split(key)
         logit = generators.beta_logit(chance_key, self.a, self.b, batch)
-        return generators.binomial(
-            count_key, jnp.broadcast_to(self.n, batch), sigmoid(logit), sigmoid(-logit)
-        )
+        return generators.binomial(count_key, jnp.broadcast_to(self.n, batch), sigmoid(logit), sigmoid(-logit))
 
     @property
     def mean(self) -> Array:

@@ -36,9 +36,7 @@ class Domain(NamedTuple):
     allows_traced: Callable[[Any], Any] | None = None
 
     def vector(self) -> "Domain":
-        return Domain(
-            f"a vector in which each item is {self.description}", lambda x: self.allows(x).all(-1), 1
-        )
+        return Domain(f"a vector in which each item is {self.description}", lambda x: self.allows(x).all(-1), 1)
 
 
 REAL = Domain("a finite number", lambda x: abs(x) < np.inf, allows_traced=lambda x: True)
@@ -65,9 +63,7 @@ def compiled(method: Method) -> Method:
     Besides being quicker, this passes the parameters as operands, so a model's program does not depend
     on their values.
     """
-    jitted = jax.jit(
-        method, static_argnames=[n for n in inspect.signature(method).parameters if n == "batch"]
-    )
+    jitted = jax.jit(method, static_argnames=[n for n in inspect.signature(method).parameters if n == "batch"])
 
     @functools.wraps(method)
     def call(self: "Family", *args: Any) -> Any:
@@ -135,9 +131,7 @@ class Family(Distribution):
     def _one_of(self, **options: Any) -> str:
         given = [name for name, value in options.items() if value is not None]
         if len(given) != 1:
-            raise ModelError(
-                f"{type(self).__name__}: give exactly one of {', '.join(f'{n}=' for n in options)}"
-            )
+            raise ModelError(f"{type(self).__name__}: give exactly one of {', '.join(f'{n}=' for n in options)}")
         return given[0]
 
     def _require(self, holds: Any, problem: str) -> None:
@@ -192,9 +186,7 @@ class Family(Distribution):
         return type(self)._tails is not Family._tails
 
     def _is_valid(self) -> Any:
-        checks = [
-            (domain.allows_traced or domain.allows)(getattr(self, name)) for name, domain in self._domains
-        ]
+        checks = [(domain.allows_traced or domain.allows)(getattr(self, name)) for name, domain in self._domains]
         return functools.reduce(lambda a, b: a & b, checks, True)
 
     def _filled(self, x: Any) -> Array:
@@ -212,9 +204,7 @@ class Family(Distribution):
         inside = self.support.contains(x) & jnp.isfinite(x).all(axes)
         # Swapping the point, and not only the result, keeps NaN out of the gradient.
         safe = jnp.where(self._spread(inside), x, self.support.interior(x.shape[x.ndim - len(axes) :]))
-        return jnp.where(
-            inside & self._is_valid(), self._logpdf(Value(safe)), jnp.where(missing, jnp.nan, -jnp.inf)
-        )
+        return jnp.where(inside & self._is_valid(), self._logpdf(Value(safe)), jnp.where(missing, jnp.nan, -jnp.inf))
 
     @compiled
     def _logpdf_at(self, value: Value) -> Array:

@@ -24,20 +24,13 @@ def by_rejection(key: Array, propose: Callable[[Array], Array], shape: Shape, ro
 
 
 def _transformed_rejection(
-    key: Array,
-    log_probability: Callable[[Array], Array],
-    a: Array,
-    b: Array,
-    centre: Array,
-    log_height: Array,
+    key: Array, log_probability: Callable[[Array], Array], a: Array, b: Array, centre: Array, log_height: Array
 ) -> Array:
     def propose(key: Array) -> Array:
         u, v = random.uniform(key, (2, *centre.shape))
         edge = jnp.minimum(u, 1 - u)
         k = jnp.floor((2 * a / edge + b) * (u - 0.5) + centre)
-        return jnp.where(
-            (k >= 0) & (jnp.log(v / (a / edge**2 + b)) + log_height <= log_probability(k)), k, jnp.nan
-        )
+        return jnp.where((k >= 0) & (jnp.log(v / (a / edge**2 + b)) + log_height <= log_probability(k)), k, jnp.nan)
 
     return by_rejection(key, propose, centre.shape)
 

@@ -44,9 +44,7 @@ class LKJCholesky(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         columns = np.tril_indices(self.event_shape[0], -1)[1]
         concentration = self._concentration(columns)
-        return self.support.constrain(
-            beta_logit(key, concentration, concentration, (*batch, len(columns))) / 2
-        )[0].x
+        return self.support.constrain(beta_logit(key, concentration, concentration, (*batch, len(columns))) / 2)[0].x
 
     def _second_moments(self) -> Array:
         """E L²: the squares in a row are Dirichlet, with ½ for each entry before the diagonal."""
@@ -60,7 +58,7 @@ class LKJCholesky(Family):
         spent = np.arange(1, size) / 2
         own = self.eta[..., None] + (size - 1) / 2 - spent
         later = jnp.exp(log_beta(own + 0.5, spent) - log_beta(own, spent))
-        return np.eye(size) * jnp.concatenate([jnp.ones_like(later[..., :1]), later], -1)[..., None]
+        return jnp.concatenate([jnp.ones_like(later[..., :1]), later], -1)[..., None] * np.eye(size)
 
     @property
     def variance(self) -> Array:
@@ -74,9 +72,7 @@ class LKJ(LKJCholesky):
 
     def _logpdf(self, value: Value) -> Array:
         known = value.log_x
-        return self._matrix_logpdf(
-            jnp.log(diagonal(jnp.linalg.cholesky(value.x))) if known is None else known
-        )
+        return self._matrix_logpdf(jnp.log(diagonal(jnp.linalg.cholesky(value.x))) if known is None else known)
 
     @property
     def mean(self) -> Array:
@@ -121,10 +117,7 @@ class Wishart(Family):
         gamma_key, normal_key = random.split(key)
         size = self.event_shape[0]
         on_diagonal = jnp.sqrt(2 * random.gamma(gamma_key, self._shapes, (*batch, size)))
-        a = (
-            jnp.tril(random.normal(normal_key, batch + self.event_shape), -1)
-            + np.eye(size) * on_diagonal[..., None]
-        )
+        a = jnp.tril(random.normal(normal_key, batch + self.event_shape), -1) + np.eye(size) * on_diagonal[..., None]
         factor = jnp.linalg.cholesky(self.scale) @ a
         return factor @ factor.mT
 
@@ -135,6 +128,4 @@ class Wishart(Family):
     @property
     def variance(self) -> Array:
         spread = diagonal(self.scale)
-        return self._filled(
-            self.df[..., None, None] * (self.scale**2 + spread[..., None] * spread[..., None, :])
-        )
+        return self._filled(self.df[..., None, None] * (self.scale**2 + spread[..., None] * spread[..., None, :]))

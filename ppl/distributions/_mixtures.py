@@ -136,7 +136,7 @@ class Mixture(Choice):
 
     def _logpdf(self, value: Value) -> Array:
         def logpdf(d: Distribution, value: Value) -> Array:
-            return d._logpdf_at(value) if d.support is shared else d.logpdf(value.x)
+            return d._logpdf_at(value) if d.support is shared and shared.event_ndim < 2 else d.logpdf(value.x)
 
         shared = self.support
         return mix(self._weights, self._each(logpdf, value))
@@ -145,9 +145,7 @@ class Mixture(Choice):
         """The probability that each x came from each component, on a new last axis."""
         logs = self._each(lambda d, x: d.logpdf(x), as_float(x, "Mixture.state_probabilities: x"))
         ndim = max(logs.ndim, self.weights.ndim)
-        return jnp.moveaxis(
-            jax.nn.softmax(leading(log(self._weights), ndim) + leading(logs, ndim), axis=0), 0, -1
-        )
+        return jnp.moveaxis(jax.nn.softmax(leading(log(self._weights), ndim) + leading(logs, ndim), axis=0), 0, -1)
 
     def _tails(self, x: Array) -> Tails:
         cdf, sf = self._each(lambda d, x: d._both_tails(x), x)
@@ -155,9 +153,7 @@ class Mixture(Choice):
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         choice_key, value_key = random.split(key)
-        return self._draw_chosen(
-            value_key, random.categorical(choice_key, jnp.log(self.weights), shape=batch)
-        )
+        return self._draw_chosen(value_key, random.categorical(choice_key, jnp.log(self.weights), shape=batch))
 
     def _average(self, values: Array) -> Array:
         ndim = 1 + len(self.batch_shape + self.event_shape)

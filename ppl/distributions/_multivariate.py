@@ -52,9 +52,7 @@ class _Elliptical(Family):
 
     def _bind_shape(self, loc: Any, **matrices: Any) -> None:
         self._given = self._one_of(**matrices)
-        matrix = self._bind(
-            self._given, matrices[self._given], FACTOR if self._given == "chol" else COVARIANCE
-        )
+        matrix = self._bind(self._given, matrices[self._given], FACTOR if self._given == "chol" else COVARIANCE)
         setattr(self, self._given, matrix)
         self.event_shape = matrix.shape[-1:]
         batch = self.batch_shape

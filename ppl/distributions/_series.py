@@ -21,9 +21,7 @@ from ppl.distributions._vector_supports import Repeated, pad, real_vector, simpl
 from ppl.special._elementary import log
 from ppl.special._logsumexp import log_weighted_sum
 
-TRANSITIONS = Domain(
-    "a matrix whose rows are non-negative and sum to 1", lambda x: simplex.contains(x).all(-1), 2
-)
+TRANSITIONS = Domain("a matrix whose rows are non-negative and sum to 1", lambda x: simplex.contains(x).all(-1), 2)
 
 
 def steps_of(x: Array, start: Any) -> Array:
@@ -84,9 +82,7 @@ class RandomWalk(Derived):
         return self.base._logpdf_at(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), value.source)).sum(0)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        return jnp.moveaxis(
-            self.start + jnp.cumsum(self.base._draws(key, self.event_shape + batch), 0), 0, -1
-        )
+        return jnp.moveaxis(self.start + jnp.cumsum(self.base._draws(key, self.event_shape + batch), 0), 0, -1)
 
     def _standardised(self) -> Standardised | None:
         step = self.base._standardised()
@@ -98,9 +94,7 @@ class RandomWalk(Derived):
 
     @property
     def mean(self) -> Array:
-        return self._filled(
-            self.start[..., None] + self.base.mean[..., None] * np.arange(1, self.event_shape[0] + 1)
-        )
+        return self._filled(self.start[..., None] + self.base.mean[..., None] * np.arange(1, self.event_shape[0] + 1))
 
     @property
     def variance(self) -> Array:
@@ -169,9 +163,7 @@ class HMM(Choice):
         self.initial = self._bind("initial", initial, SIMPLEX)
         self.transition = self._bind("transition", transition, TRANSITIONS)
         count = self.initial.shape[-1]
-        self._require(
-            self.transition.shape[-1] == count, f"transition must be {count} × {count}, like initial"
-        )
+        self._require(self.transition.shape[-1] == count, f"transition must be {count} × {count}, like initial")
         batch = self._bind_components("emission", emission, count)
         self._widen("emission", batch[:-1])
         self._times = batch[-1] if batch else 1
@@ -180,18 +172,14 @@ class HMM(Choice):
 
     def _set_length(self, length: int) -> None:
         length = whole_number("HMM: length", length, 1)
-        self._require(
-            self._times in (1, length), f"emission has {self._times} times, but the series has {length}"
-        )
+        self._require(self._times in (1, length), f"emission has {self._times} times, but the series has {length}")
         self.event_shape = (length, *self.components[0].event_shape)
 
     def _sized(self, shape: Shape) -> Distribution:
         if self.event_shape:
             return self
         if len(shape) < self.support.event_ndim:
-            raise ModelError(
-                "HMM: the length of the series is unknown; pass length=, or dims= to its statement"
-            )
+            raise ModelError("HMM: the length of the series is unknown; pass length=, or dims= to its statement")
         sized = copy.copy(self)
         sized._set_length(shape[-self.support.event_ndim])
         return sized
@@ -238,9 +226,9 @@ class HMM(Choice):
         length = self._sized(()).event_shape[0]
         state_key, value_key = random.split(key)
         moves = jnp.broadcast_to(self.transition, (*batch, self._count, self._count))
-        states = lax.scan(
-            step, jnp.broadcast_to(self.initial, (*batch, self._count)), random.split(state_key, length)
-        )[1]
+        states = lax.scan(step, jnp.broadcast_to(self.initial, (*batch, self._count)), random.split(state_key, length))[
+            1
+        ]
         return self._draw_chosen(value_key, jnp.moveaxis(states, 0, -1))
 
     def _marginal(self) -> Distribution:

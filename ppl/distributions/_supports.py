@@ -93,12 +93,7 @@ class Interval(Support):
         """Which elements have a finite lower and upper bound, and those bounds with zeros elsewhere."""
         low, high = ends(self)
         has_low, has_high = low > -np.inf, high < np.inf
-        return (
-            has_low,
-            has_high,
-            namespace(low).where(has_low, low, 0),
-            namespace(high).where(has_high, high, 0),
-        )
+        return (has_low, has_high, namespace(low).where(has_low, low, 0), namespace(high).where(has_high, high, 0))
 
     def interior(self, event_shape: Shape) -> Any:
         has_low, has_high, low, high = self._sides()
@@ -124,9 +119,7 @@ class Interval(Support):
             x = jnp.where(both, x, jnp.where(has_low, low + gap, jnp.where(has_high, high - gap, u)))
             above, below = jnp.where(both, above, u), jnp.where(both, below, u)
             log_jacobian = jnp.where(both, log_jacobian, jnp.where(one, u, 0))
-        return Value(
-            x, above if equals(self.low, 0) else None, below if equals(self.high, 1) else None
-        ), log_jacobian
+        return Value(x, above if equals(self.low, 0) else None, below if equals(self.high, 1) else None), log_jacobian
 
     def unconstrain(self, x: Array) -> Array:
         has_low, has_high, low, high = self._sides()

@@ -54,9 +54,7 @@ def draw_between(d: Distribution, key: Array, batch: Shape, low: Any, high: Any)
             return jnp.where(upper, sf <= goal, cdf >= goal)
 
         x = bisect(reached, batch)
-        x = jnp.where(
-            share > -jnp.inf, jnp.clip(jnp.round(x) if d.support.is_discrete else x, low, high), jnp.nan
-        )
+        x = jnp.where(share > -jnp.inf, jnp.clip(jnp.round(x) if d.support.is_discrete else x, low, high), jnp.nan)
         return True, jnp.where(jnp.isnan(state[1]), x, state[1])
 
     # A loop of at most one turn: unlike `lax.cond`, it is still skipped under `vmap`.
@@ -73,14 +71,10 @@ class _Bounded(Derived):
                 f"{name} needs a logcdf, and {d!r} has none; choose another family, or subclass Distribution"
             )
         if d._has_atoms and not d.support.is_discrete:
-            raise ModelError(
-                f"{name} cannot take {d!r}, which mixes points and a density; apply {name} first"
-            )
+            raise ModelError(f"{name} cannot take {d!r}, which mixes points and a density; apply {name} first")
         self.low = None if low is None else self._bind("low", low, EXTENDED)
         self.high = None if high is None else self._bind("high", high, EXTENDED)
-        self._require(
-            self._has_room(), f"low must be below high, with some of the support of {d!r} between them"
-        )
+        self._require(self._has_room(), f"low must be below high, with some of the support of {d!r} between them")
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -93,9 +87,7 @@ class _Bounded(Derived):
 
         base = self.base.support
         kind = Integers if base.is_discrete else Interval
-        return kind(
-            tighter(self.low, base.low, "maximum", "ceil"), tighter(self.high, base.high, "minimum", "floor")
-        )
+        return kind(tighter(self.low, base.low, "maximum", "ceil"), tighter(self.high, base.high, "minimum", "floor"))
 
     def _has_room(self) -> Any:
         low, high = ends(self.support)
@@ -118,9 +110,7 @@ class Truncated(_Bounded):
             return start[1] + stop[0]
         # One call for both ends halves the code to compile.
         low, high = jnp.broadcast_arrays(self.low, self.high, jnp.empty(self.batch_shape))[:2]
-        cdf, sf = self.base._both_tails(
-            jnp.stack([jnp.ceil(low) - 1 if self.support.is_discrete else low, high])
-        )
+        cdf, sf = self.base._both_tails(jnp.stack([jnp.ceil(low) - 1 if self.support.is_discrete else low, high]))
         return log_mass((cdf[0], sf[0]), (cdf[1], sf[1]))
 
     def _logpdf(self, value: Value) -> Array:
@@ -146,9 +136,7 @@ class Censored(_Bounded):
         super().__init__(d, low, high)
         for bound in (self.low, self.high):
             if d.support.is_discrete and bound is not None:
-                self._require(
-                    bound == namespace(bound).floor(bound), "the bounds of a count must be whole numbers"
-                )
+                self._require(bound == namespace(bound).floor(bound), "the bounds of a count must be whole numbers")
 
     @property
     def _has_atoms(self) -> bool:

@@ -220,7 +220,7 @@ class Correlation(CorrelationFactor):
         factor, log_jacobian = super().constrain(u)
         size = factor.x.shape[-1]
         x = jnp.where(np.eye(size, dtype=bool), 1, factor.x @ factor.x.mT)
-        return Value(x, factor.log_x), log_jacobian.sum(-1) + np.arange(size)[::-1] * factor.log_x
+        return Value(x, factor.log_x), log_jacobian.sum(-1) + jnp.asarray(factor.log_x) * np.arange(size)[::-1]
 
     def unconstrain(self, x: Array) -> Array:
         return super().unconstrain(jnp.linalg.cholesky(x))

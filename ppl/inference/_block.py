@@ -29,11 +29,11 @@ class Control(NamedTuple):
     mixing: Mixing
     tuning: Any
     max_steps: Any
-    target_accept: Any
-    gain: Any  # of dual averaging; 0 freezes the step size and the kernel's own tuning
+    target_accept: Any = 0
+    gain: Any = 0  # of dual averaging; 0 freezes the step size and the kernel's own tuning
     # Probing makes no transitions: it evaluates the density at the positions given in place of the momenta.
-    probing: Any
-    safe: Any  # stop at a point with a finite density and a gradient that is not
+    probing: Any = False
+    safe: Any = False  # stop at a point with a finite density and a gradient that is not
 
 
 class Noise(NamedTuple):
@@ -55,19 +55,12 @@ def _begin(kernel: Kernel, control: Control, chain: Chain, noise: Noise, index: 
     probe = Point(momentum, jnp.zeros_like(momentum), jnp.asarray(jnp.inf, momentum.dtype))
     step_size = jnp.where(control.probing, 0, chain.step.size).astype(momentum.dtype)
     setting = Setting(
-        momentum,
-        row(noise.uniforms, index),
-        step_size,
-        control.max_steps,
-        control.first + index,
-        chain.learnt,
+        momentum, row(noise.uniforms, index), step_size, control.max_steps, control.first + index, chain.learnt
     )
     return kernel.begin(select(control.probing, probe, chain.point), setting)
 
 
-def _finish(
-    kernel: Kernel, control: Control, chain: Chain, trajectory: Any, scratch: Any
-) -> tuple[Chain, Array]:
+def _finish(kernel: Kernel, control: Control, chain: Chain, trajectory: Any, scratch: Any) -> tuple[Chain, Array]:
     point, info = kernel.finish(trajectory, scratch)
     last = kernel.departure(trajectory)[0].point
     at_fault = control.safe & jnp.isfinite(last.log_density) & ~jnp.isfinite(last.gradient.sum())
@@ -76,9 +69,7 @@ def _finish(
     adapted = chain.step.updated(control.target_accept - acceptance, control.gain), learnt
     step, learnt = select(control.gain > 0, adapted, (chain.step, chain.learnt))
     scalars = [jnp.asarray(scalar, point.position.dtype)[None] for scalar in (point.log_density, *info)]
-    return Chain(point, chain.scale, step, learnt), jnp.concatenate(
-        [point.position, point.gradient, *scalars]
-    )
+    return Chain(point, chain.scale, step, learnt), jnp.concatenate([point.position, point.gradient, *scalars])
 
 
 def _arrive(kernel: Kernel, *arguments: Any) -> Any:
@@ -103,9 +94,7 @@ class Block:
         # When the model cannot be compiled, the parts between its evaluations still can.
         return partial(function if self.compiled else jax.jit(function, static_argnums=0), self.kernel)
 
-    def _step(
-        self, data: Any, control: Control, chain: Chain, trajectory: Any, scratch: Any
-    ) -> tuple[Any, Any]:
+    def _step(self, data: Any, control: Control, chain: Chain, trajectory: Any, scratch: Any) -> tuple[Any, Any]:
         def evaluate(x: Array) -> tuple[Array, Array]:
             return self.value_and_grad(data, x, control.tuning)
 
@@ -137,9 +126,7 @@ class Block:
     def staggered(self, data: Any, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
         """Vectorised chains that step together, but each start a transition as soon as their last one ends."""
 
-        def advance(
-            index: Array, chain: Chain, trajectory: Any, scratch: Any, rows: Array, noise: Noise
-        ) -> Any:
+        def advance(index: Array, chain: Chain, trajectory: Any, scratch: Any, rows: Array, noise: Noise) -> Any:
             trajectory, scratch = self._step(data, control, chain, trajectory, scratch)
             counts = trajectory.done & (index < control.length)  # a chain that is through idles on
             finished, record = _finish(self.kernel, control, chain, trajectory, scratch)
@@ -150,16 +137,8 @@ class Block:
 
         index = jnp.zeros(len(noise.momenta), jnp.int32)
         trajectories = jax.vmap(partial(_begin, self.kernel, control))(chains, noise, index)
-        start = (
-            index,
-            chains,
-            trajectories,
-            jax.vmap(self.kernel.scratch)(chains.point),
-            self._empty_rows(noise),
-        )
+        start = (index, chains, trajectories, jax.vmap(self.kernel.scratch)(chains.point), self._empty_rows(noise))
         _, chains, _, _, rows = lax.while_loop(
-            lambda state: (state[0] < control.length).any(),
-            lambda state: jax.vmap(advance)(*state, noise),
-            start,
+            lambda state: (state[0] < control.length).any(), lambda state: jax.vmap(advance)(*state, noise), start
         )
         return chains, rows

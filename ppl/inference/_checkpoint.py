@@ -32,8 +32,7 @@ _PIECE = 2**26  # bytes; SQLite refuses a value past a gigabyte
 
 def _named(tree: Any) -> dict[str, Any]:
     return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
 
@@ -68,9 +67,7 @@ class Checkpoint:
 
     def _stored_identity(self) -> dict[str, Any] | None:
         if not self._path.parent.is_dir():
-            raise ModelError(
-                f"checkpoint: the folder {str(self._path.parent)!r} does not exist; create it first"
-            )
+            raise ModelError(f"checkpoint: the folder {str(self._path.parent)!r} does not exist; create it first")
         if not self._path.exists():
             return None
         try:
@@ -84,12 +81,8 @@ class Checkpoint:
                 if application != _APPLICATION:
                     raise self._refusal("is not a ppl checkpoint")
                 if version > FORMAT:
-                    raise self._refusal(
-                        f"has format {version}, from a newer ppl; upgrade ppl to go on with it"
-                    )
-                return json.loads(
-                    database.execute("SELECT value FROM run WHERE name = 'identity'").fetchone()[0]
-                )
+                    raise self._refusal(f"has format {version}, from a newer ppl; upgrade ppl to go on with it")
+                return json.loads(database.execute("SELECT value FROM run WHERE name = 'identity'").fetchone()[0])
         except sqlite3.Error as error:
             raise self._refusal(f"is not a ppl checkpoint, or is damaged ({error})") from error
 
@@ -112,9 +105,7 @@ class Checkpoint:
             with self._transaction() as database:
                 blob = b"".join(
                     piece
-                    for (piece,) in database.execute(
-                        "SELECT value FROM run WHERE name LIKE 'state%' ORDER BY name"
-                    )
+                    for (piece,) in database.execute("SELECT value FROM run WHERE name LIKE 'state%' ORDER BY name")
                 )
                 state, values = _unpacked(blob, (like, draws.tables["values"]))
                 self._check_model(state, values, engine, draws)
@@ -126,19 +117,13 @@ class Checkpoint:
         self._rows, self._transitions = int(draws.rows(state.transitions)), state.transitions
         return state
 
-    def _check_model(
-        self, state: State, values: Mapping[str, np.ndarray], engine: Engine, draws: Draws
-    ) -> None:
+    def _check_model(self, state: State, values: Mapping[str, np.ndarray], engine: Engine, draws: Draws) -> None:
         """The same arrays can go into another formula, so the model must also give the same numbers."""
         point, tolerance = state.chains.point, 1e-9 if engine.placement.dtype == np.float64 else 1e-4
-        pairs = [
-            (engine.evaluate(point.position[:, None], state.tuning).log_density[:, 0], point.log_density)
-        ]
+        pairs = [(engine.evaluate(point.position[:, None], state.tuning).log_density[:, 0], point.log_density)]
         pairs += [(now, values[name]) for name, now in _current_values(state, engine, draws).items()]
         if not all(np.allclose(now, then, tolerance, tolerance, equal_nan=True) for now, then in pairs):
-            raise self._refusal(
-                "belongs to another model or other data: they give other numbers at its last draw"
-            )
+            raise self._refusal("belongs to another model or other data: they give other numbers at its last draw")
 
     def save(self, state: State, engine: Engine, draws: Draws, *, now: bool = False) -> None:
         """Add the new draws and replace the state, if a save is due. A failure costs the run nothing."""
@@ -175,6 +160,6 @@ class Checkpoint:
         self._due = ended + max(_SECONDS, 10 * (ended - started))
 
 
-def _current_values(state: State, engine: Engine, draws: Draws) -> dict[str, np.ndarray]:
+def _current_values(state: State, engine: Engine, draws: Draws) -> dict[str, Any]:
     values = engine.record(state.chains.point.position[:, None], state.tuning).values
     return {name: values[name] for name in draws.tables["values"]}

@@ -59,15 +59,11 @@ class CheesKernel(HmcKernel):
     def unlearnt(self) -> Length:
         return Length(np.log(DEFAULT_LENGTH), np.log(DEFAULT_LENGTH), 0.0, 0.0)
 
-    def learn(
-        self, learnt: Length, path: Path, info: Info, scale: Array, mixing: Mixing
-    ) -> tuple[Length, Array]:
+    def learn(self, learnt: Length, path: Path, info: Info, scale: Array, mixing: Mixing) -> tuple[Length, Array]:
         weight = info.acceptance_rate
 
         def weighted_mean(value: Array) -> Array:
-            return lax.psum(jnp.where(weight > 0, weight * value, 0), "chains") / (
-                lax.psum(weight, "chains") + 1e-30
-            )
+            return lax.psum(jnp.where(weight > 0, weight * value, 0), "chains") / (lax.psum(weight, "chains") + 1e-30)
 
         start, end = path.origin.point.position, path.end.point.position
         before, after = (start - lax.pmean(start, "chains")) / scale, (end - weighted_mean(end)) / scale
@@ -79,9 +75,7 @@ class CheesKernel(HmcKernel):
         total = _MEMORY * learnt.weight + (1 - _MEMORY)
         log_length = learnt.log_length + _LEARNING_RATE * slope / (jnp.sqrt(mean_square / total) + 1e-30)
         # Only the upper limit follows the step size: early steps are tiny, and say nothing of the length.
-        log_length = jnp.minimum(
-            log_length, jnp.maximum(jnp.log(MAX_STEPS * path.step_size), learnt.log_length)
-        )
+        log_length = jnp.minimum(log_length, jnp.maximum(jnp.log(MAX_STEPS * path.step_size), learnt.log_length))
         log_average = learnt.log_average + (1 - _MEMORY) * (log_length - learnt.log_average)
         harmonic_mean = 1 / lax.pmean(1 / jnp.maximum(weight, _LEAST_ACCEPTANCE), "chains")
         return Length(log_length, log_average, mean_square, total), harmonic_mean

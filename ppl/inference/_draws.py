@@ -24,15 +24,11 @@ Tables = dict[str, dict[str, np.ndarray]]  # "values" and "statistics", each by 
 class Draws:
     """Rows for the stored transitions of warm-up, if any, and then for those of sampling."""
 
-    def __init__(
-        self, shapes: Mapping[str, Any], chains: int, warmup: int, thin: int, save_warmup: bool
-    ) -> None:
+    def __init__(self, shapes: Mapping[str, Any], chains: int, warmup: int, thin: int, save_warmup: bool) -> None:
         self._chains, self._warmup, self._thin = chains, warmup, thin
         self.warmup_rows = warmup // thin if save_warmup else 0
         self.tables: Tables = {
-            "values": {
-                name: np.empty((chains, 0, *shape.shape), shape.dtype) for name, shape in shapes.items()
-            },
+            "values": {name: np.empty((chains, 0, *shape.shape), shape.dtype) for name, shape in shapes.items()},
             "statistics": {name: np.empty((chains, 0), kind) for name, kind in STATISTICS.items()},
         }
 
@@ -44,11 +40,7 @@ class Draws:
     def size(self, transitions: int) -> int:
         """The bytes that the rows of so many transitions take."""
         arrays = [array for table in self.tables.values() for array in table.values()]
-        return (
-            int(self.rows(transitions))
-            * self._chains
-            * sum(a.itemsize * math.prod(a.shape[2:]) for a in arrays)
-        )
+        return int(self.rows(transitions)) * self._chains * sum(a.itemsize * math.prod(a.shape[2:]) for a in arrays)
 
     def reserve(self, transitions: int) -> None:
         rows = int(self.rows(transitions))
@@ -69,6 +61,4 @@ class Draws:
                 array[:, start : start + new.shape[1]] = new
 
     def read(self, start: int, stop: int) -> Tables:
-        return {
-            kind: {name: a[:, start:stop] for name, a in table.items()} for kind, table in self.tables.items()
-        }
+        return {kind: {name: a[:, start:stop] for name, a in table.items()} for kind, table in self.tables.items()}

@@ -55,11 +55,7 @@ class Mixing(NamedTuple):
 
 
 def leapfrog(
-    value_and_grad: Callable[[Array], tuple[Array, Array]],
-    scale: Array,
-    mixing: Mixing,
-    start: Phase,
-    step: Array,
+    value_and_grad: Callable[[Array], tuple[Array, Array]], scale: Array, mixing: Mixing, start: Phase, step: Array
 ) -> Phase:
     momentum = start.momentum + step / 2 * start.point.gradient
     position = start.point.position + step * scale * mixing(momentum)

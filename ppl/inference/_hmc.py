@@ -95,13 +95,9 @@ class HmcKernel(Kernel):
         ), scratch
 
     def finish(self, path: Path, scratch: tuple[()]) -> tuple[Point, Info]:
-        acceptance = jnp.where(
-            path.diverged, 0, jnp.exp(jnp.minimum(path.origin.energy - path.end.energy, 0))
-        )
+        acceptance = jnp.where(path.diverged, 0, jnp.exp(jnp.minimum(path.origin.energy - path.end.energy, 0)))
         drawn = select(path.uniform < acceptance, path.end, path.origin)
-        return drawn.point, Info(
-            drawn.energy, acceptance, path.step_size, path.steps, 0, path.diverged, path.cut_short
-        )
+        return drawn.point, Info(drawn.energy, acceptance, path.step_size, path.steps, 0, path.diverged, path.cut_short)
 
 
 def steps_for(length: Array, setting: Setting) -> tuple[Array, Array, Array]:

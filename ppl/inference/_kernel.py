@@ -100,17 +100,13 @@ class Sampler:
         if not (isinstance(self.target_accept, Real) and 0 < self.target_accept < 1):
             raise ModelError(f"{name}: target_accept must lie between 0 and 1, not {self.target_accept!r}")
         if not isinstance(self.metric, str) or self.metric not in METRICS:
-            raise ModelError(
-                f"{name}: metric must be one of {', '.join(map(repr, METRICS))}, not {self.metric!r}"
-            )
+            raise ModelError(f"{name}: metric must be one of {', '.join(map(repr, METRICS))}, not {self.metric!r}")
         check_length(f"{name}: step_size", self.step_size)
         resolve(self.ad)
 
 
 def check_length(name: str, value: Any) -> None:
-    if value is not None and (
-        isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < math.inf)
-    ):
+    if value is not None and (isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < math.inf)):
         raise ModelError(f"{name} must be a positive number, or None to have it chosen, not {value!r}")
 
 

@@ -100,11 +100,7 @@ def _leading_directions(x: np.ndarray) -> np.ndarray:
 
 def fit_stretch(x: np.ndarray, g: np.ndarray, *, in_full: bool) -> Stretch:
     """Solve S Cov(g) S = Cov(x) for S = W², in all directions or in the widest and the stiffest."""
-    basis = (
-        None
-        if in_full
-        else np.linalg.qr(np.concatenate([_leading_directions(x), _leading_directions(g)]).T)[0]
-    )
+    basis = None if in_full else np.linalg.qr(np.concatenate([_leading_directions(x), _leading_directions(g)]).T)[0]
     x, g = (x, g) if basis is None else (x @ basis, g @ basis)
     ridge = np.sqrt(_RIDGE * len(x)) * np.eye(x.shape[1])
     # With square roots XᵀX = AᵀA and GᵀG = BᵀB, and B Aᵀ = U Σ Vᵀ, it is S = Aᵀ V Σ⁻¹ Vᵀ A.
@@ -131,9 +127,7 @@ def _choose(x: np.ndarray, g: np.ndarray, kind: str, gradient_cost: float) -> St
 
     def fit(stop: int) -> Stretch:
         allowed = kind == "dense" or dim <= _MAX_AUTO_DENSE
-        return fit_stretch(
-            flat(x[:, :stop]), flat(g[:, :stop]), in_full=allowed and chains * (stop - 1) > 1.5 * dim
-        )
+        return fit_stretch(flat(x[:, :stop]), flat(g[:, :stop]), in_full=allowed and chains * (stop - 1) > 1.5 * dim)
 
     if kind != "auto":
         return fit(draws) if kind == "dense" else fit(draws).strongest()
@@ -166,11 +160,6 @@ def fit_metric(
         # A chain that is still travelling covers far more ground, but gets no more say.
         size = (np.mean(x**2, (1, 2), keepdims=True) * np.mean(g**2, (1, 2), keepdims=True)) ** 0.25
         x, g = x / size, g / size
-        if (
-            kind == "diag"
-            or dim == 1
-            or not typical.any()
-            or not (np.isfinite(x).all() and np.isfinite(g).all())
-        ):
+        if kind == "diag" or dim == 1 or not typical.any() or not (np.isfinite(x).all() and np.isfinite(g).all()):
             return scale, Stretch.none(dim)
         return scale, _choose(x, g, kind, gradient_cost)

@@ -36,9 +36,7 @@ class NUTS(Sampler):
     def __post_init__(self) -> None:
         super().__post_init__()
         if whole_number("NUTS: max_depth", self.max_depth, 1) > 24:
-            raise ModelError(
-                f"NUTS: max_depth must be at most 24, or 16 million steps a draw, not {self.max_depth}"
-            )
+            raise ModelError(f"NUTS: max_depth must be at most 24, or 16 million steps a draw, not {self.max_depth}")
 
     @property
     def _kernel(self) -> Kernel:
@@ -156,9 +154,7 @@ class NutsKernel(Kernel):
         )
 
     def departure(self, tree: Tree) -> tuple[Phase, Array]:
-        return _unpack(row(tree.ends, tree.forward.astype(jnp.int32))), jnp.where(
-            tree.forward, 1, -1
-        ) * tree.step_size
+        return _unpack(row(tree.ends, tree.forward.astype(jnp.int32))), jnp.where(tree.forward, 1, -1) * tree.step_size
 
     def arrive(self, tree: Tree, stack: Array, phase: Phase) -> tuple[Tree, Array]:
         stack = with_row(stack, tree.level, tree.latest)

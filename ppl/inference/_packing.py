@@ -26,4 +26,4 @@ class Packing:
         for start, end, (shape, dtype) in zip([0, *self._ends], self._ends, self._types, strict=False):
             leaf = flat[..., start:end].reshape(flat.shape[:-1] + shape)
             leaves.append(leaf.astype(dtype) if typed else leaf)
-        return self._structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves)

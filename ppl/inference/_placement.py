@@ -51,9 +51,7 @@ class Placement:
 def place(device: Any, dtype: Any, chains: int, in_lockstep: bool) -> Placement:
     devices = _devices(device)
     if chains % len(devices):
-        raise ModelError(
-            f"chains={chains} cannot be split evenly over {len(devices)} devices; use a multiple"
-        )
+        raise ModelError(f"chains={chains} cannot be split evenly over {len(devices)} devices; use a multiple")
     vectorised = in_lockstep or len(devices) > 1 or devices[0].platform != "cpu" or chains >= VECTORISE_FROM
     return Placement(devices, _dtype(dtype), chains, vectorised)
 

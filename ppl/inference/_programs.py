@@ -18,8 +18,6 @@ from ppl._target import Record, Target
 from ppl.ad import Backend
 from ppl.inference._kernel import row, with_row
 
-# A quarter less compiling, and no slower on models whose time goes into compiling.
-_QUICKLY: Any = {"xla_backend_optimization_level": 1}
 _compiled: Recent[Future[Any]] = Recent(48)
 
 
@@ -58,10 +56,7 @@ def split(target: Target, backend: Backend, x: Any, tuning: Any, on_cpu: bool) -
     hoisted = hoist(graph, varying=len(jax.tree.leaves((x, tuning))))
     gradient, record = hoisted.rest.outputs
     return Split(
-        hoisted,
-        [*constants, *target.data],
-        hoisted.rest.only(gradient, effects=True),
-        hoisted.rest.only(record),
+        hoisted, [*constants, *target.data], hoisted.rest.only(gradient, effects=True), hoisted.rest.only(record)
     )
 
 
@@ -86,20 +81,23 @@ def recorder(record: Callable[[Any, Array, Any], Record], in_turn: bool) -> Call
     return program
 
 
+def compiler_options(on_cpu: bool) -> dict[str, Any]:
+    """On a CPU this level takes a quarter less time to compile, and its programs run as fast."""
+    return {"xla_backend_optimization_level": 1} if on_cpu else {}
+
+
 def compile_once(
     key: Hashable,
     function: Callable[..., Any],
     examples: tuple[Any, ...],
     pool: ThreadPoolExecutor,
-    quickly: bool,
+    on_cpu: bool,
     **options: Any,
 ) -> Future[Any]:
     """Lower here and compile on the pool, unless a program with this key and these argument types is at hand."""
     leaves, structure = jax.tree.flatten(examples)
 
     def start() -> Future[Any]:
-        return pool.submit(
-            jax.jit(function, **options).lower(*examples).compile, _QUICKLY if quickly else None
-        )
+        return pool.submit(jax.jit(function, **options).lower(*examples).compile, compiler_options(on_cpu))
 
     return _compiled.get((key, tuple(leaves), structure, tuple(options.items())), start)

@@ -7,6 +7,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
 
 from ppl.inference._state import State
 
@@ -18,34 +22,26 @@ _MAX_ROWS = 8
 class Progress:
     """Chains advance in step, so they differ in their divergences and step sizes only."""
 
-    def __init__(self, shown: bool, warmup: int) -> None:
+    def __init__(self, warmup: int) -> None:
         self._warmup, self._stop = warmup, 0
-        self._style = (
-            "none"
-            if not shown
-            else "notebook"
-            if "ipykernel" in sys.modules
-            else "terminal"
-            if sys.stderr.isatty()
-            else "log"
-        )
+        self._console = Console(stderr=True)
+        self._style = "notebook" if self._console.is_jupyter else "terminal" if self._console.is_interactive else "log"
         self._wait = _FIRST_LINE_SECONDS if self._style == "log" else _LIVE_SECONDS
         self._shown_at = time.perf_counter() if self._style == "log" else -math.inf
         self._marks: list[tuple[float, int]] = []
         self._view: Any = None
         self._exit = ExitStack()
 
-    def aim(self, stop: int) -> None:
+    def update(self, state: State, stop: int) -> None:
         self._stop = stop
-
-    def update(self, state: State) -> None:
         now = time.perf_counter()
         self._marks = [*self._marks[-7:], (now, int(state.transitions))]
         if now - self._shown_at >= self._wait:
             self._show(state)
             self._shown_at, self._wait = now, self._wait * (2 if self._style == "log" else 1)
 
-    def close(self, state: State) -> None:
+    def close(self, state: State, stop: int) -> None:
+        self._stop = stop
         with self._exit:
             self._show(state)
 
@@ -58,12 +54,7 @@ class Progress:
             left = "{}:{:02}".format(*divmod(math.ceil((self._stop - done) * seconds / transitions), 60))
         if done < self._warmup:
             return "warm-up", done, self._warmup, left
-        return (
-            "done" if done == self._stop else "sampling",
-            done - self._warmup,
-            self._stop - self._warmup,
-            left,
-        )
+        return ("done" if done == self._stop else "sampling", done - self._warmup, self._stop - self._warmup, left)
 
     @staticmethod
     def _rows(state: State) -> list[tuple[str, str, str]]:
@@ -75,50 +66,34 @@ class Progress:
     def _show(self, state: State) -> None:
         if self._style == "log":
             phase, done, planned, left = self._summary(state)
-            chains, divergences, steps = (
-                ", ".join(column) for column in zip(*self._rows(state), strict=True)
-            )
+            chains, divergences, steps = (", ".join(column) for column in zip(*self._rows(state), strict=True))
             print(
                 f"ppl: {phase}, {done}/{planned} draws in chains {chains}; divergences {divergences}; "
                 f"step size {steps}; time left {left}",
                 file=sys.stderr,
                 flush=True,
             )
-        elif self._style != "none":
+        else:
             self._draw(self._table(state))
 
-    def _table(self, state: State) -> Any:
-        from rich.progress_bar import ProgressBar
-        from rich.table import Table
-
+    def _table(self, state: State) -> Table:
         phase, done, planned, left = self._summary(state)
         table = Table("chain", "phase", "", "draws", "divergences", "step size", "time left", box=None)
         for chain, divergences, step in self._rows(state):
             table.add_row(
-                chain,
-                phase,
-                ProgressBar(planned, done, width=16),
-                f"{done}/{planned}",
-                divergences,
-                step,
-                left,
+                chain, phase, ProgressBar(planned, done, width=16), f"{done}/{planned}", divergences, step, left
             )
         return table
 
-    def _draw(self, table: Any) -> None:
+    def _draw(self, table: Table) -> None:
         if self._style == "terminal":
-            from rich.console import Console
-            from rich.live import Live
-
             self._view = self._view or self._exit.enter_context(
-                Live(console=Console(stderr=True), auto_refresh=False, redirect_stdout=False)
+                Live(console=self._console, auto_refresh=False, redirect_stdout=False)
             )
             self._view.update(table, refresh=True)
         elif self._view is None:
             from IPython.display import display
 
-            self._view = display(
-                table, display_id=True
-            )  # unlike Rich's own live display, this needs no widgets
+            self._view = display(table, display_id=True)  # unlike Rich's own live display, this needs no widgets
         else:
             self._view.update(table)

@@ -24,9 +24,7 @@ from ppl.inference._warmup import end_window
 
 _BLOCK_SECONDS = 0.5
 _blas = cache(ThreadpoolController)
-_blas_lock = (
-    threading.Lock()
-)  # the limit is process-wide, so concurrent runs must not restore it under each other
+_blas_lock = threading.Lock()  # the limit is process-wide, so concurrent runs must not restore it under each other
 
 
 class Runner:
@@ -67,7 +65,6 @@ class Runner:
             max_steps=window.max_steps if window else NO_LIMIT,
             target_accept=state.target_accept,
             gain=window.gain if window and self.sampler.step_size is None else 0,
-            probing=False,
             safe=is_safe(),
         )
         started = time.perf_counter()
@@ -110,11 +107,7 @@ class Runner:
     def rounding_noise(self) -> float:
         """How much of the log density is rounding error: what tiny moves change beyond what the gradient explains."""
         chains = self.state.chains
-        moves = (
-            1e-2
-            * np.cos(np.arange(1, 9)[:, None] * np.arange(1, self.engine.dim + 1))
-            / np.sqrt(self.engine.dim)
-        )
+        moves = 1e-2 * np.cos(np.arange(1, 9)[:, None] * np.arange(1, self.engine.dim + 1)) / np.sqrt(self.engine.dim)
         positions = chains.point.position[:, None] + chains.scale[:, None] * self.state.stretch.apply(moves)
         point = self.engine.evaluate(positions, self.state.tuning)
         slopes = (point.gradient[:, 1:] + point.gradient[:, :-1]) / 2

@@ -53,12 +53,13 @@ def schedule(warmup: int) -> list[Window]:
         start, stop = windows[-1].stop if windows else 0, planned.stop * warmup // DEFAULT_WARMUP
         # The step size needs time to suit the last metric.
         if stop - start >= _SHORTEST and warmup - stop >= 2 * _SHORTEST:
-            # After a short run-up a window may still have far to go, so it is as bold as the one it stands for.
-            gain = max(planned.gain, next(window.gain for window in _PLAN if window.stop > min(start, 179)))
-            windows.append(planned._replace(start=start, stop=stop, gain=gain))
+            windows.append(planned._replace(start=start, stop=stop, gain=_gain(planned, start)))
     if warmup:
         start = windows[-1].stop if windows else 0
-        windows.append(
-            _PLAN[-1]._replace(start=start, stop=warmup, gain=_PLAN[-1].gain if start >= 100 else 10)
-        )
+        windows.append(_PLAN[-1]._replace(start=start, stop=warmup, gain=_gain(_PLAN[-1], start)))
     return windows
+
+
+def _gain(planned: Window, start: int) -> float:
+    """In a short warm-up even a late window may find the step size far off."""
+    return planned.gain if start >= 100 else max(planned.gain, 10)

@@ -39,7 +39,7 @@ def first_state(engine: Engine, sampler: Sampler, init: Init, adapts: bool) -> S
     step = StepSize.starting_at(np.full(chains, float(sampler.step_size or FIRST_STEP)))
     return State(
         transitions=0,
-        chains=engine.at_rest()._replace(
+        chains=engine.signature.at_rest()._replace(
             point=point._replace(gradient=scale * point.gradient), scale=scale, step=step
         ),
         stretch=Stretch.none(dim),
@@ -65,9 +65,7 @@ def _find_points(engine: Engine, init: Init) -> tuple[Point, int]:
     for tries, radius in enumerate(_RADII, 1):
         for group in np.flatnonzero(~found):
             starts[group] = placers[group](generators[group].uniform(-radius, radius, engine.dim))
-        point = Point(
-            *(part[:, 0] for part in engine.evaluate(np.nan_to_num(starts)[groups, None], target.tuning))
-        )
+        point = Point(*(part[:, 0] for part in engine.evaluate(np.nan_to_num(starts)[groups, None], target.tuning)))
         placed = np.isfinite(starts).all(1)[groups]
         has_density = placed & np.isfinite(point.log_density)
         usable = has_density & np.isfinite(point.gradient).all(1)

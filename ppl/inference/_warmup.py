@@ -20,9 +20,7 @@ _HOPELESS, _HOPELESS_PER_COORDINATE = 1000, 30  # in log density
 
 def end_window(state: State, window: Window, engine: Engine, sampler: Sampler, is_last: bool) -> State:
     chains, dim = state.chains.scale.shape
-    diverged = window.heeds_divergences and state.seen.divergences > _TOLERATED * chains * (
-        window.stop - window.start
-    )
+    diverged = window.heeds_divergences and state.seen.divergences > _TOLERATED * chains * (window.stop - window.start)
     log_step, old_scale = _pooled(state.chains.step.log_average), state.chains.scale
     if window.fits_metric:
         state = _refit(state, window, engine, sampler.metric)
@@ -62,12 +60,8 @@ def _refit(state: State, window: Window, engine: Engine, kind: str) -> State:
     positions, evaluations = state.seen.positions, state.gradient_evaluations
     gradients = stretch.apply(state.seen.gradients, -1) / scale[:, None]
     if window.fits_centring and (tuner := engine.target.tuner) is not None:
-        stride = max(
-            1, min(positions.shape[1] // 5, round(positions.shape[1] * len(scale) / _CENTRING_DRAWS))
-        )
-        positions, gradients = (
-            part[:, (part.shape[1] - 1) % stride :: stride] for part in (positions, gradients)
-        )
+        stride = max(1, min(positions.shape[1] // 5, round(positions.shape[1] * len(scale) / _CENTRING_DRAWS)))
+        positions, gradients = (part[:, (part.shape[1] - 1) % stride :: stride] for part in (positions, gradients))
         notes = engine.record(positions, tuning).notes
         with np.errstate(all="ignore"):
             proposed = tuner.refit(tuning, gradients, notes)

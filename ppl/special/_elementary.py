@@ -33,18 +33,14 @@ def times(x: Array, y: Array) -> Array:
     return x * jnp.where((x == 0) & jnp.isinf(y), 0, y)
 
 
-@with_partials(
-    lambda x, y: jnp.log(jnp.where((x == 0) & (y == 0), 1, y)),
-    lambda x, y: x / jnp.where(x == 0, 1, y),
-)
+@with_partials(lambda x, y: jnp.log(jnp.where((x == 0) & (y == 0), 1, y)), lambda x, y: x / jnp.where(x == 0, 1, y))
 def xlogy(x: Array, y: Array) -> Array:
     """x log y. At x = y = 0 the value and both slopes are 0."""
     return times(x, jnp.log(y))
 
 
 @with_partials(
-    lambda x, y: jnp.log1p(jnp.where((x == 0) & (y == -1), 0, y)),
-    lambda x, y: x / jnp.where(x == 0, 1, 1 + y),
+    lambda x, y: jnp.log1p(jnp.where((x == 0) & (y == -1), 0, y)), lambda x, y: x / jnp.where(x == 0, 1, 1 + y)
 )
 def xlog1py(x: Array, y: Array) -> Array:
     """x log(1 + y). At x = 0, y = −1 the value and both slopes are 0."""

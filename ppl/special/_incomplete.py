@@ -54,9 +54,7 @@ def gamma_tails(a: Array, x: Array, log_x: Array) -> Tails:
     x, log_x = jnp.where(edge, 1, x), jnp.where(edge, 0, log_x)
     # Below, P(a, x) = xᵃe⁻ˣ/a! + P(a + 1, x): the larger shape spares the rule a slow decay.
     shape, sign = a + lower, jnp.where(lower, -1, 1)
-    integral = _integral(
-        lambda s: shape * sign * s - x * jnp.expm1(sign * s), jnp.abs(shape - x) + jnp.sqrt(x)
-    )
+    integral = _integral(lambda s: shape * sign * s - x * jnp.expm1(sign * s), jnp.abs(shape - x) + jnp.sqrt(x))
     factor = jnp.where(lower, 1 + x * integral, a * integral)
     return orient(lower, jnp.where(edge, -jnp.inf, poisson_term(a, x, log_x) + jnp.log(factor)))
 

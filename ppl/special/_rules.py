@@ -27,9 +27,7 @@ def with_partials(*partials: Callable[..., Any] | None) -> Callable[[Function], 
     """
 
     def decorate(function: Function) -> Function:
-        differentiable = jax.custom_jvp(
-            jax.jit(function, inline=True)
-        )  # so that it is traced once for each shape
+        differentiable = jax.custom_jvp(jax.jit(function, inline=True))  # so that it is traced once for each shape
 
         def rule(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
             value = differentiable(*primals)

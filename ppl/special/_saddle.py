@@ -100,9 +100,7 @@ def _gain(a: Array, k: Array, b: Array, rest: Array) -> Array:
     return digamma_difference(a, k) - digamma_difference(a + b, k + rest)
 
 
-@with_partials(
-    lambda a, b, k, rest: _gain(a, k, b, rest), lambda a, b, k, rest: _gain(b, rest, a, k), None, None
-)
+@with_partials(lambda a, b, k, rest: _gain(a, k, b, rest), lambda a, b, k, rest: _gain(b, rest, a, k), None, None)
 def beta_binomial_term(a: Array, b: Array, k: Array, rest: Array) -> Array:
     """The beta-binomial log probability of k successes and `rest` failures.
 
