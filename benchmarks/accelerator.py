@@ -88,13 +88,13 @@ def smallest_ess(arrays):
     return min(float(az.ess(x[..., i].astype(float))) for x in columns for i in range(min(50, x.shape[-1])))
 
 
-def run_ours(model, data, chains, draws, sampler, dtype):
+def run_ours(model, data, chains, draws, sampler, dtype, warmup=WARMUP):
     fit = ppl.sample(
         ppl.model(model)(Ours, *data),
         sampler,
         chains=chains,
         draws=draws,
-        warmup=WARMUP,
+        warmup=warmup,
         seed=0,
         dtype=dtype,
         progress=False,
@@ -156,13 +156,13 @@ def bandwidth(arguments):
 def layouts(arguments):
     """Many chains as threads and as one vector."""
     *_, (_, model, data, chains, draws, _) = cases(arguments.size)
-    for name, body, inputs in (
-        ("100 dimensions", model, data),
-        ("11 dimensions", hierarchical(8), (np.arange(40) % 8, np.sin(np.arange(40)))),
+    for name, warmup, body, inputs in (
+        ("100 dimensions", 40, model, data),
+        ("11 dimensions", 100, hierarchical(8), (np.arange(40) % 8, np.sin(np.arange(40)))),
     ):
         times = []
-        for _placement.VECTORISE_FROM in (chains + 1, chains):
-            times.append(run_ours(body, inputs, chains, draws, ppl.NUTS(), arguments.dtype)[1])
+        for _placement.VECTORISE_ON_CPU in (False, True):
+            times.append(run_ours(body, inputs, chains, draws, ppl.NUTS(), arguments.dtype, warmup)[1])
         yield [f"{chains} chains, {name}", *(f"{seconds:.1f}" for seconds in times)]
 
 

@@ -96,12 +96,9 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", ppl.SamplingWarning)
     if job := parser.parse_args().sized:
         sys.exit(sized(job[0], int(job[1])))
-    table(
-        ["seconds outside compiling and sampling", "first fit", "refit"], map(overhead, ("kidiq", "schools", "garch"))
-    )
-    table(["written centred", "ESS", "per 1,000 gradients", "divergences", "÷ published form"], centring())
+    # First, because a new process starts with its parent's peak memory as its own.
     sizes = {"rows": (10**5, 10**6), "dimensions": (10**3, 10**4)}
-    table(
-        ["growth", "µs a gradient", "added MiB"],
-        (growth(*item) for item in [*sizes.items(), ("dimensions", (10**4, 10**5))]),
-    )
+    table(["growth", "µs a gradient", "added MiB"], (growth(*item) for item in sizes.items()))
+    small = "kidiq", "schools", "garch"
+    table(["seconds outside compiling and sampling", "first fit", "refit"], map(overhead, small))
+    table(["written centred", "ESS", "per 1,000 gradients", "divergences", "÷ published form"], centring())

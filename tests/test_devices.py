@@ -32,7 +32,7 @@ from tests.helpers import (
 
 @pytest.mark.parametrize("sampler", [ppl.NUTS(), ppl.HMC()], ids=["NUTS", "HMC"])
 def test_staggered_chains_draw_what_chains_in_lockstep_do(sampler, monkeypatch):
-    monkeypatch.setattr(_placement, "VECTORISE_FROM", 1)
+    monkeypatch.setattr(_placement, "VECTORISE_ON_CPU", True)
     assert_conjugate(sample(conjugate(), sampler))
     fixed = type(sampler)(step_size=0.2)
     staggered = sample(conjugate(), fixed, warmup=0, draws=50)

@@ -181,3 +181,9 @@ def test_a_model_with_no_such_site_has_no_tuning():
     known_scale = ppl.model(lambda: ppl.param("x", dist.Normal(ppl.param("m", dist.Flat()), jnp.exp(1.0))))
     assert not conjugate()._layout().tunable
     assert not known_scale()._layout().tunable
+
+
+def test_many_short_chains_all_share_one_scale():
+    x, g = draws_of(spiked(20, 2), 3, chains=200)
+    scale = fitted(x, g, "diag")[0]
+    assert (scale == scale[0]).all()

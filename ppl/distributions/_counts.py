@@ -12,7 +12,7 @@ from ppl._errors import ModelError
 from ppl.distributions import _generators as generators
 from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family, compiled
 from ppl.distributions._supports import Integers, Support, Value, counts
-from ppl.special import log1mexp, xlog1py, xlogy
+from ppl.special import log1mexp, xlog1py
 from ppl.special._elementary import exp, log, log1m, log_share, log_sigmoid, sigmoid, times
 from ppl.special._incomplete import Tails, beta_tails, gamma_tails
 from ppl.special._rules import with_partials
@@ -44,9 +44,15 @@ def _are_moderate(count: Any) -> bool:
     return isinstance(count, np.ndarray) and jnp.result_type(float) == np.float64 and count.max(initial=0) < 1e5
 
 
+@with_partials(None, None, lambda a, b, p: a / jnp.where(a == 0, 1, p) - b / jnp.where(b == 0, 1, 1 - p))
+def _powers(a: Array, b: Array, p: Array) -> Array:
+    """log(pᵃ (1 − p)ᵇ)."""
+    return a * jnp.log(jnp.where(a == 0, 1, p)) + b * jnp.log1p(jnp.where(b == 0, 0, -p))
+
+
 @with_partials(None, None, lambda a, b, logit: a - (a + b) * sigmoid(logit))
 def _logit_powers(a: Array, b: Array, logit: Array) -> Array:
-    """log(pᵃ qᵇ)."""
+    """The same, by the logit of p."""
     return times(jnp.where(logit > 0, b, a), -jnp.abs(logit)) - (a + b) * jnp.log1p(jnp.exp(-jnp.abs(logit)))
 
 
@@ -79,7 +85,7 @@ class Binomial(Family):
     @compiled
     def _textbook_total(self, k: Array) -> Array:
         rest = self.n - k
-        powers = _logit_powers(k, rest, self.logit) if self.p is None else xlogy(k, self.p) + xlog1py(rest, -self.p)
+        powers = _logit_powers(k, rest, self.logit) if self.p is None else _powers(k, rest, self.p)
         total = jnp.sum(gammaln(self.n + 1) - gammaln(k + 1) - gammaln(rest + 1)) + jnp.sum(powers)
         return jnp.where(jnp.all(self._is_valid()), total, -jnp.inf)
 

@@ -71,7 +71,7 @@ def interpreted(target: Target, backend: Backend, signature: Signature, executor
     if signature.placement.vectorised or executor is not None:
         raise ModelError(
             f"{backend!r} runs in Python, one chain at a time on this CPU, so it cannot be used with ChEES, "
-            "hundreds of chains, an accelerator or an executor; use jnp.where and a compiled backend"
+            "an accelerator or an executor; use jnp.where and a compiled backend"
         )
 
     def in_precision(function: Callable[..., Any]) -> Callable[..., Any]:

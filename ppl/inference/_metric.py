@@ -14,6 +14,7 @@ from ppl.inference._hamiltonian import Mixing
 MAX_RANK = 32
 _MAX_AUTO_DENSE = 256
 _DISAGREEMENT = np.log(3)  # a chain this far from the median is not pooled with the others
+_FEW_CHAINS, _ENOUGH_DRAWS = 8, 20
 _MAX_CHANGE = 1e4  # of a scale in one refit
 _RIDGE = 1e-10
 _MARGIN = 1.15  # how much better than the diagonal a richer metric must look
@@ -85,7 +86,9 @@ def fit_scale(x: np.ndarray, g: np.ndarray, old: np.ndarray) -> tuple[np.ndarray
     own[~np.isfinite(own)] = np.nan
     agrees = agreement(own)
     pooled = np.log(np.sum(spread, 0, where=agrees) / np.sum(curvature, 0, where=agrees)) / 4
-    scale = np.exp(np.where(agrees | np.isnan(own), pooled, own))
+    # Among many chains with a few draws each, some disagree by chance alone.
+    is_credible = len(x) <= _FEW_CHAINS or x.shape[1] >= _ENOUGH_DRAWS
+    scale = np.exp(np.where(agrees | np.isnan(own) | (not is_credible), pooled, own))
     scale = np.clip(np.where(np.isfinite(scale), scale, old / 3), old / _MAX_CHANGE, old * _MAX_CHANGE)
     typical = agrees.mean(1) > 0.9
     return scale, typical if typical.any() else ~np.isnan(own).any(1)

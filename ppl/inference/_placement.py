@@ -9,7 +9,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ppl._errors import ModelError
 
-VECTORISE_FROM = 256  # chains, on a CPU
+# Threads are faster on a CPU even for hundreds of chains; `benchmarks.accelerator --layouts` compares the two.
+VECTORISE_ON_CPU = False
 _TO_INSTALL = {
     "gpu": 'install JAX with CUDA, pip install "ppl-hmc[cuda]", on a machine with an NVIDIA GPU',
     "tpu": 'pip install "jax[tpu]" on a TPU machine',
@@ -52,7 +53,7 @@ def place(device: Any, dtype: Any, chains: int, in_lockstep: bool) -> Placement:
     devices = _devices(device)
     if chains % len(devices):
         raise ModelError(f"chains={chains} cannot be split evenly over {len(devices)} devices; use a multiple")
-    vectorised = in_lockstep or len(devices) > 1 or devices[0].platform != "cpu" or chains >= VECTORISE_FROM
+    vectorised = in_lockstep or len(devices) > 1 or devices[0].platform != "cpu" or VECTORISE_ON_CPU
     return Placement(devices, _dtype(dtype), chains, vectorised)
 
 

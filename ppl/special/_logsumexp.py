@@ -14,6 +14,8 @@ from ppl._errors import ModelError, at, first, whole_number
 from ppl.special._elementary import times
 from ppl.special._rules import floats
 
+_SHORT = 4  # an axis this short is unrolled, so that XLA fuses its sum with the neighbouring steps
+
 
 @dataclass(frozen=True)
 class _Axes:
@@ -21,11 +23,20 @@ class _Axes:
 
     axis: int | tuple[int, ...] | None
 
+    def _is_short(self, terms: Array) -> bool:
+        return isinstance(self.axis, int) and 0 < terms.shape[self.axis] <= _SHORT
+
+    def _unrolled(self, operation: Any, terms: Array) -> Array:
+        assert isinstance(self.axis, int)
+        return reduce(operation, jnp.split(terms, terms.shape[self.axis], self.axis))
+
     def largest(self, terms: Array, _: None) -> Array:
+        if self._is_short(terms):
+            return self._unrolled(jnp.maximum, terms)
         return jnp.max(terms, self.axis, initial=-jnp.inf, keepdims=True)
 
     def total(self, terms: Array, _: None) -> Array:
-        return jnp.sum(terms, self.axis, keepdims=True)
+        return self._unrolled(jnp.add, terms) if self._is_short(terms) else jnp.sum(terms, self.axis, keepdims=True)
 
     def spread(self, groups: Array, _: None) -> Array:
         return groups
@@ -72,7 +83,10 @@ def _grouped_rule(groups: _Axes | _Segments, primals: Any, tangents: Any) -> tup
 
 def logsumexp(x: Any, axis: int | tuple[int, ...] | None = None) -> Array:
     """log Σ eˣ over `axis`. An empty sum is −inf, and a sum of −inf terms has gradient 0."""
-    return _grouped(_Axes(axis), floats(x)[0], None).squeeze(axis)
+    (x,) = floats(x)
+    if isinstance(axis, int) and x.shape[axis] <= _SHORT:
+        x, axis = jnp.moveaxis(x, axis, 0), 0  # which leaves the long axes to be vectorised
+    return _grouped(_Axes(axis), x, None).squeeze(axis)
 
 
 def segment_logsumexp(
@@ -131,8 +145,8 @@ def _weighted_parts(weights: Array, logs: Array) -> tuple[Array, Array]:
 
 
 def fold(operation: Any, terms: Array) -> Array:
-    """Reduce the first axis. A short one is unrolled, which XLA fuses with its neighbours."""
-    return reduce(operation, list(terms)) if len(terms) <= 4 else operation.reduce(terms, axis=0)
+    """Reduce the first axis."""
+    return reduce(operation, list(terms)) if len(terms) <= _SHORT else operation.reduce(terms, axis=0)
 
 
 @jax.custom_jvp
