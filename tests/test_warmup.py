@@ -187,3 +187,14 @@ def test_many_short_chains_all_share_one_scale():
     x, g = draws_of(spiked(20, 2), 3, chains=200)
     scale = fitted(x, g, "diag")[0]
     assert (scale == scale[0]).all()
+
+
+def test_a_low_but_wide_mode_of_equal_mass_keeps_its_chain():
+    def modes(x):
+        return jnp.logaddexp(
+            -0.5 * (x / 1e-3) @ (x / 1e-3) + 3 * np.log(1e3),
+            -0.5 * ((x - 1e6) / 1e4) @ ((x - 1e6) / 1e4) - 3 * np.log(1e4),
+        )
+
+    fit = sample(ppl.LogDensity(modes, 3), init=[{"x": np.full(3, x)} for x in (1e-3, -1e-3, 2e-3, 1e6 + 1)])
+    assert (fit.posterior["x"].mean(("draw", "x_dim_0")) > 1e5).values.tolist() == [False, False, False, True]

@@ -63,13 +63,14 @@ def work(order: Order, parcel: Parcel | None = None) -> Outcome | None:
     return perform(lambda *arguments: flat(*jax.tree.leaves(arguments)), data, order.shapes, order.job)
 
 
-def exported(program: Program, examples: tuple[Any, ...], device: Any) -> bytes:
+def exported(program: Program, examples: tuple[Any, ...], device: Any) -> tuple[bytes, str]:
+    """The serialised program, and a digest that leaves out the source positions, which vary with the caller."""
     leaves, structure = jax.tree.flatten(examples)
     flat = jax.jit(lambda *leaves: program(*jax.tree.unflatten(structure, leaves)))
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
     platform = "cuda" if device.platform == "gpu" else device.platform
     try:
-        return bytes(jax.export.export(flat, platforms=[platform])(*shapes).serialize())
+        source = bytes(jax.export.export(flat, platforms=[platform])(*shapes).serialize())
     except NotImplementedError as error:
         raise ModelError(
             "executor=: the model calls back into Python (ppl.ad.external, a debug print or a solver's error "
@@ -77,16 +78,18 @@ def exported(program: Program, examples: tuple[Any, ...], device: Any) -> bytes:
         ) from error
     except ImportError as error:
         raise ModelError('executor= needs one more package: pip install "ppl-hmc[cluster]"') from error
+    text = flat.trace(*shapes).lower(lowering_platforms=(platform,)).as_text()
+    return source, hashlib.sha256(text.encode()).hexdigest()
 
 
 class Remote:
     """Workers get the compiled program's source and its arrays, never the model, so they cannot see stale data."""
 
-    def __init__(self, executor: Executor, program: bytes, data: Any, shapes: Noise) -> None:
+    def __init__(self, executor: Executor, program: tuple[bytes, str], data: Any, shapes: Noise) -> None:
         self._executor = executor
-        self._parcel = Parcel(program, [np.asarray(leaf) for leaf in jax.tree.leaves(data)])
+        self._parcel = Parcel(program[0], [np.asarray(leaf) for leaf in jax.tree.leaves(data)])
         # The program fixes the arrays' shapes, so the data's digest need only cover their bytes.
-        self._digests = hashlib.sha256(program).hexdigest(), digest(self._parcel.data)
+        self._digests = program[1], digest(self._parcel.data)
         self._shapes = Noise(*(jax.ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes))
 
     def map(self, jobs: Sequence[Job]) -> list[Outcome]:

@@ -15,7 +15,7 @@ FIRST_STEP = 0.25
 _TOLERATED = 0.002  # the share of divergent transitions that late warm-up lets pass
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
 _CENTRING_DRAWS = 200
-_HOPELESS, _HOPELESS_PER_COORDINATE = 1000, 30  # in log density
+_HOPELESS, _HOPELESS_PER_COORDINATE = 20, 1.5  # in log mass; a shared scale may be off by log 3 = 1.1
 
 
 def end_window(state: State, window: Window, engine: Engine, sampler: Sampler, is_last: bool) -> State:
@@ -42,11 +42,14 @@ def end_window(state: State, window: Window, engine: Engine, sampler: Sampler, i
 
 
 def _rescued(chains: Chain) -> Chain:
-    """A chain at a density so low that no mode there could matter restarts as a copy of a middling one."""
-    log_density, dim = chains.point.log_density, chains.scale.shape[1]
-    middling = np.argsort(log_density)[len(log_density) // 2]
-    lost = log_density < log_density[middling] - _HOPELESS - _HOPELESS_PER_COORDINATE * dim
-    return jax.tree.map(lambda part: part[np.where(lost, middling, np.arange(len(lost)))], chains)
+    """A chain in a mode far too light to matter restarts as a copy of the chain in the heaviest.
+
+    Height times width gives the mass only roughly, so the gap allowed grows with the dimension.
+    """
+    log_mass = chains.point.log_density + np.log(chains.scale).sum(1)
+    best = np.argmax(log_mass)
+    lost = log_mass < log_mass[best] - _HOPELESS - _HOPELESS_PER_COORDINATE * chains.scale.shape[1]
+    return jax.tree.map(lambda part: part[np.where(lost, best, np.arange(len(lost)))], chains)
 
 
 def _pooled(log_step: np.ndarray) -> np.ndarray:
