@@ -7,7 +7,6 @@ import argparse
 import sys
 import warnings
 
-import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
@@ -16,6 +15,7 @@ from benchmarks.report import table
 from ppl import distributions as dist
 
 FALSE_ALARMS = 0.01
+BATCH = 10  # replications in one fit
 ERRORS = np.array([0.1, 0.3, 1.0, 3.0])
 SAMPLERS = {
     "NUTS, reverse": ppl.NUTS(ad="reverse"),
@@ -29,24 +29,27 @@ SAMPLERS = {
 
 @ppl.model
 def everything(data):
-    """Independent parts in one model, so that one fit tests them all."""
-    tau = ppl.param("tau", dist.HalfNormal(1))
-    theta = ppl.param("theta", dist.Normal(ppl.param("mu", dist.Normal(0, 1)), tau), shape=4)
+    """Independent parts, and independent replications on the first axis, so that one fit tests them all."""
+    column = (BATCH, 1)
+    mu, tau = ppl.param("mu", dist.Normal(0, 1), shape=column), ppl.param("tau", dist.HalfNormal(1), shape=column)
+    theta = ppl.param("theta", dist.Normal(mu, tau), shape=(BATCH, 4))
     ppl.observe("effects", dist.Normal(theta, ERRORS), data["effects"])
 
-    share = ppl.param("share", dist.Uniform(0, ppl.param("top", dist.Beta(3, 2))))
+    share = ppl.param("share", dist.Uniform(0, ppl.param("top", dist.Beta(3, 2), shape=BATCH)))
     ppl.observe("successes", dist.Binomial(10, share), data["successes"])
 
-    ppl.observe("counts", dist.Multinomial(8, ppl.param("p", dist.Dirichlet([1, 2, 3]))), data["counts"])
+    p = ppl.param("p", dist.Dirichlet([1, 2, 3]), shape=(BATCH, 3))
+    ppl.observe("counts", dist.Multinomial(8, p), data["counts"])
 
-    factor = ppl.param("factor", dist.LKJCholesky(3, 2))
-    ppl.deterministic("correlations", (factor @ factor.T)[jnp.tril_indices(3, -1)])
-    ppl.observe("vectors", dist.MultivariateNormal(0, chol=factor), data["vectors"])
+    factor = ppl.param("factor", dist.LKJCholesky(3, 2), shape=(BATCH, 3, 3))
+    ppl.deterministic("correlations", (factor @ factor.mT)[:, *np.tril_indices(3, -1)])
+    ppl.observe("vectors", dist.MultivariateNormal(0, chol=factor[:, None]), data["vectors"])
 
-    loc = ppl.param("loc", dist.Truncated(dist.Normal(0, 1), low=-0.5))
+    loc = ppl.param("loc", dist.Truncated(dist.Normal(0, 1), low=-0.5), shape=column)
     ppl.observe("truncated", dist.Truncated(dist.Normal(loc, 1), 0, 2), data["truncated"])
 
-    lifetime = dist.Weibull(ppl.param("shape", dist.Gamma(8, 4)), ppl.param("scale", dist.LogNormal(0, 0.5)))
+    shape = ppl.param("shape", dist.Gamma(8, 4), shape=column)
+    lifetime = dist.Weibull(shape, ppl.param("scale", dist.LogNormal(0, 0.5), shape=column))
     ppl.observe("censored", dist.Censored(lifetime, high=1.2), data["censored"])
 
 
@@ -72,25 +75,18 @@ def simulate(rng):
     }
 
 
-def ranks(sampler, replication):
+def ranks(sampler, seed):
     """Each truth's rank among thinned draws, spread at random over its cell of the unit interval."""
-    rng = np.random.default_rng(replication)
-    truth, data = simulate(rng)
-    fit = ppl.sample(
-        everything(data),
-        sampler,
-        chains=2,
-        warmup=150,
-        draws=100,
-        thin=5,
-        seed=replication,
-        keep=list(truth),
-        progress=False,
+    rng = np.random.default_rng(seed)
+    truths, sets = zip(*(simulate(rng) for _ in range(BATCH)), strict=True)
+    truth, data = ({name: np.array([one[name] for one in each]) for name in each[0]} for each in (truths, sets))
+    options = {"chains": 2, "warmup": 200, "draws": 150, "thin": 10, "keep": list(truth), "progress": False}
+    draws = ppl.sample(everything(data), sampler, seed=seed, **options).posterior
+    count = draws.sizes["chain"] * draws.sizes["draw"]
+    below = np.hstack(
+        [(draws[n].values.reshape(count, BATCH, -1) < v.reshape(BATCH, -1)).sum(0) for n, v in truth.items()]
     )
-    below = np.concatenate(
-        [np.ravel((fit.posterior[name].values < value).sum((0, 1))) for name, value in truth.items()]
-    )
-    return (below + rng.random(len(below))) / (fit.posterior.sizes["chain"] * fit.posterior.sizes["draw"] + 1)
+    return (below + rng.random(below.shape)) / (count + 1)
 
 
 def main():
@@ -102,7 +98,7 @@ def main():
     failed = []
 
     def row(name):
-        found = np.array([ranks(SAMPLERS[name], replication) for replication in range(arguments.replications)])
+        found = np.vstack([ranks(SAMPLERS[name], seed) for seed in range(-(-arguments.replications // BATCH))])
         # The ranks show a shift; their distances from the middle show a posterior too wide or too narrow.
         p_values = [stats.kstest(u, "uniform").pvalue for column in found.T for u in (column, abs(2 * column - 1))]
         limit = FALSE_ALARMS / len(p_values) / len(arguments.samplers)

@@ -63,14 +63,15 @@ def _labels(layout: Layout | None) -> dict[str, np.ndarray]:
     return {name: dimension.labels.copy() for name, dimension in dimensions.items() if dimension.labels is not None}
 
 
-def data_groups(layout: Layout | None) -> Groups:
-    """`observed_data` and `constant_data`. The latter has the labels of every dimension, for `predict`."""
+def with_data(groups: Groups, layout: Layout | None) -> Groups:
+    """The groups with `observed_data`, `constant_data` and, for `predict`, the labels of every dimension."""
     if layout is None:
-        return {}
-
-    def known(*kinds: str) -> "Dataset":
+        return groups
+    groups = dict(groups)
+    for name, kinds in (("observed_data", ("observe",)), ("constant_data", ("data", "fixed"))):
         sites = layout.of_kind(*kinds).values()
-        return dataset({s.name: s.value.copy() for s in sites if isinstance(s.value, np.ndarray)}, layout, ())
-
-    groups = {"observed_data": known("observe"), "constant_data": known("data", "fixed").assign_coords(_labels(layout))}
-    return {name: group for name, group in groups.items() if group.variables}
+        if known := {site.name: site.value.copy() for site in sites if isinstance(site.value, np.ndarray)}:
+            groups[name] = dataset(known, layout, ())
+    # ArviZ 0.23 drops a group that has only coordinates, so the labels go in one that has variables.
+    holder = next(name for name in ("constant_data", "observed_data", *groups) if name in groups)
+    return groups | {holder: groups[holder].assign_coords(_labels(layout))}

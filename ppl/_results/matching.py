@@ -31,7 +31,8 @@ class _Labels:
             if dim not in SAMPLE
         }
         self._with_data = {dim for group in data for variable in group.data_vars.values() for dim in variable.dims}
-        self._with_draws, self._where, self._allow_new = set(groups["posterior"].dims), where, allow_new
+        self._with_draws = {dim for variable in groups["posterior"].data_vars.values() for dim in variable.dims}
+        self._where, self._allow_new = where, allow_new
 
     def sources(self, dim: str, labels: np.ndarray) -> np.ndarray:
         """Where each label stands in the fit, or −1 if it is new and that is allowed."""

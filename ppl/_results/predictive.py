@@ -16,7 +16,7 @@ from ppl._modeling.interpreter import Mode
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.replay import Replay, Simulate
-from ppl._results.fit import SAMPLE, Fit, as_fit, data_groups, dataset, groups_of, with_group
+from ppl._results.fit import SAMPLE, Fit, as_fit, dataset, groups_of, with_data, with_group
 from ppl._results.matching import match
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
         for name, kinds in (("prior", ("param", "deterministic")), ("prior_predictive", ("observe",)))
         if layout.of_kind(*kinds)
     }
-    return as_fit(groups | data_groups(layout))
+    return as_fit(with_data(groups, layout))
 
 
 def posterior_predictive(model: Model, fit: Fit, *, seed: int | None = None) -> Fit:

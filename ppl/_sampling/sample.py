@@ -15,7 +15,7 @@ from ppl._modeling.density import model_target
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._results.diagnostics import warn_of_problems
-from ppl._results.fit import Fit, as_fit, data_groups
+from ppl._results.fit import Fit, as_fit, with_data
 from ppl._sampling.run import Run
 from ppl._sampling.settings import Settings
 from ppl._target import LogDensity, Target
@@ -77,7 +77,7 @@ def sample(
         with closing(Engine(target.keeping(stored), settings.sampler, placement, seed, executor)) as engine:
             groups = Run(settings, engine, layout, store, saved).complete()
     warn_of_problems(groups["posterior"], groups["sample_stats"])
-    return as_fit(groups | data_groups(layout))
+    return as_fit(with_data(groups, layout))
 
 
 def _target(model: Model | LogDensity, compiled: bool) -> tuple[Layout | None, Target]:
