@@ -36,7 +36,7 @@ class _Probabilities(Family):
         by_logit = self._one_of(p=p, logit=logit) == "logit"
         self.p: Any = None if by_logit else self._bind("p", p, SIMPLEX)
         self.logit: Any = self._bind("logit", logit, LOGITS) if by_logit else None
-        self._size = (self.logit if by_logit else self.p).shape[-1]
+        self._size = np.shape(self.logit if by_logit else self.p)[-1]
 
     @property
     def _log_p(self) -> Array:
