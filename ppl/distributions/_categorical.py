@@ -32,11 +32,15 @@ def pick(table: Array, index: Array) -> Array:
 class _Probabilities(Family):
     """A family with a vector of probabilities, given as `p` or as `logit`: its log, up to a constant."""
 
+    p: Any
+    logit: Any
+
     def _bind_probabilities(self, p: Any, logit: Any) -> None:
         by_logit = self._one_of(p=p, logit=logit) == "logit"
-        self.p: Any = None if by_logit else self._bind("p", p, SIMPLEX)
-        self.logit: Any = self._bind("logit", logit, LOGITS) if by_logit else None
-        self._size = np.shape(self.logit if by_logit else self.p)[-1]
+        self.p = None if by_logit else self._bind("p", p, SIMPLEX)
+        self.logit = self._bind("logit", logit, LOGITS) if by_logit else None
+        vector: Any = self.logit if by_logit else self.p
+        self._size = vector.shape[-1]
 
     @property
     def _log_p(self) -> Array:
