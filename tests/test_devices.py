@@ -18,6 +18,7 @@ from ppl._compiler.cache import Recent
 from ppl.inference import _placement, _remote, _runner
 from tests.helpers import (
     ARVIZ_1,
+    Y,
     assert_conjugate,
     assert_follows,
     assert_same_draws,
@@ -71,6 +72,30 @@ def test_float32_is_right_and_says_when_it_cannot_be():
     assert (
         "float32 rounding" in warnings_of(ppl.LogDensity(lambda x: -0.5 * x @ x - 3e6, 2), dtype="float32", draws=50)[1]
     )
+
+
+def test_no_fit_sees_the_float32_copy_of_another():
+    centre = np.array([1 + 1e-12, 0.0])
+    shifted = jax.jit(lambda x: x - centre)  # JAX's cache of its traces keeps the converted array alive
+
+    @ppl.model
+    def around():
+        x = ppl.param("x", dist.Flat(), shape=2)
+        ppl.factor("normal", -0.5 * shifted(x) ** 2)
+        ppl.deterministic("centre", -shifted(0 * x))
+
+    for dtype, value in ("float64", 1.0), ("float32", 2.0), ("float32", 3.0), ("float64", 4.0):
+        centre[1] = value
+        fit = sample(around(), dtype=dtype, draws=5, warmup=20)
+        np.testing.assert_array_equal(fit.posterior["centre"][0, 0], centre.astype(dtype))
+
+
+def test_float32_takes_data_that_jax_already_holds_in_float64():
+    y = jnp.asarray([1.2, 0.4, 2.1, 1.7, 0.9, 1.4])
+    held = jax.make_jaxpr(lambda x: x * Y)(1.0)
+    for data in (y, Y):
+        assert_conjugate(sample(conjugate(data), dtype="float32"))
+    assert held.consts[0].dtype == np.float64
 
 
 def test_float32_mode_set_by_the_user():

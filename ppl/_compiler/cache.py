@@ -1,9 +1,11 @@
 """Keep compiled programs, in memory and on disk, under keys made from what they compute."""
 
+import gc
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Generic, TypeVar
 
@@ -36,6 +38,10 @@ class Recent(Generic[Item]):
                 self._items.popitem(last=False)
             return item
 
+    def clear(self) -> None:
+        with self._lock:
+            self._items.clear()
+
 
 _functions: Recent[Callable[..., Any]] = Recent(32)
 
@@ -46,6 +52,29 @@ def staged(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     program = _functions.get(graph.key, lambda: jax.jit(lambda *arguments: graph(*arguments)))
     data = jax.device_put(data)
     return lambda *arguments: program(data, *arguments)
+
+
+@contextmanager
+def precision(*, double: bool) -> Iterator[None]:
+    """Trace in float64 or in float32.
+
+    While any trace holds on to a NumPy array, JAX reuses what it first converted that array to, in either mode.
+    A float32 copy would then stand in for float64 data, or for data that has changed since, so around a run that
+    involves float32 all traces are dropped.
+    """
+
+    def drop_traces() -> None:
+        if not (double and jax.config.jax_enable_x64):
+            _functions.clear()
+            jax.clear_caches()
+            gc.collect()
+
+    drop_traces()
+    try:
+        with jax.enable_x64(double):
+            yield
+    finally:
+        drop_traces()
 
 
 @cache

@@ -6,10 +6,9 @@ from concurrent.futures import Executor
 from contextlib import closing
 from typing import Any
 
-import jax
 import numpy as np
 
-from ppl._compiler.cache import use_disk_cache
+from ppl._compiler.cache import precision, use_disk_cache
 from ppl._errors import resolve_seed
 from ppl._modeling.density import model_target
 from ppl._modeling.layout import Layout
@@ -68,7 +67,7 @@ def sample(
     seed = resolve_seed(saved.stored["seed"] if seed is None and saved and saved.stored else seed)
     use_disk_cache()
 
-    with jax.enable_x64(placement.dtype == np.float64):
+    with precision(double=placement.dtype == np.float64):
         layout, target = _target(model, is_compiled(resolve(settings.sampler.ad)))
         names = settings.kept(layout.of_kind("param", "deterministic") if layout else ["x"])
         stored = {name: target.record_shapes.values[name] for name in names}

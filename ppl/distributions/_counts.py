@@ -86,8 +86,7 @@ class Binomial(Family):
     def _textbook_total(self, k: Array) -> Array:
         rest = self.n - k
         powers = _logit_powers(k, rest, self.logit) if self.p is None else _powers(k, rest, self.p)
-        total = jnp.sum(gammaln(self.n + 1) - gammaln(k + 1) - gammaln(rest + 1)) + jnp.sum(powers)
-        return jnp.where(jnp.all(self._is_valid()), total, -jnp.inf)
+        return self._if_valid(jnp.sum(gammaln(self.n + 1) - gammaln(k + 1) - gammaln(rest + 1)) + jnp.sum(powers))
 
     def _tails(self, x: Array) -> Tails:
         chance = self._chance
@@ -153,8 +152,7 @@ class Poisson(Family):
     @compiled
     def _textbook_total(self, k: Array) -> Array:
         mean, log_mean = self._mean_and_log
-        total = jnp.sum(times(k, log_mean) - mean) - jnp.sum(gammaln(k + 1))
-        return jnp.where(jnp.all(self._is_valid()), total, -jnp.inf)
+        return self._if_valid(jnp.sum(times(k, log_mean) - mean) - jnp.sum(gammaln(k + 1)))
 
     def _tails(self, x: Array) -> Tails:
         mean, log_mean = self._mean_and_log

@@ -197,6 +197,10 @@ class Family(Distribution):
         """Flags for each event, shaped to broadcast against its elements."""
         return jnp.expand_dims(flags, range(-self.support.event_ndim, 0))
 
+    def _if_valid(self, total: Array) -> Array:
+        # One mask on the sum, not one on each term, saves a pass over the rows in the gradient.
+        return jnp.where(jnp.all(self._is_valid()), total, -jnp.inf)
+
     @compiled
     def _masked_logpdf(self, x: Array) -> Array:
         axes = tuple(range(-self.support.event_ndim, 0))
@@ -213,8 +217,7 @@ class Family(Distribution):
 
     @compiled
     def _log_total(self, value: Value) -> Array:
-        # One mask on the sum, not one on each term, saves a pass over the rows in the gradient.
-        return jnp.where(jnp.all(self._is_valid()), self._summed_logpdf(value), -jnp.inf)
+        return self._if_valid(self._summed_logpdf(value))
 
     @compiled
     def _both_tails(self, x: Array) -> Tails:

@@ -55,9 +55,10 @@ def split(target: Target, backend: Backend, x: Any, tuning: Any, on_cpu: bool) -
     graph, constants = graph.lifted()
     hoisted = hoist(graph, varying=len(jax.tree.leaves((x, tuning))))
     gradient, record = hoisted.rest.outputs
-    return Split(
-        hoisted, [*constants, *target.data], hoisted.rest.only(gradient, effects=True), hoisted.rest.only(record)
-    )
+    # A JAX array of the user's own stays float64 even in a float32 run.
+    types = hoisted.once.shapes(hoisted.once.inputs)
+    data = [array.astype(kind.dtype, copy=False) for array, kind in zip((*constants, *target.data), types, strict=True)]
+    return Split(hoisted, data, hoisted.rest.only(gradient, effects=True), hoisted.rest.only(record))
 
 
 def recorder(record: Callable[[Any, Array, Any], Record], in_turn: bool) -> Callable[..., Record]:

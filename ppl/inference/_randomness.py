@@ -57,4 +57,4 @@ def _noise_program(shapes: Noise) -> Callable[[np.ndarray, np.uint32], Noise]:
         by_transition = jax.vmap(partial(one, words), (None, 0))
         return jax.vmap(by_transition, (0, None))(jnp.arange(chains, dtype=jnp.uint32), transitions)
 
-    return jax.jit(every, out_shardings=shapes.momenta.sharding)
+    return jax.jit(every, out_shardings=shapes.momenta.sharding).lower(np.zeros(2, np.uint32), np.uint32(0)).compile()

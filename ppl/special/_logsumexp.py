@@ -17,26 +17,26 @@ from ppl.special._rules import floats
 _SHORT = 4  # an axis this short is unrolled, so that XLA fuses its sum with the neighbouring steps
 
 
+def fold(operation: Any, terms: Array) -> Array:
+    """Reduce the first axis."""
+    return reduce(operation, list(terms)) if len(terms) <= _SHORT else operation.reduce(terms, axis=0)
+
+
 @dataclass(frozen=True)
 class _Axes:
     """Terms grouped by the axes that are kept."""
 
     axis: int | tuple[int, ...] | None
 
-    def _is_short(self, terms: Array) -> bool:
-        return isinstance(self.axis, int) and 0 < terms.shape[self.axis] <= _SHORT
-
-    def _unrolled(self, operation: Any, terms: Array) -> Array:
-        assert isinstance(self.axis, int)
-        return reduce(operation, jnp.split(terms, terms.shape[self.axis], self.axis))
-
     def largest(self, terms: Array, _: None) -> Array:
-        if self._is_short(terms):
-            return self._unrolled(jnp.maximum, terms)
+        if self.axis == 0 and len(terms):
+            return fold(jnp.maximum, terms)[None]
         return jnp.max(terms, self.axis, initial=-jnp.inf, keepdims=True)
 
     def total(self, terms: Array, _: None) -> Array:
-        return self._unrolled(jnp.add, terms) if self._is_short(terms) else jnp.sum(terms, self.axis, keepdims=True)
+        if self.axis == 0 and len(terms):
+            return fold(jnp.add, terms)[None]
+        return jnp.sum(terms, self.axis, keepdims=True)
 
     def spread(self, groups: Array, _: None) -> Array:
         return groups
@@ -142,11 +142,6 @@ def _weighted_parts(weights: Array, logs: Array) -> tuple[Array, Array]:
     # The cap keeps an overflowing slope at a zero weight from turning a zero tangent into NaN.
     slopes = jnp.where(total > 0, jnp.minimum(scaled / total, jnp.finfo(total.dtype).max), 0)
     return peak + jnp.log(total), slopes
-
-
-def fold(operation: Any, terms: Array) -> Array:
-    """Reduce the first axis."""
-    return reduce(operation, list(terms)) if len(terms) <= _SHORT else operation.reduce(terms, axis=0)
 
 
 @jax.custom_jvp
