@@ -29,6 +29,7 @@ class Control(NamedTuple):
     mixing: Mixing
     tuning: Any
     max_steps: Any
+    slow_width: Any = 0
     target_accept: Any = 0
     gain: Any = 0  # of dual averaging; 0 freezes the step size and the kernel's own tuning
     # Probing makes no transitions: it evaluates the density at the positions given in place of the momenta.
@@ -54,9 +55,8 @@ def _begin(kernel: Kernel, control: Control, chain: Chain, noise: Noise, index: 
     # A step of size zero from an infinite density evaluates its point once, and diverges.
     probe = Point(momentum, jnp.zeros_like(momentum), jnp.asarray(jnp.inf, momentum.dtype))
     step_size = jnp.where(control.probing, 0, chain.step.size).astype(momentum.dtype)
-    setting = Setting(
-        momentum, row(noise.uniforms, index), step_size, control.max_steps, control.first + index, chain.learnt
-    )
+    uniforms, number = row(noise.uniforms, index), control.first + index
+    setting = Setting(momentum, uniforms, step_size, control.max_steps, control.slow_width, number, chain.learnt)
     return kernel.begin(select(control.probing, probe, chain.point), setting)
 
 

@@ -21,7 +21,7 @@ class HMC(Sampler):
     """HMC with `num_steps` leapfrog steps, or else a `trajectory_length` jittered by ±50%.
 
     Lengths are in the units of the metric, in which the posterior has standard deviations near 1, and the
-    default suits that. With `num_steps` a tuned step size is jittered by ±20% instead, so that no direction
+    default suits the widest of them. With `num_steps` a tuned step size is jittered by ±20% instead, so that no direction
     comes back to where it started every time. The other settings are those of `NUTS`.
     """
 
@@ -44,7 +44,7 @@ class HMC(Sampler):
     def _kernel(self) -> Kernel:
         if self.num_steps is not None:
             return FixedSteps(int(self.num_steps), jitter=0.2 if self.step_size is None else 0.0)
-        return JitteredLength(float(self.trajectory_length or DEFAULT_LENGTH))
+        return JitteredLength(None if self.trajectory_length is None else float(self.trajectory_length))
 
 
 class Path(NamedTuple):
@@ -115,7 +115,8 @@ class FixedSteps(HmcKernel):
 
 @dataclass(frozen=True)
 class JitteredLength(HmcKernel):
-    length: float
+    length: float | None
 
     def plan(self, setting: Setting, jitter: Array) -> tuple[Array, Array, Array]:
-        return steps_for(self.length * (0.5 + jitter), setting)
+        length = self.length or DEFAULT_LENGTH * jnp.maximum(setting.slow_width, 1)
+        return steps_for(length * (0.5 + jitter), setting)

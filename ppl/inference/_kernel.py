@@ -34,6 +34,7 @@ class Setting(NamedTuple):
     uniforms: Array
     step_size: Array
     max_steps: Array  # warm-up's limit, on top of the kernel's own
+    slow_width: Array  # the whitened spread of a coordinate that warm-up found to mix slowly, or 0
     number: Array  # of the transition, which all chains share
     learnt: Any
 

@@ -5,6 +5,9 @@ Hoffman and Gelman (2014), with the sampling of Betancourt (2017, arXiv:1701.024
 The tree is a binary counter. States are numbered in the order they are reached, the origin being 0. Row k of
 a stack holds a finished span of 2ᵏ states that awaits its partner, and state n is joined to one row for each
 trailing 1 in n. A join that takes in the whole tree so far completes a doubling.
+
+Many quick coordinates can turn a trajectory before a slow one has gone anywhere. If warm-up finds such a one,
+spans too short to cross it are not tested. That depends on a span's size alone, so the chain stays reversible.
 """
 
 from dataclasses import dataclass
@@ -17,6 +20,10 @@ from ppl._errors import ModelError, whole_number
 from ppl.ad import Backend
 from ppl.inference._hamiltonian import Phase, Point, diverges
 from ppl.inference._kernel import Info, Kernel, Sampler, Setting, row, select, with_row
+
+# In standard deviations. The squared jump per step peaks at a time of 2.33, a draw lies about half a tree away,
+# and a tree rounds its length up by √2 on average.
+_MIN_LENGTH = 3.3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +113,7 @@ class Tree(NamedTuple):
     start_energy: Array
     step_size: Array
     max_steps: Array
+    min_states: Array  # a span of fewer is not tested for a U-turn
     # One to choose the direction of each doubling, then one for the joins of each level. The final draw
     # passes through at most one join of a level, so joins of the same level can share their number.
     uniforms: Array
@@ -150,6 +158,7 @@ class NutsKernel(Kernel):
             start_energy=origin.energy,
             step_size=setting.step_size,
             max_steps=jnp.minimum(setting.max_steps, 2**self.max_depth - 1),
+            min_states=_MIN_LENGTH * setting.slow_width / setting.step_size,
             uniforms=setting.uniforms,
         )
 
@@ -169,7 +178,7 @@ class NutsKernel(Kernel):
             level, span, _ = state
             old, uniform = Span.unpacked(row(stack, level)), row(tree.uniforms, self.max_depth + level)
             union, turned = join(old, Span.unpacked(span), tree.forward, level == tree.depth, uniform)
-            return level + 1, union.packed(), turned
+            return level + 1, union.packed(), turned & (2 << level >= tree.min_states)
 
         leaf = jnp.int32(0), Span.of(phase, log_weight).packed(), diverged
         level, latest, failed = lax.while_loop(has_partner, join_partner, leaf)

@@ -63,6 +63,7 @@ class Runner:
             mixing=state.stretch.mixing(self.sampler.metric),
             tuning=state.tuning,
             max_steps=window.max_steps if window else NO_LIMIT,
+            slow_width=state.slow_width,
             target_accept=state.target_accept,
             gain=window.gain if window and self.sampler.step_size is None else 0,
             safe=is_safe(),

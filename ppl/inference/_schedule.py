@@ -18,6 +18,7 @@ class Window(NamedTuple):
     max_steps: int = NO_LIMIT
     fits_metric: bool = True
     fits_centring: bool = False
+    fits_length: bool = False
     heeds_divergences: bool = False
     rescues: bool = False
     start: int = 0
@@ -40,7 +41,7 @@ _PLAN = (
     Window(80, 10, 127, fits_centring=True),
     Window(120, 10, 255, fits_centring=True, rescues=True),
     Window(180, 5, fits_centring=True, rescues=True),
-    Window(280, 5, heeds_divergences=True),
+    Window(280, 5, fits_length=True, heeds_divergences=True),
     Window(315, 5, fits_metric=False, heeds_divergences=True),
     Window(DEFAULT_WARMUP, 3, fits_metric=False, heeds_divergences=True),
 )

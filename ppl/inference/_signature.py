@@ -29,10 +29,10 @@ class Signature:
         self.batch = int(np.clip(_BLOCK_NUMBERS // (record_size + self.dim), 1, self.capacity * placement.chains))
 
         # Whatever the precision of the run, adaptation stays in float64.
-        count, rate, flag = np.int32(0), np.float64(0), np.False_
+        count, width, rate, flag = np.int32(0), placement.dtype.type(0), np.float64(0), np.False_
         chain = jax.tree.map(lambda part: part[0], self.at_rest())
         mixing, tuning, point, scale = self.typed((self.unit_mixing, target.tuning, chain.point, chain.scale))
-        self.controls = Packing(Control(count, count, mixing, tuning, count, rate, rate, flag, flag))
+        self.controls = Packing(Control(count, count, mixing, tuning, count, width, rate, rate, flag, flag))
         self.chains = Packing(chain._replace(point=point, scale=scale))
 
     def at_rest(self) -> Chain:

@@ -43,6 +43,7 @@ def first_state(engine: Engine, sampler: Sampler, init: Init, adapts: bool) -> S
             point=point._replace(gradient=scale * point.gradient), scale=scale, step=step
         ),
         stretch=Stretch.none(dim),
+        slow_width=0.0,
         tuning=engine.target.tuning,
         target_accept=sampler.target_accept,
         seen=Seen.nothing(chains, dim),

@@ -26,6 +26,7 @@ class State(NamedTuple):
     transitions: Any  # finished by every chain, warm-up included
     chains: Chain
     stretch: Stretch
+    slow_width: Any
     tuning: Any
     target_accept: Any
     seen: Seen

@@ -15,6 +15,7 @@ FIRST_STEP = 0.25
 _TOLERATED = 0.002  # the share of divergent transitions that late warm-up lets pass
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
 _CENTRING_DRAWS = 200
+_MAX_WIDTH = 4.0  # a heavy tail has no width to cross, so what it can add to a trajectory is bounded
 _HOPELESS, _HOPELESS_PER_COORDINATE = 20, 1.5  # in log mass; a shared scale may be off by log 3 = 1.1
 
 
@@ -52,6 +53,15 @@ def _rescued(chains: Chain) -> Chain:
     return jax.tree.map(lambda part: part[np.where(lost, best, np.arange(len(lost)))], chains)
 
 
+def slow_width(whitened: np.ndarray) -> float:
+    """The largest standard deviation among the coordinates whose successive draws are clearly alike, or 0."""
+    chains, draws, dim = whitened.shape
+    x = whitened - whitened.mean(1, keepdims=True)
+    variance, lagged = np.mean(x * x, (0, 1)), np.mean(x[:, 1:] * x[:, :-1], (0, 1))
+    by_chance = np.sqrt(2 * np.log(2 * dim) / (chains * draws))  # the largest of so many correlations
+    return min(float(np.sqrt(variance.max(where=lagged > by_chance * variance, initial=0))), _MAX_WIDTH)
+
+
 def _pooled(log_step: np.ndarray) -> np.ndarray:
     agrees = agreement(log_step)
     return np.where(agrees, log_step[agrees].mean(), log_step) if agrees.any() else log_step
@@ -75,6 +85,8 @@ def _refit(state: State, window: Window, engine: Engine, kind: str) -> State:
             point = point._replace(position=positions[:, -1], log_density=moved.log_density[:, -1])
     if kind != "unit":
         scale, stretch = fit_metric(positions, gradients, scale, kind, engine.gradient_cost)
+        if window.fits_length:
+            state = state._replace(slow_width=slow_width(stretch.apply(positions / scale[:, None], -1)))
     point = point._replace(gradient=stretch.apply(scale * gradients[:, -1]))
     chains = state.chains._replace(point=point, scale=scale)
     return state._replace(chains=chains, stretch=stretch, tuning=tuning, gradient_evaluations=evaluations)
