@@ -1,16 +1,19 @@
 """Partial centring, chosen for each element from warm-up draws (after Gorinova, Moore and Hoffman 2020).
 
-For z = m + s ε and a weight c, the sampler moves in w, where
+For z = m + s ε, suppose that the rest of the model pulls on z as one normal observation would, with slope
+g − λ (z − z̄). Given m and s, a standard normal ε then has
 
-    z = m + r (w − c m),    r = (s / s̄)^(1 − c).
+    variance v = 1 / (1 + λ s²)    and mean s v (g − λ (m − z̄)),
 
-So c = 1 is centred (w = z) and c = 0 is non-centred (w = s̄ ε). The reference scale s̄ makes the choice
-independent of units. For a random walk z is a step, and the sampler moves in either the w or their running
-sums, which suit a walk that the data pins down.
+and the sampler moves in w, which is ε standardised by those and put in the units of z. The degree of centring,
+1 − v, thus follows the scale: w is non-centred in the neck of a funnel, and centred where the data decides z.
+Any g, λ and z̄ give the same posterior. For a random walk z is a step, and the sampler moves in either the w or
+their running sums, which suit a walk that the data pins down.
 """
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,50 +25,61 @@ from ppl.distributions._series import steps_of
 from ppl.distributions._supports import Value
 from ppl.distributions._vector_supports import diagonal
 
-_WEIGHTS = np.linspace(0, 1, 11)
+_LEAST_CORRELATION = 0.25
 
 
 class Weights(NamedTuple):
-    """The tuning of one site."""
+    """The tuning of one site. The defaults make it non-centred."""
 
-    centring: Any = 0.0  # c
-    log_reference: Any = 0.0  # log s̄
+    precision: Any = 0.0  # λ
+    slope: Any = 0.0  # g
+    anchor: Any = 0.0  # z̄
+    unit: Any = 1.0  # of w
     sums: Any = False
+
+    def standardising(self, loc: Any, scale: Any) -> tuple[Any, Any]:
+        """The shift and the factor in ε = shift + factor × w."""
+        variance = 1 / (1 + self.precision * scale * scale)
+        return scale * variance * (self.slope - self.precision * (loc - self.anchor)), variance**0.5 / self.unit
 
 
 class Notes(NamedTuple):
     """What a draw is, whatever the weights."""
 
     noise: Any  # ε
+    score: Any  # the slope of its own log density
     loc: Any
-    log_scale: Any
+    scale: Any
+
+    def coordinate(self, weights: Weights) -> Any:
+        shift, factor = weights.standardising(self.loc, self.scale)
+        return (self.noise - shift) / factor
 
 
 class Uncentred(NamedTuple):
     coordinates: Array  # the site's own unconstrained coordinates
     log_density: Array  # of the sampler's coordinates, summed
     log_stretch: Array  # the log Jacobian of the map between the two, in terms
-    notes: Notes
+    notes: Notes | None = None
 
 
 def from_sampler(law: Standardised, u: Array, weights: Weights) -> Uncentred:
+    def log_density(noise: Array) -> Array:
+        return law.noise._log_total(Value(noise))
+
     if law.is_matrix:
         log_stretch = jnp.broadcast_to(jnp.log(diagonal(law.scale)), u.shape)
-        return Uncentred(
-            law.loc + times_vector(law.scale, u), law.noise._log_total(Value(u)), log_stretch, Notes(u, 0, 0)
-        )
+        return Uncentred(law.loc + times_vector(law.scale, u), log_density(u), log_stretch)
     w = u if law.start is None else jnp.where(weights.sums, steps_of(u, 0.0), u)
-    log_scale = jnp.log(law.scale)
-    log_stretch = (1 - weights.centring) * (log_scale - weights.log_reference)
     # ε comes straight from w: by way of z it would be lost to rounding deep in a funnel.
-    log_ratio = jnp.broadcast_to(log_stretch - log_scale, u.shape)
-    noise = (w - weights.centring * law.loc) * jnp.exp(log_ratio)
+    shift, factor = weights.standardising(law.loc, law.scale)
+    noise, log_factor = shift + factor * w, jnp.broadcast_to(jnp.log(factor), u.shape)
     z = law.loc + law.scale * noise
     return Uncentred(
         coordinates=z if law.start is None else law.start + jnp.cumsum(z, -1),
-        log_density=law.noise._log_total(Value(noise)) + jnp.sum(log_ratio),
-        log_stretch=jnp.broadcast_to(log_stretch, u.shape),
-        notes=Notes(*jnp.broadcast_arrays(noise, law.loc, log_scale)),
+        log_density=log_density(noise) + jnp.sum(log_factor),
+        log_stretch=log_factor + jnp.log(law.scale),
+        notes=Notes(*jnp.broadcast_arrays(noise, jax.grad(log_density)(noise), law.loc, law.scale)),
     )
 
 
@@ -73,23 +87,39 @@ def to_sampler(law: Standardised, coordinates: Array, weights: Weights) -> Array
     if law.is_matrix:
         return solve_lower(law.scale, coordinates - law.loc)
     z = coordinates if law.start is None else steps_of(coordinates, law.start)
-    w = _coordinate(Notes((z - law.loc) / law.scale, law.loc, jnp.log(law.scale)), weights, jnp)
+    w = Notes((z - law.loc) / law.scale, None, law.loc, law.scale).coordinate(weights)
     return w if law.start is None else jnp.where(weights.sums, jnp.cumsum(w, -1), w)
 
 
-def _coordinate(notes: Notes, weights: Weights, xp: Any = np) -> Any:
-    c = weights.centring
-    return c * notes.loc + notes.noise * xp.exp(c * notes.log_scale + (1 - c) * weights.log_reference)
+def _moments(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The sums of a², b² and a b for each element, with each chain centred on its own mean."""
+    a, b = a - a.mean(1, keepdims=True), b - b.mean(1, keepdims=True)
+    return (a * a).sum((0, 1)), (b * b).sum((0, 1)), (a * b).sum((0, 1))
 
 
-def _misfit(w: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    """Half the Fisher divergence of each coordinate from its best normal: 0 if it is normal and independent."""
-    w, gradient = w - w.mean(1, keepdims=True), gradient - gradient.mean(1, keepdims=True)
+def _misfit(w: np.ndarray, gradient: np.ndarray) -> float:
+    """Half the Fisher divergence of the coordinates from their best normals: 0 if normal and independent."""
+    spread, curvature, cross = _moments(w, gradient)
+    return np.nan_to_num(np.sum(np.sqrt(spread * curvature) + cross), nan=np.inf)
 
-    def moment(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.einsum("cd...,cd...->...", a, b)
 
-    return np.nan_to_num(np.sqrt(moment(w, w) * moment(gradient, gradient)) + moment(w, gradient), nan=np.inf)
+def _fit(old: Weights, gradient: np.ndarray, notes: Notes, is_walk: bool) -> Weights:
+    if old.sums:
+        gradient = np.cumsum(gradient[..., ::-1], -1)[..., ::-1]
+    # The gradient in ε does not depend on a site's own weights.
+    by_noise = gradient / old.standardising(notes.loc, notes.scale)[1]
+    z, pull = notes.loc + notes.scale * notes.noise, (by_noise - notes.score) / notes.scale
+    spread, curvature, cross = _moments(z, pull)
+    # The slope of the pull on z. Where other elements move the pull more than z does that is noisy, so it has a floor.
+    precision = np.maximum(-cross, _LEAST_CORRELATION * np.sqrt(spread * curvature)) / spread
+    precision = np.where(np.isfinite(precision), precision, old.precision)
+    typical = np.exp(np.log(notes.scale).mean((0, 1)))
+    unit = typical / np.sqrt(1 + precision * typical**2)
+    new = Weights(precision, pull.mean((0, 1)), z.mean((0, 1)), unit, np.array(False))
+    if not is_walk:
+        return new
+    w, by_step = notes.coordinate(new), by_noise * new.standardising(notes.loc, notes.scale)[1]
+    return new._replace(sums=np.array(_misfit(np.cumsum(w, -1), -np.diff(by_step, append=0)) < _misfit(w, by_step)))
 
 
 class Centring:
@@ -100,40 +130,19 @@ class Centring:
 
     @property
     def initial(self) -> dict[str, Weights]:
-        shapes = {name: self._coordinates.shapes[name] for name in self._walks}
-        return {name: Weights(np.full(shape, 0.5), np.zeros(shape), np.array(False)) for name, shape in shapes.items()}
+        ones = {name: np.ones(self._coordinates.shapes[name]) for name in self._walks}
+        return {name: Weights(one, 0 * one, 0 * one, one, np.array(False)) for name, one in ones.items()}
 
     def refit(self, tuning: dict[str, Weights], gradients: np.ndarray, notes: dict[str, Notes]) -> dict[str, Weights]:
         return {
-            name: self._choose(tuning[name], self._coordinates.take(gradients, name), notes[name], is_walk)
+            name: _fit(tuning[name], self._coordinates.take(gradients, name), notes[name], is_walk)
             for name, is_walk in self._walks.items()
         }
-
-    @staticmethod
-    def _choose(old: Weights, gradient: np.ndarray, notes: Notes, is_walk: bool) -> Weights:
-        if old.sums:
-            gradient = np.cumsum(gradient[..., ::-1], -1)[..., ::-1]
-        # The gradient in ε does not depend on a site's own weights.
-        by_noise = gradient * np.exp(old.centring * notes.log_scale + (1 - old.centring) * old.log_reference)
-        reference = notes.log_scale.mean((0, 1))
-        spread, growth = np.exp(reference), np.exp(_WEIGHTS[1] * (notes.log_scale - reference))
-        misfits = []
-        for c in _WEIGHTS:
-            misfits.append(_misfit(c * notes.loc + notes.noise * spread, by_noise / spread))
-            spread = spread * growth
-        new = Weights(_WEIGHTS[np.argmin(misfits, axis=0)], reference, np.array(False))
-        if not is_walk:
-            return new
-        w = _coordinate(notes, new)
-        by_step = by_noise * np.exp(-new.centring * notes.log_scale - (1 - new.centring) * reference)
-        by_sum = -np.diff(by_step, append=0)
-        return new._replace(sums=np.array(_misfit(np.cumsum(w, -1), by_sum).sum() < _misfit(w, by_step).sum()))
 
     def move(self, tuning: dict[str, Weights], positions: np.ndarray, notes: dict[str, Notes]) -> np.ndarray:
         moved = positions.copy()
         for name, weights in tuning.items():
-            w = _coordinate(notes[name], weights)
-            moved[..., self._coordinates[name]] = (np.cumsum(w, -1) if weights.sums else w).reshape(
-                *moved.shape[:2], -1
-            )
+            w = notes[name].coordinate(weights)
+            u = np.cumsum(w, -1) if weights.sums else w
+            moved[..., self._coordinates[name]] = u.reshape(*moved.shape[:2], -1)
         return moved
