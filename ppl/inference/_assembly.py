@@ -35,7 +35,7 @@ def compiled(target: Target, backend: Backend, signature: Signature, executor: E
     hoisted = split.hoisted
     block = Block(kernel, lambda data, *rest: split.gradient(hoisted.unpack(data), *rest))
     together = block.in_lockstep if kernel.in_lockstep else block.staggered
-    run = signature.on_packed(together if placement.vectorised else block.one_chain)
+    run = signature.on_packed(together) if placement.vectorised else block.in_turn(signature.on_packed(block.one_chain))
     record = programs.recorder(lambda data, *rest: split.record(hoisted.unpack(data), *rest), placement.on_cpu)
     prepared = shared(hoisted.prepared_shapes())
     arguments = prepared, *signature.block_arguments
@@ -82,6 +82,6 @@ def interpreted(target: Target, backend: Backend, signature: Signature, executor
         return jax.tree.map(lambda *rows: np.stack(rows), *records)
 
     block = Block(signature.kernel, in_precision(programs.gradient_function(target, backend)), compiled=False)
-    run = signature.on_packed(block.one_chain)
+    run = block.in_turn(signature.on_packed(block.one_chain))
     workers = Local(lambda *arguments: run(*jax.device_put(arguments)), (), signature.noise, threads=0)
     return Assembly(workers, in_precision(record))

@@ -38,7 +38,7 @@ class Control(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """One row for each transition that a block can hold."""
+    """A page of transitions, with a row for each. Pages start at multiples of their length, and a block lies in one."""
 
     momenta: Any
     uniforms: Any
@@ -50,12 +50,17 @@ def unpacked(rows: Any, dim: int) -> tuple[Point, Info]:
     return Point(rows[..., :dim], rows[..., dim : 2 * dim], scalars[0]), Info(*scalars[1:])
 
 
+def _empty_rows(noise: Noise) -> Array:
+    *leading, dim = noise.momenta.shape
+    return jnp.zeros((*leading, 2 * dim + 1 + len(Info._fields)), noise.momenta.dtype)
+
+
 def _begin(kernel: Kernel, control: Control, chain: Chain, noise: Noise, index: Array) -> Any:
-    momentum = row(noise.momenta, index)
+    number = control.first + index
+    momentum, uniforms = (row(page, lax.rem(number, jnp.int32(len(page)))) for page in noise)
     # A step of size zero from an infinite density evaluates its point once, and diverges.
     probe = Point(momentum, jnp.zeros_like(momentum), jnp.asarray(jnp.inf, momentum.dtype))
     step_size = jnp.where(control.probing, 0, chain.step.size).astype(momentum.dtype)
-    uniforms, number = row(noise.uniforms, index), control.first + index
     setting = Setting(momentum, uniforms, step_size, control.max_steps, control.slow_width, number, chain.learnt)
     return kernel.begin(select(control.probing, probe, chain.point), setting)
 
@@ -84,7 +89,7 @@ def _python_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], st
 
 @dataclass(frozen=True)
 class Block:
-    """Each method maps `(data, control, chain, noise)` to the new chain and a row for each transition."""
+    """Each way to run chains maps `(data, control, chain, noise)` to the new chain and a row for each transition."""
 
     kernel: Kernel
     value_and_grad: Callable[[Any, Array, Any], tuple[Array, Array]]  # of (data, x, tuning)
@@ -101,23 +106,34 @@ class Block:
         phase = leapfrog(evaluate, chain.scale, control.mixing, *self.kernel.departure(trajectory))
         return self._part(_arrive)(trajectory, scratch, phase)
 
-    def _empty_rows(self, noise: Noise) -> Array:
-        *leading, dim = noise.momenta.shape
-        return jnp.zeros((*leading, 2 * dim + 1 + len(Info._fields)), noise.momenta.dtype)
+    @property
+    def _loop(self) -> Callable[..., Any]:
+        return lax.while_loop if self.compiled else _python_loop
 
     def one_chain(self, data: Any, control: Control, chain: Chain, noise: Noise) -> tuple[Chain, Array]:
-        loop = lax.while_loop if self.compiled else _python_loop
-
         def transition(state: tuple[Array, Chain, Any, Array]) -> tuple[Array, Chain, Any, Array]:
             index, chain, scratch, rows = state
             start = self._part(_begin)(control, chain, noise, index), scratch
-            end = loop(lambda now: ~now[0].done, lambda now: self._step(data, control, chain, *now), start)
+            end = self._loop(lambda now: ~now[0].done, lambda now: self._step(data, control, chain, *now), start)
             chain, record = self._part(_finish)(control, chain, *end)
             return index + 1, chain, end[1], with_row(rows, index, record)
 
-        start = jnp.int32(0), chain, self.kernel.scratch(chain.point), self._empty_rows(noise)
-        _, chain, _, rows = loop(lambda state: state[0] < control.length, transition, start)
+        start = jnp.int32(0), chain, self.kernel.scratch(chain.point), _empty_rows(noise)
+        _, chain, _, rows = self._loop(lambda state: state[0] < control.length, transition, start)
         return chain, rows
+
+    def in_turn(self, one_chain: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple[Array, Array]]:
+        """`one_chain` for the first `count` of some packed chains. One call for several costs less than one each."""
+
+        def run(data: Any, control: Array, chains: Array, noise: Noise, count: Array) -> tuple[Array, Array]:
+            def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                member, chains, rows = state
+                chain, own_rows = one_chain(data, control, row(chains, member), Noise(*(row(p, member) for p in noise)))
+                return member + 1, with_row(chains, member, chain), with_row(rows, member, own_rows)
+
+            return self._loop(lambda state: state[0] < count, advance, (jnp.int32(0), chains, _empty_rows(noise)))[1:]
+
+        return run
 
     def in_lockstep(self, data: Any, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
         """Vectorised chains that all wait for the longest trajectory of each transition."""
@@ -137,7 +153,7 @@ class Block:
 
         index = jnp.zeros(len(noise.momenta), jnp.int32)
         trajectories = jax.vmap(partial(_begin, self.kernel, control))(chains, noise, index)
-        start = (index, chains, trajectories, jax.vmap(self.kernel.scratch)(chains.point), self._empty_rows(noise))
+        start = (index, chains, trajectories, jax.vmap(self.kernel.scratch)(chains.point), _empty_rows(noise))
         _, chains, _, _, rows = lax.while_loop(
             lambda state: (state[0] < control.length).any(), lambda state: jax.vmap(advance)(*state, noise), start
         )

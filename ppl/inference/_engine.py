@@ -41,14 +41,17 @@ class Engine:
 
     def run(self, control: Control, chains: Chain, queries: Any = None) -> tuple[Chain, Point, Info]:
         """`control.length` transitions, which must not cross a multiple of `capacity`."""
-        count, vectorised, signature = self.placement.chains, self.placement.vectorised, self.signature
+        count, signature = self.placement.chains, self.signature
         orders, packed = signature.controls.pack(control), signature.chains.pack(chains, (count,))
-        job = Job(self.seed, control.first, control.length, orders, None, packed, queries)
+        job = Job(
+            self.seed, control.first, control.length, orders, range(count), packed, queries, self.placement.vectorised
+        )
+        size = count if job.vectorised else min(signature.group, self._workers.share(count))
         try:
-            outcomes = self._workers.map([job] if vectorised else [job.for_chain(number) for number in range(count)])
+            outcomes = self._workers.map([job.part(slice(start, start + size)) for start in range(0, count, size)])
         except jax.errors.JaxRuntimeError as error:
             raise SamplingError(f"the model failed while it ran: {str(error).strip().splitlines()[-1]}") from error
-        packed, rows = (np.asarray(parts[0] if vectorised else parts, float) for parts in zip(*outcomes, strict=True))
+        packed, rows = (np.concatenate(parts, dtype=float) for parts in zip(*outcomes, strict=True))
         return signature.chains.unpack(packed, typed=False), *unpacked(rows, self.dim)
 
     def evaluate(self, positions: np.ndarray, tuning: Any) -> Point:

@@ -22,24 +22,20 @@ def start_generator(seed: int, group: int) -> np.random.Generator:
     return _generator(seed, _START, group)
 
 
-def host_noise(seed: int, chain: int, first: int, length: int, shapes: Noise) -> Noise:
-    """One chain's noise, from NumPy: it is as quick as JAX's generator and needs no compiling.
-
-    Transitions are cut into pages as long as a block can be, each with its own stream; a block lies within one.
-    """
-    capacity, dim = shapes.momenta.shape
-    page, offset = divmod(first, capacity)
-    generator, dtype = _generator(seed, _TRANSITIONS, chain, page), shapes.momenta.dtype
-    noise = Noise(*(np.zeros(shape.shape, dtype) for shape in shapes))
-    noise.uniforms[:length] = generator.random(shapes.uniforms.shape, dtype)[offset : offset + length]
-    noise.momenta[:length] = generator.standard_normal((offset + length, dim), dtype)[offset:]
+def host_noise(seed: int, chains: range, page: int, shapes: Noise) -> Noise:
+    """From NumPy, with a stream for each chain and page: it is as quick as JAX's generator and needs no compiling."""
+    noise = Noise(*(np.zeros(shape.shape, shape.dtype) for shape in shapes))
+    for chain, momenta, uniforms in zip(chains, *noise, strict=False):
+        generator = _generator(seed, _TRANSITIONS, chain, page)
+        generator.random(dtype=uniforms.dtype, out=uniforms)
+        generator.standard_normal(dtype=momenta.dtype, out=momenta)
     return noise
 
 
-def device_noise(seed: int, first: int, shapes: Noise) -> Noise:
-    """The noise of vectorised chains, made where they run."""
+def device_noise(seed: int, chains: range, page: int, shapes: Noise) -> Noise:
+    """The noise of all the chains, vectorised, made where they run."""
     words = np.random.SeedSequence(seed, spawn_key=(_TRANSITIONS,)).generate_state(2)
-    return _noise_program(shapes)(words, np.uint32(first))
+    return _noise_program(shapes)(words, np.uint32(page * shapes.momenta.shape[1]))
 
 
 @lru_cache(8)

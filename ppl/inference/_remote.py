@@ -13,7 +13,7 @@ from ppl._compiler.cache import Recent, use_disk_cache
 from ppl._errors import ModelError, SamplingError
 from ppl.inference._block import Noise
 from ppl.inference._programs import compiler_options
-from ppl.inference._workers import Job, Outcome, Program, perform
+from ppl.inference._workers import Job, Outcome, Program, Worker
 
 
 class Parcel(NamedTuple):
@@ -60,7 +60,7 @@ def work(order: Order, parcel: Parcel | None = None) -> Outcome | None:
         except _Lacking:
             return None
 
-    return perform(lambda *arguments: flat(*jax.tree.leaves(arguments)), data, order.shapes, order.job)
+    return Worker(lambda *arguments: flat(*jax.tree.leaves(arguments)), data, order.shapes).perform(order.job)
 
 
 def exported(program: Program, examples: tuple[Any, ...], device: Any) -> tuple[bytes, str]:
@@ -91,6 +91,10 @@ class Remote:
         # The program fixes the arrays' shapes, so the data's digest need only cover their bytes.
         self._digests = program[1], digest(self._parcel.data)
         self._shapes = Noise(*(jax.ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes))
+
+    def share(self, chains: int) -> int:
+        """An executor does not say how many workers it has, so each chain is a job."""
+        return 1
 
     def map(self, jobs: Sequence[Job]) -> list[Outcome]:
         orders = [Order(*self._digests, self._shapes, job) for job in jobs]

@@ -18,6 +18,7 @@ from ppl.inference._step_size import StepSize
 
 _MAX_BLOCK = 256  # transitions
 _BLOCK_NUMBERS = 2**22  # what the positions of a block, or a batch of records, may hold over all chains
+_GROUP_NUMBERS = 2**14  # and over the chains that a thread runs in one call
 
 
 class Signature:
@@ -25,6 +26,8 @@ class Signature:
         self.kernel, self.placement, self.dim = kernel, placement, target.coordinates.dim
         self.unit_mixing = Stretch.none(self.dim).mixing(metric)
         self.capacity = int(np.clip(_BLOCK_NUMBERS // (placement.chains * self.dim), 1, _MAX_BLOCK))
+        in_turn = int(np.clip(_GROUP_NUMBERS // (self.capacity * self.dim), 1, min(placement.chains, 4)))
+        self.group = placement.chains if placement.vectorised else in_turn  # the chains that one call has room for
         record_size = sum(leaf.size for leaf in jax.tree.leaves(target.record_shapes))
         self.batch = int(np.clip(_BLOCK_NUMBERS // (record_size + self.dim), 1, self.capacity * placement.chains))
 
@@ -51,8 +54,7 @@ class Signature:
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self.placement.shared), tree)
 
     def _by_chain(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-        leading = (self.placement.chains,) if self.placement.vectorised else ()
-        return jax.ShapeDtypeStruct(leading + shape, dtype, sharding=self.placement.by_chain)
+        return jax.ShapeDtypeStruct((self.group, *shape), dtype, sharding=self.placement.by_chain)
 
     @property
     def noise(self) -> Noise:
@@ -60,14 +62,15 @@ class Signature:
         return Noise(*(self._by_chain((self.capacity, width), self.placement.dtype) for width in widths))
 
     @property
-    def block_arguments(self) -> tuple[Any, Any, Noise]:
+    def block_arguments(self) -> tuple[Any, Any, Noise, Any]:
         """The types of what the block program takes after its data."""
-        return self.shared(np.empty(self.controls.size)), self._by_chain((self.chains.size,), np.float64), self.noise
+        control, count = self.shared((np.empty(self.controls.size), np.int32(0)))
+        return control, self._by_chain((self.chains.size,), np.float64), self.noise, count
 
     def on_packed(self, transitions: Callable[..., Any]) -> Callable[..., Any]:
-        """A method of `Block`, made to take those."""
+        """A method of `Block`, made to take its control and chains packed."""
 
-        def run(data: Any, control: Any, packed: Any, noise: Noise) -> tuple[Any, Any]:
+        def run(data: Any, control: Any, packed: Any, noise: Noise, count: Any = None) -> tuple[Any, Any]:
             moved, rows = transitions(data, self.controls.unpack(control), self.chains.unpack(packed), noise)
             return self.chains.pack(moved, packed.shape[:-1], jnp), rows
 

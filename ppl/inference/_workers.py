@@ -11,8 +11,8 @@ import numpy as np
 from ppl.inference._block import Noise
 from ppl.inference._randomness import device_noise, host_noise
 
-Program = Callable[[Any, Any, Any, Noise], tuple[Any, Any]]  # data, packed control, packed chains, noise
-Outcome = tuple[np.ndarray, np.ndarray]  # the packed chains, and a row for each transition
+Program = Callable[[Any, Any, Any, Noise, Any], tuple[Any, Any]]  # data, packed control and chains, noise, count
+Outcome = tuple[np.ndarray, np.ndarray]  # the packed chains, and for each a row for each transition
 
 
 class Job(NamedTuple):
@@ -22,26 +22,40 @@ class Job(NamedTuple):
     first: int
     length: int
     control: np.ndarray
-    number: int | None  # of the chain, or None for all of them, vectorised
+    numbers: range  # of the chains
     chains: np.ndarray
     queries: np.ndarray | None  # the positions to evaluate, when probing
+    vectorised: bool
 
-    def for_chain(self, number: int) -> "Job":
-        queries = None if self.queries is None else self.queries[number]
-        return self._replace(number=number, chains=self.chains[number], queries=queries)
+    def part(self, which: slice) -> "Job":
+        queries = None if self.queries is None else self.queries[which]
+        return self._replace(numbers=self.numbers[which], chains=self.chains[which], queries=queries)
 
 
-def perform(program: Program, data: Any, shapes: Noise, job: Job) -> Outcome:
-    with jax.enable_x64(True):
+class Worker:
+    """Performs jobs, and keeps each group's current page of noise for the blocks that follow."""
+
+    def __init__(self, program: Program, data: Any, shapes: Noise) -> None:
+        self._program, self._data, self._shapes = program, data, shapes
+        self._pages: dict[range, tuple[int, Noise]] = {}
+
+    def perform(self, job: Job) -> Outcome:
+        count, chains = len(job.numbers), np.zeros((len(self._shapes.momenta), job.chains.shape[1]))
+        chains[:count] = job.chains
+        with jax.enable_x64(True):
+            chains, rows = self._program(self._data, job.control, chains, self._noise(job), np.int32(count))
+            return np.asarray(chains)[:count], np.asarray(rows)[:count, : job.length]
+
+    def _noise(self, job: Job) -> Noise:
         if job.queries is not None:
-            noise = Noise(*(np.zeros(shape.shape, shape.dtype) for shape in shapes))
-            noise.momenta[..., : job.length, :] = job.queries
-        elif job.number is None:
-            noise = device_noise(job.seed, job.first, shapes)
-        else:
-            noise = host_noise(job.seed, job.number, job.first, job.length, shapes)
-        chains, rows = program(data, job.control, job.chains, noise)
-        return np.asarray(chains), np.asarray(rows)[..., : job.length, :]
+            noise = Noise(*(np.zeros(shape.shape, shape.dtype) for shape in self._shapes))
+            noise.momenta[: len(job.numbers), : job.length] = job.queries
+            return noise
+        page = job.first // self._shapes.momenta.shape[1]
+        if job.numbers not in self._pages or self._pages[job.numbers][0] != page:
+            make = device_noise if job.vectorised else host_noise
+            self._pages[job.numbers] = page, make(job.seed, job.numbers, page, self._shapes)
+        return self._pages[job.numbers][1]
 
 
 def cores() -> int:
@@ -52,11 +66,15 @@ class Local:
     """A compiled call releases the GIL, so plain threads use every core."""
 
     def __init__(self, program: Program, data: Any, shapes: Noise, threads: int) -> None:
-        self._perform = lambda job: perform(program, data, shapes, job)
+        self._worker, self._threads = Worker(program, data, shapes), max(threads, 1)
         self._pool = ThreadPoolExecutor(threads, "ppl-chain") if threads else None
 
+    def share(self, chains: int) -> int:
+        """The most chains that one job should have."""
+        return -(-chains // self._threads)
+
     def map(self, jobs: Sequence[Job]) -> list[Outcome]:
-        return list((self._pool.map if self._pool else map)(self._perform, jobs))
+        return list((self._pool.map if self._pool else map)(self._worker.perform, jobs))
 
     def close(self) -> None:
         if self._pool:
