@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl._arrays import namespace
 from ppl._target import Coordinates
 from ppl.distributions._base import Standardised
 from ppl.distributions._multivariate import solve_lower, times_vector
@@ -40,7 +41,9 @@ class Weights(NamedTuple):
     def standardising(self, loc: Any, scale: Any) -> tuple[Any, Any]:
         """The shift and the factor in ε = shift + factor × w."""
         variance = 1 / (1 + self.precision * scale * scale)
-        return scale * variance * (self.slope - self.precision * (loc - self.anchor)), variance**0.5 / self.unit
+        return scale * variance * (self.slope - self.precision * (loc - self.anchor)), namespace(variance).sqrt(
+            variance
+        ) / self.unit
 
 
 class Notes(NamedTuple):

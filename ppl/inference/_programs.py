@@ -11,7 +11,7 @@ from jax import Array, lax
 from ppl._compiler.cache import Recent
 from ppl._compiler.graph import trace
 from ppl._compiler.hoisting import Hoisted, hoist
-from ppl._compiler.scattering import with_spread_scatters
+from ppl._compiler.rewriting import rewritten
 from ppl._compiler.tracing import explained_errors
 from ppl._errors import ModelError
 from ppl._target import Record, Target
@@ -50,8 +50,8 @@ def split(target: Target, backend: Backend, x: Any, tuning: Any, on_cpu: bool) -
         return gradient_function(target, backend)(data, x, tuning), target.record(x, data, tuning)
 
     graph = trace(both, target.data, x, tuning)
-    if any(step.name == "scatter-add" for step in graph.steps):
-        graph = trace(with_spread_scatters(graph, 4 if on_cpu else 1024), target.data, x, tuning)
+    if quicker := rewritten(graph, on_cpu):
+        graph = trace(quicker, target.data, x, tuning)
     graph, constants = graph.lifted()
     hoisted = hoist(graph, varying=len(jax.tree.leaves((x, tuning))))
     gradient, record = hoisted.rest.outputs

@@ -1,0 +1,72 @@
+"""Replace the steps of a gradient that XLA runs slowly by others with the same result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ppl._compiler.graph import Graph, Step
+
+_ROWS_PER_PLACE = 4  # any fewer, and summing the copies of a table costs more than they save
+_ROWS_PER_COLUMN = 4  # of a tall matrix
+
+
+def rewritten(graph: Graph, on_cpu: bool) -> Callable[..., Any] | None:
+    """The graph as a quicker function, or None if there is nothing to replace."""
+    copies = {
+        step.outputs: min(count, 4 if on_cpu else 1024) for step in graph.steps if (count := _copies(graph, step)) > 1
+    }
+    tall = {step.outputs for step in graph.steps if on_cpu and _is_tall_product(graph, step)}
+
+    def run(*arguments: Any) -> Any:
+        transposes: dict[int, Array] = {}  # by slot, so that the data is stored once
+
+        def apply(step: Step, *operands: Array) -> Any:
+            if step.outputs in copies:
+                return _dealt_out(step, copies[step.outputs], *operands)
+            if step.outputs in tall:
+                matrix = int(operands[1].ndim == 2)
+                return _by_columns(transposes.setdefault(step.inputs[matrix], operands[matrix].T), operands[1 - matrix])
+            return step.bind(*operands)
+
+        return graph.run(apply, arguments)
+
+    return run if copies or tall else None
+
+
+def _copies(graph: Graph, step: Step) -> int:
+    """How many copies of its table a step that adds rows into one could keep busy."""
+    if step.name != "scatter-add" or step.equation.params["dimension_numbers"].operand_batching_dims:
+        return 0
+    table, index, updates = (graph.types[slot] for slot in step.inputs)
+    return updates.size // (_ROWS_PER_PLACE * max(1, table.size)) if (index.ndim, updates.ndim) == (2, 1) else 0
+
+
+def _dealt_out(step: Step, copies: int, table: Array, index: Array, updates: Array) -> Array:
+    """The gradient of `a[group]`, which adds many rows into few places.
+
+    Additions into one place wait for each other: on a CPU when the rows are sorted by group, on a GPU whenever
+    the groups are few. Dealing the rows out over several copies of the table, summed at the end, frees them.
+    """
+    numbers, mode = (step.equation.params[name] for name in ("dimension_numbers", "mode"))
+    copy = (jnp.arange(len(index)) % copies).astype(index.dtype)[:, None]
+    places = (0, *(axis + 1 for axis in numbers.scatter_dims_to_operand_dims))
+    wider = lax.ScatterDimensionNumbers((), tuple(range(table.ndim + 1)), places)
+    empty = jnp.zeros((copies, *table.shape), table.dtype)
+    return table + lax.scatter_add(empty, jnp.concatenate([copy, index], axis=1), updates, wider, mode=mode).sum(0)
+
+
+def _is_tall_product(graph: Graph, step: Step) -> bool:
+    if step.name != "dot_general" or not step.equation.params["dimension_numbers"][0][0]:
+        return False
+    vector, matrix = sorted((graph.types[slot] for slot in step.inputs), key=lambda kind: kind.ndim)
+    is_plain = (vector.ndim, matrix.ndim) == (1, 2) and vector.dtype == matrix.dtype == graph.types[
+        step.outputs[0]
+    ].dtype
+    return is_plain and matrix.shape[0] > _ROWS_PER_COLUMN * matrix.shape[1]
+
+
+def _by_columns(transposed: Array, vector: Array) -> Array:
+    """A vector times a tall matrix, along either axis. Stored by columns, it is vectorised along its long one."""
+    return vector @ transposed if len(vector) == len(transposed) else transposed @ vector
