@@ -53,14 +53,20 @@ def log1mexp(x: Array) -> Array:
     return jnp.where(x > -math.log(2), jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(x)))
 
 
-@with_partials(lambda x: sigmoid(x) * sigmoid(-x))
+@with_partials(lambda x: sigmoid(x) * sigmoid_of_negative(x))
 def sigmoid(x: Array) -> Array:
-    # Written, like `log_sigmoid`, in exp(−|x|), so that a program using both computes it once.
+    # Written, like the next two, in exp(−|x|), so that a program using several computes that once.
     small = jnp.exp(-jnp.abs(x))
     return jnp.where(x > 0, 1, small) / (1 + small)
 
 
-@with_partials(lambda x: sigmoid(-x))
+@with_partials(lambda x: -sigmoid(x) * sigmoid_of_negative(x))
+def sigmoid_of_negative(x: Array) -> Array:
+    small = jnp.exp(-jnp.abs(x))
+    return jnp.where(x > 0, small, 1) / (1 + small)
+
+
+@with_partials(sigmoid_of_negative)
 def log_sigmoid(x: Array) -> Array:
     return jnp.minimum(x, 0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
 
