@@ -70,10 +70,15 @@ def numbers(value: Any, where: str) -> np.ndarray:
     is_number = np.vectorize(lambda item: isinstance(item, Real | Decimal | np.bool_), otypes=[bool])(array)
     if not is_number.all():
         index = first(~is_number)
+        if categories(value) is not None:
+            raise ModelError(
+                f"{where} holds categories, such as {array[index]!r}, not numbers; for an outcome pass their codes "
+                "(.cat.codes in pandas, .to_physical() in polars), and for groups pass the column to ppl.index"
+            )
         found = "the text" if isinstance(array[index], str | bytes) else "the object"
         raise ModelError(
             f"{where} holds {found} {array[index]!r}{at(index)}, not a number; convert the column first "
-            '(read_csv takes decimal=",", thousands= and na_values=), or pass labels to ppl.index'
+            '(read_csv takes decimal=",", thousands= and na_values=), or pass group labels to ppl.index'
         )
     plain = np.array(array.tolist())
     return plain if plain.dtype.kind in "biuf" else array.astype(float)
@@ -116,6 +121,15 @@ def categories(value: Any) -> Any:
         return list(column.dtype.categories)
     # pandas keeps an order even for unordered categories; a polars Categorical has none of its own.
     return value.dtype.categories if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype) else None
+
+
+def row_labels(value: Any) -> np.ndarray | None:
+    """The labels that a pandas or xarray value carries along its first axis."""
+    import pandas as pd
+
+    if isinstance(value, pd.Series | pd.DataFrame):
+        return value.index.to_numpy()
+    return value[value.dims[0]].values if getattr(value, "dims", None) else None
 
 
 def _to_numpy(value: Any, where: str) -> np.ndarray:

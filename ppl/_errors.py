@@ -59,6 +59,12 @@ def element(name: str, index: Collection[Any]) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if len(index) else name
 
 
+def brief(value: Any) -> str:
+    """A value that should not have been passed, or its type if it is as long as a table or a fit."""
+    text = repr(value)
+    return text if len(text) <= 100 and "\n" not in text else f"a {type(value).__name__}"
+
+
 def some(items: Iterable[Any], limit: int = 6) -> str:
     """A comma-separated list that stays short."""
     texts = [str(item) for item in items]

@@ -7,6 +7,7 @@ import ppl
 from ppl import distributions as dist
 from ppl._compiler.graph import trace
 from ppl._compiler.hoisting import hoist
+from ppl._compiler.rewriting import rewritten
 from tests.helpers import Y, assert_conjugate, assert_follows, compilations, conjugate, run_python, sample
 
 SHIFT = 0.0
@@ -65,6 +66,15 @@ def test_data_only_arithmetic_leaves_the_gradient():
     np.testing.assert_allclose(hoisted.rest(parts, 0.5), jax.value_and_grad(density, 1)(data[0], 0.5))
 
 
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_rewrites_keep_the_gradient(on_cpu):
+    rng = np.random.default_rng(0)
+    data = rng.normal(size=(100, 3)), rng.integers(0, 3, 100), rng.normal(size=3)
+    gradient = jax.value_and_grad(lambda x, group, b: jnp.sin(x @ b + b[group]).sum(), 2)
+    quicker = rewritten(trace(gradient, *data), on_cpu)
+    np.testing.assert_allclose(np.hstack(quicker(*data)), np.hstack(gradient(*data)), rtol=1e-12)
+
+
 FIT = """
 import sys, warnings, jax, ppl
 assert "arviz" not in sys.modules and "pandas" not in sys.modules
@@ -77,7 +87,7 @@ print(any(hits), float(fit.posterior["x"].sum()), jax.config.jax_compilation_cac
 """
 
 
-def test_the_disk_cache_is_shared_bounded_and_harmless_when_damaged(tmp_path):
+def test_the_disk_cache_is_shared_bounded_and_harmless_when_damaged_or_unwritable(tmp_path):
     env = {
         "XDG_CACHE_HOME": str(tmp_path),
         "JAX_COMPILATION_CACHE_DIR": None,
@@ -89,6 +99,8 @@ def test_the_disk_cache_is_shared_bounded_and_harmless_when_damaged(tmp_path):
     for entry in (tmp_path / "ppl-hmc").glob("*-cache"):
         entry.write_bytes(b"damaged")
     assert run_python(FIT, env=env).split()[1] == cold[1] == warm[1]
+    (tmp_path / "file").touch()  # no one can write below a file, whereas root can in a read-only folder
+    assert run_python(FIT, env=env | {"XDG_CACHE_HOME": str(tmp_path / "file")}).split()[:2] == cold[:2]
 
 
 def test_the_users_settings_win(tmp_path):

@@ -2,6 +2,7 @@ import datetime
 import io
 from decimal import Decimal
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -144,6 +145,9 @@ def test_dates_of_any_kind_are_the_same_labels():
         (lambda: ppl.index("g", ["a", None]), r'index\("g"\): the label at row 1 is missing'),
         (lambda: ppl.index("g", pd.Series(["a", np.nan], dtype="category")), "at row 1 is missing"),
         (lambda: ppl.index("g", pl.Series(["a", None])), "at row 1 is missing"),
+        (lambda: ppl.observe("y", dist.Bernoulli(0.5), pd.Series(["no"], dtype="category")), r"\.cat\.codes"),
+        (lambda: ppl.param("a", dist.Normal(0, 1), shape=2)[pd.Series([0, 1], name="g")], "ppl.index for group"),
+        (lambda: jnp.zeros(2).at[np.array([1, 2])].add(ppl.param("a", dist.Flat())), "indexed by 2 at row 1"),
         (lambda: ppl.index("g", [1, "1"]), "mix numbers and text"),
         (lambda: (ppl.index("g", ["a"]), ppl.index("g", ["a", "b"])), "'b' at row 1 is not in that dimension"),
         (lambda: ppl.dim("g", ["a", "a"]), "'a' is repeated"),
@@ -163,3 +167,15 @@ def test_labels_that_look_alike_draw_a_warning():
     with pytest.warns(ppl.SamplingWarning, match=r"\['Ada', 'ada '\]"):
         prior = ppl.prior_predictive(model, draws=2)
     assert_array_equal(prior.prior["g"], ["Ada", "Bo", "ada "])
+
+
+@pytest.mark.parametrize("labelled", [lambda series: series, lambda series: series.rename_axis("g").to_xarray()])
+def test_group_data_labelled_in_another_order_draws_a_warning(labelled):
+    by_group = labelled(pd.Series({"c": 3.0, "a": 1.0, "b": 2.0}))
+    with pytest.warns(ppl.SamplingWarning, match=r'data\("u"\).*another order'):
+        ppl.model(lambda: (ppl.index("g", list("abc")), ppl.data("u", by_group, dims="g")))().logp({})
+
+
+def test_an_outcome_with_no_rows_draws_a_warning():
+    with pytest.warns(ppl.SamplingWarning, match=r'observe\("y"\) has no rows'):
+        regression([], [])._layout().notify()

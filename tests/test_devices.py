@@ -22,6 +22,7 @@ from tests.helpers import (
     assert_conjugate,
     assert_follows,
     assert_same_draws,
+    compilations,
     conjugate,
     gaussian,
     run_python,
@@ -144,7 +145,9 @@ def test_the_target_travels_only_to_a_worker_that_lacks_it():
     with Counting(1) as executor:
         assert_same_draws(sample(schools(), executor=executor), sample(schools()))
         sent = executor.parcels
-        sample(schools(), executor=executor, seed=2)
+        with compilations() as seen:
+            sample(schools(), executor=executor, seed=2)
+        assert not seen
         assert 1 <= sent == executor.parcels <= 4
         with pytest.raises(ppl.ModelError, match="calls back into Python"):
             sample(ppl.LogDensity(ppl.ad.external(lambda x: (-x @ x, -2 * x)), 1), executor=executor)

@@ -497,11 +497,14 @@ def test_tails_are_coherent_over_wide_ranges(name):
 
 
 def test_a_subclass_of_a_built_in_family_is_taken_at_its_word():
-    class Tempered(dist.Normal):
+    class Tempered:
         def logpdf(self, x):
             return super().logpdf(x) / 2
 
-    density = ppl.model(lambda: ppl.param("x", Tempered(0, 1)))().log_density()
+    class TemperedNormal(Tempered, dist.Normal):
+        pass
+
+    density = ppl.model(lambda: ppl.param("x", TemperedNormal(0, 1)))().log_density()
     assert_allclose(density([1.0]), stats.norm.logpdf(1) / 2)
 
 

@@ -8,7 +8,7 @@ from scipy import stats
 import ppl
 from ppl.inference._hamiltonian import Mixing, Phase, Point, leapfrog
 from ppl.inference._kernel import Setting
-from ppl.inference._nuts import NutsKernel
+from ppl.inference._nuts import _MIN_LENGTH, NutsKernel
 from tests.helpers import assert_conjugate, assert_follows, conjugate, gaussian, sample
 
 SCALES, DEPTH = np.array([1.0, 0.3, 2.5]), 6
@@ -22,7 +22,7 @@ def phase_at(x, momentum):
     return Phase(Point(x, *quartic(x)[::-1]), momentum)
 
 
-def recursive_transition(x, momentum, step, uniforms):
+def recursive_transition(x, momentum, step, uniforms, slow_width):
     """NUTS as the papers write it. A tree is its list of (x, p, energy) in time order, and the one drawn."""
     start_energy, energies = momentum @ momentum / 2 - quartic(x)[0], []
 
@@ -37,7 +37,8 @@ def recursive_transition(x, momentum, step, uniforms):
         first, second = (old[0], new[0])[::sign]
         take = uniforms[DEPTH + level] < weight(new[0]) / weight(old[0] if biased else first + second)
         failed = turns(first + second) or turns(first + second[:1]) or turns(first[-1:] + second)
-        return (first + second, new[1] if take else old[1]), failed
+        is_tested = len(first + second) * step >= _MIN_LENGTH * slow_width
+        return (first + second, new[1] if take else old[1]), failed and is_tested
 
     def build(edge, sign, level):
         if level == 0:
@@ -66,9 +67,9 @@ def test_the_iterative_tree_is_the_recursive_one():
     kernel = NutsKernel(DEPTH)
 
     @jax.jit
-    def transition(x, momentum, step, uniforms):
+    def transition(x, momentum, step, uniforms, slow_width):
         point = phase_at(x, momentum).point
-        start = kernel.begin(point, Setting(momentum, uniforms, step, 1000, 0, ())), kernel.scratch(point)
+        start = kernel.begin(point, Setting(momentum, uniforms, step, 1000, slow_width, 0, ())), kernel.scratch(point)
 
         def advance(now):
             return kernel.arrive(*now, leapfrog(quartic, 1.0, Mixing(), *kernel.departure(now[0])))
@@ -82,6 +83,7 @@ def test_the_iterative_tree_is_the_recursive_one():
             rng.normal(size=3),
             rng.choice([0.02, 0.1, 0.3, 0.55, 0.9]),
             rng.random(2 * DEPTH),
+            rng.choice([0.0, 1.5]),
         )
         (point, info), (draw, steps, acceptance) = transition(*arguments), recursive_transition(*arguments)
         assert info.n_steps == steps

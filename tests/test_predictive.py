@@ -133,3 +133,28 @@ def test_series_and_counts_are_simulated_in_the_shape_of_their_data():
     y = ppl.prior_predictive(model(), seed=1).prior_predictive["y"]
     assert (y.shape, y.dtype) == ((1, 1000, 3, 4), np.int64)
     assert y[..., 1::2].mean() > 45 > 5 > y[..., ::2].mean()
+
+
+def test_a_series_is_not_restarted_at_new_times():
+    @ppl.model
+    def walk(years):
+        ppl.dim("year", years)
+        level = ppl.param("level", dist.RandomWalk(dist.Normal(0, 1), len(years)), dims="year")
+        ppl.observe("y", dist.Normal(level, 1), np.ones(len(years)))
+
+    with pytest.raises(ppl.ModelError, match="To forecast"):
+        ppl.predict(walk([2022, 2023]), sample(walk([2020, 2021]), draws=10), new_levels="sample")
+
+
+def test_data_that_lines_up_only_by_its_length_is_not_trusted():
+    @ppl.model
+    def model(labels, by_group, x):
+        effect = ppl.data("u", by_group)[ppl.index("g", labels)] + ppl.param("e", dist.Normal([0, 0, 0], 1), dims="row")
+        ppl.observe("y", dist.Normal(effect + ppl.data("x", x, dims="row"), 1), [1, 2, 3], dims="row")
+
+    labels = pd.Categorical(["low", "high", "low"], ["low", "high"])
+    fit = sample(model(labels, [1, 2], [0, 0, 0]), draws=10)
+    with pytest.raises(ppl.ModelError, match=r'data\("u"\).*dims="g"'):
+        ppl.predict(model(list(labels), [2, 1], [0, 0, 0]), fit)
+    with pytest.warns(ppl.SamplingWarning, match='"row" has no labels'):
+        ppl.predict(model(labels, [1, 2], [1, 1, 1]), fit)

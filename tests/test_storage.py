@@ -64,6 +64,19 @@ def test_checkpoints_of_format_1_still_open_and_go_on(tmp_path):
     assert_allclose(fit.posterior["theta"][:, :10], np.load(FIXTURES / "checkpoint-1-theta.npy"), rtol=0)
 
 
+def test_what_would_not_come_back_is_not_saved(tmp_path):
+    def fit_with(times):
+        return as_fit({"posterior": xr.Dataset({"a": (("chain", "draw", "t"), np.ones((1, 1, 2)))}, {"t": times})})
+
+    days = pd.date_range("2024-01-01", periods=2)
+    ppl.save(fit_with(pd.CategoricalIndex(days)), tmp_path / "fit.nc")
+    with pytest.raises(ppl.ModelError, match="takes a"):
+        ppl.save(awkward_fit().posterior, tmp_path / "fit.nc")
+    with pytest.raises(ppl.ModelError, match="time zone"):
+        ppl.save(fit_with(days.tz_localize("dateutil/Europe/Paris")), tmp_path / "fit.nc")
+    assert list(ppl.load(tmp_path / "fit.nc").posterior["t"].values) == ["2024-01-01", "2024-01-02"]
+
+
 def test_other_files_are_refused(tmp_path):
     (tmp_path / "notes").write_text("my notes")
     with pytest.raises(ppl.ModelError, match="not a whole netCDF"):

@@ -7,8 +7,11 @@ from scipy import integrate, stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._modeling.centring import Centring, Notes, Weights
+from ppl._target import Coordinates
 from ppl.inference._metric import MAX_RANK, fit_metric
 from ppl.inference._schedule import schedule
+from ppl.inference._warmup import slow_width
 from tests.helpers import assert_conjugate, assert_follows, assert_mean, conjugate, gaussian, sample, schools
 
 
@@ -127,6 +130,33 @@ def test_results_stay_in_the_users_variables():
     assert density(np.ones(10)) == model.log_density()(np.ones(10)) == before
     still = sample(model, ppl.NUTS(step_size=1e-12), warmup=0, draws=1, init=init)
     assert_allclose(still.posterior["theta"][0, 0], init["theta"], atol=1e-6)
+
+
+def test_a_normal_likelihood_is_standardised_exactly_at_every_scale():
+    rng, y, error = np.random.default_rng(0), np.array([3.0, -1.0, 0.5]), np.array([0.1, 1.0, 10.0])
+    loc, scale = rng.normal(size=(2, 20, 1)), np.exp(2 * rng.normal(size=(2, 20, 1)))
+    precision, standard = scale**-2 + error**-2, rng.normal(size=(2, 20, 3))
+    z = (loc / scale**2 + y / error**2) / precision + standard / np.sqrt(precision)
+    noise = (z - loc) / scale
+    notes, tuner = {"z": Notes(noise, -noise, loc, scale)}, Centring(Coordinates({"z": (3,)}), {"z": False})
+    tuning = tuner.refit({"z": Weights()}, scale * (y - z) / error**2 - noise, notes)
+    assert_allclose(tuner.move(tuning, noise, notes) / tuning["z"].unit, standard, atol=1e-8)
+
+
+def test_only_a_coordinate_that_mixes_slowly_lengthens_the_trajectory():
+    fresh = np.random.default_rng(0).normal(size=(4, 400, 50))
+    antithetic = 3 * (fresh[:, 1:] - fresh[:, :-1])
+    assert slow_width(antithetic) == 0
+    antithetic[..., 7] = 2**0.5 * (fresh[:, 1:, 7] + fresh[:, :-1, 7])
+    assert_allclose(slow_width(antithetic), 2, rtol=0.1)
+
+
+def test_a_slow_scale_among_quick_coordinates_is_sampled_exactly():
+    @ppl.model
+    def spread():
+        ppl.param("x", dist.Normal(0, ppl.param("scale", dist.LogNormal(0, 0.3))), shape=20, centered=True)
+
+    assert_follows(np.log(sample(spread()).posterior["scale"]), stats.norm(0, 0.3))
 
 
 def test_centered_true_is_obeyed():

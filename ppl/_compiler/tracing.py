@@ -20,6 +20,7 @@ from ppl._errors import ModelError
 _epoch = jax.make_user_context(0)
 _epochs = itertools.count(1)
 _TABLES = ("pandas", "polars", "xarray", "pyarrow")
+_SHOWS_A_TABLE = r"\b(Series|DataFrame|DataArray|MaskedArray|masked arrays)\b|\n(Name|Length): .*dtype: "
 
 
 class BranchError(ModelError):
@@ -70,9 +71,7 @@ def _explain(error: Exception) -> ModelError | None:
     ]
     line = f"In `{users[-1].line}` (line {users[-1].lineno}): " if users and users[-1].line else ""
     from_table = any(table in Path(frame.filename).parts for frame in frames for table in _TABLES)
-    if re.search(r"\b(Series|DataFrame|DataArray|MaskedArray|masked arrays)\b", str(error).split("\n")[0]) or (
-        from_table and "Tracer" in f"{type(error).__name__} {error}"
-    ):
+    if re.search(_SHOWS_A_TABLE, str(error)) or (from_table and "Tracer" in f"{type(error).__name__} {error}"):
         return ModelError(
             f'{line}a column or table met a parameter; turn it into an array first: x = ppl.data("x", df["x"]), '
             "or ppl.index for group labels"

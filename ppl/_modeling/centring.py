@@ -63,7 +63,7 @@ class Uncentred(NamedTuple):
     coordinates: Array  # the site's own unconstrained coordinates
     log_density: Array  # of the sampler's coordinates, summed
     log_stretch: Array  # the log Jacobian of the map between the two, in terms
-    notes: Notes | None = None
+    notes: Any = ()  # `Notes`, unless the scale is a matrix
 
 
 def from_sampler(law: Standardised, u: Array, weights: Weights) -> Uncentred:
@@ -107,13 +107,14 @@ def _misfit(w: np.ndarray, gradient: np.ndarray) -> float:
 
 
 def _fit(old: Weights, gradient: np.ndarray, notes: Notes, is_walk: bool) -> Weights:
+    """Regress the pull on z, which is its gradient less that of its own prior."""
     if old.sums:
         gradient = np.cumsum(gradient[..., ::-1], -1)[..., ::-1]
     # The gradient in ε does not depend on a site's own weights.
     by_noise = gradient / old.standardising(notes.loc, notes.scale)[1]
     z, pull = notes.loc + notes.scale * notes.noise, (by_noise - notes.score) / notes.scale
     spread, curvature, cross = _moments(z, pull)
-    # The slope of the pull on z. Where other elements move the pull more than z does that is noisy, so it has a floor.
+    # Where other elements move the pull more than z does, the slope is noisy, so it has a floor.
     precision = np.maximum(-cross, _LEAST_CORRELATION * np.sqrt(spread * curvature)) / spread
     precision = np.where(np.isfinite(precision), precision, old.precision)
     typical = np.exp(np.log(notes.scale).mean((0, 1)))

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ppl._arrays import Shape, as_float, broadcasts_to, is_traced, namespace, numbers
-from ppl._errors import ModelError, at, first, whole_number
-from ppl._modeling.dimensions import Dimensions
+from ppl._arrays import Shape, as_float, broadcasts_to, is_traced, namespace, numbers, row_labels
+from ppl._errors import ModelError, at, first, warn, whole_number
+from ppl._modeling.dimensions import Dimensions, positions
 from ppl._modeling.interpreter import Site
 from ppl.distributions import Distribution
 from ppl.distributions._supports import Interval, Support
@@ -70,6 +70,18 @@ def complete(value: Any, where: str) -> np.ndarray:
             "drop those rows, fill them in, or model them with ppl.param"
         )
     return array
+
+
+def check_own_labels(value: Any, site: Site, dimensions: Dimensions) -> None:
+    """Rows match by position, which is a trap when `index` chose the order and the value is labelled in another."""
+    own, dimension = row_labels(value), dimensions[site.dims[0]] if site.dims else None
+    if own is not None and dimension is not None and dimension.is_indexed:
+        places = positions(own, dimension.labels)
+        if (np.diff(places) < 0).any() and np.array_equal(np.sort(places), np.arange(len(places))):
+            warn(
+                f"{site.where}: its rows are matched by position, but their own labels are those of its dimension in "
+                "another order; put them in that order, or declare theirs first with ppl.dim"
+            )
 
 
 def missing_events(site: Site) -> np.ndarray | None:

@@ -34,7 +34,7 @@ def as_names(dims: Any, where: str) -> tuple[str, ...] | None:
     return names
 
 
-def positions(labels: np.ndarray, among: np.ndarray) -> np.ndarray:
+def positions(labels: np.ndarray, among: Any) -> np.ndarray:
     """Where each label stands among the known ones, or −1."""
     import pandas as pd
 

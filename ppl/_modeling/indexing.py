@@ -1,10 +1,11 @@
-"""Find indices that point outside a parameter, which JAX would clamp or wrap in silence.
+"""Find indices that point outside a parameter, which JAX would clamp, wrap or drop in silence.
 
 The check reads the traced program: for every lookup it follows the index back to the user's own array.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -58,13 +59,22 @@ def _check(graph: Graph, known: Lookup, names: dict[int, str]) -> None:
             continue
         if step.name == "gather" and parameters["mode"] != jax.lax.GatherScatterMode.CLIP:
             axes, found = parameters["dimension_numbers"].start_index_map, indices(step.inputs[1])
+        elif step.name.startswith("scatter") and parameters["mode"] != jax.lax.GatherScatterMode.CLIP:
+            axes, found = parameters["dimension_numbers"].scatter_dims_to_operand_dims, indices(step.inputs[1])
         elif step.name == "dynamic_slice":
             axes, found = range(len(step.inputs) - 1), [indices(slot)[0] for slot in step.inputs[1:]]
         else:
             continue
         for axis, index in zip(axes, found, strict=True) if len(axes) == len(found) else ():
-            if index is not None and parameters["slice_sizes"][axis] == 1:
+            if index is not None and _takes_one(parameters, axis):
                 _check_range(index, graph.types[step.inputs[0]].shape[axis], names.get(step.inputs[0]))
+
+
+def _takes_one(parameters: Any, axis: int) -> bool:
+    """Whether an index picks single entries along this axis, and is not the start of a slice."""
+    if "slice_sizes" in parameters:
+        return parameters["slice_sizes"][axis] == 1
+    return axis in parameters["dimension_numbers"].inserted_window_dims
 
 
 def _is_wrap(step: Step, makers: dict[int, Step]) -> bool:

@@ -74,6 +74,8 @@ class Layout:
     def notify(self, *, missing: bool = True) -> None:
         """Tell the user what was decided about their data."""
         for site in self.sites.values():
+            if missing and site.kind == "observe" and 0 in site.shape:
+                warn(f"{site.where} has no rows, so it tells the fit nothing; check any filter on the data")
             if missing and site.missing is not None:
                 warn(
                     f"{site.where}: {site.missing.sum()} of {site.missing.size} values are missing and are left "

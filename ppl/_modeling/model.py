@@ -9,7 +9,7 @@ from typing import Any, ParamSpec
 import jax.numpy as jnp
 from jax import Array
 
-from ppl._errors import ModelError
+from ppl._errors import ModelError, brief
 from ppl._modeling.density import ModelDensity, total
 from ppl._modeling.interpreter import Mode, Run, interpret, running
 from ppl._modeling.layout import Layout, discover
@@ -107,4 +107,4 @@ def as_model(value: Any, where: str) -> Model:
         remedy = f"{decorate}call it with its data first: {value.__name__}(…)"
     else:
         remedy = "call a function decorated with @ppl.model, and pass what it returns"
-    raise ModelError(f"{where} takes a model, not {value!r}; {remedy}")
+    raise ModelError(f"{where} takes a model, not {brief(value)}; {remedy}")

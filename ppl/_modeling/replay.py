@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, random
 
 from ppl._errors import ModelError
@@ -11,6 +12,8 @@ from ppl._modeling import checks
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout, WithLayout
 from ppl.distributions._family import as_counts
+
+Unseen = dict[int, np.ndarray]  # by axis of a parameter, flags for the labels that its fit has not met
 
 
 class Replay(WithLayout):
@@ -28,7 +31,7 @@ class Replay(WithLayout):
 class Simulate(Replay):
     """Outcomes are drawn afresh. So are parameters with no value, and their elements flagged in `unseen`."""
 
-    def __init__(self, layout: Layout, values: Mapping[str, Any], key: Array, unseen: Mapping[str, Any]) -> None:
+    def __init__(self, layout: Layout, values: Mapping[str, Any], key: Array, unseen: Mapping[str, Unseen]) -> None:
         super().__init__(layout, values)
         self.key, self.unseen = key, unseen
 
@@ -45,13 +48,15 @@ class Simulate(Replay):
             return self._draw(site)
         if site.name not in self.unseen:
             return super().param(site)
-        unseen = self.unseen[site.name]
-        event_axes = tuple(range(len(site.batch_shape), len(site.shape)))
-        if (unseen.any(event_axes) != unseen.all(event_axes)).any():
-            raise ModelError(
-                f"{site.where}: {site.distribution!r} ties its levels together, so a new one cannot be drawn "
-                "alone; declare every level with ppl.dim before fitting"
-            )
+        unseen = np.zeros(site.shape, bool)
+        for axis, flags in self.unseen[site.name].items():
+            if axis >= len(site.batch_shape):
+                raise ModelError(
+                    f"{site.where}: {site.distribution!r} ties its levels together, so a new one cannot be drawn "
+                    "alone; declare every level with ppl.dim before fitting. To forecast, include the future "
+                    "times there, with missing outcomes"
+                )
+            unseen[(slice(None),) * axis + (flags,)] = True
         return jnp.where(unseen, self._draw(site), super().param(site))
 
     def observe(self, site: Site) -> Any:

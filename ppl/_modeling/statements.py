@@ -98,7 +98,9 @@ def data(name: str, value: Any, *, dims: Dims = None) -> np.ndarray:
     if is_traced(value):
         raise ModelError(f"{where}: the value is traced; compute it with NumPy, or use ppl.deterministic")
     array = checks.widened(checks.complete(value, where))
-    return run.add(Site(name, "data", array.shape, as_names(dims, where), array)).value.copy()
+    site = run.add(Site(name, "data", array.shape, as_names(dims, where), array))
+    checks.check_own_labels(value, site, run.dimensions)
+    return array.copy()
 
 
 def dim(name: str, labels_or_size: Any) -> None:

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,7 +20,8 @@ _CHECKED_BY_SAMPLE = 12
 _NAMED = 4
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True)
+class Problem:
     kind: str
     finding: str
     advice: str

@@ -28,6 +28,8 @@ def as_fit(groups: Mapping[str, "Dataset"], attrs: Mapping[str, Any] | None = No
 
 def groups_of(fit: Fit, where: str, *, needs: str | None = None) -> Groups:
     if hasattr(fit, "subtree"):
+        if fit.data_vars:
+            raise ModelError(f"{where} takes a whole fit, not one of its groups, such as fit.posterior")
         groups = {node.relative_to(fit): node.to_dataset() for node in fit.descendants}
     elif callable(getattr(fit, "groups", None)):
         groups = {name: fit[name] for name in fit.groups()}

@@ -15,7 +15,7 @@ from ppl._memory import require_memory
 from ppl._modeling.interpreter import Mode
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
-from ppl._modeling.replay import Replay, Simulate
+from ppl._modeling.replay import Replay, Simulate, Unseen
 from ppl._results.fit import SAMPLE, Fit, as_fit, dataset, groups_of, with_data, with_group
 from ppl._results.matching import match
 
@@ -81,7 +81,13 @@ def _predict(
 
 
 def _simulate(
-    model: Model, layout: Layout, values: Arrays, unseen: Arrays, count: int, seed: int, kinds: tuple[str, ...]
+    model: Model,
+    layout: Layout,
+    values: Arrays,
+    unseen: dict[str, Unseen],
+    count: int,
+    seed: int,
+    kinds: tuple[str, ...],
 ) -> Arrays:
     words = np.random.SeedSequence(seed).generate_state(2)
 

@@ -112,15 +112,21 @@ def _plain_variable(variable: "Variable") -> "Variable":
     index = variable.to_index() if variable.ndim == 1 and not isinstance(variable.dtype, np.dtype) else None
     values, note = variable.values if index is None else index.to_numpy(), None
     if isinstance(index, pd.CategoricalIndex):
-        plain = index.categories.dtype.kind in "biuf"
-        values = values if plain else values.astype(str)
-        note = {
-            "categories": (index.categories if plain else index.categories.astype(str)).tolist(),
-            "ordered": bool(index.ordered),
-        }
+        index = (
+            index if index.categories.dtype.kind in "biuf" else index.rename_categories(index.categories.astype(str))
+        )
+        values = np.array(index.tolist())
+        note = {"categories": index.categories.tolist(), "ordered": bool(index.ordered)}
     elif isinstance(index, pd.PeriodIndex):
         values, note = index.to_timestamp().to_numpy(), {"period": index.freqstr}
     elif isinstance(index, pd.DatetimeIndex):
+        try:
+            index.tz_convert(str(index.tz))
+        except (KeyError, ValueError) as error:
+            raise ModelError(
+                f'save: the time zone of "{variable.dims[0]}" has no name to store; use tz_convert with one, '
+                'such as "Europe/Paris"'
+            ) from error
         values, note = index.tz_convert(None).to_numpy(), {"zone": str(index.tz)}
     return xarray.Variable(
         variable.dims, values, _plain_attrs(variable.attrs) | ({"ppl_index": json.dumps(note)} if note else {})

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ppl._arrays import as_float, digest
-from ppl._errors import ModelError, some, warn, whole_number
+from ppl._errors import ModelError, brief, some, warn, whole_number
 from ppl._modeling.layout import Layout
 from ppl.ad._selection import resolve
 from ppl.inference import NUTS
@@ -39,7 +39,7 @@ class Settings:
         self.sampler = NUTS() if self.sampler is None else self.sampler
         if not isinstance(self.sampler, Sampler):
             raise ModelError(
-                f"sampler must be ppl.NUTS(), ppl.HMC() or ppl.ChEES(), not {self.sampler!r}; "
+                f"sampler must be ppl.NUTS(), ppl.HMC() or ppl.ChEES(), not {brief(self.sampler)}; "
                 "the other arguments of sample go by name, as in draws=1000"
             )
         self.draws, self.chains = whole_number("draws", self.draws, 1), whole_number("chains", self.chains, 1)

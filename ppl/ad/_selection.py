@@ -18,6 +18,10 @@ def resolve(backend: Backend | str | None) -> Backend:
     if backend is None:
         scoped = _scoped.get()
         return _default if scoped is None else scoped
+    return _given(backend)
+
+
+def _given(backend: Backend | str) -> Backend:
     if isinstance(backend, str) and backend in _NAMED:
         return _NAMED[backend]
     if isinstance(backend, Backend) and not isinstance(backend, type):
@@ -31,7 +35,7 @@ def resolve(backend: Backend | str | None) -> Backend:
 def set_backend(b: Backend | str) -> None:
     """Set the default backend of the whole process."""
     global _default
-    _default = resolve(b)
+    _default = _given(b)
 
 
 def get_backend() -> Backend | str:
@@ -43,7 +47,7 @@ def get_backend() -> Backend | str:
 @contextmanager
 def using(b: Backend | str) -> Iterator[None]:
     """Use a backend within a `with` block, in this thread only."""
-    token = _scoped.set(resolve(b))
+    token = _scoped.set(_given(b))
     try:
         yield
     finally:

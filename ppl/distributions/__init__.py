@@ -7,7 +7,7 @@ from ppl.distributions._categorical import Categorical, Multinomial, OrderedLogi
 from ppl.distributions._counts import Bernoulli, BetaBinomial, Binomial, Geometric, NegativeBinomial, Poisson
 from ppl.distributions._derived import Ordered, Transformed
 from ppl.distributions._matrices import LKJ, LKJCholesky, Wishart
-from ppl.distributions._mixtures import Hurdle, Mixture, ZeroInflated
+from ppl.distributions._mixtures import Mixture
 from ppl.distributions._multivariate import Dirichlet, MultivariateNormal, MultivariateStudentT, ZeroSumNormal
 from ppl.distributions._positive import (
     Exponential,
@@ -24,6 +24,7 @@ from ppl.distributions._positive import (
 from ppl.distributions._real import Cauchy, Flat, Gumbel, Laplace, Logistic, Normal, SkewNormal, StudentT
 from ppl.distributions._series import AR, HMM, RandomWalk
 from ppl.distributions._truncated import Censored, Truncated
+from ppl.distributions._zeros import Hurdle, ZeroInflated
 
 __all__ = [
     "AR",

@@ -82,6 +82,11 @@ class Distribution:
         """Whether single points have positive probability, so that no gradient can move through the law."""
         return self.support.is_discrete
 
+    @property
+    def _atoms(self) -> tuple[Any, ...]:
+        """Where those points are, for a law that also has a density."""
+        return ()
+
     def _is_valid(self) -> Any:
         """Whether the parameters are allowed, for each member of the batch."""
         return True

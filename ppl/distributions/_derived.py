@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from ppl._arrays import Shape
-from ppl._errors import ModelError, whole_number
+from ppl._errors import ModelError, brief, whole_number
 from ppl.distributions._base import Distribution
 from ppl.distributions._family import Family
-from ppl.distributions._supports import Support, Value, ends
+from ppl.distributions._supports import Support, Value, ends, on_line
 from ppl.distributions._vector_supports import Increasing
 from ppl.special._incomplete import Tails
 
@@ -22,7 +22,7 @@ def distribution(value: Any, where: str) -> Distribution:
     if not isinstance(value, Distribution):
         called = f"; call it with its parameters: {value.__name__}(…)" if isinstance(value, type) else ""
         raise ModelError(
-            f"{where} must be one of ppl.distributions, or a subclass of Distribution, not {value!r}{called}"
+            f"{where} must be one of ppl.distributions, or a subclass of Distribution, not {brief(value)}{called}"
         )
     if not isinstance(getattr(value, "support", None), Support):
         raise ModelError(f"{where}: {value!r} needs a `support` from ppl.distributions.supports")
@@ -41,6 +41,11 @@ class Derived(Family):
             raise ModelError(f"{name} takes a distribution of single numbers, which {d!r} is not")
         if continuous and d._has_atoms:
             raise ModelError(f"{name} takes a continuous distribution, which {d!r} is not")
+        if d._has_atoms and not d.support.is_discrete:
+            raise ModelError(
+                f"{name} cannot take {d!r}, which mixes points and a density; nest the two the other way round, "
+                "or write the density with ppl.factor"
+            )
         self.batch_shape = tuple(d.batch_shape)
 
     @property
@@ -61,11 +66,13 @@ class Ordered(Derived):
                 f"Ordered: {d!r} has shape {self.batch_shape}, but every element must share one distribution; "
                 "for a prior on each, use Ordered(Flat(), size) and add their logpdf with ppl.factor"
             )
+        if isinstance(d, Transformed):
+            raise ModelError("Ordered cannot take a Transformed; write Transformed(Ordered(d, size), transform)")
         self.event_shape = (whole_number("Ordered: size", size, 1),)
 
     @property
     def support(self) -> Support:  # type: ignore[override]
-        return Increasing(self.base.support)
+        return Increasing(on_line(self.base.support))
 
     def _logpdf(self, value: Value) -> Array:
         return self.base._logpdf_at(value).sum(-1) + math.lgamma(self.event_shape[0] + 1)
@@ -122,7 +129,8 @@ class Transformed(Derived):
     """The law of `transform.forward(X)` for X drawn from `d`.
 
     The transform is one-to-one, and also has `inverse(y)` and `log_det_jacobian(x)`, which is
-    log |det forward′(x)|, for each event or for each element.
+    log |det forward′(x)|, for each event or for each element. For vectors and matrices all three take any leading
+    axes, and `log_det_jacobian` keeps them: that is how its two forms are told apart.
     """
 
     _parts = ("base", "transform")
@@ -137,6 +145,17 @@ class Transformed(Derived):
         shape = jax.eval_shape(lambda x: transform.forward(x), example).shape
         split = len(shape) - d.support.event_ndim
         self.batch_shape, self.event_shape = shape[:split], shape[split:]
+        if d.support.event_ndim:
+            self._check_jacobian_shape((1, *self.batch_shape), tuple(d.event_shape))
+
+    def _check_jacobian_shape(self, batch: Shape, event: Shape) -> None:
+        example = jax.ShapeDtypeStruct(batch + event, jnp.result_type(float))
+        found = jax.eval_shape(lambda x: jnp.asarray(self.transform.log_det_jacobian(x)), example).shape
+        if found not in (batch, example.shape):
+            raise ModelError(
+                f"Transformed: for x of shape {example.shape}, log_det_jacobian must have shape {batch}, one term for "
+                f"each event, or {example.shape}, one for each element, but it has {found}; use jnp.broadcast_to"
+            )
 
     @property
     def support(self) -> Support:  # type: ignore[override]

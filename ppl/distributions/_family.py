@@ -85,7 +85,7 @@ class Family(Distribution):
             jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
         # What it overrides must be what the library calls, so the shortcuts around those methods are closed.
         for public, shortcuts in _SHORTCUTS.items():
-            for name in shortcuts if public in vars(cls) and not cls.__module__.startswith("ppl.") else ():
+            for name in () if getattr(cls, public).__module__.startswith("ppl.") else shortcuts:
                 setattr(cls, name, vars(Distribution)[name])
 
     def _flatten(self) -> tuple[list[Any], Any]:

@@ -9,14 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import Shape, as_float, namespace
+from ppl._arrays import Shape, as_float, is_traced, namespace
 from ppl._errors import ModelError
 from ppl.distributions._base import Distribution
-from ppl.distributions._derived import Derived, distribution
-from ppl.distributions._family import PROBABILITY, SIMPLEX, Family
-from ppl.distributions._supports import Integers, Interval, Support, Value, ends
-from ppl.distributions._truncated import draw_between, log_mass
-from ppl.special import log1mexp
+from ppl.distributions._derived import distribution
+from ppl.distributions._family import SIMPLEX, Family
+from ppl.distributions._supports import Integers, Interval, Support, Value, ends, on_line
 from ppl.special._elementary import log, times
 from ppl.special._incomplete import Tails
 from ppl.special._logsumexp import log_weighted_sum
@@ -31,6 +29,24 @@ def mix(weights: Array, logs: Array) -> Array:
     """log Σ w eˡ over the first axis of each."""
     ndim = max(weights.ndim, logs.ndim)
     return log_weighted_sum(leading(weights, ndim), leading(logs, ndim))
+
+
+class _AnyOf(Support):
+    """For vectors whose supports may differ. Each component rules out what it cannot produce."""
+
+    description = "an array of finite numbers"
+
+    def __init__(self, like: Support) -> None:
+        self.event_ndim, self.is_discrete = like.event_ndim, like.is_discrete
+
+    def contains(self, x: Any) -> Any:
+        return (x == x).all(tuple(range(-self.event_ndim, 0)))
+
+    def free_shape(self, shape: Shape) -> Shape:
+        raise ModelError(
+            "a mixture of vectors with bounds of their own cannot be a prior; give the parameter a flat prior "
+            "that covers them all, and add the mixture's logpdf with ppl.factor"
+        )
 
 
 class Choice(Family):
@@ -57,8 +73,11 @@ class Choice(Family):
                 f"{where} must be all discrete or all continuous, with one event shape; "
                 "for a point mass at 0 use ZeroInflated or Hurdle"
             )
-        if len({type(d.support) for d in self.components}) > 1 and self.components[0].support.event_ndim:
-            raise ModelError(f"{where} must share one support")
+        if self._has_atoms and not self.components[0].support.is_discrete and not self._share_atoms():
+            raise ModelError(
+                f"{where} must have their point masses in the same places, or one's density would be added to "
+                "another's probability; apply Censored or ZeroInflated to the whole mixture"
+            )
         shapes = [tuple(d.batch_shape) for d in self.components]
         return np.broadcast_shapes(*shapes) if self._listed else shapes[0][:-1]
 
@@ -67,12 +86,26 @@ class Choice(Family):
         return self.components[0]._has_atoms
 
     @property
+    def _atoms(self) -> tuple[Any, ...]:
+        return self.components[0]._atoms
+
+    def _share_atoms(self) -> bool:
+        def same(a: Any, b: Any) -> bool:
+            return a is b or (not is_traced((a, b)) and np.array_equal(a, b))
+
+        if not self._listed:
+            return all(np.shape(a)[-1:] in ((), (1,)) for a in self._atoms)
+        return all(len(d._atoms) == len(self._atoms) and all(map(same, d._atoms, self._atoms)) for d in self.components)
+
+    @property
     def _union(self) -> Support:
         """The least support that holds every component's."""
-        supports = [d.support for d in self.components]
-        first = supports[0]
-        if first.event_ndim or (all(s is first for s in supports) and not any(map(np.ndim, ends(first)))):
+        first = self.components[0].support
+        if all(d.support is first for d in self.components) and not any(map(np.ndim, ends(first))):
             return first
+        if first.event_ndim:
+            return _AnyOf(first)
+        supports = [on_line(d.support) for d in self.components]
 
         def outermost(bounds: list[Any], choose: str) -> Any:
             if any(bound is None for bound in bounds):
@@ -167,92 +200,3 @@ class Mixture(Choice):
     def variance(self) -> Array:
         means = leading(self._stacked(lambda d: d.mean), 1 + self.mean.ndim)
         return self._average(self._stacked(lambda d: d.variance)) + self._average((means - self.mean) ** 2)
-
-
-class ZeroInflated(Derived):
-    """0 with probability `p_zero`; otherwise a draw of `d`, which may be 0 too."""
-
-    def __init__(self, d: Distribution, p_zero: Any) -> None:
-        super().__init__(d)
-        self.p_zero = self._bind("p_zero", p_zero, PROBABILITY)
-
-    @property
-    def support(self) -> Support:  # type: ignore[override]
-        low, high = ends(self.base.support)
-        kind = Integers if self.base.support.is_discrete else Interval
-        return kind(namespace(low).minimum(low, 0), namespace(high).maximum(high, 0))
-
-    @property
-    def _has_atoms(self) -> bool:
-        return True
-
-    def _with_zero(self, is_zero: Array, log_other: Array) -> Array:
-        logs = jnp.stack(jnp.broadcast_arrays(jnp.where(is_zero, 0.0, -jnp.inf), log_other))
-        return mix(jnp.stack([self.p_zero, 1 - self.p_zero]), logs)
-
-    def _other_logpdf(self, x: Array) -> Array:
-        # A density at 0 is no probability, so only a discrete d adds to the zeros. Infinity is in no support.
-        return self.base.logpdf(x if self.base.support.is_discrete else jnp.where(x == 0, jnp.inf, x))
-
-    def _other_tails(self, x: Array) -> Tails:
-        return self.base._both_tails(x)
-
-    def _other_draw(self, key: Array, batch: Shape) -> Array:
-        return self.base._draws(key, batch)
-
-    def _logpdf(self, value: Value) -> Array:
-        return self._with_zero(value.x == 0, self._other_logpdf(value.x))
-
-    def _tails(self, x: Array) -> Tails:
-        cdf, sf = self._other_tails(x)
-        return self._with_zero(x >= 0, cdf), self._with_zero(x < 0, sf)
-
-    def _draw(self, key: Array, batch: Shape) -> Array:
-        zero_key, value_key = random.split(key)
-        return jnp.where(random.uniform(zero_key, batch) < self.p_zero, 0, self._other_draw(value_key, batch))
-
-    @property
-    def _weight(self) -> Array:
-        """What the moments of d about 0 are multiplied by."""
-        return 1 - self.p_zero
-
-    @property
-    def mean(self) -> Array:
-        return self._weight * self.base.mean
-
-    @property
-    def variance(self) -> Array:
-        return self._weight * (self.base.variance + (1 - self._weight) * self.base.mean**2)
-
-
-class Hurdle(ZeroInflated):
-    """0 with probability `p_zero`; otherwise a draw of the non-negative `d`, given that it is not 0."""
-
-    def __init__(self, d: Distribution, p_zero: Any) -> None:
-        super().__init__(d, p_zero)
-        self._require(ends(d.support)[0] >= 0, f"{d!r} can be negative; use ZeroInflated for that")
-
-    def _log_nonzero(self) -> Any:
-        return log1mexp(self.base.logpdf(0.0)) if self.base.support.is_discrete else 0.0
-
-    def _given_nonzero(self, log_probability: Array) -> Array:
-        return jnp.where(log_probability == -jnp.inf, -jnp.inf, log_probability - self._log_nonzero())
-
-    def _other_logpdf(self, x: Array) -> Array:
-        return self._given_nonzero(self.base.logpdf(jnp.where(x == 0, jnp.inf, x)))
-
-    def _other_tails(self, x: Array) -> Tails:
-        cdf, sf = self.base._both_tails(x)
-        if not self.base.support.is_discrete:
-            return cdf, sf
-        below = log_mass(self.base._both_tails(jnp.zeros(())), (cdf, sf))
-        return self._given_nonzero(jnp.where(x == 0, -jnp.inf, below)), self._given_nonzero(sf)
-
-    def _other_draw(self, key: Array, batch: Shape) -> Array:
-        if self.base.support.is_discrete:
-            return draw_between(self.base, key, batch, 1.0, np.inf)
-        return super()._other_draw(key, batch)
-
-    @property
-    def _weight(self) -> Array:
-        return (1 - self.p_zero) * jnp.exp(-self._log_nonzero())

@@ -16,7 +16,7 @@ from ppl.distributions._derived import Derived
 from ppl.distributions._family import POSITIVE, REAL, REAL_VECTOR, SIMPLEX, Domain, Family
 from ppl.distributions._mixtures import Choice, Mixture, leading, mix
 from ppl.distributions._real import Normal
-from ppl.distributions._supports import Interval, Support, Value, real
+from ppl.distributions._supports import Integers, Interval, Support, Value, circle, real
 from ppl.distributions._vector_supports import Repeated, pad, real_vector, simplex
 from ppl.special._elementary import log
 from ppl.special._logsumexp import log_weighted_sum
@@ -66,10 +66,11 @@ class RandomWalk(Derived):
     @property
     def support(self) -> Support:  # type: ignore[override]
         step = self.base.support
-        if not isinstance(step, Interval):
+        if step is real:
             return real_vector
         bounds = (None if bound is None else bound[..., None] for bound in (step.low, step.high))
-        return Walks(type(step)(*bounds), self.start[..., None])
+        kind = Integers if step.is_discrete else Interval
+        return Walks(step if step is circle else kind(*bounds), self.start[..., None])
 
     @property
     def _has_atoms(self) -> bool:
@@ -226,9 +227,8 @@ class HMM(Choice):
         length = self._sized(()).event_shape[0]
         state_key, value_key = random.split(key)
         moves = jnp.broadcast_to(self.transition, (*batch, self._count, self._count))
-        states = lax.scan(step, jnp.broadcast_to(self.initial, (*batch, self._count)), random.split(state_key, length))[
-            1
-        ]
+        initial = jnp.broadcast_to(self.initial, (*batch, self._count))
+        states = lax.scan(step, initial, random.split(state_key, length))[1]
         return self._draw_chosen(value_key, jnp.moveaxis(states, 0, -1))
 
     def _marginal(self) -> Distribution:

@@ -160,6 +160,11 @@ class Circle(Support):
         return jnp.stack([jnp.cos(x), jnp.sin(x)], axis=-1)
 
 
+def on_line(support: Support) -> Support:
+    """Beside other numbers an angle has to stay within one turn, or its density would have no finite total."""
+    return Interval(-math.pi, math.pi) if isinstance(support, Circle) else support
+
+
 def _checked(support: Interval, name: str) -> Interval:
     low, high = ends(support)
     if not is_traced((low, high)) and not np.all(low <= high if support.is_discrete else low < high):

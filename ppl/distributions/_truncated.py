@@ -70,8 +70,6 @@ class _Bounded(Derived):
             raise ModelError(
                 f"{name} needs a logcdf, and {d!r} has none; choose another family, or subclass Distribution"
             )
-        if d._has_atoms and not d.support.is_discrete:
-            raise ModelError(f"{name} cannot take {d!r}, which mixes points and a density; apply {name} first")
         self.low = None if low is None else self._bind("low", low, EXTENDED)
         self.high = None if high is None else self._bind("high", high, EXTENDED)
         self._require(self._has_room(), f"low must be below high, with some of the support of {d!r} between them")
@@ -142,10 +140,34 @@ class Censored(_Bounded):
     def _has_atoms(self) -> bool:
         return True
 
+    @property
+    def _atoms(self) -> tuple[Any, ...]:
+        return -np.inf if self.low is None else self.low, np.inf if self.high is None else self.high
+
+    @property
+    def support(self) -> Support:  # type: ignore[override]
+        # All of d may lie beyond a bound, as when a threshold parameter passes an early censoring time.
+        (low, high), cut = self._atoms, super().support
+        xp = namespace(low, high, cut.low, cut.high)
+        return (Integers if cut.is_discrete else Interval)(
+            cut.low if cut.low is None or self.high is None else xp.minimum(cut.low, high),
+            cut.high if cut.high is None or self.low is None else xp.maximum(cut.high, low),
+        )
+
+    def _has_room(self) -> Any:
+        low, high = self._atoms
+        return low <= high if self.support.is_discrete else low < high
+
+    def _is_on(self, x: Array, bound: Any) -> Any:
+        """A value that was stored as float32, or computed another way, misses its bound by rounding."""
+        if self.support.is_discrete:
+            return False
+        bound = lax.stop_gradient(jnp.asarray(bound, x.dtype))
+        return (x == lax.reduce_precision(bound, 8, 23)) | (jnp.abs(x - bound) < 1e-15 * jnp.abs(bound))
+
     def _logpdf(self, value: Value) -> Array:
-        x = value.x
-        low, high = (-np.inf if self.low is None else self.low), (np.inf if self.high is None else self.high)
-        at_low, at_high = x <= low, x >= high
+        x, (low, high) = value.x, self._atoms
+        at_low, at_high = (x <= low) | self._is_on(x, low), (x >= high) | self._is_on(x, high)
         point = jnp.where(at_low, low, jnp.where(at_high, high - self.support.is_discrete, x))
         cdf, sf = self.base._both_tails(point)
         ends_value = jnp.where(at_low, jnp.where(at_high, 0, cdf), sf)

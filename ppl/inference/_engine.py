@@ -83,6 +83,6 @@ class Engine:
         x, tuning = self.signature.typed((x, tuning))
         value, gradient = gradient_function(self.target, self._backend)(self.target.data, jnp.asarray(x), tuning)
         cause = self.target.explain(x, tuning)
-        if not np.isfinite(value):
+        if not np.isfinite(value) or np.isfinite(gradient).all():
             return cause
         return f"the gradient in {self.target.coordinates.name(~np.isfinite(gradient))} is not finite; {cause}"

@@ -21,8 +21,8 @@ class HMC(Sampler):
     """HMC with `num_steps` leapfrog steps, or else a `trajectory_length` jittered by ±50%.
 
     Lengths are in the units of the metric, in which the posterior has standard deviations near 1, and the
-    default suits the widest of them. With `num_steps` a tuned step size is jittered by ±20% instead, so that no direction
-    comes back to where it started every time. The other settings are those of `NUTS`.
+    default suits the widest of them. With `num_steps` a tuned step size is jittered by ±20% instead, so that no
+    direction comes back to where it started every time. The other settings are those of `NUTS`.
     """
 
     num_steps: int | None = None

@@ -87,5 +87,5 @@ def _find_points(engine: Engine, init: Init) -> tuple[Point, int]:
         )
     raise SamplingError(
         f"no start with a finite density and gradient in {tries} tries: {engine.fault(best[1], target.tuning)}. "
-        "Check that site's arguments and data, or give a start with init="
+        "Check that site's arguments and data (ppl.data finds a missing predictor), or give a start with init="
     )
