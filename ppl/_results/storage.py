@@ -112,9 +112,8 @@ def _plain_variable(variable: "Variable") -> "Variable":
     index = variable.to_index() if variable.ndim == 1 and not isinstance(variable.dtype, np.dtype) else None
     values, note = variable.values if index is None else index.to_numpy(), None
     if isinstance(index, pd.CategoricalIndex):
-        index = (
-            index if index.categories.dtype.kind in "biuf" else index.rename_categories(index.categories.astype(str))
-        )
+        if index.categories.dtype.kind not in "biuf":
+            index = index.rename_categories(index.categories.astype(str))
         values = np.array(index.tolist())
         note = {"categories": index.categories.tolist(), "ordered": bool(index.ordered)}
     elif isinstance(index, pd.PeriodIndex):
