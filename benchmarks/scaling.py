@@ -9,13 +9,14 @@ import warnings
 import arviz as az
 import jax.numpy as jnp
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import ppl
 from benchmarks import models, posteriordb
 from benchmarks.report import table, timed
 from ppl import distributions as dist
 
-SEEDS = range(3)
+SEEDS = range(5)
 
 
 @ppl.model
@@ -83,6 +84,13 @@ def sized(kind, size):
     print(1e6 * attrs["sampling_time"] / attrs["gradient_evaluations"], peak() - before)
 
 
+def plain_passes(rows):
+    """µs for NumPy, on one thread, to make the two passes over the matrix that the regression's gradient needs."""
+    x, b = np.random.default_rng(0).normal(size=(5, rows)), np.ones(5)
+    with threadpool_limits(1):
+        return 1e6 * min(timed(lambda: x @ (b @ x))[1] for _ in range(50))
+
+
 def growth(kind, sizes):
     commands = ([sys.executable, "-m", "benchmarks.scaling", "--sized", kind, str(size)] for size in sizes)
     figures = np.array([subprocess.check_output(command, text=True).split() for command in commands], float)
@@ -99,6 +107,8 @@ if __name__ == "__main__":
     # First, because a new process starts with its parent's peak memory as its own.
     sizes = {"rows": (10**5, 10**6), "dimensions": (10**3, 10**4)}
     table(["growth", "µs a gradient", "added MiB"], (growth(*item) for item in sizes.items()))
+    fewer, more = map(plain_passes, sizes["rows"])
+    print(f"NumPy's two products alone: {fewer:,.0f} → {more:,.0f} µs ({more / fewer:.1f}×)\n")
     small = "kidiq", "schools", "garch"
     table(["seconds outside compiling and sampling", "first fit", "refit"], map(overhead, small))
     table(["written centred", "ESS", "per 1,000 gradients", "divergences", "÷ published form"], centring())

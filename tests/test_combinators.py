@@ -85,7 +85,6 @@ def test_a_mixture_of_vectors_covers_every_component():
         dist.RandomWalk(dist.VonMises(0, 2), 1),
         dist.RandomWalk(dist.Transformed(NORMAL, NegatedExp()), 2),
     ],
-    ids=repr,
 )
 def test_nested_priors_have_total_probability_one(prior):
     density, line = density_of(prior), np.linspace(-12, 12, 600)

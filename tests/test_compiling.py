@@ -88,6 +88,7 @@ print(any(hits), float(fit.posterior["x"].sum()), jax.config.jax_compilation_cac
 """
 
 
+@pytest.mark.slow
 def test_the_disk_cache_is_shared_bounded_and_harmless_when_damaged_or_unwritable(tmp_path):
     env = {
         "XDG_CACHE_HOME": str(tmp_path),

@@ -99,6 +99,7 @@ def test_float32_takes_data_that_jax_already_holds_in_float64():
     assert held.consts[0].dtype == np.float64
 
 
+@pytest.mark.slow
 def test_float32_mode_set_by_the_user():
     code = """
     import ppl
@@ -118,6 +119,7 @@ def test_a_missing_gpu_is_an_error_and_the_device_is_recorded():
             sample(conjugate(), device="gpu")
 
 
+@pytest.mark.slow
 def test_chains_are_split_over_several_devices():
     code = """
     import jax, pytest, ppl
@@ -166,6 +168,7 @@ def kill_after(monkeypatch, transitions, find_worker):
     return pending
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_draws_through_a_killed_worker(monkeypatch):
     @ppl.model
     def unimportable():

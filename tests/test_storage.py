@@ -169,6 +169,7 @@ def test_killed_and_interrupted_runs_go_on_to_the_very_same_draws(tmp_path):
     assert_same_draws(sample(schools(), draws=5000, checkpoint=path), whole)
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing(tmp_path):
     code = """
     import resource, sys, ppl
