@@ -41,9 +41,8 @@ class Weights(NamedTuple):
     def standardising(self, loc: Any, scale: Any) -> tuple[Any, Any]:
         """The shift and the factor in ε = shift + factor × w."""
         variance = 1 / (1 + self.precision * scale * scale)
-        return scale * variance * (self.slope - self.precision * (loc - self.anchor)), namespace(variance).sqrt(
-            variance
-        ) / self.unit
+        shift = scale * variance * (self.slope - self.precision * (loc - self.anchor))
+        return shift, namespace(variance).sqrt(variance) / self.unit
 
 
 class Notes(NamedTuple):
