@@ -52,7 +52,8 @@ def test_every_family_with_tails_can_be_cut(row):
     values, slopes = jax.jit(lambda parameters: (ours(parameters), jax.jacrev(ours)(parameters)[0]))(row.parameters)
     first = row.parameters[0]
     assert_allclose(values, truth(first), atol=1e-9)
-    assert_allclose(slopes, (truth(first + 1e-6) - truth(first - 1e-6)) / 2e-6, rtol=1e-4, atol=1e-6)
+    differences = (truth(first * (1 + 1e-6)) - truth(first * (1 - 1e-6))) / 2e-6
+    assert_allclose(np.dot(slopes, first), differences, rtol=1e-4, atol=1e-6)
 
 
 def test_censoring_may_be_certain():
