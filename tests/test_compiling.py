@@ -101,8 +101,9 @@ def test_the_disk_cache_is_shared_bounded_and_harmless_when_damaged_or_unwritabl
     for entry in (tmp_path / "ppl-hmc").glob("*-cache"):
         entry.write_bytes(b"damaged")
     assert run_python(FIT, env=env).split()[1] == cold[1] == warm[1]
-    (tmp_path / "file").touch()  # no one can write below a file, whereas root can in a read-only folder
-    assert run_python(FIT, env=env | {"XDG_CACHE_HOME": str(tmp_path / "file")}).split()[:2] == cold[:2]
+    (tmp_path / "blocked").mkdir()
+    (tmp_path / "blocked" / "ppl-hmc").touch()  # no one can write below a file, whereas root can in a read-only folder
+    assert run_python(FIT, env=env | {"XDG_CACHE_HOME": str(tmp_path / "blocked")}).split()[:2] == cold[:2]
 
 
 def test_the_users_settings_win(tmp_path):
