@@ -14,14 +14,35 @@ ROOT = Path(__file__).parents[1]
 FAULTS = {
     "dropped Jacobian": ("_modeling/density.py", "self.points[site.name]), log_jacobian]", "self.points[site.name])]"),
     "wrong weight in the tree": ("inference/_nuts.py", "Span.of(phase, log_weight)", "Span.of(phase, -log_weight)"),
+    "centring without its Jacobian": (
+        "_modeling/centring.py",
+        "log_density(noise) + jnp.sum(log_factor)",
+        "log_density(noise)",
+    ),
+    "rescue without evidence": (
+        "inference/_rescue.py",
+        "default=-np.inf) < least - margin",
+        "default=-np.inf) < np.inf",
+    ),
+    "a rewrite drops a copy": (
+        "_compiler/rewriting.py",
+        "mode=mode).sum(0, table.dtype)",
+        "mode=mode)[1:].sum(0, table.dtype)",
+    ),
+    "literals left out of the cache key": (
+        "_compiler/graph.py",
+        "return steps, values, inputs,",
+        "return steps, inputs,",
+    ),
     "adaptation left running": (
         "inference/_runner.py",
         "step_size is None else 0,",
         "step_size is None else 20 * (not window),",
     ),
 }
+TESTS = ("compiling", "modes", "shortcuts", "kernels", "warmup")
 CHECKS = {
-    "quick tests": ["pytest", "-xq", "-n0", "tests/test_kernels.py", "tests/test_warmup.py"],
+    "quick tests": ["pytest", "-xq", "-n0", *(f"tests/test_{name}.py" for name in TESTS)],
     "reference draws": ["benchmarks.accuracy", "--models", "schools", "garch", "blr", "--seeds", "2"],
     "calibration": ["benchmarks.calibration", "--samplers", "NUTS, reverse", "--replications"],
 }

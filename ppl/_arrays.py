@@ -2,7 +2,7 @@
 
 import datetime
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from decimal import Decimal
 from numbers import Real
@@ -41,6 +41,11 @@ def as_float(value: Any, where: str) -> Any:
     return numbers(value, where).astype(float, copy=False)
 
 
+def snapshot(value: Any) -> Any:
+    """The value as it is now. Densities are worked out after the body has run, and it may reuse an array."""
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(shape[::-1], target[::-1], strict=False)
     return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
@@ -50,7 +55,8 @@ def digest(arrays: Iterable[Any]) -> str:
     """A hash of the arrays' bytes."""
     hasher = hashlib.sha256()
     for array in arrays:
-        hasher.update(np.asarray(array).tobytes())
+        array = np.asarray(array)
+        hasher.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
     return hasher.hexdigest()
 
 
@@ -81,7 +87,10 @@ def numbers(value: Any, where: str) -> np.ndarray:
             '(read_csv takes decimal=",", thousands= and na_values=), or pass group labels to ppl.index'
         )
     plain = np.array(array.tolist())
-    return plain if plain.dtype.kind in "biuf" else array.astype(float)
+    try:
+        return plain if plain.dtype.kind in "biuf" else array.astype(float)
+    except OverflowError:
+        raise ModelError(f"{where} holds a number above 1e308, too large for a float; take its logarithm") from None
 
 
 def labels(value: Any, where: str) -> np.ndarray:
@@ -90,8 +99,8 @@ def labels(value: Any, where: str) -> np.ndarray:
 
     if isinstance(value, set | frozenset):
         raise ModelError(f"{where}: a set has no order; pass sorted(labels)")
-    if isinstance(value, pd.MultiIndex) or (isinstance(value, list) and value and type(value[0]) is tuple):
-        value = [str(item) for item in value]
+    if isinstance(value, list | tuple) and value and isinstance(value[0], tuple):
+        value = np.fromiter(value, object)
     array = np.array(value, dtype=object) if isinstance(value, list | tuple) else _to_numpy(value, where)
     if array.ndim != 1:
         raise ModelError(f"{where}: labels must be one column, but these have shape {array.shape}")
@@ -106,10 +115,56 @@ def labels(value: Any, where: str) -> np.ndarray:
     if kind in ("timedelta", "timedelta64"):
         return pd.to_timedelta(array).to_numpy()
     if kind in ("integer", "floating", "mixed-integer-float", "boolean"):
-        return np.array(array.tolist()) if array.dtype == object else array
+        return _exact(array.tolist()) if array.dtype == object else array
     if kind == "mixed-integer":
         raise ModelError(f"{where}: the labels mix numbers and text; make them all text with .astype(str)")
+    if kind == "mixed":  # such as tuples, of which equal ones need not print alike
+        texts: dict[Any, str] = {}
+        return np.array([texts.setdefault(i, str(i)) if isinstance(i, tuple) else str(i) for i in array], str)
+    if kind == "string" and array.dtype == object and any(item.endswith("\0") for item in set(array)):
+        raise ModelError(f"{where}: a label ends in a NUL character, which NumPy would drop; strip it first")
     return array.astype(str)
+
+
+def _exact(items: list[Any]) -> np.ndarray:
+    """Numbers in the plainest array that changes none of them."""
+    plain = np.array(items)
+    if plain.dtype != object and not are_inexact(plain):
+        return plain
+    items = [item.item() if isinstance(item, np.generic) else item for item in items]
+    return (
+        plain
+        if plain.dtype != object and plain.tolist() == items and float in map(type, items)
+        else np.array(items, object)
+    )
+
+
+def are_inexact(labels: np.ndarray) -> bool:
+    """Whether they are floats beyond the range in which each whole number has one of its own."""
+    return labels.dtype.kind == "f" and bool((np.abs(labels) >= 2.0 ** (np.finfo(labels.dtype).nmant + 1)).any())
+
+
+def column_names(value: Any) -> list[str] | None:
+    """Those of a table, or of a labelled matrix, if each column has its own."""
+    import pandas as pd
+
+    is_matrix = len(getattr(value, "dims", ())) == 2 and value.dims[1] in value.indexes
+    own = value.indexes[value.dims[1]] if is_matrix else getattr(value, "columns", None)
+    names = (
+        [str(name) for name in own] if isinstance(own, list | pd.Index) and not isinstance(own, pd.RangeIndex) else []
+    )
+    return names if names and len(set(names)) == len(names) else None
+
+
+def with_column_order(table: Any, order: Sequence[str] | Any) -> Any:
+    """The table with those of its columns that are listed put in that order, in the places that they held."""
+    own = {name: place for place, name in enumerate(column_names(table) or ())}
+    shared = [own[name] for name in order if name in own]
+    if shared == sorted(shared):
+        return table
+    places = np.arange(len(own))
+    places[sorted(shared)] = shared
+    return getattr(table, "iloc", table)[:, places.tolist()]
 
 
 def categories(value: Any) -> Any:
@@ -137,9 +192,17 @@ def _to_numpy(value: Any, where: str) -> np.ndarray:
         kind = float if value.dtype.kind in "biuf" else object
         return np.ma.filled(value.astype(kind), np.nan)
     try:
+        if _holds_masks(value):  # NumPy would drop them
+            return np.array([_to_numpy(row, where) for row in value])
         return np.asarray(value)
     except ValueError as error:
         raise ModelError(f"{where} is not a rectangular array: its rows differ in length") from error
+
+
+def _holds_masks(value: Any) -> bool:
+    kinds = set(map(type, value)) if isinstance(value, list | tuple) else set()
+    is_nested = bool(kinds & {list, tuple})
+    return any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) or (is_nested and any(map(_holds_masks, value)))
 
 
 def _missing(array: np.ndarray) -> np.ndarray:

@@ -1,17 +1,48 @@
 """Refuse, before any work is done, a result that could not fit in memory."""
 
+import contextlib
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+
 import psutil
 
 from ppl._errors import ModelError
 
+_SMALL = 2**24  # bytes, not worth asking the system about
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# By controller, for versions 2 and 1: the limit, the use, and the line of memory.stat for what can be reclaimed.
+_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """What each control group above this process still allows. A container sees its host's memory otherwise."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controller, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents) if controller in _FILES else ():
+            folder, (limit, used, cached) = _CGROUPS / controller / group, _FILES[controller]
+            with contextlib.suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                with contextlib.suppress(OSError):
+                    room += int(dict(map(str.split, (folder / "memory.stat").read_text().splitlines())).get(cached, 0))
+                yield max(room, 0)
+
+
+def free_memory() -> int:
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
 
 def fits_in_memory(size: int) -> bool:
-    return size <= 0.8 * psutil.virtual_memory().available
+    return size <= _SMALL or size <= 0.8 * free_memory()
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:
     if not fits_in_memory(size):
+        amount = format(Decimal(int(size)) / 2**30, ",.1f" if size < 2**60 else ".1e")
         raise ModelError(
-            f"{what} would take {size / 2**30:,.1f} GiB of memory, and "
-            f"{psutil.virtual_memory().available / 2**30:,.1f} GiB is free; {remedy}"
+            f"{what} would take {amount} GiB of memory, and {free_memory() / 2**30:,.1f} GiB is free; {remedy}"
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -10,9 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Shape, as_float
-from ppl._compiler.tracing import explained_errors, lift
-from ppl._errors import ModelError, element, some, whole_number
+from ppl._arrays import Shape, as_float, digest
+from ppl._compiler import host
+from ppl._compiler.explaining import explained_errors
+from ppl._compiler.graph import Graph, programs_of
+from ppl._compiler.tracing import lift, trace_afresh
+from ppl._errors import ModelError, element, some, warn, whole_number
 
 
 class Coordinates(Mapping[str, slice]):
@@ -50,11 +54,28 @@ class Record(NamedTuple):
     notes: Any = ()  # what the target needs to retune itself
 
 
+class Reference(NamedTuple):
+    """The model as written, at one point: what a compiled program is checked against."""
+
+    terms: list[Any]  # of the log density
+    values: dict[str, np.ndarray]
+
+
+def fixed_numbers(graph: Graph) -> str:
+    """A digest of the constants in a graph, those in its loops included."""
+    inner = [fixed_numbers(Graph.of(part)) for step in graph.steps for part in programs_of(step.equation)]
+    return digest([*(graph.constants | graph.literals).values(), inner])
+
+
 class Tuner(Protocol):
     """The part of a target that warm-up may change: a choice of coordinates for the same distribution."""
 
     @property
     def initial(self) -> Any: ...
+
+    @property
+    def trial(self) -> Any:
+        """A tuning that leaves no part of the change of coordinates idle."""
 
     def refit(self, tuning: Any, gradients: np.ndarray, notes: Any) -> Any:
         """A better tuning, from arrays indexed by chain and draw."""
@@ -73,9 +94,13 @@ class Target:
     # Given `init`, a function that writes it into a position; NaN marks a value that cannot be placed.
     placer: Callable[[Mapping[str, Any]], Callable[[np.ndarray], np.ndarray]]
     explain: Callable[[np.ndarray, Any], str]  # the site at fault, and the parameters, at a bad (x, tuning)
+    warn_if_unsteady: Callable[[], bool]  # whether the user's function gives other numbers from run to run
     data: tuple[Any, ...] = ()
     tuner: Tuner | None = None
     record_shapes: Any = None  # set by `traced` or `eager`
+    # Of (x, tuning, a way to take a step on the host), unless the target runs in Python.
+    on_host: Callable[[np.ndarray, Any, Callable[..., Any]], np.ndarray] | None = None
+    as_written: Callable[[np.ndarray, Any, Callable[..., Any]], Reference] | None = None
 
     @property
     def tuning(self) -> Any:
@@ -96,12 +121,20 @@ class Target:
         record = self.record(jnp.full(self.coordinates.dim, 0.1), (), self.tuning)
         return replace(self, record_shapes=jax.eval_shape(lambda: record))
 
-    def traced(self, both: Callable[[Array, Any], tuple[Array, Record]]) -> "Target":
-        """The target that `both`, traced once with its data lifted out, computes."""
+    def traced(
+        self, both: Callable[[Array, Any], tuple[Array, Record, Any]], as_written: Callable[..., Reference]
+    ) -> "Target":
+        """The target that `both`, traced once with its data lifted out, computes.
+
+        Its third result is the point in the user's own coordinates, as `as_written` takes it.
+        """
         graph, data = lift(both, np.zeros(self.coordinates.dim), self.tuning)
         density, record = graph.only(graph.outputs[0], effects=True), graph.only(graph.outputs[1])
+        own = graph.only(graph.outputs[2])
         return replace(
             self,
+            on_host=lambda x, tuning, step: host.evaluate(density, data, x, tuning, step=step),
+            as_written=lambda x, tuning, step: as_written(host.evaluate(own, data, x, tuning, step=step), step),
             log_density=lambda x, data, tuning: density(data, x, tuning),
             record=lambda x, data, tuning: record(data, x, tuning),
             data=data,
@@ -154,14 +187,29 @@ class LogDensity:
         def explain(x: np.ndarray, _: Any) -> str:
             return f"the log density is {self(x)} at x = {x}"
 
+        @cache
+        def second_trace() -> Graph:
+            return trace_afresh(self, np.zeros(self.dim))
+
+        def as_written(x: np.ndarray, step: Callable[..., Any]) -> Reference:
+            return Reference([host.evaluate(second_trace(), x, step=step)], {})
+
+        def warn_if_unsteady() -> bool:
+            x = np.full(self.dim, 0.1)
+            one, other = (fixed_numbers(trace_afresh(self, x)) if compiled else digest([self(x)]) for _ in range(2))
+            if one != other:
+                warn("LogDensity: fn gave other numbers when it was run again; it must not be random or keep state")
+            return one != other
+
         target = Target(
             log_density=lambda x, data, tuning: self(x),
             record=lambda x, data, tuning: Record({"x": x}),
             coordinates=Coordinates({"x": (self.dim,)}),
             placer=placer,
             explain=explain,
+            warn_if_unsteady=warn_if_unsteady,
         )
-        return target.traced(lambda x, _: (self(x), Record({"x": x}))) if compiled else target.eager()
+        return target.traced(lambda x, _: (self(x), Record({"x": x}), x), as_written) if compiled else target.eager()
 
 
 def _only_x(values: Mapping[str, Any]) -> Any:

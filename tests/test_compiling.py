@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from ppl import distributions as dist
 from ppl._compiler.graph import trace
 from ppl._compiler.hoisting import hoist
 from ppl._compiler.rewriting import rewritten
+from ppl.inference._programs import recorder
 from tests.helpers import Y, assert_conjugate, assert_follows, compilations, conjugate, run_python, sample
 
 SHIFT = 0.0
@@ -101,6 +104,8 @@ def test_the_disk_cache_is_shared_bounded_and_harmless_when_damaged_or_unwritabl
     for entry in (tmp_path / "ppl-hmc").glob("*-cache"):
         entry.write_bytes(b"damaged")
     assert run_python(FIT, env=env).split()[1] == cold[1] == warm[1]
+    assert all(entry.read_bytes() != b"damaged" for entry in (tmp_path / "ppl-hmc").glob("jit_ppl_block*-cache"))
+    assert run_python(FIT, env=env).split()[:2] == warm[:2]
     (tmp_path / "blocked").mkdir()
     (tmp_path / "blocked" / "ppl-hmc").touch()  # no one can write below a file, whereas root can in a read-only folder
     assert run_python(FIT, env=env | {"XDG_CACHE_HOME": str(tmp_path / "blocked")}).split()[:2] == cold[:2]
@@ -116,3 +121,45 @@ def test_the_users_settings_win(tmp_path):
     off = {"JAX_COMPILATION_CACHE_DIR": None, "PPL_CACHE": "0", "JAX_ENABLE_X64": "0"}
     assert run_python(code, env=off).split() == ["None", "False"]
     assert run_python(code, env={"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}).split() == [str(tmp_path), "True"]
+
+
+def test_a_failed_compilation_is_tried_again(monkeypatch):
+    def failing(*_, **__):
+        return lambda settings: 1 / 0
+
+    model = ppl.LogDensity(lambda x: -0.5 * x @ x - jnp.sin(x[0]) ** 6, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr("ppl.inference._programs.lower", failing)
+        with pytest.raises(ZeroDivisionError):
+            sample(model, ppl.HMC(num_steps=2))
+    assert sample(model, ppl.HMC(num_steps=2)).posterior.sizes["draw"] == 1000
+
+
+def test_float32_products_ask_for_full_precision(monkeypatch):
+    texts = []
+
+    def lower(name, function, examples, **options):
+        texts.append(jax.jit(function).lower(*examples).as_text())
+        return lambda settings: 1 / 0
+
+    monkeypatch.setattr("ppl.inference._programs.lower", lower)
+    with pytest.raises(ZeroDivisionError):
+        sample(ppl.LogDensity(lambda x: -jnp.sum((np.ones((500, 40)) @ x) ** 2), 40), dtype="float32")
+    products = [line for line in "".join(texts).splitlines() if "dot_general" in line]
+    assert len(products) > 3
+    assert all("HIGHEST" in line for line in products)
+
+
+def test_draws_are_recorded_in_chunks_on_an_accelerator():
+    def record(data, x, tuning):
+        return jnp.sin(x * data).sum()
+
+    program = recorder(record, in_turn=False, largest=10**6)
+    assert trace(program, np.ones(10**6), np.ones((1024, 1)), (), 1024).largest() <= 2**24
+    assert np.allclose(recorder(record, False, 2**23)(np.ones(2), np.arange(5.0)[:, None], (), 5), 2 * np.sin(range(5)))
+
+
+def test_no_float64_is_cast_to_its_bits_as_a_tpu_cannot():
+    law = dist.Truncated(dist.Gamma(2.0, 1.0), 30.0, 31.0)
+    text = jax.jit(law.sample).lower(jax.random.key(0)).as_text()
+    assert not re.search(r"bitcast_convert.*f64>\) -> tensor<[\dx]*u?i64>", text)

@@ -2,6 +2,7 @@ import datetime
 import io
 from decimal import Decimal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -36,6 +37,7 @@ GAPS = {
     "categorical": pd.Series([3, None, 2], dtype="category"),
     "polars": pl.Series([3, None, 2]),
     "masked": np.ma.array([3, -99, 2], mask=[0, 1, 0]),
+    "list of masked": list(np.ma.array([3, -99, 2], mask=[0, 1, 0])),
 }
 
 
@@ -179,3 +181,79 @@ def test_group_data_labelled_in_another_order_draws_a_warning(labelled):
 def test_an_outcome_with_no_rows_draws_a_warning():
     with pytest.warns(ppl.SamplingWarning, match=r'observe\("y"\) has no rows'):
         regression([], [])._layout().notify()
+
+
+def observing(law, y):
+    return float(ppl.model(lambda: ppl.observe("y", law, y))().logp({}))
+
+
+@pytest.mark.parametrize("y", [np.array([10**19], np.uint64), [10**19], pl.Series([10**19], dtype=pl.UInt64)])
+def test_huge_integers_keep_their_value(y):
+    assert_allclose(observing(dist.Normal(1e19, 1e18), y), stats.norm(0, 1e18).logpdf(0))
+    assert_allclose(regression(y, [1.0]).logp({"b": 1e-19}), stats.norm.logpdf(0))
+    with jax.enable_x64(False):
+        assert_allclose(regression([3 * 10**9], [3.0]).logp({"b": 1e-9}), stats.norm.logpdf(0), rtol=1e-5)
+
+
+def test_rows_in_a_list_keep_their_masks():
+    rows = [np.ma.array([1, -99], mask=[0, 1]), np.ma.array([2, 0])]
+    assert_allclose(observing(dist.Normal(0, 1), rows), stats.norm.logpdf([1, 2, 0]).sum())
+
+
+def test_an_array_that_the_body_reuses_is_read_as_it_was():
+    @ppl.model
+    def model():
+        y, mean = np.zeros(2), np.zeros(2)
+        for step in (1, 2):
+            y[:], mean[:] = 3 * step, step
+            ppl.observe(f"y{step}", dist.Normal(mean, 1), y)
+
+    assert_allclose(model().logp({}), 2 * stats.norm.logpdf([2, 4]).sum())
+
+
+def test_numbered_categories_are_classes_in_their_order():
+    p = [0.1, 0.2, 0.7]
+    for law in (dist.Categorical(p), dist.Mixture([0.5, 0.5], [dist.Categorical(p)] * 2)):
+        assert_allclose(observing(law, pd.Series(pd.Categorical([1, 2, None], [1, 2, 3]))), np.log(0.1 * 0.2))
+        assert_allclose(observing(law, pd.Categorical([0, 2])), np.log(0.1 * 0.7))
+        with pytest.raises(ppl.ModelError, match=r"categories 1, 2, but .* 3 classes"):
+            observing(law, pd.Categorical([1, 2]))
+
+
+def test_tuples_and_huge_integers_are_labels():
+    frame = pd.DataFrame({"site": ["b", "a", "b"], "year": [1, 2, 1]})
+    index = pd.MultiIndex.from_frame(frame)
+    for cells in (frame.apply(tuple, axis=1), index, index.to_flat_index(), [("b", 1), ("a", 2.0), ("b", np.int64(1))]):
+        assert levels_and_codes(cells)[1] == [1, 0, 1]
+        assert levels_and_codes(cells, declared=[("b", 1), ("a", 2)])[1] == [0, 1, 0]
+    for ids in ([-1, 2**63, 2**63 + 1], [10**20, 10**20 + 1, 10**20 + 2]):
+        assert levels_and_codes(ids[::-1]) == (ids, [2, 1, 0])
+    with pytest.warns(ppl.SamplingWarning, match="too large"), pytest.raises(ppl.ModelError, match="too large"):
+        levels_and_codes([float(2**60 + 1)], declared=[2**60, 2**60 + 1])
+
+
+@pytest.mark.parametrize(
+    ("mean", "is_blind"),
+    [
+        (lambda k, a: jnp.where(k == 1, a[1], a[0]), True),
+        (lambda k, a: a[0] * (k == 0) + a[1] * (k == 1), True),
+        (lambda k, a: a[(k > 0.5).astype(int)], True),
+        (lambda k, a: a[0] * k, True),
+        (lambda k, a: jnp.where(np.isnan(k), a.mean(), jnp.where(k == 1, a[1], a[0])), False),
+        (lambda k, a: a[0] * np.nanmean(k), False),
+    ],
+)
+def test_a_later_term_may_not_take_a_gap_for_a_number(mean, is_blind):
+    @ppl.model
+    def model(t):
+        k = ppl.observe("k", dist.Bernoulli(0.5), [0, 1, np.nan])
+        ppl.observe("t", dist.Normal(mean(k, ppl.param("a", dist.Flat(), shape=2)), 1), t)
+
+    a, k = np.array([1.0, 3.0]), np.array([0, 1, np.nan])
+    terms = stats.norm(np.asarray(mean(k, a))).logpdf([0.0, 1.0, 2.0])
+    assert_allclose(model([0, 1, np.nan]).logp({"a": a}), terms[:2].sum() + 2 * np.log(0.5))
+    if is_blind:
+        with pytest.raises(ppl.ModelError, match=r'observe\("t"\) at row 2 reads a missing value of observe\("k"\)'):
+            model([0, 1, 2]).logp({"a": a})
+    else:
+        assert_allclose(model([0, 1, 2]).logp({"a": a}), terms.sum() + 2 * np.log(0.5))

@@ -14,7 +14,6 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._compiler.cache import Recent
 from ppl.inference import _placement, _remote, _runner
 from tests.helpers import (
     ARVIZ_1,
@@ -39,8 +38,9 @@ def test_staggered_chains_draw_what_chains_in_lockstep_do(sampler, monkeypatch):
     fixed = type(sampler)(step_size=0.2)
     staggered = sample(conjugate(), fixed, warmup=0, draws=50)
     monkeypatch.setattr(type(fixed._kernel), "in_lockstep", True)
-    monkeypatch.setattr("ppl.inference._programs._compiled", Recent(3))
-    in_lockstep = sample(conjugate(), fixed, warmup=0, draws=50)
+    with compilations() as compiled:
+        in_lockstep = sample(conjugate(), fixed, warmup=0, draws=50)
+    assert compiled, "the same program would be compared with itself"
     np.testing.assert_allclose(staggered.posterior["mu"], in_lockstep.posterior["mu"], atol=1e-9)
 
 
@@ -102,12 +102,18 @@ def test_float32_takes_data_that_jax_already_holds_in_float64():
 @pytest.mark.slow
 def test_float32_mode_set_by_the_user():
     code = """
-    import ppl
+    import jax, numpy as np, ppl
     from tests.helpers import assert_conjugate, conjugate, sample
     for dtype in (None, "float64"):
         fit = sample(conjugate(), dtype=dtype)
         assert_conjugate(fit)
         print(fit.posterior["mu"].dtype, ppl.posterior_predictive(conjugate(), fit).posterior_predictive["k"].dtype)
+
+    centre = np.zeros(2)
+    shifted = jax.jit(lambda x: x + centre)
+    model = ppl.model(lambda: ppl.deterministic("c", shifted(0 * ppl.param("x", ppl.distributions.Normal(0, 1)))))()
+    for centre[0] in (1, 2):
+        assert ppl.prior_predictive(model, draws=1).prior["c"][0, 0, 0] == centre[0]
     """
     assert run_python(code, env={"JAX_ENABLE_X64": "0"}).split() == ["float32", "int64", "float64", "int64"]
 
@@ -129,6 +135,15 @@ def test_chains_are_split_over_several_devices():
         fit = sample(conjugate(), sampler, device=devices, chains=8, draws=400)
         assert_conjugate(fit)
     assert_conjugate(sample(conjugate(), device=devices[1]))
+    from concurrent.futures import ThreadPoolExecutor
+    from ppl.inference import _remote
+    with ThreadPoolExecutor(1) as pool:
+        remote = sample(conjugate(), ppl.ChEES(), device=devices, chains=8, draws=400, executor=pool)
+        assert (remote.posterior["mu"] == fit.posterior["mu"]).all()
+        assert all(len(leaf.devices()) == 2 for data in _remote._data._items.values() for leaf in data)
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(ppl.SamplingError, match="has 1 cpu devices"):
+            patch.setattr(jax, "local_devices", lambda backend=None: devices[:1])
+            sample(conjugate(), ppl.ChEES(), device=devices, chains=8, executor=pool)
     with pytest.raises(ppl.ModelError, match="evenly"):
         sample(conjugate(), device=devices, chains=3)
     print(fit.posterior.attrs["device"])

@@ -3,6 +3,9 @@
 import inspect
 import json
 import pkgutil
+import re
+
+import pytest
 
 import ppl
 from tests.helpers import ROOT
@@ -32,8 +35,48 @@ def interface():
     return found
 
 
-def test_the_public_interface_is_pinned():
-    assert interface() == json.loads((ROOT / "tests" / "fixtures" / "interface.json").read_text())
+def parameters(text):
+    """A pinned signature, as objects. Its defaults are plain literals."""
+    return inspect.signature(eval(f"lambda {text[1:-1]}: None")).parameters
+
+
+def breaks(released, current):
+    """Why a call that bound to the released signature would not bind, or would mean something else, now."""
+    if not released.startswith("(") or not current.startswith("("):
+        return [] if released == current else ["it is another kind of thing"]
+    old, new = parameters(released), parameters(current)
+    found = [f"{name} is required" for name, p in new.items() if name not in old and p.default is p.empty]
+    for place, (name, p) in enumerate(old.items()):
+        now = new.get(name)
+        if now is None or now.kind not in (p.kind, p.POSITIONAL_OR_KEYWORD):
+            found.append(f"{name} is gone")
+        elif p.kind != p.KEYWORD_ONLY and list(new).index(name) != place:
+            found.append(f"{name} has moved")
+        elif p.default is not p.empty and now.default != p.default:
+            found.append(f"{name} has another default")
+    return found
+
+
+def test_every_released_call_still_binds():
+    current, released = interface(), json.loads((ROOT / "tests" / "fixtures" / "interface.json").read_text())
+    assert not released.keys() - current.keys()
+    assert not {name: found for name, text in released.items() if (found := breaks(text, current[name]))}
+
+
+@pytest.mark.parametrize(
+    ("current", "is_broken"),
+    [
+        ("(a, b=1, *, c=None, d=2)", False),
+        ("(a=0, b=1, c=None)", False),
+        ("(a, b=1, *, c=None, d)", True),
+        ("(a, d=2, b=1, *, c=None)", True),
+        ("(a, *, b=1, c=None)", True),
+        ("(a, b=2, *, c=None)", True),
+        ("(a, b=1)", True),
+    ],
+)
+def test_what_counts_as_a_break(current, is_broken):
+    assert bool(breaks("(a, b=1, *, c=None)", current)) == is_broken
 
 
 def test_nothing_else_looks_public():
@@ -45,4 +88,8 @@ def test_nothing_else_looks_public():
 
 def test_the_reference_lists_every_name():
     manual = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "distributions.md"))
-    assert not [name for name in interface() if name.split(".")[-1] not in manual]
+    entries = [line.split("|")[1] if line.startswith("|") else line for line in manual.splitlines()]
+    tables = " ".join(re.findall(r"`([^`]*)`", " ".join(entry for entry in entries if "```" not in entry)))
+    listed = set(re.findall(r"\w+", tables)) | set(re.findall(r"^(\w+)\(", manual, re.MULTILINE))
+    methods = set(re.findall(r"`(\w+)(?:\([^`]*\))?`", manual))
+    assert not [n for n in interface() if n.split(".")[-1] not in (listed if n.startswith("ppl.") else methods)]

@@ -1,4 +1,6 @@
 import math
+import runpy
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -9,10 +11,12 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import ppl
+from ppl import _memory
 from ppl import distributions as dist
-from tests.helpers import Y, assert_follows, conjugate, sample
+from tests.helpers import Y, assert_follows, conjugate, sample, warnings_of
 
 UNIT = dist.Normal(0, 1)
+CODES = np.array([3, 1])
 
 
 def conjugate_logp(mu, rate):
@@ -152,14 +156,77 @@ MISTAKES = {
     r"indexed by 5 at row 1": lambda: (lambda a: jax.lax.scan(lambda c, i: (c + a[i], None), 0.0, np.array([0, 5])))(
         vector()
     ),
+    r"has 3 entries but is indexed by 3 at row 0": lambda: jax.vmap(lambda j, a: a[j], (0, None))(CODES, vector()),
+    r"has 3 entries but is indexed by 3 at row 1": lambda: jax.checkpoint(lambda a: a[CODES[::-1]])(vector()),
+    r"is indexed by 4 at row 0": lambda: ppl.factor("f", jnp.where(CODES > 1, vector()[CODES + 1], 0)),
+    r'factor\("f"\), in .*indexed by a list': lambda: ppl.factor("f", vector()[[0, 1]]),
+    r'after param\("a"\), in .*indexed by floats': lambda: vector()[np.array([0.0, 1.0])],
+    r'observe\("y"\).*shapes do not match.*\(3,\).*\(6,\)': lambda: ppl.observe("y", dist.Normal(vector() * Y, 1), Y),
+    r"shapes do not match.*contracting": lambda: np.ones((6, 2)) @ vector(),
+    r"""param\("b"\).*'mu'.*are Normal\(loc, scale\)$""": lambda: ppl.param("b", dist.Normal(mu=0, sigma=1)),
+    r'param\("big"\).*GiB': lambda: ppl.param("big", UNIT, shape=10**10 * 100),
+    r'param\("R"\).*GiB': lambda: ppl.param("R", dist.LKJ(10**6, 1)),
+    r'index\("g"\).*GiB': lambda: (ppl.dim("g", 10**30), ppl.index("g", [0])),
     r"-1 at row 1.*missing label": lambda: vector()[np.array([0, -1, 1], np.int8)],
 }
 
 
 @pytest.mark.parametrize("message", MISTAKES)
 def test_mistakes_name_the_site_and_the_remedy(message):
-    with pytest.raises(ppl.ModelError, match=message):
+    with pytest.raises(ppl.ModelError, match=message) as caught:
         ppl.sample(ppl.model(MISTAKES[message])())
+    assert "For simplicity" not in "".join(traceback.format_exception(caught.value))
+
+
+VALID = {
+    "an empty last group": lambda a: jnp.repeat(a, np.array([2, 1, 0])),
+    "take with a fill": lambda a: jnp.take(a, CODES, mode="fill", fill_value=0),
+    "a clipped lookup": lambda a: a.at[CODES].get(mode="clip"),
+    "a dropped update": lambda a: a.at[CODES].add(1.0, mode="drop"),
+    "the last grid point": lambda a: jax.scipy.ndimage.map_coordinates(a, [np.array([0.5, 2.0])], order=1),
+    "a masked lookup": lambda a: jnp.where(CODES < 3, 2 * a[CODES], 0),
+    "a lookup times a mask": lambda a: a[CODES - 2] * (CODES > 1),
+    "a key from outside": lambda a, key=jax.random.key(0): a * jax.random.normal(key, (3,)),  # noqa: B008
+    "int32 group sizes": lambda a: a / (jax.ops.segment_sum(jnp.ones(200, jnp.int32), np.arange(200) % 3, 3) + 1),
+}
+
+
+def test_valid_jax_is_sampled():
+    @ppl.model
+    def model():
+        a = vector()
+        for name, function in VALID.items():
+            ppl.deterministic(name, function(a))
+
+    fit, said = warnings_of(model(), chains=1)
+    assert "differs" not in said
+    for name, function in VALID.items():
+        assert_allclose(fit.posterior[name][0, -1], function(jnp.asarray(fit.posterior["a"][0, -1].values)))
+
+
+def test_a_library_frame_is_not_taken_for_the_users_line(tmp_path):
+    helper = tmp_path / "dist-packages" / "helper.py"
+    helper.parent.mkdir()
+    helper.write_text("import numpy\ndef exp(x):\n    return numpy.exp(x)\n")
+    exp = runpy.run_path(str(helper))["exp"]
+    with pytest.raises(ppl.ModelError, match=r"in `.*lambda: exp\(x\(\)\)"):
+        ppl.model(lambda: exp(x()))().logp({"x": 0})
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a/b", {"a/memory.max": 5000, "a/memory.current": 4000, "a/memory.stat": "inactive_file 500\n"}),
+        ("4:memory:/elsewhere", {"memory/memory.limit_in_bytes": 2000, "memory/memory.usage_in_bytes": 500}),
+    ],
+)
+def test_free_memory_honours_a_cgroup(membership, files, tmp_path, monkeypatch):
+    for name, text in (files | {"own": membership, "a/b/memory.max": "max"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    monkeypatch.setattr(_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_memory, "_MEMBERSHIP", tmp_path / "own")
+    assert _memory.free_memory() == 1500
 
 
 def test_ordinary_indexing_is_left_alone():

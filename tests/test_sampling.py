@@ -116,6 +116,10 @@ def test_min_ess_samples_on_or_says_why_not():
         ({"dtype": "float16"}, "dtype must be"),
         ({"executor": 4}, "executor must be"),
         ({"draws": 10**12}, "GiB.*keep=.*thin="),
+        ({"draws": 10**30}, "GiB.*keep=.*thin="),
+        ({"draws": 10**30, "thin": 10**29}, "transitions that a chain can make"),
+        ({"warmup": 10**12}, "transitions that a chain can make"),
+        ({"chains": 10**12}, "GiB.*fewer chains"),
     ],
 )
 def test_bad_settings_are_refused_by_name(options, message):
@@ -184,7 +188,11 @@ def test_tree_depth_and_energy_are_flagged(fit):
 
 
 def test_an_improper_posterior_ends_with_a_warning():
-    assert "improper" in warnings_of(ppl.model(lambda: ppl.param("x", dist.Flat()))(), draws=200)[1]
+    def said(prior):
+        return warnings_of(ppl.model(lambda: ppl.param("x", prior))())[1]
+
+    assert re.search(r"R-hat is above 1.01 for x \((1\.[1-9]|[2-9]).*an improper posterior", said(dist.Flat()))
+    assert said(dist.Normal(0, 1e3)) == ""
 
 
 def test_one_draw_of_one_chain_and_no_rows():

@@ -1,8 +1,12 @@
 """Fits and checkpoints on disk. The files in `fixtures/` were written by the first release of their format."""
 
+import datetime
 import os
 import shutil
 import signal
+import sqlite3
+from contextlib import closing
+from functools import partial
 
 import arviz as az
 import numpy as np
@@ -13,8 +17,21 @@ from numpy.testing import assert_allclose
 
 import ppl
 from ppl import distributions as dist
+from ppl._compiler.recent import Recent
 from ppl._results.fit import as_fit, groups_of
-from tests.helpers import ROOT, Y, assert_same_draws, conjugate, group_names, run_python, sample, schools, start_python
+from ppl.inference import _checkpoint, _programs, _runner
+from tests.helpers import (
+    ROOT,
+    Y,
+    assert_same_draws,
+    compilations,
+    conjugate,
+    group_names,
+    run_python,
+    sample,
+    schools,
+    start_python,
+)
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -34,6 +51,20 @@ def awkward_fit():
     return as_fit({"posterior": posterior, "sample_stats": statistics}, {"note": False})
 
 
+def stranger_fit():
+    """What format 1 could not hold."""
+    coords = {
+        "id": np.array([9 * 10**19, -1]),
+        "nul\0": ["a\0b", "\udc80"],
+        "far": np.array([datetime.date(1500, 1, 1), datetime.date(9999, 12, 31)], "M8[s]"),
+        "span": pd.interval_range(0, 2),
+        "bin": pd.CategoricalIndex(pd.cut([1.5, 0.5], [0, 1, 2, 3])),
+    }
+    attrs = {"units": "days since 2020-01-01", "scale_factor": 2.0, "by": {1: (2, 3), None: {"ppl_tuple": 4}}, 7: "k"}
+    posterior = xr.Dataset({".": (("chain", "draw", *coords), np.ones((1, 1, *[2] * 5)), attrs)}, coords, attrs)
+    return as_fit({"posterior": posterior})
+
+
 def assert_same_fit(one, other):
     assert dict(one.attrs) == dict(other.attrs)
     assert group_names(one) == group_names(other)
@@ -41,20 +72,27 @@ def assert_same_fit(one, other):
         xr.testing.assert_identical(group, groups_of(other, "test")[name])
 
 
-@pytest.mark.parametrize("make", [awkward_fit, lambda: sample(conjugate(), draws=20, save_warmup=True, seed=2**70)])
+@pytest.mark.parametrize(
+    "make", [awkward_fit, stranger_fit, lambda: sample(conjugate(), draws=20, save_warmup=True, seed=2**70)]
+)
 def test_a_fit_comes_back_whole_and_plain_arviz_opens_it(make, tmp_path):
     fit = make()
     ppl.save(fit, tmp_path / "fit.nc")
     loaded = ppl.load(tmp_path / "fit.nc")
     assert_same_fit(loaded, fit)
     ppl.save(loaded, tmp_path / "fit.nc")
-    assert list(az.from_netcdf(tmp_path / "fit.nc").posterior.data_vars) == list(fit.posterior.data_vars)
+    names = ["ppl_name_0" if name == "." else name for name in fit.posterior.data_vars]
+    assert list(az.from_netcdf(tmp_path / "fit.nc").posterior.data_vars) == names
     assert os.listdir(tmp_path) == ["fit.nc"]
 
 
 @pytest.mark.parametrize("name", ["fit-1-arviz0.nc", "fit-1-arviz1.nc"])
 def test_fits_of_format_1_still_open(name):
     assert_same_fit(ppl.load(FIXTURES / name), awkward_fit())
+
+
+def test_fits_of_format_2_still_open():
+    assert_same_fit(ppl.load(FIXTURES / "fit-2.nc"), stranger_fit())
 
 
 def test_checkpoints_of_format_1_still_open_and_go_on(tmp_path):
@@ -124,9 +162,63 @@ def test_a_checkpoint_of_another_run_is_refused_and_left_intact(model, options, 
     path = tmp_path / "run"
     sample(conjugate(), draws=10, checkpoint=path)
     before = path.read_bytes()
-    with pytest.raises(ppl.ModelError, match=message):
-        sample(model, checkpoint=path, **options)
+    _programs._compiled, kept = Recent(3), _programs._compiled
+    try:
+        with pytest.raises(ppl.ModelError, match=message), compilations() as compiled:
+            sample(model, checkpoint=path, **options)
+    finally:
+        _programs._compiled = kept
     assert path.read_bytes() == before
+    assert not compiled
+
+
+def during_a_run(monkeypatch, act):
+    """Call `act` once, between two saves, some way into sampling."""
+    length, pending = _runner.Runner._length, [act]
+
+    def acting(self, first, stop):
+        if first > 600 and pending:
+            pending.pop()()
+        return length(self, first, stop)
+
+    monkeypatch.setattr(_runner.Runner, "_length", acting)
+    monkeypatch.setattr(_checkpoint.Checkpoint, "_due", property(lambda _: 0, lambda *_: None), raising=False)
+    return pending
+
+
+@pytest.mark.parametrize("replacement", [None, "notes", "an earlier save", "another run"])
+def test_a_checkpoint_that_is_lost_in_mid_run_is_written_again_whole(replacement, tmp_path, monkeypatch):
+    path, whole = tmp_path / "run", sample(conjugate())
+    (tmp_path / "notes").write_text("my notes" * 200)
+    sample(conjugate(), draws=10, checkpoint=tmp_path / "an earlier save")
+    sample(conjugate(Y + 5), checkpoint=tmp_path / "another run")
+    pending = during_a_run(
+        monkeypatch, lambda: shutil.copy(tmp_path / replacement, path) if replacement else path.unlink()
+    )
+    sample(conjugate(), checkpoint=path)
+    assert not pending
+    monkeypatch.setattr(_runner.Runner, "_block", None)  # it must all be read, and none of it drawn again
+    assert_same_draws(sample(conjugate(), checkpoint=path), whole)
+
+
+def test_a_checkpoint_has_one_writer_and_no_gaps(tmp_path, monkeypatch):
+    def second():
+        with pytest.raises(ppl.ModelError, match="in use by another run"):
+            sample(conjugate(Y + 5), checkpoint=path)
+
+    path, pending = tmp_path / "run", during_a_run(monkeypatch, second)
+    sample(conjugate(), checkpoint=path)
+    assert not pending
+    assert os.listdir(tmp_path) == ["run"]
+    with closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.execute("BEGIN EXCLUSIVE")
+        monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, timeout=0))
+        with pytest.raises(ppl.ModelError, match="locked by another program"):
+            sample(conjugate(), checkpoint=path)
+        database.execute("DELETE FROM draws WHERE start = (SELECT max(start) FROM draws)")
+        database.execute("COMMIT")
+    with pytest.raises(ppl.ModelError, match="gap in its draws"):
+        sample(conjugate(), checkpoint=path)
 
 
 SLOW_RUN = """

@@ -101,11 +101,6 @@ def test_flat_priors_on_a_far_scale(size):
     assert_follows(sample(model()).posterior["mu"], stats.t(38, y.mean(), y.std() / np.sqrt(38)))
 
 
-def test_a_chain_lost_at_a_hopeless_density_rejoins_the_others():
-    trap = ppl.LogDensity(lambda x: jnp.logaddexp(-0.5 * x[0] ** 2, -1e6 - 1e3 * (x[0] - 1e4) ** 2), 1)
-    assert_follows(sample(trap, init=[{"x": [x]} for x in (-1, 0, 1, 1e4)]).posterior["x"][..., 0], stats.norm())
-
-
 def test_centred_schools_reach_the_exact_tails_of_tau():
     y, sigma = np.array([28, 8, -3, 7, -1, 1, 18, 12]), np.array([15, 10, 16, 11, 9, 11, 10, 18])
 
@@ -151,12 +146,17 @@ def test_only_a_coordinate_that_mixes_slowly_lengthens_the_trajectory():
     assert_allclose(slow_width(antithetic), 2, rtol=0.1)
 
 
-def test_a_slow_scale_among_quick_coordinates_is_sampled_exactly():
+def test_a_slow_scale_among_quick_coordinates_is_sampled_exactly(monkeypatch):
     @ppl.model
     def spread():
         ppl.param("x", dist.Normal(0, ppl.param("scale", dist.LogNormal(0, 0.3))), shape=20, centered=True)
 
-    assert_follows(np.log(sample(spread()).posterior["scale"]), stats.norm(0, 0.3))
+    fit = sample(spread())
+    assert_follows(np.log(fit.posterior["scale"]), stats.norm(0, 0.3))
+    monkeypatch.setattr("ppl.inference._warmup.slow_width", lambda whitened: 0.0)
+    without = sample(spread())
+    assert fit.sample_stats["n_steps"].mean() > 1.5 * without.sample_stats["n_steps"].mean()
+    assert az.ess(fit.posterior["scale"].values) > 1.5 * az.ess(without.posterior["scale"].values)
 
 
 def test_centered_true_is_obeyed():
@@ -217,14 +217,3 @@ def test_many_short_chains_all_share_one_scale():
     x, g = draws_of(spiked(20, 2), 3, chains=200)
     scale = fitted(x, g, "diag")[0]
     assert (scale == scale[0]).all()
-
-
-def test_a_low_but_wide_mode_of_equal_mass_keeps_its_chain():
-    def modes(x):
-        return jnp.logaddexp(
-            -0.5 * (x / 1e-3) @ (x / 1e-3) + 3 * np.log(1e3),
-            -0.5 * ((x - 1e6) / 1e4) @ ((x - 1e6) / 1e4) - 3 * np.log(1e4),
-        )
-
-    fit = sample(ppl.LogDensity(modes, 3), init=[{"x": np.full(3, x)} for x in (1e-3, -1e-3, 2e-3, 1e6 + 1)])
-    assert (fit.posterior["x"].mean(("draw", "x_dim_0")) > 1e5).values.tolist() == [False, False, False, True]

@@ -1,80 +1,74 @@
 """Keep compiled programs, in memory and on disk, under keys made from what they compute."""
 
-import gc
 import os
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any
 
 import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from ppl._compiler.recent import jitted
 from ppl._compiler.tracing import lift
-
-Item = TypeVar("Item")
 
 _DISK_SETTINGS = {
     "jax_compilation_cache_max_size": (-1, 2**29),
     "jax_persistent_cache_min_compile_time_secs": (1.0, 0.05),
 }
+_UNREADABLE = "Error reading persistent compilation cache entry for 'jit_ppl_"
 
 
-class Recent(Generic[Item]):
-    """The most recently used items, each built once however many threads ask for it."""
+def lower(name: str, function: Callable[..., Any], examples: Any, **options: Any) -> Callable[..., Any]:
+    """Trace and lower now. The function returned compiles, given XLA's options, and does not hold the GIL.
 
-    def __init__(self, size: int) -> None:
-        self._size, self._lock = size, threading.RLock()
-        self._items: OrderedDict[Hashable, Item] = OrderedDict()
+    JAX never replaces an entry of its disk cache that it cannot read. So the program is named, which lets its
+    entries be found and removed, and JAX's warning about one of ours is made an error, which says when.
+    """
 
-    def get(self, key: Hashable, build: Callable[[], Item]) -> Item:
-        with self._lock:
-            item = self._items.pop(key) if key in self._items else build()
-            self._items[key] = item
-            if len(self._items) > self._size:
-                self._items.popitem(last=False)
-            return item
+    def named(*arguments: Any) -> Any:
+        return function(*arguments)
 
-    def clear(self) -> None:
-        with self._lock:
-            self._items.clear()
+    def compile_with(settings: dict[str, Any] | None = None) -> Any:
+        try:
+            return lowered.compile(settings)
+        except UserWarning as warning:
+            if not str(warning).startswith(_UNREADABLE):
+                raise
+        try:
+            for entry in Path(jax.config.values["jax_compilation_cache_dir"]).glob(f"jit_ppl_{name}-*"):
+                entry.unlink(missing_ok=True)
+            return lowered.compile(settings)
+        except (OSError, UserWarning):  # the cache cannot be mended from here
+            warnings.filterwarnings("ignore", _UNREADABLE)
+            return lowered.compile(settings)
 
-
-_functions: Recent[Callable[..., Any]] = Recent(32)
+    named.__name__ = f"ppl_{name}"
+    lowered = jax.jit(named, **options).lower(*examples)
+    warnings.filterwarnings("error", _UNREADABLE)
+    return compile_with
 
 
 def staged(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """Like `jax.jit`, but traced now and afresh, and compiled only if that trace is a new one."""
     graph, data = lift(function, *examples)
-    program = _functions.get(graph.key, lambda: jax.jit(lambda *arguments: graph(*arguments)))
-    data = jax.device_put(data)
-    return lambda *arguments: program(data, *arguments)
+    # Containers can compare equal and still differ, so only their leaves pass through a shared program.
+    slots, structure = jax.tree.flatten(graph.outputs)
+    flat, data = replace(graph, outputs=slots), jax.device_put(data)
 
+    def run(*arguments: Any) -> Any:
+        leaves = jax.tree.leaves((data, arguments))
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return jax.tree.unflatten(structure, flat(leaves))
+        places = tuple(leaf.sharding if getattr(leaf, "committed", False) else None for leaf in leaves)
+        program = jitted.get((key, places, jax.config.jax_default_device), lambda: lower("staged", flat, leaves)())
+        return jax.tree.unflatten(structure, program(*leaves))
 
-@contextmanager
-def precision(*, double: bool) -> Iterator[None]:
-    """Trace in float64 or in float32.
-
-    While any trace holds on to a NumPy array, JAX reuses what it first converted that array to, in either mode.
-    A float32 copy would then stand in for float64 data, or for data that has changed since, so around a run that
-    involves float32 all traces are dropped.
-    """
-
-    def drop_traces() -> None:
-        if not (double and jax.config.jax_enable_x64):
-            _functions.clear()
-            jax.clear_caches()
-            gc.collect()
-
-    drop_traces()
-    try:
-        with jax.enable_x64(double):
-            yield
-    finally:
-        drop_traces()
+    key = flat.key
+    return run
 
 
 @cache

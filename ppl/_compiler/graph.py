@@ -1,23 +1,32 @@
 """A traced function as a flat list of steps, which can be pruned, split, compared and run again."""
 
+import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import os
+import sysconfig
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-# Calls that only wrap a sub-program, and the parameter that holds it. Opening the last two discards their
-# derivative rules, so it is for graphs that will not be differentiated again.
-_WRAPPERS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+# Steps that only wrap a sub-program, and the parameter that holds it. Opening a custom rule discards it, so that is
+# for graphs that will not be differentiated again; opening `jax.checkpoint` is for those that will not be compiled.
+CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+WRAPPERS = CALLS | {"remat2": "jaxpr"}
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
+
+
+def is_library_file(filename: str, *, installed: bool = False) -> bool:
+    """Whether it is JAX's or ours, or with `installed` that of any package or of Python itself."""
+    if filename.startswith(_LIBRARIES):
+        return True
+    in_package = not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
+    return installed and (in_package or filename.startswith(sysconfig.get_path("stdlib") + os.sep))
 
 
 class Step(NamedTuple):
@@ -30,9 +39,12 @@ class Step(NamedTuple):
         return self.equation.primitive.name
 
     @property
-    def parameters(self) -> Any:
-        """Those that decide the result. A wrapper's derivative rule, new at each trace, does not."""
-        return self.equation.params[_WRAPPERS[self.name]] if self.name in _WRAPPERS else self.equation.params
+    def key(self) -> Hashable:
+        """What decides the result. A wrapper's derivative rule, new at each trace, does not."""
+        parameters = self.equation.params
+        return self.equation.primitive, _frozen(
+            parameters[WRAPPERS[self.name]] if self.name in WRAPPERS else parameters
+        )
 
     def bind(self, *operands: Any) -> Any:
         primitive = self.equation.primitive
@@ -49,9 +61,10 @@ class Graph:
     constants: dict[int, Any] = field(default_factory=dict)
     literals: dict[int, Any] = field(default_factory=dict)
     types: list[Any] = field(default_factory=list)
+    calls_user_code: bool = False  # through `jit`, `scan` or the like, whose traces JAX keeps
 
     @classmethod
-    def of(cls, jaxpr: Any, *, inline: bool = True) -> "Graph":
+    def of(cls, jaxpr: Any, *, inline: Collection[str] = CALLS) -> "Graph":
         graph = cls()
         graph.inputs = [graph._slot(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
         graph.outputs = graph._add(jaxpr, graph.inputs, inline)
@@ -61,11 +74,19 @@ class Graph:
         self.types.append(aval)
         return len(self.types) - 1
 
-    def _add(self, closed: Any, arguments: Sequence[int], inline: bool) -> list[int]:
+    def _add(self, closed: Any, arguments: Sequence[int], inline: Collection[str]) -> list[int]:
         jaxpr = getattr(closed, "jaxpr", closed)
         slots = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             slots[var] = self._slot(var.aval)
+            if jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.prng_key) and not isinstance(value, jax.core.Tracer):
+                # Data is held, hashed and sent as plain arrays, so a random key is held as its bits.
+                wrap = functools.partial(jax.random.wrap_key_data, impl=jax.random.key_impl(value))
+                bits = _as_bits(value)
+                source = self._slot(jax.typeof(bits))
+                self.constants[source] = bits
+                slots[var] = self._add(jax.make_jaxpr(wrap)(bits), [source], inline)[0]
+                continue
             self.constants[slots[var]] = value if isinstance(value, jax.Array) else np.asarray(value, var.aval.dtype)
 
         def read(atom: Any) -> int:
@@ -77,8 +98,9 @@ class Graph:
 
         for equation in jaxpr.eqns:
             inputs = tuple(map(read, equation.invars))
-            if inline and equation.primitive.name in _WRAPPERS:
-                outputs = self._add(equation.params[_WRAPPERS[equation.primitive.name]], inputs, inline)
+            self.calls_user_code = self.calls_user_code or any(map(_is_users, programs_of(equation)))
+            if equation.primitive.name in inline:
+                outputs = self._add(equation.params[WRAPPERS[equation.primitive.name]], inputs, inline)
             else:
                 outputs = [self._slot(var.aval) for var in equation.outvars]
                 self.steps.append(Step(equation, inputs, tuple(outputs)))
@@ -91,12 +113,29 @@ class Graph:
     def run(self, apply: Callable[..., Any], arguments: Any) -> Any:
         """The outputs, with each step computed by `apply(step, *operands)`."""
         values = self.constants | self.literals | dict(zip(self.inputs, jax.tree.leaves(arguments), strict=True))
-        for step in self.steps:
+        for step, spent in zip(self.steps, self._spent, strict=True):
             result = apply(step, *(values[slot] for slot in step.inputs))
             values.update(
                 zip(step.outputs, result if step.equation.primitive.multiple_results else [result], strict=True)
             )
+            for slot in spent:
+                del values[slot]
         return jax.tree.map(values.__getitem__, self.outputs)
+
+    @functools.cached_property
+    def _spent(self) -> list[set[int]]:
+        """For each step, the slots that nothing reads after it."""
+        needed, spent = set(jax.tree.leaves(self.outputs)), []
+        for step in reversed(self.steps):
+            spent.append(set(step.inputs) - needed)
+            needed.update(step.inputs)
+        return spent[::-1]
+
+    def largest(self) -> int:
+        """How many numbers the largest array that a step makes holds."""
+        inner = (Graph.of(part).largest() for step in self.steps for part in programs_of(step.equation))
+        own = (getattr(self.types[slot], "size", 0) for step in self.steps for slot in step.outputs)
+        return max(itertools.chain(inner, own), default=1)
 
     def shapes(self, slots: Any) -> Any:
         return jax.tree.map(lambda slot: jax.ShapeDtypeStruct(self.types[slot].shape, self.types[slot].dtype), slots)
@@ -116,6 +155,17 @@ class Graph:
             literals={slot: value for slot, value in self.literals.items() if slot in needed},
         )
 
+    def cut(self, slots: Iterable[int]) -> "Graph":
+        """The part that computes the outputs from those of these slots that it reads, which become its inputs."""
+        given = dict.fromkeys(slots)
+        rest = replace(self, steps=[step for step in self.steps if not all(slot in given for slot in step.outputs)])
+        part = rest.only(self.outputs)
+        read = {slot for step in part.steps for slot in step.inputs}.union(jax.tree.leaves(self.outputs))
+        constants, literals = (
+            {s: v for s, v in each.items() if s not in given} for each in (part.constants, part.literals)
+        )
+        return replace(part, inputs=[slot for slot in given if slot in read], constants=constants, literals=literals)
+
     def depending_on(self, slots: Iterable[int]) -> set[int]:
         """These slots and all that are computed from them, or that have effects and so must be run each time."""
         found = set(slots)
@@ -133,7 +183,7 @@ class Graph:
     @property
     def key(self) -> Hashable:
         """Equal for two graphs only if they compute the same function."""
-        steps = tuple((s.equation.primitive, _frozen(s.parameters), s.inputs, s.outputs) for s in self.steps)
+        steps = tuple((step.key, step.inputs, step.outputs) for step in self.steps)
         fixed = itertools.chain(self.constants.items(), self.literals.items())
         values = tuple((slot, self.types[slot], _frozen(np.asarray(value))) for slot, value in fixed)
         inputs = tuple((slot, self.types[slot].shape, self.types[slot].dtype) for slot in self.inputs)
@@ -144,15 +194,29 @@ class Graph:
         """A rough count of the arithmetic in one run."""
         total = 0.0
         for step in self.steps:
-            parameters = step.equation.params
-            inner = sum(Graph.of(part).operations() for part in jax.tree.leaves(parameters) if is_program(part))
+            inner = sum(Graph.of(part).operations() for part in programs_of(step.equation))
             largest = max((getattr(self.types[slot], "size", 0) for slot in step.inputs + step.outputs), default=0)
-            total += largest + inner * parameters.get("length", 1)
+            total += largest + inner * step.equation.params.get("length", 1)
         return total
 
 
 def is_program(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def programs_of(equation: Any) -> list[Any]:
+    parts = (part for value in equation.params.values() for part in (value if isinstance(value, tuple) else (value,)))
+    return [part for part in parts if is_program(part)]
+
+
+def _is_users(program: Any) -> bool:
+    filename = getattr(program, "jaxpr", program).debug_info.func_filename
+    return filename is not None and not is_library_file(filename)
+
+
+def _as_bits(value: Any) -> np.ndarray:
+    with jax.core.eval_context():
+        return np.asarray(jax.random.key_data(value))
 
 
 def _frozen(value: Any) -> Hashable:
@@ -162,10 +226,12 @@ def _frozen(value: Any) -> Hashable:
         return value.shape, value.dtype, hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, dict):
         return tuple((name, _frozen(item)) for name, item in value.items())
+    if isinstance(value, float | np.floating):
+        return repr(value)  # NaN differs from itself, and −0.0 equals 0.0
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
-def trace(function: Callable[..., Any], *arguments: Any, inline: bool = True) -> Graph:
+def trace(function: Callable[..., Any], *arguments: Any, inline: Collection[str] = CALLS) -> Graph:
     # The wrapper is a new function each time, so JAX cannot answer from an earlier trace.
     jaxpr, shapes = jax.make_jaxpr(lambda *values: function(*values), return_shape=True)(*arguments)
     graph = Graph.of(jaxpr, inline=inline)

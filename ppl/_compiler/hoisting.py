@@ -40,11 +40,13 @@ class Hoisted:
         return [*used, *arrays, *(scalar for group in groups for scalar in jnp.unstack(group))]
 
 
-def hoist(graph: Graph, varying: int) -> Hoisted:
-    """All but the last `varying` inputs of the graph are data."""
+def hoist(graph: Graph, varying: int, *, at_all: bool = True) -> Hoisted:
+    """All but the last `varying` inputs of the graph are data. Unless `at_all`, every step stays where it is."""
     data, arguments = graph.inputs[:-varying], graph.inputs[-varying:]
     graph = graph.only(graph.outputs, effects=True)
-    live = graph.depending_on(arguments)
+    live = graph.depending_on(arguments if at_all else (slot for step in graph.steps for slot in step.outputs)) | {
+        *arguments
+    }
     needed, kept = set(jax.tree.leaves(graph.outputs)), []
     for step in reversed(graph.steps):
         is_free = step.name in _FREE and needed.intersection(step.outputs)

@@ -40,7 +40,8 @@ def _copies(graph: Graph, step: Step) -> int:
     if step.name != "scatter-add" or step.equation.params["dimension_numbers"].operand_batching_dims:
         return 0
     table, index, updates = (graph.types[slot] for slot in step.inputs)
-    return updates.size // (_ROWS_PER_PLACE * max(1, table.size)) if (index.ndim, updates.ndim) == (2, 1) else 0
+    is_plain = (index.ndim, updates.ndim) == (2, 1) and index.dtype.itemsize >= 4  # a narrower one cannot number them
+    return updates.size // (_ROWS_PER_PLACE * max(1, table.size)) if is_plain else 0
 
 
 def _dealt_out(step: Step, copies: int, table: Array, index: Array, updates: Array) -> Array:
@@ -54,7 +55,9 @@ def _dealt_out(step: Step, copies: int, table: Array, index: Array, updates: Arr
     places = (0, *(axis + 1 for axis in numbers.scatter_dims_to_operand_dims))
     wider = lax.ScatterDimensionNumbers((), tuple(range(table.ndim + 1)), places)
     empty = jnp.zeros((copies, *table.shape), table.dtype)
-    return table + lax.scatter_add(empty, jnp.concatenate([copy, index], axis=1), updates, wider, mode=mode).sum(0)
+    return table + lax.scatter_add(empty, jnp.concatenate([copy, index], axis=1), updates, wider, mode=mode).sum(
+        0, table.dtype
+    )
 
 
 def _is_tall_product(graph: Graph, step: Step) -> bool:

@@ -136,6 +136,13 @@ class Centring:
         ones = {name: np.ones(self._coordinates.shapes[name]) for name in self._walks}
         return {name: Weights(one, 0 * one, 0 * one, one, np.array(False)) for name, one in ones.items()}
 
+    @property
+    def trial(self) -> dict[str, Weights]:
+        return {
+            name: Weights(0.7 * one, 0.2 * one, 0.3 * one, 1.1 * one, ~sums)
+            for name, (one, *_, sums) in self.initial.items()
+        }
+
     def refit(self, tuning: dict[str, Weights], gradients: np.ndarray, notes: dict[str, Notes]) -> dict[str, Weights]:
         return {
             name: _fit(tuning[name], self._coordinates.take(gradients, name), notes[name], is_walk)

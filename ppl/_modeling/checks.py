@@ -1,13 +1,17 @@
 """Checks of the shapes and data that statements are given."""
 
+import math
 from typing import Any
 
+import jax
 import numpy as np
 
+from ppl import _arrays as arrays
 from ppl._arrays import Shape, as_float, broadcasts_to, is_traced, namespace, numbers, row_labels
-from ppl._errors import ModelError, at, first, warn, whole_number
+from ppl._errors import ModelError, at, first, some, warn, whole_number
+from ppl._memory import require_memory
 from ppl._modeling.dimensions import Dimensions, positions
-from ppl._modeling.interpreter import Site
+from ppl._modeling.interpreter import Run, Site
 from ppl.distributions import Distribution
 from ppl.distributions._supports import Interval, Support
 
@@ -28,6 +32,7 @@ def declared_shape(
 
 def fitted(law: Distribution, shape: Shape, where: str, what: str) -> Distribution:
     """The distribution for values of this shape. It may broadcast up to them, never they up to it."""
+    require_memory(8 * math.prod(shape), f"{where}: a value of shape {shape}", "check its shape= or dims=")
     law = law._sized(shape)
     event, natural = tuple(law.event_shape), natural_shape(law)
     ends_in_event = len(shape) >= law.support.event_ndim and shape[len(shape) - len(event) :] == event
@@ -53,8 +58,53 @@ def shaped(value: Any, shape: Shape, where: str) -> Any:
 
 
 def widened(array: np.ndarray) -> np.ndarray:
-    """64-bit numbers, so that arithmetic on a narrow column cannot wrap around. Flags stay flags."""
-    return array if array.dtype == bool else array.astype(float if array.dtype.kind == "f" else np.int64, copy=False)
+    """64-bit numbers, so that arithmetic on a narrow column cannot wrap around. Flags stay flags.
+
+    Whole numbers that JAX's integers cannot hold become floats.
+    """
+    if array.dtype == bool:
+        return array
+    limit = np.iinfo(jax.dtypes.canonicalize_dtype(int))
+    is_whole = array.dtype.kind != "f" and limit.min <= array.min(initial=0) and array.max(initial=0) <= limit.max
+    return array.astype(np.int64 if is_whole else float, copy=False)
+
+
+def in_column_order(value: Any, name: str, dims: tuple[str, ...] | None, run: Run) -> tuple[Any, list[str] | None]:
+    """A table with its columns in the order of their dimension's labels, else in the fitted one; and that order."""
+    if (own := arrays.column_names(value)) is None:
+        return value, None
+    labels = run.dimensions[dims[-1]].labels if dims and dims[-1] in run.dimensions else None
+    is_labelled = labels is not None and labels.dtype.kind == "U" and sorted(labels) == sorted(own)
+    value = arrays.with_column_order(value, labels if is_labelled else run.mode.columns(name) or own)
+    return value, arrays.column_names(value)
+
+
+def class_codes(value: Any, law: Distribution, where: str) -> Any:
+    """A column of numbered categories, for a distribution over classes, as the class of each row.
+
+    Ratings of 1 to 5 are classes 0 to 4. Numbers that start at 0 already are classes, whichever of them occur.
+    """
+    listed = None if law._classes is None or is_traced(value) else arrays.categories(value)
+    if listed is None or (listed := np.asarray(listed)).dtype.kind not in "iuf" or not len(listed):
+        return value
+    is_increasing, values = (np.diff(listed) > 0).all(), numbers(value, where)
+    if len(listed) == law._classes and (is_increasing or listed.min() != 0):
+        codes = positions(values, listed)
+        return np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
+    if listed[0] == 0 and is_increasing:
+        return value
+    raise ModelError(
+        f"{where} has the categories {some(listed)}, but {law!r} has {law._classes} classes, counted from 0; list "
+        "every class in order with .cat.set_categories, or pass the class of each row as a plain integer"
+    )
+
+
+def check_exact_labels(labels: np.ndarray, where: str) -> None:
+    if arrays.are_inexact(labels):
+        warn(
+            f"{where}: the labels are floats too large to hold every digit, so different ones may have become "
+            "equal; read the column as integers or as text"
+        )
 
 
 def complete(value: Any, where: str) -> np.ndarray:
@@ -73,9 +123,11 @@ def complete(value: Any, where: str) -> np.ndarray:
 
 
 def check_own_labels(value: Any, site: Site, dimensions: Dimensions) -> None:
-    """Rows match by position, which is a trap when `index` chose the order and the value is labelled in another."""
+    """Rows match by position, which is a trap when the value is labelled in another order than its dimension."""
     own, dimension = row_labels(value), dimensions[site.dims[0]] if site.dims else None
-    if own is not None and dimension is not None and dimension.is_indexed:
+    if own is None or dimension is None or dimension.labels is None:
+        return
+    if dimension.is_indexed or dimension.labels.dtype.kind == "U":
         places = positions(own, dimension.labels)
         if (np.diff(places) < 0).any() and np.array_equal(np.sort(places), np.arange(len(places))):
             warn(

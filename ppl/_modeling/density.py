@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,15 +11,17 @@ import numpy as np
 from jax import Array
 
 from ppl._arrays import is_traced
+from ppl._compiler import host
 from ppl._compiler.cache import staged
-from ppl._compiler.graph import trace
+from ppl._compiler.graph import WRAPPERS, trace
 from ppl._errors import ModelError, at, first, some
 from ppl._modeling import checks
 from ppl._modeling.centring import Centring, Notes, Weights, from_sampler, to_sampler
+from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import Run, Site
 from ppl._modeling.layout import Interpret, Layout, WithLayout
-from ppl._target import LogDensity, Record, Target
+from ppl._target import LogDensity, Record, Reference, Target
 from ppl.distributions._supports import Value
 
 
@@ -32,7 +35,9 @@ class Density(WithLayout):
         super().__init__(layout)
         self.x, self.tuning, self.given = x, tuning, given or {}
         self.parts: dict[str, Array] = {}
+        self.own: dict[str, Array] = {}  # the same parts in the model's own coordinates
         self.points: dict[str, Value] = {}
+        self.log_jacobians: list[Array] = []
         self.notes: dict[str, Notes] = {}
         self.log_priors: list[Array] = []  # with their Jacobians
         self.log_stretches: list[Array] = []
@@ -51,14 +56,16 @@ class Density(WithLayout):
             u = u if weights is None else to_sampler(law._standardised(), u, weights)
         else:
             u = self.layout.coordinates.take(self.x, site.name)
-        self.parts[site.name] = u
+        self.parts[site.name] = self.own[site.name] = u
         if weights is None:
             self.points[site.name], log_jacobian = support.constrain(u)
             self.log_priors += [site.log_total(self.points[site.name]), log_jacobian]
+            self.log_jacobians.append(log_jacobian)
             return self.points[site.name].x
         uncentred = from_sampler(law._standardised(), u, weights)
         self.log_priors.append(jnp.where(jnp.all(law._is_valid()), uncentred.log_density, -jnp.inf))
         self.log_stretches.append(uncentred.log_stretch)
+        self.own[site.name] = uncentred.coordinates
         if site.name in self.layout.tunable:
             self.notes[site.name] = uncentred.notes
         return support.constrain(uncentred.coordinates)[0].x
@@ -88,21 +95,34 @@ def total(terms: list[Array]) -> Array:
 class ModelDensity(LogDensity):
     """`Model.log_density()`: the model as written, in its own unconstrained coordinates."""
 
-    def __init__(self, interpret: Interpret, layout: Layout) -> None:
+    def __init__(self, interpret: Interpret, discover: Callable[[], Layout]) -> None:
         def log_density(x: Array) -> Array:
-            mode = Density(layout, x)
-            return mode.total(interpret(mode, eager=True))
+            layout = self._layout
+            with layout.current_traces():
+                mode = Density(layout, x)
+                return mode.total(interpret(mode, eager=True))
 
-        super().__init__(log_density, _dimension(layout))
-        self._interpret, self._layout, self._coordinates = interpret, layout, layout.coordinates
+        self._interpret, self._discover, self._first = interpret, discover, discover()
+        super().__init__(log_density, _dimension(self._first))
+        self._coordinates = self._first.coordinates
+
+    @property
+    def _layout(self) -> Layout:
+        """The first one, unless that could hide a change of data or of a global."""
+        may_age = self._first.has_derived_outcomes or self._first.graph.calls_user_code
+        return self._discover() if may_age else self._first
 
     def constrain(self, x: Any) -> dict[str, Array]:
-        run = self._interpret(Density(self._layout, self._vector(x)), eager=True)
+        layout = self._layout
+        with layout.current_traces():
+            run = self._interpret(Density(layout, self._vector(x)), eager=True)
         return {site.name: site.value for site in run.of_kind("param")}
 
     def unconstrain(self, values: Mapping[str, Any]) -> Array:
-        given = self._layout.check_names(values, "unconstrain", complete=True)
-        self._interpret(mode := Density(self._layout, jnp.zeros(self.dim), given=given), eager=True)
+        layout = self._layout
+        given = layout.check_names(values, "unconstrain", complete=True)
+        with layout.current_traces():
+            self._interpret(mode := Density(layout, jnp.zeros(self.dim), given=given), eager=True)
         x = mode.position()
         if not is_traced(x) and not np.isfinite(x).all():
             raise ModelError(
@@ -113,23 +133,24 @@ class ModelDensity(LogDensity):
 
 
 def _dimension(layout: Layout) -> int:
-    layout.require_outcomes()
     if not layout.coordinates.dim:
         raise ModelError("the model has no free parameters; add one with ppl.param, or evaluate it with logp({})")
     return layout.coordinates.dim
 
 
-def model_target(interpret: Interpret, layout: Layout) -> Target:
+def model_target(interpret: Interpret, layout: Layout, *, plain: bool = False) -> Target:
+    """With `plain`, the sum of each site's `logpdf` in the model's own coordinates, with no shortcut."""
     dim, eager = _dimension(layout), not layout.is_traceable
-    tuner = Centring(layout.coordinates, layout.tunable) if layout.tunable else None
+    tuner = Centring(layout.coordinates, layout.tunable) if layout.tunable and not plain else None
 
-    def both(x: Array, tuning: Any) -> tuple[Array, Record]:
-        run = interpret(mode := Density(layout, x, tuning), eager=eager)
-        return mode.total(run), mode.record(run)
+    def both(x: Array, tuning: Any) -> tuple[Array, Record, dict[str, Array]]:
+        run = interpret(mode := Density(layout, x, None if plain else tuning), eager=eager)
+        value = total([*mode.terms(run).values(), *mode.log_jacobians]) if plain else mode.total(run)
+        return value, mode.record(run), mode.own
 
     def placer(init: Mapping[str, Any]) -> Callable[[np.ndarray], np.ndarray]:
         def place(x: Array) -> Array:
-            interpret(mode := Density(layout, x, target.tuning, given), eager=eager)
+            interpret(mode := Density(layout, x, None if plain else target.tuning, given), eager=eager)
             return mode.position()
 
         given = layout.check_names(init, "init")
@@ -141,15 +162,26 @@ def model_target(interpret: Interpret, layout: Layout) -> Target:
         record=lambda x, data, tuning: both(x, tuning)[1],
         coordinates=layout.coordinates,
         placer=placer,
-        explain=lambda x, tuning: _explain(interpret, layout, jnp.asarray(x), tuning),
+        explain=lambda x, tuning: _explain(interpret, layout, jnp.asarray(x), None if plain else tuning),
+        warn_if_unsteady=lambda: warn_if_unsteady(interpret, layout),
         tuner=tuner,
     )
     if not eager:
-        return target.traced(both)
+        return target.traced(both, partial(as_written, layout))
     # The body cannot be traced, but its derivative at one point can, and that makes the same lookups.
     anywhere = jnp.full(dim, 0.1)
-    check_indices(trace(jax.linearize(lambda x: both(x, ())[0], anywhere)[1], anywhere))
+    check_indices(trace(jax.linearize(lambda x: both(x, ())[0], anywhere)[1], anywhere, inline=WRAPPERS))
     return target.eager()
+
+
+def as_written(layout: Layout, own: Mapping[str, np.ndarray], step: Callable[..., Any] = host.apply) -> Reference:
+    """The model at its own unconstrained coordinates, from the graph that discovered it."""
+    sites = layout.of_kind("param", "observe", "fixed", "factor")
+    slots = {name: each._replace(arguments=None, ties=None, scale=None) for name, each in layout.graph.outputs.items()}
+    found = host.evaluate(layout.graph.only(slots), [own[name] for name in layout.coordinates], step=step)
+    terms = [np.nan if found[name].terms is None else found[name].terms for name in sites]
+    terms += [found[name].log_jacobian for name in layout.coordinates]
+    return Reference(terms, {name: found[name].value for name in layout.of_kind("param", "deterministic")})
 
 
 def _explain(interpret: Interpret, layout: Layout, x: Array, tuning: Any) -> str:

@@ -1,11 +1,12 @@
 """Named dimensions and their labels."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl._arrays import Shape
+from ppl._arrays import Shape, are_inexact
 from ppl._errors import ModelError, some
 
 
@@ -34,11 +35,31 @@ def as_names(dims: Any, where: str) -> tuple[str, ...] | None:
     return names
 
 
-def positions(labels: np.ndarray, among: Any) -> np.ndarray:
-    """Where each label stands among the known ones, or −1."""
+def positions(labels: np.ndarray, among: np.ndarray, where: str | None = None) -> np.ndarray:
+    """Where each label stands among the known ones, or −1. With `where`, ones that cannot be told apart are refused."""
     import pandas as pd
 
-    return pd.Index(among).get_indexer(pd.Index(labels))
+    kinds = {labels.dtype.kind, among.dtype.kind}
+    if "f" in kinds and kinds & set("iuO"):  # pandas would compare them as floats
+        if where and (are_inexact(labels) or are_inexact(among)):
+            raise ModelError(
+                f"{where}: whole-number labels meet floats too large to hold every digit; read both columns as "
+                "integers or as text"
+            )
+        labels, among = labels.astype(object), among.astype(object)
+    found = pd.Index(among, among.dtype if among.dtype == object else None).get_indexer(labels)
+    if kinds == {"U"} and (found < 0).any():
+        known = {_plain_tuple(label): place for place, label in enumerate(among.tolist())}
+        found[found < 0] = [known.get(_plain_tuple(label), -1) for label in labels[found < 0].tolist()]
+    return found
+
+
+def _plain_tuple(label: str) -> str:
+    """Tuples are kept as their text, which differs for equal ones: (1,), (1.0,) and (np.int64(1),)."""
+    if not (label.startswith("(") and label.endswith(")")):
+        return label
+    label = re.sub(r"np\.(True|False)_", r"\1", re.sub(r"np\.\w+\(('[^']*'|[^()]*)\)", r"\1", label))
+    return re.sub(r"(?<=\d)\.0(?=[,)])", "", label)
 
 
 def lookalikes(labels: np.ndarray) -> list[list[str]]:

@@ -1,40 +1,30 @@
 """Find indices that point outside a parameter, which JAX would clamp, wrap or drop in silence.
 
-The check reads the traced program: for every lookup it follows the index back to the user's own array.
+The check reads the traced program: for every lookup that the user wrote it follows the index back to their own array.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.lax import GatherScatterMode
 
-from ppl._compiler.graph import Graph, Step
+from ppl._compiler import host
+from ppl._compiler.graph import WRAPPERS, Graph, Step, is_library_file
 from ppl._errors import ModelError, at, first
 
 _RESHAPES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
+_INDEXING = ("array_methods", "indexing", "scatter", "slicing")  # JAX's files for a[i], a.at[i], take and segment_sum
 Lookup = Callable[[int], np.ndarray | None]
 
 
 def check_indices(graph: Graph) -> None:
-    live = graph.depending_on(graph.inputs)
-
-    def known(slot: int) -> np.ndarray | None:
-        if slot in live:
-            return None
-        if slot in graph.literals:  # a Python loop over elements makes thousands of these
-            return np.asarray(graph.literals[slot])
-        part = replace(graph, inputs=[]).only(slot)
-        if any(isinstance(value, jax.core.Tracer) for value in part.constants.values()):
-            return None
-        with jax.ensure_compile_time_eval():
-            return np.asarray(part())
-
-    _check(graph, known, {})
+    _check(graph, host.Known(graph), {}, is_outermost=True)
 
 
-def _check(graph: Graph, known: Lookup, names: dict[int, str]) -> None:
+def _check(graph: Graph, known: Lookup, names: dict[int, str], is_outermost: bool = False) -> None:
     """`known` gives every value that a slot takes, if the data decides them. `names` says what slots came from."""
     makers = {slot: step for step in graph.steps for slot in step.outputs}
 
@@ -52,22 +42,26 @@ def _check(graph: Graph, known: Lookup, names: dict[int, str]) -> None:
     for step in graph.steps:
         parameters = step.equation.params
         name = parameters["name"] if step.name == "name" else next((names[s] for s in step.inputs if s in names), None)
-        if name is not None:
+        if name:
             names.update(dict.fromkeys(step.outputs, name))
         if step.name == "scan":
-            _check_loop(step, graph, known, names)
+            _check_loop(step, known, names)
             continue
-        if step.name == "gather" and parameters["mode"] != jax.lax.GatherScatterMode.CLIP:
-            axes, found = parameters["dimension_numbers"].start_index_map, indices(step.inputs[1])
-        elif step.name.startswith("scatter") and parameters["mode"] != jax.lax.GatherScatterMode.CLIP:
-            axes, found = parameters["dimension_numbers"].scatter_dims_to_operand_dims, indices(step.inputs[1])
+        if step.name == "gather":
+            axes, slots = parameters["dimension_numbers"].start_index_map, step.inputs[1:2]
+        elif step.name.startswith("scatter"):
+            axes, slots = parameters["dimension_numbers"].scatter_dims_to_operand_dims, step.inputs[1:2]
         elif step.name == "dynamic_slice":
-            axes, found = range(len(step.inputs) - 1), [indices(slot)[0] for slot in step.inputs[1:]]
+            axes, slots = range(len(step.inputs) - 1), step.inputs[1:]
         else:
             continue
+        found = [index for slot in slots for index in indices(slot)]
         for axis, index in zip(axes, found, strict=True) if len(axes) == len(found) else ():
-            if index is not None and _takes_one(parameters, axis):
-                _check_range(index, graph.types[step.inputs[0]].shape[axis], names.get(step.inputs[0]))
+            size = graph.types[step.inputs[0]].shape[axis]
+            if index is None or not _takes_one(parameters, axis) or not (wrong := _out_of_range(index, size)).any():
+                continue
+            if not _is_meant(step) and not (is_outermost and _is_masked(graph, step, wrong)):
+                raise _refusal(index, size, names.get(step.inputs[0]))
 
 
 def _takes_one(parameters: Any, axis: int) -> bool:
@@ -83,8 +77,52 @@ def _is_wrap(step: Step, makers: dict[int, Step]) -> bool:
     return shifted is not None and shifted.name == "add"
 
 
-def _check_loop(step: Step, graph: Graph, known: Lookup, names: dict[int, str]) -> None:
-    body = Graph.of(step.equation.params["jaxpr"])
+def _out_of_range(index: np.ndarray, size: int) -> np.ndarray:
+    return (index >= size) | (index < -size) | ((index == -1) & (index.ndim > 0))
+
+
+def _is_meant(step: Step) -> bool:
+    """Whether the lookup says what to do out of range, or is the inner working of a function such as `jnp.repeat`."""
+    parameters, calls = step.equation.params, step.equation.source_info.traceback
+    codes = calls.raw_frames()[0] if calls else []  # the innermost first, as far as the nearest `jit`
+    within = next((depth for depth, code in enumerate(codes) if not is_library_file(code.co_filename)), len(codes))
+    if within and Path(codes[within - 1].co_filename).stem not in _INDEXING:
+        return True
+    if parameters.get("mode") == GatherScatterMode.CLIP:  # unless that is what `vmap` made of a[i]
+        return all(code.co_name != "dynamic_slice" for code in codes[:within])
+    fill = parameters.get("fill_value")
+    if fill is not None and abs(fill) < 2**31 - 1:  # the defaults are NaN and the extreme integers
+        return True
+    # The default mode of an update leaves the same trace as one that was asked for.
+    words = codes[within].co_consts if within < len(codes) else ()
+    return parameters.get("mode") == GatherScatterMode.FILL_OR_DROP and ("drop" in words or "fill" in words)
+
+
+def _is_masked(graph: Graph, lookup: Step, wrong: np.ndarray) -> bool:
+    """Whether what these indices fetch is thrown away, as in `jnp.where(code >= 0, a[code], 0)`."""
+    if lookup.name != "gather" or any(isinstance(value, jax.core.Tracer) for value in graph.constants.values()):
+        return False
+    rows, generator = graph.types[lookup.inputs[1]].shape[:-1], np.random.default_rng(0)
+    if wrong.size != np.prod(rows):
+        return False
+    flags = np.expand_dims(wrong.reshape(rows), lookup.equation.params["dimension_numbers"].offset_dims)
+    point = [generator.uniform(-1, 1, graph.types[slot].shape) for slot in graph.inputs]
+
+    def outputs(shift: Any) -> list[np.ndarray]:
+        def apply(step: Step, *operands: Any) -> Any:
+            return host.apply(step, *operands) + shift if step is lookup else host.apply(step, *operands)
+
+        return jax.tree.leaves(host.evaluate(graph, point, step=apply))
+
+    def matters(shift: Any) -> bool:
+        return not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(plain, outputs(shift), strict=True))
+
+    plain = outputs(0)
+    return matters(~flags) and not matters(flags)
+
+
+def _check_loop(step: Step, known: Lookup, names: dict[int, str]) -> None:
+    body = Graph.of(step.equation.params["jaxpr"], inline=WRAPPERS)
     outer = dict(zip(body.inputs, step.inputs, strict=True))
 
     def known_inside(slot: int) -> np.ndarray | None:
@@ -93,16 +131,15 @@ def _check_loop(step: Step, graph: Graph, known: Lookup, names: dict[int, str]) 
     _check(body, known_inside, {inner: names[slot] for inner, slot in outer.items() if slot in names})
 
 
-def _check_range(index: np.ndarray, size: int, name: str | None) -> None:
+def _refusal(index: np.ndarray, size: int, name: str | None) -> ModelError:
     what = "an array" if name is None else f'param("{name}"), or an array computed from it,'
     if (beyond := (index >= size) | (index < -size)).any():
         row = first(beyond)
-        raise ModelError(
+        return ModelError(
             f"{what} has {size} entries but is indexed by {index[row]}{at(row)}. The likely cause is codes that "
             "count from 1: subtract 1, or let ppl.index make them"
         )
-    if index.ndim and (index == -1).any():
-        raise ModelError(
-            f"{what} is indexed by -1{at(first(index == -1))}. That is pandas' code for a missing label, and "
-            f"would wrap to the last group: drop those rows or label them, or write {size - 1} if you mean the last"
-        )
+    return ModelError(
+        f"{what} is indexed by -1{at(first(index == -1))}. That is pandas' code for a missing label, and "
+        f"would wrap to the last group: drop those rows or label them, or write {size - 1} if you mean the last"
+    )

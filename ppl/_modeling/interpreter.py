@@ -1,6 +1,6 @@
 """The one interpreter. It runs a model's body, and a mode supplies the value of each random site."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
 from ppl._arrays import Shape, running_eagerly
-from ppl._compiler.tracing import explained_errors
+from ppl._compiler.explaining import explained_errors
 from ppl._errors import ModelError
 from ppl._modeling.dimensions import Dimensions, check_name
 from ppl.distributions import Distribution
@@ -31,6 +31,7 @@ class Site:
     centered: bool | str = "auto"
     missing: np.ndarray | None = None  # the events of an outcome that were not observed
     is_inside: bool = False  # whether its data was found to lie in the support, whatever the parameters
+    columns: list[str] | None = None  # of its data, if that was a table
 
     @property
     def where(self) -> str:
@@ -70,14 +71,24 @@ class Mode:
         raise NotImplementedError
 
     def observe(self, site: Site) -> Any:
-        return site.value
+        return site.value.copy() if isinstance(site.value, np.ndarray) else site.value
+
+    def data(self, site: Site) -> np.ndarray:
+        return site.value.copy()
+
+    def codes(self, name: str, codes: np.ndarray, size: int) -> np.ndarray:
+        return codes
+
+    def columns(self, name: str) -> Sequence[str] | None:
+        """The order to put the columns of a site's table in, if any."""
+        return None
 
     def known(self, name: str, value: Any) -> Any:
         """An outcome as NumPy data, if it is a traced function of the data alone that has been worked out."""
         return value
 
-    def levels(self, name: str, labels: np.ndarray) -> np.ndarray:
-        """The labels of a dimension that `index` declares, given those in its data."""
+    def levels(self, name: str, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The labels of a dimension that `index` declares, given those that its column lists and those in its rows."""
         return labels
 
 
@@ -150,7 +161,7 @@ def interpret(body: Callable[[], Any], fixed: Mapping[str, Any], mode: Mode, *, 
     run = Run(mode)
     tokens = _current.set(run), running_eagerly.set(eager)
     try:
-        with explained_errors():
+        with explained_errors(lambda: next((site.where for site in reversed(run.sites.values())), None)):
             run.enter(body, fixed)
     finally:
         _current.reset(tokens[0])

@@ -1,41 +1,75 @@
-"""Discover a model's sites by running its body once, and check whatever needs the whole of it."""
+"""What is the same in every run of a model's body: its sites, its dimensions and its graph."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 
-from ppl._arrays import Shape, is_traced
-from ppl._compiler.cache import staged
-from ppl._compiler.tracing import BranchError, trace_afresh
+from ppl._arrays import is_traced
+from ppl._compiler import host
+from ppl._compiler.graph import Graph
+from ppl._compiler.structure import Axis, Structure
+from ppl._compiler.tracing import in_epoch
 from ppl._errors import ModelError, some, warn
 from ppl._modeling.dimensions import Dimensions, lookalikes
-from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import Mode, Run, Site
-from ppl._target import Coordinates
+from ppl._target import Coordinates, fixed_numbers
 
 Interpret = Callable[..., Run]
-Levels = Callable[[str, np.ndarray], np.ndarray]
+
+
+class Slots(NamedTuple):
+    """Where a site stands in the graph of its model. What it lacks is None."""
+
+    value: Any = None
+    terms: Any = None  # its log density, event by event
+    free: Any = None  # an input: a parameter's unconstrained coordinates, or what stands in for an outcome of None
+    log_jacobian: Any = None
+    arguments: Any = None  # of its distribution, those that are traced
+    ties: Any = None  # as `Distribution._ties`
+    scale: Any = None  # of a prior that warm-up could un-centre
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What is the same in every run of a body.
-
-    A site's distribution is text here, and its value is its data, None, or `...` if it depends on parameters.
-    """
+    """A site's distribution is text here, and its value is its data, None, or `...` if it depends on parameters."""
 
     sites: dict[str, Site]
     dimensions: Dimensions
     coordinates: Coordinates
+    graph: Graph  # of the model as written, to `Slots` by site; just their values at one point if not traceable
     tunable: dict[str, bool]  # the sites whose centring warm-up chooses, and whether each is a random walk
     discrete: frozenset[str]
     is_traceable: bool = True
-    largest: int = 1  # the size of the largest array that the body makes
+    has_derived_outcomes: bool = False  # worked out from the data as it then was
+
+    @cached_property
+    def structure(self) -> Structure:
+        """What reads which parameters and outcomes."""
+        return Structure(self.graph, (self.graph.outputs[name].value for name in self.of_kind("param", "observe")))
+
+    def axes(self, site: Site) -> Iterator[tuple[Axis, str | None]]:
+        """The axes of a site's value and of its terms in the graph, each with the name of its dimension."""
+        slots = self.graph.outputs.get(site.name, Slots())
+        for slot in (slot for slot in (slots.value, slots.terms) if slot is not None):
+            for axis in range(self.graph.types[slot].ndim):
+                yield (slot, axis), site.dims[axis] if site.dims else None
+
+    def terms_somewhere(self) -> dict[str, np.ndarray]:
+        """Each site's log density at an arbitrary point, which is the same for the same sites."""
+        generator = np.random.default_rng(0)
+        point = [generator.uniform(-1, 1, self.graph.types[slot].shape) for slot in self.graph.inputs]
+        terms = {name: slots.terms for name, slots in self.graph.outputs.items() if slots.terms is not None}
+        return host.evaluate(self.graph.only(terms), point)
+
+    def current_traces(self) -> AbstractContextManager[None]:
+        """For running the body eagerly: JAX may reuse its traces of the user's functions only while they are true."""
+        if not self.graph.calls_user_code or is_traced(list(self.graph.constants.values())):
+            return in_epoch(0)
+        return in_epoch(hash((fixed_numbers(self.graph), tuple(step.name for step in self.graph.steps))))
 
     def of_kind(self, *kinds: str) -> dict[str, Site]:
         return {name: site for name, site in self.sites.items() if site.kind in kinds}
@@ -81,6 +115,11 @@ class Layout:
                     f"{site.where}: {site.missing.sum()} of {site.missing.size} values are missing and are left "
                     "out of the likelihood; ppl.posterior_predictive fills them in"
                 )
+        if "sample" in self.dimensions or "sample" in self.of_kind("param", "observe", "deterministic"):
+            warn(
+                'ArviZ stacks chains and draws into a dimension named "sample", so az.extract and some plots will fail '
+                'on this model\'s own dimension or site of that name; rename it, for example to "specimen"'
+            )
         for name, dimension in self.dimensions.items():
             if dimension.labels is not None and (groups := lookalikes(dimension.labels)):
                 warn(
@@ -106,94 +145,9 @@ class WithLayout(Mode):
         site = self.layout.sites.get(name)
         return site.value if is_traced(value) and site and isinstance(site.value, np.ndarray) else value
 
-    def levels(self, name: str, labels: np.ndarray) -> np.ndarray:
+    def levels(self, name: str, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
         known = self.layout.dimensions.get(name)
         return labels if known is None or known.labels is None else known.labels
 
-
-class _Discover(Mode):
-    def __init__(self, anywhere: Any, worked_out: Mapping[str, np.ndarray], levels: Levels | None) -> None:
-        self.anywhere, self.worked_out, self.choose_levels = anywhere, worked_out, levels
-        self.free_shapes: dict[str, Shape] = {}
-
-    def param(self, site: Site) -> Any:
-        support = site.distribution.support
-        self.free_shapes[site.name] = support.free_shape(site.shape)
-        return checkpoint_name(support.constrain(jnp.full(self.free_shapes[site.name], self.anywhere))[0].x, site.name)
-
-    def observe(self, site: Site) -> Any:
-        if site.value is not None:
-            return site.value
-        return jnp.full(site.shape, self.anywhere).astype(int if site.distribution.support.is_discrete else float)
-
-    def known(self, name: str, value: Any) -> Any:
-        return self.worked_out.get(name, value)
-
-    def levels(self, name: str, labels: np.ndarray) -> np.ndarray:
-        return labels if self.choose_levels is None else self.choose_levels(name, labels)
-
-
-def discover(
-    interpret: Interpret,
-    *,
-    traceable: bool | None = None,
-    levels: Levels | None = None,
-    worked_out: Mapping[str, np.ndarray] | None = None,
-) -> Layout:
-    """Trace the body, or run it eagerly if it branches on parameters and `traceable` does not forbid that.
-
-    `levels(name, labels)` may give a dimension that `index` declares other labels than those of its data.
-    """
-    layouts: list[Layout] = []
-
-    def visit(anywhere: Any, eager: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
-        mode = _Discover(anywhere, worked_out or {}, levels)
-        run = interpret(mode, eager=eager)
-        laws = {s.name: s.distribution._standardised() for s in run.of_kind("param") if s.centered == "auto"}
-        laws = {name: law for name, law in laws.items() if law and not law.is_matrix and is_traced(law.scale)}
-        layouts.append(_layout(run, mode, {name: law.start is not None for name, law in laws.items()}))
-        outcomes = {site.name: site.value for site in run.of_kind("observe") if is_traced(site.value)}
-        return {name: law.scale for name, law in laws.items()}, outcomes
-
-    try:
-        graph = None if traceable is False else trace_afresh(visit, 0.1)
-    except BranchError:
-        if traceable:
-            raise
-        graph = None
-    if graph is None:
-        visit(jnp.asarray(0.1), eager=True)
-        return replace(layouts[-1], tunable={}, is_traceable=False)
-    check_indices(graph)
-    live, (scales, outcomes) = graph.depending_on(graph.inputs), graph.outputs
-    if constant := {name: slot for name, slot in outcomes.items() if slot not in live}:
-        # An outcome such as jnp.log(y) is data all the same: work it out, so that it is checked and kept.
-        values = staged(replace(graph, inputs=[]).only(constant))()
-        if not is_traced(list(values.values())):
-            return discover(interpret, traceable=True, levels=levels, worked_out=jax.device_get(values))
-    tunable = {name: is_walk for name, is_walk in layouts[-1].tunable.items() if scales[name] in live}
-    return replace(layouts[-1], tunable=tunable, largest=max(getattr(kind, "size", 0) for kind in graph.types))
-
-
-def _layout(run: Run, mode: _Discover, tunable: dict[str, bool]) -> Layout:
-    def lasting(site: Site) -> Site:
-        value = site.value if site.value is None or isinstance(site.value, np.ndarray) else ...
-        return replace(site, value=value, distribution=site.distribution and repr(site.distribution))
-
-    if unknown := [name for name in run.fixed if name not in run.sites or run.sites[name].kind != "fixed"]:
-        there = some(site.name for site in run.of_kind("param", "fixed"))
-        raise ModelError(f"condition: no parameter is named {some(map(repr, unknown))}; there are {there}")
-    automatic = {f"{s.name}_dim_{axis}" for s in run.sites.values() if s.dims is None for axis in range(len(s.shape))}
-    for site in run.sites.values():
-        if site.kind != "factor" and (site.name in run.dimensions or site.name in automatic):
-            raise ModelError(
-                f"{site.where} has the name of a dimension, so it would vanish from the result; "
-                f'rename one of them, for example the site to "{site.name}_value"'
-            )
-    return Layout(
-        sites={name: lasting(site) for name, site in run.sites.items()},
-        dimensions=run.dimensions,
-        coordinates=Coordinates(mode.free_shapes),
-        tunable=tunable,
-        discrete=frozenset(s.name for s in run.of_kind("observe") if s.distribution.support.is_discrete),
-    )
+    def columns(self, name: str) -> Sequence[str] | None:
+        return self.layout.sites[name].columns if name in self.layout.sites else None

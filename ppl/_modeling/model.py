@@ -11,8 +11,10 @@ from jax import Array
 
 from ppl._errors import ModelError, brief
 from ppl._modeling.density import ModelDensity, total
+from ppl._modeling.discovery import Variation, discover
+from ppl._modeling.gaps import check_gaps
 from ppl._modeling.interpreter import Mode, Run, interpret, running
-from ppl._modeling.layout import Layout, discover
+from ppl._modeling.layout import Layout
 from ppl._modeling.replay import Replay
 from ppl._target import LogDensity
 
@@ -22,16 +24,16 @@ Arguments = ParamSpec("Arguments")
 class Model:
     """A model function with its arguments bound. Its body is run again, on them, for each use."""
 
-    def __init__(self, name: str, body: Callable[[], Any], fixed: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, body: functools.partial[Any], fixed: Mapping[str, Any]) -> None:
         self._name, self._body, self._fixed = name, body, dict(fixed)
 
     def logp(self, values: Mapping[str, Any]) -> Array:
         """The log joint density at a dict of constrained values, with no Jacobian."""
-        layout = self._layout()
-        layout.require_outcomes()
-        run = self._interpret(Replay(layout, layout.check_names(values, "logp", complete=True)), eager=True)
-        layout.check_same_run(run)
-        terms = [site.log_density() for site in run.of_kind("param", "observe", "fixed", "factor")]
+        layout = self._scored_layout()
+        with layout.current_traces():
+            run = self._interpret(Replay(layout, layout.check_names(values, "logp", complete=True)), eager=True)
+            layout.check_same_run(run)
+            terms = [site.log_density() for site in run.of_kind("param", "observe", "fixed", "factor")]
         # A value outside its own support is impossible, whatever NaN it then causes further down.
         impossible = total([(term == -jnp.inf).astype(float) for term in terms]) > 0
         return jnp.where(impossible, -jnp.inf, total(terms))
@@ -47,13 +49,34 @@ class Model:
 
     def log_density(self) -> LogDensity:
         """The density on a flat unconstrained vector, Jacobian included."""
-        return ModelDensity(self._interpret, self._layout())
+        return ModelDensity(self._interpret, self._scored_layout)
 
     def _interpret(self, mode: Mode, *, eager: bool = False) -> Run:
         return interpret(self._body, self._fixed, mode, eager=eager)
 
-    def _layout(self, **options: Any) -> Layout:
-        return discover(self._interpret, **options)
+    def _layout(self, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
+        return discover(self._interpret, variation, traceable=traceable)
+
+    def _scored_layout(self, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
+        """The layout of a model whose outcomes are to be scored, and so must be there."""
+        layout = self._layout(variation, traceable=traceable)
+        layout.require_outcomes()
+        check_gaps(self._interpret, layout, variation or Variation())
+        return layout
+
+    def _with_arguments(self, change: Callable[[str, Any], Any]) -> "Model":
+        """The model on `change(name, value)` of each argument. Those in a dict or a tuple are changed one by one."""
+
+        def changed(name: str, value: Any) -> Any:
+            if type(value) is dict:
+                return {key: changed(f"{name}[{key!r}]", item) for key, item in value.items()}
+            if type(value) in (tuple, list) and value and all(hasattr(item, "shape") and item.shape for item in value):
+                return type(value)(changed(f"{name}[{place}]", item) for place, item in enumerate(value))
+            return change(name, value)
+
+        call = inspect.signature(self._body.func).bind(*self._body.args, **self._body.keywords)
+        call.arguments.update({name: changed(name, value) for name, value in call.arguments.items()})
+        return Model(self._name, functools.partial(self._body.func, *call.args, **call.kwargs), self._fixed)
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
         def shape(site: Any) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from ppl import _arrays as arrays
 from ppl._arrays import Shape, is_traced
 from ppl._errors import ModelError, at, first, whole_number
+from ppl._memory import require_memory
 from ppl._modeling import checks
 from ppl._modeling.dimensions import Dimension, as_names, check_name, positions
 from ppl._modeling.interpreter import Site, current
@@ -60,13 +61,15 @@ def observe(name: str, dist: Distribution, value: Any, *, dims: Dims = None) -> 
     run = current("observe")
     name, where = run.claim(name, "observe")
     law, names = distribution(dist, f"{where}: the second argument"), as_names(dims, where)
-    value = run.mode.known(name, value)
+    value, columns = checks.in_column_order(run.mode.known(name, value), name, names, run)
     if value is None:
         size = checks.declared_shape(law, None, names, run.dimensions, where)
     else:
-        value = jnp.asarray(value) if is_traced(value) else checks.widened(arrays.numbers(value, where))
+        value = checks.class_codes(value, law, where)
+        value = jnp.asarray(value) if is_traced(value) else checks.widened(arrays.numbers(value, where)).copy()
         size = value.shape
-    site = run.add(Site(name, "observe", size, names, value, checks.fitted(law, size, where, "the data")))
+    law = checks.fitted(law, size, where, "the data")
+    site = run.add(Site(name, "observe", size, names, value, law, columns=columns))
     if isinstance(value, np.ndarray):
         site.missing = checks.missing_events(site)
         site.is_inside = checks.check_support(site)
@@ -78,7 +81,8 @@ def deterministic(name: str, value: Any, *, dims: Dims = None) -> Any:
     run = current("deterministic")
     name, where = run.claim(name, "deterministic")
     value = jnp.asarray(value) if is_traced(value) else arrays.numbers(value, where)
-    return run.add(Site(name, "deterministic", value.shape, as_names(dims, where), value)).value
+    run.add(Site(name, "deterministic", value.shape, as_names(dims, where), arrays.snapshot(value)))
+    return value
 
 
 def factor(name: str, log_weight: Any) -> None:
@@ -87,7 +91,7 @@ def factor(name: str, log_weight: Any) -> None:
     name, where = run.claim(name, "factor")
     if log_weight is None:
         raise ModelError(f"{where}: log_weight is None; pass a number or an array of them")
-    value = arrays.as_float(log_weight, where)
+    value = arrays.snapshot(arrays.as_float(log_weight, where))
     run.add(Site(name, "factor", value.shape, value=value))
 
 
@@ -97,10 +101,12 @@ def data(name: str, value: Any, *, dims: Dims = None) -> np.ndarray:
     name, where = run.claim(name, "data")
     if is_traced(value):
         raise ModelError(f"{where}: the value is traced; compute it with NumPy, or use ppl.deterministic")
+    names = as_names(dims, where)
+    value, columns = checks.in_column_order(value, name, names, run)
     array = checks.widened(checks.complete(value, where))
-    site = run.add(Site(name, "data", array.shape, as_names(dims, where), array))
+    site = run.add(Site(name, "data", array.shape, names, array, columns=columns))
     checks.check_own_labels(value, site, run.dimensions)
-    return array.copy()
+    return run.mode.data(site)
 
 
 def dim(name: str, labels_or_size: Any) -> None:
@@ -133,12 +139,14 @@ def index(name: str, labels: Any) -> np.ndarray:
     run, where = current("index"), f'index("{name}")'
     check_name(name, "ppl.index: a dimension's")
     rows, known = arrays.labels(labels, where), run.dimensions.get(name)
+    checks.check_exact_labels(rows, where)
     if known is None:
         ordered = arrays.categories(labels)
-        levels = run.mode.levels(name, np.unique(rows) if ordered is None else arrays.labels(ordered, where))
+        levels = run.mode.levels(name, np.unique(rows) if ordered is None else arrays.labels(ordered, where), rows)
     else:
+        require_memory(8 * known.size, f"{where}: its labels", "check the size given to ppl.dim")
         levels = np.arange(known.size) if known.labels is None else known.labels
-    codes = positions(rows, levels)
+    codes = positions(rows, levels, where)
     if (codes < 0).any():
         row = first(codes < 0)
         raise ModelError(
@@ -146,7 +154,7 @@ def index(name: str, labels: Any) -> np.ndarray:
             f'declare every label first with ppl.dim("{name}", labels)'
         )
     run.dimensions[name] = Dimension(len(levels), levels, is_indexed=True)
-    return codes
+    return run.mode.codes(name, codes, len(levels))
 
 
 def submodel(name: str, model: Model) -> Any:

@@ -1,6 +1,7 @@
 """What may be wrong with a fit, and what to try."""
 
 import html
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -55,9 +56,15 @@ def diagnose(fit: Fit) -> Diagnosis:
     elements = Elements(groups["posterior"])
     problems = tuple(_problems(elements, list(elements), groups.get("sample_stats")))
     found = {0: "no problems found", 1: "1 problem"}.get(len(problems), f"{len(problems)} problems")
-    return Diagnosis(
-        problems, f"Checked {elements.count} values in {elements.chains} chains of {elements.draws} draws: {found}."
-    )
+    summary = f"Checked {elements.count} values in {elements.chains} chains of {elements.draws} draws: {found}."
+    if moved := _rescued(groups["posterior"], negligible=True):
+        summary += f" Warm-up restarted chain {moved} from another chain, out of a mode of negligible mass."
+    return Diagnosis(problems, summary)
+
+
+def _rescued(posterior: "Dataset", *, negligible: bool) -> str:
+    moves = json.loads(posterior.attrs.get("rescues", "[]"))
+    return some(sorted({move["chain"] for move in moves if move["negligible"] == negligible}))
 
 
 def warn_of_problems(posterior: "Dataset", statistics: "Dataset") -> None:
@@ -77,6 +84,21 @@ def _problems(elements: Elements, checked: list[Element], statistics: "Dataset |
             "partial",
             f"The run was interrupted, so the fit is partial: {elements.draws} draws a chain",
             "Run it again for the rest; with checkpoint= it goes on from here",
+        )
+    if moved := _rescued(elements.posterior, negligible=False):
+        yield Problem(
+            "rescue",
+            f"Warm-up restarted chain {moved} from another chain, out of a region of far lower density whose mass "
+            "could not be measured",
+            "R-hat cannot see a mode that was there. If there may be several, start chains in each with init=, "
+            "which are never moved",
+        )
+    if lost := json.loads(elements.posterior.attrs.get("lost_mode", "{}")):
+        yield Problem(
+            "lost mode",
+            f"In warm-up chain {lost['chain']} left a separate mode, with about {lost['share']:.0%} of the mass by "
+            "its curvature, and no draw lies in it",
+            "Remove a symmetry with Ordered, or a spurious mode with a firmer prior; or fit each mode apart",
         )
     if statistics is not None and elements.draws:
         yield from _sampler_problems(elements, statistics.transpose(*SAMPLE, ...))

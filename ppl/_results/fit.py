@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppl._errors import ModelError
+from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._version import __version__
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 Fit = Any  # an `xarray.DataTree` under ArviZ 1, an `InferenceData` under 0.23
 Groups = dict[str, "Dataset"]
 SAMPLE = ("chain", "draw")
+DATA, FITTED = ("observed_data", "constant_data"), "fitted_"
 
 
 def as_fit(groups: Mapping[str, "Dataset"], attrs: Mapping[str, Any] | None = None) -> Fit:
@@ -40,9 +42,21 @@ def groups_of(fit: Fit, where: str, *, needs: str | None = None) -> Groups:
     return groups
 
 
-def with_group(fit: Fit, name: str, group: "Dataset") -> Fit:
-    """A new fit, which shares the arrays of the old one."""
-    return as_fit({key: old.copy() for key, old in groups_of(fit, name).items()} | {name: group}, fit.attrs)
+def with_groups(fit: Fit, groups: Groups) -> Fit:
+    """A new fit with these groups and the old one's attributes, which shares their arrays."""
+    return as_fit({name: group.copy() for name, group in groups.items()}, fit.attrs)
+
+
+def fitted_groups(groups: Groups) -> Groups:
+    """The data groups as they were fitted. They are set aside under other names while other rows take theirs."""
+    prefix = FITTED if any(FITTED + name in groups for name in DATA) else ""
+    return {name: groups[prefix + name] for name in DATA if prefix + name in groups}
+
+
+def fitted_data(groups: Groups) -> list[dict[Any, np.ndarray]]:
+    """The fitted outcomes, and the other fitted data, by site."""
+    fitted = fitted_groups(groups)
+    return [{key: array.values for key, array in fitted.get(name, {}).items()} for name in DATA]
 
 
 def axes(name: str, ndim: int, layout: Layout | None) -> tuple[str, ...]:
@@ -65,6 +79,12 @@ def _labels(layout: Layout | None) -> dict[str, np.ndarray]:
     return {name: dimension.labels.copy() for name, dimension in dimensions.items() if dimension.labels is not None}
 
 
+def _as_stored(site: Site, layout: Layout) -> np.ndarray:
+    """ArviZ tells counts from measurements by their type."""
+    are_counts = site.name in layout.discrete and site.value.dtype.kind == "f" and (np.abs(site.value) < 2**63).all()
+    return site.value.astype(np.int64) if are_counts else site.value.copy()
+
+
 def with_data(groups: Groups, layout: Layout | None) -> Groups:
     """The groups with `observed_data`, `constant_data` and, for `predict`, the labels of every dimension."""
     if layout is None:
@@ -72,7 +92,7 @@ def with_data(groups: Groups, layout: Layout | None) -> Groups:
     groups = dict(groups)
     for name, kinds in (("observed_data", ("observe",)), ("constant_data", ("data", "fixed"))):
         sites = layout.of_kind(*kinds).values()
-        if known := {site.name: site.value.copy() for site in sites if isinstance(site.value, np.ndarray)}:
+        if known := {site.name: _as_stored(site, layout) for site in sites if isinstance(site.value, np.ndarray)}:
             groups[name] = dataset(known, layout, ())
     # ArviZ 0.23 drops a group that has only coordinates, so the labels go in one that has variables.
     holder = next(name for name in ("constant_data", "observed_data", *groups) if name in groups)

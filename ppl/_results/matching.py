@@ -7,24 +7,32 @@ import numpy as np
 from ppl import _arrays as arrays
 from ppl._errors import ModelError, some, warn
 from ppl._modeling.dimensions import positions
+from ppl._modeling.discovery import Variation
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 from ppl._modeling.replay import Unseen
-from ppl._results.fit import SAMPLE, Groups, axes
+from ppl._results.fit import SAMPLE, Groups, axes, fitted_groups
+from ppl._results.provenance import Provenance, table_columns
 
 
 class Matched(NamedTuple):
+    model: Model  # with the columns of its tables in the fitted order
+    variation: Variation
     layout: Layout
+    provenance: Provenance | None
     values: dict[str, np.ndarray]  # of every parameter, with chains and draws on one first axis
     unseen: dict[str, Unseen]
+    dims: dict[str, list[str | None]]  # the labelled dimension that each axis of each parameter follows
+    sources: dict[str, np.ndarray]  # where each label of those stands in the fit, or −1
+    counts: dict[str, int]  # how many labels each has in the fit
 
 
 class _Labels:
     """The labels that a fit knows, and what may be done with others."""
 
     def __init__(self, groups: Groups, where: str, allow_new: bool) -> None:
-        data = [groups[name] for name in ("constant_data", "observed_data") if name in groups]
+        data = list(fitted_groups(groups).values())[::-1]
         self.fitted = {
             str(dim): arrays.labels(group[dim].values, f'the fit\'s dimension "{dim}"')
             for group in [*data, groups["posterior"]]
@@ -39,15 +47,13 @@ class _Labels:
     def sources(self, dim: str, labels: np.ndarray) -> np.ndarray:
         """Where each label stands in the fit, or −1 if it is new and that is allowed."""
         fitted = self.fitted[dim]
-        if (
-            len({"number" if each.dtype.kind in "biuf" else each.dtype.kind for each in (fitted, labels) if len(each)})
-            > 1
-        ):
+        kinds = {"number" if each.dtype.kind in "biufO" else each.dtype.kind for each in (fitted, labels) if len(each)}
+        if len(kinds) > 1:
             raise ModelError(
                 f'{self._where}: the fit has labels like {fitted[0]!r} in "{dim}", but the new data has '
                 f"{labels[0]!r}; convert the new column to the type that was fitted"
             )
-        found = positions(labels, fitted)
+        found = positions(labels, fitted, f'{self._where}: "{dim}"')
         if (found < 0).any() and not self._allow_new:
             raise ModelError(
                 f'{self._where}: the fit has not seen {some(map(repr, labels[found < 0].tolist()))} in "{dim}"; '
@@ -55,19 +61,21 @@ class _Labels:
             )
         return found
 
-    def levels(self, dim: str, labels: np.ndarray) -> np.ndarray:
+    def levels(self, dim: str, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The fitted levels and then the new, so that a body which uses them all (a.mean(), a[0]) sees them all.
 
         That cannot be done if the model has data with one entry for each level.
         """
         if dim not in self.fitted or dim in self._with_data:
             return labels
+        if not self._allow_new or dim not in self._with_draws:  # a column may list categories that no row uses
+            labels = labels[np.isin(labels, rows) | (positions(labels, self.fitted[dim]) >= 0)]
         new = labels[self.sources(dim, labels) < 0]
         if len(new) and dim not in self._with_draws:
             raise self.unmatched(dim)
         if not np.array_equal(labels, self.fitted[dim]):
             self.recoded.add(dim)
-        return np.concatenate([self.fitted[dim], new]) if len(new) else self.fitted[dim]
+        return arrays.labels([*self.fitted[dim], *new], self._where) if len(new) else self.fitted[dim]
 
     def unmatched(self, dim: str) -> ModelError:
         return ModelError(
@@ -76,55 +84,111 @@ class _Labels:
         )
 
 
-def match(model: Model, groups: Groups, where: str, *, allow_new: bool) -> Matched:
-    labels = _Labels(groups, where, allow_new)
-    layout = model._layout(levels=labels.levels)
+def match(model: Model, groups: Groups, where: str, *, allow_new: bool = False, scored: bool = False) -> Matched:
+    """`scored` says that the outcomes will be, and so must be there."""
+    labels, provenance = _Labels(groups, where, allow_new), Provenance.read(groups["posterior"])
+    discover, variation = Model._scored_layout if scored else Model._layout, Variation(levels=labels.levels)
+    layout = discover(model, variation)
+    if provenance and (orders := _column_orders(model, layout, provenance, labels, where)):
+        model = model._with_arguments(
+            lambda n, value: arrays.with_column_order(value, orders.get(f"the argument {n}", ()))
+        )
+        columns = {name: orders[site.where] for name, site in layout.sites.items() if site.where in orders}
+        layout = discover(model, variation := Variation(labels.levels, columns))
     params = layout.of_kind("param")
     if absent := [name for name in params if name not in groups["posterior"]]:
         raise ModelError(
             f"{where}: the fit has no draws of {some(map(repr, absent))}; fit this model, and if you pass keep=, "
             "keep every parameter"
         )
-    sources, carried = {}, {dim for site in params.values() for dim in site.dims or ()}
+    dims = {name: _followed(site, layout, provenance, labels) for name, site in params.items()}
+    sources, carried = {}, {dim for each in dims.values() for dim in each}
     for dim, dimension in layout.dimensions.items():
         if dimension.labels is not None and dim in labels.fitted and (dim in carried or dimension.is_indexed):
             sources[dim] = labels.sources(dim, dimension.labels)
             if dim not in carried and not np.array_equal(sources[dim], np.arange(len(labels.fitted[dim]))):
                 raise labels.unmatched(dim)
-    _check_changed_data(layout, groups, labels, where)
-    lined_up = {
-        name: _line_up(site, groups["posterior"][name], sources, layout, where) for name, site in params.items()
-    }
-    values = {name: value for name, (value, _) in lined_up.items()}
-    return Matched(layout, values, {name: unseen for name, (_, unseen) in lined_up.items() if unseen})
+    _check_group_data(layout, groups, labels, where)
+    values, unseen = {}, {}
+    for name, site in params.items():
+        draws = groups["posterior"][name]
+        own = provenance.carried.get(name, ()) if provenance else ()
+        followed = [dim if dim in draws.dims or dim in own else None for dim in dims[name]]
+        for each, size in zip(followed, draws.transpose(*SAMPLE, ..., missing_dims="ignore").shape[2:], strict=False):
+            if each in sources and each not in draws.dims and size != len(labels.fitted[each]):
+                raise ModelError(
+                    f'{where}: the fit was cut along "{each}", which {site.where} carries without naming it; '
+                    "pass the whole fit"
+                )
+        values[name], unseen[name] = _line_up(site, draws, [sources.get(dim or "") for dim in followed], layout, where)
+    counts = {dim: len(labels.fitted[dim]) for dim in sources}
+    unseen = {name: flags for name, flags in unseen.items() if flags}
+    return Matched(model, variation, layout, provenance, values, unseen, dims, sources, counts)
 
 
-def _check_changed_data(layout: Layout, groups: Groups, labels: _Labels, where: str) -> None:
-    """New data can line up with the draws by an accident of length, where no label says that it should."""
-    of_outcomes, of_params = (
-        {dim for site in layout.of_kind(kind).values() for dim in site.dims or ()} for kind in ("observe", "param")
-    )
-    for name, site in layout.of_kind("data").items():
-        old = groups["constant_data"].get(name) if "constant_data" in groups else None
-        if old is None or np.array_equal(old, site.value):
+def _followed(site: Site, layout: Layout, provenance: Provenance | None, labels: _Labels) -> list[str | None]:
+    """For each axis, its own dimension if that has labels, else the one that it was found to carry in the fit."""
+
+    def is_labelled(dim: str | None) -> bool:
+        return dim in labels.fitted and dim in layout.dimensions and layout.dimensions[dim].labels is not None
+
+    blank: list[str | None] = [None] * len(site.shape)
+    found = provenance.carried.get(site.name, blank) if provenance else blank
+    pairs = zip(site.dims or blank, found if len(found) == len(blank) else blank, strict=True)
+    return [next(filter(is_labelled, pair), None) for pair in pairs]
+
+
+def _column_orders(
+    model: Model, layout: Layout, provenance: Provenance, labels: _Labels, where: str
+) -> dict[str, list[str]]:
+    """The fitted order, for each table whose columns are in another and that no dimension's labels stand for."""
+    followed = {dim for site in layout.of_kind("param").values() for dim in _followed(site, layout, provenance, labels)}
+    moved = [
+        dimension.labels
+        for dim, dimension in layout.dimensions.items()
+        if dim in followed and dimension.labels is not None and not np.array_equal(dimension.labels, labels.fitted[dim])
+    ]
+    orders = {}
+    for table, columns in table_columns(model, layout).items():
+        fitted = provenance.columns.get(table, columns)
+        is_site = not table.startswith("the argument")
+        site_dims = next((site.dims or () for site in layout.sites.values() if site.where == table), ())
+        if any(set(each.astype(str)) <= set(columns) for each in moved) or (moved and followed & set(site_dims[1:])):
             continue
-        for dim in labels.recoded if site.dims is None else ():
-            if old.shape[:1] == (len(labels.fitted[dim]),):
+        if [name for name in columns if name in fitted] != [name for name in fitted if name in columns]:
+            orders[table] = fitted
+        if len(columns) == len(fitted) and set(columns) != set(fitted) and (is_site or _is_matrix(columns, layout)):
+            warn(
+                f"{where}: {table} has the columns {some(n for n in columns if n not in fitted)} in place of the fit's "
+                f"{some(n for n in fitted if n not in columns)}, and they are matched by position; if they are not "
+                "the same, use df.reindex(columns=…) with the fitted ones"
+            )
+    return orders
+
+
+def _is_matrix(columns: list[str], layout: Layout) -> bool:
+    """Whether the body may use a table whole, and not column by column."""
+    return any(array.ndim == 2 and len(columns) in array.shape for array in layout.graph.constants.values())
+
+
+def _check_group_data(layout: Layout, groups: Groups, labels: _Labels, where: str) -> None:
+    """New data can line up with the codes by an accident of length, where no label says that it should."""
+    fitted: Any = fitted_groups(groups).get("constant_data", {})
+    for name, site in layout.of_kind("data").items():
+        if site.dims is not None or name not in fitted or np.array_equal(fitted[name], site.value):
+            continue
+        for dim in labels.recoded:
+            if fitted[name].shape[:1] == (len(labels.fitted[dim]),):
                 raise ModelError(
                     f'{where}: {site.where} may have one entry for each "{dim}", whose labels are not in the fitted '
                     f'order; give it dims="{dim}" if so, and otherwise the name of its own dimension'
                 )
-        for dim in of_outcomes & of_params & set(site.dims or ()):
-            if layout.dimensions[dim].labels is None and old.shape == site.shape:
-                warn(
-                    f'{where}: {site.where} has changed, but "{dim}" has no labels, so each row takes the parameters '
-                    f'of the fitted row in its place; if the rows are new, label them with ppl.dim("{dim}", ids)'
-                )
 
 
 def _line_up(
-    site: Site, draws: Any, sources: dict[str, np.ndarray], layout: Layout, where: str
+    site: Site, draws: Any, sources: list[np.ndarray | None], layout: Layout, where: str
 ) -> tuple[np.ndarray, Unseen]:
+    """`sources` has, for each axis that follows labels, where they stand in the fit."""
     names = axes(site.name, len(site.shape), layout)
     if not set(SAMPLE) <= set(draws.dims):
         raise ModelError(
@@ -132,11 +196,11 @@ def _line_up(
         )
     values = draws.transpose(*SAMPLE, *(names if set(names) <= set(draws.dims) else ()), ...).values
     values, unseen = values.reshape(values.shape[0] * values.shape[1], *values.shape[2:]), {}
-    for axis, dim in enumerate(names):
-        if dim in sources and dim in draws.dims:
-            values = values.take(np.maximum(sources[dim], 0), axis + 1)
-            if (sources[dim] < 0).any():
-                unseen[axis] = sources[dim] < 0
+    for axis, places in enumerate(sources):
+        if places is not None and values.ndim == 1 + len(sources):
+            values = values.take(np.maximum(places, 0), axis + 1)
+            if (places < 0).any():
+                unseen[axis] = places < 0
     if values.shape[1:] != site.shape:
         raise ModelError(
             f"{where}: {site.where} has shape {site.shape} here but {values.shape[1:]} in the fit; give it dims= "

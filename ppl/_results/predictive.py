@@ -10,14 +10,18 @@ import numpy as np
 from jax import Array, random
 
 from ppl._compiler.cache import staged
+from ppl._compiler.tracing import fresh_traces, library_code
 from ppl._errors import ModelError, resolve_seed, warn, whole_number
 from ppl._memory import require_memory
+from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.interpreter import Mode
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.replay import Replay, Simulate, Unseen
-from ppl._results.fit import SAMPLE, Fit, as_fit, dataset, groups_of, with_data, with_group
+from ppl._results.fit import SAMPLE, Fit, as_fit, dataset, groups_of, with_data, with_groups
 from ppl._results.matching import match
+from ppl._results.pairing import paired_with_data
+from ppl._results.suitability import Suitability
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -32,6 +36,7 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
     model, count = as_model(model, "prior_predictive"), whole_number("draws", draws, 1)
     layout, seed = model._layout(), resolve_seed(seed)
     layout.notify(missing=False)
+    warn_if_unsteady(model._interpret, layout)
     for site in layout.of_kind("factor").values():
         warn(f"{site.where} cannot be simulated, so prior_predictive draws as if it were not there")
     arrays = _simulate(model, layout, {}, {}, count, seed, ("param", "deterministic", "observe"))
@@ -73,11 +78,14 @@ def _predict(
     model: Model, fit: Fit, where: str, group: str, kinds: tuple[str, ...], allow_new: bool, seed: int | None
 ) -> Fit:
     model, groups, seed = as_model(model, where), groups_of(fit, where, needs="posterior"), resolve_seed(seed)
-    layout, values, unseen = match(model, groups, where, allow_new=allow_new)
+    matched = match(model, groups, where, allow_new=allow_new)
+    model, layout, suitability = matched.model, matched.layout, Suitability(matched, groups, where)
     layout.notify(missing=False)
-    arrays = _simulate(model, layout, values, unseen, _count(groups["posterior"]), seed, kinds)
-    result = dataset(_by_chain(arrays, groups["posterior"]), layout)
-    return with_group(fit, group, _like(result, groups["posterior"]).assign_attrs(seed=seed))
+    warn_if_unsteady(model._interpret, layout, matched.variation)
+    suitability.check_prediction()
+    arrays = _simulate(model, layout, matched.values, matched.unseen, _count(groups["posterior"]), seed, kinds)
+    result = _like(dataset(_by_chain(arrays, groups["posterior"]), layout), groups["posterior"])
+    return with_groups(fit, paired_with_data(groups, group, result.assign_attrs(seed=seed), suitability))
 
 
 def _simulate(
@@ -107,9 +115,11 @@ def _simulate(
 
 def _score(model: Model, fit: Fit, group: str, kind: str) -> Fit:
     model, groups = as_model(model, group), groups_of(fit, group, needs="posterior")
-    layout, values, _ = match(model, groups, group, allow_new=False)
-    if kind == "observe":
-        layout.require_outcomes()
+    matched = match(model, groups, group, scored=kind == "observe")
+    model, layout, values = matched.model, matched.layout, matched.values
+    suitability = Suitability(matched, groups, group)
+    if not warn_if_unsteady(model._interpret, layout, matched.variation):
+        suitability.check_score()
 
     def one(values: Mapping[str, Array], _: Array) -> dict[str, Any]:
         return {site.name: site.log_density() for site in _sites(model, layout, Replay(layout, values), (kind,))}
@@ -119,7 +129,7 @@ def _score(model: Model, fit: Fit, group: str, kind: str) -> Fit:
     for name, site in layout.of_kind(kind).items():
         if site.missing is not None:
             result = _without_missing(result, name, site.missing)
-    return with_group(fit, group, _like(result, groups["posterior"]))
+    return with_groups(fit, paired_with_data(groups, group, _like(result, groups["posterior"]), suitability))
 
 
 def _without_missing(terms: "Dataset", name: str, missing: np.ndarray) -> "Dataset":
@@ -130,10 +140,13 @@ def _without_missing(terms: "Dataset", name: str, missing: np.ndarray) -> "Datas
     others = others.drop_dims([dim for dim in dims if dim not in shared])
     if len(dims) == 1 and dims[0] not in shared:
         return others.assign({name: variable.isel({dims[0]: ~missing})})
-    dim = f"{name}_observed"
-    return others.assign({name: ((*SAMPLE, dim), variable.values[:, :, ~missing])}).assign_coords(
-        {dim: np.flatnonzero(~missing)}
+    dim, labels = (
+        f"{name}_observed",
+        [variable[own].values[place] for own, place in zip(dims, np.nonzero(~np.atleast_1d(missing)), strict=False)],
     )
+    coords: dict[str, Any] = {dim: labels[0] if len(dims) == 1 else np.flatnonzero(~missing)}
+    coords |= {f"{dim}_{own}": (dim, each) for own, each in zip(dims, labels, strict=True) if len(dims) > 1}
+    return others.assign({name: ((*SAMPLE, dim), variable.values[:, :, ~missing])}).assign_coords(coords)
 
 
 def _sites(model: Model, layout: Layout, mode: Mode, kinds: tuple[str, ...]) -> list[Any]:
@@ -154,7 +167,9 @@ def _for_each_draw(
         size, "the result", "use fewer draws, as in fit.sel(draw=slice(None, None, 10)), or fewer rows at a time"
     )
     batch = (
-        int(np.clip(_BATCH_NUMBERS // max(1, layout.largest), 1, min(count, _MAX_BATCH))) if layout.is_traceable else 1
+        int(np.clip(_BATCH_NUMBERS // max(1, layout.graph.largest()), 1, min(count, _MAX_BATCH)))
+        if layout.is_traceable
+        else 1
     )
 
     def inputs(start: int) -> tuple[Arrays, np.ndarray]:
@@ -168,11 +183,12 @@ def _for_each_draw(
 
     program = staged(jax.vmap(one), *inputs(0)) if layout.is_traceable else in_python
     results: Arrays = {}
-    for start in range(0, count, batch):
-        for name, array in program(*inputs(start)).items():
-            if name not in results:
-                results[name] = np.empty((count, *array.shape[1:]), array.dtype)
-            results[name][start : start + batch] = np.asarray(array)[: count - start]
+    with library_code() if layout.is_traceable else fresh_traces():
+        for start in range(0, count, batch):
+            for name, array in program(*inputs(start)).items():
+                if name not in results:
+                    results[name] = np.empty((count, *array.shape[1:]), array.dtype)
+                results[name][start : start + batch] = np.asarray(array)[: count - start]
     return {name: results[name] for name in sites}
 
 

@@ -1,5 +1,6 @@
 """One call of `sample`, from its first state to its groups of draws: stopping rules, interrupts and all."""
 
+import json
 import math
 import time
 
@@ -10,14 +11,15 @@ from ppl._memory import fits_in_memory
 from ppl._modeling.layout import Layout
 from ppl._results.convergence import has_converged
 from ppl._results.fit import Groups, dataset
-from ppl._sampling.settings import Settings
+from ppl._sampling.settings import MAX_TRANSITIONS, Settings
 from ppl.inference._checkpoint import Checkpoint
 from ppl.inference._draws import Draws
 from ppl.inference._engine import Engine
 from ppl.inference._progress import Progress
 from ppl.inference._runner import Runner
-from ppl.inference._start import first_state, start_groups
+from ppl.inference._start import start_groups
 from ppl.inference._state import State
+from ppl.inference._trail import lost_mode
 
 _MAX_EXTENSION = 50  # how many times `draws` a run may take to reach `min_ess`
 _MAX_ROUNDING = 0.05  # of the log density; the accept step compares energies that differ by about 1
@@ -25,16 +27,20 @@ _MAX_ROUNDING = 0.05  # of the log density; the accept step compares energies th
 
 class Run:
     def __init__(
-        self, settings: Settings, engine: Engine, layout: Layout | None, store: Draws, saved: Checkpoint | None
+        self,
+        settings: Settings,
+        engine: Engine,
+        layout: Layout | None,
+        store: Draws,
+        saved: Checkpoint | None,
+        state: State,
+        started: float,
     ) -> None:
         self.settings, self.engine, self.layout, self.store, self.saved = (settings, engine, layout, store, saved)
-        if saved:
-            saved.claim(settings.identity(engine, layout))
-        self.started = time.perf_counter()
-        state = first_state(engine, settings.sampler, settings.init, adapts=settings.warmup > 0)
+        self.started = started
         if saved and saved.stored:
             state = saved.restore(state, engine, store)
-        self.runner = Runner(engine, settings.sampler, settings.warmup, store, state)
+        self.runner = Runner(engine, settings.sampler, settings.warmup, store, state, settings.movable)
         self.progress = Progress(settings.warmup) if settings.progress else None
         self.stop = settings.warmup + settings.draws
 
@@ -55,6 +61,10 @@ class Run:
         if not interrupted and self.engine.placement.dtype == np.float32:
             self._check_rounding()
         groups = self._groups()
+        with np.errstate(all="ignore"):
+            lost = None if interrupted else lost_mode(self.runner.state, self.engine, ~self.settings.movable)
+        if lost:
+            groups["posterior"].attrs["lost_mode"] = json.dumps({"chain": lost[0], "share": lost[1]})
         state, stored = self.runner.state, int(groups["sample_stats"]["diverging"].sum())
         groups["posterior"].attrs.update(
             seed=self.engine.seed,
@@ -66,13 +76,20 @@ class Run:
             compile_time=self.engine.compile_time,
             gradient_evaluations=int(state.gradient_evaluations),
             unstored_divergences=int(state.divergences.sum()) - stored if state.transitions <= self.stop else 0,
+            shortcuts=", ".join(self.engine.shortcuts) or "none",
+            rescues=json.dumps(
+                [
+                    {"transition": transition, "chain": chain, "source": source, "negligible": bool(negligible)}
+                    for transition, chain, source, negligible in state.rescues.tolist()
+                ]
+            ),
             partial=int(interrupted),  # netCDF has no booleans
         )
         return groups
 
     def _sample(self) -> None:
         settings = self.settings
-        cap = settings.warmup + _MAX_EXTENSION * settings.draws
+        cap = min(MAX_TRANSITIONS, settings.warmup + _MAX_EXTENSION * settings.draws)
         while True:
             self.runner.run_until(self.stop, self._after_block)
             if settings.min_ess is None or has_converged(self._groups()["posterior"], settings.min_ess):

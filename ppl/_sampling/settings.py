@@ -13,12 +13,16 @@ import numpy as np
 
 from ppl._arrays import as_float, digest
 from ppl._errors import ModelError, brief, some, warn, whole_number
+from ppl._memory import require_memory
 from ppl._modeling.layout import Layout
+from ppl._target import Target
 from ppl.ad._selection import resolve
 from ppl.inference import NUTS
-from ppl.inference._engine import Engine
 from ppl.inference._kernel import Sampler
+from ppl.inference._placement import Placement
 from ppl.inference._schedule import DEFAULT_WARMUP, MIN_WARMUP
+
+MAX_TRANSITIONS = 2_000_000_000  # they are counted in 32 bits
 
 
 @dataclass
@@ -74,6 +78,28 @@ class Settings:
                 f"init has {len(self.init)} entries for {self.chains} chains; give one for each, or a single dict"
             )
 
+    def check_size(self, dim: int) -> None:
+        """Refuse a run whose working arrays could not be held, before any is made."""
+        is_dense = self.sampler.metric == "dense"
+        require_memory(
+            8 * dim * (50 + 20 * self.chains + 4 * dim * is_dense),
+            f"{self.chains:,} chains in {dim:,} dimensions",
+            'use metric="auto"' if is_dense else "check the shape of each parameter, or use fewer chains",
+        )
+
+    def check_length(self) -> None:
+        if self.warmup + self.draws > MAX_TRANSITIONS:
+            raise ModelError(
+                f"warmup={self.warmup} and draws={self.draws} are more than the {MAX_TRANSITIONS:,} transitions that "
+                "a chain can make; lower them, and use more chains for more draws"
+            )
+
+    @property
+    def movable(self) -> np.ndarray:
+        """The chains that warm-up may restart: those whose start the user had no hand in."""
+        inits = self.init if isinstance(self.init, Sequence) else [self.init] * self.chains
+        return np.array([not each for each in inits])
+
     def kept(self, names: Collection[str]) -> list[str]:
         """The variables to store, in the model's order."""
         if self.keep is None:
@@ -83,7 +109,7 @@ class Settings:
             raise ModelError(f"keep must name some of {some(map(repr, names), 20)}, not {self.keep!r}")
         return [name for name in names if name in wanted]
 
-    def identity(self, engine: Engine, layout: Layout | None) -> dict[str, Any]:
+    def identity(self, target: Target, placement: Placement, seed: int, layout: Layout | None) -> dict[str, Any]:
         """All that a checkpoint must share with this run. Its names are part of the checkpoint format."""
         options = {name: value for name, value in vars(self.sampler).items() if name != "ad"}
         inits = [self.init or {}] if not isinstance(self.init, Sequence) else self.init
@@ -92,7 +118,7 @@ class Settings:
         return {
             "versions": [_source_digest(), jax.__version__],
             "ad": type(resolve(self.sampler.ad)).__name__.replace("Auto", "Reverse"),
-            "seed": engine.seed,
+            "seed": seed,
             "sampler": [
                 type(self.sampler).__name__,
                 {k: float(v) if isinstance(v, Real) else v for k, v in options.items()},
@@ -101,16 +127,16 @@ class Settings:
             "chains": self.chains,
             "thin": self.thin,
             "save_warmup": bool(self.save_warmup),
-            "dtype": engine.placement.dtype.name,
-            "device layout": "vectorised" if engine.placement.vectorised else "threads",
+            "dtype": placement.dtype.name,
+            "device layout": "vectorised" if placement.vectorised else "threads",
             "init": [
                 {name: digest([as_float(value, f"init: {name}")]) for name, value in each.items()} for each in inits
             ],
-            "parameters": engine.target.coordinates.shapes,
-            "stored variables": {name: shape.shape for name, shape in engine.target.record_shapes.values.items()},
+            "parameters": target.coordinates.shapes,
+            "stored variables": {name: shape.shape for name, shape in target.record_shapes.values.items()},
             "data": digest(site.value.astype(float) for site in sites if isinstance(site.value, np.ndarray)),
             "labels": digest(each.astype("M8[ns]") if each.dtype.kind == "M" else each for each in labels),
-            "program data": digest(engine.target.data),
+            "program data": digest(target.data),
         }
 
 

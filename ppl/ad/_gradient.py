@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from ppl._arrays import broadcasts_to
 from ppl._compiler.cache import staged
-from ppl._compiler.tracing import explained_errors
+from ppl._compiler.explaining import explained_errors
 from ppl._errors import ModelError
 from ppl._target import LogDensity
 from ppl.ad._backends import Backend, is_compiled

@@ -87,6 +87,18 @@ class Distribution:
         """Where those points are, for a law that also has a density."""
         return ()
 
+    @property
+    def _classes(self) -> int | None:
+        """How many there are, if the values are the numbers of classes."""
+        return None
+
+    @property
+    def _ties(self) -> tuple[Any, ...] | None:
+        """For a process, whose entries tell of each other: the matrix that ties them, or nothing if time does."""
+        return None
+
+    _is_walk = False
+
     def _is_valid(self) -> Any:
         """Whether the parameters are allowed, for each member of the batch."""
         return True

@@ -61,6 +61,10 @@ class _Categories(Family):
     def support(self) -> Support:  # type: ignore[override]
         return Integers(0, self._size - 1)
 
+    @property
+    def _classes(self) -> int:
+        return self._size
+
     def _draw(self, key: Array, batch: Shape) -> Array:
         log_p = self._log_p
         return jnp.where(jnp.isnan(log_p).any(-1), jnp.nan, random.categorical(key, log_p, shape=batch))

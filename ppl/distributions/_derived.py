@@ -52,6 +52,14 @@ class Derived(Family):
     def _has_tails(self) -> bool:
         return super()._has_tails and self.base._has_tails
 
+    @property
+    def _classes(self) -> int | None:
+        return self.base._classes
+
+    @property
+    def _ties(self) -> tuple[Any, ...] | None:
+        return self.base._ties
+
     def _is_valid(self) -> Any:
         return super()._is_valid() & self.base._is_valid()
 
@@ -175,7 +183,8 @@ class Transformed(Derived):
     def _tails(self, x: Array) -> Tails:
         source, slope = jax.jvp(self.transform.inverse, (x,), (jnp.ones_like(x),))
         cdf, sf = self.base._both_tails(source)
-        return jnp.where(jnp.signbit(slope), sf, cdf), jnp.where(jnp.signbit(slope), cdf, sf)
+        falls = (slope < 0) | (1 / slope < 0)  # `signbit` casts bits, which a TPU cannot do in float64
+        return jnp.where(falls, sf, cdf), jnp.where(falls, cdf, sf)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.transform.forward(self.base._draws(key, batch))

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Shape, as_float, is_traced
+from ppl._arrays import Shape, as_float, is_traced, snapshot
 from ppl._compiler.tracing import library_code
 from ppl._errors import ModelError, at, first
 from ppl.distributions._base import Distribution
@@ -67,12 +67,36 @@ def compiled(method: Method) -> Method:
 
     @functools.wraps(method)
     def call(self: "Family", *args: Any) -> Any:
-        if not all(isinstance(leaf, np.ndarray | np.generic | jax.Array) for leaf in jax.tree.leaves(self)):
+        # A user's own pytree may have methods that read globals, so it counts as an object, whatever it holds.
+        leaves = jax.tree.leaves(self, lambda node: not isinstance(node, Family) and type(node) is not list)
+        if not all(isinstance(leaf, np.ndarray | np.generic | jax.Array) for leaf in leaves):
             return method(self, *args)
         with library_code():
             return jitted(self, *args)
 
     return cast(Method, call)
+
+
+def _keep_to_own_support(cls: type["Family"]) -> None:
+    """A subclass may have narrowed its support, which our ways to un-centre it and to draw from it know nothing of."""
+    ours = next(parent for parent in cls.__mro__ if parent.__module__.startswith("ppl.") and issubclass(parent, Family))
+    inherited = cls._standardised, cls._draw
+
+    def is_narrowed(law: "Family") -> bool:
+        own: Any = getattr(ours, "support", law.support)
+        return (own.__get__(law) if isinstance(own, property) else own).description != law.support.description
+
+    def standardised(law: "Family") -> Any:
+        return None if is_narrowed(law) else inherited[0](law)
+
+    def draw(law: "Family", key: Array, batch: Shape) -> Array:
+        if is_narrowed(law) and inherited[1] is ours._draw:
+            raise law._lacks("sample method for its own support; write one, or use Truncated")
+        return inherited[1](law, key, batch)
+
+    cls._standardised = standardised  # type: ignore[assignment, method-assign]
+    if cls.sample is Family.sample:
+        cls._draw = draw  # type: ignore[assignment, method-assign]
 
 
 class Family(Distribution):
@@ -87,6 +111,8 @@ class Family(Distribution):
         for public, shortcuts in _SHORTCUTS.items():
             for name in () if getattr(cls, public).__module__.startswith("ppl.") else shortcuts:
                 setattr(cls, name, vars(Distribution)[name])
+        if not cls.__module__.startswith("ppl."):
+            _keep_to_own_support(cls)
 
     def _flatten(self) -> tuple[list[Any], Any]:
         names = (*dict(self._domains), *self._parts)
@@ -107,7 +133,7 @@ class Family(Distribution):
         if value is None or isinstance(value, Distribution):
             hint = "" if value is None else "; give it a site with ppl.param and pass what that returns"
             raise ModelError(f"{where} must be {domain.description}, not {value!r}{hint}")
-        array = as_float(value, where)
+        array = snapshot(as_float(value, where))
         batch_ndim = array.ndim - domain.event_ndim
         if batch_ndim < 0 or (domain.event_ndim == 2 and array.shape[-1] != array.shape[-2]):
             kind = "a vector" if domain.event_ndim == 1 else "a square matrix"

@@ -102,18 +102,21 @@ def von_mises(key: Array, kappa: Array) -> Array:
 
 
 def bisect(reached: Callable[[Array], Array], shape: Shape) -> Array:
-    """The smallest float at which a monotone test holds, by halving the range of bit patterns."""
-    infinity = jnp.full(shape, jnp.inf, dtype=float)
-    bits = 8 * infinity.dtype.itemsize
-    top = lax.bitcast_convert_type(infinity, jnp.dtype(f"int{bits}"))
+    """The smallest float at which a monotone test holds: first its sign, then its exponent, then its digits.
 
-    def as_float(rank: Array) -> Array:
-        return jnp.sign(rank) * lax.bitcast_convert_type(jnp.abs(rank), infinity.dtype)
+    Halving the range of bit patterns would be shorter, but a TPU cannot cast a float64 to its bits.
+    """
+    limits = jnp.finfo(jnp.result_type(float))
 
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = ends
-        middle = (low & high) + ((low ^ high) >> 1)
-        there = reached(as_float(middle))
+        near, far = jnp.minimum(abs(low), abs(high)), jnp.maximum(abs(low), abs(high))
+        by_exponent = jnp.sign(low / 2 + high / 2) * jnp.sqrt(jnp.maximum(near, limits.tiny)) * jnp.sqrt(far)
+        middle = jnp.where(far / 4 > near, by_exponent, low + (high - low) / 2)
+        middle = jnp.where((low < 0) & (high > 0), 0, middle)
+        there = reached(middle)
         return jnp.where(there, low, middle), jnp.where(there, middle, high)
 
-    return as_float(lax.fori_loop(0, bits, halve, (-top, top))[1])
+    top = jnp.full(shape, limits.max)
+    found = lax.fori_loop(0, limits.bits + 4, halve, (-top, top))[1]
+    return jnp.where(found == top, jnp.inf, found)

@@ -89,6 +89,10 @@ class Choice(Family):
     def _atoms(self) -> tuple[Any, ...]:
         return self.components[0]._atoms
 
+    @property
+    def _classes(self) -> int | None:
+        return self.components[0]._classes
+
     def _share_atoms(self) -> bool:
         def same(a: Any, b: Any) -> bool:
             return a is b or (not is_traced((a, b)) and np.array_equal(a, b))

@@ -58,6 +58,8 @@ class RandomWalk(Derived):
     A `step` or `start` with a batch shape gives that many walks.
     """
 
+    _ties, _is_walk = (), True
+
     def __init__(self, step: Distribution, length: int, start: Any = 0) -> None:
         super().__init__(step)
         self.start = self._bind("start", start, REAL)
@@ -87,7 +89,7 @@ class RandomWalk(Derived):
 
     def _standardised(self) -> Standardised | None:
         step = self.base._standardised()
-        if step is None or self.base.support is not real:
+        if step is None or self.support is not real_vector:
             return None
         noise = jax.tree.map(lambda leaf: leaf[..., None], step.noise)
         noise.batch_shape += (1,)
@@ -106,6 +108,7 @@ class AR(Family):
     """xₜ = Σₖ coefficients[k] xₜ₋₁₋ₖ + Normal(0, scale) for `length` values, with zeros before the first."""
 
     support = real_vector
+    _ties = ()
 
     def __init__(self, coefficients: Any, scale: Any, length: int) -> None:
         coefficients = as_float(coefficients, "AR: coefficients")
@@ -152,6 +155,8 @@ class HMM(Choice):
     last axis; the axis before that, if there is one, is time. The length is that of the data or the site;
     `length` gives it where there is neither.
     """
+
+    _ties = ()
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """Build what a run calls: compiled programs, or for an eager backend their Python counterparts."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,18 +25,24 @@ class Assembly(NamedTuple):
     record: Callable[[np.ndarray, Any, Any], Record]  # of a batch of positions, a tuning and a count
     compile_time: float = 0.0
     gradient_cost: float = 0.0  # in operations
+    plain_gradient: Callable[..., Any] | None = None
+    shortcuts: Sequence[str] = ()
 
 
-def compiled(target: Target, backend: Backend, signature: Signature, executor: Executor | None) -> Assembly:
-    """Compile, or find already compiled. Call this in the precision of the run."""
+def compiled(
+    target: Target, backend: Backend, signature: Signature, executor: Executor | None, plain: bool
+) -> Assembly:
+    """Compile, or find already compiled; with `plain`, take no shortcut. Call this in the precision of the run."""
     placement, kernel, shared = signature.placement, signature.kernel, signature.shared
     batch, tuning = np.empty((signature.batch, signature.dim), placement.dtype), signature.typed(target.tuning)
-    split = programs.split(target, backend, batch[0], tuning, placement.on_cpu)
+    split = programs.split(target, backend, batch[0], tuning, placement.on_cpu, plain)
     hoisted = split.hoisted
     block = Block(kernel, lambda data, *rest: split.gradient(hoisted.unpack(data), *rest))
     together = block.in_lockstep if kernel.in_lockstep else block.staggered
     run = signature.on_packed(together) if placement.vectorised else block.in_turn(signature.on_packed(block.one_chain))
-    record = programs.recorder(lambda data, *rest: split.record(hoisted.unpack(data), *rest), placement.on_cpu)
+    record = programs.recorder(
+        lambda data, *rest: split.record(hoisted.unpack(data), *rest), placement.on_cpu, split.record.largest()
+    )
     prepared = shared(hoisted.prepared_shapes())
     arguments = prepared, *signature.block_arguments
 
@@ -44,14 +50,20 @@ def compiled(target: Target, backend: Backend, signature: Signature, executor: E
     with jax.enable_x64(True):
         # Lowering holds the GIL and compiling does not, so each program compiles while the next is lowered.
         with ThreadPoolExecutor(3, "ppl-compile") as pool:
-            build = partial(programs.compile_once, pool=pool, on_cpu=placement.on_cpu)
+
+            def build(name: str, key: Any, function: Any, examples: Any, **options: Any) -> Any:
+                key = object() if plain else key
+                return programs.compile_once(name, key, function, examples, pool, placement.on_cpu, **options)
+
             if executor is None:
-                key = kernel, signature.controls.key, split.gradient.key
-                running = build(key, run, arguments, out_shardings=placement.by_chain)
+                key = kernel, placement.vectorised and together.__name__, signature.controls.key, split.gradient.key
+                running = build("block", key, run, arguments, out_shardings=placement.by_chain)
             else:
                 source = exported(run, arguments, placement.devices[0])
-            preparing = build(hoisted.once.key, hoisted.prepare, (shared(split.data),), out_shardings=placement.shared)
-            recording = build(split.record.key, record, (prepared, *shared((batch, tuning, np.int32(0)))))
+            preparing = build(
+                "prepare", hoisted.once.key, hoisted.prepare, (shared(split.data),), out_shardings=placement.shared
+            )
+            recording = build("record", split.record.key, record, (prepared, *shared((batch, tuning, np.int32(0)))))
         seconds = time.perf_counter() - started
         arrays = jax.device_put(split.data, placement.shared)
         data = hoisted.used(arrays), preparing.result()(arrays)
@@ -59,14 +71,23 @@ def compiled(target: Target, backend: Backend, signature: Signature, executor: E
     threads = 1 if placement.vectorised else min(placement.chains, cores())
     noise = signature.noise
     workers = (
-        Local(running.result(), data, noise, threads) if executor is None else Remote(executor, source, data, noise)
+        Local(running.result(), data, noise, threads)
+        if executor is None
+        else Remote(executor, source, data, noise, placement)
     )
     return Assembly(
-        workers, jax.enable_x64(True)(partial(recording.result(), data)), seconds, split.gradient.operations()
+        workers,
+        jax.enable_x64(True)(partial(recording.result(), data)),
+        seconds,
+        split.gradient.operations(),
+        split.plain_gradient,
+        split.shortcuts,
     )
 
 
-def interpreted(target: Target, backend: Backend, signature: Signature, executor: Executor | None) -> Assembly:
+def interpreted(
+    target: Target, backend: Backend, signature: Signature, executor: Executor | None, plain: bool
+) -> Assembly:
     """The same kernel in a Python loop, in the caller's thread, where a debugger can reach the model."""
     if signature.placement.vectorised or executor is not None:
         raise ModelError(

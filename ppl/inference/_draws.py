@@ -18,6 +18,7 @@ STATISTICS = {
     "diverging": bool,
     "reached_max_treedepth": bool,
 }
+FEWER_DRAWS = "store fewer variables with keep=, fewer draws with thin=, or drop large deterministic sites"
 Tables = dict[str, dict[str, np.ndarray]]  # "values" and "statistics", each by name, indexed by chain and row
 
 
@@ -27,6 +28,7 @@ class Draws:
     def __init__(self, shapes: Mapping[str, Any], chains: int, warmup: int, thin: int, save_warmup: bool) -> None:
         self._chains, self._warmup, self._thin = chains, warmup, thin
         self.warmup_rows = warmup // thin if save_warmup else 0
+        require_memory(64 * chains, f"{chains} chains", "use fewer")
         self.tables: Tables = {
             "values": {name: np.empty((chains, 0, *shape.shape), shape.dtype) for name, shape in shapes.items()},
             "statistics": {name: np.empty((chains, 0), kind) for name, kind in STATISTICS.items()},
@@ -34,6 +36,8 @@ class Draws:
 
     def rows(self, transitions: Any) -> Any:
         """How many rows are stored after so many transitions."""
+        if isinstance(transitions, int):  # of any size
+            return min(transitions // self._thin, self.warmup_rows) + max(transitions - self._warmup, 0) // self._thin
         during = np.minimum(transitions // self._thin, self.warmup_rows)
         return during + np.maximum(transitions - self._warmup, 0) // self._thin
 
@@ -46,8 +50,7 @@ class Draws:
         rows = int(self.rows(transitions))
         if rows <= self.tables["statistics"]["lp"].shape[1]:
             return
-        remedy = "store fewer variables with keep=, fewer draws with thin=, or drop large deterministic sites"
-        require_memory(self.size(transitions), "the draws", remedy)
+        require_memory(self.size(transitions), "the draws", FEWER_DRAWS)
         for table in self.tables.values():
             for name, old in table.items():
                 grown = np.empty((self._chains, rows, *old.shape[2:]), old.dtype)

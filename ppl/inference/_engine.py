@@ -25,15 +25,21 @@ class Engine:
     """Arrays are indexed by chain first. They are float64 out here whatever the precision of the programs."""
 
     def __init__(
-        self, target: Target, sampler: Sampler, placement: Placement, seed: int, executor: Executor | None
+        self,
+        target: Target,
+        sampler: Sampler,
+        placement: Placement,
+        seed: int,
+        executor: Executor | None,
+        plain: bool = False,
     ) -> None:
         self.target, self.placement, self.seed = target, placement, seed
         self.kernel, self._backend = sampler._kernel, resolve(sampler.ad)
         self.signature = Signature(target, self.kernel, sampler.metric, placement)
         self.dim, self.capacity = self.signature.dim, self.signature.capacity
         assemble = compiled if is_compiled(self._backend) else interpreted
-        self._workers, self._record, self.compile_time, self.gradient_cost = assemble(
-            target, self._backend, self.signature, executor
+        self._workers, self._record, self.compile_time, self.gradient_cost, self.plain_gradient, self.shortcuts = (
+            assemble(target, self._backend, self.signature, executor, plain)
         )
 
     def close(self) -> None:
@@ -62,6 +68,12 @@ class Engine:
             probe = Control(0, piece.shape[1], self.signature.unit_mixing, tuning, max_steps=1, probing=True)
             points.append(self.run(probe, self.signature.at_rest(), piece)[1])
         return Point(*(np.concatenate(parts, axis=1) for parts in zip(*points, strict=True)))
+
+    def evaluate_rows(self, positions: np.ndarray, tuning: Any) -> Point:
+        """The same for any number of positions, dealt out over the chains."""
+        chains, count = self.placement.chains, len(positions)
+        padded = positions[np.arange(-(-count // chains) * chains) % count].reshape(chains, -1, self.dim)
+        return Point(*(part.reshape(-1, *part.shape[2:])[:count] for part in self.evaluate(padded, tuning)))
 
     def record(self, positions: np.ndarray, tuning: Any) -> Record:
         """The records of positions indexed by chain and draw."""

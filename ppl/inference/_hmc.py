@@ -36,7 +36,8 @@ class HMC(Sampler):
         super().__post_init__()
         check_length("HMC: trajectory_length", self.trajectory_length)
         if self.num_steps is not None:
-            whole_number("HMC: num_steps", self.num_steps, 1)
+            if whole_number("HMC: num_steps", self.num_steps, 1) > 2**24:
+                raise ModelError(f"HMC: num_steps must be at most {2**24:,}, not {self.num_steps}")
             if self.trajectory_length is not None:
                 raise ModelError("HMC: give num_steps or trajectory_length, not both")
 

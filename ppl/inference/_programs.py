@@ -8,17 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ppl._compiler.cache import Recent
+from ppl._compiler import host
+from ppl._compiler.cache import lower
+from ppl._compiler.explaining import explained_errors
 from ppl._compiler.graph import trace
 from ppl._compiler.hoisting import Hoisted, hoist
+from ppl._compiler.recent import Recent
 from ppl._compiler.rewriting import rewritten
-from ppl._compiler.tracing import explained_errors
+from ppl._compiler.tracing import fresh_traces
 from ppl._errors import ModelError
 from ppl._target import Record, Target
 from ppl.ad import Backend
 from ppl.inference._kernel import row, with_row
 
 _compiled: Recent[Future[Any]] = Recent(48)
+_WORKING_NUMBERS = 2**24  # what the largest array may hold, over the draws that an accelerator records at once
 
 
 def gradient_function(target: Target, backend: Backend) -> Callable[[Any, Array, Any], tuple[Array, Array]]:
@@ -42,34 +46,50 @@ class Split(NamedTuple):
     data: list[Any]
     gradient: Any  # graphs of (prepared data, x, tuning)
     record: Any
+    plain_gradient: Callable[..., Any]  # of (x, tuning, a way to take a step): on the host, with no shortcut
+    shortcuts: list[str]
 
 
-def split(target: Target, backend: Backend, x: Any, tuning: Any, on_cpu: bool) -> Split:
+def split(target: Target, backend: Backend, x: Any, tuning: Any, on_cpu: bool, plain: bool) -> Split:
     # Splitting after differentiation also finds the constants inside derivative rules and the backward pass.
     def both(data: Any, x: Array, tuning: Any) -> tuple[Any, Record]:
         return gradient_function(target, backend)(data, x, tuning), target.record(x, data, tuning)
 
-    graph = trace(both, target.data, x, tuning)
-    if quicker := rewritten(graph, on_cpu):
+    with fresh_traces():  # derivative rules are traced only now
+        graph = trace(both, target.data, x, tuning)
+    slopes = graph.only(graph.outputs[0][1])
+    if quicker := not plain and rewritten(graph, on_cpu):
         graph = trace(quicker, target.data, x, tuning)
     graph, constants = graph.lifted()
-    hoisted = hoist(graph, varying=len(jax.tree.leaves((x, tuning))))
+    hoisted = hoist(graph, varying=len(jax.tree.leaves((x, tuning))), at_all=not plain)
     gradient, record = hoisted.rest.outputs
     # A JAX array of the user's own stays float64 even in a float32 run.
     types = hoisted.once.shapes(hoisted.once.inputs)
-    data = [array.astype(kind.dtype, copy=False) for array, kind in zip((*constants, *target.data), types, strict=True)]
-    return Split(hoisted, data, hoisted.rest.only(gradient, effects=True), hoisted.rest.only(record))
+    arrays = zip((*constants, *target.data), types, strict=True)
+    data = [array if array.dtype == kind.dtype else array.astype(kind.dtype) for array, kind in arrays]
+    return Split(
+        hoisted,
+        data,
+        hoisted.rest.only(gradient, effects=True),
+        hoisted.rest.only(record),
+        lambda x, tuning, step: host.evaluate(slopes, target.data, x, tuning, step=step),
+        ["centring"] * (target.tuner is not None)
+        + ["hoisting"] * bool(hoisted.once.steps)
+        + ["rewrites"] * bool(quicker),
+    )
 
 
-def recorder(record: Callable[[Any, Array, Any], Record], in_turn: bool) -> Callable[..., Record]:
+def recorder(record: Callable[[Any, Array, Any], Record], in_turn: bool, largest: int) -> Callable[..., Record]:
     """The records of the first `count` rows of positions.
 
-    On a CPU they are made in turn, so that a draw's rounding does not depend on its place in a block.
+    On a CPU they are made in turn, so that a draw's rounding does not depend on its place in a block. Elsewhere they
+    are made in chunks, sized by the `largest` array on the way to one record, which may be far larger than it is.
     """
 
     def program(data: Any, positions: Array, tuning: Any, count: Array) -> Record:
         if not in_turn:
-            return jax.vmap(record, (None, 0, None))(data, positions, tuning)
+            chunk = min(len(positions), max(1, _WORKING_NUMBERS // max(1, largest)))
+            return lax.map(lambda x: record(data, x, tuning), positions, batch_size=chunk)
 
         def add(index: Array, records: Record) -> Record:
             new = record(data, row(positions, index), tuning)
@@ -88,6 +108,7 @@ def compiler_options(on_cpu: bool) -> dict[str, Any]:
 
 
 def compile_once(
+    name: str,
     key: Hashable,
     function: Callable[..., Any],
     examples: tuple[Any, ...],
@@ -97,8 +118,13 @@ def compile_once(
 ) -> Future[Any]:
     """Lower here and compile on the pool, unless a program with this key and these argument types is at hand."""
     leaves, structure = jax.tree.flatten(examples)
+    key = name, key, tuple(leaves), structure, tuple(options.items())
 
     def start() -> Future[Any]:
-        return pool.submit(jax.jit(function, **options).lower(*examples).compile, compiler_options(on_cpu))
+        return pool.submit(lower(name, function, examples, **options), compiler_options(on_cpu))
 
-    return _compiled.get((key, tuple(leaves), structure, tuple(options.items())), start)
+    future = _compiled.get(key, start)
+    if future.done() and (future.cancelled() or future.exception()):  # memory may have run out only that once
+        _compiled.discard(key)
+        return _compiled.get(key, start)
+    return future

@@ -9,9 +9,11 @@ import jax
 import numpy as np
 
 from ppl._arrays import digest
-from ppl._compiler.cache import Recent, use_disk_cache
+from ppl._compiler.cache import lower, use_disk_cache
+from ppl._compiler.recent import Recent
 from ppl._errors import ModelError, SamplingError
 from ppl.inference._block import Noise
+from ppl.inference._placement import Placement
 from ppl.inference._programs import compiler_options
 from ppl.inference._workers import Job, Outcome, Program, Worker
 
@@ -26,6 +28,8 @@ class Parcel(NamedTuple):
 class Order(NamedTuple):
     program_digest: str
     data_digest: str
+    platform: str
+    devices: int  # how many the chains are split over
     shapes: Noise
     job: Job
 
@@ -49,18 +53,44 @@ def work(order: Order, parcel: Parcel | None = None) -> Outcome | None:
     def load_program() -> Any:
         exported = jax.export.deserialize(bytearray(opened().program))
         use_disk_cache()
-        return (
-            jax.jit(exported.call).lower(*exported.in_avals).compile(compiler_options(exported.platforms == ("cpu",)))
-        )
+        # The arguments end with the control, the chains, their two kinds of noise, and their count.
+        shardings = [placement.shared] * (len(exported.in_avals) - 4) + [placement.by_chain] * 3 + [placement.shared]
+        examples = [_placed(kind, sharding) for kind, sharding in zip(exported.in_avals, shardings, strict=True)]
+        compile_with = lower("remote", exported.call, examples, out_shardings=placement.by_chain)
+        return compile_with(compiler_options(placement.on_cpu))
+
+    placement = _own_placement(order)
+    program = order.program_digest, placement.devices
 
     with jax.enable_x64(True):
         try:
-            flat = _programs.get(order.program_digest, load_program)
-            data = _data.get((order.program_digest, order.data_digest), lambda: jax.device_put(opened().data))
+            flat = _programs.get(program, load_program)
+            data = _data.get((program, order.data_digest), lambda: jax.device_put(opened().data, placement.shared))
         except _Lacking:
             return None
 
-    return Worker(lambda *arguments: flat(*jax.tree.leaves(arguments)), data, order.shapes).perform(order.job)
+    shapes = Noise(*(_placed(shape, placement.by_chain) for shape in order.shapes))
+    return Worker(lambda *arguments: flat(*jax.tree.leaves(arguments)), data, shapes).perform(order.job)
+
+
+def _placed(kind: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding)
+
+
+def _own_placement(order: Order) -> Placement:
+    """The worker's own devices of the caller's kind and number, whatever its default is."""
+    try:
+        devices = jax.local_devices(backend=order.platform)
+    except RuntimeError:
+        devices = []
+    if len(devices) < order.devices:
+        raise SamplingError(
+            f"a worker has {len(devices)} {order.platform} devices, and the run needs {order.devices}; give every "
+            "worker the caller's devices, or choose others with device="
+        )
+    return Placement(
+        tuple(devices[: order.devices]), order.shapes.momenta.dtype, len(order.job.numbers), order.job.vectorised
+    )
 
 
 def exported(program: Program, examples: tuple[Any, ...], device: Any) -> tuple[bytes, str]:
@@ -68,7 +98,11 @@ def exported(program: Program, examples: tuple[Any, ...], device: Any) -> tuple[
     leaves, structure = jax.tree.flatten(examples)
     flat = jax.jit(lambda *leaves: program(*jax.tree.unflatten(structure, leaves)))
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
-    platform = "cuda" if device.platform == "gpu" else device.platform
+    platform = (
+        ("rocm" if "rocm" in device.client.platform_version else "cuda")
+        if device.platform == "gpu"
+        else device.platform
+    )
     try:
         source = bytes(jax.export.export(flat, platforms=[platform])(*shapes).serialize())
     except NotImplementedError as error:
@@ -85,8 +119,10 @@ def exported(program: Program, examples: tuple[Any, ...], device: Any) -> tuple[
 class Remote:
     """Workers get the compiled program's source and its arrays, never the model, so they cannot see stale data."""
 
-    def __init__(self, executor: Executor, program: tuple[bytes, str], data: Any, shapes: Noise) -> None:
-        self._executor = executor
+    def __init__(
+        self, executor: Executor, program: tuple[bytes, str], data: Any, shapes: Noise, placement: Placement
+    ) -> None:
+        self._executor, self._devices = executor, (placement.devices[0].platform, len(placement.devices))
         self._parcel = Parcel(program[0], [np.asarray(leaf) for leaf in jax.tree.leaves(data)])
         # The program fixes the arrays' shapes, so the data's digest need only cover their bytes.
         self._digests = program[1], digest(self._parcel.data)
@@ -97,7 +133,7 @@ class Remote:
         return 1
 
     def map(self, jobs: Sequence[Job]) -> list[Outcome]:
-        orders = [Order(*self._digests, self._shapes, job) for job in jobs]
+        orders = [Order(*self._digests, *self._devices, self._shapes, job) for job in jobs]
         try:
             first_try = [self._executor.submit(work, order) for order in orders]
             futures = [

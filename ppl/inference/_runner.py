@@ -20,6 +20,7 @@ from ppl.inference._hamiltonian import Point
 from ppl.inference._kernel import Info, Sampler
 from ppl.inference._schedule import NO_LIMIT, Window, schedule
 from ppl.inference._state import Seen, State
+from ppl.inference._trail import extended
 from ppl.inference._warmup import end_window
 
 _BLOCK_SECONDS = 0.5
@@ -28,7 +29,10 @@ _blas_lock = threading.Lock()  # the limit is process-wide, so concurrent runs m
 
 
 class Runner:
-    def __init__(self, engine: Engine, sampler: Sampler, warmup: int, draws: Draws, state: State) -> None:
+    def __init__(
+        self, engine: Engine, sampler: Sampler, warmup: int, draws: Draws, state: State, movable: np.ndarray
+    ) -> None:
+        self._movable = movable  # the chains that warm-up may restart
         self.engine, self.sampler, self.warmup, self.draws = engine, sampler, warmup, draws
         self.state = state  # replaced whole after each block, so an interrupt always finds it consistent
         self._windows = schedule(warmup)
@@ -44,7 +48,9 @@ class Runner:
             if window and state.transitions == window.stop:
                 # BLAS rounds differently on different numbers of threads.
                 with _blas_lock, _blas().limit(limits=1):
-                    state = end_window(state, window, self.engine, self.sampler, window is self._windows[-1])
+                    state = end_window(
+                        state, window, self.engine, self.sampler, window is self._windows[-1], self._movable
+                    )
             self.state = state
             after_block(state)
 
@@ -81,6 +87,7 @@ class Runner:
         return state._replace(
             transitions=first + control.length,
             chains=chains,
+            trail=extended(state, points.position, self.warmup, self.engine),
             seen=self._seen(state.seen, window, first, points, info) if window else state.seen,
             divergences=state.divergences + (0 if window else info.diverging.sum(1).astype(int)),
             gradient_evaluations=state.gradient_evaluations + int(info.n_steps.sum()),

@@ -14,6 +14,7 @@ from ppl.inference._metric import Stretch, initial_scale
 from ppl.inference._randomness import start_generator
 from ppl.inference._state import Seen, State
 from ppl.inference._step_size import StepSize
+from ppl.inference._trail import empty_trail
 from ppl.inference._warmup import FIRST_STEP
 
 Init = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
@@ -49,6 +50,8 @@ def first_state(engine: Engine, sampler: Sampler, init: Init, adapts: bool) -> S
         seen=Seen.nothing(chains, dim),
         divergences=np.zeros(chains, int),
         gradient_evaluations=evaluations,
+        rescues=np.zeros((0, 4), int),
+        trail=empty_trail(point.position),
     )
 
 
@@ -58,7 +61,7 @@ def _find_points(engine: Engine, init: Init) -> tuple[Point, int]:
     groups = np.arange(chains) if groups is None else groups
     generators = [start_generator(engine.seed, group) for group in range(groups.max() + 1)]
     if isinstance(init, Sequence):
-        placers = [target.placer(values) for values in init]
+        placers = [target.placer(values) if values else np.asarray for values in init]
     else:
         placers = [target.placer(init) if init else np.asarray] * len(generators)
     starts, found = np.zeros((len(generators), engine.dim)), np.zeros(len(generators), bool)

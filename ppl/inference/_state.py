@@ -32,3 +32,5 @@ class State(NamedTuple):
     seen: Seen
     divergences: np.ndarray  # of each chain, after warm-up
     gradient_evaluations: Any
+    rescues: np.ndarray  # a row for each move: the transition, and then a `Move`
+    trail: np.ndarray  # by chain, where it stood at a few fixed transitions; NaN where that is not known

@@ -3,10 +3,11 @@
 import jax
 import numpy as np
 
-from ppl.inference._block import Chain
 from ppl.inference._engine import Engine
+from ppl.inference._hamiltonian import Point
 from ppl.inference._kernel import Sampler
 from ppl.inference._metric import agreement, fit_metric
+from ppl.inference._rescue import rescues
 from ppl.inference._schedule import Window
 from ppl.inference._state import Seen, State
 from ppl.inference._step_size import StepSize
@@ -16,10 +17,11 @@ _TOLERATED = 0.002  # the share of divergent transitions that late warm-up lets 
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
 _CENTRING_DRAWS = 200
 _MAX_WIDTH = 4.0  # a heavy tail has no width to cross, so what it can add to a trajectory is bounded
-_HOPELESS, _HOPELESS_PER_COORDINATE = 20, 1.5  # in log mass; a shared scale may be off by log 3 = 1.1
 
 
-def end_window(state: State, window: Window, engine: Engine, sampler: Sampler, is_last: bool) -> State:
+def end_window(
+    state: State, window: Window, engine: Engine, sampler: Sampler, is_last: bool, movable: np.ndarray
+) -> State:
     chains, dim = state.chains.scale.shape
     diverged = window.heeds_divergences and state.seen.divergences > _TOLERATED * chains * (window.stop - window.start)
     log_step, old_scale = _pooled(state.chains.step.log_average), state.chains.scale
@@ -38,19 +40,27 @@ def end_window(state: State, window: Window, engine: Engine, sampler: Sampler, i
             target_accept=(1 + state.target_accept) / 2 if diverged else state.target_accept,
         )
     if window.rescues:
-        state = state._replace(chains=_rescued(state.chains))
+        state = _rescued(state, engine, movable)
     return state._replace(seen=Seen.nothing(chains, dim))
 
 
-def _rescued(chains: Chain) -> Chain:
-    """A chain in a mode far too light to matter restarts as a copy of the chain in the heaviest.
+def _rescued(state: State, engine: Engine, movable: np.ndarray) -> State:
+    counts = []
 
-    Height times width gives the mass only roughly, so the gap allowed grows with the dimension.
-    """
-    log_mass = chains.point.log_density + np.log(chains.scale).sum(1)
-    best = np.argmax(log_mass)
-    lost = log_mass < log_mass[best] - _HOPELESS - _HOPELESS_PER_COORDINATE * chains.scale.shape[1]
-    return jax.tree.map(lambda part: part[np.where(lost, best, np.arange(len(lost)))], chains)
+    def evaluate(positions: np.ndarray) -> Point:
+        counts.append(len(positions))
+        return engine.evaluate_rows(positions, state.tuning)
+
+    with np.errstate(all="ignore"):
+        moves = rescues(evaluate, state.chains.point, state.chains.scale, movable, engine.placement.dtype)
+    sources = np.arange(len(movable))
+    for move in moves:
+        sources[move.chain] = move.source
+    return state._replace(
+        chains=jax.tree.map(lambda part: part[sources], state.chains),
+        gradient_evaluations=state.gradient_evaluations + sum(counts),
+        rescues=np.array([*state.rescues, *((state.transitions, *move) for move in moves)], int).reshape(-1, 4),
+    )
 
 
 def slow_width(whitened: np.ndarray) -> float:

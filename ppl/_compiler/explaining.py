@@ -1,0 +1,121 @@
+"""Put the errors that a user's code raises, in JAX or in Python, in the terms of their model."""
+
+import ast
+import inspect
+import linecache
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+
+from ppl._compiler.graph import is_library_file
+from ppl._errors import ModelError
+
+_TABLES = ("pandas", "polars", "xarray", "pyarrow")
+_SHOWS_A_TABLE = r"\b(Series|DataFrame|DataArray|MaskedArray|masked arrays)\b|\n(Name|Length): .*dtype: "
+_STATEMENTS = ("param", "observe", "deterministic", "factor", "data", "index")
+_FOOTER = "For simplicity, JAX has removed its internal frames"
+_REMEDIES = {
+    "non-tuple sequence for multidimensional indexing": "an array is indexed by a list; pass np.asarray(codes), or "
+    "let ppl.index make them",
+    r"[Ii]ndexer must have integer|must have (an )?integer|indices.* integer": "an array is indexed by floats; convert "
+    "the codes with .astype(int), or let ppl.index make them. A column with a gap is read as floats",
+    r"[Ii]ncompatible shapes|could not be broadcast|contracting dimensions|mismatch in its core": "the shapes do not "
+    "match ({error}); give each array one entry for each row, indexing group values by their codes, as in a[group]",
+}
+
+
+class BranchError(ModelError):
+    """Python asked for the value of a traced quantity, so the code can only run eagerly."""
+
+
+@contextmanager
+def explained_errors(last_site: Callable[[], str | None] = lambda: None) -> Iterator[None]:
+    """`last_site` places an error that arises outside any statement."""
+    try:
+        yield
+    except ModelError as error:
+        _drop_footer(error)
+        raise
+    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+        if (explained := _explain(error, last_site())) is None:
+            raise
+        _drop_footer(error)
+        raise explained from error
+
+
+def _drop_footer(error: BaseException) -> None:
+    error.__notes__ = [note for note in getattr(error, "__notes__", ()) if _FOOTER not in note]
+    if _FOOTER in str(error.__cause__):
+        error.__cause__ = error.__cause__ and error.__cause__.__cause__
+
+
+def _statement_at(frame: traceback.FrameSummary) -> str | None:
+    """The statement whose arguments were being worked out, which has not run yet and so is known only as text."""
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(frame.filename))))
+    except SyntaxError:
+        return None
+    found, start = None, (frame.lineno or 0, frame.colno or 0)
+    for node in nodes:  # the outer ones come first
+        match node:
+            case ast.Call(ast.Attribute(attr=kind) | ast.Name(id=kind), [ast.Constant(str(name)), *_]):
+                end = node.end_lineno or 0, node.end_col_offset or 0
+                if kind in _STATEMENTS and (node.lineno, node.col_offset) <= start <= end:
+                    found = f'{kind}("{name}")'
+    return found
+
+
+def _place(frames: list[traceback.FrameSummary], last_site: str | None) -> str:
+    users = [frame for frame in frames if not is_library_file(frame.filename, installed=True)]
+    site = next(filter(None, map(_statement_at, reversed(users))), None) or (last_site and f"after {last_site}")
+    line = f"in `{users[-1].line}` (line {users[-1].lineno})" if users and users[-1].line else None
+    return f"{', '.join(filter(None, (site, line)))}: " if site or line else ""
+
+
+def _constructor(error: Exception) -> str | None:
+    """How to call the built-in distribution that was given the wrong arguments."""
+    from importlib import import_module  # the distributions lie above this layer
+
+    owner = re.match(r"(\w+)\.__init__\(\) (.*)", str(error))
+    if owner is None:
+        return None
+    families = vars(import_module("ppl.distributions")).values()
+    line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    calls = [
+        f"{family.__name__}({', '.join(inspect.signature(family).parameters)})"
+        for family in families
+        if inspect.isclass(family) and family.__init__.__qualname__.startswith(f"{owner[1]}.")
+    ]
+    named = [call for call in calls if re.search(rf"\b{call.partition('(')[0]}\(", line)]
+    return f"a distribution {owner[2]}; the arguments are {' or '.join(named or calls)}" if calls else None
+
+
+def _explain(error: Exception, last_site: str | None) -> ModelError | None:
+    frames, text = traceback.extract_tb(error.__traceback__), str(error)
+    from_table = any(table in Path(frame.filename).parts for frame in frames for table in _TABLES)
+    kind, problem = ModelError, _constructor(error)
+    if re.search(_SHOWS_A_TABLE, text) or (from_table and "Tracer" in f"{type(error).__name__} {error}"):
+        problem = (
+            'a column or table met a parameter; turn it into an array first: x = ppl.data("x", df["x"]), '
+            "or ppl.index for group labels"
+        )
+    elif isinstance(error, jax.errors.TracerArrayConversionError):
+        problem = (
+            "NumPy or SciPy was given a value that depends on a parameter; use jax.numpy (jnp.exp for "
+            "np.exp, jnp.asarray(table)[i] for table[i]), pass columns through ppl.data, or wrap NumPy code "
+            "in ppl.ad.external"
+        )
+    elif isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerIntegerConversionError):
+        kind = BranchError
+        problem = (
+            "Python needs the value of a traced quantity, for `if`, `while`, `float` or `math`. Use "
+            "jnp.where and jax.numpy, or the slower NUTS(ad=ppl.ad.Reverse(compiled=False)), which lets Python "
+            "branch. Every jax.numpy result is traced, even one of data alone: compute those with NumPy"
+        )
+    elif remedy := next((remedy for sign, remedy in _REMEDIES.items() if re.search(sign, text)), None):
+        problem = remedy.format(error=text.splitlines()[0].rstrip(". "))
+    return kind(_place(frames, last_site) + problem) if problem else None

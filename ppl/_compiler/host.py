@@ -1,0 +1,290 @@
+"""Evaluate a graph with NumPy, which needs no compiling and shares no code with the programs that it checks.
+
+A step with no rule here, or a long loop, is compiled by itself.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.lax import GatherScatterMode
+from scipy import special
+
+from ppl._compiler.graph import WRAPPERS, Graph, Step
+from ppl._compiler.recent import jitted
+
+_LONGEST_LOOP = 30_000  # in steps, of a few microseconds each
+_SAME_NAME = "abs add cos exp exp2 expm1 floor ceil log log1p sign sin sqrt square tan tanh"
+_OPERATORS = "eq ge gt le lt ne neg mul sub xor"
+
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _SAME_NAME.split()},
+    **{name: getattr(operator, name) for name in _OPERATORS.split()},
+    **dict.fromkeys(["copy", "name", "stop_gradient"], lambda x: x),
+    "add_any": np.add,
+    "and": operator.and_,
+    "atan2": np.arctan2,
+    "convert_element_type": lambda x: x,  # every result is cast to its type
+    "digamma": special.digamma,
+    "div": lambda a, b: a / b if a.dtype.kind in "fc" else (a - np.fmod(a, b)) // b,
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "is_finite": np.isfinite,
+    "lgamma": special.gammaln,
+    "logistic": special.expit,
+    "max": np.maximum,
+    "min": np.minimum,
+    "not": np.invert,
+    "or": operator.or_,
+    "pow": np.power,
+    "rem": np.fmod,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "select_n": lambda which, *cases: np.where(which, *cases[::-1]) if len(cases) == 2 else np.choose(which, cases),
+}
+_REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+_REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or}
+
+
+def _broadcast(x: Any, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
+    sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _pad(x: Any, fill: Any, padding_config: Any) -> Any:
+    for axis, (low, high, between) in enumerate(padding_config):
+        size = max(0, (x.shape[axis] - 1) * (between + 1) + 1) + low + high
+        places = low + np.arange(x.shape[axis]) * (between + 1)
+        kept, before = (places >= 0) & (places < size), (slice(None),) * axis
+        padded = np.full((*x.shape[:axis], size, *x.shape[axis + 1 :]), fill)
+        padded[(*before, places[kept])] = x[(*before, kept)]
+        x = padded
+    return x
+
+
+def _dynamic_slice(x: Any, *starts: Any, slice_sizes: Any) -> Any:
+    firsts = [np.clip(start, 0, full - size) for start, full, size in zip(starts, x.shape, slice_sizes, strict=True)]
+    return x[tuple(slice(first, first + size) for first, size in zip(firsts, slice_sizes, strict=True))]
+
+
+def _places(shape: Any, index: Any, numbers: Any, sizes: Any) -> tuple[tuple[Any, ...], Any]:
+    """For each element that a gather takes, its clamped place along each axis, and whether no clamping was needed.
+
+    A scatter's dimension numbers are a gather's under other names.
+    """
+    window, collapsed, indexed, batched, index_batched = numbers
+    ndim = len(window) + index.ndim - 1
+    rows = [axis for axis in range(ndim) if axis not in window]
+    sliced = [axis for axis in range(len(shape)) if axis not in (*collapsed, *batched)]
+    places, inside = [np.zeros((1,) * ndim, int)] * len(shape), np.ones((1,) * ndim, bool)
+    for axis, along in zip(sliced, window, strict=True):
+        places[axis] = positions(sizes[axis], along, ndim)
+    for axis, along in zip(batched, index_batched, strict=True):
+        places[axis] = positions(shape[axis], rows[along], ndim)
+    for column, axis in enumerate(indexed):
+        start = np.expand_dims(index[..., column], window).astype(int, copy=False)
+        clamped = np.clip(start, 0, shape[axis] - sizes[axis])
+        places[axis], inside = places[axis] + clamped, inside & (clamped == start)
+    return tuple(places), inside
+
+
+def positions(size: int, axis: int, ndim: int) -> np.ndarray:
+    """0, 1, … along one axis of an array whose other axes have length 1."""
+    return np.arange(size).reshape([size if each == axis else 1 for each in range(ndim)])
+
+
+def _gather(x: Any, index: Any, dimension_numbers: Any, slice_sizes: Any, mode: Any, fill_value: Any, **_: Any) -> Any:
+    places, inside = _places(x.shape, index, dimension_numbers, slice_sizes)
+    return np.where(inside, x[places], fill_value) if mode == GatherScatterMode.FILL_OR_DROP else x[places]
+
+
+def _scatter(x: Any, index: Any, updates: Any, dimension_numbers: Any, mode: Any, update_jaxpr: Any, **_: Any) -> Any:
+    window, inserted, _indexed, batched, _index_batched = dimension_numbers
+    lengths = (updates.shape[axis] for axis in window)
+    sizes = [1 if axis in (*inserted, *batched) else next(lengths) for axis in range(x.ndim)]
+    places, inside = _places(x.shape, index, dimension_numbers, sizes)
+    kept, result = np.broadcast_to(inside | (mode == GatherScatterMode.CLIP), updates.shape), x.copy()
+    places = tuple(np.broadcast_to(place, updates.shape)[kept] for place in places)
+    (np.add.at if update_jaxpr else operator.setitem)(result, places, updates[kept])
+    return result
+
+
+def product_axes(ndims: tuple[int, ...], dimension_numbers: Any) -> tuple[list[int], list[int], list[int]]:
+    """The subscripts of a `dot_general`, as `einsum` takes them: of its two factors and of its result."""
+    summed, batched = dimension_numbers
+    left, right = list(range(ndims[0])), list(range(ndims[0], sum(ndims)))
+    for a, b in (*zip(*summed, strict=True), *zip(*batched, strict=True)):
+        right[b] = a
+    return left, right, [*batched[0], *(axis for axis in left + right if (axis in left) != (axis in right))]
+
+
+def _product(a: Any, b: Any, dimension_numbers: Any, preferred_element_type: Any, **_: Any) -> Any:
+    a, b = (x.astype(preferred_element_type or x.dtype, copy=False) for x in (a, b))
+    if not dimension_numbers[1][0]:
+        return np.tensordot(a, b, dimension_numbers[0])
+    left, right, result = product_axes((a.ndim, b.ndim), dimension_numbers)
+    return np.einsum(a, left, b, right, result)
+
+
+def _cholesky(x: Any) -> Any:
+    try:
+        return np.linalg.cholesky(x)
+    except np.linalg.LinAlgError:
+        return np.stack([_cholesky(each) for each in x]) if x.ndim > 2 else np.full_like(x, np.nan)
+
+
+def _triangular_solve(a: Any, b: Any, left_side: bool, lower: bool, transpose_a: bool, **options: Any) -> Any:
+    from scipy.linalg import solve_triangular
+
+    def solve(a: Any, b: Any) -> Any:
+        try:
+            return solve_triangular(a, b, int(transpose_a == left_side), lower, options["unit_diagonal"], False, False)
+        except np.linalg.LinAlgError:
+            return np.full_like(b, np.nan)
+
+    each = np.vectorize(solve, [b.dtype], signature="(n,n),(n,k)->(n,k)")
+    a = a.conj() if options["conjugate_a"] else a
+    return each(a, b) if left_side else each(a, b.mT).mT
+
+
+def _cumulative(function: Any, x: Any, axis: int, reverse: bool) -> Any:
+    return np.flip(function.accumulate(np.flip(x, axis), axis), axis) if reverse else function.accumulate(x, axis)
+
+
+def _reduce(function: Any, x: Any, axes: Any, **_: Any) -> Any:
+    if x.size or function.identity is not None:
+        return function.reduce(x, tuple(axes))
+    return function.reduce(x.astype(float), tuple(axes), initial=-np.inf if function is np.maximum else np.inf)
+
+
+# These only move elements about, so `structure` learns where each goes by running them on its position.
+MOVES: dict[str, Callable[..., Any]] = {
+    "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
+    "dynamic_slice": _dynamic_slice,
+    "gather": _gather,
+    "pad": _pad,
+    "reshape": lambda x, new_sizes, dimensions, **_: (x.transpose(dimensions) if dimensions else x).reshape(new_sizes),
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
+    "slice": lambda x, start_indices, limit_indices, strides: x[
+        tuple(map(slice, start_indices, limit_indices, strides or [None] * x.ndim))
+    ],
+    "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "squeeze": lambda x, dimensions: x.squeeze(tuple(dimensions)),
+    "stack": lambda *parts, axis: np.stack(parts, axis),
+    "tile": lambda x, reps: np.tile(x, reps),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0)),
+}
+_RULES: dict[str, Callable[..., Any]] = {
+    **MOVES,
+    **{f"reduce_{name}": functools.partial(_reduce, function) for name, function in _REDUCTIONS.items()},
+    **{f"cum{name}": functools.partial(_cumulative, function) for name, function in _REDUCTIONS.items()},
+    "argmax": lambda x, axes, **_: x.argmax(*axes),
+    "broadcast_in_dim": _broadcast,
+    "cholesky": _cholesky,
+    "dot_general": _product,
+    "integer_pow": lambda x, y: x**y,
+    "iota": lambda shape, dimension, **_: np.broadcast_to(positions(shape[dimension], dimension, len(shape)), shape),
+    "platform_index": lambda platforms: next(i for i, each in enumerate(platforms) if each is None or "cpu" in each),
+    "scatter": _scatter,
+    "scatter-add": _scatter,
+    "triangular_solve": _triangular_solve,
+}
+
+
+def _scan(step: Step, operands: list[Any]) -> list[Any] | None:
+    body, parameters = Graph.of(step.equation.params["jaxpr"]), step.equation.params
+    shapes = [var.aval.shape for var in step.equation.outvars]
+    counts_match = (len(body.inputs), len(body.outputs)) == (len(operands), len(shapes))
+    if not counts_match or not 0 < parameters["length"] * len(body.steps) <= _LONGEST_LOOP:
+        return None
+    # The operands are constants, then the carry, then what is scanned, which has one axis more than the body sees.
+    whole = sum(np.ndim(operand) == body.types[slot].ndim for operand, slot in zip(operands, body.inputs, strict=True))
+    carried = sum(shape == body.types[slot].shape for shape, slot in zip(shapes, body.outputs, strict=True))
+    carry, rows, order = operands[whole - carried : whole], [], -1 if parameters["reverse"] else 1
+    for time in range(parameters["length"])[::order]:
+        results = body.run(apply, [*operands[: whole - carried], *carry, *(x[time] for x in operands[whole:])])
+        carry = results[:carried]
+        rows.append(results[carried:])
+    return [*carry, *(np.stack(column) for column in zip(*rows[::order], strict=True))]
+
+
+def _compiled(step: Step, operands: list[Any]) -> Any:
+    key = step.key, tuple(var.aval for var in step.equation.invars), jax.config.jax_enable_x64
+    with jax.core.eval_context():
+        return jitted.get(key, lambda: jax.jit(step.bind))(*operands)
+
+
+def apply(step: Step, *given: Any) -> Any:
+    """One step, on arrays of any kind."""
+    equation, name = step.equation, step.name
+    if not step.outputs:  # a print, which has no result to check
+        return []
+    if not all(isinstance(getattr(var.aval, "dtype", None), np.dtype) for var in (*equation.invars, *equation.outvars)):
+        return _compiled(step, list(given))  # random keys, and other types that NumPy lacks
+    operands = [np.asarray(operand, var.aval.dtype) for operand, var in zip(given, equation.invars, strict=True)]
+    result: Any = None
+    if name in ELEMENTWISE:
+        result = ELEMENTWISE[name](*operands)
+    elif name in _RULES:
+        result = _RULES[name](*operands, **equation.params)
+    elif name in WRAPPERS:
+        result = Graph.of(equation.params[WRAPPERS[name]]).run(apply, operands)
+    elif name == "cond":
+        result = Graph.of(equation.params["branches"][operands[0]]).run(apply, operands[1:])
+    elif name == "scan":
+        result = _scan(step, operands)
+    result = _compiled(step, operands) if result is None else result
+    if equation.primitive.multiple_results:
+        return [_typed(each, var.aval) for each, var in zip(result, equation.outvars, strict=True)]
+    return _typed(result, equation.outvars[0].aval)
+
+
+def _typed(value: Any, kind: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype != kind.dtype:
+        array = (array if kind.dtype.kind == "c" else array.real).astype(kind.dtype)
+    return array if array.shape == kind.shape else np.broadcast_to(array, kind.shape)
+
+
+def evaluate(graph: Graph, *arguments: Any, step: Callable[..., Any] = apply) -> Any:
+    """The graph's outputs as NumPy arrays."""
+    with np.errstate(all="ignore"):
+        return jax.tree.map(np.asarray, graph.run(step, arguments))
+
+
+def roughly(seed: int) -> Callable[..., Any]:
+    """An `apply` that rounds at random. How far the outputs then move shows how much of them is rounding."""
+    generator = np.random.default_rng(seed)
+
+    def perturbed(x: Any) -> Any:
+        if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
+            return x
+        error = np.finfo(x.dtype).eps * generator.uniform(-2, 2, x.shape)
+        return np.where(x == np.floor(x), x, x * (1 + error)).astype(x.dtype)
+
+    def rounded(step: Step, *operands: Any) -> Any:
+        if step.name in WRAPPERS:
+            return Graph.of(step.equation.params[WRAPPERS[step.name]]).run(rounded, operands)
+        return apply(step, *operands) if step.name in MOVES else jax.tree.map(perturbed, apply(step, *operands))
+
+    return rounded
+
+
+class Known:
+    """The values in a graph that depend on none of its inputs, each worked out once, when it is asked for."""
+
+    def __init__(self, graph: Graph, given: dict[int, Any] | None = None) -> None:
+        self._graph, self._values = graph, graph.constants | graph.literals | (given or {})
+        traced = [slot for slot, value in self._values.items() if isinstance(value, jax.core.Tracer)]
+        self._unknown = graph.depending_on([*traced, *(slot for slot in graph.inputs if slot not in self._values)])
+
+    def __call__(self, slot: int) -> np.ndarray | None:
+        if slot in self._unknown:
+            return None
+        if slot not in self._values:
+            part = self._graph.only(slot).cut(self._values)
+            self._values[slot] = evaluate(part, [self._values[each] for each in part.inputs])
+        return np.asarray(self._values[slot])

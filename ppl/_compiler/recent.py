@@ -1,0 +1,35 @@
+"""A bounded cache in memory."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class Recent(Generic[Item]):
+    """The most recently used items, each built once however many threads ask for it."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._lock = size, threading.RLock()
+        self._items: OrderedDict[Hashable, Item] = OrderedDict()
+
+    def get(self, key: Hashable, build: Callable[[], Item]) -> Item:
+        with self._lock:
+            item = self._items.pop(key) if key in self._items else build()
+            self._items[key] = item
+            if len(self._items) > self._size:
+                self._items.popitem(last=False)
+            return item
+
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            self._items.pop(key, None)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._items.clear()
+
+
+jitted: Recent[Callable[..., Any]] = Recent(128)  # by what they compute; they hold on to their traces

@@ -1,0 +1,180 @@
+"""Find a model's sites by tracing its body once, into a graph whose outputs they are."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from ppl._arrays import Shape, is_traced
+from ppl._compiler import host
+from ppl._compiler.explaining import BranchError
+from ppl._compiler.graph import WRAPPERS, Graph, trace
+from ppl._compiler.tracing import trace_afresh
+from ppl._errors import ModelError, some, warn
+from ppl._modeling.indexing import check_indices
+from ppl._modeling.interpreter import Mode, Run, Site
+from ppl._modeling.layout import Interpret, Layout, Slots
+from ppl._target import Coordinates, fixed_numbers
+from ppl.distributions._family import Family
+from ppl.distributions._supports import Value
+
+
+@dataclass(frozen=True)
+class Variation:
+    """What a body is handed in place of its own data: to line it up with a fit, or to see what then changes."""
+
+    levels: Callable[[str, np.ndarray, np.ndarray], np.ndarray] | None = None  # as `Mode.levels`
+    columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the order for each site's table
+    outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)  # in place of traced functions of the data alone
+    fills: Mapping[str, float] = field(default_factory=dict)  # what `observe` hands back for missing values
+    rotated: str | None = None  # a dimension whose codes and data all move on by one place
+
+
+class _Discover(Mode):
+    """Values are named as they are made, which gives each a slot of its own in the graph."""
+
+    def __init__(self, anywhere: Any, variation: Variation, eager: bool) -> None:
+        self.anywhere, self.variation, self.eager = anywhere, variation, eager
+        self.free_shapes: dict[str, Shape] = {}
+        self.slots: dict[str, Slots] = {}
+        self.points: dict[str, Value] = {}
+
+    def _unknown(self, shape: Shape) -> Any:
+        if self.eager:  # these are the values that it runs on, so they should not all be alike
+            return self.anywhere * np.cos(len(self.slots) + np.arange(math.prod(shape)).reshape(shape))
+        return checkpoint_name(jnp.full(shape, self.anywhere, float), "")
+
+    def param(self, site: Site) -> Any:
+        support = site.distribution.support
+        self.free_shapes[site.name] = support.free_shape(site.shape)
+        free = self._unknown(self.free_shapes[site.name])
+        point, log_jacobian = support.constrain(free)
+        self.points[site.name] = point._replace(x=checkpoint_name(point.x, site.name))
+        self.slots[site.name] = Slots(free=free, log_jacobian=log_jacobian)
+        return self.points[site.name].x
+
+    def observe(self, site: Site) -> Any:
+        if site.name in self.variation.fills:
+            return np.nan_to_num(site.value, nan=self.variation.fills[site.name])
+        if site.value is not None:
+            return super().observe(site)
+        free = self._unknown(site.shape)
+        value = checkpoint_name(free.astype(int if site.distribution.support.is_discrete else float), "")
+        self.slots[site.name] = Slots(value=value, free=free)
+        return value
+
+    def data(self, site: Site) -> np.ndarray:
+        if site.dims and self.variation.rotated in site.dims:
+            return np.roll(site.value, 1, site.dims.index(self.variation.rotated))
+        return super().data(site)
+
+    def codes(self, name: str, codes: np.ndarray, size: int) -> np.ndarray:
+        return (codes + 1) % size if name == self.variation.rotated else codes
+
+    def known(self, name: str, value: Any) -> Any:
+        return self.variation.outcomes.get(name, value)
+
+    def levels(self, name: str, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return labels if self.variation.levels is None else self.variation.levels(name, labels, rows)
+
+    def columns(self, name: str) -> Sequence[str] | None:
+        return self.variation.columns.get(name)
+
+    def outputs(self, site: Site) -> Slots:
+        slots, law = self.slots.get(site.name, Slots()), site.distribution
+        slots = slots._replace(value=site.value) if slots.value is None else slots
+        if law is None:
+            return slots._replace(terms=site.value if site.kind == "factor" else None)
+        # A logpdf of the user's own may use NumPy on its data, so only ours are handed that traced.
+        if isinstance(slots.value, np.ndarray) and type(law).logpdf is Family.logpdf:
+            slots = slots._replace(value=checkpoint_name(jnp.asarray(slots.value, float), ""))
+        with contextlib.suppress(ModelError, TypeError):  # a law that is only simulated needs no density
+            slots = slots._replace(terms=replace(site, value=slots.value).log_density(self.points.get(site.name)))
+        standard = law._standardised() if site.kind == "param" and site.centered == "auto" else None
+        scale = standard.scale if standard and not standard.is_matrix and is_traced(standard.scale) else None
+        arguments = [leaf for leaf in jax.tree.leaves(list(getattr(law, "__dict__", {}).values())) if is_traced(leaf)]
+        return slots._replace(arguments=arguments, ties=law._ties, scale=scale)
+
+
+def discover(interpret: Interpret, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
+    """Trace the body, or run it eagerly if it branches on parameters and `traceable` does not forbid that."""
+    variation, runs = variation or Variation(), []
+
+    def visit(anywhere: Any, eager: bool = False) -> dict[str, Slots]:
+        mode = _Discover(anywhere, variation, eager)
+        run = interpret(mode, eager=eager)
+        discrete = frozenset(s.name for s in run.of_kind("observe") if s.distribution.support.is_discrete)
+        runs.append((run, mode.free_shapes, discrete))
+        return {site.name: mode.outputs(site) for site in run.sites.values() if site.kind != "data"}
+
+    try:
+        graph = None if traceable is False else trace_afresh(visit, 0.1, inline=WRAPPERS)
+    except BranchError:
+        if traceable:
+            raise
+        graph = None
+    if graph is None:
+        outputs = visit(jnp.asarray(0.1), eager=True)
+        return _layout(*runs[-1], trace(lambda: outputs), is_traceable=False)
+    run, known = runs[-1][0], host.Known(graph)
+    check_indices(graph)
+    # An outcome such as jnp.log(y) is data all the same: work it out, so that it is checked and kept.
+    traced = [site.name for site in run.of_kind("observe") if is_traced(site.value)]
+    if found := {name: value for name in traced if (value := known(graph.outputs[name].value)) is not None}:
+        layout = discover(interpret, replace(variation, outcomes={**variation.outcomes, **found}), traceable=True)
+        return replace(layout, has_derived_outcomes=True)
+    frees = [graph.outputs[name].free for name in run.sites if name in graph.outputs]
+    return _layout(*runs[-1], graph.cut(slot for slot in frees if slot is not None), is_traceable=True)
+
+
+def _layout(
+    run: Run, free_shapes: Mapping[str, Shape], discrete: frozenset[str], graph: Graph, is_traceable: bool
+) -> Layout:
+    def lasting(site: Site) -> Site:
+        value = site.value if site.value is None or isinstance(site.value, np.ndarray) else ...
+        return replace(site, value=value, distribution=site.distribution and repr(site.distribution))
+
+    if unknown := [name for name in run.fixed if name not in run.sites or run.sites[name].kind != "fixed"]:
+        there = some(site.name for site in run.of_kind("param", "fixed"))
+        raise ModelError(f"condition: no parameter is named {some(map(repr, unknown))}; there are {there}")
+    automatic = {f"{s.name}_dim_{axis}" for s in run.sites.values() if s.dims is None for axis in range(len(s.shape))}
+    for site in run.sites.values():
+        if site.kind != "factor" and (site.name in run.dimensions or site.name in automatic):
+            raise ModelError(
+                f"{site.where} has the name of a dimension, so it would vanish from the result; "
+                f'rename one of them, for example the site to "{site.name}_value"'
+            )
+    live = graph.depending_on(graph.inputs)
+    tunable = [site for site in run.of_kind("param") if graph.outputs[site.name].scale in live]
+    return Layout(
+        sites={name: lasting(site) for name, site in run.sites.items()},
+        dimensions=run.dimensions,
+        coordinates=Coordinates(free_shapes),
+        graph=graph,
+        tunable={site.name: site.distribution._is_walk for site in tunable},
+        discrete=discrete,
+        is_traceable=is_traceable,
+    )
+
+
+def warn_if_unsteady(interpret: Interpret, layout: Layout, variation: Variation | None = None) -> bool:
+    """Run the body again, and say so if a site is then given other numbers."""
+    again = discover(interpret, variation, traceable=layout.is_traceable)
+
+    def numbers(each: Layout, name: str) -> str:
+        return fixed_numbers(each.graph.only(each.graph.outputs.get(name)))
+
+    if fixed_numbers(layout.graph) == fixed_numbers(again.graph):
+        return False
+    changed = [site.where for name, site in layout.sites.items() if numbers(layout, name) != numbers(again, name)]
+    warn(
+        f"{some(changed)} got other numbers when the body was run again, so it is random or keeps state, and the "
+        "result holds for just one of its runs; draw random data outside the model, and pass it in"
+    )
+    return True

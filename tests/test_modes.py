@@ -1,0 +1,79 @@
+"""Separate modes in warm-up. Every target here shares one compiled program for each metric."""
+
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import ppl
+from ppl.inference._hamiltonian import Point
+from ppl.inference._rescue import Move, rescues
+from tests.helpers import assert_follows, warnings_of
+
+DIM = 10
+
+
+def two_modes(covariance, log_odds=0.0, distance=8.0):
+    """A standard normal at −distance, and another normal at +distance."""
+    whitening = np.linalg.inv(np.linalg.cholesky(covariance))
+    height = log_odds + np.linalg.slogdet(whitening)[1]
+
+    def log_density(x):
+        other = whitening @ (x - distance)
+        return jnp.logaddexp(-0.5 * jnp.sum((x + distance) ** 2), height - 0.5 * other @ other)
+
+    return ppl.LogDensity(log_density, len(covariance))
+
+
+NARROW, TIED = 1e-8 * np.eye(DIM), 1e-8 * np.eye(DIM) + 1
+
+
+def moves(fit):
+    return json.loads(fit.posterior.attrs["rescues"])
+
+
+@pytest.mark.parametrize("metric", ["auto", "unit"])
+@pytest.mark.parametrize("covariance", [NARROW, TIED], ids=["narrow", "tied"])
+def test_a_mode_of_equal_mass_keeps_its_chains(covariance, metric):
+    fit, said = warnings_of(
+        two_modes(covariance), ppl.NUTS(metric=metric), draws=100, init=[{}, {}, *[{"x": np.full(DIM, 8)}] * 2]
+    )
+    assert not moves(fit)
+    assert (fit.posterior["x"].mean(("draw", "x_dim_0")) > 0).values.tolist() == [False, False, True, True]
+    assert "R-hat" in said
+
+
+def test_a_chain_leaves_a_negligible_mode_on_record_unless_it_was_put_there():
+    target, heavy = two_modes(1e-2 * np.eye(DIM), log_odds=200), {"x": np.full(DIM, 8.0)}
+    fit, said = warnings_of(target, init=[heavy, {}, heavy, heavy])
+    assert [(move["chain"], move["negligible"]) for move in moves(fit)] == [(1, True)]
+    assert said == ""
+    assert ppl.diagnose(fit).ok
+    assert "restarted chain 1" in ppl.diagnose(fit).summary
+    assert_follows(fit.posterior["x"][..., 0], stats.norm(8, 0.1))
+    fit.posterior.attrs["rescues"] = fit.posterior.attrs["rescues"].replace("true", "false")
+    assert [problem.kind for problem in ppl.diagnose(fit).problems] == ["rescue"]
+    fit, said = warnings_of(target, init=[heavy, {"x": np.full(DIM, -8.0)}, heavy, heavy])
+    assert not moves(fit)
+    assert "R-hat" in said
+
+
+def test_a_region_with_no_mode_is_not_called_negligible():
+    def evaluate(x):  # a normal mode, and far below it a ledge that ends at a wall
+        on_ledge = x[:, 0] > 50
+        value = np.where(on_ledge, np.where(x[:, 0] < 60, x[:, 0] - 1e4, -np.inf), -0.5 * x[:, 0] ** 2)
+        return Point(x, np.where(on_ledge[:, None], 1, -x), value)
+
+    found = rescues(evaluate, evaluate(np.array([[0.3], [55.0]])), np.ones((2, 1)), np.ones(2, bool), np.dtype(float))
+    assert found == [Move(1, 0, False)]
+
+
+def test_a_mode_that_every_chain_leaves_is_reported():
+    # The ridge of the tied mode runs through the other's centre, so a chain started there slides away along it.
+    target = two_modes(1e-4 * np.eye(DIM) + 4, distance=5.0)
+    fit, said = warnings_of(target, init=[{"x": np.full(DIM, x)} for x in (5.0, 5.0, -5.0, -5.0)])
+    assert fit.posterior["x"].mean(("draw", "x_dim_0")).min() > 3
+    assert "left a separate mode, with about 50% of the mass" in said
+    assert "lost mode" in [problem.kind for problem in ppl.diagnose(fit).problems]
