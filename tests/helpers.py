@@ -43,6 +43,16 @@ def schools(centered="auto"):
     ppl.observe("y", dist.Normal(theta, [15, 10, 16, 11, 9, 11, 10, 18]), [28, 8, -3, 7, -1, 1, 18, 12])
 
 
+@ppl.model
+def series():
+    """Gaussian priors of each kind, scaled by a parameter. With no data, `scale` keeps its prior."""
+    scale = ppl.param("scale", dist.LogNormal(0, 0.2))
+    ppl.param("walk", dist.RandomWalk(dist.Normal(0, scale), 3))
+    ppl.param("ar", dist.AR([0.5], scale, 3))
+    ppl.param("pair", dist.MultivariateNormal(0, chol=scale * np.array([[1, 0], [0.6, 0.8]])))
+    ppl.param("contrasts", dist.ZeroSumNormal(scale, 3))
+
+
 def gaussian(scales):
     scales = np.asarray(scales, float)
     return ppl.LogDensity(lambda x: -0.5 * ((x / scales) ** 2).sum(), len(scales))
