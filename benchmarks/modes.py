@@ -1,6 +1,7 @@
 """Two modes of equal mass: a fit may lose one that some chain found only with a warning.
 
-One is a standard normal. The other is narrow, or tied along a diagonal, and far enough off that no chain crosses.
+The sign of the first coordinate says which, so that random starts fall on both sides. In the other coordinates one
+is a standard normal, and the other is narrow, or tied along a diagonal.
 """
 
 import argparse
@@ -17,22 +18,27 @@ from benchmarks.report import table
 SHAPES = {"narrow": (1e-6, 0.0), "very narrow": (1e-14, 0.0), "tied": (1e-4, 1.0), "wide and tied": (0.3, 3.0)}
 
 
+def distances(x, own, shared):
+    """Squared, from each mode. The second has variance `own` across the diagonal, and `shared` more along it."""
+    side, rest = x[..., 0], x[..., 1:]
+    mean, count = rest.mean(-1), rest.shape[-1]
+    tied = ((rest - mean[..., None]) ** 2).sum(-1) / own + count * (mean - 1) ** 2 / (own + shared * count)
+    return (side + 8) ** 2 + (rest**2).sum(-1), (side - 8) ** 2 + tied
+
+
 def target(dim, own, shared):
-    """The second mode has variance `own` across the diagonal, and `shared` more in each coordinate along it."""
-    centre, along = 5.0 * (-1.0) ** np.arange(dim), own + shared * dim
-    height = -0.5 * ((dim - 1) * np.log(own) + np.log(along))
+    log_det = (dim - 2) * np.log(own) + np.log(own + shared * (dim - 1))
 
     def log_density(x):
-        z = x - centre / 5
-        second = height - 0.5 * jnp.sum((z - z.mean()) ** 2) / own - 0.5 * dim * z.mean() ** 2 / along
-        return jnp.logaddexp(-0.5 * jnp.sum((x + centre) ** 2), second)
+        first, second = distances(x, own, shared)
+        return -0.5 * jnp.where(x[0] < 0, first, second + log_det)
 
-    return ppl.LogDensity(log_density, dim), centre
+    return ppl.LogDensity(log_density, dim)
 
 
 def verdict(dim, shape, metric, given, seed):
-    density, centre = target(dim, *SHAPES[shape])
-    init = [{"x": x} for x in (centre / 5, centre / 5, -centre, -centre)] if given else None
+    density = target(dim, *SHAPES[shape])
+    init = [{"x": np.append(side, np.ones(dim - 1))} for side in (8, 8, -8, -8)] if given else None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ppl.SamplingWarning)
         options = {"draws": 300, "seed": seed, "init": init, "save_warmup": True, "progress": False}
@@ -40,10 +46,7 @@ def verdict(dim, shape, metric, given, seed):
 
     def modes(draws):
         """Those in whose bulk some draw lies."""
-        z, first = draws - centre / 5, np.sum((draws + centre) ** 2, -1)
-        own, shared = SHAPES[shape]
-        second = np.sum((z - z.mean(-1, keepdims=True)) ** 2, -1) / own + dim * z.mean(-1) ** 2 / (own + shared * dim)
-        return sum((distance < 10 + 2 * dim).any() for distance in (first, second))
+        return sum((distance < 10 + 2 * dim).any() for distance in distances(draws, *SHAPES[shape]))
 
     found = 2 if given else modes(np.concatenate([fit.warmup_posterior["x"], fit.posterior["x"]], 1))
     if found < 2 or modes(fit.posterior["x"].values) == 2:
