@@ -58,7 +58,7 @@ def as_sampled(term, predictor, x):
 
     graph, data = trace(jax.value_and_grad(model().log_density()), x).lifted()
     hoisted = hoist(graph, varying=1)
-    return hoisted.rest, hoisted.unpack((hoisted.used(data), hoisted.prepare(data)))
+    return hoisted.rest, hoisted.unpack(hoisted.prepare(data))
 
 
 def gradient_row(name):

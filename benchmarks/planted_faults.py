@@ -13,14 +13,18 @@ from benchmarks.report import table
 ROOT = Path(__file__).parents[1]
 FAULTS = {
     "dropped Jacobian": ("_modeling/density.py", "self.points[site.name]), log_jacobian]", "self.points[site.name])]"),
-    "wrong weight in the tree": ("inference/_nuts.py", "Span.of(phase, log_weight)", "Span.of(phase, -log_weight)"),
+    "wrong weight in the tree": (
+        "inference/_kernels/nuts.py",
+        "Span.of(phase, log_weight)",
+        "Span.of(phase, -log_weight)",
+    ),
     "centring without its Jacobian": (
         "_modeling/centring.py",
         "log_density(noise) + jnp.sum(log_factor)",
         "log_density(noise)",
     ),
     "rescue without evidence": (
-        "inference/_rescue.py",
+        "inference/_adaptation/rescue.py",
         "default=-np.inf) < least - margin",
         "default=-np.inf) < np.inf",
     ),
@@ -35,7 +39,7 @@ FAULTS = {
         "return steps, inputs,",
     ),
     "adaptation left running": (
-        "inference/_runner.py",
+        "inference/_runtime/run.py",
         "step_size is None else 0,",
         "step_size is None else 20 * (not window),",
     ),

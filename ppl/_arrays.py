@@ -16,6 +16,8 @@ import numpy as np
 from ppl._errors import ModelError, at, first
 
 Shape = tuple[int, ...]
+Tensor = np.ndarray | jax.Array  # known, or traced
+PyTree = Any  # containers of arrays, nested in any way
 
 
 # Set while a body runs on concrete parameter values, which are then JAX arrays and not tracers.
@@ -209,3 +211,11 @@ def _missing(array: np.ndarray) -> np.ndarray:
     import pandas as pd
 
     return np.asarray(pd.isna(array))
+
+
+def row(table: jax.Array, index: jax.Array | int) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
+def with_row(table: jax.Array, index: jax.Array | int, value: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(table, value, index, 0, allow_negative_indices=False)

@@ -1,7 +1,7 @@
 """What a sampler sees of a model, and `LogDensity`, the public view of it."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Shape, as_float, digest
+from ppl._arrays import PyTree, Shape, as_float, digest
 from ppl._compiler import host
 from ppl._compiler.explaining import explained_errors
 from ppl._compiler.graph import Graph, programs_of
@@ -46,12 +46,23 @@ class Coordinates(Mapping[str, slice]):
         return some(element(name, index) for name in self for index in np.argwhere(self.take(flags, name)))
 
 
+Tuning = PyTree  # a choice of coordinates for the same distribution
+
+
+class Point(NamedTuple):
+    """On the host or traced, alone or with leading axes."""
+
+    position: Any
+    gradient: Any
+    log_density: Any
+
+
 class Record(NamedTuple):
     """What is kept of a position."""
 
     values: dict[str, Array]  # in the user's own variables
-    log_stretch: Any = 0.0  # the sampler's log density less the user's
-    notes: Any = ()  # what the target needs to retune itself
+    log_jacobian: Any = 0.0  # the sampler's log density less the user's
+    standardised: Any = ()  # what the target needs to retune itself
 
 
 class Reference(NamedTuple):
@@ -77,11 +88,19 @@ class Tuner(Protocol):
     def trial(self) -> Any:
         """A tuning that leaves no part of the change of coordinates idle."""
 
-    def refit(self, tuning: Any, gradients: np.ndarray, notes: Any) -> Any:
+    def refit(self, tuning: Any, gradients: np.ndarray, standardised: Any) -> Any:
         """A better tuning, from arrays indexed by chain and draw."""
 
-    def move(self, tuning: Any, positions: np.ndarray, notes: Any) -> np.ndarray:
+    def move(self, tuning: Any, positions: np.ndarray, standardised: Any) -> np.ndarray:
         """The same points under a new tuning."""
+
+    def degrees(self, tuning: Tuning) -> dict[str, np.ndarray]:
+        """By site, how centred each element is at its typical scale, from 0 to 1."""
+
+    def stored(self, tuning: Tuning) -> dict[str, np.ndarray]:
+        """The tuning under the names that a checkpoint gives it."""
+
+    def restored(self, arrays: Mapping[str, np.ndarray]) -> Tuning: ...
 
 
 @dataclass(frozen=True)
@@ -97,6 +116,8 @@ class Target:
     warn_if_unsteady: Callable[[], bool]  # whether the user's function gives other numbers from run to run
     data: tuple[Any, ...] = ()
     tuner: Tuner | None = None
+    key: Hashable = None  # equal for two targets only if they differ in nothing but their data, derivatives included
+    digest: Callable[[], str] = str  # of the program and its data
     record_shapes: Any = None  # set by `traced` or `eager`
     # Of (x, tuning, a way to take a step on the host), unless the target runs in Python.
     on_host: Callable[[np.ndarray, Any, Callable[..., Any]], np.ndarray] | None = None
@@ -114,7 +135,12 @@ class Target:
             return whole._replace(values={name: whole.values[name] for name in names})
 
         values = {name: self.record_shapes.values[name] for name in names}
-        return replace(self, record=record, record_shapes=self.record_shapes._replace(values=values))
+        return replace(
+            self,
+            record=record,
+            key=self.key and (self.key, tuple(names)),
+            record_shapes=self.record_shapes._replace(values=values),
+        )
 
     def eager(self) -> "Target":
         """This target, which runs in Python, with the shapes of its records filled in."""
@@ -138,6 +164,8 @@ class Target:
             log_density=lambda x, data, tuning: density(data, x, tuning),
             record=lambda x, data, tuning: record(data, x, tuning),
             data=data,
+            key=None if graph.has_user_rules else graph.key,
+            digest=lambda: digest([*data, fixed_numbers(graph), graph.text()]),
             record_shapes=graph.shapes(record.outputs),
         )
 

@@ -11,7 +11,7 @@ from ppl import distributions as dist
 from ppl._compiler.graph import trace
 from ppl._compiler.hoisting import hoist
 from ppl._compiler.rewriting import rewritten
-from ppl.inference._programs import recorder
+from ppl.inference._programs import for_each_row
 from tests.helpers import Y, assert_conjugate, assert_follows, compilations, conjugate, run_python, sample
 
 SHIFT = 0.0
@@ -66,7 +66,7 @@ def test_data_only_arithmetic_leaves_the_gradient():
     hoisted = hoist(trace(jax.value_and_grad(density, 1), np.arange(5.0), 0.5), varying=1)
     assert not {"sin", "log", "log1p"} & {step.name for step in hoisted.rest.steps}
     data = [np.arange(5.0)]
-    parts = hoisted.unpack((hoisted.used(data), hoisted.prepare(data)))
+    parts = hoisted.unpack(hoisted.prepare(data))
     np.testing.assert_allclose(hoisted.rest(parts, 0.5), jax.value_and_grad(density, 1)(data[0], 0.5))
 
 
@@ -154,9 +154,11 @@ def test_draws_are_recorded_in_chunks_on_an_accelerator():
     def record(data, x, tuning):
         return jnp.sin(x * data).sum()
 
-    program = recorder(record, in_turn=False, largest=10**6)
+    program = for_each_row(record, in_turn=False, largest=10**6)
     assert trace(program, np.ones(10**6), np.ones((1024, 1)), (), 1024).largest() <= 2**24
-    assert np.allclose(recorder(record, False, 2**23)(np.ones(2), np.arange(5.0)[:, None], (), 5), 2 * np.sin(range(5)))
+    assert np.allclose(
+        for_each_row(record, False, 2**23)(np.ones(2), np.arange(5.0)[:, None], (), 5), 2 * np.sin(range(5))
+    )
 
 
 def test_no_float64_is_cast_to_its_bits_as_a_tpu_cannot():

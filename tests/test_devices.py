@@ -14,7 +14,8 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference import _placement, _remote, _runner
+from ppl.inference import _placement
+from ppl.inference._runtime import remote, run
 from tests.helpers import (
     ARVIZ_1,
     Y,
@@ -136,11 +137,11 @@ def test_chains_are_split_over_several_devices():
         assert_conjugate(fit)
     assert_conjugate(sample(conjugate(), device=devices[1]))
     from concurrent.futures import ThreadPoolExecutor
-    from ppl.inference import _remote
+    from ppl.inference._runtime import remote as remote_work
     with ThreadPoolExecutor(1) as pool:
         remote = sample(conjugate(), ppl.ChEES(), device=devices, chains=8, draws=400, executor=pool)
         assert (remote.posterior["mu"] == fit.posterior["mu"]).all()
-        assert all(len(leaf.devices()) == 2 for data in _remote._data._items.values() for leaf in data)
+        assert all(len(leaf.devices()) == 2 for data in remote_work._loaded._items.values() for leaf in data._data)
         with pytest.MonkeyPatch.context() as patch, pytest.raises(ppl.SamplingError, match="has 1 cpu devices"):
             patch.setattr(jax, "local_devices", lambda backend=None: devices[:1])
             sample(conjugate(), ppl.ChEES(), device=devices, chains=8, executor=pool)
@@ -156,7 +157,7 @@ def test_the_target_travels_only_to_a_worker_that_lacks_it():
         parcels = 0
 
         def submit(self, function, *arguments):
-            self.parcels += any(isinstance(argument, _remote.Parcel) for argument in arguments)
+            self.parcels += any(isinstance(argument, remote.Parcel) for argument in arguments)
             return super().submit(function, *arguments)
 
     with Counting(1) as executor:
@@ -172,14 +173,14 @@ def test_the_target_travels_only_to_a_worker_that_lacks_it():
 
 def kill_after(monkeypatch, transitions, find_worker):
     """Kill a worker at the first block past so many transitions."""
-    length, pending = _runner.Runner._length, [find_worker]
+    length, pending = run.Run._length, [find_worker]
 
     def killing(self, first, stop):
         if first >= transitions and pending:
             os.kill(pending.pop()(), signal.SIGKILL)
         return length(self, first, stop)
 
-    monkeypatch.setattr(_runner.Runner, "_length", killing)
+    monkeypatch.setattr(run.Run, "_length", killing)
     return pending
 
 

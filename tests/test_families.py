@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from ppl import distributions as dist
+from ppl.distributions._family import log_density_at
 from tests.families import EVERY, MULTIVARIATE, UNBATCHED, UNIVARIATE
 
 DRAWS, POINTS = 8000, 12
@@ -159,7 +160,7 @@ def test_transforms_round_trip_and_hand_over_the_right_logs(name):
 
     def round_trip(x):
         value = d.support.constrain(d.support.unconstrain(x))[0]
-        return value.x, d._logpdf_at(value), d._log_total(value)
+        return value.x, *log_density_at(d, value)
 
     back, terms, total = jax.jit(round_trip)(x)
     assert_allclose(back, x, atol=1e-10)

@@ -6,9 +6,10 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import ppl
-from ppl.inference._hamiltonian import Mixing, Phase, Point, leapfrog
-from ppl.inference._kernel import Setting
-from ppl.inference._nuts import _MIN_LENGTH, NutsKernel
+from ppl._target import Point
+from ppl.inference._kernels.hamiltonian import CorrelationRoot, Phase, leapfrog
+from ppl.inference._kernels.kernel import TransitionInput
+from ppl.inference._kernels.nuts import _MIN_LENGTH, NutsKernel
 from tests.helpers import assert_conjugate, assert_follows, conjugate, gaussian, sample
 
 SCALES, DEPTH = np.array([1.0, 0.3, 2.5]), 6
@@ -22,7 +23,7 @@ def phase_at(x, momentum):
     return Phase(Point(x, *quartic(x)[::-1]), momentum)
 
 
-def recursive_transition(x, momentum, step, uniforms, slow_width):
+def recursive_transition(x, momentum, step, uniforms, floor_width):
     """NUTS as the papers write it. A tree is its list of (x, p, energy) in time order, and the one drawn."""
     start_energy, energies = momentum @ momentum / 2 - quartic(x)[0], []
 
@@ -37,7 +38,7 @@ def recursive_transition(x, momentum, step, uniforms, slow_width):
         first, second = (old[0], new[0])[::sign]
         take = uniforms[DEPTH + level] < weight(new[0]) / weight(old[0] if biased else first + second)
         failed = turns(first + second) or turns(first + second[:1]) or turns(first[-1:] + second)
-        is_tested = len(first + second) * step >= _MIN_LENGTH * slow_width
+        is_tested = len(first + second) * step >= _MIN_LENGTH * floor_width
         return (first + second, new[1] if take else old[1]), failed and is_tested
 
     def build(edge, sign, level):
@@ -67,12 +68,15 @@ def test_the_iterative_tree_is_the_recursive_one():
     kernel = NutsKernel(DEPTH)
 
     @jax.jit
-    def transition(x, momentum, step, uniforms, slow_width):
+    def transition(x, momentum, step, uniforms, floor_width):
         point = phase_at(x, momentum).point
-        start = kernel.begin(point, Setting(momentum, uniforms, step, 1000, slow_width, 0, ())), kernel.scratch(point)
+        start = (
+            kernel.begin(point, TransitionInput(momentum, uniforms, step, 1000, floor_width, 0, ())),
+            kernel.scratch(point),
+        )
 
         def advance(now):
-            return kernel.arrive(*now, leapfrog(quartic, 1.0, Mixing(), *kernel.departure(now[0])))
+            return kernel.arrive(*now, leapfrog(quartic, 1.0, CorrelationRoot(), *kernel.departure(now[0])))
 
         return kernel.finish(*jax.lax.while_loop(lambda now: ~now[0].done, advance, start))
 
@@ -94,13 +98,13 @@ def test_the_iterative_tree_is_the_recursive_one():
 
 
 def test_leapfrog_is_reversible_and_of_second_order():
-    mixing, scale = Mixing(matrix=np.eye(3) + 0.2), np.array([1.0, 0.5, 2.0])
+    root, scale = CorrelationRoot(matrix=np.eye(3) + 0.2), np.array([1.0, 0.5, 2.0])
     start = phase_at(np.array([0.5, -0.2, 1.0]), np.array([0.3, 0.8, -0.5]))
-    start = start._replace(point=start.point._replace(gradient=mixing(scale * start.point.gradient)))
+    start = start._replace(point=start.point._replace(gradient=root(scale * start.point.gradient)))
 
     @jax.jit
     def travel(phase, step, count):
-        return jax.lax.fori_loop(0, count, lambda _, now: leapfrog(quartic, scale, mixing, now, step), phase)
+        return jax.lax.fori_loop(0, count, lambda _, now: leapfrog(quartic, scale, root, now, step), phase)
 
     back = travel(travel(start, 0.05, 20), -0.05, 20)
     assert_allclose([back.point.position, back.momentum], [start.point.position, start.momentum], atol=1e-12)

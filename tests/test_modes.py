@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import ppl
-from ppl.inference._hamiltonian import Point
-from ppl.inference._rescue import Move, rescues
+from ppl._target import Point
+from ppl.inference._adaptation.rescue import Move, rescues
 from tests.helpers import assert_follows, warnings_of
 
 DIM = 10
@@ -55,9 +55,10 @@ def test_a_chain_leaves_a_negligible_mode_on_record_unless_it_was_put_there():
     assert_follows(fit.posterior["x"][..., 0], stats.norm(8, 0.1))
     fit.posterior.attrs["rescues"] = fit.posterior.attrs["rescues"].replace("true", "false")
     assert [problem.kind for problem in ppl.diagnose(fit).problems] == ["rescue"]
-    fit, said = warnings_of(target, init=[heavy, {"x": np.full(DIM, -8.0)}, heavy, heavy])
-    assert not moves(fit)
-    assert "R-hat" in said
+    for second, rescue in ({"x": np.full(DIM, -8.0)}, True), ({}, False):
+        fit, said = warnings_of(target, init=[heavy, second, heavy, heavy], rescue=rescue)
+        assert not moves(fit)
+        assert "R-hat" in said
 
 
 def test_a_region_with_no_mode_is_not_called_negligible():

@@ -10,7 +10,7 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference import _assembly, _runner
+from ppl.inference._runtime import run, transitions
 from tests.helpers import (
     ARVIZ_1,
     Y,
@@ -49,8 +49,8 @@ def test_the_result_is_what_arviz_expects(fit):
 
 def test_draws_depend_on_the_seed_and_on_nothing_else(monkeypatch):
     first = sample(schools(), draws=300)
-    monkeypatch.setattr(_assembly, "cores", lambda: 1)
-    monkeypatch.setattr(_runner.Runner, "_length", lambda self, first, stop: min(7, stop - first, 256 - first % 256))
+    monkeypatch.setattr(transitions, "cores", lambda: 1)
+    monkeypatch.setattr(run.Run, "_length", lambda self, first, stop: min(7, stop - first, 256 - first % 256))
     assert_same_draws(first, sample(schools(), draws=300))
     assert len(np.unique(first.posterior["mu"][:, -1])) == 4
 
@@ -243,7 +243,7 @@ def test_an_interrupt_during_warm_up_returns_only_what_was_stored(save_warmup, m
             raise KeyboardInterrupt
         return 5
 
-    monkeypatch.setattr(_runner.Runner, "_length", length)
+    monkeypatch.setattr(run.Run, "_length", length)
     if save_warmup:
         fit, said = warnings_of(conjugate(), save_warmup=True)
         assert (fit.warmup_posterior.sizes["draw"], fit.posterior.sizes["draw"]) == (10, 0)

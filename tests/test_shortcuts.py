@@ -1,6 +1,5 @@
 """Centring, hoisting, the rewrites and the caches change no number, and one that did would be caught."""
 
-from contextlib import closing
 from typing import NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from ppl import distributions as dist
 from ppl._compiler import rewriting
 from ppl._compiler.recent import Recent
 from ppl._modeling import density
-from ppl.inference._engine import Engine
+from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import place
 from tests.helpers import Y, assert_follows, sample, warnings_of
 
@@ -78,11 +77,11 @@ def test_the_compiled_density_is_that_of_logp_whatever_the_globals(seed, monkeyp
     for shift in (0.0, 0.4):
         monkeypatch.setitem(globals(), "SHIFT", shift)
         TABLE[:] = rng.normal(size=3)
-        target = density.model_target(model._interpret, model._layout())
+        target = density.model_target(model._interpret, model._layout(), density.Form())
         x, tuning = rng.uniform(-1, 1, 7), target.tuner.trial
-        with closing(Engine(target, ppl.HMC(num_steps=1), place(None, None, 1, False), 0, None)) as engine:
-            point = engine.evaluate_rows(x[None], tuning)
-        assert engine.shortcuts == ["centring", "hoisting", "rewrites"]
+        compiled = CompiledTarget(target, ppl.ad.Reverse(), place(None, None, 1, False))
+        point = compiled.evaluate(x[None], tuning)
+        assert compiled.split.shortcuts == ["centring", "hoisting", "rewrites"]
 
         def formula(x, target=target, tuning=tuning):
             def values(x):
@@ -147,6 +146,7 @@ def wrong_key(monkeypatch):
 
 @pytest.mark.parametrize("plant", [wrong_centring, wrong_rewrite, wrong_key])
 def test_a_faulty_shortcut_is_caught_and_the_plain_model_is_run(plant, monkeypatch):
+    monkeypatch.setattr("ppl.inference._programs.traced", Recent(9))
     plant(monkeypatch)
     fit, said = warnings_of(two_groups(shift=0.5))
     assert said.count("differs from the model as written") == 1

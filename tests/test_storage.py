@@ -1,7 +1,9 @@
 """Fits and checkpoints on disk. The files in `fixtures/` were written by the first release of their format."""
 
 import datetime
+import io
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -14,15 +16,18 @@ import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import ppl
 from ppl import distributions as dist
 from ppl._compiler.recent import Recent
 from ppl._results.fit import as_fit, groups_of
-from ppl.inference import _checkpoint, _programs, _runner
+from ppl.inference import _programs
+from ppl.inference._runtime import checkpoint, run, schema
 from tests.helpers import (
     ROOT,
     Y,
+    assert_follows,
     assert_same_draws,
     compilations,
     conjugate,
@@ -30,6 +35,7 @@ from tests.helpers import (
     run_python,
     sample,
     schools,
+    series,
     start_python,
 )
 
@@ -102,6 +108,31 @@ def test_checkpoints_of_format_1_still_open_and_go_on(tmp_path):
     assert_allclose(fit.posterior["theta"][:, :10], np.load(FIXTURES / "checkpoint-1-theta.npy"), rtol=0)
 
 
+def test_a_checkpoint_of_format_1_keeps_its_draws_and_goes_on_to_a_right_answer(tmp_path):
+    path = shutil.copy(FIXTURES / "checkpoint-1-series.db", tmp_path)
+    for draws in (100, 3000):  # the second call reads format 2
+        fit = sample(series(), draws=draws, chains=2, checkpoint=path)
+        assert_allclose(fit.posterior["walk"][:, :20], np.load(FIXTURES / "checkpoint-1-series-walk.npy"), rtol=0)
+    assert_follows(np.log(fit.posterior["scale"]), stats.norm(0, 0.2))
+    for name, last, sd in (("walk", 2, 3**0.5), ("ar", 1, 1.25**0.5), ("pair", 1, 1), ("contrasts", 0, (2 / 3) ** 0.5)):
+        assert_follows(fit.posterior[name][..., last] / fit.posterior["scale"], stats.norm(0, sd))
+
+
+def test_a_checkpoint_of_format_1_that_was_cut_in_warm_up_warms_up_again(tmp_path):
+    path = shutil.copy(FIXTURES / "checkpoint-1-warmup.db", tmp_path)
+    with pytest.raises(ppl.ModelError, match="another model"):
+        sample(conjugate(prior_scale=2.1), checkpoint=path)
+    assert_same_draws(sample(conjugate(), checkpoint=path), sample(conjugate()))
+
+
+def test_a_checkpoint_holds_the_names_that_its_schema_lists(tmp_path):
+    sample(schools(), draws=1, checkpoint=tmp_path / "run")
+    with closing(sqlite3.connect(tmp_path / "run")) as database:
+        (blob,) = database.execute("SELECT value FROM run WHERE name LIKE 'state%'").fetchone()
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
+    assert {name.split("/")[0] for name in np.load(io.BytesIO(blob))} <= set(re.findall(r"`(\w+)", schema.__doc__))
+
+
 def test_what_would_not_come_back_is_not_saved(tmp_path):
     def fit_with(times):
         return as_fit({"posterior": xr.Dataset({"a": (("chain", "draw", "t"), np.ones((1, 1, 2)))}, {"t": times})})
@@ -149,7 +180,7 @@ def rewritten():
     ("model", "options", "message"),
     [
         (conjugate(Y + 1e-9), {}, "differs in data"),
-        (conjugate(prior_scale=2.1), {}, "differs in program data"),
+        (conjugate(prior_scale=2.1), {}, "differs in program"),
         (rewritten(), {}, "another model"),
         (schools(), {}, "parameters"),
         (conjugate(), {"seed": 2}, "seed"),
@@ -174,15 +205,15 @@ def test_a_checkpoint_of_another_run_is_refused_and_left_intact(model, options, 
 
 def during_a_run(monkeypatch, act):
     """Call `act` once, between two saves, some way into sampling."""
-    length, pending = _runner.Runner._length, [act]
+    length, pending = run.Run._length, [act]
 
     def acting(self, first, stop):
         if first > 600 and pending:
             pending.pop()()
         return length(self, first, stop)
 
-    monkeypatch.setattr(_runner.Runner, "_length", acting)
-    monkeypatch.setattr(_checkpoint.Checkpoint, "_due", property(lambda _: 0, lambda *_: None), raising=False)
+    monkeypatch.setattr(run.Run, "_length", acting)
+    monkeypatch.setattr(checkpoint.Checkpoint, "_due", property(lambda _: 0, lambda *_: None), raising=False)
     return pending
 
 
@@ -197,7 +228,7 @@ def test_a_checkpoint_that_is_lost_in_mid_run_is_written_again_whole(replacement
     )
     sample(conjugate(), checkpoint=path)
     assert not pending
-    monkeypatch.setattr(_runner.Runner, "_block", None)  # it must all be read, and none of it drawn again
+    monkeypatch.setattr(run.Run, "_block", None)  # it must all be read, and none of it drawn again
     assert_same_draws(sample(conjugate(), checkpoint=path), whole)
 
 
@@ -223,7 +254,7 @@ def test_a_checkpoint_has_one_writer_and_no_gaps(tmp_path, monkeypatch):
 
 SLOW_RUN = """
 import sys, time, ppl
-from ppl.inference import _checkpoint, _runner
+from ppl.inference._runtime import checkpoint, run
 from tests.helpers import schools
 
 def slowly(self, first, stop):
@@ -231,7 +262,7 @@ def slowly(self, first, stop):
     time.sleep(0.01)
     return min(7, stop - first, 256 - first % 256)
 
-_runner.Runner._length, _checkpoint._SECONDS = slowly, 0
+run.Run._length, checkpoint._SECONDS = slowly, 0
 fit = ppl.sample(schools(), seed=1, draws=10**6, progress=False, checkpoint=sys.argv[1])
 ppl.save(fit, sys.argv[1] + ".nc")
 """

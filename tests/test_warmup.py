@@ -1,3 +1,5 @@
+import json
+
 import arviz as az
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +9,11 @@ from scipy import integrate, stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._modeling.centring import Centring, Notes, Weights
+from ppl._modeling.centring import Centring, Standardisation, Weights
 from ppl._target import Coordinates
-from ppl.inference._metric import MAX_RANK, fit_metric
-from ppl.inference._schedule import schedule
-from ppl.inference._warmup import slow_width
+from ppl.inference._adaptation.floor import floor_width
+from ppl.inference._adaptation.mass_matrix import MASS_MATRICES, MAX_RANK
+from ppl.inference._adaptation.windows import schedule
 from tests.helpers import assert_conjugate, assert_follows, assert_mean, conjugate, gaussian, sample, schools
 
 
@@ -21,8 +23,8 @@ def draws_of(covariance, count, chains=4):
 
 
 def fitted(x, g, kind, cost=1e4):
-    scale, stretch = fit_metric(x, g, np.ones((len(x), x.shape[-1])), kind, cost)
-    return scale, stretch, scale[0][:, None] * stretch.apply(np.eye(x.shape[-1]), 2) * scale[0]
+    scale, correlation = MASS_MATRICES[kind].fit(x, g, np.ones((len(x), x.shape[-1])), cost)
+    return scale, correlation, scale[0][:, None] * correlation.apply(np.eye(x.shape[-1]), 2) * scale[0]
 
 
 def spiked(dim, rank):
@@ -133,7 +135,7 @@ def test_a_normal_likelihood_is_standardised_exactly_at_every_scale():
     precision, standard = scale**-2 + error**-2, rng.normal(size=(2, 20, 3))
     z = (loc / scale**2 + y / error**2) / precision + standard / np.sqrt(precision)
     noise = (z - loc) / scale
-    notes, tuner = {"z": Notes(noise, -noise, loc, scale)}, Centring(Coordinates({"z": (3,)}), {"z": False})
+    notes, tuner = {"z": Standardisation(noise, -noise, loc, scale)}, Centring(Coordinates({"z": (3,)}), {"z": False})
     tuning = tuner.refit({"z": Weights()}, scale * (y - z) / error**2 - noise, notes)
     assert_allclose(tuner.move(tuning, noise, notes) / tuning["z"].unit, standard, atol=1e-8)
 
@@ -141,20 +143,20 @@ def test_a_normal_likelihood_is_standardised_exactly_at_every_scale():
 def test_only_a_coordinate_that_mixes_slowly_lengthens_the_trajectory():
     fresh = np.random.default_rng(0).normal(size=(4, 400, 50))
     antithetic = 3 * (fresh[:, 1:] - fresh[:, :-1])
-    assert slow_width(antithetic) == 0
+    assert floor_width(antithetic) == 0
     antithetic[..., 7] = 2**0.5 * (fresh[:, 1:, 7] + fresh[:, :-1, 7])
-    assert_allclose(slow_width(antithetic), 2, rtol=0.1)
+    assert_allclose(floor_width(antithetic), 2, rtol=0.1)
 
 
-def test_a_slow_scale_among_quick_coordinates_is_sampled_exactly(monkeypatch):
+def test_a_slow_scale_among_quick_coordinates_is_sampled_exactly():
     @ppl.model
     def spread():
         ppl.param("x", dist.Normal(0, ppl.param("scale", dist.LogNormal(0, 0.3))), shape=20, centered=True)
 
     fit = sample(spread())
     assert_follows(np.log(fit.posterior["scale"]), stats.norm(0, 0.3))
-    monkeypatch.setattr("ppl.inference._warmup.slow_width", lambda whitened: 0.0)
-    without = sample(spread())
+    without = sample(spread(), ppl.NUTS(floor=False))
+    assert fit.posterior.attrs["trajectory_floor"] > 0 == without.posterior.attrs["trajectory_floor"]
     assert fit.sample_stats["n_steps"].mean() > 1.5 * without.sample_stats["n_steps"].mean()
     assert az.ess(fit.posterior["scale"].values) > 1.5 * az.ess(without.posterior["scale"].values)
 
@@ -217,3 +219,17 @@ def test_many_short_chains_all_share_one_scale():
     x, g = draws_of(spiked(20, 2), 3, chains=200)
     scale = fitted(x, g, "diag")[0]
     assert (scale == scale[0]).all()
+
+
+def test_the_fit_says_what_warm_up_chose():
+    @ppl.model
+    def groups():
+        z = ppl.param("z", dist.Normal(0, ppl.param("tau", dist.LogNormal(0, 0.1))), shape=2)
+        ppl.observe("y", dist.Normal(z, [0.01, 100]), [0, 0])
+
+    fit = sample(groups(), ppl.NUTS(metric="diag"))
+    chosen = fit.posterior.attrs
+    assert (chosen["metric"], chosen["rescues"]) == ("diag", "[]")
+    assert chosen["step_size"] == np.median(fit.sample_stats["step_size"])
+    assert_allclose(json.loads(chosen["centring"])["z"], [1, 0], atol=0.01)
+    assert_allclose(json.loads(chosen["metric_scales"])["z"], [0.01, 1], rtol=0.1)

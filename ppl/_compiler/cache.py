@@ -12,7 +12,7 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
-from ppl._compiler.recent import jitted
+from ppl._compiler.recent import traced
 from ppl._compiler.tracing import lift
 
 _DISK_SETTINGS = {
@@ -64,7 +64,7 @@ def staged(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return jax.tree.unflatten(structure, flat(leaves))
         places = tuple(leaf.sharding if getattr(leaf, "committed", False) else None for leaf in leaves)
-        program = jitted.get((key, places, jax.config.jax_default_device), lambda: lower("staged", flat, leaves)())
+        program = traced.get((key, places, jax.config.jax_default_device), lambda: lower("staged", flat, leaves)())
         return jax.tree.unflatten(structure, program(*leaves))
 
     key = flat.key

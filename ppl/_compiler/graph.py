@@ -4,7 +4,9 @@ import functools
 import hashlib
 import itertools
 import os
+import re
 import sysconfig
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -62,13 +64,17 @@ class Graph:
     literals: dict[int, Any] = field(default_factory=dict)
     types: list[Any] = field(default_factory=list)
     calls_user_code: bool = False  # through `jit`, `scan` or the like, whose traces JAX keeps
+    has_user_rules: bool = False  # for derivatives, which its key does not cover
 
     @classmethod
     def of(cls, jaxpr: Any, *, inline: Collection[str] = CALLS) -> "Graph":
+        """The graph of a program. Those of sub-programs are shared, so change none in place."""
+        if inline is CALLS and jaxpr in _graphs:
+            return _graphs[jaxpr]
         graph = cls()
         graph.inputs = [graph._slot(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
         graph.outputs = graph._add(jaxpr, graph.inputs, inline)
-        return graph
+        return _graphs.setdefault(jaxpr, graph) if inline is CALLS else graph
 
     def _slot(self, aval: Any) -> int:
         self.types.append(aval)
@@ -98,7 +104,8 @@ class Graph:
 
         for equation in jaxpr.eqns:
             inputs = tuple(map(read, equation.invars))
-            self.calls_user_code = self.calls_user_code or any(map(_is_users, programs_of(equation)))
+            if programs_of(equation):
+                self._note_user_code(equation)
             if equation.primitive.name in inline:
                 outputs = self._add(equation.params[WRAPPERS[equation.primitive.name]], inputs, inline)
             else:
@@ -106,6 +113,19 @@ class Graph:
                 self.steps.append(Step(equation, inputs, tuple(outputs)))
             slots.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _note_user_code(self, equation: Any) -> None:
+        name, programs = equation.primitive.name, programs_of(equation)
+        files = [getattr(program, "jaxpr", program).debug_info.func_filename or _LIBRARIES[0] for program in programs]
+        # A loop or a rule of JAX's own, as in `fori_loop` or `odeint`, may wrap a function of the user's.
+        is_open = name in ("scan", "while") or name.startswith("custom")
+        callers = equation.source_info.traceback.raw_frames()[0] if is_open and equation.source_info.traceback else ()
+        caller = next((code.co_filename for code in callers if not code.co_filename.startswith(_LIBRARIES[0])), None)
+        is_users = not all(map(is_library_file, files)) or not is_library_file(caller or _LIBRARIES[0])
+        is_users |= name == "custom_vjp_call"
+        inner = [Graph.of(program) for program in programs]
+        self.calls_user_code |= is_users or any(graph.calls_user_code for graph in inner)
+        self.has_user_rules |= (is_users and name.startswith("custom")) or any(graph.has_user_rules for graph in inner)
 
     def __call__(self, *arguments: Any) -> Any:
         return self.run(Step.bind, arguments)
@@ -180,7 +200,7 @@ class Graph:
         kept = {slot: value for slot, value in self.literals.items() if slot not in values}
         return replace(self, inputs=[*values, *self.inputs], constants={}, literals=kept), tuple(values.values())
 
-    @property
+    @functools.cached_property
     def key(self) -> Hashable:
         """Equal for two graphs only if they compute the same function."""
         steps = tuple((step.key, step.inputs, step.outputs) for step in self.steps)
@@ -189,6 +209,21 @@ class Graph:
         inputs = tuple((slot, self.types[slot].shape, self.types[slot].dtype) for slot in self.inputs)
         leaves, structure = jax.tree.flatten(self.outputs)
         return steps, values, inputs, tuple(leaves), structure
+
+    def text(self) -> str:
+        """Its steps in a form that is the same in another process, under the same JAX."""
+
+        def shown(value: Any) -> str:
+            if isinstance(value, tuple):
+                return f"({', '.join(map(shown, value))})"
+            return Graph.of(value).text() if is_program(value) else "" if callable(value) else str(value)
+
+        def line(step: Step) -> str:
+            parameters = step.equation.params
+            names = [WRAPPERS[step.name]] if step.name in WRAPPERS else sorted(parameters)
+            return f"{step.name}{step.inputs}{[shown(parameters[name]) for name in names]}"
+
+        return re.sub(r"0x[0-9a-f]+", "", ";".join(map(line, self.steps)))
 
     def operations(self) -> float:
         """A rough count of the arithmetic in one run."""
@@ -200,6 +235,9 @@ class Graph:
         return total
 
 
+_graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
+
+
 def is_program(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
@@ -207,11 +245,6 @@ def is_program(value: Any) -> bool:
 def programs_of(equation: Any) -> list[Any]:
     parts = (part for value in equation.params.values() for part in (value if isinstance(value, tuple) else (value,)))
     return [part for part in parts if is_program(part)]
-
-
-def _is_users(program: Any) -> bool:
-    filename = getattr(program, "jaxpr", program).debug_info.func_filename
-    return filename is not None and not is_library_file(filename)
 
 
 def _as_bits(value: Any) -> np.ndarray:
@@ -234,6 +267,5 @@ def _frozen(value: Any) -> Hashable:
 def trace(function: Callable[..., Any], *arguments: Any, inline: Collection[str] = CALLS) -> Graph:
     # The wrapper is a new function each time, so JAX cannot answer from an earlier trace.
     jaxpr, shapes = jax.make_jaxpr(lambda *values: function(*values), return_shape=True)(*arguments)
-    graph = Graph.of(jaxpr, inline=inline)
-    graph.outputs = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
-    return graph
+    graph = Graph.of(jaxpr, inline=tuple(inline))
+    return replace(graph, outputs=jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs))

@@ -6,7 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from ppl._arrays import PyTree, Tensor
+from ppl._compiler import host
 from ppl._compiler.graph import Graph
 
 # These cost nothing where they are fused into their consumer, but storing their results would.
@@ -15,24 +18,19 @@ _FREE = ("broadcast_in_dim", "iota", "name")
 
 @dataclass(frozen=True)
 class Hoisted:
-    """`rest(unpack(prepared), *varying)` equals the graph, where `prepared` is `(used(data), prepare(data))`."""
+    """`rest(unpack(prepare(data)), *varying)` equals the graph."""
 
     once: Graph  # data -> (arrays, groups of scalars of one type)
     rest: Graph
     passed: list[int]  # the positions of the data arrays that `rest` reads as they are
 
-    def prepare(self, data: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        # Scalars travel packed: XLA compiles a kernel for each output, and each argument slows a call.
-        arrays, groups = self.once(data)
-        return arrays, [jnp.stack(group) for group in groups]
-
-    def used(self, data: Sequence[Any]) -> list[Any]:
-        return [data[position] for position in self.passed]
-
-    def prepared_shapes(self) -> Any:
-        arrays, groups = self.once.shapes(self.once.outputs)
-        packed = [jax.ShapeDtypeStruct((len(group),), group[0].dtype) for group in groups]
-        return self.used(self.once.shapes(self.once.inputs)), (arrays, packed)
+    def prepare(self, data: Sequence[Tensor]) -> PyTree:
+        """On the host, which saves compiling a program that would run once."""
+        # Scalars travel packed, as each argument slows a call.
+        arrays, groups = host.evaluate(self.once, data)
+        types = self.once.shapes(self.once.outputs[1])
+        packed = [np.array(group, kinds[0].dtype) for group, kinds in zip(groups, types, strict=True)]
+        return [data[position] for position in self.passed], (arrays, packed)
 
     @staticmethod
     def unpack(prepared: Any) -> list[Any]:

@@ -5,7 +5,7 @@ A step with no rule here, or a long loop, is compiled by itself.
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,9 @@ from jax.lax import GatherScatterMode
 from scipy import special
 
 from ppl._compiler.graph import WRAPPERS, Graph, Step
-from ppl._compiler.recent import jitted
+from ppl._compiler.recent import traced
+
+Apply = Callable[..., Any]  # a way to take a step: of the step, and then its operands
 
 _LONGEST_LOOP = 30_000  # in steps, of a few microseconds each
 _SAME_NAME = "abs add cos exp exp2 expm1 floor ceil log log1p sign sin sqrt square tan tanh"
@@ -50,7 +52,7 @@ _REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or}
 
 def _broadcast(x: Any, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
-    return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+    return x.reshape([sizes.get(axis, 1) for axis in range(len(shape))])  # every result is broadcast to its shape
 
 
 def _pad(x: Any, fill: Any, padding_config: Any) -> Any:
@@ -204,49 +206,62 @@ def _scan(step: Step, operands: list[Any]) -> list[Any] | None:
     whole = sum(np.ndim(operand) == body.types[slot].ndim for operand, slot in zip(operands, body.inputs, strict=True))
     carried = sum(shape == body.types[slot].shape for shape, slot in zip(shapes, body.outputs, strict=True))
     carry, rows, order = operands[whole - carried : whole], [], -1 if parameters["reverse"] else 1
+    rules = {step.outputs: _rule(step) for step in body.steps}
     for time in range(parameters["length"])[::order]:
-        results = body.run(apply, [*operands[: whole - carried], *carry, *(x[time] for x in operands[whole:])])
+        results = body.run(
+            lambda step, *inner: rules[step.outputs](*inner),
+            [*operands[: whole - carried], *carry, *(x[time] for x in operands[whole:])],
+        )
         carry = results[:carried]
         rows.append(results[carried:])
     return [*carry, *(np.stack(column) for column in zip(*rows[::order], strict=True))]
 
 
-def _compiled(step: Step, operands: list[Any]) -> Any:
+def _compiled(step: Step, operands: Sequence[Any]) -> Any:
     key = step.key, tuple(var.aval for var in step.equation.invars), jax.config.jax_enable_x64
     with jax.core.eval_context():
-        return jitted.get(key, lambda: jax.jit(step.bind))(*operands)
+        return traced.get(key, lambda: jax.jit(step.bind))(*operands)
 
 
-def apply(step: Step, *given: Any) -> Any:
-    """One step, on arrays of any kind."""
+def _rule(step: Step) -> Callable[..., Any]:
+    """The step as a function of arrays of any kind."""
     equation, name = step.equation, step.name
-    if not step.outputs:  # a print, which has no result to check
-        return []
-    if not all(isinstance(getattr(var.aval, "dtype", None), np.dtype) for var in (*equation.invars, *equation.outvars)):
-        return _compiled(step, list(given))  # random keys, and other types that NumPy lacks
-    operands = [np.asarray(operand, var.aval.dtype) for operand, var in zip(given, equation.invars, strict=True)]
-    result: Any = None
-    if name in ELEMENTWISE:
-        result = ELEMENTWISE[name](*operands)
-    elif name in _RULES:
-        result = _RULES[name](*operands, **equation.params)
-    elif name in WRAPPERS:
-        result = Graph.of(equation.params[WRAPPERS[name]]).run(apply, operands)
-    elif name == "cond":
-        result = Graph.of(equation.params["branches"][operands[0]]).run(apply, operands[1:])
-    elif name == "scan":
-        result = _scan(step, operands)
-    result = _compiled(step, operands) if result is None else result
-    if equation.primitive.multiple_results:
-        return [_typed(each, var.aval) for each, var in zip(result, equation.outvars, strict=True)]
-    return _typed(result, equation.outvars[0].aval)
+    types, kinds = ([var.aval for var in each] for each in (equation.invars, equation.outvars))
+    if not kinds:  # a print, which has no result to check
+        return lambda *_: []
+    if not all(isinstance(getattr(kind, "dtype", None), np.dtype) for kind in types + kinds):
+        return lambda *operands: _compiled(step, operands)  # random keys, and other types that NumPy lacks
+    own = ELEMENTWISE.get(name) or (name in _RULES and functools.partial(_RULES[name], **equation.params))
+    dtypes, is_several = [kind.dtype for kind in types], equation.primitive.multiple_results
+
+    def rule(*given: Any) -> Any:
+        operands = list(map(np.asarray, given, dtypes))
+        result = own(*operands) if own else _nested(step, operands)
+        return list(map(_typed, result, kinds)) if is_several else _typed(result, kinds[0])
+
+    return rule
+
+
+def _nested(step: Step, operands: list[Any]) -> Any:
+    parameters = step.equation.params
+    if step.name in WRAPPERS:
+        return Graph.of(parameters[WRAPPERS[step.name]]).run(apply, operands)
+    if step.name == "cond":
+        return Graph.of(parameters["branches"][operands[0]]).run(apply, operands[1:])
+    return (step.name == "scan" and _scan(step, operands)) or _compiled(step, operands)
+
+
+def apply(step: Step, *operands: Any) -> Any:
+    return _rule(step)(*operands)
 
 
 def _typed(value: Any, kind: Any) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype != kind.dtype:
         array = (array if kind.dtype.kind == "c" else array.real).astype(kind.dtype)
-    return array if array.shape == kind.shape else np.broadcast_to(array, kind.shape)
+    if array.shape == kind.shape:
+        return array
+    return np.full(kind.shape, array) if kind.size < 100 else np.broadcast_to(array, kind.shape)
 
 
 def evaluate(graph: Graph, *arguments: Any, step: Callable[..., Any] = apply) -> Any:

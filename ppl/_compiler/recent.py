@@ -32,4 +32,4 @@ class Recent(Generic[Item]):
             self._items.clear()
 
 
-jitted: Recent[Callable[..., Any]] = Recent(128)  # by what they compute; they hold on to their traces
+traced: Recent[Any] = Recent(128)  # whatever holds on to a trace, by what it computes

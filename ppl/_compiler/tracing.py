@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from ppl._compiler.explaining import explained_errors
 from ppl._compiler.graph import CALLS, Graph, trace
-from ppl._compiler.recent import jitted
+from ppl._compiler.recent import traced
 
 # JAX reuses the trace of a function it has met before, as the step of a `scan` or under `jit`, even if a
 # global that the function reads has changed since. It does not reuse one from another epoch.
@@ -40,7 +40,7 @@ def _drop_traces() -> None:
 
     A float32 copy would then stand in for float64 data, or for data that has changed since.
     """
-    jitted.clear()
+    traced.clear()
     jax.clear_caches()
     gc.collect()
 

@@ -1,6 +1,6 @@
 """Partial centring, chosen for each element from warm-up draws (after Gorinova, Moore and Hoffman 2020).
 
-For z = m + s ε, suppose that the rest of the model pulls on z as one normal observation would, with slope
+For z = m + s ε, suppose that the likelihood of z is that of one normal observation, with gradient
 g − λ (z − z̄). Given m and s, a standard normal ε then has
 
     variance v = 1 / (1 + λ s²)    and mean s v (g − λ (m − z̄)),
@@ -11,6 +11,7 @@ Any g, λ and z̄ give the same posterior. For a random walk z is a step, and th
 their running sums, which suit a walk that the data pins down.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,12 +22,14 @@ from jax import Array
 from ppl._arrays import namespace
 from ppl._target import Coordinates
 from ppl.distributions._base import Standardised
+from ppl.distributions._family import log_density_at
 from ppl.distributions._multivariate import solve_lower, times_vector
 from ppl.distributions._series import steps_of
 from ppl.distributions._supports import Value
 from ppl.distributions._vector_supports import diagonal
 
 _LEAST_CORRELATION = 0.25
+_STORED = ("precision", "slope", "anchor", "unit", "sums")  # the checkpoint format's names for `Weights`
 
 
 class Weights(NamedTuple):
@@ -45,7 +48,7 @@ class Weights(NamedTuple):
         return shift, namespace(variance).sqrt(variance) / self.unit
 
 
-class Notes(NamedTuple):
+class Standardisation(NamedTuple):
     """What a draw is, whatever the weights."""
 
     noise: Any  # ε
@@ -61,36 +64,36 @@ class Notes(NamedTuple):
 class Uncentred(NamedTuple):
     coordinates: Array  # the site's own unconstrained coordinates
     log_density: Array  # of the sampler's coordinates, summed
-    log_stretch: Array  # the log Jacobian of the map between the two, in terms
-    notes: Any = ()  # `Notes`, unless the scale is a matrix
+    log_jacobian: Array  # the log Jacobian of the map between the two, in terms
+    standardised: Any = ()  # `Standardisation`, unless the scale is a matrix
 
 
-def from_sampler(law: Standardised, u: Array, weights: Weights) -> Uncentred:
+def from_sampler(dist: Standardised, u: Array, weights: Weights) -> Uncentred:
     def log_density(noise: Array) -> Array:
-        return law.noise._log_total(Value(noise))
+        return log_density_at(dist.noise, Value(noise))[1]
 
-    if law.is_matrix:
-        log_stretch = jnp.broadcast_to(jnp.log(diagonal(law.scale)), u.shape)
-        return Uncentred(law.loc + times_vector(law.scale, u), log_density(u), log_stretch)
-    w = u if law.start is None else jnp.where(weights.sums, steps_of(u, 0.0), u)
+    if dist.is_matrix:
+        log_jacobian = jnp.broadcast_to(jnp.log(diagonal(dist.scale)), u.shape)
+        return Uncentred(dist.loc + times_vector(dist.scale, u), log_density(u), log_jacobian)
+    w = u if dist.start is None else jnp.where(weights.sums, steps_of(u, 0.0), u)
     # ε comes straight from w: by way of z it would be lost to rounding deep in a funnel.
-    shift, factor = weights.standardising(law.loc, law.scale)
+    shift, factor = weights.standardising(dist.loc, dist.scale)
     noise, log_factor = shift + factor * w, jnp.broadcast_to(jnp.log(factor), u.shape)
-    z = law.loc + law.scale * noise
+    z = dist.loc + dist.scale * noise
     return Uncentred(
-        coordinates=z if law.start is None else law.start + jnp.cumsum(z, -1),
+        coordinates=z if dist.start is None else dist.start + jnp.cumsum(z, -1),
         log_density=log_density(noise) + jnp.sum(log_factor),
-        log_stretch=log_factor + jnp.log(law.scale),
-        notes=Notes(*jnp.broadcast_arrays(noise, jax.grad(log_density)(noise), law.loc, law.scale)),
+        log_jacobian=log_factor + jnp.log(dist.scale),
+        standardised=Standardisation(*jnp.broadcast_arrays(noise, jax.grad(log_density)(noise), dist.loc, dist.scale)),
     )
 
 
-def to_sampler(law: Standardised, coordinates: Array, weights: Weights) -> Array:
-    if law.is_matrix:
-        return solve_lower(law.scale, coordinates - law.loc)
-    z = coordinates if law.start is None else steps_of(coordinates, law.start)
-    w = Notes((z - law.loc) / law.scale, None, law.loc, law.scale).coordinate(weights)
-    return w if law.start is None else jnp.where(weights.sums, jnp.cumsum(w, -1), w)
+def to_sampler(dist: Standardised, coordinates: Array, weights: Weights) -> Array:
+    if dist.is_matrix:
+        return solve_lower(dist.scale, coordinates - dist.loc)
+    z = coordinates if dist.start is None else steps_of(coordinates, dist.start)
+    w = Standardisation((z - dist.loc) / dist.scale, None, dist.loc, dist.scale).coordinate(weights)
+    return w if dist.start is None else jnp.where(weights.sums, jnp.cumsum(w, -1), w)
 
 
 def _moments(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -105,23 +108,26 @@ def _misfit(w: np.ndarray, gradient: np.ndarray) -> float:
     return np.nan_to_num(np.sum(np.sqrt(spread * curvature) + cross), nan=np.inf)
 
 
-def _fit(old: Weights, gradient: np.ndarray, notes: Notes, is_walk: bool) -> Weights:
-    """Regress the pull on z, which is its gradient less that of its own prior."""
+def _fit(old: Weights, gradient: np.ndarray, standardised: Standardisation, is_walk: bool) -> Weights:
+    """Regress the likelihood's gradient on z. It is the whole gradient less that of the site's own prior."""
     if old.sums:
         gradient = np.cumsum(gradient[..., ::-1], -1)[..., ::-1]
     # The gradient in ε does not depend on a site's own weights.
-    by_noise = gradient / old.standardising(notes.loc, notes.scale)[1]
-    z, pull = notes.loc + notes.scale * notes.noise, (by_noise - notes.score) / notes.scale
-    spread, curvature, cross = _moments(z, pull)
-    # Where other elements move the pull more than z does, the slope is noisy, so it has a floor.
+    by_noise = gradient / old.standardising(standardised.loc, standardised.scale)[1]
+    z, likelihood = (
+        standardised.loc + standardised.scale * standardised.noise,
+        (by_noise - standardised.score) / standardised.scale,
+    )
+    spread, curvature, cross = _moments(z, likelihood)
+    # Where other elements move that gradient more than z does, the slope is noisy, so it has a floor.
     precision = np.maximum(-cross, _LEAST_CORRELATION * np.sqrt(spread * curvature)) / spread
     precision = np.where(np.isfinite(precision), precision, old.precision)
-    typical = np.exp(np.log(notes.scale).mean((0, 1)))
+    typical = np.exp(np.log(standardised.scale).mean((0, 1)))
     unit = typical / np.sqrt(1 + precision * typical**2)
-    new = Weights(precision, pull.mean((0, 1)), z.mean((0, 1)), unit, np.array(False))
+    new = Weights(precision, likelihood.mean((0, 1)), z.mean((0, 1)), unit, np.array(False))
     if not is_walk:
         return new
-    w, by_step = notes.coordinate(new), by_noise * new.standardising(notes.loc, notes.scale)[1]
+    w, by_step = standardised.coordinate(new), by_noise * new.standardising(standardised.loc, standardised.scale)[1]
     return new._replace(sums=np.array(_misfit(np.cumsum(w, -1), -np.diff(by_step, append=0)) < _misfit(w, by_step)))
 
 
@@ -143,16 +149,29 @@ class Centring:
             for name, (one, *_, sums) in self.initial.items()
         }
 
-    def refit(self, tuning: dict[str, Weights], gradients: np.ndarray, notes: dict[str, Notes]) -> dict[str, Weights]:
+    def refit(
+        self, tuning: dict[str, Weights], gradients: np.ndarray, standardised: dict[str, Standardisation]
+    ) -> dict[str, Weights]:
         return {
-            name: _fit(tuning[name], self._coordinates.take(gradients, name), notes[name], is_walk)
+            name: _fit(tuning[name], self._coordinates.take(gradients, name), standardised[name], is_walk)
             for name, is_walk in self._walks.items()
         }
 
-    def move(self, tuning: dict[str, Weights], positions: np.ndarray, notes: dict[str, Notes]) -> np.ndarray:
+    def move(
+        self, tuning: dict[str, Weights], positions: np.ndarray, standardised: dict[str, Standardisation]
+    ) -> np.ndarray:
         moved = positions.copy()
         for name, weights in tuning.items():
-            w = notes[name].coordinate(weights)
+            w = standardised[name].coordinate(weights)
             u = np.cumsum(w, -1) if weights.sums else w
             moved[..., self._coordinates[name]] = u.reshape(*moved.shape[:2], -1)
         return moved
+
+    def degrees(self, tuning: dict[str, Weights]) -> dict[str, np.ndarray]:
+        return {name: np.minimum(weights.precision * weights.unit**2, 1) for name, weights in tuning.items()}
+
+    def stored(self, tuning: dict[str, Weights]) -> dict[str, np.ndarray]:
+        return {f"{name}/{key}": a for name, weights in tuning.items() for key, a in zip(_STORED, weights, strict=True)}
+
+    def restored(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Weights]:
+        return {name: Weights(*(arrays[f"{name}/{key}"] for key in _STORED)) for name in self._walks}

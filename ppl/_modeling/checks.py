@@ -11,33 +11,33 @@ from ppl._arrays import Shape, as_float, broadcasts_to, is_traced, namespace, nu
 from ppl._errors import ModelError, at, first, some, warn, whole_number
 from ppl._memory import require_memory
 from ppl._modeling.dimensions import Dimensions, positions
-from ppl._modeling.interpreter import Run, Site
+from ppl._modeling.interpreter import ModelTrace, Site
 from ppl.distributions import Distribution
 from ppl.distributions._supports import Interval, Support
 
 
-def natural_shape(law: Distribution) -> Shape:
-    return tuple(law.batch_shape) + tuple(law.event_shape)
+def natural_shape(dist: Distribution) -> Shape:
+    return tuple(dist.batch_shape) + tuple(dist.event_shape)
 
 
 def declared_shape(
-    law: Distribution, shape: Any, dims: tuple[str, ...] | None, dimensions: Dimensions, where: str
+    dist: Distribution, shape: Any, dims: tuple[str, ...] | None, dimensions: Dimensions, where: str
 ) -> Shape:
     """The shape of a site that has no data: by `shape`, else by `dims`, else that of its distribution."""
     if shape is not None:
         sizes = shape if isinstance(shape, tuple | list) else (shape,)
         return tuple(whole_number(f"{where}: each entry of shape", size, 0) for size in sizes)
-    return natural_shape(law) if dims is None else dimensions.shape(dims, natural_shape(law), where)
+    return natural_shape(dist) if dims is None else dimensions.shape(dims, natural_shape(dist), where)
 
 
-def fitted(law: Distribution, shape: Shape, where: str, what: str) -> Distribution:
+def fitted(dist: Distribution, shape: Shape, where: str, what: str) -> Distribution:
     """The distribution for values of this shape. It may broadcast up to them, never they up to it."""
     require_memory(8 * math.prod(shape), f"{where}: a value of shape {shape}", "check its shape= or dims=")
-    law = law._sized(shape)
-    event, natural = tuple(law.event_shape), natural_shape(law)
-    ends_in_event = len(shape) >= law.support.event_ndim and shape[len(shape) - len(event) :] == event
+    dist = dist._sized(shape)
+    event, natural = tuple(dist.event_shape), natural_shape(dist)
+    ends_in_event = len(shape) >= dist.support.event_ndim and shape[len(shape) - len(event) :] == event
     if ends_in_event and broadcasts_to(natural, shape):
-        return law
+        return dist
     if what == "the site":
         remedy = "shape= or dims= gives the full shape, event axes included"
     elif shape[-1:] == (1,):
@@ -69,7 +69,9 @@ def widened(array: np.ndarray) -> np.ndarray:
     return array.astype(np.int64 if is_whole else float, copy=False)
 
 
-def in_column_order(value: Any, name: str, dims: tuple[str, ...] | None, run: Run) -> tuple[Any, list[str] | None]:
+def in_column_order(
+    value: Any, name: str, dims: tuple[str, ...] | None, run: ModelTrace
+) -> tuple[Any, list[str] | None]:
     """A table with its columns in the order of their dimension's labels, else in the fitted one; and that order."""
     if (own := arrays.column_names(value)) is None:
         return value, None
@@ -79,22 +81,22 @@ def in_column_order(value: Any, name: str, dims: tuple[str, ...] | None, run: Ru
     return value, arrays.column_names(value)
 
 
-def class_codes(value: Any, law: Distribution, where: str) -> Any:
+def class_codes(value: Any, dist: Distribution, where: str) -> Any:
     """A column of numbered categories, for a distribution over classes, as the class of each row.
 
     Ratings of 1 to 5 are classes 0 to 4. Numbers that start at 0 already are classes, whichever of them occur.
     """
-    listed = None if law._classes is None or is_traced(value) else arrays.categories(value)
+    listed = None if dist._classes is None or is_traced(value) else arrays.categories(value)
     if listed is None or (listed := np.asarray(listed)).dtype.kind not in "iuf" or not len(listed):
         return value
     is_increasing, values = (np.diff(listed) > 0).all(), numbers(value, where)
-    if len(listed) == law._classes and (is_increasing or listed.min() != 0):
+    if len(listed) == dist._classes and (is_increasing or listed.min() != 0):
         codes = positions(values, listed)
         return np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
     if listed[0] == 0 and is_increasing:
         return value
     raise ModelError(
-        f"{where} has the categories {some(listed)}, but {law!r} has {law._classes} classes, counted from 0; list "
+        f"{where} has the categories {some(listed)}, but {dist!r} has {dist._classes} classes, counted from 0; list "
         "every class in order with .cat.set_categories, or pass the class of each row as a plain integer"
     )
 

@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +15,16 @@ from ppl._arrays import is_traced
 from ppl._compiler import host
 from ppl._compiler.cache import staged
 from ppl._compiler.graph import WRAPPERS, trace
+from ppl._compiler.tracing import library_code
 from ppl._errors import ModelError, at, first, some
 from ppl._modeling import checks
-from ppl._modeling.centring import Centring, Notes, Weights, from_sampler, to_sampler
+from ppl._modeling.centring import Centring, Standardisation, Weights, from_sampler, to_sampler
 from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.indexing import check_indices
-from ppl._modeling.interpreter import Run, Site
+from ppl._modeling.interpreter import ModelTrace, Site
 from ppl._modeling.layout import Interpret, Layout, WithLayout
-from ppl._target import LogDensity, Record, Reference, Target
+from ppl._target import LogDensity, Record, Reference, Target, Tuning
+from ppl.distributions._family import constrained
 from ppl.distributions._supports import Value
 
 
@@ -38,9 +41,9 @@ class Density(WithLayout):
         self.own: dict[str, Array] = {}  # the same parts in the model's own coordinates
         self.points: dict[str, Value] = {}
         self.log_jacobians: list[Array] = []
-        self.notes: dict[str, Notes] = {}
+        self.standardised: dict[str, Standardisation] = {}
         self.log_priors: list[Array] = []  # with their Jacobians
-        self.log_stretches: list[Array] = []
+        self.log_centring_jacobians: list[Array] = []
 
     def _weights(self, site: Site) -> Weights | None:
         if self.tuning is None:
@@ -49,39 +52,41 @@ class Density(WithLayout):
 
     def param(self, site: Site) -> Any:
         self.layout.check_same(site)
-        law, support, weights = site.distribution, site.distribution.support, self._weights(site)
+        dist, support, weights = site.distribution, site.distribution.support, self._weights(site)
         if site.name in self.given:
             value = jnp.asarray(checks.shaped(self.given[site.name], site.shape, site.where))
             u = jnp.where(support.contains(value).all(), support.unconstrain(value), jnp.nan)
-            u = u if weights is None else to_sampler(law._standardised(), u, weights)
+            u = u if weights is None else to_sampler(dist._standardised(), u, weights)
         else:
             u = self.layout.coordinates.take(self.x, site.name)
         self.parts[site.name] = self.own[site.name] = u
         if weights is None:
-            self.points[site.name], log_jacobian = support.constrain(u)
+            self.points[site.name], log_jacobian = constrained(support, u)
             self.log_priors += [site.log_total(self.points[site.name]), log_jacobian]
             self.log_jacobians.append(log_jacobian)
             return self.points[site.name].x
-        uncentred = from_sampler(law._standardised(), u, weights)
-        self.log_priors.append(jnp.where(jnp.all(law._is_valid()), uncentred.log_density, -jnp.inf))
-        self.log_stretches.append(uncentred.log_stretch)
+        standardised = dist._standardised()
+        with library_code():
+            uncentred = from_sampler(standardised, u, weights)
+        self.log_priors.append(jnp.where(jnp.all(dist._is_valid()), uncentred.log_density, -jnp.inf))
+        self.log_centring_jacobians.append(uncentred.log_jacobian)
         self.own[site.name] = uncentred.coordinates
         if site.name in self.layout.tunable:
-            self.notes[site.name] = uncentred.notes
-        return support.constrain(uncentred.coordinates)[0].x
+            self.standardised[site.name] = uncentred.standardised
+        return constrained(support, uncentred.coordinates)[0].x
 
-    def terms(self, run: Run) -> dict[str, Array]:
+    def terms(self, run: ModelTrace) -> dict[str, Array]:
         """The log density of each site, event by event."""
         sites = run.of_kind("param", "observe", "fixed", "factor")
         return {site.name: site.log_density(self.points.get(site.name)) for site in sites}
 
-    def total(self, run: Run) -> Array:
+    def total(self, run: ModelTrace) -> Array:
         self.layout.check_same_run(run)
         return total(self.log_priors + [site.log_total() for site in run.of_kind("observe", "fixed", "factor")])
 
-    def record(self, run: Run) -> Record:
+    def record(self, run: ModelTrace) -> Record:
         values = {site.name: jnp.asarray(site.value) for site in run.of_kind("param", "deterministic")}
-        return Record(values, total(self.log_stretches), self.notes)
+        return Record(values, total(self.log_centring_jacobians), self.standardised)
 
     def position(self) -> Array:
         return jnp.concatenate([self.parts[name].ravel() for name in self.layout.coordinates])
@@ -138,19 +143,26 @@ def _dimension(layout: Layout) -> int:
     return layout.coordinates.dim
 
 
-def model_target(interpret: Interpret, layout: Layout, *, plain: bool = False) -> Target:
-    """With `plain`, the sum of each site's `logpdf` in the model's own coordinates, with no shortcut."""
-    dim, eager = _dimension(layout), not layout.is_traceable
-    tuner = Centring(layout.coordinates, layout.tunable) if layout.tunable and not plain else None
+class Form(NamedTuple):
+    """Which density of a model is meant."""
 
-    def both(x: Array, tuning: Any) -> tuple[Array, Record, dict[str, Array]]:
-        run = interpret(mode := Density(layout, x, None if plain else tuning), eager=eager)
+    centring: str | None = "auto"  # or "declared", for `centered=False` alone; or None, for its own coordinates
+
+
+def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool = False) -> Target:
+    """With `plain`, it is the sum of each site's `logpdf`, and takes no quicker way to that."""
+    dim, eager = _dimension(layout), not layout.is_traceable
+    layout = layout if form.centring == "auto" else replace(layout, tunable={})
+    tuner = Centring(layout.coordinates, layout.tunable) if layout.tunable else None
+
+    def both(x: Array, tuning: Tuning) -> tuple[Array, Record, dict[str, Array]]:
+        run = interpret(mode := Density(layout, x, tuning if form.centring else None), eager=eager)
         value = total([*mode.terms(run).values(), *mode.log_jacobians]) if plain else mode.total(run)
         return value, mode.record(run), mode.own
 
     def placer(init: Mapping[str, Any]) -> Callable[[np.ndarray], np.ndarray]:
         def place(x: Array) -> Array:
-            interpret(mode := Density(layout, x, None if plain else target.tuning, given), eager=eager)
+            interpret(mode := Density(layout, x, target.tuning if form.centring else None, given), eager=eager)
             return mode.position()
 
         given = layout.check_names(init, "init")
@@ -162,7 +174,7 @@ def model_target(interpret: Interpret, layout: Layout, *, plain: bool = False) -
         record=lambda x, data, tuning: both(x, tuning)[1],
         coordinates=layout.coordinates,
         placer=placer,
-        explain=lambda x, tuning: _explain(interpret, layout, jnp.asarray(x), None if plain else tuning),
+        explain=lambda x, tuning: _explain(interpret, layout, jnp.asarray(x), tuning if form.centring else None),
         warn_if_unsteady=lambda: warn_if_unsteady(interpret, layout),
         tuner=tuner,
     )
@@ -187,7 +199,7 @@ def as_written(layout: Layout, own: Mapping[str, np.ndarray], step: Callable[...
 def _explain(interpret: Interpret, layout: Layout, x: Array, tuning: Any) -> str:
     """The first site whose log density, or else whose slope, is not finite; and the parameters there."""
 
-    def terms_at(x: Array) -> tuple[dict[str, Array], Run]:
+    def terms_at(x: Array) -> tuple[dict[str, Array], ModelTrace]:
         run = interpret(mode := Density(layout, x, tuning), eager=True)
         return mode.terms(run), run
 

@@ -18,10 +18,10 @@ from ppl._compiler.graph import WRAPPERS, Graph, trace
 from ppl._compiler.tracing import trace_afresh
 from ppl._errors import ModelError, some, warn
 from ppl._modeling.indexing import check_indices
-from ppl._modeling.interpreter import Mode, Run, Site
+from ppl._modeling.interpreter import Mode, ModelTrace, Site
 from ppl._modeling.layout import Interpret, Layout, Slots
 from ppl._target import Coordinates, fixed_numbers
-from ppl.distributions._family import Family
+from ppl.distributions._family import Family, constrained
 from ppl.distributions._supports import Value
 
 
@@ -54,7 +54,7 @@ class _Discover(Mode):
         support = site.distribution.support
         self.free_shapes[site.name] = support.free_shape(site.shape)
         free = self._unknown(self.free_shapes[site.name])
-        point, log_jacobian = support.constrain(free)
+        point, log_jacobian = constrained(support, free)
         self.points[site.name] = point._replace(x=checkpoint_name(point.x, site.name))
         self.slots[site.name] = Slots(free=free, log_jacobian=log_jacobian)
         return self.points[site.name].x
@@ -87,19 +87,19 @@ class _Discover(Mode):
         return self.variation.columns.get(name)
 
     def outputs(self, site: Site) -> Slots:
-        slots, law = self.slots.get(site.name, Slots()), site.distribution
+        slots, dist = self.slots.get(site.name, Slots()), site.distribution
         slots = slots._replace(value=site.value) if slots.value is None else slots
-        if law is None:
+        if dist is None:
             return slots._replace(terms=site.value if site.kind == "factor" else None)
         # A logpdf of the user's own may use NumPy on its data, so only ours are handed that traced.
-        if isinstance(slots.value, np.ndarray) and type(law).logpdf is Family.logpdf:
+        if isinstance(slots.value, np.ndarray) and type(dist).logpdf is Family.logpdf:
             slots = slots._replace(value=checkpoint_name(jnp.asarray(slots.value, float), ""))
-        with contextlib.suppress(ModelError, TypeError):  # a law that is only simulated needs no density
+        with contextlib.suppress(ModelError, TypeError):  # a distribution that is only simulated needs no density
             slots = slots._replace(terms=replace(site, value=slots.value).log_density(self.points.get(site.name)))
-        standard = law._standardised() if site.kind == "param" and site.centered == "auto" else None
+        standard = dist._standardised() if site.kind == "param" and site.centered == "auto" else None
         scale = standard.scale if standard and not standard.is_matrix and is_traced(standard.scale) else None
-        arguments = [leaf for leaf in jax.tree.leaves(list(getattr(law, "__dict__", {}).values())) if is_traced(leaf)]
-        return slots._replace(arguments=arguments, ties=law._ties, scale=scale)
+        arguments = [leaf for leaf in jax.tree.leaves(list(getattr(dist, "__dict__", {}).values())) if is_traced(leaf)]
+        return slots._replace(arguments=arguments, ties=dist._ties, scale=scale)
 
 
 def discover(interpret: Interpret, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
@@ -134,7 +134,7 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
 
 
 def _layout(
-    run: Run, free_shapes: Mapping[str, Shape], discrete: frozenset[str], graph: Graph, is_traceable: bool
+    run: ModelTrace, free_shapes: Mapping[str, Shape], discrete: frozenset[str], graph: Graph, is_traceable: bool
 ) -> Layout:
     def lasting(site: Site) -> Site:
         value = site.value if site.value is None or isinstance(site.value, np.ndarray) else ...

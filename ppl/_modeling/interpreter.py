@@ -16,7 +16,7 @@ from ppl._errors import ModelError
 from ppl._modeling.dimensions import Dimensions, check_name
 from ppl.distributions import Distribution
 from ppl.distributions._base import check_terms
-from ppl.distributions._family import Family
+from ppl.distributions._family import Family, log_density_at
 from ppl.distributions._supports import Value
 
 
@@ -45,23 +45,25 @@ class Site:
         """One term for each event, and 0 for a missing one. `at` is the value as its transform made it."""
         if self.kind == "factor":
             return jnp.asarray(self.value)
-        law: Distribution = self.distribution
+        dist: Distribution = self.distribution
         if at is not None:
-            terms = law._logpdf_at(at)
-        elif self.missing is None:
-            terms = law.logpdf(self.value)
+            return log_density_at(dist, at)[0]
+        if self.missing is None:
+            terms = dist.logpdf(self.value)
         else:
             event = self.shape[len(self.batch_shape) :]
             gaps = self.missing.reshape(self.batch_shape + (1,) * len(event))
-            terms = law.logpdf(jnp.where(gaps, law.support.interior(event), self.value))
-        check_terms(law, terms, self.batch_shape)
+            terms = dist.logpdf(jnp.where(gaps, dist.support.interior(event), self.value))
+        check_terms(dist, terms, self.batch_shape)
         return terms if self.missing is None else jnp.where(self.missing, 0, terms)
 
     def log_total(self, at: Value | None = None) -> Array:
         """The sum of `log_density`, by a quicker way where the value is known to lie in the support."""
         if at is None and self.is_inside and self.missing is None and isinstance(self.distribution, Family):
-            at = Value(self.value.astype(float, copy=False))
-        return self.log_density().sum() if at is None else self.distribution._log_total(at)
+            return log_density_at(self.distribution._for_data(self.value), Value(self.value.astype(float, copy=False)))[
+                1
+            ]
+        return self.log_density().sum() if at is None else log_density_at(self.distribution, at)[1]
 
 
 class Mode:
@@ -93,7 +95,7 @@ class Mode:
 
 
 @dataclass
-class Run:
+class ModelTrace:
     mode: Mode
     sites: dict[str, Site] = field(default_factory=dict)
     dimensions: Dimensions = field(default_factory=Dimensions)
@@ -137,14 +139,14 @@ class Run:
             self.prefix = outer
 
 
-_current: ContextVar[Run | None] = ContextVar("run", default=None)
+_current: ContextVar[ModelTrace | None] = ContextVar("run", default=None)
 
 
-def running() -> Run | None:
+def running() -> ModelTrace | None:
     return _current.get()
 
 
-def current(statement: str) -> Run:
+def current(statement: str) -> ModelTrace:
     run = running()
     if run is None:
         raise ModelError(
@@ -154,11 +156,11 @@ def current(statement: str) -> Run:
     return run
 
 
-def interpret(body: Callable[[], Any], fixed: Mapping[str, Any], mode: Mode, *, eager: bool = False) -> Run:
+def interpret(body: Callable[[], Any], fixed: Mapping[str, Any], mode: Mode, *, eager: bool = False) -> ModelTrace:
     """Run a body. `eager` says that parameters may be concrete arrays rather than tracers."""
     if outer := running():
         outer.unused = [other for other in outer.unused if other is not body]
-    run = Run(mode)
+    run = ModelTrace(mode)
     tokens = _current.set(run), running_eagerly.set(eager)
     try:
         with explained_errors(lambda: next((site.where for site in reversed(run.sites.values())), None)):

@@ -15,10 +15,10 @@ from ppl._compiler.structure import Axis, Structure
 from ppl._compiler.tracing import in_epoch
 from ppl._errors import ModelError, some, warn
 from ppl._modeling.dimensions import Dimensions, lookalikes
-from ppl._modeling.interpreter import Mode, Run, Site
+from ppl._modeling.interpreter import Mode, ModelTrace, Site
 from ppl._target import Coordinates, fixed_numbers
 
-Interpret = Callable[..., Run]
+Interpret = Callable[..., ModelTrace]
 
 
 class Slots(NamedTuple):
@@ -99,7 +99,7 @@ class Layout:
         if known is None or (known.kind, known.shape) != (site.kind, site.shape):
             raise _changed(site.where)
 
-    def check_same_run(self, run: Run) -> None:
+    def check_same_run(self, run: ModelTrace) -> None:
         for site in run.sites.values():
             self.check_same(site)
         for name in self.sites.keys() - run.sites.keys():

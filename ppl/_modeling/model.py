@@ -13,7 +13,7 @@ from ppl._errors import ModelError, brief
 from ppl._modeling.density import ModelDensity, total
 from ppl._modeling.discovery import Variation, discover
 from ppl._modeling.gaps import check_gaps
-from ppl._modeling.interpreter import Mode, Run, interpret, running
+from ppl._modeling.interpreter import Mode, ModelTrace, interpret, running
 from ppl._modeling.layout import Layout
 from ppl._modeling.replay import Replay
 from ppl._target import LogDensity
@@ -51,7 +51,7 @@ class Model:
         """The density on a flat unconstrained vector, Jacobian included."""
         return ModelDensity(self._interpret, self._scored_layout)
 
-    def _interpret(self, mode: Mode, *, eager: bool = False) -> Run:
+    def _interpret(self, mode: Mode, *, eager: bool = False) -> ModelTrace:
         return interpret(self._body, self._fixed, mode, eager=eager)
 
     def _layout(self, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:

@@ -31,24 +31,24 @@ def param(
     """
     run = current("param")
     name, where = run.claim(name, "param")
-    law, names = distribution(dist, f"{where}: the prior"), as_names(dims, where)
-    size = checks.declared_shape(law, shape, names, run.dimensions, where)
-    law = checks.fitted(law, size, where, "the site")
+    family, names = distribution(dist, f"{where}: the prior"), as_names(dims, where)
+    size = checks.declared_shape(family, shape, names, run.dimensions, where)
+    family = checks.fitted(family, size, where, "the site")
     if not isinstance(centered, bool | np.bool_) and centered != "auto":
         raise ModelError(f'{where}: centered must be True, False or "auto", not {centered!r}')
     if name in run.fixed:
-        site = run.add(Site(name, "fixed", size, names, checks.shaped(run.fixed[name], size, where), law))
+        site = run.add(Site(name, "fixed", size, names, checks.shaped(run.fixed[name], size, where), family))
         if not is_traced(site.value):
             checks.check_support(site)
         return site.value
-    if law._has_atoms:
+    if family._has_atoms:
         raise ModelError(
-            f"{where}: {law!r} is discrete, wholly or in part, and gradients cannot move a discrete parameter; "
+            f"{where}: {family!r} is discrete, wholly or in part, and gradients cannot move a discrete parameter; "
             "sum it out with Mixture, HMM or ppl.factor, or use ppl.observe if it is data"
         )
-    if not centered and law._standardised() is None:
-        raise ModelError(f"{where}: centered=False needs a location-scale prior, which {law!r} is not")
-    site = run.add(Site(name, "param", size, names, distribution=law, centered=centered))
+    if not centered and family._standardised() is None:
+        raise ModelError(f"{where}: centered=False needs a location-scale prior, which {family!r} is not")
+    site = run.add(Site(name, "param", size, names, distribution=family, centered=centered))
     site.value = run.mode.param(site)
     return site.value
 
@@ -60,16 +60,16 @@ def observe(name: str, dist: Distribution, value: Any, *, dims: Dims = None) -> 
     """
     run = current("observe")
     name, where = run.claim(name, "observe")
-    law, names = distribution(dist, f"{where}: the second argument"), as_names(dims, where)
+    family, names = distribution(dist, f"{where}: the second argument"), as_names(dims, where)
     value, columns = checks.in_column_order(run.mode.known(name, value), name, names, run)
     if value is None:
-        size = checks.declared_shape(law, None, names, run.dimensions, where)
+        size = checks.declared_shape(family, None, names, run.dimensions, where)
     else:
-        value = checks.class_codes(value, law, where)
+        value = checks.class_codes(value, family, where)
         value = jnp.asarray(value) if is_traced(value) else checks.widened(arrays.numbers(value, where)).copy()
         size = value.shape
-    law = checks.fitted(law, size, where, "the data")
-    site = run.add(Site(name, "observe", size, names, value, law, columns=columns))
+    family = checks.fitted(family, size, where, "the data")
+    site = run.add(Site(name, "observe", size, names, value, family, columns=columns))
     if isinstance(value, np.ndarray):
         site.missing = checks.missing_events(site)
         site.is_inside = checks.check_support(site)

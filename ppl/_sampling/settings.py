@@ -17,37 +17,40 @@ from ppl._memory import require_memory
 from ppl._modeling.layout import Layout
 from ppl._target import Target
 from ppl.ad._selection import resolve
-from ppl.inference import NUTS
-from ppl.inference._kernel import Sampler
+from ppl.inference._adaptation.adaptor import Adaptor
+from ppl.inference._adaptation.mass_matrix import MASS_MATRICES
+from ppl.inference._adaptation.starts import Init
+from ppl.inference._adaptation.windows import MIN_WARMUP
+from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import Placement
-from ppl.inference._schedule import DEFAULT_WARMUP, MIN_WARMUP
+from ppl.inference._samplers import Sampler
 
 MAX_TRANSITIONS = 2_000_000_000  # they are counted in 32 bits
 
 
 @dataclass
 class Settings:
-    sampler: Any
+    sampler: Sampler
     draws: int
-    warmup: Any
+    warmup: int
     chains: int
-    init: Any
-    progress: Any
+    init: Init
+    progress: bool | str
     thin: int
-    keep: Any
+    keep: str | Sequence[str] | None
     save_warmup: bool
     min_ess: float | None
     executor: Executor | None
+    rescue: bool
 
     def __post_init__(self) -> None:
-        self.sampler = NUTS() if self.sampler is None else self.sampler
         if not isinstance(self.sampler, Sampler):
             raise ModelError(
                 f"sampler must be ppl.NUTS(), ppl.HMC() or ppl.ChEES(), not {brief(self.sampler)}; "
                 "the other arguments of sample go by name, as in draws=1000"
             )
         self.draws, self.chains = whole_number("draws", self.draws, 1), whole_number("chains", self.chains, 1)
-        self.warmup = DEFAULT_WARMUP if self.warmup is None else whole_number("warmup", self.warmup, 0)
+        self.warmup = whole_number("warmup", self.warmup, 0)
         self.thin = whole_number("thin", self.thin, 1)
         if self.thin > self.draws:
             raise ModelError(f"thin={self.thin} would store none of draws={self.draws}; lower thin or raise draws")
@@ -55,8 +58,9 @@ class Settings:
             raise ModelError(f"min_ess must be a positive number, not {self.min_ess!r}")
         if self.progress not in ("auto", True, False):
             raise ModelError(f'progress must be "auto", True or False, not {self.progress!r}')
-        if self.save_warmup not in (True, False):
-            raise ModelError(f"save_warmup must be True or False, not {self.save_warmup!r}")
+        for name, flag in (("save_warmup", self.save_warmup), ("rescue", self.rescue)):
+            if flag not in (True, False):
+                raise ModelError(f"{name} must be True or False, not {flag!r}")
         if self.executor is not None and not isinstance(self.executor, Executor):
             raise ModelError(
                 f"executor must be a concurrent.futures.Executor, not {self.executor!r}; "
@@ -94,11 +98,20 @@ class Settings:
                 "a chain can make; lower them, and use more chains for more draws"
             )
 
-    @property
-    def movable(self) -> np.ndarray:
-        """The chains that warm-up may restart: those whose start the user had no hand in."""
-        inits = self.init if isinstance(self.init, Sequence) else [self.init] * self.chains
-        return np.array([not each for each in inits])
+    def adaptor(self, target: CompiledTarget, seed: int) -> Adaptor:
+        return Adaptor(
+            target=target,
+            kernel=self.sampler._kernel,
+            mass_matrix=MASS_MATRICES[self.sampler.metric],
+            chains=self.chains,
+            warmup=self.warmup,
+            seed=seed,
+            init=self.init,
+            target_accept=self.sampler.target_accept,
+            step_size=self.sampler.step_size,
+            floor=self.sampler.floor,
+            rescue=self.rescue,
+        )
 
     def kept(self, names: Collection[str]) -> list[str]:
         """The variables to store, in the model's order."""
@@ -136,7 +149,8 @@ class Settings:
             "stored variables": {name: shape.shape for name, shape in target.record_shapes.values.items()},
             "data": digest(site.value.astype(float) for site in sites if isinstance(site.value, np.ndarray)),
             "labels": digest(each.astype("M8[ns]") if each.dtype.kind == "M" else each for each in labels),
-            "program data": digest(target.data),
+            "rescue": bool(self.rescue),
+            "program": target.digest(),
         }
 
 

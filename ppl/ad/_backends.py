@@ -1,6 +1,6 @@
 """The strategies for computing a gradient. JAX does the differentiating."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -112,3 +112,8 @@ class Auto:
                 return choice[0](x)
 
         return evaluate
+
+
+def backend_key(backend: Backend) -> Hashable:
+    """Equal for two backends only if they write the same gradient; None for one of the user's own."""
+    return (backend, _default_chunk_size) if type(backend) in (Auto, Forward, Reverse) else None  # type: ignore[return-value]

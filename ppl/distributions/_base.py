@@ -13,7 +13,7 @@ from ppl.special._incomplete import Tails
 
 
 class Standardised(NamedTuple):
-    """A law whose unconstrained coordinates are `loc + scale × noise`, which lets a sampler un-centre it."""
+    """A distribution whose unconstrained coordinates are `loc + scale × noise`, which lets a sampler un-centre it."""
 
     loc: Any
     scale: Any
@@ -22,17 +22,17 @@ class Standardised(NamedTuple):
     is_matrix: bool = False  # `scale` is a Cholesky factor
 
 
-def check_terms(law: "Distribution", terms: Array, events: Shape) -> Array:
+def check_terms(dist: "Distribution", terms: Array, events: Shape) -> Array:
     if jnp.shape(terms) != events:
         raise ModelError(
-            f"the logpdf of {law!r} has shape {jnp.shape(terms)}, but its site has {events} events; "
+            f"the logpdf of {dist!r} has shape {jnp.shape(terms)}, but its site has {events} events; "
             "return one term for each, and set batch_shape and event_shape"
         )
     return terms
 
 
 class Distribution:
-    """A probability law. To add your own, subclass this with a `support` and a `logpdf`.
+    """A probability distribution. To add your own, subclass this with a `support` and a `logpdf`.
 
     Set `batch_shape` and `event_shape` if they are not `()`. Write `sample` for the predictive functions,
     and `logcdf` (with `logsf`, for an accurate upper tail) for `Truncated` and `Censored`.
@@ -79,12 +79,12 @@ class Distribution:
 
     @property
     def _has_atoms(self) -> bool:
-        """Whether single points have positive probability, so that no gradient can move through the law."""
+        """Whether single points have positive probability, so that no gradient can move through the distribution."""
         return self.support.is_discrete
 
     @property
     def _atoms(self) -> tuple[Any, ...]:
-        """Where those points are, for a law that also has a density."""
+        """Where those points are, for a distribution that also has a density."""
         return ()
 
     @property
@@ -104,14 +104,8 @@ class Distribution:
         return True
 
     def _logpdf_at(self, value: Value) -> Array:
-        """`logpdf` of a point that a transform has placed within the support."""
+        """`logpdf` of a point within the support, wherever `_is_valid`."""
         return self.logpdf(value.x)
-
-    def _log_total(self, value: Value) -> Array:
-        """The sum of `_logpdf_at`, for a value that has the whole batch shape."""
-        terms = jnp.asarray(self._logpdf_at(value))
-        expected = value.x.shape[: value.x.ndim - self.support.event_ndim]
-        return check_terms(self, terms, expected).sum()
 
     def _both_tails(self, x: Array) -> Tails:
         return self.logcdf(x), self.logsf(x)
@@ -127,7 +121,7 @@ class Distribution:
         return jnp.moveaxis(draws, range(len(grown)), grown)
 
     def _sized(self, shape: Shape) -> "Distribution":
-        """This law, for values of this shape. Only one that takes its length from its data changes."""
+        """This distribution, for values of this shape. Only one that takes its length from its data changes."""
         return self
 
     def _standardised(self) -> Standardised | None:

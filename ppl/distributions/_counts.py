@@ -1,5 +1,6 @@
 """Distributions of counts."""
 
+import copy
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -7,10 +8,10 @@ import numpy as np
 from jax import Array, random
 from jax.scipy.special import gammaln
 
-from ppl._arrays import Shape
+from ppl._arrays import Shape, Tensor
 from ppl._errors import ModelError
 from ppl.distributions import _generators as generators
-from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family, compiled
+from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family
 from ppl.distributions._supports import Integers, Support, Value, counts
 from ppl.special import log1mexp, xlog1py
 from ppl.special._elementary import exp, log, log1m, log_share, log_sigmoid, sigmoid, times
@@ -39,9 +40,15 @@ class Chance(NamedTuple):
         return cls(sigmoid(logit), sigmoid(-logit), log_sigmoid(logit), log_sigmoid(-logit))
 
 
-def _are_moderate(count: Any) -> bool:
+def _are_moderate(count: Tensor) -> bool:
     """Whether counts are known, and small enough for the textbook formula, which is quicker, to lose nothing."""
     return isinstance(count, np.ndarray) and jnp.result_type(float) == np.float64 and count.max(initial=0) < 1e5
+
+
+def _by_textbook(family: "Binomial | Poisson") -> Family:
+    quicker = copy.copy(family)
+    quicker._is_textbook = True
+    return quicker
 
 
 @with_partials(None, None, lambda a, b, p: a / jnp.where(a == 0, 1, p) - b / jnp.where(b == 0, 1, 1 - p))
@@ -58,6 +65,8 @@ def _logit_powers(a: Array, b: Array, logit: Array) -> Array:
 
 class Binomial(Family):
     """The number of successes in `n` trials, each with probability `p`, or log odds `logit`."""
+
+    _is_textbook = False
 
     def __init__(self, n: Any, p: Any = None, *, logit: Any = None) -> None:
         self.n = self._bind("n", n, COUNT)
@@ -76,17 +85,15 @@ class Binomial(Family):
     def _chance(self) -> Chance:
         return Chance.of_logit(self.logit) if self.p is None else Chance.of(self.p)
 
+    def _for_data(self, y: np.ndarray) -> Family:
+        return _by_textbook(self) if _are_moderate(self.n) else self
+
     def _logpdf(self, value: Value) -> Array:
-        return binomial_term(value.x, self.n - value.x, *self._chance)
-
-    def _log_total(self, value: Value) -> Array:
-        return self._textbook_total(value.x) if _are_moderate(self.n) else super()._log_total(value)
-
-    @compiled
-    def _textbook_total(self, k: Array) -> Array:
-        rest = self.n - k
+        k, rest = value.x, self.n - value.x
+        if not self._is_textbook:
+            return binomial_term(k, rest, *self._chance)
         powers = _logit_powers(k, rest, self.logit) if self.p is None else _powers(k, rest, self.p)
-        return self._if_valid(jnp.sum(gammaln(self.n + 1) - gammaln(k + 1) - gammaln(rest + 1)) + jnp.sum(powers))
+        return powers + (gammaln(self.n + 1) - gammaln(k + 1) - gammaln(rest + 1))
 
     def _tails(self, x: Array) -> Tails:
         chance = self._chance
@@ -133,6 +140,7 @@ class Poisson(Family):
     """A count with mean `rate`, or exp(`log_rate`)."""
 
     support = counts
+    _is_textbook = False
 
     def __init__(self, rate: Any = None, *, log_rate: Any = None) -> None:
         by_log = self._one_of(rate=rate, log_rate=log_rate) == "log_rate"
@@ -143,16 +151,12 @@ class Poisson(Family):
     def _mean_and_log(self) -> tuple[Array, Array]:
         return (exp(self.log_rate), self.log_rate) if self.rate is None else (self.rate, log(self.rate))
 
+    def _for_data(self, y: np.ndarray) -> Family:
+        return _by_textbook(self) if _are_moderate(y) else self
+
     def _logpdf(self, value: Value) -> Array:
-        return poisson_term(value.x, *self._mean_and_log)
-
-    def _log_total(self, value: Value) -> Array:
-        return self._textbook_total(value.x) if _are_moderate(value.x) else super()._log_total(value)
-
-    @compiled
-    def _textbook_total(self, k: Array) -> Array:
-        mean, log_mean = self._mean_and_log
-        return self._if_valid(jnp.sum(times(k, log_mean) - mean) - jnp.sum(gammaln(k + 1)))
+        k, (mean, log_mean) = value.x, self._mean_and_log
+        return times(k, log_mean) - mean - gammaln(k + 1) if self._is_textbook else poisson_term(k, mean, log_mean)
 
     def _tails(self, x: Array) -> Tails:
         mean, log_mean = self._mean_and_log

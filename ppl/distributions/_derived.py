@@ -92,9 +92,9 @@ class Ordered(Derived):
 class Image(Support):
     """Where a transform sends another support. It is reached through that support's own coordinates."""
 
-    def __init__(self, law: "Transformed") -> None:
-        self.law, self.base, self.transform = law, law.base.support, law.transform
-        self.event_ndim = len(law.event_shape)
+    def __init__(self, dist: "Transformed") -> None:
+        self.dist, self.base, self.transform = dist, dist.base.support, dist.transform
+        self.event_ndim = len(dist.event_shape)
         self.description = f"the transform of {self.base.description}"
 
     def _ends(self) -> tuple[Array, Array]:
@@ -118,23 +118,23 @@ class Image(Support):
         return inside if self.event_ndim else inside & ~(x < self.low) & ~(x > self.high)
 
     def interior(self, event_shape: Shape) -> Any:
-        shape = tuple(self.law.base.event_shape)
+        shape = tuple(self.dist.base.event_shape)
         return self.transform.forward(self.base.interior(shape) + jnp.zeros(shape))
 
     def free_shape(self, shape: Shape) -> Shape:
-        return self.base.free_shape(shape[: len(shape) - self.event_ndim] + tuple(self.law.base.event_shape))
+        return self.base.free_shape(shape[: len(shape) - self.event_ndim] + tuple(self.dist.base.event_shape))
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         source, log_jacobian = self.base.constrain(u)
         value = Value(self.transform.forward(source.x), source=source)
-        return value, log_jacobian.sum() + self.law._log_stretch(source.x).sum()
+        return value, log_jacobian.sum() + self.dist._log_jacobian(source.x).sum()
 
     def unconstrain(self, x: Array) -> Array:
         return self.base.unconstrain(self.transform.inverse(x))
 
 
 class Transformed(Derived):
-    """The law of `transform.forward(X)` for X drawn from `d`.
+    """The distribution of `transform.forward(X)` for X drawn from `d`.
 
     The transform is one-to-one, and also has `inverse(y)` and `log_det_jacobian(x)`, which is
     log |det forward′(x)|, for each event or for each element. For vectors and matrices all three take any leading
@@ -169,7 +169,7 @@ class Transformed(Derived):
     def support(self) -> Support:  # type: ignore[override]
         return Image(self)
 
-    def _log_stretch(self, x: Array) -> Array:
+    def _log_jacobian(self, x: Array) -> Array:
         ndim = self.base.support.event_ndim
         terms = jnp.asarray(self.transform.log_det_jacobian(x))
         if ndim and terms.shape == x.shape:
@@ -178,7 +178,7 @@ class Transformed(Derived):
 
     def _logpdf(self, value: Value) -> Array:
         source = Value(self.transform.inverse(value.x)) if value.source is None else value.source
-        return self.base._logpdf_at(source) - self._log_stretch(source.x)
+        return self.base._logpdf_at(source) - self._log_jacobian(source.x)
 
     def _tails(self, x: Array) -> Tails:
         source, slope = jax.jvp(self.transform.inverse, (x,), (jnp.ones_like(x),))

@@ -1,12 +1,14 @@
 """The base of the built-in distributions: it checks parameters and masks what lies outside the support.
 
 A family states its parameters with `_bind` and writes `_logpdf`, `_tails` and `_draw` for valid
-parameters and values inside the support only.
+parameters and values inside the support only. Every density comes from `_logpdf`: by `logpdf` for any value, and by
+`_logpdf_at` for one that is known to lie in the support.
 """
 
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import jax
@@ -17,8 +19,8 @@ from jax import Array
 from ppl._arrays import Shape, as_float, is_traced, snapshot
 from ppl._compiler.tracing import library_code
 from ppl._errors import ModelError, at, first
-from ppl.distributions._base import Distribution
-from ppl.distributions._supports import Value, counts, ends
+from ppl.distributions._base import Distribution, check_terms
+from ppl.distributions._supports import Support, Value, counts, ends
 from ppl.distributions._vector_supports import simplex
 from ppl.special._elementary import log, log1m
 from ppl.special._incomplete import Tails
@@ -50,7 +52,7 @@ REAL_VECTOR = REAL.vector()
 
 
 _SHORTCUTS = {
-    "logpdf": ("_logpdf_at", "_log_total", "_standardised"),
+    "logpdf": ("_logpdf_at", "_standardised"),
     "logcdf": ("_both_tails", "_has_tails"),
     "logsf": ("_both_tails",),
     "sample": ("_draws",),
@@ -82,17 +84,17 @@ def _keep_to_own_support(cls: type["Family"]) -> None:
     ours = next(parent for parent in cls.__mro__ if parent.__module__.startswith("ppl.") and issubclass(parent, Family))
     inherited = cls._standardised, cls._draw
 
-    def is_narrowed(law: "Family") -> bool:
-        own: Any = getattr(ours, "support", law.support)
-        return (own.__get__(law) if isinstance(own, property) else own).description != law.support.description
+    def is_narrowed(dist: "Family") -> bool:
+        own: Any = getattr(ours, "support", dist.support)
+        return (own.__get__(dist) if isinstance(own, property) else own).description != dist.support.description
 
-    def standardised(law: "Family") -> Any:
-        return None if is_narrowed(law) else inherited[0](law)
+    def standardised(dist: "Family") -> Any:
+        return None if is_narrowed(dist) else inherited[0](dist)
 
-    def draw(law: "Family", key: Array, batch: Shape) -> Array:
-        if is_narrowed(law) and inherited[1] is ours._draw:
-            raise law._lacks("sample method for its own support; write one, or use Truncated")
-        return inherited[1](law, key, batch)
+    def draw(dist: "Family", key: Array, batch: Shape) -> Array:
+        if is_narrowed(dist) and inherited[1] is ours._draw:
+            raise dist._lacks("sample method for its own support; write one, or use Truncated")
+        return inherited[1](dist, key, batch)
 
     cls._standardised = standardised  # type: ignore[assignment, method-assign]
     if cls.sample is Family.sample:
@@ -180,14 +182,15 @@ class Family(Distribution):
     def _logpdf(self, value: Value) -> Array:
         raise NotImplementedError
 
-    def _summed_logpdf(self, value: Value) -> Array:
-        return self._logpdf(value).sum()
-
     def _tails(self, x: Array) -> Tails:
         raise self._lacks("logcdf or logsf")
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         raise ModelError(f"{self!r} is improper, so it cannot be simulated; use a proper distribution")
+
+    def _for_data(self, y: np.ndarray) -> "Family":
+        """The same distribution, with a quicker formula if these outcomes allow one."""
+        return self
 
     # What it gets
 
@@ -195,7 +198,7 @@ class Family(Distribution):
         x = as_float(x, f"{type(self).__name__}.logpdf: x")
         if self.event_shape and x.shape[-len(self.event_shape) :] != self.event_shape:
             raise ModelError(f"{self!r}: a value must end in shape {self.event_shape}, but x has {x.shape}")
-        return self._masked_logpdf(x)
+        return _masked_logpdf(self, x)
 
     def logcdf(self, x: Any) -> Array:
         return Family._both_tails(self, as_float(x, f"{type(self).__name__}.logcdf: x"))[0]
@@ -223,27 +226,9 @@ class Family(Distribution):
         """Flags for each event, shaped to broadcast against its elements."""
         return jnp.expand_dims(flags, range(-self.support.event_ndim, 0))
 
-    def _if_valid(self, total: Array) -> Array:
-        # One mask on the sum, not one on each term, saves a pass over the rows in the gradient.
-        return jnp.where(jnp.all(self._is_valid()), total, -jnp.inf)
-
-    @compiled
-    def _masked_logpdf(self, x: Array) -> Array:
-        axes = tuple(range(-self.support.event_ndim, 0))
-        missing = jnp.isnan(x).any(axes)
-        inside = self.support.contains(x) & jnp.isfinite(x).all(axes)
-        # Swapping the point, and not only the result, keeps NaN out of the gradient.
-        safe = jnp.where(self._spread(inside), x, self.support.interior(x.shape[x.ndim - len(axes) :]))
-        return jnp.where(inside & self._is_valid(), self._logpdf(Value(safe)), jnp.where(missing, jnp.nan, -jnp.inf))
-
-    @compiled
     def _logpdf_at(self, value: Value) -> Array:
-        result = jnp.where(self._is_valid(), self._logpdf(value), -jnp.inf)
-        return jnp.broadcast_to(result, np.broadcast_shapes(result.shape, self.batch_shape))
-
-    @compiled
-    def _log_total(self, value: Value) -> Array:
-        return self._if_valid(self._summed_logpdf(value))
+        terms = self._logpdf(value)
+        return jnp.broadcast_to(terms, np.broadcast_shapes(terms.shape, self.batch_shape))
 
     @compiled
     def _both_tails(self, x: Array) -> Tails:
@@ -261,6 +246,32 @@ class Family(Distribution):
     @compiled
     def _draws(self, key: Array, batch: Shape) -> Array:
         return jnp.where(self._spread(self._is_valid()), self._draw(key, batch), jnp.nan)
+
+
+@compiled
+def _masked_logpdf(family: Family, x: Array) -> Array:
+    support = family.support
+    axes = tuple(range(-support.event_ndim, 0))
+    missing = jnp.isnan(x).any(axes)
+    inside = support.contains(x) & jnp.isfinite(x).all(axes)
+    # Swapping the point, and not only the result, keeps NaN out of the gradient.
+    safe = jnp.where(family._spread(inside), x, support.interior(x.shape[x.ndim - len(axes) :]))
+    return jnp.where(inside & family._is_valid(), family._logpdf(Value(safe)), jnp.where(missing, jnp.nan, -jnp.inf))
+
+
+@compiled
+def log_density_at(dist: Distribution, value: Value) -> tuple[Array, Array]:
+    """The terms of a value that lies in the support and has the whole batch shape, and their sum."""
+    events = value.x.shape[: value.x.ndim - dist.support.event_ndim]
+    terms, is_valid = check_terms(dist, jnp.asarray(dist._logpdf_at(value)), events), dist._is_valid()
+    # One mask on the sum, not one on each term, saves a pass over the rows in the gradient.
+    return jnp.where(is_valid, terms, -jnp.inf), jnp.where(jnp.all(is_valid), terms.sum(), -jnp.inf)
+
+
+def constrained(support: Support, u: Array) -> tuple[Value, Array]:
+    """`support.constrain`, reusing JAX's traces unless it runs a transform of the user's."""
+    with nullcontext() if hasattr(support, "transform") else library_code():
+        return support.constrain(u)
 
 
 def as_counts(draws: Array) -> Array:

@@ -86,7 +86,7 @@ def beta_logit(key: Array, a: Array, b: Array, shape: Shape) -> Array:
 
 
 def von_mises(key: Array, kappa: Array) -> Array:
-    """Rejection from a normal law, which bounds the density since sin(x/2) ≥ x/π, or from a uniform one."""
+    """Rejection from a normal distribution, which bounds the density since sin(x/2) ≥ x/π, or from a uniform one."""
 
     def propose(key: Array) -> Array:
         normal_key, uniform_key = random.split(key)

@@ -97,7 +97,7 @@ class _Elliptical(Family):
 
 
 class MultivariateNormal(_Elliptical):
-    """The normal law of a vector, given its covariance, that matrix's Cholesky factor, or its inverse."""
+    """The normal distribution of a vector, given its covariance, that matrix's Cholesky factor, or its inverse."""
 
     def __init__(self, loc: Any, *, cov: Any = None, chol: Any = None, precision: Any = None) -> None:
         self._bind_shape(loc, cov=cov, chol=chol, precision=precision)
@@ -122,7 +122,7 @@ class MultivariateNormal(_Elliptical):
 
 
 class MultivariateStudentT(_Elliptical):
-    """Student's t law of a vector. `cov` is its scale matrix: the covariance is cov × df / (df − 2)."""
+    """Student's t distribution of a vector. `cov` is its scale matrix: the covariance is cov × df / (df − 2)."""
 
     def __init__(self, df: Any, loc: Any, *, cov: Any = None, chol: Any = None) -> None:
         self.df = self._bind("df", df, POSITIVE)

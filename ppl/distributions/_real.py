@@ -62,19 +62,10 @@ class LocationScale(Family):
 
 
 class Normal(LocationScale):
-    """The normal law with mean `loc` and standard deviation `scale`."""
+    """The normal distribution with mean `loc` and standard deviation `scale`."""
 
     def _standard_logpdf(self, z: Array) -> Array:
         return -0.5 * z**2 - 0.5 * LOG_2PI
-
-    def _summed_logpdf(self, value: Value) -> Array:
-        if self.scale.ndim:
-            return super()._summed_logpdf(value)
-        # With one scale, the gradient needs the residuals and nothing else of their size.
-        residuals = value.x - self.loc
-        return -0.5 * jnp.sum(residuals * residuals) / self.scale**2 - residuals.size * (
-            jnp.log(self.scale) + 0.5 * LOG_2PI
-        )
 
     def _standard_tails(self, z: Array) -> Tails:
         return orient(z < 0, log_ndtr(jnp.where(z < 0, z, -z)))
@@ -95,7 +86,7 @@ def student_variance(df: Array) -> Array:
 
 
 class StudentT(LocationScale):
-    """Student's t law with `df` degrees of freedom: density ∝ (1 + z²/df)^(−(df + 1)/2)."""
+    """Student's t distribution with `df` degrees of freedom: density ∝ (1 + z²/df)^(−(df + 1)/2)."""
 
     def __init__(self, df: Any, loc: Any, scale: Any) -> None:
         self.df = self._bind("df", df, POSITIVE)
@@ -115,7 +106,7 @@ class StudentT(LocationScale):
 
 
 class Cauchy(LocationScale):
-    """The Cauchy law: density ∝ 1 / (1 + z²)."""
+    """The Cauchy distribution: density ∝ 1 / (1 + z²)."""
 
     def _standard_logpdf(self, z: Array) -> Array:
         return -math.log(math.pi) - log1p_square(z)
@@ -131,7 +122,7 @@ class Cauchy(LocationScale):
 
 
 class Laplace(LocationScale):
-    """The double exponential law: density ∝ exp(−|z|)."""
+    """The double exponential distribution: density ∝ exp(−|z|)."""
 
     def _standard_logpdf(self, z: Array) -> Array:
         return -z * jnp.sign(z) - math.log(2)
@@ -147,7 +138,7 @@ class Laplace(LocationScale):
 
 
 class Logistic(LocationScale):
-    """The logistic law: P(Z ≤ z) = 1 / (1 + exp(−z))."""
+    """The logistic distribution: P(Z ≤ z) = 1 / (1 + exp(−z))."""
 
     def _standard_logpdf(self, z: Array) -> Array:
         return log_sigmoid(z) + log_sigmoid(-z)
@@ -163,7 +154,7 @@ class Logistic(LocationScale):
 
 
 class Gumbel(LocationScale):
-    """The law of maxima: P(Z ≤ z) = exp(−exp(−z))."""
+    """The distribution of maxima: P(Z ≤ z) = exp(−exp(−z))."""
 
     def _standard_logpdf(self, z: Array) -> Array:
         return -z - exp(-z)
@@ -179,7 +170,7 @@ class Gumbel(LocationScale):
 
 
 class SkewNormal(LocationScale):
-    """Azzalini's skew-normal law: density 2 φ(z) Φ(skew z)."""
+    """Azzalini's skew-normal distribution: density 2 φ(z) Φ(skew z)."""
 
     def __init__(self, loc: Any, scale: Any, skew: Any) -> None:
         super().__init__(loc, scale)

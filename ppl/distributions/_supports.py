@@ -141,7 +141,7 @@ class Integers(Interval):
 class Circle(Support):
     """An angle, held as a point of the plane so that a chain can cross ±π.
 
-    The radius is a spare coordinate with a log-normal law of its own, which keeps it away from the origin.
+    The radius is a spare coordinate with a log-normal distribution of its own, which keeps it away from the origin.
     Any real number is a valid angle; draws lie in [−π, π].
     """
 

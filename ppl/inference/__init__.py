@@ -1,7 +1,5 @@
 """The samplers."""
 
-from ppl.inference._chees import ChEES
-from ppl.inference._hmc import HMC
-from ppl.inference._nuts import NUTS
+from ppl.inference._samplers import HMC, NUTS, ChEES
 
 __all__ = ["HMC", "NUTS", "ChEES"]

@@ -1,12 +1,15 @@
 """Where the chains run: on which devices, in what precision, and whether as threads or as one vector."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from numpy.typing import DTypeLike
 
+from ppl._arrays import PyTree
 from ppl._errors import ModelError
 
 # Threads are faster on a CPU even for hundreds of chains; `benchmarks.accelerator --layouts` compares the two.
@@ -16,6 +19,7 @@ _TO_INSTALL = {
     "tpu": 'pip install "jax[tpu]" on a TPU machine',
     "cpu": 'add "cpu" to JAX_PLATFORMS',
 }
+Device: TypeAlias = "str | jax.Device | Sequence[jax.Device] | None"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,13 @@ class Placement:
     def by_chain(self) -> Sharding:
         return self._sharding("chains_axis")
 
+    def typed(self, tree: PyTree) -> PyTree:
+        """In the precision of the run."""
+        return jax.tree.map(lambda a: a.astype(self.dtype, copy=False) if a.dtype.kind == "f" else a, tree)
+
+    def shared_types(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self.shared), tree)
+
     def _sharding(self, *axes: str) -> Sharding:
         if len(self.devices) == 1:
             return jax.sharding.make_single_device_sharding(self.devices[0])
@@ -49,7 +60,7 @@ class Placement:
         return name if len(self.devices) == 1 else f"{len(self.devices)} × {name}"
 
 
-def place(device: Any, dtype: Any, chains: int, in_lockstep: bool) -> Placement:
+def place(device: Device, dtype: DTypeLike | None, chains: int, in_lockstep: bool) -> Placement:
     devices = _devices(device)
     if chains % len(devices):
         raise ModelError(f"chains={chains} cannot be split evenly over {len(devices)} devices; use a multiple")

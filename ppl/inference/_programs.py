@@ -1,28 +1,32 @@
-"""Compile what a run needs: the data-only arithmetic, the block of transitions, and the record of a draw."""
+"""Differentiate a target, take its data-only arithmetic out, and compile programs that are made of the rest."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from ppl._compiler import host
+from ppl._arrays import PyTree, Tensor, row, with_row
 from ppl._compiler.cache import lower
 from ppl._compiler.explaining import explained_errors
-from ppl._compiler.graph import trace
+from ppl._compiler.graph import Graph, trace
 from ppl._compiler.hoisting import Hoisted, hoist
-from ppl._compiler.recent import Recent
+from ppl._compiler.recent import Recent, traced
 from ppl._compiler.rewriting import rewritten
-from ppl._compiler.tracing import fresh_traces
+from ppl._compiler.tracing import fresh_traces, library_code
 from ppl._errors import ModelError
-from ppl._target import Record, Target
+from ppl._target import Record, Target, Tuning
 from ppl.ad import Backend
-from ppl.inference._kernel import row, with_row
+from ppl.ad._backends import backend_key
 
 _compiled: Recent[Future[Any]] = Recent(48)
-_WORKING_NUMBERS = 2**24  # what the largest array may hold, over the draws that an accelerator records at once
+# Lowering holds the GIL and compiling does not, so each program compiles while the next is lowered.
+_pool = ThreadPoolExecutor(3, "ppl-compile")
+_WORKING_NUMBERS = 2**24  # what the largest array may hold, over the rows that an accelerator takes at once
 
 
 def gradient_function(target: Target, backend: Backend) -> Callable[[Any, Array, Any], tuple[Array, Array]]:
@@ -39,63 +43,67 @@ def gradient_function(target: Target, backend: Backend) -> Callable[[Any, Array,
     return value_and_grad
 
 
-class Split(NamedTuple):
-    """A target after differentiation, with its data-only arithmetic taken out."""
+@dataclass
+class Split:
+    """A target after differentiation, with its data-only arithmetic taken out. It serves any data of those shapes."""
 
     hoisted: Hoisted
-    data: list[Any]
-    gradient: Any  # graphs of (prepared data, x, tuning)
-    record: Any
-    plain_gradient: Callable[..., Any]  # of (x, tuning, a way to take a step): on the host, with no shortcut
+    constants: tuple[Tensor, ...]  # of derivative rules
+    gradient: Graph  # of (prepared data, x, tuning)
+    record: Graph
+    as_written: Graph  # the gradient with no shortcut, of (the target's data, x, tuning)
     shortcuts: list[str]
+    is_checked: bool = False
+
+    def prepared(self, data: Sequence[Tensor]) -> PyTree:
+        # A JAX array of the user's own stays float64 even in a float32 run.
+        arrays = zip((*self.constants, *data), self.hoisted.once.shapes(self.hoisted.once.inputs), strict=True)
+        return self.hoisted.prepare([a if a.dtype == kind.dtype else a.astype(kind.dtype) for a, kind in arrays])
 
 
-def split(target: Target, backend: Backend, x: Any, tuning: Any, on_cpu: bool, plain: bool) -> Split:
+def split(target: Target, backend: Backend, x: np.ndarray, tuning: Tuning, on_cpu: bool, plain: bool) -> Split:
     # Splitting after differentiation also finds the constants inside derivative rules and the backward pass.
-    def both(data: Any, x: Array, tuning: Any) -> tuple[Any, Record]:
+    def both(data: PyTree, x: Array, tuning: Tuning) -> tuple[tuple[Array, Array], Record]:
         return gradient_function(target, backend)(data, x, tuning), target.record(x, data, tuning)
 
-    with fresh_traces():  # derivative rules are traced only now
-        graph = trace(both, target.data, x, tuning)
-    slopes = graph.only(graph.outputs[0][1])
-    if quicker := not plain and rewritten(graph, on_cpu):
-        graph = trace(quicker, target.data, x, tuning)
-    graph, constants = graph.lifted()
-    hoisted = hoist(graph, varying=len(jax.tree.leaves((x, tuning))), at_all=not plain)
-    gradient, record = hoisted.rest.outputs
-    # A JAX array of the user's own stays float64 even in a float32 run.
-    types = hoisted.once.shapes(hoisted.once.inputs)
-    arrays = zip((*constants, *target.data), types, strict=True)
-    data = [array if array.dtype == kind.dtype else array.astype(kind.dtype) for array, kind in arrays]
-    return Split(
-        hoisted,
-        data,
-        hoisted.rest.only(gradient, effects=True),
-        hoisted.rest.only(record),
-        lambda x, tuning, step: host.evaluate(slopes, target.data, x, tuning, step=step),
-        ["centring"] * (target.tuner is not None)
-        + ["hoisting"] * bool(hoisted.once.steps)
-        + ["rewrites"] * bool(quicker),
-    )
+    def build() -> Split:
+        with library_code() if target.key else fresh_traces():  # derivative rules are traced only now
+            graph = trace(both, target.data, x, tuning)
+        slopes = graph.only(graph.outputs[0][1])
+        if quicker := not plain and rewritten(graph, on_cpu):
+            graph = trace(quicker, target.data, x, tuning)
+        graph, constants = graph.lifted()
+        hoisted = hoist(graph, varying=len(jax.tree.leaves((x, tuning))), at_all=not plain)
+        gradient, record = hoisted.rest.outputs
+        taken = {"centring": target.tuner, "hoisting": hoisted.once.steps, "rewrites": quicker}
+        parts = hoisted.rest.only(gradient, effects=True), hoisted.rest.only(record)
+        return Split(hoisted, constants, *parts, slopes, [name for name in taken if taken[name]])
+
+    if plain or target.key is None or (method := backend_key(backend)) is None:
+        return build()
+    return traced.get((target.key, method, on_cpu), build)
 
 
-def recorder(record: Callable[[Any, Array, Any], Record], in_turn: bool, largest: int) -> Callable[..., Record]:
-    """The records of the first `count` rows of positions.
+def for_each_row(
+    function: Callable[[PyTree, Array, Tuning], PyTree], in_turn: bool, largest: int
+) -> Callable[..., PyTree]:
+    """A function of a position, made to take the first `count` rows of many.
 
-    On a CPU they are made in turn, so that a draw's rounding does not depend on its place in a block. Elsewhere they
-    are made in chunks, sized by the `largest` array on the way to one record, which may be far larger than it is.
+    On a CPU they are taken in turn, so that a row's rounding does not depend on its place. Elsewhere they are taken in
+    chunks, sized by the `largest` array on the way to one result, which may be far larger than that is.
     """
 
-    def program(data: Any, positions: Array, tuning: Any, count: Array) -> Record:
+    def program(data: PyTree, positions: Array, tuning: Tuning, count: Array) -> PyTree:
         if not in_turn:
             chunk = min(len(positions), max(1, _WORKING_NUMBERS // max(1, largest)))
-            return lax.map(lambda x: record(data, x, tuning), positions, batch_size=chunk)
+            return lax.map(lambda x: function(data, x, tuning), positions, batch_size=chunk)
 
-        def add(index: Array, records: Record) -> Record:
-            new = record(data, row(positions, index), tuning)
-            return jax.tree.map(lambda table, value: with_row(table, index, value), records, new)
+        def add(index: Array, results: PyTree) -> PyTree:
+            new = one(data, row(positions, index), tuning)
+            return jax.tree.map(lambda table, value: with_row(table, index, value), results, new)
 
-        shapes = jax.eval_shape(record, data, positions[0], tuning)
+        one = jax.jit(function, inline=True)  # so that it is traced once
+        shapes = one.eval_shape(data, positions[0], tuning)
         empty = jax.tree.map(lambda leaf: jnp.zeros((len(positions), *leaf.shape), leaf.dtype), shapes)
         return lax.fori_loop(0, count, add, empty)
 
@@ -112,7 +120,6 @@ def compile_once(
     key: Hashable,
     function: Callable[..., Any],
     examples: tuple[Any, ...],
-    pool: ThreadPoolExecutor,
     on_cpu: bool,
     **options: Any,
 ) -> Future[Any]:
@@ -121,7 +128,7 @@ def compile_once(
     key = name, key, tuple(leaves), structure, tuple(options.items())
 
     def start() -> Future[Any]:
-        return pool.submit(lower(name, function, examples, **options), compiler_options(on_cpu))
+        return _pool.submit(lower(name, function, examples, **options), compiler_options(on_cpu))
 
     future = _compiled.get(key, start)
     if future.done() and (future.cancelled() or future.exception()):  # memory may have run out only that once

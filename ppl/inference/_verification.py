@@ -4,17 +4,19 @@ The two are evaluated apart, one by XLA and one by NumPy, so they differ by roun
 a fixed share of the terms, the reference is evaluated again with random rounding, to see if the model explains it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ppl._compiler import host
-from ppl._errors import element, first
-from ppl.inference._engine import Engine
+from ppl._errors import element, first, warn
+from ppl._target import Tuning
+from ppl.inference._compiled import CompiledTarget
 
 _TOLERANCE = {np.dtype("float64"): 1e-8, np.dtype("float32"): 1e-3}
 _ROUNDINGS, _MARGIN = 3, 100
+_MAX_ROUNDING = 0.05  # of the log density; the accept step compares energies that differ by about 1
 Figures = dict[str, tuple[Any, Any]]  # by what it is, a value and the size of what it was summed from
 
 
@@ -42,27 +44,49 @@ def _largest(array: Any) -> Any:
     return np.abs(array).max(where=np.isfinite(array), initial=0)
 
 
-def check_program(engine: Engine, positions: np.ndarray) -> str | None:
-    """What the program gets wrong near these points, one for each chain, or None."""
-    target = engine.target
-    tunings: Iterable[Any] = [target.tuning, target.tuner.trial] if target.tuner else [target.tuning]
-    for chain, tuning in zip((0, -1), tunings, strict=False) if target.as_written else ():
-        point, record = engine.evaluate(positions[:, None], tuning), engine.record(positions[:, None], tuning)
-        x, tuning = engine.signature.typed((positions[chain], tuning))
-        stretch = record.log_stretch[chain, 0]
-        found = {name: values[chain, 0] for name, values in record.values.items()}
-        found |= {"the log density": point.log_density[chain, 0] - stretch, "the gradient": point.gradient[chain, 0]}
+def check_program(compiled: CompiledTarget, positions: np.ndarray) -> str | None:
+    """What the program gets wrong at the first or the last of these points, or None.
 
-        def expected(step: Callable[..., Any], x: Any = x, tuning: Any = tuning, stretch: Any = stretch) -> Figures:
-            assert target.as_written is not None
-            terms, values = target.as_written(x, tuning, step)
-            size = abs(stretch) + sum(np.abs(term).sum() for term in terms)
+    One that has passed before is checked in its values alone, which is where stale data or a wrong key would show.
+    """
+    target, as_written = compiled.target, compiled.target.as_written
+    if as_written is None or (split := compiled.split) is None:
+        return None
+
+    def check(x: np.ndarray, tuning: Tuning) -> str | None:
+        point, record = compiled.evaluate(x, tuning), compiled.record(x, tuning)
+        found = record.values | {
+            "the log density": point.log_density - record.log_jacobian,
+            "the gradient": point.gradient,
+        }
+
+        def expected(step: host.Apply) -> Figures:
+            terms, values = as_written(x, tuning, step)
+            if not split.is_checked:
+                values["the gradient"] = host.evaluate(split.as_written, target.data, x, tuning, step=step)
+            size = abs(record.log_jacobian) + sum(np.abs(term).sum() for term in terms)
             figures = {"the log density": (sum(np.sum(term, dtype=float) for term in terms), size)}
-            if engine.plain_gradient is not None:
-                gradient = engine.plain_gradient(x, tuning, step)
-                figures["the gradient"] = gradient, _largest(gradient)
-            return figures | {name: (value, _largest(value)) for name, value in values.items()}
+            return figures | {name: (a, _largest(a)) for name, a in values.items()}
 
-        if wrong := disagreement(found, expected, engine.placement.dtype):
-            return wrong
-    return None
+        return disagreement(found, expected, compiled.placement.dtype)
+
+    cases = [(positions[0], target.tuning), *([(positions[-1], target.tuner.trial)] if target.tuner else [])]
+    cases = cases[:1] if split.is_checked else cases
+    wrong = next(filter(None, (check(*compiled.placement.typed(case)) for case in cases)), None)
+    split.is_checked = not wrong
+    return wrong
+
+
+def check_rounding(compiled: CompiledTarget, positions: np.ndarray, scale: np.ndarray, tuning: Tuning) -> None:
+    """Warn if much of the log density is rounding: what tiny moves change beyond what the gradient explains."""
+    moves = 1e-2 * np.cos(np.arange(1, 9)[:, None] * np.arange(1, compiled.dim + 1)) / np.sqrt(compiled.dim)
+    point = compiled.evaluate(positions[:, None] + scale[:, None] * moves, tuning)
+    slopes = (point.gradient[:, 1:] + point.gradient[:, :-1]) / 2
+    unexplained = np.diff(point.log_density) - np.sum(slopes * np.diff(point.position, axis=1), -1)
+    # A value too coarse to change at all is no better than its spacing.
+    spacing = np.spacing(np.abs(point.log_density).astype(compiled.placement.dtype))
+    if (noise := np.fmax(np.median(np.abs(unexplained)), np.median(spacing))) > _MAX_ROUNDING:
+        warn(
+            f"float32 rounding moves the log density by about {noise:.2g}, enough to spoil the accept step "
+            'and bias the draws; use dtype="float64"'
+        )

@@ -1,6 +1,6 @@
 """Both tails of the gamma, beta and skew-normal laws in log space, differentiable in every argument.
 
-Each law is log-concave on some scale (log x, logit x, x). The tail that points away from the mode is then
+Each dist is log-concave on some scale (log x, logit x, x). The tail that points away from the mode is then
 the density at its start times the integral of a function that falls from 1, which one fixed quadrature
 rule handles for any shape. Unlike a series or a continued fraction it takes the same time everywhere, and
 its derivatives are those of a plain sum. The other tail is the complement.
@@ -41,7 +41,7 @@ def orient(is_lower: Array, log_tail: Array) -> Tails:
 
 
 def exponential_tails(log_x: Array) -> Tails:
-    """Both tails of the standard exponential law, also where x itself would underflow."""
+    """Both tails of the standard exponential distribution, also where x itself would underflow."""
     tiny = log_x < -40
     return jnp.where(tiny, log_x, log1mexp(-exp(jnp.where(tiny, 0, log_x)))), -exp(log_x)
 
@@ -88,7 +88,7 @@ def folded_student_tails(df: Array, z: Array) -> Tails:
 
 
 def student_tails(df: Array, z: Array) -> Tails:
-    """Both tails of the standard Student t law."""
+    """Both tails of the standard Student t distribution."""
     # The beta form is singular at 0. A step aside, far below rounding error, keeps its slope there.
     tiny = jnp.finfo(z.dtype).eps ** 2
     distance = jnp.where(z < 0, -z, z)
@@ -96,7 +96,7 @@ def student_tails(df: Array, z: Array) -> Tails:
 
 
 def skew_normal_tails(skew: Array, z: Array) -> Tails:
-    """Both tails of the law with density 2 φ(z) Φ(skew z)."""
+    """Both tails of the distribution with density 2 φ(z) Φ(skew z)."""
     # By reflection, only the tail below −|z| is needed. With a positive skew that is the thin tail;
     # with a negative one it is 2 Φ(−|z|) less the thin tail.
     lower = z < 0

@@ -6,16 +6,9 @@ from typing import Any
 import numpy as np
 
 from ppl._errors import ModelError, SamplingError
+from ppl._target import Point
 from ppl.ad._selection import is_safe
-from ppl.inference._engine import Engine
-from ppl.inference._hamiltonian import Point
-from ppl.inference._kernel import Sampler
-from ppl.inference._metric import Stretch, initial_scale
-from ppl.inference._randomness import start_generator
-from ppl.inference._state import Seen, State
-from ppl.inference._step_size import StepSize
-from ppl.inference._trail import empty_trail
-from ppl.inference._warmup import FIRST_STEP
+from ppl.inference._compiled import CompiledTarget
 
 Init = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
@@ -31,50 +24,30 @@ def start_groups(chains: int, init: Init) -> np.ndarray | None:
     return np.arange(chains) * _GROUPS // chains
 
 
-def first_state(engine: Engine, sampler: Sampler, init: Init, adapts: bool) -> State:
-    chains, dim = engine.placement.chains, engine.dim
-    point, evaluations = _find_points(engine, init)
-    scale = np.ones((chains, dim))
-    if adapts and sampler.metric != "unit":
-        scale = initial_scale(point.gradient)
-    step = StepSize.starting_at(np.full(chains, float(sampler.step_size or FIRST_STEP)))
-    return State(
-        transitions=0,
-        chains=engine.signature.at_rest()._replace(
-            point=point._replace(gradient=scale * point.gradient), scale=scale, step=step
-        ),
-        stretch=Stretch.none(dim),
-        slow_width=0.0,
-        tuning=engine.target.tuning,
-        target_accept=sampler.target_accept,
-        seen=Seen.nothing(chains, dim),
-        divergences=np.zeros(chains, int),
-        gradient_evaluations=evaluations,
-        rescues=np.zeros((0, 4), int),
-        trail=empty_trail(point.position),
-    )
+def start_generator(seed: int, group: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(0, group)))
 
 
-def _find_points(engine: Engine, init: Init) -> tuple[Point, int]:
-    target, chains = engine.target, engine.placement.chains
+def find_starts(compiled: CompiledTarget, chains: int, init: Init, seed: int) -> Point:
+    target = compiled.target
     groups = start_groups(chains, init)
     groups = np.arange(chains) if groups is None else groups
-    generators = [start_generator(engine.seed, group) for group in range(groups.max() + 1)]
+    generators = [start_generator(seed, group) for group in range(groups.max() + 1)]
     if isinstance(init, Sequence):
         placers = [target.placer(values) if values else np.asarray for values in init]
     else:
         placers = [target.placer(init) if init else np.asarray] * len(generators)
-    starts, found = np.zeros((len(generators), engine.dim)), np.zeros(len(generators), bool)
+    starts, found = np.zeros((len(generators), compiled.dim)), np.zeros(len(generators), bool)
     best: tuple[int, np.ndarray] | None = None
-    for tries, radius in enumerate(_RADII, 1):
+    for radius in _RADII:
         for group in np.flatnonzero(~found):
-            starts[group] = placers[group](generators[group].uniform(-radius, radius, engine.dim))
-        point = Point(*(part[:, 0] for part in engine.evaluate(np.nan_to_num(starts)[groups, None], target.tuning)))
+            starts[group] = placers[group](generators[group].uniform(-radius, radius, compiled.dim))
+        point = compiled.evaluate(np.nan_to_num(starts)[groups], target.tuning)
         placed = np.isfinite(starts).all(1)[groups]
         has_density = placed & np.isfinite(point.log_density)
         usable = has_density & np.isfinite(point.gradient).all(1)
         if usable.all():
-            return point, tries * chains
+            return point
         found[groups] = usable
         # Report the try that got furthest, and among those the first, which is the most ordinary point.
         progress = np.where(usable, -1, placed.astype(int) + has_density)
@@ -89,6 +62,6 @@ def _find_points(engine: Engine, init: Init) -> tuple[Point, int]:
             "it; give a value strictly inside"
         )
     raise SamplingError(
-        f"no start with a finite density and gradient in {tries} tries: {engine.fault(best[1], target.tuning)}. "
+        f"no start with a finite density and gradient was found: {compiled.fault(best[1], target.tuning)}. "
         "Check that site's arguments and data (ppl.data finds a missing predictor), or give a start with init="
     )

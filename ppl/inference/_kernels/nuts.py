@@ -16,38 +16,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ppl._errors import ModelError, whole_number
-from ppl.ad import Backend
-from ppl.inference._hamiltonian import Phase, Point, diverges
-from ppl.inference._kernel import Info, Kernel, Sampler, Setting, row, select, with_row
+from ppl._arrays import row, with_row
+from ppl._target import Point
+from ppl.inference._kernels.hamiltonian import Phase, diverges
+from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 
 # In standard deviations. The squared jump per step peaks at a time of 2.33, a draw lies about half a tree away,
 # and a tree rounds its length up by √2 on average.
 _MIN_LENGTH = 3.3
-
-
-@dataclass(frozen=True, kw_only=True)
-class NUTS(Sampler):
-    """The No-U-Turn sampler. A trajectory doubles until it turns back, up to 2^`max_depth` states.
-
-    Warm-up tunes the step size towards a mean acceptance of `target_accept`, unless `step_size` fixes it.
-    `metric` is "auto", "unit", "diag", "low_rank" or "dense". `ad` chooses the gradient backend.
-    """
-
-    target_accept: float = 0.8
-    max_depth: int = 10
-    metric: str = "auto"
-    step_size: float | None = None
-    ad: Backend | str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if whole_number("NUTS: max_depth", self.max_depth, 1) > 24:
-            raise ModelError(f"NUTS: max_depth must be at most 24, or 16 million steps a draw, not {self.max_depth}")
-
-    @property
-    def _kernel(self) -> Kernel:
-        return NutsKernel(int(self.max_depth))
 
 
 class Span(NamedTuple):
@@ -140,12 +116,12 @@ class NutsKernel(Kernel):
     def scratch(self, point: Point) -> Array:
         return jnp.zeros((self.max_depth, 5 * len(point.position) + 3), point.position.dtype)
 
-    def begin(self, point: Point, setting: Setting) -> Tree:
-        origin = Phase(point, setting.momentum)
+    def begin(self, point: Point, given: TransitionInput) -> Tree:
+        origin = Phase(point, given.momentum)
         zero, count, no = jnp.zeros_like(point.log_density), jnp.int32(0), jnp.bool_(False)
         return Tree(
             ends=jnp.tile(_pack(origin), (2, 1)),
-            forward=setting.uniforms[0] < 0.5,
+            forward=given.uniforms[0] < 0.5,
             latest=Span.of(origin, zero).packed(),
             level=count,
             depth=count,
@@ -156,10 +132,10 @@ class NutsKernel(Kernel):
             turned=no,
             done=no,
             start_energy=origin.energy,
-            step_size=setting.step_size,
-            max_steps=jnp.minimum(setting.max_steps, 2**self.max_depth - 1),
-            min_states=_MIN_LENGTH * setting.slow_width / setting.step_size,
-            uniforms=setting.uniforms,
+            step_size=given.step_size,
+            max_steps=jnp.minimum(given.max_steps, 2**self.max_depth - 1),
+            min_states=_MIN_LENGTH * given.floor_width / given.step_size,
+            uniforms=given.uniforms,
         )
 
     def departure(self, tree: Tree) -> tuple[Phase, Array]:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.inference._hamiltonian import Point
-from ppl.inference._laplace import Evaluate, Quadratic, climb, least_mass
+from ppl._target import Point
+from ppl.inference._curvature import Evaluate, Quadratic, climb, least_mass
 
 _HOPELESS, _HOPELESS_PER_COORDINATE = 20, 1.5  # in log mass; tails far heavier than a normal's hide this much
 _MAX_DIM = 1000  # the curvature takes a gradient for each coordinate, and memory for their square

@@ -11,29 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl.ad import Backend
-from ppl.inference._hamiltonian import Mixing
-from ppl.inference._hmc import DEFAULT_LENGTH, MAX_STEPS, HmcKernel, Path, steps_for
-from ppl.inference._kernel import Info, Kernel, Sampler, Setting
+from ppl.inference._kernels.hamiltonian import CorrelationRoot
+from ppl.inference._kernels.hmc import DEFAULT_LENGTH, MAX_STEPS, HmcKernel, Path, steps_for
+from ppl.inference._kernels.kernel import Info, TransitionInput
 
 _LEARNING_RATE = 0.025
 _MEMORY = 0.95  # of the moving averages
 _LEAST_ACCEPTANCE = 0.05  # bounds what one stuck chain can do to the harmonic mean
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChEES(Sampler):
-    """HMC for hundreds or thousands of chains, which all take the same steps. `metric` and `ad` are as in `NUTS`."""
-
-    metric: str = "auto"
-    ad: Backend | str | None = None
-
-    target_accept = 0.651  # of the harmonic mean over chains
-    step_size = None
-
-    @property
-    def _kernel(self) -> Kernel:
-        return CheesKernel()
 
 
 class Length(NamedTuple):
@@ -53,13 +37,15 @@ def _halton(number: Array) -> Array:
 class CheesKernel(HmcKernel):
     in_lockstep: ClassVar[bool] = True
 
-    def plan(self, setting: Setting, jitter: Array) -> tuple[Array, Array, Array]:
-        return steps_for(_halton(setting.number) * jnp.exp(setting.learnt.log_length), setting)
+    def plan(self, given: TransitionInput, jitter: Array) -> tuple[Array, Array, Array]:
+        return steps_for(_halton(given.number) * jnp.exp(given.learnt.log_length), given)
 
     def unlearnt(self) -> Length:
         return Length(np.log(DEFAULT_LENGTH), np.log(DEFAULT_LENGTH), 0.0, 0.0)
 
-    def learn(self, learnt: Length, path: Path, info: Info, scale: Array, mixing: Mixing) -> tuple[Length, Array]:
+    def learn(
+        self, learnt: Length, path: Path, info: Info, scale: Array, root: CorrelationRoot
+    ) -> tuple[Length, Array]:
         weight = info.acceptance_rate
 
         def weighted_mean(value: Array) -> Array:
@@ -68,7 +54,7 @@ class CheesKernel(HmcKernel):
         start, end = path.origin.point.position, path.end.point.position
         before, after = (start - lax.pmean(start, "chains")) / scale, (end - weighted_mean(end)) / scale
         time = path.steps * path.step_size
-        slope = weighted_mean(time * (after @ after - before @ before) * (after @ mixing(path.end.momentum)))
+        slope = weighted_mean(time * (after @ after - before @ before) * (after @ root(path.end.momentum)))
         slope = jnp.where(jnp.isfinite(slope**2), slope, 0)
 
         mean_square = _MEMORY * learnt.mean_square + (1 - _MEMORY) * slope**2

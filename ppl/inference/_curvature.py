@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.inference._hamiltonian import Point
+from ppl._target import Point
 
 Evaluate = Callable[[np.ndarray], Point]  # at rows of positions
 

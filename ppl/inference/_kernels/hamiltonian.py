@@ -1,7 +1,7 @@
-"""Hamiltonian dynamics. The metric is a change of variables, so momenta are always standard normal.
+"""Hamiltonian dynamics. The mass matrix is a change of variables, so momenta are always standard normal.
 
-A move of v in whitened space is a move of `scale × (W v)` in position, where W is symmetric. Positions are
-kept as they are; gradients and momenta are kept whitened.
+A move of v in whitened space is a move of `scale × (W v)` in position, where W is symmetric: the inverse mass
+matrix is diag(scale) W² diag(scale). Positions are kept as they are; gradients and momenta are kept whitened.
 """
 
 from collections.abc import Callable
@@ -10,14 +10,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ppl._target import Point
+
 _MAX_ENERGY_ERROR = 1000.0
 _SMALL = 32  # up to this size, multiply-and-sum fuses with its neighbours and beats a library call
-
-
-class Point(NamedTuple):
-    position: Any
-    gradient: Any
-    log_density: Any
 
 
 class Phase(NamedTuple):
@@ -34,7 +30,7 @@ def diverges(start_energy: Array, energy: Array) -> Array:
     return ~(jnp.isfinite(energy) & (energy - start_energy < _MAX_ENERGY_ERROR))
 
 
-class Mixing(NamedTuple):
+class CorrelationRoot(NamedTuple):
     """W, as whichever `form` says: the identity (0), I + Uᵀ diag(gains) U (1), or a matrix (2).
 
     A form that is None is left out of the program, and a `form` of None means the last one there is.
@@ -55,10 +51,14 @@ class Mixing(NamedTuple):
 
 
 def leapfrog(
-    value_and_grad: Callable[[Array], tuple[Array, Array]], scale: Array, mixing: Mixing, start: Phase, step: Array
+    value_and_grad: Callable[[Array], tuple[Array, Array]],
+    scale: Array,
+    root: CorrelationRoot,
+    start: Phase,
+    step: Array,
 ) -> Phase:
     momentum = start.momentum + step / 2 * start.point.gradient
-    position = start.point.position + step * scale * mixing(momentum)
+    position = start.point.position + step * scale * root(momentum)
     log_density, gradient = value_and_grad(position)
-    gradient = mixing(scale * gradient)
+    gradient = root(scale * gradient)
     return Phase(Point(position, gradient, log_density), momentum + step / 2 * gradient)

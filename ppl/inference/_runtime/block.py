@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ppl.inference._hamiltonian import Mixing, Point, leapfrog
-from ppl.inference._kernel import Info, Kernel, Setting, row, select, with_row
-from ppl.inference._step_size import StepSize
+from ppl._arrays import row, with_row
+from ppl._target import Point
+from ppl.inference._adaptation.step_size import StepSize
+from ppl.inference._kernels.hamiltonian import CorrelationRoot, leapfrog
+from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 
 
 class Chain(NamedTuple):
@@ -26,14 +28,12 @@ class Control(NamedTuple):
 
     first: Any  # the number of the first transition
     length: Any
-    mixing: Mixing
+    root: CorrelationRoot
     tuning: Any
     max_steps: Any
-    slow_width: Any = 0
+    floor_width: Any = 0
     target_accept: Any = 0
     gain: Any = 0  # of dual averaging; 0 freezes the step size and the kernel's own tuning
-    # Probing makes no transitions: it evaluates the density at the positions given in place of the momenta.
-    probing: Any = False
     safe: Any = False  # stop at a point with a finite density and a gradient that is not
 
 
@@ -58,19 +58,17 @@ def _empty_rows(noise: Noise) -> Array:
 def _begin(kernel: Kernel, control: Control, chain: Chain, noise: Noise, index: Array) -> Any:
     number = control.first + index
     momentum, uniforms = (row(page, lax.rem(number, jnp.int32(len(page)))) for page in noise)
-    # A step of size zero from an infinite density evaluates its point once, and diverges.
-    probe = Point(momentum, jnp.zeros_like(momentum), jnp.asarray(jnp.inf, momentum.dtype))
-    step_size = jnp.where(control.probing, 0, chain.step.size).astype(momentum.dtype)
-    setting = Setting(momentum, uniforms, step_size, control.max_steps, control.slow_width, number, chain.learnt)
-    return kernel.begin(select(control.probing, probe, chain.point), setting)
+    step_size = chain.step.size.astype(momentum.dtype)
+    given = TransitionInput(momentum, uniforms, step_size, control.max_steps, control.floor_width, number, chain.learnt)
+    return kernel.begin(chain.point, given)
 
 
 def _finish(kernel: Kernel, control: Control, chain: Chain, trajectory: Any, scratch: Any) -> tuple[Chain, Array]:
     point, info = kernel.finish(trajectory, scratch)
     last = kernel.departure(trajectory)[0].point
     at_fault = control.safe & jnp.isfinite(last.log_density) & ~jnp.isfinite(last.gradient.sum())
-    point = select(control.probing | at_fault, last, point)
-    learnt, acceptance = kernel.learn(chain.learnt, trajectory, info, chain.scale, control.mixing)
+    point = select(at_fault, last, point)
+    learnt, acceptance = kernel.learn(chain.learnt, trajectory, info, chain.scale, control.root)
     adapted = chain.step.updated(control.target_accept - acceptance, control.gain), learnt
     step, learnt = select(control.gain > 0, adapted, (chain.step, chain.learnt))
     scalars = [jnp.asarray(scalar, point.position.dtype)[None] for scalar in (point.log_density, *info)]
@@ -103,7 +101,7 @@ class Block:
         def evaluate(x: Array) -> tuple[Array, Array]:
             return self.value_and_grad(data, x, control.tuning)
 
-        phase = leapfrog(evaluate, chain.scale, control.mixing, *self.kernel.departure(trajectory))
+        phase = leapfrog(evaluate, chain.scale, control.root, *self.kernel.departure(trajectory))
         return self._part(_arrive)(trajectory, scratch, phase)
 
     @property

@@ -9,30 +9,22 @@ import numpy as np
 from jax import Array, random
 from jax.scipy.special import ndtr
 
-from ppl.inference._block import Noise
+from ppl.inference._runtime.block import Noise
 
-_START, _TRANSITIONS = 0, 1
-
-
-def _generator(seed: int, *path: int) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=path))
-
-
-def start_generator(seed: int, group: int) -> np.random.Generator:
-    return _generator(seed, _START, group)
+_TRANSITIONS = 1  # the seed's stream 0 is for the starts
 
 
 def host_noise(seed: int, chains: range, page: int, shapes: Noise) -> Noise:
     """From NumPy, with a stream for each chain and page: it is as quick as JAX's generator and needs no compiling."""
     noise = Noise(*(np.zeros(shape.shape, shape.dtype) for shape in shapes))
     for chain, momenta, uniforms in zip(chains, *noise, strict=False):
-        generator = _generator(seed, _TRANSITIONS, chain, page)
+        generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_TRANSITIONS, chain, page)))
         generator.random(dtype=uniforms.dtype, out=uniforms)
         generator.standard_normal(dtype=momenta.dtype, out=momenta)
     return noise
 
 
-def device_noise(seed: int, chains: range, page: int, shapes: Noise) -> Noise:
+def device_noise(seed: int, page: int, shapes: Noise) -> Noise:
     """The noise of all the chains, vectorised, made where they run."""
     words = np.random.SeedSequence(seed, spawn_key=(_TRANSITIONS,)).generate_state(2)
     return _noise_program(shapes)(words, np.uint32(page * shapes.momenta.shape[1]))

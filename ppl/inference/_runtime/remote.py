@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ppl._arrays import digest
+from ppl._arrays import PyTree, digest
 from ppl._compiler.cache import lower, use_disk_cache
 from ppl._compiler.recent import Recent
 from ppl._errors import ModelError, SamplingError
-from ppl.inference._block import Noise
 from ppl.inference._placement import Placement
 from ppl.inference._programs import compiler_options
-from ppl.inference._workers import Job, Outcome, Program, Worker
+from ppl.inference._runtime.block import Noise
+from ppl.inference._runtime.workers import Job, Outcome, Program, Threads
 
 
 class Parcel(NamedTuple):
@@ -39,7 +39,7 @@ class _Lacking(Exception):
 
 
 _programs: Recent[Any] = Recent(8)
-_data: Recent[Any] = Recent(4)
+_loaded: Recent[Threads] = Recent(4)
 
 
 def work(order: Order, parcel: Parcel | None = None) -> Outcome | None:
@@ -59,18 +59,19 @@ def work(order: Order, parcel: Parcel | None = None) -> Outcome | None:
         compile_with = lower("remote", exported.call, examples, out_shardings=placement.by_chain)
         return compile_with(compiler_options(placement.on_cpu))
 
-    placement = _own_placement(order)
-    program = order.program_digest, placement.devices
+    def load_data() -> Threads:
+        program = _programs.get((order.program_digest, placement.devices), load_program)
+        data = jax.device_put(opened().data, placement.shared)
+        shapes = Noise(*(_placed(shape, placement.by_chain) for shape in order.shapes))
+        return Threads(lambda *arguments: program(*jax.tree.leaves(arguments)), data, shapes, threads=0)
 
+    placement = _own_placement(order)
     with jax.enable_x64(True):
         try:
-            flat = _programs.get(program, load_program)
-            data = _data.get((program, order.data_digest), lambda: jax.device_put(opened().data, placement.shared))
+            loaded = _loaded.get((order.program_digest, order.data_digest, placement.devices), load_data)
         except _Lacking:
             return None
-
-    shapes = Noise(*(_placed(shape, placement.by_chain) for shape in order.shapes))
-    return Worker(lambda *arguments: flat(*jax.tree.leaves(arguments)), data, shapes).perform(order.job)
+    return loaded.perform(order.job)
 
 
 def _placed(kind: Any, sharding: Any) -> jax.ShapeDtypeStruct:
@@ -93,7 +94,7 @@ def _own_placement(order: Order) -> Placement:
     )
 
 
-def exported(program: Program, examples: tuple[Any, ...], device: Any) -> tuple[bytes, str]:
+def _exported(program: Program, examples: tuple[Any, ...], device: Any) -> tuple[bytes, str]:
     """The serialised program, and a digest that leaves out the source positions, which vary with the caller."""
     leaves, structure = jax.tree.flatten(examples)
     flat = jax.jit(lambda *leaves: program(*jax.tree.unflatten(structure, leaves)))
@@ -120,13 +121,15 @@ class Remote:
     """Workers get the compiled program's source and its arrays, never the model, so they cannot see stale data."""
 
     def __init__(
-        self, executor: Executor, program: tuple[bytes, str], data: Any, shapes: Noise, placement: Placement
+        self, executor: Executor, program: Program, data: PyTree, examples: PyTree, placement: Placement
     ) -> None:
         self._executor, self._devices = executor, (placement.devices[0].platform, len(placement.devices))
-        self._parcel = Parcel(program[0], [np.asarray(leaf) for leaf in jax.tree.leaves(data)])
+        with jax.enable_x64(True):
+            source, program_digest = _exported(program, (data, *examples), placement.devices[0])
+        self._parcel = Parcel(source, [np.asarray(leaf) for leaf in jax.tree.leaves(data)])
         # The program fixes the arrays' shapes, so the data's digest need only cover their bytes.
-        self._digests = program[1], digest(self._parcel.data)
-        self._shapes = Noise(*(jax.ShapeDtypeStruct(shape.shape, shape.dtype) for shape in shapes))
+        self._digests = program_digest, digest(self._parcel.data)
+        self._shapes = Noise(*(jax.ShapeDtypeStruct(shape.shape, shape.dtype) for shape in examples[2]))
 
     def share(self, chains: int) -> int:
         """An executor does not say how many workers it has, so each chain is a job."""

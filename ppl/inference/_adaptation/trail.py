@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 
-from ppl.inference._engine import Engine
-from ppl.inference._randomness import start_generator
-from ppl.inference._rescue import abandoned_mode
-from ppl.inference._state import State
+from ppl.inference._adaptation.rescue import abandoned_mode
+from ppl.inference._adaptation.starts import start_generator
+from ppl.inference._adaptation.state import Adaptation
+from ppl.inference._compiled import CompiledTarget
 
 _EARLY = np.array([0, 5, 10, 15, 20, 30, 40, 60, 80, 120, 180, 280])  # transitions of warm-up
 _LATE = 20 * np.arange(1, 51)  # and after it
@@ -21,39 +21,41 @@ def empty_trail(starts: np.ndarray) -> np.ndarray:
     return trail
 
 
-def extended(state: State, positions: np.ndarray, warmup: int, engine: Engine) -> np.ndarray:
+def extended(state: Adaptation, first: int, positions: np.ndarray, warmup: int, compiled: CompiledTarget) -> np.ndarray:
     """The trail after a block. Warm-up's part of it is in the first centring, and ends when that changes."""
-    rows = np.concatenate([np.where(warmup > _EARLY, _EARLY, 0), warmup + _LATE]) - int(state.transitions) - 1
+    rows = np.concatenate([np.where(warmup > _EARLY, _EARLY, 0), warmup + _LATE]) - first - 1
     kept = (rows >= 0) & (rows < positions.shape[1])
     if not state.trail.size or not kept.any():
         return state.trail
-    if not all(jax.tree.leaves(jax.tree.map(np.array_equal, state.tuning, engine.target.tuning))):
+    if not all(jax.tree.leaves(jax.tree.map(np.array_equal, state.tuning, compiled.target.tuning))):
         kept[: len(_EARLY)] = False
     trail = state.trail.copy()
     trail[:, kept] = positions[:, rows[kept]]
     return trail
 
 
-def lost_mode(state: State, engine: Engine, is_given: np.ndarray) -> tuple[int, float] | None:
+def lost_mode(state: Adaptation, compiled: CompiledTarget, is_given: np.ndarray, seed: int) -> tuple[int, float] | None:
     """A chain that left a mode which no chain is in, and that mode's share of the mass."""
+    if not state.trail.size:
+        return None
     early, late = np.split(state.trail, [len(_EARLY)], axis=1)
-    late, target = late[:, np.isfinite(late).all((0, 2))], engine.target
+    late, target = late[:, np.isfinite(late).all((0, 2))], compiled.target
     if not late.size:
         return None
     if target.tuner is not None:
-        late = target.tuner.move(target.tuning, late, engine.record(late, state.tuning).notes)
+        late = target.tuner.move(target.tuning, late, compiled.record(late, state.tuning).standardised)
     # A chain has settled if its log density has stopped rising. A start that was chosen counts by its surroundings.
-    heights = engine.evaluate(np.nan_to_num(early), target.tuning).log_density
+    heights = compiled.evaluate(np.nan_to_num(early), target.tuning).log_density
     heights[~np.isfinite(early).all(2)] = np.nan
-    has_settled = np.abs(np.diff(heights, prepend=np.nan)) < 3 + 2 * engine.dim**0.5
+    has_settled = np.abs(np.diff(heights, prepend=np.nan)) < 3 + 2 * compiled.dim**0.5
     has_settled[:, 0], early = is_given, early.copy()
-    early[:, 0] += _NEAR_A_START * start_generator(engine.seed, 0).normal(size=engine.dim)
+    early[:, 0] += _NEAR_A_START * start_generator(seed, 0).normal(size=compiled.dim)
     chains = np.nonzero(has_settled)[0]
     if not len(chains):
         return None
-    late = late.reshape(-1, engine.dim)
+    late = late.reshape(-1, compiled.dim)
     scale = np.where(late.std(0) > 0, late.std(0), 1)
     found = abandoned_mode(
-        lambda x: engine.evaluate_rows(x, target.tuning), early[has_settled], late, scale, engine.placement.dtype
+        lambda x: compiled.evaluate(x, target.tuning), early[has_settled], late, scale, compiled.placement.dtype
     )
     return found and (int(chains[found[0]]), found[1])

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from ppl.inference._state import State
+from ppl.inference._runtime.state import State
 
 _LIVE_SECONDS = 0.25
 _FIRST_LINE_SECONDS = 10.0  # the wait for each later line doubles, so a long run logs few of them
@@ -58,7 +58,7 @@ class Progress:
 
     @staticmethod
     def _rows(state: State) -> list[tuple[str, str, str]]:
-        steps, divergences = state.chains.step.size, state.divergences
+        steps, divergences = state.adaptation.step.size, state.divergences
         if len(steps) > _MAX_ROWS:
             return [(f"0-{len(steps) - 1}", str(divergences.sum()), f"{np.median(steps):.3g}")]
         return [(str(chain), str(divergences[chain]), f"{step:.3g}") for chain, step in enumerate(steps)]

@@ -1,0 +1,73 @@
+"""From a `Model` or a `LogDensity` to a compiled target that has been checked, and from draws back to a fit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from ppl._compiler.cache import use_disk_cache
+from ppl._compiler.tracing import fresh_traces, library_code, precision
+from ppl._errors import warn
+from ppl._modeling.density import Form, model_target
+from ppl._modeling.layout import Layout
+from ppl._modeling.model import Model, as_model
+from ppl._results.fit import Fit, Groups, as_fit, with_data
+from ppl._results.provenance import Provenance
+from ppl._target import LogDensity, Target
+from ppl.ad import Backend
+from ppl.ad._backends import is_compiled
+from ppl.ad._selection import resolve
+from ppl.inference._compiled import CompiledTarget
+from ppl.inference._placement import Placement
+from ppl.inference._verification import check_program
+
+
+class Source:
+    """What a user passed to be fitted. Its other methods are for use within `opened`."""
+
+    layout: Layout | None = None
+
+    def __init__(self, model: Model | LogDensity, where: str) -> None:
+        self.model = model if isinstance(model, LogDensity) else as_model(model, where)
+
+    @contextmanager
+    def opened(self, ad: Backend | str | None, placement: Placement) -> Iterator[None]:
+        """Find the model's sites, and trace in the precision of the run."""
+        self._backend, self._placement = resolve(ad), placement
+        is_traced = is_compiled(self._backend)
+        use_disk_cache()
+        with precision(double=placement.dtype == np.float64), library_code() if is_traced else fresh_traces():
+            if isinstance(self.model, Model):
+                self.layout = self.model._scored_layout(traceable=is_traced)
+                self.layout.notify()
+                self.dim, self.names = self.layout.coordinates.dim, list(self.layout.of_kind("param", "deterministic"))
+            else:
+                self.dim, self.names = self.model.dim, ["x"]
+            yield
+
+    def target(self, form: Form = Form(), *, plain: bool = False) -> Target:  # noqa: B008
+        if isinstance(self.model, LogDensity):
+            return self.model._target(is_compiled(self._backend))
+        assert self.layout is not None
+        return model_target(self.model._interpret, self.layout, form._replace(centring=None) if plain else form, plain)
+
+    def compiled(self, target: Target, *, plain: bool = False) -> CompiledTarget:
+        return CompiledTarget(target, self._backend, self._placement, plain=plain)
+
+    def is_sound(self, compiled: CompiledTarget, positions: np.ndarray, *, plain: bool) -> bool:
+        """Whether to go on with this program. If it is not the model as written, that is said."""
+        wrong = check_program(compiled, positions)
+        if ((wrong or compiled.split is None) and compiled.target.warn_if_unsteady()) or not wrong:
+            return True
+        remedy = (
+            "That is so with no shortcut too; check that each custom derivative rule returns its function's value"
+            if plain
+            else "It is compiled again with no centring, hoisting, rewrite or cache, which may be slower"
+        )
+        warn(f"the compiled model differs from the model as written: at a starting point {wrong}. {remedy}")
+        return plain
+
+    def fit(self, groups: Groups) -> Fit:
+        if isinstance(self.model, Model) and self.layout:
+            Provenance.of(self.model, self.layout).write(groups["posterior"])
+        return as_fit(with_data(groups, self.layout))

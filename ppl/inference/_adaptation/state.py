@@ -1,0 +1,35 @@
+"""All that warm-up has chosen so far, and what it needs to choose again. Arrays are indexed by chain first."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl._arrays import PyTree
+from ppl._target import Tuning
+from ppl.inference._adaptation.mass_matrix import Correlation
+from ppl.inference._adaptation.step_size import StepSize
+
+
+class WindowDraws(NamedTuple):
+    """What the current adaptation window has met so far."""
+
+    positions: np.ndarray  # by chain, draw and coordinate
+    gradients: np.ndarray  # whitened
+    divergences: int
+
+    @classmethod
+    def none(cls, chains: int, dim: int) -> "WindowDraws":
+        return cls(np.zeros((chains, 0, dim)), np.zeros((chains, 0, dim)), 0)
+
+
+class Adaptation(NamedTuple):
+    step: StepSize
+    target_accept: float
+    scale: np.ndarray  # with `correlation`, the inverse mass matrix: diag(scale) C diag(scale)
+    correlation: Correlation
+    tuning: Tuning  # the target's centring
+    floor_width: float  # the whitened spread of a coordinate that mixes slowly, or 0
+    learnt: PyTree  # what the kernel tunes for itself
+    window: WindowDraws
+    rescues: np.ndarray  # a row for each move: the transition, and then a `Move`
+    trail: np.ndarray  # where each chain stood at a few fixed transitions; NaN where that is not known

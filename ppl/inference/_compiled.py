@@ -1,0 +1,164 @@
+"""A target, compiled and placed: its value and gradient at a batch of points, and the record of a point.
+
+Samplers, optimisers and checks all work through this. Arrays out here are NumPy, and float64 whatever the precision of
+the programs. With an eager backend the same calls run the model in Python, where a debugger can reach it.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import PyTree
+from ppl._compiler.graph import Graph
+from ppl._errors import SamplingError
+from ppl._target import Point, Record, Target, Tuning
+from ppl.ad import Backend
+from ppl.ad._backends import is_compiled
+from ppl.inference import _programs as programs
+from ppl.inference._placement import Placement
+
+_RECORD_NUMBERS, _MAX_RECORDS = 2**22, 1024  # what the results of one call may hold
+_GRADIENT_NUMBERS, _MAX_GRADIENTS = 2**14, 256
+Result = TypeVar("Result")
+
+
+@contextmanager
+def running_model() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        raise SamplingError(f"the model failed while it ran: {str(error).strip().splitlines()[-1]}") from error
+
+
+class CompiledTarget:
+    """Make it in the precision of the run. With `plain` it takes no shortcut: no hoisting, rewrite or cache."""
+
+    def __init__(self, target: Target, backend: Backend, placement: Placement, *, plain: bool = False) -> None:
+        self.target, self.backend, self.placement, self._is_plain = target, backend, placement, plain
+        self.dim, self.evaluations = target.coordinates.dim, 0
+        record_size = sum(leaf.size for leaf in jax.tree.leaves(target.record_shapes))
+        self._records = int(np.clip(_RECORD_NUMBERS // (record_size + self.dim), 1, _MAX_RECORDS))
+        self._gradients = int(np.clip(_GRADIENT_NUMBERS // self.dim, 1, _MAX_GRADIENTS))
+        self._python_gradient = self._in_precision(programs.gradient_function(target, backend))
+        self.split: programs.Split | None = None
+        self.data: PyTree = ()  # on the device, with the arithmetic on it alone done
+        if is_compiled(backend):
+            x, tuning = placement.typed((np.zeros(self.dim), target.tuning))
+            self.split = programs.split(target, backend, x, tuning, placement.on_cpu, plain)
+            with jax.enable_x64(True):
+                self.data = jax.device_put(self.split.prepared(target.data), placement.shared)
+
+    @cached_property
+    def gradient_cost(self) -> float:
+        """In operations."""
+        return self.split.gradient.operations() if self.split else 0.0
+
+    def value_and_grad(self, data: PyTree, x: Array, tuning: Tuning) -> tuple[Array, Array]:
+        """For a program that holds the model itself, as a sampler's does. `data` stands for `self.data`."""
+        if self.split is None:
+            return self._python_gradient((), x, tuning)
+        return self.split.gradient(self.split.hoisted.unpack(data), x, tuning)
+
+    def compile(
+        self, name: str, key: Hashable, function: Callable[..., Result], examples: PyTree, **options: object
+    ) -> Future[Callable[..., Result]]:
+        """Start to compile `function(data, *examples)`, or find it compiled. `key` says what it computes."""
+        arguments = self.placement.shared_types(self.data), *examples
+        with jax.enable_x64(True):
+            key = object() if self._is_plain else key
+            return programs.compile_once(name, key, function, arguments, self.placement.on_cpu, **options)
+
+    def warm(self) -> None:
+        """Compile both programs side by side, and wait for them."""
+        for program in (self._gradient_program, self._record_program) if self.split else ():
+            program.result()
+
+    def evaluate(self, positions: np.ndarray, tuning: Tuning) -> Point:
+        """The log density and its gradient, at positions with any leading axes."""
+        self.evaluations += math.prod(positions.shape[:-1])
+        if self.split:
+            value, gradient = self._in_batches(self._gradient_program, self._gradients, positions, tuning)
+        else:
+            value, gradient = self._in_python(self._python_gradient, positions, tuning)
+        rounded = positions.astype(self.placement.dtype, copy=False)
+        return Point(*(part.astype(float, copy=False) for part in (rounded, gradient, value)))
+
+    def record(self, positions: np.ndarray, tuning: Tuning) -> Record:
+        if self.split:
+            return self._in_batches(self._record_program, self._records, positions, tuning)
+        record = self._in_precision(lambda data, x, tuning: self.target.record(x, data, tuning))
+        return self._in_python(record, positions, tuning)
+
+    def recentred(self, positions: np.ndarray, gradients: np.ndarray, tuning: Tuning) -> tuple[Point, Tuning] | None:
+        """The same points, by chain and draw, under a tuning fitted to them; or None if they do not allow one."""
+        if (tuner := self.target.tuner) is None:
+            return None
+        standardised = self.record(positions, tuning).standardised
+        with np.errstate(all="ignore"):
+            tuning = tuner.refit(tuning, gradients, standardised)
+            moved = self.evaluate(tuner.move(tuning, positions, standardised), tuning)
+        return (moved, tuning) if np.isfinite(moved.log_density).all() and np.isfinite(moved.gradient).all() else None
+
+    def fault(self, x: np.ndarray, tuning: Tuning) -> str:
+        """What is not finite at a point, by site and element."""
+        point, cause = self.evaluate(x, tuning), self.target.explain(*self.placement.typed((x, tuning)))
+        if not np.isfinite(point.log_density) or np.isfinite(point.gradient).all():
+            return cause
+        return f"the gradient in {self.target.coordinates.name(~np.isfinite(point.gradient))} is not finite; {cause}"
+
+    def _in_precision(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        return jax.enable_x64(self.placement.dtype == np.float64)(function)
+
+    @cached_property
+    def _gradient_program(self) -> Future[Callable[..., PyTree]]:
+        assert self.split is not None
+        return self._batched("gradient", self.split.gradient, self._gradients)
+
+    @cached_property
+    def _record_program(self) -> Future[Callable[..., PyTree]]:
+        assert self.split is not None
+        return self._batched("record", self.split.record, self._records)
+
+    def _batched(self, name: str, graph: Graph, size: int) -> Future[Callable[..., PyTree]]:
+        def one(data: PyTree, x: Array, tuning: Tuning) -> PyTree:
+            return graph(unpack(data), x, tuning)
+
+        def program(*arguments: PyTree) -> PyTree:
+            return programs.for_each_row(one, self.placement.on_cpu, graph.largest())(*arguments)
+
+        assert self.split is not None
+        unpack, examples = self.split.hoisted.unpack, (np.empty((size, self.dim)), self.target.tuning, np.int32(0))
+        return self.compile(name, graph.key, program, self.placement.shared_types(self.placement.typed(examples)))
+
+    def _in_batches(
+        self, program: Future[Callable[..., PyTree]], size: int, positions: np.ndarray, tuning: Tuning
+    ) -> PyTree:
+        rows, tuning = positions.reshape(-1, self.dim), self.placement.typed(tuning)
+
+        def batch(start: int) -> PyTree:
+            padded, count = np.zeros((size, self.dim), self.placement.dtype), min(size, len(rows) - start)
+            padded[:count] = rows[start : start + size]
+            with jax.enable_x64(True), running_model():
+                results = program.result()(self.data, padded, tuning, np.int32(count))
+                return jax.tree.map(lambda part: np.asarray(part)[:count], results)
+
+        return _joined([batch(start) for start in range(0, len(rows), size)], positions)
+
+    def _in_python(self, function: Callable[..., PyTree], positions: np.ndarray, tuning: Tuning) -> PyTree:
+        rows, tuning = self.placement.typed((positions.reshape(-1, self.dim), tuning))
+        results = [function((), jnp.asarray(x), tuning) for x in rows]
+        return _joined(jax.tree.map(lambda part: np.asarray(part)[None], results), positions)
+
+
+def _joined(batches: list[PyTree], positions: np.ndarray) -> PyTree:
+    return jax.tree.map(
+        lambda *parts: np.concatenate(parts).reshape(positions.shape[:-1] + parts[0].shape[1:]), *batches
+    )

@@ -1,0 +1,260 @@
+"""A run on disk, as one SQLite file, whose transactions make every save whole or absent.
+
+Table `run` has rows `identity` (JSON), `state` (see `schema`) and `stamp`, which is new at each save. Table `draws` has
+one row for each batch of draws, keyed by its first row, with arrays `values/<name>` and `statistics/<name>`. The state
+and the draws are NumPy `.npz` archives, read without pickle. `PRAGMA user_version` holds the format.
+"""
+
+import io
+import json
+import os
+import sqlite3
+import time
+import uuid
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from ppl._compiler import host
+from ppl._errors import ModelError, some, warn
+from ppl._target import Target
+from ppl.inference._runtime import schema
+from ppl.inference._runtime.run import Run
+from ppl.inference._runtime.schema import FORMAT, Arrays
+from ppl.inference._runtime.state import State
+from ppl.inference._verification import Figures, disagreement
+
+_APPLICATION = int.from_bytes(b"pplc")
+_SECONDS = 2.0
+_PIECE = 2**26  # bytes; SQLite refuses a value past a gigabyte
+_OTHER_NUMBERS = "belongs to another model or other data: they give other numbers at its last draw"
+
+
+def _packed(arrays: Mapping[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()
+
+
+def _unpacked(blob: bytes) -> Arrays:
+    with np.load(io.BytesIO(blob), allow_pickle=False) as archive:
+        return dict(archive)
+
+
+def _value(database: sqlite3.Connection, name: str) -> str:
+    return (database.execute("SELECT value FROM run WHERE name = ?", [name]).fetchone() or [""])[0]
+
+
+class Checkpoint:
+    """A context manager. While it is open, no other run can use the path."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).expanduser().resolve()
+        self._lock = filelock.FileLock(f"{self._path}.lock", timeout=0, thread_local=False)
+        self._identity: dict[str, Any] = {}
+        self._stamp: str | None = None  # of the save that our next one adds to
+        self._rows, self._transitions, self._due, self._warned, self._format = 0, -1, 0.0, False, FORMAT
+        self._arrays: Arrays = {}  # of the stored state, if the run can go on from it
+        self.stored: dict[str, Any] | None = None
+
+    def __enter__(self) -> "Checkpoint":
+        if not self._path.parent.is_dir():
+            raise ModelError(f"checkpoint: the folder {str(self._path.parent)!r} does not exist; create it first")
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise ModelError(
+                f"checkpoint {str(self._path)!r} is in use by another run; wait for it to end, or give each run a "
+                "path of its own"
+            ) from None
+        except OSError:
+            pass  # a folder that takes no lock takes no save either, and can still be read
+        try:
+            self._read_state()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock.is_locked:
+            with suppress(OSError):
+                os.unlink(self._lock.lock_file)
+            self._lock.release()
+
+    def _refusal(self, reason: str) -> ModelError:
+        return ModelError(
+            f"checkpoint {str(self._path)!r} {reason}. It is left as it is; pass another path, or delete it"
+        )
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with closing(sqlite3.connect(self._path, isolation_level=None)) as database, database:
+            database.execute("BEGIN")
+            yield database
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except ModelError:
+            raise
+        except (KeyError, StopIteration) as error:
+            raise self._refusal(f"is damaged, or belongs to another model ({error})") from error
+        except (sqlite3.Error, zipfile.BadZipFile, ValueError, EOFError) as error:
+            if getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+                raise ModelError(
+                    f"checkpoint {str(self._path)!r} is locked by another program; close that, and call again"
+                ) from error
+            raise self._refusal(f"is not a ppl checkpoint, or is damaged ({error})") from error
+
+    def _read_state(self) -> None:
+        if not self._path.exists():
+            return
+        with self._reading(), self._transaction() as database:
+            application, self._format, pages = (
+                database.execute(f"PRAGMA {name}").fetchone()[0]
+                for name in ("application_id", "user_version", "page_count")
+            )
+            if pages == 0 and self._path.stat().st_size == 0:  # killed before its first save
+                return
+            if application != _APPLICATION:
+                raise self._refusal("is not a ppl checkpoint")
+            if self._format > FORMAT:
+                raise self._refusal(f"has format {self._format}, from a newer ppl; upgrade ppl to go on with it")
+            pieces = database.execute("SELECT value FROM run WHERE name LIKE 'state%' ORDER BY name")
+            arrays, identity = (
+                _unpacked(b"".join(piece for (piece,) in pieces)),
+                json.loads(_value(database, "identity")),
+            )
+            self._arrays = schema.from_format_1(arrays) if self._format == 1 else arrays
+            self.stored = schema.identity_from_format_1(identity) if self._format == 1 else identity
+
+    def claim(self, identity: Mapping[str, Any], target: Target, dtype: np.dtype) -> None:
+        """Refuse a stored run that is not this one, before anything is compiled.
+
+        A program changes with the library, so its digest counts only under equal `versions`. The numbers that it gives
+        count always.
+        """
+        self._identity = json.loads(json.dumps(identity))
+        if self.stored is None:
+            return
+        same_versions = self.stored["versions"] == self._identity["versions"]
+        names = [
+            name for name in self.stored if name != "versions" and (same_versions or not name.startswith("program"))
+        ]
+        if different := [name for name in names if self.stored[name] != self._identity.get(name)]:
+            raise self._refusal(
+                f"belongs to another model, other data or other settings: it differs in {some(different)}"
+            )
+        with self._reading():
+            x, value = (self._arrays[name][0] for name in ("position", "log_density"))
+            tuning = schema.tuning_of(self._arrays, target)
+
+        def expected(step: host.Apply) -> Figures:
+            own = np.asarray(target.on_host(x, tuning, step) if target.on_host else np.nan)
+            return {"the log density": (own, abs(own))}
+
+        if disagreement({"the log density": value}, expected, dtype):
+            raise self._refusal(_OTHER_NUMBERS)
+
+    def restore(self, run: Run) -> State | None:
+        """The stored state, with its draws put in the run's; or None if the run has to start afresh."""
+        if self.stored is None:
+            return None
+        with self._reading(), self._transaction() as database:
+            state, rows = schema.state_of(self._arrays, run.target.target, run.adaptor.kernel.unlearnt()), 0
+            self._check_numbers(state, run)
+            if self._format < FORMAT and state.transitions < self.stored["warmup"]:
+                return None  # it was cut in the warm-up of an earlier release
+            run.draws.reserve(state.transitions)
+            for start, blob in database.execute("SELECT start, value FROM draws ORDER BY start"):
+                if start != rows:
+                    break
+                arrays = _unpacked(blob)
+                run.draws.write(
+                    start, {kind: {n: arrays[f"{kind}/{n}"] for n in t} for kind, t in run.draws.tables.items()}
+                )
+                rows += arrays["statistics/lp"].shape[1]
+            if rows != run.draws.rows(state.transitions):
+                raise self._refusal(f"is damaged: there is a gap in its draws from row {rows}")
+            self._rows, self._transitions, self._stamp = rows, state.transitions, _value(database, "stamp")
+        return state
+
+    def _check_numbers(self, state: State, run: Run) -> None:
+        """For every chain and variable, now that there is a program."""
+        now = _current_values(state, run)
+        now["log_density"] = run.target.evaluate(state.point.position, state.adaptation.tuning).log_density
+        # The stored density is from the block's program, which may round an ill-conditioned model another way.
+        tolerance = 1e-7 if run.target.placement.dtype == np.float64 else 1e-4
+        pairs = ((value, self._arrays[name].reshape(value.shape)) for name, value in now.items())
+        if not all(np.allclose(*pair, tolerance, tolerance, equal_nan=True) for pair in pairs):
+            raise self._refusal(_OTHER_NUMBERS)
+
+    def _is_as_left(self) -> bool:
+        """Whether the file still holds our last save, and was not deleted or replaced since."""
+        if self._stamp is None or not self._path.exists():
+            return False
+        try:
+            with self._transaction() as database:
+                return _value(database, "stamp") == self._stamp
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+                return False
+            raise
+
+    def save(self, run: Run, *, now: bool = False) -> None:
+        """Add the new draws and replace the state, if a save is due. A failure costs the run nothing."""
+        started, state, draws = time.monotonic(), run.state, run.draws
+        if not (now or started >= self._due):
+            return
+        rows = int(draws.rows(state.transitions))
+        stride = max(1, _PIECE * rows // max(1, draws.size(state.transitions)))
+        try:
+            if not self._is_as_left():
+                self._rows, self._transitions = 0, -1
+                self._path.unlink(missing_ok=True)
+            if state.transitions == self._transitions:
+                return
+            blob, stamp = (
+                _packed(schema.arrays_of(state, run.target.target) | _current_values(state, run)),
+                uuid.uuid4().hex,
+            )
+            with self._transaction() as database:
+                if self._rows and _value(database, "stamp") != self._stamp:
+                    return  # it was replaced this very moment; the next save will find that
+                database.execute(f"PRAGMA application_id = {_APPLICATION}")
+                database.execute(f"PRAGMA user_version = {FORMAT}")
+                database.execute("CREATE TABLE IF NOT EXISTS run (name TEXT PRIMARY KEY, value BLOB)")
+                database.execute("CREATE TABLE IF NOT EXISTS draws (start INTEGER PRIMARY KEY, value BLOB)")
+                database.execute("DELETE FROM run")
+                database.execute("INSERT INTO run VALUES ('identity', ?)", [json.dumps(self._identity)])
+                database.execute("INSERT INTO run VALUES ('stamp', ?)", [stamp])
+                for start in range(0, len(blob), _PIECE):
+                    database.execute(
+                        "INSERT INTO run VALUES (?, ?)", [f"state {start:016}", blob[start : start + _PIECE]]
+                    )
+                for start in range(self._rows, rows, stride):
+                    tables = draws.read(start, min(start + stride, rows))
+                    piece = _packed({f"{kind}/{n}": a for kind, table in tables.items() for n, a in table.items()})
+                    database.execute("INSERT OR REPLACE INTO draws VALUES (?, ?)", [start, piece])
+            self._rows, self._transitions, self._stamp = rows, state.transitions, stamp
+        except (sqlite3.Error, OSError) as error:
+            if not self._warned:
+                warn(
+                    f"checkpoint {str(self._path)!r} could not be written ({error}); its last save is intact, the "
+                    "run goes on in memory, and saving resumes if there is room again"
+                )
+            self._warned = True
+        ended = time.monotonic()
+        self._due = ended + max(_SECONDS, 10 * (ended - started))
+
+
+def _current_values(state: State, run: Run) -> Arrays:
+    values = run.target.record(state.point.position, state.adaptation.tuning).values
+    return {f"values/{name}": np.asarray(value) for name, value in values.items()}

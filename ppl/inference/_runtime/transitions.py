@@ -1,0 +1,95 @@
+"""The block program of a run, compiled, and the workers that its calls go to."""
+
+from concurrent.futures import Executor, Future
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import PyTree
+from ppl._errors import ModelError
+from ppl._target import Point
+from ppl.inference._compiled import CompiledTarget, running_model
+from ppl.inference._kernels.kernel import Info, Kernel
+from ppl.inference._runtime.block import Block, Chain, Control, Noise, unpacked
+from ppl.inference._runtime.packing import Packing
+from ppl.inference._runtime.remote import Remote
+from ppl.inference._runtime.workers import Job, Program, Threads, cores
+
+_MAX_BLOCK = 256  # transitions
+_BLOCK_NUMBERS = 2**22  # what the positions of a block may hold over all chains
+_GROUP_NUMBERS = 2**14  # and over the chains that a thread runs in one call
+
+
+class Transitions:
+    """`control` and `chain` are examples, which fix the types of the program's arguments."""
+
+    def __init__(
+        self,
+        target: CompiledTarget,
+        kernel: Kernel,
+        control: Control,
+        chain: Chain,
+        seed: int,
+        executor: Executor | None,
+    ) -> None:
+        placement, dim = target.placement, target.dim
+        self._placement, self._dim, self._seed = placement, dim, seed
+        self._controls, self._chains = Packing(control), Packing(chain)
+        self.capacity = int(np.clip(_BLOCK_NUMBERS // (placement.chains * dim), 1, _MAX_BLOCK))
+        in_turn = int(np.clip(_GROUP_NUMBERS // (self.capacity * dim), 1, min(placement.chains, 4)))
+        self._group = placement.chains if placement.vectorised else in_turn  # the chains that one call has room for
+
+        def by_chain(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((self._group, *shape), dtype, sharding=placement.by_chain)
+
+        noise = Noise(*(by_chain((self.capacity, width), placement.dtype) for width in (dim, kernel.uniforms)))
+        orders, count = placement.shared_types((np.empty(self._controls.size), np.int32(0)))
+        examples = orders, by_chain((self._chains.size,), np.float64), noise, count
+        block = Block(kernel, target.value_and_grad, compiled=target.split is not None)
+        layout = "one_chain" if not placement.vectorised else "in_lockstep" if kernel.in_lockstep else "staggered"
+        program = self._on_packed(getattr(block, layout))
+        program = program if placement.vectorised else block.in_turn(program)
+        self.compiling: Future[Program] | None = None
+        self._workers: Threads | Remote
+        if target.split is None:
+            if placement.vectorised or executor is not None:
+                raise ModelError(
+                    f"{target.backend!r} runs in Python, one chain at a time on this CPU, so it cannot be used with "
+                    "ChEES, an accelerator or an executor; use jnp.where and a compiled backend"
+                )
+            self._workers = Threads(lambda *arguments: program(*jax.device_put(arguments)), (), noise, threads=0)
+        elif executor is not None:
+            self._workers = Remote(executor, program, target.data, examples, placement)
+        else:
+            key = kernel, layout, self._controls.key, target.split.gradient.key
+            self.compiling = compiling = target.compile(
+                "block", key, program, examples, out_shardings=placement.by_chain
+            )
+            threads = 1 if placement.vectorised else min(placement.chains, cores())
+            self._workers = Threads(lambda *arguments: compiling.result()(*arguments), target.data, noise, threads)
+
+    def _on_packed(self, transitions: Program) -> Program:
+        """A method of `Block`, made to take its control and chains packed."""
+
+        def run(data: PyTree, control: Array, packed: Array, noise: Noise, *_count: Array) -> tuple[Array, Array]:
+            moved, rows = transitions(data, self._controls.unpack(control), self._chains.unpack(packed), noise)
+            return self._chains.pack(moved, packed.shape[:-1], jnp), rows
+
+        return run
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def __call__(self, control: Control, chains: Chain) -> tuple[Chain, Point, Info]:
+        """The chains after `control.length` transitions, and those. They must not cross a multiple of `capacity`."""
+        count, vectorised = self._placement.chains, self._placement.vectorised
+        orders, packed = self._controls.pack(control), self._chains.pack(chains, (count,))
+        job = Job(self._seed, control.first, control.length, orders, range(count), packed, vectorised)
+        size = count if vectorised else min(self._group, self._workers.share(count))
+        with running_model():
+            outcomes = self._workers.map([job.part(slice(start, start + size)) for start in range(0, count, size)])
+        packed, rows = (np.concatenate(parts, dtype=float) for parts in zip(*outcomes, strict=True))
+        return self._chains.unpack(packed, typed=False), *unpacked(rows, self._dim)

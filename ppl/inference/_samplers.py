@@ -1,0 +1,107 @@
+"""The settings that a user gives each sampler, and the kernel that they stand for."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+from ppl._errors import ModelError, whole_number
+from ppl.ad import Backend
+from ppl.ad._selection import resolve
+from ppl.inference._adaptation.mass_matrix import MASS_MATRICES
+from ppl.inference._kernels.chees import CheesKernel
+from ppl.inference._kernels.hmc import FixedSteps, JitteredLength
+from ppl.inference._kernels.kernel import Kernel
+from ppl.inference._kernels.nuts import NutsKernel
+
+
+class Sampler:
+    """The settings that every sampler has. Subclasses are frozen dataclasses, whose fields are those that it offers."""
+
+    target_accept: float = 0.8
+    metric: str = "auto"
+    step_size: float | None = None
+    ad: Backend | str | None = None
+    floor: bool = True
+
+    @property
+    def _kernel(self) -> Kernel:
+        raise NotImplementedError
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        if not (isinstance(self.target_accept, Real) and 0 < self.target_accept < 1):
+            raise ModelError(f"{name}: target_accept must lie between 0 and 1, not {self.target_accept!r}")
+        if not isinstance(self.metric, str) or self.metric not in MASS_MATRICES:
+            kinds = ", ".join(map(repr, MASS_MATRICES))
+            raise ModelError(f"{name}: metric must be one of {kinds}, not {self.metric!r}")
+        if self.floor not in (True, False):
+            raise ModelError(f"{name}: floor must be True or False, not {self.floor!r}")
+        _check_length(f"{name}: step_size", self.step_size)
+        resolve(self.ad)
+
+
+def _check_length(name: str, value: object) -> None:
+    if value is not None and (isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < math.inf)):
+        raise ModelError(f"{name} must be a positive number, or None to have it chosen, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NUTS(Sampler):
+    """The No-U-Turn sampler. A trajectory doubles until it turns back."""
+
+    target_accept: float = 0.8
+    max_depth: int = 10
+    metric: str = "auto"
+    step_size: float | None = None
+    ad: Backend | str | None = None
+    floor: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if whole_number("NUTS: max_depth", self.max_depth, 1) > 24:
+            raise ModelError(f"NUTS: max_depth must be at most 24, or 16 million steps a draw, not {self.max_depth}")
+
+    @property
+    def _kernel(self) -> Kernel:
+        return NutsKernel(int(self.max_depth))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HMC(Sampler):
+    """Hamiltonian Monte Carlo with a trajectory of a chosen length."""
+
+    num_steps: int | None = None
+    trajectory_length: float | None = None
+    target_accept: float = 0.8
+    metric: str = "auto"
+    step_size: float | None = None
+    ad: Backend | str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_length("HMC: trajectory_length", self.trajectory_length)
+        if self.num_steps is not None:
+            if whole_number("HMC: num_steps", self.num_steps, 1) > 2**24:
+                raise ModelError(f"HMC: num_steps must be at most {2**24:,}, not {self.num_steps}")
+            if self.trajectory_length is not None:
+                raise ModelError("HMC: give num_steps or trajectory_length, not both")
+
+    @property
+    def _kernel(self) -> Kernel:
+        if self.num_steps is not None:
+            return FixedSteps(int(self.num_steps), jitter=0.2 if self.step_size is None else 0.0)
+        return JitteredLength(None if self.trajectory_length is None else float(self.trajectory_length))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChEES(Sampler):
+    """HMC for hundreds or thousands of chains, which all take the same steps."""
+
+    metric: str = "auto"
+    ad: Backend | str | None = None
+
+    target_accept = 0.651  # of the harmonic mean over chains
+
+    @property
+    def _kernel(self) -> Kernel:
+        return CheesKernel()
