@@ -11,6 +11,8 @@ from ppl._modeling.statements import data, deterministic, dim, factor, index, ob
 from ppl._results.diagnostics import diagnose
 from ppl._results.predictive import log_likelihood, log_prior, posterior_predictive, predict, prior_predictive
 from ppl._results.storage import load, save
+from ppl._sampling.approximation import approximate, optimize
+from ppl._sampling.evidence import log_evidence
 from ppl._sampling.sample import sample
 from ppl._target import LogDensity
 from ppl._version import __version__
@@ -30,6 +32,7 @@ __all__ = [
     "SamplingWarning",
     "__version__",
     "ad",
+    "approximate",
     "data",
     "deterministic",
     "diagnose",
@@ -39,10 +42,12 @@ __all__ = [
     "index",
     "inference",
     "load",
+    "log_evidence",
     "log_likelihood",
     "log_prior",
     "model",
     "observe",
+    "optimize",
     "param",
     "posterior_predictive",
     "predict",

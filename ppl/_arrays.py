@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ppl._errors import ModelError, at, first
 
 Shape = tuple[int, ...]
+Numbers = ArrayLike | jax.Array  # as a user holds them: a number, a list, an array, a column
 Tensor = np.ndarray | jax.Array  # known, or traced
 PyTree = Any  # containers of arrays, nested in any way
 

@@ -12,15 +12,34 @@ import numpy as np
 
 
 class ModelError(ValueError):
-    """The model, its data or an argument is wrong."""
+    """The model, its data or an argument is wrong.
+
+    Example:
+        >>> try:
+        ...     dist.Normal(0, -1)
+        ... except ppl.ModelError as error:
+        ...     print(error)
+        Normal: scale must be positive and finite, but it is -1.0
+    """
 
 
 class SamplingError(RuntimeError):
-    """A run could not start or could not go on."""
+    """A run could not start or could not go on.
+
+    Example:
+        >>> issubclass(ppl.SamplingError, RuntimeError)
+        True
+    """
 
 
 class SamplingWarning(UserWarning):
-    """A doubt about a run or the data it was given."""
+    """A doubt about a run or the data it was given.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=ppl.SamplingWarning):
+        ...     fit = ppl.sample(coin([1, 0, 1]), draws=2, progress=False)
+    """
 
 
 def warn(message: str) -> None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree, Shape, as_float, digest
+from ppl._arrays import Numbers, PyTree, Shape, Tensor, as_float, digest
 from ppl._compiler import host
 from ppl._compiler.explaining import explained_errors
 from ppl._compiler.graph import Graph, programs_of
@@ -60,9 +60,9 @@ class Point(NamedTuple):
 class Record(NamedTuple):
     """What is kept of a position."""
 
-    values: dict[str, Array]  # in the user's own variables
+    values: dict[str, Any]  # in the user's own variables
     log_jacobian: Any = 0.0  # the sampler's log density less the user's
-    standardised: Any = ()  # what the target needs to retune itself
+    standardised: PyTree = ()  # what the target needs to retune itself
 
 
 class Reference(NamedTuple):
@@ -82,16 +82,16 @@ class Tuner(Protocol):
     """The part of a target that warm-up may change: a choice of coordinates for the same distribution."""
 
     @property
-    def initial(self) -> Any: ...
+    def initial(self) -> Tuning: ...
 
     @property
-    def trial(self) -> Any:
+    def trial(self) -> Tuning:
         """A tuning that leaves no part of the change of coordinates idle."""
 
-    def refit(self, tuning: Any, gradients: np.ndarray, standardised: Any) -> Any:
+    def refit(self, tuning: Tuning, gradients: np.ndarray, standardised: PyTree) -> Tuning:
         """A better tuning, from arrays indexed by chain and draw."""
 
-    def move(self, tuning: Any, positions: np.ndarray, standardised: Any) -> np.ndarray:
+    def move(self, tuning: Tuning, positions: np.ndarray, standardised: PyTree) -> np.ndarray:
         """The same points under a new tuning."""
 
     def degrees(self, tuning: Tuning) -> dict[str, np.ndarray]:
@@ -107,30 +107,31 @@ class Tuner(Protocol):
 class Target:
     """Pure functions of `(x, data, tuning)`, their data, and what it takes to speak of x by name."""
 
-    log_density: Callable[[Array, Any, Any], Array]
-    record: Callable[[Array, Any, Any], Record]
+    log_density: Callable[[Array, PyTree, Tuning], Array]
+    record: Callable[[Array, PyTree, Tuning], Record]
     coordinates: Coordinates
     # Given `init`, a function that writes it into a position; NaN marks a value that cannot be placed.
     placer: Callable[[Mapping[str, Any]], Callable[[np.ndarray], np.ndarray]]
-    explain: Callable[[np.ndarray, Any], str]  # the site at fault, and the parameters, at a bad (x, tuning)
+    explain: Callable[[np.ndarray, Tuning], str]  # the site at fault, and the parameters, at a bad (x, tuning)
     warn_if_unsteady: Callable[[], bool]  # whether the user's function gives other numbers from run to run
-    data: tuple[Any, ...] = ()
+    data: tuple[Tensor, ...] = ()
     tuner: Tuner | None = None
+    from_own: Callable[[np.ndarray, Tuning], np.ndarray] = lambda own, tuning: own  # positions, from the user's
     key: Hashable = None  # equal for two targets only if they differ in nothing but their data, derivatives included
     digest: Callable[[], str] = str  # of the program and its data
     record_shapes: Any = None  # set by `traced` or `eager`
     # Of (x, tuning, a way to take a step on the host), unless the target runs in Python.
-    on_host: Callable[[np.ndarray, Any, Callable[..., Any]], np.ndarray] | None = None
-    as_written: Callable[[np.ndarray, Any, Callable[..., Any]], Reference] | None = None
+    on_host: Callable[[np.ndarray, Tuning, host.Apply], np.ndarray] | None = None
+    as_written: Callable[[np.ndarray, Tuning, host.Apply], Reference] | None = None
 
     @property
-    def tuning(self) -> Any:
+    def tuning(self) -> Tuning:
         return () if self.tuner is None else self.tuner.initial
 
     def keeping(self, names: Collection[str]) -> "Target":
         """The target whose records hold only these variables."""
 
-        def record(x: Array, data: Any, tuning: Any) -> Record:
+        def record(x: Array, data: PyTree, tuning: Tuning) -> Record:
             whole = self.record(x, data, tuning)
             return whole._replace(values={name: whole.values[name] for name in names})
 
@@ -174,16 +175,24 @@ class LogDensity:
     """A log density `fn(x)` of a flat vector of `dim` unconstrained numbers, written with `jax.numpy`.
 
     `ppl.sample` takes one in place of a model, and `Model.log_density()` gives one to other JAX samplers.
+
+    Args:
+        fn: from a vector to one number; it need not be normalised.
+        dim: the length of that vector.
+
+    Example:
+        >>> print(ppl.LogDensity(lambda x: -0.5 * x @ x, 2)([1, 1]))
+        -1.0
     """
 
-    def __init__(self, fn: Callable[[Array], Any], dim: int) -> None:
+    def __init__(self, fn: Callable[[Array], Numbers], dim: int) -> None:
         if not callable(fn):
             raise ModelError(f"LogDensity: fn must be a function of a vector, not {fn!r}")
         self._fn = fn
         self.dim = whole_number("LogDensity: dim", dim, 1)
         self._coordinates = Coordinates({"x": (self.dim,)})
 
-    def __call__(self, x: Any) -> Array:
+    def __call__(self, x: Numbers) -> Array:
         with explained_errors():
             value = jnp.asarray(self._fn(self._vector(x)), dtype=float)
         if value.shape:
@@ -193,12 +202,34 @@ class LogDensity:
     def __repr__(self) -> str:
         return f"LogDensity(dim={self.dim})"
 
-    def constrain(self, x: Any) -> dict[str, Array]:
-        """The value of each parameter at x."""
+    def constrain(self, x: Numbers) -> dict[str, Array]:
+        """The value of each parameter at x.
+
+        Args:
+            x: a vector of length `dim`.
+
+        Returns:
+            A dict by parameter name.
+
+        Example:
+            >>> print(coin([1]).log_density().constrain([0])["p"])
+            0.5
+        """
         return {"x": self._vector(x)}
 
-    def unconstrain(self, values: Mapping[str, Any]) -> Array:
-        """The x at which the parameters have these values."""
+    def unconstrain(self, values: Mapping[str, Numbers]) -> Array:
+        """The x at which the parameters have these values.
+
+        Args:
+            values: one for every parameter, by name, strictly inside its support.
+
+        Returns:
+            A vector of length `dim`.
+
+        Example:
+            >>> print(coin([1]).log_density().unconstrain({"p": 0.5}))
+            [0.]
+        """
         return self._vector(_only_x(values))
 
     def _vector(self, x: Any) -> Array:
@@ -219,7 +250,7 @@ class LogDensity:
         def second_trace() -> Graph:
             return trace_afresh(self, np.zeros(self.dim))
 
-        def as_written(x: np.ndarray, step: Callable[..., Any]) -> Reference:
+        def as_written(x: np.ndarray, step: host.Apply) -> Reference:
             return Reference([host.evaluate(second_trace(), x, step=step)], {})
 
         def warn_if_unsteady() -> bool:

@@ -163,5 +163,4 @@ def test_draws_are_recorded_in_chunks_on_an_accelerator():
 
 def test_no_float64_is_cast_to_its_bits_as_a_tpu_cannot():
     law = dist.Truncated(dist.Gamma(2.0, 1.0), 30.0, 31.0)
-    text = jax.jit(law.sample).lower(jax.random.key(0)).as_text()
-    assert not re.search(r"bitcast_convert.*f64>\) -> tensor<[\dx]*u?i64>", text)
+    assert not re.search(r"bitcast_convert_type\S*\['u?int64'\]", trace(law.sample, jax.random.key(0)).text())

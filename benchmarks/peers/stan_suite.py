@@ -17,10 +17,15 @@ EXTRA = {
 }
 
 
-def samplers(key, data):
-    source = shutil.copy(Path(__file__).parent / "stan" / f"{key}.stan", os.environ["BENCHMARK_SCRATCH"])
+def program(key, data):
+    """The compiled model, and the data as it takes it."""
+    source = shutil.copy2(Path(__file__).parent / "stan" / f"{key}.stan", os.environ["BENCHMARK_SCRATCH"])
     model = cmdstanpy.CmdStanModel(stan_file=source, stanc_options={"O1": True})
-    data = data | EXTRA.get(key, lambda d: {})(data)
+    return model, data | EXTRA.get(key, lambda d: {})(data)
+
+
+def samplers(key, data):
+    model, data = program(key, data)
     cores = min(4, len(os.sched_getaffinity(0)))
 
     def fit(seed):

@@ -1,7 +1,7 @@
 """A model as a density on a flat unconstrained vector: the modes that compute it, and its `Target`."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import is_traced
+from ppl._arrays import Numbers, is_traced
 from ppl._compiler import host
 from ppl._compiler.cache import staged
 from ppl._compiler.graph import WRAPPERS, trace
@@ -31,18 +31,21 @@ from ppl.distributions._supports import Value
 class Density(WithLayout):
     """Parameters come from x, except those in `given`, which are written into it.
 
-    With `tuning=None` x holds the model's own coordinates; otherwise the sampler's, which may be uncentred.
+    With `tuning=None` x holds the model's own coordinates; otherwise the sampler's, which may be uncentred. With
+    `is_own` it holds the model's own all the same, and `position` gives the sampler's.
     """
 
-    def __init__(self, layout: Layout, x: Array, tuning: Any = None, given: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, layout: Layout, x: Array, tuning: Any = None, given: Mapping[str, Any] | None = None, is_own: bool = False
+    ) -> None:
         super().__init__(layout)
-        self.x, self.tuning, self.given = x, tuning, given or {}
+        self.x, self.tuning, self.given, self.is_own = x, tuning, given or {}, is_own
         self.parts: dict[str, Array] = {}
         self.own: dict[str, Array] = {}  # the same parts in the model's own coordinates
         self.points: dict[str, Value] = {}
-        self.log_jacobians: list[Array] = []
+        self.log_jacobians: dict[str, Array] = {}
         self.standardised: dict[str, Standardisation] = {}
-        self.log_priors: list[Array] = []  # with their Jacobians
+        self.log_priors: dict[str, Array] = {}  # of an uncentred site, with its Jacobian
         self.log_centring_jacobians: list[Array] = []
 
     def _weights(self, site: Site) -> Weights | None:
@@ -56,19 +59,19 @@ class Density(WithLayout):
         if site.name in self.given:
             value = jnp.asarray(checks.shaped(self.given[site.name], site.shape, site.where))
             u = jnp.where(support.contains(value).all(), support.unconstrain(value), jnp.nan)
-            u = u if weights is None else to_sampler(dist._standardised(), u, weights)
         else:
             u = self.layout.coordinates.take(self.x, site.name)
+        if weights is not None and (self.is_own or site.name in self.given):
+            u = to_sampler(dist._standardised(), u, weights)
         self.parts[site.name] = self.own[site.name] = u
         if weights is None:
-            self.points[site.name], log_jacobian = constrained(support, u)
-            self.log_priors += [site.log_total(self.points[site.name]), log_jacobian]
-            self.log_jacobians.append(log_jacobian)
+            self.points[site.name], self.log_jacobians[site.name] = constrained(support, u)
+            self.log_priors[site.name] = site.log_total(self.points[site.name])
             return self.points[site.name].x
         standardised = dist._standardised()
         with library_code():
             uncentred = from_sampler(standardised, u, weights)
-        self.log_priors.append(jnp.where(jnp.all(dist._is_valid()), uncentred.log_density, -jnp.inf))
+        self.log_priors[site.name] = jnp.where(jnp.all(dist._is_valid()), uncentred.log_density, -jnp.inf)
         self.log_centring_jacobians.append(uncentred.log_jacobian)
         self.own[site.name] = uncentred.coordinates
         if site.name in self.layout.tunable:
@@ -80,9 +83,14 @@ class Density(WithLayout):
         sites = run.of_kind("param", "observe", "fixed", "factor")
         return {site.name: site.log_density(self.points.get(site.name)) for site in sites}
 
-    def total(self, run: ModelTrace) -> Array:
+    def total(
+        self, run: ModelTrace, scored: Collection[str] | None = None, stretched: Collection[str] | None = None
+    ) -> Array:
+        """The log density of these sites, with the Jacobians of those. By default, of all."""
         self.layout.check_same_run(run)
-        return total(self.log_priors + [site.log_total() for site in run.of_kind("observe", "fixed", "factor")])
+        others = [site for site in run.of_kind("observe", "fixed", "factor") if scored is None or site.name in scored]
+        jacobians = [term for name, term in self.log_jacobians.items() if stretched is None or name in stretched]
+        return total([*self.log_priors.values(), *jacobians, *(site.log_total() for site in others)])
 
     def record(self, run: ModelTrace) -> Record:
         values = {site.name: jnp.asarray(site.value) for site in run.of_kind("param", "deterministic")}
@@ -117,13 +125,13 @@ class ModelDensity(LogDensity):
         may_age = self._first.has_derived_outcomes or self._first.graph.calls_user_code
         return self._discover() if may_age else self._first
 
-    def constrain(self, x: Any) -> dict[str, Array]:
+    def constrain(self, x: Numbers) -> dict[str, Array]:
         layout = self._layout
         with layout.current_traces():
             run = self._interpret(Density(layout, self._vector(x)), eager=True)
         return {site.name: site.value for site in run.of_kind("param")}
 
-    def unconstrain(self, values: Mapping[str, Any]) -> Array:
+    def unconstrain(self, values: Mapping[str, Numbers]) -> Array:
         layout = self._layout
         given = layout.check_names(values, "unconstrain", complete=True)
         with layout.current_traces():
@@ -147,6 +155,8 @@ class Form(NamedTuple):
     """Which density of a model is meant."""
 
     centring: str | None = "auto"  # or "declared", for `centered=False` alone; or None, for its own coordinates
+    jacobian: bool = True
+    fixed_priors: bool = True  # whether a parameter that `condition` fixed keeps its prior term
 
 
 def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool = False) -> Target:
@@ -154,11 +164,32 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
     dim, eager = _dimension(layout), not layout.is_traceable
     layout = layout if form.centring == "auto" else replace(layout, tunable={})
     tuner = Centring(layout.coordinates, layout.tunable) if layout.tunable else None
+    scored = list(layout.of_kind("param", "observe", "factor", *["fixed"] * form.fixed_priors))
+    # What is called the Jacobian of an angle is the density of its spare radius, without which that has no mode.
+    stretched = list(layout.coordinates) if form.jacobian else layout.angles
 
     def both(x: Array, tuning: Tuning) -> tuple[Array, Record, dict[str, Array]]:
         run = interpret(mode := Density(layout, x, tuning if form.centring else None), eager=eager)
-        value = total([*mode.terms(run).values(), *mode.log_jacobians]) if plain else mode.total(run)
+        if plain:
+            terms = mode.terms(run)
+            value = total([terms[name] for name in scored] + [mode.log_jacobians[name] for name in stretched])
+        else:
+            value = mode.total(run, scored, stretched)
         return value, mode.record(run), mode.own
+
+    def from_own(own: np.ndarray, tuning: Tuning) -> np.ndarray:
+        def convert(x: Array) -> Array:
+            interpret(mode := Density(layout, x, tuning, is_own=True), eager=eager)
+            return mode.position()
+
+        rows = own.reshape(-1, dim)
+        if not form.centring or not (tuner or any(not site.centered for site in layout.sites.values())):
+            return own
+        largest = max(1, layout.graph.largest())
+        every = partial(jax.lax.map, convert, batch_size=min(len(rows), max(1, 2**21 // largest)))
+        return np.array([convert(jnp.asarray(x)) for x in rows] if eager else staged(every, rows)(rows), float).reshape(
+            own.shape
+        )
 
     def placer(init: Mapping[str, Any]) -> Callable[[np.ndarray], np.ndarray]:
         def place(x: Array) -> Array:
@@ -177,22 +208,24 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
         explain=lambda x, tuning: _explain(interpret, layout, jnp.asarray(x), tuning if form.centring else None),
         warn_if_unsteady=lambda: warn_if_unsteady(interpret, layout),
         tuner=tuner,
+        from_own=from_own,
     )
     if not eager:
-        return target.traced(both, partial(as_written, layout))
+        return target.traced(both, partial(as_written, layout, scored, stretched))
     # The body cannot be traced, but its derivative at one point can, and that makes the same lookups.
     anywhere = jnp.full(dim, 0.1)
     check_indices(trace(jax.linearize(lambda x: both(x, ())[0], anywhere)[1], anywhere, inline=WRAPPERS))
     return target.eager()
 
 
-def as_written(layout: Layout, own: Mapping[str, np.ndarray], step: Callable[..., Any] = host.apply) -> Reference:
+def as_written(
+    layout: Layout, scored: list[str], stretched: list[str], own: Mapping[str, np.ndarray], step: host.Apply
+) -> Reference:
     """The model at its own unconstrained coordinates, from the graph that discovered it."""
-    sites = layout.of_kind("param", "observe", "fixed", "factor")
     slots = {name: each._replace(arguments=None, ties=None, scale=None) for name, each in layout.graph.outputs.items()}
     found = host.evaluate(layout.graph.only(slots), [own[name] for name in layout.coordinates], step=step)
-    terms = [np.nan if found[name].terms is None else found[name].terms for name in sites]
-    terms += [found[name].log_jacobian for name in layout.coordinates]
+    terms = [np.nan if found[name].terms is None else found[name].terms for name in scored]
+    terms += [found[name].log_jacobian for name in stretched]
     return Reference(terms, {name: found[name].value for name in layout.of_kind("param", "deterministic")})
 
 

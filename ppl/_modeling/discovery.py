@@ -109,6 +109,8 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
     def visit(anywhere: Any, eager: bool = False) -> dict[str, Slots]:
         mode = _Discover(anywhere, variation, eager)
         run = interpret(mode, eager=eager)
+        for site in run.of_kind("param", "observe"):
+            site.is_normalised = site.distribution._is_normalised
         discrete = frozenset(s.name for s in run.of_kind("observe") if s.distribution.support.is_discrete)
         runs.append((run, mode.free_shapes, discrete))
         return {site.name: mode.outputs(site) for site in run.sites.values() if site.kind != "data"}

@@ -31,6 +31,7 @@ class Site:
     centered: bool | str = "auto"
     missing: np.ndarray | None = None  # the events of an outcome that were not observed
     is_inside: bool = False  # whether its data was found to lie in the support, whatever the parameters
+    is_normalised: bool = True
     columns: list[str] | None = None  # of its data, if that was a table
 
     @property

@@ -1,5 +1,6 @@
 """What is the same in every run of a model's body: its sites, its dimensions and its graph."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -50,6 +51,11 @@ class Layout:
     def structure(self) -> Structure:
         """What reads which parameters and outcomes."""
         return Structure(self.graph, (self.graph.outputs[name].value for name in self.of_kind("param", "observe")))
+
+    @property
+    def angles(self) -> list[str]:
+        """The parameters that have a spare coordinate for each element: a radius, which is not stored."""
+        return [n for n, shape in self.coordinates.shapes.items() if math.prod(shape) > math.prod(self.sites[n].shape)]
 
     def axes(self, site: Site) -> Iterator[tuple[Axis, str | None]]:
         """The axes of a site's value and of its terms in the graph, each with the name of its dimension."""

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec
 import jax.numpy as jnp
 from jax import Array
 
+from ppl._arrays import Numbers
 from ppl._errors import ModelError, brief
 from ppl._modeling.density import ModelDensity, total
 from ppl._modeling.discovery import Variation, discover
@@ -22,13 +23,31 @@ Arguments = ParamSpec("Arguments")
 
 
 class Model:
-    """A model function with its arguments bound. Its body is run again, on them, for each use."""
+    """A model function with its arguments bound. Its body is run again, on them, for each use.
+
+    Example:
+        >>> coin([1, 0, 1])
+        Model coin
+          param    p      ()   Beta(a=1, b=1)
+          observe  heads  (3)  Bernoulli(p=…)
+    """
 
     def __init__(self, name: str, body: functools.partial[Any], fixed: Mapping[str, Any]) -> None:
         self._name, self._body, self._fixed = name, body, dict(fixed)
 
-    def logp(self, values: Mapping[str, Any]) -> Array:
-        """The log joint density at a dict of constrained values, with no Jacobian."""
+    def logp(self, values: Mapping[str, Numbers]) -> Array:
+        """The log joint density at a dict of constrained values, with no Jacobian.
+
+        Args:
+            values: one for every parameter, by name.
+
+        Returns:
+            One number, which JAX can differentiate.
+
+        Example:
+            >>> print(coin([1]).logp({"p": 0.5}).round(3))
+            -0.6930000000000001
+        """
         layout = self._scored_layout()
         with layout.current_traces():
             run = self._interpret(Replay(layout, layout.check_names(values, "logp", complete=True)), eager=True)
@@ -38,8 +57,19 @@ class Model:
         impossible = total([(term == -jnp.inf).astype(float) for term in terms]) > 0
         return jnp.where(impossible, -jnp.inf, total(terms))
 
-    def condition(self, values: Mapping[str, Any]) -> "Model":
-        """A new model in which these parameters are fixed. Their priors stay in the log joint."""
+    def condition(self, values: Mapping[str, Numbers]) -> "Model":
+        """A new model in which these parameters are fixed. Their priors stay in the log joint.
+
+        Args:
+            values: for some parameters, by name.
+
+        Returns:
+            The new `Model`.
+
+        Example:
+            >>> print(coin([1]).condition({"p": 0.5}).logp({}).round(3))
+            -0.6930000000000001
+        """
         if not isinstance(values, Mapping):
             raise ModelError(f"condition takes a dict of values by parameter name, not {type(values).__name__}")
         conditioned = Model(self._name, self._body, self._fixed | dict(values))
@@ -48,7 +78,15 @@ class Model:
         return conditioned
 
     def log_density(self) -> LogDensity:
-        """The density on a flat unconstrained vector, Jacobian included."""
+        """The density on a flat unconstrained vector, Jacobian included.
+
+        Returns:
+            A `LogDensity`.
+
+        Example:
+            >>> coin([1]).log_density()
+            LogDensity(dim=1)
+        """
         return ModelDensity(self._interpret, self._scored_layout)
 
     def _interpret(self, mode: Mode, *, eager: bool = False) -> ModelTrace:
@@ -104,7 +142,21 @@ class Model:
 
 
 def model(function: Callable[Arguments, Any]) -> Callable[Arguments, Model]:
-    """Decorate a function made of `ppl` statements. Calling it binds its arguments and returns a `Model`."""
+    """Decorate a function made of `ppl` statements. Calling it binds its arguments and returns a `Model`.
+
+    Args:
+        function: the body, which may take any arguments.
+
+    Returns:
+        A function of the same arguments that returns a `Model`.
+
+    Example:
+        >>> @ppl.model
+        ... def coin(tosses):
+        ...     ppl.observe("heads", dist.Bernoulli(ppl.param("p", dist.Beta(1, 1))), tosses)
+        >>> print(coin([1, 0, 1]).logp({"p": 0.5}).round(3))
+        -2.079
+    """
     if not callable(function):
         raise ModelError(f"@ppl.model decorates a function, not {function!r}")
     name = getattr(function, "__name__", "model")

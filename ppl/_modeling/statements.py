@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl import _arrays as arrays
-from ppl._arrays import Shape, is_traced
+from ppl._arrays import Numbers, Shape, Tensor, is_traced
 from ppl._errors import ModelError, at, first, whole_number
 from ppl._memory import require_memory
 from ppl._modeling import checks
@@ -23,11 +23,26 @@ Dims = str | Sequence[str] | None
 
 def param(
     name: str, dist: Distribution, *, shape: int | Shape | None = None, dims: Dims = None, centered: bool | str = "auto"
-) -> Any:
+) -> Tensor:
     """An unknown with the prior `dist`. `shape` or `dims` gives its full shape, event axes included.
 
     `centered` decides the coordinates that a sampler moves in, never the result. By default warm-up chooses
     for each element of a location-scale prior whose scale is itself unknown.
+
+    Args:
+        name: unique within the model.
+        dist: a continuous distribution.
+        shape: an integer or a tuple.
+        dims: the name of a dimension for each axis.
+        centered: "auto", True for the prior as written, or False for its non-centred form.
+
+    Returns:
+        Its value, a JAX array.
+
+    Example:
+        >>> ppl.model(lambda: ppl.param("b", dist.Normal(0, 1), shape=3))()
+        Model <lambda>
+          param  b  (3)  Normal(loc=0, scale=1)
     """
     run = current("param")
     name, where = run.claim(name, "param")
@@ -53,10 +68,24 @@ def param(
     return site.value
 
 
-def observe(name: str, dist: Distribution, value: Any, *, dims: Dims = None) -> Any:
+def observe(name: str, dist: Distribution, value: Numbers | None, *, dims: Dims = None) -> Tensor:
     """A term of the likelihood. Returns the value, or a draw in its place when simulating.
 
     Missing values are left out. Only the predictive functions accept `value=None`.
+
+    Args:
+        name: unique within the model.
+        dist: the distribution of the value.
+        value: numbers in a list, an array or a column.
+        dims: the name of a dimension for each axis.
+
+    Returns:
+        The value as a NumPy array with NaN in its gaps, or the draw.
+
+    Example:
+        >>> ppl.model(lambda: ppl.observe("y", dist.Poisson(2), [1, None, 4]))()
+        Model <lambda>
+          observe  y  (3)  Poisson(rate=2)
     """
     run = current("observe")
     name, where = run.claim(name, "observe")
@@ -76,8 +105,22 @@ def observe(name: str, dist: Distribution, value: Any, *, dims: Dims = None) -> 
     return run.mode.observe(site)
 
 
-def deterministic(name: str, value: Any, *, dims: Dims = None) -> Any:
-    """Store a derived quantity with each draw, and return it."""
+def deterministic(name: str, value: Numbers, *, dims: Dims = None) -> Tensor:
+    """Store a derived quantity with each draw, and return it.
+
+    Args:
+        name: unique within the model.
+        value: any function of parameters and data.
+        dims: the name of a dimension for each axis.
+
+    Returns:
+        The value.
+
+    Example:
+        >>> model = ppl.model(lambda: ppl.deterministic("sd", ppl.param("var", dist.Gamma(2, 1)) ** 0.5))()
+        >>> list(ppl.prior_predictive(model, seed=1).prior.data_vars)
+        ['var', 'sd']
+    """
     run = current("deterministic")
     name, where = run.claim(name, "deterministic")
     value = jnp.asarray(value) if is_traced(value) else arrays.numbers(value, where)
@@ -85,8 +128,18 @@ def deterministic(name: str, value: Any, *, dims: Dims = None) -> Any:
     return value
 
 
-def factor(name: str, log_weight: Any) -> None:
-    """Add the sum of `log_weight` to the log joint."""
+def factor(name: str, log_weight: Numbers) -> None:
+    """Add the sum of `log_weight` to the log joint.
+
+    Args:
+        name: unique within the model.
+        log_weight: a number or an array.
+
+    Example:
+        >>> model = ppl.model(lambda: ppl.factor("penalty", -(ppl.param("x", dist.Flat()) ** 2)))()
+        >>> print(model.logp({"x": 3}))
+        -9.0
+    """
     run = current("factor")
     name, where = run.claim(name, "factor")
     if log_weight is None:
@@ -95,8 +148,22 @@ def factor(name: str, log_weight: Any) -> None:
     run.add(Site(name, "factor", value.shape, value=value))
 
 
-def data(name: str, value: Any, *, dims: Dims = None) -> np.ndarray:
-    """A list, array or column as a NumPy array with nothing missing, which the fit keeps in `constant_data`."""
+def data(name: str, value: Numbers, *, dims: Dims = None) -> np.ndarray:
+    """A list, array or column as a NumPy array with nothing missing, which the fit keeps in `constant_data`.
+
+    Args:
+        name: unique within the model.
+        value: numbers in a list, an array, a column or a table.
+        dims: the name of a dimension for each axis.
+
+    Returns:
+        The array, which can meet a parameter in arithmetic.
+
+    Example:
+        >>> ppl.model(lambda: ppl.data("x", [1, 2, 3], dims="row"))()
+        Model <lambda>
+          data  x  (row: 3)
+    """
     run = current("data")
     name, where = run.claim(name, "data")
     if is_traced(value):
@@ -109,8 +176,18 @@ def data(name: str, value: Any, *, dims: Dims = None) -> np.ndarray:
     return run.mode.data(site)
 
 
-def dim(name: str, labels_or_size: Any) -> None:
-    """Declare a dimension by its labels, in order, or by its size."""
+def dim(name: str, labels_or_size: Numbers) -> None:
+    """Declare a dimension by its labels, in order, or by its size.
+
+    Args:
+        name: of the dimension.
+        labels_or_size: distinct labels, or a whole number.
+
+    Example:
+        >>> ppl.model(lambda: (ppl.dim("g", ["u", "v"]), ppl.param("a", dist.Flat(), dims="g")))()
+        Model <lambda>
+          param  a  (g: 2)  Flat()
+    """
     run, where = current("dim"), f'dim("{name}")'
     check_name(name, "ppl.dim: a dimension's")
     if isinstance(labels_or_size, Integral):
@@ -131,10 +208,22 @@ def dim(name: str, labels_or_size: Any) -> None:
         run.dimensions[name] = old._replace(labels=new.labels)
 
 
-def index(name: str, labels: Any) -> np.ndarray:
+def index(name: str, labels: Numbers) -> np.ndarray:
     """The integer code of each row's label along a dimension, which is declared here if it is new.
 
     Labels take the order of an earlier `dim`, else that of the column's categories, else sorted order.
+
+    Args:
+        name: of the dimension.
+        labels: one for each row.
+
+    Returns:
+        A NumPy array of codes, counted from 0.
+
+    Example:
+        >>> model = ppl.model(lambda: ppl.factor("sum", ppl.index("g", ["v", "u", "v"])))()
+        >>> print(model.logp({}))
+        2.0
     """
     run, where = current("index"), f'index("{name}")'
     check_name(name, "ppl.index: a dimension's")
@@ -158,7 +247,21 @@ def index(name: str, labels: Any) -> np.ndarray:
 
 
 def submodel(name: str, model: Model) -> Any:
-    """Run a bound model with its sites prefixed `name.`, and return what it returns. Dimensions are shared."""
+    """Run a bound model with its sites prefixed `name.`, and return what it returns. Dimensions are shared.
+
+    Args:
+        name: the prefix.
+        model: a model called with its arguments.
+
+    Returns:
+        What its body returns.
+
+    Example:
+        >>> ppl.model(lambda: ppl.submodel("left", coin([1])))()
+        Model <lambda>
+          param    left.p      ()   Beta(a=1, b=1)
+          observe  left.heads  (1)  Bernoulli(p=…)
+    """
     run = current("submodel")
     check_name(name, "ppl.submodel: the")
     inner = as_model(model, f'submodel("{name}")')

@@ -51,7 +51,19 @@ class Diagnosis:
 
 
 def diagnose(fit: Fit) -> Diagnosis:
-    """Check every element of a fit for divergences, R-hat, sample size, tree depth and energy."""
+    """Check every element of a fit for divergences, R-hat, sample size, tree depth and energy.
+
+    Args:
+        fit: from `sample`, `approximate` or `load`.
+
+    Returns:
+        A report with `ok`, `summary` and `problems`, each of which has `kind`, `finding` and `advice`.
+
+    Example:
+        >>> fit = ppl.sample(coin([1, 0, 1]), seed=1, progress=False)
+        >>> ppl.diagnose(fit)
+        Checked 1 values in 4 chains of 1000 draws: no problems found.
+    """
     groups = groups_of(fit, "diagnose", needs="posterior")
     elements = Elements(groups["posterior"])
     problems = tuple(_problems(elements, list(elements), groups.get("sample_stats")))
@@ -60,6 +72,11 @@ def diagnose(fit: Fit) -> Diagnosis:
     if moved := _rescued(groups["posterior"], negligible=True):
         summary += f" Warm-up restarted chain {moved} from another chain, out of a mode of negligible mass."
     return Diagnosis(problems, summary)
+
+
+def approximation_problem(posterior: "Dataset") -> Problem | None:
+    doubt = json.loads(posterior.attrs.get("doubt", "null"))
+    return doubt and Problem("approximation", f"The approximation is poor: {doubt}", "Use ppl.sample")
 
 
 def _rescued(posterior: "Dataset", *, negligible: bool) -> str:
@@ -85,6 +102,9 @@ def _problems(elements: Elements, checked: list[Element], statistics: "Dataset |
             f"The run was interrupted, so the fit is partial: {elements.draws} draws a chain",
             "Run it again for the rest; with checkpoint= it goes on from here",
         )
+    if "pareto_k" in elements.posterior.attrs:  # these draws are no chain, so there is no mixing to check
+        yield from filter(None, [approximation_problem(elements.posterior)])
+        checked, statistics = [], None
     if moved := _rescued(elements.posterior, negligible=False):
         yield Problem(
             "rescue",

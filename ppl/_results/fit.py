@@ -1,7 +1,7 @@
 """Build and take apart a fit, in whichever container the installed ArviZ takes."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -13,10 +13,20 @@ from ppl._version import __version__
 if TYPE_CHECKING:
     from xarray import Dataset
 
-Fit = Any  # an `xarray.DataTree` under ArviZ 1, an `InferenceData` under 0.23
 Groups = dict[str, "Dataset"]
 SAMPLE = ("chain", "draw")
 DATA, FITTED = ("observed_data", "constant_data"), "fitted_"
+
+
+class Fit(Protocol):
+    """An `xarray.DataTree` under ArviZ 1, an `InferenceData` under 0.23. Each group is an attribute and an item."""
+
+    @property
+    def attrs(self) -> Mapping[Any, Any]: ...
+
+    def __getitem__(self, group: str, /) -> Any: ...
+
+    def __getattr__(self, name: str, /) -> Any: ...
 
 
 def as_fit(groups: Mapping[str, "Dataset"], attrs: Mapping[str, Any] | None = None) -> Fit:

@@ -13,15 +13,17 @@ from ppl._compiler.cache import staged
 from ppl._compiler.tracing import fresh_traces, library_code
 from ppl._errors import ModelError, resolve_seed, warn, whole_number
 from ppl._memory import require_memory
+from ppl._modeling.density import Density
 from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.interpreter import Mode
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.replay import Replay, Simulate, Unseen
 from ppl._results.fit import SAMPLE, Fit, as_fit, dataset, groups_of, with_data, with_groups
-from ppl._results.matching import match
+from ppl._results.matching import Matched, match
 from ppl._results.pairing import paired_with_data
 from ppl._results.suitability import Suitability
+from ppl.distributions._supports import Circle
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -32,7 +34,20 @@ Arrays = dict[str, np.ndarray]
 
 
 def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None) -> Fit:
-    """Draws of the parameters from their priors (`prior`), and of the outcomes given them (`prior_predictive`)."""
+    """Draws of the parameters from their priors (`prior`), and of the outcomes given them (`prior_predictive`).
+
+    Args:
+        model: a model called with its data; outcomes may be None.
+        draws: how many.
+        seed: fixes the draws.
+
+    Returns:
+        A fit of one chain, with those groups and the data.
+
+    Example:
+        >>> ppl.prior_predictive(coin([1, 0, 1]), draws=5, seed=1).prior_predictive["heads"].shape
+        (1, 5, 3)
+    """
     model, count = as_model(model, "prior_predictive"), whole_number("draws", draws, 1)
     layout, seed = model._layout(), resolve_seed(seed)
     layout.notify(missing=False)
@@ -49,7 +64,21 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
 
 
 def posterior_predictive(model: Model, fit: Fit, *, seed: int | None = None) -> Fit:
-    """The fit with `posterior_predictive`: a fresh draw of every outcome, missing or not, for each of its draws."""
+    """The fit with `posterior_predictive`: a fresh draw of every outcome, missing or not, for each of its draws.
+
+    Args:
+        model: a model called with its data.
+        fit: from `sample`, `approximate` or `load`, with every parameter kept.
+        seed: fixes the draws.
+
+    Returns:
+        A new fit.
+
+    Example:
+        >>> fit = ppl.sample(coin([1, 0, 1]), seed=1, progress=False)
+        >>> ppl.posterior_predictive(coin([1, 0, 1]), fit, seed=1).posterior_predictive["heads"].shape
+        (4, 1000, 3)
+    """
     return _predict(model, fit, "posterior_predictive", "posterior_predictive", ("observe",), False, seed)
 
 
@@ -58,6 +87,20 @@ def predict(model: Model, fit: Fit, *, new_levels: str = "error", seed: int | No
 
     Groups are matched by label. With `new_levels="sample"` one that the fit has not seen is drawn from its
     fitted population.
+
+    Args:
+        model: the model called with the new data; outcomes may be None.
+        fit: from `sample`, `approximate` or `load`, with every parameter kept.
+        new_levels: "error" or "sample".
+        seed: fixes the draws.
+
+    Returns:
+        A new fit.
+
+    Example:
+        >>> fit = ppl.sample(coin([1, 0, 1]), seed=1, progress=False)
+        >>> ppl.predict(coin(None), fit, seed=1).predictions["heads"].shape
+        (4, 1000)
     """
     if new_levels not in ("error", "sample"):
         raise ModelError(f'new_levels must be "error" or "sample", not {new_levels!r}')
@@ -65,13 +108,54 @@ def predict(model: Model, fit: Fit, *, new_levels: str = "error", seed: int | No
 
 
 def log_likelihood(model: Model, fit: Fit) -> Fit:
-    """The fit with `log_likelihood`: one term for each observed event. Missing ones are dropped."""
+    """The fit with `log_likelihood`: one term for each observed event. Missing ones are dropped.
+
+    Args:
+        model: a model called with its data.
+        fit: from `sample`, `approximate` or `load`, with every parameter kept.
+
+    Returns:
+        A new fit, which `az.loo` and `az.compare` take.
+
+    Example:
+        >>> fit = ppl.sample(coin([1, 0, 1]), seed=1, progress=False)
+        >>> ppl.log_likelihood(coin([1, 0, 1]), fit).log_likelihood["heads"].shape
+        (4, 1000, 3)
+    """
     return _score(model, fit, "log_likelihood", "observe")
 
 
 def log_prior(model: Model, fit: Fit) -> Fit:
-    """The fit with `log_prior`: the prior log density of each parameter, event by event."""
+    """The fit with `log_prior`: the prior log density of each parameter, event by event.
+
+    Args:
+        model: a model called with its data.
+        fit: from `sample`, `approximate` or `load`, with every parameter kept.
+
+    Returns:
+        A new fit.
+
+    Example:
+        >>> fit = ppl.sample(coin([1, 0, 1]), seed=1, progress=False)
+        >>> ppl.log_prior(coin([1, 0, 1]), fit).log_prior["p"].shape
+        (4, 1000)
+    """
     return _score(model, fit, "log_prior", "param")
+
+
+def unconstrained(matched: Matched, generator: np.random.Generator) -> np.ndarray:
+    """Each draw in the model's own unconstrained coordinates. An angle's spare radius is drawn afresh."""
+    layout, count = matched.layout, len(next(iter(matched.values.values())))
+
+    def one(values: Mapping[str, Array], _: Array) -> dict[str, Any]:
+        mode = Density(layout, jnp.zeros(layout.coordinates.dim), given=values)
+        matched.model._interpret(mode, eager=not layout.is_traceable)
+        return mode.parts
+
+    parts = _for_each_draw(one, matched.values, count, layout, ("param",))
+    for name in layout.angles:
+        parts[name] = parts[name] * np.exp(Circle.SPREAD * generator.normal(size=(*parts[name].shape[:-1], 1)))
+    return np.concatenate([part.reshape(count, -1) for part in parts.values()], axis=1, dtype=float)
 
 
 def _predict(

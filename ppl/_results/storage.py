@@ -15,7 +15,15 @@ FORMAT = 2
 
 
 def save(fit: Fit, path: str | os.PathLike[str]) -> None:
-    """Write a fit to a netCDF file. Whatever happens, the file is the old one or the whole new one."""
+    """Write a fit to a netCDF file. Whatever happens, the file is the old one or the whole new one.
+
+    Args:
+        fit: any fit.
+        path: of the file, which is replaced if it exists.
+
+    Example:
+        >>> ppl.save(ppl.prior_predictive(coin([1]), seed=1), "prior.nc")
+    """
     import xarray
 
     groups = {name: encoded(group) for name, group in groups_of(fit, "save").items()}
@@ -37,7 +45,19 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Fit:
-    """Read a fit into memory, in the container of the installed ArviZ."""
+    """Read a fit into memory, in the container of the installed ArviZ.
+
+    Args:
+        path: of a file that `save` wrote, in this release or an earlier one.
+
+    Returns:
+        The fit.
+
+    Example:
+        >>> ppl.save(ppl.prior_predictive(coin([1]), seed=1), "prior.nc")
+        >>> ppl.load("prior.nc").prior["p"].shape
+        (1, 1000)
+    """
     import xarray
 
     source = Path(path).expanduser()

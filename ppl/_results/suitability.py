@@ -43,7 +43,7 @@ class Suitability:
     def check_score(self) -> None:
         self._check_rows()
         self._check_whole_dimensions()
-        if reason := self._other_model():
+        if reason := self.other_model():
             warn(
                 f"{self.where}: the fit is of another model: {reason}. The draws are not this model's posterior, so "
                 "LOO and model comparison would mislead; fit this model itself"
@@ -204,7 +204,8 @@ class Suitability:
         if others := self._other_families("param"):
             self._warn(f"the fit is of another model: {some(others)}. Its draws are used as they are")
 
-    def _other_model(self) -> str | None:
+    def other_model(self) -> str | None:
+        """What shows that the fit is not this model's, if anything does."""
         fitted = self.provenance.carried if self.provenance else {}
         if unused := [name for name in fitted if name not in self.layout.coordinates]:
             return f"it has the parameter {some(map(repr, unused))}, which this one lacks or fixes"
@@ -219,14 +220,13 @@ class Suitability:
         is_fitted_data = all(isinstance(s.value, np.ndarray) and s.name in self.observed for s in outcomes) and all(
             np.array_equal(self.observed[s.name], s.value, equal_nan=True) for s in outcomes
         )
-        sizes = [(math.prod(layout.sites[n].shape), math.prod(shape)) for n, shape in layout.coordinates.shapes.items()]
         if (
             statistics is None
             or "lp" not in statistics
             or posterior.attrs.get("inference_library") != "ppl"
             or not all(dim in statistics.dims and statistics[dim].equals(posterior[dim]) for dim in SAMPLE)
-            or not (is_fitted_data and layout.is_traceable and sizes)
-            or any(free > size for size, free in sizes)  # an angle's spare radius is not stored
+            or not (is_fitted_data and layout.is_traceable and layout.coordinates.dim)
+            or layout.angles
             or any(len(self.matched.sources[dim]) != count for dim, count in self.matched.counts.items())
         ):
             return False

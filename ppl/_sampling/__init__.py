@@ -1,1 +1,1 @@
-"""`sample`, which joins the layers below it."""
+"""`sample`, `optimize`, `approximate` and `log_evidence`, which join the layers below them."""

@@ -45,19 +45,34 @@ def sample(
     executor: Executor | None = None,
     rescue: bool = True,
 ) -> Fit:
-    """Draw from a model's posterior, with `NUTS()` unless told otherwise, and return what ArviZ reads.
-
-    draws, thin: each chain's transitions after warm-up, of which `draws // thin` are stored.
-    warmup: each chain's transitions of tuning; None takes the library's default.
-    seed: fixes the draws. Without one, the seed that was used is in `fit.posterior.attrs`.
-    init: constrained values of some or all parameters, or a list of such dicts, one for each chain.
-    keep: the names of the variables to store.
-    min_ess: sample on until every bulk and tail ESS reaches this and R-hat is at most 1.01.
-    checkpoint: a file to save the run in as it goes; the same call goes on from there.
-    device, dtype: "cpu", "gpu", "tpu", or JAX devices; "float32" or "float64". None follows JAX.
-    executor: a `concurrent.futures.Executor` to run the chains on.
+    """Draw from a model's posterior.
 
     Ctrl-C returns the draws finished so far. Doubts about the result are issued as `SamplingWarning`.
+
+    Args:
+        model: a model called with its data, or a `LogDensity`.
+        sampler: `NUTS()` unless given.
+        draws, thin: each chain's transitions after warm-up, of which `draws // thin` are stored.
+        warmup: each chain's transitions of tuning; None takes the library's default.
+        chains: how many, in parallel.
+        seed: fixes the draws. Without one, the seed that was used is in `fit.posterior.attrs`.
+        init: constrained values of some or all parameters, or a list of such dicts, one for each chain.
+        progress: False to show none.
+        keep: the names of the variables to store.
+        save_warmup: whether to store the draws of warm-up too.
+        min_ess: sample on until every bulk and tail ESS reaches this and R-hat is at most 1.01.
+        checkpoint: a file to save the run in as it goes; the same call goes on from there.
+        device, dtype: "cpu", "gpu", "tpu", or JAX devices; "float32" or "float64". None follows JAX.
+        executor: a `concurrent.futures.Executor` to run the chains on.
+        rescue: whether warm-up may restart a chain that is caught in a mode of negligible mass.
+
+    Returns:
+        A fit that ArviZ reads, with the groups `posterior` and `sample_stats`, and the data.
+
+    Example:
+        >>> fit = ppl.sample(coin([1, 0, 1]), seed=1, progress=False)
+        >>> print(fit.posterior["p"].values.mean().round(1))
+        0.6
     """
     sampler, warmup = NUTS() if sampler is None else sampler, DEFAULT_WARMUP if warmup is None else warmup
     source = Source(model, "ppl.sample")

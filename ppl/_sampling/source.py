@@ -1,22 +1,24 @@
 """From a `Model` or a `LogDensity` to a compiled target that has been checked, and from draws back to a fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 
 from ppl._compiler.cache import use_disk_cache
 from ppl._compiler.tracing import fresh_traces, library_code, precision
-from ppl._errors import warn
+from ppl._errors import ModelError, brief, warn
+from ppl._memory import require_memory
 from ppl._modeling.density import Form, model_target
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._results.fit import Fit, Groups, as_fit, with_data
 from ppl._results.provenance import Provenance
-from ppl._target import LogDensity, Target
+from ppl._target import LogDensity, Point, Target
 from ppl.ad import Backend
 from ppl.ad._backends import is_compiled
 from ppl.ad._selection import resolve
+from ppl.inference._adaptation.starts import Init, find_starts
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import Placement
 from ppl.inference._verification import check_program
@@ -53,6 +55,19 @@ class Source:
 
     def compiled(self, target: Target, *, plain: bool = False) -> CompiledTarget:
         return CompiledTarget(target, self._backend, self._placement, plain=plain)
+
+    def started(self, form: Form, count: int, init: Init, seed: int) -> tuple[CompiledTarget, Point]:
+        """A sound program, and so many starting points."""
+        if init is not None and not isinstance(init, Mapping):
+            raise ModelError(f"init must be a dict of values by parameter name, not {brief(init)}")
+        require_memory(800 * self.dim, f"working in {self.dim:,} dimensions", "check the shape of each parameter")
+        for plain in (False, True):
+            compiled = self.compiled(self.target(form, plain=plain), plain=plain)
+            compiled.warm()
+            starts = find_starts(compiled, count, init, seed)
+            if self.is_sound(compiled, starts.position, plain=plain):
+                break
+        return compiled, starts
 
     def is_sound(self, compiled: CompiledTarget, positions: np.ndarray, *, plain: bool) -> bool:
         """Whether to go on with this program. If it is not the model as written, that is said."""

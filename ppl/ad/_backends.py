@@ -18,10 +18,29 @@ _default_chunk_size = 40
 
 @runtime_checkable
 class Backend(Protocol):
-    """Anything with this method. It is traced and compiled unless it has an attribute `compiled = False`."""
+    """Anything with this method. It is traced and compiled unless it has an attribute `compiled = False`.
+
+    Example:
+        >>> class Plain:
+        ...     def value_and_grad(self, f):
+        ...         return jax.value_and_grad(f)
+        >>> print(ppl.ad.gradient(lambda x: x**2, 3.0, Plain())[1])
+        6.0
+    """
 
     def value_and_grad(self, f: Scalar) -> ValueAndGradient:
-        """The function `x -> (f(x), gradient)`, for a vector x."""
+        """The function `x -> (f(x), gradient)`, for a vector x.
+
+        Args:
+            f: from a vector to one number.
+
+        Returns:
+            That function.
+
+        Example:
+            >>> print(ppl.ad.Reverse().value_and_grad(jnp.sum)(jnp.ones(2))[1])
+            [1. 1.]
+        """
 
 
 def is_compiled(backend: Backend) -> bool:
@@ -29,14 +48,29 @@ def is_compiled(backend: Backend) -> bool:
 
 
 def set_chunk_size(n: int) -> None:
-    """Set the chunk size of every `Forward` that does not have its own."""
+    """Set the chunk size of every `Forward` that does not have its own.
+
+    Args:
+        n: the directions in one pass; it starts as 40.
+
+    Example:
+        >>> ppl.ad.set_chunk_size(40)
+    """
     global _default_chunk_size
     _default_chunk_size = whole_number("the chunk size", n, 1)
 
 
 @dataclass(frozen=True)
 class Forward:
-    """Forward mode: ⌈dim / chunk⌉ passes in a compiled loop, each along `min(chunk_size, dim)` directions."""
+    """Forward mode: ⌈dim / chunk⌉ passes in a compiled loop, each along `min(chunk_size, dim)` directions.
+
+    Args:
+        chunk_size: the directions in one pass; None follows `set_chunk_size`.
+
+    Example:
+        >>> print(ppl.ad.gradient(lambda x: x**2, 3.0, ppl.ad.Forward(8))[1])
+        6.0
+    """
 
     chunk_size: int | None = None
 
@@ -77,7 +111,15 @@ class _LoopError(ModelError):
 
 @dataclass(frozen=True)
 class Reverse:
-    """Reverse mode. With `compiled=False` the tape is recorded at each call, so Python may branch on values."""
+    """Reverse mode. With `compiled=False` the tape is recorded at each call, so Python may branch on values.
+
+    Args:
+        compiled: False to run the function in Python at each call.
+
+    Example:
+        >>> print(ppl.ad.gradient(lambda x: x**2, 3.0, ppl.ad.Reverse())[1])
+        6.0
+    """
 
     compiled: bool = True
 

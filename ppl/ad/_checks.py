@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -19,7 +19,18 @@ _ELEMENTS = 20  # of a larger site, this many are checked alone and the rest tog
 
 
 def verify_gradient(g: Any) -> bool:
-    """Whether every entry of an array or pytree is finite. If not, a warning names those that are not."""
+    """Whether every entry of an array or pytree is finite. If not, a warning names those that are not.
+
+    Args:
+        g: the gradient.
+
+    Returns:
+        True if it is finite.
+
+    Example:
+        >>> ppl.ad.verify_gradient({"a": np.ones(2)})
+        True
+    """
     faults = [
         f"{element('gradient' + jax.tree_util.keystr(path), index)} is {np.asarray(leaf)[tuple(index)]}"
         for path, leaf in jax.tree.leaves_with_path(g)
@@ -28,6 +39,12 @@ def verify_gradient(g: Any) -> bool:
     if faults:
         warn(f"the gradient is not finite: {some(faults)}")
     return not faults
+
+
+class _HasDensity(Protocol):
+    """A `Model`, which lies above this layer."""
+
+    def log_density(self) -> LogDensity: ...
 
 
 @dataclass(frozen=True)
@@ -50,8 +67,23 @@ class GradientReport:
         )
 
 
-def check_gradient(model: Any, *, backend: Backend | str | None = None, seed: int = 0) -> GradientReport:
-    """Compare the gradient of a `Model` or `LogDensity` with finite differences at a few random points."""
+def check_gradient(
+    model: _HasDensity | LogDensity, *, backend: Backend | str | None = None, seed: int = 0
+) -> GradientReport:
+    """Compare the gradient of a `Model` or `LogDensity` with finite differences at a few random points.
+
+    Args:
+        model: a model called with its data, or a `LogDensity`.
+        backend: None for the one in force, or a `Backend`, or "auto", "forward" or "reverse".
+        seed: fixes the points.
+
+    Returns:
+        A report with `ok`, and `errors` by site. It warns if they are not small.
+
+    Example:
+        >>> ppl.ad.check_gradient(coin([1, 0, 1])).ok
+        True
+    """
     if not isinstance(model, LogDensity) and not hasattr(model, "log_density"):
         raise ModelError(f"check_gradient takes a model called with its data, or a LogDensity, not {model!r}")
     chosen, rng = resolve(backend), np.random.default_rng(seed)

@@ -8,13 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl._arrays import Numbers
 from ppl._errors import ModelError
 
 
-def external(value_and_grad: Callable[[np.ndarray], tuple[Any, Any]]) -> Callable[[Any], Array]:
+def external(value_and_grad: Callable[[np.ndarray], tuple[Numbers, Numbers]]) -> Callable[[Numbers], Array]:
     """Make `x -> (value, gradient)`, written in NumPy for one array, into the scalar function `x -> value`.
 
     It is called from the chains' threads, so it must be pure, and it must not use JAX, which can deadlock.
+
+    Args:
+        value_and_grad: the NumPy function.
+
+    Returns:
+        A function that JAX can trace, and differentiate once in either mode.
+
+    Example:
+        >>> print(jax.grad(ppl.ad.external(lambda x: (np.sum(x**2), 2 * x)))(np.ones(2)))
+        [2. 2.]
     """
     name = getattr(value_and_grad, "__name__", "the function")
 

@@ -27,6 +27,17 @@ def project(primal: Any, cotangent: Any) -> Any:
 
     Axes along which the primal was broadcast are summed, the float width is the primal's, a real primal
     keeps the real part, and a bool or integer gets None. Only types and shapes are consulted.
+
+    Args:
+        primal: a pytree of arrays.
+        cotangent: one of the same structure.
+
+    Returns:
+        A pytree like the primal.
+
+    Example:
+        >>> print(ppl.ad.project(1.0, np.ones(3)))
+        3.0
     """
 
     def project_leaf(path: Any, leaf: Any, tangent: Any) -> Array | None:
@@ -58,7 +69,20 @@ def project(primal: Any, cotangent: Any) -> Any:
 
 
 def gradient(f: Callable[[Any], Any], x: Any, backend: Backend | str | None = None) -> tuple[Array, Any]:
-    """`(f(x), gradient)` for a `LogDensity` or any scalar function of a pytree; see `project` for its form."""
+    """`(f(x), gradient)` for a `LogDensity` or any scalar function of a pytree; see `project` for its form.
+
+    Args:
+        f: the function.
+        x: its argument.
+        backend: None for the one in force, or a `Backend`, or "auto", "forward" or "reverse".
+
+    Returns:
+        The value, and a gradient with the structure of x.
+
+    Example:
+        >>> print(ppl.ad.gradient(lambda x: x**2, 3.0)[1])
+        6.0
+    """
     chosen = resolve(backend)
     if not callable(f):
         raise ModelError(

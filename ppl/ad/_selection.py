@@ -33,20 +33,47 @@ def _given(backend: Backend | str) -> Backend:
 
 
 def set_backend(b: Backend | str) -> None:
-    """Set the default backend of the whole process."""
+    """Set the default backend of the whole process.
+
+    Args:
+        b: a `Backend`, or "auto", "forward" or "reverse".
+
+    Example:
+        >>> ppl.ad.set_backend("auto")
+    """
     global _default
     _default = _given(b)
 
 
 def get_backend() -> Backend | str:
-    """The backend in force here, or "auto" if it is chosen for each function."""
+    """The backend in force here, or "auto" if it is chosen for each function.
+
+    Returns:
+        A `Backend`, or "auto".
+
+    Example:
+        >>> ppl.ad.get_backend()
+        'auto'
+    """
     backend = resolve(None)
     return "auto" if isinstance(backend, Auto) else backend
 
 
 @contextmanager
 def using(b: Backend | str) -> Iterator[None]:
-    """Use a backend within a `with` block, in this thread only."""
+    """Use a backend within a `with` block, in this thread only.
+
+    Args:
+        b: a `Backend`, or "auto", "forward" or "reverse".
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> with ppl.ad.using("forward"):
+        ...     print(ppl.ad.get_backend())
+        Forward(chunk_size=None)
+    """
     token = _scoped.set(_given(b))
     try:
         yield
@@ -55,7 +82,14 @@ def using(b: Backend | str) -> Iterator[None]:
 
 
 def set_safe(flag: bool) -> None:
-    """In safe mode a non-finite gradient at a finite density is an error, where it would be a divergence."""
+    """In safe mode a non-finite gradient at a finite density is an error, where it would be a divergence.
+
+    Args:
+        flag: whether it is on, for the whole process.
+
+    Example:
+        >>> ppl.ad.set_safe(False)
+    """
     global _safe
     _safe = bool(flag)
 

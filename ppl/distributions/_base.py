@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from ppl._arrays import Shape
+from ppl._arrays import Numbers, Shape
 from ppl._errors import ModelError
 from ppl.distributions._supports import Support, Value
 from ppl.special import log1mexp
@@ -36,35 +36,99 @@ class Distribution:
 
     Set `batch_shape` and `event_shape` if they are not `()`. Write `sample` for the predictive functions,
     and `logcdf` (with `logsf`, for an accurate upper tail) for `Truncated` and `Censored`.
+
+    Example:
+        >>> class Ramp(dist.Distribution):
+        ...     support = dist.supports.interval(0, 1)
+        ...     def logpdf(self, x):
+        ...         return jnp.log(2 * x)
+        >>> print(ppl.model(lambda: ppl.param("x", Ramp()))().logp({"x": 0.5}))
+        0.0
     """
 
     support: Support
     batch_shape: Shape = ()
     event_shape: Shape = ()
 
-    def logpdf(self, x: Any) -> Array:
-        """The log density, or log probability, of each event in x."""
+    def logpdf(self, x: Numbers) -> Array:
+        """The log density, or log probability, of each event in x.
+
+        Args:
+            x: values, which broadcast against the batch.
+
+        Returns:
+            One term for each event; −inf outside the support.
+
+        Example:
+            >>> print(dist.Exponential(1).logpdf([2, -1]))
+            [ -2. -inf]
+        """
         raise self._lacks("logpdf method")
 
-    def logcdf(self, x: Any) -> Array:
-        """log P(X ≤ x)."""
+    def logcdf(self, x: Numbers) -> Array:
+        """log P(X ≤ x).
+
+        Args:
+            x: values, which broadcast against the batch.
+
+        Returns:
+            An array of the broadcast shape.
+
+        Example:
+            >>> print(dist.Normal(0, 1).logcdf(0).round(3))
+            -0.6930000000000001
+        """
         raise self._lacks("logcdf")
 
-    def logsf(self, x: Any) -> Array:
-        """log P(X > x)."""
+    def logsf(self, x: Numbers) -> Array:
+        """log P(X > x).
+
+        Args:
+            x: values, which broadcast against the batch.
+
+        Returns:
+            An array of the broadcast shape, accurate far into the tail.
+
+        Example:
+            >>> print(dist.Exponential(1).logsf(800))
+            -800.0
+        """
         return log1mexp(self.logcdf(x))
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
-        """Draws of shape `shape + batch_shape + event_shape`."""
+        """Draws of shape `shape + batch_shape + event_shape`.
+
+        Args:
+            key: a JAX random key.
+            shape: how many independent draws of the batch.
+
+        Returns:
+            Floats, or integers if the support is discrete.
+
+        Example:
+            >>> dist.Normal([0, 1], 1).sample(jax.random.key(0), (3,)).shape
+            (3, 2)
+        """
         raise self._lacks("sample method, so it cannot be simulated")
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Array:
+        """The mean of each element, in the shape of one draw.
+
+        Example:
+            >>> print(dist.Gamma(3, 2).mean)
+            1.5
+        """
         raise self._lacks("mean in closed form")
 
     @property
-    def variance(self) -> Any:
-        """The variance of each element."""
+    def variance(self) -> Array:
+        """The variance of each element.
+
+        Example:
+            >>> print(dist.Gamma(3, 2).variance)
+            0.75
+        """
         raise self._lacks("variance in closed form")
 
     def __repr__(self) -> str:
@@ -98,6 +162,11 @@ class Distribution:
         return None
 
     _is_walk = False
+
+    @property
+    def _is_normalised(self) -> bool:
+        """Whether the density integrates to 1, as a user's own is taken to."""
+        return True
 
     def _is_valid(self) -> Any:
         """Whether the parameters are allowed, for each member of the batch."""

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from ppl._arrays import Shape
+from ppl._arrays import Numbers, Shape
 from ppl.distributions._family import NON_NEGATIVE, POSITIVE, REAL, Family, log1m_of, log_of
 from ppl.distributions._generators import beta_logit, von_mises
 from ppl.distributions._supports import Interval, Support, Value, circle, unit
@@ -17,9 +17,17 @@ from ppl.special._saddle import beta_density
 
 
 class Uniform(Family):
-    """Constant density from `low` to `high`."""
+    """Constant density from `low` to `high`.
 
-    def __init__(self, low: Any, high: Any) -> None:
+    Args:
+        low, high: finite bounds, which may be parameters.
+
+    Example:
+        >>> print(dist.Uniform(0, 2).logpdf(1).round(3))
+        -0.6930000000000001
+    """
+
+    def __init__(self, low: Numbers, high: Numbers) -> None:
         self.low = self._bind("low", low, REAL)
         self.high = self._bind("high", high, REAL)
         self._require(self.low < self.high, "low must be below high")
@@ -51,11 +59,19 @@ class Uniform(Family):
 
 
 class Beta(Family):
-    """Density ∝ x^(a − 1) (1 − x)^(b − 1)."""
+    """Density ∝ x^(a − 1) (1 − x)^(b − 1).
+
+    Args:
+        a, b: both positive. The mean is a / (a + b).
+
+    Example:
+        >>> print(dist.Beta(2, 3).logpdf(0.5).round(3))
+        0.405
+    """
 
     support = unit
 
-    def __init__(self, a: Any, b: Any) -> None:
+    def __init__(self, a: Numbers, b: Numbers) -> None:
         self.a = self._bind("a", a, POSITIVE)
         self.b = self._bind("b", b, POSITIVE)
 
@@ -91,11 +107,20 @@ def _log_i0e(kappa: Array) -> Array:
 
 
 class VonMises(Family):
-    """An angle with density ∝ exp(kappa cos(x − loc)). `mean` and `variance` are the circular ones."""
+    """An angle with density ∝ exp(kappa cos(x − loc)). `mean` and `variance` are the circular ones.
+
+    Args:
+        loc: the mean direction, in radians.
+        kappa: the concentration, at least 0.
+
+    Example:
+        >>> print(dist.VonMises(0, 2).logpdf(1).round(3))
+        -1.581
+    """
 
     support = circle
 
-    def __init__(self, loc: Any, kappa: Any) -> None:
+    def __init__(self, loc: Numbers, kappa: Numbers) -> None:
         self.loc = self._bind("loc", loc, REAL)
         self.kappa = self._bind("kappa", kappa, NON_NEGATIVE)
 

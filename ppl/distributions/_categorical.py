@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Shape
+from ppl._arrays import Numbers, Shape
 from ppl.distributions import _generators as generators
 from ppl.distributions._family import COUNT, REAL, SIMPLEX, Domain, Family
 from ppl.distributions._supports import Integers, Support, Value
@@ -79,9 +79,18 @@ class _Categories(Family):
 
 
 class Categorical(_Probabilities, _Categories):
-    """Category k with probability `p[k]`, or softmax(`logit`)[k]."""
+    """Category k with probability `p[k]`, or softmax(`logit`)[k].
 
-    def __init__(self, p: Any = None, *, logit: Any = None) -> None:
+    Args:
+        p: probabilities that sum to 1 along the last axis.
+        logit: their logs up to a constant, in place of `p`.
+
+    Example:
+        >>> print(dist.Categorical([0.2, 0.8]).logpdf(1).round(3))
+        -0.223
+    """
+
+    def __init__(self, p: Numbers | None = None, *, logit: Numbers | None = None) -> None:
         self._bind_probabilities(p, logit)
 
     def _logpdf(self, value: Value) -> Array:
@@ -98,9 +107,19 @@ class Categorical(_Probabilities, _Categories):
 
 
 class Multinomial(_Probabilities):
-    """How many of `n` draws from `Categorical` fall in each category."""
+    """How many of `n` draws from `Categorical` fall in each category.
 
-    def __init__(self, n: Any, p: Any = None, *, logit: Any = None) -> None:
+    Args:
+        n: a whole number.
+        p: probabilities that sum to 1 along the last axis.
+        logit: their logs up to a constant, in place of `p`.
+
+    Example:
+        >>> print(dist.Multinomial(3, [0.2, 0.8]).logpdf([1, 2]).round(3))
+        -0.9570000000000001
+    """
+
+    def __init__(self, n: Numbers, p: Numbers | None = None, *, logit: Numbers | None = None) -> None:
         self.n = self._bind("n", n, COUNT)
         self._bind_probabilities(p, logit)
         self.event_shape = (self._size,)
@@ -139,7 +158,7 @@ class Multinomial(_Probabilities):
 class _Ordinal(_Categories):
     """The number of `cutpoints` that lie below `eta` plus symmetric noise."""
 
-    def __init__(self, eta: Any, cutpoints: Any) -> None:
+    def __init__(self, eta: Numbers, cutpoints: Numbers) -> None:
         self.eta = self._bind("eta", eta, REAL)
         self.cutpoints = self._bind("cutpoints", cutpoints, CUTPOINTS)
         self._size = self.cutpoints.shape[-1] + 1
@@ -158,7 +177,16 @@ class _Ordinal(_Categories):
 
 
 class OrderedLogistic(_Ordinal):
-    """P(X ≤ k) = logistic(cutpoints[k] − eta)."""
+    """P(X ≤ k) = logistic(cutpoints[k] − eta).
+
+    Args:
+        eta: the linear predictor.
+        cutpoints: increasing along the last axis; there is one class more.
+
+    Example:
+        >>> print(dist.OrderedLogistic(0, [-1, 1]).logpdf(1).round(3))
+        -0.772
+    """
 
     def _log_noise_cdf(self, z: Array) -> Array:
         return log_sigmoid(z)
@@ -169,7 +197,16 @@ class OrderedLogistic(_Ordinal):
 
 
 class OrderedProbit(_Ordinal):
-    """P(X ≤ k) = Φ(cutpoints[k] − eta)."""
+    """P(X ≤ k) = Φ(cutpoints[k] − eta).
+
+    Args:
+        eta: the linear predictor.
+        cutpoints: increasing along the last axis; there is one class more.
+
+    Example:
+        >>> print(dist.OrderedProbit(0, [-1, 1]).logpdf(1).round(3))
+        -0.382
+    """
 
     def _log_noise_cdf(self, z: Array) -> Array:
         return log_ndtr(z)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, random
 from jax.scipy.special import gammaln
 
-from ppl._arrays import Shape, Tensor
+from ppl._arrays import Numbers, Shape, Tensor
 from ppl._errors import ModelError
 from ppl.distributions import _generators as generators
 from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family
@@ -64,11 +64,21 @@ def _logit_powers(a: Array, b: Array, logit: Array) -> Array:
 
 
 class Binomial(Family):
-    """The number of successes in `n` trials, each with probability `p`, or log odds `logit`."""
+    """The number of successes in `n` trials, each with probability `p`, or log odds `logit`.
+
+    Args:
+        n: a whole number.
+        p: a probability.
+        logit: its log odds, in place of `p`.
+
+    Example:
+        >>> print(dist.Binomial(5, 0.2).logpdf(1).round(3))
+        -0.893
+    """
 
     _is_textbook = False
 
-    def __init__(self, n: Any, p: Any = None, *, logit: Any = None) -> None:
+    def __init__(self, n: Numbers, p: Numbers | None = None, *, logit: Numbers | None = None) -> None:
         self.n = self._bind("n", n, COUNT)
         self._bind_chance(p, logit)
 
@@ -116,11 +126,20 @@ class Binomial(Family):
 
 
 class Bernoulli(Binomial):
-    """1 with probability `p`, or log odds `logit`; otherwise 0."""
+    """1 with probability `p`, or log odds `logit`; otherwise 0.
+
+    Args:
+        p: a probability.
+        logit: its log odds, in place of `p`.
+
+    Example:
+        >>> print(dist.Bernoulli(0.2).logpdf(1).round(3))
+        -1.609
+    """
 
     n = 1.0
 
-    def __init__(self, p: Any = None, *, logit: Any = None) -> None:
+    def __init__(self, p: Numbers | None = None, *, logit: Numbers | None = None) -> None:
         self._bind_chance(p, logit)
 
     def _logpdf(self, value: Value) -> Array:
@@ -137,12 +156,21 @@ class Bernoulli(Binomial):
 
 
 class Poisson(Family):
-    """A count with mean `rate`, or exp(`log_rate`)."""
+    """A count with mean `rate`, or exp(`log_rate`).
+
+    Args:
+        rate: the mean, at least 0.
+        log_rate: its log, in place of `rate`.
+
+    Example:
+        >>> print(dist.Poisson(2).logpdf(1).round(3))
+        -1.307
+    """
 
     support = counts
     _is_textbook = False
 
-    def __init__(self, rate: Any = None, *, log_rate: Any = None) -> None:
+    def __init__(self, rate: Numbers | None = None, *, log_rate: Numbers | None = None) -> None:
         by_log = self._one_of(rate=rate, log_rate=log_rate) == "log_rate"
         self.rate = None if by_log else self._bind("rate", rate, NON_NEGATIVE)
         self.log_rate: Any = self._bind("log_rate", log_rate, LOG_RATE) if by_log else None
@@ -179,11 +207,26 @@ class NegativeBinomial(Family):
     """The failures before the `r`-th success of probability `p`.
 
     With `mean=` and `dispersion=` instead, the variance is mean + mean² / dispersion.
+
+    Args:
+        r, p: a positive number, and a probability above 0.
+        mean, dispersion: in place of those two.
+
+    Example:
+        >>> print(dist.NegativeBinomial(mean=3, dispersion=2).logpdf(1).round(3))
+        -1.6500000000000001
     """
 
     support = counts
 
-    def __init__(self, r: Any = None, p: Any = None, *, mean: Any = None, dispersion: Any = None) -> None:
+    def __init__(
+        self,
+        r: Numbers | None = None,
+        p: Numbers | None = None,
+        *,
+        mean: Numbers | None = None,
+        dispersion: Numbers | None = None,
+    ) -> None:
         given = tuple(value is not None for value in (r, p, mean, dispersion))
         if given == (True, True, False, False):
             self.r, self.p = self._bind("r", r, POSITIVE), self._bind("p", p, SUCCESS)
@@ -225,9 +268,18 @@ class NegativeBinomial(Family):
 
 
 class BetaBinomial(Family):
-    """`Binomial(n, p)` with p drawn from `Beta(a, b)`."""
+    """`Binomial(n, p)` with p drawn from `Beta(a, b)`.
 
-    def __init__(self, n: Any, a: Any, b: Any) -> None:
+    Args:
+        n: the number of trials.
+        a, b: both positive.
+
+    Example:
+        >>> print(dist.BetaBinomial(5, 2, 3).logpdf(1).round(3))
+        -1.435
+    """
+
+    def __init__(self, n: Numbers, a: Numbers, b: Numbers) -> None:
         self.n = self._bind("n", n, COUNT)
         self.a = self._bind("a", a, POSITIVE)
         self.b = self._bind("b", b, POSITIVE)
@@ -255,11 +307,19 @@ class BetaBinomial(Family):
 
 
 class Geometric(Family):
-    """The failures before the first success of probability `p`."""
+    """The failures before the first success of probability `p`.
+
+    Args:
+        p: a probability above 0.
+
+    Example:
+        >>> print(dist.Geometric(0.2).logpdf(1).round(3))
+        -1.833
+    """
 
     support = counts
 
-    def __init__(self, p: Any) -> None:
+    def __init__(self, p: Numbers) -> None:
         self.p = self._bind("p", p, SUCCESS)
 
     def _logpdf(self, value: Value) -> Array:

@@ -1,7 +1,7 @@
 """Distributions made from one other by sorting or transforming it, and the base of every combinator."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +65,16 @@ class Derived(Family):
 
 
 class Ordered(Derived):
-    """`size` draws of the scalar distribution `d`, sorted."""
+    """`size` draws of the scalar distribution `d`, sorted.
+
+    Args:
+        d: a continuous distribution, the same for every element.
+        size: the length of the vector.
+
+    Example:
+        >>> print(dist.Ordered(dist.Normal(0, 1), 2).logpdf([0, 1]).round(3))
+        -1.645
+    """
 
     def __init__(self, d: Distribution, size: int) -> None:
         super().__init__(d, continuous=True)
@@ -87,6 +96,14 @@ class Ordered(Derived):
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return jnp.sort(self.base._draws(key, batch + self.event_shape))
+
+
+class Transform(Protocol):
+    def forward(self, x: Array, /) -> Array: ...
+
+    def inverse(self, y: Array, /) -> Array: ...
+
+    def log_det_jacobian(self, x: Array, /) -> Array: ...
 
 
 class Image(Support):
@@ -139,11 +156,21 @@ class Transformed(Derived):
     The transform is one-to-one, and also has `inverse(y)` and `log_det_jacobian(x)`, which is
     log |det forward′(x)|, for each event or for each element. For vectors and matrices all three take any leading
     axes, and `log_det_jacobian` keeps them: that is how its two forms are told apart.
+
+    Args:
+        d: a continuous distribution.
+        transform: an object with those three methods.
+
+    Example:
+        >>> from types import SimpleNamespace
+        >>> exp = SimpleNamespace(forward=jnp.exp, inverse=jnp.log, log_det_jacobian=lambda x: x)
+        >>> print(dist.Transformed(dist.Normal(0, 2), exp).logpdf(1).round(3))
+        -1.612
     """
 
     _parts = ("base", "transform")
 
-    def __init__(self, d: Distribution, transform: Any) -> None:
+    def __init__(self, d: Distribution, transform: Transform) -> None:
         super().__init__(d, scalar=False, continuous=True)
         for method in ("forward", "inverse", "log_det_jacobian"):
             if not callable(getattr(transform, method, None)):

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Shape, as_float, is_traced, snapshot
+from ppl._arrays import Numbers, Shape, as_float, is_traced, snapshot
 from ppl._compiler.tracing import library_code
 from ppl._errors import ModelError, at, first
 from ppl.distributions._base import Distribution, check_terms
@@ -97,6 +97,8 @@ def _keep_to_own_support(cls: type["Family"]) -> None:
         return inherited[1](dist, key, batch)
 
     cls._standardised = standardised  # type: ignore[assignment, method-assign]
+    if cls.logpdf is Family.logpdf:
+        cls._is_normalised = property(lambda dist: not is_narrowed(dist) and ours._is_normalised.__get__(dist))  # type: ignore[assignment, method-assign]
     if cls.sample is Family.sample:
         cls._draw = draw  # type: ignore[assignment, method-assign]
 
@@ -194,16 +196,16 @@ class Family(Distribution):
 
     # What it gets
 
-    def logpdf(self, x: Any) -> Array:
+    def logpdf(self, x: Numbers) -> Array:
         x = as_float(x, f"{type(self).__name__}.logpdf: x")
         if self.event_shape and x.shape[-len(self.event_shape) :] != self.event_shape:
             raise ModelError(f"{self!r}: a value must end in shape {self.event_shape}, but x has {x.shape}")
         return _masked_logpdf(self, x)
 
-    def logcdf(self, x: Any) -> Array:
+    def logcdf(self, x: Numbers) -> Array:
         return Family._both_tails(self, as_float(x, f"{type(self).__name__}.logcdf: x"))[0]
 
-    def logsf(self, x: Any) -> Array:
+    def logsf(self, x: Numbers) -> Array:
         return Family._both_tails(self, as_float(x, f"{type(self).__name__}.logsf: x"))[1]
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
@@ -213,6 +215,11 @@ class Family(Distribution):
     @property
     def _has_tails(self) -> bool:
         return type(self)._tails is not Family._tails
+
+    @property
+    def _is_normalised(self) -> bool:
+        parts = jax.tree.leaves([getattr(self, name) for name in self._parts], lambda node: type(node) is not list)
+        return all(part._is_normalised for part in parts if isinstance(part, Distribution))
 
     def _is_valid(self) -> Any:
         checks = [(domain.allows_traced or domain.allows)(getattr(self, name)) for name, domain in self._domains]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import Shape
+from ppl._arrays import Numbers, Shape
 from ppl._errors import whole_number
 from ppl.distributions._family import POSITIVE, Family
 from ppl.distributions._generators import beta_logit
@@ -20,11 +20,19 @@ from ppl.special._saddle import gamma_density
 
 
 class LKJCholesky(Family):
-    """The Cholesky factor of an `LKJ(dim, eta)` matrix. The density is over its entries below the diagonal."""
+    """The Cholesky factor of an `LKJ(dim, eta)` matrix. The density is over its entries below the diagonal.
+
+    Args:
+        dim, eta: as for `LKJ`.
+
+    Example:
+        >>> print(dist.LKJCholesky(2, 1).logpdf(np.eye(2)).round(3))
+        -0.6930000000000001
+    """
 
     support = correlation_factor
 
-    def __init__(self, dim: int, eta: Any) -> None:
+    def __init__(self, dim: int, eta: Numbers) -> None:
         self.event_shape = (whole_number(f"{type(self).__name__}: dim", dim, 2),) * 2
         self.eta = self._bind("eta", eta, POSITIVE)
 
@@ -66,7 +74,16 @@ class LKJCholesky(Family):
 
 
 class LKJ(LKJCholesky):
-    """A `dim` × `dim` correlation matrix with density ∝ det(x)^(eta − 1)."""
+    """A `dim` × `dim` correlation matrix with density ∝ det(x)^(eta − 1).
+
+    Args:
+        dim: at least 2.
+        eta: 1 is uniform over the matrices; more favours the identity.
+
+    Example:
+        >>> print(dist.LKJ(2, 1).logpdf(np.eye(2)).round(3))
+        -0.6930000000000001
+    """
 
     support = correlation
 
@@ -84,11 +101,20 @@ class LKJ(LKJCholesky):
 
 
 class Wishart(Family):
-    """The sum of `df` outer products of `MultivariateNormal(0, cov=scale)` vectors, for real df > dim − 1."""
+    """The sum of `df` outer products of `MultivariateNormal(0, cov=scale)` vectors, for real df > dim − 1.
+
+    Args:
+        df: the degrees of freedom.
+        scale: a covariance matrix.
+
+    Example:
+        >>> print(dist.Wishart(3, np.eye(2)).logpdf(np.eye(2)).round(3))
+        -3.531
+    """
 
     support = covariance
 
-    def __init__(self, df: Any, scale: Any) -> None:
+    def __init__(self, df: Numbers, scale: Numbers) -> None:
         self.df = self._bind("df", df, POSITIVE)
         self.scale = self._bind("scale", scale, COVARIANCE)
         self.event_shape = self.scale.shape[-2:]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import Shape, as_float, is_traced, namespace
+from ppl._arrays import Numbers, Shape, as_float, is_traced, namespace
 from ppl._errors import ModelError
 from ppl.distributions._base import Distribution
 from ppl.distributions._derived import distribution
@@ -149,9 +149,18 @@ class Choice(Family):
 
 
 class Mixture(Choice):
-    """Component k with probability `weights[..., k]`."""
+    """Component k with probability `weights[..., k]`.
 
-    def __init__(self, weights: Any, components: Distribution | Sequence[Distribution]) -> None:
+    Args:
+        weights: probabilities that sum to 1 along the last axis.
+        components: a list of distributions, or one batched on its last axis.
+
+    Example:
+        >>> print(dist.Mixture([0.5, 0.5], dist.Normal([-1, 1], 1)).logpdf(1).round(3))
+        -1.485
+    """
+
+    def __init__(self, weights: Numbers, components: Distribution | Sequence[Distribution]) -> None:
         self.weights = self._bind("weights", weights, SIMPLEX)
         self._widen("components", self._bind_components("components", components, self.weights.shape[-1]))
         self.event_shape = tuple(self.components[0].event_shape)
@@ -178,7 +187,7 @@ class Mixture(Choice):
         shared = self.support
         return mix(self._weights, self._each(logpdf, value))
 
-    def state_probabilities(self, x: Any) -> Array:
+    def state_probabilities(self, x: Numbers) -> Array:
         """The probability that each x came from each component, on a new last axis."""
         logs = self._each(lambda d, x: d.logpdf(x), as_float(x, "Mixture.state_probabilities: x"))
         ndim = max(logs.ndim, self.weights.ndim)

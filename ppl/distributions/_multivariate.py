@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax, random
 from jax.nn import softmax
 
-from ppl._arrays import Shape
+from ppl._arrays import Numbers, Shape
 from ppl._errors import ModelError, whole_number
 from ppl.distributions._base import Standardised
 from ppl.distributions._family import POSITIVE, REAL, Domain, Family, log_of
@@ -97,9 +97,20 @@ class _Elliptical(Family):
 
 
 class MultivariateNormal(_Elliptical):
-    """The normal distribution of a vector, given its covariance, that matrix's Cholesky factor, or its inverse."""
+    """The normal distribution of a vector, given its covariance, that matrix's Cholesky factor, or its inverse.
 
-    def __init__(self, loc: Any, *, cov: Any = None, chol: Any = None, precision: Any = None) -> None:
+    Args:
+        loc: the mean, a vector or one number.
+        cov, chol, precision: exactly one of these matrices.
+
+    Example:
+        >>> print(dist.MultivariateNormal(0, cov=[[2, 1], [1, 2]]).logpdf([1, 0]).round(3))
+        -2.721
+    """
+
+    def __init__(
+        self, loc: Numbers, *, cov: Numbers | None = None, chol: Numbers | None = None, precision: Numbers | None = None
+    ) -> None:
         self._bind_shape(loc, cov=cov, chol=chol, precision=precision)
 
     def _logpdf(self, value: Value) -> Array:
@@ -122,9 +133,19 @@ class MultivariateNormal(_Elliptical):
 
 
 class MultivariateStudentT(_Elliptical):
-    """Student's t distribution of a vector. `cov` is its scale matrix: the covariance is cov × df / (df − 2)."""
+    """Student's t distribution of a vector. `cov` is its scale matrix: the covariance is cov × df / (df − 2).
 
-    def __init__(self, df: Any, loc: Any, *, cov: Any = None, chol: Any = None) -> None:
+    Args:
+        df: the degrees of freedom, positive.
+        loc: the centre, a vector or one number.
+        cov, chol: the scale matrix, or its Cholesky factor.
+
+    Example:
+        >>> print(dist.MultivariateStudentT(4, 0, cov=np.eye(2)).logpdf([1, 0]).round(3))
+        -2.507
+    """
+
+    def __init__(self, df: Numbers, loc: Numbers, *, cov: Numbers | None = None, chol: Numbers | None = None) -> None:
         self.df = self._bind("df", df, POSITIVE)
         self._bind_shape(loc, cov=cov, chol=chol)
 
@@ -153,11 +174,19 @@ class MultivariateStudentT(_Elliptical):
 
 
 class Dirichlet(Family):
-    """A point of the simplex with density ∝ Π x^(alpha − 1)."""
+    """A point of the simplex with density ∝ Π x^(alpha − 1).
+
+    Args:
+        alpha: a vector of positive concentrations.
+
+    Example:
+        >>> print(dist.Dirichlet([2, 3]).logpdf([0.5, 0.5]).round(3))
+        0.405
+    """
 
     support = simplex
 
-    def __init__(self, alpha: Any) -> None:
+    def __init__(self, alpha: Numbers) -> None:
         self.alpha = self._bind("alpha", alpha, CONCENTRATIONS)
         self.event_shape = self.alpha.shape[-1:]
 
@@ -177,11 +206,20 @@ class Dirichlet(Family):
 
 
 class ZeroSumNormal(Family):
-    """`size` draws of `Normal(0, scale)` less their mean. The density is on the plane where they sum to 0."""
+    """`size` draws of `Normal(0, scale)` less their mean. The density is on the plane where they sum to 0.
+
+    Args:
+        scale: positive.
+        size: the length of the vector.
+
+    Example:
+        >>> print(dist.ZeroSumNormal(1, 3).logpdf([1, 0, -1]).round(3))
+        -2.838
+    """
 
     support = zero_sum
 
-    def __init__(self, scale: Any, size: int) -> None:
+    def __init__(self, scale: Numbers, size: int) -> None:
         self.scale = self._bind("scale", scale, POSITIVE)
         self.event_shape = (whole_number("ZeroSumNormal: size", size, 1),)
 

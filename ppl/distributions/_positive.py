@@ -1,14 +1,13 @@
 """Distributions on the positive half line. They read log x from the transform, as x may have underflowed."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 from jax.scipy.special import erf, gammaln
 
-from ppl._arrays import Shape
+from ppl._arrays import Numbers, Shape
 from ppl.distributions._base import Standardised
 from ppl.distributions._family import POSITIVE, REAL, Family, log_of
 from ppl.distributions._real import Flat, Normal, student_logpdf, student_variance
@@ -22,12 +21,20 @@ from ppl.special._saddle import gamma_density
 class _Scaled(Family):
     support = positive
 
-    def __init__(self, scale: Any) -> None:
+    def __init__(self, scale: Numbers) -> None:
         self.scale = self._bind("scale", scale, POSITIVE)
 
 
 class HalfNormal(_Scaled):
-    """The absolute value of `Normal(0, scale)`."""
+    """The absolute value of `Normal(0, scale)`.
+
+    Args:
+        scale: positive.
+
+    Example:
+        >>> print(dist.HalfNormal(2).logpdf(1).round(3))
+        -1.044
+    """
 
     def _logpdf(self, value: Value) -> Array:
         return math.log(2) - 0.5 * LOG_2PI - 0.5 * (value.x / self.scale) ** 2 - jnp.log(self.scale)
@@ -49,7 +56,15 @@ class HalfNormal(_Scaled):
 
 
 class HalfCauchy(_Scaled):
-    """The absolute value of `Cauchy(0, scale)`."""
+    """The absolute value of `Cauchy(0, scale)`.
+
+    Args:
+        scale: positive; it is the median.
+
+    Example:
+        >>> print(dist.HalfCauchy(2).logpdf(1).round(3))
+        -1.368
+    """
 
     def _logpdf(self, value: Value) -> Array:
         return math.log(2 / math.pi) - log1p_square(value.x / self.scale) - jnp.log(self.scale)
@@ -72,9 +87,17 @@ class HalfCauchy(_Scaled):
 
 
 class HalfStudentT(_Scaled):
-    """The absolute value of `StudentT(df, 0, scale)`."""
+    """The absolute value of `StudentT(df, 0, scale)`.
 
-    def __init__(self, df: Any, scale: Any) -> None:
+    Args:
+        df, scale: both positive.
+
+    Example:
+        >>> print(dist.HalfStudentT(4, 2).logpdf(1).round(3))
+        -1.1320000000000001
+    """
+
+    def __init__(self, df: Numbers, scale: Numbers) -> None:
         self.df = self._bind("df", df, POSITIVE)
         super().__init__(scale)
 
@@ -98,17 +121,30 @@ class HalfStudentT(_Scaled):
 
 
 class HalfFlat(Flat):
-    """The improper prior with constant density on the positive numbers."""
+    """The improper prior with constant density on the positive numbers.
+
+    Example:
+        >>> print(dist.HalfFlat().logpdf(-3).round(3))
+        -inf
+    """
 
     support = positive
 
 
 class LogNormal(Family):
-    """The exponential of `Normal(loc, scale)`."""
+    """The exponential of `Normal(loc, scale)`.
+
+    Args:
+        loc, scale: the mean and the standard deviation of its logarithm.
+
+    Example:
+        >>> print(dist.LogNormal(0, 2).logpdf(1).round(3))
+        -1.612
+    """
 
     support = positive
 
-    def __init__(self, loc: Any, scale: Any) -> None:
+    def __init__(self, loc: Numbers, scale: Numbers) -> None:
         self.loc = self._bind("loc", loc, REAL)
         self.scale = self._bind("scale", scale, POSITIVE)
 
@@ -136,11 +172,19 @@ class LogNormal(Family):
 
 
 class Exponential(Family):
-    """Density rate × exp(−rate x)."""
+    """Density rate × exp(−rate x).
+
+    Args:
+        rate: 1 over the mean.
+
+    Example:
+        >>> print(dist.Exponential(2).logpdf(1).round(3))
+        -1.307
+    """
 
     support = positive
 
-    def __init__(self, rate: Any) -> None:
+    def __init__(self, rate: Numbers) -> None:
         self.rate = self._bind("rate", rate, POSITIVE)
 
     def _logpdf(self, value: Value) -> Array:
@@ -162,11 +206,19 @@ class Exponential(Family):
 
 
 class Gamma(Family):
-    """Density ∝ x^(concentration − 1) exp(−rate x)."""
+    """Density ∝ x^(concentration − 1) exp(−rate x).
+
+    Args:
+        concentration, rate: both positive. The mean is their ratio.
+
+    Example:
+        >>> print(dist.Gamma(3, 2).logpdf(1).round(3))
+        -0.614
+    """
 
     support = positive
 
-    def __init__(self, concentration: Any, rate: Any) -> None:
+    def __init__(self, concentration: Numbers, rate: Numbers) -> None:
         self.concentration = self._bind("concentration", concentration, POSITIVE)
         self.rate = self._bind("rate", rate, POSITIVE)
 
@@ -192,7 +244,7 @@ class Gamma(Family):
 class _Shaped(Family):
     support = positive
 
-    def __init__(self, concentration: Any, scale: Any) -> None:
+    def __init__(self, concentration: Numbers, scale: Numbers) -> None:
         self.concentration = self._bind("concentration", concentration, POSITIVE)
         self.scale = self._bind("scale", scale, POSITIVE)
 
@@ -201,7 +253,15 @@ class _Shaped(Family):
 
 
 class InverseGamma(_Shaped):
-    """Density ∝ x^(−concentration − 1) exp(−scale / x)."""
+    """Density ∝ x^(−concentration − 1) exp(−scale / x).
+
+    Args:
+        concentration, scale: both positive.
+
+    Example:
+        >>> print(dist.InverseGamma(3, 2).logpdf(1).round(3))
+        -0.614
+    """
 
     def _logpdf(self, value: Value) -> Array:
         zero = log_of(value) == -jnp.inf
@@ -225,7 +285,15 @@ class InverseGamma(_Shaped):
 
 
 class Weibull(_Shaped):
-    """P(X > x) = exp(−(x / scale)^concentration)."""
+    """P(X > x) = exp(−(x / scale)^concentration).
+
+    Args:
+        concentration, scale: both positive.
+
+    Example:
+        >>> print(dist.Weibull(3, 2).logpdf(1).round(3))
+        -1.106
+    """
 
     def _logpdf(self, value: Value) -> Array:
         k, zero = self.concentration, log_of(value) == -jnp.inf
@@ -251,7 +319,15 @@ class Weibull(_Shaped):
 
 
 class Pareto(_Shaped):
-    """P(X > x) = (scale / x)^concentration for x ≥ scale."""
+    """P(X > x) = (scale / x)^concentration for x ≥ scale.
+
+    Args:
+        concentration, scale: the power of the tail, and the least value.
+
+    Example:
+        >>> print(dist.Pareto(3, 2).logpdf(4).round(3))
+        -2.367
+    """
 
     @property
     def support(self) -> Support:  # type: ignore[override]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import Shape
+from ppl._arrays import Numbers, Shape
 from ppl.distributions._base import Standardised
 from ppl.distributions._family import POSITIVE, REAL, Family
 from ppl.distributions._supports import Value, real
@@ -22,7 +22,7 @@ class LocationScale(Family):
 
     support = real
 
-    def __init__(self, loc: Any, scale: Any) -> None:
+    def __init__(self, loc: Numbers, scale: Numbers) -> None:
         self.loc = self._bind("loc", loc, REAL)
         self.scale = self._bind("scale", scale, POSITIVE)
 
@@ -62,7 +62,15 @@ class LocationScale(Family):
 
 
 class Normal(LocationScale):
-    """The normal distribution with mean `loc` and standard deviation `scale`."""
+    """The normal distribution with mean `loc` and standard deviation `scale`.
+
+    Args:
+        loc, scale: the mean, and the standard deviation.
+
+    Example:
+        >>> print(dist.Normal(0, 2).logpdf(1).round(3))
+        -1.737
+    """
 
     def _standard_logpdf(self, z: Array) -> Array:
         return -0.5 * z**2 - 0.5 * LOG_2PI
@@ -86,9 +94,18 @@ def student_variance(df: Array) -> Array:
 
 
 class StudentT(LocationScale):
-    """Student's t distribution with `df` degrees of freedom: density ∝ (1 + z²/df)^(−(df + 1)/2)."""
+    """Student's t distribution with `df` degrees of freedom: density ∝ (1 + z²/df)^(−(df + 1)/2).
 
-    def __init__(self, df: Any, loc: Any, scale: Any) -> None:
+    Args:
+        df: the degrees of freedom, positive.
+        loc, scale: its location, and its scale, which is positive.
+
+    Example:
+        >>> print(dist.StudentT(4, 0, 2).logpdf(1).round(3))
+        -1.826
+    """
+
+    def __init__(self, df: Numbers, loc: Numbers, scale: Numbers) -> None:
         self.df = self._bind("df", df, POSITIVE)
         super().__init__(loc, scale)
 
@@ -106,7 +123,15 @@ class StudentT(LocationScale):
 
 
 class Cauchy(LocationScale):
-    """The Cauchy distribution: density ∝ 1 / (1 + z²)."""
+    """The Cauchy distribution: density ∝ 1 / (1 + z²).
+
+    Args:
+        loc, scale: its location, and its scale, which is positive.
+
+    Example:
+        >>> print(dist.Cauchy(0, 2).logpdf(1).round(3))
+        -2.061
+    """
 
     def _standard_logpdf(self, z: Array) -> Array:
         return -math.log(math.pi) - log1p_square(z)
@@ -122,7 +147,15 @@ class Cauchy(LocationScale):
 
 
 class Laplace(LocationScale):
-    """The double exponential distribution: density ∝ exp(−|z|)."""
+    """The double exponential distribution: density ∝ exp(−|z|).
+
+    Args:
+        loc, scale: its location, and its scale, which is positive.
+
+    Example:
+        >>> print(dist.Laplace(0, 2).logpdf(1).round(3))
+        -1.8860000000000001
+    """
 
     def _standard_logpdf(self, z: Array) -> Array:
         return -z * jnp.sign(z) - math.log(2)
@@ -138,7 +171,15 @@ class Laplace(LocationScale):
 
 
 class Logistic(LocationScale):
-    """The logistic distribution: P(Z ≤ z) = 1 / (1 + exp(−z))."""
+    """The logistic distribution: P(Z ≤ z) = 1 / (1 + exp(−z)).
+
+    Args:
+        loc, scale: its location, and its scale, which is positive.
+
+    Example:
+        >>> print(dist.Logistic(0, 2).logpdf(1).round(3))
+        -2.141
+    """
 
     def _standard_logpdf(self, z: Array) -> Array:
         return log_sigmoid(z) + log_sigmoid(-z)
@@ -154,7 +195,15 @@ class Logistic(LocationScale):
 
 
 class Gumbel(LocationScale):
-    """The distribution of maxima: P(Z ≤ z) = exp(−exp(−z))."""
+    """The distribution of maxima: P(Z ≤ z) = exp(−exp(−z)).
+
+    Args:
+        loc, scale: its location, and its scale, which is positive.
+
+    Example:
+        >>> print(dist.Gumbel(0, 2).logpdf(1).round(3))
+        -1.8
+    """
 
     def _standard_logpdf(self, z: Array) -> Array:
         return -z - exp(-z)
@@ -170,9 +219,18 @@ class Gumbel(LocationScale):
 
 
 class SkewNormal(LocationScale):
-    """Azzalini's skew-normal distribution: density 2 φ(z) Φ(skew z)."""
+    """Azzalini's skew-normal distribution: density 2 φ(z) Φ(skew z).
 
-    def __init__(self, loc: Any, scale: Any, skew: Any) -> None:
+    Args:
+        loc, scale: its location, and its scale, which is positive.
+        skew: 0 for a normal distribution, positive for a longer right tail.
+
+    Example:
+        >>> print(dist.SkewNormal(0, 2, 3).logpdf(1).round(3))
+        -1.113
+    """
+
+    def __init__(self, loc: Numbers, scale: Numbers, skew: Numbers) -> None:
         super().__init__(loc, scale)
         self.skew = self._bind("skew", skew, REAL)
 
@@ -192,9 +250,18 @@ class SkewNormal(LocationScale):
 
 
 class Flat(Family):
-    """The improper prior with constant density on the real line."""
+    """The improper prior with constant density on the real line.
+
+    Example:
+        >>> print(dist.Flat().logpdf(-3).round(3))
+        0.0
+    """
 
     support = real
+
+    @property
+    def _is_normalised(self) -> bool:
+        return False
 
     def _logpdf(self, value: Value) -> Array:
         return jnp.zeros_like(value.x)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Shape, as_float
+from ppl._arrays import Numbers, Shape, Tensor, as_float
 from ppl._errors import ModelError, whole_number
 from ppl.distributions._base import Distribution, Standardised
 from ppl.distributions._derived import Derived
@@ -31,7 +31,7 @@ def steps_of(x: Array, start: Any) -> Array:
 class Walks(Repeated):
     """Sequences whose steps lie in a scalar support, reached through the steps' own coordinates."""
 
-    def __init__(self, step: Support, start: Any) -> None:
+    def __init__(self, step: Support, start: Tensor) -> None:
         super().__init__(step)
         self.start = start
         self.description = f"a sequence in which each step is {step.description}"
@@ -46,7 +46,7 @@ class Walks(Repeated):
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         steps, log_jacobian = self.base.constrain(u)
-        return Value(self.start + jnp.cumsum(steps.x, -1), source=steps), log_jacobian
+        return Value(jnp.cumsum(steps.x, -1) + self.start, source=steps), log_jacobian
 
     def unconstrain(self, x: Array) -> Array:
         return self.base.unconstrain(steps_of(x, self.start))
@@ -56,11 +56,20 @@ class RandomWalk(Derived):
     """`length` values, each the one before plus a draw of `step`. The first is `start` plus a draw.
 
     A `step` or `start` with a batch shape gives that many walks.
+
+    Args:
+        step: a distribution of single numbers.
+        length: how many values.
+        start: the value before the first.
+
+    Example:
+        >>> print(dist.RandomWalk(dist.Normal(0, 1), 2).logpdf([1, 1]).round(3))
+        -2.338
     """
 
     _ties, _is_walk = (), True
 
-    def __init__(self, step: Distribution, length: int, start: Any = 0) -> None:
+    def __init__(self, step: Distribution, length: int, start: Numbers = 0) -> None:
         super().__init__(step)
         self.start = self._bind("start", start, REAL)
         self.event_shape = (whole_number("RandomWalk: length", length, 1),)
@@ -105,12 +114,22 @@ class RandomWalk(Derived):
 
 
 class AR(Family):
-    """xₜ = Σₖ coefficients[k] xₜ₋₁₋ₖ + Normal(0, scale) for `length` values, with zeros before the first."""
+    """xₜ = Σₖ coefficients[k] xₜ₋₁₋ₖ + Normal(0, scale) for `length` values, with zeros before the first.
+
+    Args:
+        coefficients: one for each lag, lag 1 first.
+        scale: the standard deviation of the noise.
+        length: how many values.
+
+    Example:
+        >>> print(dist.AR([0.5], 1, 2).logpdf([1, 1]).round(3))
+        -2.463
+    """
 
     support = real_vector
     _ties = ()
 
-    def __init__(self, coefficients: Any, scale: Any, length: int) -> None:
+    def __init__(self, coefficients: Numbers, scale: Numbers, length: int) -> None:
         coefficients = as_float(coefficients, "AR: coefficients")
         self.coefficients = self._bind(
             "coefficients", coefficients if coefficients.ndim else coefficients[None], REAL_VECTOR
@@ -154,14 +173,21 @@ class HMM(Choice):
     j to k. `emission` is a list with a distribution for each state, or one batched over the states on its
     last axis; the axis before that, if there is one, is time. The length is that of the data or the site;
     `length` gives it where there is neither.
+
+    Args:
+        initial, transition, emission, length: as above.
+
+    Example:
+        >>> print(dist.HMM([1, 0], [[0, 1], [1, 0]], dist.Poisson([1, 9])).logpdf([1, 8]).round(3))
+        -3.027
     """
 
     _ties = ()
 
     def __init__(
         self,
-        initial: Any,
-        transition: Any,
+        initial: Numbers,
+        transition: Numbers,
         emission: Distribution | Sequence[Distribution],
         *,
         length: int | None = None,
@@ -217,7 +243,7 @@ class HMM(Choice):
 
         return mix(initial, lax.scan(step, logs[-1], logs[:-1], reverse=True)[0])
 
-    def state_probabilities(self, x: Any) -> Array:
+    def state_probabilities(self, x: Numbers) -> Array:
         """The probability of each state at each time, given the whole series, on a new last axis."""
         initial, moves, logs = self._arranged(as_float(x, "HMM.state_probabilities: x"))
         # They are the slopes of the log likelihood in the log emissions.

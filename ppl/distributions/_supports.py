@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Shape, as_float, is_traced, namespace
+from ppl._arrays import Numbers, Shape, as_float, is_traced, namespace
 from ppl._errors import ModelError
 from ppl.special._elementary import LOG_2PI, log, log_sigmoid, sigmoid
 
@@ -146,14 +146,14 @@ class Circle(Support):
     """
 
     description = "an angle in radians"
-    _SPREAD = 0.15
+    SPREAD = 0.15
 
     def free_shape(self, shape: Shape) -> Shape:
         return (*shape, 2)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         log_radius = 0.5 * jnp.log(jnp.sum(u * u, axis=-1))
-        radial = -0.5 * (log_radius / self._SPREAD) ** 2 - math.log(self._SPREAD) - 0.5 * LOG_2PI
+        radial = -0.5 * (log_radius / self.SPREAD) ** 2 - math.log(self.SPREAD) - 0.5 * LOG_2PI
         return Value(jnp.arctan2(u[..., 1], u[..., 0])), radial - 2 * log_radius
 
     def unconstrain(self, x: Array) -> Array:
@@ -172,13 +172,35 @@ def _checked(support: Interval, name: str) -> Interval:
     return support
 
 
-def interval(low: Any, high: Any) -> Support:
-    """The reals from `low` to `high`. A bound may be None, infinite, an array or a parameter."""
+def interval(low: Numbers | None, high: Numbers | None) -> Support:
+    """The reals from `low` to `high`. A bound may be None, infinite, an array or a parameter.
+
+    Args:
+        low, high: the bounds.
+
+    Returns:
+        A support for a `Distribution` of your own.
+
+    Example:
+        >>> dist.supports.interval(0, None)
+        <support: a number of at least 0>
+    """
     return _checked(Interval(low, high), "interval")
 
 
-def integers(low: Any, high: Any) -> Support:
-    """The whole numbers from `low` to `high`, both included. A bound may be None or infinite."""
+def integers(low: Numbers | None, high: Numbers | None) -> Support:
+    """The whole numbers from `low` to `high`, both included. A bound may be None or infinite.
+
+    Args:
+        low, high: the bounds.
+
+    Returns:
+        A support for a `Distribution` of your own.
+
+    Example:
+        >>> dist.supports.integers(1, 6)
+        <support: a whole number from 1 to 6>
+    """
     return _checked(Integers(low, high), "integers")
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Shape, namespace
+from ppl._arrays import Numbers, Shape, namespace
 from ppl._errors import ModelError
 from ppl.distributions._base import Distribution
 from ppl.distributions._derived import Derived
@@ -63,7 +63,7 @@ def draw_between(d: Distribution, key: Array, batch: Shape, low: Any, high: Any)
 
 
 class _Bounded(Derived):
-    def __init__(self, d: Distribution, low: Any = None, high: Any = None) -> None:
+    def __init__(self, d: Distribution, low: Numbers | None = None, high: Numbers | None = None) -> None:
         super().__init__(d)
         name = type(self).__name__
         if not d._has_tails:
@@ -96,7 +96,16 @@ class _Bounded(Derived):
 
 
 class Truncated(_Bounded):
-    """`d`, given that it lies from `low` to `high`, both included."""
+    """`d`, given that it lies from `low` to `high`, both included.
+
+    Args:
+        d: a distribution of single numbers that has a `logcdf`.
+        low, high: the bounds. Either may be None, infinite, an array or a parameter.
+
+    Example:
+        >>> print(dist.Truncated(dist.Normal(0, 1), low=0).logpdf(1).round(3))
+        -0.726
+    """
 
     def _window(self) -> tuple[Tails, Tails]:
         start = _BOTTOM if self.low is None else _tails_before(self.base, self.low)
@@ -128,9 +137,17 @@ class Censored(_Bounded):
     """`d` clipped to `low` and `high`: a value on a bound stands for everything at or beyond it.
 
     For right-censored times, pass `high=np.where(censored, time, np.inf)`.
+
+    Args:
+        d: a distribution of single numbers that has a `logcdf`.
+        low, high: the bounds. Either may be None, infinite, an array or a parameter.
+
+    Example:
+        >>> print(dist.Censored(dist.Normal(0, 1), low=0).logpdf(0).round(3))
+        -0.6930000000000001
     """
 
-    def __init__(self, d: Distribution, low: Any = None, high: Any = None) -> None:
+    def __init__(self, d: Distribution, low: Numbers | None = None, high: Numbers | None = None) -> None:
         super().__init__(d, low, high)
         for bound in (self.low, self.high):
             if d.support.is_discrete and bound is not None:

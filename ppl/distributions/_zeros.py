@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import Shape, namespace
+from ppl._arrays import Numbers, Shape, namespace
 from ppl.distributions._base import Distribution
 from ppl.distributions._derived import Derived
 from ppl.distributions._family import PROBABILITY
@@ -18,9 +18,18 @@ from ppl.special._incomplete import Tails
 
 
 class ZeroInflated(Derived):
-    """0 with probability `p_zero`; otherwise a draw of `d`, which may be 0 too."""
+    """0 with probability `p_zero`; otherwise a draw of `d`, which may be 0 too.
 
-    def __init__(self, d: Distribution, p_zero: Any) -> None:
+    Args:
+        d: a distribution of single numbers.
+        p_zero: a probability.
+
+    Example:
+        >>> print(dist.ZeroInflated(dist.Poisson(2), 0.3).logpdf(0).round(3))
+        -0.93
+    """
+
+    def __init__(self, d: Distribution, p_zero: Numbers) -> None:
         super().__init__(d)
         self.p_zero = self._bind("p_zero", p_zero, PROBABILITY)
 
@@ -78,9 +87,18 @@ class ZeroInflated(Derived):
 
 
 class Hurdle(ZeroInflated):
-    """0 with probability `p_zero`; otherwise a draw of the non-negative `d`, given that it is not 0."""
+    """0 with probability `p_zero`; otherwise a draw of the non-negative `d`, given that it is not 0.
 
-    def __init__(self, d: Distribution, p_zero: Any) -> None:
+    Args:
+        d: a distribution of single numbers.
+        p_zero: a probability.
+
+    Example:
+        >>> print(dist.Hurdle(dist.Poisson(2), 0.3).logpdf(0).round(3))
+        -1.204
+    """
+
+    def __init__(self, d: Distribution, p_zero: Numbers) -> None:
         super().__init__(d, p_zero)
         self._require(ends(d.support)[0] >= 0, f"{d!r} can be negative; use ZeroInflated for that")
 

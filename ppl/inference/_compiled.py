@@ -5,16 +5,18 @@ the programs. With an eager backend the same calls run the model in Python, wher
 """
 
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from threadpoolctl import ThreadpoolController
 
 from ppl._arrays import PyTree
 from ppl._compiler.graph import Graph
@@ -28,6 +30,17 @@ from ppl.inference._placement import Placement
 _RECORD_NUMBERS, _MAX_RECORDS = 2**22, 1024  # what the results of one call may hold
 _GRADIENT_NUMBERS, _MAX_GRADIENTS = 2**14, 256
 Result = TypeVar("Result")
+
+
+_blas = cache(ThreadpoolController)
+_blas_lock = threading.RLock()  # the limit is process-wide, so concurrent runs must not restore it under each other
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For host arithmetic that decides a draw: BLAS rounds differently on different numbers of threads."""
+    with _blas_lock, _blas().limit(limits=1):
+        yield
 
 
 @contextmanager

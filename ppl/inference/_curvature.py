@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl._target import Point
 
-Evaluate = Callable[[np.ndarray], Point]  # at rows of positions
+Evaluate = Callable[[np.ndarray], Point]  # at positions with any leading axes
 
 _NEWTON_STEPS = 25
 _ELBO_DRAWS = 32
@@ -56,14 +56,21 @@ def quadratic(evaluate: Evaluate, x: np.ndarray, root: np.ndarray, spacing: floa
     return Quadratic(Point(*(part[0] for part in near)), root @ (vectors * widths), bool(values.min() > 0))
 
 
-def climb(evaluate: Evaluate, x: np.ndarray, scale: np.ndarray, dtype: np.dtype) -> tuple[list[Quadratic], bool]:
+def spacing_of(dtype: np.dtype) -> float:
+    """For differences of the gradient, in standard deviations."""
+    return float(np.finfo(dtype).eps) ** 0.25
+
+
+def climb(
+    evaluate: Evaluate, x: np.ndarray, scale: np.ndarray, dtype: np.dtype, tolerance: float = _NEAR_THE_TOP
+) -> tuple[list[Quadratic], bool]:
     """The approximations on the way up from x, and whether they end at a mode."""
     path: list[Quadratic] = []
-    root, spacing = np.diag(scale), float(np.finfo(dtype).eps) ** 0.25
+    root, spacing = np.diag(scale), spacing_of(dtype)
     while len(path) < _NEWTON_STEPS and (here := quadratic(evaluate, x, root, spacing)):
         path.append(here)
         root = here.root
-        if here.rise < _NEAR_THE_TOP * (1 + len(x) / 50):
+        if here.rise < tolerance * (1 + len(x) / 50):
             if len(path) > 1:
                 return path, here.is_concave
             continue  # measure it again, along better axes

@@ -30,7 +30,7 @@ _WORKING_NUMBERS = 2**24  # what the largest array may hold, over the rows that 
 
 
 def gradient_function(target: Target, backend: Backend) -> Callable[[Any, Array, Any], tuple[Array, Array]]:
-    def value_and_grad(data: Any, x: Array, tuning: Any) -> tuple[Array, Array]:
+    def value_and_grad(data: PyTree, x: Array, tuning: PyTree) -> tuple[Array, Array]:
         with explained_errors():
             value, gradient = backend.value_and_grad(lambda x: target.log_density(x, data, tuning))(x)
         if jnp.shape(value) or jnp.shape(gradient) != x.shape:

@@ -47,7 +47,20 @@ def _check_length(name: str, value: object) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class NUTS(Sampler):
-    """The No-U-Turn sampler. A trajectory doubles until it turns back."""
+    """The No-U-Turn sampler. A trajectory doubles until it turns back.
+
+    Args:
+        target_accept: the mean acceptance that warm-up tunes the step size towards.
+        metric: the mass matrix: "auto", "unit", "diag", "low_rank" or "dense".
+        step_size: one to use as it is, untuned.
+        ad: the gradient backend.
+        max_depth: a trajectory has at most 2 to this power states.
+        floor: whether warm-up may set a least length for trajectories, which textbook NUTS has not.
+
+    Example:
+        >>> ppl.sample(coin([1, 0, 1]), ppl.NUTS(target_accept=0.9), progress=False).posterior.attrs["sampler"]
+        'NUTS'
+    """
 
     target_accept: float = 0.8
     max_depth: int = 10
@@ -68,7 +81,20 @@ class NUTS(Sampler):
 
 @dataclass(frozen=True, kw_only=True)
 class HMC(Sampler):
-    """Hamiltonian Monte Carlo with a trajectory of a chosen length."""
+    """Hamiltonian Monte Carlo with a trajectory of a chosen length.
+
+    Args:
+        num_steps: of a trajectory. A tuned step size is then jittered by ±20%, so that no direction is periodic.
+        trajectory_length: in its place, in standard deviations, jittered by ±50%. The default suits the widest one.
+        target_accept: the mean acceptance that warm-up tunes the step size towards.
+        metric: the mass matrix: "auto", "unit", "diag", "low_rank" or "dense".
+        step_size: one to use as it is, untuned.
+        ad: the gradient backend.
+
+    Example:
+        >>> ppl.HMC(num_steps=8).num_steps
+        8
+    """
 
     num_steps: int | None = None
     trajectory_length: float | None = None
@@ -95,7 +121,15 @@ class HMC(Sampler):
 
 @dataclass(frozen=True, kw_only=True)
 class ChEES(Sampler):
-    """HMC for hundreds or thousands of chains, which all take the same steps."""
+    """HMC for hundreds or thousands of chains, which all take the same steps.
+
+    Args:
+        metric, ad: as for `NUTS`.
+
+    Example:
+        >>> ppl.ChEES(metric="diag")
+        ChEES(metric='diag', ad=None)
+    """
 
     metric: str = "auto"
     ad: Backend | str | None = None

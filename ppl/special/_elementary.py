@@ -35,7 +35,18 @@ def times(x: Array, y: Array) -> Array:
 
 @with_partials(lambda x, y: jnp.log(jnp.where((x == 0) & (y == 0), 1, y)), lambda x, y: x / jnp.where(x == 0, 1, y))
 def xlogy(x: Array, y: Array) -> Array:
-    """x log y. At x = y = 0 the value and both slopes are 0."""
+    """x log y. At x = y = 0 the value and both slopes are 0.
+
+    Args:
+        x, y: arrays that broadcast.
+
+    Returns:
+        An array of their broadcast shape.
+
+    Example:
+        >>> print(ppl.special.xlogy(0.0, 0.0).round(3))
+        0.0
+    """
     return times(x, jnp.log(y))
 
 
@@ -43,13 +54,35 @@ def xlogy(x: Array, y: Array) -> Array:
     lambda x, y: jnp.log1p(jnp.where((x == 0) & (y == -1), 0, y)), lambda x, y: x / jnp.where(x == 0, 1, 1 + y)
 )
 def xlog1py(x: Array, y: Array) -> Array:
-    """x log(1 + y). At x = 0, y = −1 the value and both slopes are 0."""
+    """x log(1 + y). At x = 0, y = −1 the value and both slopes are 0.
+
+    Args:
+        x, y: arrays that broadcast.
+
+    Returns:
+        An array of their broadcast shape.
+
+    Example:
+        >>> print(ppl.special.xlog1py(2.0, 1.0).round(3))
+        1.3860000000000001
+    """
     return times(x, jnp.log1p(y))
 
 
 @with_partials(lambda x: jnp.exp(x) / jnp.expm1(x))
 def log1mexp(x: Array) -> Array:
-    """log(1 − eˣ) for x ≤ 0: the log of the complement of a log probability (Mächler 2012)."""
+    """log(1 − eˣ) for x ≤ 0: the log of the complement of a log probability (Mächler 2012).
+
+    Args:
+        x: at most 0.
+
+    Returns:
+        An array of the same shape.
+
+    Example:
+        >>> print(ppl.special.log1mexp(-1e-20).round(3))
+        -46.052
+    """
     return jnp.where(x > -math.log(2), jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(x)))
 
 

@@ -48,7 +48,18 @@ def digamma_difference(z: Array, k: Array) -> Array:
 
 @with_partials(lambda a, b: -digamma_difference(a, b), lambda a, b: -digamma_difference(b, a))
 def log_beta(a: Array, b: Array) -> Array:
-    """log B(a, b) for a, b ≥ 0, accurate however large either is."""
+    """log B(a, b) for a, b ≥ 0, accurate however large either is.
+
+    Args:
+        a, b: arrays that broadcast.
+
+    Returns:
+        An array of their broadcast shape.
+
+    Example:
+        >>> print(ppl.special.log_beta(2.0, 3.0).round(3))
+        -2.485
+    """
     small, large = jnp.minimum(a, b), jnp.maximum(a, b)
     value = (
         (small - 0.5) * (jnp.log(small) - jnp.log(large))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import is_traced
+from ppl._arrays import Numbers, is_traced
 from ppl._errors import ModelError, at, first, whole_number
 from ppl.special._elementary import times
 from ppl.special._rules import floats
@@ -81,8 +81,20 @@ def _grouped_rule(groups: _Axes | _Segments, primals: Any, tangents: Any) -> tup
     return value, groups.total(jnp.where(share == 0, 0, share * tangents[0]), primals[1])
 
 
-def logsumexp(x: Any, axis: int | tuple[int, ...] | None = None) -> Array:
-    """log Σ eˣ over `axis`. An empty sum is −inf, and a sum of −inf terms has gradient 0."""
+def logsumexp(x: Numbers, axis: int | tuple[int, ...] | None = None) -> Array:
+    """log Σ eˣ over `axis`. An empty sum is −inf, and a sum of −inf terms has gradient 0.
+
+    Args:
+        x: logarithms.
+        axis: one axis, several, or None for all.
+
+    Returns:
+        The array without those axes.
+
+    Example:
+        >>> print(ppl.special.logsumexp(np.array([1000.0, 1000.0])).round(3))
+        1000.693
+    """
     (x,) = floats(x)
     if isinstance(axis, int) and x.shape[axis] <= _SHORT:
         x, axis = jnp.moveaxis(x, axis, 0), 0  # which leaves the long axes to be vectorised
@@ -90,12 +102,24 @@ def logsumexp(x: Any, axis: int | tuple[int, ...] | None = None) -> Array:
 
 
 def segment_logsumexp(
-    values: Any, index: Any, num_segments: int | None = None, *, initial: Any = None, axis: int = 0
+    values: Numbers, index: Numbers, num_segments: int | None = None, *, initial: Numbers | None = None, axis: int = 0
 ) -> Array:
     """log Σ exp(values) over the entries along `axis` that share an `index`, which need not be sorted.
 
     `initial` is one more term for each segment. `num_segments` defaults to the length of `initial`, else
     to the largest index plus one. A traced index out of range makes the whole result NaN.
+
+    Args:
+        values: logarithms.
+        index: the segment of each, counted from 0.
+        num_segments, initial, axis: as above.
+
+    Returns:
+        An array with an entry for each segment along `axis`.
+
+    Example:
+        >>> print(ppl.special.segment_logsumexp(np.zeros(3), [1, 0, 1]).round(3))
+        [0.    0.693]
     """
     values, start = floats(values, -jnp.inf if initial is None else initial)
     values = jnp.moveaxis(values, axis, 0)
@@ -116,7 +140,7 @@ def segment_logsumexp(
     shape = (count, *values.shape[1:])
     if start.shape not in ((), shape, shape[:1]):
         raise ModelError(
-            f"segment_logsumexp: initial has shape {np.shape(initial)}, but num_segments is {count}; "
+            f"segment_logsumexp: initial has shape {start.shape}, but num_segments is {count}; "
             "pass a scalar, one term a segment, or an array shaped like the result"
         )
     index = index.astype(int)

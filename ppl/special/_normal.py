@@ -36,14 +36,36 @@ def _hazard(x: Array) -> Array:
 
 @with_partials(_density)
 def ndtr(x: Array) -> Array:
-    """Φ(x), the standard normal distribution function."""
+    """Φ(x), the standard normal distribution function.
+
+    Args:
+        x: any real numbers.
+
+    Returns:
+        The probabilities.
+
+    Example:
+        >>> print(ppl.special.ndtr(1.96).round(3))
+        0.975
+    """
     tail = _tail(x)
     return jnp.where(x > 0, 1 - tail, tail)
 
 
 @with_partials(_hazard)
 def log_ndtr(x: Array) -> Array:
-    """log Φ(x), to full relative precision in both tails."""
+    """log Φ(x), to full relative precision in both tails.
+
+    Args:
+        x: any real numbers.
+
+    Returns:
+        The log probabilities.
+
+    Example:
+        >>> print(ppl.special.log_ndtr(-40.0).round(3))
+        -804.6080000000001
+    """
     far, near, ratio = _split(x)
     tail = _tail(near)
     left = jnp.log(jnp.where(far, 1 / ratio, tail)) - jnp.where(far, 0.5 * x * x + 0.5 * LOG_2PI, 0)

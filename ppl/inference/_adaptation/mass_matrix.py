@@ -117,7 +117,7 @@ def _flat(draws: np.ndarray) -> np.ndarray:
     return (draws - draws.mean(1, keepdims=True)).reshape(-1, draws.shape[-1])
 
 
-def _fitted(x: np.ndarray, g: np.ndarray, max_dense: float = _MAX_AUTO_DENSE) -> Correlation:
+def fitted_correlation(x: np.ndarray, g: np.ndarray, max_dense: float = _MAX_AUTO_DENSE) -> Correlation:
     """In all directions, if there are draws enough for that."""
     chains, draws, dim = x.shape
     return fit_correlation(_flat(x), _flat(g), in_full=dim <= max_dense and chains * (draws - 1) > 1.5 * dim)
@@ -161,7 +161,7 @@ class Unit(MassMatrix):
 
 class Dense(MassMatrix):
     def correlation(self, x: np.ndarray, g: np.ndarray, gradient_cost: float) -> Correlation:
-        return _fitted(x, g, max_dense=np.inf)
+        return fitted_correlation(x, g, max_dense=np.inf)
 
     def root(self, correlation: Correlation) -> CorrelationRoot:
         return CorrelationRoot(matrix=correlation.apply(np.eye(correlation.directions.shape[1])))
@@ -169,7 +169,7 @@ class Dense(MassMatrix):
 
 class LowRank(Dense):
     def correlation(self, x: np.ndarray, g: np.ndarray, gradient_cost: float) -> Correlation:
-        return _fitted(x, g).strongest()
+        return fitted_correlation(x, g).strongest()
 
     def root(self, correlation: Correlation) -> CorrelationRoot:
         rank, dim = correlation.directions.shape
@@ -188,7 +188,7 @@ class Automatic(LowRank):
         cut = 2 * draws // 3
         if draws - cut < 2 or chains * (draws - cut) < 8:
             return Correlation.none(dim)
-        trial, held_x, held_g = _fitted(x[:, :cut], g[:, :cut]), _flat(x[:, cut:]), _flat(g[:, cut:])
+        trial, held_x, held_g = fitted_correlation(x[:, :cut], g[:, :cut]), _flat(x[:, cut:]), _flat(g[:, cut:])
         candidates = [Correlation.none(dim), trial.strongest()] + [trial] * (
             len(trial.variances) == dim <= _MAX_AUTO_DENSE
         )
@@ -196,7 +196,13 @@ class Automatic(LowRank):
         costs = np.array([_steps_per_draw(c, held_x, held_g) * (step_cost + c.operations()) for c in candidates])
         costs[0] /= _MARGIN
         best = np.argmin(np.nan_to_num(costs, nan=np.inf))
-        return candidates[0] if best == 0 else _fitted(x, g).strongest() if best == 1 else _fitted(x, g)
+        return (
+            candidates[0]
+            if best == 0
+            else fitted_correlation(x, g).strongest()
+            if best == 1
+            else fitted_correlation(x, g)
+        )
 
     def root(self, correlation: Correlation) -> CorrelationRoot:
         rank, dim = correlation.directions.shape

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 from jax import Array, lax
 
+from ppl._arrays import PyTree
 from ppl._target import Point
 from ppl.inference._kernels.hamiltonian import Phase
 
@@ -12,13 +13,13 @@ from ppl.inference._kernels.hamiltonian import Phase
 class Info(NamedTuple):
     """What a transition reports, under the names that ArviZ reads."""
 
-    energy: Any
-    acceptance_rate: Any
-    step_size: Any
-    n_steps: Any
-    tree_depth: Any
-    diverging: Any
-    reached_max_treedepth: Any
+    energy: Array
+    acceptance_rate: Array
+    step_size: Array
+    n_steps: Array
+    tree_depth: Array | int
+    diverging: Array
+    reached_max_treedepth: Array
 
 
 class TransitionInput(NamedTuple):
@@ -30,7 +31,7 @@ class TransitionInput(NamedTuple):
     max_steps: Array  # warm-up's limit, on top of the kernel's own
     floor_width: Array  # the whitened spread of a coordinate that warm-up found to mix slowly, or 0
     number: Array  # of the transition, which all chains share
-    learnt: Any
+    learnt: PyTree
 
 
 class Kernel:
@@ -55,25 +56,25 @@ class Kernel:
     def begin(self, point: Point, given: TransitionInput) -> Any:
         raise NotImplementedError
 
-    def departure(self, trajectory: Any) -> tuple[Phase, Array]:
+    def departure(self, trajectory: PyTree) -> tuple[Phase, Array]:
         """Where the next step starts, and its signed size. Once done, where the last step ended."""
         raise NotImplementedError
 
-    def arrive(self, trajectory: Any, scratch: Any, phase: Phase) -> tuple[Any, Any]:
+    def arrive(self, trajectory: PyTree, scratch: PyTree, phase: Phase) -> tuple[Any, Any]:
         raise NotImplementedError
 
-    def finish(self, trajectory: Any, scratch: Any) -> tuple[Point, Info]:
+    def finish(self, trajectory: PyTree, scratch: PyTree) -> tuple[Point, Info]:
         raise NotImplementedError
 
     def unlearnt(self) -> Any:
         """The start of whatever the kernel tunes for itself."""
         return ()
 
-    def learn(self, learnt: Any, trajectory: Any, info: Info, scale: Array, root: Any) -> tuple[Any, Array]:
+    def learn(self, learnt: PyTree, trajectory: PyTree, info: Info, scale: Array, root: Any) -> tuple[Any, Array]:
         """That tuning after one more transition, and the acceptance rate to steer the step size by."""
         return learnt, info.acceptance_rate
 
-    def settle(self, learnt: Any) -> Any:
+    def settle(self, learnt: PyTree) -> Any:
         """That tuning as it is to be frozen. Runs on the host, on all chains at once."""
         return learnt
 

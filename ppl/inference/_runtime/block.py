@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ppl._arrays import row, with_row
+from ppl._arrays import PyTree, row, with_row
 from ppl._target import Point
 from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._kernels.hamiltonian import CorrelationRoot, leapfrog
@@ -20,7 +20,7 @@ class Chain(NamedTuple):
     point: Point
     scale: Any  # the diagonal part of the metric
     step: StepSize
-    learnt: Any  # what the kernel tunes for itself
+    learnt: PyTree  # what the kernel tunes for itself
 
 
 class Control(NamedTuple):
@@ -29,7 +29,7 @@ class Control(NamedTuple):
     first: Any  # the number of the first transition
     length: Any
     root: CorrelationRoot
-    tuning: Any
+    tuning: PyTree
     max_steps: Any
     floor_width: Any = 0
     target_accept: Any = 0
@@ -63,7 +63,7 @@ def _begin(kernel: Kernel, control: Control, chain: Chain, noise: Noise, index: 
     return kernel.begin(chain.point, given)
 
 
-def _finish(kernel: Kernel, control: Control, chain: Chain, trajectory: Any, scratch: Any) -> tuple[Chain, Array]:
+def _finish(kernel: Kernel, control: Control, chain: Chain, trajectory: PyTree, scratch: PyTree) -> tuple[Chain, Array]:
     point, info = kernel.finish(trajectory, scratch)
     last = kernel.departure(trajectory)[0].point
     at_fault = control.safe & jnp.isfinite(last.log_density) & ~jnp.isfinite(last.gradient.sum())
@@ -97,7 +97,9 @@ class Block:
         # When the model cannot be compiled, the parts between its evaluations still can.
         return partial(function if self.compiled else jax.jit(function, static_argnums=0), self.kernel)
 
-    def _step(self, data: Any, control: Control, chain: Chain, trajectory: Any, scratch: Any) -> tuple[Any, Any]:
+    def _step(
+        self, data: PyTree, control: Control, chain: Chain, trajectory: PyTree, scratch: PyTree
+    ) -> tuple[Any, Any]:
         def evaluate(x: Array) -> tuple[Array, Array]:
             return self.value_and_grad(data, x, control.tuning)
 
@@ -108,7 +110,7 @@ class Block:
     def _loop(self) -> Callable[..., Any]:
         return lax.while_loop if self.compiled else _python_loop
 
-    def one_chain(self, data: Any, control: Control, chain: Chain, noise: Noise) -> tuple[Chain, Array]:
+    def one_chain(self, data: PyTree, control: Control, chain: Chain, noise: Noise) -> tuple[Chain, Array]:
         def transition(state: tuple[Array, Chain, Any, Array]) -> tuple[Array, Chain, Any, Array]:
             index, chain, scratch, rows = state
             start = self._part(_begin)(control, chain, noise, index), scratch
@@ -123,7 +125,7 @@ class Block:
     def in_turn(self, one_chain: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple[Array, Array]]:
         """`one_chain` for the first `count` of some packed chains. One call for several costs less than one each."""
 
-        def run(data: Any, control: Array, chains: Array, noise: Noise, count: Array) -> tuple[Array, Array]:
+        def run(data: PyTree, control: Array, chains: Array, noise: Noise, count: Array) -> tuple[Array, Array]:
             def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 member, chains, rows = state
                 chain, own_rows = one_chain(data, control, row(chains, member), Noise(*(row(p, member) for p in noise)))
@@ -133,14 +135,14 @@ class Block:
 
         return run
 
-    def in_lockstep(self, data: Any, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
+    def in_lockstep(self, data: PyTree, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
         """Vectorised chains that all wait for the longest trajectory of each transition."""
         return jax.vmap(partial(self.one_chain, data, control), axis_name="chains")(chains, noise)
 
-    def staggered(self, data: Any, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
+    def staggered(self, data: PyTree, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
         """Vectorised chains that step together, but each start a transition as soon as their last one ends."""
 
-        def advance(index: Array, chain: Chain, trajectory: Any, scratch: Any, rows: Array, noise: Noise) -> Any:
+        def advance(index: Array, chain: Chain, trajectory: PyTree, scratch: PyTree, rows: Array, noise: Noise) -> Any:
             trajectory, scratch = self._step(data, control, chain, trajectory, scratch)
             counts = trajectory.done & (index < control.length)  # a chain that is through idles on
             finished, record = _finish(self.kernel, control, chain, trajectory, scratch)

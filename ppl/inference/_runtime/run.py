@@ -3,15 +3,12 @@
 Between blocks come adaptation, storage, progress and checkpoints. Where a block ends never changes a draw.
 """
 
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
-from functools import cache
 
 import jax
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from ppl._errors import SamplingError
 from ppl._target import Point, Tuning
@@ -20,6 +17,7 @@ from ppl.inference._adaptation.adaptor import Adaptor
 from ppl.inference._adaptation.mass_matrix import Correlation
 from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._adaptation.windows import NO_LIMIT, Window
+from ppl.inference._compiled import one_blas_thread
 from ppl.inference._kernels.kernel import Info
 from ppl.inference._runtime.block import Chain, Control
 from ppl.inference._runtime.draws import Draws
@@ -27,8 +25,6 @@ from ppl.inference._runtime.state import State
 from ppl.inference._runtime.transitions import Transitions
 
 _BLOCK_SECONDS = 0.5
-_blas = cache(ThreadpoolController)
-_blas_lock = threading.Lock()  # the limit is process-wide, so concurrent runs must not restore it under each other
 
 
 class Run:
@@ -74,7 +70,7 @@ class Run:
 
     def _adapted(self, state: State, window: Window) -> State:
         before = self.target.evaluations
-        with _blas_lock, _blas().limit(limits=1):  # BLAS rounds differently on different numbers of threads
+        with one_blas_thread():
             point, adaptation = self.adaptor.end_window(state.point, state.adaptation, window)
         evaluations = state.gradient_evaluations + self.target.evaluations - before
         return state._replace(point=point, adaptation=adaptation, gradient_evaluations=evaluations)
@@ -102,9 +98,9 @@ class Run:
         started = time.perf_counter()
         chains = Chain(state.point, adaptation.scale, adaptation.step, adaptation.learnt)
         chains, points, info = self._transitions(control, chains)
-        self._seconds_per_step = (time.perf_counter() - started) / info.n_steps.sum()
+        self._seconds_per_step = (time.perf_counter() - started) / int(info.n_steps.sum())
         # Trees vary, the more so while the step size does: expect the deepest of late, at the least.
-        self._steps_per_transition = max(info.n_steps.sum(0).mean(), self._steps_per_transition / 2)
+        self._steps_per_transition = max(float(info.n_steps.sum(0).mean()), self._steps_per_transition / 2)
         for chain in np.flatnonzero(~np.isfinite(chains.point.gradient).all(1)):
             fault = self.target.fault(chains.point.position[chain], adaptation.tuning)
             raise SamplingError(f"safe mode stopped chain {chain}: {fault}")

@@ -1,0 +1,67 @@
+"""Find the mode, and find out if there is none.
+
+A true mode is where the climb comes back to after a nudge. On a ridge it stays nudged; from a saddle it rises.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ppl._target import Point
+from ppl.inference._curvature import Evaluate, climb
+from ppl.inference._lbfgs import ascend, is_finite, local_scale
+
+_ITERATIONS, _RESTARTS, _NUDGES = 500, 8, 3
+_MAX_NEWTON = 300  # dimensions; up to here Newton's method finishes what L-BFGS does slowly
+
+
+class Mode(NamedTuple):
+    point: Point
+    scale: np.ndarray
+    loose: np.ndarray  # flags for the coordinates that have no mode
+    is_rising: bool = False  # whether along them the density goes on rising, and is not just flat
+
+
+def _converge(evaluate: Evaluate, point: Point, dtype: np.dtype) -> tuple[Point, Point]:
+    """The top of a climb, and the last point on the way that was clearly lower."""
+    scale, rounding, below = None, 10 * float(np.finfo(dtype).eps), [point]
+
+    def forget(path: list[Point]) -> bool:
+        if path[-2].log_density < path[-1].log_density - 0.01:
+            below[0] = path[-2]
+        del path[:-1]
+        return False
+
+    for _ in range(_RESTARTS):
+        scale = local_scale(evaluate, point, dtype, scale)
+        before, point = point, ascend(evaluate, point, scale, _ITERATIONS, rounding, forget)[-1]
+        if point.log_density - before.log_density <= 10 * rounding * (1 + abs(point.log_density)):
+            break
+    if len(point.position) <= _MAX_NEWTON and scale is not None:
+        path = climb(evaluate, point.position, scale, dtype, tolerance=rounding)[0]
+        point = path[-1].point if path else point
+    return point, below[0]
+
+
+def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.random.Generator) -> Mode:
+    """The highest that is reached from these rows of starts."""
+    each = (jax.tree.map(lambda part, row=row: part[row], starts) for row in range(len(starts.position)))
+    top, below = max((_converge(evaluate, start, dtype) for start in each), key=lambda pair: pair[0].log_density)
+    overflowing = float(np.finfo(dtype).max) ** 0.4  # a climb that got this far was stopped by the numbers alone
+    for _ in range(_NUDGES):
+        # Far out on a slope that levels off the curvature vanishes, so it is also measured on the way there.
+        scale = local_scale(evaluate, top, dtype)
+        unit = np.minimum(scale, 10 * local_scale(evaluate, below, dtype))
+        noise = 1e3 * float(np.finfo(dtype).eps) * (1 + abs(top.log_density)) + 1e-7
+        nudge = unit * generator.choice([-1, 1], len(unit)) * generator.uniform(0.1, 0.5, len(unit))
+        tries = (evaluate(top.position + share * nudge) for share in (1, -1, 0.1, -0.1))
+        other = next((_converge(evaluate, point, dtype)[0] for point in tries if is_finite(point)), top)
+        precision = 0.02 + noise**0.5
+        is_sloped = (np.abs(top.gradient * unit) > precision) | (np.abs(top.position) > overflowing)
+        has_moved = np.abs(other.position - top.position) > precision * unit
+        if other.log_density <= top.log_density + noise:
+            is_level = other.log_density > top.log_density - noise  # or else that is another, lower mode
+            return Mode(top, scale, is_sloped | (has_moved & is_level), bool(is_sloped.any()))
+        top = other
+    return Mode(top, scale, is_sloped | has_moved, is_rising=True)
