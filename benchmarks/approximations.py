@@ -37,16 +37,13 @@ def ours(model, truth, seed):
 
 
 def theirs(program, data, truth, seed):
-    run = program.pathfinder(data, seed=seed + 1, refresh=1)
-    log = Path(run.runset.stdout_files[0]).read_text()
-    pareto_k, total = re.search(r"Pareto k value \(([\d.]+|inf)", log), re.search(r"evaluations: ?(\d+)\s*$", log, re.M)
-    draws = {name: x[None] for name, x in run.stan_variables().items()}
-    return (
-        *errors(draws, truth),
-        float(pareto_k[1]) if pareto_k else np.nan,
-        int(total[1]) if total else np.nan,
-        bool(pareto_k),
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        run = program.pathfinder(data, seed=seed + 1, refresh=1, output_dir=folder)
+        log = next(Path(folder).glob("*stdout.txt")).read_text()
+        draws = {name: x[None] for name, x in run.stan_variables().items()}
+    pareto_k = re.search(r"Pareto k value \(([\d.]+|inf)", log)  # it is printed only above 0.7
+    count = sum(map(int, re.findall(r"Best Iter.*evaluations: \((\d+)\)", log)))
+    return *errors(draws, truth), float(pareto_k[1]) if pareto_k else 0.0, count, bool(pareto_k)
 
 
 def rows(key, seeds, with_stan):
@@ -64,7 +61,7 @@ def rows(key, seeds, with_stan):
     for library, found in results.items():
         mean, sd, pareto_k, count, _ = np.median(found, 0)
         silent = sum((each[0] > 0.3 or each[1] > 1.3) and not each[4] for each in found)
-        shown = "≤ 0.7" if np.isnan(pareto_k) else f"{pareto_k:.2f}"
+        shown = "≤ 0.7" if library == "stan" and pareto_k <= 0.7 else f"{pareto_k:.2f}"
         yield [key, library, f"{mean:.2f}", f"{sd:.2f}", shown, f"{count:,.0f}", sum(each[4] for each in found), silent]
 
 

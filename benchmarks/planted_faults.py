@@ -12,14 +12,14 @@ from benchmarks.report import table
 
 ROOT = Path(__file__).parents[1]
 FAULTS = {
-    "dropped Jacobian": ("_modeling/density.py", "self.points[site.name]), log_jacobian]", "self.points[site.name])]"),
+    "dropped Jacobian": ("_modeling/density.py", "values(), *jacobians, ", "values(), "),
     "wrong weight in the tree": (
         "inference/_kernels/nuts.py",
         "Span.of(phase, log_weight)",
         "Span.of(phase, -log_weight)",
     ),
     "centring without its Jacobian": (
-        "_modeling/centring.py",
+        "_modeling/uncentring.py",
         "log_density(noise) + jnp.sum(log_factor)",
         "log_density(noise)",
     ),
@@ -30,8 +30,8 @@ FAULTS = {
     ),
     "a rewrite drops a copy": (
         "_compiler/rewriting.py",
-        "mode=mode).sum(0, table.dtype)",
-        "mode=mode)[1:].sum(0, table.dtype)",
+        "mode=mode).sum(",
+        "mode=mode)[1:].sum(",
     ),
     "literals left out of the cache key": (
         "_compiler/graph.py",

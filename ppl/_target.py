@@ -117,6 +117,8 @@ class Target:
     data: tuple[Tensor, ...] = ()
     tuner: Tuner | None = None
     from_own: Callable[[np.ndarray, Tuning], np.ndarray] = lambda own, tuning: own  # positions, from the user's
+    from_prior: Callable[[np.ndarray, int], np.ndarray] = lambda x, seed: x  # x, with what can be drawn by that seed
+    has_open_loops: bool = False  # whose length depends on the position, as an adaptive solver's does
     key: Hashable = None  # equal for two targets only if they differ in nothing but their data, derivatives included
     digest: Callable[[], str] = str  # of the program and its data
     record_shapes: Any = None  # set by `traced` or `eager`
@@ -165,6 +167,7 @@ class Target:
             log_density=lambda x, data, tuning: density(data, x, tuning),
             record=lambda x, data, tuning: record(data, x, tuning),
             data=data,
+            has_open_loops=density.has_open_loops(),
             key=None if graph.has_user_rules else graph.key,
             digest=lambda: digest([*data, fixed_numbers(graph), graph.text()]),
             record_shapes=graph.shapes(record.outputs),

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,8 @@ import ppl
 from ppl._target import Point
 from ppl.inference._kernels.hamiltonian import CorrelationRoot, Phase, leapfrog
 from ppl.inference._kernels.kernel import TransitionInput
-from ppl.inference._kernels.nuts import _MIN_LENGTH, NutsKernel
+from ppl.inference._kernels.nuts import MIN_LENGTH, NutsKernel
+from ppl.inference._kernels.refinement import TOLERANCE, refined_step
 from tests.helpers import assert_conjugate, assert_follows, conjugate, gaussian, sample
 
 SCALES, DEPTH = np.array([1.0, 0.3, 2.5]), 6
@@ -38,8 +41,10 @@ def recursive_transition(x, momentum, step, uniforms, floor_width):
         first, second = (old[0], new[0])[::sign]
         take = uniforms[DEPTH + level] < weight(new[0]) / weight(old[0] if biased else first + second)
         failed = turns(first + second) or turns(first + second[:1]) or turns(first[-1:] + second)
-        is_tested = len(first + second) * step >= _MIN_LENGTH * floor_width
-        return (first + second, new[1] if take else old[1]), failed and is_tested
+        is_tested = len(first + second) * step >= MIN_LENGTH * floor_width
+        return (first + second, new[1] if take else old[1]), (
+            failed and is_tested
+        ) or 0 < 1.5 * MIN_LENGTH * floor_width <= len(first + second) * step
 
     def build(edge, sign, level):
         if level == 0:
@@ -95,6 +100,41 @@ def test_the_iterative_tree_is_the_recursive_one():
         assert_allclose(info.acceptance_rate, acceptance, atol=1e-9)
         endings.add((bool(info.diverging), bool(info.reached_max_treedepth), steps == 2 ** int(info.tree_depth) - 1))
     assert len(endings) == 4  # diverged, capped, turned at the top, turned within a subtree
+
+
+def test_a_refined_step_is_the_coarsest_accurate_one_and_retraces_itself():
+    def step(phase, size):
+        return leapfrog(quartic, 1.0, CorrelationRoot(), phase, size)
+
+    def error(phase, size, level):
+        end = phase
+        for _ in range(4**level):
+            end = step(end, size / 4**level)
+        return np.nan_to_num(abs(numpy_energy(end) - numpy_energy(phase)), nan=np.inf), end
+
+    def numpy_energy(phase):
+        return phase.momentum @ phase.momentum / 2 - phase.point.log_density
+
+    refined, rng, endings = jax.jit(partial(refined_step, step)), np.random.default_rng(0), set()
+    for _ in range(300):
+        start, size = phase_at(2 * rng.normal(size=3), rng.normal(size=3)), rng.choice([0.3, 0.6, 1.5])
+        with np.errstate(all="ignore"):
+            level = next(level for level in range(5) if error(start, size, level)[0] <= TOLERANCE)
+            end = error(start, size, level)[1]
+            is_reversible = all(error(end, -size, coarser)[0] > TOLERANCE for coarser in range(level))
+        found = refined(start, size)
+        assert found.is_reversible == is_reversible
+        assert_allclose(found.end.point.position, end.point.position, atol=1e-8)
+        if is_reversible:
+            assert_allclose(refined(found.end, -size).end.point.position, start.point.position, atol=1e-6)
+        endings.add((min(level, 2), is_reversible))
+    assert len(endings) == 5
+
+
+def test_refined_nuts_is_exact_when_most_steps_are_refined():
+    fit = sample(gaussian([1.0]), ppl.NUTS(metric="unit", step_size=8.0, refine=True), warmup=20, draws=50_000)
+    assert fit.sample_stats["n_steps"].mean() > 2 * (2 ** fit.sample_stats["tree_depth"]).mean()
+    assert_follows(fit.posterior["x"][..., 0], stats.norm())
 
 
 def test_leapfrog_is_reversible_and_of_second_order():

@@ -9,9 +9,11 @@ from scipy import integrate, stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._modeling.centring import Centring, Standardisation, Weights
+from ppl._modeling.centring import Centring
+from ppl._modeling.uncentring import Standardisation, Weights
 from ppl._target import Coordinates
-from ppl.inference._adaptation.floor import floor_width
+from ppl.distributions._base import Standardised
+from ppl.inference._adaptation.floor import floor_for
 from ppl.inference._adaptation.mass_matrix import MASS_MATRICES, MAX_RANK
 from ppl.inference._adaptation.windows import schedule
 from tests.helpers import assert_conjugate, assert_follows, assert_mean, conjugate, gaussian, sample, schools
@@ -135,7 +137,10 @@ def test_a_normal_likelihood_is_standardised_exactly_at_every_scale():
     precision, standard = scale**-2 + error**-2, rng.normal(size=(2, 20, 3))
     z = (loc / scale**2 + y / error**2) / precision + standard / np.sqrt(precision)
     noise = (z - loc) / scale
-    notes, tuner = {"z": Standardisation(noise, -noise, loc, scale)}, Centring(Coordinates({"z": (3,)}), {"z": False})
+    notes, tuner = (
+        {"z": Standardisation(noise, -noise, Standardised(loc, scale, None), z)},
+        Centring(Coordinates({"z": (3,)}), {"z": "elements"}),
+    )
     tuning = tuner.refit({"z": Weights()}, scale * (y - z) / error**2 - noise, notes)
     assert_allclose(tuner.move(tuning, noise, notes) / tuning["z"].unit, standard, atol=1e-8)
 
@@ -143,9 +148,9 @@ def test_a_normal_likelihood_is_standardised_exactly_at_every_scale():
 def test_only_a_coordinate_that_mixes_slowly_lengthens_the_trajectory():
     fresh = np.random.default_rng(0).normal(size=(4, 400, 50))
     antithetic = 3 * (fresh[:, 1:] - fresh[:, :-1])
-    assert floor_width(antithetic) == 0
+    assert floor_for(antithetic, 3, 1).width == 0
     antithetic[..., 7] = 2**0.5 * (fresh[:, 1:, 7] + fresh[:, :-1, 7])
-    assert_allclose(floor_width(antithetic), 2, rtol=0.1)
+    assert_allclose(floor_for(antithetic, 3, 1).width, 2, rtol=0.1)
 
 
 def test_a_slow_scale_among_quick_coordinates_is_sampled_exactly():
@@ -231,4 +236,5 @@ def test_the_fit_says_what_warm_up_chose():
     assert (chosen["metric"], chosen["rescues"]) == ("diag", "[]")
     assert chosen["step_size"] == np.median(fit.sample_stats["step_size"])
     assert_allclose(json.loads(chosen["centring"])["z"], [1, 0], atol=0.01)
-    assert_allclose(json.loads(chosen["metric_scales"])["z"], [0.01, 1], rtol=0.1)
+    scales = json.loads(chosen["metric_scales"])  # of the coordinates that the sampler moves in
+    assert_allclose([scales["tau"], *scales["z"]], [0.1, 1, 1], rtol=0.1)

@@ -210,6 +210,16 @@ class Graph:
         leaves, structure = jax.tree.flatten(self.outputs)
         return steps, values, inputs, tuple(leaves), structure
 
+    def has_open_loops(self) -> bool:
+        """Whether it has a `while_loop` that is not one of ours, which all have a bound."""
+        return self.calls_user_code and any(
+            step.name == "while"
+            or any(
+                replace(Graph.of(part), calls_user_code=True).has_open_loops() for part in programs_of(step.equation)
+            )
+            for step in self.steps
+        )
+
     def text(self) -> str:
         """Its steps in a form that is the same in another process, under the same JAX."""
 

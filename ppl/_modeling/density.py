@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,11 +18,12 @@ from ppl._compiler.graph import WRAPPERS, trace
 from ppl._compiler.tracing import library_code
 from ppl._errors import ModelError, at, first, some
 from ppl._modeling import checks
-from ppl._modeling.centring import Centring, Standardisation, Weights, from_sampler, to_sampler
+from ppl._modeling.centring import Centring
 from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import ModelTrace, Site
 from ppl._modeling.layout import Interpret, Layout, WithLayout
+from ppl._modeling.uncentring import NON_CENTRED, Standardisation, Weights, from_sampler, to_sampler
 from ppl._target import LogDensity, Record, Reference, Target, Tuning
 from ppl.distributions._family import constrained
 from ppl.distributions._supports import Value
@@ -51,7 +52,7 @@ class Density(WithLayout):
     def _weights(self, site: Site) -> Weights | None:
         if self.tuning is None:
             return None
-        return self.tuning[site.name] if site.name in self.layout.tunable else None if site.centered else Weights()
+        return self.tuning[site.name] if site.name in self.layout.tunable else None if site.centered else NON_CENTRED
 
     def param(self, site: Site) -> Any:
         self.layout.check_same(site)
@@ -68,10 +69,16 @@ class Density(WithLayout):
             self.points[site.name], self.log_jacobians[site.name] = constrained(support, u)
             self.log_priors[site.name] = site.log_total(self.points[site.name])
             return self.points[site.name].x
-        standardised = dist._standardised()
+        standardised, is_valid = dist._standardised(), dist._is_valid()
+        if standardised.kind == "elements":  # a scale may underflow, as a spectrum's does, and w is still well defined
+            least = jnp.finfo(u.dtype).tiny ** 0.4
+            is_valid = standardised.noise._is_valid() & jnp.all(
+                (standardised.scale >= 0) & (standardised.scale < jnp.inf)
+            )
+            standardised = standardised._replace(scale=jnp.maximum(standardised.scale, least))
         with library_code():
             uncentred = from_sampler(standardised, u, weights)
-        self.log_priors[site.name] = jnp.where(jnp.all(dist._is_valid()), uncentred.log_density, -jnp.inf)
+        self.log_priors[site.name] = jnp.where(jnp.all(is_valid), uncentred.log_density, -jnp.inf)
         self.log_centring_jacobians.append(uncentred.log_jacobian)
         self.own[site.name] = uncentred.coordinates
         if site.name in self.layout.tunable:
@@ -98,6 +105,20 @@ class Density(WithLayout):
 
     def position(self) -> Array:
         return jnp.concatenate([self.parts[name].ravel() for name in self.layout.coordinates])
+
+
+class _FromPrior(Density):
+    """Draws each parameter whose prior can be simulated, and writes it into x."""
+
+    def __init__(self, layout: Layout, x: Array, tuning: Tuning, seed: Array) -> None:
+        super().__init__(layout, jnp.asarray(x), tuning)
+        self._key = jax.random.key(seed)
+
+    def param(self, site: Site) -> Any:
+        self._key, key = jax.random.split(self._key)
+        with contextlib.suppress(ModelError):
+            self.given = {site.name: site.distribution._draws(key, site.batch_shape)}
+        return super().param(site)
 
 
 def total(terms: list[Array]) -> Array:
@@ -155,14 +176,16 @@ class Form(NamedTuple):
     """Which density of a model is meant."""
 
     centring: str | None = "auto"  # or "declared", for `centered=False` alone; or None, for its own coordinates
+    sites: Collection[str] | None = None  # with "auto", the only ones that may be un-centred
     jacobian: bool = True
     fixed_priors: bool = True  # whether a parameter that `condition` fixed keeps its prior term
 
 
 def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool = False) -> Target:
     """With `plain`, it is the sum of each site's `logpdf`, and takes no quicker way to that."""
-    dim, eager = _dimension(layout), not layout.is_traceable
-    layout = layout if form.centring == "auto" else replace(layout, tunable={})
+    dim, eager, is_double = _dimension(layout), not layout.is_traceable, jax.config.jax_enable_x64
+    allowed = () if form.centring != "auto" else layout.tunable if form.sites is None else form.sites
+    layout = replace(layout, tunable={name: kind for name, kind in layout.tunable.items() if name in allowed})
     tuner = Centring(layout.coordinates, layout.tunable) if layout.tunable else None
     scored = list(layout.of_kind("param", "observe", "factor", *["fixed"] * form.fixed_priors))
     # What is called the Jacobian of an angle is the density of its spare radius, without which that has no mode.
@@ -191,6 +214,19 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
             own.shape
         )
 
+    @cache
+    def prior_program() -> Callable[..., Array]:
+        def draw(x: Array, seed: Array) -> Array:
+            interpret(mode := _FromPrior(layout, x, target.tuning if form.centring else None, seed), eager=eager)
+            return mode.position()
+
+        return draw if eager else staged(draw, np.zeros(dim), np.uint32(0))
+
+    def from_prior(x: np.ndarray, seed: int) -> np.ndarray:
+        with jax.enable_x64(is_double):
+            drawn = np.asarray(prior_program()(x, np.uint32(seed)))
+        return np.where(np.isfinite(drawn), drawn, x)
+
     def placer(init: Mapping[str, Any]) -> Callable[[np.ndarray], np.ndarray]:
         def place(x: Array) -> Array:
             interpret(mode := Density(layout, x, target.tuning if form.centring else None, given), eager=eager)
@@ -209,6 +245,7 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
         warn_if_unsteady=lambda: warn_if_unsteady(interpret, layout),
         tuner=tuner,
         from_own=from_own,
+        from_prior=from_prior,
     )
     if not eager:
         return target.traced(both, partial(as_written, layout, scored, stretched))

@@ -21,6 +21,7 @@ from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import Mode, ModelTrace, Site
 from ppl._modeling.layout import Interpret, Layout, Slots
 from ppl._target import Coordinates, fixed_numbers
+from ppl.distributions._base import Standardised
 from ppl.distributions._family import Family, constrained
 from ppl.distributions._supports import Value
 
@@ -43,6 +44,7 @@ class _Discover(Mode):
         self.anywhere, self.variation, self.eager = anywhere, variation, eager
         self.free_shapes: dict[str, Shape] = {}
         self.slots: dict[str, Slots] = {}
+        self.kinds: dict[str, str] = {}  # of the priors that could be un-centred
         self.points: dict[str, Value] = {}
 
     def _unknown(self, shape: Shape) -> Any:
@@ -97,9 +99,22 @@ class _Discover(Mode):
         with contextlib.suppress(ModelError, TypeError):  # a distribution that is only simulated needs no density
             slots = slots._replace(terms=replace(site, value=slots.value).log_density(self.points.get(site.name)))
         standard = dist._standardised() if site.kind == "param" and site.centered == "auto" else None
-        scale = standard.scale if standard and not standard.is_matrix and is_traced(standard.scale) else None
+        scale = None
+        if standard and _is_affordable(standard, site.shape):
+            self.kinds[site.name], scale = (
+                standard.kind,
+                list(filter(is_traced, (standard.scale, standard.coefficients))),
+            )
         arguments = [leaf for leaf in jax.tree.leaves(list(getattr(dist, "__dict__", {}).values())) if is_traced(leaf)]
         return slots._replace(arguments=arguments, ties=dist._ties, scale=scale)
+
+
+def _is_affordable(prior: Standardised, shape: Shape) -> bool:
+    """Un-centring in part factors a matrix for each correlated vector, and carries one along an autoregression."""
+    order = (
+        shape[-1] ** 2 if prior.is_matrix else 1 if prior.coefficients is None else prior.coefficients.shape[-1] ** 3
+    )
+    return order == 1 or math.prod(shape) * order <= (2e8 if len(shape) == 1 and prior.is_matrix else 3e6)
 
 
 def discover(interpret: Interpret, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
@@ -112,7 +127,7 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
         for site in run.of_kind("param", "observe"):
             site.is_normalised = site.distribution._is_normalised
         discrete = frozenset(s.name for s in run.of_kind("observe") if s.distribution.support.is_discrete)
-        runs.append((run, mode.free_shapes, discrete))
+        runs.append((run, mode, discrete))
         return {site.name: mode.outputs(site) for site in run.sites.values() if site.kind != "data"}
 
     try:
@@ -135,9 +150,7 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
     return _layout(*runs[-1], graph.cut(slot for slot in frees if slot is not None), is_traceable=True)
 
 
-def _layout(
-    run: ModelTrace, free_shapes: Mapping[str, Shape], discrete: frozenset[str], graph: Graph, is_traceable: bool
-) -> Layout:
+def _layout(run: ModelTrace, mode: _Discover, discrete: frozenset[str], graph: Graph, is_traceable: bool) -> Layout:
     def lasting(site: Site) -> Site:
         value = site.value if site.value is None or isinstance(site.value, np.ndarray) else ...
         return replace(site, value=value, distribution=site.distribution and repr(site.distribution))
@@ -153,13 +166,12 @@ def _layout(
                 f'rename one of them, for example the site to "{site.name}_value"'
             )
     live = graph.depending_on(graph.inputs)
-    tunable = [site for site in run.of_kind("param") if graph.outputs[site.name].scale in live]
     return Layout(
         sites={name: lasting(site) for name, site in run.sites.items()},
         dimensions=run.dimensions,
-        coordinates=Coordinates(free_shapes),
+        coordinates=Coordinates(mode.free_shapes),
         graph=graph,
-        tunable={site.name: site.distribution._is_walk for site in tunable},
+        tunable={name: kind for name, kind in mode.kinds.items() if not live.isdisjoint(graph.outputs[name].scale)},
         discrete=discrete,
         is_traceable=is_traceable,
     )

@@ -42,7 +42,7 @@ class Layout:
     dimensions: Dimensions
     coordinates: Coordinates
     graph: Graph  # of the model as written, to `Slots` by site; just their values at one point if not traceable
-    tunable: dict[str, bool]  # the sites whose centring warm-up chooses, and whether each is a random walk
+    tunable: dict[str, str]  # the sites whose centring warm-up chooses, and the kind of each one's prior
     discrete: frozenset[str]
     is_traceable: bool = True
     has_derived_outcomes: bool = False  # worked out from the data as it then was

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ppl._errors import element
 from ppl._results.fit import SAMPLE
+from ppl._results.provenance import Provenance
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -45,11 +47,19 @@ class Elements:
             for name, variable in self.posterior.data_vars.items()
             if set(SAMPLE) <= set(variable.dims) and variable.dtype.kind in "biuf" and variable.size
         }
-        self._tables = {name: v.values.reshape(self.chains, self.draws, -1) for name, v in self._variables.items()}
-        self.count = sum(table.shape[-1] for table in self._tables.values())
+        self.tables = {name: v.values.reshape(self.chains, self.draws, -1) for name, v in self._variables.items()}
+        self.count = sum(table.shape[-1] for table in self.tables.values())
 
     def __iter__(self) -> Iterator[Element]:
-        return (Element(name, column) for name, table in self._tables.items() for column in range(table.shape[-1]))
+        return (Element(name, column) for name, table in self.tables.items() for column in range(table.shape[-1]))
+
+    @cached_property
+    def _provenance(self) -> Provenance | None:
+        return Provenance.read(self.posterior)
+
+    def is_parameter(self, which: Element) -> bool:
+        """As far as the fit says."""
+        return self._provenance is None or which.variable in self._provenance.carried
 
     def label(self, which: Element) -> str:
         variable = self._variables[which.variable]
@@ -59,14 +69,12 @@ class Elements:
         )
 
     def values(self, which: Element) -> np.ndarray:
-        return self._tables[which.variable][..., which.column].astype(float)
+        return self.tables[which.variable][..., which.column].astype(float)
 
     def scores(self, score: Any) -> np.ndarray:
         """`score(draws)` for every element, in order, where draws are indexed by chain, draw and element."""
         width = max(1, _CHUNK // (self.chains * self.draws))
-        chunks = (
-            t[..., start : start + width] for t in self._tables.values() for start in range(0, t.shape[-1], width)
-        )
+        chunks = (t[..., start : start + width] for t in self.tables.values() for start in range(0, t.shape[-1], width))
         with np.errstate(all="ignore"):
             return np.concatenate(
                 [score(chunk.astype(float, copy=False)) for chunk in chunks] or [np.zeros(0)], axis=-1

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ppl._errors import some, warn
+from ppl._results.causes import cause_of
 from ppl._results.convergence import MIN_DRAWS, Element, Elements
 from ppl._results.fit import SAMPLE, Fit, groups_of
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _MIN_ESS = 400
 _MIN_ENERGY_FRACTION = 0.3
 _CHECKED_BY_SAMPLE = 12
+_MILD_RHAT = 1.05
 _NAMED = 4
 
 
@@ -132,6 +134,10 @@ def _mixing_problems(elements: Elements, checked: list[Element]) -> Iterator[Pro
         rest = f" and {len(order) - _NAMED} more" if len(order) > _NAMED else ""
         return ", ".join(f"{elements.label(which)} ({values[which]:.{digits}f})" for which in order[:_NAMED]) + rest
 
+    def explained(kind: str, finding: str, advice: str, at_fault: list[Element]) -> Problem:
+        cause = cause_of(elements, at_fault) if at_fault else None
+        return Problem(kind, f"{finding}; {cause.finding}", cause.advice) if cause else Problem(kind, finding, advice)
+
     if broken := elements.pick(np.flatnonzero(elements.scores(lambda x: ~np.isfinite(x).all((0, 1))))):
         yield Problem(
             "not finite",
@@ -142,23 +148,28 @@ def _mixing_problems(elements: Elements, checked: list[Element]) -> Iterator[Pro
     nested = elements.groups is not None
     if high := {which: found.rhat for which, found in measures.items() if found.rhat > found.rhat_limit}:
         limit = min(measures[which].rhat_limit for which in high)
-        yield Problem(
-            "rhat",
-            f"{'Nested ' if nested else ''}R-hat is above {limit:.2f} for {worst(high, 3, -1)}, so the chains disagree",
-            "Raise warmup and draws; if it stays, look for separate modes, an improper posterior, or parameters "
-            "that the data cannot tell apart",
+        advice = (
+            "Raise draws, or pass min_ess=400: by so little, they only mix slowly"
+            if max(high.values()) < _MILD_RHAT
+            else "Raise warmup and draws; if it stays, look for an improper posterior, separate modes, or parameters "
+            "that the data cannot tell apart"
         )
+        finding = (
+            f"{'Nested ' if nested else ''}R-hat is above {limit:.2f} for {worst(high, 3, -1)}, so the chains disagree"
+        )
+        yield explained("rhat", finding, advice, sorted(high, key=lambda which: -high[which]))
     if elements.draws < (1 if nested else 2 * MIN_DRAWS):
         yield Problem("unchecked", f"{elements.draws} draws a chain are too few to check R-hat or ESS", "Raise draws")
     elif nested and any(np.isnan(found.rhat) for found in measures.values()):
         yield Problem("unchecked", "Nested R-hat was not checked", "It needs ArviZ 1, and so Python 3.12 or later")
     sizes = {which: min(found.ess_bulk, found.ess_tail) for which, found in measures.items()}
     if low := {which: size for which, size in sizes.items() if size < min(_MIN_ESS, 100 * elements.chains)}:
-        yield Problem(
-            "ess",
-            f"The effective sample size (ESS) is low for {worst(low, 0, 1)}",
-            f"Raise draws, or pass min_ess={_MIN_ESS}",
-        )
+        finding = f"The effective sample size (ESS) is low for {worst(low, 0, 1)}"
+        if high and max(high.values()) >= _MILD_RHAT:
+            yield Problem("ess", finding, "Mend the chains' disagreement first")
+        else:
+            advice = f"Raise draws, or pass min_ess={_MIN_ESS}"
+            yield explained("ess", finding, advice, [] if high else sorted(low, key=low.__getitem__))
 
 
 def _sampler_problems(elements: Elements, statistics: "Dataset") -> Iterator[Problem]:
@@ -174,8 +185,13 @@ def _sampler_problems(elements: Elements, statistics: "Dataset") -> Iterator[Pro
         yield Problem(
             "divergences",
             f"{diverging.sum()} of {total} draws ended in a divergence{others}{_gathering(elements, diverging)}",
-            "The sampler may miss part of the posterior. Try NUTS(target_accept=0.95), tighter priors on scales, "
-            "or centered=False; and check that the density is nowhere NaN",
+            "The sampler may miss part of the posterior. "
+            + (
+                "Steps were already refined, so look for a place where the density is NaN, −inf or jumps, and let the "
+                "prior's support keep the parameters from it"
+                if elements.posterior.attrs.get("refined")
+                else "Try NUTS(refine=True), which shortens steps where they are too long"
+            ),
         )
     if (capped := column("reached_max_treedepth")).mean() > 0.01:
         yield Problem(
@@ -204,14 +220,15 @@ def _sampler_problems(elements: Elements, statistics: "Dataset") -> Iterator[Pro
 
 def _gathering(elements: Elements, diverging: np.ndarray) -> str:
     """The elements whose values at divergences are the least like their values elsewhere."""
-    if not 3 <= diverging.sum() <= diverging.size / 2:
+    if not 1 <= diverging.sum() <= diverging.size / 2:
         return ""
+    count = diverging.sum()
     # The share of all draws below the median divergent one. By chance it is ½ ± ½/√n.
     shares = elements.scores(
         lambda x: np.where(np.ptp(x, (0, 1)) > 0, (x < np.median(x[diverging], 0)).mean((0, 1)), 0.5)
     )
     order = np.argsort(-np.abs(shares - 0.5))[:3]
-    order = order[np.abs(shares[order] - 0.5) > max(0.2, min(0.4, 1.5 / np.sqrt(diverging.sum())))]
+    order = order[np.abs(shares[order] - 0.5) > max(0.2, min(0.4, 1.5 / np.sqrt(count)) if count > 2 else 0.49)]
     places = [
         f"{elements.label(which)} is {'low' if shares[position] < 0.5 else 'high'} "
         f"(near {np.median(elements.values(which)[diverging]):.3g})"

@@ -23,19 +23,19 @@ _MAX_EXTENSION = 50  # how many times `draws` a run may take to reach `min_ess`
 
 
 def complete(run: Run, settings: Settings, layout: Layout | None, saved: Checkpoint | None, started: float) -> Groups:
-    progress, interrupted = Progress(settings.warmup) if settings.progress else None, False
-    stop: int = settings.warmup + settings.draws
+    progress, interrupted = Progress() if settings.progress else None, False
+    draws, compiling = settings.draws, run.compile_time
 
     def after_block(state: State) -> None:
         if progress:
-            progress.update(state, stop)
+            progress.update(state, run.warmup, draws)
         if saved:
             saved.save(run)
 
     try:
-        run.until(stop, after_block)
-        while further := _extension(run, settings, layout, stop):
-            run.until(stop := further, after_block)
+        run.until(draws, after_block)
+        while further := _extension(run, settings, layout, draws):
+            run.until(draws := further, after_block)
     except KeyboardInterrupt:
         if not run.draws.rows(run.state.transitions):
             raise
@@ -43,10 +43,10 @@ def complete(run: Run, settings: Settings, layout: Layout | None, saved: Checkpo
     finally:
         if saved:
             saved.save(run, now=True)
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - started - (run.compile_time - compiling)
         if progress:
-            progress.close(run.state, stop)
-    groups, state, placement = _groups(run, settings, layout, stop), run.state, run.target.placement
+            progress.close(run.state, run.warmup, draws)
+    groups, state, placement = _groups(run, settings, layout, draws), run.state, run.target.placement
     if not interrupted and placement.dtype == np.float32:
         check_rounding(run.target, state.point.position, state.adaptation.scale, state.adaptation.tuning)
     if not interrupted and (lost := run.adaptor.lost_mode(state.adaptation)):
@@ -57,11 +57,11 @@ def complete(run: Run, settings: Settings, layout: Layout | None, saved: Checkpo
         sampler=type(settings.sampler).__name__,
         device=str(placement),
         dtype=placement.dtype.name,
-        tuning_steps=settings.warmup,
+        tuning_steps=run.warmup,
         sampling_time=seconds,
         compile_time=run.compile_time,
         gradient_evaluations=state.gradient_evaluations,
-        unstored_divergences=int(state.divergences.sum()) - stored if state.transitions <= stop else 0,
+        unstored_divergences=int(state.divergences.sum()) - stored if state.transitions <= run.warmup + draws else 0,
         partial=int(interrupted),  # netCDF has no booleans
         shortcuts=", ".join(run.target.split.shortcuts if run.target.split else ()) or "none",
         **_warmup_choices(run),
@@ -69,24 +69,23 @@ def complete(run: Run, settings: Settings, layout: Layout | None, saved: Checkpo
     return groups
 
 
-def _extension(run: Run, settings: Settings, layout: Layout | None, stop: int) -> int | None:
-    """How far to sample on, if `min_ess` asks for that."""
-    if settings.min_ess is None or has_converged(_groups(run, settings, layout, stop)["posterior"], settings.min_ess):
+def _extension(run: Run, settings: Settings, layout: Layout | None, draws: int) -> int | None:
+    """How many draws to sample on to, if `min_ess` asks for that."""
+    if settings.min_ess is None or has_converged(_groups(run, settings, layout, draws)["posterior"], settings.min_ess):
         return None
-    cap = min(MAX_TRANSITIONS, settings.warmup + _MAX_EXTENSION * settings.draws)
-    further = min(cap, stop + math.ceil((stop - settings.warmup) / 2))
-    if further > stop and fits_in_memory(run.draws.size(further)):
+    further = min(MAX_TRANSITIONS - run.warmup, _MAX_EXTENSION * settings.draws, math.ceil(1.5 * draws))
+    if further > draws and fits_in_memory(run.draws.size(run.warmup + further)):
         return further
-    limit = f"the cap of {_MAX_EXTENSION} × draws" if further == stop else "what memory holds"
+    limit = f"the cap of {_MAX_EXTENSION} × draws" if further <= draws else "what memory holds"
     warn(
-        f"min_ess={settings.min_ess} with R-hat ≤ 1.01 was not reached in {stop - settings.warmup} draws a chain, "
-        f"which is {limit}; see ppl.diagnose(fit), or raise draws"
+        f"min_ess={settings.min_ess} with R-hat ≤ 1.01 was not reached in {draws} draws a chain, which is {limit}; "
+        "see ppl.diagnose(fit), or raise draws"
     )
     return None
 
 
-def _groups(run: Run, settings: Settings, layout: Layout | None, stop: int) -> Groups:
-    rows = int(run.draws.rows(min(stop, run.state.transitions)))
+def _groups(run: Run, settings: Settings, layout: Layout | None, draws: int) -> Groups:
+    rows = int(run.draws.rows(min(run.warmup + draws, run.state.transitions)))
     split = min(rows, run.draws.warmup_rows)
     parts = {"": run.draws.read(split, rows)} | ({"warmup_": run.draws.read(0, split)} if split else {})
     groups = {}
@@ -115,6 +114,8 @@ def _warmup_choices(run: Run) -> dict[str, str | float]:
         "metric_scales": by_site({name: target.coordinates.take(scale, name) for name in target.coordinates}),
         "step_size": float(np.median(chosen.step.size)),
         "centring": by_site({name: degree.round(3) for name, degree in degrees.items()}),
-        "trajectory_floor": float(chosen.floor_width),
+        "trajectory_floor": float(chosen.floor.width),
+        "refined": int(chosen.is_refined),
+        "warmup_settled": int(chosen.has_settled),
         "rescues": json.dumps([move | {"negligible": bool(move["negligible"])} for move in moves]),
     }

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ppl._errors import resolve_seed
 from ppl._memory import require_memory
+from ppl._modeling.density import Form
 from ppl._modeling.model import Model
 from ppl._results.diagnostics import warn_of_problems
 from ppl._results.fit import Fit
@@ -18,7 +19,6 @@ from ppl._sampling.settings import Settings
 from ppl._sampling.source import Source
 from ppl._target import LogDensity
 from ppl.inference import HMC, NUTS, ChEES
-from ppl.inference._adaptation.windows import DEFAULT_WARMUP
 from ppl.inference._placement import Device, place
 from ppl.inference._runtime.checkpoint import Checkpoint
 from ppl.inference._runtime.draws import FEWER_DRAWS, Draws
@@ -53,7 +53,7 @@ def sample(
         model: a model called with its data, or a `LogDensity`.
         sampler: `NUTS()` unless given.
         draws, thin: each chain's transitions after warm-up, of which `draws // thin` are stored.
-        warmup: each chain's transitions of tuning; None takes the library's default.
+        warmup: each chain's transitions of tuning; None takes 350, and up to 1,000 if the chains have not settled.
         chains: how many, in parallel.
         seed: fixes the draws. Without one, the seed that was used is in `fit.posterior.attrs`.
         init: constrained values of some or all parameters, or a list of such dicts, one for each chain.
@@ -74,7 +74,7 @@ def sample(
         >>> print(fit.posterior["p"].values.mean().round(1))
         0.6
     """
-    sampler, warmup = NUTS() if sampler is None else sampler, DEFAULT_WARMUP if warmup is None else warmup
+    sampler = NUTS() if sampler is None else sampler
     source = Source(model, "ppl.sample")
     settings = Settings(
         sampler, draws, warmup, chains, init, progress, thin, keep, save_warmup, min_ess, executor, rescue
@@ -86,10 +86,12 @@ def sample(
         stack.enter_context(source.opened(sampler.ad, placement))
         settings.check_size(source.dim)
         for plain in (False, True):
-            target = source.target(plain=plain).keeping(settings.kept(source.names))
+            target = source.target(Form(sites=saved.centred_sites if saved else None), plain=plain).keeping(
+                settings.kept(source.names)
+            )
             shapes = target.record_shapes.values
-            store = Draws(shapes, settings.chains, settings.warmup, settings.thin, settings.save_warmup)
-            require_memory(store.size(settings.warmup + settings.draws), "the draws", FEWER_DRAWS)
+            store = Draws(shapes, settings.chains, settings.planned_warmup, settings.thin, settings.save_warmup)
+            require_memory(store.size(settings.planned_warmup + settings.draws), "the draws", FEWER_DRAWS)
             settings.check_length()
             if saved and not plain:
                 saved.claim(settings.identity(target, placement, seed, source.layout), target, placement.dtype)

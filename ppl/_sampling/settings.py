@@ -20,7 +20,7 @@ from ppl.ad._selection import resolve
 from ppl.inference._adaptation.adaptor import Adaptor
 from ppl.inference._adaptation.mass_matrix import MASS_MATRICES
 from ppl.inference._adaptation.starts import Init
-from ppl.inference._adaptation.windows import MIN_WARMUP
+from ppl.inference._adaptation.windows import DEFAULT_WARMUP, MIN_WARMUP
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import Placement
 from ppl.inference._samplers import Sampler
@@ -32,7 +32,7 @@ MAX_TRANSITIONS = 2_000_000_000  # they are counted in 32 bits
 class Settings:
     sampler: Sampler
     draws: int
-    warmup: int
+    warmup: int | None
     chains: int
     init: Init
     progress: bool | str
@@ -50,7 +50,7 @@ class Settings:
                 "the other arguments of sample go by name, as in draws=1000"
             )
         self.draws, self.chains = whole_number("draws", self.draws, 1), whole_number("chains", self.chains, 1)
-        self.warmup = whole_number("warmup", self.warmup, 0)
+        self.warmup = None if self.warmup is None else whole_number("warmup", self.warmup, 0)
         self.thin = whole_number("thin", self.thin, 1)
         if self.thin > self.draws:
             raise ModelError(f"thin={self.thin} would store none of draws={self.draws}; lower thin or raise draws")
@@ -67,10 +67,14 @@ class Settings:
                 "with Dask, pass client.get_executor()"
             )
         self._check_init()
-        if self.warmup < MIN_WARMUP and self.sampler.step_size is None:
+        if self.planned_warmup < MIN_WARMUP and self.sampler.step_size is None:
             warn(
                 f"warmup={self.warmup} is too short to tune the step size; use at least {MIN_WARMUP}, or fix step_size"
             )
+
+    @property
+    def planned_warmup(self) -> int:
+        return DEFAULT_WARMUP if self.warmup is None else self.warmup
 
     def _check_init(self) -> None:
         if self.init is None or isinstance(self.init, Mapping):
@@ -92,16 +96,19 @@ class Settings:
         )
 
     def check_length(self) -> None:
-        if self.warmup + self.draws > MAX_TRANSITIONS:
+        if self.planned_warmup + self.draws > MAX_TRANSITIONS:
             raise ModelError(
                 f"warmup={self.warmup} and draws={self.draws} are more than the {MAX_TRANSITIONS:,} transitions that "
                 "a chain can make; lower them, and use more chains for more draws"
             )
 
     def adaptor(self, target: CompiledTarget, seed: int) -> Adaptor:
+        if self.sampler.refine is True and target.split is None:
+            raise ModelError("NUTS: refine=True needs a compiled gradient backend")
         return Adaptor(
             target=target,
             kernel=self.sampler._kernel,
+            refined_kernel=self.sampler._refined_kernel,
             mass_matrix=MASS_MATRICES[self.sampler.metric],
             chains=self.chains,
             warmup=self.warmup,
@@ -110,6 +117,7 @@ class Settings:
             target_accept=self.sampler.target_accept,
             step_size=self.sampler.step_size,
             floor=self.sampler.floor,
+            refine=self.sampler.refine if target.split else False,
             rescue=self.rescue,
         )
 

@@ -47,7 +47,7 @@ class Source:
                 self.dim, self.names = self.model.dim, ["x"]
             yield
 
-    def target(self, form: Form = Form(), *, plain: bool = False) -> Target:  # noqa: B008
+    def target(self, form: Form, *, plain: bool = False) -> Target:
         if isinstance(self.model, LogDensity):
             return self.model._target(is_compiled(self._backend))
         assert self.layout is not None

@@ -17,9 +17,20 @@ class Standardised(NamedTuple):
 
     loc: Any
     scale: Any
-    noise: "Distribution"
+    noise: Any  # its distribution
     start: Any = None  # if given, the formula gives the steps of a walk from here
-    is_matrix: bool = False  # `scale` is a Cholesky factor
+    is_matrix: bool | None = False  # `scale` is a Cholesky factor
+    coefficients: Any = None  # if given, the formula gives the innovations of an autoregression with these
+
+    @property
+    def kind(self) -> str:
+        return (
+            "vector"
+            if self.is_matrix or self.coefficients is not None
+            else "elements"
+            if self.start is None
+            else "walk"
+        )
 
 
 def check_terms(dist: "Distribution", terms: Array, events: Shape) -> Array:
@@ -160,8 +171,6 @@ class Distribution:
     def _ties(self) -> tuple[Any, ...] | None:
         """For a process, whose entries tell of each other: the matrix that ties them, or nothing if time does."""
         return None
-
-    _is_walk = False
 
     @property
     def _is_normalised(self) -> bool:

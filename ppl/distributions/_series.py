@@ -28,6 +28,12 @@ def steps_of(x: Array, start: Any) -> Array:
     return x - jnp.concatenate([jnp.broadcast_to(start, (*x.shape[:-1], 1)), x[..., :-1]], axis=-1)
 
 
+def lagged(x: Array, order: int) -> Array:
+    """The series one step back, two steps back and so on, on the last axis but one, with zeros before its start."""
+    padded = pad(x, order, 0)
+    return jnp.stack([padded[..., order - 1 - k :][..., : x.shape[-1]] for k in range(order)], axis=-2)
+
+
 class Walks(Repeated):
     """Sequences whose steps lie in a scalar support, reached through the steps' own coordinates."""
 
@@ -67,7 +73,7 @@ class RandomWalk(Derived):
         -2.338
     """
 
-    _ties, _is_walk = (), True
+    _ties = ()
 
     def __init__(self, step: Distribution, length: int, start: Numbers = 0) -> None:
         super().__init__(step)
@@ -138,11 +144,11 @@ class AR(Family):
         self.event_shape = (whole_number("AR: length", length, 1),)
 
     def _logpdf(self, value: Value) -> Array:
-        order, length = self.coefficients.shape[-1], self.event_shape[0]
-        padded = pad(value.x, order, 0)
-        lags = jnp.stack([padded[..., order - 1 - k :][..., :length] for k in range(order)], axis=-2)
-        expected = jnp.sum(self.coefficients[..., None] * lags, axis=-2)
+        expected = jnp.sum(self.coefficients[..., None] * lagged(value.x, self.coefficients.shape[-1]), axis=-2)
         return Normal(expected, self.scale[..., None])._logpdf(value).sum(-1)
+
+    def _standardised(self) -> Standardised:
+        return Standardised(np.zeros(()), self.scale[..., None], Normal(0, 1), coefficients=self.coefficients)
 
     def _respond(self, shocks: Array) -> Array:
         """The series that these shocks, with time first, give rise to."""

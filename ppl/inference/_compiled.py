@@ -57,7 +57,7 @@ class CompiledTarget:
     def __init__(self, target: Target, backend: Backend, placement: Placement, *, plain: bool = False) -> None:
         self.target, self.backend, self.placement, self._is_plain = target, backend, placement, plain
         self.dim, self.evaluations = target.coordinates.dim, 0
-        record_size = sum(leaf.size for leaf in jax.tree.leaves(target.record_shapes))
+        self.record_size = record_size = sum(leaf.size for leaf in jax.tree.leaves(target.record_shapes))
         self._records = int(np.clip(_RECORD_NUMBERS // (record_size + self.dim), 1, _MAX_RECORDS))
         self._gradients = int(np.clip(_GRADIENT_NUMBERS // self.dim, 1, _MAX_GRADIENTS))
         self._python_gradient = self._in_precision(programs.gradient_function(target, backend))
@@ -105,16 +105,23 @@ class CompiledTarget:
         return Point(*(part.astype(float, copy=False) for part in (rounded, gradient, value)))
 
     def record(self, positions: np.ndarray, tuning: Tuning) -> Record:
+        """Without what the tuner needs, which can be far larger than the values."""
+        return self._recorded(positions, tuning, lambda record: record._replace(standardised=()))
+
+    def standardised(self, positions: np.ndarray, tuning: Tuning) -> PyTree:
+        return self._recorded(positions, tuning, lambda record: record.standardised)
+
+    def _recorded(self, positions: np.ndarray, tuning: Tuning, part: Callable[[Record], Result]) -> Result:
         if self.split:
-            return self._in_batches(self._record_program, self._records, positions, tuning)
-        record = self._in_precision(lambda data, x, tuning: self.target.record(x, data, tuning))
+            return self._in_batches(self._record_program, self._records, positions, tuning, part)
+        record = self._in_precision(lambda data, x, tuning: part(self.target.record(x, data, tuning)))
         return self._in_python(record, positions, tuning)
 
     def recentred(self, positions: np.ndarray, gradients: np.ndarray, tuning: Tuning) -> tuple[Point, Tuning] | None:
         """The same points, by chain and draw, under a tuning fitted to them; or None if they do not allow one."""
         if (tuner := self.target.tuner) is None:
             return None
-        standardised = self.record(positions, tuning).standardised
+        standardised = self.standardised(positions, tuning)
         with np.errstate(all="ignore"):
             tuning = tuner.refit(tuning, gradients, standardised)
             moved = self.evaluate(tuner.move(tuning, positions, standardised), tuning)
@@ -148,11 +155,16 @@ class CompiledTarget:
             return programs.for_each_row(one, self.placement.on_cpu, graph.largest())(*arguments)
 
         assert self.split is not None
-        unpack, examples = self.split.hoisted.unpack, (np.empty((size, self.dim)), self.target.tuning, np.int32(0))
+        unpack, examples = self.split.hoisted.unpack, (np.zeros((size, self.dim)), self.target.tuning, np.int32(0))
         return self.compile(name, graph.key, program, self.placement.shared_types(self.placement.typed(examples)))
 
     def _in_batches(
-        self, program: Future[Callable[..., PyTree]], size: int, positions: np.ndarray, tuning: Tuning
+        self,
+        program: Future[Callable[..., PyTree]],
+        size: int,
+        positions: np.ndarray,
+        tuning: Tuning,
+        part: Callable[[PyTree], PyTree] = lambda whole: whole,
     ) -> PyTree:
         rows, tuning = positions.reshape(-1, self.dim), self.placement.typed(tuning)
 
@@ -161,7 +173,7 @@ class CompiledTarget:
             padded[:count] = rows[start : start + size]
             with jax.enable_x64(True), running_model():
                 results = program.result()(self.data, padded, tuning, np.int32(count))
-                return jax.tree.map(lambda part: np.asarray(part)[:count], results)
+                return jax.tree.map(lambda array: np.asarray(array)[:count], part(results))
 
         return _joined([batch(start) for start in range(0, len(rows), size)], positions)
 

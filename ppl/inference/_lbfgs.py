@@ -6,6 +6,7 @@ import numpy as np
 
 from ppl._target import Point
 from ppl.inference._curvature import Evaluate, spacing_of
+from ppl.inference._kernels.hamiltonian import is_wild
 
 _PROBES, _ROUNDS = 6, 3
 
@@ -34,16 +35,21 @@ def ascend(
     iterations: int,
     tolerance: float,
     is_enough: Callable[[list[Point]], bool] = lambda path: False,
+    leash: bool = False,
 ) -> list[Point]:
-    """The iterates from `start`, until one gains less than `tolerance` of the log density or `is_enough`."""
+    """The iterates from `start`, until one gains less than `tolerance` of the log density or `is_enough`.
+
+    With `leash`, no wild move is evaluated.
+    """
     from scipy.optimize import minimize
 
     path, latest = [start], [start]
 
     def objective(y: np.ndarray) -> tuple[float, np.ndarray]:
-        point, last = evaluate(start.position + scale * y) if y.any() else start, path[-1]
-        expected = abs(float(last.gradient @ (point.position - last.position)))
-        if is_finite(point) and point.log_density > last.log_density - 100 * expected - 1:
+        x, last = start.position + scale * y, path[-1]
+        expected = abs(float(last.gradient @ (x - last.position)))
+        point = start if not y.any() else None if leash and is_wild(last.position, x) else evaluate(x)
+        if point and is_finite(point) and point.log_density > last.log_density - 100 * expected - 1:
             latest[0] = point
             return -float(point.log_density), -scale * point.gradient
         # The line search gives up at a NaN, and backs off to nothing from a cliff. From a mirror it backs off by half.

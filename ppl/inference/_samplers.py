@@ -12,6 +12,7 @@ from ppl.inference._kernels.chees import CheesKernel
 from ppl.inference._kernels.hmc import FixedSteps, JitteredLength
 from ppl.inference._kernels.kernel import Kernel
 from ppl.inference._kernels.nuts import NutsKernel
+from ppl.inference._kernels.refinement import RefinedNutsKernel
 
 
 class Sampler:
@@ -22,10 +23,16 @@ class Sampler:
     step_size: float | None = None
     ad: Backend | str | None = None
     floor: bool = True
+    refine: bool | str = False
 
     @property
     def _kernel(self) -> Kernel:
         raise NotImplementedError
+
+    @property
+    def _refined_kernel(self) -> Kernel:
+        """The same with steps that adapt within a trajectory, for a sampler that offers `refine`."""
+        return self._kernel
 
     def __post_init__(self) -> None:
         name = type(self).__name__
@@ -56,6 +63,7 @@ class NUTS(Sampler):
         ad: the gradient backend.
         max_depth: a trajectory has at most 2 to this power states.
         floor: whether warm-up may set a least length for trajectories, which textbook NUTS has not.
+        refine: whether a step is split where the curvature needs that; "auto" does so if warm-up finds divergences.
 
     Example:
         >>> ppl.sample(coin([1, 0, 1]), ppl.NUTS(target_accept=0.9), progress=False).posterior.attrs["sampler"]
@@ -68,15 +76,22 @@ class NUTS(Sampler):
     step_size: float | None = None
     ad: Backend | str | None = None
     floor: bool = True
+    refine: bool | str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.refine not in ("auto", True, False):
+            raise ModelError(f'NUTS: refine must be "auto", True or False, not {self.refine!r}')
         if whole_number("NUTS: max_depth", self.max_depth, 1) > 24:
             raise ModelError(f"NUTS: max_depth must be at most 24, or 16 million steps a draw, not {self.max_depth}")
 
     @property
     def _kernel(self) -> Kernel:
         return NutsKernel(int(self.max_depth))
+
+    @property
+    def _refined_kernel(self) -> Kernel:
+        return RefinedNutsKernel(int(self.max_depth))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,20 +12,33 @@ import numpy as np
 
 from ppl._target import Point
 from ppl.inference._adaptation import trail
-from ppl.inference._adaptation.floor import floor_width
-from ppl.inference._adaptation.mass_matrix import Correlation, MassMatrix, agreement, initial_scale
+from ppl.inference._adaptation.floor import Floor, floor_for
+from ppl.inference._adaptation.mass_matrix import (
+    MASS_MATRICES,
+    Correlation,
+    MassMatrix,
+    agreement,
+    initial_scale,
+    with_ridges,
+)
 from ppl.inference._adaptation.rescue import rescues
-from ppl.inference._adaptation.starts import Init, find_starts
+from ppl.inference._adaptation.ridges import ridge_span
+from ppl.inference._adaptation.starts import Init, find_starts, into_the_bulk, start_groups
 from ppl.inference._adaptation.state import Adaptation, WindowDraws
 from ppl.inference._adaptation.step_size import StepSize
-from ppl.inference._adaptation.windows import Window, schedule
+from ppl.inference._adaptation.windows import DEFAULT_WARMUP, MAX_WARMUP, Window, is_drifting, schedule
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._kernels.kernel import Info, Kernel
 
 _FIRST_STEP = 0.25
 _TOLERATED = 0.002  # the share of divergent transitions that late warm-up lets pass
+_REFINED_ACCEPT = 0.85
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
-_CENTRING_DRAWS = 200
+_CENTRING_DRAWS, _CENTRING_NUMBERS = 200, 2**23
+
+
+def _whitened(positions: np.ndarray, state: Adaptation) -> np.ndarray:
+    return state.correlation.apply(positions / state.scale[:, None], -1)
 
 
 @dataclass(frozen=True)
@@ -34,41 +47,58 @@ class Adaptor:
 
     target: CompiledTarget
     kernel: Kernel
+    refined_kernel: Kernel
     mass_matrix: MassMatrix
     chains: int
-    warmup: int
+    warmup: int | None  # None goes on until it has settled
     seed: int
     init: Init
     target_accept: float
     step_size: float | None  # if the user fixed it
     floor: bool
+    refine: bool | str
     rescue: bool
 
     @cached_property
-    def windows(self) -> list[Window]:
-        return schedule(self.warmup)
+    def _windows(self) -> list[Window]:
+        return schedule(DEFAULT_WARMUP if self.warmup is None else self.warmup)
 
     @property
     def has_given_start(self) -> np.ndarray:
         inits = self.init if isinstance(self.init, Sequence) else [self.init] * self.chains
         return np.array([bool(each) for each in inits])
 
-    def window_at(self, transition: int) -> Window | None:
-        return next((window for window in self.windows if window.stop > transition), None)
+    def length(self, state: Adaptation) -> int:
+        """Of warm-up, as far as is known yet."""
+        return (self._windows[-1].stop if self._windows else 0) + state.delay
+
+    def window_at(self, state: Adaptation, transition: int) -> Window | None:
+        window = next((window for window in self._windows if window.stop + state.delay > transition), None)
+        return window and window._replace(start=window.start + state.delay, stop=window.stop + state.delay)
 
     def start(self) -> tuple[Point, Adaptation]:
-        point = find_starts(self.target, self.chains, self.init, self.seed)
-        scale = (
-            initial_scale(point.gradient) if self.warmup and self.mass_matrix.adapts else np.ones_like(point.position)
-        )
+        groups = start_groups(self.chains, self.init)
+        groups = np.arange(self.chains) if groups is None else groups
+        point = find_starts(self.target, int(groups.max()) + 1, self.init, self.seed)
+        scale = initial_scale(point.gradient)
+        for group in np.flatnonzero(~self.has_given_start[: len(scale)]) if self._windows else ():
+            with np.errstate(all="ignore"):
+                found, scale[group] = into_the_bulk(self.target, Point(*(part[group] for part in point)))
+            for part, value in zip(point, found, strict=True):
+                part[group] = value
+        point = Point(*(part[groups] for part in point))
+        scale = scale[groups] if self._windows and self.mass_matrix.adapts else np.ones_like(point.position)
         return point._replace(gradient=scale * point.gradient), Adaptation(
             step=StepSize.starting_at(np.full(self.chains, float(self.step_size or _FIRST_STEP))),
             target_accept=self.target_accept,
             scale=scale,
             correlation=Correlation.none(self.target.dim),
             tuning=self.target.target.tuning,
-            floor_width=0.0,
+            floor=Floor(0.0),
             learnt=jax.tree.map(lambda value: np.full(self.chains, value, float), self.kernel.unlearnt()),
+            is_refined=self.refine is True,
+            delay=0,
+            has_settled=True,
             window=WindowDraws.none(self.chains, self.target.dim),
             rescues=np.zeros((0, 4), int),
             trail=trail.empty_trail(point.position),
@@ -76,52 +106,77 @@ class Adaptor:
 
     def observe(self, state: Adaptation, first: int, points: Point, info: Info) -> Adaptation:
         """Take in a block of draws, which lies within one window or after the last."""
-        state = state._replace(trail=trail.extended(state, first, points.position, self.warmup, self.target))
-        if (window := self.window_at(first)) is None:
+        state = state._replace(trail=trail.extended(state, first, points.position, self.length(state), self.target))
+        if (window := self.window_at(state, first)) is None:
             return state
-        kept = window.kept(self.chains, self.target.dim) - first
+        kept, old = window.kept(self.chains, self.target.dim) - first, state.window
         kept = kept[(kept >= 0) & (kept < points.position.shape[1])]
-        draws = WindowDraws(
-            np.concatenate([state.window.positions, points.position[:, kept]], axis=1),
-            np.concatenate([state.window.gradients, points.gradient[:, kept]], axis=1),
-            state.window.divergences + int(info.diverging.sum()),
-        )
-        return state._replace(window=draws)
+        x, g, logs = (np.concatenate([before, new[:, kept]], axis=1) for before, new in zip(old, points, strict=False))
+        counts = old.divergences + int(info.diverging.sum()), old.steps + int(info.n_steps.sum())
+        return state._replace(window=WindowDraws(x, g, logs, *counts))
 
     def end_window(self, point: Point, state: Adaptation, window: Window) -> tuple[Point, Adaptation]:
-        old_scale = state.scale
+        old, draws = state, state.window
+        gradients = state.correlation.apply(draws.gradients, -1) / state.scale[:, None]
+        steps = draws.steps / (self.chains * (window.stop - window.start))
+        step_size = float(np.exp(np.median(state.step.log_average)))
         with np.errstate(all="ignore"):
             if window.fits_metric:
-                point, state = self._refit(point, state, window)
+                point, state = self._refit(point, state, window, gradients)
+            if window.fits_length and self.floor and self.mass_matrix.adapts:
+                state = state._replace(floor=floor_for(_whitened(draws.positions, state), steps, step_size))
+            if window.tries_floor and not state.is_refined:
+                state = state._replace(floor=state.floor.if_it_pays(_whitened(draws.positions, state), steps))
             if self.step_size is None:
-                state = self._restart_step_size(state, window, old_scale)
+                state = self._restart_step_size(state, window, old.scale)
             if window.rescues and self.rescue:
                 point, state = self._rescue(point, state, window)
+            if window.must_settle:
+                state = self._repeated_if_drifting(state, window, gradients, old.scale)
         return point, state._replace(window=WindowDraws.none(self.chains, self.target.dim))
+
+    def _repeated_if_drifting(
+        self, state: Adaptation, window: Window, gradients: np.ndarray, scale: np.ndarray
+    ) -> Adaptation:
+        draws, length = state.window, window.stop - window.start
+        # A new centring has new scales, so the old are judged in the coordinates that they were used in.
+        better = (
+            MASS_MATRICES["diag"].fit(draws.positions, gradients, scale, 0)[0] if self.mass_matrix.adapts else scale
+        )
+        if not is_drifting(draws.positions, draws.log_densities, scale, better):
+            return state._replace(has_settled=True)
+        # The early window may take half of the room, so that the later one has some.
+        room = (MAX_WARMUP - DEFAULT_WARMUP) // (1 if window.finds_ridges else 2) if self.warmup is None else 0
+        is_repeated = state.delay + length <= room
+        return state._replace(delay=state.delay + length * is_repeated, has_settled=is_repeated)
 
     def lost_mode(self, state: Adaptation) -> tuple[int, float] | None:
         """After sampling: a chain that left a mode which no chain is in, and that mode's share of the mass."""
         with np.errstate(all="ignore"):
             return trail.lost_mode(state, self.target, self.has_given_start, self.seed)
 
-    def _refit(self, point: Point, state: Adaptation, window: Window) -> tuple[Point, Adaptation]:
+    def _refit(
+        self, point: Point, state: Adaptation, window: Window, gradients: np.ndarray
+    ) -> tuple[Point, Adaptation]:
         """A new centring and mass matrix. The window's last draw is the chains' current point."""
         positions = state.window.positions
-        gradients = state.correlation.apply(state.window.gradients, -1) / state.scale[:, None]
         if window.fits_centring and self.target.target.tuner is not None:
-            stride = max(1, min(positions.shape[1] // 5, round(positions.shape[1] * self.chains / _CENTRING_DRAWS)))
+            wanted = min(_CENTRING_DRAWS, _CENTRING_NUMBERS / self.target.record_size)
+            stride = max(1, min(positions.shape[1] // 5, round(positions.shape[1] * self.chains / wanted)))
             positions, gradients = (part[:, (part.shape[1] - 1) % stride :: stride] for part in (positions, gradients))
             if recentred := self.target.recentred(positions, gradients, state.tuning):
                 (positions, gradients, log_densities), tuning = recentred
-                point, state = (
-                    Point(positions[:, -1], point.gradient, log_densities[:, -1]),
-                    state._replace(tuning=tuning),
-                )
+                point = Point(positions[:, -1], point.gradient, log_densities[:, -1])
+                state = state._replace(tuning=tuning)
         if self.mass_matrix.adapts:
             scale, correlation = self.mass_matrix.fit(positions, gradients, state.scale, self.target.gradient_cost)
             state = state._replace(scale=scale, correlation=correlation)
-            if window.fits_length and self.floor:
-                state = state._replace(floor_width=floor_width(correlation.apply(positions / scale[:, None], -1)))
+            has_few_draws = self.chains * positions.shape[1] < 2 * self.target.dim or self.target.dim > 256
+            if window.finds_ridges and self.mass_matrix.takes_ridges and has_few_draws and correlation.kind != "dense":
+                evaluate = partial(self.target.evaluate, tuning=state.tuning)
+                x, g = positions / scale[:, None], gradients * scale[:, None]
+                if len(ridges := ridge_span(evaluate, point, scale, g, self.target.placement.dtype)):
+                    state = state._replace(correlation=with_ridges(correlation, ridges, x, g))
         return point._replace(gradient=state.correlation.apply(state.scale * gradients[:, -1])), state
 
     def _restart_step_size(self, state: Adaptation, window: Window, old_scale: np.ndarray) -> Adaptation:
@@ -132,8 +187,14 @@ class Adaptor:
         changed = np.abs(np.log(state.scale / old_scale)).max() > np.log(10)
         step = np.maximum(np.exp(log_step), _FIRST_STEP if changed else 0)
         diverged = window.heeds_divergences and state.window.divergences > tolerated
+        if diverged and self.refine == "auto" and not state.is_refined:
+            # The step size has to be tuned again, so the last window is repeated for it, if warm-up may grow.
+            more = (window.stop - window.start) * (window.stop == self.length(state))
+            if not more or (self.warmup is None and window.stop + more <= MAX_WARMUP):
+                target_accept, diverged = max(state.target_accept, _REFINED_ACCEPT), False
+                state = state._replace(is_refined=True, target_accept=target_accept, delay=state.delay + more)
         return state._replace(
-            step=StepSize.starting_at(step * (_LAST_RESORT if diverged and window.stop == self.warmup else 1)),
+            step=StepSize.starting_at(step * (_LAST_RESORT if diverged and window.stop == self.length(state) else 1)),
             learnt=self.kernel.settle(state.learnt),
             target_accept=(1 + state.target_accept) / 2 if diverged else state.target_accept,
         )

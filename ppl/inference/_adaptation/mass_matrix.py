@@ -17,6 +17,7 @@ _DISAGREEMENT = np.log(3)  # a chain this far from the median is not pooled with
 _FEW_CHAINS, _ENOUGH_DRAWS = 8, 20
 _MAX_CHANGE = 1e4  # of a scale in one refit
 _RIDGE = 1e-10
+_LONG = 1.6  # in the units of the scales
 _MARGIN = 1.15  # how much better than the diagonal a richer metric must look
 _STEP_OVERHEAD, _STEP_PER_COORDINATE = 2000, 60  # the operations of a step, besides gradient and metric
 
@@ -92,9 +93,9 @@ def _leading_directions(x: np.ndarray) -> np.ndarray:
     return np.linalg.eigh(x @ x.T)[1][:, -min(MAX_RANK, max(1, len(x) // 3)) :].T @ x
 
 
-def fit_correlation(x: np.ndarray, g: np.ndarray, *, in_full: bool) -> Correlation:
-    """Solve S Cov(g) S = Cov(x) for S = W², in all directions or in the widest and the stiffest."""
-    basis = None if in_full else np.linalg.qr(np.concatenate([_leading_directions(x), _leading_directions(g)]).T)[0]
+def fit_correlation(x: np.ndarray, g: np.ndarray, basis: np.ndarray | None) -> Correlation:
+    """Solve S Cov(g) S = Cov(x) for S = W², in all directions or in the span of these rows."""
+    basis = None if basis is None else np.linalg.qr(basis.T)[0]
     x, g = (x, g) if basis is None else (x @ basis, g @ basis)
     ridge = np.sqrt(_RIDGE * len(x)) * np.eye(x.shape[1])
     # With square roots XᵀX = AᵀA and GᵀG = BᵀB, and B Aᵀ = U Σ Vᵀ, it is S = Aᵀ V Σ⁻¹ Vᵀ A.
@@ -118,15 +119,22 @@ def _flat(draws: np.ndarray) -> np.ndarray:
 
 
 def fitted_correlation(x: np.ndarray, g: np.ndarray, max_dense: float = _MAX_AUTO_DENSE) -> Correlation:
-    """In all directions, if there are draws enough for that."""
+    """In all directions, if there are draws enough for that; else in the widest and the stiffest."""
     chains, draws, dim = x.shape
-    return fit_correlation(_flat(x), _flat(g), in_full=dim <= max_dense and chains * (draws - 1) > 1.5 * dim)
+    x, g, in_full = _flat(x), _flat(g), dim <= max_dense and chains * (draws - 1) > 1.5 * dim
+    return fit_correlation(x, g, None if in_full else np.concatenate([_leading_directions(x), _leading_directions(g)]))
+
+
+def with_ridges(correlation: Correlation, ridges: np.ndarray, x: np.ndarray, g: np.ndarray) -> Correlation:
+    """Refitted in its own directions and these, if some direction is then long enough to repay the cost."""
+    refitted = fit_correlation(_flat(x), _flat(g), np.concatenate([ridges, correlation.directions])).strongest()
+    return refitted if len(correlation.variances) or refitted.variances.max(initial=0) > _LONG**2 else correlation
 
 
 class MassMatrix:
     """A kind of mass matrix: how it is estimated, and how the compiled program holds it. This one is diagonal."""
 
-    adapts = True
+    adapts, takes_ridges = True, False
 
     def fit(
         self, positions: np.ndarray, gradients: np.ndarray, scale: np.ndarray, gradient_cost: float
@@ -168,6 +176,8 @@ class Dense(MassMatrix):
 
 
 class LowRank(Dense):
+    takes_ridges = True
+
     def correlation(self, x: np.ndarray, g: np.ndarray, gradient_cost: float) -> Correlation:
         return fitted_correlation(x, g).strongest()
 

@@ -1,6 +1,7 @@
-"""Find each chain a starting point with a finite density and gradient."""
+"""Find each chain a starting point with a finite density and gradient, and bring it to the bulk of the posterior."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,16 @@ from ppl._errors import ModelError, SamplingError
 from ppl._target import Point
 from ppl.ad._selection import is_safe
 from ppl.inference._compiled import CompiledTarget
+from ppl.inference._lbfgs import ascend, local_scale
 
 Init = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
-# Each try is uniform within a radius of the origin of the unconstrained space.
-_RADII = [2.0] * 20 + [0.5, 0.1, 5.0, 10.0, 30.0] * 16
+# Each try is uniform within a radius of the origin of the unconstrained space, or for None a draw from the prior.
+_RADII = [2.0] * 10 + [0.5, None, 0.1, 5.0, None, 10.0, 30.0] * 15
+_SHRINKAGE = np.array([1, 0.3, 0.1, 0.01])
+_ABSURD = 100  # how many times lower than the best a start's log density may be
 _MANY_CHAINS, _GROUPS = 64, 16
+_ITERATIONS, _ROUNDS, _PATIENCE = 40, 5, 5
 
 
 def start_groups(chains: int, init: Init) -> np.ndarray | None:
@@ -28,31 +33,32 @@ def start_generator(seed: int, group: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(0, group)))
 
 
-def find_starts(compiled: CompiledTarget, chains: int, init: Init, seed: int) -> Point:
-    target = compiled.target
-    groups = start_groups(chains, init)
-    groups = np.arange(chains) if groups is None else groups
-    generators = [start_generator(seed, group) for group in range(groups.max() + 1)]
+def find_starts(compiled: CompiledTarget, count: int, init: Init, seed: int) -> Point:
+    """So many points, apart from each other. `init` is one dict for all of them, or a list with one for each."""
+    target, generators = compiled.target, [start_generator(seed, number) for number in range(count)]
     if isinstance(init, Sequence):
         placers = [target.placer(values) if values else np.asarray for values in init]
     else:
-        placers = [target.placer(init) if init else np.asarray] * len(generators)
-    starts, found = np.zeros((len(generators), compiled.dim)), np.zeros(len(generators), bool)
+        placers = [target.placer(init) if init else np.asarray] * count
+    tries, found = np.zeros((count, len(_SHRINKAGE), compiled.dim)), np.zeros(count, bool)
     best: tuple[int, np.ndarray] | None = None
     for radius in _RADII:
-        for group in np.flatnonzero(~found):
-            starts[group] = placers[group](generators[group].uniform(-radius, radius, compiled.dim))
-        point = compiled.evaluate(np.nan_to_num(starts)[groups], target.tuning)
-        placed = np.isfinite(starts).all(1)[groups]
-        has_density = placed & np.isfinite(point.log_density)
-        usable = has_density & np.isfinite(point.gradient).all(1)
-        if usable.all():
-            return point
-        found[groups] = usable
+        for number in np.flatnonzero(~found):
+            tries[number] = _tries(compiled, radius, generators[number], placers[number])
+        points = compiled.evaluate(np.nan_to_num(tries), target.tuning)
+        placed = np.isfinite(tries).all(-1)
+        has_density = placed & np.isfinite(points.log_density)
+        usable = has_density & np.isfinite(points.gradient).all(-1)
+        if (found := usable.any(1)).all():
+            # The centre of a support is tame, as the identity is among correlations; but starts should stay far apart.
+            heights = np.where(usable, points.log_density, -np.inf)
+            top = heights.max(1, keepdims=True)
+            widest = (heights >= top - _ABSURD * (np.abs(top) + compiled.dim)).argmax(1)
+            return Point(*(part[np.arange(count), widest] for part in points))
         # Report the try that got furthest, and among those the first, which is the most ordinary point.
-        progress = np.where(usable, -1, placed.astype(int) + has_density)
+        progress = np.where(found, -1, placed[:, 0].astype(int) + has_density[:, 0])
         if best is None or progress.max() > best[0]:
-            best = progress.max(), starts[groups[progress.argmax()]].copy()
+            best = progress.max(), tries[progress.argmax(), 0].copy()
         if is_safe() and best[0] == 2:
             break
     assert best is not None
@@ -65,3 +71,39 @@ def find_starts(compiled: CompiledTarget, chains: int, init: Init, seed: int) ->
         f"no start with a finite density and gradient was found: {compiled.fault(best[1], target.tuning)}. "
         "Check that site's arguments and data (ppl.data finds a missing predictor), or give a start with init="
     )
+
+
+def _tries(
+    compiled: CompiledTarget, radius: float | None, generator: np.random.Generator, place: Callable[..., np.ndarray]
+) -> list[np.ndarray]:
+    x = generator.uniform(-(radius or 2), radius or 2, compiled.dim)
+    if radius is None:
+        return [place(compiled.target.from_prior(x, int(generator.integers(2**31)))) for _ in _SHRINKAGE]
+    return [place(share * x) for share in _SHRINKAGE]
+
+
+def into_the_bulk(compiled: CompiledTarget, start: Point) -> tuple[Point, np.ndarray]:
+    """A point on a short climb from the start, and the scales there.
+
+    The top of a climb is no typical point, and in a funnel it is deep in the neck. So points are judged by their height
+    times their widths, and the first that is near the best by that is taken.
+    """
+    evaluate, dtype = partial(compiled.evaluate, tuning=compiled.target.tuning), compiled.placement.dtype
+    slack = 5 + compiled.dim / 2
+
+    def has_slowed(path: list[Point]) -> bool:
+        return len(path) > _PATIENCE and path[-1].log_density - path[-1 - _PATIENCE].log_density < 1
+
+    def log_mass(point: Point, scale: np.ndarray) -> float:
+        return point.log_density + np.log(scale).sum()
+
+    visited = [(start, local_scale(evaluate, start, dtype))]
+    for _ in range(_ROUNDS):
+        before, scale = visited[-1]
+        path = ascend(evaluate, before, scale, _ITERATIONS, 1e-10, has_slowed, compiled.target.has_open_loops)
+        near = next(point for point in path if point.log_density >= path[-1].log_density - slack)
+        visited += [(point, local_scale(evaluate, point, dtype, scale)) for point in (near, path[-1])]
+        if log_mass(*visited[-1]) < log_mass(before, scale) + slack:
+            break
+    enough = max(log_mass(*each) for each in visited) - 2 * slack
+    return next(each for each in visited if log_mass(*each) >= enough)

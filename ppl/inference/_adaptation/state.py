@@ -6,6 +6,7 @@ import numpy as np
 
 from ppl._arrays import PyTree
 from ppl._target import Tuning
+from ppl.inference._adaptation.floor import Floor
 from ppl.inference._adaptation.mass_matrix import Correlation
 from ppl.inference._adaptation.step_size import StepSize
 
@@ -15,11 +16,13 @@ class WindowDraws(NamedTuple):
 
     positions: np.ndarray  # by chain, draw and coordinate
     gradients: np.ndarray  # whitened
+    log_densities: np.ndarray
     divergences: int
+    steps: int
 
     @classmethod
     def none(cls, chains: int, dim: int) -> "WindowDraws":
-        return cls(np.zeros((chains, 0, dim)), np.zeros((chains, 0, dim)), 0)
+        return cls(np.zeros((chains, 0, dim)), np.zeros((chains, 0, dim)), np.zeros((chains, 0)), 0, 0)
 
 
 class Adaptation(NamedTuple):
@@ -28,8 +31,11 @@ class Adaptation(NamedTuple):
     scale: np.ndarray  # with `correlation`, the inverse mass matrix: diag(scale) C diag(scale)
     correlation: Correlation
     tuning: Tuning  # the target's centring
-    floor_width: float  # the whitened spread of a coordinate that mixes slowly, or 0
+    floor: Floor
     learnt: PyTree  # what the kernel tunes for itself
+    is_refined: bool  # whether steps adapt within a trajectory
+    delay: int  # the transitions that repeated windows have added to warm-up
+    has_settled: bool  # false if more would have been repeated, had that been allowed
     window: WindowDraws
     rescues: np.ndarray  # a row for each move: the transition, and then a `Move`
     trail: np.ndarray  # where each chain stood at a few fixed transitions; NaN where that is not known

@@ -43,7 +43,7 @@ def lost_mode(state: Adaptation, compiled: CompiledTarget, is_given: np.ndarray,
     if not late.size:
         return None
     if target.tuner is not None:
-        late = target.tuner.move(target.tuning, late, compiled.record(late, state.tuning).standardised)
+        late = target.tuner.move(target.tuning, late, compiled.standardised(late, state.tuning))
     # A chain has settled if its log density has stopped rising. A start that was chosen counts by its surroundings.
     heights = compiled.evaluate(np.nan_to_num(early), target.tuning).log_density
     heights[~np.isfinite(early).all(2)] = np.nan

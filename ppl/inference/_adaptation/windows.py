@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 DEFAULT_WARMUP = 350
-MIN_WARMUP = 20
+MIN_WARMUP, MAX_WARMUP = 20, 1000
 NO_LIMIT = 2**30
 
 _SHORTEST = 5
@@ -21,28 +21,35 @@ class Window(NamedTuple):
     fits_length: bool = False
     heeds_divergences: bool = False
     rescues: bool = False
+    finds_ridges: bool = False
+    must_settle: bool = False  # a warm-up of no fixed length repeats it until nothing drifts
+    tries_floor: bool = False
     start: int = 0
 
     def kept(self, chains: int, dim: int) -> np.ndarray:
         """The transitions whose draws the refit uses: all of them, unless they would take too much room."""
         room = max(_SHORTEST, min(_KEPT_DRAWS, _KEPT_NUMBERS // dim) // chains)
         stride = -((self.start - self.stop) // room)
-        return np.arange(self.stop - 1, self.start - 1, -stride)[::-1] if self.fits_metric else np.arange(0)
+        return (
+            np.arange(self.stop - 1, self.start - 1, -stride)[::-1]
+            if self.fits_metric or self.tries_floor
+            else np.arange(0)
+        )
 
 
 # Early windows are short and their trajectories too: a poor metric is quicker to mend than to sample with.
 _PLAN = (
-    Window(5, 20, 31),
-    Window(10, 20, 31),
-    Window(20, 20, 31),
-    Window(30, 20, 63),
-    Window(40, 20, 63),
+    Window(5, 20, 15),
+    Window(10, 20, 15),
+    Window(20, 20, 15),
+    Window(30, 20, 31),
+    Window(40, 20, 31),
     Window(60, 10, 127, fits_centring=True),
-    Window(80, 10, 127, fits_centring=True),
+    Window(80, 10, 127, fits_centring=True, must_settle=True),
     Window(120, 10, 255, fits_centring=True, rescues=True),
-    Window(180, 5, fits_centring=True, rescues=True),
-    Window(280, 5, fits_length=True, heeds_divergences=True),
-    Window(315, 5, fits_metric=False, heeds_divergences=True),
+    Window(180, 5, fits_centring=True, rescues=True, finds_ridges=True, must_settle=True),
+    Window(280, 5, fits_length=True, heeds_divergences=True, finds_ridges=True),
+    Window(315, 5, fits_metric=False, heeds_divergences=True, tries_floor=True),
     Window(DEFAULT_WARMUP, 3, fits_metric=False, heeds_divergences=True),
 )
 
@@ -64,3 +71,20 @@ def schedule(warmup: int) -> list[Window]:
 def _gain(planned: Window, start: int) -> float:
     """In a short warm-up even a late window may find the step size far off."""
     return planned.gain if start >= 100 else max(planned.gain, 10)
+
+
+def is_drifting(positions: np.ndarray, log_densities: np.ndarray, old_scale: np.ndarray, scale: np.ndarray) -> bool:
+    """Whether the chains were still on their way in during a window, or its mass matrix was still far off."""
+
+    def change(draws: np.ndarray) -> np.ndarray:
+        """From the first half to the second, in standard deviations within a half."""
+        halves = np.array_split(draws, 2, axis=1)
+        spread = np.sqrt(np.mean([half.var(1) for half in halves], (0, 1)))
+        return (halves[1].mean(1) - halves[0].mean(1)) / spread
+
+    moves = change(positions)
+    # Drift takes every chain the same way, where slow mixing takes each its own.
+    shared = np.minimum(np.abs(moves.min(0)), np.abs(moves.max(0))) * (moves.min(0) * moves.max(0) > 0)
+    is_rising = change(log_densities).max() > 3
+    is_rescaled = np.abs(np.median(np.log(scale / old_scale), 0)).max() > np.log(3)
+    return bool(is_rising or is_rescaled or shared.max() > (2 if len(moves) > 2 else 4))

@@ -30,6 +30,11 @@ def diverges(start_energy: Array, energy: Array) -> Array:
     return ~(jnp.isfinite(energy) & (energy - start_energy < _MAX_ENERGY_ERROR))
 
 
+def is_wild(start: Any, end: Any, scale: Any = 0) -> Any:
+    """Whether a move leaps so far that an adaptive solver could crawl there: e⁴ times a rate, and more."""
+    return ~(abs(end - start) <= 4 + abs(start) / 2 + 10 * scale).all()
+
+
 class CorrelationRoot(NamedTuple):
     """W, as whichever `form` says: the identity (0), I + Uᵀ diag(gains) U (1), or a matrix (2).
 

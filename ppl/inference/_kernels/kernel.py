@@ -1,5 +1,6 @@
 """What a kernel is: one transition, cut at its leapfrog steps."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -34,6 +35,9 @@ class TransitionInput(NamedTuple):
     learnt: PyTree
 
 
+Leapfrog = Callable[[Phase, Array], Phase]  # one step, of a signed size
+
+
 class Kernel:
     """One transition, cut at its leapfrog steps: `begin`, then `departure` and `arrive` until done, then `finish`.
 
@@ -62,6 +66,10 @@ class Kernel:
 
     def arrive(self, trajectory: PyTree, scratch: PyTree, phase: Phase) -> tuple[Any, Any]:
         raise NotImplementedError
+
+    def advance(self, trajectory: PyTree, scratch: PyTree, leapfrog: Leapfrog) -> tuple[PyTree, PyTree]:
+        """One step. A kernel that takes several for it must do so in a loop, or the model is compiled for each."""
+        return self.arrive(trajectory, scratch, leapfrog(*self.departure(trajectory)))
 
     def finish(self, trajectory: PyTree, scratch: PyTree) -> tuple[Point, Info]:
         raise NotImplementedError

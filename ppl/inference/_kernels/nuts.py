@@ -7,7 +7,8 @@ a stack holds a finished span of 2ᵏ states that awaits its partner, and state 
 trailing 1 in n. A join that takes in the whole tree so far completes a doubling.
 
 Many quick coordinates can turn a trajectory before a slow one has gone anywhere. If warm-up finds such a one,
-spans too short to cross it are not tested. That depends on a span's size alone, so the chain stays reversible.
+spans too short to cross it are not tested. The test can miss a span that has gone round several times, so one of 1.5
+times that length counts as turned. Both rules depend on a span's size alone, so the chain stays reversible.
 """
 
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 
 # In standard deviations. The squared jump per step peaks at a time of 2.33, a draw lies about half a tree away,
 # and a tree rounds its length up by √2 on average.
-_MIN_LENGTH = 3.3
+MIN_LENGTH = 3.3
 
 
 class Span(NamedTuple):
@@ -90,6 +91,7 @@ class Tree(NamedTuple):
     step_size: Array
     max_steps: Array
     min_states: Array  # a span of fewer is not tested for a U-turn
+    max_states: Array  # and one of so many counts as turned
     # One to choose the direction of each doubling, then one for the joins of each level. The final draw
     # passes through at most one join of a level, so joins of the same level can share their number.
     uniforms: Array
@@ -119,6 +121,7 @@ class NutsKernel(Kernel):
     def begin(self, point: Point, given: TransitionInput) -> Tree:
         origin = Phase(point, given.momentum)
         zero, count, no = jnp.zeros_like(point.log_density), jnp.int32(0), jnp.bool_(False)
+        min_states = MIN_LENGTH * given.floor_width / given.step_size
         return Tree(
             ends=jnp.tile(_pack(origin), (2, 1)),
             forward=given.uniforms[0] < 0.5,
@@ -134,7 +137,8 @@ class NutsKernel(Kernel):
             start_energy=origin.energy,
             step_size=given.step_size,
             max_steps=jnp.minimum(given.max_steps, 2**self.max_depth - 1),
-            min_states=_MIN_LENGTH * given.floor_width / given.step_size,
+            min_states=min_states,
+            max_states=jnp.where(given.floor_width > 0, 1.5 * min_states, jnp.inf),
             uniforms=given.uniforms,
         )
 
@@ -154,7 +158,11 @@ class NutsKernel(Kernel):
             level, span, _ = state
             old, uniform = Span.unpacked(row(stack, level)), row(tree.uniforms, self.max_depth + level)
             union, turned = join(old, Span.unpacked(span), tree.forward, level == tree.depth, uniform)
-            return level + 1, union.packed(), turned & (2 << level >= tree.min_states)
+            return (
+                level + 1,
+                union.packed(),
+                (turned & (2 << level >= tree.min_states)) | (2 << level >= tree.max_states),
+            )
 
         leaf = jnp.int32(0), Span.of(phase, log_weight).packed(), diverged
         level, latest, failed = lax.while_loop(has_partner, join_partner, leaf)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from ppl._arrays import PyTree, row, with_row
 from ppl._target import Point
 from ppl.inference._adaptation.step_size import StepSize
-from ppl.inference._kernels.hamiltonian import CorrelationRoot, leapfrog
+from ppl.inference._kernels.hamiltonian import CorrelationRoot, Phase, is_wild, leapfrog
 from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 
 
@@ -34,6 +34,7 @@ class Control(NamedTuple):
     floor_width: Any = 0
     target_accept: Any = 0
     gain: Any = 0  # of dual averaging; 0 freezes the step size and the kernel's own tuning
+    is_warmup: Any = False
     safe: Any = False  # stop at a point with a finite density and a gradient that is not
 
 
@@ -92,6 +93,7 @@ class Block:
     kernel: Kernel
     value_and_grad: Callable[[Any, Array, Any], tuple[Array, Array]]  # of (data, x, tuning)
     compiled: bool = True
+    leashed: bool = False
 
     def _part(self, function: Callable[..., Any]) -> Callable[..., Any]:
         # When the model cannot be compiled, the parts between its evaluations still can.
@@ -100,11 +102,20 @@ class Block:
     def _step(
         self, data: PyTree, control: Control, chain: Chain, trajectory: PyTree, scratch: PyTree
     ) -> tuple[Any, Any]:
-        def evaluate(x: Array) -> tuple[Array, Array]:
-            return self.value_and_grad(data, x, control.tuning)
+        def step(start: Phase, size: Array) -> Phase:
+            def evaluate(x: Array) -> tuple[Array, Array]:
+                if not self.leashed:
+                    return self.value_and_grad(data, x, control.tuning)
+                # In warm-up a wild leap is a divergence, and the model is spared it.
+                wild = control.is_warmup & is_wild(start.point.position, x, chain.scale)
+                value, gradient = self.value_and_grad(data, jnp.where(wild, start.point.position, x), control.tuning)
+                return jnp.where(wild, -jnp.inf, value), gradient
 
-        phase = leapfrog(evaluate, chain.scale, control.root, *self.kernel.departure(trajectory))
-        return self._part(_arrive)(trajectory, scratch, phase)
+            return leapfrog(evaluate, chain.scale, control.root, start, size)
+
+        if self.compiled:
+            return self.kernel.advance(trajectory, scratch, step)
+        return self._part(_arrive)(trajectory, scratch, step(*self.kernel.departure(trajectory)))
 
     @property
     def _loop(self) -> Callable[..., Any]:

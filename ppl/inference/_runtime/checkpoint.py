@@ -135,6 +135,11 @@ class Checkpoint:
             self._arrays = schema.from_format_1(arrays) if self._format == 1 else arrays
             self.stored = schema.identity_from_format_1(identity) if self._format == 1 else identity
 
+    @property
+    def centred_sites(self) -> set[str] | None:
+        """Those that the stored run has un-centred. An earlier release did so for fewer."""
+        return {name.split("/")[1] for name in self._arrays if name.startswith("centring/")} if self.stored else None
+
     def claim(self, identity: Mapping[str, Any], target: Target, dtype: np.dtype) -> None:
         """Refuse a stored run that is not this one, before anything is compiled.
 
@@ -144,6 +149,8 @@ class Checkpoint:
         self._identity = json.loads(json.dumps(identity))
         if self.stored is None:
             return
+        if self._format < FORMAT and (self.stored["warmup"], identity["warmup"]) == (schema.FORMAT_1_WARMUP, None):
+            self.stored["warmup"] = None
         same_versions = self.stored["versions"] == self._identity["versions"]
         names = [
             name for name in self.stored if name != "versions" and (same_versions or not name.startswith("program"))
@@ -170,8 +177,9 @@ class Checkpoint:
         with self._reading(), self._transaction() as database:
             state, rows = schema.state_of(self._arrays, run.target.target, run.adaptor.kernel.unlearnt()), 0
             self._check_numbers(state, run)
-            if self._format < FORMAT and state.transitions < self.stored["warmup"]:
+            if self._format < FORMAT and state.transitions < run.adaptor.length(state.adaptation):
                 return None  # it was cut in the warm-up of an earlier release
+            run.draws.set_warmup(run.adaptor.length(state.adaptation))
             run.draws.reserve(state.transitions)
             for start, blob in database.execute("SELECT start, value FROM draws ORDER BY start"):
                 if start != rows:

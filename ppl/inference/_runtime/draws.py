@@ -26,13 +26,17 @@ class Draws:
     """Rows for the stored transitions of warm-up, if any, and then for those of sampling."""
 
     def __init__(self, shapes: Mapping[str, Any], chains: int, warmup: int, thin: int, save_warmup: bool) -> None:
-        self._chains, self._warmup, self._thin = chains, warmup, thin
-        self.warmup_rows = warmup // thin if save_warmup else 0
+        self._chains, self._thin, self._save_warmup = chains, thin, save_warmup
+        self.set_warmup(warmup)
         require_memory(64 * chains, f"{chains} chains", "use fewer")
         self.tables: Tables = {
             "values": {name: np.empty((chains, 0, *shape.shape), shape.dtype) for name, shape in shapes.items()},
             "statistics": {name: np.empty((chains, 0), kind) for name, kind in STATISTICS.items()},
         }
+
+    def set_warmup(self, warmup: int) -> None:
+        """It may grow for as long as it is under way."""
+        self._warmup, self.warmup_rows = warmup, warmup // self._thin if self._save_warmup else 0
 
     def rows(self, transitions: Any) -> Any:
         """How many rows are stored after so many transitions."""

@@ -22,8 +22,8 @@ _MAX_ROWS = 8
 class Progress:
     """Chains advance in step, so they differ in their divergences and step sizes only."""
 
-    def __init__(self, warmup: int) -> None:
-        self._warmup, self._stop = warmup, 0
+    def __init__(self) -> None:
+        self._warmup = self._stop = 0
         self._console = Console(stderr=True)
         self._style = "notebook" if self._console.is_jupyter else "terminal" if self._console.is_interactive else "log"
         self._wait = _FIRST_LINE_SECONDS if self._style == "log" else _LIVE_SECONDS
@@ -32,16 +32,16 @@ class Progress:
         self._view: Any = None
         self._exit = ExitStack()
 
-    def update(self, state: State, stop: int) -> None:
-        self._stop = stop
+    def update(self, state: State, warmup: int, draws: int) -> None:
+        self._warmup, self._stop = warmup, warmup + draws
         now = time.perf_counter()
         self._marks = [*self._marks[-7:], (now, int(state.transitions))]
         if now - self._shown_at >= self._wait:
             self._show(state)
             self._shown_at, self._wait = now, self._wait * (2 if self._style == "log" else 1)
 
-    def close(self, state: State, stop: int) -> None:
-        self._stop = stop
+    def close(self, state: State, warmup: int, draws: int) -> None:
+        self._warmup, self._stop = warmup, warmup + draws
         with self._exit:
             self._show(state)
 

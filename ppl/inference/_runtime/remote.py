@@ -1,7 +1,7 @@
 """Run a block's jobs on the workers of a user's executor."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Executor
 from typing import Any, NamedTuple
 
@@ -135,7 +135,8 @@ class Remote:
         """An executor does not say how many workers it has, so each chain is a job."""
         return 1
 
-    def map(self, jobs: Sequence[Job]) -> list[Outcome]:
+    def map(self, jobs: Sequence[Job], patience: float, on_stall: Callable[[], None]) -> list[Outcome]:
+        """A cluster may be slow for reasons of its own, so no stall is reported."""
         orders = [Order(*self._digests, *self._devices, self._shapes, job) for job in jobs]
         try:
             first_try = [self._executor.submit(work, order) for order in orders]

@@ -6,11 +6,12 @@ Between blocks come adaptation, storage, progress and checkpoints. Where a block
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
+from functools import partial
 
 import jax
 import numpy as np
 
-from ppl._errors import SamplingError
+from ppl._errors import SamplingError, warn
 from ppl._target import Point, Tuning
 from ppl.ad._selection import is_safe
 from ppl.inference._adaptation.adaptor import Adaptor
@@ -25,6 +26,8 @@ from ppl.inference._runtime.state import State
 from ppl.inference._runtime.transitions import Transitions
 
 _BLOCK_SECONDS = 0.5
+_STALL_SECONDS, _STALL_FACTOR = 10.0, 30
+_FIRST_GUESS = 1e-8  # seconds for an operation, before any has been timed
 
 
 class Run:
@@ -34,13 +37,26 @@ class Run:
         """Compile, or find already compiled. Call this in the precision of the run."""
         self.adaptor, self.target, self.draws = adaptor, adaptor.target, draws
         self._seconds_per_step: float | None = None
-        self._steps_per_transition = 0.0
-        started = time.perf_counter()
-        self._transitions = Transitions(self.target, adaptor.kernel, *self._examples(), adaptor.seed, executor)
-        self.target.warm()
-        if self._transitions.compiling:
-            self._transitions.compiling.result()
-        self.compile_time = time.perf_counter() - started
+        self._steps_per_transition, self._has_stalled = 0.0, False
+        self._executor, self.compile_time = executor, 0.0
+        self._programs: dict[bool, Transitions] = {}
+        self._program(is_refined=adaptor.refine is True)
+
+    def _program(self, is_refined: bool) -> Transitions:
+        if is_refined not in self._programs:
+            started, kernel = time.perf_counter(), self.adaptor.refined_kernel if is_refined else self.adaptor.kernel
+            program = Transitions(self.target, kernel, *self._examples(), self.adaptor.seed, self._executor)
+            self._programs[is_refined], self._capacity = program, program.capacity
+            self.target.warm()
+            if program.compiling:
+                program.compiling.result()
+            self.compile_time += time.perf_counter() - started
+        return self._programs[is_refined]
+
+    @property
+    def warmup(self) -> int:
+        """Its length, as far as is known yet."""
+        return self.adaptor.length(self.state.adaptation)
 
     def _examples(self) -> tuple[Control, Chain]:
         """Whatever the precision of the run, adaptation stays in float64."""
@@ -49,21 +65,25 @@ class Run:
         typed = root, target.target.tuning, Point(vector, vector, np.zeros(())), vector, np.zeros(())
         root, tuning, point, scale, width = target.placement.typed(typed)
         count, rate, learnt = np.int32(0), np.float64(0), jax.tree.map(np.float64, self.adaptor.kernel.unlearnt())
-        control = Control(count, count, root, tuning, count, width, rate, rate, np.False_)
+        control = Control(count, count, root, tuning, count, width, rate, rate, np.False_, np.False_)
         return control, Chain(point, scale, StepSize.starting_at(np.ones(())), learnt)
 
     def close(self) -> None:
-        self._transitions.close()
+        for program in self._programs.values():
+            program.close()
 
     def start(self) -> None:
         before = self.target.evaluations
-        point, adaptation = self.adaptor.start()
+        with one_blas_thread():
+            point, adaptation = self.adaptor.start()
         self.state = State(0, point, adaptation, np.zeros(self.adaptor.chains, int), self.target.evaluations - before)
 
-    def until(self, stop: int, after_block: Callable[[State], None]) -> None:
-        self.draws.reserve(max(stop, self.state.transitions))
-        while self.state.transitions < stop:
-            window = self.adaptor.window_at(self.state.transitions)
+    def until(self, draws: int, after_block: Callable[[State], None]) -> None:
+        """Through warm-up, and so many transitions after it."""
+        while self.state.transitions < (stop := self.warmup + draws):
+            self.draws.set_warmup(self.warmup)
+            self.draws.reserve(stop)
+            window = self.adaptor.window_at(self.state.adaptation, self.state.transitions)
             state = self._block(self.state, window, window.stop if window else stop)
             self.state = self._adapted(state, window) if window and state.transitions == window.stop else state
             after_block(self.state)
@@ -77,10 +97,29 @@ class Run:
 
     def _length(self, first: int, stop: int) -> int:
         """As long as possible, but about half a second."""
-        room = min(stop - first, self._transitions.capacity - first % self._transitions.capacity)
+        room = min(stop - first, self._capacity - first % self._capacity)
         if self._seconds_per_step is None:
             return 1
         return int(np.clip(_BLOCK_SECONDS / (self._seconds_per_step * self._steps_per_transition), 1, room))
+
+    def _patience(self, control: Control) -> float:
+        """The seconds after which a block is far slower than those before it would suggest."""
+        steps = max(self._steps_per_transition, self.adaptor.chains) * control.length
+        seconds = steps * (self._seconds_per_step or _FIRST_GUESS * self.target.gradient_cost)
+        return max(_STALL_SECONDS, _STALL_FACTOR * seconds)
+
+    def _report_stall(self, state: State) -> None:
+        if not self._has_stalled:
+            self._has_stalled = True
+            cause = (
+                "The model has a loop of open length, such as an adaptive ODE solver, which crawls at extreme "
+                "parameters: give it a step limit (mxstep= for odeint), or tighter priors"
+                if self.target.target.has_open_loops
+                else "Look for a call into Python that is slow at some parameters, or for a busy machine"
+            )
+            warn(
+                f"the run has stalled at transition {state.transitions}, and goes on waiting; Ctrl-C stops it. {cause}"
+            )
 
     def _block(self, state: State, window: Window | None, stop: int) -> State:
         first, adaptation = state.transitions, state.adaptation
@@ -90,14 +129,15 @@ class Run:
             root=self.adaptor.mass_matrix.root(adaptation.correlation),
             tuning=adaptation.tuning,
             max_steps=window.max_steps if window else NO_LIMIT,
-            floor_width=adaptation.floor_width,
+            floor_width=adaptation.floor.width,
             target_accept=adaptation.target_accept,
             gain=window.gain if window and self.adaptor.step_size is None else 0,
+            is_warmup=window is not None,
             safe=is_safe(),
         )
-        started = time.perf_counter()
+        program, started = self._program(bool(adaptation.is_refined)), time.perf_counter()
         chains = Chain(state.point, adaptation.scale, adaptation.step, adaptation.learnt)
-        chains, points, info = self._transitions(control, chains)
+        chains, points, info = program(control, chains, self._patience(control), partial(self._report_stall, state))
         self._seconds_per_step = (time.perf_counter() - started) / int(info.n_steps.sum())
         # Trees vary, the more so while the step size does: expect the deepest of late, at the least.
         self._steps_per_transition = max(float(info.n_steps.sum(0).mean()), self._steps_per_transition / 2)

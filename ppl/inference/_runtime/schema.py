@@ -9,7 +9,8 @@ Format 2; arrays are indexed by chain first unless they are shared.
 | `step_size`, `target_accept`, `dual_averaging/…` | the step size and its adaptation |
 | `mass_matrix/scale`, `…/eigenvectors`, `…/eigenvalues` | the inverse mass matrix |
 | `centring/<site>/…` | the sampler's coordinates for that site |
-| `trajectory_floor`, `kernel/<n>` | the floor's width, and the numbers that a kernel tunes for itself |
+| `warmup_delay`, `warmup_settled`, `refined` | what repeated windows added, if that sufficed, if steps are refined |
+| `trajectory_floor/…`, `kernel/<n>` | the floor, and the numbers that a kernel tunes for itself |
 | `window/…` | the draws of the current adaptation window |
 | `rescues`, `trail` | the chains that were restarted, and where each has been |
 | `values/<name>` | the stored variables at that point, by which the model is recognised |
@@ -23,12 +24,14 @@ import numpy as np
 
 from ppl._arrays import PyTree
 from ppl._target import Point, Target, Tuning
+from ppl.inference._adaptation.floor import Floor
 from ppl.inference._adaptation.mass_matrix import Correlation
 from ppl.inference._adaptation.state import Adaptation, WindowDraws
 from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._runtime.state import State
 
 FORMAT = 2
+FORMAT_1_WARMUP = 350  # what `warmup=None` then meant
 Arrays = dict[str, np.ndarray]
 
 # A state whose every leaf is the name that it is stored under.
@@ -39,8 +42,9 @@ _NAMES: Any = (
     "target_accept",
     "mass_matrix/scale",
     ("mass_matrix/eigenvectors", "mass_matrix/eigenvalues"),
-    "trajectory_floor",
-    ("window/positions", "window/whitened_gradients", "window/divergences"),
+    tuple(f"trajectory_floor/{name}" for name in ("width", "coordinate", "speed", "usual_steps")),
+    ("refined", "warmup_delay", "warmup_settled"),
+    tuple(f"window/{name}" for name in ("positions", "whitened_gradients", "log_densities", "divergences", "steps")),
     "rescues",
     "trail",
     "divergences",
@@ -59,7 +63,7 @@ _FORMAT_1 = {
     },
     "0/stretch/directions": "mass_matrix/eigenvectors",
     "0/stretch/variances": "mass_matrix/eigenvalues",
-    "0/slow_width": "trajectory_floor",
+    "0/slow_width": "trajectory_floor/width",
     "0/tuning/": "centring/",
     "0/seen/gradients": "window/whitened_gradients",
     "0/seen/": "window/",
@@ -73,19 +77,32 @@ def from_format_1(arrays: Mapping[str, np.ndarray]) -> Arrays:
         return next(new + name.removeprefix(old) for old, new in _FORMAT_1.items() if name.startswith(old))
 
     found = {renamed(name): array for name, array in arrays.items()}
-    return {"rescues": np.zeros((0, 4), int), "trail": np.zeros((len(found["position"]), 0, 0))} | found
+    chains = len(found["position"])
+    later = {"rescues": np.zeros((0, 4), int), "trail": np.zeros((chains, 0, 0)), "warmup_settled": np.array(True)}
+    later |= {"window/log_densities": np.zeros((chains, 0))}
+    for site in (
+        name.removesuffix("/unit") for name in found if name.startswith("centring/") and name.endswith("/unit")
+    ):
+        later[f"{site}/coupling"] = np.ones_like(found[f"{site}/unit"])
+        later[f"{site}/degree"] = np.minimum(found[f"{site}/precision"] * found[f"{site}/unit"] ** 2, 1)
+    absent = ("trajectory_floor/coordinate", "trajectory_floor/speed", "trajectory_floor/usual_steps", "window/steps")
+    return later | dict.fromkeys((*absent, "refined", "warmup_delay"), np.array(0)) | found
 
 
 def identity_from_format_1(identity: dict[str, Any]) -> dict[str, Any]:
     """With the switches that it had no need of, as they then always were."""
     kind, options = identity["sampler"]
-    return identity | {"sampler": [kind, options | ({"floor": 1.0} if kind == "NUTS" else {})], "rescue": True}
+    return identity | {
+        "sampler": [kind, options | ({"floor": 1.0, "refine": "auto"} if kind == "NUTS" else {})],
+        "rescue": True,
+    }
 
 
 def arrays_of(state: State, target: Target) -> Arrays:
     def parts(transitions: int, point: Point, chosen: Adaptation, *counts: Any) -> PyTree:
         mass_matrix, history = (chosen.scale, chosen.correlation), (chosen.window, chosen.rescues, chosen.trail)
-        return transitions, point, chosen.step, chosen.target_accept, mass_matrix, chosen.floor_width, history, counts
+        flags = chosen.is_refined, chosen.delay, chosen.has_settled
+        return transitions, point, chosen.step, chosen.target_accept, mass_matrix, chosen.floor, flags, history, counts
 
     arrays = dict(zip(jax.tree.leaves(_NAMES), jax.tree.leaves(parts(*state)), strict=True))
     arrays |= {f"kernel/{n}": leaf for n, leaf in enumerate(jax.tree.leaves(state.adaptation.learnt))}
@@ -100,7 +117,7 @@ def tuning_of(arrays: Arrays, target: Target) -> Tuning:
 
 def state_of(arrays: Arrays, target: Target, unlearnt: PyTree) -> State:
     found = jax.tree.map(lambda name: arrays[name] if arrays[name].ndim else arrays[name].item(), _NAMES)
-    transitions, point, step, target_accept, scale, correlation, floor, window, rescues, trail, *counts = found
+    transitions, point, step, target_accept, scale, correlation, floor, flags, window, rescues, trail, *counts = found
     leaves, kind = jax.tree.flatten(unlearnt)
     adaptation = Adaptation(
         step=StepSize(*step),
@@ -108,7 +125,10 @@ def state_of(arrays: Arrays, target: Target, unlearnt: PyTree) -> State:
         scale=scale,
         correlation=Correlation(*correlation),
         tuning=tuning_of(arrays, target),
-        floor_width=floor,
+        floor=Floor(*floor),
+        is_refined=bool(flags[0]),
+        delay=flags[1],
+        has_settled=flags[2],
         learnt=jax.tree.unflatten(kind, [arrays[f"kernel/{n}"] for n in range(len(leaves))]),
         window=WindowDraws(*window),
         rescues=rescues,

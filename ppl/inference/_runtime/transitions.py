@@ -1,5 +1,6 @@
 """The block program of a run, compiled, and the workers that its calls go to."""
 
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any
 
@@ -48,7 +49,7 @@ class Transitions:
         noise = Noise(*(by_chain((self.capacity, width), placement.dtype) for width in (dim, kernel.uniforms)))
         orders, count = placement.shared_types((np.empty(self._controls.size), np.int32(0)))
         examples = orders, by_chain((self._chains.size,), np.float64), noise, count
-        block = Block(kernel, target.value_and_grad, compiled=target.split is not None)
+        block = Block(kernel, target.value_and_grad, target.split is not None, leashed=target.target.has_open_loops)
         layout = "one_chain" if not placement.vectorised else "in_lockstep" if kernel.in_lockstep else "staggered"
         program = self._on_packed(getattr(block, layout))
         program = program if placement.vectorised else block.in_turn(program)
@@ -64,7 +65,7 @@ class Transitions:
         elif executor is not None:
             self._workers = Remote(executor, program, target.data, examples, placement)
         else:
-            key = kernel, layout, self._controls.key, target.split.gradient.key
+            key = kernel, layout, block.leashed, self._controls.key, target.split.gradient.key
             self.compiling = compiling = target.compile(
                 "block", key, program, examples, out_shardings=placement.by_chain
             )
@@ -83,13 +84,16 @@ class Transitions:
     def close(self) -> None:
         self._workers.close()
 
-    def __call__(self, control: Control, chains: Chain) -> tuple[Chain, Point, Info]:
+    def __call__(
+        self, control: Control, chains: Chain, patience: float, on_stall: Callable[[], None]
+    ) -> tuple[Chain, Point, Info]:
         """The chains after `control.length` transitions, and those. They must not cross a multiple of `capacity`."""
         count, vectorised = self._placement.chains, self._placement.vectorised
         orders, packed = self._controls.pack(control), self._chains.pack(chains, (count,))
         job = Job(self._seed, control.first, control.length, orders, range(count), packed, vectorised)
         size = count if vectorised else min(self._group, self._workers.share(count))
         with running_model():
-            outcomes = self._workers.map([job.part(slice(start, start + size)) for start in range(0, count, size)])
+            jobs = [job.part(slice(start, start + size)) for start in range(0, count, size)]
+            outcomes = self._workers.map(jobs, patience, on_stall)
         packed, rows = (np.concatenate(parts, dtype=float) for parts in zip(*outcomes, strict=True))
         return self._chains.unpack(packed, typed=False), *unpacked(rows, self._dim)

@@ -1,8 +1,10 @@
 """A block's jobs, and the threads of this process that run them."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import jax
@@ -40,19 +42,43 @@ class Threads:
 
     def __init__(self, program: Program, data: PyTree, shapes: Noise, threads: int) -> None:
         self._program, self._data, self._shapes, self._threads = program, data, shapes, max(threads, 1)
-        self._pool = ThreadPoolExecutor(threads, "ppl-chain") if threads else None
+        # An executor's threads are waited for at exit, so one that is stuck in the model would outlast Ctrl-C.
+        self._queue: SimpleQueue[tuple[Job, Future[Outcome]] | None] = SimpleQueue()
+        self._daemons = [threading.Thread(target=self._serve, name="ppl-chain", daemon=True) for _ in range(threads)]
+        for thread in self._daemons:
+            thread.start()
         self._pages: dict[range, tuple[tuple[int, int], Noise]] = {}  # each group's latest, for the blocks that follow
 
     def share(self, chains: int) -> int:
         """The most chains that one job should have."""
         return -(-chains // self._threads)
 
-    def map(self, jobs: Sequence[Job]) -> list[Outcome]:
-        return list((self._pool.map if self._pool else map)(self.perform, jobs))
+    def map(self, jobs: Sequence[Job], patience: float, on_stall: Callable[[], None]) -> list[Outcome]:
+        """`on_stall` is called if they are not done in `patience` seconds."""
+        if not self._daemons:
+            return list(map(self.perform, jobs))
+        futures: list[Future[Outcome]] = [Future() for _ in jobs]
+        try:
+            for pair in zip(jobs, futures, strict=True):
+                self._queue.put(pair)
+            if wait(futures, patience).not_done:
+                on_stall()
+            return [future.result() for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
+        for _ in self._daemons:
+            self._queue.put(None)
+
+    def _serve(self) -> None:
+        for job, future in iter(self._queue.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(self.perform(job))
+                except BaseException as error:
+                    future.set_exception(error)
 
     def perform(self, job: Job) -> Outcome:
         count, chains = len(job.numbers), np.zeros((len(self._shapes.momenta), job.chains.shape[1]))
