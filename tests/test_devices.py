@@ -1,5 +1,6 @@
 """Vectorised chains, float32, several devices and clusters, all on the CPU."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -209,3 +210,16 @@ def test_a_broken_pool_raises_and_keeps_the_checkpoint(monkeypatch, tmp_path):
             sample(schools(), executor=pool, checkpoint=tmp_path / "run")
     assert (tmp_path / "run").exists()
     assert_same_draws(sample(schools(), checkpoint=tmp_path / "run"), sample(schools()))
+
+
+def test_a_float32_trace_that_lives_on_leaves_no_copy_of_the_librarys_own_constants():
+    def densities(x):
+        return dist.Poisson(3).logpdf(x) + dist.Beta(2, 2).logpdf(x / 9) + dist.Gamma(40, 9).logcdf(x)
+
+    jax.clear_caches()
+    gc.collect()
+    with jax.enable_x64(False):
+        held = jax.make_jaxpr(densities)(4.0)
+    exact = stats.poisson(3).logpmf(4) + stats.beta(2, 2).logpdf(4 / 9) + stats.gamma(40, scale=1 / 9).logcdf(4)
+    np.testing.assert_allclose(jax.jit(densities)(4.0), exact, rtol=1e-12)
+    assert held.out_avals[0].dtype == np.float32

@@ -62,7 +62,8 @@ def equals(bound: Any, number: float) -> bool:
 
 
 def _bound(value: Any, absent: float) -> Any:
-    value = None if value is None else as_float(value, "a bound")
+    # A scalar, not an array of no axes: JAX may keep its float32 copy of an array, and most supports are shared.
+    value = None if value is None else as_float(value, "a bound")[()]
     return None if equals(value, absent) else value
 
 
