@@ -1,7 +1,8 @@
-"""Default fits of every posteriordb posterior that has reference draws, against those draws.
+"""Default fits of each posterior, against posteriordb's reference draws or a long CmdStan run.
 
 Means, standard deviations and 5% and 95% quantiles must lie within Monte Carlo error, allowing for the number
-of comparisons, and R-hat must be at most 1.01. A run may fail to converge only if `sample` warns that it did.
+of comparisons, and R-hat must be at most 1.01. A run may fall short only if `sample` warns of its R-hat or its ESS.
+ESS is the smallest of bulk and tail over every element, and gradients include warm-up.
 """
 
 import argparse
@@ -14,48 +15,56 @@ import numpy as np
 from scipy import stats
 
 import ppl
-from benchmarks import models, posteriordb
+from benchmarks import datasets, models, posteriordb, references, wide_models
 from benchmarks.report import table
 
-STATISTICS = ("mean", "sd", 0.05, 0.95)
 FALSE_ALARMS = 0.01
+GROUPS = {
+    "first": [key for key in posteriordb.POSTERIORS if key not in posteriordb.WIDE],
+    "wide": [*posteriordb.WIDE, *datasets.OTHERS],
+}
 
 
-def check(key, truth, seed, limit):
+def check(model, truth, seed, limit):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ppl.SamplingWarning)
-        fit = ppl.sample(getattr(models, key)(posteriordb.data(key)), seed=seed, progress=False)
-    draws = posteriordb.scalars({name: v.values for name, v in fit.posterior.data_vars.items()})
-    error = max(map(abs, posteriordb.errors(draws, truth, STATISTICS).values()))
-    rhat = max(float(az.rhat(x)) for x in draws.values())
-    warned = any(re.search("R-hat is above", str(warning.message)) for warning in caught)
+        fit = ppl.sample(model, seed=seed, progress=False)
+        posterior = fit.posterior.to_dataset()
+        rhat = max(float(each.max()) for each in az.rhat(posterior).values())
+        sizes = az.ess(posterior), az.ess(posterior, method="tail", prob=(0.05, 0.95))
+    ess = min(float(each.min()) for size in sizes for each in size.values())
+    draws = posteriordb.scalars({name: v.values for name, v in posterior.items()})
+    error = max(map(abs, posteriordb.errors(draws, truth).values()))
+    warned = any(re.search("R-hat is above|effective sample size", str(warning.message)) for warning in caught)
     verdict = "right" if error <= limit and rhat <= 1.01 else "warned" if warned else "WRONG"
-    return verdict, error, rhat, int(fit.sample_stats["diverging"].sum())
+    gradients = fit.posterior.attrs["gradient_evaluations"] / 1000
+    return verdict, error, rhat, ess, int(fit.sample_stats["diverging"].sum()), gradients
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=posteriordb.POSTERIORS, default=list(posteriordb.POSTERIORS))
+    parser.add_argument("--models", nargs="+", default=list(GROUPS), help=f"by name, or the groups {list(GROUPS)}")
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
-    truths = {key: truth for key in arguments.models if (truth := posteriordb.reference(key))}
-    comparisons = arguments.seeds * len(STATISTICS) * sum(map(len, truths.values()))
+    keys = [key for name in arguments.models for key in GROUPS.get(name, [name])]
+    truths = {key: truth for key in keys if (truth := references.estimates(key))}
+    comparisons = arguments.seeds * sum(len(each) for truth in truths.values() for each in truth.values())
     limit, verdicts = stats.norm.isf(FALSE_ALARMS / 2 / comparisons), []
 
     def row(key):
-        found, errors, rhats, divergences = zip(
-            *(check(key, truths[key], seed, limit) for seed in range(arguments.seeds)), strict=True
+        model = getattr(models if hasattr(models, key) else wide_models, key)(datasets.data(key))
+        found, errors, rhats, *others = zip(
+            *(check(model, truths[key], seed, limit) for seed in range(arguments.seeds)), strict=True
         )
         verdicts.extend(found)
         converged = [error for verdict, error in zip(found, errors, strict=True) if verdict != "warned"]
         counts = [found.count(verdict) for verdict in ("right", "warned", "WRONG")]
-        return [key, *counts, f"{max(converged, default=np.nan):.1f}", f"{max(rhats):.3f}", max(divergences)]
+        ranges = (f"{min(each):,.0f} to {max(each):,.0f}" for each in others)
+        return [key, *counts, f"{max(converged, default=np.nan):.1f}", f"{max(rhats):.3f}", *ranges]
 
     print(f"{comparisons} comparisons, so the limit is {limit:.1f} Monte Carlo errors.\n")
-    table(
-        ["posterior", "right", "warned", "wrong", "largest error", "largest R-hat", "most divergences"],
-        map(row, truths),
-    )
+    header = ["right", "warned", "wrong", "largest error", "largest R-hat", "ESS", "divergences", "1,000 gradients"]
+    table(["posterior", *header], map(row, truths))
     return "WRONG" in verdicts
 
 

@@ -17,3 +17,14 @@ def centred_predictors(d):
 
 def squared_distances(d):
     return np.subtract.outer(d["x"], d["x"]).astype(float) ** 2
+
+
+ELECTION_FACTORS = dict(zip("abcde", ["age", "edu", "age_edu", "state", "region_full"], strict=True))
+
+
+def election_predictors(d):
+    return np.column_stack([np.ones(d["N"]), d["black"], d["female"], d["v_prev_full"], d["female"] * d["black"]])
+
+
+def hinges(d):
+    return np.maximum(d["t"][:, None] - d["t_change"], 0)

@@ -22,7 +22,25 @@ SUITE = {
     "irt": "irt_2pl-irt_2pl",
     "diamonds": "diamonds-diamonds",
 }
-POSTERIORS = SUITE | {
+WIDE = {
+    "pilots": "pilots-pilots",
+    "glmm_poisson": "GLMM_Poisson_data-GLMM_Poisson_model",
+    "mh": "Mh_data-Mh_model",
+    "mth": "Mth_data-Mth_model",
+    "multi_occupancy": "butterfly-multi_occupancy",
+    "accel_splines": "mcycle_splines-accel_splines",
+    "accel_gp": "mcycle_gp-accel_gp",
+    "prophet": "rstan_downloads-prophet",
+    "uk_drivers": "uk_drivers-state_space_stochastic_level_stochastic_seasonal",
+    "hmm_gaussian": "hmm_gaussian_simulated-hmm_gaussian",
+    "one_comp": "one_comp_mm_elim_abs-one_comp_mm_elim_abs",
+    "hier_2pl": "sat-hier_2pl",
+    "election88": "election88-election88_full",
+    "bym2": "traffic_accident_nyc-bym2_offset_only",
+    "horseshoe": "ovarian-logistic_regression_rhs",
+}
+POSTERIORS = SUITE | WIDE
+POSTERIORS |= {
     "arma": "arma-arma11",
     "kilpisjarvi": "kilpisjarvi_mod-kilpisjarvi",
     "earnings": "earnings-logearn_interaction",
@@ -67,18 +85,22 @@ def scalars(arrays):
     }
 
 
-def errors(draws, truth, statistics=("mean",)):
-    """How far each statistic of each scalar is from the reference's, in their joint Monte Carlo error."""
+def estimates(draws, statistics=("mean", "sd", "0.05", "0.95")):
+    """By scalar and statistic, the estimate and its Monte Carlo error."""
     import arviz as az
 
     def estimate(x, statistic):
         if statistic in ("mean", "sd"):
-            return (x.mean() if statistic == "mean" else x.std()), float(az.mcse(x, method=statistic))
-        return np.quantile(x, statistic), float(az.mcse(x, method="quantile", prob=statistic))
+            return float(x.mean() if statistic == "mean" else x.std()), float(az.mcse(x, method=statistic))
+        return float(np.quantile(x, float(statistic))), float(az.mcse(x, method="quantile", prob=float(statistic)))
 
-    found = {}
-    for name in truth:
-        for statistic in statistics:
-            (ours, our_error), (theirs, their_error) = (estimate(x[name], statistic) for x in (draws, truth))
-            found[name, statistic] = (ours - theirs) / np.hypot(our_error, their_error)
-    return found
+    return {name: {statistic: estimate(x, statistic) for statistic in statistics} for name, x in draws.items()}
+
+
+def errors(draws, truth):
+    """How far the draws are from each of the reference's `estimates`, in their joint Monte Carlo error."""
+    return {
+        (name, statistic): (ours - truth[name][statistic][0]) / np.hypot(error, truth[name][statistic][1])
+        for name in truth
+        for statistic, (ours, error) in estimates({name: draws[name]}, truth[name])[name].items()
+    }

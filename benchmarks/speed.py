@@ -64,7 +64,9 @@ def measure(library, key, seeds, limit):
                 "bulk": min(float(az.ess(x)) for x in draws.values()),
                 "tail": min(float(az.ess(x, method="tail", prob=(0.05, 0.95))) for x in draws.values()),
                 "rhat": max(float(az.rhat(x)) for x in draws.values()),
-                "error": max(map(abs, posteriordb.errors(draws, truth).values())) if truth else 0.0,
+                "error": max(map(abs, posteriordb.errors(draws, posteriordb.estimates(truth, ["mean"])).values()))
+                if truth
+                else 0.0,
                 "memory": max(
                     resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
                 )

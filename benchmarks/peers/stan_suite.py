@@ -14,6 +14,9 @@ EXTRA = {
     "kidiq": lambda d: {"X": features.interaction(d["mom_hs"], d["mom_iq"])},
     "arK": lambda d: {"X": features.lags(d)},
     "diamonds": lambda d: {"Xc": features.centred_predictors(d)},
+    "prophet": lambda d: {"hinges": features.hinges(d)},
+    "election88": lambda d: {"X": features.election_predictors(d)},
+    "accel_splines": lambda d: {name: int(np.ravel(d[name])[0]) for name in ("knots_1", "knots_sigma_1")},
 }
 
 

@@ -77,6 +77,7 @@ def lift(function: Callable[..., Any], *arguments: Any) -> tuple[Graph, tuple[An
     which XLA turns into multiplications.
     """
     graph = trace_afresh(function, *arguments, inline=())
+    graph = graph.only(graph.outputs, effects=True)
     exponents = {step.inputs[1] for step in graph.steps if step.name == "pow"}
     floats = [slot for slot in graph.literals if jnp.issubdtype(graph.types[slot].dtype, jnp.floating)]
     return graph.lifted([slot for slot in floats if slot not in exponents])

@@ -15,7 +15,7 @@ from ppl._target import Coordinates
 from ppl.distributions._base import Standardised
 
 _LEAST_CORRELATION = 0.5
-_STORED = ("precision", "slope", "anchor", "unit", "sums", "coupling", "degree")  # `Weights`, in a checkpoint
+_STORED = ("precision", "slope", "anchor", "unit", "sums", "coupling", "degree", "nested")  # `Weights`, in a checkpoint
 Tuning = dict[str, Weights]
 
 
@@ -137,7 +137,8 @@ class Centring:
     def refit(self, tuning: Tuning, gradients: np.ndarray, standardised: dict[str, Standardisation]) -> Tuning:
         def fit(name: str, kind: str) -> Weights:
             parts = tuning[name], self._coordinates.take(gradients, name), standardised[name]
-            return _fit_vector(*parts) if kind == "vector" else _fit_elements(*parts, kind == "walk")
+            weights = _fit_vector(*parts) if kind == "vector" else _fit_elements(*parts, kind == "walk")
+            return weights._replace(nested=tuning[name].nested)
 
         return {name: jax.tree.map(np.asarray, fit(name, kind)) for name, kind in self._kinds.items()}
 

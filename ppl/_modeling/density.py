@@ -23,6 +23,7 @@ from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import ModelTrace, Site
 from ppl._modeling.layout import Interpret, Layout, WithLayout
+from ppl._modeling.nesting import find_nesting
 from ppl._modeling.uncentring import NON_CENTRED, Standardisation, Weights, from_sampler, to_sampler
 from ppl._target import LogDensity, Record, Reference, Target, Tuning
 from ppl.distributions._family import constrained
@@ -47,7 +48,12 @@ class Density(WithLayout):
         self.log_jacobians: dict[str, Array] = {}
         self.standardised: dict[str, Standardisation] = {}
         self.log_priors: dict[str, Array] = {}  # of an uncentred site, with its Jacobian
-        self.log_centring_jacobians: list[Array] = []
+        self.log_centring_jacobians: dict[str, Array] = {}
+
+    def run(self, interpret: Interpret, eager: bool) -> ModelTrace:
+        for _ in range(1 if self.tuning is None else self.layout.nesting.runs):
+            run = interpret(self, eager=eager)
+        return run
 
     def _weights(self, site: Site) -> Weights | None:
         if self.tuning is None:
@@ -62,14 +68,18 @@ class Density(WithLayout):
             u = jnp.where(support.contains(value).all(), support.unconstrain(value), jnp.nan)
         else:
             u = self.layout.coordinates.take(self.x, site.name)
-        if weights is not None and (self.is_own or site.name in self.given):
-            u = to_sampler(dist._standardised(), u, weights)
-        self.parts[site.name] = self.own[site.name] = u
         if weights is None:
+            self.parts[site.name] = self.own[site.name] = u
             self.points[site.name], self.log_jacobians[site.name] = constrained(support, u)
             self.log_priors[site.name] = site.log_total(self.points[site.name])
             return self.points[site.name].x
         standardised, is_valid = dist._standardised(), dist._is_valid()
+        loc, parents = standardised.loc, self.layout.nesting.parents.get(site.name, {})
+        inherited = weights.nested * sum(self.own[name][index] for name, index in parents.items() if name in self.own)
+        standardised = standardised._replace(loc=loc + inherited) if parents else standardised
+        if self.is_own or site.name in self.given:
+            u = to_sampler(standardised, u + inherited if parents else u, weights)
+        self.parts[site.name] = u
         if standardised.kind == "elements":  # a scale may underflow, as a spectrum's does, and w is still well defined
             least = jnp.finfo(u.dtype).tiny ** 0.4
             is_valid = standardised.noise._is_valid() & jnp.all(
@@ -79,11 +89,13 @@ class Density(WithLayout):
         with library_code():
             uncentred = from_sampler(standardised, u, weights)
         self.log_priors[site.name] = jnp.where(jnp.all(is_valid), uncentred.log_density, -jnp.inf)
-        self.log_centring_jacobians.append(uncentred.log_jacobian)
-        self.own[site.name] = uncentred.coordinates
+        self.log_centring_jacobians[site.name] = uncentred.log_jacobian
+        self.own[site.name] = (
+            loc + standardised.scale * uncentred.standardised.noise if parents else uncentred.coordinates
+        )
         if site.name in self.layout.tunable:
             self.standardised[site.name] = uncentred.standardised
-        return constrained(support, uncentred.coordinates)[0].x
+        return constrained(support, self.own[site.name])[0].x
 
     def terms(self, run: ModelTrace) -> dict[str, Array]:
         """The log density of each site, event by event."""
@@ -101,7 +113,7 @@ class Density(WithLayout):
 
     def record(self, run: ModelTrace) -> Record:
         values = {site.name: jnp.asarray(site.value) for site in run.of_kind("param", "deterministic")}
-        return Record(values, total(self.log_centring_jacobians), self.standardised)
+        return Record(values, total(list(self.log_centring_jacobians.values())), self.standardised)
 
     def position(self) -> Array:
         return jnp.concatenate([self.parts[name].ravel() for name in self.layout.coordinates])
@@ -186,13 +198,14 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
     dim, eager, is_double = _dimension(layout), not layout.is_traceable, jax.config.jax_enable_x64
     allowed = () if form.centring != "auto" else layout.tunable if form.sites is None else form.sites
     layout = replace(layout, tunable={name: kind for name, kind in layout.tunable.items() if name in allowed})
+    layout = replace(layout, nesting=find_nesting(layout))
     tuner = Centring(layout.coordinates, layout.tunable) if layout.tunable else None
     scored = list(layout.of_kind("param", "observe", "factor", *["fixed"] * form.fixed_priors))
     # What is called the Jacobian of an angle is the density of its spare radius, without which that has no mode.
     stretched = list(layout.coordinates) if form.jacobian else layout.angles
 
     def both(x: Array, tuning: Tuning) -> tuple[Array, Record, dict[str, Array]]:
-        run = interpret(mode := Density(layout, x, tuning if form.centring else None), eager=eager)
+        run = (mode := Density(layout, x, tuning if form.centring else None)).run(interpret, eager)
         if plain:
             terms = mode.terms(run)
             value = total([terms[name] for name in scored] + [mode.log_jacobians[name] for name in stretched])
@@ -202,7 +215,7 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
 
     def from_own(own: np.ndarray, tuning: Tuning) -> np.ndarray:
         def convert(x: Array) -> Array:
-            interpret(mode := Density(layout, x, tuning, is_own=True), eager=eager)
+            (mode := Density(layout, x, tuning, is_own=True)).run(interpret, eager)
             return mode.position()
 
         rows = own.reshape(-1, dim)
@@ -217,7 +230,7 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
     @cache
     def prior_program() -> Callable[..., Array]:
         def draw(x: Array, seed: Array) -> Array:
-            interpret(mode := _FromPrior(layout, x, target.tuning if form.centring else None, seed), eager=eager)
+            (mode := _FromPrior(layout, x, target.tuning if form.centring else None, seed)).run(interpret, eager)
             return mode.position()
 
         return draw if eager else staged(draw, np.zeros(dim), np.uint32(0))
@@ -229,7 +242,7 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
 
     def placer(init: Mapping[str, Any]) -> Callable[[np.ndarray], np.ndarray]:
         def place(x: Array) -> Array:
-            interpret(mode := Density(layout, x, target.tuning if form.centring else None, given), eager=eager)
+            (mode := Density(layout, x, target.tuning if form.centring else None, given)).run(interpret, eager)
             return mode.position()
 
         given = layout.check_names(init, "init")
@@ -270,7 +283,7 @@ def _explain(interpret: Interpret, layout: Layout, x: Array, tuning: Any) -> str
     """The first site whose log density, or else whose slope, is not finite; and the parameters there."""
 
     def terms_at(x: Array) -> tuple[dict[str, Array], ModelTrace]:
-        run = interpret(mode := Density(layout, x, tuning), eager=True)
+        run = (mode := Density(layout, x, tuning)).run(interpret, eager=True)
         return mode.terms(run), run
 
     terms, run = terms_at(x)

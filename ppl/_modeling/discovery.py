@@ -23,7 +23,7 @@ from ppl._modeling.layout import Interpret, Layout, Slots
 from ppl._target import Coordinates, fixed_numbers
 from ppl.distributions._base import Standardised
 from ppl.distributions._family import Family, constrained
-from ppl.distributions._supports import Value
+from ppl.distributions._supports import Value, real
 
 
 @dataclass(frozen=True)
@@ -173,6 +173,7 @@ def _layout(run: ModelTrace, mode: _Discover, discrete: frozenset[str], graph: G
         graph=graph,
         tunable={name: kind for name, kind in mode.kinds.items() if not live.isdisjoint(graph.outputs[name].scale)},
         discrete=discrete,
+        unconstrained=frozenset(site.name for site in run.of_kind("param") if site.distribution.support is real),
         is_traceable=is_traceable,
     )
 

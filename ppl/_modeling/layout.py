@@ -34,6 +34,16 @@ class Slots(NamedTuple):
     scale: Any = None  # of a prior that warm-up could un-centre
 
 
+class Nesting(NamedTuple):
+    """The batches of effects that the sampler centres on others."""
+
+    parents: dict[str, dict[str, np.ndarray]]  # by child and parent, the parent's element for each of the child's
+    runs: int = 1  # of the body, until each child has met its parents, which may be declared after it
+
+
+_UNNESTED = Nesting({})
+
+
 @dataclass(frozen=True)
 class Layout:
     """A site's distribution is text here, and its value is its data, None, or `...` if it depends on parameters."""
@@ -44,7 +54,9 @@ class Layout:
     graph: Graph  # of the model as written, to `Slots` by site; just their values at one point if not traceable
     tunable: dict[str, str]  # the sites whose centring warm-up chooses, and the kind of each one's prior
     discrete: frozenset[str]
+    unconstrained: frozenset[str]  # the parameters whose values are their coordinates
     is_traceable: bool = True
+    nesting: Nesting = _UNNESTED
     has_derived_outcomes: bool = False  # worked out from the data as it then was
 
     @cached_property

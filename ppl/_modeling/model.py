@@ -45,8 +45,8 @@ class Model:
             One number, which JAX can differentiate.
 
         Example:
-            >>> print(coin([1]).logp({"p": 0.5}).round(3))
-            -0.6930000000000001
+            >>> print(round(float(coin([1]).logp({"p": 0.5})), 3))
+            -0.693
         """
         layout = self._scored_layout()
         with layout.current_traces():
@@ -67,8 +67,8 @@ class Model:
             The new `Model`.
 
         Example:
-            >>> print(coin([1]).condition({"p": 0.5}).logp({}).round(3))
-            -0.6930000000000001
+            >>> print(round(float(coin([1]).condition({"p": 0.5}).logp({})), 3))
+            -0.693
         """
         if not isinstance(values, Mapping):
             raise ModelError(f"condition takes a dict of values by parameter name, not {type(values).__name__}")

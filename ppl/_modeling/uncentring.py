@@ -43,6 +43,7 @@ class Weights(NamedTuple):
     sums: PyTree = False
     coupling: PyTree = 1.0  # κ
     degree: PyTree = 0.0  # 1 − v at the typical scale, for the record
+    nested: PyTree = 1.0  # 0 if m and z leave out the effects that the site is nested in, as in format 1
 
     def standardising(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The shift and the factor in ε = shift + factor × w."""

@@ -86,8 +86,8 @@ class Distribution:
             An array of the broadcast shape.
 
         Example:
-            >>> print(dist.Normal(0, 1).logcdf(0).round(3))
-            -0.6930000000000001
+            >>> print(round(float(dist.Normal(0, 1).logcdf(0)), 3))
+            -0.693
         """
         raise self._lacks("logcdf")
 

@@ -23,8 +23,8 @@ class Uniform(Family):
         low, high: finite bounds, which may be parameters.
 
     Example:
-        >>> print(dist.Uniform(0, 2).logpdf(1).round(3))
-        -0.6930000000000001
+        >>> print(round(float(dist.Uniform(0, 2).logpdf(1)), 3))
+        -0.693
     """
 
     def __init__(self, low: Numbers, high: Numbers) -> None:

@@ -115,8 +115,8 @@ class Multinomial(_Probabilities):
         logit: their logs up to a constant, in place of `p`.
 
     Example:
-        >>> print(dist.Multinomial(3, [0.2, 0.8]).logpdf([1, 2]).round(3))
-        -0.9570000000000001
+        >>> print(round(float(dist.Multinomial(3, [0.2, 0.8]).logpdf([1, 2])), 3))
+        -0.957
     """
 
     def __init__(self, n: Numbers, p: Numbers | None = None, *, logit: Numbers | None = None) -> None:

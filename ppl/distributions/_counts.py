@@ -213,8 +213,8 @@ class NegativeBinomial(Family):
         mean, dispersion: in place of those two.
 
     Example:
-        >>> print(dist.NegativeBinomial(mean=3, dispersion=2).logpdf(1).round(3))
-        -1.6500000000000001
+        >>> print(round(float(dist.NegativeBinomial(mean=3, dispersion=2).logpdf(1)), 3))
+        -1.65
     """
 
     support = counts

@@ -26,8 +26,8 @@ class LKJCholesky(Family):
         dim, eta: as for `LKJ`.
 
     Example:
-        >>> print(dist.LKJCholesky(2, 1).logpdf(np.eye(2)).round(3))
-        -0.6930000000000001
+        >>> print(round(float(dist.LKJCholesky(2, 1).logpdf(np.eye(2))), 3))
+        -0.693
     """
 
     support = correlation_factor
@@ -81,8 +81,8 @@ class LKJ(LKJCholesky):
         eta: 1 is uniform over the matrices; more favours the identity.
 
     Example:
-        >>> print(dist.LKJ(2, 1).logpdf(np.eye(2)).round(3))
-        -0.6930000000000001
+        >>> print(round(float(dist.LKJ(2, 1).logpdf(np.eye(2))), 3))
+        -0.693
     """
 
     support = correlation

@@ -93,8 +93,8 @@ class HalfStudentT(_Scaled):
         df, scale: both positive.
 
     Example:
-        >>> print(dist.HalfStudentT(4, 2).logpdf(1).round(3))
-        -1.1320000000000001
+        >>> print(round(float(dist.HalfStudentT(4, 2).logpdf(1)), 3))
+        -1.132
     """
 
     def __init__(self, df: Numbers, scale: Numbers) -> None:

@@ -153,8 +153,8 @@ class Laplace(LocationScale):
         loc, scale: its location, and its scale, which is positive.
 
     Example:
-        >>> print(dist.Laplace(0, 2).logpdf(1).round(3))
-        -1.8860000000000001
+        >>> print(round(float(dist.Laplace(0, 2).logpdf(1)), 3))
+        -1.886
     """
 
     def _standard_logpdf(self, z: Array) -> Array:

@@ -143,8 +143,8 @@ class Censored(_Bounded):
         low, high: the bounds. Either may be None, infinite, an array or a parameter.
 
     Example:
-        >>> print(dist.Censored(dist.Normal(0, 1), low=0).logpdf(0).round(3))
-        -0.6930000000000001
+        >>> print(round(float(dist.Censored(dist.Normal(0, 1), low=0).logpdf(0)), 3))
+        -0.693
     """
 
     def __init__(self, d: Distribution, low: Numbers | None = None, high: Numbers | None = None) -> None:

@@ -25,10 +25,11 @@ from ppl._target import Point, Record, Target, Tuning
 from ppl.ad import Backend
 from ppl.ad._backends import is_compiled
 from ppl.inference import _programs as programs
+from ppl.inference._packing import Packing
 from ppl.inference._placement import Placement
 
 _RECORD_NUMBERS, _MAX_RECORDS = 2**22, 1024  # what the results of one call may hold
-_GRADIENT_NUMBERS, _MAX_GRADIENTS = 2**14, 256
+_GRADIENT_NUMBERS, _MAX_GRADIENTS = 2**14, 64
 Result = TypeVar("Result")
 
 
@@ -61,6 +62,7 @@ class CompiledTarget:
         self._records = int(np.clip(_RECORD_NUMBERS // (record_size + self.dim), 1, _MAX_RECORDS))
         self._gradients = int(np.clip(_GRADIENT_NUMBERS // self.dim, 1, _MAX_GRADIENTS))
         self._python_gradient = self._in_precision(programs.gradient_function(target, backend))
+        self._header = Packing((np.int32(0), placement.typed(target.tuning)))
         self.split: programs.Split | None = None
         self.data: PyTree = ()  # on the device, with the arithmetic on it alone done
         if is_compiled(backend):
@@ -151,12 +153,14 @@ class CompiledTarget:
         def one(data: PyTree, x: Array, tuning: Tuning) -> PyTree:
             return graph(unpack(data), x, tuning)
 
-        def program(*arguments: PyTree) -> PyTree:
-            return programs.for_each_row(one, self.placement.on_cpu, graph.largest())(*arguments)
+        def program(data: PyTree, given: Array) -> PyTree:
+            count, tuning = self._header.unpack(given)
+            rows = given[self._header.size :].reshape(size, self.dim).astype(self.placement.dtype)
+            return programs.for_each_row(one, self.placement.on_cpu, graph.largest())(data, rows, tuning, count)
 
         assert self.split is not None
-        unpack, examples = self.split.hoisted.unpack, (np.zeros((size, self.dim)), self.target.tuning, np.int32(0))
-        return self.compile(name, graph.key, program, self.placement.shared_types(self.placement.typed(examples)))
+        unpack, example = self.split.hoisted.unpack, np.zeros(self._header.size + size * self.dim)
+        return self.compile(name, (graph.key, self._header.key), program, self.placement.shared_types((example,)))
 
     def _in_batches(
         self,
@@ -166,16 +170,16 @@ class CompiledTarget:
         tuning: Tuning,
         part: Callable[[PyTree], PyTree] = lambda whole: whole,
     ) -> PyTree:
-        rows, tuning = positions.reshape(-1, self.dim), self.placement.typed(tuning)
+        rows, offset = positions.reshape(-1, self.dim), self._header.size
 
         def batch(start: int) -> PyTree:
-            padded, count = np.zeros((size, self.dim), self.placement.dtype), min(size, len(rows) - start)
-            padded[:count] = rows[start : start + size]
-            with jax.enable_x64(True), running_model():
-                results = program.result()(self.data, padded, tuning, np.int32(count))
-                return jax.tree.map(lambda array: np.asarray(array)[:count], part(results))
+            # One argument for all that changes, as each costs a transfer.
+            some, given = rows[start : start + size], np.zeros(offset + size * self.dim)
+            given[:offset], given[offset : offset + some.size] = self._header.pack((len(some), tuning)), some.ravel()
+            return jax.tree.map(lambda array: np.asarray(array)[: len(some)], part(program.result()(self.data, given)))
 
-        return _joined([batch(start) for start in range(0, len(rows), size)], positions)
+        with jax.enable_x64(True), running_model():
+            return _joined([batch(start) for start in range(0, len(rows), size)], positions)
 
     def _in_python(self, function: Callable[..., PyTree], positions: np.ndarray, tuning: Tuning) -> PyTree:
         rows, tuning = self.placement.typed((positions.reshape(-1, self.dim), tuning))

@@ -63,8 +63,8 @@ def xlog1py(x: Array, y: Array) -> Array:
         An array of their broadcast shape.
 
     Example:
-        >>> print(ppl.special.xlog1py(2.0, 1.0).round(3))
-        1.3860000000000001
+        >>> print(round(float(ppl.special.xlog1py(2.0, 1.0)), 3))
+        1.386
     """
     return times(x, jnp.log1p(y))
 

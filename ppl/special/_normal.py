@@ -63,8 +63,8 @@ def log_ndtr(x: Array) -> Array:
         The log probabilities.
 
     Example:
-        >>> print(ppl.special.log_ndtr(-40.0).round(3))
-        -804.6080000000001
+        >>> print(round(float(ppl.special.log_ndtr(-40.0)), 3))
+        -804.608
     """
     far, near, ratio = _split(x)
     tail = _tail(near)

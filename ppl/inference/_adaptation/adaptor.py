@@ -12,6 +12,7 @@ import numpy as np
 
 from ppl._target import Point
 from ppl.inference._adaptation import trail
+from ppl.inference._adaptation.climb import into_the_bulk
 from ppl.inference._adaptation.floor import Floor, floor_for
 from ppl.inference._adaptation.mass_matrix import (
     MASS_MATRICES,
@@ -23,7 +24,7 @@ from ppl.inference._adaptation.mass_matrix import (
 )
 from ppl.inference._adaptation.rescue import rescues
 from ppl.inference._adaptation.ridges import ridge_span
-from ppl.inference._adaptation.starts import Init, find_starts, into_the_bulk, start_groups
+from ppl.inference._adaptation.starts import Init, find_starts, start_groups
 from ppl.inference._adaptation.state import Adaptation, WindowDraws
 from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._adaptation.windows import DEFAULT_WARMUP, MAX_WARMUP, Window, is_drifting, schedule
@@ -31,8 +32,8 @@ from ppl.inference._compiled import CompiledTarget
 from ppl.inference._kernels.kernel import Info, Kernel
 
 _FIRST_STEP = 0.25
-_TOLERATED = 0.002  # the share of divergent transitions that late warm-up lets pass
-_REFINED_ACCEPT = 0.85
+_TOLERATED, _MANY = 0.002, 0.02  # shares of late warm-up's transitions that come near to diverging
+_REFINED_ACCEPT = {False: 0.85, True: 0.95}  # by whether there were many
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
 _CENTRING_DRAWS, _CENTRING_NUMBERS = 200, 2**23
 
@@ -81,11 +82,8 @@ class Adaptor:
         groups = np.arange(self.chains) if groups is None else groups
         point = find_starts(self.target, int(groups.max()) + 1, self.init, self.seed)
         scale = initial_scale(point.gradient)
-        for group in np.flatnonzero(~self.has_given_start[: len(scale)]) if self._windows else ():
-            with np.errstate(all="ignore"):
-                found, scale[group] = into_the_bulk(self.target, Point(*(part[group] for part in point)))
-            for part, value in zip(point, found, strict=True):
-                part[group] = value
+        if self._windows:
+            point, scale = into_the_bulk(self.target, point, scale, ~self.has_given_start[: len(scale)])
         point = Point(*(part[groups] for part in point))
         scale = scale[groups] if self._windows and self.mass_matrix.adapts else np.ones_like(point.position)
         return point._replace(gradient=scale * point.gradient), Adaptation(
@@ -180,18 +178,25 @@ class Adaptor:
         return point._replace(gradient=state.correlation.apply(state.scale * gradients[:, -1])), state
 
     def _restart_step_size(self, state: Adaptation, window: Window, old_scale: np.ndarray) -> Adaptation:
-        log_step, tolerated = state.step.log_average, _TOLERATED * self.chains * (window.stop - window.start)
+        log_step, count = state.step.log_average, self.chains * (window.stop - window.start)
         if (agrees := agreement(log_step)).any():
             log_step = np.where(agrees, log_step[agrees].mean(), log_step)
         # A step that suited a very different mass matrix says nothing about this one.
         changed = np.abs(np.log(state.scale / old_scale)).max() > np.log(10)
         step = np.maximum(np.exp(log_step), _FIRST_STEP if changed else 0)
-        diverged = window.heeds_divergences and state.window.divergences > tolerated
-        if diverged and self.refine == "auto" and not state.is_refined:
+        # A smaller step is tried first, since refining takes a new program and nearly twice the gradients.
+        found, is_careful = (
+            state.window.divergences * window.heeds_divergences,
+            state.target_accept > self.target_accept,
+        )
+        diverged = found > max(_TOLERATED * count, not is_careful)
+        are_many = bool(found > _MANY * count)
+        is_serious = is_careful or are_many or window.stop == self.length(state)
+        if diverged and is_serious and self.refine == "auto" and not state.is_refined:
             # The step size has to be tuned again, so the last window is repeated for it, if warm-up may grow.
             more = (window.stop - window.start) * (window.stop == self.length(state))
             if not more or (self.warmup is None and window.stop + more <= MAX_WARMUP):
-                target_accept, diverged = max(state.target_accept, _REFINED_ACCEPT), False
+                target_accept, diverged = max(self.target_accept, _REFINED_ACCEPT[are_many]), False
                 state = state._replace(is_refined=True, target_accept=target_accept, delay=state.delay + more)
         return state._replace(
             step=StepSize.starting_at(step * (_LAST_RESORT if diverged and window.stop == self.length(state) else 1)),

@@ -1,7 +1,6 @@
 """Find each chain a starting point with a finite density and gradient, and bring it to the bulk of the posterior."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ from ppl._errors import ModelError, SamplingError
 from ppl._target import Point
 from ppl.ad._selection import is_safe
 from ppl.inference._compiled import CompiledTarget
-from ppl.inference._lbfgs import ascend, local_scale
 
 Init = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
@@ -19,7 +17,6 @@ _RADII = [2.0] * 10 + [0.5, None, 0.1, 5.0, None, 10.0, 30.0] * 15
 _SHRINKAGE = np.array([1, 0.3, 0.1, 0.01])
 _ABSURD = 100  # how many times lower than the best a start's log density may be
 _MANY_CHAINS, _GROUPS = 64, 16
-_ITERATIONS, _ROUNDS, _PATIENCE = 40, 5, 5
 
 
 def start_groups(chains: int, init: Init) -> np.ndarray | None:
@@ -80,30 +77,3 @@ def _tries(
     if radius is None:
         return [place(compiled.target.from_prior(x, int(generator.integers(2**31)))) for _ in _SHRINKAGE]
     return [place(share * x) for share in _SHRINKAGE]
-
-
-def into_the_bulk(compiled: CompiledTarget, start: Point) -> tuple[Point, np.ndarray]:
-    """A point on a short climb from the start, and the scales there.
-
-    The top of a climb is no typical point, and in a funnel it is deep in the neck. So points are judged by their height
-    times their widths, and the first that is near the best by that is taken.
-    """
-    evaluate, dtype = partial(compiled.evaluate, tuning=compiled.target.tuning), compiled.placement.dtype
-    slack = 5 + compiled.dim / 2
-
-    def has_slowed(path: list[Point]) -> bool:
-        return len(path) > _PATIENCE and path[-1].log_density - path[-1 - _PATIENCE].log_density < 1
-
-    def log_mass(point: Point, scale: np.ndarray) -> float:
-        return point.log_density + np.log(scale).sum()
-
-    visited = [(start, local_scale(evaluate, start, dtype))]
-    for _ in range(_ROUNDS):
-        before, scale = visited[-1]
-        path = ascend(evaluate, before, scale, _ITERATIONS, 1e-10, has_slowed, compiled.target.has_open_loops)
-        near = next(point for point in path if point.log_density >= path[-1].log_density - slack)
-        visited += [(point, local_scale(evaluate, point, dtype, scale)) for point in (near, path[-1])]
-        if log_mass(*visited[-1]) < log_mass(before, scale) + slack:
-            break
-    enough = max(log_mass(*each) for each in visited) - 2 * slack
-    return next(each for each in visited if log_mass(*each) >= enough)

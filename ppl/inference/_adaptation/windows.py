@@ -7,6 +7,7 @@ import numpy as np
 DEFAULT_WARMUP = 350
 MIN_WARMUP, MAX_WARMUP = 20, 1000
 NO_LIMIT = 2**30
+NEAR_DIVERGENCE = 30.0  # an energy error. Late warm-up is too short to meet rare divergences, so it heeds these
 
 _SHORTEST = 5
 _KEPT_DRAWS, _KEPT_NUMBERS = 1024, 2**22  # limits on what a window keeps, over all chains

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from ppl._target import Point
 
-_MAX_ENERGY_ERROR = 1000.0
+MAX_ENERGY_ERROR = 1000.0
 _SMALL = 32  # up to this size, multiply-and-sum fuses with its neighbours and beats a library call
 
 
@@ -25,14 +25,14 @@ class Phase(NamedTuple):
         return 0.5 * jnp.sum(self.momentum**2) - self.point.log_density
 
 
-def diverges(start_energy: Array, energy: Array) -> Array:
+def diverges(start_energy: Array, energy: Array, limit: Array | float = MAX_ENERGY_ERROR) -> Array:
     """Whether a state is to be given up. So is any whose density or gradient is not finite."""
-    return ~(jnp.isfinite(energy) & (energy - start_energy < _MAX_ENERGY_ERROR))
+    return ~(jnp.isfinite(energy) & (energy - start_energy < limit))
 
 
 def is_wild(start: Any, end: Any, scale: Any = 0) -> Any:
     """Whether a move leaps so far that an adaptive solver could crawl there: e⁴ times a rate, and more."""
-    return ~(abs(end - start) <= 4 + abs(start) / 2 + 10 * scale).all()
+    return ~(abs(end - start) <= 4 + abs(start) / 2 + 10 * scale).all(-1)
 
 
 class CorrelationRoot(NamedTuple):

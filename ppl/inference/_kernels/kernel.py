@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from ppl._arrays import PyTree
 from ppl._target import Point
-from ppl.inference._kernels.hamiltonian import Phase
+from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR, Phase
 
 
 class Info(NamedTuple):
@@ -33,6 +33,7 @@ class TransitionInput(NamedTuple):
     floor_width: Array  # the whitened spread of a coordinate that warm-up found to mix slowly, or 0
     number: Array  # of the transition, which all chains share
     learnt: PyTree
+    max_energy_error: Array | float = MAX_ENERGY_ERROR  # late warm-up is stricter, to see trouble that is rare
 
 
 Leapfrog = Callable[[Phase, Array], Phase]  # one step, of a signed size

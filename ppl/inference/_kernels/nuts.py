@@ -90,6 +90,7 @@ class Tree(NamedTuple):
     start_energy: Array
     step_size: Array
     max_steps: Array
+    max_energy_error: Array
     min_states: Array  # a span of fewer is not tested for a U-turn
     max_states: Array  # and one of so many counts as turned
     # One to choose the direction of each doubling, then one for the joins of each level. The final draw
@@ -137,6 +138,7 @@ class NutsKernel(Kernel):
             start_energy=origin.energy,
             step_size=given.step_size,
             max_steps=jnp.minimum(given.max_steps, 2**self.max_depth - 1),
+            max_energy_error=zero + given.max_energy_error,
             min_states=min_states,
             max_states=jnp.where(given.floor_width > 0, 1.5 * min_states, jnp.inf),
             uniforms=given.uniforms,
@@ -148,7 +150,7 @@ class NutsKernel(Kernel):
     def arrive(self, tree: Tree, stack: Array, phase: Phase) -> tuple[Tree, Array]:
         stack = with_row(stack, tree.level, tree.latest)
         number, log_weight = tree.steps + 1, tree.start_energy - phase.energy
-        diverged = diverges(tree.start_energy, phase.energy)
+        diverged = diverges(tree.start_energy, phase.energy, tree.max_energy_error)
 
         def has_partner(state: tuple[Array, Array, Array]) -> Array:
             level, _, failed = state

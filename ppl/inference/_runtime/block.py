@@ -12,7 +12,7 @@ from jax import Array, lax
 from ppl._arrays import PyTree, row, with_row
 from ppl._target import Point
 from ppl.inference._adaptation.step_size import StepSize
-from ppl.inference._kernels.hamiltonian import CorrelationRoot, Phase, is_wild, leapfrog
+from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR, CorrelationRoot, Phase, is_wild, leapfrog
 from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 
 
@@ -36,6 +36,7 @@ class Control(NamedTuple):
     gain: Any = 0  # of dual averaging; 0 freezes the step size and the kernel's own tuning
     is_warmup: Any = False
     safe: Any = False  # stop at a point with a finite density and a gradient that is not
+    max_energy_error: Any = MAX_ENERGY_ERROR
 
 
 class Noise(NamedTuple):
@@ -60,7 +61,8 @@ def _begin(kernel: Kernel, control: Control, chain: Chain, noise: Noise, index: 
     number = control.first + index
     momentum, uniforms = (row(page, lax.rem(number, jnp.int32(len(page)))) for page in noise)
     step_size = chain.step.size.astype(momentum.dtype)
-    given = TransitionInput(momentum, uniforms, step_size, control.max_steps, control.floor_width, number, chain.learnt)
+    limits = control.max_steps, control.floor_width
+    given = TransitionInput(momentum, uniforms, step_size, *limits, number, chain.learnt, control.max_energy_error)
     return kernel.begin(chain.point, given)
 
 

@@ -17,8 +17,9 @@ from ppl.ad._selection import is_safe
 from ppl.inference._adaptation.adaptor import Adaptor
 from ppl.inference._adaptation.mass_matrix import Correlation
 from ppl.inference._adaptation.step_size import StepSize
-from ppl.inference._adaptation.windows import NO_LIMIT, Window
+from ppl.inference._adaptation.windows import NEAR_DIVERGENCE, NO_LIMIT, Window
 from ppl.inference._compiled import one_blas_thread
+from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR
 from ppl.inference._kernels.kernel import Info
 from ppl.inference._runtime.block import Chain, Control
 from ppl.inference._runtime.draws import Draws
@@ -65,7 +66,7 @@ class Run:
         typed = root, target.target.tuning, Point(vector, vector, np.zeros(())), vector, np.zeros(())
         root, tuning, point, scale, width = target.placement.typed(typed)
         count, rate, learnt = np.int32(0), np.float64(0), jax.tree.map(np.float64, self.adaptor.kernel.unlearnt())
-        control = Control(count, count, root, tuning, count, width, rate, rate, np.False_, np.False_)
+        control = Control(count, count, root, tuning, count, width, rate, rate, np.False_, np.False_, width)
         return control, Chain(point, scale, StepSize.starting_at(np.ones(())), learnt)
 
     def close(self) -> None:
@@ -134,6 +135,7 @@ class Run:
             gain=window.gain if window and self.adaptor.step_size is None else 0,
             is_warmup=window is not None,
             safe=is_safe(),
+            max_energy_error=NEAR_DIVERGENCE if window and window.heeds_divergences else MAX_ENERGY_ERROR,
         )
         program, started = self._program(bool(adaptation.is_refined)), time.perf_counter()
         chains = Chain(state.point, adaptation.scale, adaptation.step, adaptation.learnt)

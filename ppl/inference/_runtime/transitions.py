@@ -14,8 +14,8 @@ from ppl._errors import ModelError
 from ppl._target import Point
 from ppl.inference._compiled import CompiledTarget, running_model
 from ppl.inference._kernels.kernel import Info, Kernel
+from ppl.inference._packing import Packing
 from ppl.inference._runtime.block import Block, Chain, Control, Noise, unpacked
-from ppl.inference._runtime.packing import Packing
 from ppl.inference._runtime.remote import Remote
 from ppl.inference._runtime.workers import Job, Program, Threads, cores
 
