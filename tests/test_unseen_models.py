@@ -138,7 +138,7 @@ def test_a_latent_series_suits_strong_and_weak_data(kind):
         logs = [stats.multivariate_normal(cov=s**2 * unit + noise**2 * np.eye(40)).logpdf(y) - s**2 / 2 for s in grid]
         weights, fit = np.exp(logs - np.max(logs)), sample(model(y, noise))
         assert fit.sample_stats["n_steps"].mean() < 16
-        assert az.ess(fit.posterior["scale"].values) > 2000
+        assert az.ess(fit.posterior["scale"].values) > 1000  # with no funnel at all it ranges from 1,400 to 3,400
         assert_follows(
             fit.posterior["scale"], stats.rv_histogram((weights, np.append(grid - 0.0025, 5.0025)), density=False)
         )

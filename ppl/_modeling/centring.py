@@ -49,10 +49,12 @@ def _coupling(deviation: Tensor, loc: Tensor, likelihood: Tensor, counts: np.nda
     )
 
 
-def _regressed(draws: Standardisation, likelihood: Tensor, scale: Tensor, counts: np.ndarray | bool = True) -> Weights:
+def _regressed(
+    draws: Standardisation, likelihood: Tensor, scale: Tensor, counts: np.ndarray | bool = True, is_nested: bool = False
+) -> Weights:
     """From the likelihood's gradient against z, at the draws that count. With none, an element is non-centred."""
     loc = draws.prior.loc
-    coupling = _coupling(draws.z - loc, loc, likelihood, counts)
+    coupling = np.ones(draws.z.shape[2:]) if is_nested else _coupling(draws.z - loc, loc, likelihood, counts)
     z = draws.z - (1 - coupling) * loc
     spread, curvature, cross = _moments(z, likelihood, counts)
     # Where other elements move that gradient more than z does, the slope is noisy, so it has a floor.
@@ -68,15 +70,15 @@ def _coordinate(draws: Standardisation, weights: Weights) -> Tensor:
     return (draws.noise - shift) / factor
 
 
-def _fit_elements(old: Weights, gradient: np.ndarray, draws: Standardisation, is_walk: bool) -> Weights:
+def _fit_elements(old: Weights, gradient: np.ndarray, draws: Standardisation, kind: str) -> Weights:
     loc, scale = draws.prior.loc, draws.prior.scale
     if old.sums:
         gradient = np.cumsum(gradient[..., ::-1], -1)[..., ::-1]
     # The gradient in ε does not depend on a site's own weights. At a tiny scale the likelihood's part is rounding.
     by_noise = gradient / old.standardising(loc, scale)[1]
     rest = by_noise - draws.score
-    new = _regressed(draws, rest / scale, scale, np.abs(rest) > 1e4 * np.finfo(draws.score.dtype).eps)
-    if not is_walk:
+    new = _regressed(draws, rest / scale, scale, np.abs(rest) > 1e4 * np.finfo(draws.score.dtype).eps, kind == "nested")
+    if kind != "walk":
         return new
     # Running sums need all the steps in the same units.
     new = new._replace(unit=np.exp(np.log(scale).mean((0, 1))) * np.sqrt(1 - new.degree).clip(1e-8))
@@ -115,7 +117,7 @@ def _fit_vector(old: Weights, gradient: np.ndarray, draws: Standardisation) -> W
 
 
 class Centring:
-    """The `Tuner` of a model. `kinds` says of each site whether it has "elements", or is a "walk" or a "vector"."""
+    """A model's `Tuner`. `kinds` says of each site if it has "elements", is "nested", a "walk" or a "vector"."""
 
     def __init__(self, coordinates: Coordinates, kinds: dict[str, str]) -> None:
         self._coordinates, self._kinds = coordinates, kinds
@@ -137,7 +139,7 @@ class Centring:
     def refit(self, tuning: Tuning, gradients: np.ndarray, standardised: dict[str, Standardisation]) -> Tuning:
         def fit(name: str, kind: str) -> Weights:
             parts = tuning[name], self._coordinates.take(gradients, name), standardised[name]
-            weights = _fit_vector(*parts) if kind == "vector" else _fit_elements(*parts, kind == "walk")
+            weights = _fit_vector(*parts) if kind == "vector" else _fit_elements(*parts, kind)
             return weights._replace(nested=tuning[name].nested)
 
         return {name: jax.tree.map(np.asarray, fit(name, kind)) for name, kind in self._kinds.items()}

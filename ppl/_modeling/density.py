@@ -199,7 +199,8 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
     allowed = () if form.centring != "auto" else layout.tunable if form.sites is None else form.sites
     layout = replace(layout, tunable={name: kind for name, kind in layout.tunable.items() if name in allowed})
     layout = replace(layout, nesting=find_nesting(layout))
-    tuner = Centring(layout.coordinates, layout.tunable) if layout.tunable else None
+    kinds = layout.tunable | dict.fromkeys(layout.nesting.parents, "nested")
+    tuner = Centring(layout.coordinates, kinds) if kinds else None
     scored = list(layout.of_kind("param", "observe", "factor", *["fixed"] * form.fixed_priors))
     # What is called the Jacobian of an angle is the density of its spare radius, without which that has no mode.
     stretched = list(layout.coordinates) if form.jacobian else layout.angles
