@@ -1,7 +1,7 @@
 """What a sampler sees of a model, and `LogDensity`, the public view of it."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
@@ -72,6 +72,18 @@ class Reference(NamedTuple):
     values: dict[str, np.ndarray]
 
 
+Notes = dict[str, dict[str, str | int]]
+
+
+class Rewritten(NamedTuple):
+    """A log density whose large likelihoods take a quicker way. It is the sum of the graph over the parts."""
+
+    graph: Graph  # of (constants, the target's data, a part, x, tuning)
+    constants: tuple[Tensor, ...]
+    parts: Sequence[Sequence[Tensor]]  # of the rows, for the cores to share; or one, whose arrays devices may share
+    notes: Notes  # by site
+
+
 def fixed_numbers(graph: Graph) -> str:
     """A digest of the constants in a graph, those in its loops included."""
     inner = [fixed_numbers(Graph.of(part)) for step in graph.steps for part in programs_of(step.equation)]
@@ -125,6 +137,8 @@ class Target:
     # Of (x, tuning, a way to take a step on the host), unless the target runs in Python.
     on_host: Callable[[np.ndarray, Tuning, host.Apply], np.ndarray] | None = None
     as_written: Callable[[np.ndarray, Tuning, host.Apply], Reference] | None = None
+    rewritten: Rewritten | None = None
+    plain_log_density: Callable[[Array, PyTree, Tuning], Array] | None = None  # if it is rewritten
 
     @property
     def tuning(self) -> Tuning:
@@ -150,14 +164,12 @@ class Target:
         record = self.record(jnp.full(self.coordinates.dim, 0.1), (), self.tuning)
         return replace(self, record_shapes=jax.eval_shape(lambda: record))
 
-    def traced(
-        self, both: Callable[[Array, Any], tuple[Array, Record, Any]], as_written: Callable[..., Reference]
-    ) -> "Target":
-        """The target that `both`, traced once with its data lifted out, computes.
+    def traced(self, graph: Graph, data: tuple[Tensor, ...], as_written: Callable[..., Reference]) -> "Target":
+        """The target that a graph of `(data, x, tuning)` computes.
 
-        Its third result is the point in the user's own coordinates, as `as_written` takes it.
+        Its results start with the log density, the record, and the point in the user's own coordinates, as
+        `as_written` takes it.
         """
-        graph, data = lift(both, np.zeros(self.coordinates.dim), self.tuning)
         density, record = graph.only(graph.outputs[0], effects=True), graph.only(graph.outputs[1])
         own = graph.only(graph.outputs[2])
         return replace(
@@ -171,6 +183,18 @@ class Target:
             key=None if graph.has_user_rules else graph.key,
             digest=lambda: digest([*data, fixed_numbers(graph), graph.text()]),
             record_shapes=graph.shapes(record.outputs),
+        )
+
+    def with_rows(self, rewritten: Rewritten) -> "Target":
+        own = slice(len(rewritten.constants), len(rewritten.constants) + len(self.data))
+        return replace(
+            self,
+            log_density=lambda x, data, tuning: rewritten.graph(data, x, tuning),
+            plain_log_density=lambda x, data, tuning: self.log_density(x, data[own], tuning),
+            record=lambda x, data, tuning: self.record(x, data[own], tuning),
+            data=(*rewritten.constants, *self.data, *rewritten.parts[0]),
+            key=self.key and (self.key, rewritten.graph.key),
+            rewritten=rewritten,
         )
 
 
@@ -271,7 +295,9 @@ class LogDensity:
             explain=explain,
             warn_if_unsteady=warn_if_unsteady,
         )
-        return target.traced(lambda x, _: (self(x), Record({"x": x}), x), as_written) if compiled else target.eager()
+        if not compiled:
+            return target.eager()
+        return target.traced(*lift(lambda x: (self(x), Record({"x": x}), x), np.zeros(self.dim)), as_written)
 
 
 def _only_x(values: Mapping[str, Any]) -> Any:

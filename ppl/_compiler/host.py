@@ -5,13 +5,16 @@ A step with no rule here, or a long loop, is compiled by itself.
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
 from jax.lax import GatherScatterMode
 from scipy import special
+from threadpoolctl import ThreadpoolController
 
 from ppl._compiler.graph import WRAPPERS, Graph, Step
 from ppl._compiler.recent import traced
@@ -48,6 +51,17 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 _REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 _REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or}
+
+
+_blas = functools.cache(ThreadpoolController)
+_blas_lock = threading.RLock()  # the limit is process-wide, so concurrent runs must not restore it under each other
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For host arithmetic that decides a draw: BLAS rounds differently on different numbers of threads."""
+    with _blas_lock, _blas().limit(limits=1):
+        yield
 
 
 def _broadcast(x: Any, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:

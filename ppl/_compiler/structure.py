@@ -15,7 +15,10 @@ from ppl._compiler import host
 from ppl._compiler.graph import Graph, Step
 
 _MAX_READS = 16  # of one source by one value; any more count as reading all of it
-_ELEMENTWISE = {*host.ELEMENTWISE, "integer_pow", "clamp", "round", "atan", "asinh", "erf_inv", "polygamma"}
+_COMPILED = (
+    "acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cbrt clamp cosh erf_inv igamma igammac polygamma sinh"
+)
+_ELEMENTWISE = {*host.ELEMENTWISE, *_COMPILED.split(), "integer_pow", "reduce_precision", "round", "zeta"}
 _LOOKUPS = ("gather", "dynamic_slice")  # their first operand is a table, and the rest say where to look
 
 Axis = tuple[int, int]  # a slot, and one of its axes
@@ -69,6 +72,17 @@ def _aligned(shape: tuple[int, ...], axes: Iterable[int | None], result: tuple[i
     """For an operand whose axes become these axes of the result. One of length 1 may be broadcast."""
     first = np.zeros((1,) * len(result), int)
     return Read(tuple(j if j is None or n == result[j] else first for n, j in zip(shape, axes, strict=True)))
+
+
+def _gathered(shape: tuple[int, ...], result: tuple[int, ...], position: int, numbers: Any) -> Read:
+    """What a gather reads of its index; or of its table, wherever that index points."""
+    rows = [axis for axis in range(len(result)) if axis not in numbers.offset_dims]
+    if position:
+        return Read((*rows, None))
+    batched = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True))
+    sliced = [axis for axis in range(len(shape)) if axis not in (*numbers.collapsed_slice_dims, *batched)]
+    places = {axis: j for axis, j in zip(sliced, numbers.offset_dims, strict=True) if shape[axis] == result[j]}
+    return Read(tuple(rows[batched[axis]] if axis in batched else places.get(axis) for axis in range(len(shape))))
 
 
 class Structure:
@@ -184,6 +198,8 @@ class Structure:
             return Read(tuple(own))
         if name.startswith("scatter") and position == 0:
             return Read(tuple(own))
+        if name == "gather" and (position or self.known(step.inputs[1]) is None):
+            return _gathered(shape, result, position, parameters["dimension_numbers"])
         moved = self._moved(step, position, output) if name in host.MOVES and 0 not in shape + result else None
         return moved or Read((None,) * len(shape))
 

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Numbers, is_traced
+from ppl._arrays import Numbers, PyTree, is_traced
 from ppl._compiler import host
+from ppl._compiler.blocks import Hardware
 from ppl._compiler.cache import staged
 from ppl._compiler.graph import WRAPPERS, trace
-from ppl._compiler.tracing import library_code
+from ppl._compiler.tracing import library_code, lift
 from ppl._errors import ModelError, at, first, some
 from ppl._modeling import checks
 from ppl._modeling.centring import Centring
@@ -23,6 +24,7 @@ from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import ModelTrace, Site
 from ppl._modeling.layout import Interpret, Layout, WithLayout
+from ppl._modeling.merging import Outcome, declared, is_large, rewrite_rows
 from ppl._modeling.nesting import find_nesting
 from ppl._modeling.uncentring import NON_CENTRED, Standardisation, Weights, from_sampler, to_sampler
 from ppl._target import LogDensity, Record, Reference, Target, Tuning
@@ -191,6 +193,8 @@ class Form(NamedTuple):
     sites: Collection[str] | None = None  # with "auto", the only ones that may be un-centred
     jacobian: bool = True
     fixed_priors: bool = True  # whether a parameter that `condition` fixed keeps its prior term
+    rewrite: bool = True  # whether large likelihoods may be rewritten
+    hardware: Hardware = Hardware()
 
 
 def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool = False) -> Target:
@@ -205,14 +209,21 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
     # What is called the Jacobian of an angle is the density of its spare radius, without which that has no mode.
     stretched = list(layout.coordinates) if form.jacobian else layout.angles
 
-    def both(x: Array, tuning: Tuning) -> tuple[Array, Record, dict[str, Array]]:
+    is_rewritten = not (plain or eager) and (form.rewrite or form.hardware.devices > 1)
+    outcomes: dict[str, Outcome] = {}
+
+    def both(x: Array, tuning: Tuning) -> tuple[Array, Record, dict[str, Array], PyTree]:
+        """The last result is the log density in pieces, as `rewrite_rows` takes it."""
         run = (mode := Density(layout, x, tuning if form.centring else None)).run(interpret, eager)
+        large = {}
+        for site in filter(is_large, run.of_kind("observe", "factor")) if is_rewritten else ():
+            large[site.name], outcomes[site.name] = declared(site)
         if plain:
             terms = mode.terms(run)
-            value = total([terms[name] for name in scored] + [mode.log_jacobians[name] for name in stretched])
+            small = total([terms[name] for name in scored] + [mode.log_jacobians[name] for name in stretched])
         else:
-            value = mode.total(run, scored, stretched)
-        return value, mode.record(run), mode.own
+            small = mode.total(run, [name for name in scored if name not in large], stretched)
+        return sum((each.total for each in large.values()), small), mode.record(run), mode.own, (small, large)
 
     def from_own(own: np.ndarray, tuning: Tuning) -> np.ndarray:
         def convert(x: Array) -> Array:
@@ -262,7 +273,11 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
         from_prior=from_prior,
     )
     if not eager:
-        return target.traced(both, partial(as_written, layout, scored, stretched))
+        graph, data = lift(both, *(arguments := (np.zeros(dim), target.tuning)))
+        target = target.traced(graph, data, partial(as_written, layout, scored, stretched))
+        pieces = graph.only(graph.outputs[3], effects=True)
+        rewritten = outcomes and rewrite_rows(pieces, data, arguments, outcomes, form.hardware, form.rewrite)
+        return target.with_rows(rewritten) if rewritten else target
     # The body cannot be traced, but its derivative at one point can, and that makes the same lookups.
     anywhere = jnp.full(dim, 0.1)
     check_indices(trace(jax.linearize(lambda x: both(x, ())[0], anywhere)[1], anywhere, inline=WRAPPERS))

@@ -59,12 +59,14 @@ class Site:
         return terms if self.missing is None else jnp.where(self.missing, 0, terms)
 
     def log_total(self, at: Value | None = None) -> Array:
-        """The sum of `log_density`, by a quicker way where the value is known to lie in the support."""
-        if at is None and self.is_inside and self.missing is None and isinstance(self.distribution, Family):
-            return log_density_at(self.distribution._for_data(self.value), Value(self.value.astype(float, copy=False)))[
-                1
-            ]
-        return self.log_density().sum() if at is None else log_density_at(self.distribution, at)[1]
+        return self.log_terms_and_total()[1] if at is None else log_density_at(self.distribution, at)[1]
+
+    def log_terms_and_total(self) -> tuple[Array, Array]:
+        """`log_density` and its sum, by a quicker way where the value is known to lie in the support."""
+        if self.is_inside and self.missing is None and isinstance(self.distribution, Family):
+            return log_density_at(self.distribution._for_data(self.value), Value(self.value.astype(float, copy=False)))
+        terms = self.log_density()
+        return terms, terms.sum()
 
 
 class Mode:

@@ -141,13 +141,13 @@ class Elements:
 
 def _warning_signs(x: np.ndarray) -> np.ndarray:
     """How much half-chains differ in level and in spread, and how slowly the level and the spread move."""
-    half = x.shape[1] // 2
+    half = max(1, x.shape[1] // 2)
     x = (x - x.mean((0, 1))) / x.std((0, 1))
     spread = np.abs(x)
     spread = (spread - spread.mean((0, 1))) / spread.std((0, 1))
     signs = []
     for series in (x, spread):
-        signs.append(series[:, : 2 * half].reshape(2 * len(x), half, x.shape[-1]).mean(1).var(0))
+        signs.append(series[:, : 2 * half].reshape(-1, half, x.shape[-1]).mean(1).var(0))
         signs.append(np.einsum("cde,cde->e", series[:, 1:], series[:, :-1]))
     return np.stack(signs)
 

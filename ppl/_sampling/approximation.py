@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from ppl._compiler.host import one_blas_thread
 from ppl._errors import ModelError, SamplingError, resolve_seed, some, warn, whole_number
 from ppl._memory import require_memory
 from ppl._modeling.density import Form
@@ -22,7 +23,7 @@ from ppl.inference._approximate.importance import MAX_PARETO_K, Weighted, weight
 from ppl.inference._approximate.mode import Mode, find_mode
 from ppl.inference._approximate.normal import Normal
 from ppl.inference._approximate.pathfinder import one_path
-from ppl.inference._compiled import CompiledTarget, one_blas_thread
+from ppl.inference._compiled import CompiledTarget
 from ppl.inference._curvature import quadratic, spacing_of
 from ppl.inference._placement import Device, place
 

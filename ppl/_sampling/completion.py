@@ -64,6 +64,7 @@ def complete(run: Run, settings: Settings, layout: Layout | None, saved: Checkpo
         unstored_divergences=int(state.divergences.sum()) - stored if state.transitions <= run.warmup + draws else 0,
         partial=int(interrupted),  # netCDF has no booleans
         shortcuts=", ".join(run.target.split.shortcuts if run.target.split else ()) or "none",
+        rewritten_rows=json.dumps(run.target.target.rewritten.notes if run.target.target.rewritten else {}),
         **_warmup_choices(run),
     )
     return groups

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ppl._compiler.host import one_blas_thread
 from ppl._errors import ModelError, resolve_seed, some, warn
 from ppl._modeling.density import Form
 from ppl._modeling.layout import Layout
@@ -19,7 +20,6 @@ from ppl._sampling.source import Source
 from ppl._target import LogDensity
 from ppl.ad import Backend
 from ppl.inference._approximate.bridge import bridge
-from ppl.inference._compiled import one_blas_thread
 from ppl.inference._placement import Device, place
 
 _MIN_DRAWS = 40

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from ppl._errors import resolve_seed
+from ppl._errors import ModelError, resolve_seed
 from ppl._memory import require_memory
 from ppl._modeling.density import Form
 from ppl._modeling.model import Model
@@ -44,6 +44,8 @@ def sample(
     dtype: DTypeLike | None = None,
     executor: Executor | None = None,
     rescue: bool = True,
+    rewrite: bool = True,
+    shard: str = "chains",
 ) -> Fit:
     """Draw from a model's posterior.
 
@@ -65,6 +67,8 @@ def sample(
         device, dtype: "cpu", "gpu", "tpu", or JAX devices; "float32" or "float64". None follows JAX.
         executor: a `concurrent.futures.Executor` to run the chains on.
         rescue: whether warm-up may restart a chain that is caught in a mode of negligible mass.
+        rewrite: whether a likelihood of many rows may be merged or run in blocks, which changes only its rounding.
+        shard: what a list of devices splits among them, "chains" or "rows".
 
     Returns:
         A fit that ArviZ reads, with the groups `posterior` and `sample_stats`, and the data.
@@ -77,18 +81,19 @@ def sample(
     sampler = NUTS() if sampler is None else sampler
     source = Source(model, "ppl.sample")
     settings = Settings(
-        sampler, draws, warmup, chains, init, progress, thin, keep, save_warmup, min_ess, executor, rescue
+        sampler, draws, warmup, chains, init, progress, thin, keep, save_warmup, min_ess, executor, rescue, rewrite
     )
-    placement = place(device, dtype, settings.chains, sampler._kernel.in_lockstep)
+    placement = place(device, dtype, settings.chains, sampler._kernel.in_lockstep, shard)
+    if placement.shards_rows and executor is not None:
+        raise ModelError('shard="rows" keeps the data on the devices of this process; leave out executor=')
     with ExitStack() as stack:
         saved = None if checkpoint is None else stack.enter_context(Checkpoint(checkpoint))
         seed = resolve_seed(saved.stored["seed"] if seed is None and saved and saved.stored else seed)
         stack.enter_context(source.opened(sampler.ad, placement))
         settings.check_size(source.dim)
         for plain in (False, True):
-            target = source.target(Form(sites=saved.centred_sites if saved else None), plain=plain).keeping(
-                settings.kept(source.names)
-            )
+            form = Form(sites=saved.centred_sites if saved else None, rewrite=rewrite)
+            target = source.target(form, plain=plain).keeping(settings.kept(source.names))
             shapes = target.record_shapes.values
             store = Draws(shapes, settings.chains, settings.planned_warmup, settings.thin, settings.save_warmup)
             require_memory(store.size(settings.planned_warmup + settings.draws), "the draws", FEWER_DRAWS)

@@ -42,6 +42,7 @@ class Settings:
     min_ess: float | None
     executor: Executor | None
     rescue: bool
+    rewrite: bool
 
     def __post_init__(self) -> None:
         if not isinstance(self.sampler, Sampler):
@@ -58,7 +59,7 @@ class Settings:
             raise ModelError(f"min_ess must be a positive number, not {self.min_ess!r}")
         if self.progress not in ("auto", True, False):
             raise ModelError(f'progress must be "auto", True or False, not {self.progress!r}')
-        for name, flag in (("save_warmup", self.save_warmup), ("rescue", self.rescue)):
+        for name, flag in (("save_warmup", self.save_warmup), ("rescue", self.rescue), ("rewrite", self.rewrite)):
             if flag not in (True, False):
                 raise ModelError(f"{name} must be True or False, not {flag!r}")
         if self.executor is not None and not isinstance(self.executor, Executor):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from ppl._compiler.blocks import Hardware
 from ppl._compiler.cache import use_disk_cache
 from ppl._compiler.tracing import fresh_traces, library_code, precision
 from ppl._errors import ModelError, brief, warn
@@ -51,6 +52,8 @@ class Source:
         if isinstance(self.model, LogDensity):
             return self.model._target(is_compiled(self._backend))
         assert self.layout is not None
+        devices = len(self._placement.devices) if self._placement.shards_rows else 1
+        form = form._replace(hardware=Hardware(self._placement.on_cpu, devices))
         return model_target(self.model._interpret, self.layout, form._replace(centring=None) if plain else form, plain)
 
     def compiled(self, target: Target, *, plain: bool = False) -> CompiledTarget:

@@ -1,8 +1,10 @@
 """The interface of a distribution: what a user's subclass writes, and what the library asks of any."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ppl._arrays import Numbers, Shape
@@ -31,6 +33,30 @@ class Standardised(NamedTuple):
             if self.start is None
             else "walk"
         )
+
+
+class Sufficient(NamedTuple):
+    """Rows that share `arguments` have the log density `log_density(*arguments, *statistics)`, with those summed.
+
+    With `exposure`, the first argument may also differ between them by a known factor, as a "rate" or on the "log"
+    scale. `statistics` takes that factor, and gives by row the part of the density that is constant, and then each.
+    """
+
+    arguments: tuple[Any, ...]
+    statistics: Callable[[Any], tuple[Any, ...]]
+    log_density: Callable[..., Array]
+    exposure: str | None = None
+    cost: float = 1  # of a cell, in rows
+
+
+class Squares(NamedTuple):
+    """The density is that of `Normal(*arguments)` at some response, plus a constant; `response` gives those two."""
+
+    arguments: tuple[Any, Any]
+    response: Callable[[], tuple[np.ndarray, Any]]
+
+
+Reduction = Sufficient | Squares
 
 
 def check_terms(dist: "Distribution", terms: Array, events: Shape) -> Array:
@@ -201,6 +227,10 @@ class Distribution:
     def _sized(self, shape: Shape) -> "Distribution":
         """This distribution, for values of this shape. Only one that takes its length from its data changes."""
         return self
+
+    def _reduction(self, y: np.ndarray) -> list[Reduction]:
+        """Parts that add up to the log density of these outcomes, each in a form that many rows can share."""
+        return []
 
     def _standardised(self) -> Standardised | None:
         return None

@@ -8,15 +8,17 @@ from jax import Array, lax, random
 
 from ppl._arrays import Numbers, Shape
 from ppl.distributions import _generators as generators
+from ppl.distributions._base import Reduction, Sufficient
 from ppl.distributions._family import COUNT, REAL, SIMPLEX, Domain, Family
 from ppl.distributions._supports import Integers, Support, Value
 from ppl.distributions._vector_supports import Partition, ordered
 from ppl.special import log1mexp, log_ndtr, logsumexp
-from ppl.special._elementary import log, log_diff_exp, log_sigmoid
+from ppl.special._elementary import log, log_diff_exp, log_sigmoid, times
 from ppl.special._gamma import factorial_gap
 from ppl.special._incomplete import Tails
 from ppl.special._saddle import poisson_term
 
+_MAX_COUNTED = 32  # classes, in a table of counts
 LOGITS = Domain("below infinity, with at least one finite entry", lambda x: abs(x.max(-1)) < np.inf, 1)
 CUTPOINTS = Domain("increasing", ordered.contains, 1)
 
@@ -64,6 +66,18 @@ class _Categories(Family):
     @property
     def _classes(self) -> int:
         return self._size
+
+    def _reduction(self, y: np.ndarray) -> list[Reduction]:
+        def log_density(*given: Array) -> Array:
+            own = type(self)(**dict(zip(arguments, given, strict=False)))
+            return own._if_valid(times(given[-1], own._log_p).sum(-1))
+
+        def statistics(_: Any) -> tuple[Any, ...]:
+            return 0.0, y[..., None] == np.arange(self._size)
+
+        arguments = {name: getattr(self, name) for name, _ in self._domains}
+        counted = Sufficient(tuple(arguments.values()), statistics, log_density, cost=self._size / 2)
+        return [counted] if self._size <= _MAX_COUNTED else []
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         log_p = self._log_p

@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 from jax.scipy.special import gammaln
+from scipy import special
 
 from ppl._arrays import Numbers, Shape, Tensor
 from ppl._errors import ModelError
 from ppl.distributions import _generators as generators
+from ppl.distributions._base import Reduction, Sufficient
 from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family
 from ppl.distributions._supports import Integers, Support, Value, counts
-from ppl.special import log1mexp, xlog1py
+from ppl.special import log1mexp, log_beta, xlog1py
 from ppl.special._elementary import exp, log, log1m, log_share, log_sigmoid, sigmoid, times
 from ppl.special._incomplete import Tails, beta_tails, gamma_tails
 from ppl.special._rules import with_partials
@@ -105,6 +107,20 @@ class Binomial(Family):
         powers = _logit_powers(k, rest, self.logit) if self.p is None else _powers(k, rest, self.p)
         return powers + (gammaln(self.n + 1) - gammaln(k + 1) - gammaln(rest + 1))
 
+    def _reduction(self, y: np.ndarray) -> list[Reduction]:
+        def log_density(chance: Array, k: Array, rest: Array) -> Array:
+            return (
+                _logit_powers(k, rest, chance)
+                if self.p is None
+                else Bernoulli(chance)._if_valid(_powers(k, rest, chance))
+            )
+
+        def statistics(_: Any) -> tuple[Any, ...]:
+            return 0.0 if is_single else -np.log1p(self.n) - special.betaln(y + 1, self.n - y + 1), y, self.n - y
+
+        is_single, chance = isinstance(self, Bernoulli), self.logit if self.p is None else self.p
+        return [Sufficient((chance,), statistics, log_density)] if is_single or _are_moderate(self.n) else []
+
     def _tails(self, x: Array) -> Tails:
         chance = self._chance
         # The closed forms at the two ends have the slopes at p = 0 and p = 1 that the general one lacks.
@@ -186,6 +202,17 @@ class Poisson(Family):
         k, (mean, log_mean) = value.x, self._mean_and_log
         return times(k, log_mean) - mean - gammaln(k + 1) if self._is_textbook else poisson_term(k, mean, log_mean)
 
+    def _reduction(self, y: np.ndarray) -> list[Reduction]:
+        def log_density(argument: Array, total: Array, exposure: Array) -> Array:
+            poisson = Poisson(log_rate=argument) if self.rate is None else Poisson(argument)
+            return poisson._if_valid(times(total, poisson._mean_and_log[1]) - exposure * poisson._mean_and_log[0])
+
+        def statistics(exposure: Any) -> tuple[Any, ...]:
+            return y * np.log(exposure) - special.gammaln(y + 1), y, exposure
+
+        argument, kind = (self.log_rate, "log") if self.rate is None else (self.rate, "rate")
+        return [Sufficient((argument,), statistics, log_density, kind)] if _are_moderate(y) else []
+
     def _tails(self, x: Array) -> Tails:
         mean, log_mean = self._mean_and_log
         sf, cdf = gamma_tails(x + 1, mean, log_mean)
@@ -249,6 +276,18 @@ class NegativeBinomial(Family):
 
     def _logpdf(self, value: Value) -> Array:
         return negative_binomial_term(self._r, value.x, *self._chance)
+
+    def _reduction(self, y: np.ndarray) -> list[Reduction]:
+        def coefficient(r: Array, k: Array, count: Array) -> Array:  # its gamma functions, once for each outcome
+            return -count * (log_beta(r, k + 1) + jnp.log(r + k))
+
+        def powers(r: Array, other: Array, count: Array, total: Array) -> Array:
+            own = NegativeBinomial(mean=other, dispersion=r) if self.p is None else NegativeBinomial(r, other)
+            return own._if_valid(count * r * own._chance.log_p + times(total, own._chance.log_q))
+
+        by_outcome = Sufficient((self._r, y), lambda _: (0.0, 1), coefficient)
+        by_chance = Sufficient((self._r, self._mean if self.p is None else self.p), lambda _: (0.0, 1, y), powers)
+        return [by_outcome, by_chance] if _are_moderate(y) else []
 
     def _tails(self, x: Array) -> Tails:
         cdf, sf = beta_tails(self._r, x + 1, *self._chance)

@@ -96,6 +96,7 @@ def _keep_to_own_support(cls: type["Family"]) -> None:
             raise dist._lacks("sample method for its own support; write one, or use Truncated")
         return inherited[1](dist, key, batch)
 
+    cls._reduction = Distribution._reduction  # type: ignore[method-assign]
     cls._standardised = standardised  # type: ignore[assignment, method-assign]
     if cls.logpdf is Family.logpdf:
         cls._is_normalised = property(lambda dist: not is_narrowed(dist) and ours._is_normalised.__get__(dist))  # type: ignore[assignment, method-assign]
@@ -224,6 +225,9 @@ class Family(Distribution):
     def _is_valid(self) -> Any:
         checks = [(domain.allows_traced or domain.allows)(getattr(self, name)) for name, domain in self._domains]
         return functools.reduce(lambda a, b: a & b, checks, True)
+
+    def _if_valid(self, terms: Array) -> Array:
+        return jnp.where(self._is_valid(), terms, -jnp.inf)
 
     def _filled(self, x: Any) -> Array:
         """A moment, broadcast to the shape of a draw."""

@@ -1,6 +1,7 @@
 """Distributions on the positive half line. They read log x from the transform, as x may have underflowed."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +9,7 @@ from jax import Array, random
 from jax.scipy.special import erf, gammaln
 
 from ppl._arrays import Numbers, Shape
-from ppl.distributions._base import Standardised
+from ppl.distributions._base import Reduction, Squares, Standardised, Sufficient
 from ppl.distributions._family import POSITIVE, REAL, Family, log_of
 from ppl.distributions._real import Flat, Normal, student_logpdf, student_variance
 from ppl.distributions._supports import Interval, Support, Value, positive
@@ -153,6 +154,9 @@ class LogNormal(Family):
         log_x = jnp.where(zero, 0, log_of(value))
         return jnp.where(zero, -jnp.inf, Normal(self.loc, self.scale)._logpdf(Value(log_x)) - log_x)
 
+    def _reduction(self, y: np.ndarray) -> list[Reduction]:
+        return [Squares((self.loc, self.scale), lambda: (np.log(y), -np.log(y)))] if y.all() else []
+
     def _tails(self, x: Array) -> Tails:
         return Normal(self.loc, self.scale)._tails(jnp.log(x))
 
@@ -190,6 +194,12 @@ class Exponential(Family):
     def _logpdf(self, value: Value) -> Array:
         return jnp.log(self.rate) - self.rate * value.x
 
+    def _reduction(self, y: np.ndarray) -> list[Reduction]:
+        def log_density(rate: Array, count: Array, total: Array) -> Array:
+            return Exponential(rate)._if_valid(count * jnp.log(rate) - rate * total)
+
+        return [Sufficient((self.rate,), lambda factor: (np.log(factor), 1, factor * y), log_density, "rate")]
+
     def _tails(self, x: Array) -> Tails:
         return exponential_tails(jnp.log(self.rate) + jnp.log(x))[0], -self.rate * x
 
@@ -225,6 +235,17 @@ class Gamma(Family):
     def _logpdf(self, value: Value) -> Array:
         log_rate = jnp.log(self.rate)
         return log_rate + gamma_density(self.concentration, self.rate * value.x, log_rate + log_of(value))
+
+    def _reduction(self, y: np.ndarray) -> list[Reduction]:
+        def log_density(rate: Array, concentration: Array, count: Array, total: Array, logs: Array) -> Array:
+            gamma, mean = Gamma(concentration, rate), jnp.where(count > 0, total / count, 1)
+            spread = logs - count * jnp.log(mean)
+            return gamma._if_valid(count * gamma._logpdf(Value(mean)) + (concentration - 1) * spread)
+
+        def statistics(factor: Any) -> tuple[Any, ...]:
+            return np.log(factor), 1, factor * y, np.log(factor * y)
+
+        return [Sufficient((self.rate, self.concentration), statistics, log_density, "rate")] if y.all() else []
 
     def _tails(self, x: Array) -> Tails:
         return gamma_tails(self.concentration, self.rate * x, jnp.log(self.rate) + jnp.log(x))

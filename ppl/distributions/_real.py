@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, random
 
 from ppl._arrays import Numbers, Shape
-from ppl.distributions._base import Standardised
+from ppl.distributions._base import Reduction, Squares, Standardised
 from ppl.distributions._family import POSITIVE, REAL, Family
 from ppl.distributions._supports import Value, real
 from ppl.special import log_beta, log_ndtr
@@ -74,6 +74,9 @@ class Normal(LocationScale):
 
     def _standard_logpdf(self, z: Array) -> Array:
         return -0.5 * z**2 - 0.5 * LOG_2PI
+
+    def _reduction(self, y: np.ndarray) -> list[Reduction]:
+        return [Squares((self.loc, self.scale), lambda: (y, 0.0))]
 
     def _standard_tails(self, z: Array) -> Tails:
         return orient(z < 0, log_ndtr(jnp.where(z < 0, z, -z)))

@@ -5,20 +5,18 @@ the programs. With an eager backend the same calls run the model in Python, wher
 """
 
 import math
-import threading
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from threadpoolctl import ThreadpoolController
 
-from ppl._arrays import PyTree
+from ppl._arrays import PyTree, Tensor
 from ppl._compiler.graph import Graph
 from ppl._errors import SamplingError
 from ppl._target import Point, Record, Target, Tuning
@@ -26,22 +24,15 @@ from ppl.ad import Backend
 from ppl.ad._backends import is_compiled
 from ppl.inference import _programs as programs
 from ppl.inference._packing import Packing
-from ppl.inference._placement import Placement
+from ppl.inference._placement import Placement, cores
 
 _RECORD_NUMBERS, _MAX_RECORDS = 2**22, 1024  # what the results of one call may hold
 _GRADIENT_NUMBERS, _MAX_GRADIENTS = 2**14, 64
+MAX_SHARING = 4  # the chains in one call
 Result = TypeVar("Result")
 
 
-_blas = cache(ThreadpoolController)
-_blas_lock = threading.RLock()  # the limit is process-wide, so concurrent runs must not restore it under each other
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """For host arithmetic that decides a draw: BLAS rounds differently on different numbers of threads."""
-    with _blas_lock, _blas().limit(limits=1):
-        yield
+_cores = ThreadPoolExecutor(cores(), "ppl-part")
 
 
 @contextmanager
@@ -64,29 +55,50 @@ class CompiledTarget:
         self._python_gradient = self._in_precision(programs.gradient_function(target, backend))
         self._header = Packing((np.int32(0), placement.typed(target.tuning)))
         self.split: programs.Split | None = None
-        self.data: PyTree = ()  # on the device, with the arithmetic on it alone done
+        self.data: list[PyTree] = []  # on the device, with the arithmetic on it alone done
         if is_compiled(backend):
             x, tuning = placement.typed((np.zeros(self.dim), target.tuning))
             self.split = programs.split(target, backend, x, tuning, placement.on_cpu, plain)
-            with jax.enable_x64(True):
-                self.data = jax.device_put(self.split.prepared(target.data), placement.shared)
+            self.data = self._placed(*self.split.prepared(target.data))
+        if self.has_parts:
+            self._gradients = min(placement.chains, MAX_SHARING)
+
+    def _placed(self, passed: list[Tensor], worked_out: PyTree) -> list[PyTree]:
+        """For each part of the rows. Their own arrays come last of those that are passed as they are."""
+        parts = self.target.rewritten.parts if self.target.rewritten else [()]
+        with jax.enable_x64(True):
+            common, worked_out = jax.device_put(
+                (passed[: len(passed) - len(parts[0])], worked_out), self.placement.shared
+            )
+            return [([*common, *part], worked_out) for part in jax.device_put(parts, self.placement.by_row)]
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether `evaluate` uses every core by itself, and takes several points through one pass over the rows."""
+        return len(self.data) > 1
 
     @cached_property
     def gradient_cost(self) -> float:
         """In operations."""
-        return self.split.gradient.operations() if self.split else 0.0
+        return len(self.data) * self.split.gradient.operations() if self.split else 0.0
 
     def value_and_grad(self, data: PyTree, x: Array, tuning: Tuning) -> tuple[Array, Array]:
         """For a program that holds the model itself, as a sampler's does. `data` stands for `self.data`."""
         if self.split is None:
             return self._python_gradient((), x, tuning)
-        return self.split.gradient(self.split.hoisted.unpack(data), x, tuning)
+        return _added([self.split.gradient(self.split.hoisted.unpack(part), x, tuning) for part in data])
 
     def compile(
-        self, name: str, key: Hashable, function: Callable[..., Result], examples: PyTree, **options: object
+        self,
+        name: str,
+        key: Hashable,
+        function: Callable[..., Result],
+        data: PyTree,
+        examples: PyTree,
+        **options: object,
     ) -> Future[Callable[..., Result]]:
         """Start to compile `function(data, *examples)`, or find it compiled. `key` says what it computes."""
-        arguments = self.placement.shared_types(self.data), *examples
+        arguments = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), data), *examples
         with jax.enable_x64(True):
             key = object() if self._is_plain else key
             return programs.compile_once(name, key, function, arguments, self.placement.on_cpu, **options)
@@ -100,7 +112,7 @@ class CompiledTarget:
         """The log density and its gradient, at positions with any leading axes."""
         self.evaluations += math.prod(positions.shape[:-1])
         if self.split:
-            value, gradient = self._in_batches(self._gradient_program, self._gradients, positions, tuning)
+            value, gradient = self._in_batches(self._gradient_program, self.data, self._gradients, positions, tuning)
         else:
             value, gradient = self._in_python(self._python_gradient, positions, tuning)
         rounded = positions.astype(self.placement.dtype, copy=False)
@@ -115,7 +127,7 @@ class CompiledTarget:
 
     def _recorded(self, positions: np.ndarray, tuning: Tuning, part: Callable[[Record], Result]) -> Result:
         if self.split:
-            return self._in_batches(self._record_program, self._records, positions, tuning, part)
+            return self._in_batches(self._record_program, self.data[:1], self._records, positions, tuning, part)
         record = self._in_precision(lambda data, x, tuning: part(self.target.record(x, data, tuning)))
         return self._in_python(record, positions, tuning)
 
@@ -142,29 +154,33 @@ class CompiledTarget:
     @cached_property
     def _gradient_program(self) -> Future[Callable[..., PyTree]]:
         assert self.split is not None
-        return self._batched("gradient", self.split.gradient, self._gradients)
+        return self._batched("gradient", self.split.gradient, self._gradients, in_turn=not self.has_parts)
 
     @cached_property
     def _record_program(self) -> Future[Callable[..., PyTree]]:
         assert self.split is not None
-        return self._batched("record", self.split.record, self._records)
+        return self._batched("record", self.split.record, self._records, in_turn=True)
 
-    def _batched(self, name: str, graph: Graph, size: int) -> Future[Callable[..., PyTree]]:
+    def _batched(self, name: str, graph: Graph, size: int, in_turn: bool) -> Future[Callable[..., PyTree]]:
         def one(data: PyTree, x: Array, tuning: Tuning) -> PyTree:
             return graph(unpack(data), x, tuning)
 
         def program(data: PyTree, given: Array) -> PyTree:
             count, tuning = self._header.unpack(given)
             rows = given[self._header.size :].reshape(size, self.dim).astype(self.placement.dtype)
-            return programs.for_each_row(one, self.placement.on_cpu, graph.largest())(data, rows, tuning, count)
+            return programs.for_each_row(one, in_turn, graph.largest())(data, rows, tuning, count)
 
         assert self.split is not None
+        in_turn &= self.placement.on_cpu
         unpack, example = self.split.hoisted.unpack, np.zeros(self._header.size + size * self.dim)
-        return self.compile(name, (graph.key, self._header.key), program, self.placement.shared_types((example,)))
+        return self.compile(
+            name, (graph.key, self._header.key, in_turn), program, self.data[0], self.placement.shared_types((example,))
+        )
 
     def _in_batches(
         self,
         program: Future[Callable[..., PyTree]],
+        data: list[PyTree],
         size: int,
         positions: np.ndarray,
         tuning: Tuning,
@@ -176,15 +192,24 @@ class CompiledTarget:
             # One argument for all that changes, as each costs a transfer.
             some, given = rows[start : start + size], np.zeros(offset + size * self.dim)
             given[:offset], given[offset : offset + some.size] = self._header.pack((len(some), tuning)), some.ravel()
-            return jax.tree.map(lambda array: np.asarray(array)[: len(some)], part(program.result()(self.data, given)))
+            results = (_cores.map if len(data) > 1 else map)(partial(call, given, len(some)), data)
+            return _added(list(results))
 
-        with jax.enable_x64(True), running_model():
+        def call(given: np.ndarray, count: int, data: PyTree) -> PyTree:
+            with jax.enable_x64(True):
+                return jax.tree.map(lambda array: np.asarray(array)[:count], part(program.result()(data, given)))
+
+        with running_model(), np.errstate(all="ignore"):
             return _joined([batch(start) for start in range(0, len(rows), size)], positions)
 
     def _in_python(self, function: Callable[..., PyTree], positions: np.ndarray, tuning: Tuning) -> PyTree:
         rows, tuning = self.placement.typed((positions.reshape(-1, self.dim), tuning))
         results = [function((), jnp.asarray(x), tuning) for x in rows]
         return _joined(jax.tree.map(lambda part: np.asarray(part)[None], results), positions)
+
+
+def _added(parts: list[PyTree]) -> PyTree:
+    return jax.tree.map(lambda first, *others: sum(others, first), *parts)
 
 
 def _joined(batches: list[PyTree], positions: np.ndarray) -> PyTree:

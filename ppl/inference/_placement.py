@@ -1,5 +1,6 @@
 """Where the chains run: on which devices, in what precision, and whether as threads or as one vector."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -28,6 +29,7 @@ class Placement:
     dtype: np.dtype
     chains: int
     vectorised: bool
+    shards_rows: bool = False  # over the devices, in place of the chains
 
     @property
     def on_cpu(self) -> bool:
@@ -40,7 +42,12 @@ class Placement:
 
     @property
     def by_chain(self) -> Sharding:
-        return self._sharding("chains_axis")
+        return self.shared if self.shards_rows else self._sharding("devices")
+
+    @property
+    def by_row(self) -> Sharding:
+        """For arrays by block of rows and device."""
+        return self._sharding(None, "devices") if self.shards_rows else self.shared
 
     def typed(self, tree: PyTree) -> PyTree:
         """In the precision of the run."""
@@ -49,10 +56,10 @@ class Placement:
     def shared_types(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self.shared), tree)
 
-    def _sharding(self, *axes: str) -> Sharding:
+    def _sharding(self, *axes: str | None) -> Sharding:
         if len(self.devices) == 1:
             return jax.sharding.make_single_device_sharding(self.devices[0])
-        return NamedSharding(Mesh(np.array(self.devices), ("chains_axis",)), PartitionSpec(*axes))
+        return NamedSharding(Mesh(np.array(self.devices), ("devices",)), PartitionSpec(*axes))
 
     def __str__(self) -> str:
         device = self.devices[0]
@@ -60,12 +67,18 @@ class Placement:
         return name if len(self.devices) == 1 else f"{len(self.devices)} × {name}"
 
 
-def place(device: Device, dtype: DTypeLike | None, chains: int, in_lockstep: bool) -> Placement:
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def place(device: Device, dtype: DTypeLike | None, chains: int, in_lockstep: bool, shard: str = "chains") -> Placement:
     devices = _devices(device)
-    if chains % len(devices):
+    if not isinstance(shard, str) or shard not in ("chains", "rows"):
+        raise ModelError(f'shard must be "chains" or "rows", not {shard!r}')
+    if shard == "chains" and chains % len(devices):
         raise ModelError(f"chains={chains} cannot be split evenly over {len(devices)} devices; use a multiple")
     vectorised = in_lockstep or len(devices) > 1 or devices[0].platform != "cpu" or VECTORISE_ON_CPU
-    return Placement(devices, _dtype(dtype), chains, vectorised)
+    return Placement(devices, _dtype(dtype), chains, vectorised, shard == "rows" and len(devices) > 1)
 
 
 def _devices(device: Any) -> tuple[Any, ...]:

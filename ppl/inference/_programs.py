@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -69,13 +69,21 @@ def split(target: Target, backend: Backend, x: np.ndarray, tuning: Tuning, on_cp
     def build() -> Split:
         with library_code() if target.key else fresh_traces():  # derivative rules are traced only now
             graph = trace(both, target.data, x, tuning)
-        slopes = graph.only(graph.outputs[0][1])
+            slopes = graph.only(graph.outputs[0][1])
+            if target.plain_log_density:
+                by_row = gradient_function(replace(target, log_density=target.plain_log_density), backend)
+                slopes = (slopes := trace(by_row, target.data, x, tuning)).only(slopes.outputs[1])
         if quicker := not plain and rewritten(graph, on_cpu):
             graph = trace(quicker, target.data, x, tuning)
         graph, constants = graph.lifted()
         hoisted = hoist(graph, varying=len(jax.tree.leaves((x, tuning))), at_all=not plain)
         gradient, record = hoisted.rest.outputs
-        taken = {"centring": target.tuner, "hoisting": hoisted.once.steps, "rewrites": quicker}
+        taken = {
+            "centring": target.tuner,
+            "hoisting": hoisted.once.steps,
+            "rewrites": quicker,
+            "rows": target.rewritten,
+        }
         parts = hoisted.rest.only(gradient, effects=True), hoisted.rest.only(record)
         return Split(hoisted, constants, *parts, slopes, [name for name in taken if taken[name]])
 

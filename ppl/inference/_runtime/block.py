@@ -46,6 +46,16 @@ class Noise(NamedTuple):
     uniforms: Any
 
 
+class Stride(NamedTuple):
+    """A chain between two leapfrog steps."""
+
+    transitions: Array  # finished in this block
+    chain: Chain
+    trajectory: PyTree
+    scratch: PyTree
+    rows: Array
+
+
 def unpacked(rows: Any, dim: int) -> tuple[Point, Info]:
     """What a block recorded, from rows of position, gradient, log density and `Info`."""
     scalars = [rows[..., column] for column in range(2 * dim, rows.shape[-1])]
@@ -154,20 +164,23 @@ class Block:
 
     def staggered(self, data: PyTree, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
         """Vectorised chains that step together, but each start a transition as soon as their last one ends."""
-
-        def advance(index: Array, chain: Chain, trajectory: PyTree, scratch: PyTree, rows: Array, noise: Noise) -> Any:
-            trajectory, scratch = self._step(data, control, chain, trajectory, scratch)
-            counts = trajectory.done & (index < control.length)  # a chain that is through idles on
-            finished, record = _finish(self.kernel, control, chain, trajectory, scratch)
-            chain = select(counts, finished, chain)
-            rows = rows.at[jnp.where(counts, index, len(rows))].set(record, mode="drop")
-            following = _begin(self.kernel, control, chain, noise, index + counts)
-            return index + counts, chain, select(trajectory.done, following, trajectory), scratch, rows
-
-        index = jnp.zeros(len(noise.momenta), jnp.int32)
-        trajectories = jax.vmap(partial(_begin, self.kernel, control))(chains, noise, index)
-        start = (index, chains, trajectories, jax.vmap(self.kernel.scratch)(chains.point), _empty_rows(noise))
-        _, chains, _, _, rows = lax.while_loop(
-            lambda state: (state[0] < control.length).any(), lambda state: jax.vmap(advance)(*state, noise), start
+        end = lax.while_loop(
+            lambda now: (now.transitions < control.length).any(),
+            lambda now: jax.vmap(partial(self.stride, data, control))(now, noise),
+            jax.vmap(partial(self.first_stride, control))(chains, noise),
         )
-        return chains, rows
+        return end.chain, end.rows
+
+    def first_stride(self, control: Control, chain: Chain, noise: Noise) -> Stride:
+        trajectory = _begin(self.kernel, control, chain, noise, jnp.int32(0))
+        return Stride(jnp.int32(0), chain, trajectory, self.kernel.scratch(chain.point), _empty_rows(noise))
+
+    def stride(self, data: PyTree, control: Control, now: Stride, noise: Noise) -> Stride:
+        """One step, and the start of the next transition if it ends this one."""
+        trajectory, scratch = self._step(data, control, now.chain, now.trajectory, now.scratch)
+        counts = trajectory.done & (now.transitions < control.length)  # a chain that is through idles on
+        finished, record = _finish(self.kernel, control, now.chain, trajectory, scratch)
+        chain = select(counts, finished, now.chain)
+        rows = now.rows.at[jnp.where(counts, now.transitions, len(now.rows))].set(record, mode="drop")
+        following = _begin(self.kernel, control, chain, noise, now.transitions + counts)
+        return Stride(now.transitions + counts, chain, select(trajectory.done, following, trajectory), scratch, rows)

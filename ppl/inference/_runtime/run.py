@@ -11,6 +11,7 @@ from functools import partial
 import jax
 import numpy as np
 
+from ppl._compiler.host import one_blas_thread
 from ppl._errors import SamplingError, warn
 from ppl._target import Point, Tuning
 from ppl.ad._selection import is_safe
@@ -18,7 +19,6 @@ from ppl.inference._adaptation.adaptor import Adaptor
 from ppl.inference._adaptation.mass_matrix import Correlation
 from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._adaptation.windows import NEAR_DIVERGENCE, NO_LIMIT, Window
-from ppl.inference._compiled import one_blas_thread
 from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR
 from ppl.inference._kernels.kernel import Info
 from ppl.inference._runtime.block import Chain, Control

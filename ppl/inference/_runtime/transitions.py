@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,12 +13,14 @@ from jax import Array
 from ppl._arrays import PyTree
 from ppl._errors import ModelError
 from ppl._target import Point
-from ppl.inference._compiled import CompiledTarget, running_model
+from ppl.inference._compiled import MAX_SHARING, CompiledTarget, running_model
 from ppl.inference._kernels.kernel import Info, Kernel
 from ppl.inference._packing import Packing
+from ppl.inference._placement import cores
 from ppl.inference._runtime.block import Block, Chain, Control, Noise, unpacked
 from ppl.inference._runtime.remote import Remote
-from ppl.inference._runtime.workers import Job, Program, Threads, cores
+from ppl.inference._runtime.sharing import sharing_passes
+from ppl.inference._runtime.workers import Job, Program, Threads
 
 _MAX_BLOCK = 256  # transitions
 _BLOCK_NUMBERS = 2**22  # what the positions of a block may hold over all chains
@@ -41,6 +44,9 @@ class Transitions:
         self._controls, self._chains = Packing(control), Packing(chain)
         self.capacity = int(np.clip(_BLOCK_NUMBERS // (placement.chains * dim), 1, _MAX_BLOCK))
         in_turn = int(np.clip(_GROUP_NUMBERS // (self.capacity * dim), 1, min(placement.chains, 4)))
+        is_plain = type(kernel).advance is Kernel.advance and not target.target.has_open_loops
+        shares = target.has_parts and is_plain and not placement.vectorised and executor is None
+        in_turn = min(placement.chains, MAX_SHARING) if shares else in_turn
         self._group = placement.chains if placement.vectorised else in_turn  # the chains that one call has room for
 
         def by_chain(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
@@ -62,12 +68,14 @@ class Transitions:
                     "ChEES, an accelerator or an executor; use jnp.where and a compiled backend"
                 )
             self._workers = Threads(lambda *arguments: program(*jax.device_put(arguments)), (), noise, threads=0)
+        elif shares:
+            self._workers = Threads(self._on_packed(partial(sharing_passes, target, kernel)), (), noise, threads=0)
         elif executor is not None:
             self._workers = Remote(executor, program, target.data, examples, placement)
         else:
             key = kernel, layout, block.leashed, self._controls.key, target.split.gradient.key
             self.compiling = compiling = target.compile(
-                "block", key, program, examples, out_shardings=placement.by_chain
+                "block", key, program, target.data, examples, out_shardings=placement.by_chain
             )
             threads = 1 if placement.vectorised else min(placement.chains, cores())
             self._workers = Threads(lambda *arguments: compiling.result()(*arguments), target.data, noise, threads)

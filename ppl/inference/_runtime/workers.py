@@ -1,6 +1,5 @@
 """A block's jobs, and the threads of this process that run them."""
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -31,10 +30,6 @@ class Job(NamedTuple):
 
     def part(self, which: slice) -> "Job":
         return self._replace(numbers=self.numbers[which], chains=self.chains[which])
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Threads:
