@@ -79,6 +79,12 @@ CASES = {
     ),
     "a sum over rows": (lambda a, b, s: (dist.Normal(a[G] - a[G].mean(), s), REAL), QR, 7),
     "distinct": (lambda a, b, s: (dist.Bernoulli(logit=a[G] + WIDE @ jnp.tile(b, 7)[:20]), FLAG + GAPS), BLOCKS, N),
+    "crossed": (
+        lambda a, b, s: (dist.Normal(a[G] + b[G % 3] + jnp.tanh(WIDE * s).sum(1), s * EXPOSURE), REAL),
+        BLOCKS,
+        N,
+    ),
+    "nested": (lambda a, b, s: (dist.Bernoulli(logit=a[G] + s + b[G // 3] + b[H] + a[FLAG]), CLASS > 0), SUMS, 42),
     "distinct bounds": (lambda a, b, s: (dist.Truncated(dist.Normal(a[G], s), low=-EXPOSURE), CLASS), None, N),
     "a neighbour": (lambda a, b, s: (dist.Normal(jnp.roll(a[G], 1), s), REAL), None, N),
     "reversed": (lambda a, b, s: (dist.Bernoulli(logit=a[G] + a[G][::-1]), FLAG), None, N),

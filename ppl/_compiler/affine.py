@@ -149,7 +149,11 @@ def _step(rows: Rows, step: Step, form: Callable[[int], Affine]) -> Affine:
     if name == "reduce_sum" and (types[0].ndim, types[1].ndim, rows.axis(step.inputs[0])) == (2, 1, 0):
         (product, *others), shape = form(step.inputs[0]), types[0].shape
         if not others and product.coefficient is not None and product.unknown is not ONE:
-            return [Product(np.broadcast_to(product.coefficient, shape), Formula.made(jnp.atleast_1d, product.unknown), True)]
+            return [
+                Product(
+                    np.broadcast_to(product.coefficient, shape), Formula.made(jnp.atleast_1d, product.unknown), True
+                )
+            ]
     return []
 
 

@@ -4,6 +4,8 @@ Very many blocks form parts, which can run side by side: on the cores of a CPU, 
 many there are depends on the data alone, so the rounding does not depend on how many cores there are.
 """
 
+import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from ppl._arrays import PyTree
-from ppl._compiler.affine import Values
+from ppl._compiler.affine import ONE, Formula, Values
 from ppl._compiler.graph import WRAPPERS, Graph, trace
 from ppl._compiler.hoisting import Hoisted, hoist
 from ppl._compiler.rewriting import rewritten
@@ -37,6 +39,11 @@ class RowSum(NamedTuple):
     operations: float
     shared: list[int]
     varying: list[int]  # the shared slots that it has slopes in
+    factor: Formula = ONE  # of the whole sum
+
+    @property
+    def slots(self) -> tuple[int, ...]:
+        return (*self.shared, *self.factor.slots)
 
     def data(self, parts: int) -> PyTree:
         """Every block's arrays, by part and block."""
@@ -70,7 +77,7 @@ class RowSum(NamedTuple):
     def _value(self, values: Values, over_blocks: Callable[[Callable[[PyTree], PyTree]], PyTree]) -> Array:
         shared = [lax.stop_gradient(values[slot]) for slot in self.shared]
         value, slopes = over_blocks(lambda data: self.block.rest(self.block.unpack(data), shared))
-        return _with_slopes(value, slopes, [values[slot] for slot in self.varying])
+        return self.factor.of(values) * _with_slopes(value, slopes, [values[slot] for slot in self.varying])
 
 
 def count_parts(sums: Sequence[RowSum]) -> int:
@@ -114,9 +121,13 @@ def row_sum(
     length = 8 * -(-room // (8 * blocks))
     block = _for_block(whole, rows.size, length, len(function.shared), hardware.on_cpu)
 
+    # Additions into one place wait for each other, so rows that were sorted by group are dealt out of order.
+    start = int(count * 0.618) if any(step.name == "scatter-add" for step in whole.steps) else 1
+    stride = next(stride for stride in itertools.count(start) if math.gcd(stride, count) == 1)
+
     def data_of(number: int) -> PyTree:
         places = number * length + np.arange(length)
-        taken = places % count  # the padding repeats real rows, on which nothing can go wrong
+        taken = places * stride % count  # the padding repeats real rows, on which nothing can go wrong
         sources = taken if chosen is None else chosen[taken]
         data = [rows.known(slot)[(slice(None),) * (rows.axis(slot) or 0) + (sources,)] for slot in function.data]
         data += [*(each[taken].astype(own[0].dtype) for each in statistics), places < count]
@@ -134,7 +145,9 @@ def _rounded_up(count: int) -> int:
 def _for_block(whole: Graph, old: int, new: int, shared: int, on_cpu: bool) -> Hoisted:
     examples = resized_inputs(whole, old, new)
     graph = trace(resized(whole.only(whole.outputs), old, new), *examples)
-    return hoist(trace(quicker, *examples) if (quicker := rewritten(graph, on_cpu)) else graph, varying=shared)
+    return hoist(
+        trace(quicker, *examples) if (quicker := rewritten(graph, on_cpu, is_shuffled=True)) else graph, varying=shared
+    )
 
 
 def _summed(one: Callable[[PyTree], PyTree], blocks: PyTree) -> PyTree:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from ppl._compiler.affine import ONE, Affine, Formula, Product, Values, peeled, total
+from ppl._compiler.blocks import Hardware, RowSum, row_sum
 from ppl._compiler.cells import Cells, find_cells
 from ppl._compiler.rows import RowFunction, Rows
 
@@ -57,7 +58,7 @@ def least_squares(
     if own and cells is None:
         return None
     factor = np.broadcast_to(np.sqrt(weights) / known, y.shape)[..., None]
-    constant = np.array([-np.sum(np.broadcast_to(weights * (np.log(known) + math.log(2 * math.pi) / 2), y.shape))])
+    count, constant = _totals(weights, known, y.shape)
     matrices, by_cell = [each.data for each in own + shared], None
     if cells is not None:
         columns = [factor[..., 0] * matrix[..., k] for matrix in matrices for k in range(matrix.shape[-1])]
@@ -72,11 +73,35 @@ def least_squares(
     if is_by_cell:
         return Formula((), lambda _: jnp.sum(constant)), by_cell
     triangles = np.split(_triangle(matrices, factor), np.cumsum([each.width for each in shared])[:-1], -1)
-    count = np.array([np.sum(np.broadcast_to(weights, y.shape))])
     slots = tuple(slot for each in (spread, *(columns.unknown for columns in shared)) for slot in each.slots)
     return Formula(
         slots, lambda values: jnp.sum(_log_density(values, shared, triangles, spread, count) + constant)
     ), by_cell
+
+
+def sum_of_squares(
+    rows: Rows, loc: int, scale: int, y: np.ndarray, weights: np.ndarray, hardware: Hardware
+) -> tuple[Formula, RowSum] | None:
+    """For rows that do not merge. With the scale taken out of the sum, its slope needs no pass over them."""
+    (known, spread), function = peeled(rows, scale), rows.function(loc)
+    if function is None or _has_rows(rows, spread):
+        return None
+
+    def terms(loc: Array, y: Array, *precision: Array) -> Array:
+        return precision[0] * (y - loc) ** 2 if precision else (y - loc) ** 2
+
+    precision, (count, constant) = weights / known**2, _totals(weights, known, y.shape)
+    own = [y, np.broadcast_to(precision, y.shape)] if np.ndim(precision) else [y]
+    if (summed := row_sum(rows, function, terms, own, None, hardware)) is None:
+        return None
+    rest = Formula.made(lambda scale: jnp.sum(_normal(jnp.zeros(()), jnp.ravel(scale)[0], count) + constant), spread)
+    return rest, summed._replace(factor=Formula.made(lambda scale: -0.5 / jnp.ravel(scale)[0] ** 2, spread))
+
+
+def _totals(weights: np.ndarray, known: Any, shape: tuple[int, ...]) -> list[np.ndarray]:
+    """The rows' weight, and the constant in their density. Arrays are data, where numbers would be in the program."""
+    by_row = weights, -weights * (np.log(known) + math.log(2 * math.pi) / 2)
+    return [np.array([np.sum(np.broadcast_to(each, shape))]) for each in by_row]
 
 
 def _has_rows(rows: Rows, unknown: Formula) -> bool:
@@ -130,8 +155,11 @@ def _log_density(values: Values, columns: list[Columns], parts: Sequence[Any], s
         jnp.sum(part * jnp.expand_dims(each.unknown.of(values), -2), -1)
         for each, part in zip(columns, parts, strict=True)
     )
-    scale = jnp.asarray(spread.of(values), float)
-    terms = -0.5 * jnp.sum((residuals * (1 / scale)[..., None]) ** 2, -1)
+    return _normal(jnp.sum(residuals**2, -1), jnp.asarray(spread.of(values), float), count)
+
+
+def _normal(squares: Array, scale: Array, count: Any) -> Array:
+    terms = squares * (-0.5 / scale**2)
     return (
         terms if count is None else jnp.where((scale > 0) & (scale < jnp.inf), terms - count * jnp.log(scale), -jnp.inf)
     )

@@ -9,14 +9,17 @@ from jax import Array, lax
 from ppl._compiler.graph import Graph, Step
 
 _ROWS_PER_PLACE = 4  # any fewer, and summing the copies of a table costs more than they save
+_TINY = 4
 _ROWS_PER_COLUMN = 4  # of a tall matrix
 
 
-def rewritten(graph: Graph, on_cpu: bool) -> Callable[..., Any] | None:
+def rewritten(graph: Graph, on_cpu: bool, is_shuffled: bool = False) -> Callable[..., Any] | None:
     """The graph as a quicker function, or None if there is nothing to replace."""
     copies = {
         step.outputs: min(count, 4 if on_cpu else 1024) for step in graph.steps if (count := _copies(graph, step)) > 1
     }
+    if on_cpu and is_shuffled:  # then additions seldom meet, unless the table is tiny
+        copies = {outputs: count for outputs, count in copies.items() if graph.types[outputs[0]].size < _TINY}
     tall = {step.outputs for step in graph.steps if on_cpu and _is_tall_product(graph, step)}
 
     def run(*arguments: Any) -> Any:

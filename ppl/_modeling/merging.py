@@ -19,7 +19,8 @@ from ppl._compiler.blocks import Hardware, RowSum, count_parts, row_sum
 from ppl._compiler.cells import Cells, find_cells
 from ppl._compiler.graph import Graph, trace
 from ppl._compiler.host import one_blas_thread
-from ppl._compiler.least_squares import least_squares
+from ppl._compiler.least_squares import least_squares, sum_of_squares
+from ppl._compiler.lookups import folded, with_formulas
 from ppl._compiler.rows import RowFunction, Rows
 from ppl._errors import warn
 from ppl._modeling.interpreter import Site
@@ -28,6 +29,7 @@ from ppl.distributions._base import Reduction, Squares, Sufficient
 from ppl.special._elementary import times
 
 MIN_ROWS = 2000  # with fewer, the rewriting takes longer than it saves
+_OPENED = ("jit", "closed_call")  # and not custom derivative rules, which are still needed
 _GAIN = 2  # the least by which merging must divide the work
 _CACHED_NUMBERS = 2**15  # so few need no blocks
 
@@ -127,6 +129,10 @@ class _Planner:
         numbers = sum(rows.graph.types[slot].size for slot in function.data)
         if self.hardware.devices == 1 and (numbers <= _CACHED_NUMBERS or not self.hardware.on_cpu):
             return None
+        if self.outcome.reduction and isinstance(squares := self.outcome.reduction[0], Squares):
+            (y, constant), (loc, scale) = squares.response(), self.slots.arguments[0]
+            if found := sum_of_squares(rows, loc, scale, y, weights, self.hardware):
+                return Plan("blocks", [found[1]], Formula.made(jnp.add, found[0], self._constant(constant)), rows.size)
         own = [np.moveaxis(weights, rows.axis(self.slots.terms) or 0, 0)] if weights.ndim else []
         summed = row_sum(rows, function, self._weighted, own, None, self.hardware)
         return summed and Plan("blocks", [summed], cells=rows.size)
@@ -176,13 +182,20 @@ def rewrite_rows(
     merges: bool,
 ) -> Rewritten | None:
     """From a graph of `(data, *arguments)` to the log density of the small sites, and `Likelihood`s by site."""
-    graph = trace(graph, data, *arguments, inline=("jit", "closed_call"))
-    (small, slots), count = graph.outputs, len(data)
-    typed = {slot: np.asarray(value, graph.types[slot].dtype) for slot, value in zip(graph.inputs, data, strict=False)}
-    closed = replace(graph, inputs=graph.inputs[count:], constants=graph.constants | typed)
+
+    def closed(graph: Graph) -> Graph:
+        known = {slot: np.asarray(a, graph.types[slot].dtype) for slot, a in zip(graph.inputs, data, strict=False)}
+        return replace(graph, inputs=graph.inputs[len(data) :], constants=graph.constants | known)
+
+    graph = trace(graph, data, *arguments, inline=_OPENED)
+    sizes = {max(outcome.shape) for outcome in outcomes.values()} if merges else ()
+    if quicker := {slot: each for size in sizes for slot, each in folded(Rows(closed(graph), size)).items()}:
+        graph = trace(with_formulas(graph, quicker), data, *arguments, inline=_OPENED)
+        graph = graph.only(graph.outputs, effects=True)
+    small, slots = graph.outputs
     with one_blas_thread(), np.errstate(all="ignore"):
         plans = {
-            name: _Planner(Rows(closed, max(outcome.shape)), slots[name], outcome, hardware).plan(merges)
+            name: _Planner(Rows(closed(graph), max(outcome.shape)), slots[name], outcome, hardware).plan(merges)
             for name, outcome in outcomes.items()
         }
     for name in plans if hardware.devices > 1 else ():
@@ -213,10 +226,8 @@ def _assembled(
     is_sharded = hardware.devices > 1
     count = hardware.devices if is_sharded else count_parts(sums) if hardware.on_cpu else 1
     split = [each for each in sums if count > 1 and each.blocks >= count]
-    formulas = formulas + [
-        Formula(tuple(each.shared), each.whole()) for each in sums if count == 1 or each.blocks < count
-    ]
-    slots = [slot for each in formulas for slot in each.slots] + [slot for each in split for slot in each.shared]
+    formulas = formulas + [Formula(each.slots, each.whole()) for each in sums if count == 1 or each.blocks < count]
+    slots = [slot for each in formulas for slot in each.slots] + [slot for each in split for slot in each.slots]
     shared = graph.only({slot: slot for slot in slots}, effects=True)
     tables, structure = jax.tree.flatten([each.data(count) for each in split])
     parts = [tuple(t.swapaxes(0, 1) for t in tables)] if is_sharded else list(zip(*tables, strict=True)) or [()]
