@@ -4,16 +4,31 @@ import os as _os
 
 import jax as _jax
 
-from ppl import ad, distributions, inference, special
+from ppl import ad, distributions, gp, inference, special
 from ppl._errors import ModelError, SamplingError, SamplingWarning
 from ppl._modeling.model import Model, model
-from ppl._modeling.statements import data, deterministic, dim, factor, index, observe, param, submodel
+from ppl._modeling.statements import (
+    check,
+    constant,
+    data,
+    deterministic,
+    dim,
+    draw,
+    factor,
+    index,
+    observe,
+    param,
+    submodel,
+)
 from ppl._results.diagnostics import diagnose
-from ppl._results.predictive import log_likelihood, log_prior, posterior_predictive, predict, prior_predictive
+from ppl._results.predictive import posterior_predictive, predict, prior_predictive
+from ppl._results.scoring import log_likelihood, log_prior
 from ppl._results.storage import load, save
 from ppl._sampling.approximation import approximate, optimize
+from ppl._sampling.cross_validation import cross_validate
 from ppl._sampling.evidence import log_evidence
 from ppl._sampling.sample import sample
+from ppl._spline import spline
 from ppl._target import LogDensity
 from ppl._version import __version__
 from ppl.inference import HMC, NUTS, ChEES
@@ -33,12 +48,17 @@ __all__ = [
     "__version__",
     "ad",
     "approximate",
+    "check",
+    "constant",
+    "cross_validate",
     "data",
     "deterministic",
     "diagnose",
     "dim",
     "distributions",
+    "draw",
     "factor",
+    "gp",
     "index",
     "inference",
     "load",
@@ -55,5 +75,6 @@ __all__ = [
     "sample",
     "save",
     "special",
+    "spline",
     "submodel",
 ]

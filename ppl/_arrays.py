@@ -97,6 +97,29 @@ def numbers(value: Any, where: str) -> np.ndarray:
         raise ModelError(f"{where} holds a number above 1e308, too large for a float; take its logarithm") from None
 
 
+def dates(value: Any) -> np.ndarray | None:
+    """Dates or times as zoneless NumPy ones, or None if the value holds something else."""
+    import pandas as pd
+
+    array = np.asarray(value)
+    if array.dtype.kind == "O" and array.size and isinstance(item := next(array.flat), datetime.date | pd.Period):
+        times = pd.PeriodIndex(array.ravel()).to_timestamp() if isinstance(item, pd.Period) else array.ravel()
+        return pd.to_datetime(times, utc=True).tz_localize(None).to_numpy().reshape(array.shape)
+    return array if array.dtype.kind == "M" else None
+
+
+def positions_in_space(value: Any, where: str) -> Any:
+    """Finite floats, with dates and durations in days."""
+    if is_traced(value):
+        return jnp.asarray(value, float)
+    times = dates(value)
+    times = np.asarray(value) if times is None else times - np.datetime64(0, "D")
+    array = times / np.timedelta64(1, "D") if times.dtype.kind == "m" else as_float(value, where)
+    if (wrong := ~np.isfinite(array)).any():
+        raise ModelError(f"{where}: the input{at(first(wrong))} is missing or infinite; drop those rows")
+    return array
+
+
 def labels(value: Any, where: str) -> np.ndarray:
     """One label a row, as text, numbers or zoneless times: the kinds that compare well and can be saved."""
     import pandas as pd

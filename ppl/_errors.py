@@ -75,7 +75,18 @@ def at(index: Sequence[int]) -> str:
 
 
 def element(name: str, index: Collection[Any]) -> str:
-    return f"{name}[{', '.join(map(str, index))}]" if len(index) else name
+    return f"{name}[{', '.join(map(label_text, index))}]" if len(index) else name
+
+
+def label_text(label: Any) -> str:
+    return str(np.datetime_as_string(label, "auto") if isinstance(label, np.datetime64) else label)
+
+
+def quoted(labels: np.ndarray) -> list[str]:
+    """Labels as a user would type them."""
+    return list(
+        map(repr, np.datetime_as_string(labels, "auto").tolist() if labels.dtype.kind == "M" else labels.tolist())
+    )
 
 
 def brief(value: Any) -> str:
@@ -86,6 +97,6 @@ def brief(value: Any) -> str:
 
 def some(items: Iterable[Any], limit: int = 6) -> str:
     """A comma-separated list that stays short."""
-    texts = [str(item) for item in items]
+    texts = list(map(label_text, items))
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest

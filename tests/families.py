@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import special, stats
+from scipy import linalg, special, stats
 
 from ppl import distributions as dist
 
@@ -24,6 +24,26 @@ def law(logpdf, cdf=None):
     """A reference from plain formulas."""
     tails = {"logcdf": lambda x: np.log(cdf(x)), "logsf": lambda x: np.log1p(-cdf(x))} if cdf else {}
     return SimpleNamespace(logpdf=logpdf, **tails)
+
+
+EDGES = np.array([[0, 2], [2, 3], [3, 0], [3, 6], [5, 1], [2, 0]])  # a part of 4, a part of 2, and the island 4
+
+
+def icar_covariance():
+    links, covariance = np.zeros((7, 7)), np.eye(7)
+    links[tuple(EDGES.T)] = links[tuple(EDGES.T[::-1])] = 1
+    for part in (np.ix_(areas, areas) for areas in ([0, 2, 3, 6], [1, 5])):
+        inverse = np.linalg.pinv(np.diag(links[part].sum(0)) - links[part])
+        covariance[part] = inverse / stats.gmean(inverse.diagonal())
+    return covariance
+
+
+def dense(moves, shocks, loading, noise, start, spread, length):
+    """The mean and covariance of a state-space model's outcomes, and those of its states with their loading."""
+    size, loading = len(moves), np.kron(np.eye(length), loading)
+    root = np.linalg.inv(np.eye(size * length) - np.kron(np.eye(length, k=-1), moves))
+    states = root[:, :size] @ start, root @ linalg.block_diag(spread, *[shocks] * (length - 1)) @ root.T
+    return loading @ states[0], loading @ states[1] @ loading.T + np.kron(np.eye(length), noise), *states, loading
 
 
 def density(d, x):
@@ -300,6 +320,71 @@ MULTIVARIATE = [
         lambda c, s: stats.multivariate_normal(cov=ar_covariance(c, s, 5)),
     ),
     Row(
+        "AR-stationary",
+        lambda c, s, m: dist.AR(c, s, 4, start="stationary", mean=m),
+        (np.array([0.6, -0.3, 0.2]), 1.5, np.arange(1.0, 5)),
+        lambda c, s, m: stats.multivariate_normal(m, ar_covariance(c, s, 200)[-4:, -4:]),
+    ),
+    Row(
+        "AR-start",
+        lambda c, x: dist.AR(c, 1.5, 2, start=x),
+        (np.array([0.6, -0.3]), np.array([1.0, 2.0])),
+        lambda c, x: stats.multivariate_normal([m := c @ x[::-1], c @ [m, x[1]]], ar_covariance(c, 1.5, 2)),
+    ),
+    Row(
+        "RandomWalk-drift",
+        lambda d: dist.RandomWalk(dist.Exponential(2), 3, 1, drift=d),
+        (np.array([-0.5, -1, -2]),),
+        lambda d: law(lambda x: stats.expon(d, 0.5).logpdf(np.diff(x, prepend=1)).sum(1)),
+    ),
+    Row(
+        "StateSpace",
+        lambda t, a, h: dist.StateSpace(t / 3, cov(a), LOC, h, 1, 30, length=4),
+        (ROOT, ROOT, 0.5),
+        lambda t, a, h: stats.multivariate_normal(*dense(t / 3, cov(a), LOC, h, np.ones(3), 30 * np.eye(3), 4)[:2]),
+    ),
+    Row(
+        "ICAR",
+        lambda s: dist.ICAR(EDGES, 7, s),
+        (1.5,),
+        lambda s: stats.multivariate_normal(cov=s**2 * icar_covariance(), allow_singular=True),
+    ),
+    Row(
+        "Independent",
+        lambda a: dist.Independent(dist.Gamma(a, 2)),
+        (np.array([0.8, 2.0, 3.5]),),
+        lambda a: law(lambda x: stats.gamma(a, scale=0.5).logpdf(x).sum(1)),
+    ),
+    Row(
+        "ZeroInflated-rows",
+        lambda r, z: dist.ZeroInflated(dist.Independent(dist.Poisson(r)), logit=z),
+        (np.array([0.5, 0.2]), 0.3),
+        lambda r, z: law(
+            lambda x: np.log(special.expit(z) * ~x.any(1) + special.expit(-z) * stats.poisson(r).pmf(x).prod(1))
+        ),
+    ),
+    Row(
+        "Hurdle-rows",
+        lambda r, z: dist.Hurdle(dist.Independent(dist.Poisson(r)), logit=z),
+        (np.array([0.5, 0.2]), 0.3),
+        lambda r, z: law(
+            lambda x: np.log(
+                np.where(
+                    x.any(1),
+                    special.expit(-z) * stats.poisson(r).pmf(x).prod(1) / -np.expm1(-r.sum()),
+                    special.expit(z),
+                )
+            )
+        ),
+    ),
+    Row(
+        "IntervalCensored",
+        lambda m: dist.IntervalCensored(dist.Normal(m, 2)),
+        (0.5,),
+        lambda m: law(lambda x: stats.norm(m, 2).logpdf(x[:, 0])),
+        False,
+    ),
+    Row(
         "HMM",
         lambda a, b, m: dist.HMM(simplex(a), simplex(b), dist.Normal(m[..., None, :], 1), length=4),
         (np.array([0.3]), np.array([[0.8], [0.4]]), np.array([-1.0, 2.0])),
@@ -308,6 +393,7 @@ MULTIVARIATE = [
 ]
 
 UNBATCHED = [
+    Row("DiscreteUniform", lambda: dist.DiscreteUniform(2, 7), (), lambda: stats.randint(2, 8)),
     Row(
         "Ordered",
         lambda m: dist.Ordered(dist.Normal(m, 2), 3),

@@ -10,7 +10,7 @@ import pytest
 import ppl
 from tests.helpers import ROOT
 
-MODULES = [ppl, ppl.ad, ppl.distributions, ppl.distributions.supports, ppl.inference, ppl.special]
+MODULES = [ppl, ppl.ad, ppl.distributions, ppl.distributions.supports, ppl.gp, ppl.inference, ppl.special]
 
 
 def signature(function):

@@ -77,7 +77,7 @@ def test_warm_up_goes_on_within_its_bound_and_an_explicit_one_is_exact(monkeypat
 def covariance_of(prior, size):
     if prior.is_matrix:
         return prior.scale @ prior.scale.T
-    root = np.linalg.inv(np.eye(size) - sum(a * np.eye(size, k=-1 - k) for k, a in enumerate(prior.coefficients)))
+    root = np.linalg.inv(np.eye(size) - sum(a * np.eye(size, k=-1 - k) for k, a in enumerate(prior.coefficients[0])))
     return root @ root.T * prior.scale**2
 
 

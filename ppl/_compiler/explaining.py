@@ -16,7 +16,7 @@ from ppl._errors import ModelError
 
 _TABLES = ("pandas", "polars", "xarray", "pyarrow")
 _SHOWS_A_TABLE = r"\b(Series|DataFrame|DataArray|MaskedArray|masked arrays)\b|\n(Name|Length): .*dtype: "
-_STATEMENTS = ("param", "observe", "deterministic", "factor", "data", "index")
+_STATEMENTS = ("param", "observe", "deterministic", "factor", "data", "index", "draw", "latent", "spline")
 _FOOTER = "For simplicity, JAX has removed its internal frames"
 _REMEDIES = {
     "non-tuple sequence for multidimensional indexing": "an array is indexed by a list; pass np.asarray(codes), or "
@@ -33,15 +33,17 @@ class BranchError(ModelError):
 
 
 @contextmanager
-def explained_errors(last_site: Callable[[], str | None] = lambda: None) -> Iterator[None]:
+def explained_errors(last_site: Callable[[], str | None] | None = None) -> Iterator[None]:
     """`last_site` places an error that arises outside any statement."""
     try:
         yield
     except ModelError as error:
         _drop_footer(error)
+        if re.match(r"[A-Z][\w.]+[: (]", str(error)) and last_site is not None:  # a distribution's, made for some site
+            error.args = (_place(traceback.extract_tb(error.__traceback__), last_site(), quoted=False) + str(error),)
         raise
     except (TypeError, ValueError, IndexError, NotImplementedError) as error:
-        if (explained := _explain(error, last_site())) is None:
+        if (explained := _explain(error, last_site() if last_site else None)) is None:
             raise
         _drop_footer(error)
         raise explained from error
@@ -69,9 +71,11 @@ def _statement_at(frame: traceback.FrameSummary) -> str | None:
     return found
 
 
-def _place(frames: list[traceback.FrameSummary], last_site: str | None) -> str:
+def _place(frames: list[traceback.FrameSummary], last_site: str | None, quoted: bool = True) -> str:
     users = [frame for frame in frames if not is_library_file(frame.filename, installed=True)]
     site = next(filter(None, map(_statement_at, reversed(users))), None) or (last_site and f"after {last_site}")
+    if site and not quoted and not site.startswith("after"):
+        return f"{site}: "
     line = f"in `{users[-1].line}` (line {users[-1].lineno})" if users and users[-1].line else None
     return f"{', '.join(filter(None, (site, line)))}: " if site or line else ""
 

@@ -18,7 +18,7 @@ _MAX_READS = 16  # of one source by one value; any more count as reading all of 
 _COMPILED = (
     "acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cbrt clamp cosh erf_inv igamma igammac polygamma sinh"
 )
-_ELEMENTWISE = {*host.ELEMENTWISE, *_COMPILED.split(), "integer_pow", "reduce_precision", "round", "zeta"}
+ELEMENTWISE = {*host.ELEMENTWISE, *_COMPILED.split(), "integer_pow", "reduce_precision", "round", "zeta"}
 _LOOKUPS = ("gather", "dynamic_slice")  # their first operand is a table, and the rest say where to look
 
 Axis = tuple[int, int]  # a slot, and one of its axes
@@ -176,7 +176,7 @@ class Structure:
         name, parameters = step.name, step.equation.params
         shape, result = self._types[step.inputs[position]].shape, self._types[output].shape
         own: list[int | None] = list(range(len(shape)))
-        if name in _ELEMENTWISE:
+        if name in ELEMENTWISE:
             read = _aligned(shape, own, result)
             which = self.known(step.inputs[0]) if name == "select_n" and position else None
             return read if which is None else read._replace(where=_compact(np.asarray(which == position - 1)))

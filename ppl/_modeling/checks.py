@@ -10,10 +10,11 @@ from ppl import _arrays as arrays
 from ppl._arrays import Shape, as_float, broadcasts_to, is_traced, namespace, numbers, row_labels
 from ppl._errors import ModelError, at, first, some, warn, whole_number
 from ppl._memory import require_memory
-from ppl._modeling.dimensions import Dimensions, positions
-from ppl._modeling.interpreter import ModelTrace, Site
+from ppl._modeling.dimensions import Dimension, Dimensions, positions
+from ppl._modeling.interpreter import ModelTrace, Site, along_first
 from ppl.distributions import Distribution
 from ppl.distributions._supports import Interval, Support
+from ppl.distributions._vector_supports import Partition, entry_support
 
 
 def natural_shape(dist: Distribution) -> Shape:
@@ -81,24 +82,80 @@ def in_column_order(
     return value, arrays.column_names(value)
 
 
-def class_codes(value: Any, dist: Distribution, where: str) -> Any:
-    """A column of numbered categories, for a distribution over classes, as the class of each row.
+def class_codes(value: Any, dist: Distribution, name: str, run: ModelTrace) -> Any:
+    """A column of categories, for a distribution over classes, as the class of each row.
 
-    Ratings of 1 to 5 are classes 0 to 4. Numbers that start at 0 already are classes, whichever of them occur.
+    Their labels become the dimension `name_class`. Ratings of 1 to 5 are classes 0 to 4. Numbers that start at 0
+    already are classes, whichever of them occur.
     """
-    listed = None if dist._classes is None or is_traced(value) else arrays.categories(value)
-    if listed is None or (listed := np.asarray(listed)).dtype.kind not in "iuf" or not len(listed):
+    import pandas as pd
+
+    where, dim = f'observe("{name}")', class_dimension(name)
+    if dist._classes is None or is_traced(value) or (listed := arrays.categories(value)) is None or not len(listed):
         return value
-    is_increasing, values = (np.diff(listed) > 0).all(), numbers(value, where)
-    if len(listed) == dist._classes and (is_increasing or listed.min() != 0):
-        codes = positions(values, listed)
-        return np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
-    if listed[0] == 0 and is_increasing:
+    listed, column = arrays.labels(listed, where), np.asarray(value, object)
+    if (
+        listed.dtype.kind in "iuf"
+        and listed.min() == 0
+        and (np.diff(listed) > 0).all()
+        and len(listed) != dist._classes
+    ):
         return value
-    raise ModelError(
-        f"{where} has the categories {some(listed)}, but {dist!r} has {dist._classes} classes, counted from 0; list "
-        "every class in order with .cat.set_categories, or pass the class of each row as a plain integer"
+    is_present = ~pd.isna(column)
+    rows = arrays.labels(column[is_present], where) if is_present.any() else listed[:0]
+    listed = run.mode.levels(dim, listed, rows)
+    if len(listed) != dist._classes or (
+        listed.dtype.kind in "iuf" and listed.min() == 0 and (np.diff(listed) < 0).any()
+    ):
+        raise ModelError(
+            f"{where} has the categories {some(listed)}, but {dist!r} has {dist._classes} classes, counted from "
+            "0; list "
+            "every class in order with .cat.set_categories, or pass the class of each row as a plain integer"
+        )
+    run.dimensions[dim], codes = Dimension(len(listed), listed), np.full(column.shape, np.nan)
+    codes[is_present] = positions(rows, listed)
+    return codes.astype(int) if is_present.all() else codes
+
+
+def class_dimension(name: str) -> str:
+    return f"{name}_class"
+
+
+def weights_of(given: Any, site: Site, kept: np.ndarray | None) -> np.ndarray | None:
+    """One for each event. Those given may be one for each row, and `kept` is."""
+    if given is None and kept is None:
+        return None
+    if is_traced(given):
+        raise ModelError(f"{site.where}: weights must be data; for ones that depend on parameters use ppl.factor")
+    weights, batch = as_float(1 if given is None else given, f"{site.where}: weights"), site.batch_shape
+    if not broadcasts_to(along_first(weights, len(batch)).shape, batch):
+        raise ModelError(
+            f"{site.where}: weights has shape {weights.shape}, but there are {batch} terms; give one for each row"
+        )
+    weights = np.where(
+        False if site.missing is None else site.missing & ~(along_first(weights, len(batch)) >= 0),
+        0,
+        along_first(weights, len(batch)),
     )
+    if (wrong := ~((weights >= 0) & (weights < np.inf))).any():
+        raise ModelError(
+            f"{site.where}: the weight{at(first(wrong))} is {weights[first(wrong)]}; each must be finite and at least 0"
+        )
+    return np.broadcast_to(weights if kept is None else weights * along_first(kept, len(batch)), batch).copy()
+
+
+def check_times(site: Site, dimensions: Dimensions) -> None:
+    """A series takes its entries as one step after another, so labels that are times must be in order."""
+    if site.distribution._time_axis is None or not site.dims:
+        return
+    dim = site.dims[site.distribution._time_axis]
+    times = dimensions[dim].labels
+    if times is None or times.dtype.kind not in "iufmM" or (times[1:] > times[:-1]).all():
+        return
+    problem = f'{site.where}: the labels of "{dim}" are not in increasing order{at(first(times[1:] <= times[:-1]))}'
+    if times.dtype.kind in "mM" or not (times[1:] < times[:-1]).all():
+        raise ModelError(f"{problem}, and a series needs them to be; sort the rows by time")
+    warn(f"{problem}; if they are times, the series runs backwards, so sort the rows")
 
 
 def check_exact_labels(labels: np.ndarray, where: str) -> None:
@@ -138,29 +195,34 @@ def check_own_labels(value: Any, site: Site, dimensions: Dimensions) -> None:
             )
 
 
-def missing_events(site: Site) -> np.ndarray | None:
-    """Which events of an outcome are missing, if any. Only whole events can be left out."""
-    gaps = np.isnan(site.value)
-    if not gaps.any():
-        return None
-    axes = tuple(range(len(site.batch_shape), len(site.shape)))
-    if (partial := gaps & ~gaps.all(axes, keepdims=True)).any():
-        raise ModelError(
-            f"{site.where}: the value{at(first(partial))} is missing, but {site.distribution!r} ties it to its "
-            "neighbours, so it cannot be left out alone; drop the whole vector, or fill the gap with a ppl.param"
-        )
-    return np.asarray(gaps.all(axes))
+def find_gaps(site: Site, is_imputed: bool) -> None:
+    """Note which events of an outcome are missing, and which entries if some events are missing in part."""
+    gaps, axes = np.isnan(site.value), tuple(range(len(site.batch_shape), len(site.shape)))
+    if axes and not is_imputed:
+        try:
+            site.distribution._check_gaps(gaps)
+        except ModelError as error:
+            raise ModelError(f"{site.where}: {error}") from None
+    if gaps.any():
+        whole = np.asarray(gaps.all(axes))
+        site.missing, site.gaps = whole if whole.any() else None, gaps if (gaps.any(axes) & ~whole).any() else None
 
 
 def check_support(site: Site) -> bool:
     """Refuse known data that its distribution cannot produce. False if that also depends on parameters."""
     support: Support = site.distribution.support
+    value, skipped = site.value.astype(float, copy=False), site.missing
+    if site.gaps is not None and (entry := entry_support(support)):
+        support, skipped = entry, site.gaps
+    elif site.gaps is not None:
+        skipped = site.gaps.any(tuple(range(-support.event_ndim, 0)))
     bounds = support.low, support.high
     if isinstance(support, Interval):
         support = type(support)(*(None if is_traced(bound) else bound for bound in bounds))
-    contained = support.contains(site.value.astype(float, copy=False))
-    inside = np.isfinite(site.value).all(tuple(range(-support.event_ndim, 0))) & (is_traced(contained) or contained)
-    outside = ~np.asarray(inside if site.missing is None else inside | site.missing)
+    contained = support.contains(value)
+    is_finite = support.has_infinities | np.isfinite(value).all(tuple(range(-support.event_ndim, 0)))
+    inside = is_finite & (is_traced(contained) or contained)
+    outside = ~np.asarray(inside if skipped is None else inside | skipped)
     if outside.any():
         index = first(outside)
         raise ModelError(
@@ -168,4 +230,18 @@ def check_support(site: Site) -> bool:
             f"be {support.description} ({outside.sum()} such in all); correct the data, mark it missing with "
             "NaN, or choose a distribution that allows it"
         )
-    return not is_traced((contained, *bounds))
+    return site.gaps is None and not is_traced((contained, *bounds))
+
+
+def discrete_bounds(site: Site) -> tuple[Any, Any]:
+    """The least and the greatest value of each entry of a discrete parameter, which must have both."""
+    support = site.distribution.support
+    entry = entry_support(support) or (
+        Interval(0, support.total[..., None]) if isinstance(support, Partition) else None
+    )
+    if entry is None or any(b is None or not (is_traced(b) or np.isfinite(b).all()) for b in (entry.low, entry.high)):
+        raise ModelError(
+            f"{site.where}: {site.distribution!r} is discrete, and has no finite list of values to sum over; give a "
+            "count an upper bound with Truncated(…, high=), or write a chain as an HMM"
+        )
+    return entry.low, entry.high

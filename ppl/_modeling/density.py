@@ -24,8 +24,9 @@ from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import ModelTrace, Site
 from ppl._modeling.layout import Interpret, Layout, WithLayout
-from ppl._modeling.merging import Outcome, declared, is_large, rewrite_rows
+from ppl._modeling.merging import Likelihood, Outcome, declared, is_large, rewrite_rows
 from ppl._modeling.nesting import find_nesting
+from ppl._modeling.summing import Sum, checked_sum, some_values, tabulate
 from ppl._modeling.uncentring import NON_CENTRED, Standardisation, Weights, from_sampler, to_sampler
 from ppl._target import LogDensity, Record, Reference, Target, Tuning
 from ppl.distributions._family import constrained
@@ -51,19 +52,50 @@ class Density(WithLayout):
         self.standardised: dict[str, Standardisation] = {}
         self.log_priors: dict[str, Array] = {}  # of an uncentred site, with its Jacobian
         self.log_centring_jacobians: dict[str, Array] = {}
+        self.discrete: Mapping[str, Array] = {}
 
     def run(self, interpret: Interpret, eager: bool) -> ModelTrace:
         for _ in range(1 if self.tuning is None else self.layout.nesting.runs):
             run = interpret(self, eager=eager)
         return run
 
+    def evaluate(
+        self,
+        interpret: Interpret,
+        eager: bool,
+        compute: Callable[[ModelTrace], PyTree],
+        scored: Collection[str] | None = None,
+    ) -> tuple[PyTree, Any]:
+        """What is computed from a run, which reads no discrete parameter; and the log of the sum over those."""
+
+        def given(discrete: dict[str, Array]) -> tuple[PyTree, dict[str, Array]]:
+            self.discrete = discrete
+            run = self.run(interpret, eager)
+            sites = [run.sites[name] for name in self.layout.coupled if scored is None or name in scored]
+            terms = {
+                s.name: s.terms(self.points[s.name]) if s.name in self.points else s.terms_and_total()[0] for s in sites
+            }
+            return compute(run), terms
+
+        if not self.layout.summed:
+            return given({})[0], None
+        computed, tables = tabulate(self.layout.plan, self.layout.sites, given)
+        return computed, Sum(self.layout.plan, self.layout.sites, tables).total()
+
+    def log_joint(self, interpret: Interpret, eager: bool) -> Array:
+        rest, summed = self.evaluate(interpret, eager, self.total)
+        return rest if summed is None else rest + summed
+
     def _weights(self, site: Site) -> Weights | None:
-        if self.tuning is None:
+        if self.tuning is None or site.name in self.layout.coupled:
             return None
         return self.tuning[site.name] if site.name in self.layout.tunable else None if site.centered else NON_CENTRED
 
     def param(self, site: Site) -> Any:
         self.layout.check_same(site)
+        if site.name in self.layout.discrete:
+            anywhere = np.broadcast_to(self.layout.plan.variables[site.name].low, site.shape)
+            return jnp.asarray(self.discrete.get(site.name, anywhere))
         dist, support, weights = site.distribution, site.distribution.support, self._weights(site)
         if site.name in self.given:
             value = jnp.asarray(checks.shaped(self.given[site.name], site.shape, site.where))
@@ -100,21 +132,25 @@ class Density(WithLayout):
         return constrained(support, self.own[site.name])[0].x
 
     def terms(self, run: ModelTrace) -> dict[str, Array]:
-        """The log density of each site, event by event."""
-        sites = run.of_kind("param", "observe", "fixed", "factor")
-        return {site.name: site.log_density(self.points.get(site.name)) for site in sites}
+        """The log density of each site that reads no discrete parameter, event by event."""
+        sites = [s for s in run.of_kind("param", "observe", "fixed", "factor") if s.name not in self.layout.coupled]
+        return {site.name: site.weighted(site.terms(self.points.get(site.name))) for site in sites}
 
     def total(
         self, run: ModelTrace, scored: Collection[str] | None = None, stretched: Collection[str] | None = None
     ) -> Array:
-        """The log density of these sites, with the Jacobians of those. By default, of all."""
+        """The log density of these sites, with the Jacobians of those. By default, of all that are not coupled."""
         self.layout.check_same_run(run)
         others = [site for site in run.of_kind("observe", "fixed", "factor") if scored is None or site.name in scored]
         jacobians = [term for name, term in self.log_jacobians.items() if stretched is None or name in stretched]
-        return total([*self.log_priors.values(), *jacobians, *(site.log_total() for site in others)])
+        priors = [term for name, term in self.log_priors.items() if name not in self.layout.coupled]
+        return total(
+            [*priors, *jacobians, *(site.log_total() for site in others if site.name not in self.layout.coupled)]
+        )
 
     def record(self, run: ModelTrace) -> Record:
-        values = {site.name: jnp.asarray(site.value) for site in run.of_kind("param", "deterministic")}
+        sites = [site for site in run.of_kind("param", "deterministic") if site.name not in self.layout.derived]
+        values = {site.name: jnp.asarray(site.value) for site in sites}
         return Record(values, total(list(self.log_centring_jacobians.values())), self.standardised)
 
     def position(self) -> Array:
@@ -131,7 +167,8 @@ class _FromPrior(Density):
     def param(self, site: Site) -> Any:
         self._key, key = jax.random.split(self._key)
         with contextlib.suppress(ModelError):
-            self.given = {site.name: site.distribution._draws(key, site.batch_shape)}
+            if site.name in self.layout.coordinates:
+                self.given = {site.name: site.distribution._draws(key, site.batch_shape)}
         return super().param(site)
 
 
@@ -147,8 +184,7 @@ class ModelDensity(LogDensity):
         def log_density(x: Array) -> Array:
             layout = self._layout
             with layout.current_traces():
-                mode = Density(layout, x)
-                return mode.total(interpret(mode, eager=True))
+                return Density(layout, x).log_joint(interpret, eager=True)
 
         self._interpret, self._discover, self._first = interpret, discover, discover()
         super().__init__(log_density, _dimension(self._first))
@@ -157,14 +193,19 @@ class ModelDensity(LogDensity):
     @property
     def _layout(self) -> Layout:
         """The first one, unless that could hide a change of data or of a global."""
-        may_age = self._first.has_derived_outcomes or self._first.graph.calls_user_code
+        may_age = (
+            self._first.has_derived_outcomes
+            or self._first.of_kind("constant")
+            or self._first.summed
+            or self._first.graph.calls_user_code
+        )
         return self._discover() if may_age else self._first
 
     def constrain(self, x: Numbers) -> dict[str, Array]:
         layout = self._layout
         with layout.current_traces():
             run = self._interpret(Density(layout, self._vector(x)), eager=True)
-        return {site.name: site.value for site in run.of_kind("param")}
+        return {site.name: site.value for site in run.of_kind("param") if site.name in layout.coordinates}
 
     def unconstrain(self, values: Mapping[str, Numbers]) -> Array:
         layout = self._layout
@@ -182,7 +223,9 @@ class ModelDensity(LogDensity):
 
 def _dimension(layout: Layout) -> int:
     if not layout.coordinates.dim:
-        raise ModelError("the model has no free parameters; add one with ppl.param, or evaluate it with logp({})")
+        raise ModelError(
+            "the model has no free parameters that are continuous; add one with ppl.param, or evaluate it with logp({})"
+        )
     return layout.coordinates.dim
 
 
@@ -214,16 +257,23 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
 
     def both(x: Array, tuning: Tuning) -> tuple[Array, Record, dict[str, Array], PyTree]:
         """The last result is the log density in pieces, as `rewrite_rows` takes it."""
-        run = (mode := Density(layout, x, tuning if form.centring else None)).run(interpret, eager)
-        large = {}
-        for site in filter(is_large, run.of_kind("observe", "factor")) if is_rewritten else ():
-            large[site.name], outcomes[site.name] = declared(site)
-        if plain:
-            terms = mode.terms(run)
-            small = total([terms[name] for name in scored] + [mode.log_jacobians[name] for name in stretched])
-        else:
-            small = mode.total(run, [name for name in scored if name not in large], stretched)
-        return sum((each.total for each in large.values()), small), mode.record(run), mode.own, (small, large)
+
+        def pieces(run: ModelTrace) -> tuple[Array, dict[str, Likelihood], Record, dict[str, Array]]:
+            large = {}
+            for site in filter(is_large, run.of_kind("observe", "factor")) if is_rewritten else ():
+                if site.name not in layout.coupled:
+                    large[site.name], outcomes[site.name] = declared(site)
+            if plain:
+                terms = [each for name, each in mode.terms(run).items() if name in scored]
+                small = total(terms + [mode.log_jacobians[name] for name in stretched])
+            else:
+                small = mode.total(run, [name for name in scored if name not in large], stretched)
+            return small, large, mode.record(run), mode.own
+
+        mode = Density(layout, x, tuning if form.centring else None)
+        (small, large, record, own), summed = mode.evaluate(interpret, eager, pieces, scored)
+        small = small if summed is None else small + summed
+        return sum((each.total for each in large.values()), small), record, own, (small, large)
 
     def from_own(own: np.ndarray, tuning: Tuning) -> np.ndarray:
         def convert(x: Array) -> Array:
@@ -288,11 +338,25 @@ def as_written(
     layout: Layout, scored: list[str], stretched: list[str], own: Mapping[str, np.ndarray], step: host.Apply
 ) -> Reference:
     """The model at its own unconstrained coordinates, from the graph that discovered it."""
-    slots = {name: each._replace(arguments=None, ties=None, scale=None) for name, each in layout.graph.outputs.items()}
-    found = host.evaluate(layout.graph.only(slots), [own[name] for name in layout.coordinates], step=step)
-    terms = [np.nan if found[name].terms is None else found[name].terms for name in scored]
-    terms += [found[name].log_jacobian for name in stretched]
-    return Reference(terms, {name: found[name].value for name in layout.of_kind("param", "deterministic")})
+    slots = layout.graph.outputs
+    stored = {
+        name: slots[name].value for name in layout.of_kind("param", "deterministic") if name not in layout.derived
+    }
+    terms = {name: slots[name].terms for name in scored}
+    graph = layout.graph.only((terms, [slots[name].log_jacobian for name in stretched], stored))
+    frees = {name: each.free for name, each in slots.items() if each.free is not None}
+
+    def at(discrete: Mapping[str, Any]) -> list[Any]:
+        given = {frees[name]: value.astype(float) for name, value in {**own, **discrete}.items()}
+        return [given.get(slot, np.zeros(graph.types[slot].shape)) for slot in graph.inputs]
+
+    discrete = some_values(layout.plan, layout.sites) if layout.summed else {}
+    found, jacobians, values = host.evaluate(graph, at(discrete), step=step)
+    plain = [np.nan if t is None else layout.sites[n].weighted(t) for n, t in found.items() if n not in layout.coupled]
+    if layout.summed:
+        coupled = graph.only({name: slot for name, slot in terms.items() if name in layout.coupled})
+        plain.append(checked_sum(layout.plan, layout.sites, lambda discrete: ((), coupled(at(discrete))), found, step))
+    return Reference(plain + jacobians, values)
 
 
 def _explain(interpret: Interpret, layout: Layout, x: Array, tuning: Any) -> str:
@@ -308,10 +372,18 @@ def _explain(interpret: Interpret, layout: Layout, x: Array, tuning: Any) -> str
     with contextlib.suppress(TypeError):
         slopes = jax.jvp(lambda x: terms_at(x)[0], (x,), (jnp.ones_like(x),))[1]
     with np.printoptions(threshold=8, precision=6):
-        values = some((f"{site.name} = {np.asarray(site.value)}" for site in run.of_kind("param")), limit=12)
+        values = some(
+            (
+                f"{site.name} = {np.asarray(site.value)}"
+                for site in run.of_kind("param")
+                if site.name in layout.coordinates
+            ),
+            limit=12,
+        )
         for what, found in (("log density", terms), ("slope of the log density", slopes)):
             for site in run.sites.values():
                 if (bad := ~np.isfinite(found.get(site.name, 0.0))).any():
                     index = first(bad)
                     return f"the {what} of {site.where}{at(index)} is {found[site.name][index]}, with {values}"
-    return f"the parameters are {values}"
+    summed = f"; no values of {some(layout.summed)} may be possible there" if layout.summed else ""
+    return f"the parameters are {values}{summed}"

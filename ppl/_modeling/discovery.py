@@ -17,6 +17,7 @@ from ppl._compiler.explaining import BranchError
 from ppl._compiler.graph import WRAPPERS, Graph, trace
 from ppl._compiler.tracing import trace_afresh
 from ppl._errors import ModelError, some, warn
+from ppl._modeling import checks
 from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import Mode, ModelTrace, Site
 from ppl._modeling.layout import Interpret, Layout, Slots
@@ -34,6 +35,7 @@ class Variation:
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the order for each site's table
     outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)  # in place of traced functions of the data alone
     fills: Mapping[str, float] = field(default_factory=dict)  # what `observe` hands back for missing values
+    constants: Callable[[str], np.ndarray] | None = None  # those that a fit kept
     rotated: str | None = None  # a dimension whose codes and data all move on by one place
 
 
@@ -54,6 +56,8 @@ class _Discover(Mode):
 
     def param(self, site: Site) -> Any:
         support = site.distribution.support
+        if support.is_discrete:
+            return self.draw(site)
         self.free_shapes[site.name] = support.free_shape(site.shape)
         free = self._unknown(self.free_shapes[site.name])
         point, log_jacobian = constrained(support, free)
@@ -66,6 +70,14 @@ class _Discover(Mode):
             return np.nan_to_num(site.value, nan=self.variation.fills[site.name])
         if site.value is not None:
             return super().observe(site)
+        return self.draw(site)
+
+    def constant(self, name: str, value: np.ndarray) -> np.ndarray:
+        if self.variation.constants is None and np.isnan(value).any():
+            raise ModelError(f'constant("{name}"): the value is missing; leave the gaps out, as np.nanmean does')
+        return value if self.variation.constants is None else self.variation.constants(name)
+
+    def draw(self, site: Site) -> Any:
         free = self._unknown(site.shape)
         value = checkpoint_name(free.astype(int if site.distribution.support.is_discrete else float), "")
         self.slots[site.name] = Slots(value=value, free=free)
@@ -96,8 +108,12 @@ class _Discover(Mode):
         # A logpdf of the user's own may use NumPy on its data, so only ours are handed that traced.
         if isinstance(slots.value, np.ndarray) and type(dist).logpdf is Family.logpdf:
             slots = slots._replace(value=checkpoint_name(jnp.asarray(slots.value, float), ""))
+        if site.kind == "draw":
+            return slots
         with contextlib.suppress(ModelError, TypeError):  # a distribution that is only simulated needs no density
-            slots = slots._replace(terms=replace(site, value=slots.value).log_density(self.points.get(site.name)))
+            slots = slots._replace(terms=replace(site, value=slots.value).terms(self.points.get(site.name)))
+        if site.kind == "param" and dist.support.is_discrete:
+            slots = slots._replace(bounds=[jnp.asarray(bound) for bound in checks.discrete_bounds(site)])
         standard = dist._standardised() if site.kind == "param" and site.centered == "auto" else None
         scale = None
         if standard and _is_affordable(standard, site.shape):
@@ -126,9 +142,12 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
         run = interpret(mode, eager=eager)
         for site in run.of_kind("param", "observe"):
             site.is_normalised = site.distribution._is_normalised
-        discrete = frozenset(s.name for s in run.of_kind("observe") if s.distribution.support.is_discrete)
+            site.time_axis = site.distribution._time_axis
+        discrete = frozenset(
+            s.name for s in run.of_kind("observe", "param", "draw") if s.distribution.support.is_discrete
+        )
         runs.append((run, mode, discrete))
-        return {site.name: mode.outputs(site) for site in run.sites.values() if site.kind != "data"}
+        return {site.name: mode.outputs(site) for site in run.sites.values() if site.kind not in ("data", "constant")}
 
     try:
         graph = None if traceable is False else trace_afresh(visit, 0.1, inline=WRAPPERS)
@@ -153,25 +172,39 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
 def _layout(run: ModelTrace, mode: _Discover, discrete: frozenset[str], graph: Graph, is_traceable: bool) -> Layout:
     def lasting(site: Site) -> Site:
         value = site.value if site.value is None or isinstance(site.value, np.ndarray) else ...
-        return replace(site, value=value, distribution=site.distribution and repr(site.distribution))
+        return replace(
+            site,
+            value=value,
+            completed=None if site.completed is None else ...,
+            distribution=site.distribution and repr(site.distribution),
+        )
 
     if unknown := [name for name in run.fixed if name not in run.sites or run.sites[name].kind != "fixed"]:
         there = some(site.name for site in run.of_kind("param", "fixed"))
         raise ModelError(f"condition: no parameter is named {some(map(repr, unknown))}; there are {there}")
     automatic = {f"{s.name}_dim_{axis}" for s in run.sites.values() if s.dims is None for axis in range(len(s.shape))}
     for site in run.sites.values():
-        if site.kind != "factor" and (site.name in run.dimensions or site.name in automatic):
+        if (
+            site.kind != "check"
+            and (site.is_likelihood or site.kind != "factor")
+            and (site.name in run.dimensions or site.name in automatic)
+        ):
             raise ModelError(
                 f"{site.where} has the name of a dimension, so it would vanish from the result; "
                 f'rename one of them, for example the site to "{site.name}_value"'
             )
     live = graph.depending_on(graph.inputs)
+    by_class = graph.depending_on(graph.outputs[s.name].value for s in run.of_kind("param") if s.name in discrete)
     return Layout(
         sites={name: lasting(site) for name, site in run.sites.items()},
         dimensions=run.dimensions,
         coordinates=Coordinates(mode.free_shapes),
         graph=graph,
-        tunable={name: kind for name, kind in mode.kinds.items() if not live.isdisjoint(graph.outputs[name].scale)},
+        tunable={
+            name: kind
+            for name, kind in mode.kinds.items()
+            if not live.isdisjoint(graph.outputs[name].scale) and graph.outputs[name].terms not in by_class
+        },
         discrete=discrete,
         unconstrained=frozenset(site.name for site in run.of_kind("param") if site.distribution.support is real),
         is_traceable=is_traceable,

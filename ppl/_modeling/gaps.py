@@ -21,7 +21,7 @@ _FILLINGS = 5
 def check_gaps(interpret: Interpret, layout: Layout, variation: Variation) -> None:
     scored = list(layout.of_kind("param", "observe", "fixed", "factor").values())
     for position, site in enumerate(scored[:-1]):
-        if site.missing is None:
+        if not site.absent.any() or site.completed is not None:
             continue
         present = np.unique(
             np.append(site.value[~np.isnan(site.value)], [0, 1] if site.name in layout.discrete else [])

@@ -32,41 +32,78 @@ class Site:
     missing: np.ndarray | None = None  # the events of an outcome that were not observed
     is_inside: bool = False  # whether its data was found to lie in the support, whatever the parameters
     is_normalised: bool = True
+    time_axis: int | None = None  # of a series, counted from the end
     columns: list[str] | None = None  # of its data, if that was a table
+    gaps: np.ndarray | None = None  # the entries of an outcome that were not observed, if some events have others
+    weights: np.ndarray | None = None  # of its events
+    completed: Any = None  # its data with the gaps filled by unknowns, if `impute` asks for that
+    imputes: str | None = None  # the outcome whose gaps this parameter fills
+    is_likelihood: bool = False
+    message: str = ""  # of a check
 
     @property
     def where(self) -> str:
-        return f'{"param" if self.kind == "fixed" else self.kind}("{self.name}")'
+        return (
+            f'observe("{self.imputes}")'
+            if self.imputes
+            else f'{"param" if self.kind == "fixed" else self.kind}("{self.name}")'
+        )
 
     @property
     def batch_shape(self) -> Shape:
-        return self.shape[: len(self.shape) - self.distribution.support.event_ndim]
+        return self.shape[: len(self.shape) - (self.distribution.support.event_ndim if self.distribution else 0)]
 
-    def log_density(self, at: Value | None = None) -> Array:
-        """One term for each event, and 0 for a missing one. `at` is the value as its transform made it."""
+    @property
+    def absent(self) -> np.ndarray:
+        """The entries that were not observed."""
+        if self.gaps is not None or self.missing is None:
+            return np.broadcast_to(False if self.gaps is None else self.gaps, self.shape)
+        return np.broadcast_to(along_first(self.missing, len(self.shape)), self.shape)
+
+    @property
+    def filled(self) -> Array:
+        """Its value, with something harmless in the gaps."""
+        return jnp.where(
+            self.absent, self.distribution.support.interior(self.shape[len(self.batch_shape) :]), self.value
+        )
+
+    def terms(self, at: Value | None = None) -> Array:
+        """The log density of each event, and 0 for a missing one. `at` is the value as its transform made it."""
         if self.kind == "factor":
             return jnp.asarray(self.value)
         dist: Distribution = self.distribution
         if at is not None:
             return log_density_at(dist, at)[0]
-        if self.missing is None:
-            terms = dist.logpdf(self.value)
-        else:
-            event = self.shape[len(self.batch_shape) :]
-            gaps = self.missing.reshape(self.batch_shape + (1,) * len(event))
-            terms = dist.logpdf(jnp.where(gaps, dist.support.interior(event), self.value))
-        check_terms(dist, terms, self.batch_shape)
-        return terms if self.missing is None else jnp.where(self.missing, 0, terms)
+        if self.completed is not None or (self.missing is None and self.gaps is None):
+            return check_terms(
+                dist, dist.logpdf(self.value if self.completed is None else self.completed), self.batch_shape
+            )
+        if self.gaps is not None:
+            return dist._logpdf_present(self.filled, self.gaps)
+        return jnp.where(np.asarray(self.missing), 0, check_terms(dist, dist.logpdf(self.filled), self.batch_shape))
+
+    def weighted(self, terms: Any) -> Any:
+        if self.weights is None:
+            return terms
+        weights = along_first(self.weights, np.ndim(terms))
+        return weights * (np if isinstance(terms, np.ndarray) else jnp).where(weights > 0, terms, 0)
 
     def log_total(self, at: Value | None = None) -> Array:
-        return self.log_terms_and_total()[1] if at is None else log_density_at(self.distribution, at)[1]
+        return self.terms_and_total()[1] if at is None else log_density_at(self.distribution, at)[1]
 
-    def log_terms_and_total(self) -> tuple[Array, Array]:
-        """`log_density` and its sum, by a quicker way where the value is known to lie in the support."""
+    def terms_and_total(self) -> tuple[Array, Array]:
+        """`terms` and their weighted sum, by a quicker way where the value is known to lie in the support."""
         if self.is_inside and self.missing is None and isinstance(self.distribution, Family):
-            return log_density_at(self.distribution._for_data(self.value), Value(self.value.astype(float, copy=False)))
-        terms = self.log_density()
-        return terms, terms.sum()
+            terms, total = log_density_at(
+                self.distribution._for_data(self.value), Value(self.value.astype(float, copy=False))
+            )
+            return terms, total if self.weights is None else self.weighted(terms).sum()
+        return (terms := self.terms()), self.weighted(terms).sum()
+
+
+def along_first(array: np.ndarray, ndim: int) -> np.ndarray:
+    """Shaped to broadcast against the first axes of an array of this rank."""
+    return array.reshape(array.shape + (1,) * (ndim - array.ndim))
 
 
 class Mode:
@@ -76,7 +113,16 @@ class Mode:
         raise NotImplementedError
 
     def observe(self, site: Site) -> Any:
+        if site.completed is not None:
+            return site.completed
         return site.value.copy() if isinstance(site.value, np.ndarray) else site.value
+
+    def draw(self, site: Site) -> Any:
+        """Nothing that is being fitted may read it."""
+        return jnp.full(site.shape, 0 if site.distribution.support.is_discrete else jnp.nan)
+
+    def constant(self, name: str, value: np.ndarray) -> np.ndarray:
+        return value
 
     def data(self, site: Site) -> np.ndarray:
         return site.value.copy()
@@ -104,6 +150,7 @@ class ModelTrace:
     dimensions: Dimensions = field(default_factory=Dimensions)
     prefix: str = ""
     fixed: dict[str, Any] = field(default_factory=dict)
+    kept: Mapping[str, np.ndarray] = field(default_factory=dict)  # by outcome, 0 for the rows that a fold holds out
     unused: list[Any] = field(default_factory=list)  # the bodies of models bound in this one and not yet run
     trace_state: Any = field(default_factory=get_opaque_trace_state)
 
@@ -159,11 +206,18 @@ def current(statement: str) -> ModelTrace:
     return run
 
 
-def interpret(body: Callable[[], Any], fixed: Mapping[str, Any], mode: Mode, *, eager: bool = False) -> ModelTrace:
+def interpret(
+    body: Callable[[], Any],
+    fixed: Mapping[str, Any],
+    kept: Mapping[str, np.ndarray],
+    mode: Mode,
+    *,
+    eager: bool = False,
+) -> ModelTrace:
     """Run a body. `eager` says that parameters may be concrete arrays rather than tracers."""
     if outer := running():
         outer.unused = [other for other in outer.unused if other is not body]
-    run = ModelTrace(mode)
+    run = ModelTrace(mode, kept=kept)
     tokens = _current.set(run), running_eagerly.set(eager)
     try:
         with explained_errors(lambda: next((site.where for site in reversed(run.sites.values())), None)):

@@ -1,9 +1,11 @@
 """What is the same in every run of a model's body: its sites, its dimensions and its graph."""
 
+import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ from ppl._compiler.structure import Axis, Structure
 from ppl._compiler.tracing import in_epoch
 from ppl._errors import ModelError, some, warn
 from ppl._modeling.dimensions import Dimensions, lookalikes
+from ppl._modeling.enumeration import Plan, Reading
+from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import Mode, ModelTrace, Site
 from ppl._target import Coordinates, fixed_numbers
 
@@ -26,12 +30,13 @@ class Slots(NamedTuple):
     """Where a site stands in the graph of its model. What it lacks is None."""
 
     value: Any = None
-    terms: Any = None  # its log density, event by event
-    free: Any = None  # an input: a parameter's unconstrained coordinates, or what stands in for an outcome of None
+    terms: Any = None  # its log density, event by event, before any weights
+    free: Any = None  # an input: a parameter's unconstrained coordinates, or what stands in for any other unknown
     log_jacobian: Any = None
     arguments: Any = None  # of its distribution, those that are traced
     ties: Any = None  # as `Distribution._ties`
     scale: Any = None  # of a prior that warm-up could un-centre
+    bounds: Any = None  # of a discrete parameter
 
 
 class Nesting(NamedTuple):
@@ -53,7 +58,7 @@ class Layout:
     coordinates: Coordinates
     graph: Graph  # of the model as written, to `Slots` by site; just their values at one point if not traceable
     tunable: dict[str, str]  # the sites whose centring warm-up chooses, and the kind of each one's prior
-    discrete: frozenset[str]
+    discrete: frozenset[str]  # the sites whose values are whole numbers
     unconstrained: frozenset[str]  # the parameters whose values are their coordinates
     is_traceable: bool = True
     nesting: Nesting = _UNNESTED
@@ -63,6 +68,79 @@ class Layout:
     def structure(self) -> Structure:
         """What reads which parameters and outcomes."""
         return Structure(self.graph, (self.graph.outputs[name].value for name in self.of_kind("param", "observe")))
+
+    @cached_property
+    def summed(self) -> list[str]:
+        """The discrete parameters."""
+        return [name for name in self.of_kind("param") if name in self.discrete]
+
+    @cached_property
+    def reading(self) -> Reading:
+        if not self.is_traceable:
+            raise ModelError(
+                f"{self.sites[self.summed[0]].where} is discrete, and can be summed out only if the body is traced; "
+                "branch with jnp.where in place of `if`, and use a compiled gradient backend"
+            )
+        reading = Reading(self.graph, self.sites, self.summed)
+        for name in self.reading_any(self.summed, self.coordinates):
+            raise ModelError(
+                f"{self.sites[name].where}: its support depends on a discrete parameter; give it one that covers every "
+                "case, and rule values out with ppl.factor"
+            )
+        for end in range(2):
+            values = {
+                self.graph.outputs[n].value: np.broadcast_to(b[end], self.sites[n].shape)
+                for n, b in reading.bounds.items()
+            }
+            fixed = self.graph.cut([*self.graph.inputs, *values])
+            check_indices(
+                replace(fixed, inputs=[s for s in fixed.inputs if s not in values], constants=fixed.constants | values)
+            )
+        return reading
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.reading.plan(self.summed)
+
+    @cached_property
+    def coupled(self) -> Collection[str]:
+        """The sites whose terms read a discrete parameter."""
+        return self.plan.scopes.keys() if self.summed else ()
+
+    @property
+    def largest_table(self) -> int:
+        """The cells that summing out holds at once, or 0 if it cannot be done; simulating does not need it."""
+        with contextlib.suppress(ModelError):
+            return self.plan.largest if self.summed else 0
+        return 0
+
+    @cached_property
+    def derived(self) -> list[str]:
+        """What a fit stores that is made after sampling: discrete parameters, draws, and what follows from those."""
+        made, sites = [*self.summed, *self.of_kind("draw")], self.of_kind("param", "draw", "deterministic")
+        later = list(itertools.dropwhile(lambda name: name not in made, sites))
+        following = self.reading_any(made, later) if self.is_traceable else later
+        return [name for name in later if name in made or (name in following and sites[name].kind == "deterministic")]
+
+    def reading_any(self, sources: Iterable[str], names: Iterable[str], part: str = "value") -> list[str]:
+        """Those of the named sites whose value, or other part, depends on any of the sources."""
+        slots = self.graph.outputs
+        steps = [step for step in self.graph.steps if not step.equation.effects]
+        live = replace(self.graph, steps=steps).depending_on(slots[name].value for name in sources)
+        return [name for name in names if getattr(slots[name], part) in live]
+
+    @property
+    def likelihoods(self) -> dict[str, Site]:
+        return {name: site for name, site in self.sites.items() if site.is_likelihood}
+
+    def require_fittable(self) -> None:
+        scored, drawn = self.of_kind("param", "observe", "fixed", "factor"), self.of_kind("draw")
+        for name in self.reading_any(drawn, scored, "terms") if drawn and self.is_traceable else ():
+            source = next(site for site in drawn.values() if self.reading_any([site.name], [name], "terms"))
+            raise ModelError(
+                f"{scored[name].where} reads {source.where}, which is made only after the fit, so it cannot be part of "
+                "the density; make it a ppl.param"
+            )
 
     @property
     def angles(self) -> list[str]:
@@ -104,13 +182,13 @@ class Layout:
         """The entries of a user's dict that are parameters. Derived quantities may come along."""
         if not isinstance(values, Mapping):
             raise ModelError(f"{what} must be a dict of values by parameter name, not {type(values).__name__}")
-        if unknown := [name for name in values if name not in self.of_kind("param", "deterministic")]:
+        if unknown := [name for name in values if name not in self.of_kind("param", "deterministic", "draw")]:
             raise ModelError(
                 f"{what}: no parameter is named {some(map(repr, unknown))}; there are {some(self.coordinates)}"
             )
         if complete and (absent := [name for name in self.coordinates if name not in values]):
             raise ModelError(f"{what}: there is no value for {some(map(repr, absent))}; give one for every parameter")
-        return {name: value for name, value in values.items() if name in self.coordinates}
+        return {name: value for name, value in values.items() if name in self.of_kind("param")}
 
     def check_same(self, site: Site) -> None:
         known = self.sites.get(site.name)
@@ -128,7 +206,7 @@ class Layout:
         for site in self.sites.values():
             if missing and site.kind == "observe" and 0 in site.shape:
                 warn(f"{site.where} has no rows, so it tells the fit nothing; check any filter on the data")
-            if missing and site.missing is not None:
+            if missing and site.missing is not None and site.completed is None:
                 warn(
                     f"{site.where}: {site.missing.sum()} of {site.missing.size} values are missing and are left "
                     "out of the likelihood; ppl.posterior_predictive fills them in"
@@ -162,6 +240,9 @@ class WithLayout(Mode):
     def known(self, name: str, value: Any) -> Any:
         site = self.layout.sites.get(name)
         return site.value if is_traced(value) and site and isinstance(site.value, np.ndarray) else value
+
+    def constant(self, name: str, value: np.ndarray) -> np.ndarray:
+        return self.layout.sites[name].value if name in self.layout.sites else value
 
     def levels(self, name: str, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
         known = self.layout.dimensions.get(name)

@@ -51,14 +51,16 @@ class Outcome(NamedTuple):
 
 
 def is_large(site: Site) -> bool:
-    return max(site.shape if site.kind == "factor" else site.batch_shape, default=0) >= MIN_ROWS
+    return max(site.batch_shape, default=0) >= MIN_ROWS
 
 
 def declared(site: Site) -> tuple[Likelihood, Outcome]:
-    terms, total = site.log_terms_and_total()
-    weights = np.ones(()) if site.missing is None else 1.0 - site.missing
+    terms, total = site.terms_and_total()
+    is_plain = not (site.completed is not None and site.absent.any())
+    weights = np.ones(()) if site.weights is None else site.weights
+    weights = weights * ~site.missing if site.missing is not None and is_plain else weights
     reduction = []
-    if site.is_inside and terms.shape[0] == max(terms.shape):
+    if site.is_inside and is_plain and terms.shape[0] == max(terms.shape):
         y = site.value if site.missing is None else np.nan_to_num(site.value, nan=1)
         reduction = site.distribution._reduction(y.astype(float, copy=False))
     arguments = [tuple(map(jnp.asarray, part.arguments)) for part in reduction]

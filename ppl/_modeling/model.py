@@ -17,6 +17,7 @@ from ppl._modeling.gaps import check_gaps
 from ppl._modeling.interpreter import Mode, ModelTrace, interpret, running
 from ppl._modeling.layout import Layout
 from ppl._modeling.replay import Replay
+from ppl._modeling.summing import Sum, tabulate
 from ppl._target import LogDensity
 
 Arguments = ParamSpec("Arguments")
@@ -32,14 +33,16 @@ class Model:
           observe  heads  (3)  Bernoulli(p=…)
     """
 
-    def __init__(self, name: str, body: functools.partial[Any], fixed: Mapping[str, Any]) -> None:
-        self._name, self._body, self._fixed = name, body, dict(fixed)
+    def __init__(
+        self, name: str, body: functools.partial[Any], fixed: Mapping[str, Any], kept: Mapping[str, Any] | None = None
+    ) -> None:
+        self._name, self._body, self._fixed, self._kept = name, body, dict(fixed), kept or {}
 
     def logp(self, values: Mapping[str, Numbers]) -> Array:
         """The log joint density at a dict of constrained values, with no Jacobian.
 
         Args:
-            values: one for every parameter, by name.
+            values: one for every continuous parameter, by name. Discrete ones that have none are summed out.
 
         Returns:
             One number, which JAX can differentiate.
@@ -48,11 +51,22 @@ class Model:
             >>> print(round(float(coin([1]).logp({"p": 0.5})), 3))
             -0.693
         """
-        layout = self._scored_layout()
+        layout = self._fitted_layout()
+        values = layout.check_names(values, "logp", complete=True)
+        plan = (
+            layout.reading.plan(summed) if (summed := [name for name in layout.summed if name not in values]) else None
+        )
+
+        def given(discrete: dict[str, Array]) -> tuple[list[Array], dict[str, Array]]:
+            layout.check_same_run(run := self._interpret(Replay(layout, values | discrete), eager=True))
+            sites, coupled = run.of_kind("param", "observe", "fixed", "factor"), plan.scopes if plan else ()
+            return [s.weighted(s.terms()) for s in sites if s.name not in coupled], {
+                n: run.sites[n].terms() for n in coupled
+            }
+
         with layout.current_traces():
-            run = self._interpret(Replay(layout, layout.check_names(values, "logp", complete=True)), eager=True)
-            layout.check_same_run(run)
-            terms = [site.log_density() for site in run.of_kind("param", "observe", "fixed", "factor")]
+            terms, tables = tabulate(plan, layout.sites, given) if plan else given({})
+            terms += [Sum(plan, layout.sites, tables).total()] if plan else []
         # A value outside its own support is impossible, whatever NaN it then causes further down.
         impossible = total([(term == -jnp.inf).astype(float) for term in terms]) > 0
         return jnp.where(impossible, -jnp.inf, total(terms))
@@ -87,10 +101,10 @@ class Model:
             >>> coin([1]).log_density()
             LogDensity(dim=1)
         """
-        return ModelDensity(self._interpret, self._scored_layout)
+        return ModelDensity(self._interpret, self._fitted_layout)
 
     def _interpret(self, mode: Mode, *, eager: bool = False) -> ModelTrace:
-        return interpret(self._body, self._fixed, mode, eager=eager)
+        return interpret(self._body, self._fixed, self._kept, mode, eager=eager)
 
     def _layout(self, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
         return discover(self._interpret, variation, traceable=traceable)
@@ -100,6 +114,12 @@ class Model:
         layout = self._layout(variation, traceable=traceable)
         layout.require_outcomes()
         check_gaps(self._interpret, layout, variation or Variation())
+        return layout
+
+    def _fitted_layout(self, *, traceable: bool | None = None) -> Layout:
+        """That of a model whose density is to be taken."""
+        layout = self._scored_layout(traceable=traceable)
+        layout.require_fittable()
         return layout
 
     def _with_arguments(self, change: Callable[[str, Any], Any]) -> "Model":
@@ -114,7 +134,7 @@ class Model:
 
         call = inspect.signature(self._body.func).bind(*self._body.args, **self._body.keywords)
         call.arguments.update({name: changed(name, value) for name, value in call.arguments.items()})
-        return Model(self._name, functools.partial(self._body.func, *call.args, **call.kwargs), self._fixed)
+        return Model(self._name, functools.partial(self._body.func, *call.args, **call.kwargs), self._fixed, self._kept)
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
         def shape(site: Any) -> str:

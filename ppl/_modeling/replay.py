@@ -1,65 +1,121 @@
 """Run a body on given parameter values, drawing whatever is not given."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
+from ppl._arrays import is_traced
 from ppl._errors import ModelError
 from ppl._modeling import checks
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout, WithLayout
+from ppl.distributions import Independent, MultivariateStudentT
 from ppl.distributions._family import as_counts
+from ppl.distributions._real import LocationScale
 
 Unseen = dict[int, np.ndarray]  # by axis of a parameter, flags for the labels that its fit has not met
 
 
 class Replay(WithLayout):
-    """Parameters take the given constrained values, and outcomes keep their data."""
+    """Parameters take the given constrained values, and outcomes keep their data.
 
-    def __init__(self, layout: Layout, values: Mapping[str, Any]) -> None:
+    With a key, the parameters that have no value are drawn, as are the elements flagged in `unseen`, unless those are
+    to be `typical`.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        values: Mapping[str, Any],
+        key: Array | None = None,
+        unseen: Mapping[str, Unseen] | None = None,
+        typical: bool = False,
+    ) -> None:
         super().__init__(layout)
-        self.values = values
+        self.values, self.key, self.unseen, self.typical = values, key, unseen or {}, typical
 
-    def param(self, site: Site) -> Any:
+    def _random(self, site: Site, method: Callable[..., Array], *arguments: Any) -> Array:
         self.layout.check_same(site)
-        return jnp.asarray(checks.shaped(self.values[site.name], site.shape, site.where))
-
-
-class Simulate(Replay):
-    """Outcomes are drawn afresh. So are parameters with no value, and their elements flagged in `unseen`."""
-
-    def __init__(self, layout: Layout, values: Mapping[str, Any], key: Array, unseen: Mapping[str, Unseen]) -> None:
-        super().__init__(layout, values)
-        self.key, self.unseen = key, unseen
-
-    def _draw(self, site: Site) -> Array:
-        self.layout.check_same(site)
-        key = random.fold_in(self.key, list(self.layout.sites).index(site.name))
+        assert self.key is not None
         try:
-            return site.distribution._draws(key, site.batch_shape)
+            return method(random.fold_in(self.key, list(self.layout.sites).index(site.name)), *arguments)
         except ModelError as error:
             raise ModelError(f"{site.where}: {error}") from error
 
+    def _typed(self, site: Site, value: Array) -> Array:
+        return as_counts(value) if site.name in self.layout.discrete and value.dtype.kind == "f" else value
+
+    def draw(self, site: Site) -> Any:
+        if self.key is None:
+            return super().draw(site)
+        return self._typed(site, self._random(site, site.distribution._draws, site.batch_shape))
+
     def param(self, site: Site) -> Any:
+        self.layout.check_same(site)
         if site.name not in self.values:
-            return self._draw(site)
-        if site.name not in self.unseen:
-            return super().param(site)
-        unseen = np.zeros(site.shape, bool)
+            return self.draw(site)
+        given = self.values[site.name]
+        is_ready = (
+            is_traced(given)
+            and jnp.shape(given) == site.shape
+            and given.dtype.kind == "i"
+            and site.name in self.layout.discrete
+        )
+        value = given if is_ready else jnp.asarray(checks.shaped(given, site.shape, site.where))
+        if site.name in self.layout.discrete and not is_ready and not is_traced(given):
+            checks.check_support(replace(site, value=checks.shaped(given, site.shape, site.where)))
+        return self._typed(site, self._extended(site, value) if site.name in self.unseen else value)
+
+    def _extended(self, site: Site, value: Array) -> Array:
+        dist, gaps = site.distribution, np.zeros(site.shape, bool)
         for axis, flags in self.unseen[site.name].items():
-            if axis >= len(site.batch_shape):
-                raise ModelError(
-                    f"{site.where}: {site.distribution!r} ties its levels together, so a new one cannot be drawn "
-                    "alone; declare every level with ppl.dim before fitting. To forecast, include the future "
-                    "times there, with missing outcomes"
-                )
-            unseen[(slice(None),) * axis + (flags,)] = True
-        return jnp.where(unseen, self._draw(site), super().param(site))
+            gaps[(slice(None),) * axis + (flags,)] = True
+        is_tied = max(self.unseen[site.name]) >= len(site.batch_shape) and not isinstance(dist, Independent)
+        if self.typical and not site.imputes:
+            return jnp.where(gaps, _centre(site, is_tied), value)
+        if not is_tied:
+            return jnp.where(gaps, self._random(site, dist._draws, site.batch_shape), value)
+        try:
+            dist._check_gaps(gaps)
+        except ModelError:
+            raise ModelError(
+                f"{site.where}: {dist!r} ties its levels together, so a new one cannot be drawn alone; declare every "
+                "level with ppl.dim before fitting"
+            ) from None
+        return self._random(site, dist._draw_missing, value, gaps)
+
+
+def _centre(site: Site, is_tied: bool) -> Array:
+    """The location of a location-scale prior, which is its median; the mean of any other."""
+    dist = site.distribution
+    standardised = dist._standardised()
+    if is_tied or site.time_axis or dist.support.is_discrete:
+        raise ModelError(f'{site.where}: {dist!r} has no typical value for a new level; use new_levels="sample"')
+    if standardised is None or not isinstance(standardised.noise, LocationScale | MultivariateStudentT):
+        return dist.mean
+    return dist.support.constrain(jnp.broadcast_to(standardised.loc, dist.support.free_shape(site.shape)))[0].x
+
+
+class Simulate(Replay):
+    """Outcomes are drawn afresh, and their gaps given the entries that are present. Imputed predictors stay."""
 
     def observe(self, site: Site) -> Any:
         # The site keeps floats, in which a failed or overflowing draw of a count still shows.
-        site.value = self._draw(site)
-        return as_counts(site.value) if site.name in self.layout.discrete else site.value
+        dist, has_data = site.distribution, isinstance(site.value, np.ndarray)
+
+        def drawn(key: Array) -> Array:
+            fresh = (
+                dist._replicates(key, site.batch_shape, site.value) if has_data else dist._draws(key, site.batch_shape)
+            )
+            if site.completed is not None:
+                return jnp.where(site.absent, site.completed, fresh)
+            if site.gaps is None:
+                return fresh
+            return jnp.where(site.gaps, dist._draw_missing(random.fold_in(key, 1), site.filled, site.gaps), fresh)
+
+        site.value = self._random(site, drawn)
+        return self._typed(site, site.value) if site.completed is None else site.completed

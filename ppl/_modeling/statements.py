@@ -9,11 +9,12 @@ import numpy as np
 
 from ppl import _arrays as arrays
 from ppl._arrays import Numbers, Shape, Tensor, is_traced
-from ppl._errors import ModelError, at, first, whole_number
+from ppl._errors import ModelError, at, first, quoted, whole_number
 from ppl._memory import require_memory
 from ppl._modeling import checks
 from ppl._modeling.dimensions import Dimension, as_names, check_name, positions
-from ppl._modeling.interpreter import Site, current
+from ppl._modeling.imputing import Imputed
+from ppl._modeling.interpreter import ModelTrace, Site, current
 from ppl._modeling.model import Model, as_model
 from ppl.distributions import Distribution
 from ppl.distributions._derived import distribution
@@ -31,7 +32,7 @@ def param(
 
     Args:
         name: unique within the model.
-        dist: a continuous distribution.
+        dist: a continuous distribution, or a discrete one of finite support, which is summed out while sampling.
         shape: an integer or a tuple.
         dims: the name of a dimension for each axis.
         centered: "auto", True for the prior as written, or False for its non-centred form.
@@ -51,24 +52,39 @@ def param(
     family = checks.fitted(family, size, where, "the site")
     if not isinstance(centered, bool | np.bool_) and centered != "auto":
         raise ModelError(f'{where}: centered must be True, False or "auto", not {centered!r}')
-    if name in run.fixed:
-        site = run.add(Site(name, "fixed", size, names, checks.shaped(run.fixed[name], size, where), family))
-        if not is_traced(site.value):
+    return _unknown(run, Site(name, "param", size, names, distribution=family, centered=centered))
+
+
+def _unknown(run: ModelTrace, site: Site) -> Tensor:
+    family = site.distribution
+    if site.name in run.fixed:
+        site.kind, site.value = "fixed", checks.shaped(run.fixed[site.name], site.shape, site.where)
+        if not is_traced(run.add(site).value):
             checks.check_support(site)
-        return site.value
-    if family._has_atoms:
+        return site.value.astype(int) if family.support.is_discrete and not is_traced(site.value) else site.value
+    if family.support.is_discrete:
+        checks.discrete_bounds(site)
+    elif family._has_atoms:
         raise ModelError(
-            f"{where}: {family!r} is discrete, wholly or in part, and gradients cannot move a discrete parameter; "
-            "sum it out with Mixture, HMM or ppl.factor, or use ppl.observe if it is data"
+            f"{site.where}: {family!r} is discrete in part, and gradients cannot move such a parameter; "
+            "write it as a Bernoulli parameter times a continuous one, or use ppl.observe if it is data"
         )
-    if not centered and family._standardised() is None:
-        raise ModelError(f"{where}: centered=False needs a location-scale prior, which {family!r} is not")
-    site = run.add(Site(name, "param", size, names, distribution=family, centered=centered))
+    elif not site.centered and family._standardised() is None:
+        raise ModelError(f"{site.where}: centered=False needs a location-scale prior, which {family!r} is not")
+    checks.check_times(run.add(site), run.dimensions)
     site.value = run.mode.param(site)
     return site.value
 
 
-def observe(name: str, dist: Distribution, value: Numbers | None, *, dims: Dims = None) -> Tensor:
+def observe(
+    name: str,
+    dist: Distribution,
+    value: Numbers | None,
+    *,
+    dims: Dims = None,
+    weights: Numbers | None = None,
+    impute: bool = False,
+) -> Tensor:
     """A term of the likelihood. Returns the value, or a draw in its place when simulating.
 
     Missing values are left out. Only the predictive functions accept `value=None`.
@@ -78,9 +94,11 @@ def observe(name: str, dist: Distribution, value: Numbers | None, *, dims: Dims 
         dist: the distribution of the value.
         value: numbers in a list, an array or a column.
         dims: the name of a dimension for each axis.
+        weights: what each row's term is multiplied by. A whole number stands for so many copies of the row.
+        impute: for a predictor. Its missing entries become the unknowns `name_imputed`.
 
     Returns:
-        The value as a NumPy array with NaN in its gaps, or the draw.
+        The value as a NumPy array with NaN in its gaps, or the draw. With `impute`, the data with its gaps filled.
 
     Example:
         >>> ppl.model(lambda: ppl.observe("y", dist.Poisson(2), [1, None, 4]))()
@@ -94,15 +112,97 @@ def observe(name: str, dist: Distribution, value: Numbers | None, *, dims: Dims 
     if value is None:
         size = checks.declared_shape(family, None, names, run.dimensions, where)
     else:
-        value = checks.class_codes(value, family, where)
+        value = checks.class_codes(value, family, name, run)
         value = jnp.asarray(value) if is_traced(value) else checks.widened(arrays.numbers(value, where)).copy()
         size = value.shape
     family = checks.fitted(family, size, where, "the data")
-    site = run.add(Site(name, "observe", size, names, value, family, columns=columns))
+    site = run.add(Site(name, "observe", size, names, value, family, columns=columns, is_likelihood=True))
+    checks.check_times(site, run.dimensions)
     if isinstance(value, np.ndarray):
-        site.missing = checks.missing_events(site)
+        checks.find_gaps(site, impute)
         site.is_inside = checks.check_support(site)
+    site.weights = checks.weights_of(weights, site, run.kept.get(name))
+    if impute and isinstance(value, np.ndarray):
+        site.completed = _imputed(run, site) if site.absent.any() else value.copy()
     return run.mode.observe(site)
+
+
+def _imputed(run: ModelTrace, site: Site) -> Tensor:
+    prior, dim = Imputed(site), f"{site.name}_missing"
+    name = run.claim(f"{site.name.removeprefix(run.prefix)}_imputed", "param")[0]
+    run.dimensions[dim] = prior.dimension(run.dimensions)
+    shape = prior.batch_shape + prior.event_shape
+    dims = (dim, *(f"{name}_dim_{axis}" for axis in range(1, len(shape))))
+    return prior.completed(jnp.asarray(_unknown(run, Site(name, "param", shape, dims, None, prior, imputes=site.name))))
+
+
+def draw(name: str, dist: Distribution, *, dims: Dims = None) -> Tensor:
+    """A random quantity that is made for each stored draw, after the fact. No density that is fitted may read it.
+
+    Args:
+        name: unique within the model.
+        dist: any distribution that can be simulated.
+        dims: the name of a dimension for each axis.
+
+    Returns:
+        Its value, a JAX array.
+
+    Example:
+        >>> model = ppl.model(lambda: ppl.draw("next", dist.Bernoulli(ppl.param("p", dist.Beta(1, 1)))))()
+        >>> list(ppl.prior_predictive(model, seed=1).prior.data_vars)
+        ['p', 'next']
+    """
+    run = current("draw")
+    name, where = run.claim(name, "draw")
+    family, names = distribution(dist, f"{where}: the second argument"), as_names(dims, where)
+    size = checks.declared_shape(family, None, names, run.dimensions, where)
+    site = run.add(Site(name, "draw", size, names, distribution=checks.fitted(family, size, where, "the site")))
+    site.value = run.mode.draw(site)
+    return site.value
+
+
+def constant(name: str, value: Numbers) -> np.ndarray:
+    """The value when fitting. The fit keeps it, and every later call with that fit gets the kept one.
+
+    Args:
+        name: unique within the model.
+        value: numbers or dates, worked out from the data.
+
+    Returns:
+        A NumPy array, or a single number.
+
+    Example:
+        >>> model = ppl.model(lambda x: ppl.factor("sum", x - ppl.constant("centre", x.mean())))
+        >>> print(model(np.array([1, 2, 6])).logp({}))
+        0.0
+    """
+    run = current("constant")
+    name, where = run.claim(name, "constant")
+    if is_traced(value):
+        raise ModelError(f"{where}: the value is traced; compute it from the data with NumPy")
+    dates = arrays.dates(value)
+    kept = run.mode.constant(name, checks.widened(arrays.numbers(value, where)) if dates is None else dates)
+    return run.add(Site(name, "constant", kept.shape, value=kept.copy())).value.copy()[()]
+
+
+def check(name: str, holds: Numbers, message: str) -> None:
+    """Warn, after a fit or a prediction, if a condition fails in most of the draws.
+
+    Args:
+        name: unique within the model.
+        holds: flags made from parameters and data, which should all be true.
+        message: what is wrong if they are not, and what to do.
+
+    Example:
+        >>> ppl.model(lambda: ppl.check("small", ppl.param("x", dist.Normal(0, 1)) < 9, "x is too large"))()
+        Model <lambda>
+          param  x      ()  Normal(loc=0, scale=1)
+          check  small  ()
+    """
+    run = current("check")
+    name, where = run.claim(name, "check")
+    flags = jnp.asarray(holds) if is_traced(holds) else arrays.numbers(holds, where)
+    run.add(Site(name, "check", (), value=flags.all(), message=str(message)))
 
 
 def deterministic(name: str, value: Numbers, *, dims: Dims = None) -> Tensor:
@@ -128,12 +228,14 @@ def deterministic(name: str, value: Numbers, *, dims: Dims = None) -> Tensor:
     return value
 
 
-def factor(name: str, log_weight: Numbers) -> None:
+def factor(name: str, log_weight: Numbers, *, dims: Dims = None, likelihood: bool = False) -> None:
     """Add the sum of `log_weight` to the log joint.
 
     Args:
         name: unique within the model.
         log_weight: a number or an array.
+        dims: the name of a dimension for each axis.
+        likelihood: whether its elements are pointwise terms of the likelihood, for `log_likelihood` and LOO.
 
     Example:
         >>> model = ppl.model(lambda: ppl.factor("penalty", -(ppl.param("x", dist.Flat()) ** 2)))()
@@ -145,7 +247,8 @@ def factor(name: str, log_weight: Numbers) -> None:
     if log_weight is None:
         raise ModelError(f"{where}: log_weight is None; pass a number or an array of them")
     value = arrays.snapshot(arrays.as_float(log_weight, where))
-    run.add(Site(name, "factor", value.shape, value=value))
+    site = run.add(Site(name, "factor", value.shape, as_names(dims, where), value, is_likelihood=bool(likelihood)))
+    site.weights = checks.weights_of(None, site, run.kept.get(name))
 
 
 def data(name: str, value: Numbers, *, dims: Dims = None) -> np.ndarray:
@@ -197,7 +300,7 @@ def dim(name: str, labels_or_size: Numbers) -> None:
         unique, counts = np.unique(labels, return_counts=True)
         if len(unique) < len(labels):
             raise ModelError(
-                f"{where}: the label {unique[counts > 1].tolist()[0]!r} is repeated; list each label once, "
+                f"{where}: the label {quoted(unique[counts > 1])[0]} is repeated; list each label once, "
                 "or use ppl.index for a column of group labels"
             )
         new = Dimension(len(labels), labels)
@@ -239,7 +342,7 @@ def index(name: str, labels: Numbers) -> np.ndarray:
     if (codes < 0).any():
         row = first(codes < 0)
         raise ModelError(
-            f"{where}: the label {rows[codes < 0].tolist()[0]!r}{at(row)} is not in that dimension; "
+            f"{where}: the label {quoted(rows[codes < 0])[0]}{at(row)} is not in that dimension; "
             f'declare every label first with ppl.dim("{name}", labels)'
         )
     run.dimensions[name] = Dimension(len(levels), levels, is_indexed=True)

@@ -101,16 +101,9 @@ class Elements:
         with np.errstate(all="ignore"):
             bulk = tail = np.nan
             if self.draws >= MIN_DRAWS:
-                # ArviZ 1 takes its tails from its interval setting, and 0.23 at 5%: be right by both.
-                edges = (
-                    {0.05, round((1 - arviz.rcParams["stats.ci_prob"]) / 2, 6)}
-                    if hasattr(arviz, "rhat_nested")
-                    else {0.05}
-                )
-                bulk, tail = (
-                    float(arviz.ess(x)),
-                    min(float(arviz.ess(x, method="tail", prob=(p, 1 - p))) for p in edges),
-                )
+                # The tails are those of `az.summary`: ArviZ 1 takes them from its interval setting, and 0.23 at 5%.
+                edge = 1 - arviz.rcParams["stats.ci_prob"] if hasattr(arviz, "rhat_nested") else 0.05
+                bulk, tail = float(arviz.ess(x)), float(arviz.ess(x, method="tail", prob=(edge, 1 - edge)))
             if self.groups is not None:
                 return Measures(*self._nested_rhat(x, bulk), bulk, tail)
             # One chain can only be compared with itself.

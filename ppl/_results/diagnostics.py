@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl._errors import some, warn
+from ppl._errors import some
 from ppl._results.causes import cause_of
 from ppl._results.convergence import MIN_DRAWS, Element, Elements
 from ppl._results.fit import SAMPLE, Fit, groups_of
@@ -86,15 +86,16 @@ def _rescued(posterior: "Dataset", *, negligible: bool) -> str:
     return some(sorted({move["chain"] for move in moves if move["negligible"] == negligible}))
 
 
-def warn_of_problems(posterior: "Dataset", statistics: "Dataset") -> None:
-    """The same checks in bounded time, as warnings."""
-    elements = Elements(posterior)
+def suspected_problems(fit: Fit) -> Iterator[str]:
+    """The same checks in bounded time."""
+    groups = groups_of(fit, "sample")
+    elements, statistics = Elements(groups["posterior"]), groups["sample_stats"]
     checked = elements.suspects(_CHECKED_BY_SAMPLE)
     scope = (
         f" Only the {len(checked)} most suspect of {elements.count} values were checked; ppl.diagnose(fit) checks all."
     )
     for problem in _problems(elements, checked, statistics):
-        warn(str(problem) + (scope if problem.kind in ("rhat", "ess") and len(checked) < elements.count else ""))
+        yield str(problem) + (scope if problem.kind in ("rhat", "ess") and len(checked) < elements.count else "")
 
 
 def _problems(elements: Elements, checked: list[Element], statistics: "Dataset | None") -> Iterator[Problem]:
@@ -107,6 +108,9 @@ def _problems(elements: Elements, checked: list[Element], statistics: "Dataset |
     if "pareto_k" in elements.posterior.attrs:  # these draws are no chain, so there is no mixing to check
         yield from filter(None, [approximation_problem(elements.posterior)])
         checked, statistics = [], None
+    for message in json.loads(elements.posterior.attrs.get("failed_checks", "[]")):
+        finding, _, advice = message.rstrip(".").partition("; ")
+        yield Problem("check", finding, advice[:1].upper() + advice[1:] or "Look at the model's ppl.check")
     if moved := _rescued(elements.posterior, negligible=False):
         yield Problem(
             "rescue",
@@ -162,7 +166,7 @@ def _mixing_problems(elements: Elements, checked: list[Element]) -> Iterator[Pro
         yield Problem("unchecked", f"{elements.draws} draws a chain are too few to check R-hat or ESS", "Raise draws")
     elif nested and any(np.isnan(found.rhat) for found in measures.values()):
         yield Problem("unchecked", "Nested R-hat was not checked", "It needs ArviZ 1, and so Python 3.12 or later")
-    sizes = {which: min(found.ess_bulk, found.ess_tail) for which, found in measures.items()}
+    sizes = {which: np.floor(np.fmin(found.ess_bulk, found.ess_tail)) for which, found in measures.items()}
     if low := {which: size for which, size in sizes.items() if size < min(_MIN_ESS, 100 * elements.chains)}:
         finding = f"The effective sample size (ESS) is low for {worst(low, 0, 1)}"
         if high and max(high.values()) >= _MILD_RHAT:

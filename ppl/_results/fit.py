@@ -100,7 +100,7 @@ def with_data(groups: Groups, layout: Layout | None) -> Groups:
     if layout is None:
         return groups
     groups = dict(groups)
-    for name, kinds in (("observed_data", ("observe",)), ("constant_data", ("data", "fixed"))):
+    for name, kinds in (("observed_data", ("observe",)), ("constant_data", ("data", "fixed", "constant"))):
         sites = layout.of_kind(*kinds).values()
         if known := {site.name: _as_stored(site, layout) for site in sites if isinstance(site.value, np.ndarray)}:
             groups[name] = dataset(known, layout, ())

@@ -1,18 +1,19 @@
 """Line a fit's draws up with a model that may have other rows, and other groups in another order."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppl import _arrays as arrays
-from ppl._errors import ModelError, some, warn
+from ppl._errors import ModelError, quoted, some, warn
 from ppl._modeling.dimensions import positions
 from ppl._modeling.discovery import Variation
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 from ppl._modeling.replay import Unseen
-from ppl._results.fit import SAMPLE, Groups, axes, fitted_groups
+from ppl._results.fit import SAMPLE, Groups, axes, fitted_data, fitted_groups
 from ppl._results.provenance import Provenance, table_columns
 
 
@@ -21,11 +22,14 @@ class Matched(NamedTuple):
     variation: Variation
     layout: Layout
     provenance: Provenance | None
-    values: dict[str, np.ndarray]  # of every parameter, with chains and draws on one first axis
+    values: dict[str, np.ndarray]  # of the parameters that are not to be drawn, with chains and draws on one first axis
     unseen: dict[str, Unseen]
     dims: dict[str, list[str | None]]  # the labelled dimension that each axis of each parameter follows
     sources: dict[str, np.ndarray]  # where each label of those stands in the fit, or −1
     counts: dict[str, int]  # how many labels each has in the fit
+    own: list[str]  # the discrete parameters that have a value for each row, and so need none from the fit
+    extended: list[str]  # the series that go on past their fitted ends
+    is_typical: bool
 
 
 class _Labels:
@@ -44,19 +48,19 @@ class _Labels:
         self._where, self._allow_new = where, allow_new
         self.recoded: set[str] = set()  # the dimensions whose codes are not those that the new data alone would give
 
-    def sources(self, dim: str, labels: np.ndarray) -> np.ndarray:
+    def sources(self, dim: str, labels: np.ndarray, may_be_new: bool = False) -> np.ndarray:
         """Where each label stands in the fit, or −1 if it is new and that is allowed."""
         fitted = self.fitted[dim]
         kinds = {"number" if each.dtype.kind in "biufO" else each.dtype.kind for each in (fitted, labels) if len(each)}
         if len(kinds) > 1:
             raise ModelError(
-                f'{self._where}: the fit has labels like {fitted[0]!r} in "{dim}", but the new data has '
-                f"{labels[0]!r}; convert the new column to the type that was fitted"
+                f'{self._where}: the fit has labels like {quoted(fitted[:1])[0]} in "{dim}", but the new data has '
+                f"{quoted(labels[:1])[0]}; convert the new column to the type that was fitted"
             )
         found = positions(labels, fitted, f'{self._where}: "{dim}"')
-        if (found < 0).any() and not self._allow_new:
+        if (found < 0).any() and not (self._allow_new or may_be_new):
             raise ModelError(
-                f'{self._where}: the fit has not seen {some(map(repr, labels[found < 0].tolist()))} in "{dim}"; '
+                f'{self._where}: the fit has not seen {some(quoted(labels[found < 0]))} in "{dim}"; '
                 'correct the label, or draw new groups from their population with predict(…, new_levels="sample")'
             )
         return found
@@ -84,18 +88,39 @@ class _Labels:
         )
 
 
-def match(model: Model, groups: Groups, where: str, *, allow_new: bool = False, scored: bool = False) -> Matched:
+def kept_constants(groups: Groups, where: str) -> Callable[[str], np.ndarray]:
+    kept = fitted_data(groups)[1]
+
+    def constant(name: str) -> np.ndarray:
+        if name not in kept:
+            raise ModelError(
+                f'{where}: the fit keeps no constant("{name}"); fit this model, and keep its constant_data'
+            )
+        return kept[name]
+
+    return constant
+
+
+def match(model: Model, groups: Groups, where: str, *, new_levels: str = "error", scored: bool = False) -> Matched:
     """`scored` says that the outcomes will be, and so must be there."""
+    if not isinstance(new_levels, str) or new_levels not in ("error", "sample", "typical"):
+        raise ModelError(f'new_levels must be "error", "sample" or "typical", not {new_levels!r}')
+    allow_new, constants = new_levels != "error", kept_constants(groups, where)
     labels, provenance = _Labels(groups, where, allow_new), Provenance.read(groups["posterior"])
-    discover, variation = Model._scored_layout if scored else Model._layout, Variation(levels=labels.levels)
+    discover, variation = (
+        Model._scored_layout if scored else Model._layout,
+        Variation(labels.levels, constants=constants),
+    )
     layout = discover(model, variation)
     if provenance and (orders := _column_orders(model, layout, provenance, labels, where)):
         model = model._with_arguments(
             lambda n, value: arrays.with_column_order(value, orders.get(f"the argument {n}", ()))
         )
         columns = {name: orders[site.where] for name, site in layout.sites.items() if site.where in orders}
-        layout = discover(model, variation := Variation(labels.levels, columns))
-    params = layout.of_kind("param")
+        layout = discover(model, variation := Variation(labels.levels, columns, constants=constants))
+    own = [name for name in provenance.own if name in layout.summed] if provenance else []
+    own = own if not own or layout.reading.are_apart(own) else []
+    params = {name: site for name, site in layout.of_kind("param").items() if _is_needed(site, own, layout, groups)}
     if absent := [name for name in params if name not in groups["posterior"]]:
         raise ModelError(
             f"{where}: the fit has no draws of {some(map(repr, absent))}; fit this model, and if you pass keep=, "
@@ -105,25 +130,63 @@ def match(model: Model, groups: Groups, where: str, *, allow_new: bool = False, 
     sources, carried = {}, {dim for each in dims.values() for dim in each}
     for dim, dimension in layout.dimensions.items():
         if dimension.labels is not None and dim in labels.fitted and (dim in carried or dimension.is_indexed):
-            sources[dim] = labels.sources(dim, dimension.labels)
+            by_row = [name in own or bool(params[name].imputes) for name in params if dim in dims[name]]
+            sources[dim] = labels.sources(dim, dimension.labels, may_be_new=bool(by_row) and all(by_row))
             if dim not in carried and not np.array_equal(sources[dim], np.arange(len(labels.fitted[dim]))):
                 raise labels.unmatched(dim)
     _check_group_data(layout, groups, labels, where)
-    values, unseen = {}, {}
+    values, unseen, extended = {}, {}, []
     for name, site in params.items():
         draws = groups["posterior"][name]
-        own = provenance.carried.get(name, ()) if provenance else ()
-        followed = [dim if dim in draws.dims or dim in own else None for dim in dims[name]]
+        unnamed = provenance.carried.get(name, ()) if provenance else ()
+        followed = [dim if dim in draws.dims or dim in unnamed else None for dim in dims[name]]
         for each, size in zip(followed, draws.transpose(*SAMPLE, ..., missing_dims="ignore").shape[2:], strict=False):
             if each in sources and each not in draws.dims and size != len(labels.fitted[each]):
                 raise ModelError(
                     f'{where}: the fit was cut along "{each}", which {site.where} carries without naming it; '
                     "pass the whole fit"
                 )
-        values[name], unseen[name] = _line_up(site, draws, [sources.get(dim or "") for dim in followed], layout, where)
+        places = [sources.get(dim or "") for dim in followed]
+        if allow_new and site.time_axis and places[site.time_axis] is None and draws.ndim == 2 + len(places):
+            times, fitted = np.arange(site.shape[site.time_axis]), draws.transpose(*SAMPLE, ...).shape[site.time_axis]
+            places[site.time_axis] = np.where(times < fitted, times, -1) if len(times) > fitted else None
+            extended += [name] * (len(times) > fitted)
+        values[name], unseen[name] = _line_up(site, draws, places, layout, where)
+        for axis in unseen[name] if layout.graph.outputs[name].ties is not None else ():
+            if (along := followed[axis]) and axis >= len(site.shape) + (site.time_axis or -1):
+                _check_extension(
+                    site, along, sources[along], labels.fitted[along], layout.dimensions[along].labels, where
+                )
     counts = {dim: len(labels.fitted[dim]) for dim in sources}
     unseen = {name: flags for name, flags in unseen.items() if flags}
-    return Matched(model, variation, layout, provenance, values, unseen, dims, sources, counts)
+    found = values, unseen, dims, sources, counts, own, extended
+    return Matched(model, variation, layout, provenance, *found, new_levels == "typical")
+
+
+def _is_needed(site: Site, own: list[str], layout: Layout, groups: Groups) -> bool:
+    """Whether a parameter is to take the fit's draws. Those that belong to other rows are drawn afresh."""
+    posterior = groups["posterior"]
+    if not site.imputes and site.name not in own:
+        return True
+    owner = layout.sites[site.imputes or site.name]
+    if owner.dims and all(layout.dimensions[dim].labels is not None for dim in owner.dims[:1]):
+        return site.name in posterior
+    if not site.imputes:
+        return site.name in posterior and posterior[site.name].shape[2:] == site.shape
+    return np.array_equal(fitted_data(groups)[0].get(site.imputes, []), owner.value, equal_nan=True)
+
+
+def _check_extension(site: Site, dim: str, sources: np.ndarray, fitted: np.ndarray, labels: Any, where: str) -> None:
+    """New entries of a process are drawn given the fitted ones, so those must all be there, and a series' in place."""
+    problem, is_timed = None, site.time_axis and labels.dtype.kind in "iufmM" and len(fitted) > 1
+    if (sources >= 0).sum() < len(fitted):
+        problem = "some fitted ones are not there; list the old and the new together"
+    elif site.time_axis and not np.array_equal(sources[: len(fitted)], np.arange(len(fitted))):
+        problem = "they do not all come after the fitted ones; to fill in a time, declare it before fitting"
+    elif is_timed and abs(np.diff(labels)).max() / abs(np.diff(fitted)).max() > 1.5:
+        problem = "they skip some times, and each would count as one step; list every time up to the last"
+    if problem:
+        raise ModelError(f'{where}: {site.where} has new labels in "{dim}", but {problem}')
 
 
 def _followed(site: Site, layout: Layout, provenance: Provenance | None, labels: _Labels) -> list[str | None]:
@@ -205,5 +268,6 @@ def _line_up(
         raise ModelError(
             f"{where}: {site.where} has shape {site.shape} here but {values.shape[1:]} in the fit; give it dims= "
             "with labels, from ppl.index or ppl.dim, so that its entries can be matched"
+            + (', or let the series go on with new_levels="sample"' if site.time_axis else "")
         )
     return values, unseen

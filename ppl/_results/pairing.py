@@ -35,7 +35,7 @@ def paired_with_data(groups: Groups, name: str, result: "Dataset", suitability: 
                 "draws do not belong to the rows in observed_data; pass the outcome too, or use ppl.predict"
             )
             return groups
-    if _holds(current, layout):
+    if holds(current, layout):
         return groups
     if others := [key for key in _BY_ROW if key in groups and key != name]:
         warn(
@@ -43,13 +43,13 @@ def paired_with_data(groups: Groups, name: str, result: "Dataset", suitability: 
             "observed_data; to compare them with their own data, start from the fit as ppl.sample returned it"
         )
         return rest | fitted
-    if _holds(fitted, layout):
+    if holds(fitted, layout):
         return rest | fitted
     new = {key: group for key, group in with_data({name: result}, layout).items() if key in DATA}
     return rest | new | {FITTED + key: group for key, group in fitted.items()}
 
 
-def _holds(data: Groups, layout: Layout) -> bool:
+def holds(data: Groups, layout: Layout) -> bool:
     """Whether the data groups have this model's values and labels, for the sites that they have at all."""
     for group, kind in zip(DATA, ("observe", "data"), strict=True):
         for name, site in layout.of_kind(kind).items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ class Provenance:
     carried: dict[str, list[str | None]]  # for each axis of each parameter, its labelled dimension
     columns: dict[str, list[str]]  # of each table, by the argument or the site that held it
     inputs: list[str] | None  # the fingerprints of the model's arrays, unless it has too many
+    own: Sequence[str] = ()  # the discrete parameters that have a value for each row
 
     @classmethod
     def of(cls, model: Model, layout: Layout) -> "Provenance":
@@ -37,6 +39,7 @@ class Provenance:
             carried=carried_dimensions(model._interpret, layout),
             columns=table_columns(model, layout),
             inputs=sorted(prints) if len(prints) <= _MAX_ARRAYS else None,
+            own=layout.plan.own if layout.summed else (),
         )
 
     @classmethod

@@ -43,6 +43,7 @@ class Suitability:
     def check_score(self) -> None:
         self._check_rows()
         self._check_whole_dimensions()
+        self._check_factors()
         if reason := self.other_model():
             warn(
                 f"{self.where}: the fit is of another model: {reason}. The draws are not this model's posterior, so "
@@ -72,6 +73,14 @@ class Suitability:
         shapes = input_shapes(self.matched.model, self.layout)
         return found | {mark: shape for mark, shape in shapes.items() if mark not in familiar}
 
+    @cached_property
+    def redrawn(self) -> list[str]:
+        """The discrete parameters with a value for each unlabelled row, unless the rows are the fitted ones."""
+        is_new = self.where == "predict" and any(site.value is None for site in self.layout.of_kind("observe").values())
+        own = [name for name in self.matched.own if name in self.matched.values and not self.layout.sites[name].imputes]
+        sizes = {size for shape in self.changed.values() for size in shape}
+        return [n for n in own if not any(self.matched.dims[n]) and (is_new or sizes & set(self.layout.sites[n].shape))]
+
     def _reads_changed(self, slots: Any) -> bool:
         constants = self.layout.graph.only(slots).cut(self._parameters).constants.values()
         return any(fingerprint(np.asarray(array)) in self.changed for array in constants)
@@ -86,7 +95,8 @@ class Suitability:
         # Rows run along the first or the longest axis of an outcome; the columns of a vector outcome are not rows.
         axes = [pair for s in outcomes for pair in self.layout.axes(s) if pair[0][1] in (0, np.argmax(s.shape or 0))]
         rows, named = {axis for axis, _ in axes}, {dim for _, dim in axes if dim}
-        for name, site in self.layout.of_kind("param").items():
+        for name in (name for name in self.matched.dims if name not in (*self.matched.own, *self.matched.extended)):
+            site = self.layout.sites[name]
             for number, size in enumerate(site.shape):
                 if self.matched.dims[name][number] or not any(size in shape for shape in self.changed.values()):
                     continue
@@ -116,7 +126,7 @@ class Suitability:
         """A series or a process is drawn afresh, which for new inputs is its prior and not a forecast."""
         for name, site in self.layout.of_kind("observe").items():
             slots, old = self.slots[name], self.observed.get(name)
-            if slots.ties is None or slots.terms is None or old is None:
+            if slots.ties is None or slots.terms is None or old is None or site.gaps is not None:
                 continue
             batch_ndim = self.layout.graph.types[slots.terms].ndim
             event = site.shape[batch_ndim:]
@@ -129,8 +139,8 @@ class Suitability:
             if has_new_times:
                 self._warn(
                     f"{site.where} is drawn afresh from {family(site.distribution)}, not given the fitted outcomes, "
-                    "so it is a new replicate and not a forecast. For one, make the process a ppl.param over the old "
-                    "and the new inputs together, and fit with the new outcomes missing"
+                    "so it is a new replicate and not a forecast. For one, pass the old and the new rows together, "
+                    "with NaN for the new outcomes"
                 )
 
     # Other levels
@@ -179,7 +189,9 @@ class Suitability:
             )
             for factor in self.layout.of_kind("factor").values():
                 slot = self.slots[factor.name].value
-                if self.layout.is_traceable and not structure.reading(slot, source, flags).any():
+                if factor.is_likelihood or (
+                    self.layout.is_traceable and not structure.reading(slot, source, flags).any()
+                ):
                     continue
                 problem = f'{factor.where} may be part of the prior of param("{name}"), and cannot be simulated'
                 remedy = (
@@ -204,10 +216,15 @@ class Suitability:
         if others := self._other_families("param"):
             self._warn(f"the fit is of another model: {some(others)}. Its draws are used as they are")
 
+    def _is_imputed(self, name: str) -> bool:
+        return name.endswith("_imputed") and name.removesuffix("_imputed") in self.layout.of_kind("observe")
+
     def other_model(self) -> str | None:
         """What shows that the fit is not this model's, if anything does."""
         fitted = self.provenance.carried if self.provenance else {}
-        if unused := [name for name in fitted if name not in self.layout.coordinates]:
+        if unused := [
+            name for name in fitted if name not in self.layout.of_kind("param") and not self._is_imputed(name)
+        ]:
             return f"it has the parameter {some(map(repr, unused))}, which this one lacks or fixes"
         if others := self._other_families("param", "observe"):
             return some(others)
@@ -227,13 +244,16 @@ class Suitability:
             or not all(dim in statistics.dims and statistics[dim].equals(posterior[dim]) for dim in SAMPLE)
             or not (is_fitted_data and layout.is_traceable and layout.coordinates.dim)
             or layout.angles
+            or self.matched.unseen
+            or any(name not in self.matched.values for name in layout.coordinates)
             or any(len(self.matched.sources[dim]) != count for dim, count in self.matched.counts.items())
         ):
             return False
 
         def log_density(values: dict[str, Any]) -> Any:
-            mode = Density(layout, jnp.zeros(layout.coordinates.dim), given=values)
-            return mode.total(self.matched.model._interpret(mode))
+            return Density(layout, jnp.zeros(layout.coordinates.dim), given=values).log_joint(
+                self.matched.model._interpret, False
+            )
 
         stored = statistics["lp"].transpose(*SAMPLE).values.ravel()
         rows = np.linspace(0, len(stored) - 1, _COMPARED_DRAWS).astype(int)

@@ -120,7 +120,9 @@ def approximate(
         found, tuning = (_laplace if is_laplace else _pathfinder)(compiled, starts, proposals, seed, generator)
         points = found.resampled(count, generator)
         record = compiled.record(points.position[None], tuning)
-        posterior = dataset({name: record.values[name] for name in source.names}, source.layout).assign_attrs(
+        posterior = dataset(
+            {name: record.values[name] for name in source.recorded(source.names)}, source.layout
+        ).assign_attrs(
             seed=seed,
             sampler=method,
             device=str(placement),
@@ -134,7 +136,10 @@ def approximate(
         statistics = dataset({"lp": points.log_density - record.log_jacobian}, None)
         if problem := approximation_problem(posterior):
             warn(str(problem))
-        return source.fit({"posterior": posterior, "sample_stats": statistics})
+        fit = source.fit({"posterior": posterior, "sample_stats": statistics}, source.names, seed)
+    for message in json.loads(fit["posterior"].attrs.get("failed_checks", "[]")):
+        warn(message)
+    return fit
 
 
 def _mode(compiled: CompiledTarget, starts: Point, seed: int) -> Mode:

@@ -14,7 +14,7 @@ from ppl._modeling.model import Model
 from ppl._results.convergence import Elements
 from ppl._results.fit import SAMPLE, Fit, Groups, fitted_data, groups_of
 from ppl._results.matching import match
-from ppl._results.predictive import unconstrained
+from ppl._results.scoring import unconstrained
 from ppl._results.suitability import Suitability
 from ppl._sampling.source import Source
 from ppl._target import LogDensity
@@ -124,8 +124,8 @@ def _check_normalised(layout: Layout) -> None:
             f"log_evidence: the distribution of {some(improper)} is improper or not normalised, so the evidence is "
             "not defined; use a proper prior"
         )
-    if factors := [site.where for site in layout.of_kind("factor").values()]:
+    if factors := [site.where for site in layout.of_kind("factor").values() if not site.is_likelihood]:
         warn(
             f"log_evidence: {some(factors)} is counted as likelihood. If it is part of a prior, that prior is not "
-            "normalised, and the estimate is off by its constant"
+            "normalised, and the estimate is off by its constant; if it is not, mark it with likelihood=True"
         )

@@ -6,20 +6,22 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ppl._errors import ModelError, resolve_seed
+from ppl._errors import ModelError, resolve_seed, warn
 from ppl._memory import require_memory
 from ppl._modeling.density import Form
 from ppl._modeling.model import Model
-from ppl._results.diagnostics import warn_of_problems
-from ppl._results.fit import Fit
+from ppl._results.diagnostics import suspected_problems
+from ppl._results.fit import Fit, Groups, dataset
+from ppl._results.predictive import chosen
 from ppl._sampling.completion import complete
 from ppl._sampling.settings import Settings
 from ppl._sampling.source import Source
 from ppl._target import LogDensity
 from ppl.inference import HMC, NUTS, ChEES
-from ppl.inference._placement import Device, place
+from ppl.inference._placement import Device, Placement, place
 from ppl.inference._runtime.checkpoint import Checkpoint
 from ppl.inference._runtime.draws import FEWER_DRAWS, Draws
 from ppl.inference._runtime.run import Run
@@ -83,31 +85,55 @@ def sample(
     settings = Settings(
         sampler, draws, warmup, chains, init, progress, thin, keep, save_warmup, min_ess, executor, rescue, rewrite
     )
-    placement = place(device, dtype, settings.chains, sampler._kernel.in_lockstep, shard)
-    if placement.shards_rows and executor is not None:
+    fit = fitted(
+        source, settings, place(device, dtype, settings.chains, sampler._kernel.in_lockstep, shard), seed, checkpoint
+    )
+    for problem in suspected_problems(fit):
+        warn(problem)
+    return fit
+
+
+def fitted(
+    source: Source,
+    settings: Settings,
+    placement: Placement,
+    seed: int | None,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Fit:
+    if placement.shards_rows and settings.executor is not None:
         raise ModelError('shard="rows" keeps the data on the devices of this process; leave out executor=')
     with ExitStack() as stack:
         saved = None if checkpoint is None else stack.enter_context(Checkpoint(checkpoint))
         seed = resolve_seed(saved.stored["seed"] if seed is None and saved and saved.stored else seed)
-        stack.enter_context(source.opened(sampler.ad, placement))
+        stack.enter_context(source.opened(settings.sampler.ad, placement))
         settings.check_size(source.dim)
+        wanted = chosen(settings.keep, source.names)
+        if source.layout and source.layout.summed and not source.dim:
+            return source.fit(_independent(settings, seed), wanted, seed)
         for plain in (False, True):
-            form = Form(sites=saved.centred_sites if saved else None, rewrite=rewrite)
-            target = source.target(form, plain=plain).keeping(settings.kept(source.names))
+            form = Form(sites=saved.centred_sites if saved else None, rewrite=settings.rewrite)
+            target = source.target(form, plain=plain).keeping(source.recorded(wanted))
             shapes = target.record_shapes.values
             store = Draws(shapes, settings.chains, settings.planned_warmup, settings.thin, settings.save_warmup)
-            require_memory(store.size(settings.planned_warmup + settings.draws), "the draws", FEWER_DRAWS)
+            later = 8 * settings.chains * (settings.draws // settings.thin) * source.derived_size(wanted)
+            require_memory(store.size(settings.planned_warmup + settings.draws) + later, "the draws", FEWER_DRAWS)
             settings.check_length()
             if saved and not plain:
                 saved.claim(settings.identity(target, placement, seed, source.layout), target, placement.dtype)
             compiled = source.compiled(target, plain=plain)
-            run = stack.enter_context(closing(Run(settings.adaptor(compiled, seed), store, executor)))
+            run = stack.enter_context(closing(Run(settings.adaptor(compiled, seed), store, settings.executor)))
             started = time.perf_counter()
             run.start()
             if source.is_sound(compiled, run.state.point.position, plain=plain):
                 break
         run.state = (saved and saved.restore(run)) or run.state
-        groups = complete(run, settings, source.layout, saved, started)
-        fit = source.fit(groups)
-    warn_of_problems(groups["posterior"], groups["sample_stats"])
-    return fit
+        return source.fit(complete(run, settings, source.layout, saved, started), wanted, seed)
+
+
+def _independent(settings: Settings, seed: int) -> Groups:
+    """With discrete parameters alone there is nothing for a chain to move in, and every draw is exact."""
+    statistics = dataset({"diverging": np.zeros((settings.chains, settings.draws // settings.thin), bool)}, None)
+    return {
+        "posterior": statistics.drop_vars("diverging").assign_attrs(seed=seed, sampler="exact"),
+        "sample_stats": statistics,
+    }

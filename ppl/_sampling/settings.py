@@ -1,7 +1,7 @@
 """The arguments of `sample`, checked, and what identifies a run to its checkpoint."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from numbers import Real
@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ppl._arrays import as_float, digest
-from ppl._errors import ModelError, brief, some, warn, whole_number
+from ppl._errors import ModelError, brief, warn, whole_number
 from ppl._memory import require_memory
 from ppl._modeling.layout import Layout
 from ppl._target import Target
@@ -121,15 +121,6 @@ class Settings:
             refine=self.sampler.refine if target.split else False,
             rescue=self.rescue,
         )
-
-    def kept(self, names: Collection[str]) -> list[str]:
-        """The variables to store, in the model's order."""
-        if self.keep is None:
-            return list(names)
-        wanted = list(self.keep) if isinstance(self.keep, Iterable) and not isinstance(self.keep, str) else [self.keep]
-        if not wanted or any(name not in names for name in wanted):
-            raise ModelError(f"keep must name some of {some(map(repr, names), 20)}, not {self.keep!r}")
-        return [name for name in names if name in wanted]
 
     def identity(self, target: Target, placement: Placement, seed: int, layout: Layout | None) -> dict[str, Any]:
         """All that a checkpoint must share with this run. Its names are part of the checkpoint format."""

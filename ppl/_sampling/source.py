@@ -1,6 +1,8 @@
 """From a `Model` or a `LogDensity` to a compiled target that has been checked, and from draws back to a fit."""
 
-from collections.abc import Iterator, Mapping
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,7 +15,8 @@ from ppl._memory import require_memory
 from ppl._modeling.density import Form, model_target
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
-from ppl._results.fit import Fit, Groups, as_fit, with_data
+from ppl._results.derived import derived, failed_checks
+from ppl._results.fit import Fit, Groups, as_fit, dataset, with_data
 from ppl._results.provenance import Provenance
 from ppl._target import LogDensity, Point, Target
 from ppl.ad import Backend
@@ -30,7 +33,8 @@ class Source:
 
     layout: Layout | None = None
 
-    def __init__(self, model: Model | LogDensity, where: str) -> None:
+    def __init__(self, model: Model | LogDensity, where: str, is_quiet: bool = False) -> None:
+        self._is_quiet = is_quiet  # about the data, which the user has been told of
         self.model = model if isinstance(model, LogDensity) else as_model(model, where)
 
     @contextmanager
@@ -41,9 +45,13 @@ class Source:
         use_disk_cache()
         with precision(double=placement.dtype == np.float64), library_code() if is_traced else fresh_traces():
             if isinstance(self.model, Model):
-                self.layout = self.model._scored_layout(traceable=is_traced)
-                self.layout.notify()
-                self.dim, self.names = self.layout.coordinates.dim, list(self.layout.of_kind("param", "deterministic"))
+                self.layout = self.model._fitted_layout(traceable=is_traced)
+                if not self._is_quiet:
+                    self.layout.notify()
+                self.dim, self.names = (
+                    self.layout.coordinates.dim,
+                    list(self.layout.of_kind("param", "deterministic", "draw")),
+                )
             else:
                 self.dim, self.names = self.model.dim, ["x"]
             yield
@@ -85,7 +93,38 @@ class Source:
         warn(f"the compiled model differs from the model as written: at a starting point {wrong}. {remedy}")
         return plain
 
-    def fit(self, groups: Groups) -> Fit:
-        if isinstance(self.model, Model) and self.layout:
-            Provenance.of(self.model, self.layout).write(groups["posterior"])
-        return as_fit(with_data(groups, self.layout))
+    def recorded(self, wanted: Collection[str]) -> list[str]:
+        """What the run must store for these variables. Checks, and those made after it, need every parameter."""
+        if self.layout is None:
+            return list(wanted)
+        needs_all = self.layout.of_kind("check") or not set(wanted).isdisjoint(self.layout.derived)
+        needed = {*wanted, *(self.layout.coordinates if needs_all else ())}
+        return [name for name in self.names if name in needed and name not in self.layout.derived]
+
+    def derived_size(self, wanted: Collection[str]) -> int:
+        """The numbers in a draw that are made after the run."""
+        layout = self.layout
+        return sum(math.prod(layout.sites[name].shape) for name in layout.derived if name in wanted) if layout else 0
+
+    def fit(self, groups: Groups, wanted: Collection[str], seed: int) -> Fit:
+        """The groups are finished in place."""
+        if not isinstance(self.model, Model) or self.layout is None:
+            return as_fit(groups)
+        model, layout = self.model, self.layout
+        for key in (key for key in ("warmup_posterior", "posterior") if key in groups):
+            group, shape = groups[key], (groups[key].sizes["chain"], groups[key].sizes["draw"])
+            stored = {str(name): variable.values for name, variable in group.items()}
+            if later := [
+                name for name in layout.derived if name in wanted or (name in layout.summed and layout.of_kind("check"))
+            ]:
+                stored |= derived(model, layout, stored, shape, later, seed)
+            if later or len(stored) > len(wanted):
+                made = dataset({name: stored[name] for name in wanted}, layout)
+                groups[key] = made.assign_coords(group["chain"].coords).assign_attrs(group.attrs)
+        values = {
+            n: a.reshape(-1, *a.shape[2:]) for n, a in stored.items() if layout.sites[n].kind == "param" and a.size
+        }
+        if failed := failed_checks(model, layout, values, shape[0] * shape[1]):
+            groups["posterior"].attrs["failed_checks"] = json.dumps(failed)
+        Provenance.of(model, layout).write(groups["posterior"])
+        return as_fit(with_data(groups, layout))

@@ -4,8 +4,17 @@ from ppl.distributions import supports
 from ppl.distributions._base import Distribution
 from ppl.distributions._bounded import Beta, Uniform, VonMises
 from ppl.distributions._categorical import Categorical, Multinomial, OrderedLogistic, OrderedProbit
-from ppl.distributions._counts import Bernoulli, BetaBinomial, Binomial, Geometric, NegativeBinomial, Poisson
-from ppl.distributions._derived import Ordered, Transformed
+from ppl.distributions._counts import (
+    Bernoulli,
+    BetaBinomial,
+    Binomial,
+    DiscreteUniform,
+    Geometric,
+    NegativeBinomial,
+    Poisson,
+)
+from ppl.distributions._derived import Independent, Ordered, Transformed
+from ppl.distributions._hmm import HMM
 from ppl.distributions._matrices import LKJ, LKJCholesky, Wishart
 from ppl.distributions._mixtures import Mixture
 from ppl.distributions._multivariate import Dirichlet, MultivariateNormal, MultivariateStudentT, ZeroSumNormal
@@ -22,13 +31,16 @@ from ppl.distributions._positive import (
     Weibull,
 )
 from ppl.distributions._real import Cauchy, Flat, Gumbel, Laplace, Logistic, Normal, SkewNormal, StudentT
-from ppl.distributions._series import AR, HMM, RandomWalk
-from ppl.distributions._truncated import Censored, Truncated
+from ppl.distributions._series import AR, RandomWalk
+from ppl.distributions._spatial import ICAR
+from ppl.distributions._state_space import StateSpace
+from ppl.distributions._truncated import Censored, IntervalCensored, Truncated
 from ppl.distributions._zeros import Hurdle, ZeroInflated
 
 __all__ = [
     "AR",
     "HMM",
+    "ICAR",
     "LKJ",
     "Bernoulli",
     "Beta",
@@ -38,6 +50,7 @@ __all__ = [
     "Cauchy",
     "Censored",
     "Dirichlet",
+    "DiscreteUniform",
     "Distribution",
     "Exponential",
     "Flat",
@@ -49,6 +62,8 @@ __all__ = [
     "HalfNormal",
     "HalfStudentT",
     "Hurdle",
+    "Independent",
+    "IntervalCensored",
     "InverseGamma",
     "LKJCholesky",
     "Laplace",
@@ -67,6 +82,7 @@ __all__ = [
     "Poisson",
     "RandomWalk",
     "SkewNormal",
+    "StateSpace",
     "StudentT",
     "Transformed",
     "Truncated",

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from ppl._arrays import Numbers, Shape
-from ppl._errors import ModelError
+from ppl._errors import ModelError, at, first
 from ppl.distributions._supports import Support, Value
 from ppl.special import log1mexp
 from ppl.special._incomplete import Tails
@@ -22,7 +22,7 @@ class Standardised(NamedTuple):
     noise: Any  # its distribution
     start: Any = None  # if given, the formula gives the steps of a walk from here
     is_matrix: bool | None = False  # `scale` is a Cholesky factor
-    coefficients: Any = None  # if given, the formula gives the innovations of an autoregression with these
+    coefficients: Any = None  # if given, the formula gives the innovations of an autoregression with these, by time
 
     @property
     def kind(self) -> str:
@@ -199,6 +199,11 @@ class Distribution:
         return None
 
     @property
+    def _time_axis(self) -> int | None:
+        """Of a series, counted from the end."""
+        return -self.support.event_ndim if self._ties is not None and not self._ties else None
+
+    @property
     def _is_normalised(self) -> bool:
         """Whether the density integrates to 1, as a user's own is taken to."""
         return True
@@ -223,6 +228,33 @@ class Distribution:
         kept = tuple(size for size in own if size != 1)
         draws = draws.reshape(counts + kept + draws.shape[len(counts) + len(self.batch_shape) :])
         return jnp.moveaxis(draws, range(len(grown)), grown)
+
+    def _replicates(self, key: Array, batch: Shape, data: np.ndarray) -> Array:
+        """`_draws`, for outcomes that were this data. Only an improper distribution needs that."""
+        return self._draws(key, batch)
+
+    # Gaps. These take flags in the shape of x for the entries that are missing, where x holds anything harmless.
+
+    def _check_gaps(self, gaps: np.ndarray) -> None:
+        """Refuse events that are missing in part, unless the three methods below can take them."""
+        axes = tuple(range(-self.support.event_ndim, 0))
+        if (partial := gaps & ~gaps.all(axes, keepdims=True)).any():
+            raise ModelError(
+                f"the value{at(first(partial))} is missing, but {self!r} ties it to its neighbours, so it cannot be "
+                "left out alone; drop the whole vector, or fill the gap with a ppl.param"
+            )
+
+    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
+        """The density of the entries that are present, event by event."""
+        return jnp.where(gaps.any(tuple(range(-self.support.event_ndim, 0))), 0, self.logpdf(x))
+
+    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
+        """x with its gaps drawn, given the entries that are present."""
+        return jnp.where(gaps, self._draws(key, x.shape[: x.ndim - self.support.event_ndim]), x)
+
+    def _logpdf_by_entry(self, x: Array, gaps: Any) -> Array:
+        """The density of each entry that is present given the others, or of each event if it has no such parts."""
+        return self._logpdf_present(x, gaps)
 
     def _sized(self, shape: Shape) -> "Distribution":
         """This distribution, for values of this shape. Only one that takes its length from its data changes."""

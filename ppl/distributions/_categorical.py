@@ -25,6 +25,8 @@ CUTPOINTS = Domain("increasing", ordered.contains, 1)
 
 def pick(table: Array, index: Array) -> Array:
     """`table[..., index]`, with the leading axes of the table broadcast against the index."""
+    if table.ndim == 1:
+        return jnp.asarray(table).at[index.astype(int)].get(mode="clip", wrap_negative_indices=False)
     batch = np.broadcast_shapes(table.shape[:-1], index.shape)
     table = table.reshape((1,) * (len(batch) + 1 - table.ndim) + table.shape)
     index = jnp.broadcast_to(index, batch).astype(int)[..., None]
@@ -82,6 +84,11 @@ class _Categories(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         log_p = self._log_p
         return jnp.where(jnp.isnan(log_p).any(-1), jnp.nan, random.categorical(key, log_p, shape=batch))
+
+    @property
+    def probabilities(self) -> Array:
+        """Of each category, on a new last axis."""
+        return jnp.broadcast_to(jnp.exp(self._log_p), (*self.batch_shape, self._size))
 
     @property
     def mean(self) -> Array:

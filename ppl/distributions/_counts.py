@@ -9,7 +9,7 @@ from jax import Array, random
 from jax.scipy.special import gammaln
 from scipy import special
 
-from ppl._arrays import Numbers, Shape, Tensor
+from ppl._arrays import Numbers, Shape, Tensor, namespace
 from ppl._errors import ModelError
 from ppl.distributions import _generators as generators
 from ppl.distributions._base import Reduction, Sufficient
@@ -22,6 +22,7 @@ from ppl.special._rules import with_partials
 from ppl.special._saddle import beta_binomial_term, binomial_term, negative_binomial_term, poisson_term
 
 SUCCESS = Domain("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
+WHOLE = Domain("a whole number", lambda x: (x == namespace(x).floor(x)) & (abs(x) < np.inf))
 LOG_RATE = Domain("a number below infinity", lambda x: x < jnp.inf, allows_traced=lambda x: True)
 
 
@@ -379,3 +380,47 @@ class Geometric(Family):
     @property
     def variance(self) -> Array:
         return self.mean / self.p
+
+
+class DiscreteUniform(Family):
+    """Each whole number from `low` to `high`, both included, with the same probability.
+
+    Args:
+        low, high: whole numbers.
+
+    Example:
+        >>> print(dist.DiscreteUniform(1, 6).logpdf(6).round(3))
+        -1.792
+    """
+
+    def __init__(self, low: Numbers, high: Numbers) -> None:
+        self.low, self.high = self._bind("low", low, WHOLE), self._bind("high", high, WHOLE)
+        self._require(self.low <= self.high, "low must be at most high")
+
+    @property
+    def support(self) -> Support:  # type: ignore[override]
+        return Integers(self.low, self.high)
+
+    @property
+    def _count(self) -> Array:
+        return self.high - self.low + 1
+
+    def _is_valid(self) -> Any:
+        return super()._is_valid() & (self.low <= self.high)
+
+    def _logpdf(self, value: Value) -> Array:
+        return jnp.zeros_like(value.x) - jnp.log(self._count)
+
+    def _tails(self, x: Array) -> Tails:
+        return log_share(x - self.low + 1, self.high - x), log_share(self.high - x, x - self.low + 1)
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return jnp.minimum(self.low + jnp.floor(random.uniform(key, batch) * self._count), self.high)
+
+    @property
+    def mean(self) -> Array:
+        return self._filled((self.low + self.high) / 2)
+
+    @property
+    def variance(self) -> Array:
+        return self._filled((self._count**2 - 1) / 12)

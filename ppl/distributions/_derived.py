@@ -1,5 +1,7 @@
 """Distributions made from one other by sorting or transforming it, and the base of every combinator."""
 
+import copy
+import functools
 import math
 from typing import Any, Protocol
 
@@ -8,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._arrays import Shape
+from ppl._arrays import Shape, broadcasts_to, is_traced
 from ppl._errors import ModelError, brief, whole_number
-from ppl.distributions._base import Distribution
+from ppl.distributions._base import Distribution, Standardised
 from ppl.distributions._family import Family
-from ppl.distributions._supports import Support, Value, ends, on_line
-from ppl.distributions._vector_supports import Increasing
+from ppl.distributions._generators import by_rejection
+from ppl.distributions._supports import Interval, Support, Value, ends, on_line
+from ppl.distributions._vector_supports import Increasing, Repeated
 from ppl.special._incomplete import Tails
 
 
@@ -60,6 +63,10 @@ class Derived(Family):
     def _ties(self) -> tuple[Any, ...] | None:
         return self.base._ties
 
+    @property
+    def _time_axis(self) -> int | None:
+        return super()._time_axis if self.base._ties is None else self.base._time_axis
+
     def _is_valid(self) -> Any:
         return super()._is_valid() & self.base._is_valid()
 
@@ -68,7 +75,9 @@ class Ordered(Derived):
     """`size` draws of the scalar distribution `d`, sorted.
 
     Args:
-        d: a continuous distribution, the same for every element.
+        d: a continuous distribution. If it differs by element, along its last axis, the density is theirs on the
+            ordered
+            vectors, and is not normalised.
         size: the length of the vector.
 
     Example:
@@ -78,24 +87,114 @@ class Ordered(Derived):
 
     def __init__(self, d: Distribution, size: int) -> None:
         super().__init__(d, continuous=True)
-        if self.batch_shape:
-            raise ModelError(
-                f"Ordered: {d!r} has shape {self.batch_shape}, but every element must share one distribution; "
-                "for a prior on each, use Ordered(Flat(), size) and add their logpdf with ppl.factor"
-            )
         if isinstance(d, Transformed):
             raise ModelError("Ordered cannot take a Transformed; write Transformed(Ordered(d, size), transform)")
         self.event_shape = (whole_number("Ordered: size", size, 1),)
+        self._is_alike, self.batch_shape = self.batch_shape[-1:] in ((), (1,)), self.batch_shape[:-1]
+        self._require(
+            self._is_alike or d.batch_shape[-1] == size, f"{d!r} has shape {d.batch_shape}, but size is {size}"
+        )
+        bounds = ends(on_line(d.support))
+        are_shared = all(
+            np.shape(b)[-1:] in ((), (1,)) or (not is_traced(b) and (b == b[..., :1]).all()) for b in bounds
+        )
+        self._require(are_shared, f"the elements of {d!r} must share their bounds")
 
     @property
     def support(self) -> Support:  # type: ignore[override]
-        return Increasing(on_line(self.base.support))
+        line = on_line(self.base.support)
+        bounds = [bound[..., :1] if np.ndim(bound) else bound for bound in (line.low, line.high)]
+        return Increasing(Interval(*bounds) if any(map(np.ndim, bounds)) else line)
+
+    @property
+    def _is_normalised(self) -> bool:
+        return self._is_alike and self.base._is_normalised
+
+    def _is_valid(self) -> Any:
+        return jnp.atleast_1d(self.base._is_valid()).all(-1)
 
     def _logpdf(self, value: Value) -> Array:
-        return self.base._logpdf_at(value).sum(-1) + math.lgamma(self.event_shape[0] + 1)
+        return self.base._logpdf_at(value).sum(-1) + self._is_alike * math.lgamma(self.event_shape[0] + 1)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        return jnp.sort(self.base._draws(key, batch + self.event_shape))
+        def propose(key: Array) -> Array:
+            draws = self.base._draws(key, batch + self.event_shape)
+            return jnp.where((jnp.diff(draws) >= 0).all(-1, keepdims=True), draws, jnp.nan)
+
+        if self._is_alike:
+            return jnp.sort(self.base._draws(key, batch + self.event_shape))
+        return by_rejection(key, propose, batch + self.event_shape, rounds=10_000)
+
+
+class Independent(Derived):
+    """`d`, with its last `ndim` batch axes as one event, so that a whole row can be mixed or zero-inflated.
+
+    Args:
+        d: a distribution with at least so many batch axes.
+        ndim: how many.
+
+    Example:
+        >>> print(dist.Independent(dist.Bernoulli([0.5, 0.2])).logpdf([1, 1]).round(3))
+        -2.303
+    """
+
+    def __init__(self, d: Distribution, ndim: int = 1) -> None:
+        self.base, self._ndim = distribution(d, "Independent: d"), whole_number("Independent: ndim", ndim, 1)
+        batch = tuple(d.batch_shape)
+        self._require(
+            len(batch) >= ndim, f"{d!r} has the batch shape {batch}; broadcast its parameters to each entry of a row"
+        )
+        self.batch_shape, self.event_shape = batch[:-ndim], batch[-ndim:] + tuple(d.event_shape)
+
+    @property
+    def support(self) -> Support:  # type: ignore[override]
+        return functools.reduce(lambda support, _: Repeated(support), range(self._ndim), self.base.support)
+
+    @property
+    def _has_atoms(self) -> bool:
+        return self.base._has_atoms
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return tuple(range(-self._ndim, 0))
+
+    def _sized(self, shape: Shape) -> Distribution:
+        """An axis of length 1 takes that of the data."""
+        own, sized = shape[max(0, len(shape) - len(self.event_shape)) :], copy.copy(self)
+        sized.event_shape = own if broadcasts_to(self.event_shape, own) else self.event_shape
+        return sized
+
+    def _is_valid(self) -> Any:
+        return jnp.broadcast_to(self.base._is_valid(), self.base.batch_shape).all(self._axes)
+
+    def _logpdf(self, value: Value) -> Array:
+        return self.base._logpdf_at(value).sum(self._axes)
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return self.base._draws(key, batch + self.event_shape[: self._ndim])
+
+    def _standardised(self) -> Standardised | None:
+        return self.base._standardised()
+
+    def _check_gaps(self, gaps: np.ndarray) -> None:
+        self.base._check_gaps(gaps)
+
+    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
+        return self.base._logpdf_present(x, gaps).sum(self._axes)
+
+    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
+        return self.base._draw_missing(key, x, gaps)
+
+    def _logpdf_by_entry(self, x: Array, gaps: Any) -> Array:
+        return self.base._logpdf_by_entry(x, gaps)
+
+    @property
+    def mean(self) -> Array:
+        return self._filled(self.base.mean)
+
+    @property
+    def variance(self) -> Array:
+        return self._filled(self.base.variance)
 
 
 class Transform(Protocol):

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Numbers, Shape, as_float, is_traced, snapshot
+from ppl._arrays import Numbers, Shape, as_float, broadcasts_to, is_traced, snapshot
 from ppl._compiler.tracing import library_code
 from ppl._errors import ModelError, at, first
 from ppl.distributions._base import Distribution, check_terms
@@ -52,10 +52,10 @@ REAL_VECTOR = REAL.vector()
 
 
 _SHORTCUTS = {
-    "logpdf": ("_logpdf_at", "_standardised"),
+    "logpdf": ("_logpdf_at", "_standardised", "_check_gaps", "_logpdf_present", "_logpdf_by_entry"),
     "logcdf": ("_both_tails", "_has_tails"),
     "logsf": ("_both_tails",),
-    "sample": ("_draws",),
+    "sample": ("_draws", "_replicates"),
 }
 
 
@@ -148,6 +148,17 @@ class Family(Distribution):
             raise ModelError(f"{where} must be {domain.description}, but it is {array[index]}{at(index)}")
         self._widen(name, array.shape[:batch_ndim])
         self._domains += ((name, domain),)
+        return array
+
+    def _bind_entries(self, name: str, value: Any, event: Shape) -> Any:
+        """A parameter with a number for each entry of an event, which may be broadcast."""
+        batch, self.batch_shape = self.batch_shape, ()
+        array = self._bind(name, value, REAL)
+        own, self.batch_shape = array.shape[max(0, array.ndim - len(event)) :], batch
+        self._require(
+            broadcasts_to(own, event), f"{name.lstrip('_')} has shape {array.shape}, which does not end in {event}"
+        )
+        self._widen(name, array.shape[: array.ndim - len(own)])
         return array
 
     def _widen(self, name: str, shape: Shape) -> None:
@@ -264,7 +275,7 @@ def _masked_logpdf(family: Family, x: Array) -> Array:
     support = family.support
     axes = tuple(range(-support.event_ndim, 0))
     missing = jnp.isnan(x).any(axes)
-    inside = support.contains(x) & jnp.isfinite(x).all(axes)
+    inside = support.contains(x) & (support.has_infinities | jnp.isfinite(x).all(axes))
     # Swapping the point, and not only the result, keeps NaN out of the gradient.
     safe = jnp.where(family._spread(inside), x, support.interior(x.shape[x.ndim - len(axes) :]))
     return jnp.where(inside & family._is_valid(), family._logpdf(Value(safe)), jnp.where(missing, jnp.nan, -jnp.inf))

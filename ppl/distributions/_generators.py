@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax, random
 
 from ppl._arrays import Shape
-from ppl.special._saddle import binomial_term, poisson_term
+from ppl.special._rules import floats
 
-_REJECTION_FROM = 10  # Hörmann's methods hold from this mean up; JAX's own are exact below it
+_NORMAL_FROM, _POISSON_BELOW = 1e8, 1e-8  # past these NumPy's rounding is larger than the error of the limit
 
 
 def by_rejection(key: Array, propose: Callable[[Array], Array], shape: Shape, rounds: int = 200) -> Array:
@@ -23,60 +27,53 @@ def by_rejection(key: Array, propose: Callable[[Array], Array], shape: Shape, ro
     return lax.while_loop(lambda state: (state[0] < rounds) & jnp.isnan(state[1]).any(), attempt, start)[1]
 
 
-def _transformed_rejection(
-    key: Array, log_probability: Callable[[Array], Array], a: Array, b: Array, centre: Array, log_height: Array
-) -> Array:
-    def propose(key: Array) -> Array:
-        u, v = random.uniform(key, (2, *centre.shape))
-        edge = jnp.minimum(u, 1 - u)
-        k = jnp.floor((2 * a / edge + b) * (u - 0.5) + centre)
-        return jnp.where((k >= 0) & (jnp.log(v / (a / edge**2 + b)) + log_height <= log_probability(k)), k, jnp.nan)
-
-    return by_rejection(key, propose, centre.shape)
-
-
 def poisson(key: Array, rate: Array) -> Array:
-    """Hörmann's PTRS (1993), with an acceptance test that holds at any rate."""
-    small_key, large_key = random.split(key)
-    is_small = rate < _REJECTION_FROM
-    mean = jnp.where(is_small | ~jnp.isfinite(rate), _REJECTION_FROM, rate)
-    b = 0.931 + 2.53 * jnp.sqrt(mean)
-    large = _transformed_rejection(
-        large_key,
-        lambda k: poisson_term(k, mean, jnp.log(mean)),
-        a=-0.059 + 0.02483 * b,
-        b=b,
-        centre=mean + 0.43,
-        log_height=jnp.log(1.1239 + 1.1328 / (b - 3.4)),
-    )
-    small = random.poisson(small_key, jnp.where(is_small, jnp.maximum(rate, 0), 0))
-    return jnp.where(is_small, small, jnp.where(jnp.isfinite(rate), large, rate))
+    return _by_numpy(_poisson, key, rate)
 
 
 def binomial(key: Array, n: Array, p: Array, q: Array) -> Array:
-    """Hörmann's BTRS (1993), likewise. It draws the rarer of successes and failures; q = 1 − p."""
-    small_key, large_key = random.split(key)
-    rare = jnp.minimum(p, q)
-    is_small = ~(n * rare >= _REJECTION_FROM)
-    size, chance = jnp.where(is_small, 2 * _REJECTION_FROM, n), jnp.where(is_small, 0.5, rare)
-
-    def log_probability(k: Array) -> Array:
-        term = binomial_term(k, size - k, chance, 1 - chance, jnp.log(chance), jnp.log1p(-chance))
-        return jnp.where(k <= size, term, -jnp.inf)
-
-    spread = jnp.sqrt(size * chance * (1 - chance))
-    b = 1.15 + 2.53 * spread
-    large = _transformed_rejection(
-        large_key,
-        log_probability,
-        a=-0.0873 + 0.0248 * b + 0.01 * chance,
-        b=b,
-        centre=size * chance + 0.5,
-        log_height=jnp.log((2.83 + 5.1 / b) * spread) + log_probability(jnp.floor((size + 1) * chance)),
-    )
-    small = random.binomial(small_key, jnp.where(is_small, n, 0), rare, dtype=float)
-    count = jnp.where(is_small, small, large)
+    """It draws the rarer of successes and failures; q = 1 − p."""
+    count = _by_numpy(_binomial, key, n, jnp.minimum(p, q))
     return jnp.where(p <= q, count, n - count)
+
+
+def _by_numpy(draw: Callable[..., np.ndarray], key: Array, *parameters: Array) -> Array:
+    """Rejection in JAX repeats every element until the last is accepted, and takes a hundred times as long."""
+    arrays = [lax.stop_gradient(array) for array in jnp.broadcast_arrays(*floats(*parameters))]
+    result, seed = jax.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype), random.bits(key, (4,), jnp.uint32)
+    return jax.pure_callback(partial(_for_each_seed, draw), result, seed, *arrays, vmap_method="broadcast_all")
+
+
+def _for_each_seed(draw: Callable[..., np.ndarray], *given: Any) -> np.ndarray:
+    seeds, *parameters = map(np.asarray, given)
+    draws = np.empty_like(parameters[0])
+    with np.errstate(all="ignore"):
+        for index in np.ndindex(seeds.shape[:-1]):
+            draws[index] = draw(
+                np.random.default_rng(seeds[index]), *(each[index].astype(float) for each in parameters)
+            )
+    return draws
+
+
+def _poisson(generator: np.random.Generator, rate: np.ndarray) -> np.ndarray:
+    is_usual = (rate >= 0) & (rate <= _NORMAL_FROM)
+    draws = generator.poisson(np.where(is_usual, rate, 0))
+    return draws if is_usual.all() else np.where(is_usual, draws, _nearly_normal(generator, rate, rate, 1))
+
+
+def _binomial(generator: np.random.Generator, n: np.ndarray, p: np.ndarray) -> np.ndarray:
+    is_usual = (n >= 0) & (p >= _POISSON_BELOW) & (n * p <= _NORMAL_FROM)
+    draws = generator.binomial(np.where(is_usual, n, 0).astype(np.int64), np.where(is_usual, p, 0))
+    if is_usual.all():
+        return draws
+    wide = _nearly_normal(generator, n * p, n * p * (1 - p), 1 - 2 * p)
+    return np.where(is_usual, draws, np.where(p < _POISSON_BELOW, np.minimum(_poisson(generator, n * p), n), wide))
+
+
+def _nearly_normal(generator: np.random.Generator, mean: np.ndarray, variance: np.ndarray, skew: Any) -> np.ndarray:
+    """With Cornish and Fisher's term for the skew, which leaves an error of 1 / variance."""
+    z = generator.standard_normal(mean.shape)
+    return np.where(mean == np.inf, mean, np.round(mean + np.sqrt(variance) * z + skew * (z**2 - 1) / 6))
 
 
 def beta_logit(key: Array, a: Array, b: Array, shape: Shape) -> Array:

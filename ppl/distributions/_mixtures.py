@@ -1,5 +1,6 @@
 """Distributions with a hidden choice among components, summed out."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,13 +32,14 @@ def mix(weights: Array, logs: Array) -> Array:
     return log_weighted_sum(leading(weights, ndim), leading(logs, ndim))
 
 
-class _AnyOf(Support):
+class AnyOf(Support):
     """For vectors whose supports may differ. Each component rules out what it cannot produce."""
 
     description = "an array of finite numbers"
 
     def __init__(self, like: Support) -> None:
         self.event_ndim, self.is_discrete = like.event_ndim, like.is_discrete
+        self.has_infinities = like.has_infinities
 
     def contains(self, x: Any) -> Any:
         return (x == x).all(tuple(range(-self.event_ndim, 0)))
@@ -108,7 +110,7 @@ class Choice(Family):
         if all(d.support is first for d in self.components) and not any(map(np.ndim, ends(first))):
             return first
         if first.event_ndim:
-            return _AnyOf(first)
+            return AnyOf(first)
         supports = [on_line(d.support) for d in self.components]
 
         def outermost(bounds: list[Any], choose: str) -> Any:
@@ -140,10 +142,27 @@ class Choice(Family):
     def _components_valid(self) -> Array:
         return self._each(lambda d, _: jnp.asarray(d._is_valid())).all(0)
 
+    def _check_gaps(self, gaps: np.ndarray) -> None:
+        for component in self.components:
+            component._check_gaps(gaps)
+
+    def _each_present(self, x: Array, gaps: Any) -> Array:
+        return self._each(lambda d, given: d._logpdf_present(*given), (x, gaps))
+
+    def _missing_of_chosen(self, key: Array, choice: Array, x: Array, gaps: Any) -> Array:
+        keys, event = iter(random.split(key, self._count)), x.shape[x.ndim - self.components[0].support.event_ndim :]
+        given: Any = [jnp.broadcast_to(each, choice.shape + event) for each in (x, gaps)]
+        if not self._listed:
+            given = [jnp.repeat(jnp.expand_dims(each, choice.ndim), self._count, choice.ndim) for each in given]
+        return self._chosen(self._stacked(lambda d: d._draw_missing(next(keys), *given)), choice)
+
     def _draw_chosen(self, key: Array, choice: Array) -> Array:
         keys = iter(random.split(key, self._count))
         batch = choice.shape if self._listed else (*choice.shape, self._count)
-        draws = self._stacked(lambda d: d._draws(next(keys), batch))
+        return self._chosen(self._stacked(lambda d: d._draws(next(keys), batch)), choice)
+
+    @staticmethod
+    def _chosen(draws: Array, choice: Array) -> Array:
         index = choice.reshape(1, *choice.shape, *[1] * (draws.ndim - 1 - choice.ndim))
         return jnp.take_along_axis(draws, index, axis=0, mode="clip")[0]
 
@@ -164,6 +183,12 @@ class Mixture(Choice):
         self.weights = self._bind("weights", weights, SIMPLEX)
         self._widen("components", self._bind_components("components", components, self.weights.shape[-1]))
         self.event_shape = tuple(self.components[0].event_shape)
+
+    def _sized(self, shape: Shape) -> Distribution:
+        sized = copy.copy(self)
+        sized.components = [d._sized(shape) for d in self.components]
+        sized.event_shape = tuple(sized.components[0].event_shape)
+        return sized
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -200,6 +225,15 @@ class Mixture(Choice):
     def _draw(self, key: Array, batch: Shape) -> Array:
         choice_key, value_key = random.split(key)
         return self._draw_chosen(value_key, random.categorical(choice_key, jnp.log(self.weights), shape=batch))
+
+    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
+        return self._if_valid(mix(self._weights, self._each_present(x, gaps)))
+
+    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
+        (choice_key, value_key), logs = random.split(key), self._each_present(x, gaps)
+        ndim = max(logs.ndim, self.weights.ndim)
+        choice = random.categorical(choice_key, leading(log(self._weights), ndim) + leading(logs, ndim), axis=0)
+        return self._missing_of_chosen(value_key, choice, x, gaps)
 
     def _average(self, values: Array) -> Array:
         ndim = 1 + len(self.batch_shape + self.event_shape)

@@ -1,18 +1,20 @@
 """Distributions of vectors."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax, random
+from jax import Array, random
 from jax.nn import softmax
+from jax.scipy.special import gammaln
 
 from ppl._arrays import Numbers, Shape
 from ppl._errors import ModelError, whole_number
 from ppl.distributions._base import Standardised
 from ppl.distributions._family import POSITIVE, REAL, Domain, Family, log_of
-from ppl.distributions._real import Normal, student_variance
+from ppl.distributions._linear import cholesky, solve_by_lapack, solve_lower, times_vector
+from ppl.distributions._real import Normal, student_logpdf, student_variance
 from ppl.distributions._supports import Value
 from ppl.distributions._vector_supports import (
     diagonal,
@@ -33,16 +35,20 @@ FACTOR = Domain("lower triangular with a positive diagonal", is_cholesky_factor,
 CONCENTRATIONS = POSITIVE.vector()
 
 
-def solve_lower(factor: Array, x: Array) -> Array:
-    """L⁻¹ x for vectors on the last axis. A single L is not copied for each of them."""
-    if factor.ndim == 2:
-        rows = x.reshape(-1, x.shape[-1])
-        return lax.linalg.triangular_solve(factor, rows, lower=True, transpose_a=True).reshape(x.shape)
-    return jnp.vectorize(solve_lower, signature="(n,n),(n)->(n)")(factor, x)
+class _Present(NamedTuple):
+    """The entries of x − loc that are present. The others are independent standard normals that stand at 0."""
 
+    factor: Array  # of their matrix
+    whitened: Array
+    size: Array
+    is_valid: Array
 
-def times_vector(matrix: Array, x: Array) -> Array:
-    return jnp.einsum("...ij,...j->...i", matrix, x)
+    @property
+    def distance(self) -> Array:
+        return jnp.sum(self.whitened**2, -1)
+
+    def solved(self, whitened: Array) -> Array:
+        return solve_lower(self.factor.mT[..., ::-1, ::-1], whitened[..., ::-1])[..., ::-1]
 
 
 class _Elliptical(Family):
@@ -90,10 +96,64 @@ class _Elliptical(Family):
         log_det = jnp.log(diagonal(factor)).sum(-1)
         if self._given == "precision":
             return jnp.sum(times_vector(factor, x - self.loc) ** 2, -1), -log_det
-        return jnp.sum(solve_lower(factor, x - self.loc) ** 2, -1), log_det
+        return jnp.sum(solve_by_lapack(factor, x - self.loc) ** 2, -1), log_det
+
+    def _radial(self, distance: Array, count: Any) -> Array:
+        """The log density of so many entries of z, at this squared length."""
+        raise NotImplementedError
+
+    def _stretch(self, key: Array, batch: Shape, distance: Any = 0, count: Any = 0) -> Any:
+        """What a normal draw is multiplied by, given so many entries at this squared length."""
+        return 1.0
+
+    def _entry_logpdf(self, z: Array, distance: Array, count: Array) -> tuple[Array, Any]:
+        """The log density of a standardised entry given the others, and the factor in its scale."""
+        raise NotImplementedError
+
+    def _logpdf(self, value: Value) -> Array:
+        distance, log_det = self._whitened(value.x)
+        return self._radial(distance, self.event_shape[0]) - log_det
 
     def _normal_draw(self, key: Array, batch: Shape) -> Array:
         return times_vector(self._chol, random.normal(key, batch + self.event_shape))
+
+    @property
+    def _matrix(self) -> Array:
+        return jnp.asarray(vars(self)["cov"]) if self._given == "cov" else self._chol @ self._chol.mT
+
+    def _present(self, x: Array, gaps: Any) -> _Present:
+        matrix, size, which = self._matrix, self.event_shape[0], None
+        patterns = gaps
+        if isinstance(gaps, np.ndarray) and matrix.ndim == 2:  # then each pattern of gaps is factored once
+            patterns, which = np.unique(gaps.reshape(-1, size), axis=0, return_inverse=True)
+        factor = cholesky(jnp.where(patterns[..., None] | patterns[..., None, :], np.eye(size), matrix))
+        if which is not None:
+            factor = factor[0] if len(patterns) == 1 else factor[which.reshape(gaps.shape[:-1])]
+        is_valid = Family._is_valid(self) & (diagonal(factor) > 0).all(-1)
+        return _Present(factor, solve_lower(factor, jnp.where(gaps, 0, x - self.loc)), (~gaps).sum(-1), is_valid)
+
+    def _check_gaps(self, gaps: np.ndarray) -> None:
+        """Any will do."""
+
+    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
+        present = self._present(x, gaps)
+        terms = self._radial(present.distance, jnp.maximum(present.size, 1)) - jnp.log(diagonal(present.factor)).sum(-1)
+        return jnp.where(present.is_valid, jnp.where(present.size > 0, terms, 0), -jnp.inf)
+
+    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
+        # A draw of the whole vector, less its own regression on the present entries, has the conditional spread.
+        (normal_key, stretch_key), present = random.split(key), self._present(x, gaps)
+        batch = np.broadcast_shapes(x.shape[:-1], self.batch_shape)
+        noise = self._stretch(stretch_key, batch, present.distance, present.size) * self._normal_draw(normal_key, batch)
+        excess = present.whitened - solve_lower(present.factor, jnp.where(gaps, 0, noise))
+        return jnp.where(gaps, self.loc + noise + times_vector(self._matrix, present.solved(excess)), x)
+
+    def _logpdf_by_entry(self, x: Array, gaps: Any) -> Array:
+        present = self._present(x, gaps)
+        root = jnp.sqrt(jnp.sum(jnp.linalg.inv(present.factor) ** 2, -2))  # of the diagonal of the precision
+        z = present.solved(present.whitened) / root
+        terms, stretch = self._entry_logpdf(z, present.distance[..., None] - z**2, present.size[..., None] - 1)
+        return jnp.where(present.is_valid[..., None], terms + jnp.log(root / stretch), -jnp.inf)
 
 
 class MultivariateNormal(_Elliptical):
@@ -113,9 +173,11 @@ class MultivariateNormal(_Elliptical):
     ) -> None:
         self._bind_shape(loc, cov=cov, chol=chol, precision=precision)
 
-    def _logpdf(self, value: Value) -> Array:
-        distance, log_det = self._whitened(value.x)
-        return -0.5 * (distance + self.event_shape[0] * LOG_2PI) - log_det
+    def _radial(self, distance: Array, count: Any) -> Array:
+        return -0.5 * (distance + count * LOG_2PI)
+
+    def _entry_logpdf(self, z: Array, distance: Array, count: Array) -> tuple[Array, Any]:
+        return self._radial(z**2, 1), 1.0
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.loc + self._normal_draw(key, batch)
@@ -149,11 +211,18 @@ class MultivariateStudentT(_Elliptical):
         self.df = self._bind("df", df, POSITIVE)
         self._bind_shape(loc, cov=cov, chol=chol)
 
-    def _logpdf(self, value: Value) -> Array:
-        distance, log_det = self._whitened(value.x)
-        half = self.event_shape[0] / 2
-        constant = math.lgamma(half) - log_beta(self.df / 2, half) - half * jnp.log(self.df * math.pi)
-        return constant - log_det - (self.df / 2 + half) * jnp.log1p(distance / self.df)
+    def _radial(self, distance: Array, count: Any) -> Array:
+        half = count / 2
+        constant = gammaln(half) - log_beta(self.df / 2, half) - half * jnp.log(self.df * math.pi)
+        return constant - (self.df / 2 + half) * jnp.log1p(distance / self.df)
+
+    def _stretch(self, key: Array, batch: Shape, distance: Any = 0, count: Any = 0) -> Any:
+        return jnp.sqrt((self.df + distance) / 2 / random.gamma(key, (self.df + count) / 2, batch))[..., None]
+
+    def _entry_logpdf(self, z: Array, distance: Array, count: Array) -> tuple[Array, Any]:
+        df = self.df[..., None] + count
+        stretch = jnp.sqrt((self.df[..., None] + distance) / df)
+        return student_logpdf(df, z / stretch), stretch
 
     def _standardised(self) -> Standardised:
         noise = MultivariateStudentT(self.df, 0, chol=np.eye(self.event_shape[0]))
@@ -161,8 +230,7 @@ class MultivariateStudentT(_Elliptical):
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         normal_key, scale_key = random.split(key)
-        stretch = jnp.sqrt(self.df / 2 / random.gamma(scale_key, self.df / 2, batch))
-        return self.loc + stretch[..., None] * self._normal_draw(normal_key, batch)
+        return self.loc + self._stretch(scale_key, batch) * self._normal_draw(normal_key, batch)
 
     @property
     def mean(self) -> Array:

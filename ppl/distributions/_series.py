@@ -1,7 +1,5 @@
 """Distributions of sequences, with time on the first event axis."""
 
-import copy
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,19 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Numbers, Shape, Tensor, as_float
-from ppl._errors import ModelError, whole_number
+from ppl._arrays import Numbers, Shape, Tensor, as_float, namespace
+from ppl._errors import ModelError, at, first, whole_number
 from ppl.distributions._base import Distribution, Standardised
 from ppl.distributions._derived import Derived
-from ppl.distributions._family import POSITIVE, REAL, REAL_VECTOR, SIMPLEX, Domain, Family
-from ppl.distributions._mixtures import Choice, Mixture, leading, mix
+from ppl.distributions._family import POSITIVE, REAL, REAL_VECTOR, Family
 from ppl.distributions._real import Normal
+from ppl.distributions._state_space import StateSpace
 from ppl.distributions._supports import Integers, Interval, Support, Value, circle, real
-from ppl.distributions._vector_supports import Repeated, pad, real_vector, simplex
-from ppl.special._elementary import log
-from ppl.special._logsumexp import log_weighted_sum
-
-TRANSITIONS = Domain("a matrix whose rows are non-negative and sum to 1", lambda x: simplex.contains(x).all(-1), 2)
+from ppl.distributions._vector_supports import Repeated, pad, real_vector
 
 
 def steps_of(x: Array, start: Any) -> Array:
@@ -34,8 +28,42 @@ def lagged(x: Array, order: int) -> Array:
     return jnp.stack([padded[..., order - 1 - k :][..., : x.shape[-1]] for k in range(order)], axis=-2)
 
 
+def innovations(x: Array, coefficients: Array) -> Array:
+    """What an autoregression leaves of a series. Its coefficients are by time and lag."""
+    return x - jnp.sum(coefficients.mT * lagged(x, coefficients.shape[-1]), -2)
+
+
+class _Filtered(Family):
+    """A series whose gaps are left to the Kalman filter."""
+
+    _ties = ()
+
+    def _state_space(self) -> StateSpace:
+        raise NotImplementedError
+
+    def _narrow(self, *system: Any, mean: Any) -> StateSpace:
+        made = StateSpace(*system, mean=mean, length=self.event_shape[0])
+        made._is_narrow = True
+        return made
+
+    def _check_gaps(self, gaps: np.ndarray) -> None:
+        """Any will do."""
+
+    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
+        return self._if_valid(self._state_space()._logpdf_present(x, gaps))
+
+    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
+        return self._state_space()._draw_missing(key, x, gaps)
+
+    def _logpdf_by_entry(self, x: Array, gaps: Any) -> Array:
+        return self._state_space()._logpdf_by_entry(x, gaps)
+
+
 class Walks(Repeated):
-    """Sequences whose steps lie in a scalar support, reached through the steps' own coordinates."""
+    """Sequences whose steps lie in a scalar support, reached through the steps' own coordinates.
+
+    `start` is what the steps' running sums are added to, which may differ by time.
+    """
 
     def __init__(self, step: Support, start: Tensor) -> None:
         super().__init__(step)
@@ -44,8 +72,7 @@ class Walks(Repeated):
 
     def contains(self, x: Any) -> Any:
         xp = np if isinstance(x, np.ndarray) and isinstance(self.start, np.ndarray) else jnp
-        x, start = xp.broadcast_arrays(x, self.start)
-        return super().contains(xp.diff(x, prepend=start[..., :1]))
+        return super().contains(xp.diff(x - self.start, prepend=0))
 
     def interior(self, event_shape: Shape) -> Any:
         return self.start + self.base.interior(()) * np.arange(1, event_shape[0] + 1)
@@ -55,10 +82,10 @@ class Walks(Repeated):
         return Value(jnp.cumsum(steps.x, -1) + self.start, source=steps), log_jacobian
 
     def unconstrain(self, x: Array) -> Array:
-        return self.base.unconstrain(steps_of(x, self.start))
+        return self.base.unconstrain(steps_of(x - self.start, 0.0))
 
 
-class RandomWalk(Derived):
+class RandomWalk(Derived, _Filtered):
     """`length` values, each the one before plus a draw of `step`. The first is `start` plus a draw.
 
     A `step` or `start` with a batch shape gives that many walks.
@@ -67,6 +94,7 @@ class RandomWalk(Derived):
         step: a distribution of single numbers.
         length: how many values.
         start: the value before the first.
+        drift: added to each step; its last axis is time.
 
     Example:
         >>> print(dist.RandomWalk(dist.Normal(0, 1), 2).logpdf([1, 1]).round(3))
@@ -74,11 +102,23 @@ class RandomWalk(Derived):
     """
 
     _ties = ()
+    drift: Any = None
 
-    def __init__(self, step: Distribution, length: int, start: Numbers = 0) -> None:
+    def __init__(self, step: Distribution, length: int, start: Numbers = 0, *, drift: Numbers | None = None) -> None:
         super().__init__(step)
         self.start = self._bind("start", start, REAL)
         self.event_shape = (whole_number("RandomWalk: length", length, 1),)
+        if drift is not None:
+            self.drift = self._bind_entries("drift", drift, self.event_shape)
+            is_whole = not step.support.is_discrete or self.drift == namespace(self.drift).floor(self.drift)
+            self._require(is_whole, "the drift of whole-number steps must be whole")
+
+    @property
+    def _baseline(self) -> Any:
+        """The walk with no random steps."""
+        if self.drift is None:
+            return self.start[..., None]
+        return self.start[..., None] + (self.drift * np.ones(self.event_shape)).cumsum(-1)
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -87,20 +127,54 @@ class RandomWalk(Derived):
             return real_vector
         bounds = (None if bound is None else bound[..., None] for bound in (step.low, step.high))
         kind = Integers if step.is_discrete else Interval
-        return Walks(step if step is circle else kind(*bounds), self.start[..., None])
+        return Walks(step if step is circle else kind(*bounds), self._baseline)
 
     @property
     def _has_atoms(self) -> bool:
         return self.base._has_atoms
 
     def _logpdf(self, value: Value) -> Array:
-        x = jnp.broadcast_to(value.x, np.broadcast_shapes(value.x.shape, self.batch_shape + self.event_shape))
         if value.source is None:
-            return self.base.logpdf(jnp.moveaxis(steps_of(x, self.start[..., None]), -1, 0)).sum(0)
+            return self._by_step(value.x).sum(-1)
         return self.base._logpdf_at(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), value.source)).sum(0)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        return jnp.moveaxis(self.start + jnp.cumsum(self.base._draws(key, self.event_shape + batch), 0), 0, -1)
+        return self._baseline + jnp.moveaxis(jnp.cumsum(self.base._draws(key, self.event_shape + batch), 0), 0, -1)
+
+    def _by_step(self, x: Array) -> Array:
+        x = jnp.broadcast_to(x, np.broadcast_shapes(x.shape, self.batch_shape + self.event_shape))
+        steps = steps_of(x, self.start[..., None]) - (0 if self.drift is None else self.drift)
+        return jnp.moveaxis(self.base.logpdf(jnp.moveaxis(steps, -1, 0)), 0, -1)
+
+    def _state_space(self) -> StateSpace:
+        if type(step := self.base) is not Normal:
+            raise ModelError(
+                f"{self!r} has no closed form for a value given its neighbours, which takes Normal steps; observe the "
+                "steps themselves, np.diff(y), or make the walk a ppl.param that is observed with a little noise"
+            )
+        variance = step.scale[..., None, None] ** 2
+        mean = self._baseline + step.loc[..., None] * np.arange(1, self.event_shape[0] + 1)
+        return self._narrow(1, variance, 1, 0, 0, variance, mean=mean)
+
+    def _check_gaps(self, gaps: np.ndarray) -> None:
+        if type(self.base) is not Normal and (inner := gaps[..., :-1] & ~gaps[..., 1:]).any():
+            raise ModelError(
+                f"the value{at(first(inner))} is missing and a later one is not, but the steps of {self!r} have no "
+                "closed form across a gap; fill it with observe(…, impute=True), or make the walk a ppl.param that is "
+                "observed with noise"
+            )
+
+    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
+        if type(self.base) is Normal:
+            return super()._logpdf_present(x, gaps)
+        return jnp.where(gaps, 0, self._by_step(x)).sum(-1)
+
+    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
+        if type(self.base) is Normal:
+            return super()._draw_missing(key, x, gaps)
+        walk = self._draws(key, np.broadcast_shapes(x.shape[:-1], self.batch_shape))
+        is_last = ~gaps & pad(gaps, 0, 1)[..., 1:]
+        return jnp.where(gaps, walk + jnp.where(is_last, x - walk, 0).sum(-1, keepdims=True), x)
 
     def _standardised(self) -> Standardised | None:
         step = self.base._standardised()
@@ -108,24 +182,27 @@ class RandomWalk(Derived):
             return None
         noise = jax.tree.map(lambda leaf: leaf[..., None], step.noise)
         noise.batch_shape += (1,)
-        return Standardised(step.loc[..., None], step.scale[..., None], noise, self.start[..., None])
+        loc = step.loc[..., None] if self.drift is None else step.loc[..., None] + self.drift
+        return Standardised(loc, step.scale[..., None], noise, self.start[..., None])
 
     @property
     def mean(self) -> Array:
-        return self._filled(self.start[..., None] + self.base.mean[..., None] * np.arange(1, self.event_shape[0] + 1))
+        return self._filled(self._baseline + self.base.mean[..., None] * np.arange(1, self.event_shape[0] + 1))
 
     @property
     def variance(self) -> Array:
         return self._filled(self.base.variance[..., None] * np.arange(1, self.event_shape[0] + 1))
 
 
-class AR(Family):
-    """xₜ = Σₖ coefficients[k] xₜ₋₁₋ₖ + Normal(0, scale) for `length` values, with zeros before the first.
+class AR(_Filtered):
+    """`length` values whose deviations from `mean` follow xₜ = Σₖ coefficients[k] xₜ₋₁₋ₖ + Normal(0, scale).
 
     Args:
         coefficients: one for each lag, lag 1 first.
         scale: the standard deviation of the noise.
         length: how many values.
+        start: the deviations before the first, oldest first; or "stationary"; or None for zeros.
+        mean: its last axis is time.
 
     Example:
         >>> print(dist.AR([0.5], 1, 2).logpdf([1, 1]).round(3))
@@ -133,155 +210,97 @@ class AR(Family):
     """
 
     support = real_vector
-    _ties = ()
+    start: Any = None
+    _mean: Any = 0.0
 
-    def __init__(self, coefficients: Numbers, scale: Numbers, length: int) -> None:
+    def __init__(
+        self,
+        coefficients: Numbers,
+        scale: Numbers,
+        length: int,
+        *,
+        start: Numbers | str | None = None,
+        mean: Numbers = 0,
+    ) -> None:
         coefficients = as_float(coefficients, "AR: coefficients")
         self.coefficients = self._bind(
             "coefficients", coefficients if coefficients.ndim else coefficients[None], REAL_VECTOR
         )
         self.scale = self._bind("scale", scale, POSITIVE)
         self.event_shape = (whole_number("AR: length", length, 1),)
+        self._is_stationary = isinstance(start, str)
+        if isinstance(start, str):
+            self._require(start == "stationary", f'start must be the earlier deviations or "stationary", not {start!r}')
+            self._require(self._has_stationary_state(), 'start="stationary" needs coefficients that do not explode')
+        elif start is not None:
+            self.start = self._bind_entries("start", start, self.coefficients.shape[-1:])
+        if not (isinstance(mean, int) and mean == 0):
+            self._mean = self._bind_entries("_mean", mean, self.event_shape)
 
-    def _logpdf(self, value: Value) -> Array:
-        expected = jnp.sum(self.coefficients[..., None] * lagged(value.x, self.coefficients.shape[-1]), axis=-2)
-        return Normal(expected, self.scale[..., None])._logpdf(value).sum(-1)
+    def _shorter_orders(self) -> tuple[Any, Any]:
+        """The best predictors from 0, 1, … lags, and their variances for unit noise, by Levinson's recursion."""
+        xp, order = namespace(self.coefficients), self.coefficients.shape[-1]
+        rows, variances, own = [self.coefficients], [xp.ones(self.coefficients.shape[:-1])], self.coefficients
+        for k in range(order):
+            with np.errstate(all="ignore"):
+                rest = xp.where(abs(own[..., -1]) < 1, 1 - own[..., -1] ** 2, np.nan)
+            own = (own[..., :-1] + own[..., -1:] * own[..., :-1][..., ::-1]) / rest[..., None]
+            rows.insert(0, xp.concatenate([own, xp.zeros((*own.shape[:-1], k + 1))], -1))
+            variances.insert(0, variances[0] / rest)
+        return xp.stack(rows, -2), xp.stack(variances, -1)
 
-    def _standardised(self) -> Standardised:
-        return Standardised(np.zeros(()), self.scale[..., None], Normal(0, 1), coefficients=self.coefficients)
-
-    def _respond(self, shocks: Array) -> Array:
-        """The series that these shocks, with time first, give rise to."""
-
-        def step(past: Array, shock: Array) -> tuple[Array, Array]:
-            x = jnp.sum(self.coefficients * past, -1) + self.scale * shock
-            return jnp.concatenate([x[..., None], past[..., :-1]], -1), x
-
-        past = jnp.zeros((*shocks.shape[1:], self.coefficients.shape[-1]))
-        return jnp.moveaxis(lax.scan(step, past, shocks)[1], 0, -1)
-
-    def _draw(self, key: Array, batch: Shape) -> Array:
-        return self._respond(random.normal(key, self.event_shape + batch))
-
-    @property
-    def mean(self) -> Array:
-        return self._filled(0.0)
-
-    @property
-    def variance(self) -> Array:
-        return jnp.cumsum(self._respond(jnp.zeros(self.event_shape + self.batch_shape).at[0].set(1)) ** 2, -1)
-
-
-class HMM(Choice):
-    """A hidden Markov model, with the states summed out in one pass over the series.
-
-    `initial[k]` is the probability of state k at the first time and `transition[j, k]` that of a move from
-    j to k. `emission` is a list with a distribution for each state, or one batched over the states on its
-    last axis; the axis before that, if there is one, is time. The length is that of the data or the site;
-    `length` gives it where there is neither.
-
-    Args:
-        initial, transition, emission, length: as above.
-
-    Example:
-        >>> print(dist.HMM([1, 0], [[0, 1], [1, 0]], dist.Poisson([1, 9])).logpdf([1, 8]).round(3))
-        -3.027
-    """
-
-    _ties = ()
-
-    def __init__(
-        self,
-        initial: Numbers,
-        transition: Numbers,
-        emission: Distribution | Sequence[Distribution],
-        *,
-        length: int | None = None,
-    ) -> None:
-        self.initial = self._bind("initial", initial, SIMPLEX)
-        self.transition = self._bind("transition", transition, TRANSITIONS)
-        count = self.initial.shape[-1]
-        self._require(self.transition.shape[-1] == count, f"transition must be {count} × {count}, like initial")
-        batch = self._bind_components("emission", emission, count)
-        self._widen("emission", batch[:-1])
-        self._times = batch[-1] if batch else 1
-        if length is not None or self._times > 1:
-            self._set_length(self._times if length is None else length)
-
-    def _set_length(self, length: int) -> None:
-        length = whole_number("HMM: length", length, 1)
-        self._require(self._times in (1, length), f"emission has {self._times} times, but the series has {length}")
-        self.event_shape = (length, *self.components[0].event_shape)
-
-    def _sized(self, shape: Shape) -> Distribution:
-        if self.event_shape:
-            return self
-        if len(shape) < self.support.event_ndim:
-            raise ModelError("HMM: the length of the series is unknown; pass length=, or dims= to its statement")
-        sized = copy.copy(self)
-        sized._set_length(shape[-self.support.event_ndim])
-        return sized
-
-    @property
-    def support(self) -> Support:  # type: ignore[override]
-        return Repeated(self._union)
+    def _has_stationary_state(self) -> Any:
+        return self._shorter_orders()[1][..., 0] < np.inf
 
     def _is_valid(self) -> Any:
-        return super()._is_valid() & jnp.atleast_1d(self._components_valid()).all(-1)
+        return super()._is_valid() & self._has_stationary_state() if self._is_stationary else super()._is_valid()
 
-    def _arranged(self, x: Array) -> tuple[Array, Array, Array]:
-        """The initial weights [state, …], the moves [from, to, …] and the log emissions [time, state, …]."""
-        logs = self._each(lambda d, x: d.logpdf(x), x)
-        batch = np.broadcast_shapes(logs.shape[1:-1], self.batch_shape)
-        logs = jnp.broadcast_to(leading(logs, len(batch) + 2), (self._count, *batch, logs.shape[-1]))
-        moves = jnp.moveaxis(self.transition, (-2, -1), (0, 1))
-        moves = moves.reshape(moves.shape[:2] + (1,) * (len(batch) + 2 - moves.ndim) + moves.shape[2:])
-        return leading(jnp.moveaxis(self.initial, -1, 0), len(batch) + 1), moves, jnp.moveaxis(logs, -1, 0)
+    def _standardised(self) -> Standardised:
+        coefficients, scale = self.coefficients[..., None, :], self.scale[..., None]
+        if self._is_stationary:
+            rows, variances = self._shorter_orders()
+            which = np.minimum(np.arange(self.event_shape[0]), self.coefficients.shape[-1])
+            coefficients, scale = rows[..., which, :], scale * variances[..., which] ** 0.5
+        loc = self._mean if self.start is None else self._mean + self._respond(coefficients, self.start)
+        return Standardised(namespace(loc).asarray(loc), scale, Normal(0, 1), coefficients=coefficients)
 
     def _logpdf(self, value: Value) -> Array:
-        return self._sum_states(*self._arranged(value.x))
+        prior = self._standardised()
+        return Normal(0, prior.scale)._logpdf(Value(innovations(value.x - prior.loc, prior.coefficients))).sum(-1)
 
-    @staticmethod
-    def _sum_states(initial: Array, moves: Array, logs: Array) -> Array:
-        # Run from the end: then every probability enters as a weight, and keeps its slope at 0.
-        def step(future: Array, emitted: Array) -> tuple[Array, None]:
-            return emitted + log_weighted_sum(moves.swapaxes(0, 1), future[:, None]), None
+    def _respond(self, coefficients: Array, start: Any = 0.0, shocks: Any = 0.0) -> Array:
+        """The deviations that follow from these earlier ones and these shocks."""
 
-        return mix(initial, lax.scan(step, logs[-1], logs[:-1], reverse=True)[0])
+        def step(past: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            x = jnp.sum(now[0] * past, -1) + now[1]
+            return jnp.concatenate([x[..., None], past[..., :-1]], -1), x
 
-    def state_probabilities(self, x: Numbers) -> Array:
-        """The probability of each state at each time, given the whole series, on a new last axis."""
-        initial, moves, logs = self._arranged(as_float(x, "HMM.state_probabilities: x"))
-        # They are the slopes of the log likelihood in the log emissions.
-        smoothed = jax.grad(lambda logs: self._sum_states(initial, moves, logs).sum())(logs)
-        return jnp.moveaxis(smoothed, (0, 1), (-2, -1))
+        shape = np.broadcast_shapes(jnp.shape(shocks), self.batch_shape + self.event_shape)
+        coefficients = jnp.moveaxis(jnp.broadcast_to(coefficients, (*shape, coefficients.shape[-1])), -2, 0)
+        past = jnp.broadcast_to(start, coefficients.shape[1:])[..., ::-1].astype(float)
+        return jnp.moveaxis(
+            lax.scan(step, past, (coefficients, jnp.moveaxis(jnp.broadcast_to(shocks, shape), -1, 0)))[1], 0, -1
+        )
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        def step(weights: Array, key: Array) -> tuple[Array, Array]:
-            state = random.categorical(key, log(weights))
-            return jnp.take_along_axis(moves, state[..., None, None], axis=-2, mode="clip")[..., 0, :], state
+        prior, noise = self._standardised(), jnp.moveaxis(random.normal(key, self.event_shape + batch), 0, -1)
+        return prior.loc + self._respond(prior.coefficients, shocks=prior.scale * noise)
 
-        length = self._sized(()).event_shape[0]
-        state_key, value_key = random.split(key)
-        moves = jnp.broadcast_to(self.transition, (*batch, self._count, self._count))
-        initial = jnp.broadcast_to(self.initial, (*batch, self._count))
-        states = lax.scan(step, initial, random.split(state_key, length))[1]
-        return self._draw_chosen(value_key, jnp.moveaxis(states, 0, -1))
-
-    def _marginal(self) -> Distribution:
-        """The mixture that each single time follows."""
-
-        def step(weights: Array, _: None) -> tuple[Array, Array]:
-            return jnp.sum(weights[..., None] * self.transition, -2), weights
-
-        start = jnp.broadcast_to(self.initial, (*self.batch_shape, self._count))
-        weights = jnp.moveaxis(lax.scan(step, start, length=self._sized(()).event_shape[0])[1], 0, -2)
-        return Mixture(weights, self.components if self._listed else self.components[0])
+    def _state_space(self) -> StateSpace:
+        order = self.coefficients.shape[-1]
+        first, variance = np.eye(order)[0], self.scale[..., None, None] ** 2
+        shocks = initial = variance * np.diag(first)
+        if self._is_stationary:
+            rows, variances = self._shorter_orders()
+            whitening = innovations(jnp.eye(order), rows[..., None, :-1, :]) / variances[..., None, :-1] ** 0.5
+            initial = variance * (root := jnp.linalg.inv(whitening)).mT @ root
+        companion = first[:, None] * self.coefficients[..., None, :] + np.eye(order, k=-1)
+        return self._narrow(companion, shocks, first, 0, 0, initial, mean=self._standardised().loc)
 
     @property
     def mean(self) -> Array:
-        return self._marginal().mean
+        return self._filled(self._standardised().loc)
 
     @property
     def variance(self) -> Array:
-        return self._marginal().variance
+        return self._filled(self._state_space().variance)

@@ -26,6 +26,7 @@ class Support:
 
     event_ndim = 0
     is_discrete = False
+    has_infinities = False
     low: Any = None
     high: Any = None
     description = "a real number"

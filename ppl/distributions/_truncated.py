@@ -195,3 +195,59 @@ class Censored(_Bounded):
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return jnp.clip(self.base._draws(key, batch), self.low, self.high)
+
+
+class _Intervals(Support):
+    event_ndim, has_infinities = 1, True
+
+    def __init__(self, base: Support) -> None:
+        self.base = base
+        self.description = f"a pair (low, high) in order, with room between them for {base.description}"
+
+    def contains(self, x: Any) -> Any:
+        (low, high), bounds = (x[..., 0], x[..., 1]), ends(self.base)
+        is_exact = (low == high) & (abs(low) < np.inf) & self.base.contains(low)
+        return is_exact | ((low < high) & (high >= bounds[0]) & (low <= bounds[1]))
+
+    def interior(self, event_shape: Shape) -> Any:
+        return np.array([-np.inf, np.inf])
+
+
+class IntervalCensored(Derived):
+    """A value of `d` that is known to lie from low to high, both included, which stand on the outcome's last axis.
+
+    A bound may be infinite. Equal bounds are an exact value, which is also what it draws.
+
+    Args:
+        d: a distribution of single numbers that has a `logcdf`.
+
+    Example:
+        >>> print(dist.IntervalCensored(dist.Exponential(1)).logpdf([[2, np.inf], [3, 3]]))
+        [-2. -3.]
+    """
+
+    event_shape = (2,)
+    _has_atoms = True
+
+    def __init__(self, d: Distribution) -> None:
+        super().__init__(d)
+        self._require(d._has_tails, f"it needs a logcdf, and {d!r} has none")
+
+    @property
+    def support(self) -> Support:  # type: ignore[override]
+        return _Intervals(self.base.support)
+
+    @property
+    def _classes(self) -> None:
+        return None
+
+    def _check_gaps(self, gaps: np.ndarray) -> None:
+        self._require(gaps[..., 0] == gaps[..., 1], "one bound is missing; write an open end as -np.inf or np.inf")
+
+    def _logpdf(self, value: Value) -> Array:
+        low, high = value.x[..., 0], value.x[..., 1]
+        exact = self.base.logpdf(jnp.where(low == high, low, self.base.support.interior(())))
+        return jnp.where(low == high, exact, log_mass(_tails_before(self.base, low), self.base._both_tails(high)))
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        return jnp.repeat(self.base._draws(key, batch)[..., None], 2, -1)

@@ -50,6 +50,7 @@ class Repeated(Support):
 
     def __init__(self, base: Support) -> None:
         self.base, self.event_ndim, self.is_discrete = base, base.event_ndim + 1, base.is_discrete
+        self.has_infinities = base.has_infinities
         self.description = f"a sequence in which each item is {base.description}"
 
     def contains(self, x: Any) -> Any:
@@ -256,3 +257,10 @@ ordered: Support = Increasing(real)
 correlation_factor = CorrelationFactor()
 correlation = Correlation()
 covariance = Covariance()
+
+
+def entry_support(support: Support) -> Support | None:
+    """That of each entry, if an event is no more than its entries side by side."""
+    while type(support) is Repeated:
+        support = support.base
+    return None if support.event_ndim else support

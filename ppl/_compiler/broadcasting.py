@@ -1,0 +1,38 @@
+"""Run a graph on values that are not broadcast until a step needs them to be.
+
+A value that is the same in every row then costs nothing for each row, and neither does `log(scale[value])`.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from ppl._compiler.graph import Graph, Step
+from ppl._compiler.structure import ELEMENTWISE
+
+_ONE_TABLE = ("gather", "reshape", "rev", "slice", "squeeze", "tile", "transpose")
+
+
+def unbroadcast(graph: Graph, step: Step, *operands: Any) -> Any:
+    """An `apply` for `Graph.run`. Operands and results may have length 1 along any axis."""
+    parameters, shapes = step.equation.params, [graph.types[slot].shape for slot in step.inputs]
+    is_whole = [jnp.shape(operand) == shape for operand, shape in zip(operands, shapes, strict=True)]
+    if step.name == "broadcast_in_dim":
+        sizes = dict(zip(parameters["broadcast_dimensions"], jnp.shape(operands[0]), strict=True))
+        value = jnp.asarray(operands[0], graph.types[step.inputs[0]].dtype)
+        return value.reshape([sizes.get(axis, 1) for axis in range(len(parameters["shape"]))])
+    if all(is_whole):
+        return step.bind(*operands)
+    if step.name in ELEMENTWISE:
+        common = jnp.broadcast_shapes(*map(jnp.shape, operands))
+        return step.bind(*(jnp.broadcast_to(each, common) if jnp.ndim(each) else each for each in operands))
+    if step.name in _ONE_TABLE and operands[0].size == 1 and not is_whole[0]:
+        return operands[0].reshape((1,) * graph.types[step.outputs[0]].ndim)
+    if step.name == "gather" and is_whole[0] and not parameters["dimension_numbers"].operand_batching_dims:
+        return step.bind(operands[0], jnp.broadcast_to(operands[1], (*operands[1].shape[:-1], shapes[1][-1])))
+    return step.bind(
+        *(
+            each if whole else jnp.broadcast_to(each, shape)
+            for each, shape, whole in zip(operands, shapes, is_whole, strict=True)
+        )
+    )

@@ -1,0 +1,217 @@
+"""Sum discrete parameters out by a `Plan`, and draw them given the rest."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, random
+
+from ppl._arrays import PyTree
+from ppl._compiler import host
+from ppl._compiler.broadcasting import unbroadcast
+from ppl._compiler.graph import trace
+from ppl._errors import ModelError
+from ppl._modeling.enumeration import Plan, Scope, by_pattern, flat, neighbours, units_of
+from ppl._modeling.interpreter import Site
+from ppl.special import logsumexp
+from ppl.special._elementary import times
+
+Given = Callable[[dict[str, Array]], tuple[PyTree, dict[str, Array]]]  # to what reads no discrete value, and the terms
+
+
+class Factor(NamedTuple):
+    table: Array  # by the state of each site in its scope, and then by term
+    scope: Scope
+    site: str = ""
+    weights: np.ndarray | None = None  # still to be applied
+
+
+def tabulate(plan: Plan, sites: Mapping[str, Site], given: Given) -> tuple[PyTree, dict[str, Array]]:
+    """The first result of `given`; and its terms, each at every state of the sites that it reads."""
+    anywhere = {name: np.broadcast_to(each.low, sites[name].shape) for name, each in plan.variables.items()}
+    graph = trace(given, anywhere, inline=("jit", "closed_call"))
+    (rest, terms), inputs = graph.outputs, dict(zip(sorted(anywhere), graph.inputs, strict=True))
+    live = graph.depending_on(graph.inputs) | {s.outputs[0] for s in graph.steps if s.name == "broadcast_in_dim"}
+    shared = replace(graph, outputs=terms).cut(sorted(set(range(len(graph.types))) - live - set(graph.literals)))
+    rest, values = graph.only((rest, {slot: slot for slot in shared.inputs}), effects=True)(anywhere)
+
+    def tables(names: tuple[str, ...]) -> dict[str, Array]:
+        def one(*states: Array) -> dict[str, Array]:
+            own = anywhere | {n: plan.variables[n].value(s) for n, s in zip(names, states, strict=True)}
+            own = {name: jnp.array(value, ndmin=len(sites[name].shape)) for name, value in own.items()}
+            found = part.run(functools.partial(unbroadcast, graph), [list(values.values()), [own[n] for n in inputs]])
+            return {name: jnp.broadcast_to(each, graph.types[terms[name]].shape) for name, each in found.items()}
+
+        wanted = {name: slot for name, slot in terms.items() if tuple(plan.scopes[name]) == names}
+        part, every = replace(shared, inputs=[*values, *inputs.values()]).only(wanted), one
+        for place in reversed(range(len(names))):
+            every = jax.vmap(every, [0 if other == place else None for other in range(len(names))])
+        return every(*(jnp.arange(plan.variables[name].states) for name in names))
+
+    scopes = dict.fromkeys(tuple(plan.scopes[name]) for name in terms)
+    return rest, {name: table for names in scopes for name, table in tables(names).items()}
+
+
+class Sum:
+    """The sum over all the states, of tables from `tabulate`."""
+
+    def __init__(self, plan: Plan, sites: Mapping[str, Site], tables: Mapping[str, Array]) -> None:
+        self._plan, self._sites = plan, sites
+        self.factors = [factor for name, table in tables.items() for factor in self._factors(name, table)]
+        for name, variable in plan.variables.items():
+            if (allowed := variable.allowed()) is not None:
+                self.factors.append(Factor(jnp.where(allowed, 0, -jnp.inf), {name: np.arange(variable.units)}))
+
+    def _factors(self, name: str, table: Array) -> list[Factor]:
+        scope, weights = self._plan.scopes[name], self._sites[name].weights
+        if weights is not None:
+            table = jnp.where(weights > 0, table, 0)
+        if weights is not None and scope.keys().isdisjoint(self._plan.own):
+            table, weights = weights * table, None
+        shape = np.broadcast_shapes(
+            *(each.shape for each in (*scope.values(), *([] if weights is None else [weights])))
+        )
+        table = table.sum([len(scope) + axis for axis, size in enumerate(shape) if size == 1])
+        scope = flat({site: np.broadcast_to(units, shape) for site, units in scope.items()})
+        table = table.reshape(*table.shape[: len(scope)], -1)
+        return _split(Factor(table, scope, name, None if weights is None else weights.ravel()))
+
+    def _joined(self, group: Sequence[str], others: Collection[str], factors: Sequence[Factor]) -> Array:
+        """The sum of the factors, by the states of the group and the others, and then by the group's unit."""
+        names, count = [*group, *others], self._plan.variables[group[0]].units
+        total = jnp.zeros([*(self._plan.variables[name].states for name in names), count])
+        for table, scope, *_ in factors:
+            units = units_of(group, scope)
+            if count == 1:
+                table = table.sum(-1, keepdims=True)
+            elif not np.array_equal(units, np.arange(count)):
+                table = jnp.zeros((*table.shape[:-1], count)).at[..., units].add(table)
+            table = table.transpose(*(list(scope).index(name) for name in names if name in scope), len(scope))
+            total += jnp.expand_dims(table, [place for place, name in enumerate(names) if name not in scope])
+        return total
+
+    @functools.cached_property
+    def _eliminated(self) -> tuple[Array, list[tuple[tuple[str, ...], Scope, Array]]]:
+        factors, steps = self.factors, []
+        for group in self._plan.order:
+            own = [each for each in factors if not each.scope.keys().isdisjoint(group)]
+            factors = [each for each in factors if each.scope.keys().isdisjoint(group)]
+            own = own if group == self._plan.own else list(map(self._with_weights, own))
+            met = neighbours(group, [each.scope for each in own], self._plan.variables[group[0]].units) or {}
+            steps.append((group, met, table := self._joined(group, met, own)))
+            summed = _over_states(table, group)
+            if weighted := [each for each in own if each.weights is not None]:
+                # Each copy of a row has a value of its own, so the weight comes after the sum.
+                without = _over_states(self._joined(group, met, [each for each in own if each.weights is None]), group)
+                excess = jnp.where(without == -jnp.inf, 0, summed - without)
+                summed = without + times(jnp.asarray(self._unit_weights(group, weighted)), excess)
+            factors += _split(Factor(summed, met))
+        return sum((self._with_weights(each).table.sum() for each in factors), jnp.zeros(())), steps
+
+    def _with_weights(self, factor: Factor) -> Factor:
+        if factor.weights is None:
+            return factor
+        if not factor.scope.keys().isdisjoint(self._plan.own):
+            raise ModelError(
+                f"{self._sites[factor.site].where}: its rows' own discrete values cannot be summed out apart, as "
+                "weights need"
+            )
+        return Factor(factor.weights * factor.table, factor.scope)
+
+    def _unit_weights(self, group: Sequence[str], factors: Sequence[Factor]) -> np.ndarray:
+        weights = np.zeros(self._plan.variables[group[0]].units)
+        for factor in factors:
+            units, own = units_of(group, factor.scope), np.asarray(factor.weights)
+            if ((weights[units] != own) & (weights[units] * own > 0)).any():
+                raise ModelError(
+                    f"{self._sites[factor.site].where}: a row shares a discrete value with one of another weight; "
+                    "give the outcomes of one row the same weight"
+                )
+            np.maximum.at(weights, units, own)
+        return weights
+
+    def total(self) -> Array:
+        return self._eliminated[0]
+
+    def draw(self, key: Array) -> dict[str, Array]:
+        """Exactly, from the last site that was summed out back to the first."""
+        states: dict[str, Array] = {}
+        variables = self._plan.variables
+        for number, (group, met, table) in enumerate(reversed(self._eliminated[1])):
+            sizes, table = table.shape[: len(group)], table.reshape(-1, *table.shape[len(group) :])
+            if met:
+                table = table[
+                    :, *(states[name][np.maximum(units, 0)] for name, units in met.items()), np.arange(table.shape[-1])
+                ]
+            joint = random.categorical(random.fold_in(key, number), table, axis=0)
+            states.update(zip(group, jnp.unravel_index(joint, sizes), strict=True))
+        return {name: jnp.asarray(each.value(states[name][each.unit])) for name, each in variables.items()}
+
+    def pointwise(self, name: str, terms: Array) -> Array:
+        """A likelihood's terms with their rows' own values summed out, given all else that reads those.
+
+        The plan has those sites alone. `terms` are at any of their values, and serve for the rows that have none.
+        """
+        (group,), scope = self._plan.order, self._plan.scopes[name]
+        own = [each for each in self.factors if each.scope]
+        every, others = (
+            _over_states(self._joined(group, (), f), group) for f in (own, [f for f in own if f.site != name])
+        )
+        units = np.max(np.broadcast_arrays(*scope.values()), 0)
+        return jnp.where(units < 0, terms, (every - others)[np.maximum(units, 0)])
+
+
+def _over_states(table: Array, group: Sequence[str]) -> Array:
+    return logsumexp(table.reshape(math.prod(table.shape[: len(group)]), *table.shape[len(group) :]), 0)
+
+
+def _split(factor: Factor) -> list[Factor]:
+    """Into factors whose terms each read every site in their scope."""
+
+    def part(terms: Any, scope: Scope) -> Factor:
+        table = factor.table[tuple(slice(None) if name in scope else 0 for name in factor.scope)][..., terms]
+        return Factor(table, scope, factor.site, None if factor.weights is None else factor.weights[terms])
+
+    return [part(*each) for each in by_pattern(factor.scope)]
+
+
+def _some_states(plan: Plan) -> dict[str, np.ndarray]:
+    generator = np.random.default_rng(0)
+    return {name: generator.integers(each.states, size=each.units) for name, each in plan.variables.items()}
+
+
+def some_values(plan: Plan, sites: Mapping[str, Site]) -> dict[str, np.ndarray]:
+    """At which the units are in unlike states, as they never are in a table."""
+    values = {name: plan.variables[name].value(s[plan.variables[name].unit]) for name, s in _some_states(plan).items()}
+    return {name: np.broadcast_to(value, sites[name].shape) for name, value in values.items()}
+
+
+def checked_sum(
+    plan: Plan, sites: Mapping[str, Site], given: Given, terms: Mapping[str, np.ndarray], step: host.Apply
+) -> np.ndarray:
+    """The sum, on the host, once its tables are seen to hold `terms`, which are the model's at `some_values`."""
+    states = _some_states(plan)
+
+    def both() -> tuple[Array, dict[str, Array]]:
+        tables = tabulate(plan, sites, given)[1]
+
+        def picked(name: str) -> Array:
+            shape = terms[name].shape
+            places = [states[site][np.maximum(units, 0)] for site, units in plan.scopes[name].items()]
+            return tables[name][(*places, *(host.positions(size, axis, len(shape)) for axis, size in enumerate(shape)))]
+
+        return Sum(plan, sites, tables).total(), {name: picked(name) for name in tables}
+
+    total, found = host.evaluate(trace(both), step=step)
+    for name, picked in found.items() if step is host.apply else ():
+        if not np.allclose(picked, terms[name], 1e-3, 1e-3, equal_nan=True):
+            raise ModelError(
+                f"{sites[name].where} reads its discrete parameters in a way that summing them out would get wrong; "
+                "write that sum yourself, with Mixture or ppl.factor"
+            )
+    return total

@@ -1,0 +1,64 @@
+"""What a fit gets after sampling: its discrete parameters, its `draw` sites, and the results of its checks."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from jax import Array, random
+
+from ppl._compiler import host
+from ppl._compiler.tracing import trace_afresh
+from ppl._modeling.layout import Layout
+from ppl._modeling.model import Model
+from ppl._modeling.replay import Replay
+from ppl._modeling.summing import Sum, tabulate
+from ppl._results.replaying import Arrays, for_each_draw, sites_of
+
+_DERIVED = 2  # the seed's stream; 0 is for the starts and 1 for the transitions
+_CHECKED_DRAWS = 21
+
+
+def derived(
+    model: Model, layout: Layout, stored: Arrays, shape: tuple[int, int], names: Collection[str], seed: int
+) -> Arrays:
+    """From the continuous parameters, by chain and draw. A longer run begins with the same values."""
+
+    def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:
+        def given(discrete: dict[str, Array]) -> tuple[tuple[()], dict[str, Array]]:
+            sites = sites_of(model, layout, Replay(layout, {**values, **discrete}))
+            return (), {name: sites[name].terms() for name in layout.coupled}
+
+        discrete_key, key = random.split(key)
+        if layout.summed:
+            tables = tabulate(layout.plan, layout.sites, given)[1]
+            values = {**values, **Sum(layout.plan, layout.sites, tables).draw(discrete_key)}
+        sites = sites_of(model, layout, Replay(layout, values, key))
+        return {name: sites[name].value for name in names}
+
+    count = shape[0] * shape[1]
+    if not count:
+        return {name: np.zeros(shape + layout.sites[name].shape) for name in names}
+    values = {
+        name: stored[name].swapaxes(0, 1).reshape(count, *layout.sites[name].shape) for name in layout.coordinates
+    }
+    found = for_each_draw(one, values, count, layout, names, [seed, _DERIVED])
+    return {name: array.reshape(*shape[::-1], *array.shape[1:]).swapaxes(0, 1) for name, array in found.items()}
+
+
+def failed_checks(model: Model, layout: Layout, values: Arrays, count: int) -> list[str]:
+    """The messages of those that fail in most draws, of which a few are tried, on the host."""
+    if not (checks := layout.of_kind("check")) or not count:
+        return []
+
+    def flags(values: Mapping[str, Any]) -> dict[str, Any]:
+        sites = sites_of(model, layout, Replay(layout, values, random.key(0)))
+        return {name: sites[name].value for name in checks}
+
+    rows = np.linspace(0, count - 1, _CHECKED_DRAWS).astype(int)
+    points = [{name: array[row] for name, array in values.items()} for row in rows]
+    if layout.is_traceable:
+        graph = trace_afresh(flags, points[0])
+        found = [host.evaluate(graph.only(graph.outputs), point) for point in points]
+    else:
+        found = list(map(flags, points))
+    return [site.message for name, site in checks.items() if np.mean([each[name] for each in found]) < 0.5]

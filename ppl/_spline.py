@@ -1,0 +1,77 @@
+"""A penalised spline, written with the statements that any model has."""
+
+import numpy as np
+
+from ppl._arrays import Numbers, Tensor, as_float, is_traced, positions_in_space
+from ppl._errors import ModelError, whole_number
+from ppl._modeling.statements import Dims, constant, deterministic, param
+from ppl.distributions import HalfStudentT, Normal
+
+_MAX_SIZE = 500
+
+
+def spline(name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims = None) -> Tensor:
+    """A penalised natural cubic spline, stored as `name`. It sums to 0 over the fitted x, and is straight beyond them.
+
+    Args:
+        name: of the result; its other sites start with `name.`.
+        x: a number or a date for each row, in any units.
+        scale: roughly how far the curve may vary, in the units of the result.
+        size: the number of knots, which lie at quantiles of the distinct x. How much of that freedom it uses is learnt.
+        dims: the name of the rows' dimension.
+
+    Returns:
+        A value for each row.
+
+    Example:
+        >>> model = ppl.model(lambda: ppl.spline("f", np.arange(20), 1))()
+        >>> print(abs(ppl.prior_predictive(model, seed=1).prior["f"].values.sum(-1)).max().round(6))
+        0.0
+    """
+    where = f'spline("{name}")'
+    x, scale = positions_in_space(x, where), as_float(scale, f"{where}: scale")
+    if is_traced(x) or x.ndim != 1:
+        raise ModelError(f"{where}: x must be one column of data")
+    if scale.ndim or not (is_traced(scale) or 0 < scale < np.inf):
+        raise ModelError(f"{where}: scale must be one positive number, roughly how far the curve may vary")
+    if whole_number(f"{where}: size", size, 3) > _MAX_SIZE:
+        raise ModelError(f"{where}: size must be at most {_MAX_SIZE}")
+    distinct = np.unique(x)
+    own = np.quantile(distinct, np.linspace(0, 1, min(size, len(distinct)))) if len(x) else distinct
+    if len(knots := constant(f"{name}.knots", own)) < 3:
+        raise ModelError(f"{where}: x has fewer than 3 distinct values; use a linear term")
+    curves = constant(f"{name}.curves", _curves(own, x) if len(own) >= 3 else 0)
+    spectrum = curves[-1, 1:]
+    features = _cardinal(knots, x) @ curves[:-1]
+    slope, wiggliness = param(f"{name}.slope", Normal(0, scale)), param(f"{name}.wiggliness", HalfStudentT(3, scale))
+    weights = param(f"{name}.weights", Normal(0, wiggliness * spectrum))
+    return deterministic(name, features[:, 0] * slope + features[:, 1:] @ weights, dims=dims)
+
+
+def _cardinal(knots: np.ndarray, x: np.ndarray, derivative: int = 0) -> np.ndarray:
+    """By row, the natural splines that are each 1 at one knot and 0 at the others. The knots span a length of 1."""
+    from scipy.interpolate import CubicSpline
+
+    knots, x = ((each - knots[0]) / np.ptp(knots) for each in (knots, x))
+    splines, inside = CubicSpline(knots, np.eye(len(knots)), bc_type="natural"), x.clip(0, 1)
+    return splines(inside, derivative) + (x - inside)[:, None] * splines(inside, 1)
+
+
+def _curves(knots: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """The knots' values of a line and of ever wigglier curves, orthonormal over x; and a last row of prior scales.
+
+    Independent weights of those scales penalise ∫f″² (Demmler and Reinsch 1975), and give the curve a variance of 1.
+    """
+    from scipy.linalg import eigh
+
+    values, bends, widths = _cardinal(knots, x), _cardinal(knots, knots, 2), np.diff(knots)[:, None] / np.ptp(knots)
+    means, changes = (bends[1:] + bends[:-1]) / 2, np.diff(bends, axis=0)
+    penalty = means.T @ (widths * means) + changes.T @ (widths * changes) / 12
+    products = values.T @ values / len(x)
+    # The line's own weights are taken out first, as a penalty of 0 does not tell it from the constant.
+    line = (knots - x.mean()) / x.std()
+    others = np.linalg.qr(products @ np.column_stack([np.ones(len(knots)), line]), "complete")[0][:, 2:]
+    variances, vectors = eigh(others.T @ products @ others, others.T @ penalty @ others)
+    variances = np.maximum(variances[::-1], 1e-15 * variances[-1])
+    curves = np.column_stack([line, others @ vectors[:, ::-1] / variances**0.5])
+    return np.vstack([curves, np.append(1, (variances / variances.sum()) ** 0.5)])

@@ -1,0 +1,121 @@
+"""The Kalman filter and smoother of one series, by time and then entry, in linear time and memory.
+
+A wide first state would swamp the recursion for the covariance. So most of its spread goes into an unknown δ, whose
+effect on the means is carried along in more columns, and which is integrated out at the end (de Jong 1991). That is
+exact for any split, and for directions that are wholly diffuse. The smoother needs no recursion of its own: what it
+takes are slopes of the log likelihood.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax, random
+
+from ppl._arrays import PyTree
+from ppl.distributions._linear import cholesky, semidefinite_root, solve_lower
+from ppl.special._elementary import LOG_2PI
+
+
+class System(NamedTuple):
+    transition: Array  # T
+    state_cov: Array  # Q
+    observation: Array  # Z
+    noise_cov: Array  # H
+    initial_mean: Array
+    initial_cov: Array
+    diffuse: Array | None  # the projection on the diffuse directions; None if the first state is known to be narrow
+
+
+class Filtered(NamedTuple):
+    """Each state given the outcomes before it, and δ given all."""
+
+    means: Array
+    covariances: Array
+
+
+def _split(system: System) -> tuple[Array, Array]:
+    """The first covariance that the recursion starts from, and that of δ."""
+    if system.diffuse is None:
+        return system.initial_cov, jnp.zeros((0, 0))
+    loading = jnp.maximum(jnp.sum(system.observation**2), 1e-30)
+    natural = lax.stop_gradient(jnp.trace(system.state_cov) + jnp.trace(system.noise_cov) / loading)
+    share = lax.stop_gradient(natural / jnp.maximum(jnp.trace(system.initial_cov), natural))
+    return share * system.initial_cov + natural * system.diffuse, (1 - share) * system.initial_cov
+
+
+def run_filter(
+    system: System, y: Array, gaps: Array, nudges: Array | None = None, extra_noise: Array | None = None
+) -> tuple[Array, Filtered]:
+    """The log likelihood. `nudges` are added to the states' means and `extra_noise` to H's diagonal, by time."""
+    transition, size = system.transition, len(system.transition)
+    start, wide = _split(system)
+
+    def step(carry: tuple[Array, Array], now: PyTree) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+        (means, covariance), (y, gaps, nudge, extra) = carry, now  # a row of means for the data, then one for each δ
+        means = means if nudge is None else means.at[0].add(nudge)
+        loading = jnp.where(gaps[:, None], 0, system.observation)
+        noise = jnp.where(gaps[:, None] | gaps, jnp.eye(len(y)), system.noise_cov)
+        shared = covariance @ loading.T
+        root = cholesky(loading @ shared + (noise if extra is None else noise + jnp.diag(extra)))
+        errors = solve_lower(root, jnp.pad(jnp.where(gaps, 0, y)[None], [(0, len(wide)), (0, 0)]) - means @ loading.T)
+        gain = solve_lower(root, shared)
+        moved = jnp.concatenate([covariance - _outer(gain, gain), means + _outer(errors, gain)]) @ transition.T
+        ahead = transition @ moved[:size]
+        following = moved[size:], (ahead + ahead.T) / 2 + system.state_cov
+        return following, (errors.T, jnp.diag(root), means, covariance)
+
+    first = jnp.concatenate([system.initial_mean[None], jnp.eye(len(wide), size)]), start
+    errors, roots, means, covariances = lax.scan(step, first, (y, gaps, nudges, extra_noise))[1]
+    errors = errors.reshape(-1, 1 + len(wide))
+    delta, cost = (jnp.zeros(0), 0.0) if system.diffuse is None else _integrated(errors, wide, system.diffuse)
+    weights = jnp.append(1.0, delta)
+    total = -0.5 * (jnp.sum((errors @ weights) ** 2) + jnp.sum(~gaps) * LOG_2PI + cost) - jnp.log(roots).sum()
+    return total, Filtered(weights @ means, covariances)
+
+
+def _outer(a: Array, b: Array) -> Array:
+    return a * b.T if a.shape[1] == 1 else a @ b.T
+
+
+def _integrated(errors: Array, wide: Array, diffuse: Array) -> tuple[Array, Array]:
+    """The mean of δ, and twice what its prior and its spread take from the log likelihood."""
+    products = errors[:, 1:].T @ errors
+    matrix = jnp.eye(len(wide)) - diffuse + products[:, 1:] @ (wide + diffuse)
+    u = jnp.linalg.solve(matrix, -products[:, 0])
+    return (wide + diffuse) @ u, u @ wide @ u + jnp.linalg.slogdet(matrix)[1]
+
+
+def smooth(system: System, y: Array, gaps: Array) -> tuple[Array, Array]:
+    """The means of the states and of the outcomes, given those that are present."""
+    slopes = jax.grad(lambda y, nudges: run_filter(system, y, gaps, nudges), (0, 1), has_aux=True)
+    (by_outcome, by_state), filtered = slopes(y, jnp.zeros((len(y), len(system.transition))))
+    states = filtered.means + jnp.einsum("tij,tj->ti", filtered.covariances, by_state)
+    return states, states @ system.observation.T - by_outcome @ system.noise_cov
+
+
+def simulate(system: System, key: Array, length: int) -> tuple[Array, Array]:
+    """States and outcomes. The diffuse directions start at their mean."""
+    covariances = system.initial_cov, system.state_cov, system.noise_cov
+    first, shocks, noise = (
+        random.normal(own, (count, len(cov))) @ semidefinite_root(cov).T
+        for own, count, cov in zip(random.split(key, 3), (1, length, length), covariances, strict=True)
+    )
+    states = lax.scan(lambda x, shock: (system.transition @ x + shock, x), system.initial_mean + first[0], shocks)[1]
+    return states, states @ system.observation.T + noise
+
+
+def draw_given(system: System, key: Array, y: Array, gaps: Array) -> tuple[Array, Array]:
+    """States and outcomes, given those that are present (Durbin and Koopman 2002)."""
+    centred = system._replace(initial_mean=jnp.zeros_like(system.initial_mean))
+    states, outcomes = simulate(centred, key, len(y))
+    means = smooth(system, y - outcomes, gaps)
+    return means[0] + states, means[1] + outcomes
+
+
+def by_entry(system: System, y: Array, gaps: Array) -> Array:
+    """Each outcome's log density given the others, from the slopes in it and in its own noise."""
+    slopes = jax.grad(lambda y, extra: run_filter(system, y, gaps, None, extra)[0], (0, 1))
+    by_outcome, by_noise = slopes(y, jnp.zeros_like(y))
+    precision = jnp.where(gaps, 1, by_outcome**2 - 2 * by_noise)
+    return 0.5 * (jnp.log(precision) - by_outcome**2 / precision - LOG_2PI)

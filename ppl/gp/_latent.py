@@ -1,0 +1,118 @@
+"""A latent Gaussian process, written with the statements that any model has."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+
+from ppl._arrays import Numbers, Tensor, is_traced
+from ppl._errors import ModelError, brief, whole_number
+from ppl._modeling.statements import Dims, check, constant, deterministic, draw, param
+from ppl.distributions import MultivariateNormal, Normal
+from ppl.gp._covariances import Basis, Covariance, as_columns
+
+_MAX_EXACT, _MAX_CENTRED, _MAX_BASIS = 5000, 300, 20_000
+
+
+def latent(
+    name: str,
+    k: Covariance,
+    x: Numbers,
+    *,
+    basis: int | Sequence[int] | None = None,
+    boundary: float = 2,
+    dims: Dims = None,
+) -> Tensor:
+    """f(x) under a process of mean 0, stored as `name`. `predict` at new inputs conditions on the fit.
+
+    Args:
+        name: of the result; its other sites start with `name.`.
+        k: a covariance function.
+        x: numbers or dates, of shape (n,) or (n, columns). They may repeat.
+        basis: None for the exact process, up to 5,000 distinct inputs; or how many Hilbert-space functions each column
+            has.
+        boundary: how many times the fitted range those functions span.
+        dims: the name of the rows' dimension.
+
+    Returns:
+        A value for each row.
+
+    Example:
+        >>> model = ppl.model(lambda: ppl.gp.latent("f", ppl.gp.ExpQuad(1, 2), [0, 1, 1]))()
+        >>> ppl.prior_predictive(model, seed=1).prior["f"].shape
+        (1, 1000, 3)
+    """
+    where = f'gp.latent("{name}")'
+    if not isinstance(k, Covariance):
+        raise ModelError(f"{where}: k must be a covariance function, such as ppl.gp.ExpQuad(1, 2), not {brief(k)}")
+    if is_traced(x):
+        raise ModelError(f"{where}: x must be data; for unknown inputs use MultivariateNormal(0, cov=k(x) + …)")
+    inputs = as_columns(x, where)
+    f = _exact(name, k, inputs, where) if basis is None else _by_basis(name, k, inputs, basis, boundary, where)
+    return deterministic(name, f, dims=dims)
+
+
+def _fitted(name: str, table: np.ndarray, where: str) -> np.ndarray:
+    kept = constant(name, table)
+    if kept.shape[1] != table.shape[1]:
+        raise ModelError(f"{where}: x has {table.shape[1]} columns, but {kept.shape[1]} were fitted")
+    return kept
+
+
+def _exact(name: str, k: Covariance, x: np.ndarray, where: str) -> Tensor:
+    fitted = _fitted(f"{name}.inputs", np.unique(x, axis=0), where)
+    every, places = np.unique(np.vstack([fitted, x]), axis=0, return_inverse=True)
+    if not 0 < len(fitted) <= len(every) <= _MAX_EXACT:
+        raise ModelError(
+            f"{where}: the exact process takes 1 to {_MAX_EXACT:,} distinct inputs, not {len(every):,}; pass basis="
+        )
+    old, rows = np.split(places.ravel(), [len(fitted)])
+    new = np.setdiff1d(np.arange(len(every)), old)
+    cov = k(fitted)
+    jitter = cov[0, 0] * jnp.finfo(jnp.result_type(float)).eps ** 0.5
+    root = jnp.linalg.cholesky(cov + jitter * np.eye(len(fitted)))
+    centered = "auto" if is_traced(cov) and len(fitted) <= _MAX_CENTRED else False
+    values = param(f"{name}.values", MultivariateNormal(0, chol=root), centered=centered)
+    if len(new):
+        shared = solve_triangular(root, k(fitted, every[new]), lower=True).T
+        rest = k(every[new]) + jitter * np.eye(len(new)) - shared @ shared.T
+        noise = jnp.linalg.cholesky(rest) @ draw(f"{name}.noise", Normal(np.zeros(len(new)), 1))
+        values = jnp.append(values, shared @ solve_triangular(root, values, lower=True) + noise)
+    return values[np.argsort(np.append(old, new))[rows]]
+
+
+def _by_basis(
+    name: str, k: Covariance, x: np.ndarray, basis: int | Sequence[int], boundary: float, where: str
+) -> Tensor:
+    given = list(basis) if isinstance(basis, Sequence | np.ndarray) else [basis] * x.shape[1]
+    sizes = [whole_number(f"{where}: basis", size, 1) for size in given]
+    if len(sizes) != x.shape[1] or math.prod(sizes) > _MAX_BASIS:
+        raise ModelError(
+            f"{where}: basis must have a count for each of the {x.shape[1]} columns, with a product of at most "
+            f"{_MAX_BASIS:,}"
+        )
+    if not (isinstance(boundary, Real) and 1 < boundary < math.inf):
+        raise ModelError(f"{where}: boundary must be a number above 1, not {brief(boundary)}")
+    ends = np.array([x.min(0), x.max(0)]) if len(x) else np.zeros((2, x.shape[1]))
+    low, high = _fitted(f"{name}.box", ends.mean(0) + boundary * (ends - ends.mean(0)), where)
+    if (high <= low).any():
+        raise ModelError(f"{where}: a column of x has a single value, so it has no range for a basis; drop it")
+    distinct, rows = np.unique(x, axis=0, return_inverse=True)
+    expansion = k._expansion(distinct, Basis(sizes, low, high - low))
+    check(
+        f"{name}.inside",
+        not expansion.has_box or ((x > low) & (x < high)).all(),
+        f"{where} has inputs past the boundary of its basis, where its values mean nothing; fit again with a larger "
+        "boundary=, and basis= raised in proportion",
+    )
+    check(
+        f"{name}.fine",
+        expansion.is_fine,
+        f"{where} has a length scale too short for its basis, so it is smoother than its prior says; raise basis=, to "
+        f"{2 * max(sizes)} at first, or give the length a prior that keeps it longer",
+    )
+    f = expansion.features @ param(f"{name}.weights", Normal(0, expansion.scales))
+    return f if np.array_equal(rows.ravel(), np.arange(len(x))) else f[rows.ravel()]

@@ -1,0 +1,305 @@
+"""Discrete parameters, imputed predictors and weights, against enumeration by brute force and closed forms."""
+
+import itertools
+
+import arviz as az
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import special, stats
+
+import ppl
+from ppl import distributions as dist
+from ppl._compiler import host
+from ppl._compiler.graph import trace
+from ppl._modeling import enumeration
+from tests.helpers import ARVIZ_1, assert_follows, assert_mean, compilations, group_names, sample, warnings_of
+from tests.test_rows import CASES, GAPS, H, assert_as_written
+from tests.test_series import empty_fit
+
+pytestmark = pytest.mark.filterwarnings("error::ppl.SamplingWarning")
+Y, GROUP = np.array([-1.2, 0.3, 2.0, 1.1]), np.array([0, 1, 1, 0])
+SITES = {
+    "one": (lambda p: dist.Categorical([0.2, 0.5, 0.3]), (), [0, 1, 2]),
+    "group": (lambda p: dist.Binomial([1, 2], p), (2,), [0, 1, 2]),
+    "row": (lambda p: dist.Bernoulli(p), (4,), [0, 1]),
+    "other": (lambda p: dist.DiscreteUniform(2, 3), (2,), [2, 3]),
+}
+USES = {
+    "one": [lambda z: jnp.array([1.0, -1, 0.5])[z], lambda z: np.arange(4) > z],
+    "group": [lambda z: z[GROUP], lambda z: z.sum(), lambda z: z[0]],
+    "row": [lambda z: z, lambda z: jnp.roll(z, 1) * z, lambda z: jnp.where(GROUP, z, 1), lambda z: z[::-1]],
+    "other": [lambda z: z[np.array([0, 0, 1, 1])] / 3, lambda z: z[GROUP] / 3],
+}
+
+
+def generated(seed):
+    """A model, and the same log joint at arrays of discrete values, written with no statement."""
+    rng = np.random.default_rng(seed)
+    names = list(rng.choice(list(SITES), rng.integers(1, 4), replace=False))
+    uses = [{name: USES[name][rng.integers(len(USES[name]))] for name in names} for _ in range(2)]
+
+    def parts(mu, z):
+        mean = mu * sum(uses[0][name](z[name]) for name in names) + np.zeros(4)
+        return dist.Normal(mean, 1.0 + uses[1][names[0]](z[names[0]]) ** 2)
+
+    @ppl.model
+    def model():
+        mu = ppl.param("mu", dist.Normal(0, 1))
+        z = {name: ppl.param(name, SITES[name][0](jax.nn.sigmoid(mu)), shape=SITES[name][1]) for name in names}
+        ppl.observe("y", parts(mu, z), Y)
+
+    def log_joint(mu, z):
+        priors = sum(SITES[name][0](jax.nn.sigmoid(mu)).logpdf(z[name]).sum() for name in names)
+        return priors + dist.Normal(0, 1).logpdf(mu) + parts(mu, z).logpdf(Y).sum()
+
+    each = [itertools.product(SITES[name][2], repeat=int(np.prod(SITES[name][1]))) for name in names]
+    columns = zip(names, zip(*itertools.product(*each), strict=True), strict=True)
+    return model(), log_joint, {name: np.reshape(values, (-1, *SITES[name][1])) for name, values in columns}
+
+
+def on_host(function, *arguments):
+    return host.evaluate(trace(function, *arguments), arguments)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_generated_models_agree_with_brute_force(seed):
+    model, log_joint, every = generated(seed)
+    truth = on_host(jax.value_and_grad(lambda mu: jax.nn.logsumexp(jax.vmap(log_joint, (None, 0))(mu, every))), 0.7)
+    assert_allclose(on_host(jax.value_and_grad(lambda mu: model.logp({"mu": mu})), 0.7), truth, rtol=1e-10)
+
+
+@pytest.mark.usefixtures("unoptimised")
+@pytest.mark.parametrize("seed", [0, 4, 7])
+def test_conditional_draws_follow_the_joint_distribution(seed):
+    model, log_joint, every = generated(seed)
+    fit = sample(model.condition({"mu": 0.7}), draws=3000)
+    chances = special.softmax(on_host(jax.vmap(log_joint, (None, 0)), 0.7, every))
+    drawn = np.hstack([fit.posterior[name].values.reshape(12_000, -1) for name in every])
+    table = np.hstack([values.reshape(len(chances), -1) for values in every.values()])
+    products = (drawn[:, :, None] + 1) * (drawn[:, None] + 1)
+    expected = np.einsum("a,ai,aj->ij", chances, table + 1, table + 1)
+    assert drawn.dtype.kind == "i"
+    assert (np.abs(products.mean(0) - expected) < 4.5 * products.std(0) / 12_000**0.5).all()
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_a_second_change_point_may_follow_the_first():
+    counts = np.array([0, 1, 5, 6, 1, 0])
+
+    @ppl.model
+    def changes():
+        start = ppl.param("start", dist.DiscreteUniform(0, 4))
+        stop = ppl.param("stop", dist.DiscreteUniform(start + 1, 5))
+        ppl.observe("k", dist.Poisson(jnp.where((np.arange(6) >= start) & (np.arange(6) < stop), 5, 1)), counts)
+
+    def joint(a, b):
+        return stats.poisson.pmf(counts, np.where((np.arange(6) >= a) & (np.arange(6) < b), 5, 1)).prod() / 5 / (5 - a)
+
+    assert_allclose(np.exp(changes().logp({})), sum(joint(a, b) for a, b in itertools.combinations(range(6), 2)))
+    assert_allclose(np.exp(changes().logp({"start": 2})), sum(joint(2, b) for b in (3, 4, 5)))
+    assert_allclose(np.exp(changes().logp({"start": 2, "stop": 4})), joint(2, 4))
+
+
+@ppl.model
+def mixture(y, size=None, weights=None):
+    p = ppl.param("p", dist.Beta(2, 2))
+    centre = ppl.deterministic(
+        "centre", jnp.array([-1.0, 2.0])[ppl.param("z", dist.Bernoulli(p), shape=size or len(y))]
+    )
+    ppl.observe("y", dist.Normal(centre, 1), y, weights=weights)
+
+
+def test_a_rows_own_class_is_summed_out_in_scores_and_new_rows():
+    fit, said = warnings_of(model := mixture(Y))
+    p, z = fit.posterior["p"].values[..., None], fit.posterior["z"].values
+    parts = (1 - p) * stats.norm.pdf(Y, -1), p * stats.norm.pdf(Y, 2)
+    assert said == ""
+    assert_allclose(fit.posterior["centre"], 3 * z - 1)
+    assert_mean((z - parts[1] / sum(parts))[..., 1], 0)
+    assert_allclose(ppl.log_likelihood(model, fit).log_likelihood["y"], np.log(sum(parts)))
+    assert_allclose(ppl.log_likelihood(mixture(Y[:1]), fit).log_likelihood["y"], np.log(sum(parts))[..., :1])
+    assert_follows(
+        ppl.posterior_predictive(model, fit, seed=1).posterior_predictive["y"][..., 0] - (3 * z[..., 0] - 1),
+        stats.norm(),
+    )
+    for size in (4, 9):
+        assert_mean(ppl.predict(mixture(None, size), fit, seed=1).predictions["y"][..., 0] - (3 * p[..., 0] - 1), 0)
+    assert_allclose(sample(model, draws=10, keep="z").posterior["z"], z[:, :10])
+    estimate, error = ppl.log_evidence(model, fit, seed=1)
+    grid = np.linspace(0, 1, 2001)[:, None]
+    by_grid = (
+        ((1 - grid) * stats.norm.pdf(Y, -1) + grid * stats.norm.pdf(Y, 2)).prod(1) @ stats.beta.pdf(grid, 2, 2) / 2000
+    )
+    assert abs(estimate - np.log(by_grid[0])) < 4.5 * error
+
+
+def test_a_whole_weight_is_so_many_copies_of_the_row():
+    weights, at = np.array([2, 0, 3, 1]), lambda model: on_host(lambda p: model.logp({"p": p}), 0.3)
+    assert_allclose(at(mixture(Y, weights=weights)), at(mixture(np.repeat(Y, weights))))
+
+
+@pytest.mark.parametrize("case", ["groups and slopes", "exposure", "own family", "distinct", "crossed"])
+def test_weights_work_with_merged_rows(case):
+    @ppl.model
+    def weighted():
+        a, b = ppl.param("a", dist.Normal(0, 1), shape=7), ppl.param("b", dist.Normal(0, 1), shape=3)
+        ppl.observe(
+            "y", *CASES[case][0](a, b, ppl.param("s", dist.LogNormal(0, 1))), weights=np.nan_to_num(GAPS + H / 3)
+        )
+
+    assert assert_as_written(weighted())["y"]["method"] == CASES[case][1]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda: ppl.param("z", dist.Poisson(3)), "Truncated"),
+        (lambda: ppl.factor("f", jnp.diff(ppl.param("z", dist.Bernoulli(0.5), shape=500))), "as an HMM"),
+        (lambda: ppl.param("z", dist.DiscreteUniform(0, 10**12)), "many values"),
+        (lambda: ppl.param("z", dist.Binomial(ppl.param("n", dist.Uniform(1, 9)) // 1, 0.5)), "must be known"),
+        (lambda: ppl.factor("f", 1 if ppl.param("z", dist.Bernoulli(0.5)) else 0), "jnp.where"),
+        (lambda: ppl.param("z", dist.Uniform(0, 1 + ppl.param("k", dist.Bernoulli(0.5)))), "support depends"),
+    ],
+)
+def test_what_cannot_be_summed_out_is_refused(body, message):
+    with pytest.raises(ppl.ModelError, match=rf'param\("z"\).*{message}'):
+        sample(ppl.model(body)())
+
+
+def test_a_value_past_the_end_of_a_table_and_a_wrong_analysis_are_caught(monkeypatch):
+    @ppl.model
+    def lookup(high):
+        z = ppl.param("z", dist.DiscreteUniform(0, high), shape=4)
+        ppl.observe("y", dist.Normal(ppl.param("mu", dist.Normal(0, 1), shape=3)[z], 1), Y)
+
+    with pytest.raises(ppl.ModelError, match="index 3"):
+        sample(lookup(3))
+    element = enumeration.Reading._element
+    monkeypatch.setattr(enumeration.Reading, "_element", lambda *given: element(*given)[::-1])
+    with pytest.raises(ppl.ModelError, match="would get wrong"):
+        sample(lookup(2), warmup=0, draws=1)
+
+
+FRAME = pd.DataFrame({"x": [0.5, None, 1.5, None], "flag": [1, 0, None, 1], "y": Y}, list("abcd"))
+
+
+@ppl.model
+def regression(frame):
+    ppl.dim("row", frame.index)
+    x = ppl.observe("x", dist.Normal(1, 2), frame["x"], dims="row", impute=True)
+    flag = ppl.observe("flag", dist.Bernoulli(0.3), frame["flag"], dims="row", impute=True)
+    ppl.observe("y", dist.Normal(x + flag, 1), frame.get("y"), dims="row")
+
+
+def test_missing_predictors_are_imputed_under_their_labels():
+    fit, said = warnings_of(model := regression(FRAME))
+    x, chances = fit.posterior["x_imputed"], np.array([0.7, 0.3]) * stats.norm.pdf(2.0, [1.5, 2.5])
+    assert (said, list(x["x_missing"].values)) == ("", ["b", "d"])
+    assert_follows(x.sel(x_missing="b"), stats.norm((1 / 4 + 0.3) / 1.25, 1.25**-0.5))
+    assert_mean(fit.posterior["flag_imputed"].sel(flag_missing="c"), chances[1] / chances.sum())
+    scores = ppl.log_likelihood(model, fit).log_likelihood
+    assert scores["x"].shape[2:] == (2,)
+    assert_allclose(scores["y"].sel(row="c"), np.log(chances.sum()))
+    drawn = ppl.posterior_predictive(model, fit, seed=1).posterior_predictive["y"]
+    assert_follows(drawn.sel(row="a"), stats.norm(1.5))
+    new = ppl.predict(regression(FRAME.drop(columns="y").rename({"d": "e"})), fit, seed=1).predictions["y"]
+    assert_follows(new.sel(row="b") - x.sel(x_missing="b"), stats.norm())
+    assert_follows(new.sel(row="e"), stats.norm(2, 5**0.5))
+
+
+def test_an_imputed_value_keeps_to_its_rows_support():
+    model = ppl.model(lambda: ppl.observe("x", dist.Uniform([0, 5, 7], [1, 6, 9]), [0.5, 5.5, None], impute=True))()
+    assert_follows(sample(model).posterior["x_imputed"][..., 0], stats.uniform(7, 2))
+
+
+@ppl.model
+def grouped(y, group, weights=None, by_factor=False):
+    codes = ppl.index("group", group)
+    effects = ppl.param("effect", dist.Normal(ppl.param("mu", dist.Normal(0, 2)), 1), dims="group")
+    if by_factor:
+        ppl.factor("y", dist.Normal(effects[codes], 1).logpdf(y), dims="row", likelihood=True)
+    else:
+        ppl.observe("y", dist.Normal(effects[codes], 1), y, dims="row", weights=weights)
+
+
+ROWS, LABELS = np.array([-1.2, 0.3, 2.0, 1.1, 0.4, -0.1]), np.array(list("uuvvww"))
+
+
+def held_out(is_held):
+    cov = 4 + (LABELS[:, None] == LABELS) + np.eye(6)
+    gain = np.linalg.solve(cov[np.ix_(~is_held, ~is_held)], cov[~is_held]).T
+    return stats.norm.logpdf(ROWS, gain @ ROWS[~is_held], np.sqrt(np.diag(cov - gain @ cov[~is_held])))[is_held]
+
+
+def test_cross_validation_matches_the_closed_form_on_one_program():
+    model, name = grouped(ROWS, LABELS), "elpd_i" if ARVIZ_1 else "loo_i"
+    options = {"seed": 1, "progress": False, "draws": 4000}
+    by_group = ppl.cross_validate(model, folds=LABELS, **options)
+    with compilations() as seen:
+        by_row = ppl.cross_validate(grouped(ROWS, LABELS), folds=6, **options)
+    # A density of at most 0.4 and at least 0.05 on average, from over 8,000 effective draws, has an error under 0.03.
+    assert_allclose(getattr(by_group, name), np.concatenate([held_out(label == LABELS) for label in "uvw"]), atol=0.09)
+    assert_allclose(
+        getattr(by_row, name), np.concatenate([held_out(flags) for flags in np.eye(6, dtype=bool)]), atol=0.09
+    )
+    assert seen == []
+    assert set(az.compare({"rows": by_row, "groups": by_group}).index) == {"rows", "groups"}
+    with pytest.warns(ppl.SamplingWarning, match="without fold u, v, w did not converge"):
+        assert ppl.cross_validate(model, folds=LABELS, **options | {"draws": 20}).warning
+    with pytest.raises(ppl.ModelError, match="4 labels"):
+        ppl.cross_validate(model, folds=GROUP)
+
+
+def test_weights_factors_and_new_levels_in_scores_and_predictions():
+    fit, weights = sample(grouped(ROWS, LABELS, np.ones(6))), np.array([1, 0, 2, 1, 1, 0.5])
+    terms = stats.norm.logpdf(ROWS, fit.posterior["effect"].values[..., [0, 0, 1, 1, 2, 2]])
+    assert_allclose(ppl.log_likelihood(grouped(ROWS, LABELS, by_factor=True), fit).log_likelihood["y"], terms)
+    with pytest.warns(ppl.SamplingWarning, match="another model"):
+        scores = ppl.log_likelihood(grouped(ROWS, LABELS, weights), fit).log_likelihood["y"]
+    assert_allclose(scores, (weights * terms)[..., weights > 0])
+    typical = ppl.log_likelihood(grouped([3.0], ["x"]), fit, new_levels="typical").log_likelihood["y"]
+    assert_allclose(typical[..., 0], stats.norm.logpdf(3, fit.posterior["mu"]))
+    few = ppl.predict(grouped(None, ["x"]), fit, new_levels="typical", keep="y", draws=500, seed=1).predictions["y"]
+    assert_follows(few[..., 0] - fit.posterior["mu"], stats.norm())
+    assert list(few["draw"][:2]) == [0, 2]
+    assert {"posterior", "prior", "prior_predictive"} <= group_names(
+        ppl.prior_predictive(grouped(ROWS, LABELS), fit=fit, draws=2)
+    )
+    with pytest.raises(ppl.ModelError, match=r'observe\("y"\): the weight at row 1 is -1'):
+        grouped(ROWS, LABELS, [1, -1, 1, 1, 1, 1]).logp({})
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_a_categorical_outcome_goes_by_its_categories_and_keeps_them():
+    import polars as pl
+
+    levels, answers, p = ["low", "mid", "high"], ["high", "low", "high"], [0.2, 0.3, 0.5]
+    model = ppl.model(lambda y: ppl.observe("y", dist.Categorical(p), y))
+    for column in pd.Series(pd.Categorical(answers, levels)), pl.Series(answers, dtype=pl.Enum(levels)):
+        assert_allclose(model(column).logp({}), np.log(0.05))
+    fit = ppl.posterior_predictive(model(column), empty_fit(), seed=1)
+    drawn = fit.posterior_predictive["y_class"][fit.posterior_predictive["y"]]
+    assert_mean(drawn.values[..., 0] == "high", 0.5)
+    reordered = model(pd.Series(pd.Categorical(answers)))
+    assert_allclose(ppl.log_likelihood(reordered, fit).log_likelihood["y"][0, 0], np.log([0.5, 0.2, 0.5]))
+    assert_allclose(
+        dist.OrderedLogistic([0, 1], [-1, 1]).probabilities[1], np.diff(special.expit([-np.inf, -2, 0, np.inf]))
+    )
+
+
+def test_warnings_show_the_summarys_sample_size_and_dates_as_dates():
+    @ppl.model
+    def daily():
+        ppl.dim("day", pd.date_range("2020-01-01", periods=2))
+        ppl.param("x", dist.Normal(0, 1), dims="day")
+        ppl.param("root", dist.LKJCholesky(2, 2))
+
+    fit = sample(daily(), draws=30)
+    report, summary = str(ppl.diagnose(fit)), az.summary(fit, var_names="x", round_to="none")
+    assert f"x[2020-01-01] ({np.floor(summary[['ess_bulk', 'ess_tail']].iloc[0].min()):.0f})" in report
+    assert "nan" not in report.lower()
+    assert fit.posterior["x"].sel(day="2020-01-02").shape == (4, 30)
