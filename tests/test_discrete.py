@@ -18,7 +18,6 @@ from ppl._compiler.graph import trace
 from ppl._modeling import enumeration
 from tests.helpers import ARVIZ_1, assert_follows, assert_mean, compilations, group_names, sample, warnings_of
 from tests.test_rows import CASES, GAPS, H, assert_as_written
-from tests.test_series import empty_fit
 
 pytestmark = pytest.mark.filterwarnings("error::ppl.SamplingWarning")
 Y, GROUP = np.array([-1.2, 0.3, 2.0, 1.1]), np.array([0, 1, 1, 0])
@@ -176,7 +175,7 @@ def test_a_value_past_the_end_of_a_table_and_a_wrong_analysis_are_caught(monkeyp
         z = ppl.param("z", dist.DiscreteUniform(0, high), shape=4)
         ppl.observe("y", dist.Normal(ppl.param("mu", dist.Normal(0, 1), shape=3)[z], 1), Y)
 
-    with pytest.raises(ppl.ModelError, match="index 3"):
+    with pytest.raises(ppl.ModelError, match="indexed by 3"):
         sample(lookup(3))
     element = enumeration.Reading._element
     monkeypatch.setattr(enumeration.Reading, "_element", lambda *given: element(*given)[::-1])
@@ -232,7 +231,8 @@ ROWS, LABELS = np.array([-1.2, 0.3, 2.0, 1.1, 0.4, -0.1]), np.array(list("uuvvww
 def held_out(is_held):
     cov = 4 + (LABELS[:, None] == LABELS) + np.eye(6)
     gain = np.linalg.solve(cov[np.ix_(~is_held, ~is_held)], cov[~is_held]).T
-    return stats.norm.logpdf(ROWS, gain @ ROWS[~is_held], np.sqrt(np.diag(cov - gain @ cov[~is_held])))[is_held]
+    variance = np.diag(cov - gain @ cov[~is_held])
+    return stats.norm.logpdf(ROWS[is_held], gain[is_held] @ ROWS[~is_held], variance[is_held] ** 0.5)
 
 
 def test_cross_validation_matches_the_closed_form_on_one_program():
@@ -278,10 +278,15 @@ def test_a_categorical_outcome_goes_by_its_categories_and_keeps_them():
     import polars as pl
 
     levels, answers, p = ["low", "mid", "high"], ["high", "low", "high"], [0.2, 0.3, 0.5]
-    model = ppl.model(lambda y: ppl.observe("y", dist.Categorical(p), y))
+
+    @ppl.model
+    def model(y):
+        ppl.param("unused", dist.Bernoulli(0.5))
+        ppl.observe("y", dist.Categorical(p), y)
+
     for column in pd.Series(pd.Categorical(answers, levels)), pl.Series(answers, dtype=pl.Enum(levels)):
         assert_allclose(model(column).logp({}), np.log(0.05))
-    fit = ppl.posterior_predictive(model(column), empty_fit(), seed=1)
+    fit = ppl.posterior_predictive(model(column), sample(model(column), chains=1), seed=1)
     drawn = fit.posterior_predictive["y_class"][fit.posterior_predictive["y"]]
     assert_mean(drawn.values[..., 0] == "high", 0.5)
     reordered = model(pd.Series(pd.Categorical(answers)))
