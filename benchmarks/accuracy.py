@@ -2,7 +2,8 @@
 
 Means, standard deviations and 5% and 95% quantiles must lie within Monte Carlo error, allowing for the number
 of comparisons, and R-hat must be at most 1.01. A run may fall short only if `sample` warns of its R-hat or its ESS.
-ESS is the smallest of bulk and tail over every element, and gradients include warm-up.
+ESS is the smallest of bulk and tail over every element, and gradients include warm-up. With no reference, no error is
+shown, and only convergence is judged.
 """
 
 import argparse
@@ -10,13 +11,11 @@ import re
 import sys
 import warnings
 
-import arviz as az
-import numpy as np
 from scipy import stats
 
 import ppl
 from benchmarks import datasets, models, posteriordb, references, wide_models
-from benchmarks.report import table
+from benchmarks.report import smallest_ess, table
 
 FALSE_ALARMS = 0.01
 GROUPS = {
@@ -29,12 +28,9 @@ def check(model, truth, seed, limit):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ppl.SamplingWarning)
         fit = ppl.sample(model, seed=seed, progress=False)
-        posterior = fit.posterior.to_dataset()
-        rhat = max(float(each.max()) for each in az.rhat(posterior).values())
-        sizes = az.ess(posterior), az.ess(posterior, method="tail", prob=(0.05, 0.95))
-    ess = min(float(each.min()) for size in sizes for each in size.values())
-    draws = posteriordb.scalars({name: v.values for name, v in posterior.items()})
-    error = max(map(abs, posteriordb.errors(draws, truth).values()))
+        arrays = {name: v.values for name, v in fit.posterior.data_vars.items()}
+        ess, rhat = smallest_ess(arrays)
+    error = max(map(abs, posteriordb.errors(posteriordb.scalars(arrays), truth).values()), default=0)
     warned = any(re.search("R-hat is above|effective sample size", str(warning.message)) for warning in caught)
     verdict = "right" if error <= limit and rhat <= 1.01 else "warned" if warned else "WRONG"
     gradients = fit.posterior.attrs["gradient_evaluations"] / 1000
@@ -47,9 +43,9 @@ def main():
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     keys = [key for name in arguments.models for key in GROUPS.get(name, [name])]
-    truths = {key: truth for key in keys if (truth := references.estimates(key))}
+    truths = {key: references.estimates(key) or {} for key in keys}
     comparisons = arguments.seeds * sum(len(each) for truth in truths.values() for each in truth.values())
-    limit, verdicts = stats.norm.isf(FALSE_ALARMS / 2 / comparisons), []
+    limit, verdicts = stats.norm.isf(FALSE_ALARMS / 2 / max(comparisons, 1)), []
 
     def row(key):
         model = getattr(models if hasattr(models, key) else wide_models, key)(datasets.data(key))
@@ -60,7 +56,13 @@ def main():
         converged = [error for verdict, error in zip(found, errors, strict=True) if verdict != "warned"]
         counts = [found.count(verdict) for verdict in ("right", "warned", "WRONG")]
         ranges = (f"{min(each):,.0f} to {max(each):,.0f}" for each in others)
-        return [key, *counts, f"{max(converged, default=np.nan):.1f}", f"{max(rhats):.3f}", *ranges]
+        return [
+            key,
+            *counts,
+            f"{max(converged):.1f}" if converged and truths[key] else "",
+            f"{max(rhats):.3f}",
+            *ranges,
+        ]
 
     print(f"{comparisons} comparisons, so the limit is {limit:.1f} Monte Carlo errors.\n")
     header = ["right", "warned", "wrong", "largest error", "largest R-hat", "ESS", "divergences", "1,000 gradients"]

@@ -7,8 +7,9 @@ import argparse
 import sys
 import warnings
 
+import jax.numpy as jnp
 import numpy as np
-from scipy import stats
+from scipy import signal, stats
 
 import ppl
 from benchmarks.report import table
@@ -17,8 +18,10 @@ from ppl import distributions as dist
 FALSE_ALARMS = 0.01
 BATCH = 10  # replications in one fit
 ERRORS = np.array([0.1, 0.3, 1.0, 3.0])
+READING_ERRORS, ROOT = np.tile([0.2, 1.0, 3.0], 3), np.array([[1, 0], [0.6, 0.8]])
 SAMPLERS = {
     "NUTS, reverse": ppl.NUTS(ad="reverse"),
+    "NUTS, refined": ppl.NUTS(ad="reverse", refine=True),
     "HMC, forward": ppl.HMC(ad="forward"),
     "ChEES, reverse": ppl.ChEES(ad="reverse"),
     "NUTS, forward": ppl.NUTS(ad="forward"),
@@ -34,6 +37,11 @@ def everything(data):
     mu, tau = ppl.param("mu", dist.Normal(0, 1), shape=column), ppl.param("tau", dist.HalfNormal(1), shape=column)
     theta = ppl.param("theta", dist.Normal(mu, tau), shape=(BATCH, 4))
     ppl.observe("effects", dist.Normal(theta, ERRORS), data["effects"])
+
+    pair = ppl.param("pair", dist.MultivariateNormal(0, chol=tau[..., None] * ROOT), shape=(BATCH, 2))
+    walk = ppl.param("walk", dist.AR([0.7], ppl.param("step", dist.HalfNormal(1), shape=BATCH), 4))
+    contrasts = ppl.param("contrasts", dist.ZeroSumNormal(tau[:, 0], 3))
+    ppl.observe("readings", dist.Normal(jnp.hstack([pair, walk, contrasts]), READING_ERRORS), data["readings"])
 
     share = ppl.param("share", dist.Uniform(0, ppl.param("top", dist.Beta(3, 2), shape=BATCH)))
     ppl.observe("successes", dist.Binomial(10, share), data["successes"])
@@ -65,7 +73,11 @@ def simulate(rng):
     )
     truth = {"mu": mu, "tau": tau, "theta": theta, "top": top, "share": share, "p": p, "loc": loc, "shape": shape}
     truth |= {"scale": scale, "correlations": correlation[np.tril_indices(3, -1)]}
-    return truth, {
+    step, free = abs(rng.normal()), rng.normal(0, tau, 3)
+    latent = {"pair": tau * ROOT @ rng.normal(size=2), "walk": signal.lfilter([step], [1, -0.7], rng.normal(size=4))}
+    latent["contrasts"] = free - free.mean()
+    return truth | latent | {"step": step}, {
+        "readings": rng.normal(np.hstack(list(latent.values())), READING_ERRORS),
         "effects": rng.normal(theta, ERRORS),
         "successes": rng.binomial(10, share),
         "counts": rng.multinomial(8, p),
@@ -92,7 +104,7 @@ def ranks(sampler, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replications", type=int, default=500)
-    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS)[:3])
+    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS)[:4])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", ppl.SamplingWarning)
     failed = []

@@ -26,5 +26,16 @@ def election_predictors(d):
     return np.column_stack([np.ones(d["N"]), d["black"], d["female"], d["v_prev_full"], d["female"] * d["black"]])
 
 
+FLIGHT_FACTORS = ("carrier", "origin", "hour", "month")
+INSTEVAL_FACTORS = ("student", "lecturer", "department")
+
+
+def level_and_seasons():
+    """The transition and the loading of a level and 11 monthly effects."""
+    moves = np.eye(12, k=-1)
+    moves[0, 0], moves[1] = 1, np.r_[0, -np.ones(11)]
+    return {"moves": moves, "loading": 1.0 * (np.arange(12) < 2)}
+
+
 def hinges(d):
     return np.maximum(d["t"][:, None] - d["t_change"], 0)

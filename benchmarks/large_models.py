@@ -1,7 +1,7 @@
 """Models of many rows, written row by row. Each takes its data."""
 
 import ppl
-from benchmarks.datasets import FLIGHT_FACTORS
+from benchmarks.features import FLIGHT_FACTORS
 from benchmarks.models import diamonds, radon
 from benchmarks.wide_models import election88, insteval
 from ppl import distributions as dist

@@ -160,15 +160,3 @@ def lotka_volterra(d):
 
     log_z = odeint(growth, jnp.log(start), np.append(0.0, d["ts"]), theta, rtol=1e-6, atol=1e-6, mxstep=100)
     ppl.observe("y", dist.LogNormal(log_z, sigma), np.vstack([d["y_init"], d["y"]]))
-
-
-def samplers(key, data):
-    """For `benchmarks.speed`. There is nothing to prepare: the first fit compiles."""
-
-    def fit(seed):
-        result = ppl.sample(globals()[key](data), seed=seed, progress=False)
-        draws, stats = result.posterior, result.sample_stats
-        arrays = {name: variable.values for name, variable in draws.data_vars.items()}
-        return arrays, draws.attrs["sampling_time"], stats["n_steps"].sum(), stats["diverging"].sum()
-
-    return {"ppl": fit}

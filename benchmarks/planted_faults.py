@@ -12,7 +12,7 @@ from benchmarks.report import table
 
 ROOT = Path(__file__).parents[1]
 FAULTS = {
-    "dropped Jacobian": ("_modeling/density.py", "values(), *jacobians, ", "values(), "),
+    "dropped Jacobian": ("_modeling/density.py", "[*priors, *jacobians, ", "[*priors, "),
     "wrong weight in the tree": (
         "inference/_kernels/nuts.py",
         "Span.of(phase, log_weight)",

@@ -10,19 +10,20 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import posteriordb
-from benchmarks.report import geometric_mean, table, timed
+from benchmarks.report import geometric_mean, smallest_ess, table, timed
 
 ROOT = Path(__file__).parents[1]
 FIGURES = ("first fit, s", "later fits, s", "ESS per 1,000 gradients")
 
 
 def measure(key, seeds):
-    import arviz as az
+    import arviz  # noqa: F401, as imports are not timed
 
     import ppl
     from benchmarks import models
@@ -31,17 +32,25 @@ def measure(key, seeds):
     model, seconds, rates = getattr(models, key)(posteriordb.data(key)), [], []
     for seed in seeds:
         fit, wall = timed(lambda seed=seed: ppl.sample(model, seed=seed, progress=False))
-        draws = posteriordb.scalars({name: v.values for name, v in fit.posterior.data_vars.items()}).values()
-        ess = min(min(az.ess(x), az.ess(x, method="tail", prob=(0.05, 0.95))) for x in draws)
+        ess = smallest_ess({name: v.values for name, v in fit.posterior.data_vars.items()})[0]
         seconds.append(wall)
-        rates.append(1000 * float(ess) / fit.posterior.attrs["gradient_evaluations"])
-    print(json.dumps([seconds[0], np.median(seconds[1:]), np.median(rates)]))
+        rates.append(1000 * ess / fit.posterior.attrs["gradient_evaluations"])
+    return seconds[0], np.median(seconds[1:]), np.median(rates)
 
 
-def in_fresh_process(source, key, seeds):
+@contextmanager
+def checked_out(commit):
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit, "ppl"], cwd=ROOT)
+        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+        yield folder
+
+
+def in_fresh_process(source, module, function, *arguments):
+    """What a function of one of these modules returns, with the `ppl` of that folder."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
     environment |= {"PPL_CACHE": "0", "PYTHONPATH": os.pathsep.join(map(str, (source, ROOT)))}
-    code = f"from benchmarks.regression import measure; measure({key!r}, {seeds})"
+    code = f"import json, benchmarks.{module} as module; print(json.dumps(module.{function}(*{arguments})))"
     return json.loads(subprocess.check_output([sys.executable, "-P", "-c", code], env=environment))
 
 
@@ -55,13 +64,17 @@ def main():
 
     def row(key, other):
         rounds = [range(n * arguments.seeds, (n + 1) * arguments.seeds) for n in range(arguments.rounds)]
-        theirs, ours = np.mean([[in_fresh_process(each, key, seeds) for each in (other, ROOT)] for seeds in rounds], 0)
+        theirs, ours = np.mean(
+            [
+                [in_fresh_process(each, "regression", "measure", key, seeds) for each in (other, ROOT)]
+                for seeds in rounds
+            ],
+            0,
+        )
         ratios.append(ours / theirs)
         return [key, *(f"{a:.3g} → {b:.3g} ({b / a:.2f}×)" for a, b in zip(theirs, ours, strict=True))]
 
-    with tempfile.TemporaryDirectory() as other:
-        archive = subprocess.check_output(["git", "archive", arguments.commit, "ppl"], cwd=ROOT)
-        subprocess.run(["tar", "-xC", other], input=archive, check=True)
+    with checked_out(arguments.commit) as other:
         table(["model", *FIGURES], (row(key, other) for key in arguments.models))
     print(
         *(f"{name}: {geometric_mean(each):.2f}×" for name, each in zip(FIGURES, np.transpose(ratios), strict=True)),

@@ -17,6 +17,17 @@ def geometric_mean(values):
     return float(np.exp(np.mean(np.log(list(values)))))
 
 
+def smallest_ess(arrays):
+    """The smallest of bulk and tail ESS, and the largest R-hat, of arrays indexed by chain and draw first."""
+    import arviz as az
+    import xarray
+
+    table = np.concatenate([np.reshape(x, (*np.shape(x)[:2], -1)) for x in arrays.values()], axis=-1, dtype=float)
+    draws = xarray.Dataset({"x": (("chain", "draw", "element"), table[..., np.ptp(table, (0, 1)) > 1e-12])})
+    sizes = az.ess(draws), az.ess(draws, method="tail", prob=(0.05, 0.95))
+    return min(float(size["x"].min()) for size in sizes), float(az.rhat(draws)["x"].max())
+
+
 def timed(function, *arguments):
     started = time.perf_counter()
     result = function(*arguments)

@@ -1,7 +1,6 @@
 """Two Gaussian processes: one integrated out under normal noise, one latent under counts."""
 
 import arviz as az
-import jax.numpy as jnp
 import numpy as np
 
 import ppl
@@ -9,24 +8,22 @@ from ppl import distributions as dist
 
 
 @ppl.model
-def covariance(x):
+def covariance():
     length = ppl.param("length", dist.Gamma(20, 10))
     height = ppl.param("height", dist.HalfNormal(2))
-    distance = np.sqrt(3) * np.abs(np.subtract.outer(x, x)) / length
-    return height**2 * (1 + distance) * jnp.exp(-distance)  # Matérn 3/2
+    return ppl.gp.Matern(height, length)
 
 
 @ppl.model
 def regression(x, y):
     noise = ppl.param("noise", dist.HalfNormal(1))
-    cov = ppl.submodel("kernel", covariance(x)) + noise**2 * np.eye(len(x))
+    cov = ppl.submodel("kernel", covariance())(x) + noise**2 * np.eye(len(x))
     ppl.observe("y", dist.MultivariateNormal(0, cov=cov), y)
 
 
 @ppl.model
 def counts(x, k):
-    # Small counts say little about each point, which is when the non-centred form does best.
-    f = ppl.param("f", dist.MultivariateNormal(0, cov=ppl.submodel("kernel", covariance(x))), centered=False)
+    f = ppl.gp.latent("f", ppl.submodel("kernel", covariance()), x)
     ppl.observe("k", dist.Poisson(log_rate=f), k)
 
 

@@ -333,9 +333,9 @@ MULTIVARIATE = [
     ),
     Row(
         "RandomWalk-drift",
-        lambda d: dist.RandomWalk(dist.Exponential(2), 3, 1, drift=d),
+        lambda d: dist.RandomWalk(dist.Gamma(6, 2), 3, 1, drift=d),
         (np.array([-0.5, -1, -2]),),
-        lambda d: law(lambda x: stats.expon(d, 0.5).logpdf(np.diff(x, prepend=1)).sum(1)),
+        lambda d: law(lambda x: stats.gamma(6, d, 0.5).logpdf(np.diff(x, prepend=1)).sum(1)),
     ),
     Row(
         "StateSpace",
@@ -393,7 +393,7 @@ MULTIVARIATE = [
 ]
 
 UNBATCHED = [
-    Row("DiscreteUniform", lambda: dist.DiscreteUniform(2, 7), (), lambda: stats.randint(2, 8)),
+    Row("DiscreteUniform", lambda _: dist.DiscreteUniform(2, 7), (0.0,), lambda _: stats.randint(2, 8)),
     Row(
         "Ordered",
         lambda m: dist.Ordered(dist.Normal(m, 2), 3),

@@ -51,6 +51,7 @@ def test_any_backend_finds_a_mode(options):
     assert_allclose(mode["x"], np.log(3), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_mode_of_an_angle_and_of_many_badly_scaled_coordinates():
     scales = np.geomspace(1e-4, 1e4, 2000)
 
@@ -155,6 +156,7 @@ def test_evidence_and_a_nested_bayes_factor():
     assert_allclose(evidence_of(counts().condition({"rate": 2.0})).estimate, fixed, atol=0.03)
 
 
+@pytest.mark.slow
 def test_the_error_of_the_evidence_covers_as_often_as_it_claims():
     estimates, errors = np.transpose([evidence_of(counts(), seed) for seed in range(30)])
     assert_allclose(estimates, COUNTS_EVIDENCE, atol=0.03)

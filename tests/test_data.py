@@ -83,13 +83,13 @@ def test_a_fit_with_missing_outcomes_counts_them_fills_them_and_drops_them():
     assert terms["y_dim_0"].values.tolist() == [0, 2, 3, 5, 6, 7]
 
 
-def test_only_a_whole_vector_can_be_missing():
+def test_only_a_whole_vector_of_shares_can_be_missing():
     def model(y):
-        return ppl.model(lambda: ppl.observe("y", dist.MultivariateNormal(0, cov=np.eye(2)), y))()
+        return ppl.model(lambda: ppl.observe("y", dist.Dirichlet([2, 3]), y))()
 
-    assert_allclose(model([[0, 1], [np.nan, np.nan]]).logp({}), stats.norm.logpdf([0, 1]).sum())
+    assert_allclose(model([[0.4, 0.6], [np.nan, np.nan]]).logp({}), stats.beta.logpdf(0.4, 2, 3))
     with pytest.raises(ppl.ModelError, match=r"at index \(1, 0\) is missing.*cannot be left out"):
-        model([[0, 1], [np.nan, 2]]).logp({})
+        model([[0.4, 0.6], [np.nan, 0.5]]).logp({})
 
 
 def levels_and_codes(labels, declared=None):

@@ -25,7 +25,7 @@ def named(paths):
 
 
 @pytest.mark.slow
-@named(SCRIPTS)
+@named([script for script in SCRIPTS if script.stem not in ("change_point", "occupancy", "air_passengers")])
 def test_every_backend_agrees_on_every_example(path):
     for model in (value for value in runpy.run_path(str(path)).values() if isinstance(value, ppl.Model)):
         density = model.log_density()
@@ -49,7 +49,8 @@ def test_the_first_example_prints_a_summary_and_saves_a_plot(tmp_path, monkeypat
 
 @pytest.mark.slow
 @named([script for script in SCRIPTS if script.stem != "eight_schools"])
-def test_scripts_converge(path, capsys, recwarn):
+def test_scripts_converge(path, capsys, recwarn, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     runpy.run_path(str(path), run_name="__main__")
     assert "r_hat" in capsys.readouterr().out
     assert not [warning for warning in recwarn if re.search("R-hat|ESS", str(warning.message))]

@@ -124,7 +124,7 @@ MISTAKES = {
     r'param\("x"\): that name is taken': lambda: (x(), x()),
     "non-empty string": lambda: ppl.param("a/b", UNIT),
     'other than "chain"': lambda: ppl.param("draw", UNIT),
-    r'param\("k"\).* is discrete.*sum it out': lambda: ppl.param("k", dist.Poisson(3)),
+    r'param\("k"\).* is discrete.*Truncated': lambda: ppl.param("k", dist.Poisson(3)),
     r"call it with its parameters": lambda: ppl.param("k", dist.Normal),
     r"not <scipy": lambda: ppl.param("k", stats.norm()),
     r"np.exp\(x\(\)\).*use jax.numpy": lambda: np.exp(x()),

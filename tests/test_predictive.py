@@ -7,7 +7,7 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._results import predictive
+from ppl._results import replaying
 from tests.helpers import ARVIZ_1, assert_follows, group_names, sample
 
 rng = np.random.default_rng(0)
@@ -68,7 +68,7 @@ def test_posterior_predictive_draws_afresh_whatever_the_batch(fit, monkeypatch):
     residuals = result.posterior_predictive["y"].values - means(fit)
     assert_follows(residuals[..., 7], stats.norm())
     assert_follows(residuals.sum(-1), stats.norm(0, 40**0.5))
-    monkeypatch.setattr(predictive, "_MAX_BATCH", 333)
+    monkeypatch.setattr(replaying, "_MAX_BATCH", 333)
     again = ppl.posterior_predictive(grouped(FRAME), fit, seed=1)
     assert_allclose(again.posterior_predictive["y"], result.posterior_predictive["y"], atol=1e-12)
     assert (az.plot_ppc_dist(result, num_samples=5) if ARVIZ_1 else az.plot_ppc(result, num_pp_samples=5)) is not None
@@ -142,7 +142,7 @@ def test_a_series_is_not_restarted_at_new_times():
         level = ppl.param("level", dist.RandomWalk(dist.Normal(0, 1), len(years)), dims="year")
         ppl.observe("y", dist.Normal(level, 1), np.ones(len(years)))
 
-    with pytest.raises(ppl.ModelError, match="To forecast"):
+    with pytest.raises(ppl.ModelError, match="the old and the new together"):
         ppl.predict(walk([2022, 2023]), sample(walk([2020, 2021]), draws=10), new_levels="sample")
 
 

@@ -181,6 +181,7 @@ def latent(times, y=None, dims="time"):
     ppl.observe("y", dist.Normal(ppl.param("x", prior, dims=dims), 0.1), y, dims=dims)
 
 
+@pytest.mark.slow
 def test_a_latent_series_is_forecast_from_its_fitted_labels():
     days, y = pd.date_range("2020-01-01", periods=7), [5, 6, 7, 8, 9]
     for dims in ("time", None):
@@ -206,6 +207,7 @@ def level(y):
     ppl.deterministic("last", ppl.draw("states", series.states(y))[-1, 0])
 
 
+@pytest.mark.slow
 def test_an_observed_series_has_states_forecasts_replicates_and_loo():
     y = 1e6 + rng.normal(size=30).cumsum()
     fit, said = warnings_of(level(y))

@@ -277,6 +277,7 @@ def signalled(path, after, number):
     return first, process.communicate(timeout=60)[1]
 
 
+@pytest.mark.slow
 def test_killed_and_interrupted_runs_go_on_to_the_very_same_draws(tmp_path):
     path = tmp_path / "run"
     assert signalled(path, 150, signal.SIGKILL)[0] == 0

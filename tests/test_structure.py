@@ -101,6 +101,7 @@ def test_no_dependence_is_missed_in_generated_programs():
 
 
 @pytest.mark.usefixtures("unoptimised")
+@pytest.mark.slow
 def test_numpy_evaluates_generated_programs_and_their_gradients_as_jax_does():
     for seed in range(100, 150):
         program, inputs = generated(seed, EXACT + SAFE, 5)

@@ -178,6 +178,7 @@ def test_effects_whose_mean_another_parameter_can_make_up_for():
     assert ("diverge" in said) == bool(fit.sample_stats["diverging"].any())
 
 
+@pytest.mark.slow
 def test_ridges_among_many_coordinates_go_to_the_mass_matrix():
     parent = np.arange(1200) % 6
 

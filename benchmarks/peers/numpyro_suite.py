@@ -1,4 +1,4 @@
-"""The suite in NumPyro, on its default NUTS with four host devices."""
+"""The suites in NumPyro, on its default NUTS with four host devices."""
 
 import time
 
@@ -8,6 +8,7 @@ import numpy as np
 import numpyro
 from numpyro import deterministic, factor, sample
 from numpyro import distributions as dist
+from numpyro.contrib.hsgp.approximation import hsgp_matern
 from numpyro.distributions import constraints
 from numpyro.infer import MCMC, NUTS
 
@@ -86,6 +87,79 @@ def diamonds(d):
     b, intercept = (sample("b", dist.Normal(0, 1).expand([d["K"] - 1])), sample("Intercept", dist.StudentT(3, 8, 10)))
     sigma = sample("sigma", dist.FoldedDistribution(dist.StudentT(3, 0, 10)))
     sample("Y", dist.Normal(intercept + features.centred_predictors(d) @ b, sigma), obs=d["Y"])
+
+
+def _effects(d, name, is_centred=False, prior=None):
+    scale, shape = sample(f"sd_{name}", prior or dist.HalfNormal(1)), [d[f"n_{name}"]]
+    if is_centred:
+        return sample(name, dist.Normal(0, scale).expand(shape))[d[name] - 1]
+    return deterministic(name, scale * sample(f"_{name}", dist.Normal(0, 1).expand(shape)))[d[name] - 1]
+
+
+def election88(d):
+    eta = features.election_predictors(d) @ sample("beta", dist.Normal(0, 100).expand([5]))
+    eta += sum(_effects(d, name, prior=dist.Uniform(0, 100)) for name in features.ELECTION_FACTORS.values())
+    sample("y", dist.Bernoulli(logits=eta), obs=d["y"])
+
+
+def insteval(d):
+    mean = sample("mu", dist.Normal(3, 2)) + sum(_effects(d, name) for name in features.INSTEVAL_FACTORS)
+    sample("y", dist.Normal(mean, sample("sigma", dist.HalfNormal(2))), obs=d["y"])
+
+
+def _crossed(d):
+    return sample("mu", dist.Normal(0, 2)) + sum(_effects(d, name, True) for name in features.FLIGHT_FACTORS)
+
+
+def flights_late(d):
+    sample("late", dist.Bernoulli(logits=_crossed(d)), obs=d["late"])
+
+
+def flights_delay(d):
+    mean = _crossed(d) + sample("slope", dist.Normal(0, 1)) * d["distance"]
+    sample("delay", dist.Normal(mean, sample("sigma", dist.HalfNormal(2))), obs=d["delay"])
+
+
+def logistic(d):
+    eta = sample("alpha", dist.Normal(0, 2)) + d["X"] @ sample("beta", dist.Normal(0, 1).expand([d["K"]]))
+    sample("y", dist.Bernoulli(logits=eta), obs=d["y"])
+
+
+def structural(d):
+    """NumPyro has no filter of its own, and one in a `scan` is far quicker than sampling the states."""
+    sigma, beta = (
+        sample("sigma", flat(constraints.positive_ordered_vector, (3,))),
+        sample("beta", flat(constraints.real, (2,))),
+    )
+    moves, loading = features.level_and_seasons().values()
+    steps = jnp.diag(jnp.pad(sigma[1::-1] ** 2, (0, 10)))
+
+    def step(state, y):
+        mean, cov = state
+        shared, error = cov @ loading, y - mean @ loading
+        variance = shared @ loading + sigma[2] ** 2
+        mean, cov = mean + shared * error / variance, cov - jnp.outer(shared, shared) / variance
+        return (moves @ mean, moves @ cov @ moves.T + steps), -0.5 * (jnp.log(variance) + error**2 / variance)
+
+    terms = jax.lax.scan(step, (np.zeros(12), 100 * np.eye(12)), d["y"] - beta[0] * d["x"] - beta[1] * d["w"])[1]
+    factor("y", terms.sum() + dist.StudentT(4, 0, 1).log_prob(sigma).sum())
+
+
+def hilbert(d):
+    amplitude, length = sample("amplitude", dist.HalfNormal(1)), sample("length", dist.InverseGamma(5, 1))
+    f = deterministic("f", hsgp_matern(d["x"], 2.5, amplitude**2, length, d["L"], d["M"]))
+    sample("y", dist.Normal(f, sample("sigma", dist.HalfNormal(1))), obs=d["y"])
+
+
+def bym2(d):
+    phi, theta = (
+        sample("phi", flat(constraints.zero_sum(1), (d["N"],))),
+        sample("theta", dist.Normal(0, 1).expand([d["N"]])),
+    )
+    factor("neighbours", -0.5 * jnp.sum((phi[d["node1"] - 1] - phi[d["node2"] - 1]) ** 2))
+    rho, sigma = sample("rho", dist.Beta(0.5, 0.5)), sample("sigma", dist.HalfNormal(1))
+    area = sigma * (jnp.sqrt(rho / d["scaling_factor"]) * phi + jnp.sqrt(1 - rho) * theta)
+    sample("y", dist.Poisson(d["E"] * jnp.exp(sample("beta0", dist.Normal(0, 1)) + area)), obs=d["y"])
 
 
 def samplers(key, data):

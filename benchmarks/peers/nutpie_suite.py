@@ -1,4 +1,4 @@
-"""The suite in PyMC, sampled by nutpie (Numba) with its diagonal and its low-rank metric."""
+"""The suites in PyMC, sampled by nutpie (Numba) with its diagonal and its low-rank metric."""
 
 import time
 from functools import partial
@@ -80,6 +80,76 @@ def diamonds(d):
     b, intercept = pm.Normal("b", shape=d["K"] - 1), pm.StudentT("Intercept", 3, mu=8, sigma=10)
     mean = intercept + pt.dot(features.centred_predictors(d), b)
     pm.Normal("Y", mean, pm.HalfStudentT("sigma", 3, 10), observed=d["Y"])
+
+
+def _effects(d, name, is_centred=False, prior=None):
+    scale, size = (prior or partial(pm.HalfNormal, sigma=1))(f"sd_{name}"), d[f"n_{name}"]
+    if is_centred:
+        return pm.Normal(name, 0, scale, shape=size)[d[name] - 1]
+    return pm.Deterministic(name, scale * pm.Normal(f"_{name}", shape=size))[d[name] - 1]
+
+
+def election88(d):
+    eta, prior = (
+        pt.dot(features.election_predictors(d), pm.Normal("beta", 0, 100, shape=5)),
+        partial(pm.Uniform, upper=100),
+    )
+    eta += sum(_effects(d, name, prior=prior) for name in features.ELECTION_FACTORS.values())
+    pm.Bernoulli("y", logit_p=eta, observed=d["y"])
+
+
+def insteval(d):
+    mean = pm.Normal("mu", 3, 2) + sum(_effects(d, name) for name in features.INSTEVAL_FACTORS)
+    pm.Normal("y", mean, pm.HalfNormal("sigma", 2), observed=d["y"])
+
+
+def _crossed(d):
+    return pm.Normal("mu", 0, 2) + sum(_effects(d, name, True) for name in features.FLIGHT_FACTORS)
+
+
+def flights_late(d):
+    pm.Bernoulli("late", logit_p=_crossed(d), observed=d["late"])
+
+
+def flights_delay(d):
+    pm.Normal("delay", _crossed(d) + pm.Normal("slope") * d["distance"], pm.HalfNormal("sigma", 2), observed=d["delay"])
+
+
+def logistic(d):
+    pm.Bernoulli(
+        "y", logit_p=pm.Normal("alpha", 0, 2) + pt.dot(d["X"], pm.Normal("beta", shape=d["K"])), observed=d["y"]
+    )
+
+
+def structural(d):
+    """A Kalman filter in a `scan`, which is what pymc-extras builds."""
+    sigma, beta = pm.Deterministic("sigma", pt.cumsum(pm.HalfFlat("_gaps", shape=3))), pm.Flat("beta", shape=2)
+    moves, loading = map(pt.as_tensor, features.level_and_seasons().values())
+
+    def step(y, mean, cov, steps, noise):
+        shared, error = cov @ loading, y - mean @ loading
+        variance = shared @ loading + noise
+        mean, cov = mean + shared * error / variance, cov - pt.outer(shared, shared) / variance
+        return moves @ mean, moves @ cov @ moves.T + steps, -0.5 * (pt.log(variance) + error**2 / variance)
+
+    first, y = [pt.zeros(12), 100 * pt.eye(12), None], d["y"] - beta[0] * d["x"] - beta[1] * d["w"]
+    noises = [pt.diag(pt.concatenate([sigma[1::-1] ** 2, pt.zeros(10)])), sigma[2] ** 2]
+    terms = pytensor.scan(step, [y], first, noises, return_updates=False)[2]
+    pm.Potential("y", terms.sum() + pm.logp(pm.StudentT.dist(4), sigma).sum())
+
+
+def hilbert(d):
+    cov = pm.HalfNormal("amplitude") ** 2 * pm.gp.cov.Matern52(1, pm.InverseGamma("length", 5, 1))
+    f = pm.gp.HSGP(m=[d["M"]], L=[d["L"]], cov_func=cov).prior("f", X=d["x"][:, None])
+    pm.Normal("y", f, pm.HalfNormal("sigma"), observed=d["y"])
+
+
+def bym2(d):
+    links = np.zeros((d["N"], d["N"]), int)
+    links[d["node1"] - 1, d["node2"] - 1] = 1
+    phi, theta, rho = pm.ICAR("phi", W=links | links.T), pm.Normal("theta", shape=d["N"]), pm.Beta("rho", 0.5, 0.5)
+    area = pm.HalfNormal("sigma") * (pt.sqrt(rho / d["scaling_factor"]) * phi + pt.sqrt(1 - rho) * theta)
+    pm.Poisson("y", pt.exp(pm.Normal("beta0") + np.log(d["E"]) + area), observed=d["y"])
 
 
 def samplers(key, data):

@@ -10,10 +10,12 @@ import numpy as np
 
 from benchmarks import features
 
+_HELPERS = ("z", "shape", "level")
 EXTRA = {
     "kidiq": lambda d: {"X": features.interaction(d["mom_hs"], d["mom_iq"])},
     "arK": lambda d: {"X": features.lags(d)},
     "diamonds": lambda d: {"Xc": features.centred_predictors(d)},
+    "structural": lambda d: features.level_and_seasons(),
     "prophet": lambda d: {"hinges": features.hinges(d)},
     "election88": lambda d: {"X": features.election_predictors(d)},
     "accel_splines": lambda d: {name: int(np.ravel(d[name])[0]) for name in ("knots_1", "knots_sigma_1")},
@@ -35,7 +37,9 @@ def samplers(key, data):
         run = model.sample(data, chains=4, parallel_chains=cores, seed=seed + 1, show_progress=False)
         # Stan's own clock, spread evenly over the cores: starting processes and reading files is not sampling.
         totals = [re.search(r"([\d.e-]+) seconds \(Total\)", Path(f).read_text())[1] for f in run.csv_files]
-        draws = {name: x.reshape(4, -1, *x.shape[1:]) for name, x in run.stan_variables().items() if name != "z"}
+        draws = {
+            name: x.reshape(4, -1, *x.shape[1:]) for name, x in run.stan_variables().items() if name not in _HELPERS
+        }
         steps = run.method_variables()["n_leapfrog__"].sum()
         return draws, sum(map(float, totals)) / cores, steps, np.sum(run.divergences)
 

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import threading
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from ppl._compiler.recent import traced
 # global that the function reads has changed since. It does not reuse one from another epoch.
 _epoch = jax.make_user_context(0)
 _epochs = itertools.count(1)
+_single_traces = threading.Event()  # whether some may live on, which their caller still held when its float32 run ended
 
 
 @contextmanager
@@ -55,6 +57,8 @@ def precision(*, double: bool) -> Iterator[None]:
             yield
     finally:
         drop()
+        if not double:
+            _single_traces.set()
 
 
 def trace_afresh(function: Callable[..., Any], *arguments: Any, inline: Collection[str] = CALLS) -> Graph:
@@ -62,6 +66,9 @@ def trace_afresh(function: Callable[..., Any], *arguments: Any, inline: Collecti
         with fresh_traces(), explained_errors():
             return trace(function, *arguments, inline=inline)
 
+    if jax.config.jax_enable_x64 and _single_traces.is_set():
+        _single_traces.clear()
+        _drop_traces()
     graph = once()
     if jax.config.jax_enable_x64 or not graph.calls_user_code:
         return graph

@@ -109,8 +109,7 @@ def class_codes(value: Any, dist: Distribution, name: str, run: ModelTrace) -> A
     ):
         raise ModelError(
             f"{where} has the categories {some(listed)}, but {dist!r} has {dist._classes} classes, counted from "
-            "0; list "
-            "every class in order with .cat.set_categories, or pass the class of each row as a plain integer"
+            "0; list every class in order with .cat.set_categories, or pass the class of each row as a plain integer"
         )
     run.dimensions[dim], codes = Dimension(len(listed), listed), np.full(column.shape, np.nan)
     codes[is_present] = positions(rows, listed)

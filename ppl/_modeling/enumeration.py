@@ -102,8 +102,7 @@ class Reading:
         ):
             raise ModelError(
                 f"{self.sites[name].where}: the bounds of a discrete parameter must be known, so that its values "
-                "can be "
-                "listed; give it fixed bounds, and rule values out with ppl.factor"
+                "can be listed; give it fixed bounds, and rule values out with ppl.factor"
             )
         ranges = [(self.bounds[sources[slot]], self.sites[sources[slot]].shape) for slot in part.inputs]
         values = [
@@ -205,10 +204,9 @@ class Reading:
             if (is_coupled and cells(names, 1) > MAX_STATES) or cells(names, count) > MAX_CELLS:
                 raise ModelError(
                     f"{some(self.sites[name].where for name in names)}: summing out would take over "
-                    f"{MAX_STATES:,} joint "
-                    f"values, or over {MAX_CELLS:,} terms in all, since terms read several of its elements together or "
-                    "it has many values. Write a chain as an HMM, and a choice among many predictors with a continuous "
-                    "prior such as the horseshoe; narrow a count with Truncated"
+                    f"{MAX_STATES:,} joint values, or over {MAX_CELLS:,} terms in all, since terms read several of its "
+                    "elements together or it has many values. Write a chain as an HMM, and a choice among many "
+                    "predictors with a continuous prior such as the horseshoe; narrow a count with Truncated"
                 )
         return order, max(itertools.starmap(cells, tables), default=1)
 

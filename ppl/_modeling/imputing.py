@@ -29,8 +29,7 @@ class Imputed(Distribution):
         ):
             raise ModelError(
                 f"{site.where}: the gaps of {dist!r} cannot be imputed, as they have no density of their own; "
-                "impute the "
-                "quantity that it is made from, or drop those rows"
+                "impute the quantity that it is made from, or drop those rows"
             )
         ndim = len(site.shape) - support.event_ndim
         self.flags = site.absent.all(tuple(range(ndim, len(site.shape))))

@@ -119,8 +119,7 @@ def _outcome(layout: Layout, name: str | None) -> Site:
     if not layout.graph.types[layout.graph.outputs[site.name].terms].shape:
         raise ModelError(
             f"cross_validate: {site.where} is a single event, so it has no rows to leave out; for a series or a "
-            "process "
-            "use az.loo of log_likelihood(…, by_entry=True)"
+            "process use az.loo of log_likelihood(…, by_entry=True)"
         )
     return site
 

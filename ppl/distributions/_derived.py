@@ -76,8 +76,7 @@ class Ordered(Derived):
 
     Args:
         d: a continuous distribution. If it differs by element, along its last axis, the density is theirs on the
-            ordered
-            vectors, and is not normalised.
+            ordered vectors, and is not normalised.
         size: the length of the vector.
 
     Example:
