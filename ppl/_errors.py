@@ -1,5 +1,6 @@
 """What `ppl` raises and warns, and the pieces its messages share."""
 
+import contextlib
 import os
 import secrets
 import sys
@@ -44,7 +45,7 @@ class SamplingWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `SamplingWarning` that points at the nearest line outside this package."""
-    package = os.path.dirname(__file__) + os.sep
+    package = os.path.dirname(__file__) + os.sep, contextlib.__file__
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1

@@ -6,6 +6,7 @@ exact for any split, and for directions that are wholly diffuse. The smoother ne
 takes are slopes of the log likelihood.
 """
 
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,8 @@ from ppl._arrays import PyTree
 from ppl.distributions._linear import cholesky, semidefinite_root, solve_lower
 from ppl.special._elementary import LOG_2PI
 
+_FUSED = 2**14  # multiplications
+
 
 class System(NamedTuple):
     transition: Array  # T
@@ -25,6 +28,18 @@ class System(NamedTuple):
     initial_mean: Array
     initial_cov: Array
     diffuse: Array | None  # the projection on the diffuse directions; None if the first state is known to be narrow
+    sources: tuple[int, ...] = ()  # for each row of T, the one state that it is known to copy, or −1
+
+    def moved(self, columns: Array) -> Array:
+        """T times a matrix. Most rows of a seasonal or an autoregressive T only copy a state, which is a slice."""
+        sources, parts = self.sources or (-1,) * len(columns), []
+        for shift, run in itertools.groupby(range(len(sources)), lambda i: sources[i] - i if sources[i] >= 0 else None):
+            first, count = (rows := list(run))[0], len(rows)
+            is_copy = shift is not None
+            parts.append(
+                columns[sources[first] :][:count] if is_copy else _product(self.transition[first:][:count], columns)
+            )
+        return jnp.concatenate(parts)
 
 
 class Filtered(NamedTuple):
@@ -48,34 +63,33 @@ def run_filter(
     system: System, y: Array, gaps: Array, nudges: Array | None = None, extra_noise: Array | None = None
 ) -> tuple[Array, Filtered]:
     """The log likelihood. `nudges` are added to the states' means and `extra_noise` to H's diagonal, by time."""
-    transition, size = system.transition, len(system.transition)
-    start, wide = _split(system)
+    size, (start, wide) = len(system.transition), _split(system)
 
     def step(carry: tuple[Array, Array], now: PyTree) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-        (means, covariance), (y, gaps, nudge, extra) = carry, now  # a row of means for the data, then one for each δ
-        means = means if nudge is None else means.at[0].add(nudge)
+        (means, covariance), (y, gaps, nudge, extra) = carry, now  # a column of means for the data, then one for each δ
+        means = means if nudge is None else means.at[:, 0].add(nudge)
         loading = jnp.where(gaps[:, None], 0, system.observation)
         noise = jnp.where(gaps[:, None] | gaps, jnp.eye(len(y)), system.noise_cov)
-        shared = covariance @ loading.T
-        root = cholesky(loading @ shared + (noise if extra is None else noise + jnp.diag(extra)))
-        errors = solve_lower(root, jnp.pad(jnp.where(gaps, 0, y)[None], [(0, len(wide)), (0, 0)]) - means @ loading.T)
-        gain = solve_lower(root, shared)
-        moved = jnp.concatenate([covariance - _outer(gain, gain), means + _outer(errors, gain)]) @ transition.T
-        ahead = transition @ moved[:size]
-        following = moved[size:], (ahead + ahead.T) / 2 + system.state_cov
-        return following, (errors.T, jnp.diag(root), means, covariance)
+        shared = _product(loading, covariance)
+        root = cholesky(_product(shared, loading.T) + (noise if extra is None else noise + jnp.diag(extra)))
+        errors = jnp.pad(jnp.where(gaps, 0, y)[:, None], [(0, 0), (0, len(wide))]) - _product(loading, means)
+        errors, gain = solve_lower(root, errors.T).T, solve_lower(root, shared.T)
+        ahead = system.moved(system.moved(covariance - _product(gain, gain.T)).T)
+        following = system.moved(means + _product(gain, errors)), (ahead + ahead.T) / 2 + system.state_cov
+        return following, (errors, jnp.diag(root), means, covariance)
 
-    first = jnp.concatenate([system.initial_mean[None], jnp.eye(len(wide), size)]), start
+    first = jnp.concatenate([system.initial_mean[:, None], jnp.eye(size, len(wide))], 1), start
     errors, roots, means, covariances = lax.scan(step, first, (y, gaps, nudges, extra_noise))[1]
     errors = errors.reshape(-1, 1 + len(wide))
     delta, cost = (jnp.zeros(0), 0.0) if system.diffuse is None else _integrated(errors, wide, system.diffuse)
     weights = jnp.append(1.0, delta)
     total = -0.5 * (jnp.sum((errors @ weights) ** 2) + jnp.sum(~gaps) * LOG_2PI + cost) - jnp.log(roots).sum()
-    return total, Filtered(weights @ means, covariances)
+    return total, Filtered(means @ weights, covariances)
 
 
-def _outer(a: Array, b: Array) -> Array:
-    return a * b.T if a.shape[1] == 1 else a @ b.T
+def _product(a: Array, b: Array) -> Array:
+    """Without a library call, a small filter's whole loop compiles to one kernel."""
+    return jnp.sum(a[:, :, None] * b, 1) if a.size * b.shape[1] <= _FUSED else a @ b
 
 
 def _integrated(errors: Array, wide: Array, diffuse: Array) -> tuple[Array, Array]:

@@ -71,6 +71,7 @@ class StateSpace(Family):
         (width, size), noise = loading.shape, as_float(noise_cov, "StateSpace: noise_cov")
         self._is_diffuse = initial_cov is None
         self.transition = self._bind_matrix("transition", transition, size, _SQUARE)
+        self._sources = _copied_states(self.transition)
         self.state_cov = self._bind_matrix("state_cov", state_cov, size, SEMIDEFINITE)
         noise = noise if self._entry or noise.shape[-2:] == (1, 1) else noise[..., None, None]
         self.noise_cov = self._bind_matrix("noise_cov", noise, width, SEMIDEFINITE)
@@ -189,7 +190,7 @@ class StateSpace(Family):
 
         def one(key: Array | None, *arrays: Any) -> PyTree:
             system = kalman.System(*arrays[:7])
-            system = system._replace(initial_mean=arrays[4][:, 0], diffuse=None if self._is_narrow else arrays[6])
+            system = system._replace(initial_mean=arrays[4][:, 0], diffuse=None if self._is_narrow else arrays[6], sources=self._sources)
             return function(system, *([] if key is None else [key]), *arrays[7:])
 
         if not batch:
@@ -309,6 +310,12 @@ class StateSpace(Family):
     @property
     def variance(self) -> Array:
         return self._moments()[1]
+
+
+def _copied_states(transition: Any) -> tuple[int, ...]:
+    if is_traced(transition) or transition.ndim > 2:
+        return ()
+    return tuple(int(row.argmax()) if row.max() == 1 == np.count_nonzero(row) else -1 for row in np.asarray(transition))
 
 
 def _observable(transition: Any, loading: Any, is_present: np.ndarray | None = None) -> np.ndarray:
