@@ -151,14 +151,11 @@ def test_float32_products_ask_for_full_precision(monkeypatch):
 
 
 def test_draws_are_recorded_in_chunks_on_an_accelerator():
-    def record(data, x, tuning):
-        return jnp.sin(x * data).sum()
+    def program(data, positions, largest=10**6):
+        return for_each_row(lambda x: jnp.sin(x * data).sum(), positions, None, largest)
 
-    program = for_each_row(record, in_turn=False, largest=10**6)
-    assert trace(program, np.ones(10**6), np.ones((1024, 1)), (), 1024).largest() <= 2**24
-    assert np.allclose(
-        for_each_row(record, False, 2**23)(np.ones(2), np.arange(5.0)[:, None], (), 5), 2 * np.sin(range(5))
-    )
+    assert trace(program, np.ones(10**6), np.ones((1024, 1))).largest() <= 2**24
+    assert np.allclose(program(np.ones(2), np.arange(5.0)[:, None], 2**23), 2 * np.sin(range(5)))
 
 
 def test_no_float64_is_cast_to_its_bits_as_a_tpu_cannot():

@@ -6,10 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import signal, stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._results.convergence import Element, Elements
+from ppl._results.fit import dataset
 from ppl.inference._runtime import run, transitions
 from tests.helpers import (
     ARVIZ_1,
@@ -258,3 +260,22 @@ def test_progress_is_live_in_a_terminal(capsys, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     sample(conjugate(), progress=True)
     assert re.search(r"divergences.*warm-up.*\x1b\[2K.*done.*1000/1000", capsys.readouterr().err, re.DOTALL)
+
+
+def test_what_passes_the_quick_check_of_mixing_passes_arviz():
+    rng, passed, failing = np.random.default_rng(0), 0, 0
+    for _ in range(300):
+        level, spread = (
+            signal.lfilter([(1 - rho**2) ** 0.5], [1, -rho], rng.normal(size=(4, 1000)))
+            for rho in (rng.choice([-0.5, 0, 0.4, 0.7, 0.9]), 0.98)
+        )
+        x = level * np.exp(rng.choice([0, 0, 0.2, 0.5]) * spread) + rng.choice([0, 0, 0.1, 0.2]) * rng.normal(
+            size=(4, 1)
+        )
+        x = [x, np.exp(2 * x), np.round(x)][rng.integers(3)]
+        elements = Elements(dataset({"x": x}, None))
+        found, is_plain = elements.measure(which := Element("x", 0)), elements.plainly_mixes(which, 400)
+        fails = found.rhat > 1.01 or min(found.ess_bulk, found.ess_tail) < 400
+        assert not (is_plain and fails)
+        passed, failing = passed + is_plain, failing + fails
+    assert min(passed, failing) > 20

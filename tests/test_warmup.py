@@ -238,3 +238,13 @@ def test_the_fit_says_what_warm_up_chose():
     assert_allclose(json.loads(chosen["centring"])["z"], [1, 0], atol=0.01)
     scales = json.loads(chosen["metric_scales"])  # of the coordinates that the sampler moves in
     assert_allclose([scales["tau"], *scales["z"]], [0.1, 1, 1], rtol=0.1)
+
+
+def test_warm_up_ends_early_only_on_a_normal_posterior_and_only_if_it_may():
+    def length(model, **options):
+        return sample(model, draws=10, **options).posterior.attrs["tuning_steps"]
+
+    assert (length(gaussian([1, 10])), length(gaussian([1, 10]), warmup=350), length(schools())) == (215, 350, 350)
+    fit = sample(gaussian([1, 10]), save_warmup=True)
+    assert fit.warmup_posterior.sizes["draw"] == 215
+    assert_follows(fit.posterior["x"][..., 1], stats.norm(0, 10))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MAX_RHAT = 1.01
 MIN_DRAWS = 4  # ArviZ needs this many in a chain
 _FALSE_ALARMS = 0.001  # how often nested R-hat may flag a converged run
+_BATCHES, _MARGIN = 5, 2.5  # in a half-chain; how many times within each limit a quick estimate must be
 _CHUNK = 2**22  # numbers
 
 
@@ -91,6 +92,25 @@ class Elements:
         rankings = np.argsort(-np.nan_to_num(self.scores(_warning_signs), nan=-np.inf), axis=1)
         return self.pick(list(dict.fromkeys(rankings[:, :limit].T.ravel()))[:limit])
 
+    def plainly_mixes(self, which: Element, min_ess: float) -> bool:
+        """Whether an element is so far within every limit that ArviZ, which takes ten times as long, need not see it.
+
+        R-hat and the sample sizes are made of these four series, whose means are compared by half-chain and by batch.
+        """
+        if self.groups is not None or self.draws % (2 * _BATCHES) or self.draws < 100 * _BATCHES or self.chains < 4:
+            return False
+        x = self.values(which).ravel()
+        order, scores, run = np.argsort(x), _normal_scores(len(x)), len(x) // 100
+        if not (x[order[run:]] > x[order[:-run]]).all():  # ties, or NaN
+            return False
+        series, edge = np.empty((4, len(x))), _tail()
+        series[0, order] = series[1, np.argsort(np.abs(x - x[order[len(x) // 2]]))] = scores
+        series[2:] = (series[0] * [[1], [-1]] < scores[int(edge * len(x))]) / np.sqrt(edge * (1 - edge))
+        batches = series.reshape(4, 2 * self.chains, _BATCHES, -1).mean(-1)
+        by_half, by_batch = batches.mean(-1).var(-1, ddof=1), batches.var((1, 2), ddof=1) / _BATCHES
+        is_large = 2 * self.chains / np.maximum(by_half, by_batch).max() > _MARGIN * min_ess
+        return bool(is_large and by_half[:2].max() < 2 * (MAX_RHAT - 1) / _MARGIN)
+
     def measure(self, which: Element) -> Measures | None:
         """None for an element that is constant, as the diagonal of a correlation matrix is, or not finite."""
         import arviz
@@ -101,9 +121,7 @@ class Elements:
         with np.errstate(all="ignore"):
             bulk = tail = np.nan
             if self.draws >= MIN_DRAWS:
-                # The tails are those of `az.summary`: ArviZ 1 takes them from its interval setting, and 0.23 at 5%.
-                edge = 1 - arviz.rcParams["stats.ci_prob"] if hasattr(arviz, "rhat_nested") else 0.05
-                bulk, tail = float(arviz.ess(x)), float(arviz.ess(x, method="tail", prob=(edge, 1 - edge)))
+                bulk, tail = float(arviz.ess(x)), float(arviz.ess(x, method="tail", prob=(_tail(), 1 - _tail())))
             if self.groups is not None:
                 return Measures(*self._nested_rhat(x, bulk), bulk, tail)
             # One chain can only be compared with itself.
@@ -130,6 +148,20 @@ class Elements:
         )
         chance = chdtri(len(sizes) - 1, _FALSE_ALARMS / self.count) / (len(sizes) - 1)
         return float(value), float(np.sqrt(MAX_RHAT**2 + chance / (sizes.min() * np.fmax(1, ess / self.chains))))
+
+
+def _tail() -> float:
+    """That of `az.summary`: ArviZ 1 takes it from its interval setting, and 0.23 at 5%."""
+    import arviz
+
+    return 1 - arviz.rcParams["stats.ci_prob"] if hasattr(arviz, "rhat_nested") else 0.05
+
+
+@lru_cache(1)
+def _normal_scores(count: int) -> np.ndarray:
+    from scipy.special import ndtri
+
+    return ndtri((np.arange(count) + 0.5) / count)
 
 
 def _warning_signs(x: np.ndarray) -> np.ndarray:

@@ -94,7 +94,8 @@ def suspected_problems(fit: Fit) -> Iterator[str]:
     scope = (
         f" Only the {len(checked)} most suspect of {elements.count} values were checked; ppl.diagnose(fit) checks all."
     )
-    for problem in _problems(elements, checked, statistics):
+    doubtful = [which for which in checked if not elements.plainly_mixes(which, _MIN_ESS)]
+    for problem in _problems(elements, doubtful, statistics):
         yield str(problem) + (scope if problem.kind in ("rhat", "ess") and len(checked) < elements.count else "")
 
 

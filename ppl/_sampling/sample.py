@@ -57,7 +57,7 @@ def sample(
         model: a model called with its data, or a `LogDensity`.
         sampler: `NUTS()` unless given.
         draws, thin: each chain's transitions after warm-up, of which `draws // thin` are stored.
-        warmup: each chain's transitions of tuning; None takes 350, and up to 1,000 if the chains have not settled.
+        warmup: each chain's transitions of tuning; None takes 215 to 1,000, until the chains have settled.
         chains: how many, in parallel.
         seed: fixes the draws. Without one, the seed that was used is in `fit.posterior.attrs`.
         init: constrained values of some or all parameters, or a list of such dicts, one for each chain.

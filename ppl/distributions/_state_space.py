@@ -190,7 +190,9 @@ class StateSpace(Family):
 
         def one(key: Array | None, *arrays: Any) -> PyTree:
             system = kalman.System(*arrays[:7])
-            system = system._replace(initial_mean=arrays[4][:, 0], diffuse=None if self._is_narrow else arrays[6], sources=self._sources)
+            system = system._replace(
+                initial_mean=arrays[4][:, 0], diffuse=None if self._is_narrow else arrays[6], sources=self._sources
+            )
             return function(system, *([] if key is None else [key]), *arrays[7:])
 
         if not batch:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from ppl._target import Point, Record, Target, Tuning
 from ppl.ad import Backend
 from ppl.ad._backends import is_compiled
 from ppl.inference import _programs as programs
-from ppl.inference._packing import Packing
+from ppl.inference._packing import ByType, Packing
 from ppl.inference._placement import Placement, cores
 
 _RECORD_NUMBERS, _MAX_RECORDS = 2**22, 1024  # what the results of one call may hold
@@ -41,6 +41,12 @@ def running_model() -> Iterator[None]:
         yield
     except jax.errors.JaxRuntimeError as error:
         raise SamplingError(f"the model failed while it ran: {str(error).strip().splitlines()[-1]}") from error
+
+
+class _Batched(NamedTuple):
+    program: Future[Callable[..., list[Array]]]
+    results: ByType
+    size: int  # the rows of one call
 
 
 class CompiledTarget:
@@ -105,14 +111,14 @@ class CompiledTarget:
 
     def warm(self) -> None:
         """Compile both programs side by side, and wait for them."""
-        for program in (self._gradient_program, self._record_program) if self.split else ():
-            program.result()
+        for batched in (self._gradient_program, self._record_program) if self.split else ():
+            batched.program.result()
 
     def evaluate(self, positions: np.ndarray, tuning: Tuning) -> Point:
         """The log density and its gradient, at positions with any leading axes."""
         self.evaluations += math.prod(positions.shape[:-1])
         if self.split:
-            value, gradient = self._in_batches(self._gradient_program, self.data, self._gradients, positions, tuning)
+            value, gradient = self._in_batches(self._gradient_program, self.data, positions, tuning)
         else:
             value, gradient = self._in_python(self._python_gradient, positions, tuning)
         rounded = positions.astype(self.placement.dtype, copy=False)
@@ -127,7 +133,7 @@ class CompiledTarget:
 
     def _recorded(self, positions: np.ndarray, tuning: Tuning, part: Callable[[Record], Result]) -> Result:
         if self.split:
-            return self._in_batches(self._record_program, self.data[:1], self._records, positions, tuning, part)
+            return self._in_batches(self._record_program, self.data[:1], positions, tuning, part)
         record = self._in_precision(lambda data, x, tuning: part(self.target.record(x, data, tuning)))
         return self._in_python(record, positions, tuning)
 
@@ -152,54 +158,54 @@ class CompiledTarget:
         return jax.enable_x64(self.placement.dtype == np.float64)(function)
 
     @cached_property
-    def _gradient_program(self) -> Future[Callable[..., PyTree]]:
+    def _gradient_program(self) -> _Batched:
         assert self.split is not None
         return self._batched("gradient", self.split.gradient, self._gradients, in_turn=not self.has_parts)
 
     @cached_property
-    def _record_program(self) -> Future[Callable[..., PyTree]]:
+    def _record_program(self) -> _Batched:
         assert self.split is not None
         return self._batched("record", self.split.record, self._records, in_turn=True)
 
-    def _batched(self, name: str, graph: Graph, size: int, in_turn: bool) -> Future[Callable[..., PyTree]]:
-        def one(data: PyTree, x: Array, tuning: Tuning) -> PyTree:
-            return graph(unpack(data), x, tuning)
+    def _batched(self, name: str, graph: Graph, size: int, in_turn: bool) -> _Batched:
+        def program(data: PyTree, given: Array) -> list[Array]:
+            def one(x: Array) -> list[Array]:
+                return results.pack(graph(unpack(data), x, self._header.unpack(given)[1]))
 
-        def program(data: PyTree, given: Array) -> PyTree:
-            count, tuning = self._header.unpack(given)
             rows = given[self._header.size :].reshape(size, self.dim).astype(self.placement.dtype)
-            return programs.for_each_row(one, in_turn, graph.largest())(data, rows, tuning, count)
+            return programs.for_each_row(one, rows, given[0].astype(np.int32) if in_turn else None, graph.largest())
 
         assert self.split is not None
         in_turn &= self.placement.on_cpu
+        results = ByType(graph.shapes(graph.outputs))
         unpack, example = self.split.hoisted.unpack, np.zeros(self._header.size + size * self.dim)
-        return self.compile(
-            name, (graph.key, self._header.key, in_turn), program, self.data[0], self.placement.shared_types((example,))
-        )
+        key, examples = (graph.key, self._header.key, in_turn), self.placement.shared_types((example,))
+        return _Batched(self.compile(name, key, program, self.data[0], examples), results, size)
 
     def _in_batches(
         self,
-        program: Future[Callable[..., PyTree]],
+        batched: _Batched,
         data: list[PyTree],
-        size: int,
         positions: np.ndarray,
         tuning: Tuning,
         part: Callable[[PyTree], PyTree] = lambda whole: whole,
     ) -> PyTree:
-        rows, offset = positions.reshape(-1, self.dim), self._header.size
+        (program, packing, size), rows, offset = batched, positions.reshape(-1, self.dim), self._header.size
 
         def batch(start: int) -> PyTree:
             # One argument for all that changes, as each costs a transfer.
             some, given = rows[start : start + size], np.zeros(offset + size * self.dim)
             given[:offset], given[offset : offset + some.size] = self._header.pack((len(some), tuning)), some.ravel()
-            results = (_cores.map if len(data) > 1 else map)(partial(call, given, len(some)), data)
-            return _added(list(results))
+            if len(data) == 1:
+                return call(given, len(some), data[0])
+            with np.errstate(all="ignore"):
+                return _added(list(_cores.map(partial(call, given, len(some)), data)))
 
         def call(given: np.ndarray, count: int, data: PyTree) -> PyTree:
             with jax.enable_x64(True):
-                return jax.tree.map(lambda array: np.asarray(array)[:count], part(program.result()(data, given)))
+                return part(packing.unpack([np.asarray(table)[:count] for table in program.result()(data, given)]))
 
-        with running_model(), np.errstate(all="ignore"):
+        with running_model():
             return _joined([batch(start) for start in range(0, len(rows), size)], positions)
 
     def _in_python(self, function: Callable[..., PyTree], positions: np.ndarray, tuning: Tuning) -> PyTree:

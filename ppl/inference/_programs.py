@@ -92,35 +92,32 @@ def split(target: Target, backend: Backend, x: np.ndarray, tuning: Tuning, on_cp
     return traced.get((target.key, method, on_cpu), build)
 
 
-def for_each_row(
-    function: Callable[[PyTree, Array, Tuning], PyTree], in_turn: bool, largest: int
-) -> Callable[..., PyTree]:
-    """A function of a position, made to take the first `count` rows of many.
+def for_each_row(function: Callable[[Array], PyTree], positions: Array, count: Array | None, largest: int) -> PyTree:
+    """A function of a position, at the first `count` rows or else at all.
 
-    On a CPU they are taken in turn, so that a row's rounding does not depend on its place. Elsewhere they are taken in
-    chunks, sized by the `largest` array on the way to one result, which may be far larger than that is.
+    With a count they are taken in turn, so that a row's rounding does not depend on its place. Without, they are taken
+    in chunks, sized by the `largest` array on the way to one result, which may be far larger than that is.
     """
+    if count is None:
+        return lax.map(function, positions, batch_size=min(len(positions), max(1, _WORKING_NUMBERS // max(1, largest))))
 
-    def program(data: PyTree, positions: Array, tuning: Tuning, count: Array) -> PyTree:
-        if not in_turn:
-            chunk = min(len(positions), max(1, _WORKING_NUMBERS // max(1, largest)))
-            return lax.map(lambda x: function(data, x, tuning), positions, batch_size=chunk)
+    def add(index: Array, results: PyTree) -> PyTree:
+        return jax.tree.map(lambda table, value: with_row(table, index, value), results, one(row(positions, index)))
 
-        def add(index: Array, results: PyTree) -> PyTree:
-            new = one(data, row(positions, index), tuning)
-            return jax.tree.map(lambda table, value: with_row(table, index, value), results, new)
-
-        one = jax.jit(function, inline=True)  # so that it is traced once
-        shapes = one.eval_shape(data, positions[0], tuning)
-        empty = jax.tree.map(lambda leaf: jnp.zeros((len(positions), *leaf.shape), leaf.dtype), shapes)
-        return lax.fori_loop(0, count, add, empty)
-
-    return program
+    one = jax.jit(function, inline=True)  # so that it is traced once
+    empty = jax.tree.map(
+        lambda leaf: lax.empty((len(positions), *leaf.shape), leaf.dtype), one.eval_shape(positions[0])
+    )
+    return lax.fori_loop(0, count, add, empty)
 
 
 def compiler_options(on_cpu: bool) -> dict[str, Any]:
-    """On a CPU this level takes a quarter less time to compile, and its programs run as fast."""
-    return {"xla_backend_optimization_level": 1} if on_cpu else {}
+    """On a CPU this level takes a quarter less time to compile, and its programs run as fast.
+
+    The pass that is left out would make a kernel of each slice of a packed argument.
+    """
+    options = {"xla_backend_optimization_level": 1, "xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+    return options if on_cpu else {}
 
 
 def compile_once(

@@ -35,6 +35,7 @@ _FIRST_STEP = 0.25
 _TOLERATED, _MANY = 0.002, 0.02  # shares of late warm-up's transitions that come near to diverging
 _REFINED_ACCEPT = {False: 0.85, True: 0.95}  # by whether there were many
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
+_NORMAL_MISFIT = 0.1  # the share of any coordinate's gradient, by variance, that its position does not explain
 _CENTRING_DRAWS, _CENTRING_NUMBERS = 200, 2**23
 
 
@@ -131,7 +132,15 @@ class Adaptor:
                 point, state = self._rescue(point, state, window)
             if window.must_settle:
                 state = self._repeated_if_drifting(state, window, gradients, old.scale)
+            if window.may_end and self.warmup is None and state.delay == old.delay and self._is_normal(old):
+                state = state._replace(delay=window.stop - self._windows[-1].start)
         return point, state._replace(window=WindowDraws.none(self.chains, self.target.dim))
+
+    def _is_normal(self, state: Adaptation) -> bool:
+        """Whether the window's gradients are a standard normal's, under a metric that was fitted before it."""
+        positions, gradients = (part - part.mean((0, 1)) for part in state.window[:2])
+        misfit = np.mean((_whitened(positions, state) + gradients) ** 2, (0, 1)).max()
+        return bool(misfit < _NORMAL_MISFIT and not state.window.divergences)
 
     def _repeated_if_drifting(
         self, state: Adaptation, window: Window, gradients: np.ndarray, scale: np.ndarray

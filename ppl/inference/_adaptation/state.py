@@ -34,7 +34,7 @@ class Adaptation(NamedTuple):
     floor: Floor
     learnt: PyTree  # what the kernel tunes for itself
     is_refined: bool  # whether steps adapt within a trajectory
-    delay: int  # the transitions that repeated windows have added to warm-up
+    delay: int  # the transitions that repeated windows have added to warm-up, less those of skipped ones
     has_settled: bool  # false if more would have been repeated, had that been allowed
     window: WindowDraws
     rescues: np.ndarray  # a row for each move: the transition, and then a `Move`

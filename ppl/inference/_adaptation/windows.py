@@ -24,6 +24,7 @@ class Window(NamedTuple):
     rescues: bool = False
     finds_ridges: bool = False
     must_settle: bool = False  # a warm-up of no fixed length repeats it until nothing drifts
+    may_end: bool = False  # and skips from it to the last window, if the posterior is all but normal
     tries_floor: bool = False
     start: int = 0
 
@@ -48,7 +49,7 @@ _PLAN = (
     Window(60, 10, 127, fits_centring=True),
     Window(80, 10, 127, fits_centring=True, must_settle=True),
     Window(120, 10, 255, fits_centring=True, rescues=True),
-    Window(180, 5, fits_centring=True, rescues=True, finds_ridges=True, must_settle=True),
+    Window(180, 5, fits_centring=True, rescues=True, finds_ridges=True, must_settle=True, may_end=True),
     Window(280, 5, fits_length=True, heeds_divergences=True, finds_ridges=True),
     Window(315, 5, fits_metric=False, heeds_divergences=True, tries_floor=True),
     Window(DEFAULT_WARMUP, 3, fits_metric=False, heeds_divergences=True),

@@ -14,6 +14,7 @@ from ppl._target import Point
 from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR, CorrelationRoot, Phase, is_wild, leapfrog
 from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
+from ppl.inference._packing import Packing, joined, packed_loop
 
 
 class Chain(NamedTuple):
@@ -84,8 +85,7 @@ def _finish(kernel: Kernel, control: Control, chain: Chain, trajectory: PyTree, 
     learnt, acceptance = kernel.learn(chain.learnt, trajectory, info, chain.scale, control.root)
     adapted = chain.step.updated(control.target_accept - acceptance, control.gain), learnt
     step, learnt = select(control.gain > 0, adapted, (chain.step, chain.learnt))
-    scalars = [jnp.asarray(scalar, point.position.dtype)[None] for scalar in (point.log_density, *info)]
-    return Chain(point, chain.scale, step, learnt), jnp.concatenate([point.position, point.gradient, *scalars])
+    return Chain(point, chain.scale, step, learnt), joined([*point, *info], point.position.dtype)
 
 
 def _arrive(kernel: Kernel, *arguments: Any) -> Any:
@@ -117,7 +117,8 @@ class Block:
         def step(start: Phase, size: Array) -> Phase:
             def evaluate(x: Array) -> tuple[Array, Array]:
                 if not self.leashed:
-                    return self.value_and_grad(data, x, control.tuning)
+                    value, gradient = self.value_and_grad(data, x, control.tuning)
+                    return lax.optimization_barrier(value), gradient  # or each reader would work it out again
                 # In warm-up a wild leap is a divergence, and the model is spared it.
                 wild = control.is_warmup & is_wild(start.point.position, x, chain.scale)
                 value, gradient = self.value_and_grad(data, jnp.where(wild, start.point.position, x), control.tuning)
@@ -145,18 +146,32 @@ class Block:
         _, chain, _, rows = self._loop(lambda state: state[0] < control.length, transition, start)
         return chain, rows
 
-    def in_turn(self, one_chain: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple[Array, Array]]:
-        """`one_chain` for the first `count` of some packed chains. One call for several costs less than one each."""
+    def in_turn(
+        self, packings: tuple[Packing, Packing], data: PyTree, orders: Array, chains: Array, noise: Noise, count: Array
+    ) -> tuple[Array, Array]:
+        """The first `count` of some packed chains, one after another: one call for several costs less than one each.
 
-        def run(data: PyTree, control: Array, chains: Array, noise: Noise, count: Array) -> tuple[Array, Array]:
-            def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                member, chains, rows = state
-                chain, own_rows = one_chain(data, control, row(chains, member), Noise(*(row(p, member) for p in noise)))
-                return member + 1, with_row(chains, member, chain), with_row(rows, member, own_rows)
+        Each loop unpacks for itself, so that the slices fuse with what reads them.
+        """
+        control_of, chain_of = (packing.unpack for packing in packings)
 
-            return self._loop(lambda state: state[0] < count, advance, (jnp.int32(0), chains, _empty_rows(noise)))[1:]
+        def transition(state: tuple[Array, Array, PyTree, Array]) -> tuple[Array, Array, PyTree, Array]:
+            (number, chains, scratch, rows), control = state, control_of(orders)
+            member, index = lax.div(number, control.length), lax.rem(number, control.length)
+            chain = chain_of(packed := row(chains, member))
+            start = _begin(self.kernel, control, chain, Noise(*(row(page, member) for page in noise)), index), scratch
+            end = packed_loop(
+                lambda now: ~now[0].done,
+                lambda now: self._step(data, control_of(orders), chain_of(packed), *now),
+                start,
+            )
+            chain, record = _finish(self.kernel, control, chain, *end)
+            place = member, index, jnp.int32(0)
+            rows = lax.dynamic_update_slice(rows, record[None, None], place, allow_negative_indices=False)
+            return number + 1, with_row(chains, member, packings[1].pack(chain, xp=jnp)), end[1], rows
 
-        return run
+        start = jnp.int32(0), chains, self.kernel.scratch(chain_of(chains[0]).point), _empty_rows(noise)
+        return lax.while_loop(lambda now: now[0] < count * control_of(orders).length, transition, start)[1::2]
 
     def in_lockstep(self, data: PyTree, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
         """Vectorised chains that all wait for the longest trajectory of each transition."""

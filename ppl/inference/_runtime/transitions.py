@@ -27,6 +27,11 @@ _BLOCK_NUMBERS = 2**22  # what the positions of a block may hold over all chains
 _GROUP_NUMBERS = 2**14  # and over the chains that a thread runs in one call
 
 
+def _in_python(block: Block, data: PyTree, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
+    chain, own_noise = jax.tree.map(lambda part: part[0], (chains, noise))
+    return jax.tree.map(lambda part: part[None], block.one_chain(data, *jax.device_put((control, chain, own_noise))))
+
+
 class Transitions:
     """`control` and `chain` are examples, which fix the types of the program's arguments."""
 
@@ -46,7 +51,7 @@ class Transitions:
         in_turn = int(np.clip(_GROUP_NUMBERS // (self.capacity * dim), 1, min(placement.chains, 4)))
         is_plain = type(kernel).advance is Kernel.advance and not target.target.has_open_loops
         shares = target.has_parts and is_plain and not placement.vectorised and executor is None
-        in_turn = min(placement.chains, MAX_SHARING) if shares else in_turn
+        in_turn = min(placement.chains, MAX_SHARING) if shares else in_turn if target.split else 1
         self._group = placement.chains if placement.vectorised else in_turn  # the chains that one call has room for
 
         def by_chain(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
@@ -56,9 +61,9 @@ class Transitions:
         orders, count = placement.shared_types((np.empty(self._controls.size), np.int32(0)))
         examples = orders, by_chain((self._chains.size,), np.float64), noise, count
         block = Block(kernel, target.value_and_grad, target.split is not None, leashed=target.target.has_open_loops)
-        layout = "one_chain" if not placement.vectorised else "in_lockstep" if kernel.in_lockstep else "staggered"
-        program = self._on_packed(getattr(block, layout))
-        program = program if placement.vectorised else block.in_turn(program)
+        layout = "in_turn" if not placement.vectorised else "in_lockstep" if kernel.in_lockstep else "staggered"
+        program: Program = partial(block.in_turn, (self._controls, self._chains))
+        program = self._on_packed(getattr(block, layout)) if placement.vectorised else program
         self.compiling: Future[Program] | None = None
         self._workers: Threads | Remote
         if target.split is None:
@@ -67,7 +72,7 @@ class Transitions:
                     f"{target.backend!r} runs in Python, one chain at a time on this CPU, so it cannot be used with "
                     "ChEES, an accelerator or an executor; use jnp.where and a compiled backend"
                 )
-            self._workers = Threads(lambda *arguments: program(*jax.device_put(arguments)), (), noise, threads=0)
+            self._workers = Threads(self._on_packed(partial(_in_python, block)), (), noise, threads=0)
         elif shares:
             self._workers = Threads(self._on_packed(partial(sharing_passes, target, kernel)), (), noise, threads=0)
         elif executor is not None:
