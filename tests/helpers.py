@@ -53,6 +53,15 @@ def series():
     ppl.param("contrasts", dist.ZeroSumNormal(scale, 3))
 
 
+@ppl.model
+def nested():
+    """With no data on them, the two scales keep their priors."""
+    level, group = ppl.param("level", dist.Normal(0, 1)), np.arange(6)
+    outer = ppl.param("outer", dist.Normal(0, ppl.param("between", dist.LogNormal(0, 0.2))), shape=2)
+    inner = ppl.param("inner", dist.Normal(0, ppl.param("within", dist.LogNormal(0, 0.2))), shape=6)
+    ppl.deterministic("sum", level + outer[group // 3] + inner[group])
+
+
 def gaussian(scales):
     scales = np.asarray(scales, float)
     return ppl.LogDensity(lambda x: -0.5 * ((x / scales) ** 2).sum(), len(scales))

@@ -118,6 +118,14 @@ def test_a_checkpoint_of_format_1_keeps_its_draws_and_goes_on_to_a_right_answer(
         assert_follows(fit.posterior[name][..., last] / fit.posterior["scale"], stats.norm(0, sd))
 
 
+@pytest.mark.parametrize("name", ["checkpoint-1-nested.db", "checkpoint-2-nested.db"])
+def test_checkpoints_of_nested_effects_go_on_in_their_own_coordinates(name, tmp_path):
+    fit = sample(nested(), draws=2000, chains=2, checkpoint=shutil.copy(FIXTURES / name, tmp_path))
+    assert_allclose(fit.posterior["sum"][:, :20], np.load(FIXTURES / name.replace(".db", "-sum.npy")), rtol=0)
+    assert_follows(fit.posterior["level"], stats.norm())
+    assert_follows(fit.posterior["inner"][..., 4] / fit.posterior["within"], stats.norm())
+
+
 def test_a_checkpoint_of_format_1_that_was_cut_in_warm_up_warms_up_again(tmp_path):
     path = shutil.copy(FIXTURES / "checkpoint-1-warmup.db", tmp_path)
     with pytest.raises(ppl.ModelError, match="another model"):

@@ -195,11 +195,34 @@ def test_ridges_among_many_coordinates_go_to_the_mass_matrix():
     assert_follows(fit.posterior["parent"][..., 0], stats.norm(0, (1 + 200 / 1.04) ** -0.5))
 
 
+def test_an_intercept_and_nested_effects_are_centred_on_their_sums():
+    rng, school, group = np.random.default_rng(0), np.arange(400) % 8, np.arange(400)
+    y = 3 + rng.normal(0, 0.3, 8)[school] + rng.normal(0, 0.5, 400)
+
+    @ppl.model
+    def classes():
+        # The scales are parameters, so that the effects are centred, but all but known, so that the posterior is too.
+        between, within = ppl.param("sd", dist.LogNormal(np.log([0.3, 0.5]), 1e-3))
+        mean = ppl.param("level", dist.Normal(0, 5)) + ppl.param("school", dist.Normal(0, between), shape=8)[school]
+        ppl.observe("y", dist.Normal(mean + ppl.param("class", dist.Normal(0, within), shape=400)[group], 0.01), y)
+
+    fit = sample(classes(), ppl.NUTS(metric="diag"), keep="level")
+    precision = 8 / (0.3**2 + (0.5**2 + 0.01**2) / 50)
+    assert fit.posterior.attrs["gradient_evaluations"] < 150_000
+    assert_follows(fit.posterior["level"], stats.norm(y.mean() / (1 + 0.04 / precision), (precision + 0.04) ** -0.5))
+
+
+def test_energy_errors_short_of_a_divergence_count_in_late_warm_up():
+    ledge = ppl.LogDensity(lambda x: -0.5 * x @ x - 50 * (x[0] > 1.5), 2)
+    fit = sample(ledge)
+    assert (fit.posterior.attrs["refined"], fit.sample_stats["diverging"].sum()) == (1, 0)
+
+
 def test_the_floor_stays_only_where_it_pays():
-    fresh, floor = 2 * np.random.default_rng(0).normal(size=(4, 35, 1)), Floor(2.0, 0, speed=0.2 / 15, usual_steps=15)
-    assert floor.if_it_pays(fresh, 31).width == 2
+    fresh, floor = 2 * np.random.default_rng(0).normal(size=(4, 35, 1)), Floor(2.0, 0, speed=0.15 / 15, usual_steps=15)
+    assert floor.if_it_pays(fresh, 47).width == 2
     assert floor.if_it_pays(fresh, 127).width == 0
-    assert floor.if_it_pays(0.1 * fresh, 31).width == 0
+    assert floor.if_it_pays(0.1 * fresh, 47).width == 0
 
 
 def test_refinement_reaches_the_neck_of_a_funnel_and_easy_models_go_without():

@@ -109,7 +109,9 @@ class Density(WithLayout):
             return self.points[site.name].x
         standardised, is_valid = dist._standardised(), dist._is_valid()
         loc, parents = standardised.loc, self.layout.nesting.parents.get(site.name, {})
-        inherited = weights.nested * sum(self.own[name][index] for name, index in parents.items() if name in self.own)
+        inherited = weights.nested * sum(
+            self.own[name].ravel()[index] for name, index in parents.items() if name in self.own
+        )
         standardised = standardised._replace(loc=loc + inherited) if parents else standardised
         if self.is_own or site.name in self.given:
             u = to_sampler(standardised, u + inherited if parents else u, weights)
@@ -254,14 +256,15 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
 
     is_rewritten = not (plain or eager) and (form.rewrite or form.hardware.devices > 1)
     outcomes: dict[str, Outcome] = {}
+    largest = max(map(np.size, layout.graph.constants.values()), default=0)
 
     def both(x: Array, tuning: Tuning) -> tuple[Array, Record, dict[str, Array], PyTree]:
         """The last result is the log density in pieces, as `rewrite_rows` takes it."""
 
         def pieces(run: ModelTrace) -> tuple[Array, dict[str, Likelihood], Record, dict[str, Array]]:
             large = {}
-            for site in filter(is_large, run.of_kind("observe", "factor")) if is_rewritten else ():
-                if site.name not in layout.coupled:
+            for site in run.of_kind("observe", "factor") if is_rewritten else ():
+                if is_large(site, largest) and site.name not in layout.coupled:
                     large[site.name], outcomes[site.name] = declared(site)
             if plain:
                 terms = [each for name, each in mode.terms(run).items() if name in scored]
@@ -283,8 +286,9 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
         rows = own.reshape(-1, dim)
         if not form.centring or not (tuner or any(not site.centered for site in layout.sites.values())):
             return own
-        largest = max(1, layout.graph.largest())
-        every = partial(jax.lax.map, convert, batch_size=min(len(rows), max(1, 2**21 // largest)))
+        every = partial(
+            jax.lax.map, convert, batch_size=min(len(rows), max(1, 2**21 // max(1, layout.graph.largest())))
+        )
         return np.array([convert(jnp.asarray(x)) for x in rows] if eager else staged(every, rows)(rows), float).reshape(
             own.shape
         )

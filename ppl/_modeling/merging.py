@@ -29,6 +29,7 @@ from ppl.distributions._base import Reduction, Squares, Sufficient
 from ppl.special._elementary import times
 
 MIN_ROWS = 2000  # with fewer, the rewriting takes longer than it saves
+_WIDE = 2**16
 _OPENED = ("jit", "closed_call")  # and not custom derivative rules, which are still needed
 _GAIN = 2  # the least by which merging must divide the work
 _CACHED_NUMBERS = 2**15  # so few need no blocks
@@ -50,8 +51,9 @@ class Outcome(NamedTuple):
     reduction: list[Reduction]
 
 
-def is_large(site: Site) -> bool:
-    return max(site.batch_shape, default=0) >= MIN_ROWS
+def is_large(site: Site, largest: int) -> bool:
+    """`largest` is the size of the model's largest array of data. Fewer rows count as many if they may be that wide."""
+    return max(site.batch_shape, default=0) >= (MIN_ROWS // 4 if largest >= _WIDE else MIN_ROWS)
 
 
 def declared(site: Site) -> tuple[Likelihood, Outcome]:

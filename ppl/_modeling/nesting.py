@@ -2,7 +2,9 @@
 
 The data sees only the sum, so a school's effect can move only as all its classes' make up for it. Warm-up therefore
 centres each class on the sum, as if its prior had been written around its school's effect (Gelfand, Sahu and Carlin
-1995). That is a shear, so any nesting gives the same posterior, provided that no site comes to depend on itself.
+1995). An intercept is a batch of one, which all others are nested in.
+
+That is a shear, so any nesting gives the same posterior, provided that no site comes to depend on itself.
 """
 
 import numpy as np
@@ -11,6 +13,7 @@ from ppl._compiler import host
 from ppl._modeling.layout import Layout, Nesting
 
 _MAX_RUNS = 3
+_ADDING = ("add", "broadcast_in_dim", "convert_element_type", "name")
 Summands = dict[str, np.ndarray]  # by site, the element of it that each element of a value has added in
 
 
@@ -20,7 +23,8 @@ def find_nesting(layout: Layout) -> Nesting:
         for name, kind in layout.tunable.items()
         if kind == "elements" and len(layout.sites[name].shape) == 1 and name in layout.unconstrained
     }
-    if len(sizes) < 2:
+    intercepts = [name for name in layout.coordinates if name in layout.unconstrained and not layout.sites[name].shape]
+    if not sizes or len(sizes := dict.fromkeys(intercepts, 1) | sizes) < 2:
         return Nesting({})
     parents: dict[str, Summands] = {}
     pairs = _nested_pairs(layout, sizes)
@@ -44,9 +48,11 @@ def _nested_pairs(layout: Layout, sizes: dict[str, int]) -> dict[tuple[str, str]
         if step.name == "gather" and graph.types[output[0]].ndim == 1:
             if (index := known(step.inputs[1])) is not None and index.shape == (*graph.types[output[0]].shape, 1):
                 sums[output[0]] = {name: each.take(index[:, 0], mode="clip") for name, each in parts[0].items()}
-        elif step.name in ("add", "convert_element_type", "name") and graph.types[output[0]].ndim == 1:
+        elif step.name in _ADDING and graph.types[output[0]].ndim <= 1:
             size = graph.types[output[0]].size
-            sums[output[0]] = found = {name: each for part in parts for name, each in part.items() if len(each) == size}
+            sums[output[0]] = found = {
+                name: np.broadcast_to(each, size) for part in parts for name, each in part.items()
+            }
             for child, parent in ((a, b) for a in found for b in found if sizes[a] > sizes[b] and (a, b) not in pairs):
                 table = np.zeros(sizes[child], int)
                 table[found[child]] = found[parent]

@@ -7,7 +7,7 @@ import numpy as np
 from ppl.inference._kernels.nuts import MIN_LENGTH
 
 _MAX_WIDTH = 4.0  # a heavy tail has no width to cross, so what it can add to a trajectory is bounded
-_CHEAP = 1.7  # so small a rise in the steps is within what one window can measure
+_CHEAP = 2.5  # one more doubling goes unjudged: it pays by the long lags, which one window cannot measure
 _ENOUGH = 0.15  # effective draws for a draw; below this a default fit would end with a warning
 
 

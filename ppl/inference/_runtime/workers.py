@@ -66,6 +66,8 @@ class Threads:
     def close(self) -> None:
         for _ in self._daemons:
             self._queue.put(None)
+        for thread in self._daemons:  # one that is still freeing its arrays when Python exits would abort the process
+            thread.join(0.1)
 
     def _serve(self) -> None:
         for job, future in iter(self._queue.get, None):
