@@ -6,13 +6,12 @@ Both run 300 warm-up transitions. Times are of warm-up and sampling, without com
 import argparse
 import warnings
 
-import arviz as az
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import ppl
-from benchmarks.report import seconds_per_gradient, table, timed
+from benchmarks.report import seconds_per_gradient, smallest_ess, table, timed
 from ppl import distributions as dist
 from ppl.inference import _placement
 
@@ -82,10 +81,9 @@ def cases(size):
     yield (f"{chains:,} chains, 100 dimensions", logistic, coins(500, 100), chains, 50, [ppl.ChEES(), ppl.NUTS()])
 
 
-def smallest_ess(arrays):
+def _ess(arrays):
     """Over up to 50 elements of each variable."""
-    columns = (np.reshape(array, (*array.shape[:2], -1)) for array in arrays)
-    return min(float(az.ess(x[..., i].astype(float))) for x in columns for i in range(min(50, x.shape[-1])))
+    return smallest_ess({name: np.reshape(x, (*x.shape[:2], -1))[..., :50] for name, x in arrays.items()})[0]
 
 
 def run_ours(model, data, chains, draws, sampler, dtype, warmup=WARMUP):
@@ -103,7 +101,7 @@ def run_ours(model, data, chains, draws, sampler, dtype, warmup=WARMUP):
     # The share of vectorised steps that do useful work, if chains wait at each transition or only at the end.
     useful = f"{steps.mean() / steps.max(0).mean():.0%}, {steps.mean() / steps.mean(1).max():.0%}"
     return (
-        smallest_ess(v.values for v in fit.posterior.data_vars.values()),
+        _ess({name: v.values for name, v in fit.posterior.data_vars.items()}),
         fit.posterior.attrs["sampling_time"],
         useful,
     )
@@ -128,7 +126,7 @@ def run_peer(model, data, chains, draws, dtype):
         arguments = jax.random.PRNGKey(0), jax.device_put(data)
         program = jax.jit(run).lower(*arguments).compile()
         samples, seconds = timed(lambda: jax.device_get(program(*arguments)))
-    return smallest_ess(samples.values()), seconds
+    return _ess(samples), seconds
 
 
 def rows(arguments):

@@ -67,6 +67,22 @@ def test_chees_learns_the_length_that_the_widest_direction_needs():
     assert_follows(fit.posterior["x"][..., 2], stats.norm(0, 8))
 
 
+def test_a_small_model_stays_on_the_cpu_unless_the_accelerator_was_asked_for(monkeypatch):
+    class Card:
+        platform = "gpu"
+
+    real = jax.local_devices
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: real() if backend == "cpu" else [Card()])
+    assert_conjugate(fit := sample(conjugate()))
+    assert (
+        fit.posterior.attrs["device"]
+        == sample(ppl.LogDensity(lambda x: -x @ x, 2), draws=1).posterior.attrs["device"]
+        == "cpu"
+    )
+    stays = [(None, 4, False, 1e7), (None, 1024, False, 1e4), ("gpu", 4, False, 1), (None, 4, True, 1)]
+    assert not any(_placement.place(device, None, *rest).for_gradients_of(size).on_cpu for device, *rest, size in stays)
+
+
 def test_float32_is_right_and_says_when_it_cannot_be():
     fit, said = warnings_of(conjugate(), dtype="float32")
     assert (fit.posterior["mu"].dtype, fit.posterior.attrs["dtype"], said) == (np.float32, "float32", "")

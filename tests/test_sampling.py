@@ -81,10 +81,10 @@ def test_init_is_honoured_for_each_chain():
 
 
 def test_thin_keep_and_save_warmup(fit):
-    some = sample(conjugate(), thin=7, keep=["rate"], save_warmup=True, warmup=350)
+    some = sample(conjugate(), thin=7, keep=["rate"], save_warmup=True)
     assert list(some.posterior.data_vars) == ["rate"]
     assert_array_equal(some.posterior["rate"], fit.posterior["rate"][:, 6::7])
-    assert some.warmup_posterior["rate"].shape == some.warmup_sample_stats["lp"].shape == (4, 50)
+    assert some.warmup_posterior["rate"].shape == some.warmup_sample_stats["lp"].shape == (4, 215 // 7)
 
 
 def test_min_ess_samples_on_or_says_why_not():

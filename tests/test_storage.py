@@ -32,6 +32,7 @@ from tests.helpers import (
     compilations,
     conjugate,
     group_names,
+    nested,
     run_python,
     sample,
     schools,

@@ -65,7 +65,7 @@ def test_drift_is_told_from_slow_mixing():
 
 
 def test_warm_up_goes_on_within_its_bound_and_an_explicit_one_is_exact(monkeypatch, tmp_path):
-    assert sample(conjugate()).posterior.attrs["tuning_steps"] == 350
+    assert sample(conjugate()).posterior.attrs["tuning_steps"] <= 350
     monkeypatch.setattr("ppl.inference._adaptation.adaptor.is_drifting", lambda *_: True)
     fit = sample(conjugate(), save_warmup=True, draws=20, checkpoint=tmp_path / "run")
     assert 900 < fit.posterior.attrs["tuning_steps"] == fit.warmup_posterior.sizes["draw"] <= 1000

@@ -66,7 +66,8 @@ def sample(
         save_warmup: whether to store the draws of warm-up too.
         min_ess: sample on until every bulk and tail ESS reaches this and R-hat is at most 1.01.
         checkpoint: a file to save the run in as it goes; the same call goes on from there.
-        device, dtype: "cpu", "gpu", "tpu", or JAX devices; "float32" or "float64". None follows JAX.
+        device, dtype: "cpu", "gpu", "tpu", or JAX devices; "float32" or "float64". None follows JAX,
+            except that a small model stays on the CPU.
         executor: a `concurrent.futures.Executor` to run the chains on.
         rescue: whether warm-up may restart a chain that is caught in a mode of negligible mass.
         rewrite: whether a likelihood of many rows may be merged or run in blocks, which changes only its rounding.
@@ -107,6 +108,8 @@ def fitted(
         seed = resolve_seed(saved.stored["seed"] if seed is None and saved and saved.stored else seed)
         stack.enter_context(source.opened(settings.sampler.ad, placement))
         settings.check_size(source.dim)
+        if not (saved and saved.stored and saved.stored["device layout"] == "vectorised"):
+            placement = source.placed_by_size()
         wanted = chosen(settings.keep, source.names)
         if source.layout and source.layout.summed and not source.dim:
             return source.fit(_independent(settings, seed), wanted, seed)

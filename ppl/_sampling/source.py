@@ -9,7 +9,7 @@ import numpy as np
 
 from ppl._compiler.blocks import Hardware
 from ppl._compiler.cache import use_disk_cache
-from ppl._compiler.tracing import fresh_traces, library_code, precision
+from ppl._compiler.tracing import fresh_traces, library_code, precision, trace_afresh
 from ppl._errors import ModelError, brief, warn
 from ppl._memory import require_memory
 from ppl._modeling.density import Form, model_target
@@ -55,6 +55,16 @@ class Source:
             else:
                 self.dim, self.names = self.model.dim, ["x"]
             yield
+
+    def placed_by_size(self) -> Placement:
+        """Move a small model to the CPU, if its placement allows."""
+        if self._placement.fallback and not is_compiled(self._backend):
+            self._placement = self._placement.fallback
+        elif self._placement.fallback:
+            model = self.model
+            graph = trace_afresh(model, np.zeros(self.dim)) if isinstance(model, LogDensity) else self.layout.graph  # type: ignore[union-attr]
+            self._placement = self._placement.for_gradients_of(graph.operations())
+        return self._placement
 
     def target(self, form: Form, *, plain: bool = False) -> Target:
         if isinstance(self.model, LogDensity):

@@ -1,5 +1,6 @@
 """Where the chains run: on which devices, in what precision, and whether as threads or as one vector."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ppl._errors import ModelError
 
 # Threads are faster on a CPU even for hundreds of chains; `benchmarks.accelerator --layouts` compares the two.
 VECTORISE_ON_CPU = False
+_WORTH_AN_ACCELERATOR = 2**22  # operations in one step of all the chains
 _TO_INSTALL = {
     "gpu": 'install JAX with CUDA, pip install "ppl-hmc[cuda]", on a machine with an NVIDIA GPU',
     "tpu": 'pip install "jax[tpu]" on a TPU machine',
@@ -30,6 +32,11 @@ class Placement:
     chains: int
     vectorised: bool
     shards_rows: bool = False  # over the devices, in place of the chains
+    fallback: "Placement | None" = None  # the CPU, if the user chose no device and JAX's default is an accelerator
+
+    def for_gradients_of(self, operations: float) -> "Placement":
+        """An accelerator waits for each of a step's many small kernels, so a CPU is quicker until they have work."""
+        return self.fallback if self.fallback and self.chains * operations < _WORTH_AN_ACCELERATOR else self
 
     @property
     def on_cpu(self) -> bool:
@@ -78,7 +85,11 @@ def place(device: Device, dtype: DTypeLike | None, chains: int, in_lockstep: boo
     if shard == "chains" and chains % len(devices):
         raise ModelError(f"chains={chains} cannot be split evenly over {len(devices)} devices; use a multiple")
     vectorised = in_lockstep or len(devices) > 1 or devices[0].platform != "cpu" or VECTORISE_ON_CPU
-    return Placement(devices, _dtype(dtype), chains, vectorised, shard == "rows" and len(devices) > 1)
+    fallback = None
+    if device is None and jax.config.jax_default_device is None and devices[0].platform != "cpu" and not in_lockstep:
+        with contextlib.suppress(ModelError):  # JAX_PLATFORMS may leave the CPU out
+            fallback = place("cpu", dtype, chains, in_lockstep)
+    return Placement(devices, _dtype(dtype), chains, vectorised, shard == "rows" and len(devices) > 1, fallback)
 
 
 def _devices(device: Any) -> tuple[Any, ...]:

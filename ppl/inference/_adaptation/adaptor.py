@@ -132,7 +132,8 @@ class Adaptor:
                 point, state = self._rescue(point, state, window)
             if window.must_settle:
                 state = self._repeated_if_drifting(state, window, gradients, old.scale)
-            if window.may_end and self.warmup is None and state.delay == old.delay and self._is_normal(old):
+            has_settled = state.has_settled and state.delay == old.delay
+            if window.may_end and self.warmup is None and has_settled and self._is_normal(old):
                 state = state._replace(delay=window.stop - self._windows[-1].start)
         return point, state._replace(window=WindowDraws.none(self.chains, self.target.dim))
 

@@ -29,9 +29,12 @@ def _proposal(points: Point, half: int) -> Normal:
         mean = rows.position.mean(0)
         return by_gradients + [normal._replace(mean=mean, scale=normal.scale * z.std(0).mean()) for normal, z in noise]
 
-    held = _rows(points, slice(3 * half // 4, half)).position
-    scores = [normal.logpdf(held).mean() for normal in candidates(_rows(points, slice(3 * half // 4)))]
-    return candidates(_rows(points, slice(half)))[np.nan_to_num(scores, nan=-np.inf).argmax()]
+    held = _rows(points, slice(3 * half // 4, half))
+    trials = candidates(_rows(points, slice(3 * half // 4)))
+    ratios = np.nan_to_num([held.log_density - normal.logpdf(held.position) for normal in trials], nan=np.inf)
+    # Near the truth their means differ by less than their noise, but their spreads still tell them apart.
+    spreads = np.nan_to_num(ratios.std(1), nan=np.inf)
+    return candidates(_rows(points, slice(half)))[(spreads if spreads.min() < 0.1 else ratios.mean(1)).argmin()]
 
 
 def bridge(evaluate: Evaluate, points: Point, generator: np.random.Generator) -> tuple[float, float]:
