@@ -4,10 +4,12 @@ import numpy as np
 
 from ppl._arrays import Numbers, Tensor, as_float, is_traced, positions_in_space
 from ppl._errors import ModelError, whole_number
+from ppl._modeling.inputs import require_fitted_kind
 from ppl._modeling.statements import Dims, constant, deterministic, param
 from ppl.distributions import HalfStudentT, Normal
 
 _MAX_SIZE = 500
+_NEAREST = 2e-4  # of the range
 
 
 def spline(name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims = None) -> Tensor:
@@ -29,23 +31,37 @@ def spline(name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims 
         0.0
     """
     where = f'spline("{name}")'
-    x, scale = positions_in_space(x, where), as_float(scale, f"{where}: scale")
+    given, x, scale = x, positions_in_space(x, where), as_float(scale, f"{where}: scale")
     if is_traced(x) or x.ndim != 1:
         raise ModelError(f"{where}: x must be one column of data")
     if scale.ndim or not (is_traced(scale) or 0 < scale < np.inf):
         raise ModelError(f"{where}: scale must be one positive number, roughly how far the curve may vary")
     if whole_number(f"{where}: size", size, 3) > _MAX_SIZE:
         raise ModelError(f"{where}: size must be at most {_MAX_SIZE}")
-    distinct = np.unique(x)
-    own = np.quantile(distinct, np.linspace(0, 1, min(size, len(distinct)))) if len(x) else distinct
+    require_fitted_kind(name, given, where)
+    own = _knots(x, size)
     if len(knots := constant(f"{name}.knots", own)) < 3:
-        raise ModelError(f"{where}: x has fewer than 3 distinct values; use a linear term")
-    curves = constant(f"{name}.curves", _curves(own, x) if len(own) >= 3 else 0)
+        raise ModelError(
+            f"{where}: x has fewer than 3 distinct values, or all but a few lie close together; use a linear term, or "
+            "the logarithm of x"
+        )
+    curves = constant(f"{name}.curves", _curves(own, x) if np.array_equal(own, knots) else 0)
     spectrum = curves[-1, 1:]
     features = _cardinal(knots, x) @ curves[:-1]
     slope, wiggliness = param(f"{name}.slope", Normal(0, scale)), param(f"{name}.wiggliness", HalfStudentT(3, scale))
     weights = param(f"{name}.weights", Normal(0, wiggliness * spectrum))
     return deterministic(name, features[:, 0] * slope + features[:, 1:] @ weights, dims=dims)
+
+
+def _knots(x: np.ndarray, size: int) -> np.ndarray:
+    """At quantiles of the distinct x, less those so near another that the penalty could not be factored."""
+    distinct = np.unique(x)
+    if len(distinct) < 3:
+        return distinct
+    knots, least = [distinct[0]], _NEAREST * np.ptp(distinct)
+    for knot in np.quantile(distinct, np.linspace(0, 1, min(size, len(distinct)))):
+        knots += [knot] * bool(knots[-1] + least < knot < distinct[-1] - least)
+    return np.array([*knots, distinct[-1]])
 
 
 def _cardinal(knots: np.ndarray, x: np.ndarray, derivative: int = 0) -> np.ndarray:

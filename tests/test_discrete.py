@@ -141,6 +141,51 @@ def test_a_whole_weight_is_so_many_copies_of_the_row():
     assert_allclose(at(mixture(Y, weights=weights)), at(mixture(np.repeat(Y, weights))))
 
 
+@ppl.model
+def patterns(y, weights=None):
+    z = ppl.param("z", dist.Bernoulli(ppl.param("p", dist.Beta(2, 2))), shape=len(y))
+    ppl.observe("y", dist.Bernoulli(jnp.array([[0.1, 0.2, 0.3], [0.8, 0.7, 0.9]])[z]), y, weights=weights)
+
+
+@ppl.model
+def flagged(x, weights=None):
+    flag = ppl.observe("x", dist.Bernoulli(ppl.param("p", dist.Beta(2, 2))), x, impute=True, weights=weights)
+    ppl.observe("y", dist.Normal(jnp.array([0.0, 2])[flag], 1), np.ones(len(x)), weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "weights"),
+    [
+        (patterns, [[1, 0, 1], [0, np.nan, 1], [0, 0, 0]], [5, 2, 0]),
+        (mixture, [3.0], [10]),
+        (flagged, [1, np.nan, 0, np.nan], [2, 3, 1, 2]),
+        (flagged, [1.0, 0], [2, 3]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*left out")
+def test_each_copy_of_a_row_has_its_own_class(model, rows, weights):
+    each = model(np.array(rows), weights=weights), model(np.repeat(rows, weights, 0))
+    assert_allclose(*(on_host(lambda p, one=one: one.logp({"p": p}), 0.3) for one in each))
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_rows_stay_apart_through_loops_and_updates():
+    y = np.random.default_rng(0).normal(size=(30, 5))
+
+    def chain(level):
+        return dist.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], dist.Normal(level[:, None, None] + np.arange(2), 1))
+
+    @ppl.model
+    def model():
+        z = ppl.param("z", dist.Bernoulli(0.3), shape=30)
+        ppl.observe("y", chain(jnp.ones((30, 2)).at[:, 0].set(z).sum(1)), y)
+
+    parts = [np.log(p) + chain(np.full(30, level)).logpdf(y) for p, level in ((0.7, 1.0), (0.3, 2.0))]
+    assert_allclose(model().logp({}), np.logaddexp(*parts).sum())
+    with pytest.raises(ppl.ModelError, match="a slice has an end"):
+        ppl.model(lambda: ppl.factor("f", jnp.ones(3)[: ppl.param("k", dist.Bernoulli(0.5))]))().logp({})
+
+
 @pytest.mark.parametrize("case", ["groups and slopes", "exposure", "own family", "distinct", "crossed"])
 def test_weights_work_with_merged_rows(case):
     @ppl.model
@@ -165,7 +210,7 @@ def test_weights_work_with_merged_rows(case):
     ],
 )
 def test_what_cannot_be_summed_out_is_refused(body, message):
-    with pytest.raises(ppl.ModelError, match=rf'param\("z"\).*{message}'):
+    with pytest.raises(ppl.ModelError, match=rf'param\("z".*{message}'):
         sample(ppl.model(body)())
 
 

@@ -6,6 +6,7 @@ Examples may use `ppl`, `dist`, `np`, `jax` and `jnp`, and `coin`, the model tha
 import doctest
 import inspect
 import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,8 @@ def test_the_docstring_names_every_argument_and_its_example_runs(name, tmp_path,
         described = re.findall(r"\w+", " ".join(re.findall(r"^ +([\w, ]+): ", text, re.MULTILINE)))
         assert set(signature.parameters) - {"self"} <= set(described)
         assert inspect.isclass(value) or signature.return_annotation is None or "Returns:" in text
-        assert "Any" not in str(signature) or name in ("gradient", "project", "verify_gradient", "model", "submodel")
+        hints = [signature.return_annotation, *(each.annotation for each in signature.parameters.values())]
+        assert Any not in hints or name in ("gradient", "project", "verify_gradient", "model", "submodel")
     monkeypatch.chdir(tmp_path)
     results = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, dict(NAMES), name, None, 0))
     assert results.attempted > 0 == results.failed

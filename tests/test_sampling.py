@@ -13,6 +13,7 @@ from ppl import distributions as dist
 from ppl._results.convergence import Element, Elements
 from ppl._results.fit import dataset
 from ppl.inference._runtime import run, transitions
+from ppl.inference._runtime.run import Run
 from tests.helpers import (
     ARVIZ_1,
     Y,
@@ -279,3 +280,11 @@ def test_what_passes_the_quick_check_of_mixing_passes_arviz():
         assert not (is_plain and fails)
         passed, failing = passed + is_plain, failing + fails
     assert min(passed, failing) > 20
+
+
+@pytest.mark.parametrize("model", [ppl.LogDensity(lambda x: jnp.sum(x - jnp.exp(x)), 1), schools()], ids=["one", "ten"])
+def test_where_blocks_end_changes_no_draw(model, monkeypatch):
+    whole = [sample(model, draws=20, seed=seed) for seed in range(4)]
+    monkeypatch.setattr(Run, "_length", lambda *_: 1)
+    for seed, fit in enumerate(whole):
+        assert_same_draws(sample(model, draws=20, seed=seed), fit)

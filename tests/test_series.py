@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._results.fit import as_fit, dataset
+from ppl._results.fit import as_fit, dataset, with_data
 from tests.families import EDGES, ar_covariance, dense
 from tests.helpers import assert_follows, sample, warnings_of
 
@@ -253,3 +253,30 @@ def test_intervals_are_right_in_the_far_tails():
     assert_allclose(counts, [np.log(stats.poisson.pmf([2, 3, 4], 3).sum()), stats.poisson.logsf(89, 3), -3])
     assert_allclose(dist.ZeroInflated(dist.Poisson(3), logit=800).logpdf(1), -800 + stats.poisson.logpmf(1, 3))
     assert_allclose(dist.DiscreteUniform(1, 1e15).logsf(1e15 - 1), -np.log(1e15))
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_a_diffuse_start_holds_in_any_units_and_beside_an_empty_series():
+    y, structural = np.random.default_rng(0).normal(size=40).cumsum(), dist.StateSpace.structural
+    shared = [structural(noise=c, level=c, seasons={4: c, 12: c}).logpdf(y * c) + 28 * np.log(c) for c in (1, 1e10)]
+    assert_allclose(*shared, rtol=1e-10)
+    units, level, y[3] = np.array([1, 1e9]), structural(noise=1, level=1), np.nan
+    pair = dist.StateSpace(1, np.diag(units**2), np.eye(2), np.diag(units**2), 0, None)
+    assert_allclose(pair.logpdf(y[:, None] * units), 2 * level.logpdf(y) - 38 * np.log(1e9), rtol=1e-10)
+    assert_allclose(level.logpdf([y, np.nan * y]), [level.logpdf(y), 0])
+    assert_allclose(structural(noise=1, level=1, slope=1, initial_mean=9, initial_cov=1, length=3).mean, 9)
+    with pytest.raises(ppl.ModelError, match="cannot settle"):
+        level.states(np.nan * y)
+    with pytest.raises(ppl.ModelError, match="one value each"):
+        level.logpdf(y[:, None])
+
+
+def test_a_forecast_that_skips_times_is_refused():
+    @ppl.model
+    def series(times):
+        ppl.dim("time", times)
+        ppl.observe("y", dist.AR([0.5], 1, len(times)), np.ones(len(times)), dims="time")
+
+    fit = as_fit(with_data({"posterior": dataset({"unused": np.zeros((1, 1))}, None)}, series([0, 1, 2])._layout()))
+    with pytest.raises(ppl.ModelError, match="skip some times"):
+        ppl.predict(series([0, 1, 2, 9]), fit)

@@ -11,7 +11,8 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._compiler import rewriting
+from ppl._compiler import host, rewriting
+from ppl._compiler.graph import trace
 from ppl._compiler.recent import Recent
 from ppl._modeling import density
 from ppl.inference._compiled import CompiledTarget
@@ -152,6 +153,12 @@ def test_a_faulty_shortcut_is_caught_and_the_plain_model_is_run(plant, monkeypat
     assert said.count("differs from the model as written") == 1
     assert fit.posterior.attrs["shortcuts"] == "none"
     assert_follows(fit.posterior["a"][..., 1], stats.norm((DATA[1::2] - 0.5).sum() / 13, 13**-0.5))
+
+
+def test_random_rounding_does_not_excuse_a_wrong_slope_of_a_maximum():
+    graph = trace(jax.grad(lambda x: jnp.maximum(jnp.exp(x), 0.5).max()), np.array([0.3, 0.1]))
+    for seed in range(5):
+        assert_allclose(host.evaluate(graph, np.array([0.3, 0.1]), step=host.roughly(seed)), [np.exp(0.3), 0])
 
 
 def test_rounding_in_an_ill_conditioned_model_raises_no_alarm():

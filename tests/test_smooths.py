@@ -13,7 +13,7 @@ from ppl import gp
 from ppl._results.fit import as_fit, dataset, with_data
 from ppl._spline import _cardinal, _curves
 from ppl.gp._covariances import Basis
-from tests.helpers import assert_mean, warnings_of
+from tests.helpers import assert_mean, sample, warnings_of
 from tests.test_series import assert_normal, empty_fit, given
 
 pytestmark = pytest.mark.filterwarnings("error::ppl.SamplingWarning")
@@ -48,7 +48,7 @@ def test_covariance_functions_follow_their_formulas():
 )
 def test_a_basis_gives_back_its_covariance_function(k, columns, tolerance):
     x = PLANE[:, :columns]
-    found = k._expansion(x, Basis([60] * columns, np.full(columns, -4.0), np.full(columns, 8.0)))
+    found = k._expansion(x, Basis([60] * columns, np.full(columns, -4.0), np.full(columns, 8.0), np.full(columns, 3.0)))
     assert_allclose((found.features * found.scales**2) @ found.features.T, k(x), atol=tolerance)
 
 
@@ -134,3 +134,25 @@ def test_a_constant_comes_from_the_fit():
     assert_allclose(ppl.prior_predictive(centred(NEW), draws=1, fit=fit).prior["z"][0, 0], NEW - X.mean())
     with pytest.raises(ppl.ModelError, match=r'keeps no constant\("centre"\)'):
         ppl.predict(centred(NEW), as_fit(groups))
+
+
+def test_a_length_too_long_for_the_boundary_warns():
+    assert "too long for its boundary" in warnings_of(process(X, Y, length=30, basis=20), draws=10)[1]
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_a_spline_takes_inputs_that_nearly_agree_and_keeps_to_dates():
+    curve = ppl.model(lambda x: (ppl.spline("f", x, 1, size=50), ppl.constant("first", np.min(x))))
+    for x in [0.1 + 0.2, 0.3, 1, 2, 3], np.random.default_rng(0).lognormal(0, 3, 300):
+        assert_allclose(ppl.prior_predictive(curve(x), draws=2, seed=1).prior["f"].sum("f_dim_0"), 0, atol=1e-6)
+    days = pd.date_range("2020", periods=5).values
+    fit = sample(curve(days), draws=5, warmup=0)
+    assert_allclose(ppl.predict(curve(days[2:]), fit).predictions["f"], fit.posterior["f"][..., 2:], atol=1e-9)
+    with pytest.raises(ppl.ModelError, match="holds numbers, but dates were fitted"):
+        ppl.predict(curve([1, 2]), fit)
+
+
+def test_covariance_functions_are_summed_and_not_scaled():
+    assert_allclose(sum([k := gp.ExpQuad(1, 2), k])(X), 2 * k(X))
+    with pytest.raises(ppl.ModelError, match="by its amplitude"):
+        np.float64(2) * k

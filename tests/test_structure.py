@@ -92,6 +92,26 @@ def test_each_rule_gives_the_jacobians_sparsity(step):
             assert_array_equal(found, truth)
 
 
+LOOPS = [
+    lambda x, y, rng: lax.scan(lambda c, _: ((c[1], c[0][::-1] * y.sum()), c[0]), (x, 0 * x), length=4)[1],
+    lambda x, y, rng: lax.scan(lambda c, _: (c.T + c, c), jnp.outer(x.ravel()[:3], x.ravel()[:3]), length=2)[0],
+    lambda x, y, rng: lax.scan(lambda c, row: (c * row + y.ravel()[0], jnp.roll(c, 1)), x[0], x)[rng.integers(2)],
+    lambda x, y, rng: x.at[..., -1].set(2 * x[..., 0]),
+]
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_loops_and_updates_keep_apart_only_what_is_apart():
+    pairs = [pair for seed in range(12) for pair in patterns(*generated(seed, LOOPS, 2))]
+    assert not any((truth & ~found).any() for found, truth in pairs)
+    for program in (
+        lambda x: lax.scan(lambda c, row: (c * row, c), x[0], x)[0],
+        lambda x: (0 * x[0]).at[1:].set(x[0, 1:]),
+    ):
+        ((found, truth),) = patterns(program, [np.ones((3, 4))])
+        assert_array_equal(found[1:], truth[1:])
+
+
 @pytest.mark.usefixtures("unoptimised")
 def test_no_dependence_is_missed_in_generated_programs():
     pairs = [pair for seed in range(60) for pair in patterns(*generated(seed, EXACT + SAFE, 5))]

@@ -226,9 +226,9 @@ def test_the_floor_stays_only_where_it_pays():
 
 
 def test_refinement_reaches_the_neck_of_a_funnel_and_easy_models_go_without():
-    fit = sample(ppl.LogDensity(funnel, 2), draws=10_000)
+    fit = sample(ppl.LogDensity(funnel, 2), draws=20_000, thin=4)
     assert fit.posterior.attrs["refined"]
-    assert fit.sample_stats["diverging"].sum() <= 4
+    assert fit.sample_stats["diverging"].sum() + fit.posterior.attrs["unstored_divergences"] <= 8
     assert_follows(fit.posterior["x"][..., 0], stats.norm(0, 3))
     assert sample(ppl.LogDensity(funnel, 2), ppl.NUTS(refine=False)).sample_stats["diverging"].sum() > 4
     assert not sample(conjugate()).posterior.attrs["refined"]

@@ -23,6 +23,8 @@ _REMEDIES = {
     "let ppl.index make them",
     r"[Ii]ndexer must have integer|must have (an )?integer|indices.* integer": "an array is indexed by floats; convert "
     "the codes with .astype(int), or let ppl.index make them. A column with a gap is read as floats",
+    "static start/stop/step|Slice entries must be static": "a slice has an end that depends on a parameter, so its "
+    "length is unknown; keep every row, and choose with jnp.where(np.arange(n) < k, …)",
     r"[Ii]ncompatible shapes|could not be broadcast|contracting dimensions|mismatch in its core": "the shapes do not "
     "match ({error}); give each array one entry for each row, indexing group values by their codes, as in a[group]",
 }
@@ -116,7 +118,7 @@ def _explain(error: Exception, last_site: str | None) -> ModelError | None:
     elif isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerIntegerConversionError):
         kind = BranchError
         problem = (
-            "Python needs the value of a traced quantity, for `if`, `while`, `float` or `math`. Use "
+            "Python needs the value of a traced quantity, for `if`, `while`, `float`, `math` or a list's index. Use "
             "jnp.where and jax.numpy, or the slower NUTS(ad=ppl.ad.Reverse(compiled=False)), which lets Python "
             "branch. Every jax.numpy result is traced, even one of data alone: compute those with NumPy"
         )

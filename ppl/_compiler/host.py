@@ -193,7 +193,7 @@ MOVES: dict[str, Callable[..., Any]] = {
     "transpose": lambda x, permutation: x.transpose(permutation),
     "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0)),
 }
-_RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Callable[..., Any]] = {
     **MOVES,
     **{f"reduce_{name}": functools.partial(_reduce, function) for name, function in _REDUCTIONS.items()},
     **{f"cum{name}": functools.partial(_cumulative, function) for name, function in _REDUCTIONS.items()},
@@ -208,6 +208,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "scatter-add": _scatter,
     "triangular_solve": _triangular_solve,
 }
+# These round nothing, and a derivative rule may compare their result with an operand.
+_EXACT = {*MOVES, "abs", "broadcast_in_dim", "copy", "max", "min", "name", "neg", "reduce_max", "reduce_min"}
+_EXACT |= {"select_n", "stop_gradient"}
 
 
 def _scan(step: Step, operands: list[Any]) -> list[Any] | None:
@@ -245,7 +248,7 @@ def _rule(step: Step) -> Callable[..., Any]:
         return lambda *_: []
     if not all(isinstance(getattr(kind, "dtype", None), np.dtype) for kind in types + kinds):
         return lambda *operands: _compiled(step, operands)  # random keys, and other types that NumPy lacks
-    own = ELEMENTWISE.get(name) or (name in _RULES and functools.partial(_RULES[name], **equation.params))
+    own = ELEMENTWISE.get(name) or (name in RULES and functools.partial(RULES[name], **equation.params))
     dtypes, is_several = [kind.dtype for kind in types], equation.primitive.multiple_results
 
     def rule(*given: Any) -> Any:
@@ -297,7 +300,7 @@ def roughly(seed: int) -> Callable[..., Any]:
     def rounded(step: Step, *operands: Any) -> Any:
         if step.name in WRAPPERS:
             return Graph.of(step.equation.params[WRAPPERS[step.name]]).run(rounded, operands)
-        return apply(step, *operands) if step.name in MOVES else jax.tree.map(perturbed, apply(step, *operands))
+        return apply(step, *operands) if step.name in _EXACT else jax.tree.map(perturbed, apply(step, *operands))
 
     return rounded
 

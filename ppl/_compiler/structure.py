@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl._compiler import host
-from ppl._compiler.graph import Graph, Step
+from ppl._compiler.graph import WRAPPERS, Graph, Step
 
 _MAX_READS = 16  # of one source by one value; any more count as reading all of it
 _COMPILED = (
@@ -198,10 +198,44 @@ class Structure:
             return Read(tuple(own))
         if name.startswith("scatter") and position == 0:
             return Read(tuple(own))
+        if name == "scan":
+            lanes = (self._lanes(step, position, axis)[step.outputs.index(output)] for axis in range(len(shape)))
+            return Read(tuple(lanes))
         if name == "gather" and (position or self.known(step.inputs[1]) is None):
             return _gathered(shape, result, position, parameters["dimension_numbers"])
-        moved = self._moved(step, position, output) if name in host.MOVES and 0 not in shape + result else None
-        return moved or Read((None,) * len(shape))
+        is_set = name == "scatter" and position == 2 and not parameters["update_jaxpr"]
+        moves = (name in host.MOVES or is_set) and 0 not in shape + result
+        return (self._moved(step, position, output) if moves else None) or Read((None,) * len(shape))
+
+    def _lanes(self, step: Step, position: int, axis: int) -> list[int | None]:
+        """For each result of a scan, the axis along which each element reads only its own of this one, if any."""
+        body, operands, results = Graph.of(step.equation.params["jaxpr"], inline=WRAPPERS), step.inputs, step.outputs
+        if (len(body.inputs), len(body.outputs)) != (len(operands), len(results)):
+            return [None] * len(results)
+        # The operands are constants, then the carry, then what is scanned, which has one axis more than the body sees.
+        extra_in, extra_out = (
+            [self._types[outer].ndim - body.types[inner].ndim for outer, inner in zip(*pair, strict=True)]
+            for pair in ((operands, body.inputs), (results, body.outputs))
+        )
+        carried = body.inputs[extra_in.count(0) - extra_out.count(0) : extra_in.count(0)]
+        inner, lane = Structure(body, body.inputs), axis - extra_in[position]
+        lanes: dict[int, int | None] = {body.inputs[position]: lane if lane >= 0 else None}
+
+        def followed(slot: int) -> set[int | None]:
+            reads = ((lanes[source], read) for source in lanes for read in inner.reads(slot).get(source, ()))
+            places = (None if own is None else read.axes[own] for own, read in reads)
+            return {place if isinstance(place, int) else None for place in places}
+
+        while True:
+            before = dict(lanes)
+            for start, end in zip(carried, body.outputs, strict=False):
+                if found := followed(end) | ({lanes[start]} if start in lanes else set()):
+                    lanes[start] = found.pop() if len(found) == 1 else None
+            if lanes == before:
+                break
+        ends = [{lanes.get(start)} for start in carried] + list(map(followed, body.outputs[len(carried) :]))
+        single = (found.pop() if len(found) == 1 else None for found in ends)
+        return [None if own is None else own + extra for own, extra in zip(single, extra_out, strict=True)]
 
     def _moved(self, step: Step, position: int, output: int) -> Read | None:
         """Run the step on the positions of one operand's elements, to see where they go."""
@@ -211,18 +245,22 @@ class Structure:
             operands[1:] = map(self.known, step.inputs[1:])
             if any(operand is None for operand in operands):
                 return None
+        if step.name == "scatter":
+            if (index := self.known(step.inputs[1])) is None:
+                return None
+            operands[1] = index
         parameters = step.equation.params | ({"fill_value": -1} if step.name == "gather" else {})
 
         def run(marks: np.ndarray) -> np.ndarray:
             operands[position] = np.broadcast_to(marks, shape)
-            moved = host.MOVES[step.name](*operands, **parameters)
+            moved = host.RULES[step.name](*operands, **parameters)
             moved = moved[step.outputs.index(output)] if step.equation.primitive.multiple_results else moved
             return _compact(np.broadcast_to(moved, result))
 
         if step.name in _LOOKUPS and position:
             return None
         where = np.asarray(run(np.array(0)) == 0)
-        index: list[int | np.ndarray] = []
+        axes: list[int | np.ndarray] = []
         for axis, size in enumerate(shape):
             # A lookup lines two axes up only by the accident of its data, which other data need not share.
             is_looked_up = step.name == "gather" and axis in parameters["dimension_numbers"].start_index_map
@@ -232,5 +270,5 @@ class Structure:
                 for j, length in enumerate(result)
                 if length == size > 1 and ((table == host.positions(size, j, len(result))) | ~where).all()
             )
-            index.append(np.maximum(table, 0) if is_looked_up else next(same, np.maximum(table, 0)))
-        return Read(tuple(index), where)
+            axes.append(np.maximum(table, 0) if is_looked_up else next(same, np.maximum(table, 0)))
+        return Read(tuple(axes), where)

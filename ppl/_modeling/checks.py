@@ -125,7 +125,10 @@ def weights_of(given: Any, site: Site, kept: np.ndarray | None) -> np.ndarray | 
     if given is None and kept is None:
         return None
     if is_traced(given):
-        raise ModelError(f"{site.where}: weights must be data; for ones that depend on parameters use ppl.factor")
+        raise ModelError(
+            f"{site.where}: weights must be data, made with NumPy and not jax.numpy; for ones that depend on "
+            "parameters use ppl.factor"
+        )
     weights, batch = as_float(1 if given is None else given, f"{site.where}: weights"), site.batch_shape
     if not broadcasts_to(along_first(weights, len(batch)).shape, batch):
         raise ModelError(

@@ -389,5 +389,6 @@ def _explain(interpret: Interpret, layout: Layout, x: Array, tuning: Any) -> str
                 if (bad := ~np.isfinite(found.get(site.name, 0.0))).any():
                     index = first(bad)
                     return f"the {what} of {site.where}{at(index)} is {found[site.name][index]}, with {values}"
-    summed = f"; no values of {some(layout.summed)} may be possible there" if layout.summed else ""
+    hint = f"; at some values of {some(layout.summed)} a term may have no finite slope, or none may be possible"
+    summed = hint if layout.summed else ""
     return f"the parameters are {values}{summed}"

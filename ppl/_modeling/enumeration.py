@@ -60,6 +60,7 @@ class Plan(NamedTuple):
     scopes: dict[str, Scope]  # of the sites that read any, in arrays that broadcast to their terms
     order: list[tuple[str, ...]]  # the sites of a group number their units alike, and are summed out together
     own: tuple[str, ...]  # those that have a value for each row of the likelihood
+    copied: tuple[str, ...]  # those of which each copy of a weighted row has a value of its own
     largest: int  # the cells of a table
 
 
@@ -157,23 +158,39 @@ class Reading:
         return all(len(np.unique(units)) == len(units) for units in self._units_read(names))
 
     def _is_own(self, name: str) -> bool:
-        least = 1 if self.sites[name].imputes else 2
+        least = 1 if self.sites[name].shape else 2
         return self.are_apart([name]) and any(len(units) >= least for units in self._units_read([name]))
+
+    def _are_copied(self, names: Collection[str]) -> bool:
+        """Whether each unit is read within one row of a weighted table, whose events then share their weight."""
+        scopes = self.scopes(self.variables(names))
+        if not (weighted := [reader for reader in scopes if self.sites[reader].weights is not None]):
+            return False
+        for reader in (reader for reader in scopes if self.sites[reader].is_likelihood and self.shapes[reader]):
+            units = np.broadcast_to(np.max(np.broadcast_arrays(*scopes[reader].values()), 0), self.shapes[reader])
+            rows, weights = np.nonzero(units >= 0)[0], self.sites[reader].weights
+            is_apart = len(np.unique(units[units >= 0] * len(units) + rows)) == len(np.unique(units[units >= 0]))
+            table = np.zeros((1, 1)) if weights is None else weights.reshape(len(units), -1)
+            if not is_apart or ((table != table.max(1, keepdims=True)) & (table > 0)).any():
+                return False
+        return all(self.sites[name].shape for name in names) and all(self.shapes[reader] for reader in weighted)
 
     def together(self, names: Sequence[str]) -> Plan:
         """For sites that are summed out as one, given the others."""
         variables = self.variables(names)
-        return Plan(variables, self.scopes(variables), [tuple(names)], tuple(names), 0)
+        return Plan(variables, self.scopes(variables), [tuple(names)], tuple(names), tuple(names), 0)
 
     def plan(self, names: Sequence[str]) -> Plan:
         own = tuple(name for name in names if self._is_own(name))
         own = own if len(own) < 2 or self.are_apart(own) else ()
-        singly = [*([own] if own else []), *((name,) for name in names if name not in own)]
+        copied = tuple(name for name in names if name in own or self._are_copied([name]))
+        copied = copied if copied == own or self._are_copied(copied) else own
+        singly = [*([copied] if copied else []), *((name,) for name in names if name not in copied)]
         for groups in singly, [tuple(names)]:
             variables = {name: each for group in groups for name, each in self.variables(group).items()}
             scopes = self.scopes(variables)
-            if found := self._ordered(groups, variables, scopes, first=own if groups is singly else ()):
-                return Plan(variables, scopes, found[0], own, found[1])
+            if found := self._ordered(groups, variables, scopes, first=copied if groups is singly else ()):
+                return Plan(variables, scopes, found[0], own, copied, found[1])
         raise AssertionError("sites that share their units can always be summed out")
 
     def _ordered(

@@ -123,7 +123,11 @@ def observe(
         site.is_inside = checks.check_support(site)
     site.weights = checks.weights_of(weights, site, run.kept.get(name))
     if impute and isinstance(value, np.ndarray):
-        site.completed = _imputed(run, site) if site.absent.any() else value.copy()
+        site.completed = (
+            _imputed(run, site)
+            if site.absent.any()
+            else value.astype(int if family.support.is_discrete else value.dtype)
+        )
     return run.mode.observe(site)
 
 
@@ -182,7 +186,7 @@ def constant(name: str, value: Numbers) -> np.ndarray:
         raise ModelError(f"{where}: the value is traced; compute it from the data with NumPy")
     dates = arrays.dates(value)
     kept = run.mode.constant(name, checks.widened(arrays.numbers(value, where)) if dates is None else dates)
-    return run.add(Site(name, "constant", kept.shape, value=kept.copy())).value.copy()[()]
+    return run.add(Site(name, "constant", np.shape(kept), value=np.array(kept))).value.copy()[()]
 
 
 def check(name: str, holds: Numbers, message: str) -> None:

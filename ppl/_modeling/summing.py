@@ -71,7 +71,7 @@ class Sum:
         scope, weights = self._plan.scopes[name], self._sites[name].weights
         if weights is not None:
             table = jnp.where(weights > 0, table, 0)
-        if weights is not None and scope.keys().isdisjoint(self._plan.own):
+        if weights is not None and scope.keys().isdisjoint(self._plan.copied):
             table, weights = weights * table, None
         shape = np.broadcast_shapes(
             *(each.shape for each in (*scope.values(), *([] if weights is None else [weights])))
@@ -101,22 +101,32 @@ class Sum:
         for group in self._plan.order:
             own = [each for each in factors if not each.scope.keys().isdisjoint(group)]
             factors = [each for each in factors if each.scope.keys().isdisjoint(group)]
-            own = own if group == self._plan.own else list(map(self._with_weights, own))
+            own = own if group == self._plan.copied else list(map(self._with_weights, own))
             met = neighbours(group, [each.scope for each in own], self._plan.variables[group[0]].units) or {}
             steps.append((group, met, table := self._joined(group, met, own)))
             summed = _over_states(table, group)
             if weighted := [each for each in own if each.weights is not None]:
                 # Each copy of a row has a value of its own, so the weight comes after the sum.
                 without = _over_states(self._joined(group, met, [each for each in own if each.weights is None]), group)
+                without -= sum(self._flat_prior(name) for name in group if self._is_weighted_imputation(name))
                 excess = jnp.where(without == -jnp.inf, 0, summed - without)
                 summed = without + times(jnp.asarray(self._unit_weights(group, weighted)), excess)
             factors += _split(Factor(summed, met))
         return sum((self._with_weights(each).table.sum() for each in factors), jnp.zeros(())), steps
 
+    def _is_weighted_imputation(self, name: str) -> bool:
+        owner = self._sites[name].imputes
+        return owner is not None and self._sites[owner].weights is not None
+
+    def _flat_prior(self, name: str) -> np.ndarray:
+        """By unit, the log of its sum. It only stands in for the outcome's density, which has the weight."""
+        allowed = (variable := self._plan.variables[name]).allowed()
+        return np.log(variable.states if allowed is None else allowed.sum(0))
+
     def _with_weights(self, factor: Factor) -> Factor:
         if factor.weights is None:
             return factor
-        if not factor.scope.keys().isdisjoint(self._plan.own):
+        if not factor.scope.keys().isdisjoint(self._plan.copied):
             raise ModelError(
                 f"{self._sites[factor.site].where}: its rows' own discrete values cannot be summed out apart, as "
                 "weights need"

@@ -16,6 +16,8 @@ from ppl._modeling.replay import Unseen
 from ppl._results.fit import SAMPLE, Groups, axes, fitted_data, fitted_groups
 from ppl._results.provenance import Provenance, table_columns
 
+_SKIPPED = "they skip some times, and each would count as one step; list every time up to the last"
+
 
 class Matched(NamedTuple):
     model: Model  # with the columns of its tables in the fitted order
@@ -157,6 +159,8 @@ def match(model: Model, groups: Groups, where: str, *, new_levels: str = "error"
                 _check_extension(
                     site, along, sources[along], labels.fitted[along], layout.dimensions[along].labels, where
                 )
+    for site in (site for site in layout.of_kind("observe").values() if site.time_axis and site.dims):
+        _check_steps(site, layout, labels, where)
     counts = {dim: len(labels.fitted[dim]) for dim in sources}
     unseen = {name: flags for name, flags in unseen.items() if flags}
     found = values, unseen, dims, sources, counts, own, extended
@@ -178,15 +182,33 @@ def _is_needed(site: Site, own: list[str], layout: Layout, groups: Groups) -> bo
 
 def _check_extension(site: Site, dim: str, sources: np.ndarray, fitted: np.ndarray, labels: Any, where: str) -> None:
     """New entries of a process are drawn given the fitted ones, so those must all be there, and a series' in place."""
-    problem, is_timed = None, site.time_axis and labels.dtype.kind in "iufmM" and len(fitted) > 1
+    problem = None
     if (sources >= 0).sum() < len(fitted):
         problem = "some fitted ones are not there; list the old and the new together"
     elif site.time_axis and not np.array_equal(sources[: len(fitted)], np.arange(len(fitted))):
         problem = "they do not all come after the fitted ones; to fill in a time, declare it before fitting"
-    elif is_timed and abs(np.diff(labels)).max() / abs(np.diff(fitted)).max() > 1.5:
-        problem = "they skip some times, and each would count as one step; list every time up to the last"
+    elif site.time_axis and _skips_times(fitted, labels):
+        problem = _SKIPPED
     if problem:
         raise ModelError(f'{where}: {site.where} has new labels in "{dim}", but {problem}')
+
+
+def _skips_times(fitted: np.ndarray, labels: np.ndarray) -> bool:
+    is_timed = fitted.dtype.kind in "iufmM" and labels.dtype.kind in "iufmM" and min(len(fitted), len(labels)) > 1
+    return is_timed and bool(abs(np.diff(labels)).max() / abs(np.diff(fitted)).max() > 1.5)
+
+
+def _check_steps(site: Site, layout: Layout, labels: _Labels, where: str) -> None:
+    assert site.dims is not None
+    assert site.time_axis is not None
+    times, fitted = layout.dimensions[dim := site.dims[site.time_axis]].labels, labels.fitted.get(dim)
+    if (
+        times is not None
+        and fitted is not None
+        and np.array_equal(times[:1], fitted[:1])
+        and _skips_times(fitted, times)
+    ):
+        raise ModelError(f'{where}: {site.where} has new labels in "{dim}", but {_SKIPPED}')
 
 
 def _followed(site: Site, layout: Layout, provenance: Provenance | None, labels: _Labels) -> list[str | None]:

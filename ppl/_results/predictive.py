@@ -194,5 +194,7 @@ def _simulate(
         if name in layout.discrete and array.size and array.min() > -(2.0**63) and array.max() < 2.0**63:
             arrays[name] = array.astype(np.int64, copy=False)
         elif failed := np.sum(np.isnan(array) if array.dtype.kind == "f" else array == -(2**63)):
-            warn(f"{site.where}: {failed} simulated values are NaN, as its distribution had invalid parameters there")
+            is_ordered = site.distribution.startswith("Ordered(")
+            cause = "elements that too seldom fall in order by chance, or " * is_ordered + "invalid parameters there"
+            warn(f"{site.where}: {failed} simulated values are NaN, as its distribution had {cause}")
     return arrays

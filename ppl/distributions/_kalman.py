@@ -53,10 +53,15 @@ def _split(system: System) -> tuple[Array, Array]:
     """The first covariance that the recursion starts from, and that of δ."""
     if system.diffuse is None:
         return system.initial_cov, jnp.zeros((0, 0))
-    loading = jnp.maximum(jnp.sum(system.observation**2), 1e-30)
-    natural = lax.stop_gradient(jnp.trace(system.state_cov) + jnp.trace(system.noise_cov) / loading)
-    share = lax.stop_gradient(natural / jnp.maximum(jnp.trace(system.initial_cov), natural))
-    return share * system.initial_cov + natural * system.diffuse, (1 - share) * system.initial_cov
+    # Any start will do that gives the first outcomes a variance, and one in their own units loses no digits.
+    loading, shocks = system.observation, system.state_cov + system.moved(system.moved(system.state_cov).T)
+    variances = jnp.diag(system.noise_cov) + jnp.sum(_product(loading, shocks) * loading, 1)
+    precisions = jnp.sum(loading**2 / jnp.where(variances > 0, variances, jnp.trace(shocks))[:, None], 0)
+    natural = lax.stop_gradient(jnp.where(precisions > 0, 1 / precisions, 0))
+    ratios = jnp.diag(system.initial_cov) * jnp.where(precisions > 0, precisions, precisions.max())
+    share = lax.stop_gradient(1 / jnp.maximum(ratios.sum(), 1))
+    diffuse = _product(system.diffuse * natural, system.diffuse)
+    return share * system.initial_cov + diffuse, (1 - share) * system.initial_cov
 
 
 def run_filter(
@@ -95,9 +100,12 @@ def _product(a: Array, b: Array) -> Array:
 def _integrated(errors: Array, wide: Array, diffuse: Array) -> tuple[Array, Array]:
     """The mean of δ, and twice what its prior and its spread take from the log likelihood."""
     products = errors[:, 1:].T @ errors
-    matrix = jnp.eye(len(wide)) - diffuse + products[:, 1:] @ (wide + diffuse)
+    # Beside diffuse directions, the others are those that no outcome tells of. They take the same units.
+    rank = jnp.trace(diffuse)
+    unit = lax.stop_gradient(jnp.where(rank > 0.5, jnp.trace(products[:, 1:]) / rank, 1))
+    matrix = unit * (jnp.eye(len(wide)) - diffuse) + products[:, 1:] @ (wide + diffuse)
     u = jnp.linalg.solve(matrix, -products[:, 0])
-    return (wide + diffuse) @ u, u @ wide @ u + jnp.linalg.slogdet(matrix)[1]
+    return (wide + diffuse) @ u, u @ wide @ u + jnp.linalg.slogdet(matrix)[1] - (len(wide) - rank) * jnp.log(unit)
 
 
 def smooth(system: System, y: Array, gaps: Array) -> tuple[Array, Array]:

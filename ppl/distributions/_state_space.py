@@ -111,6 +111,7 @@ class StateSpace(Family):
             noise, level, slope: standard deviations, of the noise and of each step. With a slope of None there is none.
             seasons: by period, the standard deviation of the sum of its effects over one period.
             initial_mean, initial_cov, mean, length: as for `StateSpace`. The first state is diffuse unless given.
+                A single number for its mean is the level's.
 
         Returns:
             A `StateSpace`.
@@ -141,6 +142,8 @@ class StateSpace(Family):
         steps = {0: variance("level", level)} | ({} if slope is None else {1: variance("slope", slope)})
         steps |= {firsts[1 + k]: variance(f"seasons[{n}]", seasons[n]) for k, n in enumerate(periods)}
         state_cov = sum(each[..., None, None] * np.diag(units[state]) for state, each in steps.items())
+        if not (initial_mean := as_float(initial_mean, "StateSpace.structural: initial_mean")).ndim:
+            initial_mean = initial_mean * units[0]
         given = units[firsts[:-1]].sum(0), variance("noise", noise)[..., None, None], initial_mean, initial_cov
         return cls(block_diag(*blocks), state_cov, *given, mean=mean, length=length)
 
@@ -163,6 +166,11 @@ class StateSpace(Family):
             return self
         if len(shape) < self.support.event_ndim:
             raise ModelError("StateSpace: the length of the series is unknown; pass length=, or dims= to its statement")
+        if not self._entry and shape[-1] == 1 < math.prod(shape):
+            raise ModelError(
+                f"StateSpace: time is the last axis, so shape {shape} would be series of one value each; pass "
+                'df["y"] rather than df[["y"]]'
+            )
         sized = copy.copy(self)
         sized._set_length(shape[-self.support.event_ndim])
         return sized
@@ -229,7 +237,8 @@ class StateSpace(Family):
         return self._filtered(value.x, np.zeros(value.x.shape[-self.support.event_ndim :], bool))
 
     def _logpdf_present(self, x: Array, gaps: Any) -> Array:
-        return self._filtered(x, self._compact(gaps))
+        is_empty = gaps.all(axes := tuple(range(-self.support.event_ndim, 0)), keepdims=True)
+        return jnp.where(is_empty.squeeze(axes), 0, self._filtered(x, self._compact(gaps & ~is_empty)))
 
     @compiled
     def _filtered(self, x: Array, gaps: Any) -> Array:
@@ -346,6 +355,11 @@ class _States(Family):
         self.system = system._sized(self.y.shape)
         event = self.system.event_shape
         self._require(self.y.shape[-len(event) :] == event, f"y has shape {self.y.shape}, but the series has {event}")
+        if not is_traced(self.y):
+            gaps = np.isnan(self.y)
+            is_settled = not system._is_diffuse or not gaps.all(tuple(range(-len(event), 0))).any()
+            self._require(is_settled, "a series with no values cannot settle a diffuse first state; give initial_cov=")
+            self.system._check_gaps(gaps)
         self.batch_shape = np.broadcast_shapes(self.y.shape[: -len(event)], system.batch_shape)
         self.event_shape = (event[0], system.transition.shape[-1])
 

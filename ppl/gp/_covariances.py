@@ -20,12 +20,14 @@ class Basis(NamedTuple):
     sizes: Sequence[int]
     low: np.ndarray
     width: np.ndarray
+    margin: np.ndarray  # between the fitted inputs and the edge of the box
 
 
 class Expansion(NamedTuple):
     features: Any  # by row and function
     scales: Any  # of their weights
     is_fine: Any  # whether the basis can show the length scales
+    is_wide: Any = True  # whether its box leaves them room
     has_box: bool = True
 
 
@@ -41,7 +43,13 @@ def _by_row(a: Any, b: Any) -> Any:
     return (a[..., None] * b[..., None, :]).reshape(*a.shape[:-1], a.shape[-1] * b.shape[-1])
 
 
+def _checks(a: Expansion, b: Expansion) -> tuple[Any, Any, bool]:
+    return a.is_fine & b.is_fine, a.is_wide & b.is_wide, a.has_box or b.has_box
+
+
 class Covariance:
+    __array_ufunc__ = None  # so that NumPy leaves `2.0 * k` to this class
+
     def __call__(self, x: Numbers, z: Numbers | None = None) -> Tensor:
         """The matrix between the rows of x and those of z, which is x unless given. Dates count in days."""
         x = as_columns(x, f"{type(self).__name__}: x")
@@ -56,6 +64,11 @@ class Covariance:
     def __mul__(self, other: "Covariance") -> "Covariance":
         return _Product(self, other)
 
+    def __radd__(self, other: "Covariance | int") -> "Covariance":
+        return self if isinstance(other, int) and not other else _Sum(self, other)  # `sum` starts from 0
+
+    __rmul__ = __mul__
+
     def _at(self, differences: list[Any]) -> Any:
         """From those in each column."""
         raise NotImplementedError
@@ -68,7 +81,8 @@ class _Pair(Covariance):
     def __init__(self, one: Covariance, other: Any) -> None:
         if not isinstance(other, Covariance):
             raise ModelError(
-                f"a covariance function combines with another, not {brief(other)}; add noise to its matrix, k(x)"
+                f"a covariance function combines with another, not {brief(other)}; scale it by its amplitude, and add "
+                "noise to its matrix, k(x)"
             )
         self.parts = one, other
 
@@ -80,9 +94,11 @@ class _Sum(_Pair):
     def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:
         a, b = (part._expansion(x, basis) for part in self.parts)
         if all(isinstance(part, _Stationary) for part in self.parts):
-            return a._replace(scales=jnp.hypot(a.scales, b.scales), is_fine=a.is_fine & b.is_fine)
+            return a._replace(
+                scales=jnp.hypot(a.scales, b.scales), is_fine=a.is_fine & b.is_fine, is_wide=a.is_wide & b.is_wide
+            )
         features = namespace(a.features, b.features).hstack([a.features, b.features])
-        return Expansion(features, jnp.hstack([a.scales, b.scales]), a.is_fine & b.is_fine, a.has_box or b.has_box)
+        return Expansion(features, jnp.hstack([a.scales, b.scales]), *_checks(a, b))
 
 
 class _Product(_Pair):
@@ -91,9 +107,7 @@ class _Product(_Pair):
 
     def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:
         a, b = (part._expansion(x, basis) for part in self.parts)
-        return Expansion(
-            _by_row(a.features, b.features), _by_row(a.scales, b.scales), a.is_fine & b.is_fine, a.has_box or b.has_box
-        )
+        return Expansion(_by_row(a.features, b.features), _by_row(a.scales, b.scales), *_checks(a, b))
 
 
 class _Scaled(Covariance):
@@ -151,7 +165,8 @@ class _Stationary(_Scaled):
         volume, floor = np.prod(basis.width), 0.3 * np.log(jnp.finfo(logs.dtype).tiny)
         scales = self.amplitude * jnp.exp(jnp.maximum((logs - np.log(volume)) / 2, floor))
         is_fine = (grid[-1] * lengths >= _REACH[self.nu]).all()
-        return Expansion(functools.reduce(_by_row, sines) * volume**0.5, scales, is_fine)
+        is_wide = (self._correlation(2 * basis.margin / lengths) < 0.75).all()  # the edge acts as a mirror
+        return Expansion(functools.reduce(_by_row, sines) * volume**0.5, scales, is_fine, is_wide)
 
 
 class ExpQuad(_Stationary):
@@ -238,5 +253,8 @@ class Periodic(_Scaled):
             scales.append(jnp.append(roots, roots[1:]))
         is_fine = (np.array(basis.sizes) * lengths >= 3.72).all()  # Riutort-Mayol et al. 2023, as is _REACH
         return Expansion(
-            functools.reduce(_by_row, features), self.amplitude * functools.reduce(_by_row, scales), is_fine, False
+            functools.reduce(_by_row, features),
+            self.amplitude * functools.reduce(_by_row, scales),
+            is_fine,
+            has_box=False,
         )

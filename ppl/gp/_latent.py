@@ -10,11 +10,13 @@ from jax.scipy.linalg import solve_triangular
 
 from ppl._arrays import Numbers, Tensor, is_traced
 from ppl._errors import ModelError, brief, whole_number
+from ppl._modeling.inputs import require_fitted_kind
 from ppl._modeling.statements import Dims, check, constant, deterministic, draw, param
 from ppl.distributions import MultivariateNormal, Normal
 from ppl.gp._covariances import Basis, Covariance, as_columns
 
 _MAX_EXACT, _MAX_CENTRED, _MAX_BASIS = 5000, 300, 20_000
+_JITTER = 1.5e-8  # of the variance, or more in float32
 
 
 def latent(
@@ -51,6 +53,7 @@ def latent(
     if is_traced(x):
         raise ModelError(f"{where}: x must be data; for unknown inputs use MultivariateNormal(0, cov=k(x) + …)")
     inputs = as_columns(x, where)
+    require_fitted_kind(name, x, where)
     f = _exact(name, k, inputs, where) if basis is None else _by_basis(name, k, inputs, basis, boundary, where)
     return deterministic(name, f, dims=dims)
 
@@ -67,12 +70,13 @@ def _exact(name: str, k: Covariance, x: np.ndarray, where: str) -> Tensor:
     every, places = np.unique(np.vstack([fitted, x]), axis=0, return_inverse=True)
     if not 0 < len(fitted) <= len(every) <= _MAX_EXACT:
         raise ModelError(
-            f"{where}: the exact process takes 1 to {_MAX_EXACT:,} distinct inputs, not {len(every):,}; pass basis="
+            f"{where}: the exact process takes 1 to {_MAX_EXACT:,} distinct inputs, not {len(every):,}; fit with "
+            "basis=, or predict at fewer at a time"
         )
     old, rows = np.split(places.ravel(), [len(fitted)])
     new = np.setdiff1d(np.arange(len(every)), old)
     cov = k(fitted)
-    jitter = cov[0, 0] * jnp.finfo(jnp.result_type(float)).eps ** 0.5
+    jitter = cov[0, 0] * max(_JITTER, 4 * len(every) ** 0.5 * float(jnp.finfo(jnp.result_type(float)).eps))
     root = jnp.linalg.cholesky(cov + jitter * np.eye(len(fitted)))
     centered = "auto" if is_traced(cov) and len(fitted) <= _MAX_CENTRED else False
     values = param(f"{name}.values", MultivariateNormal(0, chol=root), centered=centered)
@@ -101,7 +105,7 @@ def _by_basis(
     if (high <= low).any():
         raise ModelError(f"{where}: a column of x has a single value, so it has no range for a basis; drop it")
     distinct, rows = np.unique(x, axis=0, return_inverse=True)
-    expansion = k._expansion(distinct, Basis(sizes, low, high - low))
+    expansion = k._expansion(distinct, Basis(sizes, low, high - low, (high - low) * (1 - 1 / boundary) / 2))
     check(
         f"{name}.inside",
         not expansion.has_box or ((x > low) & (x < high)).all(),
@@ -113,6 +117,12 @@ def _by_basis(
         expansion.is_fine,
         f"{where} has a length scale too short for its basis, so it is smoother than its prior says; raise basis=, to "
         f"{2 * max(sizes)} at first, or give the length a prior that keeps it longer",
+    )
+    check(
+        f"{name}.wide",
+        expansion.is_wide,
+        f"{where} has a length scale too long for its boundary, so near the ends it has under a quarter of its "
+        "variance; raise boundary=, and basis= in proportion",
     )
     f = expansion.features @ param(f"{name}.weights", Normal(0, expansion.scales))
     return f if np.array_equal(rows.ravel(), np.arange(len(x))) else f[rows.ravel()]

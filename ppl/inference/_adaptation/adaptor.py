@@ -110,7 +110,8 @@ class Adaptor:
             return state
         kept, old = window.kept(self.chains, self.target.dim) - first, state.window
         kept = kept[(kept >= 0) & (kept < points.position.shape[1])]
-        x, g, logs = (np.concatenate([before, new[:, kept]], axis=1) for before, new in zip(old, points, strict=False))
+        joined = (np.concatenate([before, new[:, kept]], axis=1) for before, new in zip(old, points, strict=False))
+        x, g, logs = map(np.ascontiguousarray, joined)  # or the rounding of their sums would depend on the blocks
         counts = old.divergences + int(info.diverging.sum()), old.steps + int(info.n_steps.sum())
         return state._replace(window=WindowDraws(x, g, logs, *counts))
 
