@@ -22,10 +22,10 @@ READING_ERRORS, ROOT = np.tile([0.2, 1.0, 3.0], 3), np.array([[1, 0], [0.6, 0.8]
 SAMPLERS = {
     "NUTS, reverse": ppl.NUTS(ad="reverse"),
     "NUTS, refined": ppl.NUTS(ad="reverse", refine=True),
-    "HMC, forward": ppl.HMC(ad="forward"),
+    "HMC, reverse": ppl.HMC(ad="reverse"),
     "ChEES, reverse": ppl.ChEES(ad="reverse"),
     "NUTS, forward": ppl.NUTS(ad="forward"),
-    "HMC, reverse": ppl.HMC(ad="reverse"),
+    "HMC, forward": ppl.HMC(ad="forward"),
     "ChEES, forward": ppl.ChEES(ad="forward"),
 }
 

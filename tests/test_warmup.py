@@ -248,3 +248,14 @@ def test_warm_up_ends_early_only_on_a_normal_posterior_and_only_if_it_may():
     fit = sample(gaussian([1, 10]), save_warmup=True)
     assert fit.warmup_posterior.sizes["draw"] == 215
     assert_follows(fit.posterior["x"][..., 1], stats.norm(0, 10))
+
+
+def test_a_chain_that_lags_along_a_ridge_shares_the_scales_and_one_in_a_narrow_mode_does_not():
+    rng, cov = np.random.default_rng(0), np.eye(6) * 1e-4 + 1
+    x = rng.multivariate_normal(np.zeros(6), cov, (5, 50))
+    x[0] -= x[0].mean(1, keepdims=True)
+    g = -x @ np.linalg.inv(cov)
+    x[1], g[1] = x[1] / 50, g[1] * 50
+    scale = MASS_MATRICES["dense"].fit(x, g, np.ones((5, 6)), 0)[0]
+    assert_allclose(scale[0], scale[2])
+    assert (scale[1] < scale[2] / 20).all()

@@ -131,6 +131,21 @@ def with_ridges(correlation: Correlation, ridges: np.ndarray, x: np.ndarray, g: 
     return refitted if len(correlation.variances) or refitted.variances.max(initial=0) > _LONG**2 else correlation
 
 
+def _shared_where_it_fits(
+    scale: np.ndarray, typical: np.ndarray, correlation: Correlation, x: np.ndarray, g: np.ndarray
+) -> np.ndarray:
+    """A chain that lags along a ridge finds other scales, though its curvature is the same.
+
+    With those the shared correlation would not suit it, and it would go on lagging.
+    """
+    if not len(correlation.variances) or not np.ptp(scale, axis=0).any():
+        return scale
+    shared = np.median(scale[typical], 0)
+    x, g = correlation.apply(x / shared, -1), correlation.apply(g * shared)
+    fits = (np.abs(np.log(np.sum(x**2, 1) / np.sum(g**2, 1))) / 4 < _DISAGREEMENT).all(1)
+    return np.where(fits[:, None], shared, scale)
+
+
 class MassMatrix:
     """A kind of mass matrix: how it is estimated, and how the compiled program holds it. This one is diagonal."""
 
@@ -144,7 +159,7 @@ class MassMatrix:
         with np.errstate(all="ignore"):
             # Subtracting the first draw makes what never changed exactly zero, which the mean alone would not.
             x, g = (part - part[:, :1] for part in (positions, gradients))
-            x, g = (part - part.mean(1, keepdims=True) for part in (x, g))
+            x, g = centred = [part - part.mean(1, keepdims=True) for part in (x, g)]
             scale, typical = fit_scale(x, g, scale)
             x, g = (x / scale[:, None])[typical], (g * scale[:, None])[typical]
             # A chain that is still travelling covers far more ground, but gets no more say.
@@ -152,7 +167,8 @@ class MassMatrix:
             x, g = x / size, g / size
             if dim == 1 or not typical.any() or not (np.isfinite(x).all() and np.isfinite(g).all()):
                 return scale, Correlation.none(dim)
-            return scale, self.correlation(x, g, gradient_cost)
+            correlation = self.correlation(x, g, gradient_cost)
+            return _shared_where_it_fits(scale, typical, correlation, *centred), correlation
 
     def correlation(self, x: np.ndarray, g: np.ndarray, gradient_cost: float) -> Correlation:
         """From the typical chains' centred draws and gradients, in the units of the scales."""
