@@ -47,6 +47,11 @@ def cell(a, b):
 
 
 QR, SUMS, EQUAL, BLOCKS = "QR", "sufficient statistics", "equal rows", "blocks"
+def unpacked(a, b):
+    slope, level = (a[:, None] + b[:2]).T
+    return jnp.exp(slope)[G] * (b[H] - level[G])
+
+
 CASES = {
     "normal by cell": (lambda a, b, s: (dist.Normal(jnp.tanh(cell(a, b)), s), REAL), QR, 14),
     "regression": (lambda a, b, s: (dist.Normal(a[0] + X @ b, s), REAL), QR, 1),
@@ -85,6 +90,7 @@ CASES = {
         N,
     ),
     "nested": (lambda a, b, s: (dist.Bernoulli(logit=a[G] + s + b[G // 3] + b[H] + a[FLAG]), CLASS > 0), SUMS, 42),
+    "one of several results": (lambda a, b, s: (dist.Bernoulli(logit=unpacked(a, b)), FLAG), SUMS, 21),
     "distinct bounds": (lambda a, b, s: (dist.Truncated(dist.Normal(a[G], s), low=-EXPOSURE), CLASS), None, N),
     "a neighbour": (lambda a, b, s: (dist.Normal(jnp.roll(a[G], 1), s), REAL), None, N),
     "reversed": (lambda a, b, s: (dist.Bernoulli(logit=a[G] + a[G][::-1]), FLAG), None, N),

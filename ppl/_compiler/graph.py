@@ -160,11 +160,12 @@ class Graph:
     def shapes(self, slots: Any) -> Any:
         return jax.tree.map(lambda slot: jax.ShapeDtypeStruct(self.types[slot].shape, self.types[slot].dtype), slots)
 
-    def only(self, outputs: Any, *, effects: bool = False) -> "Graph":
-        """The part that computes these slots, and with `effects` also whatever prints or calls back."""
+    def only(self, outputs: Any, *, effects: bool = False, given: Collection[int] = ()) -> "Graph":
+        """The part that computes these slots from those given, and with `effects` whatever prints or calls back."""
         needed, steps = set(jax.tree.leaves(outputs)), []
         for step in reversed(self.steps):
-            if needed.intersection(step.outputs) or (effects and step.equation.effects):
+            is_needed = any(slot in needed and slot not in given for slot in step.outputs)
+            if is_needed or (effects and step.equation.effects):
                 needed.update(step.inputs)
                 steps.append(step)
         return replace(
@@ -178,8 +179,7 @@ class Graph:
     def cut(self, slots: Iterable[int]) -> "Graph":
         """The part that computes the outputs from those of these slots that it reads, which become its inputs."""
         given = dict.fromkeys(slots)
-        rest = replace(self, steps=[step for step in self.steps if not all(slot in given for slot in step.outputs)])
-        part = rest.only(self.outputs)
+        part = self.only(self.outputs, given=given)
         read = {slot for step in part.steps for slot in step.inputs}.union(jax.tree.leaves(self.outputs))
         constants, literals = (
             {s: v for s, v in each.items() if s not in given} for each in (part.constants, part.literals)

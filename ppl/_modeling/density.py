@@ -17,7 +17,7 @@ from ppl._compiler.blocks import Hardware
 from ppl._compiler.cache import staged
 from ppl._compiler.graph import WRAPPERS, trace
 from ppl._compiler.tracing import library_code, lift
-from ppl._errors import ModelError, at, first, some
+from ppl._errors import ModelError, at, first, some, warn
 from ppl._modeling import checks
 from ppl._modeling.centring import Centring
 from ppl._modeling.discovery import warn_if_unsteady
@@ -330,7 +330,11 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
         graph, data = lift(both, *(arguments := (np.zeros(dim), target.tuning)))
         target = target.traced(graph, data, partial(as_written, layout, scored, stretched))
         pieces = graph.only(graph.outputs[3], effects=True)
-        rewritten = outcomes and rewrite_rows(pieces, data, arguments, outcomes, form.hardware, form.rewrite)
+        try:
+            rewritten = outcomes and rewrite_rows(pieces, data, arguments, outcomes, form.hardware, form.rewrite)
+        except (ArithmeticError, AssertionError, LookupError, NotImplementedError, TypeError, ValueError) as error:
+            warn(f"the rows of {some(outcomes)} could not be rewritten ({error!r}), so they run as written")
+            return target
         return target.with_rows(rewritten) if rewritten else target
     # The body cannot be traced, but its derivative at one point can, and that makes the same lookups.
     anywhere = jnp.full(dim, 0.1)
