@@ -47,6 +47,8 @@ def cell(a, b):
 
 
 QR, SUMS, EQUAL, BLOCKS = "QR", "sufficient statistics", "equal rows", "blocks"
+
+
 def unpacked(a, b):
     slope, level = (a[:, None] + b[:2]).T
     return jnp.exp(slope)[G] * (b[H] - level[G])
