@@ -1,5 +1,6 @@
 """What summing out, cross-validating and poststratifying cost, each beside doing it by hand."""
 
+import importlib
 import warnings
 
 import jax.numpy as jnp
@@ -79,6 +80,7 @@ def poststratifying():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", ppl.SamplingWarning)
+    importlib.import_module("arviz")  # or the first fit would be charged for that
     table(["ten folds", "seconds", "a first fit and ten refits", "ratio"], map(folds, ("kidiq", "mix", "radon")))
     table(["3,264 cells by 4,000 draws: first call, s", "second call", "NumPy"], [poststratifying()])
     cases = [(model, rows) for model in (mixture, occupancy) for rows in (1000, 10_000, 100_000)]

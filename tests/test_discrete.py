@@ -292,6 +292,7 @@ def test_cross_validation_matches_the_closed_form_on_one_program():
         getattr(by_row, name), np.concatenate([held_out(flags) for flags in np.eye(6, dtype=bool)]), atol=0.09
     )
     assert seen == []
+    assert (by_group.p if ARVIZ_1 else by_group.p_loo) > 0.5  # a group's own rows say much of it
     assert set(az.compare({"rows": by_row, "groups": by_group}).index) == {"rows", "groups"}
     with pytest.warns(ppl.SamplingWarning, match="without fold u, v, w did not converge"):
         assert ppl.cross_validate(model, folds=LABELS, **options | {"draws": 20}).warning

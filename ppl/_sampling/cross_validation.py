@@ -13,7 +13,7 @@ from rich.progress import track
 from ppl import _arrays as arrays
 from ppl._arrays import Numbers
 from ppl._errors import ModelError, resolve_seed, some, warn, whole_number
-from ppl._modeling.interpreter import Site, along_first
+from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._results.diagnostics import suspected_problems
@@ -74,6 +74,7 @@ def cross_validate(
     shape = layout.graph.types[layout.graph.outputs[site.name].terms].shape
     dropped = left_out(site, len(shape))
     labels, codes = _folds(folds, site, dropped, seed)
+    members = [np.flatnonzero(codes == fold) for fold in range(len(labels))]
 
     def score(fold: int) -> tuple[np.ndarray, int, list[str]]:
         training = Model(model._name, model._body, model._fixed, {site.name: 1.0 * (codes != fold)})
@@ -82,8 +83,10 @@ def cross_validate(
         matched, count = match(model, groups, "cross_validate", scored=True), count_draws(groups["posterior"])
         if groups["posterior"].attrs.get("partial"):
             raise KeyboardInterrupt
+        # A fit scores the rows that it left out and, for the penalty, those of the fold before, which it has seen.
+        rows = np.concatenate([members[fold], members[fold - 1]])
         batches = in_batches(pointwise(matched, [site.name]), matched.values, count, matched.layout)
-        sums = [logsumexp(batch[site.name], 0) for batch in batches]
+        sums = [logsumexp(np.asarray(batch[site.name])[:, rows], 0) for batch in batches]
         return logsumexp(sums, 0) - math.log(count), count, list(suspected_problems(fit))
 
     with ThreadPoolExecutor(_AT_ONCE) as threads:
@@ -95,8 +98,9 @@ def cross_validate(
             f"cross_validate: the fit without fold {some(labels[failed])} did not converge, so those rows' scores are "
             f"in doubt. Of fold {some(labels[failed[:1]])}: {' '.join(problems[failed[0]])}"
         )
-    is_held = np.array([along_first(codes == fold, len(shape)) for fold in range(len(labels))])
-    held, seen = np.where(is_held, scores, 0).sum(0), np.where(is_held, 0, scores).sum(0) / (len(labels) - 1)
+    held, seen = np.zeros((2, *shape))
+    for fold, rows in enumerate(members):
+        held[rows], seen[members[fold - 1]] = np.split(scores[fold], [len(rows)])
     by_row = dataset({site.name: np.array([held, seen - held])[None]}, layout)
     by_row = without_missing(by_row, site.name, dropped) if dropped.any() else by_row
     elpd, penalty = (by_row[site.name].isel(chain=0, draw=part, drop=True) for part in range(2))
