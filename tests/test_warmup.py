@@ -10,6 +10,7 @@ from scipy import integrate, stats
 import ppl
 from ppl import distributions as dist
 from ppl._modeling.centring import Centring
+from ppl._modeling.layout import Nesting
 from ppl._modeling.uncentring import Standardisation, Weights
 from ppl._target import Coordinates
 from ppl.distributions._base import Standardised
@@ -139,7 +140,7 @@ def test_a_normal_likelihood_is_standardised_exactly_at_every_scale():
     noise = (z - loc) / scale
     notes, tuner = (
         {"z": Standardisation(noise, -noise, Standardised(loc, scale, None), z)},
-        Centring(Coordinates({"z": (3,)}), {"z": "elements"}),
+        Centring(Coordinates({"z": (3,)}), {"z": "elements"}, Nesting({}, {})),
     )
     tuning = tuner.refit({"z": Weights()}, scale * (y - z) / error**2 - noise, notes)
     assert_allclose(tuner.move(tuning, noise, notes) / tuning["z"].unit, standard, atol=1e-8)

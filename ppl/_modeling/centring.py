@@ -10,12 +10,14 @@ from ppl._arrays import PyTree, Tensor
 from ppl._compiler import host
 from ppl._compiler.graph import trace
 from ppl._compiler.recent import traced
-from ppl._modeling.uncentring import Standardisation, Weights, noise_of, to_sampler
+from ppl._modeling.layout import Nesting
+from ppl._modeling.uncentring import Standardisation, Sweep, Weights, noise_of, to_sampler
 from ppl._target import Coordinates
 from ppl.distributions._base import Standardised
 
 _LEAST_CORRELATION = 0.5
-_STORED = ("precision", "slope", "anchor", "unit", "sums", "coupling", "degree", "nested")  # `Weights`, in a checkpoint
+# `Weights`, in a checkpoint
+_STORED = ("precision", "slope", "anchor", "unit", "sums", "coupling", "degree", "nested", "share")
 Tuning = dict[str, Weights]
 
 
@@ -70,14 +72,31 @@ def _coordinate(draws: Standardisation, weights: Weights) -> Tensor:
     return (draws.noise - shift) / factor
 
 
+def _counts(pull: Tensor, draws: Standardisation) -> np.ndarray:
+    """Whether the likelihood's part of the gradient in ε is more than rounding, as at a tiny scale it is not."""
+    return np.abs(pull) > 1e4 * np.finfo(draws.score.dtype).eps
+
+
+def _fit_swept(draws: Standardisation, likelihood: Tensor, pull: Tensor, stiffness: float, share: Tensor) -> Weights:
+    """`pull` is the gradient in the intercept. The shares and the precisions follow from each other in turn."""
+    scale, fitted = draws.prior.scale, []
+    for _ in range(3):
+        contrasts = draws._replace(z=draws.z - (draws.z @ share)[..., None])
+        new = _regressed(contrasts, likelihood - share * pull, scale, _counts(scale * likelihood, draws), True)
+        fitted.append(new._replace(share=share))
+        share = np.nan_to_num(new.precision / (new.precision.sum() + stiffness))
+    # Along the common shift there is so little precision that the slopes must cancel exactly, under the same shares.
+    return fitted[-1]._replace(precision=fitted[-2].precision)
+
+
 def _fit_elements(old: Weights, gradient: np.ndarray, draws: Standardisation, kind: str) -> Weights:
     loc, scale = draws.prior.loc, draws.prior.scale
     if old.sums:
         gradient = np.cumsum(gradient[..., ::-1], -1)[..., ::-1]
-    # The gradient in ε does not depend on a site's own weights. At a tiny scale the likelihood's part is rounding.
+    # The gradient in ε does not depend on a site's own weights.
     by_noise = gradient / old.standardising(loc, scale)[1]
     rest = by_noise - draws.score
-    new = _regressed(draws, rest / scale, scale, np.abs(rest) > 1e4 * np.finfo(draws.score.dtype).eps, kind == "nested")
+    new = _regressed(draws, rest / scale, scale, _counts(rest, draws), kind == "nested")
     if kind != "walk":
         return new
     # Running sums need all the steps in the same units.
@@ -117,41 +136,72 @@ def _fit_vector(old: Weights, gradient: np.ndarray, draws: Standardisation) -> W
 
 
 class Centring:
-    """A model's `Tuner`. `kinds` says of each site if it has "elements", is "nested", a "walk" or a "vector"."""
+    """A model's `Tuner`. `kinds` says of each site if it has "elements", or is a "walk" or a "vector"."""
 
-    def __init__(self, coordinates: Coordinates, kinds: dict[str, str]) -> None:
-        self._coordinates, self._kinds = coordinates, kinds
+    def __init__(self, coordinates: Coordinates, kinds: dict[str, str], nesting: Nesting) -> None:
+        self._coordinates, self._nesting = coordinates, nesting
+        self._kinds = kinds | dict.fromkeys(nesting.parents, "nested") | dict.fromkeys(nesting.intercepts, "swept")
 
     def _filled(self, numbers: Weights) -> Tuning:
-        def filled(shape: tuple[int, ...]) -> Weights:
-            return Weights(*(np.full(shape, number, float) for number in numbers))._replace(sums=np.array(numbers.sums))
+        def filled(shape: tuple[int, ...], kind: str) -> Weights:
+            weights = numbers._replace(share=numbers.share / shape[0] if kind == "swept" else 0)
+            return Weights(*(np.full(shape, number, float) for number in weights))._replace(sums=np.array(numbers.sums))
 
-        return {name: filled(self._coordinates.shapes[name]) for name in self._kinds}
+        return {name: filled(self._coordinates.shapes[name], kind) for name, kind in self._kinds.items()}
 
     @property
     def initial(self) -> Tuning:
-        return self._filled(Weights(precision=1, degree=0.5))
+        return self._filled(Weights(precision=1, degree=0.5, share=1))
 
     @property
     def trial(self) -> Tuning:
-        return self._filled(Weights(precision=0.7, slope=0.2, anchor=0.3, unit=1.1, sums=True, coupling=0.8))
+        return self._filled(Weights(precision=0.7, slope=0.2, anchor=0.3, unit=1.1, sums=True, coupling=0.8, share=0.6))
 
-    def refit(self, tuning: Tuning, gradients: np.ndarray, standardised: dict[str, Standardisation]) -> Tuning:
+    def refit(self, tuning: Tuning, gradients: np.ndarray, standardised: PyTree) -> Tuning:
+        """`standardised` has a `Standardisation` for each site that is tuned, and the value of each intercept."""
+        swept = self._refit_swept(tuning, gradients, standardised)
+
         def fit(name: str, kind: str) -> Weights:
             parts = tuning[name], self._coordinates.take(gradients, name), standardised[name]
-            weights = _fit_vector(*parts) if kind == "vector" else _fit_elements(*parts, kind)
-            return weights._replace(nested=tuning[name].nested)
+            weights = swept.get(name) or (_fit_vector(*parts) if kind == "vector" else _fit_elements(*parts, kind))
+            return weights._replace(nested=tuning[name].nested, share=weights.share + np.zeros_like(weights.precision))
 
         return {name: jax.tree.map(np.asarray, fit(name, kind)) for name, kind in self._kinds.items()}
 
-    def move(self, tuning: Tuning, positions: np.ndarray, standardised: dict[str, Standardisation]) -> np.ndarray:
-        moved = positions.copy()
+    def _refit_swept(self, tuning: Tuning, gradients: np.ndarray, standardised: PyTree) -> Tuning:
+        parts, stiffness = {}, {}
+        for name, (intercept, elements) in self._nesting.intercepts.items():
+            draws, old, pull = standardised[name], tuning[name], np.zeros(1)
+            sweep = Sweep(old, draws.prior.loc, draws.prior.scale)
+            by_noise = sweep.gradient_in_noise(self._coordinates.take(gradients, name))
+            likelihood = (by_noise - draws.score) / draws.prior.scale
+            if name in self._nesting.swept_into(intercept):
+                pull = self._coordinates.take(gradients, intercept)[..., elements].sum(-1, keepdims=True)
+                likelihood = likelihood + old.share * pull
+                # What resists a rise of the batch that the intercept makes up for; as a rule, the intercept's prior.
+                level, resistance = standardised[intercept][..., elements].mean(-1), likelihood.sum(-1) - pull[..., 0]
+                spread, curvature, _ = _moments(level, resistance, _counts(by_noise - draws.score, draws).any(-1))
+                stiffness[name] = np.nan_to_num(np.sqrt(curvature / spread))
+            parts[name] = draws, likelihood, pull
+        least = min(stiffness.values(), default=0.0)
+        return {name: _fit_swept(*each, stiffness.get(name, least), tuning[name].share) for name, each in parts.items()}
+
+    def move(self, tuning: Tuning, positions: np.ndarray, standardised: PyTree) -> np.ndarray:
+        parts = {name: standardised[name] for name, _ in self._nesting.intercepts.values()}
         for name, weights in tuning.items():
-            if self._kinds[name] == "vector":
-                u = _for_each_draw(_vector_coordinate, weights, standardised[name])
+            draws, kind = standardised[name], self._kinds[name]
+            if kind == "vector":
+                parts[name] = _for_each_draw(_vector_coordinate, weights, draws)
+            elif kind == "swept":
+                parts[name] = Sweep(weights, draws.prior.loc, draws.prior.scale).coordinate(draws.noise)
+                intercept, elements = self._nesting.intercepts[name]
+                if name in self._nesting.swept_into(intercept):
+                    parts[intercept] = parts[intercept] + np.multiply.outer(draws.z @ weights.share, elements)
             else:
-                w = _coordinate(standardised[name], weights)
-                u = np.cumsum(w, -1) if weights.sums and self._kinds[name] == "walk" else np.asarray(w)
+                w = _coordinate(draws, weights)
+                parts[name] = np.cumsum(w, -1) if weights.sums and kind == "walk" else w
+        moved = positions.copy()
+        for name, u in parts.items():
             moved[..., self._coordinates[name]] = u.reshape(*moved.shape[:2], -1)
         return moved
 

@@ -91,6 +91,13 @@ class Density(WithLayout):
             return None
         return self.tuning[site.name] if site.name in self.layout.tunable else None if site.centered else NON_CENTRED
 
+    def _sheared(self, name: str, u: Array, sign: int) -> Array:
+        """An intercept with, or without, the means of its batches."""
+        for batch in (batch for batch in self.layout.nesting.swept_into(name) if batch in self.standardised):
+            mean = jnp.sum(self.tuning[batch].share * self.standardised[batch].z)
+            u = u + sign * jnp.where(self.layout.nesting.intercepts[batch].elements, mean, 0)
+        return u
+
     def param(self, site: Site) -> Any:
         self.layout.check_same(site)
         if site.name in self.layout.discrete:
@@ -102,6 +109,7 @@ class Density(WithLayout):
             u = jnp.where(support.contains(value).all(), support.unconstrain(value), jnp.nan)
         else:
             u = self.layout.coordinates.take(self.x, site.name)
+            u = u if self.is_own else self._sheared(site.name, u, -1)
         if weights is None:
             self.parts[site.name] = self.own[site.name] = u
             self.points[site.name], self.log_jacobians[site.name] = constrained(support, u)
@@ -113,8 +121,9 @@ class Density(WithLayout):
             self.own[name].ravel()[index] for name, index in parents.items() if name in self.own
         )
         standardised = standardised._replace(loc=loc + inherited) if parents else standardised
+        is_swept = site.name in self.layout.nesting.intercepts
         if self.is_own or site.name in self.given:
-            u = to_sampler(standardised, u + inherited if parents else u, weights)
+            u = to_sampler(standardised, u + inherited if parents else u, weights, is_swept)
         self.parts[site.name] = u
         if standardised.kind == "elements":  # a scale may underflow, as a spectrum's does, and w is still well defined
             least = jnp.finfo(u.dtype).tiny ** 0.4
@@ -123,7 +132,7 @@ class Density(WithLayout):
             )
             standardised = standardised._replace(scale=jnp.maximum(standardised.scale, least))
         with library_code():
-            uncentred = from_sampler(standardised, u, weights)
+            uncentred = from_sampler(standardised, u, weights, is_swept)
         self.log_priors[site.name] = jnp.where(jnp.all(is_valid), uncentred.log_density, -jnp.inf)
         self.log_centring_jacobians[site.name] = uncentred.log_jacobian
         self.own[site.name] = (
@@ -153,10 +162,11 @@ class Density(WithLayout):
     def record(self, run: ModelTrace) -> Record:
         sites = [site for site in run.of_kind("param", "deterministic") if site.name not in self.layout.derived]
         values = {site.name: jnp.asarray(site.value) for site in sites}
-        return Record(values, total(list(self.log_centring_jacobians.values())), self.standardised)
+        intercepts = {name: self.own[name] for name, _ in self.layout.nesting.intercepts.values()}
+        return Record(values, total(list(self.log_centring_jacobians.values())), self.standardised | intercepts)
 
     def position(self) -> Array:
-        return jnp.concatenate([self.parts[name].ravel() for name in self.layout.coordinates])
+        return jnp.concatenate([self._sheared(name, self.parts[name], 1).ravel() for name in self.layout.coordinates])
 
 
 class _FromPrior(Density):
@@ -248,8 +258,7 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
     allowed = () if form.centring != "auto" else layout.tunable if form.sites is None else form.sites
     layout = replace(layout, tunable={name: kind for name, kind in layout.tunable.items() if name in allowed})
     layout = replace(layout, nesting=find_nesting(layout))
-    kinds = layout.tunable | dict.fromkeys(layout.nesting.parents, "nested")
-    tuner = Centring(layout.coordinates, kinds) if kinds else None
+    tuner = Centring(layout.coordinates, layout.tunable, layout.nesting) if layout.tunable else None
     scored = list(layout.of_kind("param", "observe", "factor", *["fixed"] * form.fixed_priors))
     # What is called the Jacobian of an angle is the density of its spare radius, without which that has no mode.
     stretched = list(layout.coordinates) if form.jacobian else layout.angles

@@ -39,14 +39,25 @@ class Slots(NamedTuple):
     bounds: Any = None  # of a discrete parameter
 
 
+class Intercept(NamedTuple):
+    name: str
+    elements: np.ndarray  # whether each of the site's is one
+
+
 class Nesting(NamedTuple):
-    """The batches of effects that the sampler centres on others."""
+    """The batches of effects that the sampler centres on others, or sweeps into an intercept."""
 
     parents: dict[str, dict[str, np.ndarray]]  # by child and parent, the parent's element for each of the child's
-    runs: int = 1  # of the body, until each child has met its parents, which may be declared after it
+    intercepts: dict[str, Intercept]  # by batch
+    runs: int = 1  # of the body, until each site has met those that shear it, which may be declared after it
+
+    def swept_into(self, name: str) -> list[str]:
+        """The batches whose means move this site. A parent's is part of its child's."""
+        elders = {parent for child in self.intercepts for parent in self.parents.get(child, ())}
+        return [batch for batch, each in self.intercepts.items() if each.name == name and batch not in elders]
 
 
-_UNNESTED = Nesting({})
+_UNNESTED = Nesting({}, {})
 
 
 @dataclass(frozen=True)

@@ -1,67 +1,103 @@
-"""Find batches of effects that are nested in others and added to them, as in `by_school[school] + by_class[class_]`.
+"""Find batches of effects that are added to each other or to an intercept, as in `mu + a[school] + b[class_]`.
 
 The data sees only the sum, so a school's effect can move only as all its classes' make up for it. Warm-up therefore
 centres each class on the sum, as if its prior had been written around its school's effect (Gelfand, Sahu and Carlin
-1995). An intercept is a batch of one, which all others are nested in.
+1995). Likewise the mean of any batch, nested or crossed, is swept into the intercept (Vines, Gilks and Wild 1996).
 
-That is a shear, so any nesting gives the same posterior, provided that no site comes to depend on itself.
+Both are shears, so any choice gives the same posterior, provided that no site comes to depend on itself.
 """
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import permutations, product
 
 import numpy as np
 
 from ppl._compiler import host
-from ppl._modeling.layout import Layout, Nesting
+from ppl._compiler.graph import Step
+from ppl._modeling.layout import Intercept, Layout, Nesting
 
-_MAX_RUNS = 3
-_ADDING = ("add", "broadcast_in_dim", "convert_element_type", "name")
+_MAX_RUNS = 4
+_ADDING = ("add", "sub", "broadcast_in_dim", "convert_element_type", "name", "squeeze")
 Summands = dict[str, np.ndarray]  # by site, the element of it that each element of a value has added in
 
 
 def find_nesting(layout: Layout) -> Nesting:
-    sizes = {
-        name: layout.sites[name].shape[0]
-        for name, kind in layout.tunable.items()
-        if kind == "elements" and len(layout.sites[name].shape) == 1 and name in layout.unconstrained
-    }
-    intercepts = [name for name in layout.coordinates if name in layout.unconstrained and not layout.sites[name].shape]
-    if not sizes or len(sizes := dict.fromkeys(intercepts, 1) | sizes) < 2:
-        return Nesting({})
+    sites = [site for name, site in layout.of_kind("param").items() if name in layout.unconstrained]
+    sizes = {s.name: s.shape[0] for s in sites if layout.tunable.get(s.name) == "elements" and len(s.shape) == 1}
+    if not sizes:
+        return Nesting({}, {})
+    fixed = [s.name for s in sites if s.name not in layout.tunable and s.centered and len(s.shape) < 2]
+    pairs: dict[tuple[str, str], np.ndarray | None] = {}  # by child and parent, the parent's element for each child
+    intercepts: dict[str, Intercept] = {}
+    for found in _sums(layout, [*sizes, *fixed]):
+        batches = [name for name in found if name in sizes]
+        for child, parent in permutations(batches, 2):
+            if sizes[child] > sizes[parent] and (child, parent) not in pairs:
+                table = np.zeros(sizes[child], int)
+                table[found[child]] = found[parent]
+                pairs[child, parent] = table if (table[found[child]] == found[parent]).all() else None
+        for batch, name in product(batches, (name for name in found if name not in sizes)):
+            if sizes[batch] > 1 and (batch not in intercepts or intercepts[batch].name != name):
+                shape = layout.sites[name].shape
+                elements = np.bincount(found[name], minlength=np.prod(shape, dtype=int)).reshape(shape) > 0
+                if batch not in intercepts or elements.sum() < intercepts[batch].elements.sum():
+                    intercepts[batch] = Intercept(name, elements)
+    parents = _lines({pair: table for pair, table in pairs.items() if table is not None}, sizes)
+    for nesting in Nesting(parents, intercepts), Nesting(parents, {}):
+        if runs := _runs(layout, nesting):
+            return nesting._replace(runs=runs)
+    return Nesting({}, {})
+
+
+def _sums(layout: Layout, names: Collection[str]) -> Iterator[Summands]:
+    """Each value in the model that adds up elements of several of these sites."""
+    graph, known = layout.graph, host.Known(layout.graph)
+    values = {graph.outputs[name].value: name for name in names}
+    sums: dict[int, Summands] = {slot: {name: np.arange(graph.types[slot].size)} for slot, name in values.items()}
+    for step in (step for step in graph.steps if step.outputs and not sums.keys().isdisjoint(step.inputs)):
+        output, parts = graph.types[step.outputs[0]], [sums.get(slot, {}) for slot in step.inputs]
+        if output.ndim > 1:
+            continue
+        if step.name in _ADDING:
+            added = parts[:1] if step.name == "sub" else parts
+            sums[step.outputs[0]] = {n: np.broadcast_to(a, output.size) for part in added for n, a in part.items()}
+            if sum(map(bool, added)) > 1:
+                yield sums[step.outputs[0]]
+        elif step.name == "unstack":
+            sums |= {slot: {n: a[[place]] for n, a in parts[0].items()} for place, slot in enumerate(step.outputs)}
+        elif (index := _picked(step, output.size, known)) is not None:
+            source = parts[step.name == "dot_general"]
+            sums[step.outputs[0]] = {name: each.take(index, mode="clip") for name, each in source.items()}
+
+
+def _picked(step: Step, size: int, known: host.Known) -> np.ndarray | None:
+    """The element of a vector that a step takes for each of its own: by an index, or by a design's column of ones."""
+    if step.name == "slice":
+        return step.equation.params["start_indices"][0] + np.arange(size) * (step.equation.params["strides"] or [1])[0]
+    if step.name == "gather" and (index := known(step.inputs[1])) is not None and index.shape == (size, 1):
+        return index[:, 0]
+    if step.name == "dot_general" and (design := known(step.inputs[0])) is not None and design.shape[:-1] == (size,):
+        ones = np.flatnonzero((design == 1).all(0))
+        return np.full(size, ones[0]) if len(ones) and step.equation.params["dimension_numbers"][0][0] == (1,) else None
+    return None
+
+
+def _lines(pairs: Mapping[tuple[str, str], np.ndarray], sizes: Mapping[str, int]) -> dict[str, Summands]:
+    """Two crossed batches must not both make up for one parent, so each keeps a single line of descent."""
     parents: dict[str, Summands] = {}
-    pairs = _nested_pairs(layout, sizes)
     for parent in sizes:
-        # Two crossed batches must not both make up for one parent, so it keeps a single line of descent.
         line = [parent]
         for child in sorted(sizes, key=sizes.__getitem__):
             if all((child, elder) in pairs for elder in line):
                 parents.setdefault(child, {})[parent] = pairs[child, parent]
                 line.append(child)
-    return Nesting(parents, runs) if parents and (runs := _runs(layout, parents)) else Nesting({})
+    return parents
 
 
-def _nested_pairs(layout: Layout, sizes: dict[str, int]) -> dict[tuple[str, str], np.ndarray]:
-    """By child and parent, the parent's element for each of the child's."""
-    graph, known = layout.graph, host.Known(layout.graph)
-    sums: dict[int, Summands] = {graph.outputs[name].value: {name: np.arange(size)} for name, size in sizes.items()}
-    pairs: dict[tuple[str, str], np.ndarray | None] = {}
-    for step in (step for step in graph.steps if not sums.keys().isdisjoint(step.inputs)):
-        output, parts = step.outputs[:1], [sums.get(slot, {}) for slot in step.inputs]
-        if step.name == "gather" and graph.types[output[0]].ndim == 1:
-            if (index := known(step.inputs[1])) is not None and index.shape == (*graph.types[output[0]].shape, 1):
-                sums[output[0]] = {name: each.take(index[:, 0], mode="clip") for name, each in parts[0].items()}
-        elif step.name in _ADDING and graph.types[output[0]].ndim <= 1:
-            size = graph.types[output[0]].size
-            sums[output[0]] = found = {
-                name: np.broadcast_to(each, size) for part in parts for name, each in part.items()
-            }
-            for child, parent in ((a, b) for a in found for b in found if sizes[a] > sizes[b] and (a, b) not in pairs):
-                table = np.zeros(sizes[child], int)
-                table[found[child]] = found[parent]
-                pairs[child, parent] = table if (table[found[child]] == found[parent]).all() else None
-    return {pair: table for pair, table in pairs.items() if table is not None}
-
-
-def _runs(layout: Layout, parents: dict[str, Summands]) -> int | None:
-    """A value is final once all that it reads are: what its prior reads in the same run, and its parents."""
+def _runs(layout: Layout, nesting: Nesting) -> int | None:
+    """A value is final once all that it reads are: what its prior reads in the same run, and what it is sheared by."""
+    if not (nesting.parents or nesting.intercepts):
+        return 1
     slots, final = layout.graph.outputs, set[str]()
     names = {slots[name].value: name for name in layout.coordinates}
     reads = {
@@ -69,7 +105,8 @@ def _runs(layout: Layout, parents: dict[str, Summands]) -> int | None:
     }
     for run in range(1, _MAX_RUNS + 1):
         for name in layout.coordinates:
-            if {names.get(slot, name) for slot in reads[name]}.union(parents.get(name, ())) <= final | {name}:
+            shears = *nesting.parents.get(name, ()), *nesting.swept_into(name)
+            if {names.get(slot, name) for slot in reads[name]}.union(shears) <= final | {name}:
                 final.add(name)
         if len(final) == len(names):
             return run

@@ -14,6 +14,8 @@ is non-centred in the neck of a funnel, and centred where the data decides z. An
 - For a correlated vector s is a Cholesky factor L, and ε has the precision I + Lᵀ diag(λ) L.
 - For an autoregression, each innovation is standardised given the past and all the later observations, which a backward
   information filter sums up.
+- For a batch that is added to an intercept, the likelihood sees only z − p · z, where p holds the shares of the
+  precisions λ in their sum with the intercept's own. So ε has the precision I + S (diag(λ) − λ pᵀ) S, with S = diag(s).
 """
 
 from typing import NamedTuple
@@ -42,6 +44,7 @@ class Weights(NamedTuple):
     coupling: PyTree = 1.0  # κ
     degree: PyTree = 0.0  # 1 − v at the typical scale, for the record
     nested: PyTree = 1.0  # 0 if m and z leave out the effects that the site is nested in, as in format 1
+    share: PyTree = 0.0  # p
 
     def standardising(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The shift and the factor in ε = shift + factor × w."""
@@ -51,6 +54,45 @@ class Weights(NamedTuple):
 
 
 NON_CENTRED = Weights()
+
+
+class Sweep:
+    """ε = √v R (R b + w), where R = I + c a aᵀ. Arrays may have axes of draws before the batch's."""
+
+    def __init__(self, weights: Weights, loc: Tensor, scale: Tensor) -> None:
+        precision, share, self._unit = weights.precision, weights.share, weights.unit
+        variance = 1 / (1 + precision * scale * scale)
+        xp = namespace(variance)
+        self._root = xp.sqrt(variance)
+        self._a = scale * self._root * xp.sqrt(precision * share)
+        rest = xp.maximum(1 - share.sum(), 0) + _dot(share, variance)  # 1 − a · a, without its cancellation
+        self._c = 1 / (xp.sqrt(rest) + rest)
+        self._determinant = 1 + self._c * _dot(self._a, self._a)
+        towards_data = weights.slope - precision * (loc - _dot(share, loc) - weights.anchor)
+        self._shift = self._stretched(scale * self._root * towards_data)
+
+    def _stretched(self, x: Tensor) -> Tensor:
+        return x + self._c * _dot(self._a, x) * self._a
+
+    def _shrunk(self, x: Tensor) -> Tensor:
+        return x - self._c / self._determinant * _dot(self._a, x) * self._a
+
+    def noise(self, w: Tensor) -> Tensor:
+        return self._root * self._stretched(self._shift + w / self._unit)
+
+    def coordinate(self, noise: Tensor) -> Tensor:
+        return self._unit * (self._shrunk(noise / self._root) - self._shift)
+
+    def gradient_in_noise(self, gradient: Tensor) -> Tensor:
+        return self._shrunk(self._unit * gradient) / self._root
+
+    def log_factors(self) -> Array:
+        """Terms that sum to the log determinant of dε/dw."""
+        return jnp.log(self._root / self._unit) + jnp.log(self._determinant) / len(self._root)
+
+
+def _dot(a: PyTree, b: PyTree) -> Tensor:
+    return (a * b).sum(-1, keepdims=True)
 
 
 class Standardisation(NamedTuple):
@@ -69,7 +111,7 @@ class Uncentred(NamedTuple):
     standardised: Standardisation
 
 
-def from_sampler(prior: Standardised, u: Array, weights: Weights) -> Uncentred:
+def from_sampler(prior: Standardised, u: Array, weights: Weights, is_swept: bool = False) -> Uncentred:
     def log_density(noise: Array) -> Array:
         return log_density_at(prior.noise, Value(noise))[1]
 
@@ -83,6 +125,10 @@ def from_sampler(prior: Standardised, u: Array, weights: Weights) -> Uncentred:
     elif prior.coefficients is not None:
         z, noise, log_factor = _autoregress(prior, weights, u)
         log_scale = jnp.log(prior.scale)
+    elif is_swept:
+        sweep = Sweep(weights, prior.loc, prior.scale)
+        noise, log_factor, log_scale = jnp.asarray(sweep.noise(u)), sweep.log_factors(), jnp.log(prior.scale)
+        z = prior.loc + prior.scale * noise
     else:
         w = u if prior.start is None else jnp.where(weights.sums, steps_of(u, 0.0), u)
         mean, factor = weights.standardising(prior.loc, prior.scale)
@@ -109,9 +155,11 @@ def noise_of(prior: Standardised, z: Array) -> Array:
     return innovations(z - prior.loc, prior.coefficients) / prior.scale
 
 
-def to_sampler(prior: Standardised, coordinates: Array, weights: Weights) -> Array:
+def to_sampler(prior: Standardised, coordinates: Array, weights: Weights, is_swept: bool = False) -> Array:
     z = coordinates if prior.start is None else steps_of(coordinates, prior.start)
     noise = noise_of(prior, z)
+    if is_swept:
+        return jnp.asarray(Sweep(weights, prior.loc, prior.scale).coordinate(noise))
     if prior.is_matrix:
         if weights is NON_CENTRED:
             return noise

@@ -84,7 +84,7 @@ def from_format_1(arrays: Mapping[str, np.ndarray]) -> Arrays:
         name.removesuffix("/unit") for name in found if name.startswith("centring/") and name.endswith("/unit")
     ):
         later[f"{site}/coupling"] = np.ones_like(found[f"{site}/unit"])
-        later[f"{site}/nested"] = np.zeros_like(found[f"{site}/unit"])
+        later[f"{site}/nested"] = later[f"{site}/share"] = np.zeros_like(found[f"{site}/unit"])
         later[f"{site}/degree"] = np.minimum(found[f"{site}/precision"] * found[f"{site}/unit"] ** 2, 1)
     absent = ("trajectory_floor/coordinate", "trajectory_floor/speed", "trajectory_floor/usual_steps", "window/steps")
     return later | dict.fromkeys((*absent, "refined", "warmup_delay"), np.array(0)) | found
