@@ -57,6 +57,7 @@ def distinct(rows):
     import ppl
     from benchmarks.large_models import logistic
 
+    warnings.simplefilter("ignore")
     ppl.sample(logistic(datasets.logistic(10**4, 5)), draws=10, progress=False)
     before, data = psutil.Process().memory_info().rss, datasets.logistic(rows, 5)
     seconds = seconds_per_gradient(logistic(data))

@@ -1,6 +1,7 @@
-"""Refuse, before any work is done, a result that could not fit in memory."""
+"""Refuse, before any work is done, a result that could not fit in memory; and give back what large data took."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -38,6 +39,12 @@ def free_memory() -> int:
 
 def fits_in_memory(size: int) -> bool:
     return size <= _SMALL or size <= 0.8 * free_memory()
+
+
+def release_copies(size: int) -> None:
+    """Copies of data of so many bytes. Traces hold them in cycles, and Python's collector counts objects, not bytes."""
+    if size > _SMALL:
+        gc.collect()
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:

@@ -1,6 +1,7 @@
 """Likelihoods of many rows: merged, reduced or in blocks, they are the model as written."""
 
 import json
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -251,3 +252,20 @@ with pytest.raises(ppl.ModelError, match="shard must be"):
 @pytest.mark.slow
 def test_rows_are_split_over_several_devices():
     run_python(SHARDED, env={"JAX_NUM_CPU_DEVICES": "3"})
+
+
+@pytest.mark.slow
+def test_a_fit_of_large_data_leaves_no_copy_of_it_behind():
+    x = np.random.default_rng(0).normal(size=(250_000, 10))
+
+    @ppl.model
+    def model():
+        ppl.observe("y", dist.Bernoulli(logit=x @ ppl.param("b", dist.Normal(0, 1), shape=10)), x[:, 0] > x[:, 1] ** 2)
+
+    tracemalloc.start()
+    try:
+        sample(model(), ppl.NUTS(max_depth=1), warmup=0, draws=1)
+        arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+    finally:
+        tracemalloc.stop()
+    assert sum(each.size for each in arrays.traces) < x.nbytes / 2

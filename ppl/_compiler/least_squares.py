@@ -88,7 +88,7 @@ def sum_of_squares(
         return None
 
     def terms(loc: Array, y: Array, *precision: Array) -> Array:
-        return precision[0] * (y - loc) ** 2 if precision else (y - loc) ** 2
+        return precision[0] * (loc - y) ** 2 if precision else (loc - y) ** 2
 
     precision, (count, constant) = weights / known**2, _totals(weights, known, y.shape)
     own = [y, np.broadcast_to(precision, y.shape)] if np.ndim(precision) else [y]

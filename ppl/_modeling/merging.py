@@ -23,6 +23,7 @@ from ppl._compiler.least_squares import least_squares, sum_of_squares
 from ppl._compiler.lookups import folded, with_formulas
 from ppl._compiler.rows import RowFunction, Rows
 from ppl._errors import warn
+from ppl._memory import release_copies
 from ppl._modeling.interpreter import Site
 from ppl._target import Notes, Rewritten
 from ppl.distributions._base import Reduction, Squares, Sufficient
@@ -215,6 +216,7 @@ def rewrite_rows(
         name: {"method": p.method, "rows": max(outcomes[name].shape), "cells": p.cells} for name, p in made.items()
     }
     sums = [each for plan in made.values() for each in plan.sums]
+    release_copies(sum(array.nbytes for array in data))
     return _assembled(graph, data, arguments, [each for each in formulas if each], sums, hardware, notes)
 
 

@@ -57,31 +57,29 @@ NON_CENTRED = Weights()
 
 
 class Sweep:
-    """ε = √v R (R b + w), where R = I + c a aᵀ. Arrays may have axes of draws before the batch's."""
+    """ε = √v R (R b + w), where R = I + c a aᵀ and R² = I + a aᵀ / ρ. Arrays may start with axes of draws."""
 
     def __init__(self, weights: Weights, loc: Tensor, scale: Tensor) -> None:
         precision, share, self._unit = weights.precision, weights.share, weights.unit
         variance = 1 / (1 + precision * scale * scale)
         xp = namespace(variance)
-        self._root = xp.sqrt(variance)
+        self._root, whole, unseen = xp.sqrt(variance), share.sum(), _dot(share, variance)
+        self._rho = xp.maximum(1 - whole, 0) + unseen  # 1 − a · a, without its cancellation
+        self._c = 1 / (xp.sqrt(self._rho) + self._rho)
+        self._determinant = 1 + self._c * (whole - unseen)
+        contrasts = loc * (1 - whole) if xp.shape(loc)[-1:] < share.shape else loc - _dot(share, loc)
         self._a = scale * self._root * xp.sqrt(precision * share)
-        rest = xp.maximum(1 - share.sum(), 0) + _dot(share, variance)  # 1 − a · a, without its cancellation
-        self._c = 1 / (xp.sqrt(rest) + rest)
-        self._determinant = 1 + self._c * _dot(self._a, self._a)
-        towards_data = weights.slope - precision * (loc - _dot(share, loc) - weights.anchor)
-        self._shift = self._stretched(scale * self._root * towards_data)
-
-    def _stretched(self, x: Tensor) -> Tensor:
-        return x + self._c * _dot(self._a, x) * self._a
+        self._b = scale * self._root * (weights.slope - precision * (contrasts - weights.anchor))
 
     def _shrunk(self, x: Tensor) -> Tensor:
         return x - self._c / self._determinant * _dot(self._a, x) * self._a
 
     def noise(self, w: Tensor) -> Tensor:
-        return self._root * self._stretched(self._shift + w / self._unit)
+        w = w / self._unit
+        return self._root * (self._b + w + self._a * _dot(self._a, self._b * (1 / self._rho) + self._c * w))
 
     def coordinate(self, noise: Tensor) -> Tensor:
-        return self._unit * (self._shrunk(noise / self._root) - self._shift)
+        return self._unit * self._shrunk(noise / self._root - self._b - self._a * _dot(self._a, self._b) / self._rho)
 
     def gradient_in_noise(self, gradient: Tensor) -> Tensor:
         return self._shrunk(self._unit * gradient) / self._root

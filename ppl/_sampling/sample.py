@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ppl._errors import ModelError, resolve_seed, warn
-from ppl._memory import require_memory
+from ppl._memory import release_copies, require_memory
 from ppl._modeling.density import Form
 from ppl._modeling.model import Model
 from ppl._results.diagnostics import suspected_problems
@@ -89,6 +89,9 @@ def sample(
     fit = fitted(
         source, settings, place(device, dtype, settings.chains, sampler._kernel.in_lockstep, shard), seed, checkpoint
     )
+    size = sum(array.nbytes for array in source.layout.graph.constants.values()) if source.layout else 0
+    del source
+    release_copies(size)
     for problem in suspected_problems(fit):
         warn(problem)
     return fit
