@@ -53,10 +53,13 @@ class Density(WithLayout):
         self.log_priors: dict[str, Array] = {}  # of an uncentred site, with its Jacobian
         self.log_centring_jacobians: dict[str, Array] = {}
         self.discrete: Mapping[str, Array] = {}
+        self._final: dict[str, Array] = {}  # from an earlier run; made again, each would be differentiated twice
 
     def run(self, interpret: Interpret, eager: bool) -> ModelTrace:
-        for _ in range(1 if self.tuning is None else self.layout.nesting.runs):
+        self._final = {}
+        for final in self.layout.nesting.runs[: 1 if self.tuning is None else None]:
             run = interpret(self, eager=eager)
+            self._final = {name: run.sites[name].value for name in final}
         return run
 
     def evaluate(
@@ -100,6 +103,8 @@ class Density(WithLayout):
 
     def param(self, site: Site) -> Any:
         self.layout.check_same(site)
+        if site.name in self._final:
+            return self._final[site.name]
         if site.name in self.layout.discrete:
             anywhere = np.broadcast_to(self.layout.plan.variables[site.name].low, site.shape)
             return jnp.asarray(self.discrete.get(site.name, anywhere))

@@ -49,7 +49,8 @@ class Nesting(NamedTuple):
 
     parents: dict[str, dict[str, np.ndarray]]  # by child and parent, the parent's element for each of the child's
     intercepts: dict[str, Intercept]  # by batch
-    runs: int = 1  # of the body, until each site has met those that shear it, which may be declared after it
+    # What shears a site may be declared after it, so the body runs until all are final. These are, after each run.
+    runs: tuple[frozenset[str], ...] = (frozenset(),)
 
     def swept_into(self, name: str) -> list[str]:
         """The batches whose means move this site. A parent's is part of its child's."""

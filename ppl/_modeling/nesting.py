@@ -94,20 +94,21 @@ def _lines(pairs: Mapping[tuple[str, str], np.ndarray], sizes: Mapping[str, int]
     return parents
 
 
-def _runs(layout: Layout, nesting: Nesting) -> int | None:
+def _runs(layout: Layout, nesting: Nesting) -> tuple[frozenset[str], ...] | None:
     """A value is final once all that it reads are: what its prior reads in the same run, and what it is sheared by."""
     if not (nesting.parents or nesting.intercepts):
-        return 1
-    slots, final = layout.graph.outputs, set[str]()
+        return nesting.runs
+    slots, final, runs = layout.graph.outputs, set[str](), []
     names = {slots[name].value: name for name in layout.coordinates}
     reads = {
         name: layout.structure.sources_of([slots[name].terms, slots[name].log_jacobian]) for name in layout.coordinates
     }
-    for run in range(1, _MAX_RUNS + 1):
+    for _ in range(_MAX_RUNS):
         for name in layout.coordinates:
             shears = *nesting.parents.get(name, ()), *nesting.swept_into(name)
             if {names.get(slot, name) for slot in reads[name]}.union(shears) <= final | {name}:
                 final.add(name)
+        runs.append(frozenset(final))
         if len(final) == len(names):
-            return run
+            return tuple(runs)
     return None

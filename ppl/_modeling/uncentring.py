@@ -123,15 +123,16 @@ def from_sampler(prior: Standardised, u: Array, weights: Weights, is_swept: bool
     elif prior.coefficients is not None:
         z, noise, log_factor = _autoregress(prior, weights, u)
         log_scale = jnp.log(prior.scale)
-    elif is_swept:
-        sweep = Sweep(weights, prior.loc, prior.scale)
-        noise, log_factor, log_scale = jnp.asarray(sweep.noise(u)), sweep.log_factors(), jnp.log(prior.scale)
-        z = prior.loc + prior.scale * noise
     else:
-        w = u if prior.start is None else jnp.where(weights.sums, steps_of(u, 0.0), u)
-        mean, factor = weights.standardising(prior.loc, prior.scale)
-        noise, log_factor, log_scale = jnp.asarray(mean + factor * w), jnp.log(factor), jnp.log(prior.scale)
-        z = prior.loc + prior.scale * noise
+        each = jnp.broadcast_to(prior.scale, u.shape)  # once, so that its slope takes one sum and not one for each use
+        if is_swept:
+            sweep = Sweep(weights, prior.loc, each)
+            noise, log_factor = jnp.asarray(sweep.noise(u)), sweep.log_factors()
+        else:
+            w = u if prior.start is None else jnp.where(weights.sums, steps_of(u, 0.0), u)
+            mean, factor = weights.standardising(prior.loc, prior.scale if weights is NON_CENTRED else each)
+            noise, log_factor = jnp.asarray(mean + factor * w), jnp.log(factor)
+        z, log_scale = prior.loc + each * noise, jnp.log(prior.scale)
     log_factor = jnp.broadcast_to(log_factor, u.shape)
     # Each array gets the site's number of axes, so that it still broadcasts once axes of draws are put before them.
     loc, scale = jnp.array(prior.loc, ndmin=u.ndim), jnp.array(prior.scale, ndmin=u.ndim + bool(prior.is_matrix))
