@@ -354,3 +354,16 @@ def test_warnings_show_the_summarys_sample_size_and_dates_as_dates():
     assert f"x[2020-01-01] ({np.floor(summary[['ess_bulk', 'ess_tail']].iloc[0].min()):.0f})" in report
     assert "nan" not in report.lower()
     assert fit.posterior["x"].sel(day="2020-01-02").shape == (4, 30)
+
+
+def test_states_are_tabulated_with_no_lookup_for_each_row():
+    @ppl.model
+    def model():
+        shares, chance = ppl.param("shares", dist.Dirichlet(np.ones(3))), ppl.param("chance", dist.Beta(1, 1))
+        kind = ppl.param("kind", dist.Categorical(shares), shape=77)
+        ppl.observe("y", dist.Bernoulli(chance * kind[:, None] / 2), np.eye(77, 4))
+
+    target = model().log_density()
+    graph = trace(jax.grad(target), np.zeros(target.dim))
+    costly = [step for step in graph.only(graph.outputs).steps if step.name in ("gather", "scatter-add", "log")]
+    assert max(graph.types[slot].size for step in costly for slot in step.inputs) < 77

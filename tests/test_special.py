@@ -161,3 +161,7 @@ def test_incomplete_beta_matches_mpmath_over_all_shapes():
     for tail, (p, q, point) in zip(ours, [(a, b, map(mp.mpf, x)), (b, a, (1 - mp.mpf(v) for v in x))], strict=True):
         truth = [float(mp.log(mp.betainc(i, j, 0, v, regularized=True))) for i, j, v in zip(p, q, point, strict=True)]
         assert_allclose(tail, truth, rtol=1e-9, atol=1e-9)
+
+
+def test_the_hessian_of_logsumexp_is_right_at_a_tie():
+    assert_allclose(jax.hessian(special.logsumexp)(np.zeros(3)), np.eye(3) / 3 - 1 / 9)

@@ -3,14 +3,18 @@
 A value that is the same in every row then costs nothing for each row, and neither does `log(scale[value])`.
 """
 
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import Array
 
-from ppl._compiler.graph import Graph, Step
+from ppl._compiler.graph import WRAPPERS, Graph, Step, trace
 from ppl._compiler.structure import ELEMENTWISE
 
 _ONE_TABLE = ("gather", "reshape", "rev", "slice", "squeeze", "tile", "transpose")
+_IDEMPOTENT = ("reduce_and", "reduce_or", "reduce_max", "reduce_min")
 
 
 def unbroadcast(graph: Graph, step: Step, *operands: Any) -> Any:
@@ -26,6 +30,11 @@ def unbroadcast(graph: Graph, step: Step, *operands: Any) -> Any:
     if step.name in ELEMENTWISE:
         common = jnp.broadcast_shapes(*map(jnp.shape, operands))
         return step.bind(*(jnp.broadcast_to(each, common) if jnp.ndim(each) else each for each in operands))
+    if step.name in _IDEMPOTENT or (step.name == "reduce_sum" and not parameters["axes"]):
+        return step.bind(*operands)
+    is_unary = len(operands) == len(step.outputs) == 1 and operands[0].dtype.kind == "f"
+    if step.name == "custom_jvp_call" and is_unary and not graph.has_user_rules:
+        return [_with_own_rule(step, graph.shapes(step.inputs[0]), operands[0])]
     if step.name in _ONE_TABLE and operands[0].size == 1 and not is_whole[0]:
         return operands[0].reshape((1,) * graph.types[step.outputs[0]].ndim)
     if step.name == "gather" and is_whole[0] and not parameters["dimension_numbers"].operand_batching_dims:
@@ -36,3 +45,15 @@ def unbroadcast(graph: Graph, step: Step, *operands: Any) -> Any:
             for each, shape, whole in zip(operands, shapes, is_whole, strict=True)
         )
     )
+
+
+def _with_own_rule(step: Step, whole: jax.ShapeDtypeStruct, operand: Array) -> Array:
+    """A function of ours that has a derivative rule. Both were traced whole, so both are run here as graphs."""
+    both = trace(lambda x, tangent: jax.jvp(step.bind, (x,), (tangent,)), whole, whole, inline=WRAPPERS)
+
+    def rule(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+        return tuple(jnp.broadcast_arrays(*jax.tree.leaves(both.run(partial(unbroadcast, both), (primals, tangents)))))
+
+    function = jax.custom_jvp(lambda x: rule((x,), (x,))[0])
+    function.defjvp(rule)
+    return function(operand)

@@ -195,6 +195,7 @@ MOVES: dict[str, Callable[..., Any]] = {
 }
 RULES: dict[str, Callable[..., Any]] = {
     **MOVES,
+    "optimization_barrier": lambda *operands: operands,
     **{f"reduce_{name}": functools.partial(_reduce, function) for name, function in _REDUCTIONS.items()},
     **{f"cum{name}": functools.partial(_cumulative, function) for name, function in _REDUCTIONS.items()},
     "argmax": lambda x, axes, **_: x.argmax(*axes),
@@ -210,7 +211,7 @@ RULES: dict[str, Callable[..., Any]] = {
 }
 # These round nothing, and a derivative rule may compare their result with an operand.
 _EXACT = {*MOVES, "abs", "broadcast_in_dim", "copy", "max", "min", "name", "neg", "reduce_max", "reduce_min"}
-_EXACT |= {"select_n", "stop_gradient"}
+_EXACT |= {"optimization_barrier", "select_n", "stop_gradient"}
 
 
 def _scan(step: Step, operands: list[Any]) -> list[Any] | None:

@@ -73,6 +73,7 @@ class Sum:
             table = jnp.where(weights > 0, table, 0)
         if weights is not None and scope.keys().isdisjoint(self._plan.copied):
             table, weights = weights * table, None
+        scope = {site: _narrowest(units) for site, units in scope.items()}
         shape = np.broadcast_shapes(
             *(each.shape for each in (*scope.values(), *([] if weights is None else [weights])))
         )
@@ -174,6 +175,14 @@ class Sum:
         )
         units = np.max(np.broadcast_arrays(*scope.values()), 0)
         return jnp.where(units < 0, terms, (every - others)[np.maximum(units, 0)])
+
+
+def _narrowest(units: np.ndarray) -> np.ndarray:
+    """With length 1 along each axis that they do not differ along, where terms can be summed with no scatter."""
+    for axis in range(units.ndim):
+        if units.size and (units == (first := units.take([0], axis))).all():
+            units = first
+    return units
 
 
 def _over_states(table: Array, group: Sequence[str]) -> Array:

@@ -15,6 +15,7 @@ from ppl.special._elementary import times
 from ppl.special._rules import floats
 
 _SHORT = 4  # an axis this short is unrolled, so that XLA fuses its sum with the neighbouring steps
+_MANY = 1024
 
 
 def fold(operation: Any, terms: Array) -> Array:
@@ -62,7 +63,8 @@ def _parts(groups: _Axes | _Segments, x: Array, index: Any) -> tuple[Array, Arra
     """log Σ eˣ for each group, and each term's share of its group's sum."""
     peak = groups.largest(x, index)
     is_peak = x == groups.spread(peak, index)
-    lesser = jnp.where(is_peak, 0, jnp.exp(x - groups.spread(peak, index)))
+    gap = jnp.where(is_peak & jnp.isinf(x), 0, x - groups.spread(peak, index))
+    lesser = jnp.where(is_peak, gap, jnp.exp(gap))  # 0 at a peak, but with the slope that a tie's Hessian needs
     # The peak's own 1 is kept out of the sum, or it would round the small terms away.
     rest = groups.total(lesser, index) + (groups.total(is_peak.astype(x.dtype), index) - 1)
     value = peak + jnp.log1p(rest)
@@ -77,8 +79,10 @@ def _grouped(groups: _Axes | _Segments, x: Array, index: Any) -> Array:
 
 @_grouped.defjvp
 def _grouped_rule(groups: _Axes | _Segments, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    value, share = _parts(groups, *primals)
-    return value, groups.total(jnp.where(share == 0, 0, share * tangents[0]), primals[1])
+    x, index = primals
+    # Fused with whatever made many terms, their exponentials are often not vectorised.
+    value, share = _parts(groups, jax.lax.optimization_barrier(x) if x.size > _MANY else x, index)
+    return value, groups.total(jnp.where(share == 0, 0, share * tangents[0]), index)
 
 
 def logsumexp(x: Numbers, axis: int | tuple[int, ...] | None = None) -> Array:
