@@ -13,7 +13,7 @@ from jax import Array, lax
 from ppl._target import Point
 
 MAX_ENERGY_ERROR = 1000.0
-_SMALL = 32  # up to this size, multiply-and-sum fuses with its neighbours and beats a library call
+SMALL = 32  # up to this size, multiply-and-sum fuses with its neighbours and beats a library call
 
 
 class Phase(NamedTuple):
@@ -51,7 +51,7 @@ class CorrelationRoot(NamedTuple):
         if self.directions is not None:
             forms.append(lambda v: v + (self.gains * (self.directions @ v)) @ self.directions)
         if self.matrix is not None:
-            forms.append(lambda v: jnp.sum(self.matrix * v, axis=1) if len(v) <= _SMALL else self.matrix @ v)
+            forms.append(lambda v: jnp.sum(self.matrix * v, axis=1) if len(v) <= SMALL else self.matrix @ v)
         return forms[-1](v) if self.form is None else lax.switch(self.form, forms, v)
 
 

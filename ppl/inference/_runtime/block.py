@@ -12,7 +12,7 @@ from jax import Array, lax
 from ppl._arrays import PyTree, row, with_row
 from ppl._target import Point
 from ppl.inference._adaptation.step_size import StepSize
-from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR, CorrelationRoot, Phase, is_wild, leapfrog
+from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR, SMALL, CorrelationRoot, Phase, is_wild, leapfrog
 from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 from ppl.inference._packing import Packing, joined, packed_loop
 
@@ -151,9 +151,15 @@ class Block:
     ) -> tuple[Array, Array]:
         """The first `count` of some packed chains, one after another: one call for several costs less than one each.
 
-        Each loop unpacks for itself, so that the slices fuse with what reads them.
+        Each loop unpacks for itself, so that the slices fuse with what reads them. The metric's large matrices would
+        not fuse, and be copied at every step.
         """
-        control_of, chain_of = (packing.unpack for packing in packings)
+        chain_of, root = packings[1].unpack, packings[0].unpack(orders).root
+        large = {name: a for name, a in root._asdict().items() if a is not None and a.ndim == 2 and a.shape[1] > SMALL}
+
+        def control_of(orders: Array) -> Control:
+            control = packings[0].unpack(orders)
+            return control._replace(root=control.root._replace(**large))
 
         def transition(state: tuple[Array, Array, PyTree, Array]) -> tuple[Array, Array, PyTree, Array]:
             (number, chains, scratch, rows), control = state, control_of(orders)
