@@ -24,10 +24,10 @@ def hilbert(d):
 
 @ppl.model
 def bym2(d):
-    phi = ppl.param("phi", dist.ICAR(np.column_stack([d["node1"], d["node2"]]) - 1, d["N"]))
     rho, sigma = ppl.param("rho", dist.Beta(0.5, 0.5)), ppl.param("sigma", dist.HalfNormal(1))
-    area = sigma * (jnp.sqrt(rho) * phi + jnp.sqrt(1 - rho) * ppl.param("theta", dist.Normal(0, 1), shape=d["N"]))
-    ppl.observe("y", dist.Poisson(log_rate=ppl.param("beta0", dist.Normal(0, 1)) + np.log(d["E"]) + area), d["y"])
+    phi = ppl.param("phi", dist.ICAR(np.column_stack([d["node1"], d["node2"]]) - 1, d["N"], sigma * jnp.sqrt(rho)))
+    area = ppl.param("area", dist.Normal(ppl.param("beta0", dist.Normal(0, 1)) + phi, sigma * jnp.sqrt(1 - rho)))
+    ppl.observe("y", dist.Poisson(log_rate=np.log(d["E"]) + area), d["y"])
 
 
 SUITE = {each.__name__: each for each in (structural, hilbert, bym2)}

@@ -12,6 +12,8 @@ from pymc.distributions.transforms import ordered
 
 from benchmarks import features
 
+_MAX_LOW_RANK = 300  # dimensions; with more, that metric passes the time limit and the other would go unmeasured
+
 
 def schools(d):
     mu, tau = pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5)
@@ -168,4 +170,5 @@ def samplers(key, data):
         draws = {name: v.values for name, v in trace.posterior.data_vars.items() if not name.endswith("__")}
         return draws, seconds, trace.sample_stats["n_steps"].sum(), trace.sample_stats["diverging"].sum()
 
-    return {"nutpie": partial(fit, "diag"), "nutpie low rank": partial(fit, "low_rank")}
+    low_rank = {"nutpie low rank": partial(fit, "low_rank")} if compiled.n_dim < _MAX_LOW_RANK else {}
+    return {"nutpie": partial(fit, "diag")} | low_rank
