@@ -29,7 +29,8 @@ SUITES = {
     "smooth": ["structural", "hilbert", "bym2"],
 }
 # Peers would take up to hours on these. They get one row in so many, and their sampling time is multiplied by that.
-THINNED = {"election88": 4, "flights_late": 60, "flights_delay": 60, "logistic": 100}
+THINNED = {"election88": 4, "insteval": 10, "flights_late": 100, "flights_delay": 100, "logistic": 40}
+ALSO_FOR_PPL = ("logistic",)  # whose rows do not merge, so that the cache should flatter all alike
 MAX_ERROR, MAX_RHAT = 5.0, 1.05  # past either, an answer of ours counts for nothing
 SLOW = 8.0  # seconds of sampling after which one seed is enough
 FIGURES = ("first fit", "new process", "second call")
@@ -41,7 +42,7 @@ def measure(library, key, seeds, limit):
     importlib.import_module("arviz")
     module, data = importlib.import_module(f"benchmarks.peers.{library}_suite"), datasets.data(key)
     truth = key in posteriordb.SUITE and posteriordb.reference(key)
-    if (factor := 1 if library == "ppl" else THINNED.get(key, 1)) > 1:
+    if (factor := 1 if library == "ppl" and key not in ALSO_FOR_PPL else THINNED.get(key, 1)) > 1:
         data = datasets.with_rows(data, np.random.default_rng(0).permutation(data["N"])[::factor])
     signal.alarm(limit)
     (samplers, preparing), setup = timed(module.samplers, key, data), None

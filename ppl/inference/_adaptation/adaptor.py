@@ -185,7 +185,8 @@ class Adaptor:
                 evaluate = partial(self.target.evaluate, tuning=state.tuning)
                 x, g = positions / scale[:, None], gradients * scale[:, None]
                 if len(ridges := ridge_span(evaluate, point, scale, g, self.target.placement.dtype)):
-                    state = state._replace(correlation=with_ridges(correlation, ridges, x, g))
+                    correlation = with_ridges(correlation, ridges, x, g, self.target.gradient_cost)
+                    state = state._replace(correlation=correlation)
         return point._replace(gradient=state.correlation.apply(state.scale * gradients[:, -1])), state
 
     def _restart_step_size(self, state: Adaptation, window: Window, old_scale: np.ndarray) -> Adaptation:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl.inference._adaptation.ridges import HUBS
 from ppl.inference._kernels.hamiltonian import CorrelationRoot
 
 MAX_RANK = 32
@@ -17,7 +18,7 @@ _DISAGREEMENT = np.log(3)  # a chain this far from the median is not pooled with
 _FEW_CHAINS, _ENOUGH_DRAWS = 8, 20
 _MAX_CHANGE = 1e4  # of a scale in one refit
 _RIDGE = 1e-10
-_LONG = 1.6  # in the units of the scales
+_LONG = 1.3  # what ridges must seem to gain, beyond their cost
 _MARGIN = 1.15  # how much better than the diagonal a richer metric must look
 _STEP_OVERHEAD, _STEP_PER_COORDINATE = 2000, 60  # the operations of a step, besides gradient and metric
 
@@ -125,10 +126,21 @@ def fitted_correlation(x: np.ndarray, g: np.ndarray, max_dense: float = _MAX_AUT
     return fit_correlation(x, g, None if in_full else np.concatenate([_leading_directions(x), _leading_directions(g)]))
 
 
-def with_ridges(correlation: Correlation, ridges: np.ndarray, x: np.ndarray, g: np.ndarray) -> Correlation:
+def _step_cost(correlation: Correlation, gradient_cost: float) -> float:
+    dim = correlation.directions.shape[1]
+    return gradient_cost + _STEP_OVERHEAD + _STEP_PER_COORDINATE * dim + correlation.operations()
+
+
+def with_ridges(
+    correlation: Correlation, ridges: np.ndarray, x: np.ndarray, g: np.ndarray, gradient_cost: float
+) -> Correlation:
     """Refitted in its own directions and these, if some direction is then long enough to repay the cost."""
-    refitted = fit_correlation(_flat(x), _flat(g), np.concatenate([ridges, correlation.directions])).strongest()
-    return refitted if len(correlation.variances) or refitted.variances.max(initial=0) > _LONG**2 else correlation
+    refitted = fit_correlation(_flat(x), _flat(g), np.concatenate([ridges, correlation.directions]))
+    # If every hub gave a long direction, there are others as long as the last that were not looked for.
+    longest, kept = np.sort(refitted.variances)[::-1], refitted.strongest()
+    gain = np.sqrt(longest[0] / longest[HUBS - 1 :].max(initial=1))
+    pays = gain > _LONG * _step_cost(kept, gradient_cost) / _step_cost(correlation, gradient_cost)
+    return kept if len(correlation.variances) or pays else correlation
 
 
 def _shared_where_it_fits(
@@ -218,8 +230,7 @@ class Automatic(LowRank):
         candidates = [Correlation.none(dim), trial.strongest()] + [trial] * (
             len(trial.variances) == dim <= _MAX_AUTO_DENSE
         )
-        step_cost = gradient_cost + _STEP_OVERHEAD + _STEP_PER_COORDINATE * dim
-        costs = np.array([_steps_per_draw(c, held_x, held_g) * (step_cost + c.operations()) for c in candidates])
+        costs = np.array([_steps_per_draw(c, held_x, held_g) * _step_cost(c, gradient_cost) for c in candidates])
         costs[0] /= _MARGIN
         best = np.argmin(np.nan_to_num(costs, nan=np.inf))
         return (

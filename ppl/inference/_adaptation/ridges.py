@@ -10,7 +10,7 @@ import numpy as np
 from ppl._target import Point
 from ppl.inference._curvature import Evaluate, spacing_of
 
-_HUBS, _PRODUCTS, _POINTS = 24, 2, 4
+HUBS, _PRODUCTS, _POINTS = 24, 2, 4
 _STIFF = 1.6  # the variance of a gradient, in the units of the scales, where 1 is a coordinate that stands alone
 _MAX_NUMBERS = 2**24
 
@@ -19,7 +19,7 @@ def ridge_span(evaluate: Evaluate, points: Point, scale: np.ndarray, g: np.ndarr
     """Rows in the units of the scales, as are `g`, the gradients by chain and draw."""
     position, scale, spacing = points.position[:_POINTS, None], scale[:_POINTS, None], 10 * spacing_of(dtype)
     dim, stiffness = g.shape[-1], g.var((0, 1))
-    count = min(_HUBS, g.size // dim // 10, _MAX_NUMBERS // (_POINTS * dim), np.sum(stiffness > _STIFF))
+    count = min(HUBS, g.size // dim // 10, _MAX_NUMBERS // (_POINTS * dim), np.sum(stiffness > _STIFF))
     span = [np.zeros((count, dim))]
     span[0][np.arange(count), np.argsort(-stiffness)[:count]] = 1
     slopes = evaluate(position).gradient
