@@ -11,6 +11,7 @@ from ppl import distributions as dist
 from ppl._compiler.graph import trace
 from ppl._compiler.hoisting import hoist
 from ppl._compiler.rewriting import rewritten
+from ppl.inference._placement import Placement
 from ppl.inference._programs import for_each_row
 from tests.helpers import Y, assert_conjugate, assert_follows, compilations, conjugate, run_python, sample
 
@@ -135,7 +136,7 @@ def test_a_failed_compilation_is_tried_again(monkeypatch):
     assert sample(model, ppl.HMC(num_steps=2)).posterior.sizes["draw"] == 1000
 
 
-def test_float32_products_ask_for_full_precision(monkeypatch):
+def products_of(monkeypatch, density, **options):
     texts = []
 
     def lower(name, function, examples, **options):
@@ -144,10 +145,24 @@ def test_float32_products_ask_for_full_precision(monkeypatch):
 
     monkeypatch.setattr("ppl.inference._programs.lower", lower)
     with pytest.raises(ZeroDivisionError):
-        sample(ppl.LogDensity(lambda x: -jnp.sum((np.ones((500, 40)) @ x) ** 2), 40), dtype="float32")
+        sample(ppl.LogDensity(density, 40), **options)
     products = [line for line in "".join(texts).splitlines() if "dot_general" in line]
     assert len(products) > 3
+    return products
+
+
+def test_float32_products_ask_an_accelerator_for_full_precision(monkeypatch):
+    monkeypatch.setattr(Placement, "on_cpu", False)
+    products = products_of(monkeypatch, lambda x: -jnp.sum((np.ones((500, 40)) @ x) ** 2), dtype="float32")
     assert all("HIGHEST" in line for line in products)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the sampler's own products then ask for it")
+def test_no_product_asks_a_cpu_for_the_precision_that_slows_it(monkeypatch):
+    def density(x):  # the derivative of a Cholesky factor asks for it by itself
+        return -jnp.sum(jnp.linalg.cholesky(jnp.diag(jnp.exp(np.eye(40) @ x))) ** 2)
+
+    assert not any("HIGHEST" in line for line in products_of(monkeypatch, density))
 
 
 def test_draws_are_recorded_in_chunks_on_an_accelerator():

@@ -21,6 +21,7 @@ def rewritten(graph: Graph, on_cpu: bool, is_shuffled: bool = False) -> Callable
     if on_cpu and is_shuffled:  # then additions seldom meet, unless the table is tiny
         copies = {outputs: count for outputs, count in copies.items() if graph.types[outputs[0]].size < _TINY}
     tall = {step.outputs for step in graph.steps if on_cpu and _is_tall_product(graph, step)}
+    precise = {step.outputs for step in graph.steps if on_cpu and _asks_for_precision(step)}
 
     def run(*arguments: Any) -> Any:
         transposes: dict[int, Array] = {}  # by slot, so that the data is stored once
@@ -31,11 +32,13 @@ def rewritten(graph: Graph, on_cpu: bool, is_shuffled: bool = False) -> Callable
             if step.outputs in tall:
                 matrix = int(operands[1].ndim == 2)
                 return _by_columns(transposes.setdefault(step.inputs[matrix], operands[matrix].T), operands[1 - matrix])
+            if step.outputs in precise:  # a CPU is so anyway, and far slower if it is asked
+                return lax.dot_general_p.bind(*operands, **step.equation.params | {"precision": None})
             return step.bind(*operands)
 
         return graph.run(apply, arguments)
 
-    return run if copies or tall else None
+    return run if copies or tall or precise else None
 
 
 def _copies(graph: Graph, step: Step) -> int:
@@ -63,6 +66,10 @@ def _dealt_out(step: Step, copies: int, table: Array, index: Array, updates: Arr
     )
 
 
+def _asks_for_precision(step: Step) -> bool:
+    return step.name == "dot_general" and step.equation.params["precision"] == (lax.Precision.HIGHEST,) * 2
+
+
 def _is_tall_product(graph: Graph, step: Step) -> bool:
     if step.name != "dot_general" or not step.equation.params["dimension_numbers"][0][0]:
         return False
@@ -75,4 +82,5 @@ def _is_tall_product(graph: Graph, step: Step) -> bool:
 
 def _by_columns(transposed: Array, vector: Array) -> Array:
     """A vector times a tall matrix, along either axis. Stored by columns, it is vectorised along its long one."""
-    return vector @ transposed if len(vector) == len(transposed) else transposed @ vector
+    factors = (vector, transposed) if len(vector) == len(transposed) else (transposed, vector)
+    return jnp.matmul(*factors, precision=lax.Precision.DEFAULT)

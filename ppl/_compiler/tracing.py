@@ -23,8 +23,10 @@ _single_traces = threading.Event()  # whether some may live on, which their call
 
 @contextmanager
 def in_epoch(epoch: Hashable) -> Iterator[None]:
-    # Left to itself, a GPU rounds the factors of a float32 product to 10 bits, and a TPU to 7.
-    with _epoch(epoch), jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+    # Left to itself, a GPU rounds the factors of a float32 product to 10 bits, and a TPU to 7. A CPU never does, and
+    # asking it for the highest precision can make a product ten times as slow.
+    wanted = None if jax.config.jax_enable_x64 and jax.default_backend() == "cpu" else "highest"
+    with _epoch(epoch), jax.default_matmul_precision(jax.config.jax_default_matmul_precision or wanted):
         yield
 
 

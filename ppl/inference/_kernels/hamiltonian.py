@@ -49,7 +49,7 @@ class CorrelationRoot(NamedTuple):
     def __call__(self, v: Array) -> Array:
         forms: list[Callable[[Array], Array]] = [lambda v: v]
         if self.directions is not None:
-            forms.append(lambda v: v + (self.gains * jnp.sum(self.directions * v, axis=1)) @ self.directions)
+            forms.append(lambda v: v + (self.gains * (self.directions @ v)) @ self.directions)
         if self.matrix is not None:
             forms.append(lambda v: jnp.sum(self.matrix * v, axis=1) if len(v) <= SMALL else self.matrix @ v)
         return forms[-1](v) if self.form is None else lax.switch(self.form, forms, v)
