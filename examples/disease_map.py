@@ -27,7 +27,7 @@ HI .. TX OK LA MS AL GA FL .. .. .."""
 def bym2(states, edges):
     ppl.dim("state", states["abb"])
     spatial = ppl.param("spatial", dist.ICAR(edges, len(states)), dims="state")
-    own, share = ppl.param("own", dist.Normal(0, 1), dims="state"), ppl.param("share", dist.Beta(1, 1))
+    own, share = ppl.param("own", dist.Normal(0, 1), dims="state"), ppl.param("share", dist.Beta(2, 2))
     effect = ppl.param("sigma", dist.HalfNormal(1)) * (jnp.sqrt(share) * spatial + jnp.sqrt(1 - share) * own)
     rate = ppl.deterministic("rate", jnp.exp(ppl.param("level", dist.Normal(1, 1)) + effect), dims="state")
     ppl.observe("murders", dist.Poisson(rate * ppl.data("people", states["population"] / 1e5)), states["total"])

@@ -50,6 +50,19 @@ def test_auto_chooses_by_the_evidence(covariance, ranks):
     assert len(fitted(*draws_of(covariance, 100), "auto")[1].variances) in ranks
 
 
+@pytest.mark.parametrize(("turning", "kinds"), [(0.0, ["low_rank", "dense"]), (0.1, ["diag"])])
+def test_auto_leaves_ridges_that_turn_to_the_diagonal(turning, kinds):
+    """Fifty pairs, each pinned along one direction, whose angle is a parameter too."""
+    rng, width = np.random.default_rng(0), 0.1
+    z, (across, along) = rng.normal(size=(4, 100, 1)), rng.normal(size=(2, 4, 100, 50))
+    cos, sin, across = np.cos(0.8 + turning * z), np.sin(0.8 + turning * z), width * across
+    x = np.concatenate([cos * across - sin * along, sin * across + cos * along, z], -1)
+    pull = across / width**2
+    torque = turning * np.sum((pull - across) * along, -1, keepdims=True)
+    g = -np.concatenate([cos * pull - sin * along, sin * pull + cos * along, z + torque], -1)
+    assert fitted(x, g, "auto")[1].kind in kinds
+
+
 def test_a_stuck_chain_and_a_far_mode_do_not_spoil_the_pool():
     x, g = draws_of(spiked(5, 2), 60, chains=5)
     x[0], g[0] = x[0, 0], g[0, 0]

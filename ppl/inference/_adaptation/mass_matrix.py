@@ -112,7 +112,11 @@ def _steps_per_draw(correlation: Correlation, x: np.ndarray, g: np.ndarray) -> f
     gram_x, gram_g = (v.T @ v if v.shape[1] < len(v) else v @ v.T for v in (x, g))
     # Leaving out each draw's product with itself removes the noise that would swamp this in high dimensions.
     stiffness = np.sum(gram_g**2) - np.sum(np.sum(g**2, 1) ** 2)
-    return np.sqrt(np.linalg.eigvalsh(gram_x)[-1]) * stiffness**0.25
+    # Where ridges turn, a metric that fits them on average holds the chain where they lie that way. The size of the
+    # gradient then varies more than a normal's would. It takes many stiff directions to hold a chain.
+    unevenness = np.sqrt(np.var(np.sum(g**2, 1)) * len(g) * (len(g) - 1) / (2 * stiffness))
+    held = max(1, unevenness) if g.shape[1] > MAX_RANK else 1
+    return np.sqrt(np.linalg.eigvalsh(gram_x)[-1]) * stiffness**0.25 * held
 
 
 def _flat(draws: np.ndarray) -> np.ndarray:
