@@ -27,11 +27,11 @@ def host_noise(seed: int, chains: range, page: int, shapes: Noise) -> Noise:
 def device_noise(seed: int, page: int, shapes: Noise) -> Noise:
     """The noise of all the chains, vectorised, made where they run."""
     words = np.random.SeedSequence(seed, spawn_key=(_TRANSITIONS,)).generate_state(2)
-    return _noise_program(shapes)(words, np.uint32(page * shapes.momenta.shape[1]))
+    return noise_program(shapes)(words, np.uint32(page * shapes.momenta.shape[1]))
 
 
 @lru_cache(8)
-def _noise_program(shapes: Noise) -> Callable[[np.ndarray, np.uint32], Noise]:
+def noise_program(shapes: Noise) -> Callable[[np.ndarray, np.uint32], Noise]:
     (chains, capacity, dim), dtype = shapes.momenta.shape, shapes.momenta.dtype
 
     def one(words: Array, chain: Array, transition: Array) -> Noise:

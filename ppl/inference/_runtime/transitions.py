@@ -18,6 +18,7 @@ from ppl.inference._kernels.kernel import Info, Kernel
 from ppl.inference._packing import Packing
 from ppl.inference._placement import cores
 from ppl.inference._runtime.block import Block, Chain, Control, Noise, unpacked
+from ppl.inference._runtime.noise import noise_program
 from ppl.inference._runtime.remote import Remote
 from ppl.inference._runtime.sharing import sharing_passes
 from ppl.inference._runtime.workers import Job, Program, Threads
@@ -82,6 +83,9 @@ class Transitions:
             self.compiling = compiling = target.compile(
                 "block", key, program, target.data, examples, out_shardings=placement.by_chain
             )
+            if placement.vectorised:
+                with jax.enable_x64(True):
+                    noise_program(noise)  # which compiles beside the block
             threads = 1 if placement.vectorised else min(placement.chains, cores())
             self._workers = Threads(lambda *arguments: compiling.result()(*arguments), target.data, noise, threads)
 
