@@ -15,6 +15,7 @@ from ppl import distributions as dist
 from ppl._compiler import blocks, host
 from ppl._compiler.cells import find_cells
 from ppl._compiler.graph import trace
+from ppl._modeling import merging
 from ppl._modeling.density import Form, model_target
 from tests.helpers import assert_follows, assert_same_draws, compilations, run_python, sample, warnings_of
 
@@ -107,6 +108,11 @@ CASES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def small_cache(monkeypatch):
+    monkeypatch.setattr(merging, "_CACHED_MATRIX", 2**15)
+
+
 @ppl.model
 def rows(likelihood):
     a, b = ppl.param("a", dist.Normal(0, 1), shape=7), ppl.param("b", dist.Normal(0, 1), shape=3)
@@ -125,6 +131,11 @@ def assert_as_written(model, x=None, rtol=1e-10):
         assert np.isfinite(expected).all()
         assert_allclose(sum(own), expected, rtol=rtol, atol=rtol * np.abs(expected).max())
     return target.rewritten.notes if target.rewritten else {}
+
+
+def test_a_wide_matrix_that_fits_the_cache_runs_as_written(monkeypatch):
+    monkeypatch.undo()
+    assert assert_as_written(rows(CASES["distinct"][0])) == {}
 
 
 @pytest.mark.parametrize("case", CASES)

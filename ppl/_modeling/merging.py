@@ -34,6 +34,7 @@ _WIDE = 2**16
 _OPENED = ("jit", "closed_call")  # and not custom derivative rules, which are still needed
 _GAIN = 2  # the least by which merging must divide the work
 _CACHED_NUMBERS = 2**15  # so few need no blocks
+_MATRIX_COLUMNS, _CACHED_MATRIX = 16, 2**21  # a wide matrix is quicker read twice from the outer cache than copied
 
 
 class Likelihood(NamedTuple):
@@ -132,7 +133,8 @@ class _Planner:
         if (function := rows.function(self.slots.terms)) is None:
             return None
         numbers = sum(rows.graph.types[slot].size for slot in function.data)
-        if self.hardware.devices == 1 and (numbers <= _CACHED_NUMBERS or not self.hardware.on_cpu):
+        cached = _CACHED_MATRIX if numbers >= _MATRIX_COLUMNS * rows.size else _CACHED_NUMBERS
+        if self.hardware.devices == 1 and (numbers <= cached or not self.hardware.on_cpu):
             return None
         if self.outcome.reduction and isinstance(squares := self.outcome.reduction[0], Squares):
             (y, constant), (loc, scale) = squares.response(), self.slots.arguments[0]
