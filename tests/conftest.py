@@ -12,6 +12,7 @@ import jax
 from hypothesis import settings
 
 import ppl
+from ppl._modeling import merging
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -23,6 +24,12 @@ def default_gradient_settings():
     ppl.ad.set_backend("auto")
     ppl.ad.set_chunk_size(40)
     ppl.ad.set_safe(False)
+
+
+@pytest.fixture
+def small_cache(monkeypatch):
+    """So that data of a test's size runs in blocks."""
+    monkeypatch.setattr(merging, "_CACHED_MATRIX", 2**15)
 
 
 @pytest.fixture

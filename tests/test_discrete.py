@@ -187,7 +187,7 @@ def test_rows_stay_apart_through_loops_and_updates():
 
 
 @pytest.mark.parametrize("case", ["groups and slopes", "exposure", "own family", "distinct", "crossed"])
-def test_weights_work_with_merged_rows(case):
+def test_weights_work_with_merged_rows(case, small_cache):
     @ppl.model
     def weighted():
         a, b = ppl.param("a", dist.Normal(0, 1), shape=7), ppl.param("b", dist.Normal(0, 1), shape=3)

@@ -15,7 +15,6 @@ from ppl import distributions as dist
 from ppl._compiler import blocks, host
 from ppl._compiler.cells import find_cells
 from ppl._compiler.graph import trace
-from ppl._modeling import merging
 from ppl._modeling.density import Form, model_target
 from tests.helpers import assert_follows, assert_same_draws, compilations, run_python, sample, warnings_of
 
@@ -108,9 +107,7 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def small_cache(monkeypatch):
-    monkeypatch.setattr(merging, "_CACHED_MATRIX", 2**15)
+pytestmark = pytest.mark.usefixtures("small_cache")
 
 
 @ppl.model

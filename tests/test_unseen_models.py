@@ -136,8 +136,8 @@ def test_a_latent_series_suits_strong_and_weak_data(kind):
     for noise in (0.05, 30.0):
         y = stats.multivariate_normal(cov=unit + noise**2 * np.eye(40)).rvs(random_state=0)
         logs = [stats.multivariate_normal(cov=s**2 * unit + noise**2 * np.eye(40)).logpdf(y) - s**2 / 2 for s in grid]
-        weights, fit = np.exp(logs - np.max(logs)), sample(model(y, noise))
-        assert fit.sample_stats["n_steps"].mean() < 16
+        weights, fit = np.exp(logs - np.max(logs)), sample(model(y, noise), ppl.NUTS(refine=False))
+        assert fit.sample_stats["n_steps"].mean() < 16  # by the centring alone: refined steps would count too
         assert az.ess(fit.posterior["scale"].values) > 1000  # with no funnel at all it ranges from 1,400 to 3,400
         assert_follows(
             fit.posterior["scale"], stats.rv_histogram((weights, np.append(grid - 0.0025, 5.0025)), density=False)
