@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal, stats
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import ppl
 from ppl import distributions as dist
@@ -56,6 +57,24 @@ def test_draws_depend_on_the_seed_and_on_nothing_else(monkeypatch):
     monkeypatch.setattr(run.Run, "_length", lambda self, first, stop: min(7, stop - first, 256 - first % 256))
     assert_same_draws(first, sample(schools(), draws=300))
     assert len(np.unique(first.posterior["mu"][:, -1])) == 4
+
+
+def test_draws_do_not_depend_on_the_threads_of_linear_algebra():
+    x = np.linspace(0, 5, 150)
+
+    @ppl.model
+    def process():
+        length = ppl.param("length", dist.LogNormal(0, 0.3))
+        cov = jnp.exp(-np.abs(x[:, None] - x) / length) + np.eye(len(x))
+        ppl.observe("y", dist.MultivariateNormal(0, cov=cov), np.sin(x))
+
+    fits = []
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            before = threadpool_info()
+            fits.append(sample(process(), draws=10, warmup=20, chains=1))
+            assert threadpool_info() == before
+    assert_same_draws(*fits)
 
 
 def test_seeds_differ_in_every_bit_and_an_unseeded_run_records_its_own():

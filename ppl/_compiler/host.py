@@ -54,14 +54,23 @@ _REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or}
 
 
 _blas = functools.cache(ThreadpoolController)
-_blas_lock = threading.RLock()  # the limit is process-wide, so concurrent runs must not restore it under each other
+_blas_lock, _blas_limits = threading.Lock(), list[Any]()  # they are process-wide, so the last run to end restores them
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """For host arithmetic that decides a draw: BLAS rounds differently on different numbers of threads."""
-    with _blas_lock, _blas().limit(limits=1):
+    """BLAS rounds differently on different numbers of threads, and its threads spin on the cores that chains need.
+
+    That includes the factorisations in a compiled model, for which XLA calls SciPy's LAPACK.
+    """
+    with _blas_lock:
+        _blas_limits.append(None if _blas_limits else _blas().limit(limits=1))
+    try:
         yield
+    finally:
+        with _blas_lock:
+            if limits := _blas_limits.pop():
+                limits.restore_original_limits()
 
 
 def _broadcast(x: Any, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ppl._compiler.host import one_blas_thread
 from ppl._errors import ModelError, SamplingError, resolve_seed, some, warn, whole_number
 from ppl._memory import require_memory
 from ppl._modeling.density import Form
@@ -63,7 +62,7 @@ def optimize(
     if jacobian not in (True, False):
         raise ModelError(f"jacobian must be True or False, not {jacobian!r}")
     source, seed = Source(model, "ppl.optimize"), resolve_seed(seed)
-    with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"), one_blas_thread():
+    with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"):
         compiled, starts = source.started(Form(centring=None, jacobian=jacobian), 1 if init else _PATHS, init, seed)
         mode = _mode(compiled, starts, seed)
         if mode.loose.any():
@@ -107,7 +106,7 @@ def approximate(
         raise ModelError(f'method must be "pathfinder" or "laplace", not {method!r}')
     source, seed, count = Source(model, "ppl.approximate"), resolve_seed(seed), whole_number("draws", draws, 1)
     placement, generator = place(device, dtype, 1, False), np.random.default_rng(seed)
-    with source.opened(ad, placement), np.errstate(all="ignore"), one_blas_thread():
+    with source.opened(ad, placement), np.errstate(all="ignore"):
         proposals, is_laplace = max(_PROPOSALS, 2 * count), method == "laplace"
         require_memory(96 * proposals * source.dim, f"{proposals:,} draws and their gradients", "use ppl.sample")
         if is_laplace:

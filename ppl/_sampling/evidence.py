@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ppl._compiler.host import one_blas_thread
 from ppl._errors import ModelError, resolve_seed, some, warn
 from ppl._modeling.density import Form
 from ppl._modeling.layout import Layout
@@ -66,7 +65,7 @@ def log_evidence(
     chains, draws = (posterior.sizes.get(dim, 0) for dim in SAMPLE)
     if draws < 8 or chains * draws < _MIN_DRAWS:
         raise ModelError(f"log_evidence: {chains} chains of {draws} draws are too few; it needs thousands in all")
-    with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"), one_blas_thread():
+    with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"):
         positions = _positions(source, groups, generator).reshape(chains, draws, -1)
         for plain in (False, True):
             target = source.target(Form(fixed_priors=False), plain=plain)

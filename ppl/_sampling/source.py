@@ -9,6 +9,7 @@ import numpy as np
 
 from ppl._compiler.blocks import Hardware
 from ppl._compiler.cache import use_disk_cache
+from ppl._compiler.host import one_blas_thread
 from ppl._compiler.tracing import fresh_traces, library_code, precision, trace_afresh
 from ppl._errors import ModelError, brief, warn
 from ppl._memory import require_memory
@@ -43,7 +44,8 @@ class Source:
         self._backend, self._placement = resolve(ad), placement
         is_traced = is_compiled(self._backend)
         use_disk_cache()
-        with precision(double=placement.dtype == np.float64), library_code() if is_traced else fresh_traces():
+        traces = library_code() if is_traced else fresh_traces()
+        with precision(double=placement.dtype == np.float64), traces, one_blas_thread():
             if isinstance(self.model, Model):
                 self.layout = self.model._fitted_layout(traceable=is_traced)
                 if not self._is_quiet:

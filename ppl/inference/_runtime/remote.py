@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl._arrays import PyTree, digest
 from ppl._compiler.cache import lower, use_disk_cache
+from ppl._compiler.host import one_blas_thread
 from ppl._compiler.recent import Recent
 from ppl._errors import ModelError, SamplingError
 from ppl.inference._placement import Placement
@@ -71,7 +72,8 @@ def work(order: Order, parcel: Parcel | None = None) -> Outcome | None:
             loaded = _loaded.get((order.program_digest, order.data_digest, placement.devices), load_data)
         except _Lacking:
             return None
-    return loaded.perform(order.job)
+    with one_blas_thread():
+        return loaded.perform(order.job)
 
 
 def _placed(kind: Any, sharding: Any) -> jax.ShapeDtypeStruct:

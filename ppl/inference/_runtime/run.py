@@ -11,7 +11,6 @@ from functools import partial
 import jax
 import numpy as np
 
-from ppl._compiler.host import one_blas_thread
 from ppl._errors import SamplingError, warn
 from ppl._target import Point, Tuning
 from ppl.ad._selection import is_safe
@@ -75,8 +74,7 @@ class Run:
 
     def start(self) -> None:
         before = self.target.evaluations
-        with one_blas_thread():
-            point, adaptation = self.adaptor.start()
+        point, adaptation = self.adaptor.start()
         self.state = State(0, point, adaptation, np.zeros(self.adaptor.chains, int), self.target.evaluations - before)
 
     def until(self, draws: int, after_block: Callable[[State], None]) -> None:
@@ -91,8 +89,7 @@ class Run:
 
     def _adapted(self, state: State, window: Window) -> State:
         before = self.target.evaluations
-        with one_blas_thread():
-            point, adaptation = self.adaptor.end_window(state.point, state.adaptation, window)
+        point, adaptation = self.adaptor.end_window(state.point, state.adaptation, window)
         evaluations = state.gradient_evaluations + self.target.evaluations - before
         return state._replace(point=point, adaptation=adaptation, gradient_evaluations=evaluations)
 
