@@ -15,9 +15,10 @@ from ppl import distributions as dist
 from ppl._compiler import blocks, host
 from ppl._compiler.cells import find_cells
 from ppl._compiler.graph import trace
-from ppl._modeling.density import Form, model_target
+from ppl._modeling.target import Form, model_target
 from tests.helpers import assert_follows, assert_same_draws, compilations, run_python, sample, warnings_of
 
+pytestmark = pytest.mark.usefixtures("small_cache")
 N = 2500
 rng = np.random.default_rng(0)
 G, H, FLAG = rng.integers(7, size=N), rng.integers(3, size=N), rng.integers(2, size=N)
@@ -105,9 +106,6 @@ CASES = {
         N,
     ),
 }
-
-
-pytestmark = pytest.mark.usefixtures("small_cache")
 
 
 @ppl.model

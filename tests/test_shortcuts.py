@@ -15,6 +15,7 @@ from ppl._compiler import host, rewriting
 from ppl._compiler.graph import trace
 from ppl._compiler.recent import Recent
 from ppl._modeling import density
+from ppl._modeling.target import Form, model_target
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import place
 from tests.helpers import Y, assert_follows, sample, warnings_of
@@ -78,7 +79,7 @@ def test_the_compiled_density_is_that_of_logp_whatever_the_globals(seed, monkeyp
     for shift in (0.0, 0.4):
         monkeypatch.setitem(globals(), "SHIFT", shift)
         TABLE[:] = rng.normal(size=3)
-        target = density.model_target(model._interpret, model._layout(), density.Form())
+        target = model_target(model._interpret, model._layout(), Form())
         x, tuning = rng.uniform(-1, 1, 7), target.tuner.trial
         compiled = CompiledTarget(target, ppl.ad.Reverse(), place(None, None, 1, False))
         point = compiled.evaluate(x[None], tuning)

@@ -5,16 +5,13 @@ A step with no rule here, or a long loop, is compiled by itself.
 
 import functools
 import operator
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.lax import GatherScatterMode
 from scipy import special
-from threadpoolctl import ThreadpoolController
 
 from ppl._compiler.graph import WRAPPERS, Graph, Step
 from ppl._compiler.recent import traced
@@ -51,26 +48,6 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 _REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 _REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or}
-
-
-_blas = functools.cache(ThreadpoolController)
-_blas_lock, _blas_limits = threading.Lock(), list[Any]()  # they are process-wide, so the last run to end restores them
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """BLAS rounds differently on different numbers of threads, and its threads spin on the cores that chains need.
-
-    That includes the factorisations in a compiled model, for which XLA calls SciPy's LAPACK.
-    """
-    with _blas_lock:
-        _blas_limits.append(None if _blas_limits else _blas().limit(limits=1))
-    try:
-        yield
-    finally:
-        with _blas_lock:
-            if limits := _blas_limits.pop():
-                limits.restore_original_limits()
 
 
 def _broadcast(x: Any, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:

@@ -18,7 +18,6 @@ from ppl._compiler.affine import Formula, Product, Values
 from ppl._compiler.blocks import Hardware, RowSum, count_parts, row_sum
 from ppl._compiler.cells import Cells, find_cells
 from ppl._compiler.graph import Graph, trace
-from ppl._compiler.host import one_blas_thread
 from ppl._compiler.least_squares import least_squares, sum_of_squares
 from ppl._compiler.lookups import folded, with_formulas
 from ppl._compiler.rows import RowFunction, Rows
@@ -200,7 +199,7 @@ def rewrite_rows(
         graph = trace(with_formulas(graph, quicker), data, *arguments, inline=_OPENED)
         graph = graph.only(graph.outputs, effects=True)
     small, slots = graph.outputs
-    with one_blas_thread(), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         plans = {
             name: _Planner(Rows(closed(graph), max(outcome.shape)), slots[name], outcome, hardware).plan(merges)
             for name, outcome in outcomes.items()

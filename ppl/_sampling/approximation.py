@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ppl._errors import ModelError, SamplingError, resolve_seed, some, warn, whole_number
 from ppl._memory import require_memory
-from ppl._modeling.density import Form
 from ppl._modeling.model import Model
+from ppl._modeling.target import Form
 from ppl._results.diagnostics import approximation_problem
 from ppl._results.fit import Fit, dataset
 from ppl._sampling.source import Source

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ppl._errors import ModelError, resolve_seed, some, warn
-from ppl._modeling.density import Form
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
+from ppl._modeling.target import Form
 from ppl._results.convergence import Elements
 from ppl._results.fit import SAMPLE, Fit, Groups, fitted_data, groups_of
 from ppl._results.matching import match

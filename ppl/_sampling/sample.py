@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ppl._errors import ModelError, resolve_seed, warn
 from ppl._memory import release_copies, require_memory
-from ppl._modeling.density import Form
 from ppl._modeling.model import Model
+from ppl._modeling.target import Form
 from ppl._results.diagnostics import suspected_problems
 from ppl._results.fit import Fit, Groups, dataset
 from ppl._results.predictive import chosen

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from ppl._blas import one_blas_thread
 from ppl._compiler.blocks import Hardware
 from ppl._compiler.cache import use_disk_cache
-from ppl._compiler.host import one_blas_thread
 from ppl._compiler.tracing import fresh_traces, library_code, precision, trace_afresh
 from ppl._errors import ModelError, brief, warn
 from ppl._memory import require_memory
-from ppl._modeling.density import Form, model_target
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
+from ppl._modeling.target import Form, model_target
 from ppl._results.derived import derived, failed_checks
 from ppl._results.fit import Fit, Groups, as_fit, dataset, with_data
 from ppl._results.provenance import Provenance

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from ppl._arrays import PyTree, digest
+from ppl._blas import one_blas_thread
 from ppl._compiler.cache import lower, use_disk_cache
-from ppl._compiler.host import one_blas_thread
 from ppl._compiler.recent import Recent
 from ppl._errors import ModelError, SamplingError
 from ppl.inference._placement import Placement
