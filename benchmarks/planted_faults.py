@@ -15,8 +15,8 @@ FAULTS = {
     "dropped Jacobian": ("_modeling/density.py", "[*priors, *jacobians, ", "[*priors, "),
     "wrong weight in the tree": (
         "inference/_kernels/nuts.py",
-        "Span.of(phase, log_weight)",
-        "Span.of(phase, -log_weight)",
+        "Span.of(phase, weight)",
+        "Span.of(phase, 1 / weight)",
     ),
     "centring without its Jacobian": (
         "_modeling/uncentring.py",

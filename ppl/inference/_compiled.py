@@ -30,6 +30,7 @@ _RECORD_NUMBERS, _MAX_RECORDS = 2**22, 1024  # what the results of one call may 
 _GRADIENT_NUMBERS, _MAX_GRADIENTS = 2**14, 64
 MAX_SHARING = 4  # the chains in one call
 Result = TypeVar("Result")
+Probe = Callable[[np.ndarray, Tuning], tuple[np.ndarray, np.ndarray]]  # the log density and gradient of each row
 
 
 _cores = ThreadPoolExecutor(cores(), "ppl-part")
@@ -61,6 +62,7 @@ class CompiledTarget:
         self._python_gradient = self._in_precision(programs.gradient_function(target, backend))
         self._header = Packing((np.int32(0), placement.typed(target.tuning)))
         self.split: programs.Split | None = None
+        self.probe: Probe | None = None  # another program that gives gradients, and so saves compiling one
         self.data: list[PyTree] = []  # on the device, with the arithmetic on it alone done
         if is_compiled(backend):
             x, tuning = placement.typed((np.zeros(self.dim), target.tuning))
@@ -110,14 +112,18 @@ class CompiledTarget:
             return programs.compile_once(name, key, function, arguments, self.placement.on_cpu, **options)
 
     def warm(self) -> None:
-        """Compile both programs side by side, and wait for them."""
-        for batched in (self._gradient_program, self._record_program) if self.split else ():
-            batched.program.result()
+        """Compile its programs side by side, and wait for them."""
+        if self.split:
+            for batched in [self._record_program] if self.probe else [self._gradient_program, self._record_program]:
+                batched.program.result()
 
-    def evaluate(self, positions: np.ndarray, tuning: Tuning) -> Point:
+    def evaluate(self, positions: np.ndarray, tuning: Tuning, *, may_probe: bool = True) -> Point:
         """The log density and its gradient, at positions with any leading axes."""
         self.evaluations += math.prod(positions.shape[:-1])
-        if self.split:
+        if self.probe and may_probe:
+            value, gradient = self.probe(positions.reshape(-1, self.dim), tuning)
+            value, gradient = value.reshape(positions.shape[:-1]), gradient.reshape(positions.shape)
+        elif self.split:
             value, gradient = self._in_batches(self._gradient_program, self.data, positions, tuning)
         else:
             value, gradient = self._in_python(self._python_gradient, positions, tuning)
@@ -149,7 +155,8 @@ class CompiledTarget:
 
     def fault(self, x: np.ndarray, tuning: Tuning) -> str:
         """What is not finite at a point, by site and element."""
-        point, cause = self.evaluate(x, tuning), self.target.explain(*self.placement.typed((x, tuning)))
+        point = self.evaluate(x, tuning, may_probe=False)  # whose metric would spread one NaN over the gradient
+        cause = self.target.explain(*self.placement.typed((x, tuning)))
         if not np.isfinite(point.log_density) or np.isfinite(point.gradient).all():
             return cause
         return f"the gradient in {self.target.coordinates.name(~np.isfinite(point.gradient))} is not finite; {cause}"

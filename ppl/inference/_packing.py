@@ -1,11 +1,8 @@
-"""Carry small arrays as one vector. Each argument of a compiled call has a fixed cost, and so has each of its kernels.
-
-On a CPU, XLA makes a kernel of every array that a loop carries, and takes about 10 ms to compile each.
-"""
+"""Carry small arrays as one vector. Each argument of a compiled call has a fixed cost, and so has each of its kernels."""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -82,20 +79,3 @@ def _stacked(scalars: list[Array]) -> Array:
     for place, scalar in enumerate(scalars[1:], 1):
         vector = lax.select(lax.eq(places, np.int32(place)), lax.broadcast(scalar, places.shape), vector)
     return vector
-
-
-def packed_loop(condition: Callable[[PyTree], Array], body: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
-    """`lax.while_loop`, with the scalars of its state in one array."""
-    leaves, structure = jax.tree.flatten(state)
-    types = {place: leaf.dtype for place, leaf in enumerate(leaves) if not leaf.ndim}
-
-    def pack(state: PyTree) -> tuple[Array, list[Array | None]]:
-        leaves = jax.tree.leaves(state)
-        return joined([leaves[place] for place in types], np.float64), [x if x.ndim else None for x in leaves]
-
-    def unpack(packed: tuple[Array, list[Array | None]]) -> PyTree:
-        scalars = dict(zip(types, jnp.unstack(packed[0]), strict=True))
-        leaves = (scalars[place].astype(types[place]) if x is None else x for place, x in enumerate(packed[1]))
-        return jax.tree.unflatten(structure, leaves)
-
-    return unpack(lax.while_loop(lambda now: condition(unpack(now)), lambda now: pack(body(unpack(now))), pack(state)))

@@ -7,7 +7,6 @@ import numpy as np
 from jax import Array
 
 _DAMPING = 10  # t₀
-_FORGETTING = 0.75  # κ
 
 
 class StepSize(NamedTuple):
@@ -24,6 +23,7 @@ class StepSize(NamedTuple):
     def updated(self, shortfall: Array, gain: Array) -> "StepSize":
         """After one more transition. `gain` is 1/γ: large to find the scale quickly, small to settle."""
         count, total = self.updates + 1, self.shortfall + shortfall
-        log_size = jnp.clip(self.log_start - gain * jnp.sqrt(count) * total / (count + _DAMPING), -60, 60)
-        log_average = self.log_average + count**-_FORGETTING * (log_size - self.log_average)
+        root = jnp.sqrt(count)
+        log_size = jnp.clip(self.log_start - gain * root * total / (count + _DAMPING), -60, 60)
+        log_average = self.log_average + (log_size - self.log_average) / (root * jnp.sqrt(root))  # κ = ¾
         return StepSize(jnp.exp(log_size), log_average, self.log_start, total, count)

@@ -25,6 +25,7 @@ from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 # In standard deviations. The squared jump per step peaks at a time of 2.33, a draw lies about half a tree away,
 # and a tree rounds its length up by √2 on average.
 MIN_LENGTH = 3.3
+_MAX_GAIN = 60.0  # so that weights add up in float32. A chain in its posterior gains that much once in e⁶⁰ states
 
 
 class Span(NamedTuple):
@@ -35,15 +36,15 @@ class Span(NamedTuple):
     momentum_sum: Array
     draw: Point
     draw_energy: Array
-    log_weight: Array
+    weight: Array  # as a ratio to the origin's
 
     @classmethod
-    def of(cls, phase: Phase, log_weight: Array) -> "Span":
-        return cls(phase.momentum, phase.momentum, phase.momentum, phase.point, phase.energy, log_weight)
+    def of(cls, phase: Phase, weight: Array) -> "Span":
+        return cls(phase.momentum, phase.momentum, phase.momentum, phase.point, phase.energy, weight)
 
     def packed(self) -> Array:
         position, gradient, log_density = self.draw
-        scalars = [scalar[None] for scalar in (log_density, self.draw_energy, self.log_weight)]
+        scalars = [scalar[None] for scalar in (log_density, self.draw_energy, self.weight)]
         return jnp.concatenate([self.left, self.right, self.momentum_sum, position, gradient, *scalars])
 
     @classmethod
@@ -67,26 +68,23 @@ def join(old: Span, new: Span, forward: Array, is_doubling: Array, uniform: Arra
 
     Within a subtree the draw is in proportion to weight. A doubling favours the new half, to move further.
     """
-    log_weight = jnp.logaddexp(old.log_weight, new.log_weight)
-    take_new = uniform < jnp.exp(new.log_weight - jnp.where(is_doubling, old.log_weight, log_weight))
+    weight = old.weight + new.weight
+    take_new = uniform * jnp.where(is_doubling, old.weight, weight) < new.weight
     draw, energy = select(take_new, (new.draw, new.draw_energy), (old.draw, old.draw_energy))
     earlier, later = select(forward, (old, new), (new, old))
-    union = Span(earlier.left, later.right, old.momentum_sum + new.momentum_sum, draw, energy, log_weight)
+    union = Span(earlier.left, later.right, old.momentum_sum + new.momentum_sum, draw, energy, weight)
     return union, turns(earlier, later)
 
 
 class Tree(NamedTuple):
     ends: Array  # the earliest and the latest state, packed
-    forward: Array  # which end is growing
     latest: Array  # the span that the last state ended up in, packed; it is not yet on the stack
     level: Array  # its row
-    depth: Array  # the doublings completed
-    doubled: Array  # whether `latest` is the whole tree
+    doubling: Array  # the number of the doubling that the last state is part of
     steps: Array
     acceptance_sum: Array
     diverged: Array
-    turned: Array
-    done: Array
+    failed: Array  # by that, or by a U-turn
     start_energy: Array
     step_size: Array
     max_steps: Array
@@ -96,6 +94,20 @@ class Tree(NamedTuple):
     # One to choose the direction of each doubling, then one for the joins of each level. The final draw
     # passes through at most one join of a level, so joins of the same level can share their number.
     uniforms: Array
+
+    @property
+    def done(self) -> Array:
+        return self.failed | (self.steps >= self.max_steps)
+
+    @property
+    def depth(self) -> Array:
+        """The doublings completed."""
+        return jnp.maximum(self.doubling, self.level)
+
+    @property
+    def forward(self) -> Array:
+        """Which end is growing, or grew last."""
+        return row(self.uniforms, jnp.where(self.done, self.doubling, self.depth)) < 0.5
 
 
 def _pack(phase: Phase) -> Array:
@@ -125,16 +137,13 @@ class NutsKernel(Kernel):
         min_states = MIN_LENGTH * given.floor_width / given.step_size
         return Tree(
             ends=jnp.tile(_pack(origin), (2, 1)),
-            forward=given.uniforms[0] < 0.5,
-            latest=Span.of(origin, zero).packed(),
+            latest=Span.of(origin, zero + 1).packed(),
             level=count,
-            depth=count,
-            doubled=~no,
+            doubling=count,
             steps=count,
             acceptance_sum=zero,
             diverged=no,
-            turned=no,
-            done=no,
+            failed=no,
             start_energy=origin.energy,
             step_size=given.step_size,
             max_steps=jnp.minimum(given.max_steps, 2**self.max_depth - 1),
@@ -145,12 +154,14 @@ class NutsKernel(Kernel):
         )
 
     def departure(self, tree: Tree) -> tuple[Phase, Array]:
-        return _unpack(row(tree.ends, tree.forward.astype(jnp.int32))), jnp.where(tree.forward, 1, -1) * tree.step_size
+        forward = tree.forward
+        return _unpack(row(tree.ends, forward.astype(jnp.int32))), jnp.where(forward, 1, -1) * tree.step_size
 
     def arrive(self, tree: Tree, stack: Array, phase: Phase) -> tuple[Tree, Array]:
         stack = with_row(stack, tree.level, tree.latest)
-        number, log_weight = tree.steps + 1, tree.start_energy - phase.energy
-        diverged = diverges(tree.start_energy, phase.energy, tree.max_energy_error)
+        number, energy, depth, forward = tree.steps + 1, phase.energy, tree.depth, tree.forward
+        diverged = diverges(tree.start_energy, energy, tree.max_energy_error)
+        weight = jnp.where(diverged, 0, jnp.exp(jnp.minimum(tree.start_energy - energy, _MAX_GAIN)))
 
         def has_partner(state: tuple[Array, Array, Array]) -> Array:
             level, _, failed = state
@@ -159,33 +170,29 @@ class NutsKernel(Kernel):
         def join_partner(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             level, span, _ = state
             old, uniform = Span.unpacked(row(stack, level)), row(tree.uniforms, self.max_depth + level)
-            union, turned = join(old, Span.unpacked(span), tree.forward, level == tree.depth, uniform)
+            union, turned = join(old, Span.unpacked(span), forward, level == depth, uniform)
             return (
                 level + 1,
                 union.packed(),
                 (turned & (2 << level >= tree.min_states)) | (2 << level >= tree.max_states),
             )
 
-        leaf = jnp.int32(0), Span.of(phase, log_weight).packed(), diverged
+        leaf = jnp.int32(0), Span.of(phase, weight).packed(), diverged
         level, latest, failed = lax.while_loop(has_partner, join_partner, leaf)
-        depth, done = jnp.maximum(tree.depth, level), failed | (number >= tree.max_steps)
         return tree._replace(
-            ends=with_row(tree.ends, tree.forward.astype(jnp.int32), _pack(phase)),
-            forward=jnp.where(done, tree.forward, row(tree.uniforms, depth) < 0.5),
+            ends=with_row(tree.ends, forward.astype(jnp.int32), _pack(phase)),
             latest=latest,
             level=level,
-            depth=depth,
-            doubled=level > tree.depth,
+            doubling=depth,
             steps=number,
-            acceptance_sum=tree.acceptance_sum + jnp.where(diverged, 0, jnp.exp(jnp.minimum(log_weight, 0))),
+            acceptance_sum=tree.acceptance_sum + jnp.minimum(weight, 1),
             diverged=diverged,
-            turned=failed & ~diverged,
-            done=done,
+            failed=failed,
         ), stack
 
     def finish(self, tree: Tree, stack: Array) -> tuple[Point, Info]:
         # A subtree that failed within is discarded whole, which leaves the tree as the stack last held it.
-        whole = Span.unpacked(lax.select(tree.doubled, tree.latest, row(stack, tree.depth)))
+        whole = Span.unpacked(lax.select(tree.level > tree.doubling, tree.latest, row(stack, tree.depth)))
         return whole.draw, Info(
             energy=whole.draw_energy,
             acceptance_rate=tree.acceptance_sum / tree.steps,
@@ -193,5 +200,5 @@ class NutsKernel(Kernel):
             n_steps=tree.steps,
             tree_depth=tree.depth,
             diverging=tree.diverged,
-            reached_max_treedepth=~(tree.turned | tree.diverged),
+            reached_max_treedepth=~tree.failed,
         )

@@ -14,7 +14,7 @@ from ppl._target import Point
 from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR, SMALL, CorrelationRoot, Phase, is_wild, leapfrog
 from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
-from ppl.inference._packing import Packing, joined, packed_loop
+from ppl.inference._packing import Packing, joined
 
 
 class Chain(NamedTuple):
@@ -38,6 +38,7 @@ class Control(NamedTuple):
     is_warmup: Any = False
     safe: Any = False  # stop at a point with a finite density and a gradient that is not
     max_energy_error: Any = MAX_ENERGY_ERROR
+    is_probe: Any = False  # evaluate the model at the momentum, and record that; see `BlockProbe`
 
 
 class Noise(NamedTuple):
@@ -81,7 +82,7 @@ def _finish(kernel: Kernel, control: Control, chain: Chain, trajectory: PyTree, 
     point, info = kernel.finish(trajectory, scratch)
     last = kernel.departure(trajectory)[0].point
     at_fault = control.safe & jnp.isfinite(last.log_density) & ~jnp.isfinite(last.gradient.sum())
-    point = select(at_fault, last, point)
+    point = select(at_fault | control.is_probe, last, point)
     learnt, acceptance = kernel.learn(chain.learnt, trajectory, info, chain.scale, control.root)
     adapted = chain.step.updated(control.target_accept - acceptance, control.gain), learnt
     step, learnt = select(control.gain > 0, adapted, (chain.step, chain.learnt))
@@ -116,6 +117,7 @@ class Block:
     ) -> tuple[Any, Any]:
         def step(start: Phase, size: Array) -> Phase:
             def evaluate(x: Array) -> tuple[Array, Array]:
+                x = lax.optimization_barrier(jnp.where(control.is_probe, start.momentum, x))
                 if not self.leashed:
                     value, gradient = self.value_and_grad(data, x, control.tuning)
                     return lax.optimization_barrier(value), gradient  # or each reader would work it out again
@@ -166,7 +168,7 @@ class Block:
             member, index = lax.div(number, control.length), lax.rem(number, control.length)
             chain = chain_of(packed := row(chains, member))
             start = _begin(self.kernel, control, chain, Noise(*(row(page, member) for page in noise)), index), scratch
-            end = packed_loop(
+            end = lax.while_loop(
                 lambda now: ~now[0].done,
                 lambda now: self._step(data, control_of(orders), chain_of(packed), *now),
                 start,

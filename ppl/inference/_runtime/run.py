@@ -40,16 +40,17 @@ class Run:
         self._steps_per_transition, self._has_stalled = 0.0, False
         self._executor, self.compile_time = executor, 0.0
         self._programs: dict[bool, Transitions] = {}
-        self._program(adaptor.refine is True, wait=False)  # the starts are found while the block compiles
+        self._program(adaptor.refine is True)
 
-    def _program(self, is_refined: bool, wait: bool = True) -> Transitions:
+    def _program(self, is_refined: bool) -> Transitions:
         started, kernel = time.perf_counter(), self.adaptor.refined_kernel if is_refined else self.adaptor.kernel
         if is_refined not in self._programs:
             program = Transitions(self.target, kernel, *self._examples(), self.adaptor.seed, self._executor)
             self._programs[is_refined], self._capacity = program, program.capacity
+            self.target.probe = self.target.probe or program.probe
             self.target.warm()
-        if wait and (compiling := self._programs[is_refined].compiling):
-            compiling.result()
+            if program.compiling:
+                program.compiling.result()
         self.compile_time += time.perf_counter() - started
         return self._programs[is_refined]
 
@@ -65,10 +66,12 @@ class Run:
         typed = root, target.target.tuning, Point(vector, vector, np.zeros(())), vector, np.zeros(())
         root, tuning, point, scale, width = target.placement.typed(typed)
         count, rate, learnt = np.int32(0), np.float64(0), jax.tree.map(np.float64, self.adaptor.kernel.unlearnt())
-        control = Control(count, count, root, tuning, count, width, rate, rate, np.False_, np.False_, width)
+        no = np.False_
+        control = Control(count, count, root, tuning, count, width, rate, rate, no, no, width, no)
         return control, Chain(point, scale, StepSize.starting_at(np.ones(())), learnt)
 
     def close(self) -> None:
+        self.target.probe = None
         for program in self._programs.values():
             program.close()
 

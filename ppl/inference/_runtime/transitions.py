@@ -13,12 +13,14 @@ from jax import Array
 from ppl._arrays import PyTree
 from ppl._errors import ModelError
 from ppl._target import Point
-from ppl.inference._compiled import MAX_SHARING, CompiledTarget, running_model
+from ppl.inference._compiled import MAX_SHARING, CompiledTarget, Probe, running_model
 from ppl.inference._kernels.kernel import Info, Kernel
+from ppl.inference._kernels.nuts import NutsKernel
 from ppl.inference._packing import Packing
 from ppl.inference._placement import cores
 from ppl.inference._runtime.block import Block, Chain, Control, Noise, unpacked
 from ppl.inference._runtime.noise import noise_program
+from ppl.inference._runtime.probe import BlockProbe
 from ppl.inference._runtime.remote import Remote
 from ppl.inference._runtime.sharing import sharing_passes
 from ppl.inference._runtime.workers import Job, Program, Threads
@@ -26,6 +28,7 @@ from ppl.inference._runtime.workers import Job, Program, Threads
 _MAX_BLOCK = 256  # transitions
 _BLOCK_NUMBERS = 2**22  # what the positions of a block may hold over all chains
 _GROUP_NUMBERS = 2**14  # and over the chains that a thread runs in one call
+_MAX_PROBED = 512  # coordinates; a probe pays for a whole page of them
 
 
 def _in_python(block: Block, data: PyTree, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
@@ -66,6 +69,7 @@ class Transitions:
         program: Program = partial(block.in_turn, (self._controls, self._chains))
         program = self._on_packed(getattr(block, layout)) if placement.vectorised else program
         self.compiling: Future[Program] | None = None
+        self.probe: Probe | None = None
         self._workers: Threads | Remote
         if target.split is None:
             if placement.vectorised or executor is not None:
@@ -76,13 +80,20 @@ class Transitions:
             self._workers = Threads(self._on_packed(partial(_in_python, block)), (), noise, threads=0)
         elif shares:
             self._workers = Threads(self._on_packed(partial(sharing_passes, target, kernel)), (), noise, threads=0)
-        elif executor is not None:
-            self._workers = Remote(executor, program, target.data, examples, placement)
         else:
-            key = kernel, layout, block.leashed, self._controls.key, target.split.gradient.key
-            self.compiling = compiling = target.compile(
-                "block", key, program, target.data, examples, out_shardings=placement.by_chain
-            )
+            is_small = max(dim, self._controls.size / _MAX_BLOCK) <= _MAX_PROBED
+            # Not by where the chains run, since the two programs round differently and the draws would show that.
+            probes = is_small and type(kernel) is NutsKernel and not (placement.vectorised or target.has_parts)
+            if probes or executor is None:
+                key = kernel, layout, block.leashed, self._controls.key, target.split.gradient.key
+                self.compiling = compiling = target.compile(
+                    "block", key, program, target.data, examples, out_shardings=placement.by_chain
+                )
+            if probes:
+                self.probe = BlockProbe(compiling, target, control, chain, noise)
+            if executor is not None:
+                self._workers = Remote(executor, program, target.data, examples, placement)
+                return
             if placement.vectorised:
                 with jax.enable_x64(True):
                     noise_program(noise)  # which compiles beside the block

@@ -1,0 +1,40 @@
+"""Gradients from the block program, which holds the model already: a program of their own would compile it again."""
+
+from concurrent.futures import Future
+
+import jax
+import numpy as np
+
+from ppl._target import Tuning
+from ppl.inference._compiled import CompiledTarget, running_model
+from ppl.inference._packing import Packing
+from ppl.inference._runtime.block import Chain, Control, Noise
+from ppl.inference._runtime.workers import Program
+
+
+class BlockProbe:
+    """Each point is the momentum of a transition of one step. Under a unit metric its whitened gradient is its own.
+
+    `control` and `chain` are the program's examples, in which the metric has no correlation.
+    """
+
+    def __init__(self, program: Future[Program], target: CompiledTarget, control: Control, chain: Chain, noise: Noise):
+        self._program, self._data, self._shape, self._controls = program, target.data, noise.momenta, Packing(control)
+        self._control = control._replace(max_steps=1, is_probe=True)
+        chains = np.tile(Packing(chain).pack(chain._replace(scale=np.ones(target.dim))), (len(noise.momenta), 1))
+        uniforms = np.zeros(noise.uniforms.shape, noise.uniforms.dtype)
+        with jax.enable_x64(True):
+            self._chains, self._uniforms = jax.device_put((chains, uniforms), target.placement.by_chain)
+            self._one = jax.device_put(np.int32(1), target.placement.shared)
+
+    def __call__(self, positions: np.ndarray, tuning: Tuning) -> tuple[np.ndarray, np.ndarray]:
+        (_, capacity, dim), results = self._shape.shape, np.empty((len(positions), positions.shape[1] + 1))
+        with running_model(), jax.enable_x64(True):
+            for start in range(0, len(positions), capacity):
+                some, momenta = positions[start : start + capacity], np.empty(self._shape.shape, self._shape.dtype)
+                momenta[0, : len(some)] = some
+                orders = self._controls.pack(self._control._replace(length=len(some), tuning=tuning))
+                noise = Noise(momenta, self._uniforms)
+                rows = self._program.result()(self._data, orders, self._chains, noise, self._one)[1]
+                results[start : start + capacity] = np.asarray(rows)[0, : len(some), dim : 2 * dim + 1]
+        return results[:, -1], results[:, :-1]
