@@ -55,6 +55,14 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
 
 
+def compact(table: np.ndarray) -> np.ndarray:
+    """With length 1 along each axis that it does not vary along."""
+    for axis in range(table.ndim) if table.size else ():
+        front = table.take([0], axis)
+        table = front if (table == front).all() else table
+    return table
+
+
 def digest(arrays: Iterable[Any]) -> str:
     """A hash of the arrays' bytes."""
     hasher = hashlib.sha256()

@@ -110,11 +110,11 @@ def test_moments(method):
     assert_close(fit, fit.posterior["p"].values[0], shares.mean(), shares.var())
 
 
-def test_an_approximate_fit_is_a_fit_and_shares_the_samplers_programs(tmp_path):
+def test_an_approximate_fit_is_a_fit_and_shares_the_samplers_record_program(tmp_path):
     sample(conjugate())
     with compilations() as compiled:
         fit = ppl.approximate(conjugate(), seed=1)
-    assert not compiled
+    assert {each["fun_name"] for each in compiled} <= {"jit(ppl_gradient)"}
     assert_close(fit, fit.posterior["mu"].values[0], *conjugate_posterior()["mu"].stats())
     assert ppl.diagnose(fit).ok
     ppl.save(ppl.log_likelihood(conjugate(), fit), tmp_path / "fit.nc")

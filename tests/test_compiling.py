@@ -18,14 +18,28 @@ from tests.helpers import Y, assert_conjugate, assert_follows, compilations, con
 SHIFT = 0.0
 
 
-def test_a_first_fit_compiles_three_programs_and_new_data_none():
+def test_a_first_fit_compiles_two_programs_and_new_data_none():
     y = np.linspace(0, 1, 13)
     with compilations() as first:
         sample(conjugate(y))
     with compilations() as second:
         fit = sample(conjugate(y + 3, prior_scale=1), draws=1500, warmup=200, seed=2)
-    assert (len(first), len(second)) == (3, 0)
+    assert (len(first), len(second)) == (2, 0)
     assert_conjugate(fit, y=y + 3, prior_scale=1)
+
+
+@pytest.mark.parametrize("dim", [2, 100])  # under a metric that is a matrix, and one that is chosen at run time
+def test_the_samplers_program_gives_the_gradient_at_any_points(dim, monkeypatch):
+    def checked(run):
+        found = run.target.probe(x, ())
+        np.testing.assert_allclose(found[0], np.where(x[:, 0] > 2, -np.inf, -0.5 * np.sum(x**2, 1)))
+        np.testing.assert_allclose(found[1], np.where(x[:, :1] > 2, 0, -x))
+        raise InterruptedError
+
+    x = np.random.default_rng(0).normal(size=(300, dim))  # more than one call takes
+    monkeypatch.setattr("ppl.inference._runtime.run.Run.start", checked)
+    with pytest.raises(InterruptedError):
+        sample(ppl.LogDensity(lambda x: jnp.where(x[0] > 2, -jnp.inf, -0.5 * x @ x), dim))
 
 
 def step(total, _):

@@ -28,9 +28,10 @@ def interface():
             found[f"{module.__name__}.{name}"] = (
                 value.__base__.__name__ if is_error else "" if plain else signature(value)
             )
-    for owner in (ppl.Model, ppl.LogDensity, ppl.ad.Backend, ppl.distributions.Distribution):
-        for name, member in vars(owner).items():
-            if not name.startswith("_"):
+    families = (getattr(ppl.distributions, name) for name in ("Distribution", "HMM", "Mixture", "StateSpace"))
+    for owner in (ppl.Model, ppl.LogDensity, ppl.ad.Backend, *families):
+        for name in vars(owner):
+            if not name.startswith("_") and (member := getattr(owner, name)) is not None:
                 found[f"{owner.__name__}.{name}"] = signature(member) if callable(member) else ""
     return found
 

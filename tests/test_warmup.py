@@ -273,3 +273,16 @@ def test_a_chain_that_lags_along_a_ridge_shares_the_scales_and_one_in_a_narrow_m
     scale = MASS_MATRICES["dense"].fit(x, g, np.ones((5, 6)), 0)[0]
     assert_allclose(scale[0], scale[2])
     assert (scale[1] < scale[2] / 20).all()
+
+
+def test_trees_in_a_normal_posterior_are_cut_short_for_the_sake_of_its_tails():
+    def tails(fit):
+        return np.array(
+            [az.ess(x, method="tail", prob=(0.05, 0.95)) for x in np.moveaxis(fit.posterior["x"].values, 2, 0)]
+        )
+
+    cut, plain = (sample(gaussian(np.geomspace(0.1, 10, 100)), ppl.NUTS(floor=floor)) for floor in (True, False))
+    gains = tails(cut) - tails(plain)
+    assert gains.mean() > 4.5 * gains.std() / 10
+    assert cut.sample_stats["n_steps"].mean() <= plain.sample_stats["n_steps"].mean()
+    assert_follows(cut.posterior["x"][..., -1], stats.norm(0, 10))

@@ -18,7 +18,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 # Steps that only wrap a sub-program, and the parameter that holds it. Opening a custom rule discards it, so that is
 # for graphs that will not be differentiated again; opening `jax.checkpoint` is for those that will not be compiled.
-CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+PLAIN_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+CALLS = PLAIN_CALLS | {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 WRAPPERS = CALLS | {"remat2": "jaxpr"}
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
 
@@ -150,6 +151,11 @@ class Graph:
             spent.append(set(step.inputs) - needed)
             needed.update(step.inputs)
         return spent[::-1]
+
+    @functools.cached_property
+    def makers(self) -> dict[int, Step]:
+        """By slot, the step whose output it is."""
+        return {slot: step for step in self.steps for slot in step.outputs}
 
     def largest(self) -> int:
         """How many numbers the largest array that a step makes holds."""

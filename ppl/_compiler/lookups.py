@@ -34,7 +34,7 @@ def folded(rows: Rows) -> dict[int, Formula]:
         ):
             both = [each for slot in step.inputs for each in summands.get(slot, [slot])]
             summands[step.outputs[0]] = both if len(both) <= _MAX_SUMMANDS else list(step.inputs)
-    inner = {slot for output in summands for slot in rows.makers[output].inputs}
+    inner = {slot for output in summands for slot in rows.graph.makers[output].inputs}
     return {slot: found for slot in summands.keys() - inner if (found := _sum(rows, summands[slot]))}
 
 
@@ -65,7 +65,7 @@ def _sum(rows: Rows, slots: list[int]) -> Formula | None:
 
 
 def _lookup(rows: Rows, slot: int) -> Lookup | None:
-    step, types = rows.makers.get(slot), rows.graph.types
+    step, types = rows.graph.makers.get(slot), rows.graph.types
     if step is None or step.name != "gather" or slot not in rows.live or step.inputs[1] in rows.live:
         return None
     table, index = types[step.inputs[0]], rows.known(step.inputs[1])

@@ -29,7 +29,6 @@ class Rows:
 
     def __init__(self, graph: Graph, size: int) -> None:
         self.graph, self.size, self.structure = graph, size, Structure(graph, graph.inputs)
-        self.makers = {slot: step for step in graph.steps for slot in step.outputs}
         self.live = graph.depending_on(graph.inputs)
 
     def axis(self, slot: int) -> int | None:
@@ -52,7 +51,7 @@ class Rows:
             if (slot := pending.pop()) in seen or slot in self.graph.literals:
                 continue
             seen.add(slot)
-            step = self.makers.get(slot)
+            step = self.graph.makers.get(slot)
             if self.axis(slot) is None:
                 shared.append(slot)
             elif step and (slot in self.live or step.name == "broadcast_in_dim") and self.is_row_wise(step):
@@ -100,10 +99,9 @@ def resized_inputs(graph: Graph, old: int, new: int) -> list[jax.ShapeDtypeStruc
 
 def is_resizable(graph: Graph, size: int) -> bool:
     """A derivative rule of the user's own may hold data, or flatten the rows together with another axis."""
-    made = {slot: step for step in graph.steps for slot in step.outputs}
     flattens = any(
         step.name == "reshape" and size in graph.types[step.inputs[0]].shape and size not in graph.types[slot].shape
-        for slot, step in made.items()
+        for slot, step in graph.makers.items()
     )
     return not flattens and not any(size in np.shape(value) for value in graph.constants.values())
 

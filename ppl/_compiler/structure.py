@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppl._arrays import compact
 from ppl._compiler import host
 from ppl._compiler.graph import WRAPPERS, Graph, Step
 
@@ -58,14 +59,6 @@ class Read(NamedTuple):
     def equals(self, other: "Read") -> bool:
         pairs = zip((*self.axes, self.where), (*other.axes, other.where), strict=True)
         return all(a is b or (type(a) is type(b) and np.array_equal(a, b)) for a, b in pairs)  # type: ignore[arg-type]
-
-
-def _compact(table: np.ndarray) -> np.ndarray:
-    """Without the axes along which it does not vary."""
-    for axis in range(table.ndim) if table.size else ():
-        first = table.take([0], axis)
-        table = first if (table == first).all() else table
-    return table
 
 
 def _aligned(shape: tuple[int, ...], axes: Iterable[int | None], result: tuple[int, ...]) -> Read:
@@ -179,7 +172,7 @@ class Structure:
         if name in ELEMENTWISE:
             read = _aligned(shape, own, result)
             which = self.known(step.inputs[0]) if name == "select_n" and position else None
-            return read if which is None else read._replace(where=_compact(np.asarray(which == position - 1)))
+            return read if which is None else read._replace(where=compact(np.asarray(which == position - 1)))
         if name == "broadcast_in_dim":
             return _aligned(shape, parameters["broadcast_dimensions"], result)
         if name == "dot_general":
@@ -255,7 +248,7 @@ class Structure:
             operands[position] = np.broadcast_to(marks, shape)
             moved = host.RULES[step.name](*operands, **parameters)
             moved = moved[step.outputs.index(output)] if step.equation.primitive.multiple_results else moved
-            return _compact(np.broadcast_to(moved, result))
+            return compact(np.broadcast_to(moved, result))
 
         if step.name in _LOOKUPS and position:
             return None

@@ -1,7 +1,7 @@
 """Fit the weights of `uncentring` to warm-up draws and their gradients. Arrays are indexed by chain and draw first."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 
 import jax
 import numpy as np
@@ -149,7 +149,7 @@ class Centring:
 
         return {name: filled(self._coordinates.shapes[name], kind) for name, kind in self._kinds.items()}
 
-    @property
+    @cached_property
     def initial(self) -> Tuning:
         return self._filled(Weights(precision=1, degree=0.5, share=1))
 

@@ -217,12 +217,12 @@ def check_support(site: Site) -> bool:
     if site.gaps is not None and (entry := entry_support(support)):
         support, skipped = entry, site.gaps
     elif site.gaps is not None:
-        skipped = site.gaps.any(tuple(range(-support.event_ndim, 0)))
+        skipped = site.gaps.any(support._axes)
     bounds = support.low, support.high
     if isinstance(support, Interval):
         support = type(support)(*(None if is_traced(bound) else bound for bound in bounds))
     contained = support.contains(value)
-    is_finite = support.has_infinities | np.isfinite(value).all(tuple(range(-support.event_ndim, 0)))
+    is_finite = support.has_infinities | np.isfinite(value).all(support._axes)
     inside = is_finite & (is_traced(contained) or contained)
     outside = ~np.asarray(inside if skipped is None else inside | skipped)
     if outside.any():

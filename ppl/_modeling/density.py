@@ -107,7 +107,7 @@ class Density(WithLayout):
             self.points[site.name], self.log_jacobians[site.name] = constrained(support, u)
             self.log_priors[site.name] = site.log_total(self.points[site.name])
             return self.points[site.name].x
-        standardised, is_valid = dist._standardised(), dist._is_valid()
+        standardised = dist._standardised()
         loc, parents = standardised.loc, self.layout.nesting.parents.get(site.name, {})
         inherited = weights.nested * sum(
             self.own[name].ravel()[index] for name, index in parents.items() if name in self.own
@@ -117,15 +117,14 @@ class Density(WithLayout):
         if self.is_own or site.name in self.given:
             u = to_sampler(standardised, u + inherited if parents else u, weights, is_swept)
         self.parts[site.name] = u
-        if standardised.kind == "elements":  # a scale may underflow, as a spectrum's does, and w is still well defined
-            least = jnp.finfo(u.dtype).tiny ** 0.4
-            is_valid = standardised.noise._is_valid() & jnp.all(
-                (standardised.scale >= 0) & (standardised.scale < jnp.inf)
-            )
-            standardised = standardised._replace(scale=jnp.maximum(standardised.scale, least))
+        is_valid = True if standardised.kind == "elements" else dist._is_valid()
         with library_code():
+            if standardised.kind == "elements":  # a scale may underflow, as a spectrum's does, and w is still defined
+                scale, least = standardised.scale, jnp.finfo(u.dtype).tiny ** 0.4
+                is_valid = standardised.noise._is_valid() & jnp.all((scale >= 0) & (scale < jnp.inf))
+                standardised = standardised._replace(scale=jnp.maximum(scale, least))
             uncentred = from_sampler(standardised, u, weights, is_swept)
-        self.log_priors[site.name] = jnp.where(jnp.all(is_valid), uncentred.log_density, -jnp.inf)
+            self.log_priors[site.name] = jnp.where(jnp.all(is_valid), uncentred.log_density, -jnp.inf)
         self.log_centring_jacobians[site.name] = uncentred.log_jacobian
         self.own[site.name] = (
             loc + standardised.scale * uncentred.standardised.noise if parents else uncentred.coordinates
@@ -162,8 +161,9 @@ class Density(WithLayout):
 
 
 def total(terms: list[Array]) -> Array:
-    sums = [jnp.sum(term) for term in terms] or [jnp.zeros(())]
-    return sum(sums[1:], start=sums[0])
+    with library_code():
+        sums = [jnp.sum(term) for term in terms] or [jnp.zeros(())]
+        return sum(sums[1:], start=sums[0])
 
 
 class ModelDensity(LogDensity):

@@ -26,14 +26,13 @@ def check_indices(graph: Graph) -> None:
 
 def _check(graph: Graph, known: Lookup, names: dict[int, str], is_outermost: bool = False) -> None:
     """`known` gives every value that a slot takes, if the data decides them. `names` says what slots came from."""
-    makers = {slot: step for step in graph.steps for slot in step.outputs}
 
     def indices(slot: int) -> list[np.ndarray | None]:
         """The index for each axis, as it was before JAX wrapped negative ones and stacked them."""
-        step = makers.get(slot)
+        step = graph.makers.get(slot)
         if step is not None and step.name in _RESHAPES:
             return indices(step.inputs[0])
-        if step is not None and _is_wrap(step, makers):
+        if step is not None and _is_wrap(step, graph.makers):
             return indices(step.inputs[1])
         if step is not None and step.name == "concatenate" and all(graph.types[s].shape[-1] == 1 for s in step.inputs):
             return [index for part in step.inputs for index in indices(part)]

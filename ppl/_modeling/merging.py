@@ -17,7 +17,7 @@ from ppl._compiler import affine
 from ppl._compiler.affine import Formula, Product, Values
 from ppl._compiler.blocks import Hardware, RowSum, count_parts, row_sum
 from ppl._compiler.cells import Cells, find_cells
-from ppl._compiler.graph import Graph, trace
+from ppl._compiler.graph import PLAIN_CALLS, Graph, trace
 from ppl._compiler.least_squares import least_squares, sum_of_squares
 from ppl._compiler.lookups import folded, with_formulas
 from ppl._compiler.rows import RowFunction, Rows
@@ -30,7 +30,6 @@ from ppl.special._elementary import times
 
 MIN_ROWS = 2000  # with fewer, the rewriting takes longer than it saves
 _WIDE = 2**16
-_OPENED = ("jit", "closed_call")  # and not custom derivative rules, which are still needed
 _GAIN = 2  # the least by which merging must divide the work
 _CACHED_NUMBERS = 2**15  # so few need no blocks
 _MATRIX_COLUMNS, _CACHED_MATRIX = 16, 2**21  # a wide matrix is quicker read twice from the outer cache than copied
@@ -193,10 +192,10 @@ def rewrite_rows(
         known = {slot: np.asarray(a, graph.types[slot].dtype) for slot, a in zip(graph.inputs, data, strict=False)}
         return replace(graph, inputs=graph.inputs[len(data) :], constants=graph.constants | known)
 
-    graph = trace(graph, data, *arguments, inline=_OPENED)
+    graph = trace(graph, data, *arguments, inline=PLAIN_CALLS)
     sizes = {max(outcome.shape) for outcome in outcomes.values()} if merges else ()
     if quicker := {slot: each for size in sizes for slot, each in folded(Rows(closed(graph), size)).items()}:
-        graph = trace(with_formulas(graph, quicker), data, *arguments, inline=_OPENED)
+        graph = trace(with_formulas(graph, quicker), data, *arguments, inline=PLAIN_CALLS)
         graph = graph.only(graph.outputs, effects=True)
     small, slots = graph.outputs
     with np.errstate(all="ignore"):

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import PyTree
+from ppl._arrays import PyTree, compact
 from ppl._compiler import host
 from ppl._compiler.broadcasting import unbroadcast
-from ppl._compiler.graph import trace
+from ppl._compiler.graph import PLAIN_CALLS, trace
 from ppl._errors import ModelError
 from ppl._modeling.enumeration import Plan, Scope, by_pattern, flat, neighbours, units_of
 from ppl._modeling.interpreter import Site
@@ -34,7 +34,7 @@ class Factor(NamedTuple):
 def tabulate(plan: Plan, sites: Mapping[str, Site], given: Given) -> tuple[PyTree, dict[str, Array]]:
     """The first result of `given`; and its terms, each at every state of the sites that it reads."""
     anywhere = {name: np.broadcast_to(each.low, sites[name].shape) for name, each in plan.variables.items()}
-    graph = trace(given, anywhere, inline=("jit", "closed_call"))
+    graph = trace(given, anywhere, inline=PLAIN_CALLS)
     (rest, terms), inputs = graph.outputs, dict(zip(sorted(anywhere), graph.inputs, strict=True))
     live = graph.depending_on(graph.inputs) | {s.outputs[0] for s in graph.steps if s.name == "broadcast_in_dim"}
     shared = replace(graph, outputs=terms).cut(sorted(set(range(len(graph.types))) - live - set(graph.literals)))
@@ -73,7 +73,7 @@ class Sum:
             table = jnp.where(weights > 0, table, 0)
         if weights is not None and scope.keys().isdisjoint(self._plan.copied):
             table, weights = weights * table, None
-        scope = {site: _narrowest(units) for site, units in scope.items()}
+        scope = {site: compact(units) for site, units in scope.items()}  # so terms can be summed with no scatter
         shape = np.broadcast_shapes(
             *(each.shape for each in (*scope.values(), *([] if weights is None else [weights])))
         )
@@ -175,14 +175,6 @@ class Sum:
         )
         units = np.max(np.broadcast_arrays(*scope.values()), 0)
         return jnp.where(units < 0, terms, (every - others)[np.maximum(units, 0)])
-
-
-def _narrowest(units: np.ndarray) -> np.ndarray:
-    """With length 1 along each axis that they do not differ along, where terms can be summed with no scatter."""
-    for axis in range(units.ndim):
-        if units.size and (units == (first := units.take([0], axis))).all():
-            units = first
-    return units
 
 
 def _over_states(table: Array, group: Sequence[str]) -> Array:

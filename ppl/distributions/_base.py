@@ -237,7 +237,7 @@ class Distribution:
 
     def _check_gaps(self, gaps: np.ndarray) -> None:
         """Refuse events that are missing in part, unless the three methods below can take them."""
-        axes = tuple(range(-self.support.event_ndim, 0))
+        axes = self.support._axes
         if (partial := gaps & ~gaps.all(axes, keepdims=True)).any():
             raise ModelError(
                 f"the value{at(first(partial))} is missing, but {self!r} ties it to its neighbours, so it cannot be "
@@ -246,7 +246,7 @@ class Distribution:
 
     def _logpdf_present(self, x: Array, gaps: Any) -> Array:
         """The density of the entries that are present, event by event."""
-        return jnp.where(gaps.any(tuple(range(-self.support.event_ndim, 0))), 0, self.logpdf(x))
+        return jnp.where(gaps.any(self.support._axes), 0, self.logpdf(x))
 
     def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
         """x with its gaps drawn, given the entries that are present."""

@@ -229,7 +229,7 @@ class Image(Support):
 
     def contains(self, x: Any) -> Any:
         source = self.transform.inverse(jnp.asarray(x))
-        inside = self.base.contains(source) & jnp.isfinite(source).all(range(-self.base.event_ndim, 0))
+        inside = self.base.contains(source) & jnp.isfinite(source).all(self.base._axes)
         return inside if self.event_ndim else inside & ~(x < self.low) & ~(x > self.high)
 
     def interior(self, event_shape: Shape) -> Any:

@@ -246,7 +246,7 @@ class Family(Distribution):
 
     def _spread(self, flags: Any) -> Any:
         """Flags for each event, shaped to broadcast against its elements."""
-        return jnp.expand_dims(flags, range(-self.support.event_ndim, 0))
+        return jnp.expand_dims(flags, self.support._axes)
 
     def _logpdf_at(self, value: Value) -> Array:
         terms = self._logpdf(value)
@@ -273,7 +273,7 @@ class Family(Distribution):
 @compiled
 def _masked_logpdf(family: Family, x: Array) -> Array:
     support = family.support
-    axes = tuple(range(-support.event_ndim, 0))
+    axes = support._axes
     missing = jnp.isnan(x).any(axes)
     inside = support.contains(x) & (support.has_infinities | jnp.isfinite(x).all(axes))
     # Swapping the point, and not only the result, keeps NaN out of the gradient.

@@ -42,7 +42,7 @@ class AnyOf(Support):
         self.has_infinities = like.has_infinities
 
     def contains(self, x: Any) -> Any:
-        return (x == x).all(tuple(range(-self.event_ndim, 0)))
+        return (x == x).all(self._axes)
 
     def free_shape(self, shape: Shape) -> Shape:
         raise ModelError(

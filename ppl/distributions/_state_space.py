@@ -237,7 +237,7 @@ class StateSpace(Family):
         return self._filtered(value.x, np.zeros(value.x.shape[-self.support.event_ndim :], bool))
 
     def _logpdf_present(self, x: Array, gaps: Any) -> Array:
-        is_empty = gaps.all(axes := tuple(range(-self.support.event_ndim, 0)), keepdims=True)
+        is_empty = gaps.all(axes := self.support._axes, keepdims=True)
         return jnp.where(is_empty.squeeze(axes), 0, self._filtered(x, self._compact(gaps & ~is_empty)))
 
     @compiled

@@ -34,6 +34,11 @@ class Support:
     def __repr__(self) -> str:
         return f"<support: {self.description}>"
 
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        """Those of an event."""
+        return tuple(range(-self.event_ndim, 0))
+
     def contains(self, x: Any) -> Any:
         """One flag for each event. The boundary is inside. Runs in NumPy when everything is known."""
         inside = x == x

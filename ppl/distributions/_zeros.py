@@ -50,7 +50,7 @@ class ZeroInflated(Derived):
         return Chance.of_logit(self.logit) if self.p_zero is None else Chance.of(self.p_zero)
 
     def _is_zero(self, x: Array) -> Array:
-        return (x == 0).all(range(-self.base.support.event_ndim, 0))
+        return (x == 0).all(self.base.support._axes)
 
     @property
     def support(self) -> Support:  # type: ignore[override]

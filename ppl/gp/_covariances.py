@@ -94,9 +94,7 @@ class _Sum(_Pair):
     def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:
         a, b = (part._expansion(x, basis) for part in self.parts)
         if all(isinstance(part, _Stationary) for part in self.parts):
-            return a._replace(
-                scales=jnp.hypot(a.scales, b.scales), is_fine=a.is_fine & b.is_fine, is_wide=a.is_wide & b.is_wide
-            )
+            return Expansion(a.features, jnp.hypot(a.scales, b.scales), *_checks(a, b))
         features = namespace(a.features, b.features).hstack([a.features, b.features])
         return Expansion(features, jnp.hstack([a.scales, b.scales]), *_checks(a, b))
 

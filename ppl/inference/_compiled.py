@@ -85,10 +85,10 @@ class CompiledTarget:
         """Whether `evaluate` uses every core by itself, and takes several points through one pass over the rows."""
         return len(self.data) > 1
 
-    @cached_property
+    @property
     def gradient_cost(self) -> float:
         """In operations."""
-        return len(self.data) * self.split.gradient.operations() if self.split else 0.0
+        return len(self.data) * self.split.operations if self.split else 0.0
 
     def value_and_grad(self, data: PyTree, x: Array, tuning: Tuning) -> tuple[Array, Array]:
         """For a program that holds the model itself, as a sampler's does. `data` stands for `self.data`."""

@@ -1,4 +1,4 @@
-"""Carry small arrays as one vector. Each argument of a compiled call has a fixed cost, and so has each of its kernels."""
+"""Carry small arrays as one vector. Each argument of a compiled call has a fixed cost, and so has each kernel."""
 
 import itertools
 import math
@@ -27,6 +27,8 @@ class Packing:
     def pack(self, tree: Any, leading: tuple[int, ...] = (), xp: Any = np) -> Any:
         if xp is jnp and not leading:
             return joined(jax.tree.leaves(tree), np.float64)
+        if xp is np and not leading:
+            return np.concatenate(jax.tree.leaves(tree), axis=None, dtype=np.float64)
         parts = [xp.asarray(leaf, np.float64).reshape(*leading, -1) for leaf in jax.tree.leaves(tree)]
         return xp.concatenate(parts, axis=-1)
 

@@ -53,6 +53,7 @@ class Split:
     record: Graph
     as_written: Graph  # the gradient with no shortcut, of (the target's data, x, tuning)
     shortcuts: list[str]
+    operations: float  # of the gradient
     is_checked: bool = False
 
     def prepared(self, data: Sequence[Tensor]) -> PyTree:
@@ -85,7 +86,7 @@ def split(target: Target, backend: Backend, x: np.ndarray, tuning: Tuning, on_cp
             "rows": target.rewritten,
         }
         parts = hoisted.rest.only(gradient, effects=True), hoisted.rest.only(record)
-        return Split(hoisted, constants, *parts, slopes, [name for name in taken if taken[name]])
+        return Split(hoisted, constants, *parts, slopes, [name for name in taken if taken[name]], parts[0].operations())
 
     if plain or target.key is None or (method := backend_key(backend)) is None:
         return build()

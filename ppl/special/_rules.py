@@ -27,10 +27,11 @@ def with_partials(*partials: Callable[..., Any] | None) -> Callable[[Function], 
     """
 
     def decorate(function: Function) -> Function:
-        differentiable = jax.custom_jvp(jax.jit(function, inline=True))  # so that it is traced once for each shape
+        differentiable = jax.custom_jvp(function)
+        once = jax.jit(differentiable, inline=True)  # so that it is traced once for each shape
 
         def rule(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-            value = differentiable(*primals)
+            value = once(*primals)
             terms = [
                 jnp.where(jnp.isinf(value), 0, partial(*primals)) * tangent
                 for partial, tangent in zip(partials, tangents, strict=True)
@@ -43,7 +44,7 @@ def with_partials(*partials: Callable[..., Any] | None) -> Callable[[Function], 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Array:
             cast = floats(*args, *kwargs.values())
-            return differentiable(*cast[: len(args)], **dict(zip(kwargs, cast[len(args) :], strict=True)))
+            return once(*cast[: len(args)], **dict(zip(kwargs, cast[len(args) :], strict=True)))
 
         return call
 

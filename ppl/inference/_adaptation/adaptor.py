@@ -13,7 +13,7 @@ import numpy as np
 from ppl._target import Point
 from ppl.inference._adaptation import trail
 from ppl.inference._adaptation.climb import into_the_bulk
-from ppl.inference._adaptation.floor import Floor, floor_for
+from ppl.inference._adaptation.floor import FOR_NORMAL, Floor, fitting_step, floor_for
 from ppl.inference._adaptation.mass_matrix import (
     MASS_MATRICES,
     Correlation,
@@ -30,17 +30,26 @@ from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._adaptation.windows import DEFAULT_WARMUP, MAX_WARMUP, Window, is_drifting, schedule
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._kernels.kernel import Info, Kernel
+from ppl.inference._kernels.nuts import NutsKernel
 
 _FIRST_STEP = 0.25
 _TOLERATED, _MANY = 0.002, 0.02  # shares of late warm-up's transitions that come near to diverging
 _REFINED_ACCEPT = {False: 0.85, True: 0.95}  # by whether there were many
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
-_NORMAL_MISFIT = 0.1  # the share of any coordinate's gradient, by variance, that its position does not explain
+# The share of any coordinate's gradient, by variance, that its position does not explain.
+_NORMAL, _NEARLY_NORMAL = 0.1, 0.3
 _CENTRING_DRAWS, _CENTRING_NUMBERS = 200, 2**23
 
 
 def _whitened(positions: np.ndarray, state: Adaptation) -> np.ndarray:
     return state.correlation.apply(positions / state.scale[:, None], -1)
+
+
+def _misfit(state: Adaptation) -> float:
+    """How far the window's gradients are from a standard normal's, under a metric that was fitted before it."""
+    positions, gradients = (part - part.mean((0, 1)) for part in state.window[:2])
+    misfit = np.mean((_whitened(positions, state) + gradients) ** 2, (0, 1)).max()
+    return np.inf if state.window.divergences else float(misfit)
 
 
 @dataclass(frozen=True)
@@ -134,15 +143,20 @@ class Adaptor:
             if window.must_settle:
                 state = self._repeated_if_drifting(state, window, gradients, old.scale)
             has_settled = state.has_settled and state.delay == old.delay
-            if window.may_end and self.warmup is None and has_settled and self._is_normal(old):
+            ends = window.may_end and self.warmup is None and has_settled and _misfit(old) < _NORMAL
+            if ends:
                 state = state._replace(delay=window.stop - self._windows[-1].start)
+            if self._may_cut(state) and (ends or (window.fits_length and _misfit(old) < _NEARLY_NORMAL)):
+                state = state._replace(floor=FOR_NORMAL)
+            if state.floor.width == FOR_NORMAL.width and state.is_refined:
+                state = state._replace(floor=Floor(0.0))
+            if state.floor.width == FOR_NORMAL.width and window.stop == self.length(state):
+                state = state._replace(step=StepSize.starting_at(fitting_step(state.step.size)))
         return point, state._replace(window=WindowDraws.none(self.chains, self.target.dim))
 
-    def _is_normal(self, state: Adaptation) -> bool:
-        """Whether the window's gradients are a standard normal's, under a metric that was fitted before it."""
-        positions, gradients = (part - part.mean((0, 1)) for part in state.window[:2])
-        misfit = np.mean((_whitened(positions, state) + gradients) ** 2, (0, 1)).max()
-        return bool(misfit < _NORMAL_MISFIT and not state.window.divergences)
+    def _may_cut(self, state: Adaptation) -> bool:
+        is_tuned = self.floor and self.mass_matrix.adapts and self.step_size is None
+        return is_tuned and isinstance(self.kernel, NutsKernel) and not state.floor.width
 
     def _repeated_if_drifting(
         self, state: Adaptation, window: Window, gradients: np.ndarray, scale: np.ndarray

@@ -27,7 +27,8 @@ def extended(state: Adaptation, first: int, positions: np.ndarray, warmup: int, 
     kept = (rows >= 0) & (rows < positions.shape[1])
     if not state.trail.size or not kept.any():
         return state.trail
-    if not all(jax.tree.leaves(jax.tree.map(np.array_equal, state.tuning, compiled.target.tuning))):
+    first_and_now = zip(*map(jax.tree.leaves, (compiled.target.tuning, state.tuning)), strict=True)
+    if not all(np.array_equal(*pair) for pair in first_and_now):
         kept[: len(_EARLY)] = False
     trail = state.trail.copy()
     trail[:, kept] = positions[:, rows[kept]]

@@ -25,6 +25,7 @@ from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 # In standard deviations. The squared jump per step peaks at a time of 2.33, a draw lies about half a tree away,
 # and a tree rounds its length up by √2 on average.
 MIN_LENGTH = 3.3
+MAX_LENGTH = 1.5 * MIN_LENGTH
 _MAX_GAIN = 60.0  # so that weights add up in float32. A chain in its posterior gains that much once in e⁶⁰ states
 
 
@@ -134,7 +135,7 @@ class NutsKernel(Kernel):
     def begin(self, point: Point, given: TransitionInput) -> Tree:
         origin = Phase(point, given.momentum)
         zero, count, no = jnp.zeros_like(point.log_density), jnp.int32(0), jnp.bool_(False)
-        min_states = MIN_LENGTH * given.floor_width / given.step_size
+        states = given.floor_width / given.step_size  # in one width
         return Tree(
             ends=jnp.tile(_pack(origin), (2, 1)),
             latest=Span.of(origin, zero + 1).packed(),
@@ -148,8 +149,8 @@ class NutsKernel(Kernel):
             step_size=given.step_size,
             max_steps=jnp.minimum(given.max_steps, 2**self.max_depth - 1),
             max_energy_error=zero + given.max_energy_error,
-            min_states=min_states,
-            max_states=jnp.where(given.floor_width > 0, 1.5 * min_states, jnp.inf),
+            min_states=MIN_LENGTH * states,
+            max_states=jnp.where(given.floor_width > 0, MAX_LENGTH * states, jnp.inf),
             uniforms=given.uniforms,
         )
 

@@ -7,9 +7,18 @@ import numpy as np
 
 from ppl._target import Tuning
 from ppl.inference._compiled import CompiledTarget, running_model
+from ppl.inference._kernels.kernel import Kernel
+from ppl.inference._kernels.nuts import NutsKernel
 from ppl.inference._packing import Packing
 from ppl.inference._runtime.block import Chain, Control, Noise
 from ppl.inference._runtime.workers import Program
+
+_MAX_DIM, _MAX_CONTROL = 512, 2**17  # each call pays for a whole page of transitions, and for the metric
+
+
+def can_probe(target: CompiledTarget, kernel: Kernel, controls: Packing) -> bool:
+    is_small = target.dim <= _MAX_DIM and controls.size <= _MAX_CONTROL and not target.has_parts
+    return is_small and type(kernel) is NutsKernel and not target.placement.vectorised
 
 
 class BlockProbe:

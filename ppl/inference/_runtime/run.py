@@ -40,17 +40,18 @@ class Run:
         self._steps_per_transition, self._has_stalled = 0.0, False
         self._executor, self.compile_time = executor, 0.0
         self._programs: dict[bool, Transitions] = {}
-        self._program(adaptor.refine is True)
+        self._program(adaptor.refine is True, wait=False)
 
-    def _program(self, is_refined: bool) -> Transitions:
+    def _program(self, is_refined: bool, wait: bool = True) -> Transitions:
         started, kernel = time.perf_counter(), self.adaptor.refined_kernel if is_refined else self.adaptor.kernel
         if is_refined not in self._programs:
             program = Transitions(self.target, kernel, *self._examples(), self.adaptor.seed, self._executor)
             self._programs[is_refined], self._capacity = program, program.capacity
             self.target.probe = self.target.probe or program.probe
             self.target.warm()
-            if program.compiling:
-                program.compiling.result()
+        # Unless the starts need the block, they are found while it compiles.
+        if (wait or self.target.probe) and (compiling := self._programs[is_refined].compiling):
+            compiling.result()
         self.compile_time += time.perf_counter() - started
         return self._programs[is_refined]
 

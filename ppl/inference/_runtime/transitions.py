@@ -15,12 +15,11 @@ from ppl._errors import ModelError
 from ppl._target import Point
 from ppl.inference._compiled import MAX_SHARING, CompiledTarget, Probe, running_model
 from ppl.inference._kernels.kernel import Info, Kernel
-from ppl.inference._kernels.nuts import NutsKernel
 from ppl.inference._packing import Packing
 from ppl.inference._placement import cores
 from ppl.inference._runtime.block import Block, Chain, Control, Noise, unpacked
 from ppl.inference._runtime.noise import noise_program
-from ppl.inference._runtime.probe import BlockProbe
+from ppl.inference._runtime.probe import BlockProbe, can_probe
 from ppl.inference._runtime.remote import Remote
 from ppl.inference._runtime.sharing import sharing_passes
 from ppl.inference._runtime.workers import Job, Program, Threads
@@ -28,7 +27,6 @@ from ppl.inference._runtime.workers import Job, Program, Threads
 _MAX_BLOCK = 256  # transitions
 _BLOCK_NUMBERS = 2**22  # what the positions of a block may hold over all chains
 _GROUP_NUMBERS = 2**14  # and over the chains that a thread runs in one call
-_MAX_PROBED = 512  # coordinates; a probe pays for a whole page of them
 
 
 def _in_python(block: Block, data: PyTree, control: Control, chains: Chain, noise: Noise) -> tuple[Chain, Array]:
@@ -81,9 +79,8 @@ class Transitions:
         elif shares:
             self._workers = Threads(self._on_packed(partial(sharing_passes, target, kernel)), (), noise, threads=0)
         else:
-            is_small = max(dim, self._controls.size / _MAX_BLOCK) <= _MAX_PROBED
-            # Not by where the chains run, since the two programs round differently and the draws would show that.
-            probes = is_small and type(kernel) is NutsKernel and not (placement.vectorised or target.has_parts)
+            # With an executor too, since two programs round differently, and the draws would show that.
+            probes = can_probe(target, kernel, self._controls)
             if probes or executor is None:
                 key = kernel, layout, block.leashed, self._controls.key, target.split.gradient.key
                 self.compiling = compiling = target.compile(
