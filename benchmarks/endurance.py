@@ -9,9 +9,16 @@ import psutil
 
 import ppl
 from benchmarks.report import table, timed
-from benchmarks.scaling import means, regression
+from benchmarks.scaling import means
+from ppl import distributions as dist
 
 rng = np.random.default_rng(0)
+
+
+@ppl.model
+def regression(x, y):
+    mean = x @ ppl.param("b", dist.Normal(0, 1), shape=x.shape[1])
+    ppl.observe("y", dist.Normal(mean, ppl.param("sigma", dist.HalfNormal(1))), y)
 
 
 def many_fits():
