@@ -17,6 +17,7 @@ import ppl
 from ppl import distributions as dist
 from ppl._modeling.uncentring import Weights, from_sampler, to_sampler
 from ppl._results.fit import as_fit, dataset
+from ppl.inference._adaptation.adaptor import Adaptor
 from ppl.inference._adaptation.floor import Floor
 from ppl.inference._adaptation.windows import is_drifting
 from tests.helpers import assert_follows, assert_same_draws, conjugate, sample, series, start_python, warnings_of
@@ -289,3 +290,19 @@ def test_advice_names_the_cause():
         "(a and b|b and a) lie on a ridge", advice_on(a=walk, b=0.1 * noise[..., 1] - walk, c=noise[..., 1])
     )
     assert "warmup=3000" in advice_on({"warmup_settled": 0, "tuning_steps": 1000}, a=walk)
+
+
+@pytest.mark.parametrize(
+    ("counts", "is_refined"),
+    [((3, 1, 0), False), ((1, 0, 3), False), ((3, 2, 0), True), ((3, 1, 1), True), ((9, 0, 0), True)],
+)
+def test_a_stray_near_divergence_does_not_cost_a_second_program(counts, is_refined, monkeypatch):
+    end_window, late = Adaptor.end_window, iter(counts)
+
+    def with_counts(adaptor, point, state, window):
+        found = next(late, 0) if window.heeds_divergences else 0
+        return end_window(adaptor, point, state._replace(window=state.window._replace(divergences=found)), window)
+
+    monkeypatch.setattr(Adaptor, "end_window", with_counts)
+    monkeypatch.setattr("ppl.inference._adaptation.adaptor._NORMAL", 0)  # so that warm-up reaches those windows
+    assert sample(conjugate(), draws=1).posterior.attrs["refined"] == is_refined

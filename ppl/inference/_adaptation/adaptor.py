@@ -34,6 +34,7 @@ from ppl.inference._kernels.nuts import NutsKernel
 
 _FIRST_STEP = 0.25
 _TOLERATED, _MANY = 0.002, 0.02  # shares of late warm-up's transitions that come near to diverging
+_A_FEW = 8  # as many as may come together by chance, from one visit to a tail
 _REFINED_ACCEPT = {False: 0.85, True: 0.95}  # by whether there were many
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
 # The share of any coordinate's gradient, by variance, that its position does not explain.
@@ -211,13 +212,11 @@ class Adaptor:
         changed = np.abs(np.log(state.scale / old_scale)).max() > np.log(10)
         step = np.maximum(np.exp(log_step), _FIRST_STEP if changed else 0)
         # A smaller step is tried first, since refining takes a new program and nearly twice the gradients.
-        found, is_careful = (
-            state.window.divergences * window.heeds_divergences,
-            state.target_accept > self.target_accept,
-        )
-        diverged = found > max(_TOLERATED * count, not is_careful)
+        found = state.window.divergences * window.heeds_divergences
+        cautions = round(np.log2((1 - self.target_accept) / (1 - state.target_accept)))  # each halves the rejections
+        diverged = found > max(_TOLERATED * count, not cautions)
         are_many = bool(found > _MANY * count)
-        is_serious = is_careful or are_many or window.stop == self.length(state)
+        is_serious = (are_many and found > _A_FEW) or (cautions and found + cautions > 2)
         if diverged and is_serious and self.refine == "auto" and not state.is_refined:
             # The step size has to be tuned again, so the last window is repeated for it, if warm-up may grow.
             more = (window.stop - window.start) * (window.stop == self.length(state))
