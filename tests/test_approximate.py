@@ -163,6 +163,7 @@ def test_the_error_of_the_evidence_covers_as_often_as_it_claims():
     assert 1e-4 < stats.chi2(30).cdf(np.sum(((estimates - COUNTS_EVIDENCE) / errors) ** 2)) < 1 - 1e-4
 
 
+@pytest.mark.slow
 def test_the_evidence_of_a_hierarchy_and_of_an_angle():
     y, sigma, tau = (
         np.array([28, 8, -3, 7, -1, 1, 18, 12]),

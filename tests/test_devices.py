@@ -33,6 +33,7 @@ from tests.helpers import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", [ppl.NUTS(), ppl.HMC()], ids=["NUTS", "HMC"])
 def test_staggered_chains_draw_what_chains_in_lockstep_do(sampler, monkeypatch):
     monkeypatch.setattr(_placement, "VECTORISE_ON_CPU", True)
@@ -93,6 +94,7 @@ def test_float32_is_right_and_says_when_it_cannot_be():
     )
 
 
+@pytest.mark.slow
 def test_no_fit_sees_the_float32_copy_of_another():
     centre = np.array([1 + 1e-12, 0.0])
     shifted = jax.jit(lambda x: x - centre)  # JAX's cache of its traces keeps the converted array alive
@@ -169,6 +171,7 @@ def test_chains_are_split_over_several_devices():
     assert run_python(code, env={"JAX_NUM_CPU_DEVICES": "2", "PYTHONIOENCODING": "utf-8"}).strip() == "2 × cpu"
 
 
+@pytest.mark.slow
 def test_the_target_travels_only_to_a_worker_that_lacks_it():
     class Counting(ThreadPoolExecutor):
         parcels = 0
@@ -219,6 +222,7 @@ def test_dask_gives_the_same_draws_through_a_killed_worker(monkeypatch):
     assert not pending
 
 
+@pytest.mark.slow
 def test_a_broken_pool_raises_and_keeps_the_checkpoint(monkeypatch, tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         kill_after(monkeypatch, 400, lambda: pool.submit(os.getpid).result())

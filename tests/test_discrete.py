@@ -85,6 +85,7 @@ def test_conditional_draws_follow_the_joint_distribution(seed):
     assert (np.abs(products.mean(0) - expected) < 4.5 * products.std(0) / 12_000**0.5).all()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 def test_a_second_change_point_may_follow_the_first():
     counts = np.array([0, 1, 5, 6, 1, 0])
@@ -112,6 +113,7 @@ def mixture(y, size=None, weights=None):
     ppl.observe("y", dist.Normal(centre, 1), y, weights=weights)
 
 
+@pytest.mark.slow
 def test_a_rows_own_class_is_summed_out_in_scores_and_new_rows():
     fit, said = warnings_of(model := mixture(Y))
     p, z = fit.posterior["p"].values[..., None], fit.posterior["z"].values

@@ -31,6 +31,7 @@ for owner in (ppl.Model, ppl.LogDensity, ppl.ad.Backend, dist.Distribution):
     PUBLIC |= {f"{owner.__name__}.{n}": m for n, m in members if n[0] != "_" and isinstance(m, property | type(coin))}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("name", PUBLIC)
 def test_the_docstring_names_every_argument_and_its_example_runs(name, tmp_path, monkeypatch):

@@ -479,6 +479,7 @@ GRID = np.unique(np.concatenate([sign * np.geomspace(1e-12, 1e12, 49) for sign i
 magnitudes = st.floats(-6, 10).map(lambda power: 10.0**power)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WIDE)
 def test_tails_are_coherent_over_wide_ranges(name):
     @jax.jit

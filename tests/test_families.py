@@ -120,6 +120,7 @@ def test_normalisation_and_fit_of_draws(name):
     assert stats.chi2.sf(np.sum((seen - due)[due > 1] ** 2 / due[due > 1]), np.sum(due > 1) - 1) > 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [row.name for row in MULTIVARIATE + UNBATCHED])
 def test_draws_have_mean_score_zero(name):
     """If draws follow the density, and its constant is right, its slope in each parameter averages 0."""
@@ -137,6 +138,7 @@ def test_moments(name):
         assert (np.abs(sample.mean(0) - claimed) <= 4.5 * sample.std(0) / np.sqrt(DRAWS) + 1e-12).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [row.name for row in UNIVARIATE + MULTIVARIATE])
 def test_batches_broadcast_and_agree_with_vmap(name):
     row, x = ROWS[name], draws(name)[:3]

@@ -123,6 +123,7 @@ def test_a_parameter_without_dims_keeps_its_fitted_codes():
         ppl.predict(bare(["s"]), fit, new_levels="sample")
 
 
+@pytest.mark.slow
 def test_series_and_counts_are_simulated_in_the_shape_of_their_data():
     @ppl.model
     def model():

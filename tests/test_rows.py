@@ -226,6 +226,7 @@ def robust_posterior():
     return stats.norm(np.linalg.lstsq(WIDE, REAL)[0][0], np.linalg.inv(2 * WIDE.T @ WIDE)[0, 0] ** 0.5)
 
 
+@pytest.mark.slow
 def test_chains_share_parts_of_the_rows_and_keep_their_draws_when_paused(monkeypatch, tmp_path):
     monkeypatch.setattr(blocks, "_PART_OPERATIONS", 2**15)
     monkeypatch.setattr(blocks, "_BLOCK_ROWS", 300)

@@ -90,6 +90,7 @@ def test_gaps_are_scored_and_drawn_as_by_dense_algebra(case):
     assert_normal(drawn[:, ~np.isnan(flat)], mean[~np.isnan(flat)], cov[np.ix_(*[~np.isnan(flat)] * 2)])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 def test_rows_of_a_t_distribution_with_their_own_gaps():
     rows, mean = np.array([SERIES, SERIES[::-1] + 4]), np.zeros(7)
@@ -102,6 +103,7 @@ def test_rows_of_a_t_distribution_with_their_own_gaps():
     assert_follows(drawn, stats.t(6, centre[0], (cov[0, 0] * (3 + distance) / 6) ** 0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 def test_gaps_in_hidden_markov_models_and_mixtures_match_enumeration():
     initial, moves, rates = np.array([0.3, 0.7]), np.array([[0.9, 0.1], [0.4, 0.6]]), np.array([1.0, 6.0])
@@ -137,6 +139,7 @@ def statsmodels_fit(y):
     return UnobservedComponents(y, "lltrend", seasonal=4, use_exact_diffuse=True).smooth([0.25, 0.09, 0.0, 0.04])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 def test_a_structural_series_matches_statsmodels_in_any_units():
     y = rng.normal(size=40).cumsum() + np.tile([1, -2, 0, 1], 10)
@@ -255,6 +258,7 @@ def test_intervals_are_right_in_the_far_tails():
     assert_allclose(dist.DiscreteUniform(1, 1e15).logsf(1e15 - 1), -np.log(1e15))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 def test_a_diffuse_start_holds_in_any_units_and_beside_an_empty_series():
     y, structural = np.random.default_rng(0).normal(size=40).cumsum(), dist.StateSpace.structural

@@ -62,6 +62,7 @@ def posterior_at(new):
     return given(np.zeros(len(noise)), gp.ExpQuad(1, 1.5)(np.r_[X, new]) + noise, np.r_[Y, np.nan * new])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"basis": 25, "boundary": 3}], ids=["exact", "basis"])
 def test_a_latent_process_predicts_as_by_dense_algebra(options, tmp_path):
     fit, said = warnings_of(process(X, Y, **options))
@@ -140,6 +141,7 @@ def test_a_length_too_long_for_the_boundary_warns():
     assert "too long for its boundary" in warnings_of(process(X, Y, length=30, basis=20), draws=10)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 def test_a_spline_takes_inputs_that_nearly_agree_and_keeps_to_dates():
     curve = ppl.model(lambda x: (ppl.spline("f", x, 1, size=50), ppl.constant("first", np.min(x))))

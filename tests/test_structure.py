@@ -112,6 +112,7 @@ def test_loops_and_updates_keep_apart_only_what_is_apart():
         assert_array_equal(found[1:], truth[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 def test_no_dependence_is_missed_in_generated_programs():
     pairs = [pair for seed in range(60) for pair in patterns(*generated(seed, EXACT + SAFE, 5))]

@@ -48,6 +48,7 @@ def test_starts_do_not_dive_into_a_funnel():
     assert first.min() > -9  # its mode is at −40
 
 
+@pytest.mark.slow
 def test_a_large_correlation_matrix_starts_away_from_singular_ones():
     y = np.random.default_rng(0).normal(size=(200, 20))
     model = ppl.model(lambda: ppl.observe("y", dist.MultivariateNormal(0, cov=ppl.param("R", dist.LKJ(20, 1))), y))()
@@ -116,6 +117,7 @@ def test_a_gaussian_vector_with_normal_data_is_standardised_exactly(prior):
         assert_allclose(found.coordinates[row] - root @ w[row], posterior @ (precision * y)[row], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_gaussian_vectors_keep_their_priors():
     fit = sample(series())
     assert set(json.loads(fit.posterior.attrs["centring"])) == {"walk", "ar", "pair", "contrasts"}
@@ -123,6 +125,7 @@ def test_gaussian_vectors_keep_their_priors():
     assert_follows(fit.posterior["ar"][..., 1] / fit.posterior["scale"], stats.norm(0, 1.25**0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["AR", "process"])
 def test_a_latent_series_suits_strong_and_weak_data(kind):
     unit = covariance_of(dist.AR([0.9], 1, 40)._standardised(), 40)
@@ -196,6 +199,7 @@ def test_ridges_among_many_coordinates_go_to_the_mass_matrix():
     assert_follows(fit.posterior["parent"][..., 0], stats.norm(0, (1 + 200 / 1.04) ** -0.5))
 
 
+@pytest.mark.slow
 def test_an_intercept_and_nested_effects_are_centred_on_their_sums():
     rng, school, group = np.random.default_rng(0), np.arange(400) % 8, np.arange(400)
     y = 3 + rng.normal(0, 0.3, 8)[school] + rng.normal(0, 0.5, 400)
@@ -265,6 +269,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 def test_a_stall_is_reported_and_ctrl_c_gives_control_back():
     with start_python(STALLING) as process:
         try:
