@@ -124,7 +124,8 @@ def test_normalisation_and_fit_of_draws(name):
 @pytest.mark.parametrize("name", [row.name for row in MULTIVARIATE + UNBATCHED])
 def test_draws_have_mean_score_zero(name):
     """If draws follow the density, and its constant is right, its slope in each parameter averages 0."""
-    scores = jax.jit(jax.jacfwd(lambda p: ROWS[name].make(*p).logpdf(draws(name))))(ROWS[name].parameters)
+    row, x = ROWS[name], draws(name)
+    scores = jax.jit(jax.jacfwd(lambda p: row.make(*p).logpdf(x)))(row.parameters)
     for score in map(np.asarray, scores):
         assert (np.abs(score.mean(0)) <= 4.5 * score.std(0) / np.sqrt(DRAWS)).all()
 
