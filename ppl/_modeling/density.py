@@ -202,9 +202,9 @@ class ModelDensity(LogDensity):
         with layout.current_traces():
             self._interpret(mode := Density(layout, jnp.zeros(self.dim), given=given), eager=True)
         x = mode.position()
-        if not is_traced(x) and not np.isfinite(x).all():
+        if not is_traced(x) and (bad := ~np.isfinite(np.asarray(x))).any():
             raise ModelError(
-                f"unconstrain: {self._coordinates.name(~np.isfinite(x))} is on the boundary of its support or "
+                f"unconstrain: {self._coordinates.name(bad)} is on the boundary of its support or "
                 "outside it; give a value strictly inside"
             )
         return x

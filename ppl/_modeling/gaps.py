@@ -47,7 +47,7 @@ def check_gaps(interpret: Interpret, layout: Layout, variation: Variation) -> No
 
 
 def _refuse_if_blind(site: Site, later: Site, own: np.ndarray, filled: list[np.ndarray], far: list[object]) -> None:
-    is_finite = np.isfinite(filled)
+    is_finite = np.isfinite(np.stack(filled))
     reads = (is_finite & (filled != own)).any(0)
     blind = np.isnan(own) | np.any([own == terms for terms in far if terms is not None], 0)
     if (reads & blind).any():

@@ -119,7 +119,7 @@ class Sum:
         owner = self._sites[name].imputes
         return owner is not None and self._sites[owner].weights is not None
 
-    def _flat_prior(self, name: str) -> np.ndarray:
+    def _flat_prior(self, name: str) -> np.ndarray | float:
         """By unit, the log of its sum. It only stands in for the outcome's density, which has the weight."""
         allowed = (variable := self._plan.variables[name]).allowed()
         return np.log(variable.states if allowed is None else allowed.sum(0))

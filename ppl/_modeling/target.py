@@ -203,7 +203,7 @@ def _explain(interpret: Interpret, layout: Layout, x: Array, tuning: Any) -> str
         )
         for what, found in (("log density", terms), ("slope of the log density", slopes)):
             for site in run.sites.values():
-                if (bad := ~np.isfinite(found.get(site.name, 0.0))).any():
+                if (bad := ~np.isfinite(np.asarray(found.get(site.name, 0.0)))).any():
                     index = first(bad)
                     return f"the {what} of {site.where}{at(index)} is {found[site.name][index]}, with {values}"
     hint = f"; at some values of {some(layout.summed)} a term may have no finite slope, or none may be possible"

@@ -120,7 +120,8 @@ class Adaptor:
             return state
         kept, old = window.kept(self.chains, self.target.dim) - first, state.window
         kept = kept[(kept >= 0) & (kept < points.position.shape[1])]
-        joined = (np.concatenate([before, new[:, kept]], axis=1) for before, new in zip(old, points, strict=False))
+        pairs = zip(old[:3], points, strict=True)
+        joined = (np.concatenate([before, new[:, kept]], axis=1) for before, new in pairs)
         x, g, logs = map(np.ascontiguousarray, joined)  # or the rounding of their sums would depend on the blocks
         counts = old.divergences + int(info.diverging.sum()), old.steps + int(info.n_steps.sum())
         return state._replace(window=WindowDraws(x, g, logs, *counts))
