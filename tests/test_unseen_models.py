@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import threading
 
 import arviz as az
 import jax
@@ -20,6 +21,7 @@ from ppl._results.fit import as_fit, dataset
 from ppl.inference._adaptation.adaptor import Adaptor
 from ppl.inference._adaptation.floor import Floor
 from ppl.inference._adaptation.windows import is_drifting
+from ppl.inference._runtime import run
 from tests.helpers import assert_follows, assert_same_draws, conjugate, sample, series, start_python, warnings_of
 
 STILL = ppl.NUTS(step_size=1e-12)
@@ -278,6 +280,23 @@ def test_a_stall_is_reported_and_ctrl_c_gives_control_back():
             assert process.communicate(timeout=30)[0].strip() == "back"
         finally:
             process.kill()
+
+
+def test_a_stall_is_reported_while_a_model_waits_in_python(monkeypatch):
+    reported, blocks = threading.Event(), []
+
+    def patience(self, control):
+        blocks.append(control.first)
+        return 0.01
+
+    def crawl(x):
+        assert not blocks or reported.wait(10)
+        return -0.5 * x @ x
+
+    monkeypatch.setattr(run.Run, "_patience", patience)
+    monkeypatch.setattr(run, "warn", lambda message: "stalled" in message and reported.set())
+    sample(ppl.LogDensity(crawl, 1), ppl.NUTS(ad=ppl.ad.Reverse(compiled=False)), warmup=0, draws=1, chains=1)
+    assert reported.is_set()
 
 
 def advice_on(attrs=None, **draws):

@@ -28,6 +28,7 @@ from ppl.inference._runtime.transitions import Transitions
 _BLOCK_SECONDS = 0.5
 _STALL_SECONDS, _STALL_FACTOR = 10.0, 30
 _FIRST_GUESS = 1e-8  # seconds for an operation, before any has been timed
+_PYTHON_GUESS = 1.0  # and for a step that runs in Python, whose operations are not counted
 
 
 class Run:
@@ -107,7 +108,8 @@ class Run:
     def _patience(self, control: Control) -> float:
         """The seconds after which a block is far slower than those before it would suggest."""
         steps = max(self._steps_per_transition, self.adaptor.chains) * control.length
-        seconds = steps * (self._seconds_per_step or _FIRST_GUESS * self.target.gradient_cost)
+        guess = _FIRST_GUESS * self.target.gradient_cost if self.target.split else _PYTHON_GUESS
+        seconds = steps * (self._seconds_per_step or guess)
         return max(_STALL_SECONDS, _STALL_FACTOR * seconds)
 
     def _report_stall(self, state: State) -> None:

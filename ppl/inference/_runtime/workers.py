@@ -51,7 +51,12 @@ class Threads:
     def map(self, jobs: Sequence[Job], patience: float, on_stall: Callable[[], None]) -> list[Outcome]:
         """`on_stall` is called if they are not done in `patience` seconds."""
         if not self._daemons:
-            return list(map(self.perform, jobs))
+            alarm = threading.Timer(patience, on_stall)
+            try:
+                alarm.start()
+                return list(map(self.perform, jobs))
+            finally:
+                alarm.cancel()
         futures: list[Future[Outcome]] = [Future() for _ in jobs]
         try:
             for pair in zip(jobs, futures, strict=True):
