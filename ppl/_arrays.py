@@ -1,5 +1,6 @@
 """Turn numbers and labels, however a user holds them, into NumPy arrays. Rows match by position."""
 
+import contextlib
 import datetime
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -213,13 +214,22 @@ def categories(value: Any) -> Any:
     return value.dtype.categories if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype) else None
 
 
-def row_labels(value: Any) -> np.ndarray | None:
-    """The labels that a pandas or xarray value carries along its first axis."""
+def indexes(value: Any) -> list[Any]:
+    """For each axis of a pandas, polars or xarray value, its labels as a pandas index, or None. Nothing for others."""
     import pandas as pd
 
     if isinstance(value, pd.Series | pd.DataFrame):
-        return value.index.to_numpy()
-    return value[value.dims[0]].values if getattr(value, "dims", None) else None
+        return list(value.axes)
+    if hasattr(value, "dims") and hasattr(value, "indexes"):
+        return [value.indexes.get(dim) for dim in value.dims]
+    return [None, pd.Index(columns)] if (columns := column_names(value)) else []
+
+
+def as_labels(index: Any) -> np.ndarray | None:
+    """None unless it could be those of a dimension."""
+    with contextlib.suppress(ModelError):
+        return labels(index.to_numpy(), "") if index is not None and index.is_unique else None
+    return None
 
 
 def _to_numpy(value: Any, where: str) -> np.ndarray:

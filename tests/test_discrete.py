@@ -16,6 +16,7 @@ from ppl import distributions as dist
 from ppl._compiler import host
 from ppl._compiler.graph import trace
 from ppl._modeling import enumeration
+from ppl._results.fit import as_fit, dataset, with_data
 from tests.helpers import ARVIZ_1, assert_follows, assert_mean, compilations, group_names, sample, warnings_of
 from tests.test_rows import CASES, GAPS, H, assert_as_written
 
@@ -136,6 +137,39 @@ def test_a_rows_own_class_is_summed_out_in_scores_and_new_rows():
         ((1 - grid) * stats.norm.pdf(Y, -1) + grid * stats.norm.pdf(Y, 2)).prod(1) @ stats.beta.pdf(grid, 2, 2) / 2000
     )
     assert abs(estimate - np.log(by_grid[0])) < 4.5 * error
+
+
+VISITS = np.array([[1, 0, 0], [0, 0, 0], [1, 1, 0], [0, np.nan, 1], [0, 1, 0]])
+
+
+@ppl.model
+def occupancy(y, weights=None, false_alarm=0.0):
+    z = ppl.param("z", dist.Bernoulli(0.4), shape=len(y))
+    chance = jnp.where(z[:, None], ppl.param("p", dist.Beta(2, 2)), false_alarm)
+    ppl.observe("y", dist.Bernoulli(jnp.repeat(chance, 3)), y.ravel(), weights=weights)
+
+
+@pytest.mark.parametrize(("weights", "false_alarm"), [(None, 0.0), (np.tile([1, 2, 0.5], 5), 1e-9)])
+def test_a_groups_value_is_summed_out_given_its_other_rows(weights, false_alarm):
+    model = occupancy(VISITS, weights, false_alarm)
+    draws = dataset({"z": np.ones((1, 2, 5), int), "p": np.array([[0.3, 0.6]])}, layout := model._layout())
+    fit, is_seen = as_fit(with_data({"posterior": draws}, layout)), ~np.isnan(VISITS)
+
+    def site(y, p):
+        powers = 1 if weights is None else weights[:3]
+        return sum(
+            prior * np.nanprod(stats.bernoulli.pmf(y, q) ** powers) for prior, q in [(0.4, p), (0.6, false_alarm)]
+        )
+
+    expected = [[site(y, 0.3) / site(np.where(gap, np.nan, y), 0.3) for gap in np.eye(3)] for y in VISITS]
+    found = ppl.log_likelihood(model, fit, by_entry=True).log_likelihood["y"]
+    assert_allclose(found[0, 0], np.log(expected)[is_seen], atol=1e-12)
+    with pytest.warns(ppl.SamplingWarning, match=r"all but decide.*by_entry=True"):
+        ppl.log_likelihood(model, fit)
+    ppl.log_likelihood(occupancy(VISITS, weights, 0.1), fit)
+    # Other visits are scored given the draws, which hold what the fitted ones said.
+    other = ppl.log_likelihood(occupancy(np.ones((5, 3))), fit, by_entry=True).log_likelihood["y"]
+    assert_allclose(other[0, 0], np.log(0.3))
 
 
 def test_a_whole_weight_is_so_many_copies_of_the_row():

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ppl import _arrays as arrays
-from ppl._arrays import Shape, as_float, broadcasts_to, is_traced, namespace, numbers, row_labels
+from ppl._arrays import Shape, as_float, broadcasts_to, is_traced, namespace, numbers
 from ppl._errors import ModelError, at, first, some, warn, whole_number
 from ppl._memory import require_memory
 from ppl._modeling.dimensions import Dimension, Dimensions, positions
@@ -185,11 +185,11 @@ def complete(value: Any, where: str) -> np.ndarray:
 
 def check_own_labels(value: Any, site: Site, dimensions: Dimensions) -> None:
     """Rows match by position, which is a trap when the value is labelled in another order than its dimension."""
-    own, dimension = row_labels(value), dimensions[site.dims[0]] if site.dims else None
+    own, dimension = next(iter(arrays.indexes(value)), None), dimensions[site.dims[0]] if site.dims else None
     if own is None or dimension is None or dimension.labels is None:
         return
     if dimension.is_indexed or dimension.labels.dtype.kind == "U":
-        places = positions(own, dimension.labels)
+        places = positions(own.to_numpy(), dimension.labels)
         if (np.diff(places) < 0).any() and np.array_equal(np.sort(places), np.arange(len(places))):
             warn(
                 f"{site.where}: its rows are matched by position, but their own labels are those of its dimension in "

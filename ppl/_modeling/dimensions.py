@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl._arrays import Shape, are_inexact
-from ppl._errors import ModelError, some
+from ppl._arrays import Shape, are_inexact, as_labels, indexes, numbers
+from ppl._errors import ModelError, quoted, some, warn
 
 
 class Dimension(NamedTuple):
@@ -84,6 +84,40 @@ class Dimensions(dict[str, Dimension]):
                     f'{where}: it has {size} entries along "{name}", but that dimension has {known}; '
                     "check that they come from the same rows, or use another dimension"
                 )
+
+    def in_order(self, value: Any, names: tuple[str, ...] | None, where: str) -> Any:
+        """A value given for a parameter, with each axis that has labels put in the order of its dimension's."""
+        if not names or not indexes(value):
+            return value
+        if set(own := getattr(value, "dims", ())) <= set(names) and own:
+            value = value.transpose(*(name for name in names if name in own))
+        array = numbers(value, where)
+        for axis, (index, name) in enumerate(zip(indexes(value)[::-1], names[::-1], strict=False), 1):
+            if (places := self._places(index, name, where)) is not None:
+                array = array.take(places, -axis)
+        return array
+
+    def _places(self, index: Any, name: str, where: str) -> np.ndarray | None:
+        """Where each of a dimension's labels stands in an index; None if that is to go by position."""
+        wanted, own = self[name].labels if name in self else None, as_labels(index)
+        if wanted is None or own is None or (index.name != name and np.array_equal(own, np.arange(len(own)))):
+            return None
+        places, are_numbers = positions(wanted, own), own.dtype.kind in "biufO"
+        if (places < 0).any():
+            if (places >= 0).any() and not are_numbers:
+                raise ModelError(
+                    f'{where}: the value given for it lacks {some(quoted(wanted[places < 0]))} of "{name}"; '
+                    "give one for every label"
+                )
+            return None
+        if not are_numbers or index.name is not None:
+            return places
+        if not np.array_equal(own, wanted):  # they may be what is left of the row numbers of a sorted table
+            warn(
+                f'{where}: the value given for it goes by position, but its index has the labels of "{name}" in '
+                f'another order; if those are meant, name the index with .rename_axis("{name}")'
+            )
+        return None
 
     def shape(self, names: tuple[str, ...], natural: Shape, where: str) -> Shape:
         """The shape that these dimensions give. One not yet declared takes its size from `natural`."""

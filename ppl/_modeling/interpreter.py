@@ -40,6 +40,8 @@ class Site:
     imputes: str | None = None  # the outcome whose gaps this parameter fills
     is_likelihood: bool = False
     message: str = ""  # of a check
+    own_shape: Shape = ()  # of a constant as the body worked it out, before any that a fit kept took its place
+    indexes: Sequence[Any] = ()  # and its labels along each axis, if it had any
 
     @property
     def where(self) -> str:

@@ -200,7 +200,8 @@ class Layout:
             )
         if complete and (absent := [name for name in self.coordinates if name not in values]):
             raise ModelError(f"{what}: there is no value for {some(map(repr, absent))}; give one for every parameter")
-        return {name: value for name, value in values.items() if name in self.of_kind("param")}
+        given = [site for name, site in self.of_kind("param").items() if name in values]
+        return {site.name: self.dimensions.in_order(values[site.name], site.dims, site.where) for site in given}
 
     def check_same(self, site: Site) -> None:
         known = self.sites.get(site.name)

@@ -58,7 +58,8 @@ def param(
 def _unknown(run: ModelTrace, site: Site) -> Tensor:
     family = site.distribution
     if site.name in run.fixed:
-        site.kind, site.value = "fixed", checks.shaped(run.fixed[site.name], site.shape, site.where)
+        given = run.dimensions.in_order(run.fixed[site.name], site.dims, site.where)
+        site.kind, site.value = "fixed", checks.shaped(given, site.shape, site.where)
         if not is_traced(run.add(site).value):
             checks.check_support(site)
         return site.value.astype(int) if family.support.is_discrete and not is_traced(site.value) else site.value
@@ -170,7 +171,7 @@ def constant(name: str, value: Numbers) -> np.ndarray:
 
     Args:
         name: unique within the model.
-        value: numbers or dates, worked out from the data.
+        value: numbers or dates, worked out from the data. A Series or table labelled like a dimension follows it.
 
     Returns:
         A NumPy array, or a single number.
@@ -186,7 +187,9 @@ def constant(name: str, value: Numbers) -> np.ndarray:
         raise ModelError(f"{where}: the value is traced; compute it from the data with NumPy")
     dates = arrays.dates(value)
     kept = run.mode.constant(name, checks.widened(arrays.numbers(value, where)) if dates is None else dates)
-    return run.add(Site(name, "constant", np.shape(kept), value=np.array(kept))).value.copy()[()]
+    site = Site(name, "constant", np.shape(kept), value=np.array(kept), indexes=arrays.indexes(value))
+    site.own_shape = np.shape(value)
+    return run.add(site).value.copy()[()]
 
 
 def check(name: str, holds: Numbers, message: str) -> None:

@@ -177,6 +177,30 @@ class Sum:
         return jnp.where(units < 0, terms, (every - others)[np.maximum(units, 0)])
 
 
+def with_and_without(
+    plan: Plan, sites: Mapping[str, Site], tables: Mapping[str, Array], name: str
+) -> tuple[Array, Array, np.ndarray]:
+    """By state and term of a likelihood, the log weight of the term's unit with that term and without it; and which
+    terms read any unit. The plan has one group of sites, and nothing copied.
+
+    A term that rules a state out cannot be subtracted again, so such terms are counted apart.
+    """
+    (group,), scope = plan.order, plan.scopes[name]
+    units = np.broadcast_to(np.max(np.broadcast_arrays(*scope.values()), 0), tables[name].shape[len(scope) :])
+
+    def by_term(parts: Mapping[str, Array]) -> tuple[Array, Array]:
+        summed, weights = Sum(plan, sites, parts), sites[name].weights
+        every = summed._joined(group, (), [each for each in summed.factors if each.scope])[..., np.maximum(units, 0)]
+        own = jnp.expand_dims(parts[name], [place for place, each in enumerate(group) if each not in scope])
+        rest = every - (own if weights is None else weights * own)
+        return every.reshape(-1, *units.shape), rest.reshape(-1, *units.shape)
+
+    finite = by_term({each: jnp.where(table == -jnp.inf, 0, table) for each, table in tables.items()})
+    against = by_term({each: (table == -jnp.inf).astype(float) for each, table in tables.items()})
+    every, rest = (jnp.where(count > 0, -jnp.inf, total) for total, count in zip(finite, against, strict=True))
+    return every, rest, units >= 0
+
+
 def _over_states(table: Array, group: Sequence[str]) -> Array:
     return logsumexp(table.reshape(math.prod(table.shape[: len(group)]), *table.shape[len(group) :]), 0)
 

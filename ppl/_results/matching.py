@@ -1,6 +1,6 @@
 """Line a fit's draws up with a model that may have other rows, and other groups in another order."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 from ppl._modeling.replay import Unseen
+from ppl._results.constants import KeptConstants
 from ppl._results.fit import SAMPLE, Groups, axes, fitted_data, fitted_groups
 from ppl._results.provenance import Provenance, table_columns
 
@@ -90,24 +91,11 @@ class _Labels:
         )
 
 
-def kept_constants(groups: Groups, where: str) -> Callable[[str], np.ndarray]:
-    kept = fitted_data(groups)[1]
-
-    def constant(name: str) -> np.ndarray:
-        if name not in kept:
-            raise ModelError(
-                f'{where}: the fit keeps no constant("{name}"); fit this model, and keep its constant_data'
-            )
-        return kept[name]
-
-    return constant
-
-
 def match(model: Model, groups: Groups, where: str, *, new_levels: str = "error", scored: bool = False) -> Matched:
     """`scored` says that the outcomes will be, and so must be there."""
     if not isinstance(new_levels, str) or new_levels not in ("error", "sample", "typical"):
         raise ModelError(f'new_levels must be "error", "sample" or "typical", not {new_levels!r}')
-    allow_new, constants = new_levels != "error", kept_constants(groups, where)
+    allow_new, constants = new_levels != "error", KeptConstants.of(groups, where)
     labels, provenance = _Labels(groups, where, allow_new), Provenance.read(groups["posterior"])
     discover, variation = (
         Model._scored_layout if scored else Model._layout,
@@ -130,13 +118,21 @@ def match(model: Model, groups: Groups, where: str, *, new_levels: str = "error"
         )
     dims = {name: _followed(site, layout, provenance, labels) for name, site in params.items()}
     sources, carried = {}, {dim for each in dims.values() for dim in each}
+    given = {dim for site in layout.of_kind("fixed").values() for dim in site.dims or ()} - carried
     for dim, dimension in layout.dimensions.items():
-        if dimension.labels is not None and dim in labels.fitted and (dim in carried or dimension.is_indexed):
+        if dimension.labels is None or dim not in labels.fitted:
+            continue
+        if dim in given and provenance:  # its parameters are fixed, and so bring their own values
+            sources[dim] = labels.sources(dim, dimension.labels, may_be_new=True)
+        elif dim in carried or dimension.is_indexed:
             by_row = [name in own or bool(params[name].imputes) for name in params if dim in dims[name]]
             sources[dim] = labels.sources(dim, dimension.labels, may_be_new=bool(by_row) and all(by_row))
             if dim not in carried and not np.array_equal(sources[dim], np.arange(len(labels.fitted[dim]))):
                 raise labels.unmatched(dim)
     _check_group_data(layout, groups, labels, where)
+    counts = {dim: len(labels.fitted[dim]) for dim in sources}
+    if moved := constants.moved(layout, provenance.constants if provenance else {}, sources, counts):
+        layout = discover(model, variation := replace(variation, constants=moved))
     values, unseen, extended = {}, {}, []
     for name, site in params.items():
         draws = groups["posterior"][name]
@@ -161,7 +157,6 @@ def match(model: Model, groups: Groups, where: str, *, new_levels: str = "error"
                 )
     for site in (site for site in layout.of_kind("observe").values() if site.time_axis and site.dims):
         _check_steps(site, layout, labels, where)
-    counts = {dim: len(labels.fitted[dim]) for dim in sources}
     unseen = {name: flags for name, flags in unseen.items() if flags}
     found = values, unseen, dims, sources, counts, own, extended
     return Matched(model, variation, layout, provenance, *found, new_levels == "typical")

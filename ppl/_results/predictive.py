@@ -12,9 +12,10 @@ from ppl._modeling.discovery import Variation, warn_if_unsteady
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.replay import Simulate, Unseen
+from ppl._results.constants import KeptConstants
 from ppl._results.derived import failed_checks
 from ppl._results.fit import Fit, Groups, as_fit, dataset, fitted_groups, groups_of, with_data, with_groups
-from ppl._results.matching import kept_constants, match
+from ppl._results.matching import match
 from ppl._results.pairing import holds, paired_with_data
 from ppl._results.replaying import Arrays, by_chain, count_draws, for_each_draw, like, sites_of
 from ppl._results.suitability import Suitability
@@ -43,7 +44,7 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
     """
     model, count = as_model(model, "prior_predictive"), whole_number("draws", draws, 1)
     fitted = {} if fit is None else groups_of(fit, "prior_predictive")
-    variation = Variation(constants=None if fit is None else kept_constants(fitted, "prior_predictive"))
+    variation = Variation(constants=None if fit is None else KeptConstants.of(fitted, "prior_predictive"))
     layout, seed = model._layout(variation), resolve_seed(seed)
     layout.notify(missing=False)
     warn_if_unsteady(model._interpret, layout, variation)

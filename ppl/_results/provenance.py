@@ -3,13 +3,13 @@
 import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ppl import _arrays as arrays
-from ppl._modeling.carrying import carried_dimensions
+from ppl._modeling.carrying import carried_dimensions, constants_dimensions
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 
@@ -30,6 +30,7 @@ class Provenance:
     columns: dict[str, list[str]]  # of each table, by the argument or the site that held it
     inputs: list[str] | None  # the fingerprints of the model's arrays, unless it has too many
     own: Sequence[str] = ()  # the discrete parameters that have a value for each row
+    constants: dict[str, list[str | None]] = field(default_factory=dict)  # as `carried`, for those that had labels
 
     @classmethod
     def of(cls, model: Model, layout: Layout) -> "Provenance":
@@ -40,6 +41,7 @@ class Provenance:
             columns=table_columns(model, layout),
             inputs=sorted(prints) if len(prints) <= _MAX_ARRAYS else None,
             own=layout.plan.own if layout.summed else (),
+            constants=constants_dimensions(layout),
         )
 
     @classmethod
@@ -70,7 +72,7 @@ def table_columns(model: Model, layout: Layout) -> dict[str, list[str]]:
 def fingerprint(array: np.ndarray) -> str:
     """The same for the same numbers, whatever their type."""
     sampled = array.flat[:: 1 + array.size // _SAMPLED]
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         # The differences tell apart large numbers, such as times, that single precision does not.
         values = sampled.astype(float) if array.dtype.kind in "biuf" else np.array([repr(i) for i in sampled.tolist()])
         parts = [values] if values.dtype.kind == "U" else [values.astype("f"), np.round(np.diff(values)).astype("f")]

@@ -33,10 +33,15 @@ def sites_of(model: Model, layout: Layout, mode: Mode) -> dict[str, Site]:
     return run.sites
 
 
-def in_batches(one: ForOneDraw, values: Arrays, count: int, layout: Layout, seed: Any = 0) -> Iterator[Arrays]:
-    """Small enough to bound the working memory. A draw's key depends on the seed and on its number alone."""
+def in_batches(
+    one: ForOneDraw, values: Arrays, count: int, layout: Layout, seed: Any = 0, cells: int = 1
+) -> Iterator[Arrays]:
+    """Small enough to bound the working memory. A draw's key depends on the seed and on its number alone.
+
+    `cells` is the size of the largest array that `one` makes besides the model's own.
+    """
     words = np.random.SeedSequence(seed).generate_state(2)
-    largest = max(layout.graph.largest(), layout.largest_table, 1)
+    largest = max(layout.graph.largest(), layout.largest_table, cells)
     batch = int(np.clip(_BATCH_NUMBERS // largest, 1, min(count, _MAX_BATCH))) if layout.is_traceable else 1
 
     def numbered(values: Mapping[str, Array], number: Array) -> dict[str, Any]:
@@ -58,7 +63,7 @@ def in_batches(one: ForOneDraw, values: Arrays, count: int, layout: Layout, seed
 
 
 def for_each_draw(
-    one: ForOneDraw, values: Arrays, count: int, layout: Layout, names: Collection[str], seed: Any = 0
+    one: ForOneDraw, values: Arrays, count: int, layout: Layout, names: Collection[str], seed: Any = 0, cells: int = 1
 ) -> Arrays:
     """The results under the names of these sites."""
     size = 8 * count * sum(math.prod(layout.sites[name].shape) for name in names)
@@ -66,7 +71,7 @@ def for_each_draw(
         size, "the result", "use fewer draws or variables, as with draws= and keep=, or fewer rows at a time"
     )
     results, start = Arrays(), 0
-    for batch in in_batches(one, values, count, layout, seed):
+    for batch in in_batches(one, values, count, layout, seed, cells):
         for name, array in batch.items():
             if name not in results:
                 results[name] = np.empty((count, *array.shape[1:]), array.dtype)

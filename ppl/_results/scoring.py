@@ -14,10 +14,11 @@ from ppl._modeling.interpreter import Site, along_first
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.replay import Replay
 from ppl._modeling.summing import Sum, tabulate
-from ppl._results.fit import SAMPLE, Fit, dataset, groups_of, with_groups
+from ppl._results.fit import SAMPLE, Fit, dataset, fitted_groups, groups_of, with_groups
 from ppl._results.matching import Matched, match
-from ppl._results.pairing import paired_with_data
+from ppl._results.pairing import holds, paired_with_data
 from ppl._results.replaying import ForOneDraw, by_chain, count_draws, for_each_draw, like, sites_of
+from ppl._results.shared_values import SharedValues
 from ppl._results.suitability import Suitability
 from ppl.distributions._supports import Circle
 
@@ -37,7 +38,8 @@ def log_likelihood(
         model: a model called with its data.
         fit: from `sample`, `approximate` or `load`, with every parameter kept.
         new_levels: as for `predict`.
-        by_entry: for a series or a multivariate normal, each entry's density given the others, which LOO needs.
+        by_entry: each entry's density given the others, which LOO needs for a series, a multivariate normal, or rows
+            that share a discrete value.
         seed: fixes the draws of new levels.
 
     Returns:
@@ -138,8 +140,14 @@ def _score(
         raise ModelError(f"the model has no {lacking}, so there is nothing to compute")
     if not warn_if_unsteady(matched.model._interpret, layout, matched.variation):
         suitability.check_score()
-    one = pointwise(matched, sites, by_entry)
-    arrays = for_each_draw(one, matched.values, count_draws(posterior), layout, sites, resolve_seed(seed))
+    one, count, cells = pointwise(matched, sites, by_entry), count_draws(posterior), 1
+    if group == "log_likelihood" and layout.summed and not matched.unseen and holds(fitted_groups(groups), layout):
+        shared = SharedValues(matched, sites)
+        if by_entry and shared.scalar_readers:
+            one, cells = shared.summed_out(one), shared.cells
+        else:
+            shared.warn_if_decided(count)
+    arrays = for_each_draw(one, matched.values, count, layout, sites, resolve_seed(seed), cells)
     result = dataset(by_chain(arrays, posterior), layout)
     for name, site in sites.items():
         if (missing := left_out(site, arrays[name].ndim - 1)).any():

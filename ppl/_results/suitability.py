@@ -1,6 +1,7 @@
 """What can be wrong when a fit meets another model or other data, though every shape and label lines up."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,7 @@ from ppl._compiler.tracing import trace_afresh
 from ppl._errors import ModelError, some, warn
 from ppl._modeling.density import Density
 from ppl._modeling.interpreter import Site
-from ppl._results.fit import SAMPLE, Groups, fitted_data
+from ppl._results.fit import SAMPLE, Groups, dataset, fitted_data, fitted_groups
 from ppl._results.matching import Matched
 from ppl._results.provenance import family, fingerprint, input_shapes
 
@@ -35,6 +36,7 @@ class Suitability:
 
     def check_prediction(self) -> None:
         self._check_rows()
+        self._check_counted_rows(self.matched.values)
         self._check_priors()
         self._check_whole_dimensions()
         self._check_factors()
@@ -42,6 +44,7 @@ class Suitability:
 
     def check_score(self) -> None:
         self._check_rows()
+        self._check_counted_rows(name for name in self.matched.values if name not in self.matched.own)
         self._check_whole_dimensions()
         self._check_factors()
         if reason := self.other_model():
@@ -89,20 +92,25 @@ class Suitability:
     def _parameters(self) -> list[int]:
         return [self.slots[name].value for name in self.layout.of_kind("param")]
 
+    @cached_property
+    def _rows(self) -> dict[Axis, str | None]:
+        """Rows run along the first or the longest axis of an outcome; the columns of a vector outcome are not rows."""
+        outcomes = self.layout.of_kind("observe").values()
+        return {a: dim for s in outcomes for a, dim in self.layout.axes(s) if a[1] in (0, np.argmax(s.shape or 0))}
+
+    def _is_by_row(self, site: Site, number: int) -> bool:
+        is_named = site.dims is not None and site.dims[number] in self._rows.values()
+        return is_named or (site.shape[number] > 1 and self._follows_rows(site, (self.slots[site.name].value, number)))
+
     def _check_rows(self) -> None:
         """A parameter with an entry for each unlabelled row goes by position, which suits the fitted rows alone."""
-        outcomes = self.layout.of_kind("observe").values()
-        # Rows run along the first or the longest axis of an outcome; the columns of a vector outcome are not rows.
-        axes = [pair for s in outcomes for pair in self.layout.axes(s) if pair[0][1] in (0, np.argmax(s.shape or 0))]
-        rows, named = {axis for axis, _ in axes}, {dim for _, dim in axes if dim}
         for name in (name for name in self.matched.dims if name not in (*self.matched.own, *self.matched.extended)):
             site = self.layout.sites[name]
             for number, size in enumerate(site.shape):
                 if self.matched.dims[name][number] or not any(size in shape for shape in self.changed.values()):
                     continue
-                dim = site.dims[number] if site.dims else None
-                if dim in named or (size > 1 and self._follows_rows(site, (self.slots[name].value, number), rows)):
-                    axis = f'"{dim}"' if dim else "that axis"
+                if self._is_by_row(site, number):
+                    axis = f'"{site.dims[number]}"' if site.dims else "that axis"
                     self._warn(
                         f"{site.where} has an entry for each fitted row, and the data has changed, but "
                         f"{axis} has no labels, so each row "
@@ -111,14 +119,54 @@ class Suitability:
                     )
                     break
 
-    def _follows_rows(self, site: Site, start: Axis, rows: set[Axis]) -> bool:
+    def _check_counted_rows(self, names: Iterable[str]) -> None:
+        """Labels that count the rows, as a table's index does unless it is set, are those of any other table too."""
+        for site in (self.layout.sites[name] for name in names):
+            for number, dim in enumerate(self.matched.dims[site.name]):
+                if dim not in self.matched.sources or (self.matched.sources[dim] < 0).all():
+                    continue
+                rows = (self.layout.sites[site.imputes].dims or (dim,))[0] if site.imputes else dim
+                is_suspect = self._is_counted(rows) and (site.imputes or self._is_by_row(site, number))
+                if is_suspect and self._may_be_other_rows(rows, is_series=bool(site.time_axis)):
+                    self._warn(
+                        f'{site.where} has an entry for each fitted row, and the labels of "{rows}" only count the '
+                        "rows, so each takes the value of the fitted row with its number, though its data may be "
+                        "another's; if the rows are new, give them labels that the fit has not seen, and pass "
+                        'new_levels="sample"'
+                    )
+                    break
+
+    def _is_counted(self, dim: str) -> bool:
+        size, labels, is_indexed = self.layout.dimensions[dim]
+        return not is_indexed and any(np.array_equal(labels, np.arange(size) + start) for start in (0, 1))  # type: ignore[arg-type]
+
+    def _may_be_other_rows(self, dim: str, is_series: bool) -> bool:
+        """By the data of the rows that have a fitted one's number. A series that is longer or shorter is the same."""
+        stored = {name: array for group in fitted_groups(self.groups).values() for name, array in group.items()}
+        size, is_compared = self.layout.dimensions[dim].size, False
+        for name, site in self.layout.of_kind("observe", "data").items():
+            if name in stored and isinstance(site.value, np.ndarray) and dim in (site.dims or ()):
+                new = dataset({name: site.value}, self.layout, ())[name]
+                gaps = abs(new.astype(float) - stored[name].astype(float)).values  # xarray takes the shared labels
+                if (gaps > 0).any():
+                    return True
+                is_compared |= (gaps == 0).any()
+        fitted = [self.groups["posterior"], *fitted_groups(self.groups).values()]
+        if any(group.sizes.get(dim) == size for group in fitted):
+            return any(size in shape for shape in self.changed.values())
+        return not (is_compared or is_series)
+
+    def _follows_rows(self, site: Site, start: Axis) -> bool:
         structure, types = self.layout.structure, self.layout.graph.types
         batch_ndim = types[self.slots[site.name].terms].ndim if self.slots[site.name].terms is not None else 0
         alike = [axis for axis, _ in structure.alike(start, self.slots)]
         # A square matrix, as in cholesky(k(x)) @ z, carries its columns over to its rows.
         squares = [slot for slot, axis in alike if axis == 1 and types[slot].shape == (site.shape[start[1]],) * 2]
-        alike += [axis for slot in squares for axis, _ in structure.alike((slot, 0), self.slots)]
-        if not rows.isdisjoint(alike) and any(shape[0] == site.shape[start[1]] for shape in self.changed.values()):
+        if not any((slot, 0) in self._rows for slot in squares):  # which would be an outcome, and these its columns
+            alike += [axis for slot in squares for axis, _ in structure.alike((slot, 0), self.slots)]
+        if not self._rows.keys().isdisjoint(alike) and any(
+            shape[0] == site.shape[start[1]] for shape in self.changed.values()
+        ):
             return True
         return start[1] >= batch_ndim and self._reads_changed(self.slots[site.name].ties)
 

@@ -1,0 +1,140 @@
+"""Constants, fixed values and latent rows whose labels come in another order, or mean other rows."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import ppl
+from ppl import distributions as dist
+from tests.test_matching import UNIT, made_up_fit
+
+pytestmark = [pytest.mark.filterwarnings("error::ppl.SamplingWarning"), pytest.mark.usefixtures("unoptimised")]
+TABLE = pd.DataFrame({"age": [1.0, 3, 2], "dose": [10.0, 50, 30]})
+ROWS = pd.DataFrame({"g": list("aabbcc"), "x": [0.0, 2, 10, 12, 20, 22]})
+
+
+def means(model, fit, **options):
+    return ppl.predict(model, fit, seed=1, **options).predictions["mean"].values
+
+
+@ppl.model
+def centred(table, statistic):
+    centre = ppl.constant("centre", statistic(table))
+    ppl.dim("column", table.columns)
+    x = ppl.data("x", table, dims=("row", "column")) - centre
+    ppl.observe("y", dist.Normal(ppl.deterministic("mean", x @ ppl.param("b", UNIT, dims="column")), 1), None)
+
+
+@pytest.mark.parametrize(
+    "statistic", [pd.DataFrame.mean, lambda t: t.mean().to_frame().T, lambda t: xr.DataArray(t).mean("dim_0")]
+)
+def test_a_labelled_constant_follows_its_columns(statistic):
+    fit, new = made_up_fit(centred(TABLE, statistic)), pd.DataFrame({"dose": [31.0], "age": [4.0]})
+    assert_allclose(means(centred(new, statistic), fit)[..., 0], fit.posterior["b"].values @ [2, 1])
+
+
+@ppl.model
+def within(rows, levels=None, wrap=lambda centres: centres):
+    if levels:
+        ppl.dim("g", levels)
+    codes = ppl.index("g", rows["g"])
+    centre = ppl.constant("centre", wrap(rows.groupby("g")["x"].mean()))
+    mean = ppl.param("b", UNIT, dims="g")[codes] * (rows["x"].to_numpy() - centre[codes])
+    ppl.observe("y", dist.Normal(ppl.deterministic("mean", mean), 1), None)
+
+
+def test_a_constant_for_each_group_is_matched_or_refused():
+    fit, new = made_up_fit(within(ROWS)), pd.DataFrame({"g": ["c"], "x": [24.0]})
+    for levels in None, list("cab"), list("abc"):
+        assert_allclose(means(within(new, levels), fit)[..., 0], 3 * fit.posterior["b"].sel(g="c"))
+    with pytest.raises(ppl.ModelError, match=r'constant\("centre"\) has an entry for each fitted "g"'):
+        means(within(new, ["c"]), fit)
+
+
+@pytest.mark.parametrize(("rows", "levels"), [(ROWS, "cab"), (ROWS[4:], "c")])
+def test_a_constant_without_labels_warns_when_its_dimension_moves(rows, levels):
+    fit = made_up_fit(within(ROWS, wrap=np.asarray))
+    with pytest.warns(ppl.SamplingWarning, match=r'constant\("centre"\) may have an entry for each "g"'):
+        means(within(rows, list(levels), np.asarray), fit)
+
+
+@ppl.model
+def levelled(groups, y=None):
+    codes = ppl.index("g", groups)
+    mean = ppl.param("a", UNIT, dims="g")[codes] + ppl.param("shift", UNIT)
+    ppl.observe("y", dist.Normal(ppl.deterministic("mean", mean), 1), y)
+
+
+LEVELS = pd.Series({"c": 3.0, "b": 2.0, "a": 1.0})
+
+
+@pytest.mark.parametrize("a", [LEVELS, xr.DataArray(LEVELS, dims="g"), pd.Series([1.0, 2, 3])])
+def test_values_for_a_parameter_follow_their_labels(a):
+    model, values = levelled(list("abc"), [1, 2, 3]), {"a": a, "shift": 0}
+    expected = stats.norm.logpdf([1, 2, 3, 0, 0, 0, 0]).sum()
+    assert_allclose([model.logp(values), model.condition({"a": a}).logp({"shift": 0})], expected)
+    assert_allclose(model.log_density().unconstrain(values), [1, 2, 3, 0])
+    with pytest.raises(ppl.ModelError, match=r"""param\("a"\).* lacks 'c' of "g\""""):
+        model.condition({"a": LEVELS.rename({"c": "d"})})
+
+
+def test_a_table_of_values_follows_the_labels_of_both_axes():
+    model = ppl.model(lambda: (ppl.dim("u", ["a", "b"]), ppl.dim("v", [7, 9]), ppl.param("w", UNIT, dims=("u", "v"))))()
+    table = pd.DataFrame([[4.0, 3], [2, 1]], ["b", "a"], [9, 7])
+    with pytest.warns(ppl.SamplingWarning, match="goes by position"):
+        assert_allclose(model.log_density().unconstrain({"w": table}), [2, 1, 4, 3])
+    table = table.rename_axis(columns="code")
+    for w in table, xr.DataArray(table, dims=("u", "v")).T:
+        assert_allclose(model.log_density().unconstrain({"w": w}), [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("a", [LEVELS, LEVELS[["c", "a"]], [1.0, 3]])
+def test_a_fixed_parameter_predicts_for_some_of_its_groups(a):
+    fit = made_up_fit(levelled(list("abc")).condition({"a": [1.0, 2, 3]}))
+    assert_allclose(
+        means(levelled(["c", "a"]).condition({"a": a}), fit), fit.posterior["shift"].values[..., None] + [3, 1]
+    )
+
+
+LATENT = {
+    "effect": lambda frame: ppl.param("z", UNIT, dims="row"),
+    "class": lambda frame: ppl.param("z", dist.Bernoulli(0.5), dims="row"),
+    "imputed": lambda frame: ppl.observe("x", UNIT, frame["x"], dims="row", impute=True),
+}
+
+
+@pytest.mark.parametrize("latent", LATENT)
+@pytest.mark.parametrize("rows", [2, 3, 4])
+def test_new_rows_that_count_from_zero_are_not_taken_for_the_fitted_ones(latent, rows):
+    @ppl.model
+    def model(frame):
+        ppl.dim("row", frame.index)
+        mean = ppl.deterministic("mean", LATENT[latent](frame) + ppl.data("w", frame["w"], dims="row"))
+        ppl.observe("y", dist.Normal(mean, 1), frame.get("y"), dims="row")
+
+    frame = pd.DataFrame({"x": [np.nan, 1, 2, np.nan], "w": [1.0, 2, 3, 4], "y": 0.5})
+    fit, same = made_up_fit(model(frame[:3])), frame[:rows].drop(columns="y")
+    for new in same, same.assign(w=9.0).set_axis(range(10, 10 + rows)):
+        means(model(new), fit, new_levels="sample")
+    with pytest.warns(ppl.SamplingWarning, match='the labels of "row" only count the rows'):
+        means(model(same.assign(w=9.0)), fit, new_levels="sample")
+
+
+def test_as_many_rows_as_columns_do_not_make_a_mean_a_rows_own():
+    model = ppl.model(
+        lambda y: ppl.observe("y", dist.MultivariateNormal(ppl.param("mu", UNIT, shape=2), cov=np.eye(2)), y)
+    )
+    fit = made_up_fit(model(np.ones((5, 2))))
+    assert ppl.predict(model(np.array([[np.nan, 1], [np.nan, 2]])), fit).predictions["y"].shape == (1, 4, 2, 2)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_infinite_bounds_leave_their_fingerprint_quietly():
+    model = ppl.model(
+        lambda high: ppl.observe("t", dist.Censored(dist.Normal(ppl.param("m", UNIT), 1), high=high), [1, 2, 3])
+    )
+    fits = [made_up_fit(model(np.array([np.inf, np.inf, last]))) for last in (3, np.inf)]
+    assert fits[0].posterior.attrs["ppl_model"] != fits[1].posterior.attrs["ppl_model"]
