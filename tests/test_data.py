@@ -14,6 +14,7 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._modeling.notices import notify
 from tests.helpers import Y, assert_conjugate, conjugate, warnings_of
 
 COLUMNS = {
@@ -180,7 +181,7 @@ def test_group_data_labelled_in_another_order_draws_a_warning(labelled):
 
 def test_an_outcome_with_no_rows_draws_a_warning():
     with pytest.warns(ppl.SamplingWarning, match=r'observe\("y"\) has no rows'):
-        regression([], [])._layout().notify()
+        notify(regression([], [])._layout())
 
 
 def observing(law, y):

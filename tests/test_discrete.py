@@ -17,6 +17,7 @@ from ppl._compiler import host
 from ppl._compiler.graph import trace
 from ppl._modeling import enumeration
 from ppl._results.fit import as_fit, dataset, with_data
+from ppl._results.provenance import Provenance
 from tests.helpers import ARVIZ_1, assert_follows, assert_mean, compilations, group_names, sample, warnings_of
 from tests.test_rows import CASES, GAPS, H, assert_as_written
 
@@ -52,9 +53,9 @@ def generated(seed):
         z = {name: ppl.param(name, SITES[name][0](jax.nn.sigmoid(mu)), shape=SITES[name][1]) for name in names}
         ppl.observe("y", parts(mu, z), Y)
 
-    def log_joint(mu, z):
+    def log_joint(mu, z, kept=True):
         priors = sum(SITES[name][0](jax.nn.sigmoid(mu)).logpdf(z[name]).sum() for name in names)
-        return priors + dist.Normal(0, 1).logpdf(mu) + parts(mu, z).logpdf(Y).sum()
+        return priors + dist.Normal(0, 1).logpdf(mu) + parts(mu, z).logpdf(Y).sum(where=kept)
 
     each = [itertools.product(SITES[name][2], repeat=int(np.prod(SITES[name][1]))) for name in names]
     columns = zip(names, zip(*itertools.product(*each), strict=True), strict=True)
@@ -168,8 +169,50 @@ def test_a_groups_value_is_summed_out_given_its_other_rows(weights, false_alarm)
         ppl.log_likelihood(model, fit)
     ppl.log_likelihood(occupancy(VISITS, weights, 0.1), fit)
     # Other visits are scored given the draws, which hold what the fitted ones said.
-    other = ppl.log_likelihood(occupancy(np.ones((5, 3))), fit, by_entry=True).log_likelihood["y"]
+    with pytest.warns(ppl.SamplingWarning, match="not the fitted rows"):
+        other = ppl.log_likelihood(occupancy(np.ones((5, 3))), fit, by_entry=True).log_likelihood["y"]
     assert_allclose(other[0, 0], np.log(0.3))
+    turned = ppl.log_likelihood(occupancy(VISITS[::-1], weights, false_alarm), fit, by_entry=True).log_likelihood["y"]
+    assert_allclose(turned[0, 0], np.log(expected)[::-1][is_seen[::-1]], atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_scores_given_the_other_rows_agree_with_brute_force(seed):
+    model, log_joint, states = generated(seed)
+    layout, rng = model._layout(), np.random.default_rng(seed)
+    values = {"mu": 0.4} | {
+        name: np.broadcast_to(layout.reading.bounds[name][0], SITES[name][1]) for name in layout.summed
+    }
+    draws = dataset({name: np.asarray(value)[None, None] for name, value in values.items()}, layout)
+    Provenance.of(model, layout).write(draws)
+    found = ppl.log_likelihood(model, as_fit(with_data({"posterior": draws}, layout)), by_entry=True).log_likelihood[
+        "y"
+    ]
+    row = rng.integers(4)
+    totals = [
+        special.logsumexp(on_host(jax.vmap(lambda z, kept=kept: log_joint(0.4, z, kept)), states))
+        for kept in (True, np.arange(4) != row)
+    ]
+    assert_allclose(found[0, 0, row], totals[0] - totals[1])
+
+
+def test_a_value_for_all_rows_does_not_hide_those_of_groups():
+    @ppl.model
+    def model(y):
+        chance = jnp.array([0.3, 0.5])[ppl.param("switch", dist.Bernoulli(0.5))]
+        ppl.observe("y", dist.Bernoulli(chance * ppl.param("z", dist.Bernoulli(0.4), shape=30)[np.arange(60) // 2]), y)
+
+    layout = (bound := model(np.tile([1, 0], 30)))._layout()
+    fit = as_fit(
+        with_data(
+            {"posterior": dataset({"switch": np.ones((1, 1), int), "z": np.ones((1, 1, 30), int)}, layout)}, layout
+        )
+    )
+    with pytest.warns(ppl.SamplingWarning, match="all but decide"):
+        ppl.log_likelihood(bound, fit)
+    assert_allclose(
+        ppl.log_likelihood(bound, fit, by_entry=True).log_likelihood["y"][0, 0, :2], np.log([0.1 / 0.8, 0.5])
+    )
 
 
 def test_a_whole_weight_is_so_many_copies_of_the_row():

@@ -9,6 +9,8 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._modeling.notices import notify
+from tests.helpers import assert_follows
 from tests.test_matching import UNIT, made_up_fit
 
 pytestmark = [pytest.mark.filterwarnings("error::ppl.SamplingWarning"), pytest.mark.usefixtures("unoptimised")]
@@ -54,6 +56,16 @@ def test_a_constant_for_each_group_is_matched_or_refused():
         means(within(new, ["c"]), fit)
 
 
+def test_a_constant_is_out_of_order_or_short_of_a_group_only_with_a_message():
+    fit = made_up_fit(within(ROWS))
+    with pytest.warns(ppl.SamplingWarning, match='goes by position, but its own labels are those of "g"'):
+        notify(within(ROWS, list("cab"))._layout())
+    with pytest.raises(ppl.ModelError, match=r'constant\("centre"\) has an entry for each group'):
+        means(within(pd.DataFrame({"g": ["d"], "x": [0.0]})), fit, new_levels="sample")
+    prior = ppl.prior_predictive(within(ROWS, list("cab")), fit=fit, draws=2, seed=1).prior
+    assert_allclose(prior["mean"][..., -1], prior["b"].sel(g="c"))
+
+
 @pytest.mark.parametrize(("rows", "levels"), [(ROWS, "cab"), (ROWS[4:], "c")])
 def test_a_constant_without_labels_warns_when_its_dimension_moves(rows, levels):
     fit = made_up_fit(within(ROWS, wrap=np.asarray))
@@ -87,8 +99,27 @@ def test_a_table_of_values_follows_the_labels_of_both_axes():
     with pytest.warns(ppl.SamplingWarning, match="goes by position"):
         assert_allclose(model.log_density().unconstrain({"w": table}), [2, 1, 4, 3])
     table = table.rename_axis(columns="code")
-    for w in table, xr.DataArray(table, dims=("u", "v")).T:
+    labelled = xr.DataArray(table, dims=("u", "v"))
+    for w in table, labelled.T, table.rename_axis(index="u", columns="v").T:
         assert_allclose(model.log_density().unconstrain({"w": w}), [1, 2, 3, 4])
+    assert_allclose(model.log_density().unconstrain({"w": labelled.sel(v=7)}), [1, 1, 3, 3])
+
+
+def test_a_named_index_of_numbers_holds_labels():
+    density = ppl.model(lambda: (ppl.dim("g", [2, 0, 1]), ppl.param("a", UNIT, dims="g")))().log_density()
+    assert_allclose(density.unconstrain({"a": pd.Series([10, 11, 12]).rename_axis("clinic")}), [12, 10, 11])
+    shifted = pd.Series([10, 11, 12], [1, 2, 3])
+    assert_allclose(density.unconstrain({"a": shifted}), [10, 11, 12])
+    with pytest.warns(ppl.SamplingWarning, match="goes by position"):
+        density.unconstrain({"a": shifted.rename_axis("clinic")})
+    with pytest.raises(ppl.ModelError, match='lacks 0 of "g"'):
+        density.unconstrain({"a": shifted.rename_axis("g")})
+
+
+def test_values_that_were_fixed_do_not_pass_to_other_groups():
+    fixed = {"a": [1.0, 2, 3]}
+    with pytest.raises(ppl.ModelError, match="is fixed to the values that it had in the fit"):
+        means(levelled(list("bcd")).condition(fixed), made_up_fit(levelled(list("abc")).condition(fixed)))
 
 
 @pytest.mark.parametrize("a", [LEVELS, LEVELS[["c", "a"]], [1.0, 3]])
@@ -120,7 +151,20 @@ def test_new_rows_that_count_from_zero_are_not_taken_for_the_fitted_ones(latent,
     for new in same, same.assign(w=9.0).set_axis(range(10, 10 + rows)):
         means(model(new), fit, new_levels="sample")
     with pytest.warns(ppl.SamplingWarning, match='the labels of "row" only count the rows'):
-        means(model(same.assign(w=9.0)), fit, new_levels="sample")
+        means(model(same.assign(w=9.0)[::-1]), fit, new_levels="sample")
+
+
+def test_a_forecast_of_summed_steps_is_not_taken_for_other_rows():
+    @ppl.model
+    def model(y):
+        ppl.dim("time", np.arange(len(y)))
+        path = ppl.deterministic("mean", ppl.param("steps", UNIT, dims="time").cumsum())
+        ppl.observe("y", dist.Normal(path, 1), y, dims="time")
+
+    fit = made_up_fit(model(np.ones(3)))
+    assert_allclose(
+        means(model(np.full(5, np.nan)), fit, new_levels="sample")[..., :3], fit.posterior["steps"].cumsum("time")
+    )
 
 
 def test_as_many_rows_as_columns_do_not_make_a_mean_a_rows_own():
@@ -138,3 +182,76 @@ def test_infinite_bounds_leave_their_fingerprint_quietly():
     )
     fits = [made_up_fit(model(np.array([np.inf, np.inf, last]))) for last in (3, np.inf)]
     assert fits[0].posterior.attrs["ppl_model"] != fits[1].posterior.attrs["ppl_model"]
+
+
+MATRICES = {
+    "chol": lambda scale: {"chol": scale[:, None] * ppl.param("L", dist.LKJCholesky(3, 2))},
+    "product": lambda scale: {"cov": (factor := scale[:, None] * ppl.param("L", dist.LKJCholesky(3, 2))) @ factor.T},
+    "unnamed": lambda scale: {"cov": ppl.param("L", dist.Wishart(5, np.eye(3)))},
+}
+
+
+@pytest.mark.parametrize("kind", MATRICES)
+def test_a_matrix_moves_with_the_columns_of_its_outcome_or_says_that_it_cannot(kind):
+    @ppl.model
+    def model(y):
+        ppl.dim("v", y.columns)
+        matrix = MATRICES[kind](ppl.param("scale", dist.HalfNormal(1), dims="v"))
+        ppl.observe("y", dist.MultivariateNormal(0, **matrix), y, dims=("row", "v"))
+
+    y, factor = TABLE.assign(mass=[0.0, 1, 2]) / 10, np.array([[1, 0, 0], [0.6, 0.8, 0], [0, -0.6, 0.8]])
+    fit, moved = made_up_fit(model(y)), model(y[["mass", "age", "dose"]])
+    fit.posterior["L"].values[:] = factor @ factor.T if kind == "unnamed" else factor
+    expected = ppl.log_likelihood(model(y), fit).log_likelihood["y"]
+    if kind == "product":
+        assert_allclose(ppl.log_likelihood(moved, fit).log_likelihood["y"], expected)
+    else:
+        with pytest.raises((ppl.ModelError, ppl.SamplingWarning), match='labels of "v" are not in their fitted places'):
+            ppl.log_likelihood(moved, fit)
+
+
+def test_states_and_processes_refuse_columns_in_another_order():
+    @ppl.model
+    def smoothed(y):
+        ppl.dim("v", ["age", "dose"])
+        series = dist.StateSpace(1, 1, np.array([[1.0], [3]]), 1, 0, 4)
+        ppl.draw("state", series.states(y))
+        ppl.observe("y", series, y, dims=("time", "v"))
+
+    assert np.isfinite(ppl.prior_predictive(smoothed(TABLE), draws=2).prior["state"]).all()
+    with pytest.raises(ppl.ModelError, match=r'draw\("state"\) is given the columns dose, age'):
+        smoothed(TABLE[["dose", "age"]]).logp({})
+    surface = ppl.model(lambda names: ppl.gp.latent("mean", ppl.gp.ExpQuad(1, 2), TABLE[names]))
+    with pytest.raises(ppl.ModelError, match="not in the order that was fitted"):
+        means(surface(["dose", "age"]), made_up_fit(surface(["age", "dose"])))
+
+
+@ppl.model
+def walk(times, y):
+    ppl.dim("time", times)
+    ppl.observe("y", dist.RandomWalk(dist.Normal(0, ppl.param("sd", dist.HalfNormal(1))), len(y)), y, dims="time")
+
+
+@pytest.mark.parametrize("unit", ["Y", "Q", "M", "W", "D"])
+def test_periods_are_times(unit):
+    times = pd.period_range("2020-01-01", periods=20, freq=unit)
+    with pytest.raises(ppl.ModelError, match="not in increasing order"):
+        walk(times[::-1], np.ones(20)).logp({"sd": 1})
+    fit, skipping = made_up_fit(walk(times[:5], np.ones(5))), walk(times[[0, 1, 2, 3, 4, 19]], [1] * 5 + [None])
+    with pytest.raises(ppl.ModelError, match="skip some times"):
+        ppl.predict(skipping, fit)
+    with pytest.warns(ppl.SamplingWarning, match="skip some times"):
+        notify(skipping._layout())
+    for regular in times, pd.bdate_range("2020-01-01", periods=20):
+        notify(walk(regular, np.ones(20))._layout())
+
+
+def test_the_prior_predictive_of_a_gap_ignores_the_data():
+    model = ppl.model(lambda: ppl.observe("y", dist.AR([0.9], 1, 3), [50, None, 50]))()
+    assert_follows(ppl.prior_predictive(model, seed=1).prior_predictive["y"][..., 1], stats.norm(0, 1.81**0.5))
+
+
+def test_an_argument_that_varies_with_time_is_named_as_the_cause():
+    model = ppl.model(lambda: ppl.observe("y", dist.StateSpace.structural(noise=np.ones(4), level=1), np.ones(4)))()
+    with pytest.raises(ppl.ModelError, match="cannot vary with time"):
+        model.logp({})

@@ -1,15 +1,12 @@
-"""Which labelled dimension an axis of a parameter or a constant runs over, when its statement does not say."""
+"""Which labelled dimension an axis of a parameter runs over, when its statement does not say."""
 
 import contextlib
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from ppl._arrays import as_labels
 from ppl._compiler.graph import Step
 from ppl._compiler.structure import Axis, Structure
-from ppl._modeling.dimensions import positions
 from ppl._modeling.discovery import Variation, discover
 from ppl._modeling.layout import Interpret, Layout
 
@@ -41,20 +38,6 @@ def carried_dimensions(interpret: Interpret, layout: Layout) -> dict[str, list[s
         name: [carried((layout.graph.outputs[name].value, axis), size) for axis, size in enumerate(site.shape)]
         for name, site in layout.of_kind("param").items()
     }
-
-
-def constants_dimensions(layout: Layout) -> dict[str, list[str | None]]:
-    """For each axis of each constant that has labels, the dimension that has the same ones, or None."""
-
-    def alike(index: Any) -> str | None:
-        for dim, (size, labels, _) in layout.dimensions.items():
-            if labels is not None and index is not None and len(index) == size:
-                own = as_labels(index)
-                if own is not None and (positions(own, labels) >= 0).all():
-                    return dim
-        return None
-
-    return {name: list(map(alike, site.indexes)) for name, site in layout.of_kind("constant").items() if site.indexes}
 
 
 def _follows(plain: Structure, rotated: Structure | None, axis: Axis, steps: list[Step]) -> bool:

@@ -1,5 +1,6 @@
 """Checks of the shapes and data that statements are given."""
 
+import itertools
 import math
 from typing import Any
 
@@ -12,6 +13,7 @@ from ppl._errors import ModelError, at, first, some, warn, whole_number
 from ppl._memory import require_memory
 from ppl._modeling.dimensions import Dimension, Dimensions, positions
 from ppl._modeling.interpreter import ModelTrace, Site, along_first
+from ppl._modeling.times import as_times
 from ppl.distributions import Distribution
 from ppl.distributions._supports import Interval, Support
 from ppl.distributions._vector_supports import Partition, entry_support
@@ -41,6 +43,8 @@ def fitted(dist: Distribution, shape: Shape, where: str, what: str) -> Distribut
         return dist
     if what == "the site":
         remedy = "shape= or dims= gives the full shape, event axes included"
+    elif dist._time_axis and len(natural) > len(shape) and shape[-1:] != (1,):
+        remedy = "each argument has one entry for each series, and cannot vary with time"
     elif shape[-1:] == (1,):
         remedy = 'pass df["y"] rather than df[["y"]]'
     elif natural[-1:] == (1,) or len(natural) > len(shape):
@@ -80,6 +84,16 @@ def in_column_order(
     is_labelled = labels is not None and labels.dtype.kind == "U" and sorted(labels) == sorted(own)
     value = arrays.with_column_order(value, labels if is_labelled else run.mode.columns(name) or own)
     return value, arrays.column_names(value)
+
+
+def check_given_columns(run: ModelTrace) -> None:
+    """A draw that is given an outcome's table takes its columns as they come, where `observe` may have moved them."""
+    for drawn, outcome in itertools.product(run.of_kind("draw"), run.of_kind("observe")):
+        if drawn.columns != outcome.columns and sorted(drawn.columns or ()) == sorted(outcome.columns or ()):
+            raise ModelError(
+                f"{drawn.where} is given the columns {some(drawn.columns or ())}, but {outcome.where} takes them in "
+                f"the order {some(outcome.columns or ())}; put the table's columns in that order"
+            )
 
 
 def class_codes(value: Any, dist: Distribution, name: str, run: ModelTrace) -> Any:
@@ -151,8 +165,8 @@ def check_times(site: Site, dimensions: Dimensions) -> None:
     if site.distribution._time_axis is None or not site.dims:
         return
     dim = site.dims[site.distribution._time_axis]
-    times = dimensions[dim].labels
-    if times is None or times.dtype.kind not in "iufmM" or (times[1:] > times[:-1]).all():
+    times = as_times(dimensions[dim].labels)
+    if times is None or (times[1:] > times[:-1]).all():
         return
     problem = f'{site.where}: the labels of "{dim}" are not in increasing order{at(first(times[1:] <= times[:-1]))}'
     if times.dtype.kind in "mM" or not (times[1:] < times[:-1]).all():

@@ -85,39 +85,52 @@ class Dimensions(dict[str, Dimension]):
                     "check that they come from the same rows, or use another dimension"
                 )
 
-    def in_order(self, value: Any, names: tuple[str, ...] | None, where: str) -> Any:
-        """A value given for a parameter, with each axis that has labels put in the order of its dimension's."""
-        if not names or not indexes(value):
-            return value
-        if set(own := getattr(value, "dims", ())) <= set(names) and own:
-            value = value.transpose(*(name for name in names if name in own))
-        array = numbers(value, where)
-        for axis, (index, name) in enumerate(zip(indexes(value)[::-1], names[::-1], strict=False), 1):
-            if (places := self._places(index, name, where)) is not None:
-                array = array.take(places, -axis)
-        return array
+    def places(self, index: Any, name: str) -> np.ndarray:
+        """Where each of a dimension's labels stands in a pandas index, or −1. One that only counts has no labels."""
+        size, wanted, _ = self[name]
+        own = None if wanted is None else as_labels(index)
+        is_named = own is not None and index.name is not None and not re.search(r"dim_\d+$", str(index.name))
+        if own is None or wanted is None or (not is_named and np.array_equal(own, np.arange(len(own)))):
+            return np.full(size, -1)
+        return positions(wanted, own)
 
-    def _places(self, index: Any, name: str, where: str) -> np.ndarray | None:
-        """Where each of a dimension's labels stands in an index; None if that is to go by position."""
-        wanted, own = self[name].labels if name in self else None, as_labels(index)
-        if wanted is None or own is None or (index.name != name and np.array_equal(own, np.arange(len(own)))):
-            return None
-        places, are_numbers = positions(wanted, own), own.dtype.kind in "biufO"
-        if (places < 0).any():
-            if (places >= 0).any() and not are_numbers:
-                raise ModelError(
-                    f'{where}: the value given for it lacks {some(quoted(wanted[places < 0]))} of "{name}"; '
-                    "give one for every label"
-                )
-            return None
-        if not are_numbers or index.name is not None:
-            return places
-        if not np.array_equal(own, wanted):  # they may be what is left of the row numbers of a sorted table
-            warn(
-                f'{where}: the value given for it goes by position, but its index has the labels of "{name}" in '
-                f'another order; if those are meant, name the index with .rename_axis("{name}")'
+    def alike(self, index: Any) -> str | None:
+        """The dimension that has the labels of a pandas index, in any order."""
+        sized = (name for name, each in self.items() if index is not None and each.size == len(index) > 0)
+        return next((name for name in sized if (self.places(index, name) >= 0).all()), None)
+
+    def in_order(self, value: Any, names: tuple[str, ...] | None, where: str) -> Any:
+        """A value given for a parameter, with its axes and their labels in the order of the dimensions'."""
+        if not names or not 0 < len(own := indexes(value)) <= len(names):
+            return value
+        axes = list(value.dims if hasattr(value, "indexes") else (getattr(index, "name", "") for index in own))
+        axes = axes if len(set(axes) & set(names)) == len(axes) else list(names[-len(own) :])
+        array = numbers(value, where)
+        for axis, (index, name) in enumerate(zip(own, axes, strict=True)):
+            if name in self and self._goes_by_label(index, name, where):
+                array = array.take(self.places(index, name), axis)
+        array = array.transpose([axes.index(name) for name in names if name in axes])
+        return np.expand_dims(array, [place for place, name in enumerate(names) if name not in axes])
+
+    def _goes_by_label(self, index: Any, name: str, where: str) -> bool:
+        """An unnamed index of numbers may be what is left of the row numbers of a sorted table."""
+        places, labels = self.places(index, name), np.asarray(self[name].labels)
+        if not labels.ndim or ((places < 0).all() and getattr(index, "name", None) != name):
+            return False
+        are_numbers, lacking = labels.dtype.kind in "biufO", labels[places < 0]
+        if len(lacking) and (not are_numbers or index.name == name):
+            raise ModelError(
+                f'{where}: the value given for it lacks {some(quoted(lacking))} of "{name}"; give one for every '
+                "label, or pass a NumPy array to go by position"
             )
-        return None
+        if not len(lacking) and (not are_numbers or index.name is not None):
+            return True
+        if (places != np.arange(len(places))).any() and (index.name is not None or not len(lacking)):
+            warn(
+                f'{where}: the value given for it goes by position, but its index has labels of "{name}" in other '
+                f'places; if those are meant, name the index with .rename_axis("{name}")'
+            )
+        return False
 
     def shape(self, names: tuple[str, ...], natural: Shape, where: str) -> Shape:
         """The shape that these dimensions give. One not yet declared takes its size from `natural`."""

@@ -182,6 +182,7 @@ def _layout(run: ModelTrace, mode: _Discover, discrete: frozenset[str], graph: G
     if unknown := [name for name in run.fixed if name not in run.sites or run.sites[name].kind != "fixed"]:
         there = some(site.name for site in run.of_kind("param", "fixed"))
         raise ModelError(f"condition: no parameter is named {some(map(repr, unknown))}; there are {there}")
+    checks.check_given_columns(run)
     automatic = {f"{s.name}_dim_{axis}" for s in run.sites.values() if s.dims is None for axis in range(len(s.shape))}
     for site in run.sites.values():
         if (

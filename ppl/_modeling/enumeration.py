@@ -20,7 +20,7 @@ from ppl._modeling.interpreter import Site
 
 MAX_STATES = 2**16  # of elements that are coupled
 MAX_CELLS = 2**27  # states times terms
-_MAX_JOINT_CELLS = 2**23
+_JOINT_CELLS = 2**23  # that scoring may take, if sampling took fewer
 Scope = dict[str, np.ndarray]  # by site, the unit that each term reads, or −1
 Bounds = tuple[np.ndarray, np.ndarray]
 
@@ -182,12 +182,19 @@ class Reading:
         return Plan(variables, self.scopes(variables), [tuple(names)], tuple(names), tuple(names), 0)
 
     def jointly(self, plan: Plan) -> Plan | None:
-        """For all of a plan's sites as one, unless that is too large or a row's copies have values of their own."""
-        joint = self.together(list(plan.variables))._replace(copied=())
-        states = math.prod(each.states for each in joint.variables.values())
-        cells = states * max(math.prod(self.shapes[reader]) for reader in joint.scopes)
-        has_copies = plan.copied and any(self.sites[reader].weights is not None for reader in joint.scopes)
-        return None if has_copies or cells > _MAX_JOINT_CELLS else joint._replace(largest=cells)
+        """For all of a plan's sites as one; or if that is too large, given those whose one unit ties the rest together.
+
+        None if that is too large as well, or if the copies of a weighted row have values of their own.
+        """
+        local = [name for name, each in plan.variables.items() if each.units > 1]
+        for names in filter(None, (list(plan.variables), local)):
+            joint = self.together(names)._replace(copied=())
+            states = math.prod(each.states for each in joint.variables.values())
+            cells = states * max(math.prod(self.shapes[reader]) for reader in joint.scopes)
+            has_copies = plan.copied and any(self.sites[reader].weights is not None for reader in joint.scopes)
+            if cells <= max(_JOINT_CELLS, plan.largest) and not has_copies:
+                return joint._replace(largest=cells)
+        return None
 
     def plan(self, names: Sequence[str]) -> Plan:
         own = tuple(name for name in names if self._is_own(name))

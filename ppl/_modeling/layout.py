@@ -16,8 +16,8 @@ from ppl._compiler import host
 from ppl._compiler.graph import Graph
 from ppl._compiler.structure import Axis, Structure
 from ppl._compiler.tracing import in_epoch
-from ppl._errors import ModelError, some, warn
-from ppl._modeling.dimensions import Dimensions, lookalikes
+from ppl._errors import ModelError, some
+from ppl._modeling.dimensions import Dimensions
 from ppl._modeling.enumeration import Plan, Reading
 from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import Mode, ModelTrace, Site
@@ -213,28 +213,6 @@ class Layout:
             self.check_same(site)
         for name in self.sites.keys() - run.sites.keys():
             raise _changed(self.sites[name].where)
-
-    def notify(self, *, missing: bool = True) -> None:
-        """Tell the user what was decided about their data."""
-        for site in self.sites.values():
-            if missing and site.kind == "observe" and 0 in site.shape:
-                warn(f"{site.where} has no rows, so it tells the fit nothing; check any filter on the data")
-            if missing and site.missing is not None and site.completed is None:
-                warn(
-                    f"{site.where}: {site.missing.sum()} of {site.missing.size} values are missing and are left "
-                    "out of the likelihood; ppl.posterior_predictive fills them in"
-                )
-        if "sample" in self.dimensions or "sample" in self.of_kind("param", "observe", "deterministic"):
-            warn(
-                'ArviZ stacks chains and draws into a dimension named "sample", so az.extract and some plots will fail '
-                'on this model\'s own dimension or site of that name; rename it, for example to "specimen"'
-            )
-        for name, dimension in self.dimensions.items():
-            if dimension.labels is not None and (groups := lookalikes(dimension.labels)):
-                warn(
-                    f'dimension "{name}": labels that differ only by case or outer spaces count as separate '
-                    f"groups: {some(groups)}; if they are the same, clean them with .str.strip().str.lower()"
-                )
 
 
 def _changed(where: str) -> ModelError:

@@ -103,6 +103,8 @@ def _centre(site: Site, is_tied: bool) -> Array:
 class Simulate(Replay):
     """Outcomes are drawn afresh, and their gaps given the entries that are present. Imputed predictors stay."""
 
+    is_prior = False
+
     def observe(self, site: Site) -> Any:
         # The site keeps floats, in which a failed or overflowing draw of a count still shows.
         dist, has_data = site.distribution, isinstance(site.value, np.ndarray)
@@ -113,9 +115,15 @@ class Simulate(Replay):
             )
             if site.completed is not None:
                 return jnp.where(site.absent, site.completed, fresh)
-            if site.gaps is None:
+            if site.gaps is None or self.is_prior:
                 return fresh
             return jnp.where(site.gaps, dist._draw_missing(random.fold_in(key, 1), site.filled, site.gaps), fresh)
 
         site.value = self._random(site, drawn)
         return self._typed(site, site.value) if site.completed is None else site.completed
+
+
+class SimulatePrior(Simulate):
+    """A gap is drawn with the rest, and not given the data."""
+
+    is_prior = True

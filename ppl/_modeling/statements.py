@@ -162,7 +162,7 @@ def draw(name: str, dist: Distribution, *, dims: Dims = None) -> Tensor:
     family, names = distribution(dist, f"{where}: the second argument"), as_names(dims, where)
     size = checks.declared_shape(family, None, names, run.dimensions, where)
     site = run.add(Site(name, "draw", size, names, distribution=checks.fitted(family, size, where, "the site")))
-    site.value = run.mode.draw(site)
+    site.value, site.columns = run.mode.draw(site), list(getattr(family, "_columns", ())) or None
     return site.value
 
 
@@ -171,7 +171,7 @@ def constant(name: str, value: Numbers) -> np.ndarray:
 
     Args:
         name: unique within the model.
-        value: numbers or dates, worked out from the data. A Series or table labelled like a dimension follows it.
+        value: numbers or dates, worked out from the data. If it has the labels of a dimension, it moves with them.
 
     Returns:
         A NumPy array, or a single number.

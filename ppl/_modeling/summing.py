@@ -92,8 +92,7 @@ class Sum:
                 table = table.sum(-1, keepdims=True)
             elif not np.array_equal(units, np.arange(count)):
                 table = jnp.zeros((*table.shape[:-1], count)).at[..., units].add(table)
-            table = table.transpose(*(list(scope).index(name) for name in names if name in scope), len(scope))
-            total += jnp.expand_dims(table, [place for place, name in enumerate(names) if name not in scope])
+            total += _by_states_of(names, table, scope)
         return total
 
     @functools.cached_property
@@ -191,7 +190,7 @@ def with_and_without(
     def by_term(parts: Mapping[str, Array]) -> tuple[Array, Array]:
         summed, weights = Sum(plan, sites, parts), sites[name].weights
         every = summed._joined(group, (), [each for each in summed.factors if each.scope])[..., np.maximum(units, 0)]
-        own = jnp.expand_dims(parts[name], [place for place, each in enumerate(group) if each not in scope])
+        own = _by_states_of(group, parts[name], scope)
         rest = every - (own if weights is None else weights * own)
         return every.reshape(-1, *units.shape), rest.reshape(-1, *units.shape)
 
@@ -199,6 +198,13 @@ def with_and_without(
     against = by_term({each: (table == -jnp.inf).astype(float) for each, table in tables.items()})
     every, rest = (jnp.where(count > 0, -jnp.inf, total) for total, count in zip(finite, against, strict=True))
     return every, rest, units >= 0
+
+
+def _by_states_of(names: Sequence[str], table: Array, scope: Scope) -> Array:
+    """With a first axis for each of these sites, in their order, in place of those of its scope."""
+    order = [list(scope).index(name) for name in names if name in scope]
+    table = table.transpose(*order, *range(len(scope), table.ndim))
+    return jnp.expand_dims(table, [place for place, name in enumerate(names) if name not in scope])
 
 
 def _over_states(table: Array, group: Sequence[str]) -> Array:

@@ -1,19 +1,22 @@
 """The values that a fit kept for `constant`, and what becomes of them when a dimension's labels are others."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ppl._errors import ModelError, warn
+from ppl._errors import ModelError, some, warn
 from ppl._modeling.layout import Layout
 from ppl._results.fit import Groups, fitted_data
+from ppl._results.provenance import Provenance
 
 
 @dataclass(frozen=True)
 class KeptConstants:
     values: Mapping[str, np.ndarray]
     where: str
+    _used: set[str] = field(default_factory=set)  # those with an axis that the body has asked for
 
     @classmethod
     def of(cls, groups: Groups, where: str) -> "KeptConstants":
@@ -22,14 +25,30 @@ class KeptConstants:
     def __call__(self, name: str) -> np.ndarray:
         if name not in self.values:
             raise ModelError(
-                f'{self.where}: the fit keeps no constant("{name}"); fit this model, and keep its constant_data'
+                f'{self.where}: the fit keeps no constant("{name}"), so that part of the model was not fitted, as with '
+                "the spline or process of a new group; fit this model, and keep its constant_data"
             )
+        if self.values[name].ndim:
+            self._used.add(f'constant("{name}")')
         return self.values[name]
+
+    @contextmanager
+    def lacking_new_levels(self, may_be_new: bool) -> Iterator[None]:
+        """Explains a lookup past the end of a constant, which fails in the body's own NumPy."""
+        try:
+            yield
+        except IndexError as error:
+            if not (may_be_new and self._used):
+                raise
+            raise ModelError(
+                f"{self.where}: {error}. If {some(sorted(self._used))} has an entry for each group, the fit keeps none "
+                "for a new one; pass such values through ppl.data with that group's dims="
+            ) from error
 
     def moved(
         self,
         layout: Layout,
-        followed: Mapping[str, list[str | None]],
+        provenance: Provenance | None,
         sources: Mapping[str, np.ndarray],
         counts: Mapping[str, int],
     ) -> "KeptConstants | None":
@@ -40,7 +59,7 @@ class KeptConstants:
         displaced = [dim for dim, at in sources.items() if (at != np.arange(len(at)))[: counts[dim]].any()]
         rows = {site.dims[0] for site in layout.of_kind("observe").values() if site.dims}
         groups = [dim for dim in displaced if dim not in rows or layout.dimensions[dim].is_indexed]
-        found: dict[str, np.ndarray] = {}
+        followed, found = provenance.constants if provenance else {}, dict[str, np.ndarray]()
         for name, site in layout.of_kind("constant").items():
             for axis, (size, own_size) in enumerate(zip(site.shape, site.own_shape, strict=False)):
                 dim = followed[name][axis] if name in followed else None

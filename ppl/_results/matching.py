@@ -13,6 +13,7 @@ from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 from ppl._modeling.replay import Unseen
+from ppl._modeling.times import skips_times
 from ppl._results.constants import KeptConstants
 from ppl._results.fit import SAMPLE, Groups, axes, fitted_data, fitted_groups
 from ppl._results.provenance import Provenance, table_columns
@@ -91,6 +92,22 @@ class _Labels:
         )
 
 
+def with_constants(model: Model, groups: Groups, where: str) -> tuple[Layout, Variation]:
+    """For a model that takes nothing from a fit but its constants."""
+    constants = KeptConstants.of(groups, where)
+    layout = model._layout(variation := Variation(constants=constants))
+    if "posterior" not in groups:
+        return layout, variation
+    fitted, provenance = _Labels(groups, where, True).fitted, Provenance.read(groups["posterior"])
+    labelled = {
+        dim: each.labels for dim, each in layout.dimensions.items() if each.labels is not None and dim in fitted
+    }
+    sources = {dim: positions(labels, fitted[dim]) for dim, labels in labelled.items()}
+    if moved := constants.moved(layout, provenance, sources, {dim: len(fitted[dim]) for dim in sources}):
+        layout = model._layout(variation := Variation(constants=moved))
+    return layout, variation
+
+
 def match(model: Model, groups: Groups, where: str, *, new_levels: str = "error", scored: bool = False) -> Matched:
     """`scored` says that the outcomes will be, and so must be there."""
     if not isinstance(new_levels, str) or new_levels not in ("error", "sample", "typical"):
@@ -101,7 +118,8 @@ def match(model: Model, groups: Groups, where: str, *, new_levels: str = "error"
         Model._scored_layout if scored else Model._layout,
         Variation(labels.levels, constants=constants),
     )
-    layout = discover(model, variation)
+    with constants.lacking_new_levels(allow_new):
+        layout = discover(model, variation)
     if provenance and (orders := _column_orders(model, layout, provenance, labels, where)):
         model = model._with_arguments(
             lambda n, value: arrays.with_column_order(value, orders.get(f"the argument {n}", ()))
@@ -130,8 +148,9 @@ def match(model: Model, groups: Groups, where: str, *, new_levels: str = "error"
             if dim not in carried and not np.array_equal(sources[dim], np.arange(len(labels.fitted[dim]))):
                 raise labels.unmatched(dim)
     _check_group_data(layout, groups, labels, where)
+    _check_fixed(layout, groups, sources, where)
     counts = {dim: len(labels.fitted[dim]) for dim in sources}
-    if moved := constants.moved(layout, provenance.constants if provenance else {}, sources, counts):
+    if moved := constants.moved(layout, provenance, sources, counts):
         layout = discover(model, variation := replace(variation, constants=moved))
     values, unseen, extended = {}, {}, []
     for name, site in params.items():
@@ -182,15 +201,10 @@ def _check_extension(site: Site, dim: str, sources: np.ndarray, fitted: np.ndarr
         problem = "some fitted ones are not there; list the old and the new together"
     elif site.time_axis and not np.array_equal(sources[: len(fitted)], np.arange(len(fitted))):
         problem = "they do not all come after the fitted ones; to fill in a time, declare it before fitting"
-    elif site.time_axis and _skips_times(fitted, labels):
+    elif site.time_axis and skips_times(fitted, labels):
         problem = _SKIPPED
     if problem:
         raise ModelError(f'{where}: {site.where} has new labels in "{dim}", but {problem}')
-
-
-def _skips_times(fitted: np.ndarray, labels: np.ndarray) -> bool:
-    is_timed = fitted.dtype.kind in "iufmM" and labels.dtype.kind in "iufmM" and min(len(fitted), len(labels)) > 1
-    return is_timed and bool(abs(np.diff(labels)).max() / abs(np.diff(fitted)).max() > 1.5)
 
 
 def _check_steps(site: Site, layout: Layout, labels: _Labels, where: str) -> None:
@@ -201,7 +215,7 @@ def _check_steps(site: Site, layout: Layout, labels: _Labels, where: str) -> Non
         times is not None
         and fitted is not None
         and np.array_equal(times[:1], fitted[:1])
-        and _skips_times(fitted, times)
+        and skips_times(fitted, times)
     ):
         raise ModelError(f'{where}: {site.where} has new labels in "{dim}", but {_SKIPPED}')
 
@@ -262,6 +276,19 @@ def _check_group_data(layout: Layout, groups: Groups, labels: _Labels, where: st
                 raise ModelError(
                     f'{where}: {site.where} may have one entry for each "{dim}", whose labels are not in the fitted '
                     f'order; give it dims="{dim}" if so, and otherwise the name of its own dimension'
+                )
+
+
+def _check_fixed(layout: Layout, groups: Groups, sources: dict[str, np.ndarray], where: str) -> None:
+    """The values that were fixed for the fit, given again with no labels, would pass to other groups."""
+    fitted = fitted_data(groups)[1]
+    for name, site in layout.of_kind("fixed").items():
+        for axis, dim in enumerate(site.dims or ()):
+            is_repeated = dim in sources and name in fitted and np.array_equal(fitted[name], site.value)
+            if is_repeated and not np.array_equal(site.value.take(np.maximum(sources[dim], 0), axis), site.value):
+                raise ModelError(
+                    f'{where}: {site.where} is fixed to the values that it had in the fit, but the labels of "{dim}" '
+                    "are not in their fitted places; give them as a Series with those labels"
                 )
 
 

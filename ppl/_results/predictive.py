@@ -1,6 +1,7 @@
 """Simulate from a model: from its priors, or at each draw of a fit."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,14 +9,14 @@ from jax import Array
 
 from ppl._errors import ModelError, resolve_seed, some, warn, whole_number
 from ppl._modeling.checks import class_dimension
-from ppl._modeling.discovery import Variation, warn_if_unsteady
+from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
-from ppl._modeling.replay import Simulate, Unseen
-from ppl._results.constants import KeptConstants
+from ppl._modeling.notices import notify
+from ppl._modeling.replay import Simulate, SimulatePrior
 from ppl._results.derived import failed_checks
 from ppl._results.fit import Fit, Groups, as_fit, dataset, fitted_groups, groups_of, with_data, with_groups
-from ppl._results.matching import match
+from ppl._results.matching import match, with_constants
 from ppl._results.pairing import holds, paired_with_data
 from ppl._results.replaying import Arrays, by_chain, count_draws, for_each_draw, like, sites_of
 from ppl._results.suitability import Suitability
@@ -44,9 +45,9 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
     """
     model, count = as_model(model, "prior_predictive"), whole_number("draws", draws, 1)
     fitted = {} if fit is None else groups_of(fit, "prior_predictive")
-    variation = Variation(constants=None if fit is None else KeptConstants.of(fitted, "prior_predictive"))
-    layout, seed = model._layout(variation), resolve_seed(seed)
-    layout.notify(missing=False)
+    seed = resolve_seed(seed)
+    layout, variation = (model._layout(), None) if fit is None else with_constants(model, fitted, "prior_predictive")
+    notify(layout, is_fitted=False)
     warn_if_unsteady(model._interpret, layout, variation)
     for site in layout.of_kind("factor").values():
         if not site.is_likelihood:
@@ -54,7 +55,7 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
     parts = {"prior": layout.of_kind("param", "deterministic", "draw"), "prior_predictive": layout.of_kind("observe")}
     if not (names := [name for sites in parts.values() for name in sites]):
         raise ModelError("the model has no ppl.param site, so there is nothing to compute")
-    arrays = _simulate(model, layout, {}, {}, False, count, seed, names)
+    arrays = _simulate(model, layout, {}, partial(SimulatePrior, layout), count, seed, names)
     groups = {
         group: _with_classes(
             dataset({name: arrays[name][None] for name in sites}, layout), layout, fitted
@@ -152,13 +153,14 @@ def _predict(
     if not (sites := layout.of_kind("observe", *["deterministic", "draw"] * (where == "predict"))):
         raise ModelError("the model has no ppl.observe site, so there is nothing to compute")
     names, count = chosen(keep, sites), count_draws(posterior)
-    layout.notify(missing=False)
+    notify(layout, is_fitted=False)
     warn_if_unsteady(model._interpret, layout, matched.variation)
     suitability.check_prediction()
     values = {name: array for name, array in matched.values.items() if name not in suitability.redrawn}
     for message in failed_checks(model, layout, values, count):
         warn(f"{where}: {message}")
-    arrays = _simulate(model, layout, values, matched.unseen, matched.is_typical, count, seed, names)
+    mode = partial(Simulate, layout, unseen=matched.unseen, typical=matched.is_typical)
+    arrays = _simulate(model, layout, values, mode, count, seed, names)
     result = _with_classes(like(dataset(by_chain(arrays, posterior), layout), posterior), layout, groups)
     group = "predictions" if where == "predict" else where
     return with_groups(fit, paired_with_data(groups, group, result.assign_attrs(seed=seed), suitability))
@@ -179,14 +181,13 @@ def _simulate(
     model: Model,
     layout: Layout,
     values: Arrays,
-    unseen: dict[str, Unseen],
-    typical: bool,
+    mode: Callable[[Mapping[str, Array], Array], Simulate],
     count: int,
     seed: int,
     names: Collection[str],
 ) -> Arrays:
     def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:
-        sites = sites_of(model, layout, Simulate(layout, values, key, unseen, typical))
+        sites = sites_of(model, layout, mode(values, key))
         return {name: sites[name].value for name in names}
 
     arrays = for_each_draw(one, values, count, layout, names, seed)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppl import _arrays as arrays
-from ppl._modeling.carrying import carried_dimensions, constants_dimensions
+from ppl._modeling.carrying import carried_dimensions
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 
@@ -41,7 +41,11 @@ class Provenance:
             columns=table_columns(model, layout),
             inputs=sorted(prints) if len(prints) <= _MAX_ARRAYS else None,
             own=layout.plan.own if layout.summed else (),
-            constants=constants_dimensions(layout),
+            constants={
+                name: list(map(layout.dimensions.alike, site.indexes))
+                for name, site in layout.of_kind("constant").items()
+                if site.indexes
+            },
         )
 
     @classmethod

@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._errors import ModelError, resolve_seed
+from ppl._errors import ModelError, resolve_seed, warn
 from ppl._modeling.density import Density
 from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.interpreter import Site, along_first
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.replay import Replay
 from ppl._modeling.summing import Sum, tabulate
-from ppl._results.fit import SAMPLE, Fit, dataset, fitted_groups, groups_of, with_groups
+from ppl._results.fit import SAMPLE, Fit, dataset, groups_of, with_groups
 from ppl._results.matching import Matched, match
-from ppl._results.pairing import holds, paired_with_data
+from ppl._results.pairing import paired_with_data
 from ppl._results.replaying import ForOneDraw, by_chain, count_draws, for_each_draw, like, sites_of
-from ppl._results.shared_values import SharedValues
+from ppl._results.shared_values import SharedValues, are_fitted_rows
 from ppl._results.suitability import Suitability
 from ppl.distributions._supports import Circle
 
@@ -141,12 +141,17 @@ def _score(
     if not warn_if_unsteady(matched.model._interpret, layout, matched.variation):
         suitability.check_score()
     one, count, cells = pointwise(matched, sites, by_entry), count_draws(posterior), 1
-    if group == "log_likelihood" and layout.summed and not matched.unseen and holds(fitted_groups(groups), layout):
-        shared = SharedValues(matched, sites)
-        if by_entry and shared.scalar_readers:
+    if group == "log_likelihood" and layout.summed:
+        shared, is_fitted = SharedValues(matched, sites), not matched.unseen and are_fitted_rows(layout, groups)
+        if is_fitted and by_entry and shared.scalar_readers:
             one, cells = shared.summed_out(one), shared.cells
-        else:
+        elif is_fitted:
             shared.warn_if_decided(count)
+        elif by_entry and shared.scalar_readers:
+            warn(
+                "log_likelihood: these are not the fitted rows, so the discrete values that they share are taken from "
+                "the draws, which suits held-out rows; for LOO, pass all the fitted ones"
+            )
     arrays = for_each_draw(one, matched.values, count, layout, sites, resolve_seed(seed), cells)
     result = dataset(by_chain(arrays, posterior), layout)
     for name, site in sites.items():

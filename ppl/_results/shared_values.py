@@ -14,8 +14,10 @@ from jax import Array
 from ppl._compiler import host
 from ppl._compiler.tracing import trace_afresh
 from ppl._errors import ModelError, some, warn
+from ppl._modeling.layout import Layout
 from ppl._modeling.replay import Replay
 from ppl._modeling.summing import tabulate, with_and_without
+from ppl._results.fit import Groups, fitted_data
 from ppl._results.matching import Matched
 from ppl._results.replaying import ForOneDraw, sites_of
 from ppl.special import logsumexp
@@ -24,15 +26,23 @@ _CHECKED_DRAWS = 5
 _TOLERATED = 0.5  # of the expected log predictive density, over all rows
 
 
-class SharedValues:
-    """Of a model on its fitted rows."""
+def are_fitted_rows(layout: Layout, groups: Groups) -> bool:
+    """In any order."""
+    fitted = {name: array for group in fitted_data(groups) for name, array in group.items()}
+    pairs = [(fitted[name], site.value) for name, site in layout.of_kind("observe", "data").items() if name in fitted]
+    return all(
+        np.array_equal(np.sort(old, None), np.sort(new, None), equal_nan=True) for old, new in pairs if new is not ...
+    )
 
+
+class SharedValues:
     def __init__(self, matched: Matched, names: Collection[str]) -> None:
         self._matched, layout = matched, matched.layout
         self._shared = [name for name in layout.summed if name not in layout.plan.own]
         self._readers = [n for n in names if n in layout.coupled and layout.plan.scopes[n].keys() & self._shared]
-        self.scalar_readers = [n for n in self._readers if layout.reading.shapes[n] == layout.sites[n].shape]
         self._plan = layout.reading.jointly(layout.plan) if self._readers else None
+        self._readers = [name for name in self._readers if self._plan is None or name in self._plan.scopes]
+        self.scalar_readers = [n for n in self._readers if layout.reading.shapes[n] == layout.sites[n].shape]
         self.cells = self._plan.largest if self._plan else 1
 
     def _weights(self, values: Mapping[str, Any]) -> dict[str, tuple[Array, Array, np.ndarray]]:
@@ -75,7 +85,13 @@ class SharedValues:
                 found[name] = jnp.where(reads & is_met.any(0), before - met, 0).sum()
             return found
 
+        if not self._readers:
+            return
         if self._plan is None:
+            warn(
+                f"log_likelihood: rows share values of {some(map(repr, self._shared))}, and if one row can rule a "
+                "value out, which could not be checked, az.loo would be too high; use ppl.cross_validate"
+            )
             return
         rows = np.linspace(0, count - 1, _CHECKED_DRAWS).astype(int)
         points = [{name: array[row] for name, array in self._matched.values.items()} for row in rows]

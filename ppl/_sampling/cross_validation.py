@@ -16,6 +16,7 @@ from ppl._errors import ModelError, resolve_seed, some, warn, whole_number
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
+from ppl._modeling.notices import notify
 from ppl._results.diagnostics import suspected_problems
 from ppl._results.fit import dataset, groups_of
 from ppl._results.matching import match
@@ -69,7 +70,7 @@ def cross_validate(
         options["device"], options["dtype"], settings.chains, settings.sampler._kernel.in_lockstep, options["shard"]
     )
     layout = model._fitted_layout()
-    layout.notify()
+    notify(layout)
     site = _outcome(layout, var_name)
     shape = layout.graph.types[layout.graph.outputs[site.name].terms].shape
     dropped = left_out(site, len(shape))

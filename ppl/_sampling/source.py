@@ -15,6 +15,7 @@ from ppl._errors import ModelError, brief, warn
 from ppl._memory import require_memory
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
+from ppl._modeling.notices import notify
 from ppl._modeling.target import Form, model_target
 from ppl._results.derived import derived, failed_checks
 from ppl._results.fit import Fit, Groups, as_fit, dataset, with_data
@@ -49,7 +50,7 @@ class Source:
             if isinstance(self.model, Model):
                 self.layout = self.model._fitted_layout(traceable=is_traced)
                 if not self._is_quiet:
-                    self.layout.notify()
+                    notify(self.layout)
                 self.dim, self.names = (
                     self.layout.coordinates.dim,
                     list(self.layout.of_kind("param", "deterministic", "draw")),

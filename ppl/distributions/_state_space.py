@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Numbers, PyTree, Shape, as_float, is_traced, namespace, snapshot
+from ppl._arrays import Numbers, PyTree, Shape, as_float, column_names, is_traced, namespace, snapshot
 from ppl._errors import ModelError, whole_number
 from ppl.distributions import _kalman as kalman
 from ppl.distributions._base import Distribution
@@ -165,7 +165,10 @@ class StateSpace(Family):
         if self.event_shape:
             return self
         if len(shape) < self.support.event_ndim:
-            raise ModelError("StateSpace: the length of the series is unknown; pass length=, or dims= to its statement")
+            raise ModelError(
+                "StateSpace: the length of the series is unknown; pass length=, or dims= to its statement"
+                + ". The rows of `observation` are the outcomes at one time, and cannot vary with time" * bool(shape)
+            )
         if not self._entry and shape[-1] == 1 < math.prod(shape):
             raise ModelError(
                 f"StateSpace: time is the last axis, so shape {shape} would be series of one value each; pass "
@@ -352,7 +355,7 @@ class _States(Family):
 
     def __init__(self, system: StateSpace, y: Numbers) -> None:
         self.y = self._bind("y", y, REAL._replace(description="finite or missing", allows=lambda y: abs(y) != np.inf))
-        self.system = system._sized(self.y.shape)
+        self.system, self._columns = system._sized(self.y.shape), tuple(column_names(y) or ())
         event = self.system.event_shape
         self._require(self.y.shape[-len(event) :] == event, f"y has shape {self.y.shape}, but the series has {event}")
         if not is_traced(self.y):

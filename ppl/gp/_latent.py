@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from ppl._arrays import Numbers, Tensor, is_traced
 from ppl._errors import ModelError, brief, whole_number
-from ppl._modeling.inputs import require_fitted_kind
+from ppl._modeling.inputs import require_fitted_columns, require_fitted_kind
 from ppl._modeling.statements import Dims, check, constant, deterministic, draw, param
 from ppl.distributions import MultivariateNormal, Normal
 from ppl.gp._covariances import Basis, Covariance, as_columns
@@ -54,6 +54,8 @@ def latent(
         raise ModelError(f"{where}: x must be data; for unknown inputs use MultivariateNormal(0, cov=k(x) + …)")
     inputs = as_columns(x, where)
     require_fitted_kind(name, x, where)
+    if inputs.shape[1] > 1:
+        require_fitted_columns(name, x, inputs.shape[1], where)
     f = _exact(name, k, inputs, where) if basis is None else _by_basis(name, k, inputs, basis, boundary, where)
     return deterministic(name, f, dims=dims)
 

@@ -1,0 +1,42 @@
+"""Labels that are times, along which a series takes one step from each to the next."""
+
+import contextlib
+import re
+
+import numpy as np
+
+# As pandas writes a year, a quarter, a month, a day, an hour, or a week as the span of its days.
+_PERIOD = re.compile(r"[12]\d{3}(Q[1-4]|-\d\d(-\d\d([ T]\d\d:[\d:.]+|/[\d-]{10})?)?)?")
+_CLOSED = np.timedelta64(5, "D")  # the longest that a weekend with holidays lasts
+
+
+def as_times(labels: np.ndarray | None) -> np.ndarray | None:
+    """Numbers, dates or durations, or None. Periods, which are kept as text, are the times at which they start."""
+    import pandas as pd
+
+    if labels is None or labels.dtype.kind in "iufmM":
+        return labels
+    if labels.dtype.kind == "U" and len(labels) and all(map(_PERIOD.fullmatch, labels.tolist())):
+        starts = [
+            re.sub(r"Q(\d)", lambda q: f"-{3 * int(q[1]) - 2:02}", each.partition("/")[0]) for each in labels.tolist()
+        ]
+        with contextlib.suppress(ValueError):
+            return pd.to_datetime(starts, format="ISO8601").to_numpy()
+    return None
+
+
+def skips_times(fitted: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether some step is clearly longer than any that was fitted."""
+    old, new = as_times(fitted), as_times(labels)
+    if old is None or new is None or min(len(old), len(new)) < 2:
+        return False
+    return bool(abs(np.diff(new)).max() / abs(np.diff(old)).max() > 1.5)
+
+
+def long_steps(labels: np.ndarray | None) -> np.ndarray:
+    """Which steps are clearly longer than most. Days and hours may pause while a market or an office is closed."""
+    if (times := as_times(labels)) is None or len(times) < 3:
+        return np.zeros(0, bool)
+    steps = abs(np.diff(times))
+    is_long = steps / np.sort(steps)[(len(steps) - 1) // 2] > 1.5
+    return is_long & (steps > _CLOSED) if times.dtype.kind == "M" else is_long
