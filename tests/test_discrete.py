@@ -196,6 +196,12 @@ def test_scores_given_the_other_rows_agree_with_brute_force(seed):
     assert_allclose(found[0, 0, row], totals[0] - totals[1])
 
 
+def test_an_outcome_with_no_rows_may_share_a_value():
+    model = ppl.model(lambda: ppl.observe("y", dist.Normal(ppl.param("z", dist.Bernoulli(0.5)), 1), np.ones(0)))()
+    fit = as_fit({"posterior": dataset({"z": np.ones((1, 2), int)}, None)})
+    assert ppl.log_likelihood(model, fit).log_likelihood["y"].shape == (1, 2, 0)
+
+
 def test_a_value_for_all_rows_does_not_hide_those_of_groups():
     @ppl.model
     def model(y):

@@ -50,10 +50,11 @@ def within(rows, levels=None, wrap=lambda centres: centres):
 
 def test_a_constant_for_each_group_is_matched_or_refused():
     fit, new = made_up_fit(within(ROWS)), pd.DataFrame({"g": ["c"], "x": [24.0]})
-    for levels in None, list("cab"), list("abc"):
+    for levels in None, list("abc"):
         assert_allclose(means(within(new, levels), fit)[..., 0], 3 * fit.posterior["b"].sel(g="c"))
-    with pytest.raises(ppl.ModelError, match=r'constant\("centre"\) has an entry for each fitted "g"'):
-        means(within(new, ["c"]), fit)
+    for model in within(new, ["c"]), within(ROWS, list("cab")):
+        with pytest.raises(ppl.ModelError, match=r'constant\("centre"\) has an entry for each fitted "g"'):
+            means(model, fit)
 
 
 def test_a_constant_is_out_of_order_or_short_of_a_group_only_with_a_message():
@@ -62,7 +63,7 @@ def test_a_constant_is_out_of_order_or_short_of_a_group_only_with_a_message():
         notify(within(ROWS, list("cab"))._layout())
     with pytest.raises(ppl.ModelError, match=r'constant\("centre"\) has an entry for each group'):
         means(within(pd.DataFrame({"g": ["d"], "x": [0.0]})), fit, new_levels="sample")
-    prior = ppl.prior_predictive(within(ROWS, list("cab")), fit=fit, draws=2, seed=1).prior
+    prior = ppl.prior_predictive(within(ROWS, list("cab"), lambda c: c[list("cab")]), fit=fit, draws=2, seed=1).prior
     assert_allclose(prior["mean"][..., -1], prior["b"].sel(g="c"))
 
 
@@ -83,7 +84,9 @@ def levelled(groups, y=None):
 LEVELS = pd.Series({"c": 3.0, "b": 2.0, "a": 1.0})
 
 
-@pytest.mark.parametrize("a", [LEVELS, xr.DataArray(LEVELS, dims="g"), pd.Series([1.0, 2, 3])])
+@pytest.mark.parametrize(
+    "a", [LEVELS, xr.DataArray(LEVELS, dims="g"), pd.Series([1.0, 2, 3]), pd.Series([1.0, 2, 3], ["A", "b", "c"])]
+)
 def test_values_for_a_parameter_follow_their_labels(a):
     model, values = levelled(list("abc"), [1, 2, 3]), {"a": a, "shift": 0}
     expected = stats.norm.logpdf([1, 2, 3, 0, 0, 0, 0]).sum()
@@ -244,6 +247,7 @@ def test_periods_are_times(unit):
         notify(skipping._layout())
     for regular in times, pd.bdate_range("2020-01-01", periods=20):
         notify(walk(regular, np.ones(20))._layout())
+    notify(walk([202011, 202012, 202101, 202102], np.ones(4))._layout())
 
 
 def test_the_prior_predictive_of_a_gap_ignores_the_data():
@@ -255,3 +259,20 @@ def test_an_argument_that_varies_with_time_is_named_as_the_cause():
     model = ppl.model(lambda: ppl.observe("y", dist.StateSpace.structural(noise=np.ones(4), level=1), np.ones(4)))()
     with pytest.raises(ppl.ModelError, match="cannot vary with time"):
         model.logp({})
+
+
+def test_a_process_keeps_its_own_constants_whatever_else_moves():
+    @ppl.model
+    def model(levels):
+        ppl.dim("side", levels)
+        shift = ppl.param("shift", UNIT, dims="side")[ppl.index("side", list("lrl"))]
+        ppl.deterministic("mean", shift + ppl.gp.latent("f", ppl.gp.ExpQuad(1, 2), TABLE[:2].iloc[[0, 1, 0]]))
+
+    fit = made_up_fit(model(["l", "r"]))
+    assert_allclose(means(model(["r", "l"]), fit), means(model(["l", "r"]), fit))
+
+
+def test_labels_of_another_type_go_by_position():
+    days = pd.date_range("2020-01-01", periods=2, name="day")
+    density = ppl.model(lambda: (ppl.dim("day", days), ppl.param("a", UNIT, dims="day")))().log_density()
+    assert_allclose(density.unconstrain({"a": pd.Series([1, 2], days.to_period())}), [1, 2])

@@ -115,9 +115,12 @@ class Dimensions(dict[str, Dimension]):
     def _goes_by_label(self, index: Any, name: str, where: str) -> bool:
         """An unnamed index of numbers may be what is left of the row numbers of a sorted table."""
         places, labels = self.places(index, name), np.asarray(self[name].labels)
-        if not labels.ndim or ((places < 0).all() and getattr(index, "name", None) != name):
+        if (places < 0).all():
             return False
         are_numbers, lacking = labels.dtype.kind in "biufO", labels[places < 0]
+        are_moved = ((places >= 0) & (places != np.arange(len(places)))).any()
+        if len(lacking) and len(index) == len(labels) and not are_moved:  # some are spelt in another way
+            return False
         if len(lacking) and (not are_numbers or index.name == name):
             raise ModelError(
                 f'{where}: the value given for it lacks {some(quoted(lacking))} of "{name}"; give one for every '
@@ -125,7 +128,7 @@ class Dimensions(dict[str, Dimension]):
             )
         if not len(lacking) and (not are_numbers or index.name is not None):
             return True
-        if (places != np.arange(len(places))).any() and (index.name is not None or not len(lacking)):
+        if are_moved and (index.name is not None or not len(lacking)):
             warn(
                 f'{where}: the value given for it goes by position, but its index has labels of "{name}" in other '
                 f'places; if those are meant, name the index with .rename_axis("{name}")'

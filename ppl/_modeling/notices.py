@@ -46,7 +46,10 @@ def _of_gaps(site: Site, dimensions: Dimensions) -> None:
 
 def _of_order(site: Site, dimensions: Dimensions) -> None:
     for index in site.indexes:
-        if (dim := dimensions.alike(index)) and (np.diff(dimensions.places(index, dim)) < 0).any():
+        if not (dim := dimensions.alike(index)):
+            continue
+        are_groups = dimensions[dim].is_indexed or np.asarray(dimensions[dim].labels).dtype.kind == "U"
+        if are_groups and (np.diff(dimensions.places(index, dim)) < 0).any():
             warn(
                 f'{site.where} goes by position, but its own labels are those of "{dim}" in another order; '
                 "put it in that order with .reindex, or declare its order with ppl.dim"

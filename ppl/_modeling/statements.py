@@ -171,7 +171,7 @@ def constant(name: str, value: Numbers) -> np.ndarray:
 
     Args:
         name: unique within the model.
-        value: numbers or dates, worked out from the data. If it has the labels of a dimension, it moves with them.
+        value: numbers or dates, worked out from the data. If it has the labels of a dimension, they are checked.
 
     Returns:
         A NumPy array, or a single number.

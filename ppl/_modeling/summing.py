@@ -192,7 +192,8 @@ def with_and_without(
         every = summed._joined(group, (), [each for each in summed.factors if each.scope])[..., np.maximum(units, 0)]
         own = _by_states_of(group, parts[name], scope)
         rest = every - (own if weights is None else weights * own)
-        return every.reshape(-1, *units.shape), rest.reshape(-1, *units.shape)
+        shape = math.prod(every.shape[: len(group)]), *units.shape
+        return every.reshape(shape), rest.reshape(shape)
 
     finite = by_term({each: jnp.where(table == -jnp.inf, 0, table) for each, table in tables.items()})
     against = by_term({each: (table == -jnp.inf).astype(float) for each, table in tables.items()})

@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 # As pandas writes a year, a quarter, a month, a day, an hour, or a week as the span of its days.
-_PERIOD = re.compile(r"[12]\d{3}(Q[1-4]|-\d\d(-\d\d([ T]\d\d:[\d:.]+|/[\d-]{10})?)?)?")
+_PERIOD = re.compile(r"(1[5-9]|20)\d\d(Q[1-4]|-\d\d(-\d\d([ T]\d\d:[\d:.]+|/[\d-]{10})?)?)?")
 _CLOSED = np.timedelta64(5, "D")  # the longest that a weekend with holidays lasts
 
 
@@ -34,9 +34,13 @@ def skips_times(fitted: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def long_steps(labels: np.ndarray | None) -> np.ndarray:
-    """Which steps are clearly longer than most. Days and hours may pause while a market or an office is closed."""
+    """Which steps are clearly longer than most. Days and hours may pause while a market or an office is closed.
+
+    Numbers count only if they go up in ones, as years do: others, such as 202012 or 2019.4, may be a code.
+    """
     if (times := as_times(labels)) is None or len(times) < 3:
         return np.zeros(0, bool)
     steps = abs(np.diff(times))
-    is_long = steps / np.sort(steps)[(len(steps) - 1) // 2] > 1.5
-    return is_long & (steps > _CLOSED) if times.dtype.kind == "M" else is_long
+    usual = np.sort(steps)[(len(steps) - 1) // 2]
+    is_plain = steps > _CLOSED if times.dtype.kind in "mM" else usual == 1 and abs(times).max() < 10_000
+    return (steps / usual > 1.5) & is_plain

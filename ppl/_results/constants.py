@@ -38,7 +38,7 @@ class KeptConstants:
         try:
             yield
         except IndexError as error:
-            if not (may_be_new and self._used):
+            if not (may_be_new and self._used and "out of bounds" in str(error)):
                 raise
             raise ModelError(
                 f"{self.where}: {error}. If {some(sorted(self._used))} has an entry for each group, the fit keeps none "
@@ -54,23 +54,27 @@ class KeptConstants:
     ) -> "KeptConstants | None":
         """In the order of the dimensions that they follow, or None if they are. The rest is as in `Matched`.
 
-        Some of the labels will not do: the body may take a constant as a whole, in NumPy, where that cannot be seen.
+        One moves only if the body's own value has moved with the dimension. Otherwise what it is paired with cannot be
+        told, since that happens in NumPy. Nor will some of the labels do, as the body may take it as a whole.
         """
         displaced = [dim for dim, at in sources.items() if (at != np.arange(len(at)))[: counts[dim]].any()]
         rows = {site.dims[0] for site in layout.of_kind("observe").values() if site.dims}
         groups = [dim for dim in displaced if dim not in rows or layout.dimensions[dim].is_indexed]
         followed, found = provenance.constants if provenance else {}, dict[str, np.ndarray]()
+        remedy = "declare every fitted label with ppl.dim, in the fitted order"
         for name, site in layout.of_kind("constant").items():
+            if name.rpartition(".")[0] in layout.sites:  # a spline's or a process's own
+                continue
             for axis, (size, own_size) in enumerate(zip(site.shape, site.own_shape, strict=False)):
                 dim = followed[name][axis] if name in followed else None
-                remedy = "declare every fitted label with ppl.dim, in the fitted order"
-                if dim in displaced and np.array_equal(np.sort(sources[dim]), np.arange(size)):
+                if dim in displaced:
+                    own = layout.dimensions.places(site.indexes[axis] if site.indexes else None, dim)
+                    if not all(np.array_equal(each, np.arange(size)) for each in (own, np.sort(sources[dim]))):
+                        raise ModelError(
+                            f'{self.where}: {site.where} has an entry for each fitted "{dim}", whose labels are not in '
+                            f"their fitted places; {remedy}, or pass it as a NumPy array if it is to be kept whole"
+                        )
                     found[name] = found.get(name, site.value).take(sources[dim], axis)
-                elif dim in displaced:
-                    raise ModelError(
-                        f'{self.where}: {site.where} has an entry for each fitted "{dim}", but these are other labels; '
-                        f"{remedy}, or pass it as a NumPy array if it is to be kept whole"
-                    )
                 elif not dim and (alike := [d for d in groups if (counts[d], len(sources[d])) == (size, own_size)]):
                     warn(
                         f'{self.where}: {site.where} may have an entry for each "{alike[0]}", whose labels are not '

@@ -107,7 +107,7 @@ class OtherRows:
                         f'{site.where} has an entry for each fitted row, and the labels of "{rows}" only count the '
                         "rows, so each takes the value of the fitted row with its number, though its data may be "
                         "another's; if the rows are new, give them labels that the fit has not seen, and pass "
-                        'new_levels="sample"; if not, pass their predictors through ppl.data with dims='
+                        'new_levels="sample". If they are the fitted ones, the result stands'
                     )
                     break
 
