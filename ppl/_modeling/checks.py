@@ -202,7 +202,7 @@ def check_own_labels(value: Any, site: Site, dimensions: Dimensions) -> None:
     own, dimension = next(iter(arrays.indexes(value)), None), dimensions[site.dims[0]] if site.dims else None
     if own is None or dimension is None or dimension.labels is None:
         return
-    if dimension.is_indexed or dimension.labels.dtype.kind == "U":
+    if dimension.has_names:
         places = positions(own.to_numpy(), dimension.labels)
         if (np.diff(places) < 0).any() and np.array_equal(np.sort(places), np.arange(len(places))):
             warn(

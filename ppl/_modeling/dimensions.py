@@ -15,6 +15,11 @@ class Dimension(NamedTuple):
     labels: np.ndarray | None = None
     is_indexed: bool = False  # whether `index` has handed out codes for it
 
+    @property
+    def has_names(self) -> bool:
+        """Whether its labels surely name things, and are not the numbers of rows."""
+        return self.labels is not None and (self.is_indexed or self.labels.dtype.kind == "U")
+
 
 def check_name(name: Any, what: str) -> str:
     if not isinstance(name, str) or not name or "/" in name or name in ("chain", "draw"):
@@ -107,14 +112,14 @@ class Dimensions(dict[str, Dimension]):
         axes = axes if len(set(axes) & set(names)) == len(axes) else list(names[-len(own) :])
         array = numbers(value, where)
         for axis, (index, name) in enumerate(zip(own, axes, strict=True)):
-            if name in self and self._goes_by_label(index, name, where):
-                array = array.take(self.places(index, name), axis)
+            if name in self and self._goes_by_label(index, places := self.places(index, name), name, where):
+                array = array.take(places, axis)
         array = array.transpose([axes.index(name) for name in names if name in axes])
         return np.expand_dims(array, [place for place, name in enumerate(names) if name not in axes])
 
-    def _goes_by_label(self, index: Any, name: str, where: str) -> bool:
+    def _goes_by_label(self, index: Any, places: np.ndarray, name: str, where: str) -> bool:
         """An unnamed index of numbers may be what is left of the row numbers of a sorted table."""
-        places, labels = self.places(index, name), np.asarray(self[name].labels)
+        labels = np.asarray(self[name].labels)
         if (places < 0).all():
             return False
         are_numbers, lacking = labels.dtype.kind in "biufO", labels[places < 0]

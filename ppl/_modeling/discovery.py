@@ -143,6 +143,7 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
         for site in run.of_kind("param", "observe"):
             site.is_normalised = site.distribution._is_normalised
             site.time_axis = site.distribution._time_axis
+            checks.check_times(site, run.dimensions)
         discrete = frozenset(
             s.name for s in run.of_kind("observe", "param", "draw") if s.distribution.support.is_discrete
         )

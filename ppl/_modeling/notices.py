@@ -46,10 +46,8 @@ def _of_gaps(site: Site, dimensions: Dimensions) -> None:
 
 def _of_order(site: Site, dimensions: Dimensions) -> None:
     for index in site.indexes:
-        if not (dim := dimensions.alike(index)):
-            continue
-        are_groups = dimensions[dim].is_indexed or np.asarray(dimensions[dim].labels).dtype.kind == "U"
-        if are_groups and (np.diff(dimensions.places(index, dim)) < 0).any():
+        dim = dimensions.alike(index)
+        if dim and dimensions[dim].has_names and (np.diff(dimensions.places(index, dim)) < 0).any():
             warn(
                 f'{site.where} goes by position, but its own labels are those of "{dim}" in another order; '
                 "put it in that order with .reindex, or declare its order with ppl.dim"

@@ -72,8 +72,7 @@ def _unknown(run: ModelTrace, site: Site) -> Tensor:
         )
     elif not site.centered and family._standardised() is None:
         raise ModelError(f"{site.where}: centered=False needs a location-scale prior, which {family!r} is not")
-    checks.check_times(run.add(site), run.dimensions)
-    site.value = run.mode.param(site)
+    site.value = run.mode.param(run.add(site))
     return site.value
 
 
@@ -118,7 +117,6 @@ def observe(
         size = value.shape
     family = checks.fitted(family, size, where, "the data")
     site = run.add(Site(name, "observe", size, names, value, family, columns=columns, is_likelihood=True))
-    checks.check_times(site, run.dimensions)
     if isinstance(value, np.ndarray):
         checks.find_gaps(site, impute)
         site.is_inside = checks.check_support(site)
@@ -187,8 +185,9 @@ def constant(name: str, value: Numbers) -> np.ndarray:
         raise ModelError(f"{where}: the value is traced; compute it from the data with NumPy")
     dates = arrays.dates(value)
     kept = run.mode.constant(name, checks.widened(arrays.numbers(value, where)) if dates is None else dates)
-    site = Site(name, "constant", np.shape(kept), value=np.array(kept), indexes=arrays.indexes(value))
-    site.own_shape = np.shape(value)
+    site = Site(
+        name, "constant", np.shape(kept), value=np.array(kept), own_shape=np.shape(value), indexes=arrays.indexes(value)
+    )
     return run.add(site).value.copy()[()]
 
 

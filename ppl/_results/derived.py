@@ -8,11 +8,12 @@ from jax import Array, random
 
 from ppl._compiler import host
 from ppl._compiler.tracing import trace_afresh
+from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 from ppl._modeling.replay import Replay
-from ppl._modeling.summing import Sum, tabulate
-from ppl._results.replaying import Arrays, for_each_draw, sites_of
+from ppl._modeling.summing import Sum
+from ppl._results.replaying import Arrays, for_each_draw, sites_of, some_draws, tables_of
 
 _DERIVED = 2  # the seed's stream; 0 is for the starts and 1 for the transitions
 _CHECKED_DRAWS = 21
@@ -24,13 +25,12 @@ def derived(
     """From the continuous parameters, by chain and draw. A longer run begins with the same values."""
 
     def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:
-        def given(discrete: dict[str, Array]) -> tuple[tuple[()], dict[str, Array]]:
-            sites = sites_of(model, layout, Replay(layout, {**values, **discrete}))
-            return (), {name: sites[name].terms() for name in layout.coupled}
+        def run(discrete: dict[str, Array]) -> dict[str, Site]:
+            return sites_of(model, layout, Replay(layout, {**values, **discrete}))
 
         discrete_key, key = random.split(key)
         if layout.summed:
-            tables = tabulate(layout.plan, layout.sites, given)[1]
+            tables = tables_of(layout.plan, layout, run)
             values = {**values, **Sum(layout.plan, layout.sites, tables).draw(discrete_key)}
         sites = sites_of(model, layout, Replay(layout, values, key))
         return {name: sites[name].value for name in names}
@@ -54,8 +54,7 @@ def failed_checks(model: Model, layout: Layout, values: Arrays, count: int) -> l
         sites = sites_of(model, layout, Replay(layout, values, random.key(0)))
         return {name: sites[name].value for name in checks}
 
-    rows = np.linspace(0, count - 1, _CHECKED_DRAWS).astype(int)
-    points = [{name: array[row] for name, array in values.items()} for row in rows]
+    points = some_draws(values, count, _CHECKED_DRAWS)
     if layout.is_traceable:
         graph = trace_afresh(flags, points[0])
         found = [host.evaluate(graph.only(graph.outputs), point) for point in points]

@@ -13,9 +13,11 @@ from ppl._compiler.cache import staged
 from ppl._compiler.tracing import fresh_traces, library_code
 from ppl._errors import ModelError
 from ppl._memory import require_memory
+from ppl._modeling.enumeration import Plan
 from ppl._modeling.interpreter import Mode, Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
+from ppl._modeling.summing import tabulate
 from ppl._results.fit import SAMPLE
 
 if TYPE_CHECKING:
@@ -31,6 +33,22 @@ def sites_of(model: Model, layout: Layout, mode: Mode) -> dict[str, Site]:
     run = model._interpret(mode, eager=not layout.is_traceable)
     layout.check_same_run(run)
     return run.sites
+
+
+def tables_of(plan: Plan, layout: Layout, run: Callable[[dict[str, Array]], dict[str, Site]]) -> dict[str, Array]:
+    """The terms that read a plan's sites, at each of their states. `run` gives the sites at some discrete values."""
+
+    def given(discrete: dict[str, Array]) -> tuple[tuple[()], dict[str, Array]]:
+        sites = run(discrete)
+        return (), {name: sites[name].terms() for name in plan.scopes}
+
+    return tabulate(plan, layout.sites, given)[1]
+
+
+def some_draws(values: Arrays, count: int, wanted: int) -> list[Arrays]:
+    """Evenly spread over all `count`."""
+    rows = np.linspace(0, count - 1, wanted).astype(int)
+    return [{name: array[row] for name, array in values.items()} for row in rows]
 
 
 def in_batches(

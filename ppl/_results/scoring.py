@@ -13,11 +13,11 @@ from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.interpreter import Site, along_first
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.replay import Replay
-from ppl._modeling.summing import Sum, tabulate
+from ppl._modeling.summing import Sum
 from ppl._results.fit import SAMPLE, Fit, dataset, groups_of, with_groups
 from ppl._results.matching import Matched, match
 from ppl._results.pairing import paired_with_data
-from ppl._results.replaying import ForOneDraw, by_chain, count_draws, for_each_draw, like, sites_of
+from ppl._results.replaying import ForOneDraw, by_chain, count_draws, for_each_draw, like, sites_of, tables_of
 from ppl._results.shared_values import SharedValues, are_fitted_rows
 from ppl._results.suitability import Suitability
 from ppl.distributions._supports import Circle
@@ -105,13 +105,10 @@ def pointwise(matched: Matched, names: Collection[str], by_entry: bool = False) 
             unseen = {name: flags for name, flags in matched.unseen.items() if name not in discrete}
             return sites_of(model, layout, Replay(layout, {**values, **discrete}, key, unseen, matched.is_typical))
 
-        def given(discrete: dict[str, Array]) -> tuple[tuple[()], dict[str, Array]]:
-            return (), {name: site.terms() for name, site in run(discrete).items() if plan and name in plan.scopes}
-
         sites = run({})
         terms = {name: terms_of(sites[name]) for name in names}
         if plan:
-            summed = Sum(plan, layout.sites, tabulate(plan, layout.sites, given)[1])
+            summed = Sum(plan, layout.sites, tables_of(plan, layout, run))
             shared = [name for name in names if name in plan.scopes and terms[name].shape == sites[name].batch_shape]
             terms |= {name: summed.pointwise(name, terms[name]) for name in shared}
         return {name: sites[name].weighted(each) for name, each in terms.items()}
@@ -141,8 +138,8 @@ def _score(
     if not warn_if_unsteady(matched.model._interpret, layout, matched.variation):
         suitability.check_score()
     one, count, cells = pointwise(matched, sites, by_entry), count_draws(posterior), 1
-    if group == "log_likelihood" and layout.summed:
-        shared, is_fitted = SharedValues(matched, sites), not matched.unseen and are_fitted_rows(layout, groups)
+    if group == "log_likelihood" and layout.summed and (shared := SharedValues(matched, sites)).readers:
+        is_fitted = not matched.unseen and are_fitted_rows(layout, groups)
         if is_fitted and by_entry and shared.scalar_readers:
             one, cells = shared.summed_out(one), shared.cells
         elif is_fitted:

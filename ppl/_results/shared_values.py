@@ -16,10 +16,10 @@ from ppl._compiler.tracing import trace_afresh
 from ppl._errors import ModelError, some, warn
 from ppl._modeling.layout import Layout
 from ppl._modeling.replay import Replay
-from ppl._modeling.summing import tabulate, with_and_without
+from ppl._modeling.summing import with_and_without
 from ppl._results.fit import Groups, fitted_data
 from ppl._results.matching import Matched
-from ppl._results.replaying import ForOneDraw, sites_of
+from ppl._results.replaying import ForOneDraw, sites_of, some_draws, tables_of
 from ppl.special import logsumexp
 
 _CHECKED_DRAWS = 5
@@ -39,22 +39,20 @@ class SharedValues:
     def __init__(self, matched: Matched, names: Collection[str]) -> None:
         self._matched, layout = matched, matched.layout
         self._shared = [name for name in layout.summed if name not in layout.plan.own]
-        self._readers = [n for n in names if n in layout.coupled and layout.plan.scopes[n].keys() & self._shared]
-        self._plan = layout.reading.jointly(layout.plan) if self._readers else None
-        self._readers = [name for name in self._readers if self._plan is None or name in self._plan.scopes]
-        self.scalar_readers = [n for n in self._readers if layout.reading.shapes[n] == layout.sites[n].shape]
+        self.readers = [n for n in names if n in layout.coupled and layout.plan.scopes[n].keys() & self._shared]
+        self._plan = layout.reading.jointly(layout.plan) if self.readers else None
+        self.readers = [name for name in self.readers if self._plan is None or name in self._plan.scopes]
+        self.scalar_readers = [n for n in self.readers if layout.reading.shapes[n] == layout.sites[n].shape]
         self.cells = self._plan.largest if self._plan else 1
 
     def _weights(self, values: Mapping[str, Any]) -> dict[str, tuple[Array, Array, np.ndarray]]:
         plan, model, layout = self._plan, self._matched.model, self._matched.layout
         assert plan is not None
 
-        def given(discrete: dict[str, Array]) -> tuple[tuple[()], dict[str, Array]]:
-            sites = sites_of(model, layout, Replay(layout, {**values, **discrete}))
-            return (), {name: sites[name].terms() for name in plan.scopes}
-
-        tables = tabulate(plan, layout.sites, given)[1]
-        return {name: with_and_without(plan, layout.sites, tables, name) for name in self._readers}
+        tables = tables_of(
+            plan, layout, lambda discrete: sites_of(model, layout, Replay(layout, {**values, **discrete}))
+        )
+        return {name: with_and_without(plan, layout.sites, tables, name) for name in self.readers}
 
     def summed_out(self, pointwise: ForOneDraw) -> ForOneDraw:
         """Each row's density given the others, in place of that given the draw."""
@@ -85,19 +83,16 @@ class SharedValues:
                 found[name] = jnp.where(reads & is_met.any(0), before - met, 0).sum()
             return found
 
-        if not self._readers:
-            return
         if self._plan is None:
             warn(
                 f"log_likelihood: rows share values of {some(map(repr, self._shared))}, and if one row can rule a "
                 "value out, which could not be checked, az.loo would be too high; use ppl.cross_validate"
             )
             return
-        rows = np.linspace(0, count - 1, _CHECKED_DRAWS).astype(int)
-        points = [{name: array[row] for name, array in self._matched.values.items()} for row in rows]
+        points = some_draws(self._matched.values, count, _CHECKED_DRAWS)
         graph = trace_afresh(excess, points[0])
         found = [host.evaluate(graph, point) for point in points]
-        for name in self._readers:
+        for name in self.readers:
             if np.median([each[name] for each in found]) > _TOLERATED:
                 remedy = "pass by_entry=True, or " * (name in self.scalar_readers) + "use ppl.cross_validate"
                 warn(
