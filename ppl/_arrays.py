@@ -1,9 +1,9 @@
-"""Turn numbers and labels, however a user holds them, into NumPy arrays. Rows match by position."""
+"""Turn numbers, however a user holds them, into NumPy arrays."""
 
-import contextlib
 import datetime
 import hashlib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable
 from contextvars import ContextVar
 from decimal import Decimal
 from numbers import Real
@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import narwhals as nw
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -75,7 +74,7 @@ def digest(arrays: Iterable[Any]) -> str:
 
 def numbers(value: Any, where: str) -> np.ndarray:
     """A bool, integer or float array, in which whatever marked a missing value has become NaN."""
-    array = _to_numpy(value, where)
+    array = to_numpy(value, where)
     if array.dtype.kind in "biuf":
         return array
     if array.dtype.kind == "c":
@@ -89,7 +88,7 @@ def numbers(value: Any, where: str) -> np.ndarray:
     is_number = np.vectorize(lambda item: isinstance(item, Real | Decimal | np.bool_), otypes=[bool])(array)
     if not is_number.all():
         index = first(~is_number)
-        if categories(value) is not None:
+        if re.match("categor|enum", str(getattr(value, "dtype", "")), re.IGNORECASE):
             raise ModelError(
                 f"{where} holds categories, such as {array[index]!r}, not numbers; for an outcome pass their codes "
                 "(.cat.codes in pandas, .to_physical() in polars), and for groups pass the column to ppl.index"
@@ -129,116 +128,13 @@ def positions_in_space(value: Any, where: str) -> Any:
     return array
 
 
-def labels(value: Any, where: str) -> np.ndarray:
-    """One label a row, as text, numbers or zoneless times: the kinds that compare well and can be saved."""
-    import pandas as pd
-
-    if isinstance(value, set | frozenset):
-        raise ModelError(f"{where}: a set has no order; pass sorted(labels)")
-    if isinstance(value, list | tuple) and value and isinstance(value[0], tuple):
-        value = np.fromiter(value, object)
-    array = np.array(value, dtype=object) if isinstance(value, list | tuple) else _to_numpy(value, where)
-    if array.ndim != 1:
-        raise ModelError(f"{where}: labels must be one column, but these have shape {array.shape}")
-    if (missing := _missing(array)).any():
-        raise ModelError(
-            f"{where}: the label{at(first(missing))} is missing ({missing.sum()} in all); "
-            'drop those rows, or give them a label such as "unknown"'
-        )
-    kind = pd.api.types.infer_dtype(array)
-    if kind in ("date", "datetime", "datetime64"):
-        return pd.to_datetime(array, utc=True).tz_localize(None).to_numpy()
-    if kind in ("timedelta", "timedelta64"):
-        return pd.to_timedelta(array).to_numpy()
-    if kind in ("integer", "floating", "mixed-integer-float", "boolean"):
-        return _exact(array.tolist()) if array.dtype == object else array
-    if kind == "mixed-integer":
-        raise ModelError(f"{where}: the labels mix numbers and text; make them all text with .astype(str)")
-    if kind == "mixed":  # such as tuples, of which equal ones need not print alike
-        texts: dict[Any, str] = {}
-        return np.array([texts.setdefault(i, str(i)) if isinstance(i, tuple) else str(i) for i in array], str)
-    if kind == "string" and array.dtype == object and any(item.endswith("\0") for item in set(array)):
-        raise ModelError(f"{where}: a label ends in a NUL character, which NumPy would drop; strip it first")
-    return array.astype(str)
-
-
-def _exact(items: list[Any]) -> np.ndarray:
-    """Numbers in the plainest array that changes none of them."""
-    plain = np.array(items)
-    if plain.dtype != object and not are_inexact(plain):
-        return plain
-    items = [item.item() if isinstance(item, np.generic) else item for item in items]
-    return (
-        plain
-        if plain.dtype != object and plain.tolist() == items and float in map(type, items)
-        else np.array(items, object)
-    )
-
-
-def are_inexact(labels: np.ndarray) -> bool:
-    """Whether they are floats beyond the range in which each whole number has one of its own."""
-    return labels.dtype.kind == "f" and bool((np.abs(labels) >= 2.0 ** (np.finfo(labels.dtype).nmant + 1)).any())
-
-
-def column_names(value: Any) -> list[str] | None:
-    """Those of a table, or of a labelled matrix, if each column has its own."""
-    import pandas as pd
-
-    is_matrix = len(getattr(value, "dims", ())) == 2 and value.dims[1] in value.indexes
-    own = value.indexes[value.dims[1]] if is_matrix else getattr(value, "columns", None)
-    names = (
-        [str(name) for name in own] if isinstance(own, list | pd.Index) and not isinstance(own, pd.RangeIndex) else []
-    )
-    return names if names and len(set(names)) == len(names) else None
-
-
-def with_column_order(table: Any, order: Sequence[str] | Any) -> Any:
-    """The table with those of its columns that are listed put in that order, in the places that they held."""
-    own = {name: place for place, name in enumerate(column_names(table) or ())}
-    shared = [own[name] for name in order if name in own]
-    if shared == sorted(shared):
-        return table
-    places = np.arange(len(own))
-    places[sorted(shared)] = shared
-    return getattr(table, "iloc", table)[:, places.tolist()]
-
-
-def categories(value: Any) -> Any:
-    """The categories of a column that fixes their order, else None."""
-    import pandas as pd
-
-    column = nw.from_native(value, series_only=True, pass_through=True)
-    if isinstance(column, nw.Series) and isinstance(column.dtype, nw.Enum):
-        return list(column.dtype.categories)
-    # pandas keeps an order even for unordered categories; a polars Categorical has none of its own.
-    return value.dtype.categories if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype) else None
-
-
-def indexes(value: Any) -> list[Any]:
-    """For each axis of a pandas, polars or xarray value, its labels as a pandas index, or None. Nothing for others."""
-    import pandas as pd
-
-    if isinstance(value, pd.Series | pd.DataFrame):
-        return list(value.axes)
-    if hasattr(value, "dims") and hasattr(value, "indexes"):
-        return [value.indexes.get(dim) for dim in value.dims]
-    return [None, pd.Index(columns)] if (columns := column_names(value)) else []
-
-
-def as_labels(index: Any) -> np.ndarray | None:
-    """None unless it could be those of a dimension."""
-    with contextlib.suppress(ModelError):
-        return labels(index.to_numpy(), "") if index is not None and index.is_unique else None
-    return None
-
-
-def _to_numpy(value: Any, where: str) -> np.ndarray:
+def to_numpy(value: Any, where: str) -> np.ndarray:
     if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
         kind = float if value.dtype.kind in "biuf" else object
         return np.ma.filled(value.astype(kind), np.nan)
     try:
         if _holds_masks(value):  # NumPy would drop them
-            return np.array([_to_numpy(row, where) for row in value])
+            return np.array([to_numpy(row, where) for row in value])
         return np.asarray(value)
     except ValueError as error:
         raise ModelError(f"{where} is not a rectangular array: its rows differ in length") from error

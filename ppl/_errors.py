@@ -1,6 +1,7 @@
 """What `ppl` raises and warns, and the pieces its messages share."""
 
 import contextlib
+import datetime
 import os
 import secrets
 import sys
@@ -22,6 +23,10 @@ class ModelError(ValueError):
         ...     print(error)
         Normal: scale must be positive and finite, but it is -1.0
     """
+
+
+class InvalidArgumentError(ModelError):
+    """A distribution was given a value outside its domain."""
 
 
 class SamplingError(RuntimeError):
@@ -80,14 +85,15 @@ def element(name: str, index: Collection[Any]) -> str:
 
 
 def label_text(label: Any) -> str:
-    return str(np.datetime_as_string(label, "auto") if isinstance(label, np.datetime64) else label)
+    """A label as text. A time at midnight is just its date."""
+    if isinstance(label, np.datetime64):
+        return str(np.datetime_as_string(label, "auto"))
+    return str(label).removesuffix(" 00:00:00") if isinstance(label, datetime.datetime) else str(label)
 
 
-def quoted(labels: np.ndarray) -> list[str]:
-    """Labels as a user would type them."""
-    return list(
-        map(repr, np.datetime_as_string(labels, "auto").tolist() if labels.dtype.kind == "M" else labels.tolist())
-    )
+def quoted(labels: Any) -> list[str]:
+    """An array of labels, each as a user would type it."""
+    return [repr(label if isinstance(label, int | float | tuple) else label_text(label)) for label in labels.tolist()]
 
 
 def brief(value: Any) -> str:

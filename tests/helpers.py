@@ -15,9 +15,12 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._results.fit import as_fit, dataset, groups_of, with_data
+from ppl._results.provenance import Provenance
 
 ROOT = Path(__file__).parents[1]
 ARVIZ_1 = not az.__version__.startswith("0.")
+UNIT = dist.Normal(0, 1)
 Y = np.array([1.2, 0.4, 2.1, 1.7, 0.9, 1.4])
 
 
@@ -72,6 +75,24 @@ def sample(model, sampler=None, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ppl.SamplingWarning)
         return ppl.sample(model, sampler, **{"seed": 1, "progress": False} | options)
+
+
+def made_up_fit(model, draws=4, **values):
+    """A fit with these draws, and arbitrary ones of the other parameters. It saves compiling a sampler."""
+    layout, rng = model._layout(), np.random.default_rng(0)
+    arrays = {}
+    for name, site in layout.of_kind("param").items():
+        shape = (1, draws, *site.shape)
+        arrays[name] = np.array(np.broadcast_to(values[name], shape)) if name in values else rng.uniform(1, 2, shape)
+    posterior = dataset(arrays, layout)
+    Provenance.of(model, layout, posterior).write(posterior)
+    return as_fit(with_data({"posterior": posterior}, layout))
+
+
+def without_record(fit):
+    """As a fit of format 1."""
+    groups = groups_of(fit, "test")
+    return as_fit(groups | {"posterior": groups["posterior"].drop_attrs(deep=False)})
 
 
 def warnings_of(model, sampler=None, **options):

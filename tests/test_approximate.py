@@ -10,7 +10,7 @@ from scipy import special, stats
 import ppl
 from ppl import distributions as dist
 from ppl._sampling import approximation
-from tests.helpers import Y, compilations, conjugate, conjugate_posterior, sample, schools
+from tests.helpers import Y, compilations, conjugate, conjugate_posterior, made_up_fit, sample, schools
 
 pytestmark = pytest.mark.filterwarnings("error::ppl.SamplingWarning")
 rng = np.random.default_rng(0)
@@ -184,11 +184,12 @@ def test_evidence_that_would_mislead_is_refused():
         return ppl.model(lambda: (ppl.param("mu", distribution), penalty and ppl.factor("penalty", -1.0)))()
 
     fit = sample(prior(dist.Normal(0, 1)))
+    improper = prior(dist.Mixture([0.5, 0.5], [dist.Flat(), dist.Normal(0, 1)]))
     with pytest.raises(ppl.ModelError, match=r'param\("mu"\) is improper'):
-        ppl.log_evidence(prior(dist.Mixture([0.5, 0.5], [dist.Flat(), dist.Normal(0, 1)])), fit)
+        ppl.log_evidence(improper, made_up_fit(improper, draws=1000))
     with pytest.raises(ppl.ModelError, match="another model"):
         ppl.log_evidence(prior(dist.Normal(0, 2)), fit)
-    with pytest.raises(ppl.ModelError, match=r'observe\("y"\) has other data'):
+    with pytest.raises(ppl.ModelError, match="of other data"):
         ppl.log_evidence(conjugate(Y + 1), sample(conjugate()))
     with pytest.warns(ppl.SamplingWarning, match=r'factor\("penalty"\) is counted as likelihood'):
         assert_allclose(ppl.log_evidence(prior(dist.Normal(0, 1), True), fit).estimate, -1, atol=1e-6)

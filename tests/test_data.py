@@ -131,7 +131,7 @@ def test_dates_of_any_kind_are_the_same_labels():
     zoned = pd.Series(pd.to_datetime(days, utc=True)).dt.tz_convert("Asia/Tokyo")
     for column in (days, pl.Series(days), pd.to_datetime(days), zoned):
         assert levels_and_codes(column, declared=np.array(["2024-01-01", "2024-03-01"], "M8[D]"))[1] == [1, 0]
-    assert levels_and_codes(pd.PeriodIndex(days, freq="M")) == (["2024-01", "2024-03"], [1, 0])
+    assert levels_and_codes(pd.PeriodIndex(days, freq="M")) == (list(pd.PeriodIndex(days[::-1], freq="M")), [1, 0])
 
 
 @pytest.mark.parametrize(
@@ -173,10 +173,10 @@ def test_labels_that_look_alike_draw_a_warning():
 
 
 @pytest.mark.parametrize("labelled", [lambda series: series, lambda series: series.rename_axis("g").to_xarray()])
-def test_group_data_labelled_in_another_order_draws_a_warning(labelled):
+def test_group_data_labelled_in_another_order_follows_its_labels(labelled):
     by_group = labelled(pd.Series({"c": 3.0, "a": 1.0, "b": 2.0}))
-    with pytest.warns(ppl.SamplingWarning, match=r'data\("u"\).*another order'):
-        ppl.model(lambda: (ppl.index("g", list("abc")), ppl.data("u", by_group, dims="g")))().logp({})
+    model = ppl.model(lambda: (ppl.index("g", list("abc")), ppl.factor("f", ppl.data("u", by_group, dims="g")[0])))
+    assert model().logp({}) == 1
 
 
 def test_an_outcome_with_no_rows_draws_a_warning():
@@ -229,7 +229,7 @@ def test_tuples_and_huge_integers_are_labels():
         assert levels_and_codes(cells, declared=[("b", 1), ("a", 2)])[1] == [0, 1, 0]
     for ids in ([-1, 2**63, 2**63 + 1], [10**20, 10**20 + 1, 10**20 + 2]):
         assert levels_and_codes(ids[::-1]) == (ids, [2, 1, 0])
-    with pytest.warns(ppl.SamplingWarning, match="too large"), pytest.raises(ppl.ModelError, match="too large"):
+    with pytest.raises(ppl.ModelError, match="too large"):
         levels_and_codes([float(2**60 + 1)], declared=[2**60, 2**60 + 1])
 
 

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
 from scipy import stats
 
 import ppl
@@ -206,6 +205,8 @@ def kill_after(monkeypatch, transitions, find_worker):
 
 @pytest.mark.slow
 def test_dask_gives_the_same_draws_through_a_killed_worker(monkeypatch):
+    import distributed
+
     @ppl.model
     def unimportable():
         scale = ppl.param("scale", dist.HalfNormal(1))
@@ -214,8 +215,8 @@ def test_dask_gives_the_same_draws_through_a_killed_worker(monkeypatch):
     local = sample(unimportable())
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with (
-        LocalCluster(**options, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as cluster,
-        Client(cluster) as client,
+        distributed.LocalCluster(**options, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as cluster,
+        distributed.Client(cluster) as client,
     ):
         pending = kill_after(monkeypatch, 100, lambda: min(client.run(os.getpid).values()))
         assert_same_draws(sample(unimportable(), executor=client.get_executor()), local)

@@ -18,7 +18,16 @@ from ppl._compiler.graph import trace
 from ppl._modeling import enumeration
 from ppl._results.fit import as_fit, dataset, with_data
 from ppl._results.provenance import Provenance
-from tests.helpers import ARVIZ_1, assert_follows, assert_mean, compilations, group_names, sample, warnings_of
+from tests.helpers import (
+    ARVIZ_1,
+    assert_follows,
+    assert_mean,
+    compilations,
+    group_names,
+    made_up_fit,
+    sample,
+    warnings_of,
+)
 from tests.test_rows import CASES, GAPS, H, assert_as_written
 
 pytestmark = pytest.mark.filterwarnings("error::ppl.SamplingWarning")
@@ -153,8 +162,7 @@ def occupancy(y, weights=None, false_alarm=0.0):
 @pytest.mark.parametrize(("weights", "false_alarm"), [(None, 0.0), (np.tile([1, 2, 0.5], 5), 1e-9)])
 def test_a_groups_value_is_summed_out_given_its_other_rows(weights, false_alarm):
     model = occupancy(VISITS, weights, false_alarm)
-    draws = dataset({"z": np.ones((1, 2, 5), int), "p": np.array([[0.3, 0.6]])}, layout := model._layout())
-    fit, is_seen = as_fit(with_data({"posterior": draws}, layout)), ~np.isnan(VISITS)
+    fit, is_seen = made_up_fit(model, 2, z=1, p=[0.3, 0.6]), ~np.isnan(VISITS)
 
     def site(y, p):
         powers = 1 if weights is None else weights[:3]
@@ -167,13 +175,6 @@ def test_a_groups_value_is_summed_out_given_its_other_rows(weights, false_alarm)
     assert_allclose(found[0, 0], np.log(expected)[is_seen], atol=1e-12)
     with pytest.warns(ppl.SamplingWarning, match=r"all but decide.*by_entry=True"):
         ppl.log_likelihood(model, fit)
-    ppl.log_likelihood(occupancy(VISITS, weights, 0.1), fit)
-    # Other visits are scored given the draws, which hold what the fitted ones said.
-    with pytest.warns(ppl.SamplingWarning, match="not the fitted rows"):
-        other = ppl.log_likelihood(occupancy(np.ones((5, 3))), fit, by_entry=True).log_likelihood["y"]
-    assert_allclose(other[0, 0], np.log(0.3))
-    turned = ppl.log_likelihood(occupancy(VISITS[::-1], weights, false_alarm), fit, by_entry=True).log_likelihood["y"]
-    assert_allclose(turned[0, 0], np.log(expected)[::-1][is_seen[::-1]], atol=1e-12)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -184,7 +185,7 @@ def test_scores_given_the_other_rows_agree_with_brute_force(seed):
         name: np.broadcast_to(layout.reading.bounds[name][0], SITES[name][1]) for name in layout.summed
     }
     draws = dataset({name: np.asarray(value)[None, None] for name, value in values.items()}, layout)
-    Provenance.of(model, layout).write(draws)
+    Provenance.of(model, layout, draws).write(draws)
     found = ppl.log_likelihood(model, as_fit(with_data({"posterior": draws}, layout)), by_entry=True).log_likelihood[
         "y"
     ]
@@ -389,8 +390,7 @@ def test_weights_factors_and_new_levels_in_scores_and_predictions():
     fit, weights = sample(grouped(ROWS, LABELS, np.ones(6))), np.array([1, 0, 2, 1, 1, 0.5])
     terms = stats.norm.logpdf(ROWS, fit.posterior["effect"].values[..., [0, 0, 1, 1, 2, 2]])
     assert_allclose(ppl.log_likelihood(grouped(ROWS, LABELS, by_factor=True), fit).log_likelihood["y"], terms)
-    with pytest.warns(ppl.SamplingWarning, match="another model"):
-        scores = ppl.log_likelihood(grouped(ROWS, LABELS, weights), fit).log_likelihood["y"]
+    scores = ppl.log_likelihood(grouped(ROWS, LABELS, weights), fit).log_likelihood["y"]
     assert_allclose(scores, (weights * terms)[..., weights > 0])
     typical = ppl.log_likelihood(grouped([3.0], ["x"]), fit, new_levels="typical").log_likelihood["y"]
     assert_allclose(typical[..., 0], stats.norm.logpdf(3, fit.posterior["mu"]))

@@ -10,8 +10,7 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl._modeling.notices import notify
-from tests.helpers import assert_follows
-from tests.test_matching import UNIT, made_up_fit
+from tests.helpers import UNIT, assert_follows, assert_mean, made_up_fit
 
 pytestmark = [pytest.mark.filterwarnings("error::ppl.SamplingWarning"), pytest.mark.usefixtures("unoptimised")]
 TABLE = pd.DataFrame({"age": [1.0, 3, 2], "dose": [10.0, 50, 30]})
@@ -50,28 +49,23 @@ def within(rows, levels=None, wrap=lambda centres: centres):
 
 def test_a_constant_for_each_group_is_matched_or_refused():
     fit, new = made_up_fit(within(ROWS)), pd.DataFrame({"g": ["c"], "x": [24.0]})
-    for levels in None, list("abc"):
+    for levels in None, list("abc"), ["c"], list("cab"):
         assert_allclose(means(within(new, levels), fit)[..., 0], 3 * fit.posterior["b"].sel(g="c"))
-    for model in within(new, ["c"]), within(ROWS, list("cab")):
-        with pytest.raises(ppl.ModelError, match=r'constant\("centre"\) has an entry for each fitted "g"'):
-            means(model, fit)
-
-
-def test_a_constant_is_out_of_order_or_short_of_a_group_only_with_a_message():
-    fit = made_up_fit(within(ROWS))
-    with pytest.warns(ppl.SamplingWarning, match='goes by position, but its own labels are those of "g"'):
-        notify(within(ROWS, list("cab"))._layout())
-    with pytest.raises(ppl.ModelError, match=r'constant\("centre"\) has an entry for each group'):
+    with pytest.raises(ppl.ModelError, match=r'constant\("centre"\) has an entry for each fitted "g"'):
         means(within(pd.DataFrame({"g": ["d"], "x": [0.0]})), fit, new_levels="sample")
-    prior = ppl.prior_predictive(within(ROWS, list("cab"), lambda c: c[list("cab")]), fit=fit, draws=2, seed=1).prior
+
+
+@pytest.mark.parametrize("has_fit", [False, True])
+def test_a_constant_takes_the_order_of_its_dimension(has_fit):
+    fit = made_up_fit(within(ROWS)) if has_fit else None
+    prior = ppl.prior_predictive(within(ROWS, list("cab")), fit=fit, draws=2, seed=1).prior
     assert_allclose(prior["mean"][..., -1], prior["b"].sel(g="c"))
 
 
 @pytest.mark.parametrize(("rows", "levels"), [(ROWS, "cab"), (ROWS[4:], "c")])
-def test_a_constant_without_labels_warns_when_its_dimension_moves(rows, levels):
+def test_a_constant_without_labels_stays_with_its_groups(rows, levels):
     fit = made_up_fit(within(ROWS, wrap=np.asarray))
-    with pytest.warns(ppl.SamplingWarning, match=r'constant\("centre"\) may have an entry for each "g"'):
-        means(within(rows, list(levels), np.asarray), fit)
+    assert_allclose(means(within(rows, list(levels), np.asarray), fit)[..., -1], fit.posterior["b"].sel(g="c"))
 
 
 @ppl.model
@@ -99,9 +93,6 @@ def test_values_for_a_parameter_follow_their_labels(a):
 def test_a_table_of_values_follows_the_labels_of_both_axes():
     model = ppl.model(lambda: (ppl.dim("u", ["a", "b"]), ppl.dim("v", [7, 9]), ppl.param("w", UNIT, dims=("u", "v"))))()
     table = pd.DataFrame([[4.0, 3], [2, 1]], ["b", "a"], [9, 7])
-    with pytest.warns(ppl.SamplingWarning, match="goes by position"):
-        assert_allclose(model.log_density().unconstrain({"w": table}), [2, 1, 4, 3])
-    table = table.rename_axis(columns="code")
     labelled = xr.DataArray(table, dims=("u", "v"))
     for w in table, labelled.T, table.rename_axis(index="u", columns="v").T:
         assert_allclose(model.log_density().unconstrain({"w": w}), [1, 2, 3, 4])
@@ -113,16 +104,16 @@ def test_a_named_index_of_numbers_holds_labels():
     assert_allclose(density.unconstrain({"a": pd.Series([10, 11, 12]).rename_axis("clinic")}), [12, 10, 11])
     shifted = pd.Series([10, 11, 12], [1, 2, 3])
     assert_allclose(density.unconstrain({"a": shifted}), [10, 11, 12])
-    with pytest.warns(ppl.SamplingWarning, match="goes by position"):
-        density.unconstrain({"a": shifted.rename_axis("clinic")})
-    with pytest.raises(ppl.ModelError, match='lacks 0 of "g"'):
-        density.unconstrain({"a": shifted.rename_axis("g")})
+    for name in ("clinic", "g"):
+        with pytest.raises(ppl.ModelError, match='lacks 0 of "g"'):
+            density.unconstrain({"a": shifted.rename_axis(name)})
 
 
 def test_values_that_were_fixed_do_not_pass_to_other_groups():
     fixed = {"a": [1.0, 2, 3]}
-    with pytest.raises(ppl.ModelError, match="is fixed to the values that it had in the fit"):
-        means(levelled(list("bcd")).condition(fixed), made_up_fit(levelled(list("abc")).condition(fixed)))
+    fit = made_up_fit(levelled(list("abc")).condition(fixed))
+    with pytest.raises(ppl.ModelError, match="""lacks 'd' of "g\""""):
+        means(levelled(list("bcd")).condition(fixed), fit, new_levels="sample")
 
 
 @pytest.mark.parametrize("a", [LEVELS, LEVELS[["c", "a"]], [1.0, 3]])
@@ -150,11 +141,10 @@ def test_new_rows_that_count_from_zero_are_not_taken_for_the_fitted_ones(latent,
         ppl.observe("y", dist.Normal(mean, 1), frame.get("y"), dims="row")
 
     frame = pd.DataFrame({"x": [np.nan, 1, 2, np.nan], "w": [1.0, 2, 3, 4], "y": 0.5})
-    fit, same = made_up_fit(model(frame[:3])), frame[:rows].drop(columns="y")
-    for new in same, same.assign(w=9.0).set_axis(range(10, 10 + rows)):
-        means(model(new), fit, new_levels="sample")
-    with pytest.warns(ppl.SamplingWarning, match='the labels of "row" only count the rows'):
-        means(model(same.assign(w=9.0)[::-1]), fit, new_levels="sample")
+    fit = made_up_fit(model(frame[:3]), draws=500, z=1 if latent == "class" else 50, x_imputed=50)
+    new = frame[:rows].drop(columns="y").assign(w=9.0)
+    first = means(model(new), fit, new_levels="sample")[..., 0] - 9
+    assert_mean(first, 0.5 if latent == "class" else 0)
 
 
 def test_a_forecast_of_summed_steps_is_not_taken_for_other_rows():
@@ -195,7 +185,7 @@ MATRICES = {
 
 
 @pytest.mark.parametrize("kind", MATRICES)
-def test_a_matrix_moves_with_the_columns_of_its_outcome_or_says_that_it_cannot(kind):
+def test_a_matrix_stays_with_the_columns_of_its_outcome(kind):
     @ppl.model
     def model(y):
         ppl.dim("v", y.columns)
@@ -206,14 +196,10 @@ def test_a_matrix_moves_with_the_columns_of_its_outcome_or_says_that_it_cannot(k
     fit, moved = made_up_fit(model(y)), model(y[["mass", "age", "dose"]])
     fit.posterior["L"].values[:] = factor @ factor.T if kind == "unnamed" else factor
     expected = ppl.log_likelihood(model(y), fit).log_likelihood["y"]
-    if kind == "product":
-        assert_allclose(ppl.log_likelihood(moved, fit).log_likelihood["y"], expected)
-    else:
-        with pytest.raises((ppl.ModelError, ppl.SamplingWarning), match='labels of "v" are not in their fitted places'):
-            ppl.log_likelihood(moved, fit)
+    assert_allclose(ppl.log_likelihood(moved, fit).log_likelihood["y"], expected)
 
 
-def test_states_and_processes_refuse_columns_in_another_order():
+def test_states_and_processes_never_take_columns_in_another_order():
     @ppl.model
     def smoothed(y):
         ppl.dim("v", ["age", "dose"])
@@ -221,9 +207,8 @@ def test_states_and_processes_refuse_columns_in_another_order():
         ppl.draw("state", series.states(y))
         ppl.observe("y", series, y, dims=("time", "v"))
 
-    assert np.isfinite(ppl.prior_predictive(smoothed(TABLE), draws=2).prior["state"]).all()
-    with pytest.raises(ppl.ModelError, match=r'draw\("state"\) is given the columns dose, age'):
-        smoothed(TABLE[["dose", "age"]]).logp({})
+    tables = TABLE, TABLE[["dose", "age"]]
+    assert_allclose(*(ppl.prior_predictive(smoothed(y), draws=2, seed=1).prior["state"] for y in tables))
     surface = ppl.model(lambda names: ppl.gp.latent("mean", ppl.gp.ExpQuad(1, 2), TABLE[names]))
     with pytest.raises(ppl.ModelError, match="not in the order that was fitted"):
         means(surface(["dose", "age"]), made_up_fit(surface(["age", "dose"])))

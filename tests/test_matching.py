@@ -1,4 +1,4 @@
-"""A fit meets other data, or another model. Each result is right, or comes with a message."""
+"""A fit meets other data, or another model. Each result is right, or is refused."""
 
 import arviz as az
 import jax.numpy as jnp
@@ -10,21 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ppl
 from ppl import distributions as dist
-from ppl._modeling.carrying import carried_dimensions
-from ppl._results.fit import as_fit, dataset, with_data
-from ppl._results.provenance import Provenance
-from tests.helpers import ARVIZ_1, Y, conjugate, group_names, sample
+from ppl._results.fit import as_fit
+from tests.helpers import ARVIZ_1, UNIT, Y, conjugate, group_names, made_up_fit, sample, without_record
 
 pytestmark = [pytest.mark.filterwarnings("error::ppl.SamplingWarning"), pytest.mark.usefixtures("unoptimised")]
-UNIT = dist.Normal(0, 1)
-
-
-def made_up_fit(model):
-    """A fit with arbitrary draws, which is all that matching needs and saves compiling a sampler."""
-    layout, rng = model._layout(), np.random.default_rng(0)
-    draws = {name: rng.uniform(1, 2, (1, 4, *site.shape)) for name, site in layout.of_kind("param").items()}
-    Provenance.of(model, layout).write(posterior := dataset(draws, layout))
-    return as_fit(with_data({"posterior": posterior}, layout))
 
 
 def predicted(model, fit, **options):
@@ -35,14 +24,18 @@ WAYS = {
     "its prior": lambda code, u: ppl.param("a", dist.Normal(ppl.param("m", UNIT, dims="g"), 1)).sum() + 0 * code,
     "a sum": lambda code, u: (ppl.param("m", UNIT, dims="g") + ppl.param("a", UNIT, shape=3))[code],
     "its codes": lambda code, u: ppl.param("a", UNIT, shape=3)[code],
-    "some of its codes": lambda code, u: ppl.param("a", UNIT, shape=(2, 3))[1, code[1:]],
+    "a second axis": lambda code, u: ppl.param("a", UNIT, shape=(2, 3))[1, code],
     "a design matrix": lambda code, u: np.eye(3)[code] @ ppl.param("a", UNIT, shape=3),
     "its data": lambda code, u: (u - u.mean()) @ ppl.param("a", UNIT, shape=3),
 }
 
 
-@ppl.model
 def by_group(way, order, rows):
+    return _by_group(way, list(order), list(rows))
+
+
+@ppl.model
+def _by_group(way, order, rows):
     ppl.dim("g", list(order))
     u = ppl.data("u", [ord(label) ** 2 for label in order], dims="g")
     mean = ppl.deterministic("mean", way(ppl.index("g", list(rows)), u))
@@ -52,7 +45,6 @@ def by_group(way, order, rows):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_parameter_without_dims_follows_the_labels_that_it_carries(way):
     fit = made_up_fit(by_group(WAYS[way], "ABC", "ABCCA"))
-    assert Provenance.read(fit.posterior).carried["a"][-1] == "g"
     assert_allclose(*(predicted(by_group(WAYS[way], order, "CAB"), fit) for order in ("CAB", "ABC")))
 
 
@@ -60,35 +52,31 @@ def test_an_axis_of_the_same_length_is_not_taken_for_the_dimension():
     def slopes(code, u):
         return np.arange(15.0).reshape(5, 3) @ ppl.param("b", UNIT, shape=3) + ppl.param("a", UNIT, dims="g")[code]
 
-    model = by_group(slopes, "ABC", "ABCCA")
-    assert carried_dimensions(model._interpret, model._layout()) == {"b": [None], "a": ["g"]}
+    fit = made_up_fit(by_group(slopes, "ABC", "ABCCA"))
+    assert_allclose(*(predicted(by_group(slopes, order, "ABCCA"), fit) for order in ("CAB", "ABC")))
+
+
+def test_levels_that_no_argument_lists_are_refused_if_their_order_matters():
+    model = ppl.model(lambda order: _by_group.__wrapped__(WAYS["its codes"], list(order), list("ABCCA")))
+    with pytest.raises(ppl.ModelError, match=r'deterministic\("mean"\)|observe\("y"\)'):
+        predicted(model("CAB"), made_up_fit(model("ABC")))
 
 
 def test_a_fit_that_records_nothing_predicts_as_it_did():
     fit = made_up_fit(by_group(WAYS["a sum"], "ABC", "ABC"))
     before = predicted(by_group(WAYS["a sum"], "ABC", "CA"), fit)
-    del fit.posterior.attrs["ppl_model"]
-    assert_array_equal(predicted(by_group(WAYS["a sum"], "ABC", "CA"), fit), before)
+    assert_array_equal(predicted(by_group(WAYS["a sum"], "ABC", "CA"), without_record(fit)), before)
 
 
-@pytest.mark.parametrize(
-    ("use", "order", "message"),
-    [
-        (jnp.cumsum, "CAB", "cumsum"),
-        (lambda a: a - a.mean(), "CA", "reduce_sum"),
-        (lambda a: a - a.mean(), "CAB", None),
-    ],
-)
-def test_a_dimension_used_as_a_whole_must_be_the_fitted_one(use, order, message):
+@pytest.mark.parametrize("order", ["CAB", "CA"])
+@pytest.mark.parametrize("use", [jnp.cumsum, lambda a: a - a.mean()])
+def test_a_declared_dimension_that_is_used_whole_keeps_its_fitted_levels(use, order):
     def way(code, u):
         return use(ppl.param("a", UNIT, dims="g"))[code]
 
-    fit = made_up_fit(by_group(way, "ABC", "ABC"))
-    if message is None:
-        assert_allclose(predicted(by_group(way, order, "CA"), fit), predicted(by_group(way, "ABC", "CA"), fit))
-    else:
-        with pytest.warns(ppl.SamplingWarning, match=rf'param\("a"\) along "g" as a whole \({message}'):
-            predicted(by_group(way, order, "CA"), fit)
+    fit = made_up_fit(by_group(way, "ABC", "ABCCA"))
+    expected = np.apply_along_axis(use, -1, fit.posterior["a"].values)[..., [2, 0]]
+    assert_allclose(predicted(by_group(way, order, "CA"), fit), expected)
 
 
 TABLE = pd.DataFrame(np.random.default_rng(0).normal(size=(5, 3)), columns=["p", "q", "r"])
@@ -121,9 +109,9 @@ def test_columns_follow_their_names(product, kind):
     assert_allclose(predicted(model(kind(TABLE[moved]), moved), fit), fit.posterior["b"].values @ TABLE.to_numpy().T)
 
 
-def test_other_columns_draw_a_warning():
+def test_other_columns_are_refused():
     model = ppl.model(lambda X: ppl.observe("y", dist.Normal(X.values @ ppl.param("b", UNIT, shape=3), 1), None))
-    with pytest.warns(ppl.SamplingWarning, match="columns s in place of the fit's r"):
+    with pytest.raises(ppl.ModelError, match="s was not fitted"):
         ppl.predict(model(TABLE.rename(columns={"r": "s"})), made_up_fit(model(TABLE)))
 
 
@@ -154,11 +142,14 @@ def test_a_new_level_is_not_drawn_from_part_of_its_prior():
     def new_level(penalty):
         return predicted(levels(["z"], penalty), made_up_fit(levels(["p", "q"], penalty)), new_levels="sample")
 
-    with pytest.raises(ppl.ModelError, match=r'factor\("penalty"\) may be part of the prior of param\("a"\)'):
-        new_level(lambda a: -(a**2))
-    with pytest.warns(ppl.SamplingWarning, match="as if it were not there"):
-        new_level(lambda a: -jnp.sum(a**2))
+    for penalty in (lambda a: -(a**2), lambda a: -jnp.sum(a**2)):
+        with pytest.raises(ppl.ModelError, match=r'factor\("penalty"\) may be part of the prior of param\("a"\)'):
+            new_level(penalty)
     assert_array_equal(new_level(lambda a: -(a[0] ** 2)), new_level(None))
+
+
+def own_noise(x):
+    return x + ppl.param("f", UNIT, shape=len(x))
 
 
 def kernel(x):
@@ -168,7 +159,7 @@ def kernel(x):
 @pytest.mark.parametrize(
     "latent",
     [
-        lambda x: x + ppl.param("f", UNIT, shape=len(x)),
+        own_noise,
         lambda x: ppl.param("f", dist.MultivariateNormal(0, cov=kernel(x))),
         lambda x: jnp.linalg.cholesky(kernel(x)) @ ppl.param("f", UNIT, shape=len(x)),
     ],
@@ -176,11 +167,15 @@ def kernel(x):
 def test_latent_values_belong_to_the_fitted_rows(latent):
     model = ppl.model(lambda x, y=None: ppl.observe("y", dist.Normal(ppl.deterministic("mean", latent(x)), 1), y))
     x = np.linspace(0, 1, 6)
-    fit = made_up_fit(model(x, np.where(x < 0.5, Y, np.nan)))
-    assert predicted(model(x), fit).shape == (1, 4, 6)
-    assert ppl.log_likelihood(model(x, Y), fit).log_likelihood["y"].shape == (1, 4, 6)
-    with pytest.warns(ppl.SamplingWarning, match=r'param\("f"\) has an entry for each fitted row'):
-        predicted(model(x[::-1] + 0.01), fit)
+    fit = made_up_fit(fitted := model(x, np.where(x < 0.5, Y, np.nan)))
+    assert_array_equal(predicted(fitted, fit), ppl.predict(fitted, fit, seed=2).predictions["mean"])
+    try:
+        other = predicted(model(x[::-1] + 0.01), fit)
+    except ppl.ModelError:
+        assert latent is not own_noise
+    else:
+        assert latent is own_noise
+        assert not np.isclose(other - (x[::-1] + 0.01), fit.posterior["f"]).any()
 
 
 def test_one_new_row_for_each_group_is_not_mistaken_for_that():
@@ -197,7 +192,7 @@ def test_a_process_at_new_inputs_is_not_passed_off_as_a_forecast():
     fit = made_up_fit(process(np.arange(6.0), Y))
     ppl.predict(process(np.arange(6.0)), fit)
     for x in (np.arange(2.0), np.arange(6.0) / 2):
-        with pytest.warns(ppl.SamplingWarning, match="not a forecast"):
+        with pytest.raises(ppl.ModelError, match="pass the fitted rows too"):
             ppl.predict(process(x), fit)
 
 
@@ -218,14 +213,14 @@ def test_other_rows_come_with_their_own_data():
     assert_array_equal(fit.observed_data["y"], [1, 4, 9])
     back = ppl.log_likelihood(fitted, ppl.log_likelihood(other, fit))
     assert (group_names(back) - group_names(fit), back.observed_data["y"][0]) == ({"log_likelihood"}, 1)
-    with pytest.warns(ppl.SamplingWarning, match="not those of the fit's log_likelihood"):
-        ppl.posterior_predictive(other, back)
-    with pytest.warns(ppl.SamplingWarning, match="do not belong to the rows in observed_data"):
-        ppl.posterior_predictive(line([3, 2, 0], None), fit)
+    aside = ppl.posterior_predictive(other, back)
+    assert group_names(aside) >= {"fitted_log_likelihood", "fitted_observed_data", "posterior_predictive"}
+    assert "log_likelihood" not in group_names(aside)
+    assert "observed_data" not in group_names(ppl.posterior_predictive(line([3, 2, 0], None), fit))
     assert_array_equal(ppl.predict(line([7], None), fit).predictions_constant_data["x"], [7])
 
 
-def test_scoring_another_model_warns_and_predicting_with_it_does_not():
+def test_a_fit_of_another_model_is_refused():
     fit = sample(conjugate(), draws=20)
     ppl.log_likelihood(conjugate(), fit.isel(draw=slice(3, None, 2)))
     only_mu = ppl.model(lambda: ppl.observe("y", dist.Normal(ppl.param("mu", dist.Normal(0, 2)), 1), Y))()
@@ -234,9 +229,14 @@ def test_scoring_another_model_warns_and_predicting_with_it_does_not():
         (conjugate().condition({"rate": 1.0}), "parameter 'rate', which this one lacks or fixes"),
         (conjugate(prior_scale=0.5), "log density at its own draws"),
     ):
-        ppl.predict(other, fit)
-        with pytest.warns(ppl.SamplingWarning, match=reason):
+        with pytest.raises(ppl.ModelError, match=reason):
             ppl.log_likelihood(other, fit)
+    ppl.predict(only_mu, fit)
+    ppl.predict(conjugate().condition({"rate": 1.0}), fit)
+    heavy = ppl.model(lambda: ppl.observe("y", dist.StudentT(3, ppl.param("mu", dist.Normal(0, 2)), 1), Y))()
+    for call in (ppl.predict, ppl.posterior_predictive):
+        with pytest.raises(ppl.ModelError, match=r'another model: observe\("y"\) is StudentT here but was Normal'):
+            call(heavy, fit)
 
 
 def test_outcomes_with_different_gaps_keep_their_labels():

@@ -119,7 +119,7 @@ def test_a_parameter_without_dims_keeps_its_fitted_codes():
 
     fit = sample(bare(["p", "q", "r"]), draws=10)
     assert_array_equal(ppl.predict(bare(["r"]), fit).predictions["level"][..., 0], fit.posterior["a"][..., 2])
-    with pytest.raises(ppl.ModelError, match='dims="g"'):
+    with pytest.raises(ppl.ModelError, match=r'param\("a"\)'):
         ppl.predict(bare(["s"]), fit, new_levels="sample")
 
 
@@ -143,7 +143,7 @@ def test_a_series_is_not_restarted_at_new_times():
         level = ppl.param("level", dist.RandomWalk(dist.Normal(0, 1), len(years)), dims="year")
         ppl.observe("y", dist.Normal(level, 1), np.ones(len(years)))
 
-    with pytest.raises(ppl.ModelError, match="the old and the new together"):
+    with pytest.raises(ppl.ModelError, match="pass the fitted rows too"):
         ppl.predict(walk([2022, 2023]), sample(walk([2020, 2021]), draws=10), new_levels="sample")
 
 
@@ -155,7 +155,6 @@ def test_data_that_lines_up_only_by_its_length_is_not_trusted():
 
     labels = pd.Categorical(["low", "high", "low"], ["low", "high"])
     fit = sample(model(labels, [1, 2], [0, 0, 0]), draws=10)
-    with pytest.raises(ppl.ModelError, match=r'data\("u"\).*dims="g"'):
-        ppl.predict(model(list(labels), [2, 1], [0, 0, 0]), fit)
-    with pytest.warns(ppl.SamplingWarning, match='"row" has no labels'):
-        ppl.predict(model(labels, [1, 2], [1, 1, 1]), fit)
+    for other in (model(list(labels), [2, 1], [0, 0, 0]), model(labels, [1, 2], [1, 1, 1])):
+        with pytest.raises(ppl.ModelError, match=r'observe\("y"\) cannot be worked out from some of the rows'):
+            ppl.predict(other, fit)

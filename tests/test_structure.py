@@ -129,18 +129,3 @@ def test_numpy_evaluates_generated_programs_and_their_gradients_as_jax_does():
         both = jax.value_and_grad(lambda inputs, program=program: jnp.sin(program(*inputs)).sum())
         ours, theirs = host.evaluate(trace(both, inputs), inputs), jax.jit(both)(inputs)
         jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-8, atol=1e-10), ours, theirs)
-
-
-def test_axes_that_run_over_the_same_thing():
-    table, codes = np.ones((5, 3)), np.arange(5)
-
-    def program(beta, by_row, by_group):
-        return (table @ (2 * beta) + by_row + by_group[codes])[:, None].T
-
-    graph = trace(program, np.ones(3), np.ones(5), np.ones(5))
-    structure, (beta, by_row, by_group) = Structure(graph, graph.inputs), graph.inputs
-    alike = {slot: dict(structure.alike((slot, 0), graph.outputs)) for slot in graph.inputs}
-    assert (graph.outputs, 1) in alike[by_row]
-    assert (graph.outputs, 1) not in alike[by_group] | alike[beta]
-    assert [step.name for step in alike[by_group][by_group, 0]] == ["gather"]
-    assert [graph.types[slot].shape[axis:] for slot, axis in alike[beta] if slot in graph.constants] == [(3,)]

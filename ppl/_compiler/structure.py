@@ -1,11 +1,11 @@
-"""Which elements of its sources each element of a value reads, and which axes run over the same thing.
+"""Which elements of its sources each element of a value reads.
 
-Both follow from one rule for each kind of step, which says what its result reads of each operand. A step with no
+That follows from one rule for each kind of step, which says what its result reads of each operand. A step with no
 rule reads everything, which is always safe.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,8 +21,6 @@ _COMPILED = (
 )
 ELEMENTWISE = {*host.ELEMENTWISE, *_COMPILED.split(), "integer_pow", "reduce_precision", "round", "zeta"}
 _LOOKUPS = ("gather", "dynamic_slice")  # their first operand is a table, and the rest say where to look
-
-Axis = tuple[int, int]  # a slot, and one of its axes
 
 
 class Read(NamedTuple):
@@ -119,45 +117,9 @@ class Structure:
             found |= Read((), np.asarray(flags)).through(read, shape).where
         return found
 
-    def alike(self, start: Axis, within: Any) -> Iterator[tuple[Axis, list[Step]]]:
-        """The axes that run over the same thing as this one, nearest first, in the steps that make `within`.
-
-        With each come the steps that take it apart, or that factor a matrix along it.
-        """
-        links: dict[Axis, list[Axis]] = defaultdict(list)
-        breaks: dict[Axis, list[Step]] = defaultdict(list)
-        for step in self._upstream(within):
-            pairs = list(self._links(step))
-            for a, b in pairs:
-                links[a].append(b)
-                links[b].append(a)
-            for slot in step.inputs + step.outputs:
-                for axis in ((slot, axis) for axis in range(getattr(self._types[slot], "ndim", 0))):
-                    if (slot in step.inputs or step.name == "cholesky") and not any(axis in pair for pair in pairs):
-                        breaks[axis].append(step)
-        seen, order = {start}, [start]
-        for axis in order:
-            yield axis, breaks[axis]
-            # One table of constants can serve in two roles, so a chain of axes does not go on through it.
-            for other in links[axis] if axis[0] in self._live else ():
-                if other not in seen:
-                    seen.add(other)
-                    order.append(other)
-
     def _upstream(self, slots: Any) -> list[Step]:
         steps = replace(self.graph, steps=self._steps).only(slots).steps
         return [step for step in steps if not self._live.isdisjoint(step.outputs)]
-
-    def _links(self, step: Step) -> Iterator[tuple[Axis, Axis]]:
-        """Pairs of axes that a step lines up."""
-        if step.name == "dot_general":
-            for pair in zip(*step.equation.params["dimension_numbers"][0], strict=True):
-                yield (step.inputs[0], pair[0]), (step.inputs[1], pair[1])
-        for position, slot in enumerate(step.inputs[:1] if step.name in _LOOKUPS else step.inputs):
-            for output in step.outputs:
-                for axis, place in enumerate(self.rule(step, position, output).axes):
-                    if isinstance(place, int):
-                        yield (slot, axis), (output, place)
 
     def rule(self, step: Step, position: int, output: int) -> Read:
         """What a result of a step reads of one of its operands."""

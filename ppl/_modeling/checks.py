@@ -1,18 +1,17 @@
 """Checks of the shapes and data that statements are given."""
 
-import itertools
 import math
 from typing import Any
 
 import jax
 import numpy as np
 
-from ppl import _arrays as arrays
-from ppl._arrays import Shape, as_float, broadcasts_to, is_traced, namespace, numbers
-from ppl._errors import ModelError, at, first, some, warn, whole_number
+from ppl._arrays import Shape, as_float, broadcasts_to, is_traced, namespace
+from ppl._errors import ModelError, at, first, warn, whole_number
+from ppl._labels import Labels, are_inexact
 from ppl._memory import require_memory
-from ppl._modeling.dimensions import Dimension, Dimensions, positions
-from ppl._modeling.interpreter import ModelTrace, Site, along_first
+from ppl._modeling.dimensions import Dimensions
+from ppl._modeling.interpreter import Site, along_first
 from ppl._modeling.times import as_times
 from ppl.distributions import Distribution
 from ppl.distributions._supports import Interval, Support
@@ -74,66 +73,6 @@ def widened(array: np.ndarray) -> np.ndarray:
     return array.astype(np.int64 if is_whole else float, copy=False)
 
 
-def in_column_order(
-    value: Any, name: str, dims: tuple[str, ...] | None, run: ModelTrace
-) -> tuple[Any, list[str] | None]:
-    """A table with its columns in the order of their dimension's labels, else in the fitted one; and that order."""
-    if (own := arrays.column_names(value)) is None:
-        return value, None
-    labels = run.dimensions[dims[-1]].labels if dims and dims[-1] in run.dimensions else None
-    is_labelled = labels is not None and labels.dtype.kind == "U" and sorted(labels) == sorted(own)
-    value = arrays.with_column_order(value, labels if is_labelled else run.mode.columns(name) or own)
-    return value, arrays.column_names(value)
-
-
-def check_given_columns(run: ModelTrace) -> None:
-    """A draw that is given an outcome's table takes its columns as they come, where `observe` may have moved them."""
-    for drawn, outcome in itertools.product(run.of_kind("draw"), run.of_kind("observe")):
-        if drawn.columns != outcome.columns and sorted(drawn.columns or ()) == sorted(outcome.columns or ()):
-            raise ModelError(
-                f"{drawn.where} is given the columns {some(drawn.columns or ())}, but {outcome.where} takes them in "
-                f"the order {some(outcome.columns or ())}; put the table's columns in that order"
-            )
-
-
-def class_codes(value: Any, dist: Distribution, name: str, run: ModelTrace) -> Any:
-    """A column of categories, for a distribution over classes, as the class of each row.
-
-    Their labels become the dimension `name_class`. Ratings of 1 to 5 are classes 0 to 4. Numbers that start at 0
-    already are classes, whichever of them occur.
-    """
-    import pandas as pd
-
-    where, dim = f'observe("{name}")', class_dimension(name)
-    if dist._classes is None or is_traced(value) or (listed := arrays.categories(value)) is None or not len(listed):
-        return value
-    listed, column = arrays.labels(listed, where), np.asarray(value, object)
-    if (
-        listed.dtype.kind in "iuf"
-        and listed.min() == 0
-        and (np.diff(listed) > 0).all()
-        and len(listed) != dist._classes
-    ):
-        return value
-    is_present = ~pd.isna(column)
-    rows = arrays.labels(column[is_present], where) if is_present.any() else listed[:0]
-    listed = run.mode.levels(dim, listed, rows)
-    if len(listed) != dist._classes or (
-        listed.dtype.kind in "iuf" and listed.min() == 0 and (np.diff(listed) < 0).any()
-    ):
-        raise ModelError(
-            f"{where} has the categories {some(listed)}, but {dist!r} has {dist._classes} classes, counted from "
-            "0; list every class in order with .cat.set_categories, or pass the class of each row as a plain integer"
-        )
-    run.dimensions[dim], codes = Dimension(len(listed), listed), np.full(column.shape, np.nan)
-    codes[is_present] = positions(rows, listed)
-    return codes.astype(int) if is_present.all() else codes
-
-
-def class_dimension(name: str) -> str:
-    return f"{name}_class"
-
-
 def weights_of(given: Any, site: Site, kept: np.ndarray | None) -> np.ndarray | None:
     """One for each event. Those given may be one for each row, and `kept` is."""
     if given is None and kept is None:
@@ -174,19 +113,16 @@ def check_times(site: Site, dimensions: Dimensions) -> None:
     warn(f"{problem}; if they are times, the series runs backwards, so sort the rows")
 
 
-def check_exact_labels(labels: np.ndarray, where: str) -> None:
-    if arrays.are_inexact(labels):
-        warn(
+def check_exact_labels(labels: Labels, where: str) -> None:
+    if are_inexact(labels):
+        raise ModelError(
             f"{where}: the labels are floats too large to hold every digit, so different ones may have become "
             "equal; read the column as integers or as text"
         )
 
 
-def complete(value: Any, where: str) -> np.ndarray:
-    """Numbers with none missing or infinite."""
-    if value is None:
-        raise ModelError(f"{where}: the value is None; check the column's name")
-    array = numbers(value, where)
+def complete(array: np.ndarray, where: str) -> np.ndarray:
+    """The array, once it is seen to have nothing missing or infinite."""
     if (bad := ~np.isfinite(array)).any():
         index = first(bad)
         state = "missing" if np.isnan(array[index]) else "infinite"
@@ -195,20 +131,6 @@ def complete(value: Any, where: str) -> np.ndarray:
             "drop those rows, fill them in, or model them with ppl.param"
         )
     return array
-
-
-def check_own_labels(value: Any, site: Site, dimensions: Dimensions) -> None:
-    """Rows match by position, which is a trap when the value is labelled in another order than its dimension."""
-    own, dimension = next(iter(arrays.indexes(value)), None), dimensions[site.dims[0]] if site.dims else None
-    if own is None or dimension is None or dimension.labels is None:
-        return
-    if dimension.has_names:
-        places = positions(own.to_numpy(), dimension.labels)
-        if (np.diff(places) < 0).any() and np.array_equal(np.sort(places), np.arange(len(places))):
-            warn(
-                f"{site.where}: its rows are matched by position, but their own labels are those of its dimension in "
-                "another order; put them in that order, or declare theirs first with ppl.dim"
-            )
 
 
 def find_gaps(site: Site, is_imputed: bool) -> None:

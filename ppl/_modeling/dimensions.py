@@ -1,24 +1,46 @@
-"""Named dimensions and their labels."""
+"""Named dimensions, and the one function that aligns a value to their labels."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl._arrays import Shape, are_inexact, as_labels, indexes, numbers
-from ppl._errors import ModelError, quoted, some, warn
+from ppl._arrays import Shape, numbers
+from ppl._errors import ModelError, quoted, some
+from ppl._labels import Labels, are_same, axes_of, kind_of, positions
+
+Names = Sequence[str | None]  # for each axis of a value, its dimension if it has one
 
 
 class Dimension(NamedTuple):
     size: int
-    labels: np.ndarray | None = None
-    is_indexed: bool = False  # whether `index` has handed out codes for it
+    labels: "Labels | None" = None
+    codes: tuple[np.ndarray, ...] = ()  # that each `index` of it handed out
+    given: "Labels | None" = None  # the labels that the data lists, where a fit's have taken their place
+    is_declared: bool = False  # by `dim`
 
     @property
-    def has_names(self) -> bool:
-        """Whether its labels surely name things, and are not the numbers of rows."""
-        return self.labels is not None and (self.is_indexed or self.labels.dtype.kind == "U")
+    def is_indexed(self) -> bool:
+        return bool(self.codes)
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether it has one row for each label, in another order, so that a column could be in either."""
+        whole = (codes for codes in self.codes if len(codes) == self.size and (np.diff(codes) < 0).any())
+        return any(len(np.unique(codes)) == self.size for codes in whole)
+
+
+class Kept(NamedTuple):
+    """An array that a fit kept, with the fitted labels of each axis that has any."""
+
+    values: np.ndarray
+    labels: Sequence["Labels | None"]
+
+
+class Aligned(NamedTuple):
+    value: Any  # as it was given, unless something had to move
+    dims: Names = ()
+    moved: Sequence[int] = ()  # the axes whose entries changed places
 
 
 def check_name(name: Any, what: str) -> str:
@@ -40,41 +62,6 @@ def as_names(dims: Any, where: str) -> tuple[str, ...] | None:
     return names
 
 
-def positions(labels: np.ndarray, among: np.ndarray, where: str | None = None) -> np.ndarray:
-    """Where each label stands among the known ones, or −1. With `where`, ones that cannot be told apart are refused."""
-    import pandas as pd
-
-    kinds = {labels.dtype.kind, among.dtype.kind}
-    if "f" in kinds and kinds & set("iuO"):  # pandas would compare them as floats
-        if where and (are_inexact(labels) or are_inexact(among)):
-            raise ModelError(
-                f"{where}: whole-number labels meet floats too large to hold every digit; read both columns as "
-                "integers or as text"
-            )
-        labels, among = labels.astype(object), among.astype(object)
-    found = pd.Index(among, among.dtype if among.dtype == object else None).get_indexer(labels)
-    if kinds == {"U"} and (found < 0).any():
-        known = {_plain_tuple(label): place for place, label in enumerate(among.tolist())}
-        found[found < 0] = [known.get(_plain_tuple(label), -1) for label in labels[found < 0].tolist()]
-    return found
-
-
-def _plain_tuple(label: str) -> str:
-    """Tuples are kept as their text, which differs for equal ones: (1,), (1.0,) and (np.int64(1),)."""
-    if not (label.startswith("(") and label.endswith(")")):
-        return label
-    label = re.sub(r"np\.(True|False)_", r"\1", re.sub(r"np\.\w+\(('[^']*'|[^()]*)\)", r"\1", label))
-    return re.sub(r"(?<=\d)\.0(?=[,)])", "", label)
-
-
-def lookalikes(labels: np.ndarray) -> list[list[str]]:
-    """The groups of labels that differ only by case or outer spaces."""
-    groups: dict[str, list[str]] = {}
-    for label in labels.tolist() if labels.dtype.kind == "U" else ():
-        groups.setdefault(label.strip().casefold(), []).append(label)
-    return [group for group in groups.values() if len(group) > 1]
-
-
 class Dimensions(dict[str, Dimension]):
     def fit(self, names: tuple[str, ...] | None, shape: Shape, where: str) -> None:
         """Check a value's shape against its dimensions. A new one takes its size from the value."""
@@ -90,56 +77,6 @@ class Dimensions(dict[str, Dimension]):
                     "check that they come from the same rows, or use another dimension"
                 )
 
-    def places(self, index: Any, name: str) -> np.ndarray:
-        """Where each of a dimension's labels stands in a pandas index, or −1. One that only counts has no labels."""
-        size, wanted, _ = self[name]
-        own = None if wanted is None else as_labels(index)
-        is_named = own is not None and index.name is not None and not re.search(r"dim_\d+$", str(index.name))
-        if own is None or wanted is None or (not is_named and np.array_equal(own, np.arange(len(own)))):
-            return np.full(size, -1)
-        return positions(wanted, own)
-
-    def alike(self, index: Any) -> str | None:
-        """The dimension that has the labels of a pandas index, in any order."""
-        sized = (name for name, each in self.items() if index is not None and each.size == len(index) > 0)
-        return next((name for name in sized if (self.places(index, name) >= 0).all()), None)
-
-    def in_order(self, value: Any, names: tuple[str, ...] | None, where: str) -> Any:
-        """A value given for a parameter, with its axes and their labels in the order of the dimensions'."""
-        if not names or not 0 < len(own := indexes(value)) <= len(names):
-            return value
-        axes = list(value.dims if hasattr(value, "indexes") else (getattr(index, "name", "") for index in own))
-        axes = axes if len(set(axes) & set(names)) == len(axes) else list(names[-len(own) :])
-        array = numbers(value, where)
-        for axis, (index, name) in enumerate(zip(own, axes, strict=True)):
-            if name in self and self._goes_by_label(index, places := self.places(index, name), name, where):
-                array = array.take(places, axis)
-        array = array.transpose([axes.index(name) for name in names if name in axes])
-        return np.expand_dims(array, [place for place, name in enumerate(names) if name not in axes])
-
-    def _goes_by_label(self, index: Any, places: np.ndarray, name: str, where: str) -> bool:
-        """An unnamed index of numbers may be what is left of the row numbers of a sorted table."""
-        labels = np.asarray(self[name].labels)
-        if (places < 0).all():
-            return False
-        are_numbers, lacking = labels.dtype.kind in "biufO", labels[places < 0]
-        are_moved = ((places >= 0) & (places != np.arange(len(places)))).any()
-        if len(lacking) and len(index) == len(labels) and not are_moved:  # some are spelt in another way
-            return False
-        if len(lacking) and (not are_numbers or index.name == name):
-            raise ModelError(
-                f'{where}: the value given for it lacks {some(quoted(lacking))} of "{name}"; give one for every '
-                "label, or pass a NumPy array to go by position"
-            )
-        if not len(lacking) and (not are_numbers or index.name is not None):
-            return True
-        if are_moved and (index.name is not None or not len(lacking)):
-            warn(
-                f'{where}: the value given for it goes by position, but its index has labels of "{name}" in other '
-                f'places; if those are meant, name the index with .rename_axis("{name}")'
-            )
-        return False
-
     def shape(self, names: tuple[str, ...], natural: Shape, where: str) -> Shape:
         """The shape that these dimensions give. One not yet declared takes its size from `natural`."""
         sizes = dict(zip(names[::-1], natural[::-1], strict=False))
@@ -149,3 +86,123 @@ class Dimensions(dict[str, Dimension]):
                 "declare it first with ppl.dim or ppl.index, or pass shape="
             )
         return tuple(self[name].size if name in self else sizes[name] for name in names)
+
+    @property
+    def labels(self) -> dict[str, Labels]:
+        """Of the dimensions that have any."""
+        return {name: each.labels for name, each in self.items() if each.labels is not None}
+
+    def matching(self, name: Any, labels: "Labels | None", among: Sequence[str]) -> str | None:
+        """Which of these dimensions an axis runs over: the one of its name, or else the one with its labels."""
+        if name in among:
+            return name
+        if labels is None or _may_be_row_numbers(name, labels):
+            return None
+        for dim in among:
+            known = self.get(dim, Dimension(0))
+            listed = known.labels if known.given is None else known.given
+            if listed is not None and len(listed) == len(labels) and (positions(labels, listed) >= 0).all():
+                return dim
+        return None
+
+    def align(
+        self,
+        value: Any,
+        names: Sequence[str] | None,
+        where: str,
+        kept: Kept | None = None,
+        *,
+        is_argument: bool = False,
+        is_parameter: bool = False,
+    ) -> Aligned:
+        """A value with its axes in the order of `names`, and its entries in the order of their dimensions' labels.
+
+        Without names, each axis follows any dimension that it matches. The argument of a distribution may have axes
+        that are none of its site's. `kept` supplies the entries of fitted labels that the value lacks.
+        """
+        axes = axes_of(value)
+        if not axes and names and kept is not None:
+            axes = [(None, None)] * np.ndim(value)
+        if not axes or (names and len(axes) > len(names) and not is_argument):
+            return Aligned(value)
+        dims = self._dimensions_of(axes, names, is_argument)
+        order = [dims.index(name) for name in names or () if name in dims]
+        is_transposed = len(order) == len(dims) and order != sorted(order)
+        is_spread = len(order) == len(dims) and set(dims) != set((names or ())[-len(dims) :])
+        array, moved = value, []
+        for axis, (dim, (name, own)) in enumerate(zip(dims, axes, strict=True)):
+            if dim is None or dim not in self.labels:
+                continue
+            if own is not None and self._goes_by_label(name, own, axis, dim, where, is_parameter):
+                listed = own
+            elif kept is not None and len(kept.labels) == len(dims) and not is_transposed:
+                listed = self._labels_by_position(numbers(array, where), axis, dim, kept)
+            else:
+                continue
+            if not are_same(listed, self.labels[dim]):
+                array = self._taken(numbers(array, where), listed, axis, dim, where, None if is_transposed else kept)
+                moved.append(axis)
+        if names and (is_transposed or is_spread):
+            lacking = [place for place, name in enumerate(names) if name not in dims]
+            array = np.expand_dims(numbers(array, where).transpose(order), lacking)
+            return Aligned(array, names, [list(names).index(str(dims[axis])) for axis in moved])
+        return Aligned(array, dims, moved)
+
+    def _dimensions_of(self, axes: list[Any], names: Sequence[str] | None, is_argument: bool) -> list[str | None]:
+        if names is None:  # a column that has a label for each row is not moved, though the labels are a dimension's
+            among = [name for name, each in self.items() if each.labels is not None and not each.is_shuffled]
+            return [self.matching(name, labels, among) for name, labels in axes]
+        if is_argument:
+            return [self.matching(name, labels, names) for name, labels in axes]
+        found: list[str | None] = []
+        for (name, labels), usual in zip(axes, names[-len(axes) :], strict=True):
+            free = [each for each in (usual, *names) if each not in found]
+            found.append(self.matching(name, labels, free))
+        rest = [name for name in names if name not in found]
+        return [dim or rest.pop(-found[axis:].count(None)) for axis, dim in enumerate(found)]
+
+    def _goes_by_label(self, name: Any, own: Labels, axis: int, dim: str, where: str, is_parameter: bool) -> bool:
+        """Whether an axis's labels are the dimension's. If only some are, a column of rows goes by position."""
+        places = positions(self.labels[dim], own)
+        is_in_place = len(own) == len(places) and ((places < 0) | (places == np.arange(len(places)))).all()
+        is_by_group = is_parameter or self[dim].is_indexed
+        if (places < 0).all() and name != dim:
+            return False
+        if axis == 0 and _may_be_row_numbers(name, own):
+            if is_by_group and not is_in_place and len(own) == len(places) and (places >= 0).all():
+                raise ModelError(
+                    f'{where}: its index has the labels of "{dim}" in another order, but no name, so it may be row '
+                    f'numbers; name it with .rename_axis("{dim}"), or pass .to_numpy() to go by position'
+                )
+            return False
+        return bool((places >= 0).all()) or (is_by_group and not is_in_place)
+
+    def _labels_by_position(self, array: np.ndarray, axis: int, dim: str, kept: Kept) -> Labels:
+        """The labels of an axis that has none: the fitted ones if it holds the fitted values, else those given."""
+        labels, given, fitted = self.labels[dim], self[dim].given, kept.labels[axis]
+        is_repeated = array.shape == kept.values.shape and np.array_equal(array, kept.values, equal_nan=True)
+        if fitted is not None and is_repeated and self[dim].is_indexed:
+            return fitted
+        return given if given is not None and array.shape[axis] == len(given) else labels
+
+    def _taken(self, array: np.ndarray, own: Labels, axis: int, dim: str, where: str, kept: Kept | None) -> np.ndarray:
+        """The entries of a dimension's labels: from the array, or from the fit for a label that no row now has."""
+        labels, given = self.labels[dim], self[dim].given
+        places = positions(labels, own)
+        fitted = None if kept is None else kept.labels[axis]
+        if kept is not None and fitted is not None and given is not None and (places < 0).any():
+            is_unused = (places < 0) & (positions(labels, given) < 0)
+            places = np.where(is_unused, len(own) + np.maximum(positions(labels, fitted), 0), places)
+            if np.delete(array.shape, axis).tolist() == np.delete(kept.values.shape, axis).tolist():
+                array = np.concatenate([array, kept.values], axis)
+        if (lacking := (places < 0) | (places >= array.shape[axis])).any():
+            raise ModelError(
+                f'{where}: its value lacks {some(quoted(labels[lacking]))} of "{dim}"; give one for every label, '
+                "as in a Series with those labels"
+            )
+        return array.take(places, axis)
+
+
+def _may_be_row_numbers(name: Any, labels: Labels) -> bool:
+    """An unnamed index of integers is what sorting or filtering leaves of a table's row numbers."""
+    return name is None and kind_of(labels) == "numbers" and labels.dtype.kind in "iu"

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from ppl._arrays import Shape, is_traced
+from ppl._arrays import Shape, is_traced, namespace
 from ppl._compiler import host
 from ppl._compiler.explaining import BranchError
 from ppl._compiler.graph import WRAPPERS, Graph, trace
 from ppl._compiler.tracing import trace_afresh
 from ppl._errors import ModelError, some, warn
-from ppl._modeling import checks
+from ppl._modeling import alignment, checks
 from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import Mode, ModelTrace, Site
 from ppl._modeling.layout import Interpret, Layout, Slots
 from ppl._target import Coordinates, fixed_numbers
+from ppl.distributions import Independent
 from ppl.distributions._base import Standardised
 from ppl.distributions._family import Family, constrained
 from ppl.distributions._supports import Value, real
@@ -29,14 +30,12 @@ from ppl.distributions._supports import Value, real
 
 @dataclass(frozen=True)
 class Variation:
-    """What a body is handed in place of its own data: to line it up with a fit, or to see what then changes."""
+    """How a discovery differs from the plain one."""
 
-    levels: Callable[[str, np.ndarray, np.ndarray], np.ndarray] | None = None  # as `Mode.levels`
-    columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the order for each site's table
     outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)  # in place of traced functions of the data alone
     fills: Mapping[str, float] = field(default_factory=dict)  # what `observe` hands back for missing values
-    constants: Callable[[str], np.ndarray] | None = None  # those that a fit kept
-    rotated: str | None = None  # a dimension whose codes and data all move on by one place
+    values: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the unknowns, for a body that is not traced
+    is_brief: bool = False  # only the values of sites and the arguments of their distributions are wanted
 
 
 class _Discover(Mode):
@@ -56,7 +55,7 @@ class _Discover(Mode):
 
     def param(self, site: Site) -> Any:
         support = site.distribution.support
-        if support.is_discrete:
+        if support.is_discrete or self.variation.is_brief:
             return self.draw(site)
         self.free_shapes[site.name] = support.free_shape(site.shape)
         free = self._unknown(self.free_shapes[site.name])
@@ -72,33 +71,17 @@ class _Discover(Mode):
             return super().observe(site)
         return self.draw(site)
 
-    def constant(self, name: str, value: np.ndarray) -> np.ndarray:
-        if self.variation.constants is None and np.isnan(value).any():
-            raise ModelError(f'constant("{name}"): the value is missing; leave the gaps out, as np.nanmean does')
-        return value if self.variation.constants is None else self.variation.constants(name)
-
     def draw(self, site: Site) -> Any:
         free = self._unknown(site.shape)
+        if self.variation.is_brief and self.eager:
+            anywhere = site.distribution.support.interior(site.shape[len(site.batch_shape) :])
+            free = jnp.broadcast_to(jnp.asarray(self.variation.values.get(site.name, anywhere), float), site.shape)
         value = checkpoint_name(free.astype(int if site.distribution.support.is_discrete else float), "")
         self.slots[site.name] = Slots(value=value, free=free)
         return value
 
-    def data(self, site: Site) -> np.ndarray:
-        if site.dims and self.variation.rotated in site.dims:
-            return np.roll(site.value, 1, site.dims.index(self.variation.rotated))
-        return super().data(site)
-
-    def codes(self, name: str, codes: np.ndarray, size: int) -> np.ndarray:
-        return (codes + 1) % size if name == self.variation.rotated else codes
-
     def known(self, name: str, value: Any) -> Any:
         return self.variation.outcomes.get(name, value)
-
-    def levels(self, name: str, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return labels if self.variation.levels is None else self.variation.levels(name, labels, rows)
-
-    def columns(self, name: str) -> Sequence[str] | None:
-        return self.variation.columns.get(name)
 
     def outputs(self, site: Site) -> Slots:
         slots, dist = self.slots.get(site.name, Slots()), site.distribution
@@ -108,7 +91,8 @@ class _Discover(Mode):
         # A logpdf of the user's own may use NumPy on its data, so only ours are handed that traced.
         if isinstance(slots.value, np.ndarray) and type(dist).logpdf is Family.logpdf:
             slots = slots._replace(value=checkpoint_name(jnp.asarray(slots.value, float), ""))
-        if site.kind == "draw":
+        slots = slots._replace(arguments=_arguments(site))
+        if site.kind == "draw" or self.variation.is_brief:
             return slots
         with contextlib.suppress(ModelError, TypeError):  # a distribution that is only simulated needs no density
             slots = slots._replace(terms=replace(site, value=slots.value).terms(self.points.get(site.name)))
@@ -121,8 +105,20 @@ class _Discover(Mode):
                 standard.kind,
                 list(filter(is_traced, (standard.scale, standard.coefficients))),
             )
-        arguments = [leaf for leaf in jax.tree.leaves(list(getattr(dist, "__dict__", {}).values())) if is_traced(leaf)]
-        return slots._replace(arguments=arguments, ties=dist._ties, scale=scale)
+        return slots._replace(scale=scale)
+
+
+def _arguments(site: Site) -> list[Any]:
+    """The arrays that decide a site's distribution. What a user's own object hides shows in its density somewhere."""
+    dist = site.distribution
+    leaves = jax.tree.leaves(dist)
+    arrays = [leaf for leaf in leaves if isinstance(leaf, np.ndarray | np.generic | jax.Array)]
+    if len(arrays) < len(leaves):
+        with contextlib.suppress(ModelError, TypeError):
+            inside = dist.support.interior(site.shape[len(site.batch_shape) :])
+            for offset in (0, 1 if dist.support.is_discrete else 0.25):
+                arrays.append(dist.logpdf(namespace(inside).broadcast_to(inside + offset, site.shape)))
+    return arrays
 
 
 def _is_affordable(prior: Standardised, shape: Shape) -> bool:
@@ -142,8 +138,11 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
         run = interpret(mode, eager=eager)
         for site in run.of_kind("param", "observe"):
             site.is_normalised = site.distribution._is_normalised
+            site.event_ndim = site.distribution.support.event_ndim
+            site.is_tied = site.event_ndim > 0 and not isinstance(site.distribution, Independent)
             site.time_axis = site.distribution._time_axis
-            checks.check_times(site, run.dimensions)
+            if not variation.is_brief:
+                checks.check_times(site, run.dimensions)
         discrete = frozenset(
             s.name for s in run.of_kind("observe", "param", "draw") if s.distribution.support.is_discrete
         )
@@ -183,7 +182,7 @@ def _layout(run: ModelTrace, mode: _Discover, discrete: frozenset[str], graph: G
     if unknown := [name for name in run.fixed if name not in run.sites or run.sites[name].kind != "fixed"]:
         there = some(site.name for site in run.of_kind("param", "fixed"))
         raise ModelError(f"condition: no parameter is named {some(map(repr, unknown))}; there are {there}")
-    checks.check_given_columns(run)
+    alignment.check_order(run, graph)
     automatic = {f"{s.name}_dim_{axis}" for s in run.sites.values() if s.dims is None for axis in range(len(s.shape))}
     for site in run.sites.values():
         if (
@@ -213,9 +212,9 @@ def _layout(run: ModelTrace, mode: _Discover, discrete: frozenset[str], graph: G
     )
 
 
-def warn_if_unsteady(interpret: Interpret, layout: Layout, variation: Variation | None = None) -> bool:
+def warn_if_unsteady(interpret: Interpret, layout: Layout) -> bool:
     """Run the body again, and say so if a site is then given other numbers."""
-    again = discover(interpret, variation, traceable=layout.is_traceable)
+    again = discover(interpret, traceable=layout.is_traceable)
 
     def numbers(each: Layout, name: str) -> str:
         return fixed_numbers(each.graph.only(each.graph.outputs.get(name)))

@@ -8,6 +8,7 @@ from jax import Array
 
 from ppl._arrays import Numbers, Shape, namespace
 from ppl._errors import ModelError
+from ppl._labels import as_labels
 from ppl._modeling.dimensions import Dimension, Dimensions
 from ppl._modeling.interpreter import Site
 from ppl.distributions import Distribution
@@ -68,5 +69,5 @@ class Imputed(Distribution):
         own = [dimensions[dim].labels for dim in self._site.dims] if self._site.dims else [None] * len(self._site.shape)
         places = np.nonzero(np.atleast_1d(self.flags))
         labels = [each if known is None else known[each] for known, each in zip(own or [None], places, strict=False)]
-        pairs = zip(*(each.astype(str) if each.dtype.kind in "mM" else each.tolist() for each in labels), strict=True)
-        return Dimension(len(places[0]), labels[0] if len(labels) == 1 else np.array([str(pair) for pair in pairs]))
+        entries = labels[0] if len(labels) == 1 else list(zip(*labels, strict=True))
+        return Dimension(len(places[0]), as_labels(entries, self._site.where))

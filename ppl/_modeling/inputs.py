@@ -4,8 +4,9 @@ import zlib
 
 import numpy as np
 
-from ppl._arrays import Numbers, column_names, dates
+from ppl._arrays import Numbers, dates
 from ppl._errors import ModelError
+from ppl._labels import column_names
 from ppl._modeling.statements import constant
 
 

@@ -13,7 +13,9 @@ from jax.extend.core import get_opaque_trace_state
 from ppl._arrays import Shape, running_eagerly
 from ppl._compiler.explaining import explained_errors
 from ppl._errors import ModelError
-from ppl._modeling.dimensions import Dimensions, check_name
+from ppl._labels import Labels
+from ppl._modeling.dimensions import Dimension, Dimensions, check_name
+from ppl._modeling.frozen import Frozen
 from ppl.distributions import Distribution
 from ppl.distributions._base import check_terms
 from ppl.distributions._family import Family, log_density_at
@@ -32,6 +34,8 @@ class Site:
     missing: np.ndarray | None = None  # the events of an outcome that were not observed
     is_inside: bool = False  # whether its data was found to lie in the support, whatever the parameters
     is_normalised: bool = True
+    event_ndim: int = 0  # kept for a layout, whose distributions are text
+    is_tied: bool = False  # whether the entries of one of its events depend on each other
     time_axis: int | None = None  # of a series, counted from the end
     columns: list[str] | None = None  # of its data, if that was a table
     gaps: np.ndarray | None = None  # the entries of an outcome that were not observed, if some events have others
@@ -40,8 +44,9 @@ class Site:
     imputes: str | None = None  # the outcome whose gaps this parameter fills
     is_likelihood: bool = False
     message: str = ""  # of a check
-    own_shape: Shape = ()  # of a constant as the body worked it out, before any that a fit kept took its place
-    indexes: Sequence[Any] = ()  # and its labels along each axis, if it had any
+    axes: Sequence[Any] = ()  # the name and the labels that each axis of its data came with
+    aligned: Sequence[str | None] = ()  # the dimension that each of those follows
+    moved: Sequence[int] = ()  # the axes of its data whose entries changed places, to follow it
 
     @property
     def where(self) -> str:
@@ -52,8 +57,13 @@ class Site:
         )
 
     @property
+    def batch_ndim(self) -> int:
+        is_live = isinstance(self.distribution, Distribution)
+        return len(self.shape) - (self.distribution.support.event_ndim if is_live else self.event_ndim)
+
+    @property
     def batch_shape(self) -> Shape:
-        return self.shape[: len(self.shape) - (self.distribution.support.event_ndim if self.distribution else 0)]
+        return self.shape[: self.batch_ndim]
 
     @property
     def absent(self) -> np.ndarray:
@@ -123,26 +133,18 @@ class Mode:
         """Nothing that is being fitted may read it."""
         return jnp.full(site.shape, 0 if site.distribution.support.is_discrete else jnp.nan)
 
-    def constant(self, name: str, value: np.ndarray) -> np.ndarray:
-        return value
-
-    def data(self, site: Site) -> np.ndarray:
-        return site.value.copy()
-
-    def codes(self, name: str, codes: np.ndarray, size: int) -> np.ndarray:
-        return codes
-
-    def columns(self, name: str) -> Sequence[str] | None:
-        """The order to put the columns of a site's table in, if any."""
-        return None
-
     def known(self, name: str, value: Any) -> Any:
         """An outcome as NumPy data, if it is a traced function of the data alone that has been worked out."""
         return value
 
-    def levels(self, name: str, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The labels of a dimension that `index` declares, given those that its column lists and those in its rows."""
-        return labels
+
+@dataclass(frozen=True)
+class Context:
+    """What a body runs under, besides its arguments."""
+
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # by `condition`
+    kept: Mapping[str, np.ndarray] = field(default_factory=dict)  # by outcome, 0 for what a fold holds out
+    frozen: Frozen | None = None
 
 
 @dataclass
@@ -152,7 +154,9 @@ class ModelTrace:
     dimensions: Dimensions = field(default_factory=Dimensions)
     prefix: str = ""
     fixed: dict[str, Any] = field(default_factory=dict)
-    kept: Mapping[str, np.ndarray] = field(default_factory=dict)  # by outcome, 0 for the rows that a fold holds out
+    kept: Mapping[str, np.ndarray] = field(default_factory=dict)
+    frozen: Frozen | None = None
+    aligned: list[np.ndarray] = field(default_factory=list)  # the arrays known to be in their dimensions' order
     unused: list[Any] = field(default_factory=list)  # the bodies of models bound in this one and not yet run
     trace_state: Any = field(default_factory=get_opaque_trace_state)
 
@@ -176,6 +180,10 @@ class ModelTrace:
         self.dimensions.fit(site.dims, site.shape, site.where)
         self.sites[site.name] = site
         return site
+
+    def dimension(self, name: str, given: Labels, rows: "Labels | None" = None) -> Dimension:
+        """A dimension for which the data lists these labels, with the fit's in their place if that is asked for."""
+        return Dimension(len(given), given) if self.frozen is None else self.frozen.dimension(name, given, rows)
 
     def of_kind(self, *kinds: str) -> list[Site]:
         return [site for site in self.sites.values() if site.kind in kinds]
@@ -208,22 +216,15 @@ def current(statement: str) -> ModelTrace:
     return run
 
 
-def interpret(
-    body: Callable[[], Any],
-    fixed: Mapping[str, Any],
-    kept: Mapping[str, np.ndarray],
-    mode: Mode,
-    *,
-    eager: bool = False,
-) -> ModelTrace:
+def interpret(body: Callable[[], Any], context: Context, mode: Mode, *, eager: bool = False) -> ModelTrace:
     """Run a body. `eager` says that parameters may be concrete arrays rather than tracers."""
     if outer := running():
         outer.unused = [other for other in outer.unused if other is not body]
-    run = ModelTrace(mode, kept=kept)
+    run = ModelTrace(mode, kept=context.kept, frozen=context.frozen)
     tokens = _current.set(run), running_eagerly.set(eager)
     try:
         with explained_errors(lambda: next((site.where for site in reversed(run.sites.values())), None)):
-            run.enter(body, fixed)
+            run.enter(body, context.fixed)
     finally:
         _current.reset(tokens[0])
         running_eagerly.reset(tokens[1])

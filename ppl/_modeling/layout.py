@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +14,7 @@ import numpy as np
 from ppl._arrays import is_traced
 from ppl._compiler import host
 from ppl._compiler.graph import Graph
-from ppl._compiler.structure import Axis, Structure
+from ppl._compiler.structure import Structure
 from ppl._compiler.tracing import in_epoch
 from ppl._errors import ModelError, some
 from ppl._modeling.dimensions import Dimensions
@@ -33,8 +33,7 @@ class Slots(NamedTuple):
     terms: Any = None  # its log density, event by event, before any weights
     free: Any = None  # an input: a parameter's unconstrained coordinates, or what stands in for any other unknown
     log_jacobian: Any = None
-    arguments: Any = None  # of its distribution, those that are traced
-    ties: Any = None  # as `Distribution._ties`
+    arguments: Any = None  # the arrays that decide its distribution
     scale: Any = None  # of a prior that warm-up could un-centre
     bounds: Any = None  # of a discrete parameter
 
@@ -159,13 +158,6 @@ class Layout:
         """The parameters that have a spare coordinate for each element: a radius, which is not stored."""
         return [n for n, shape in self.coordinates.shapes.items() if math.prod(shape) > math.prod(self.sites[n].shape)]
 
-    def axes(self, site: Site) -> Iterator[tuple[Axis, str | None]]:
-        """The axes of a site's value and of its terms in the graph, each with the name of its dimension."""
-        slots = self.graph.outputs.get(site.name, Slots())
-        for slot in (slot for slot in (slots.value, slots.terms) if slot is not None):
-            for axis in range(self.graph.types[slot].ndim):
-                yield (slot, axis), site.dims[axis] if site.dims else None
-
     def terms_somewhere(self) -> dict[str, np.ndarray]:
         """Each site's log density at an arbitrary point, which is the same for the same sites."""
         generator = np.random.default_rng(0)
@@ -201,7 +193,10 @@ class Layout:
         if complete and (absent := [name for name in self.coordinates if name not in values]):
             raise ModelError(f"{what}: there is no value for {some(map(repr, absent))}; give one for every parameter")
         given = [site for name, site in self.of_kind("param").items() if name in values]
-        return {site.name: self.dimensions.in_order(values[site.name], site.dims, site.where) for site in given}
+        return {
+            site.name: self.dimensions.align(values[site.name], site.dims, site.where, is_parameter=True).value
+            for site in given
+        }
 
     def check_same(self, site: Site) -> None:
         known = self.sites.get(site.name)
@@ -231,13 +226,3 @@ class WithLayout(Mode):
     def known(self, name: str, value: Any) -> Any:
         site = self.layout.sites.get(name)
         return site.value if is_traced(value) and site and isinstance(site.value, np.ndarray) else value
-
-    def constant(self, name: str, value: np.ndarray) -> np.ndarray:
-        return self.layout.sites[name].value if name in self.layout.sites else value
-
-    def levels(self, name: str, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        known = self.layout.dimensions.get(name)
-        return labels if known is None or known.labels is None else known.labels
-
-    def columns(self, name: str) -> Sequence[str] | None:
-        return self.layout.sites[name].columns if name in self.layout.sites else None

@@ -4,6 +4,7 @@ import functools
 import html
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, ParamSpec
 
 import jax.numpy as jnp
@@ -13,8 +14,9 @@ from ppl._arrays import Numbers
 from ppl._errors import ModelError, brief
 from ppl._modeling.density import ModelDensity, total
 from ppl._modeling.discovery import Variation, discover
+from ppl._modeling.frozen import Frozen
 from ppl._modeling.gaps import check_gaps
-from ppl._modeling.interpreter import Mode, ModelTrace, interpret, running
+from ppl._modeling.interpreter import Context, Mode, ModelTrace, interpret, running
 from ppl._modeling.layout import Layout
 from ppl._modeling.replay import Replay
 from ppl._modeling.summing import Sum, tabulate
@@ -33,10 +35,8 @@ class Model:
           observe  heads  (3)  Bernoulli(p=…)
     """
 
-    def __init__(
-        self, name: str, body: functools.partial[Any], fixed: Mapping[str, Any], kept: Mapping[str, Any] | None = None
-    ) -> None:
-        self._name, self._body, self._fixed, self._kept = name, body, dict(fixed), kept or {}
+    def __init__(self, name: str, body: functools.partial[Any], context: Context) -> None:
+        self._name, self._body, self._context = name, body, context
 
     def logp(self, values: Mapping[str, Numbers]) -> Array:
         """The log joint density at a dict of constrained values, with no Jacobian.
@@ -86,7 +86,7 @@ class Model:
         """
         if not isinstance(values, Mapping):
             raise ModelError(f"condition takes a dict of values by parameter name, not {type(values).__name__}")
-        conditioned = Model(self._name, self._body, self._fixed | dict(values))
+        conditioned = self._under(fixed={**self._context.fixed, **values})
         if not running():  # within another model, that model's own discovery checks the names
             conditioned._layout()
         return conditioned
@@ -104,7 +104,17 @@ class Model:
         return ModelDensity(self._interpret, self._fitted_layout)
 
     def _interpret(self, mode: Mode, *, eager: bool = False) -> ModelTrace:
-        return interpret(self._body, self._fixed, self._kept, mode, eager=eager)
+        return interpret(self._body, self._context, mode, eager=eager)
+
+    @property
+    def _frozen(self) -> Frozen:
+        """Of a model that runs under a fit."""
+        assert self._context.frozen is not None
+        return self._context.frozen
+
+    def _under(self, **changes: Any) -> "Model":
+        """The same call of the body, with these parts of its context replaced."""
+        return Model(self._name, self._body, replace(self._context, **changes))
 
     def _layout(self, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
         return discover(self._interpret, variation, traceable=traceable)
@@ -121,20 +131,6 @@ class Model:
         layout = self._scored_layout(traceable=traceable)
         layout.require_fittable()
         return layout
-
-    def _with_arguments(self, change: Callable[[str, Any], Any]) -> "Model":
-        """The model on `change(name, value)` of each argument. Those in a dict or a tuple are changed one by one."""
-
-        def changed(name: str, value: Any) -> Any:
-            if type(value) is dict:
-                return {key: changed(f"{name}[{key!r}]", item) for key, item in value.items()}
-            if type(value) in (tuple, list) and value and all(hasattr(item, "shape") and item.shape for item in value):
-                return type(value)(changed(f"{name}[{place}]", item) for place, item in enumerate(value))
-            return change(name, value)
-
-        call = inspect.signature(self._body.func).bind(*self._body.args, **self._body.keywords)
-        call.arguments.update({name: changed(name, value) for name, value in call.arguments.items()})
-        return Model(self._name, functools.partial(self._body.func, *call.args, **call.kwargs), self._fixed, self._kept)
 
     def _rows(self) -> list[tuple[str, str, str, str]]:
         def shape(site: Any) -> str:
@@ -187,7 +183,7 @@ def model(function: Callable[Arguments, Any]) -> Callable[Arguments, Model]:
         body = functools.partial(function, *args, **kwargs)
         if run := running():
             run.unused.append(body)
-        return Model(name, body, {})
+        return Model(name, body, Context())
 
     return bind
 

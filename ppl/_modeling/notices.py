@@ -1,9 +1,10 @@
 """Tell the user what was decided about their data."""
 
-import numpy as np
+from collections.abc import Hashable
 
 from ppl._errors import quoted, some, warn
-from ppl._modeling.dimensions import Dimensions, lookalikes
+from ppl._labels import Labels, folded, kind_of
+from ppl._modeling.dimensions import Dimensions
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.times import long_steps
@@ -13,14 +14,13 @@ def notify(layout: Layout, *, is_fitted: bool = True) -> None:
     """Some of it matters only if the data is to be fitted."""
     for site in layout.sites.values() if is_fitted else ():
         _of_gaps(site, layout.dimensions)
-        _of_order(site, layout.dimensions)
     if "sample" in layout.dimensions or "sample" in layout.of_kind("param", "observe", "deterministic"):
         warn(
             'ArviZ stacks chains and draws into a dimension named "sample", so az.extract and some plots will fail '
             'on this model\'s own dimension or site of that name; rename it, for example to "specimen"'
         )
     for name, dimension in layout.dimensions.items():
-        if dimension.labels is not None and (groups := lookalikes(dimension.labels)):
+        if dimension.labels is not None and (groups := _lookalikes(dimension.labels)):
             warn(
                 f'dimension "{name}": labels that differ only by case or outer spaces count as separate '
                 f"groups: {some(groups)}; if they are the same, clean them with .str.strip().str.lower()"
@@ -44,11 +44,9 @@ def _of_gaps(site: Site, dimensions: Dimensions) -> None:
             )
 
 
-def _of_order(site: Site, dimensions: Dimensions) -> None:
-    for index in site.indexes:
-        dim = dimensions.alike(index)
-        if dim and dimensions[dim].has_names and (np.diff(dimensions.places(index, dim)) < 0).any():
-            warn(
-                f'{site.where} goes by position, but its own labels are those of "{dim}" in another order; '
-                "put it in that order with .reindex, or declare its order with ppl.dim"
-            )
+def _lookalikes(labels: Labels) -> list[list[str]]:
+    """The groups of labels that differ only by case or outer spaces."""
+    groups: dict[Hashable, list[str]] = {}
+    for key, label in zip(folded(labels), labels, strict=True) if kind_of(labels) == "text" else ():
+        groups.setdefault(key, []).append(label)
+    return [group for group in groups.values() if len(group) > 1]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import is_traced
+from ppl._arrays import Shape, is_traced
 from ppl._errors import ModelError
 from ppl._modeling import checks
 from ppl._modeling.interpreter import Site
@@ -18,6 +18,14 @@ from ppl.distributions._family import as_counts
 from ppl.distributions._real import LocationScale
 
 Unseen = dict[int, np.ndarray]  # by axis of a parameter, flags for the labels that its fit has not met
+
+
+def entries(unseen: Unseen, shape: Shape) -> np.ndarray:
+    """Flags for the entries that have any such label."""
+    flags = np.zeros(shape, bool)
+    for axis, is_new in unseen.items():
+        flags[(slice(None),) * axis + (is_new,)] = True
+    return flags
 
 
 class Replay(WithLayout):
@@ -33,10 +41,10 @@ class Replay(WithLayout):
         values: Mapping[str, Any],
         key: Array | None = None,
         unseen: Mapping[str, Unseen] | None = None,
-        typical: bool = False,
+        typical: Mapping[str, Unseen] | None = None,
     ) -> None:
         super().__init__(layout)
-        self.values, self.key, self.unseen, self.typical = values, key, unseen or {}, typical
+        self.values, self.key, self.unseen, self.typical = values, key, unseen or {}, typical or {}
 
     def _random(self, site: Site, method: Callable[..., Array], *arguments: Any) -> Array:
         self.layout.check_same(site)
@@ -71,12 +79,12 @@ class Replay(WithLayout):
         return self._typed(site, self._extended(site, value) if site.name in self.unseen else value)
 
     def _extended(self, site: Site, value: Array) -> Array:
-        dist, gaps = site.distribution, np.zeros(site.shape, bool)
-        for axis, flags in self.unseen[site.name].items():
-            gaps[(slice(None),) * axis + (flags,)] = True
-        is_tied = max(self.unseen[site.name]) >= len(site.batch_shape) and not isinstance(dist, Independent)
-        if self.typical and not site.imputes:
-            return jnp.where(gaps, _centre(site, is_tied), value)
+        dist, unseen, typical = site.distribution, self.unseen[site.name], self.typical.get(site.name, {})
+        is_tied = max(unseen) >= site.batch_ndim and not isinstance(dist, Independent)
+        if typical:
+            value = jnp.where(entries(typical, site.shape), _centre(site, is_tied), value)
+        if not (gaps := entries({a: flags for a, flags in unseen.items() if a not in typical}, site.shape)).any():
+            return value
         if not is_tied:
             return jnp.where(gaps, self._random(site, dist._draws, site.batch_shape), value)
         try:

@@ -10,9 +10,10 @@ import numpy as np
 from ppl import _arrays as arrays
 from ppl._arrays import Numbers, Shape, Tensor, is_traced
 from ppl._errors import ModelError, at, first, quoted, whole_number
+from ppl._labels import are_inexact, are_same, as_labels, categories, factorized, in_order, positions
 from ppl._memory import require_memory
-from ppl._modeling import checks
-from ppl._modeling.dimensions import Dimension, as_names, check_name, positions
+from ppl._modeling import alignment, checks
+from ppl._modeling.dimensions import Dimension, as_names, check_name
 from ppl._modeling.imputing import Imputed
 from ppl._modeling.interpreter import ModelTrace, Site, current
 from ppl._modeling.model import Model, as_model
@@ -47,7 +48,8 @@ def param(
     """
     run = current("param")
     name, where = run.claim(name, "param")
-    family, names = distribution(dist, f"{where}: the prior"), as_names(dims, where)
+    names = as_names(dims, where)
+    family = alignment.aligned_arguments(distribution(dist, f"{where}: the prior"), names, run, where)
     size = checks.declared_shape(family, shape, names, run.dimensions, where)
     family = checks.fitted(family, size, where, "the site")
     if not isinstance(centered, bool | np.bool_) and centered != "auto":
@@ -58,7 +60,8 @@ def param(
 def _unknown(run: ModelTrace, site: Site) -> Tensor:
     family = site.distribution
     if site.name in run.fixed:
-        given = run.dimensions.in_order(run.fixed[site.name], site.dims, site.where)
+        kept = run.frozen.kept(site.name) if run.frozen else None
+        given = run.dimensions.align(run.fixed[site.name], site.dims, site.where, kept, is_parameter=True).value
         site.kind, site.value = "fixed", checks.shaped(given, site.shape, site.where)
         if not is_traced(run.add(site).value):
             checks.check_support(site)
@@ -107,19 +110,21 @@ def observe(
     """
     run = current("observe")
     name, where = run.claim(name, "observe")
-    family, names = distribution(dist, f"{where}: the second argument"), as_names(dims, where)
-    value, columns = checks.in_column_order(run.mode.known(name, value), name, names, run)
+    site = Site(name, "observe", (), as_names(dims, where), is_likelihood=True)
+    family = alignment.aligned_arguments(distribution(dist, f"{where}: the second argument"), site.dims, run, where)
+    value = alignment.class_codes(run.mode.known(name, value), family, name, run)
     if value is None:
-        size = checks.declared_shape(family, None, names, run.dimensions, where)
+        site.shape = checks.declared_shape(family, None, site.dims, run.dimensions, where)
     else:
-        value = checks.class_codes(value, family, name, run)
-        value = jnp.asarray(value) if is_traced(value) else checks.widened(arrays.numbers(value, where)).copy()
-        size = value.shape
-    family = checks.fitted(family, size, where, "the data")
-    site = run.add(Site(name, "observe", size, names, value, family, columns=columns, is_likelihood=True))
+        value = jnp.asarray(value) if is_traced(value) else alignment.aligned_data(value, site, run).copy()
+        site.shape, site.value = value.shape, value
+    site.distribution = checks.fitted(family, site.shape, where, "the data")
+    run.add(site)
     if isinstance(value, np.ndarray):
         checks.find_gaps(site, impute)
         site.is_inside = checks.check_support(site)
+    weighted_dims = site.dims and weights is not None and site.dims[: np.ndim(weights)]
+    weights = run.dimensions.align(weights, weighted_dims or None, f"{where}: weights").value
     site.weights = checks.weights_of(weights, site, run.kept.get(name))
     if impute and isinstance(value, np.ndarray):
         site.completed = (
@@ -157,7 +162,8 @@ def draw(name: str, dist: Distribution, *, dims: Dims = None) -> Tensor:
     """
     run = current("draw")
     name, where = run.claim(name, "draw")
-    family, names = distribution(dist, f"{where}: the second argument"), as_names(dims, where)
+    names = as_names(dims, where)
+    family = alignment.aligned_arguments(distribution(dist, f"{where}: the second argument"), names, run, where)
     size = checks.declared_shape(family, None, names, run.dimensions, where)
     site = run.add(Site(name, "draw", size, names, distribution=checks.fitted(family, size, where, "the site")))
     site.value, site.columns = run.mode.draw(site), list(getattr(family, "_columns", ())) or None
@@ -169,7 +175,7 @@ def constant(name: str, value: Numbers) -> np.ndarray:
 
     Args:
         name: unique within the model.
-        value: numbers or dates, worked out from the data. If it has the labels of a dimension, they are checked.
+        value: numbers or dates, worked out from the data. If it has the labels of a dimension, it follows them.
 
     Returns:
         A NumPy array, or a single number.
@@ -183,11 +189,16 @@ def constant(name: str, value: Numbers) -> np.ndarray:
     name, where = run.claim(name, "constant")
     if is_traced(value):
         raise ModelError(f"{where}: the value is traced; compute it from the data with NumPy")
-    dates = arrays.dates(value)
-    kept = run.mode.constant(name, checks.widened(arrays.numbers(value, where)) if dates is None else dates)
-    site = Site(
-        name, "constant", np.shape(kept), value=np.array(kept), own_shape=np.shape(value), indexes=arrays.indexes(value)
-    )
+    site = Site(name, "constant", ())
+    if run.frozen is not None:
+        site.value = run.frozen.constant(name, value, run.dimensions)
+    elif (dates := arrays.dates(value)) is not None:
+        site.value = dates
+    else:
+        site.value = alignment.aligned_data(value, site, run)
+    if run.frozen is None and np.isnan(site.value).any():
+        raise ModelError(f"{where}: the value is missing; leave the gaps out, as np.nanmean does")
+    site.shape, site.value = site.value.shape, site.value.copy()
     return run.add(site).value.copy()[()]
 
 
@@ -229,8 +240,10 @@ def deterministic(name: str, value: Numbers, *, dims: Dims = None) -> Tensor:
     """
     run = current("deterministic")
     name, where = run.claim(name, "deterministic")
+    names = as_names(dims, where)
+    value = run.dimensions.align(value, names, where).value if names else value
     value = jnp.asarray(value) if is_traced(value) else arrays.numbers(value, where)
-    run.add(Site(name, "deterministic", value.shape, as_names(dims, where), arrays.snapshot(value)))
+    run.add(Site(name, "deterministic", value.shape, names, arrays.snapshot(value)))
     return value
 
 
@@ -277,12 +290,12 @@ def data(name: str, value: Numbers, *, dims: Dims = None) -> np.ndarray:
     name, where = run.claim(name, "data")
     if is_traced(value):
         raise ModelError(f"{where}: the value is traced; compute it with NumPy, or use ppl.deterministic")
-    names = as_names(dims, where)
-    value, columns = checks.in_column_order(value, name, names, run)
-    array = checks.widened(checks.complete(value, where))
-    site = run.add(Site(name, "data", array.shape, names, array, columns=columns))
-    checks.check_own_labels(value, site, run.dimensions)
-    return run.mode.data(site)
+    if value is None:
+        raise ModelError(f"{where}: the value is None; check the column's name")
+    site = Site(name, "data", (), as_names(dims, where))
+    site.value = checks.complete(alignment.aligned_data(value, site, run), where)
+    site.shape = site.value.shape
+    return run.add(site).value.copy()
 
 
 def dim(name: str, labels_or_size: Numbers) -> None:
@@ -302,19 +315,18 @@ def dim(name: str, labels_or_size: Numbers) -> None:
     if isinstance(labels_or_size, Integral):
         new = Dimension(whole_number(f"{where}: the size", labels_or_size, 0))
     else:
-        labels = arrays.labels(labels_or_size, where)
-        unique, counts = np.unique(labels, return_counts=True)
-        if len(unique) < len(labels):
+        codes, labels = factorized(labels_or_size, where)
+        if len(labels) < len(codes):
             raise ModelError(
-                f"{where}: the label {quoted(unique[counts > 1])[0]} is repeated; list each label once, "
+                f"{where}: the label {quoted(labels[np.bincount(codes) > 1])[0]} is repeated; list each label once, "
                 "or use ppl.index for a column of group labels"
             )
-        new = Dimension(len(labels), labels)
+        new = run.dimension(name, labels)._replace(is_declared=True)
     old = run.dimensions.setdefault(name, new)
-    if old.size != new.size or not (old.labels is None or new.labels is None or np.array_equal(old.labels, new.labels)):
+    if old.size != new.size or not (old.labels is None or new.labels is None or are_same(old.labels, new.labels)):
         raise ModelError(f"{where}: it was declared before, with other labels or another size; declare it once")
     if old.labels is None:
-        run.dimensions[name] = old._replace(labels=new.labels)
+        run.dimensions[name] = new
 
 
 def index(name: str, labels: Numbers) -> np.ndarray:
@@ -336,23 +348,23 @@ def index(name: str, labels: Numbers) -> np.ndarray:
     """
     run, where = current("index"), f'index("{name}")'
     check_name(name, "ppl.index: a dimension's")
-    rows, known = arrays.labels(labels, where), run.dimensions.get(name)
-    checks.check_exact_labels(rows, where)
-    if known is None:
-        ordered = arrays.categories(labels)
-        levels = run.mode.levels(name, np.unique(rows) if ordered is None else arrays.labels(ordered, where), rows)
-    else:
+    rows, distinct = factorized(labels, where)
+    checks.check_exact_labels(distinct, where)
+    if (known := run.dimensions.get(name)) is None:
+        listed = categories(labels)
+        known = run.dimension(name, in_order(distinct) if listed is None else as_labels(listed, where), distinct)
+    elif known.labels is None:
         require_memory(8 * known.size, f"{where}: its labels", "check the size given to ppl.dim")
-        levels = np.arange(known.size) if known.labels is None else known.labels
-    codes = positions(rows, levels, where)
+        known = known._replace(labels=as_labels(np.arange(known.size), where))
+    codes = positions(distinct, known.labels, where if are_inexact(known.labels) else None)[rows]
     if (codes < 0).any():
         row = first(codes < 0)
         raise ModelError(
-            f"{where}: the label {quoted(rows[codes < 0])[0]}{at(row)} is not in that dimension; "
+            f"{where}: the label {quoted(distinct[rows[codes < 0]])[0]}{at(row)} is not in that dimension; "
             f'declare every label first with ppl.dim("{name}", labels)'
         )
-    run.dimensions[name] = Dimension(len(levels), levels, is_indexed=True)
-    return run.mode.codes(name, codes, len(levels))
+    run.dimensions[name] = known._replace(codes=(*known.codes, codes))
+    return codes.copy()
 
 
 def submodel(name: str, model: Model) -> Any:
@@ -374,4 +386,4 @@ def submodel(name: str, model: Model) -> Any:
     run = current("submodel")
     check_name(name, "ppl.submodel: the")
     inner = as_model(model, f'submodel("{name}")')
-    return run.enter(inner._body, inner._fixed, f"{name}.")
+    return run.enter(inner._body, inner._context.fixed, f"{name}.")

@@ -55,12 +55,12 @@ class Elements:
         return (Element(name, column) for name, table in self.tables.items() for column in range(table.shape[-1]))
 
     @cached_property
-    def _provenance(self) -> Provenance | None:
+    def _provenance(self) -> Provenance:
         return Provenance.read(self.posterior)
 
     def is_parameter(self, which: Element) -> bool:
         """As far as the fit says."""
-        return self._provenance is None or which.variable in self._provenance.carried
+        return not self._provenance.carried or which.variable in self._provenance.carried
 
     def label(self, which: Element) -> str:
         variable = self._variables[which.variable]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from ppl._errors import ModelError
+from ppl._labels import as_coordinate, positions
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._version import __version__
@@ -84,9 +85,18 @@ def dataset(arrays: Mapping[str, np.ndarray], layout: Layout | None, leading: tu
     return xarray.Dataset(variables, coords, {"inference_library": "ppl", "inference_library_version": __version__})
 
 
-def _labels(layout: Layout | None) -> dict[str, np.ndarray]:
-    dimensions = {} if layout is None else layout.dimensions
-    return {name: dimension.labels.copy() for name, dimension in dimensions.items() if dimension.labels is not None}
+def _labels(layout: Layout | None) -> dict[str, Any]:
+    return {} if layout is None else {dim: as_coordinate(each) for dim, each in layout.dimensions.labels.items()}
+
+
+def as_listed(result: "Dataset", layout: Layout) -> "Dataset":
+    """Cut to the labels that the user listed, along a dimension that they declared or gave data for."""
+    with_data = {dim for site in layout.of_kind("data", "observe").values() for dim in site.dims or ()}
+    for dim, (_, labels, _, given, is_declared) in layout.dimensions.items():
+        if labels is not None and given is not None and dim in result.dims and (is_declared or dim in with_data):
+            places = positions(given, labels)
+            result = result.isel({dim: places[places >= 0]})
+    return result
 
 
 def _as_stored(site: Site, layout: Layout) -> np.ndarray:

@@ -8,18 +8,19 @@ import numpy as np
 from jax import Array
 
 from ppl._errors import ModelError, resolve_seed, some, warn, whole_number
-from ppl._modeling.checks import class_dimension
+from ppl._labels import as_coordinate
+from ppl._modeling.alignment import class_dimension
 from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.notices import notify
 from ppl._modeling.replay import Simulate, SimulatePrior
 from ppl._results.derived import failed_checks
-from ppl._results.fit import Fit, Groups, as_fit, dataset, fitted_groups, groups_of, with_data, with_groups
+from ppl._results.fit import Fit, as_fit, as_listed, dataset, fitted_groups, groups_of, with_data, with_groups
 from ppl._results.matching import match, with_constants
-from ppl._results.pairing import holds, paired_with_data
+from ppl._results.new_levels import NewLevels
+from ppl._results.pairing import holds, paired_with_data, with_predictions
 from ppl._results.replaying import Arrays, by_chain, count_draws, for_each_draw, like, sites_of
-from ppl._results.suitability import Suitability
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -46,9 +47,9 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
     model, count = as_model(model, "prior_predictive"), whole_number("draws", draws, 1)
     fitted = {} if fit is None else groups_of(fit, "prior_predictive")
     seed = resolve_seed(seed)
-    layout, variation = (model._layout(), None) if fit is None else with_constants(model, fitted, "prior_predictive")
+    model, layout = (model, model._layout()) if fit is None else with_constants(model, fitted, "prior_predictive")
     notify(layout, is_fitted=False)
-    warn_if_unsteady(model._interpret, layout, variation)
+    warn_if_unsteady(model._interpret, layout)
     for site in layout.of_kind("factor").values():
         if not site.is_likelihood:
             warn(f"{site.where} cannot be simulated, so prior_predictive draws as if it were not there")
@@ -57,17 +58,16 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
         raise ModelError("the model has no ppl.param site, so there is nothing to compute")
     arrays = _simulate(model, layout, {}, partial(SimulatePrior, layout), count, seed, names)
     groups = {
-        group: _with_classes(
-            dataset({name: arrays[name][None] for name in sites}, layout), layout, fitted
-        ).assign_attrs(seed=seed)
+        group: _with_classes(dataset({name: arrays[name][None] for name in sites}, layout), layout).assign_attrs(
+            seed=seed
+        )
         for group, sites in parts.items()
         if sites
     }
     if fit is None:
         return as_fit(with_data(groups, layout))
-    if not holds(fitted_groups(fitted), layout):
-        warn("prior_predictive: the model's data is not the fit's, so these draws do not belong with its observed_data")
-    return with_groups(fit, {name: group for name, group in fitted.items() if name not in parts} | groups)
+    rest = {name: group for name, group in fitted.items() if name != "prior"}
+    return with_groups(fit, paired_with_data(rest, groups, layout, holds(fitted_groups(fitted), layout)))
 
 
 def posterior_predictive(
@@ -99,12 +99,14 @@ def predict(
     model: Model,
     fit: Fit,
     *,
-    new_levels: str = "error",
+    new_levels: NewLevels = "error",
     seed: int | None = None,
     keep: Keep = None,
     draws: int | None = None,
 ) -> Fit:
     """The fit with `predictions`: the outcomes, deterministic sites and draws of a model bound to new data.
+
+    A row's prediction depends on that row and the fit alone, or the call is refused.
 
     Groups are matched by label. With `new_levels="sample"` one that the fit has not seen is drawn from its
     fitted population, and a latent series goes on from the fitted one. With "typical" it is put at its prior's centre,
@@ -113,7 +115,7 @@ def predict(
     Args:
         model: the model called with the new data; outcomes may be None.
         fit: from `sample`, `approximate` or `load`, with every parameter kept.
-        new_levels: "error", "sample" or "typical".
+        new_levels: "error", "sample" or "typical"; or a dict of those by dimension.
         seed: fixes the draws.
         keep: the names of the only variables to compute.
         draws: how many of each chain to use, evenly spread.
@@ -140,7 +142,7 @@ def chosen(keep: Keep, names: Collection[str]) -> list[str]:
 
 
 def _predict(
-    model: Model, fit: Fit, where: str, new_levels: str, seed: int | None, keep: Keep, draws: int | None
+    model: Model, fit: Fit, where: str, new_levels: NewLevels, seed: int | None, keep: Keep, draws: int | None
 ) -> Fit:
     model, groups, seed = as_model(model, where), groups_of(fit, where, needs="posterior"), resolve_seed(seed)
     posterior = groups["posterior"]
@@ -148,31 +150,32 @@ def _predict(
         if whole_number("draws", draws, 1) > (there := posterior.sizes.get("draw", 0)):
             raise ModelError(f"{where}: draws={draws} is for each chain, and the fit's have only {there}")
         posterior = posterior.isel(draw=np.arange(draws) * there // draws)
-    matched = match(model, groups | {"posterior": posterior}, where, new_levels=new_levels)
-    model, layout, suitability = matched.model, matched.layout, Suitability(matched, groups, where)
+    wanted = () if where != "predict" else [keep] if isinstance(keep, str) else keep
+    matched = match(model, groups | {"posterior": posterior}, where, new_levels=new_levels, wanted=wanted)
+    model, layout = matched.model, matched.layout
     if not (sites := layout.of_kind("observe", *["deterministic", "draw"] * (where == "predict"))):
         raise ModelError("the model has no ppl.observe site, so there is nothing to compute")
     names, count = chosen(keep, sites), count_draws(posterior)
     notify(layout, is_fitted=False)
-    warn_if_unsteady(model._interpret, layout, matched.variation)
-    suitability.check_prediction()
-    values = {name: array for name, array in matched.values.items() if name not in suitability.redrawn}
+    values = matched.values
     for message in failed_checks(model, layout, values, count):
         warn(f"{where}: {message}")
-    mode = partial(Simulate, layout, unseen=matched.unseen, typical=matched.is_typical)
+    mode = partial(Simulate, layout, unseen=matched.unseen, typical=matched.typical)
     arrays = _simulate(model, layout, values, mode, count, seed, names)
-    result = _with_classes(like(dataset(by_chain(arrays, posterior), layout), posterior), layout, groups)
-    group = "predictions" if where == "predict" else where
-    return with_groups(fit, paired_with_data(groups, group, result.assign_attrs(seed=seed), suitability))
+    result = _with_classes(like(dataset(by_chain(arrays, posterior), layout), posterior), layout).assign_attrs(
+        seed=seed
+    )
+    result = as_listed(result, layout)
+    if where == "predict":
+        return with_groups(fit, with_predictions(groups, {"predictions": result}, layout))
+    return with_groups(fit, paired_with_data(groups, {where: result}, layout, matched.is_fitted))
 
 
-def _with_classes(result: "Dataset", layout: Layout, groups: Groups) -> "Dataset":
+def _with_classes(result: "Dataset", layout: Layout) -> "Dataset":
     """With the labels of each categorical outcome, which its values are positions in."""
     for name in map(str, result.data_vars):
-        dim = class_dimension(name)
-        fitted = (group[dim].values for group in fitted_groups(groups).values() if dim in group.coords)
-        if (labels := layout.dimensions[dim].labels if dim in layout.dimensions else next(fitted, None)) is not None:
-            result = result.assign_coords({dim: labels})
+        if (labels := layout.dimensions.labels.get(dim := class_dimension(name))) is not None:
+            result = result.assign_coords({dim: as_coordinate(labels)})
             result[name].attrs["categories"] = [str(label) for label in labels]
     return result
 

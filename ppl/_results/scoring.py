@@ -9,17 +9,16 @@ from jax import Array
 
 from ppl._errors import ModelError, resolve_seed, warn
 from ppl._modeling.density import Density
-from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.interpreter import Site, along_first
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.replay import Replay
 from ppl._modeling.summing import Sum
 from ppl._results.fit import SAMPLE, Fit, dataset, groups_of, with_groups
 from ppl._results.matching import Matched, match
+from ppl._results.new_levels import NewLevels
 from ppl._results.pairing import paired_with_data
 from ppl._results.replaying import ForOneDraw, by_chain, count_draws, for_each_draw, like, sites_of, tables_of
-from ppl._results.shared_values import SharedValues, are_fitted_rows
-from ppl._results.suitability import Suitability
+from ppl._results.shared_values import SharedValues
 from ppl.distributions._supports import Circle
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def log_likelihood(
-    model: Model, fit: Fit, *, new_levels: str = "error", by_entry: bool = False, seed: int | None = None
+    model: Model, fit: Fit, *, new_levels: NewLevels = "error", by_entry: bool = False, seed: int | None = None
 ) -> Fit:
     """The fit with `log_likelihood`: one term for each observed event. Missing ones, and those of weight 0, are
     dropped.
@@ -89,7 +88,8 @@ def unconstrained(matched: Matched, generator: np.random.Generator) -> np.ndarra
 def pointwise(matched: Matched, names: Collection[str], by_entry: bool = False) -> ForOneDraw:
     """The terms of these sites, with the discrete values that are their rows' own summed out."""
     model, layout = matched.model, matched.layout
-    own = [name for name in matched.own if any(layout.sites[each].is_likelihood for each in names)]
+    is_scored = layout.summed and any(layout.sites[each].is_likelihood for each in names)
+    own = list(layout.plan.own) if is_scored else []
     plan = layout.reading.together(own) if own else None
 
     def terms_of(site: Site) -> Array:
@@ -103,7 +103,7 @@ def pointwise(matched: Matched, names: Collection[str], by_entry: bool = False) 
     def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:
         def run(discrete: dict[str, Array]) -> dict[str, Site]:
             unseen = {name: flags for name, flags in matched.unseen.items() if name not in discrete}
-            return sites_of(model, layout, Replay(layout, {**values, **discrete}, key, unseen, matched.is_typical))
+            return sites_of(model, layout, Replay(layout, {**values, **discrete}, key, unseen, matched.typical))
 
         sites = run({})
         terms = {name: terms_of(sites[name]) for name in names}
@@ -125,21 +125,19 @@ def left_out(site: Site, ndim: int) -> np.ndarray:
 
 
 def _score(
-    model: Model, fit: Fit, group: str, new_levels: str = "error", by_entry: bool = False, seed: int | None = 0
+    model: Model, fit: Fit, group: str, new_levels: NewLevels = "error", by_entry: bool = False, seed: int | None = 0
 ) -> Fit:
     model, groups = as_model(model, group), groups_of(fit, group, needs="posterior")
     matched = match(model, groups, group, new_levels=new_levels, scored=group == "log_likelihood")
-    layout, posterior, suitability = matched.layout, groups["posterior"], Suitability(matched, groups, group)
+    layout, posterior = matched.layout, groups["posterior"]
     sites = layout.likelihoods if group == "log_likelihood" else layout.of_kind("param")
     sites = {name: site for name, site in sites.items() if not site.imputes}
     if not sites:
         lacking = "ppl.observe site or factor(…, likelihood=True)" if group == "log_likelihood" else "ppl.param site"
         raise ModelError(f"the model has no {lacking}, so there is nothing to compute")
-    if not warn_if_unsteady(matched.model._interpret, layout, matched.variation):
-        suitability.check_score()
     one, count, cells = pointwise(matched, sites, by_entry), count_draws(posterior), 1
     if group == "log_likelihood" and layout.summed and (shared := SharedValues(matched, sites)).readers:
-        is_fitted = not matched.unseen and are_fitted_rows(layout, groups)
+        is_fitted = matched.is_fitted
         if is_fitted and by_entry and shared.scalar_readers:
             one, cells = shared.summed_out(one), shared.cells
         elif is_fitted:
@@ -154,7 +152,10 @@ def _score(
     for name, site in sites.items():
         if (missing := left_out(site, arrays[name].ndim - 1)).any():
             result = without_missing(result, name, missing)
-    return with_groups(fit, paired_with_data(groups, group, like(result, posterior), suitability))
+    added = {group: like(result, posterior)}
+    return with_groups(
+        fit, groups | added if group == "log_prior" else paired_with_data(groups, added, layout, matched.is_fitted)
+    )
 
 
 def without_missing(terms: "Dataset", name: str, missing: np.ndarray) -> "Dataset":

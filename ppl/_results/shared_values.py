@@ -14,25 +14,14 @@ from jax import Array
 from ppl._compiler import host
 from ppl._compiler.tracing import trace_afresh
 from ppl._errors import ModelError, some, warn
-from ppl._modeling.layout import Layout
 from ppl._modeling.replay import Replay
 from ppl._modeling.summing import with_and_without
-from ppl._results.fit import Groups, fitted_data
 from ppl._results.matching import Matched
 from ppl._results.replaying import ForOneDraw, sites_of, some_draws, tables_of
 from ppl.special import logsumexp
 
 _CHECKED_DRAWS = 5
 _TOLERATED = 0.5  # of the expected log predictive density, over all rows
-
-
-def are_fitted_rows(layout: Layout, groups: Groups) -> bool:
-    """In any order."""
-    fitted = {name: array for group in fitted_data(groups) for name, array in group.items()}
-    pairs = [(fitted[name], site.value) for name, site in layout.of_kind("observe", "data").items() if name in fitted]
-    return all(
-        np.array_equal(np.sort(old, None), np.sort(new, None), equal_nan=True) for old, new in pairs if new is not ...
-    )
 
 
 class SharedValues:

@@ -1,6 +1,7 @@
 """Save a fit as netCDF that plain ArviZ opens, and load it whole.
 
-The root attribute `ppl_format` holds the format. Format 2 only adds notes to those of format 1; see `encoding`.
+The root attribute `ppl_format` holds the format. Each format only adds to the one before: notes, which `encoding`
+lists, and fields of the model's record, which `provenance` does.
 """
 
 import os
@@ -11,7 +12,7 @@ from ppl._errors import ModelError
 from ppl._results.encoding import decoded, encoded, plain_attrs, restored_attrs
 from ppl._results.fit import Fit, as_fit, groups_of
 
-FORMAT = 2
+FORMAT = 3
 
 
 def save(fit: Fit, path: str | os.PathLike[str]) -> None:

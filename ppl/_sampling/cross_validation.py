@@ -10,16 +10,17 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from ppl import _arrays as arrays
 from ppl._arrays import Numbers
 from ppl._errors import ModelError, resolve_seed, some, warn, whole_number
+from ppl._labels import as_labels, in_order, positions
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.notices import notify
 from ppl._results.diagnostics import suspected_problems
 from ppl._results.fit import dataset, groups_of
-from ppl._results.matching import match
+from ppl._results.leakage import check_no_leak
+from ppl._results.matching import match_fitted
 from ppl._results.replaying import count_draws, in_batches
 from ppl._results.scoring import left_out, pointwise, without_missing
 from ppl._sampling.sample import fitted, sample
@@ -74,14 +75,15 @@ def cross_validate(
     site = _outcome(layout, var_name)
     shape = layout.graph.types[layout.graph.outputs[site.name].terms].shape
     dropped = left_out(site, len(shape))
+    check_no_leak(model, layout, site)
     labels, codes = _folds(folds, site, dropped, seed)
     members = [np.flatnonzero(codes == fold) for fold in range(len(labels))]
 
     def score(fold: int) -> tuple[np.ndarray, int, list[str]]:
-        training = Model(model._name, model._body, model._fixed, {site.name: 1.0 * (codes != fold)})
-        fit = fitted(Source(training, "ppl.cross_validate", is_quiet=True), settings, placement, seed + 1 + fold)
+        training = model._under(kept={site.name: 1.0 * (codes != fold)})
+        fit = fitted(Source(training, "ppl.cross_validate", is_fold=True), settings, placement, seed + 1 + fold)
         groups = groups_of(fit, "cross_validate")
-        matched, count = match(model, groups, "cross_validate", scored=True), count_draws(groups["posterior"])
+        matched, count = match_fitted(model, layout, groups), count_draws(groups["posterior"])
         if groups["posterior"].attrs.get("partial"):
             raise KeyboardInterrupt
         # A fit scores the rows that it left out and, for the penalty, those of the fold before, which it has seen.
@@ -133,16 +135,17 @@ def _folds(folds: Any, site: Site, dropped: np.ndarray, seed: int) -> tuple[np.n
     """Their labels, and each row's."""
     counts = ~dropped.reshape(len(dropped), -1).all(1)
     if np.ndim(folds):
-        if len(given := arrays.labels(folds, "cross_validate: folds")) != len(counts):
+        if len(given := as_labels(folds, "cross_validate: folds")) != len(counts):
             raise ModelError(f"cross_validate: folds has {len(given)} labels, but {site.where} has {len(counts)} rows")
     else:
         if whole_number("folds", folds, 2) > counts.sum():
             raise ModelError(f"cross_validate: folds={folds} is more than the {counts.sum()} rows of {site.where}")
-        given = np.zeros(len(counts), int)
-        given[counts] = np.random.default_rng(seed).permutation(counts.sum()) % folds
-    if len(labels := np.unique(given[counts])) < 2:
+        numbers = np.zeros(len(counts), int)
+        numbers[counts] = np.random.default_rng(seed).permutation(counts.sum()) % folds
+        given = as_labels(numbers, "cross_validate: folds")
+    if len(labels := in_order(given[counts].unique())) < 2:
         raise ModelError("cross_validate: folds must have at least two different labels")
-    return labels, np.searchsorted(labels, given)
+    return labels, positions(given, labels)
 
 
 def _elpd_data(elpd: "DataArray", penalty: "DataArray", draws: int, folds: int, has_doubts: bool) -> object:

@@ -11,10 +11,9 @@ from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 from ppl._modeling.target import Form
 from ppl._results.convergence import Elements
-from ppl._results.fit import SAMPLE, Fit, Groups, fitted_data, groups_of
+from ppl._results.fit import SAMPLE, Fit, Groups, groups_of
 from ppl._results.matching import match
 from ppl._results.scoring import unconstrained
-from ppl._results.suitability import Suitability
 from ppl._sampling.source import Source
 from ppl._target import LogDensity
 from ppl.ad import Backend
@@ -106,14 +105,8 @@ def _positions(source: Source, groups: Groups, generator: np.random.Generator) -
     matched = match(source.model, groups, "log_evidence", scored=True)
     source.model, source.layout = matched.model, matched.layout
     _check_normalised(matched.layout)
-    observed, reason = fitted_data(groups)[0], Suitability(matched, groups, "log_evidence").other_model()
-    for name, site in matched.layout.of_kind("observe").items():
-        if isinstance(site.value, np.ndarray) and not np.array_equal(
-            observed.get(name, []), site.value, equal_nan=True
-        ):
-            reason = reason or f"{site.where} has other data"
-    if reason:
-        raise ModelError(f"log_evidence: the fit is of another model: {reason}; fit this model itself")
+    if not matched.is_fitted or matched.unseen:
+        raise ModelError("log_evidence: the fit is of another model, or of other data; fit this model itself")
     return unconstrained(matched, generator)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ppl._arrays import as_float, digest
 from ppl._errors import ModelError, brief, warn, whole_number
+from ppl._labels import Labels, in_zone, kind_of
 from ppl._memory import require_memory
 from ppl._modeling.layout import Layout
 from ppl._target import Target
@@ -127,7 +128,7 @@ class Settings:
         options = {name: value for name, value in vars(self.sampler).items() if name != "ad"}
         inits = [self.init or {}] if not isinstance(self.init, Sequence) else self.init
         sites = [] if layout is None else layout.of_kind("observe", "data", "fixed").values()
-        labels = [] if layout is None else [d.labels for d in layout.dimensions.values() if d.labels is not None]
+        labels = [] if layout is None else layout.dimensions.labels.values()
         return {
             "versions": [_source_digest(), jax.__version__],
             "ad": type(resolve(self.sampler.ad)).__name__.replace("Auto", "Reverse"),
@@ -148,10 +149,17 @@ class Settings:
             "parameters": target.coordinates.shapes,
             "stored variables": {name: shape.shape for name, shape in target.record_shapes.values.items()},
             "data": digest(site.value.astype(float) for site in sites if isinstance(site.value, np.ndarray)),
-            "labels": digest(each.astype("M8[ns]") if each.dtype.kind == "M" else each for each in labels),
+            "labels": digest(map(_plain_labels, labels)),
             "rescue": bool(self.rescue),
             "program": target.digest(),
         }
+
+
+def _plain_labels(labels: Labels) -> np.ndarray:
+    """Labels as the checkpoint format hashes them: numbers, times in UTC, or text."""
+    if kind_of(labels) == "times":
+        return in_zone(labels, None).to_numpy("M8[ns]")
+    return labels.to_numpy() if kind_of(labels) in ("numbers", "durations") else np.array(list(map(str, labels)), str)
 
 
 def _source_digest() -> str:

@@ -35,8 +35,8 @@ class Source:
 
     layout: Layout | None = None
 
-    def __init__(self, model: Model | LogDensity, where: str, is_quiet: bool = False) -> None:
-        self._is_quiet = is_quiet  # about the data, which the user has been told of
+    def __init__(self, model: Model | LogDensity, where: str, is_fold: bool = False) -> None:
+        self._is_fold = is_fold  # of data that the user has been told of, and whose fit meets no other
         self.model = model if isinstance(model, LogDensity) else as_model(model, where)
 
     @contextmanager
@@ -49,7 +49,7 @@ class Source:
         with precision(double=placement.dtype == np.float64), traces, one_blas_thread():
             if isinstance(self.model, Model):
                 self.layout = self.model._fitted_layout(traceable=is_traced)
-                if not self._is_quiet:
+                if not self._is_fold:
                     notify(self.layout)
                 self.dim, self.names = (
                     self.layout.coordinates.dim,
@@ -139,5 +139,6 @@ class Source:
         }
         if failed := failed_checks(model, layout, values, shape[0] * shape[1]):
             groups["posterior"].attrs["failed_checks"] = json.dumps(failed)
-        Provenance.of(model, layout).write(groups["posterior"])
+        if not self._is_fold:
+            Provenance.of(model, layout, groups["posterior"]).write(groups["posterior"])
         return as_fit(with_data(groups, layout))

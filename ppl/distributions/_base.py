@@ -1,7 +1,8 @@
 """The interface of a distribution: what a user's subclass writes, and what the library asks of any."""
 
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -83,9 +84,20 @@ class Distribution:
         0.0
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_call")  # the call stays out of `vars`, which hold the parameters
+    _call: tuple[tuple[Any, ...], dict[str, Any]]
+
     support: Support
     batch_shape: Shape = ()
     event_shape: Shape = ()
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        distribution = super().__new__(cls)
+        object.__setattr__(distribution, "_call", (arguments, keywords))  # a subclass may be frozen
+        return distribution
+
+    def __init__(self) -> None:
+        """Without this, a family that takes no arguments would accept any."""
 
     def logpdf(self, x: Numbers) -> Array:
         """The log density, or log probability, of each event in x.
@@ -171,6 +183,24 @@ class Distribution:
     def __repr__(self) -> str:
         return type(self).__name__
 
+    def _rebuilt(self, change: Callable[[Any], Any]) -> "Distribution":
+        """The distribution of the changed arguments, or itself if `change` hands each of them back."""
+
+        def changed(value: Any) -> Any:
+            if isinstance(value, Distribution):
+                return value._rebuilt(change)
+            if isinstance(value, list | tuple) and value and isinstance(value[0], Distribution):
+                parts = list(map(changed, value))
+                return value if all(map(operator.is_, parts, value)) else parts
+            return change(value)
+
+        arguments, keywords = getattr(self, "_call", ((), {}))
+        new_arguments = list(map(changed, arguments))
+        new_keywords = {name: changed(value) for name, value in keywords.items()}
+        if all(map(operator.is_, [*new_arguments, *new_keywords.values()], [*arguments, *keywords.values()])):
+            return self
+        return type(self)(*new_arguments, **new_keywords)
+
     def _lacks(self, what: str) -> ModelError:
         return ModelError(f"{type(self).__name__} has no {what}")
 
@@ -194,14 +224,9 @@ class Distribution:
         return None
 
     @property
-    def _ties(self) -> tuple[Any, ...] | None:
-        """For a process, whose entries tell of each other: the matrix that ties them, or nothing if time does."""
-        return None
-
-    @property
     def _time_axis(self) -> int | None:
-        """Of a series, counted from the end."""
-        return -self.support.event_ndim if self._ties is not None and not self._ties else None
+        """The axis of a series that is time, counted from the end."""
+        return None
 
     @property
     def _is_normalised(self) -> bool:

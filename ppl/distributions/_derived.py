@@ -60,12 +60,8 @@ class Derived(Family):
         return self.base._classes
 
     @property
-    def _ties(self) -> tuple[Any, ...] | None:
-        return self.base._ties
-
-    @property
     def _time_axis(self) -> int | None:
-        return super()._time_axis if self.base._ties is None else self.base._time_axis
+        return self.base._time_axis
 
     def _is_valid(self) -> Any:
         return super()._is_valid() & self.base._is_valid()

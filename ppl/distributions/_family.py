@@ -18,7 +18,7 @@ from jax import Array
 
 from ppl._arrays import Numbers, Shape, as_float, broadcasts_to, is_traced, snapshot
 from ppl._compiler.tracing import library_code
-from ppl._errors import ModelError, at, first
+from ppl._errors import InvalidArgumentError, ModelError, at, first
 from ppl.distributions._base import Distribution, check_terms
 from ppl.distributions._supports import Support, Value, counts, ends
 from ppl.distributions._vector_supports import simplex
@@ -145,7 +145,7 @@ class Family(Distribution):
             raise ModelError(f"{where} must be {kind}, but it has shape {array.shape}")
         if not is_traced(array) and not (allowed := domain.allows(array)).all():
             index = first(~allowed)
-            raise ModelError(f"{where} must be {domain.description}, but it is {array[index]}{at(index)}")
+            raise InvalidArgumentError(f"{where} must be {domain.description}, but it is {array[index]}{at(index)}")
         self._widen(name, array.shape[:batch_ndim])
         self._domains += ((name, domain),)
         return array
@@ -179,7 +179,7 @@ class Family(Distribution):
     def _require(self, holds: Any, problem: str) -> None:
         """Refuse known values that break a rule between parameters; `_is_valid` covers traced ones."""
         if not is_traced(holds) and not np.all(holds):
-            raise ModelError(f"{type(self).__name__}: {problem}{at(first(~np.asarray(holds)))}")
+            raise InvalidArgumentError(f"{type(self).__name__}: {problem}{at(first(~np.asarray(holds)))}")
 
     def __repr__(self) -> str:
         def show(value: Any) -> str:

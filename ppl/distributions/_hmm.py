@@ -39,8 +39,6 @@ class HMM(Choice):
         -3.027
     """
 
-    _ties = ()
-
     def __init__(
         self,
         initial: Numbers,
@@ -88,6 +86,10 @@ class HMM(Choice):
         moves = jnp.moveaxis(self.transition, (-2, -1), (0, 1))
         moves = moves.reshape(moves.shape[:2] + (1,) * (len(batch) + 2 - moves.ndim) + moves.shape[2:])
         return leading(jnp.moveaxis(self.initial, -1, 0), len(batch) + 1), moves, jnp.moveaxis(logs, -1, 0)
+
+    @property
+    def _time_axis(self) -> int:
+        return -self.support.event_ndim
 
     def _logpdf(self, value: Value) -> Array:
         return self._sum_states(*self._arranged(value.x))

@@ -72,10 +72,6 @@ class _Elliptical(Family):
         self.batch_shape = self.batch_shape[:-1]
 
     @property
-    def _ties(self) -> tuple[Any, ...]:
-        return (getattr(self, self._given),)
-
-    @property
     def _factor(self) -> Array:
         """L, or for a precision matrix L⁻¹. Either is lower triangular."""
         matrix = getattr(self, self._given)

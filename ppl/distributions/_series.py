@@ -36,7 +36,7 @@ def innovations(x: Array, coefficients: Array) -> Array:
 class _Filtered(Family):
     """A series whose gaps are left to the Kalman filter."""
 
-    _ties = ()
+    _time_axis = -1
 
     def _state_space(self) -> StateSpace:
         raise NotImplementedError
@@ -101,7 +101,7 @@ class RandomWalk(Derived, _Filtered):
         -2.338
     """
 
-    _ties = ()
+    _time_axis = -1
     drift: Any = None
 
     def __init__(self, step: Distribution, length: int, start: Numbers = 0, *, drift: Numbers | None = None) -> None:

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Numbers, PyTree, Shape, as_float, column_names, is_traced, namespace, snapshot
+from ppl._arrays import Numbers, PyTree, Shape, as_float, is_traced, namespace, snapshot
 from ppl._errors import ModelError, whole_number
+from ppl._labels import column_names
 from ppl.distributions import _kalman as kalman
 from ppl.distributions._base import Distribution
 from ppl.distributions._family import REAL, Domain, Family, compiled
@@ -45,7 +46,6 @@ class StateSpace(Family):
     """
 
     _parts = ("_loadings",)
-    _ties = ()
     _is_narrow = False  # whether the first state is known to be on the scale of the noise
 
     def __init__(
@@ -160,6 +160,10 @@ class StateSpace(Family):
         length = whole_number("StateSpace: length", length, 1)
         self._require(self._times in (1, length), f"mean has {self._times} times, but the series has {length}")
         self.event_shape = (length, *self._entry)
+
+    @property
+    def _time_axis(self) -> int:
+        return -self.support.event_ndim
 
     def _sized(self, shape: Shape) -> "StateSpace":
         if self.event_shape:

@@ -1,0 +1,252 @@
+"""A row's prediction and score are those that it has among all the fitted rows, or the call is refused."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import ppl
+from ppl import distributions as dist
+from tests.helpers import ROOT, UNIT, made_up_fit, without_record
+
+pytestmark = [pytest.mark.filterwarnings("error::ppl.SamplingWarning"), pytest.mark.usefixtures("unoptimised")]
+
+rng = np.random.default_rng(0)
+ROOMS = rng.permutation(np.repeat(np.arange(6), 4))
+TABLE = pd.DataFrame(
+    {
+        "x": rng.normal(3, 2, 24),
+        "w": rng.gamma(2, size=24),
+        "school": np.array(["m", "k", "q"])[ROOMS // 2],
+        "room": np.array(list("fbdcea"))[ROOMS],
+        "arm": pd.Categorical(rng.permutation(np.tile(["low", "high", "none"], 8)), ["none", "low", "high"]),
+        "day": pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.permutation(24), "D"),
+        "y": rng.normal(size=24),
+    }
+)
+AREAS = pd.Series([5.0, 7, 11, 13, 17, 19, 23, 29], list("0abcdefz"))
+
+
+def column(df, name):
+    return df[name].to_numpy()
+
+
+def slope(x):
+    x = np.asarray(x, float)
+    return x @ ppl.param("b", UNIT, shape=x.shape[1]) if x.ndim == 2 else x * ppl.param("b", UNIT)
+
+
+def by_room(use):
+    def body(df):
+        room = ppl.index("room", df["room"])
+        return use(ppl.param("a", dist.Normal(0, ppl.param("spread", dist.HalfNormal(1))), dims="room"))[room]
+
+    return body
+
+
+def nested(df):
+    school, room = ppl.index("school", df["school"]), ppl.index("room", df["room"])
+    parent = pd.Series(school).groupby(room).first().to_numpy()
+    means = ppl.param("means", dist.Normal(0, ppl.param("spread", dist.HalfNormal(1))), dims="school")
+    return ppl.param("a", dist.Normal(means[parent], 1), dims="room")[room]
+
+
+def group_data(df):
+    room = ppl.index("room", df["room"])
+    area = ppl.data("area", AREAS[sorted(set(df["room"]))], dims="room")
+    return ppl.param("a", dist.Normal(slope(area), 1), dims="room")[room] + area[room]
+
+
+def correlated(df):
+    room, factor = ppl.index("room", df["room"]), ppl.param("factor", dist.LKJCholesky(2, 2))
+    ppl.dim("effect", ["level", "slope"])
+    effects = ppl.param("z", UNIT, dims=("room", "effect")) @ factor.T * ppl.param("spread", dist.HalfNormal(1))
+    return effects[room, 0] + effects[room, 1] * column(df, "x")
+
+
+SOUND = {
+    "a line": lambda df: slope(df["x"]),
+    "constants": lambda df: slope(
+        (column(df, "x") - ppl.constant("centre", df["x"].mean())) / ppl.constant("range", np.ptp(column(df, "x")))
+    ),
+    "a constant date": lambda df: slope(
+        (column(df, "day") - ppl.constant("start", column(df, "day").min())) / np.timedelta64(1, "D")
+    ),
+    "a table": lambda df: slope(ppl.data("X", df[["x", "w"]])),
+    "dummies of categories": lambda df: slope(pd.get_dummies(df["arm"])),
+    "groups": by_room(lambda a: a),
+    "a reference level": by_room(lambda a: a - a[0]),
+    "ordered steps": by_room(jnp.cumsum),
+    "centred effects": by_room(lambda a: a - a.mean()),
+    "the last as reference": by_room(lambda a: a - a[-1]),
+    "group data": group_data,
+    "nested groups": nested,
+    "correlated slopes": correlated,
+    "no dims": lambda df: ppl.param("a", UNIT, shape=6)[ppl.index("room", df["room"])],
+    "a spline": lambda df: ppl.spline("f", df["x"], 1, size=5),
+    "a process": lambda df: ppl.gp.latent("f", ppl.gp.ExpQuad(1, 2), df["x"]),
+    "a basis": lambda df: ppl.gp.latent("f", ppl.gp.ExpQuad(1, 3), df["x"], basis=12),
+}
+UNSOUND = {
+    "a mean": lambda df: slope(column(df, "x") - df["x"].mean()),
+    "a spread": lambda df: slope(column(df, "x") / (1 + column(df, "x").std())),
+    "a maximum": lambda df: slope(column(df, "w") / df["w"].max()),
+    "a first date": lambda df: slope((column(df, "day") - column(df, "day").min()) / np.timedelta64(1, "D")),
+    "a median split": lambda df: slope(column(df, "x") > df["x"].median()),
+    "ranks": lambda df: slope(df["x"].rank()),
+    "row numbers": lambda df: slope(np.arange(len(df))),
+    "a lag": lambda df: slope(np.append(0, column(df, "x")[:-1])),
+    "a running sum": lambda df: slope(column(df, "w").cumsum()),
+    "codes by appearance": lambda df: ppl.param("a", UNIT, shape=6)[pd.factorize(column(df, "room"))[0]],
+    "sorted codes": lambda df: ppl.param("a", UNIT, shape=6)[np.unique(column(df, "room"), return_inverse=True)[1]],
+    "dummies of text": lambda df: slope(pd.get_dummies(column(df, "school"))),
+    "dummies by polars": lambda df: slope(df["arm"].to_dummies()),
+    "group means": lambda df: slope(pd.Series(column(df, "x")).groupby(column(df, "room")).transform("mean")),
+    "group sizes": lambda df: slope(np.bincount(room := ppl.index("room", df["room"]))[room]),
+    "a mean of the predictor": lambda df: (mean := slope(df["x"])) - mean.mean(),
+    "group data by position": lambda df: slope(
+        AREAS[sorted(set(df["room"]))].to_numpy()[ppl.index("room", df["room"])]
+    ),
+    "codes as numbers": lambda df: slope(ppl.index("room", df["room"])),
+}
+
+
+@ppl.model
+def regression(predictor, df):
+    mean = ppl.deterministic("mean", predictor(df))
+    ppl.observe("y", dist.Normal(mean, 1), df["y"])
+
+
+def as_polars(table):
+    frame = pl.DataFrame({name: np.asarray(table[name]) for name in table if name != "arm"})
+    return frame.with_columns(arm=pl.Series(list(table["arm"]), dtype=pl.Enum(list(TABLE["arm"].cat.categories))))
+
+
+def selections(seed):
+    """One row, some in another order, some with repeats, and those of two rooms."""
+    rng = np.random.default_rng(seed)
+    rooms = np.flatnonzero(np.isin(ROOMS, rng.choice(6, 2, replace=False)))
+    return [rng.integers(24, size=1), rng.permutation(24)[: rng.choice([7, 24])], rng.integers(24, size=24), rooms]
+
+
+def means(predictor, table, fit, **options):
+    return ppl.predict(regression(predictor, table), fit, seed=1, keep="mean", **options).predictions["mean"].values
+
+
+def cases():
+    for number, name in enumerate(SOUND | UNSOUND):
+        is_polars = name == "dummies by polars" or (number % 2 and name != "dummies of categories")
+        yield pytest.param(name, number, as_polars if is_polars else lambda t: t.reset_index(drop=True), id=name)
+
+
+@pytest.mark.parametrize(("name", "seed", "held"), list(cases()))
+def test_each_row_is_as_among_all_the_rows_or_is_refused(name, seed, held):
+    predictor = (SOUND | UNSOUND)[name]
+    fit = made_up_fit(regression(predictor, held(TABLE)))
+    expected = means(predictor, held(TABLE), fit)
+    grown = pd.concat([TABLE[:2].assign(room=["0", "z"]), TABLE[5:11]])
+    tables = [(TABLE.iloc[rows], rows, "error") for rows in selections(seed)] + [(grown, np.arange(5, 11), "sample")]
+    for table, rows, new_levels in tables:
+        try:
+            found = means(predictor, held(table), fit, new_levels=new_levels)
+        except ppl.ModelError:
+            is_levelled = name in ("ordered steps", "centred effects", "the last as reference", "no dims")
+            assert name in UNSOUND or (is_levelled and new_levels == "sample")
+        else:
+            assert_allclose(found[..., -len(rows) :], expected[..., rows], rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["constants", "nested groups", "ordered steps", "a mean", "sorted codes"])
+def test_scores_follow_the_same_rule_after_saving(name, tmp_path):
+    predictor, rows = (SOUND | UNSOUND)[name], [17, 3]
+    ppl.save(made_up_fit(regression(predictor, TABLE)), tmp_path / "fit.nc")
+    fit, other = ppl.load(tmp_path / "fit.nc"), regression(predictor, TABLE.iloc[rows])
+    if name in UNSOUND:
+        for call in (ppl.log_likelihood, ppl.posterior_predictive):
+            with pytest.raises(ppl.ModelError, match=r'observe\("y"\).*ppl\.constant'):
+                call(other, fit)
+    else:
+        expected = stats.norm.logpdf(TABLE["y"], means(predictor, TABLE, fit))[..., rows]
+        assert_allclose(ppl.log_likelihood(other, fit).log_likelihood["y"], expected)
+
+
+@pytest.mark.parametrize("keep_record", [True, False])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_one_row_or_a_flat_grid_cannot_hide_a_mean(rows, keep_record):
+    fit = made_up_fit(regression(UNSOUND["a mean"], TABLE))
+    with pytest.raises(ppl.ModelError, match="comes out otherwise for a row"):
+        means(UNSOUND["a mean"], TABLE[:rows].assign(x=1.0), fit if keep_record else without_record(fit))
+
+
+def test_a_derived_value_is_refused_only_if_it_is_wanted():
+    @ppl.model
+    def model(x, y=None):
+        ppl.deterministic("z", (x - x.mean()) * (b := ppl.param("b", UNIT)))
+        ppl.deterministic("average", (b * x).mean())
+        ppl.observe("y", dist.Normal(b * x, 1), y)
+
+    fit, x = made_up_fit(model(column(TABLE, "x"), TABLE["y"])), np.array([1.0, 3])
+    with pytest.raises(ppl.ModelError, match=r'deterministic\("z"\).*keep='):
+        ppl.predict(model(x), fit)
+    assert_allclose(ppl.predict(model(x), fit, keep=["y", "average"]).predictions["average"], 2 * fit.posterior["b"])
+
+
+def test_a_body_that_did_not_pass_predicts_after_the_fitted_rows():
+    fit, longer = made_up_fit(regression(UNSOUND["a lag"], TABLE)), pd.concat([TABLE, TABLE[:2]], ignore_index=True)
+    lags = np.append(0, longer["x"][:-1])
+    assert_allclose(means(UNSOUND["a lag"], longer, fit), fit.posterior["b"].values[..., None] * lags)
+    with pytest.raises(ppl.ModelError, match="comes out otherwise"):
+        means(UNSOUND["a mean"], longer, made_up_fit(regression(UNSOUND["a mean"], TABLE)))
+
+
+def test_later_rows_of_a_trend_are_not_taken_for_the_first():
+    trend = ppl.model(lambda df: ppl.observe("y", dist.Normal(slope(np.arange(len(df))), 1), df.get("y")))
+    fit, later = made_up_fit(trend(TABLE[:10])), TABLE.drop(columns="y")
+    assert ppl.predict(trend(later), fit).predictions["y"].shape[-1] == 24
+    with pytest.raises(ppl.ModelError, match="pass the fitted rows too"):
+        ppl.predict(trend(later[10:]), fit)
+
+
+def test_new_levels_go_by_dimension():
+    def predictor(df):
+        arm = ppl.index("arm", np.asarray(df["arm"]))
+        return SOUND["groups"](df) + ppl.param("effect", UNIT, dims="arm")[arm]
+
+    fit, new_room = made_up_fit(regression(predictor, TABLE)), TABLE[:1].assign(room="z", arm="low")
+    for new_levels in ("typical", {"room": "typical"}):
+        assert_allclose(
+            means(predictor, new_room, fit, new_levels=new_levels)[..., 0], fit.posterior["effect"].sel(arm="low")
+        )
+        with pytest.raises(ppl.ModelError, match="""has not seen 'lwo' in "arm\""""):
+            means(predictor, new_room.assign(arm="lwo"), fit, new_levels=new_levels)
+    both = {"room": "typical", "arm": "typical"}
+    assert_allclose(means(predictor, new_room.assign(arm="medium"), fit, new_levels=both), 0)
+    with pytest.raises(ppl.ModelError, match="new_levels names 'rom'"):
+        means(predictor, new_room, fit, new_levels={"rom": "sample", "room": "sample"})
+
+
+def test_cross_validation_refuses_a_predictor_that_holds_the_outcomes_of_other_rows():
+    encoded = regression(lambda df: slope(df.groupby("room")["y"].transform("mean")), TABLE)
+    with pytest.raises(ppl.ModelError, match=r'observe\("y"\).*outcomes of other rows'):
+        ppl.cross_validate(encoded)
+
+
+@ppl.model
+def stored(df):
+    """The fits of this model in `fixtures` were made by the releases that their formats belong to."""
+    room = ppl.index("room", df["room"])
+    a = ppl.param("a", dist.Normal(0, ppl.param("spread", dist.HalfNormal(1))), dims="room")
+    mean = ppl.deterministic("mean", (a - a[0])[room] + ppl.param("b", UNIT) * ppl.data("x", df["x"]))
+    ppl.observe("y", dist.Normal(mean, 1), df.get("y"))
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_fits_of_every_format_predict(version):
+    fit, rows = ppl.load(ROOT / "tests" / "fixtures" / f"fit-{version}-rooms.nc"), [9, 2]
+    found = ppl.predict(stored(TABLE.iloc[rows].drop(columns="y")), fit).predictions["mean"]
+    assert_allclose(found, fit.posterior["mean"][..., rows])
+    scores = ppl.log_likelihood(stored(TABLE), fit).log_likelihood["y"]
+    assert_allclose(scores, stats.norm.logpdf(TABLE["y"], fit.posterior["mean"]))
