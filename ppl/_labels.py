@@ -198,7 +198,12 @@ def joined(*parts: Labels) -> Labels:
 def spare_labels(labels: Labels, count: int) -> Labels:
     """Labels of the same kind that are none of these."""
     last, kind = in_order(labels)[-1], kind_of(labels)
-    steps: dict[str, Any] = {"text": "~", "tuples": (0,), "times": np.timedelta64(1, "D"), "durations": np.timedelta64(1, "D")}
+    steps: dict[str, Any] = {
+        "text": "~",
+        "tuples": (0,),
+        "times": np.timedelta64(1, "D"),
+        "durations": np.timedelta64(1, "D"),
+    }
     step = last.length if kind == "intervals" else steps.get(kind, 1)
     return _typed(_objects(last + step * (1 + place) for place in range(count)), "")
 

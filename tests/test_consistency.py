@@ -21,6 +21,7 @@ TABLE = pd.DataFrame(
         "x": rng.normal(3, 2, 24),
         "w": rng.gamma(2, size=24),
         "school": np.array(["m", "k", "q"])[ROOMS // 2],
+        "code": ROOMS,
         "room": np.array(list("fbdcea"))[ROOMS],
         "arm": pd.Categorical(rng.permutation(np.tile(["low", "high", "none"], 8)), ["none", "low", "high"]),
         "day": pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.permutation(24), "D"),
@@ -86,6 +87,7 @@ SOUND = {
     "nested groups": nested,
     "correlated slopes": correlated,
     "no dims": lambda df: ppl.param("a", UNIT, shape=6)[ppl.index("room", df["room"])],
+    "counted codes": lambda df: ppl.param("a", UNIT, shape=column(df, "code").max() + 1)[column(df, "code")],
     "a spline": lambda df: ppl.spline("f", df["x"], 1, size=5),
     "a process": lambda df: ppl.gp.latent("f", ppl.gp.ExpQuad(1, 2), df["x"]),
     "a basis": lambda df: ppl.gp.latent("f", ppl.gp.ExpQuad(1, 3), df["x"], basis=12),
@@ -208,6 +210,88 @@ def test_later_rows_of_a_trend_are_not_taken_for_the_first():
     assert ppl.predict(trend(later), fit).predictions["y"].shape[-1] == 24
     with pytest.raises(ppl.ModelError, match="pass the fitted rows too"):
         ppl.predict(trend(later[10:]), fit)
+
+
+def test_dates_in_an_index_tell_later_rows_from_the_fitted_ones():
+    series = ppl.model(lambda y: ppl.observe("y", dist.AR(ppl.param("b", UNIT, shape=1), 1, len(y)), y))
+    y = pd.Series(np.arange(8.0), pd.date_range("2020-01-01", periods=8))
+    with pytest.raises(ppl.ModelError, match="pass the fitted rows too"):
+        ppl.predict(series(y[4:] * np.nan), made_up_fit(series(y[:4])))
+
+
+def test_a_lagged_outcome_forecasts_one_step_only():
+    lagged = ppl.model(lambda y: ppl.observe("y", dist.Normal(slope(y.shift(1).fillna(0)), 1e-9), y))
+    fit = made_up_fit(lagged(TABLE["w"]))
+    found = ppl.predict(lagged(TABLE["w"].reindex(range(25))), fit).predictions["y"][..., -1]
+    assert_allclose(found, fit.posterior["b"] * TABLE["w"][23])
+    with pytest.raises(ppl.ModelError, match="an outcome that is missing"):
+        ppl.predict(lagged(TABLE["w"].reindex(range(26))), fit)
+
+
+def test_a_missing_predictor_is_refused_by_row():
+    fit = made_up_fit(regression(SOUND["a line"], TABLE))
+    with pytest.raises(ppl.ModelError, match=r"row 1 reads a missing value, as of df\['x'\]"):
+        ppl.log_likelihood(regression(SOUND["a line"], TABLE[:2].assign(x=[1, np.nan])), fit)
+
+
+def test_weights_that_read_other_rows_matter_to_scores_alone():
+    model = ppl.model(
+        lambda df: ppl.observe("y", dist.Normal(slope(df["x"]), 1), df["y"], weights=df["w"] / df["w"].mean())
+    )
+    fit = made_up_fit(model(TABLE))
+    ppl.predict(model(TABLE[:3]), fit)
+    with pytest.raises(ppl.ModelError, match="comes out otherwise"):
+        ppl.log_likelihood(model(TABLE[:3]), fit)
+
+
+def test_a_clip_that_no_fitted_row_reaches_is_found():
+    def clipped(df):
+        x = column(df, "x")
+        return slope(np.minimum(x, x.mean() + 3 * x.std()))
+
+    with pytest.raises(ppl.ModelError, match="comes out otherwise"):
+        means(clipped, TABLE[:1].assign(x=50.0), made_up_fit(regression(clipped, TABLE)))
+
+
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize("rooms", ["cba", "c", "fbdcea"])
+def test_codes_count_the_labels_that_come_with_them(rooms, start):
+    @ppl.model
+    def model(rooms, labels):
+        ppl.dim("room", labels)
+        mean = ppl.deterministic("mean", ppl.param("a", UNIT, dims="room")[rooms - start])
+        ppl.observe("y", dist.Normal(mean, 1), None)
+
+    codes, labels = pd.factorize(TABLE["room"])
+    fit = made_up_fit(model(codes + start, labels))
+    found = ppl.predict(model(np.arange(len(rooms)) + start, list(rooms)), fit).predictions["mean"]
+    assert_allclose(found, fit.posterior["a"].sel(room=list(rooms)))
+
+
+def test_a_table_of_groups_that_is_read_by_position_must_be_in_order():
+    @ppl.model
+    def model(df, rooms):
+        ppl.observe("y", dist.Normal(slope(column(rooms, "area")[ppl.index("room", df["room"])]), 1), df["y"])
+
+    rooms = AREAS[1:-1].rename_axis("room").reset_index(name="area")
+    with pytest.raises(ppl.ModelError, match=r'observe\("y"\)'):
+        ppl.predict(model(TABLE.drop_duplicates("room"), rooms[::-1]), made_up_fit(model(TABLE, rooms)))
+
+
+def test_data_may_be_held_in_a_dict_of_any_order_or_in_an_object():
+    class Held:
+        def __init__(self, names, rows):
+            self.columns_by_name = {name: column(TABLE, name)[:rows] for name in names}
+            self.y = column(TABLE, "y")[:rows]
+
+    @ppl.model
+    def model(held):
+        mean = ppl.deterministic("mean", slope(np.column_stack(list(held.columns_by_name.values()))))
+        ppl.observe("y", dist.Normal(mean, 1), held.y)
+
+    fit = made_up_fit(model(Held("xw", 24)))
+    found = ppl.predict(model(Held("wx", 3)), fit).predictions["mean"]
+    assert_allclose(found, fit.posterior["b"].values @ TABLE[["x", "w"]][:3].to_numpy().T)
 
 
 def test_new_levels_go_by_dimension():

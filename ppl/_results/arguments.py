@@ -1,7 +1,6 @@
 """The data that a model was called with: find it, take some of its rows, and give it the types that were fitted."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import inspect
@@ -19,6 +18,7 @@ from ppl._labels import as_labels, column_names, in_zone, positions, time_zone
 from ppl._modeling.model import Model
 
 Change = Callable[[str, Any], Any]  # of a variable's name and its value
+_MAX_DEPTH = 4  # of containers within containers
 _SAMPLED = 2**15  # how many elements of an array its fingerprint covers
 
 
@@ -33,26 +33,37 @@ def shape_of(value: Any) -> Shape:
     return shape if isinstance(shape, tuple) else ()
 
 
-def _changed(name: str, value: Any, change: Change) -> Any:
-    """A variable, or each of those that it holds, after a change."""
+def _is_record(value: Any) -> bool:
+    """Whether it is a plain object that holds arrays."""
+    is_plain = type(value).__new__ is object.__new__ or isinstance(value, types.SimpleNamespace)
+    if not is_plain or callable(value) or shape_of(value) or not hasattr(value, "__dict__"):
+        return False
+    return dataclasses.is_dataclass(value) or any(map(shape_of, vars(value).values()))
+
+
+def _changed(name: str, value: Any, change: Change, order: Sequence[str] = ()) -> Any:
+    """A variable, or each of those that it holds, after a change. A dict that has the names of `order` takes that."""
+    if name.count("[") > _MAX_DEPTH:
+        return value
     if type(value) is dict:
-        return {key: _changed(f"{name}[{key!r}]", item, change) for key, item in value.items()}
-    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    if (is_record or isinstance(value, types.SimpleNamespace)) and hasattr(value, "__dict__"):
-        record = copy.copy(value)
-        vars(record).update(_changed(name, vars(value), change))
+        keys = {f"{name}[{key!r}]": key for key in value}
+        listed = [each for each in order if each in keys] + [each for each in keys if each not in order]
+        return {keys[each]: _changed(each, value[keys[each]], change, order) for each in listed}
+    if _is_record(value):
+        record = type(value)() if isinstance(value, types.SimpleNamespace) else object.__new__(type(value))
+        vars(record).update(_changed(name, vars(value), change, order))
         return record
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return type(value)(**_changed(name, value._asdict(), change))
+        return type(value)(**_changed(name, value._asdict(), change, order))
     if type(value) in (tuple, list) and value and all(getattr(item, "shape", ()) for item in value):
         return type(value)(_changed(f"{name}[{place}]", item, change) for place, item in enumerate(value))
     return change(name, value)
 
 
-def _arguments(model: Model, change: Change) -> inspect.BoundArguments:
+def _arguments(model: Model, change: Change, order: Sequence[str]) -> inspect.BoundArguments:
     call = inspect.signature(model._body.func).bind(*model._body.args, **model._body.keywords)
     call.apply_defaults()
-    call.arguments.update({name: _changed(name, value, change) for name, value in call.arguments.items()})
+    call.arguments.update({name: _changed(name, value, change, order) for name, value in call.arguments.items()})
     return call
 
 
@@ -74,7 +85,7 @@ def captured(function: Any) -> dict[str, Any]:
     return found
 
 
-def with_variables(model: Model, change: Change) -> Model:
+def with_variables(model: Model, change: Change, order: Sequence[str] = ()) -> Model:
     """The model on changed arguments. The data of a body that is passed no array is what it captures."""
     shapes: list[Shape] = []
 
@@ -82,7 +93,7 @@ def with_variables(model: Model, change: Change) -> Model:
         shapes.append(shape_of(value))
         return change(name, value)
 
-    call, function = _arguments(model, noting), model._body.func
+    call, function = _arguments(model, noting, order), model._body.func
     if not any(shapes) and isinstance(function, types.FunctionType):
         values = {name: _changed(name, value, change) for name, value in captured(function).items()}
         cells = tuple(types.CellType(values.pop(name, None)) for name in function.__code__.co_freevars)
@@ -138,7 +149,7 @@ def with_columns(model: Model, changes: Mapping[str, Callable[[Any], Any]]) -> M
             return changes[name](value)
         for column in value.columns if _is_table(value) else ():
             if (change := changes.get(f"{name}[{column!r}]")) and hasattr(value, "with_columns"):
-                value = value.with_columns(change(value[column]))
+                value = value.with_columns(**{column: change(value[column])})
             elif change:
                 value = value.copy(deep=False)
                 value[column] = change(value[column])
@@ -148,12 +159,12 @@ def with_columns(model: Model, changes: Mapping[str, Callable[[Any], Any]]) -> M
 
 
 def with_last_row_raised(model: Model, rows: int, kinds: str) -> Model:
-    """The model with a larger last number in each of its columns of these kinds."""
+    """The model with a far larger last number in each of its columns of these kinds."""
 
     def raised(column: Any) -> Any:
         array = np.asarray(column)
         increase = np.zeros_like(array)
-        increase[-1] = 1 + abs(array[-1])
+        increase[-1] = (1 + np.nan_to_num(abs(array)).max()) * (100 if array.dtype.kind == "f" else 1)
         return (array if isinstance(column, list | tuple) else column) + increase
 
     columns = {name: column for name, column in columns_of(model).items() if shape_of(column)[0] == rows}
@@ -193,12 +204,21 @@ def fingerprint(value: Any) -> str:
     return digest([array.shape, *(part + 0 if part.dtype.kind == "f" else part for part in parts)])[:10]
 
 
+def columns_and_labels(model: Model) -> dict[str, Any]:
+    """`columns_of`, and the index of each that has labels in place of row numbers."""
+    import pandas as pd
+
+    columns = columns_of(model)
+    indexes = {f"{name}.index": each.index for name, each in columns.items() if isinstance(each, pd.Series)}
+    return columns | {name: each for name, each in indexes.items() if each.name or each.dtype.kind not in "iu"}
+
+
 def leading_fingerprints(model: Model, sizes: Mapping[str, int]) -> dict[str, str]:
     """Of so many first rows of each of these columns, unless some are missing, as outcomes to predict are."""
     import pandas as pd
 
     found = {}
-    for name, column in columns_of(model).items():
+    for name, column in columns_and_labels(model).items():
         if name not in sizes or len(shape_of(column)) != 1:
             continue
         sampled = np.arange(0, min(sizes[name], shape_of(column)[0]), 1 + sizes[name] // _SAMPLED)

@@ -1,5 +1,6 @@
-"""Test that a held-out row's outcome cannot reach the fit through the predictors of other rows."""
+"""Test whether the outcomes of some rows reach the distribution of others, through the body's own arithmetic."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,8 @@ from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 from ppl._results import arguments
-from ppl._results.consistency import brief_layout
 from ppl._results.probing import VALUE, Axis, Probe, agree
+from ppl._results.trials import brief_layout
 
 
 def check_no_leak(model: Model, layout: Layout, site: Site) -> None:
@@ -41,6 +42,22 @@ def check_no_leak(model: Model, layout: Layout, site: Site) -> None:
             "as with a lag or a group's mean, so those of a fold would not be left out; model that quantity with a "
             "parameter, or for a series pass future="
         )
+
+
+def reads_future(probe: Probe, probe_of: Callable[[Model], Probe], site: Site, fitted: int) -> bool:
+    """Whether the distribution changes when the missing outcomes after so many fitted rows are filled in."""
+    gaps = site.absent.copy()
+    gaps[:fitted] = False
+    if not gaps.any() or site.absent.all():
+        return False
+
+    def filled(column: Any) -> Any:
+        values = np.where(gaps, np.nanmax(np.asarray(column)), column)
+        return type(column)(values, index=column.index) if hasattr(column, "set_axis") else values
+
+    outcomes = [name for name, column in arguments.columns_of(probe.model).items() if _holds(column, site)]
+    other = probe_of(arguments.with_columns(probe.model, dict.fromkeys(outcomes, filled)))
+    return not agree(other([site.name])[site.name], probe([site.name])[site.name], [])
 
 
 def _holds(column: Any, site: Site) -> bool:

@@ -15,13 +15,14 @@ from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 from ppl._modeling.replay import Unseen
 from ppl._results import arguments
-from ppl._results.consistency import Verdict, brief_layout, examine_on_new_data, with_orders
+from ppl._results.consistency import examine_on_new_data
 from ppl._results.fit import SAMPLE, Groups, axes
 from ppl._results.new_levels import NewLevels, check_new_entries, open_dimensions, typical_dimensions
 from ppl._results.other_data import Comparison
 from ppl._results.other_model import check_same_model
-from ppl._results.probing import ROWS, Arrays, Axis, Probe, followed, labelled_axes, lined_up
+from ppl._results.probing import FIRST, ROWS, Arrays, Axis, Probe, followed, labelled_axes, lined_up
 from ppl._results.provenance import Provenance
+from ppl._results.trials import Verdict, brief_layout, with_orders
 
 
 class Matched(NamedTuple):
@@ -98,6 +99,7 @@ def _prepared(model: Model, record: Provenance, posterior: Any) -> tuple[Model, 
     """The model on the fitted types and levels, and the verdict on its body: the fit's, or else one from this data."""
     changes = {name: partial(arguments.with_zone, name, zone) for name, zone in record.zones.items()}
     changes |= {name: partial(arguments.with_categories, name, *kept) for name, kept in record.categories.items()}
+    model = arguments.with_variables(model, lambda _, value: value, record.entries) if record.entries else model
     model, verdict = arguments.with_columns(model, changes), record.verdict
     if verdict is None or not verdict.is_about(model):
         stored = verdict or Verdict()
@@ -185,6 +187,8 @@ def _followed(site: Site, draws: np.ndarray | None, comparison: Comparison) -> l
             found[number] = _first_rows(old, new) if comparison.keeps_rows(site) else Axis(ROWS, old, np.full(new, -1))
         elif old < new and (is_series or comparison.has_grown(old, new)):
             found[number] = _first_rows(old, new)
+        elif old > new and carried == FIRST:
+            found[number] = Axis(FIRST, old, np.arange(new))
         elif old != new:
             raise _other_shape(site, draws.shape[1:])
     return found

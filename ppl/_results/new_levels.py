@@ -13,8 +13,8 @@ from ppl._modeling.frozen import unseen_labels
 from ppl._modeling.layout import Layout
 from ppl._modeling.replay import Unseen, entries
 from ppl._modeling.times import skips_times
-from ppl._results.consistency import Verdict
 from ppl._results.probing import Axis
+from ppl._results.trials import Verdict
 
 NewLevels: TypeAlias = str | Mapping[str, str]
 Along: TypeAlias = Mapping[str, list[Axis | None]]  # what each axis of each parameter follows

@@ -8,18 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from ppl._errors import ModelError
+from ppl._errors import ModelError, at, first
 from ppl._labels import Labels, are_same, positions, spare_labels
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.replay import Unseen
 from ppl._modeling.times import skips_times
 from ppl._results import arguments
-from ppl._results.consistency import Cut, Failures, Trials, Verdict, members_of, row_cuts, with_cuts, with_orders
 from ppl._results.fit import Groups, fitted_data
+from ppl._results.leakage import reads_future
 from ppl._results.new_levels import are_appended
-from ppl._results.probing import ROWS, VALUE, Axis, Probe, begins_with
+from ppl._results.probing import ROWS, VALUE, WEIGHTS, Axis, Probe, begins_with, site_of
 from ppl._results.provenance import Provenance, outline, signatures
+from ppl._results.sides import levels_of
+from ppl._results.trials import Cut, Failures, Trials, Verdict, members_of, row_cuts, with_cuts, with_orders
 
 _TOGETHER = "pass the fitted rows too, as they were, with the new ones after them"
 _CAUSES = {
@@ -113,12 +115,12 @@ class Comparison:
         if any(fitted > size for size, fitted in sizes.items()):
             return {}
         cuts = [Cut(members_of(self.model, size), size, np.arange(old)) for size, old in sizes.items() if old < size]
-        first = self.probe_of(with_cuts(self.model, cuts, self.verdict.counts)) if cuts else self.probe
+        start = self.probe_of(with_cuts(self.model, cuts, self.verdict.counts)) if cuts else self.probe
         stored = self.observed | self.constant
-        data = [s for s in first.layout.of_kind("observe", "data").values() if s.name in stored and s.value is not None]
+        data = [s for s in start.layout.of_kind("observe", "data").values() if s.name in stored and s.value is not None]
         is_seen = bool(data) and all(np.array_equal(stored[s.name], s.value, equal_nan=True) for s in data)
-        is_known = self.record.has_arrays_of(first.model) if self.record.inputs is not None else is_seen
-        return signatures(first, self.verdict) if is_known else {}
+        is_known = self.record.has_arrays_of(start.model) if self.record.inputs is not None else is_seen
+        return signatures(start, self.verdict) if is_known else {}
 
     def _begins_as_fitted(self, key: str) -> bool:
         return key in self._signatures and begins_with(self.probe([key])[key], self._signatures[key])
@@ -134,9 +136,9 @@ class Comparison:
         fitted = self.observed.get(site.name)
         if fitted is None or fitted.ndim != len(site.shape) or (np.array(site.shape) < fitted.shape).any():
             return False
-        first = site.value[tuple(map(slice, fitted.shape))] if isinstance(site.value, np.ndarray) else np.nan
+        start = site.value[tuple(map(slice, fitted.shape))] if isinstance(site.value, np.ndarray) else np.nan
         may_lack = not site.is_tied or site.shape == fitted.shape
-        return bool(((first == fitted) | np.isnan(fitted) | (np.isnan(first) & may_lack)).all())
+        return bool(((start == fitted) | np.isnan(fitted) | (np.isnan(start) & may_lack)).all())
 
     # What did not pass
 
@@ -157,6 +159,8 @@ class Comparison:
                 'ones like them; pass the outcomes too for the fitted rows, or new_levels="sample" for new ones'
             )
         self._check_not_cut()
+        if not self.is_fitted:
+            self._check_complete()
         failures = self._failures(unseen)
         keys = [key for key in failures if self._counts(key, [*unseen, *kept], wanted)]
         keys = [key for key in keys if failures[key] in ("changes", "levels") or not self._is_unfitted(key)]
@@ -165,25 +169,49 @@ class Comparison:
             return
         has_first_rows = self.record.has_first_rows_of(self.model)
         for key in [*keys, *needed]:
-            site = self.layout.sites[key.removesuffix(VALUE)]
-            needs_outcomes = site.kind == "observe" and (site.is_tied or key != site.name or bool(kept))
+            site = self.layout.sites[site_of(key)]
+            needs_outcomes = site.kind == "observe" and (site.is_tied or key.endswith(VALUE) or bool(kept))
             is_fitted = self._has_fitted_labels(site) and (not needs_outcomes or self._has_fitted_outcomes(site))
-            if not is_fitted or not has_first_rows or not (key != site.name or self._begins_as_fitted(key)):
-                culprit = self.layout.sites[(key if key in keys else keys[0]).removesuffix(VALUE)]
+            if not is_fitted or not has_first_rows or not (key.endswith(VALUE) or self._begins_as_fitted(key)):
+                culprit = self.layout.sites[site_of(key if key in keys else keys[0])]
                 hint = "; or leave it out with keep=" if culprit.kind == "deterministic" else ""
                 raise ModelError(f"{culprit.where} {_CAUSES[failures.get(key, failures[keys[0]])]}{hint}")
+        for site in (site for site in self.outcomes if site.name in keys and site.shape):
+            if reads_future(self.probe, self.probe_of, site, len(self.observed[site.name])):
+                raise ModelError(
+                    f"{site.where}: a new row's distribution is worked out from an outcome that is missing, as a lag "
+                    "is after the first step; predict one step at a time, or write the series with AR or StateSpace"
+                )
+
+    def _check_complete(self) -> None:
+        """Refuse a row whose distribution reads a missing number."""
+        columns = arguments.columns_of(self.model)
+        numbers = {name: each for name, each in columns.items() if "float" in str(getattr(each, "dtype", "")).lower()}
+        gaps = {name: np.isnan(np.asarray(each, float)) for name, each in numbers.items()}
+        gaps = {name: each.reshape(len(each), -1).any(1) for name, each in gaps.items() if each.any()}
+        for name, site in self.layout.likelihoods.items() if gaps else ():
+            for array in (array for array in self.probe([name])[name] if array.ndim and array.size):
+                rows = np.isnan(array).reshape(len(array), -1).any(1)
+                causes = [key for key, flags in gaps.items() if flags.shape == rows.shape and flags[rows].all()]
+                if rows.any() and causes:
+                    raise ModelError(
+                        f"{site.where}: its distribution{at(first(rows))} reads a missing value, as of {causes[0]}; "
+                        "drop such rows, fill them in, or model the predictor with impute=True"
+                    )
 
     def _counts(self, key: str, parameters: Collection[str], wanted: Collection[str] | None) -> bool:
-        site = self.layout.sites.get(key.removesuffix(VALUE))
+        site = self.layout.sites.get(site_of(key))
         if site is None or site.kind == "fixed" or (key.endswith(VALUE) and site.value is None):
             return False
+        if key.endswith(WEIGHTS):
+            return self.where == "log_likelihood"
         if site.kind == "param":
             return key in parameters and not site.imputes
         return site.is_likelihood or wanted is None or key in wanted
 
     def _is_unfitted(self, key: str) -> bool:
         """Whether it is an outcome that the fit never had, and so has no fitted rows to go with."""
-        site = self.layout.sites[key.removesuffix(VALUE)]
+        site = self.layout.sites[site_of(key)]
         return site.kind == "observe" and site.name not in self.observed and site.name not in self.record.families
 
     def _check_not_cut(self) -> None:
@@ -226,6 +254,9 @@ class Comparison:
                 is_short = any(len(given) not in sizes.get(name, ()) for name in side.members)
                 if is_short and side.order != self.verdict.orders.get(side.dim, self._usual_order(side.dim)):
                     found = dict.fromkeys(self.probe.keys(), "")
+            if side.dim in self.layout.dimensions.labels and not self.layout.dimensions[side.dim].is_declared:
+                levels = levels_of(self.model, side.members, self.layout.dimensions.labels[side.dim])
+                found = found | (side.reordered if (np.diff(levels) < 0).any() else {})
             failures |= dict.fromkeys(found, "levels" if side.dim else "changes")
         return failures
 

@@ -15,9 +15,14 @@ from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 
 ROWS = "/rows"  # what an axis follows if it has an entry for each unlabelled row; no dimension has such a name
-VALUE = "/value"  # after an outcome's name, for its data in place of its distribution
+FIRST = "/first"  # what one follows if the body sizes it by the largest code, so that it has the first entries
+VALUE, WEIGHTS = "/value", "/weights"  # after an outcome's name, for those in place of its distribution
 Arrays = dict[str, np.ndarray]
 Signature = list[tuple[Sequence[int], float, float]]  # of each array: its shape, a weighted sum, and that sum's scale
+
+
+def site_of(key: str) -> str:
+    return key.partition("/")[0]
 
 
 class Axis(NamedTuple):
@@ -74,16 +79,20 @@ class Probe:
         """The names of what can be asked for, with the priors of just these parameters."""
         sites = self.layout.of_kind("observe", "deterministic", "draw", "factor").values()
         outcomes = [site.name + VALUE for site in sites if site.kind == "observe" and site.value is not None]
+        outcomes += [site.name + WEIGHTS for site in sites if site.weights is not None]
         return [*(site.name for site in sites if site.kind != "factor" or site.is_likelihood), *outcomes, *parameters]
 
     def graph(self, keys: Iterable[str]) -> Graph:
         def slots(key: str) -> list[int]:
-            own = self._graph.outputs[key.removesuffix(VALUE)]
+            own = self._graph.outputs[site_of(key)]
             return [own.value] if key.endswith(VALUE) or own.arguments is None else own.arguments
 
         return self._graph.only({key: slots(key) for key in keys}).cut(self._given)
 
     def __call__(self, keys: Collection[str]) -> dict[str, list[np.ndarray]]:
+        for key in (key for key in keys if key.endswith(WEIGHTS)):
+            weights = self.layout.sites[site_of(key)].weights
+            self._found[key] = [] if weights is None else [weights]
         graph = self.graph(key for key in keys if key not in self._found)
         self._found |= host.evaluate(graph, [self._given[slot] for slot in graph.inputs])
         return {key: self._found[key] for key in keys}

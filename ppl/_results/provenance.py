@@ -15,9 +15,10 @@ from ppl._modeling.frozen import Frozen
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
 from ppl._results import arguments
-from ppl._results.consistency import Side, Verdict, candidate_orders, examine, row_counts
+from ppl._results.consistency import candidate_orders, examine
 from ppl._results.fit import SAMPLE, Groups, fitted_groups
 from ppl._results.probing import ROWS, VALUE, Axis, Probe, Signature, lined_up, signature
+from ppl._results.trials import Side, Verdict, row_counts
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -45,6 +46,7 @@ class Provenance:
     dimensions: dict[str, str] = field(default_factory=dict)  # as `outline`
     categories: dict[str, tuple[list[Any], bool]] = field(default_factory=dict)  # that the body reads, and if ordered
     zones: dict[str, str] = field(default_factory=dict)  # of each column of times
+    entries: list[str] = field(default_factory=list)  # of the dicts among the arguments, in their order
     rows: dict[str, tuple[int, str]] = field(default_factory=dict)  # each column's length and fingerprint, if need be
 
     @classmethod
@@ -60,6 +62,7 @@ class Provenance:
             inputs=sorted(set(map(arguments.fingerprint, columns.values()))) if len(columns) <= _MAX_ARRAYS else None,
             dimensions={dim: outline(labels) for dim, labels in layout.dimensions.labels.items()},
             indexed=[dim for dim, each in layout.dimensions.items() if each.is_indexed and not each.is_declared],
+            entries=[name for name in arguments.variables(model) if "[" in name][:_MAX_ARRAYS],
             zones={name: zone for name, column in columns.items() if (zone := arguments.zone_of(column)) is not None},
         )
         if all(name in posterior and posterior[name].size for name in parameters):  # or it cannot predict at all
@@ -81,7 +84,7 @@ class Provenance:
         self.carried |= verdict.follows
         self.signatures = signatures(probe, verdict)
         if verdict.failures and len(columns) <= _MAX_ARRAYS:
-            sizes = {name: arguments.shape_of(each)[0] for name, each in columns.items()}
+            sizes = {name: arguments.shape_of(each)[0] for name, each in arguments.columns_and_labels(model).items()}
             sizes = {name: size for name, size in sizes.items() if size in row_counts(layout)}
             self.rows = {n: (sizes[n], each) for n, each in arguments.leading_fingerprints(model, sizes).items()}
         for name in (name for name in verdict.typed if name in columns and categories(columns[name]) is not None):
