@@ -275,7 +275,9 @@ def test_a_table_of_groups_that_is_read_by_position_must_be_in_order():
 
     rooms = AREAS[1:-1].rename_axis("room").reset_index(name="area")
     with pytest.raises(ppl.ModelError, match=r'observe\("y"\)'):
-        ppl.predict(model(TABLE.drop_duplicates("room"), rooms[::-1]), made_up_fit(model(TABLE, rooms)))
+        ppl.predict(
+            model(TABLE.drop_duplicates("room").sort_values("room"), rooms[::-1]), made_up_fit(model(TABLE, rooms))
+        )
 
 
 def test_data_may_be_held_in_a_dict_of_any_order_or_in_an_object():

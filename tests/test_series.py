@@ -196,7 +196,7 @@ def test_a_latent_series_is_forecast_from_its_fitted_labels():
         assert said == ""
         assert_follows((forecast - 5 - 0.64 * (fit.posterior["x"].values[..., 4] - 5)) / spread, stats.norm())
     fit = sample(latent(days[:5], y))
-    for times, problem in (days[5:], "old and the new together"), (days.delete(5), "skip some times"):
+    for times, problem in (days[5:], "pass the fitted rows too"), (days.delete(5), "skip some times"):
         with pytest.raises(ppl.ModelError, match=rf'param\("x"\).*{problem}'):
             ppl.predict(latent(times), fit, new_levels="sample")
     with pytest.raises(ppl.ModelError, match="has not seen '2020-01-06'"):

@@ -99,7 +99,9 @@ def _recoded(codes: np.ndarray, kept: np.ndarray, column: Any) -> Any:
 def levels_of(model: Model, members: Members, labels: Labels) -> np.ndarray:
     """The level that each entry of these variables stands for, by any column or index that has the labels."""
     indexes = [getattr(value, "index", None) for name, value in arguments.variables(model).items() if name in members]
-    for column in [*arguments.columns_of(model).values(), *indexes]:
+    columns = arguments.columns_of(model).items()
+    own = [column for name, column in columns if name in members or name.rpartition("[")[0] in members]
+    for column in [*own, *indexes]:
         with contextlib.suppress(ModelError, TypeError):
             if arguments.shape_of(column) == labels.shape:
                 places = positions(as_labels(column, ""), labels)

@@ -69,7 +69,19 @@ def check_terms(dist: "Distribution", terms: Array, events: Shape) -> Array:
     return terms
 
 
-class Distribution:
+class RemembersCall:
+    """An object that keeps the arguments it was made with, outside `vars`, which hold a distribution's parameters."""
+
+    __slots__ = ("__dict__", "__weakref__", "_call")
+    _call: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        made = super().__new__(cls)
+        object.__setattr__(made, "_call", (arguments, keywords))  # a subclass may be frozen
+        return made
+
+
+class Distribution(RemembersCall):
     """A probability distribution. To add your own, subclass this with a `support` and a `logpdf`.
 
     Set `batch_shape` and `event_shape` if they are not `()`. Write `sample` for the predictive functions,
@@ -84,17 +96,9 @@ class Distribution:
         0.0
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_call")  # the call stays out of `vars`, which hold the parameters
-    _call: tuple[tuple[Any, ...], dict[str, Any]]
-
     support: Support
     batch_shape: Shape = ()
     event_shape: Shape = ()
-
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        distribution = super().__new__(cls)
-        object.__setattr__(distribution, "_call", (arguments, keywords))  # a subclass may be frozen
-        return distribution
 
     def __init__(self) -> None:
         """Without this, a family that takes no arguments would accept any."""
