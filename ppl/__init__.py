@@ -27,6 +27,7 @@ from ppl._results.storage import load, save
 from ppl._sampling.approximation import approximate, optimize
 from ppl._sampling.cross_validation import cross_validate
 from ppl._sampling.evidence import log_evidence
+from ppl._sampling.loo import loo
 from ppl._sampling.sample import sample
 from ppl._spline import spline
 from ppl._target import LogDensity
@@ -65,6 +66,7 @@ __all__ = [
     "log_evidence",
     "log_likelihood",
     "log_prior",
+    "loo",
     "model",
     "observe",
     "optimize",

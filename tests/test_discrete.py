@@ -171,10 +171,8 @@ def test_a_groups_value_is_summed_out_given_its_other_rows(weights, false_alarm)
         )
 
     expected = [[site(y, 0.3) / site(np.where(gap, np.nan, y), 0.3) for gap in np.eye(3)] for y in VISITS]
-    found = ppl.log_likelihood(model, fit, by_entry=True).log_likelihood["y"]
+    found = ppl.log_likelihood(model, fit).log_likelihood["y"]
     assert_allclose(found[0, 0], np.log(expected)[is_seen], atol=1e-12)
-    with pytest.warns(ppl.SamplingWarning, match=r"all but decide.*by_entry=True"):
-        ppl.log_likelihood(model, fit)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -215,11 +213,7 @@ def test_a_value_for_all_rows_does_not_hide_those_of_groups():
             {"posterior": dataset({"switch": np.ones((1, 1), int), "z": np.ones((1, 1, 30), int)}, layout)}, layout
         )
     )
-    with pytest.warns(ppl.SamplingWarning, match="all but decide"):
-        ppl.log_likelihood(bound, fit)
-    assert_allclose(
-        ppl.log_likelihood(bound, fit, by_entry=True).log_likelihood["y"][0, 0, :2], np.log([0.1 / 0.8, 0.5])
-    )
+    assert_allclose(ppl.log_likelihood(bound, fit).log_likelihood["y"][0, 0, :2], np.log([0.1 / 0.8, 0.5]))
 
 
 def test_a_whole_weight_is_so_many_copies_of_the_row():

@@ -74,7 +74,7 @@ def widened(array: np.ndarray) -> np.ndarray:
 
 
 def weights_of(given: Any, site: Site, kept: np.ndarray | None) -> np.ndarray | None:
-    """One for each event. Those given may be one for each row, and `kept` is."""
+    """One for each event. Those given may be one for each row. `kept` flags entries, and an event with none gets 0."""
     if given is None and kept is None:
         return None
     if is_traced(given):
@@ -96,7 +96,7 @@ def weights_of(given: Any, site: Site, kept: np.ndarray | None) -> np.ndarray | 
         raise ModelError(
             f"{site.where}: the weight{at(first(wrong))} is {weights[first(wrong)]}; each must be finite and at least 0"
         )
-    return np.broadcast_to(weights if kept is None else weights * along_first(kept, len(batch)), batch).copy()
+    return np.broadcast_to(weights if kept is None else weights * kept.reshape(*batch, -1).any(-1), batch).copy()
 
 
 def check_times(site: Site, dimensions: Dimensions) -> None:
@@ -133,9 +133,11 @@ def complete(array: np.ndarray, where: str) -> np.ndarray:
     return array
 
 
-def find_gaps(site: Site, is_imputed: bool) -> None:
+def find_gaps(site: Site, is_imputed: bool, kept: np.ndarray | None) -> None:
     """Note which events of an outcome are missing, and which entries if some events are missing in part."""
     gaps, axes = np.isnan(site.value), tuple(range(len(site.batch_shape), len(site.shape)))
+    if kept is not None:  # whole events are held out by their weights
+        gaps = gaps | (~kept & kept.any(axes, keepdims=True))
     if axes and not is_imputed:
         try:
             site.distribution._check_gaps(gaps)
@@ -144,6 +146,20 @@ def find_gaps(site: Site, is_imputed: bool) -> None:
     if gaps.any():
         whole = np.asarray(gaps.all(axes))
         site.missing, site.gaps = whole if whole.any() else None, gaps if (gaps.any(axes) & ~whole).any() else None
+
+
+def takes_gaps(site: Site) -> bool:
+    """Whether the density of an event can be had without any of its entries, as a normal one's can."""
+    support = site.distribution.support
+    if not support.event_ndim or entry_support(support) is None or site.imputes:
+        return False
+    gaps = np.zeros(site.shape, bool)
+    gaps.flat[:1] = True
+    try:
+        site.distribution._check_gaps(gaps)
+    except ModelError:
+        return False
+    return True
 
 
 def check_support(site: Site) -> bool:

@@ -136,12 +136,14 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
     def visit(anywhere: Any, eager: bool = False) -> dict[str, Slots]:
         mode = _Discover(anywhere, variation, eager)
         run = interpret(mode, eager=eager)
-        for site in run.of_kind("param", "observe"):
+        for site in run.of_kind("param", "observe", "draw"):
+            site.is_grouped = any(run.dimensions[dim].is_indexed for dim in site.dims or ())
+            site.takes_gaps = checks.takes_gaps(site)
             site.is_normalised = site.distribution._is_normalised
             site.event_ndim = site.distribution.support.event_ndim
             site.is_tied = site.event_ndim > 0 and not isinstance(site.distribution, Independent)
             site.time_axis = site.distribution._time_axis
-            if not variation.is_brief:
+            if not variation.is_brief and site.kind != "draw":
                 checks.check_times(site, run.dimensions)
         discrete = frozenset(
             s.name for s in run.of_kind("observe", "param", "draw") if s.distribution.support.is_discrete

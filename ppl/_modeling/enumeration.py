@@ -77,9 +77,15 @@ class Reading:
         self.shapes = {n: graph.types[own.terms].shape for n, own in self.slots.items() if own.terms is not None}
         self.reads: dict[str, dict[str, list[np.ndarray]]] = {}  # an element for each term, or −1
         self.links: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {name: [] for name in names}
+        self._looked_up: set[str] = set()  # the sites that rows find by a code, and not by their own position
         for reader, name in itertools.product(self.shapes, names):
             for read in structure.reads(self.slots[reader].terms).get(self.slots[name].value, ()):
                 self.reads.setdefault(reader, {}).setdefault(name, []).append(self._element(read, name, reader))
+                is_coded = (
+                    any(isinstance(place, np.ndarray) for place in read.axes[:1]) and len(self.elements[name]) > 1
+                )
+                if is_coded and sites[reader].is_likelihood and not sites[name].imputes:
+                    self._looked_up.add(name)
         self.bounds: dict[str, Bounds] = {}
         for name in names:
             self.bounds[name] = self._bounds(structure, name)
@@ -159,6 +165,8 @@ class Reading:
         return all(len(np.unique(units)) == len(units) for units in self._units_read(names))
 
     def _is_own(self, name: str) -> bool:
+        if self.sites[name].is_grouped or name in self._looked_up:
+            return False
         least = 1 if self.sites[name].shape else 2
         return self.are_apart([name]) and any(len(units) >= least for units in self._units_read([name]))
 
@@ -175,6 +183,19 @@ class Reading:
             if not is_apart or ((table != table.max(1, keepdims=True)) & (table > 0)).any():
                 return False
         return all(self.sites[name].shape for name in names) and all(self.shapes[reader] for reader in weighted)
+
+    def _is_copied(self, name: str) -> bool:
+        """A value belongs to its group, however many rows read it."""
+        if self.sites[name].is_grouped or not self._are_copied([name]):
+            return False
+        readers = [self.sites[reader] for reader, reads in self.reads.items() if name in reads]
+        if name in self._looked_up and any(site.has_copies for site in readers):
+            raise ModelError(
+                f"{self.sites[name].where} is looked up by weighted rows, one for each of its values, so the copies of "
+                "a row may share a value or each have their own; for a group's value give it dims= from ppl.index, and "
+                "for a row's own give it one entry for each row, with no lookup"
+            )
+        return name not in self._looked_up
 
     def together(self, names: Sequence[str]) -> Plan:
         """For sites that are summed out as one, given the others."""
@@ -199,7 +220,7 @@ class Reading:
     def plan(self, names: Sequence[str]) -> Plan:
         own = tuple(name for name in names if self._is_own(name))
         own = own if len(own) < 2 or self.are_apart(own) else ()
-        copied = tuple(name for name in names if name in own or self._are_copied([name]))
+        copied = tuple(name for name in names if name in own or self._is_copied(name))
         copied = copied if copied == own or self._are_copied(copied) else own
         singly = [*([copied] if copied else []), *((name,) for name in names if name not in copied)]
         for groups in singly, [tuple(names)]:

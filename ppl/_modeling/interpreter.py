@@ -36,6 +36,8 @@ class Site:
     is_normalised: bool = True
     event_ndim: int = 0  # kept for a layout, whose distributions are text
     is_tied: bool = False  # whether the entries of one of its events depend on each other
+    takes_gaps: bool = False  # whether any of an event's entries can be left out of its density
+    is_grouped: bool = False  # whether it lies along a dimension that `index` declared
     time_axis: int | None = None  # of a series, counted from the end
     columns: list[str] | None = None  # of its data, if that was a table
     gaps: np.ndarray | None = None  # the entries of an outcome that were not observed, if some events have others
@@ -64,6 +66,11 @@ class Site:
     @property
     def batch_shape(self) -> Shape:
         return self.shape[: self.batch_ndim]
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether some row has a weight other than 0 or 1."""
+        return self.weights is not None and not np.isin(self.weights, (0, 1)).all()
 
     @property
     def absent(self) -> np.ndarray:
@@ -143,8 +150,9 @@ class Context:
     """What a body runs under, besides its arguments."""
 
     fixed: Mapping[str, Any] = field(default_factory=dict)  # by `condition`
-    kept: Mapping[str, np.ndarray] = field(default_factory=dict)  # by outcome, 0 for what a fold holds out
+    kept: Mapping[str, np.ndarray] = field(default_factory=dict)  # by outcome, false for the entries that are held out
     frozen: Frozen | None = None
+    is_simulated: bool = False  # so the gaps of an outcome will be drawn, and later terms may read them
 
 
 @dataclass
@@ -156,6 +164,7 @@ class ModelTrace:
     fixed: dict[str, Any] = field(default_factory=dict)
     kept: Mapping[str, np.ndarray] = field(default_factory=dict)
     frozen: Frozen | None = None
+    is_simulated: bool = False
     aligned: list[np.ndarray] = field(default_factory=list)  # the arrays known to be in their dimensions' order
     unused: list[Any] = field(default_factory=list)  # the bodies of models bound in this one and not yet run
     trace_state: Any = field(default_factory=get_opaque_trace_state)
@@ -220,7 +229,7 @@ def interpret(body: Callable[[], Any], context: Context, mode: Mode, *, eager: b
     """Run a body. `eager` says that parameters may be concrete arrays rather than tracers."""
     if outer := running():
         outer.unused = [other for other in outer.unused if other is not body]
-    run = ModelTrace(mode, kept=context.kept, frozen=context.frozen)
+    run = ModelTrace(mode, kept=context.kept, frozen=context.frozen, is_simulated=context.is_simulated)
     tokens = _current.set(run), running_eagerly.set(eager)
     try:
         with explained_errors(lambda: next((site.where for site in reversed(run.sites.values())), None)):

@@ -152,6 +152,17 @@ class Layout:
                 f"{scored[name].where} reads {source.where}, which is made only after the fit, so it cannot be part of "
                 "the density; make it a ppl.param"
             )
+        imputed = [site for site in self.of_kind("param").values() if site.imputes and site.name not in self.discrete]
+        weighted = [site for site in self.likelihoods.values() if site.has_copies]
+        for gaps, reader in itertools.product(imputed, weighted) if self.is_traceable else ():
+            slots = self.graph.outputs[reader.name].terms, self.graph.outputs[gaps.name].value
+            is_copied = ~np.isin(np.asarray(reader.weights), (0, 1))
+            is_by_row = reader.shape[:1] == self.sites[str(gaps.imputes)].shape[:1]
+            if is_by_row and (self.structure.reading(*slots, np.ones(gaps.shape, bool)) & is_copied).any():
+                raise ModelError(
+                    f"{reader.where}: a weighted row reads an imputed value of {gaps.where}, and each copy of the row "
+                    "would need one of its own; repeat such rows in place of their weights, or drop them"
+                )
 
     @property
     def angles(self) -> list[str]:

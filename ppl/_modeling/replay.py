@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import Shape, is_traced
+from ppl._arrays import is_traced
 from ppl._errors import ModelError
 from ppl._modeling import checks
 from ppl._modeling.interpreter import Site
@@ -17,22 +18,20 @@ from ppl.distributions import Independent, MultivariateStudentT
 from ppl.distributions._family import as_counts
 from ppl.distributions._real import LocationScale
 
-Unseen = dict[int, np.ndarray]  # by axis of a parameter, flags for the labels that its fit has not met
+Flags = Mapping[str, np.ndarray]  # for some entries of some sites, each in the shape of its site
 
 
-def entries(unseen: Unseen, shape: Shape) -> np.ndarray:
-    """Flags for the entries that have any such label."""
-    flags = np.zeros(shape, bool)
-    for axis, is_new in unseen.items():
-        flags[(slice(None),) * axis + (is_new,)] = True
-    return flags
+def is_partial(flags: np.ndarray, site: Site) -> bool:
+    """Whether some event of a site has both entries that are flagged and ones that are not."""
+    axes = tuple(range(site.batch_ndim, len(site.shape)))
+    return bool((flags.any(axes) & ~flags.all(axes)).any())
 
 
 class Replay(WithLayout):
     """Parameters take the given constrained values, and outcomes keep their data.
 
-    With a key, the parameters that have no value are drawn, as are the elements flagged in `unseen`, unless those are
-    to be `typical`.
+    With a key, the parameters that have no value are drawn, as are the entries flagged in `unseen`. Those flagged in
+    `typical` are put at the centre of their prior.
     """
 
     def __init__(
@@ -40,8 +39,8 @@ class Replay(WithLayout):
         layout: Layout,
         values: Mapping[str, Any],
         key: Array | None = None,
-        unseen: Mapping[str, Unseen] | None = None,
-        typical: Mapping[str, Unseen] | None = None,
+        unseen: Flags | None = None,
+        typical: Flags | None = None,
     ) -> None:
         super().__init__(layout)
         self.values, self.key, self.unseen, self.typical = values, key, unseen or {}, typical or {}
@@ -76,32 +75,42 @@ class Replay(WithLayout):
         value = given if is_ready else jnp.asarray(checks.shaped(given, site.shape, site.where))
         if site.name in self.layout.discrete and not is_ready and not is_traced(given):
             checks.check_support(replace(site, value=checks.shaped(given, site.shape, site.where)))
-        return self._typed(site, self._extended(site, value) if site.name in self.unseen else value)
-
-    def _extended(self, site: Site, value: Array) -> Array:
-        dist, unseen, typical = site.distribution, self.unseen[site.name], self.typical.get(site.name, {})
-        is_tied = max(unseen) >= site.batch_ndim and not isinstance(dist, Independent)
-        if typical:
-            value = jnp.where(entries(typical, site.shape), _centre(site, is_tied), value)
-        if not (gaps := entries({a: flags for a, flags in unseen.items() if a not in typical}, site.shape)).any():
-            return value
-        if not is_tied:
-            return jnp.where(gaps, self._random(site, dist._draws, site.batch_shape), value)
-        try:
-            dist._check_gaps(gaps)
-        except ModelError:
-            raise ModelError(
-                f"{site.where}: {dist!r} ties its levels together, so a new one cannot be drawn alone; declare every "
-                "level with ppl.dim before fitting"
-            ) from None
-        return self._random(site, dist._draw_missing, value, gaps)
+        if site.name in self.typical:
+            value = jnp.where(self.typical[site.name], _centre(site, is_partial(self.typical[site.name], site)), value)
+        if site.name in self.unseen and self.unseen[site.name].any():
+            value = self._random(site, partial(_completed, site, value, self.unseen[site.name]))
+        return self._typed(site, value)
 
 
-def _centre(site: Site, is_tied: bool) -> Array:
+def _afresh(site: Site, key: Array) -> Array:
+    if isinstance(site.value, np.ndarray):
+        return site.distribution._replicates(key, site.batch_shape, site.value)
+    return site.distribution._draws(key, site.batch_shape)
+
+
+def _completed(site: Site, value: Array, gaps: np.ndarray, key: Array) -> Array:
+    """The value with its gaps drawn, given the other entries of their events."""
+    dist = site.distribution
+    if not is_partial(gaps, site):
+        return jnp.where(gaps, _afresh(site, key), value)
+    try:
+        dist._check_gaps(gaps)
+    except ModelError:
+        raise ModelError(
+            f"{dist!r} ties its levels together, so a new one cannot be drawn alone; declare every level with ppl.dim "
+            "before fitting"
+        ) from None
+    is_whole = gaps.all(dist.support._axes, keepdims=True)
+    drawn = dist._draw_missing(random.fold_in(key, 1), value, gaps & ~is_whole)
+    drawn = jnp.where(is_whole, _afresh(site, key), drawn) if is_whole.any() else drawn
+    return jnp.where(gaps, drawn, value)
+
+
+def _centre(site: Site, is_part: bool) -> Array:
     """The location of a location-scale prior, which is its median; the mean of any other."""
     dist = site.distribution
     standardised = dist._standardised()
-    if is_tied or site.time_axis or dist.support.is_discrete:
+    if (is_part and not isinstance(dist, Independent)) or site.time_axis or dist.support.is_discrete:
         raise ModelError(f'{site.where}: {dist!r} has no typical value for a new level; use new_levels="sample"')
     if standardised is None or not isinstance(standardised.noise, LocationScale | MultivariateStudentT):
         return dist.mean
@@ -109,29 +118,27 @@ def _centre(site: Site, is_tied: bool) -> Array:
 
 
 class Simulate(Replay):
-    """Outcomes are drawn afresh, and their gaps given the entries that are present. Imputed predictors stay."""
+    """Outcomes are drawn afresh, but for the entries that are `held`. Imputed predictors stay as they are.
 
-    is_prior = False
+    A held entry has its value among `values` if its site is there, and otherwise in the data.
+    """
+
+    def __init__(self, *arguments: Any, held: Flags | None = None, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.held = held or {}
+
+    def _drawn(self, site: Site, key: Array) -> Array:
+        if site.name not in self.held:
+            fresh = _afresh(site, key)
+            return fresh if site.completed is None else jnp.where(site.absent, site.completed, fresh)
+        inferred = self.values.get(site.name)
+        known = jnp.asarray(site.filled if inferred is None else inferred, float)
+        return known if self.held[site.name].all() else _completed(site, known, ~self.held[site.name], key)
+
+    def draw(self, site: Site) -> Any:
+        return self._typed(site, self._random(site, partial(self._drawn, site)))
 
     def observe(self, site: Site) -> Any:
         # The site keeps floats, in which a failed or overflowing draw of a count still shows.
-        dist, has_data = site.distribution, isinstance(site.value, np.ndarray)
-
-        def drawn(key: Array) -> Array:
-            fresh = (
-                dist._replicates(key, site.batch_shape, site.value) if has_data else dist._draws(key, site.batch_shape)
-            )
-            if site.completed is not None:
-                return jnp.where(site.absent, site.completed, fresh)
-            if site.gaps is None or self.is_prior:
-                return fresh
-            return jnp.where(site.gaps, dist._draw_missing(random.fold_in(key, 1), site.filled, site.gaps), fresh)
-
-        site.value = self._random(site, drawn)
+        site.value = self._random(site, partial(self._drawn, site))
         return self._typed(site, site.value) if site.completed is None else site.completed
-
-
-class SimulatePrior(Simulate):
-    """A gap is drawn with the rest, and not given the data."""
-
-    is_prior = True

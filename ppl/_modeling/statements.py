@@ -121,7 +121,7 @@ def observe(
     site.distribution = checks.fitted(family, site.shape, where, "the data")
     run.add(site)
     if isinstance(value, np.ndarray):
-        checks.find_gaps(site, impute)
+        checks.find_gaps(site, impute, run.kept.get(name))
         site.is_inside = checks.check_support(site)
     weighted_dims = site.dims and weights is not None and site.dims[: np.ndim(weights)]
     weights = run.dimensions.align(weights, weighted_dims or None, f"{where}: weights").value
@@ -132,7 +132,10 @@ def observe(
             if site.absent.any()
             else value.astype(int if family.support.is_discrete else value.dtype)
         )
-    return run.mode.observe(site)
+    found = run.mode.observe(site)
+    if run.is_simulated and isinstance(found, np.ndarray) and site.absent.any():
+        return site.filled.astype(int if family.support.is_discrete else float)
+    return found
 
 
 def _imputed(run: ModelTrace, site: Site) -> Tensor:

@@ -1,6 +1,6 @@
 """Test whether the outcomes of some rows reach the distribution of others, through the body's own arithmetic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -21,8 +21,7 @@ def check_no_leak(model: Model, layout: Layout, site: Site) -> None:
     A shuffle leaves the mean and the spread of all the outcomes alone, so priors may be scaled by those.
     """
     size, generator = site.shape[0], np.random.default_rng(0)
-    columns = arguments.columns_of(model).items()
-    outcomes = [name for name, column in columns if _holds(column, site)]
+    outcomes = outcome_columns(model, [site])
     shuffled = generator.permutation(size)[: size // 2]
     places = np.arange(size)
     places[shuffled] = np.roll(shuffled, 1)
@@ -55,9 +54,16 @@ def reads_future(probe: Probe, probe_of: Callable[[Model], Probe], site: Site, f
         values = np.where(gaps, np.nanmax(np.asarray(column)), column)
         return type(column)(values, index=column.index) if hasattr(column, "set_axis") else values
 
-    outcomes = [name for name, column in arguments.columns_of(probe.model).items() if _holds(column, site)]
+    others = (each for each in probe.layout.of_kind("observe").values() if each.name != site.name)
+    outcomes = set(outcome_columns(probe.model, [site])).difference(outcome_columns(probe.model, others))
     other = probe_of(arguments.with_columns(probe.model, dict.fromkeys(outcomes, filled)))
     return not agree(other([site.name])[site.name], probe([site.name])[site.name], [])
+
+
+def outcome_columns(model: Model, sites: Iterable[Site]) -> list[str]:
+    """The names of the columns that hold any of these outcomes."""
+    columns = arguments.columns_of(model).items()
+    return [name for site in sites for name, column in columns if _holds(column, site)]
 
 
 def _holds(column: Any, site: Site) -> bool:

@@ -13,11 +13,11 @@ from ppl._labels import column_names, with_column_order
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
-from ppl._modeling.replay import Unseen
+from ppl._modeling.replay import Flags
 from ppl._results import arguments
 from ppl._results.consistency import examine_on_new_data
 from ppl._results.fit import SAMPLE, Groups, axes
-from ppl._results.new_levels import NewLevels, check_new_entries, open_dimensions, typical_dimensions
+from ppl._results.new_levels import NewLevels, Unseen, check_new_entries, entries, open_dimensions, typical_dimensions
 from ppl._results.other_data import Comparison
 from ppl._results.other_model import check_same_model
 from ppl._results.probing import FIRST, ROWS, Arrays, Axis, Probe, followed, labelled_axes, lined_up
@@ -29,8 +29,8 @@ class Matched(NamedTuple):
     model: Model  # with the fit's constants, levels and types
     layout: Layout
     values: Arrays  # of the parameters that the fit has, with chains and draws on one first axis
-    unseen: dict[str, Unseen]  # the entries that the fit lacks
-    typical: dict[str, Unseen]  # those of them that are put at the centre of their prior
+    unseen: Flags  # the entries that the fit lacks, and that are unknown
+    typical: Flags  # those that are put at the centre of their prior instead
     is_fitted: bool  # whether the rows are all the fitted ones, as they were
 
 
@@ -47,8 +47,8 @@ def match(
     posterior = groups["posterior"]
     record = Provenance.read(posterior)
     frozen = replace(record.frozen(groups), open=open_dimensions(new_levels, record.verdict))
-    with _explained(where):
-        model, verdict = _prepared(model._under(frozen=frozen), record, posterior)
+    with explained(where):
+        model, verdict = _prepared(model._under(frozen=frozen, is_simulated=not scored), record, posterior)
         layout = model._scored_layout() if scored else model._layout()
         draws = {name: _draws(site, posterior, layout) for name, site in layout.of_kind("param").items()}
         probe = partial(_probe, record, posterior, verdict)
@@ -60,10 +60,13 @@ def match(
         check_new_entries(layout, frozen.labels, unseen, along)
         comparison.check(unseen, along, wanted, may_be_new=new_levels != "error")
     values = {name: _lined_up(each, along[name]) for name, each in draws.items() if each is not None}
-    centred = {name: _unseen([a if a and a.name in typical else None for a in along[name]]) for name in unseen}
-    return Matched(
-        model, layout, values, unseen, {n: each for n, each in centred.items() if each}, comparison.is_fitted
-    )
+
+    def new_entries(is_typical: bool) -> Flags:
+        axes = {name: [a if a and (a.name in typical) == is_typical else None for a in along[name]] for name in unseen}
+        flags = {name: entries(_unseen(each), layout.sites[name].shape) for name, each in axes.items()}
+        return {name: each for name, each in flags.items() if each.any()}
+
+    return Matched(model, layout, values, new_entries(False), new_entries(True), comparison.is_fitted)
 
 
 def match_fitted(model: Model, layout: Layout, groups: Groups) -> Matched:
@@ -77,12 +80,12 @@ def with_constants(model: Model, groups: Groups, where: str) -> tuple[Model, Lay
     """For a model that takes nothing from a fit but its constants, and the levels that those go with."""
     record = Provenance.read(groups.get("posterior"))
     frozen = replace(record.frozen(groups), orders=record.verdict.orders if record.verdict else {})
-    with _explained(where):
+    with explained(where):
         return (model := model._under(frozen=frozen)), model._layout()
 
 
 @contextlib.contextmanager
-def _explained(where: str) -> Iterator[None]:
+def explained(where: str) -> Iterator[None]:
     try:
         yield
     except ModelError as error:

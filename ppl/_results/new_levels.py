@@ -11,15 +11,23 @@ from ppl._labels import Labels, folded, positions
 from ppl._modeling.dimensions import Dimension
 from ppl._modeling.frozen import unseen_labels
 from ppl._modeling.layout import Layout
-from ppl._modeling.replay import Unseen, entries
 from ppl._modeling.times import skips_times
 from ppl._results.probing import Axis
 from ppl._results.trials import Verdict
 
 NewLevels: TypeAlias = str | Mapping[str, str]
 Along: TypeAlias = Mapping[str, list[Axis | None]]  # what each axis of each parameter follows
+Unseen: TypeAlias = dict[int, np.ndarray]  # by axis of a parameter, flags for the labels that its fit has not met
 _MODES = ("error", "sample", "typical")
 _PRODUCTS = ("mul", "div", "dot_general")
+
+
+def entries(unseen: Unseen, shape: tuple[int, ...]) -> np.ndarray:
+    """Flags for the entries that have any such label."""
+    flags = np.zeros(shape, bool)
+    for axis, is_new in unseen.items():
+        flags[(slice(None),) * axis + (is_new,)] = True
+    return flags
 
 
 def open_dimensions(new_levels: NewLevels, verdict: Verdict | None) -> set[str] | None:

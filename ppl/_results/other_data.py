@@ -12,12 +12,11 @@ from ppl._errors import ModelError, at, first
 from ppl._labels import Labels, are_same, positions, spare_labels
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
-from ppl._modeling.replay import Unseen
 from ppl._modeling.times import skips_times
 from ppl._results import arguments
 from ppl._results.fit import Groups, fitted_data
 from ppl._results.leakage import reads_future
-from ppl._results.new_levels import are_appended
+from ppl._results.new_levels import Unseen, are_appended
 from ppl._results.probing import ROWS, VALUE, WEIGHTS, Axis, Probe, begins_with, site_of
 from ppl._results.provenance import Provenance, outline, signatures
 from ppl._results.sides import levels_of

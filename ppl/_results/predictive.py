@@ -14,10 +14,11 @@ from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.notices import notify
-from ppl._modeling.replay import Simulate, SimulatePrior
+from ppl._modeling.replay import Simulate
+from ppl._results.conditional.given import Conditioning, Given, Known
 from ppl._results.derived import failed_checks
 from ppl._results.fit import Fit, as_fit, as_listed, dataset, fitted_groups, groups_of, with_data, with_groups
-from ppl._results.matching import match, with_constants
+from ppl._results.matching import Matched, explained, match, with_constants
 from ppl._results.new_levels import NewLevels
 from ppl._results.pairing import holds, paired_with_data, with_predictions
 from ppl._results.replaying import Arrays, by_chain, count_draws, for_each_draw, like, sites_of
@@ -25,6 +26,7 @@ from ppl._results.replaying import Arrays, by_chain, count_draws, for_each_draw,
 if TYPE_CHECKING:
     from xarray import Dataset
 
+_INFERRED, _REPLICATED = 3, 4  # streams of the seed
 Keep = str | Sequence[str] | None
 
 
@@ -56,7 +58,7 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
     parts = {"prior": layout.of_kind("param", "deterministic", "draw"), "prior_predictive": layout.of_kind("observe")}
     if not (names := [name for sites in parts.values() for name in sites]):
         raise ModelError("the model has no ppl.param site, so there is nothing to compute")
-    arrays = _simulate(model, layout, {}, partial(SimulatePrior, layout), count, seed, names)
+    arrays = _simulate(model, layout, {}, partial(Simulate, layout), count, seed, names)
     groups = {
         group: _with_classes(dataset({name: arrays[name][None] for name in sites}, layout), layout).assign_attrs(
             seed=seed
@@ -92,7 +94,7 @@ def posterior_predictive(
         >>> ppl.posterior_predictive(coin([1, 0, 1]), fit, seed=1).posterior_predictive["heads"].shape
         (4, 1000, 3)
     """
-    return _predict(model, fit, "posterior_predictive", "error", seed, keep, draws)
+    return _predict(model, fit, "posterior_predictive", "error", None, seed, keep, draws)
 
 
 def predict(
@@ -100,6 +102,7 @@ def predict(
     fit: Fit,
     *,
     new_levels: NewLevels = "error",
+    given: Given = None,
     seed: int | None = None,
     keep: Keep = None,
     draws: int | None = None,
@@ -112,12 +115,16 @@ def predict(
     fitted population, and a latent series goes on from the fitted one. With "typical" it is put at its prior's centre,
     which under a link is not the population's average.
 
+    Outcomes that are None or NaN are predicted given the present ones of their unit, such as a new person's. A unit
+    with nothing missing is drawn afresh, so no outcome informs its own prediction unless `given` names it.
+
     Args:
         model: the model called with the new data; outcomes may be None.
         fit: from `sample`, `approximate` or `load`, with every parameter kept.
         new_levels: "error", "sample" or "typical"; or a dict of those by dimension.
+        given: the outcomes to hold and to learn from in every unit; `()` for none.
         seed: fixes the draws.
-        keep: the names of the only variables to compute.
+        keep: the names of the only variables to compute, which may be parameters too.
         draws: how many of each chain to use, evenly spread.
 
     Returns:
@@ -128,7 +135,7 @@ def predict(
         >>> ppl.predict(coin(None), fit, seed=1).predictions["heads"].shape
         (4, 1000)
     """
-    return _predict(model, fit, "predict", new_levels, seed, keep, draws)
+    return _predict(model, fit, "predict", new_levels, given, seed, keep, draws)
 
 
 def chosen(keep: Keep, names: Collection[str]) -> list[str]:
@@ -142,7 +149,14 @@ def chosen(keep: Keep, names: Collection[str]) -> list[str]:
 
 
 def _predict(
-    model: Model, fit: Fit, where: str, new_levels: NewLevels, seed: int | None, keep: Keep, draws: int | None
+    model: Model,
+    fit: Fit,
+    where: str,
+    new_levels: NewLevels,
+    given: Given,
+    seed: int | None,
+    keep: Keep,
+    draws: int | None,
 ) -> Fit:
     model, groups, seed = as_model(model, where), groups_of(fit, where, needs="posterior"), resolve_seed(seed)
     posterior = groups["posterior"]
@@ -155,17 +169,28 @@ def _predict(
     model, layout = matched.model, matched.layout
     if not (sites := layout.of_kind("observe", *["deterministic", "draw"] * (where == "predict"))):
         raise ModelError("the model has no ppl.observe site, so there is nothing to compute")
-    names, count = chosen(keep, sites), count_draws(posterior)
+    parameters = layout.of_kind("param") if where == "predict" and keep is not None else {}
+    names, count = chosen(keep, parameters | sites), count_draws(posterior)
     notify(layout, is_fitted=False)
-    values = matched.values
-    for message in failed_checks(model, layout, values, count):
+    for message in failed_checks(model, layout, matched.values, count):
         warn(f"{where}: {message}")
-    mode = partial(Simulate, layout, unseen=matched.unseen, typical=matched.typical)
-    arrays = _simulate(model, layout, values, mode, count, seed, names)
-    result = _with_classes(like(dataset(by_chain(arrays, posterior), layout), posterior), layout).assign_attrs(
-        seed=seed
+    with explained(where):
+        conditioning = Conditioning(matched, count)
+        events, named = conditioning.events(given, may_ask=where == "predict"), conditioning.named(given)
+        known = conditioning.known(events, [seed, _INFERRED])
+    arrays = _simulate_from(matched, known, count, seed, names)
+    # An entry that was held only for the sake of others is drawn again, without them.
+    if again := [name for name in names if name in events and name not in named and events[name].any()]:
+        fresh = _simulate_from(
+            matched, conditioning.known(named, [seed, _REPLICATED]), count, [seed, _REPLICATED], again
+        )
+        arrays |= {
+            name: np.where(known.held[name] & ~layout.sites[name].absent, fresh[name], arrays[name]) for name in again
+        }
+    result = _with_classes(like(dataset(by_chain(arrays, posterior), layout), posterior), layout)
+    result = as_listed(result, layout).assign_attrs(
+        seed=seed, **{"conditional_error": known.error} if known.error else {}
     )
-    result = as_listed(result, layout)
     if where == "predict":
         return with_groups(fit, with_predictions(groups, {"predictions": result}, layout))
     return with_groups(fit, paired_with_data(groups, {where: result}, layout, matched.is_fitted))
@@ -180,13 +205,18 @@ def _with_classes(result: "Dataset", layout: Layout) -> "Dataset":
     return result
 
 
+def _simulate_from(matched: Matched, known: Known, count: int, seed: Any, names: Collection[str]) -> Arrays:
+    mode = partial(Simulate, matched.layout, unseen=known.unseen, typical=matched.typical, held=known.held)
+    return _simulate(matched.model, matched.layout, known.values, mode, count, seed, names)
+
+
 def _simulate(
     model: Model,
     layout: Layout,
     values: Arrays,
     mode: Callable[[Mapping[str, Array], Array], Simulate],
     count: int,
-    seed: int,
+    seed: Any,
     names: Collection[str],
 ) -> Arrays:
     def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:

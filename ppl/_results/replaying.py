@@ -45,6 +45,12 @@ def tables_of(plan: Plan, layout: Layout, run: Callable[[dict[str, Array]], dict
     return tabulate(plan, layout.sites, given)[1]
 
 
+def draw_key(seed: Any, number: Array) -> Array:
+    """It depends on the seed and on the draw's number alone."""
+    words = np.random.SeedSequence(seed).generate_state(2)
+    return random.fold_in(random.wrap_key_data(jnp.asarray(words), impl="threefry2x32"), number)
+
+
 def some_draws(values: Arrays, count: int, wanted: int) -> list[Arrays]:
     """Evenly spread over all `count`."""
     rows = np.linspace(0, count - 1, wanted).astype(int)
@@ -54,16 +60,15 @@ def some_draws(values: Arrays, count: int, wanted: int) -> list[Arrays]:
 def in_batches(
     one: ForOneDraw, values: Arrays, count: int, layout: Layout, seed: Any = 0, cells: int = 1
 ) -> Iterator[Arrays]:
-    """Small enough to bound the working memory. A draw's key depends on the seed and on its number alone.
+    """Small enough to bound the working memory.
 
     `cells` is the size of the largest array that `one` makes besides the model's own.
     """
-    words = np.random.SeedSequence(seed).generate_state(2)
     largest = max(layout.graph.largest(), layout.largest_table, cells)
     batch = int(np.clip(_BATCH_NUMBERS // largest, 1, min(count, _MAX_BATCH))) if layout.is_traceable else 1
 
     def numbered(values: Mapping[str, Array], number: Array) -> dict[str, Any]:
-        return one(values, random.fold_in(random.wrap_key_data(jnp.asarray(words), impl="threefry2x32"), number))
+        return one(values, draw_key(seed, number))
 
     def inputs(start: int) -> tuple[Arrays, np.ndarray]:
         rows = np.minimum(np.arange(start, start + batch), count - 1).astype(np.uint32)  # the last batch is padded

@@ -13,16 +13,19 @@ from ppl._modeling.interpreter import Site, along_first
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.replay import Replay
 from ppl._modeling.summing import Sum
+from ppl._results.conditional.rows import over_unseen
 from ppl._results.fit import SAMPLE, Fit, dataset, groups_of, with_groups
-from ppl._results.matching import Matched, match
+from ppl._results.matching import Matched, explained, match
 from ppl._results.new_levels import NewLevels
 from ppl._results.pairing import paired_with_data
-from ppl._results.replaying import ForOneDraw, by_chain, count_draws, for_each_draw, like, sites_of, tables_of
+from ppl._results.replaying import Arrays, ForOneDraw, by_chain, count_draws, for_each_draw, like, sites_of, tables_of
 from ppl._results.shared_values import SharedValues
 from ppl.distributions._supports import Circle
 
 if TYPE_CHECKING:
     from xarray import Dataset
+
+TOLERANCE, _MAX_ERROR = 0.02, 0.1  # in the log of an integral: what is aimed at, and what warns
 
 
 def log_likelihood(
@@ -31,18 +34,18 @@ def log_likelihood(
     """The fit with `log_likelihood`: one term for each observed event. Missing ones, and those of weight 0, are
     dropped.
 
-    A discrete value that is a row's own is summed out.
+    Unknowns that the fit lacks are integrated out of each row, given the other outcomes that read them. A discrete
+    value is summed out if it is a row's own, or if fitted rows share it; then it is given the other rows.
 
     Args:
         model: a model called with its data.
         fit: from `sample`, `approximate` or `load`, with every parameter kept.
         new_levels: as for `predict`.
-        by_entry: each entry's density given the others, which LOO needs for a series, a multivariate normal, or rows
-            that share a discrete value.
-        seed: fixes the draws of new levels.
+        by_entry: each entry's density given the others, which LOO needs for a series or a multivariate normal.
+        seed: fixes the nodes of the integrals.
 
     Returns:
-        A new fit, which `az.loo` and `az.compare` take.
+        A new fit, which `az.loo` and `az.compare` take. A variable with integrals has their `integration_error`.
 
     Example:
         >>> fit = ppl.sample(coin([1, 0, 1]), seed=1, progress=False)
@@ -116,6 +119,33 @@ def pointwise(matched: Matched, names: Collection[str], by_entry: bool = False) 
     return one
 
 
+def scored_terms(
+    matched: Matched, names: Collection[str], count: int, seed: int, by_entry: bool = False
+) -> tuple[Arrays, dict[str, float]]:
+    """By draw; and for each site that needed integrals, the largest error of one."""
+    layout, one, cells = matched.layout, pointwise(matched, names, by_entry), 1
+    likelihoods = [name for name in names if layout.sites[name].is_likelihood]
+    if matched.is_fitted and likelihoods and layout.summed:
+        shared = SharedValues(matched, likelihoods, by_entry)
+        one, cells = shared.summed_out(one), shared.cells
+    arrays, errors = for_each_draw(one, matched.values, count, layout, names, seed, cells), dict[str, float]()
+    if not likelihoods or matched.unseen.keys() <= set(layout.plan.own if layout.summed else ()):
+        return arrays, errors
+    for name in likelihoods:
+        site, marginal = layout.sites[name], over_unseen(matched, name, count, [seed])
+        places = marginal.reading(np.flatnonzero(~left_out(site, site.batch_ndim)))
+        if len(places) and arrays[name].shape[1:] != site.batch_shape:
+            raise ModelError(
+                f"{site.where} reads unknowns that the fit lacks, which cannot be integrated out entry by entry; leave "
+                "out by_entry=True, or fit the new rows too"
+            )
+        for each in marginal.integrals(places, TOLERANCE):
+            weights = 1 if site.weights is None else site.weights.ravel()[each.places]
+            arrays[name].reshape(count, -1)[each.draws, each.places] = weights * each.logs
+            errors[name] = max(errors.get(name, 0), float(each.errors.max()))
+    return arrays, errors
+
+
 def left_out(site: Site, ndim: int) -> np.ndarray:
     """Which of a site's terms, of this rank, are missing or have no weight."""
     flags = site.absent.all(tuple(range(ndim, len(site.shape))))
@@ -135,23 +165,19 @@ def _score(
     if not sites:
         lacking = "ppl.observe site or factor(…, likelihood=True)" if group == "log_likelihood" else "ppl.param site"
         raise ModelError(f"the model has no {lacking}, so there is nothing to compute")
-    one, count, cells = pointwise(matched, sites, by_entry), count_draws(posterior), 1
-    if group == "log_likelihood" and layout.summed and (shared := SharedValues(matched, sites)).readers:
-        is_fitted = matched.is_fitted
-        if is_fitted and by_entry and shared.scalar_readers:
-            one, cells = shared.summed_out(one), shared.cells
-        elif is_fitted:
-            shared.warn_if_decided(count)
-        elif by_entry and shared.scalar_readers:
-            warn(
-                "log_likelihood: these are not the fitted rows, so the discrete values that they share are taken from "
-                "the draws, which suits held-out rows; for LOO, pass all the fitted ones"
-            )
-    arrays = for_each_draw(one, matched.values, count, layout, sites, resolve_seed(seed), cells)
+    with explained(group):
+        arrays, errors = scored_terms(matched, sites, count_draws(posterior), resolve_seed(seed), by_entry)
     result = dataset(by_chain(arrays, posterior), layout)
     for name, site in sites.items():
         if (missing := left_out(site, arrays[name].ndim - 1)).any():
             result = without_missing(result, name, missing)
+    for name, error in errors.items():
+        result[name].attrs["integration_error"] = error
+        if error > _MAX_ERROR:
+            warn(
+                f"log_likelihood: with the new unknowns integrated out, a term of {sites[name].where} has an error of "
+                f"{error:.2g} at each draw; average its density over the draws, or fit the new rows too"
+            )
     added = {group: like(result, posterior)}
     return with_groups(
         fit, groups | added if group == "log_prior" else paired_with_data(groups, added, layout, matched.is_fitted)

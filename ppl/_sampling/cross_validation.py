@@ -1,138 +1,137 @@
-"""K-fold cross-validation. A fold gives its rows a weight of 0, which is data, so all folds share one program."""
+"""K-fold and leave-future-out cross-validation."""
 
-import dataclasses
-import inspect
-import math
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from ppl._arrays import Numbers
+from ppl._compiler import host
 from ppl._errors import ModelError, resolve_seed, some, warn, whole_number
 from ppl._labels import as_labels, in_order, positions
-from ppl._modeling.interpreter import Site
+from ppl._modeling.interpreter import Site, along_first
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.notices import notify
-from ppl._results.diagnostics import suspected_problems
-from ppl._results.fit import dataset, groups_of
+from ppl._results import held_out
+from ppl._results.elpd import by_row, elpd_data
+from ppl._results.held_out import Scores
 from ppl._results.leakage import check_no_leak
-from ppl._results.matching import match_fitted
-from ppl._results.replaying import count_draws, in_batches
-from ppl._results.scoring import left_out, pointwise, without_missing
-from ppl._sampling.sample import fitted, sample
-from ppl._sampling.settings import Settings
-from ppl._sampling.source import Source
-from ppl.inference import NUTS
-from ppl.inference._placement import place
+from ppl._results.scoring import left_out
+from ppl._sampling.refits import Refit, Refits, scored_outcome
 
-if TYPE_CHECKING:
-    from xarray import DataArray
 
-_AT_ONCE = 16  # folds, on an executor
+class Fold(NamedTuple):
+    label: Any
+    kept: dict[str, np.ndarray]  # by outcome, the entries that its fit sees
+    scored: np.ndarray  # flags, in the shape of the result
 
 
 def cross_validate(
     model: Model,
     *,
     folds: int | Numbers = 10,
+    future: int | None = None,
     seed: int | None = None,
     var_name: str | None = None,
     **sample_options: object,
 ) -> object:
     """The expected log predictive density of each row, from a fit that left its fold out.
 
-    The effects of a group that is left out whole come from their population. A fold that did not converge warns.
+    What only the held-out rows depend on, such as the effects of a group that is left out whole, is integrated out.
+    It warns of a fit that did not converge, and of a Monte Carlo error that matters.
 
     Args:
         model: a model called with its data.
         folds: how many, made at random; or a label for each row, to leave groups out.
+        future: in place of folds, how many of the last times to score, each given all before it. Time is the
+            outcome's last axis, or that of its series.
         seed: fixes the folds and the draws.
         var_name: the outcome to leave out, if the model has several.
         sample_options: as for `sample`, except for `checkpoint` and `keep`. With an `executor`, folds run side by side.
 
     Returns:
-        ArviZ's ELPD object, which `az.compare` takes.
+        ArviZ's ELPD object, which `az.compare` takes. Its pointwise values have the attribute `monte_carlo_error`.
 
     Example:
         >>> ppl.cross_validate(coin([1, 0, 1]), folds=3, seed=1, progress=False).n_data_points
         3
     """
-    from scipy.special import logsumexp
-
     model, seed = as_model(model, "ppl.cross_validate"), resolve_seed(seed)
-    options = _options(sample_options)
-    settings = Settings(**{field.name: options[field.name] for field in dataclasses.fields(Settings)})
-    is_shown, settings.progress = bool(settings.progress), False
-    placement = place(
-        options["device"], options["dtype"], settings.chains, settings.sampler._kernel.in_lockstep, options["shard"]
-    )
     layout = model._fitted_layout()
+    refits, site = (
+        Refits(model, layout, "cross_validate", seed, sample_options),
+        scored_outcome(layout, var_name, "cross_validate"),
+    )
     notify(layout)
-    site = _outcome(layout, var_name)
-    shape = layout.graph.types[layout.graph.outputs[site.name].terms].shape
-    dropped = left_out(site, len(shape))
-    check_no_leak(model, layout, site)
-    labels, codes = _folds(folds, site, dropped, seed)
-    members = [np.flatnonzero(codes == fold) for fold in range(len(labels))]
+    if future is None:
+        dropped, parts = _by_rows(site, folds, seed)
+        check_no_leak(model, layout, site)
+    elif np.ndim(folds) or folds != 10:
+        raise ModelError("cross_validate takes folds= or future=, not both")
+    else:
+        dropped, parts = _by_times(site, layout, whole_number("future", future, 1))
 
-    def score(fold: int) -> tuple[np.ndarray, int, list[str]]:
-        training = model._under(kept={site.name: 1.0 * (codes != fold)})
-        fit = fitted(Source(training, "ppl.cross_validate", is_fold=True), settings, placement, seed + 1 + fold)
-        groups = groups_of(fit, "cross_validate")
-        matched, count = match_fitted(model, layout, groups), count_draws(groups["posterior"])
-        if groups["posterior"].attrs.get("partial"):
-            raise KeyboardInterrupt
-        # A fit scores the rows that it left out and, for the penalty, those of the fold before, which it has seen.
-        rows = np.concatenate([members[fold], members[fold - 1]])
-        batches = in_batches(pointwise(matched, [site.name]), matched.values, count, matched.layout)
-        sums = [logsumexp(np.asarray(batch[site.name])[:, rows], 0) for batch in batches]
-        return logsumexp(sums, 0) - math.log(count), count, list(suspected_problems(fit))
+    def score(number: int) -> tuple[list[Scores], Refit]:
+        """The first fit has all the rows, and scores every fold for the penalty."""
+        kept = parts[number - 1].kept if number else {name: np.ones_like(each) for name, each in parts[0].kept.items()}
+        refit = refits.fit(number, site.name, kept)
+        found = [_scores(refit, site, parts[number - 1])] if number else _fitted_scores(refit, site, parts)
+        return found, refit._replace(matched=refit.matched._replace(values={}))
 
-    with ThreadPoolExecutor(_AT_ONCE) as threads:
-        results = (map if settings.executor is None else threads.map)(score, range(len(labels)))
-        shown = track(results, "folds", len(labels), console=Console(stderr=True), disable=not is_shown)
-        scores, counts, problems = zip(*shown, strict=True)
-    if failed := [place for place, found in enumerate(problems) if found]:
+    (seen, whole), *results = refits.map(score, range(len(parts) + 1))
+    if failed := [
+        (part.label, refit.problems) for part, (_, refit) in zip(parts, results, strict=True) if refit.problems
+    ]:
         warn(
-            f"cross_validate: the fit without fold {some(labels[failed])} did not converge, so those rows' scores are "
-            f"in doubt. Of fold {some(labels[failed[:1]])}: {' '.join(problems[failed[0]])}"
+            f"cross_validate: the fit without fold {some(label for label, _ in failed)} did not converge, so those "
+            f"rows' scores are in doubt. Of fold {some([failed[0][0]])}: {' '.join(failed[0][1])}"
         )
-    held, seen = np.zeros((2, *shape))
-    for fold, rows in enumerate(members):
-        held[rows], seen[members[fold - 1]] = np.split(scores[fold], [len(rows)])
-    by_row = dataset({site.name: np.array([held, seen - held])[None]}, layout)
-    by_row = without_missing(by_row, site.name, dropped) if dropped.any() else by_row
-    elpd, penalty = (by_row[site.name].isel(chain=0, draw=part, drop=True) for part in range(2))
-    return _elpd_data(elpd, penalty, min(counts), len(labels), bool(failed))
+    logs, errors, fitted_logs = np.zeros((3, *dropped.shape))
+    for part, own, (found, _) in zip(parts, seen, results, strict=True):
+        (logs[part.scored], errors[part.scored]), fitted_logs[part.scored] = found[0], own.logs
+    error = float(np.sqrt((errors**2).sum()))
+    standard_error = np.sqrt((~dropped).sum()) * logs[~dropped].std()
+    is_noisy = Scores(logs, errors).is_noisy or error > max(1, standard_error / 4)
+    if is_noisy:
+        warn(
+            f"cross_validate: the Monte Carlo error is {error:.2g}, and {errors.max():.2g} for one row, whose score "
+            "rests on few draws and is likely too low; raise draws=, or leave out fewer rows at a time"
+        )
+    elpd, penalty = (by_row(each[~dropped], site.name, dropped, layout) for each in (logs, fitted_logs - logs))
+    elpd = elpd.assign_attrs(monte_carlo_error=error)
+    return elpd_data(elpd, penalty, whole.draws, bool(failed or is_noisy), folds=len(parts))
 
 
-def _options(given: dict[str, Any]) -> dict[str, Any]:
-    defaults = {name: each.default for name, each in inspect.signature(sample).parameters.items()}
-    if wrong := [name for name in given if name not in defaults or name in ("model", "checkpoint", "keep")]:
-        raise ModelError(f"cross_validate does not take {some(wrong)}; it takes the other options of ppl.sample")
-    return defaults | given | {"sampler": given.get("sampler") or NUTS()}
+def _is_series(site: Site, fold: Fold) -> bool:
+    """Whether the fold scores a time within each event."""
+    return fold.scored.ndim > site.batch_ndim
 
 
-def _outcome(layout: Layout, name: str | None) -> Site:
-    names = [key for key, site in layout.likelihoods.items() if site.completed is None or key == name]
-    if name not in names and (name is not None or len(names) != 1):
-        there = f"pass var_name= for one of {some(map(repr, names))}" if names else "it has no outcome"
-        raise ModelError(f"cross_validate leaves out the rows of one outcome of the model; {there}")
-    site = layout.sites[name or names[0]]
-    if not layout.graph.types[layout.graph.outputs[site.name].terms].shape:
+def _scores(refit: Refit, site: Site, fold: Fold) -> Scores:
+    kept = fold.kept[site.name]
+    if _is_series(site, fold):
+        entries = np.broadcast_to(along_first(fold.scored, len(site.shape)), site.shape)
+        events = np.flatnonzero(fold.scored.any(-1))
+        return held_out.of_entries(refit.matched, site.name, kept, entries, events, refit.draws)
+    is_kept = kept.reshape(*site.batch_shape, -1).all(-1) & ~left_out(site, site.batch_ndim)
+    return held_out.of_rows(refit.matched, site.name, is_kept, np.flatnonzero(fold.scored), refit.draws, refit.seed)
+
+
+def _fitted_scores(refit: Refit, site: Site, folds: list[Fold]) -> list[Scores]:
+    if _is_series(site, folds[0]):
+        return [_scores(refit, site, fold) for fold in folds]
+    every = held_out.mean_density(refit.matched, site.name, np.arange(folds[0].scored.size), refit.draws)
+    return [Scores(*(each[fold.scored.ravel()] for each in every)) for fold in folds]
+
+
+def _by_rows(site: Site, folds: Any, seed: int) -> tuple[np.ndarray, list[Fold]]:
+    """The terms that are not scored, and the folds."""
+    if not site.batch_shape:
         raise ModelError(
-            f"cross_validate: {site.where} is a single event, so it has no rows to leave out; for a series or a "
-            "process use az.loo of log_likelihood(…, by_entry=True)"
+            f"cross_validate: {site.where} is a single event, so it has no rows to leave out; for a series pass "
+            "future=, or use ppl.loo"
         )
-    return site
-
-
-def _folds(folds: Any, site: Site, dropped: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Their labels, and each row's."""
+    dropped = left_out(site, site.batch_ndim)
     counts = ~dropped.reshape(len(dropped), -1).all(1)
     if np.ndim(folds):
         if len(given := as_labels(folds, "cross_validate: folds")) != len(counts):
@@ -145,18 +144,45 @@ def _folds(folds: Any, site: Site, dropped: np.ndarray, seed: int) -> tuple[np.n
         given = as_labels(numbers, "cross_validate: folds")
     if len(labels := in_order(given[counts].unique())) < 2:
         raise ModelError("cross_validate: folds must have at least two different labels")
-    return labels, positions(given, labels)
+    codes = positions(given, labels)
+
+    def fold(number: int) -> Fold:
+        kept = np.broadcast_to(along_first(codes != number, len(site.shape)), site.shape)
+        return Fold(labels[number], {site.name: kept}, along_first(codes == number, dropped.ndim) & ~dropped)
+
+    return dropped, list(map(fold, range(len(labels))))
 
 
-def _elpd_data(elpd: "DataArray", penalty: "DataArray", draws: int, folds: int, has_doubts: bool) -> object:
-    import arviz
+def _time_axis(site: Site) -> int:
+    """A vector that is no series, such as a row of correlated outcomes, stays whole."""
+    if site.time_axis or not site.batch_shape:
+        return len(site.shape) + (site.time_axis or -1)
+    return site.batch_ndim - 1
 
-    total, error, p = float(elpd.sum()), math.sqrt(elpd.size * float(elpd.var())), float(penalty.sum())
-    sizes: dict[str, Any] = {"n_samples": draws, "n_data_points": elpd.size, "warning": has_doubts}
-    if arviz.__version__.startswith("0."):  # which knows no other kind to compare than LOO and WAIC
-        fields = {"elpd_loo": total, "se": error, "p_loo": p} | sizes | {"loo_i": elpd.rename("loo_i"), "scale": "log"}
-        return arviz.ELPDData(data=list(fields.values()), index=list(fields))
-    from arviz_stats.utils import ELPDDataLOOKFold
 
-    own: dict[str, Any] = {"good_k": None, "elpd_i": elpd.rename("elpd_i"), "p_kfold_i": penalty, "n_folds": folds}
-    return ELPDDataLOOKFold(elpd=total, se=error, p=p, scale="log", **sizes, **own)
+def _by_times(site: Site, layout: Layout, count: int) -> tuple[np.ndarray, list[Fold]]:
+    """Other outcomes along the same times are left out too."""
+    axis = _time_axis(site)
+    length = site.shape[axis] if site.shape else 0
+    if count >= length:
+        raise ModelError(f"cross_validate: future={count} leaves none of the {length} times of {site.where} to fit")
+
+    def is_in_step(other: Site) -> bool:
+        if not other.shape or other.completed is not None or other.shape[_time_axis(other)] != length:
+            return False
+        return not (site.dims and other.dims) or site.dims[axis] == other.dims[_time_axis(other)]
+
+    outcomes = [other for other in layout.likelihoods.values() if other is site or is_in_step(other)]
+    times = {each.name: host.positions(length, _time_axis(each), len(each.shape)) for each in outcomes}
+    own_times = host.positions(length, axis, axis + 1)
+    dropped = left_out(site, axis + 1) | (own_times < length - count)
+    labels = layout.dimensions.labels.get(site.dims[axis] if site.dims else "", range(length))
+
+    def fold(time: int) -> Fold:
+        kept = {name: np.broadcast_to(each < time, layout.sites[name].shape) for name, each in times.items()}
+        return Fold(labels[time], kept, (own_times == time) & ~dropped)
+
+    folds = [each for each in map(fold, range(length - count, length)) if each.scored.any()]
+    if not folds:
+        raise ModelError(f"cross_validate: the last {count} times of {site.where} are all missing")
+    return dropped, folds

@@ -238,7 +238,8 @@ class Image(Support):
     def constrain(self, u: Array) -> tuple[Value, Array]:
         source, log_jacobian = self.base.constrain(u)
         value = Value(self.transform.forward(source.x), source=source)
-        return value, log_jacobian.sum() + self.dist._log_jacobian(source.x).sum()
+        own = self.dist._log_jacobian(source.x)
+        return value, own + log_jacobian.sum(range(own.ndim, log_jacobian.ndim))
 
     def unconstrain(self, x: Array) -> Array:
         return self.base.unconstrain(self.transform.inverse(x))
