@@ -52,8 +52,9 @@ def lower(name: str, function: Callable[..., Any], examples: Any, **options: Any
     return compile_with
 
 
-def staged(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+def staged(function: Callable[..., Any], *examples: Any, runs_once: bool = False) -> Callable[..., Any]:
     """Like `jax.jit`, but traced now and afresh, and compiled only if that trace is a new one."""
+    options = {"xla_backend_optimization_level": 0} if runs_once else None
     graph, data = lift(function, *examples)
     # Containers can compare equal and still differ, so only their leaves pass through a shared program.
     slots, structure = jax.tree.flatten(graph.outputs)
@@ -64,10 +65,12 @@ def staged(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return jax.tree.unflatten(structure, flat(leaves))
         places = tuple(leaf.sharding if getattr(leaf, "committed", False) else None for leaf in leaves)
-        program = traced.get((key, places, jax.config.jax_default_device), lambda: lower("staged", flat, leaves)())
+        program = traced.get(
+            (key, places, jax.config.jax_default_device), lambda: lower("staged", flat, leaves)(options)
+        )
         return jax.tree.unflatten(structure, program(*leaves))
 
-    key = flat.key
+    key = flat.key, runs_once
     return run
 
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from ppl._errors import ModelError, resolve_seed, some, warn, whole_number
 from ppl._labels import as_coordinate
+from ppl._memory import require_memory
 from ppl._modeling.alignment import class_dimension
 from ppl._modeling.discovery import warn_if_unsteady
 from ppl._modeling.layout import Layout
@@ -207,7 +208,15 @@ def _with_classes(result: "Dataset", layout: Layout) -> "Dataset":
 
 def _simulate_from(matched: Matched, known: Known, count: int, seed: Any, names: Collection[str]) -> Arrays:
     mode = partial(Simulate, matched.layout, unseen=known.unseen, typical=matched.typical, held=known.held)
-    return _simulate(matched.model, matched.layout, known.values, mode, count, seed, names)
+    layout = matched.layout
+    whole = [name for name in names if name in known.held and known.held[name].all() and name not in known.values]
+    drawn = [name for name in names if name not in whole]
+    arrays = _simulate(matched.model, layout, known.values, mode, count, seed, drawn) if drawn else {}
+    for name in whole:
+        value = layout.sites[name].value.astype(np.int64 if name in layout.discrete else float)
+        require_memory(count * value.nbytes, "the result", "use fewer draws or variables, as with draws= and keep=")
+        arrays[name] = np.repeat(value[None], count, 0)
+    return {name: arrays[name] for name in names}
 
 
 def _simulate(

@@ -14,12 +14,13 @@ from ppl._modeling.density import Density
 from ppl._modeling.interpreter import Site, along_first
 from ppl._modeling.model import Model, as_model
 from ppl._results import held_out
+from ppl._results.conditional.integrating import Round
 from ppl._results.conditional.rows import over_own
 from ppl._results.elpd import by_row, elpd_data, good_k
 from ppl._results.fit import SAMPLE, Fit, as_fit, groups_of
 from ppl._results.leakage import check_no_leak
 from ppl._results.matching import Matched, match
-from ppl._results.replaying import by_chain, count_draws, in_batches
+from ppl._results.replaying import Arrays, by_chain, count_draws, in_batches
 from ppl._results.scoring import TOLERANCE, left_out, scored_terms, unconstrained
 from ppl._sampling.refits import Refits, scored_outcome
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from xarray import Dataset
 
 _MAX_MATCHED = 500  # coordinates, and rows, beyond which moment matching costs more than it mends
-_MIN_REFIT_DRAWS = 1000
+_FEW_ROWS, _MIN_REFIT_DRAWS = 100, 1000
 
 
 def loo(
@@ -68,7 +69,7 @@ def loo(
     rows = _Rows(matched, scored_outcome(matched.layout, var_name, "loo"), posterior, seed)
     if rows.site.batch_shape:
         check_no_leak(matched.model, matched.layout, rows.site)
-    terms, fitted_logs = rows.terms(matched, np.arange(len(rows.places)))
+    terms, fitted_logs = rows.terms()
     logs, pareto_k = _smoothed(rows, terms)
     worst = [row for row in np.argsort(-pareto_k)[:limit] if pareto_k[row] > good_k(rows.count)]
     problems = []
@@ -97,30 +98,49 @@ class _Rows:
     def __init__(self, matched: Matched, site: Site, posterior: "Dataset", seed: int) -> None:
         self.matched, self.site, self.posterior, self.seed = matched, site, posterior, seed
         self.count = count_draws(posterior)
+        self._rounds: dict[int | None, Round | None] = {}  # by row, and None for all of them
         self.by_entry = site.takes_gaps and site.completed is None and (bool(site.time_axis) or not site.batch_shape)
         self.dropped = left_out(site, len(site.shape) if self.by_entry else site.batch_ndim)
         self.places = np.flatnonzero(~self.dropped)
         if len(self.places) < 2:
             raise ModelError(f"loo: {site.where} has a single term, so it has no rows to leave out")
 
-    def terms(self, matched: Matched, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _round(self, rows: Any) -> Round | None:
+        """The integrals over these rows' own unknowns, if they have any and those can be had."""
+        site, layout, places = self.site, self.matched.layout, self.places[rows]
+        if self.by_entry or (layout.summed and set(layout.summed) != set(layout.plan.own)):
+            return None
+        places = places if site.weights is None else places[site.weights.ravel()[places] == 1]
+        with contextlib.suppress(ModelError):  # Pareto k judges the rows that keep their draws
+            marginal = over_own(self.matched, site.name, self.places, self.count, [self.seed])
+            if marginal and len(places := marginal.reading(places)):
+                return Round(marginal, places, TOLERANCE)
+        return None
+
+    def _plain(self, values: Arrays) -> np.ndarray:
+        matched, name = self.matched._replace(values=values), self.site.name
+        return scored_terms(matched, [name], self.count, self.seed, self.by_entry)[0][name].reshape(self.count, -1)
+
+    def terms(self) -> tuple[np.ndarray, np.ndarray]:
         """By draw and row, with the rows' own unknowns integrated out; and the log mean density without that."""
         from scipy.special import logsumexp
 
-        name, layout, places = self.site.name, matched.layout, self.places[rows]
-        terms = scored_terms(matched, [name], self.count, self.seed, self.by_entry)[0][name]
-        terms = terms.reshape(self.count, -1)[:, places]
+        terms = self._plain(self.matched.values)
         fitted_logs = logsumexp(terms, 0) - math.log(self.count)
-        if self.by_entry or (layout.summed and set(layout.summed) != set(layout.plan.own)):
-            return terms, fitted_logs
-        is_whole = slice(None) if self.site.weights is None else self.site.weights.ravel()[places] == 1
-        with contextlib.suppress(ModelError):  # Pareto k judges the rows that keep their draws
-            marginal = over_own(matched, name, self.places, self.count, [self.seed])
-            found = terms.copy()
-            for each in marginal.integrals(marginal.reading(places[is_whole]), TOLERANCE) if marginal else ():
-                found[each.draws, np.searchsorted(places, each.places)] = each.logs
-            terms = found
-        return terms, fitted_logs
+        self._rounds[None] = self._round(slice(None))
+        for each in every.integrals() if (every := self._rounds[None]) else ():
+            terms[each.draws, each.places] = each.logs
+        return terms[:, self.places], fitted_logs[self.places]
+
+    def term(self, values: Arrays, row: int) -> np.ndarray:
+        """At other draws. A few rows are integrated all together, which needs no other program."""
+        key = row if self._rounds[None] and len(self.places) > _FEW_ROWS else None
+        if key not in self._rounds:
+            self._rounds = {None: self._rounds[None], key: self._round([row])}
+        own, place = self._rounds[key], self.places[row]
+        if own is None or place not in own.places:
+            return self._plain(values)[:, place]
+        return np.concatenate([each.logs[:, each.places == place][:, 0] for each in own.integrals(values)])
 
     def refitted(self, fits: Refits, row: int) -> tuple[float, list[str]]:
         site, place = self.site, self.places[row]
@@ -190,7 +210,7 @@ def _moment_matched(rows: _Rows, data: Fit, result: Any) -> Any:
 
     def log_likelihood(positions: Any, row: int) -> Any:
         values = {name: each for name, each in evaluated(positions).items() if name in layout.coordinates}
-        return like(rows.terms(matched._replace(values=matched.values | values), np.array([row]))[0][:, 0], positions)
+        return like(rows.term(matched.values | values, row), positions)
 
     start = by_chain({"": unconstrained(matched, np.random.default_rng(rows.seed))}, rows.posterior)[""]
     coords = {dim: np.arange(size) for dim, size in zip(SAMPLE, start.shape, strict=False)}

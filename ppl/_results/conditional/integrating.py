@@ -7,8 +7,9 @@ whose likelihood is too narrow for those gets nodes of its own, in a round of ro
 
 from __future__ import annotations  # SciPy loads its parts on first use
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from ppl._results.conditional.joint import Joint, Programs, log_sum
 from ppl._results.conditional.proposal import Proposal, Survey, survey
 from ppl._results.conditional.units import Units, linked
 from ppl._results.conditional.unknowns import Unknowns, too_large
+from ppl._results.replaying import Arrays
 
 _KOROBOV = 17797  # generates a lattice that is good at every power of 2 (Hickernell, Hong, L'Ecuyer and Lemieux 2000)
 _MIN_NODES, _MAX_NODES, _CHUNK = 8, 2048, 4
@@ -27,6 +29,8 @@ _WIDTH = 0.4  # by which the proposal is widened, so that the integrand fades at
 _ROUND_COST = 100  # in nodes
 _MAX_WORK, _MAX_ROUNDS = 2e11, 1000  # the first counts evaluations of a term
 _HOPELESS = 0.5  # an error in the log of an integral
+
+Work = Callable[[Joint, np.random.Generator], tuple[np.ndarray, np.ndarray]]
 
 
 class Integrals(NamedTuple):
@@ -119,27 +123,27 @@ class Marginal:
     """The terms of one site, under evidence of these `weights` by term, at `count` draws."""
 
     def __init__(self, unknowns: Unknowns, name: str, weights: np.ndarray, count: int, seed: Any) -> None:
-        self._unknowns, self._name, self._weights, self._count, self._seed = unknowns, name, weights, count, seed
+        self.unknowns, self._name, self.weights, self.count, self.seed = unknowns, name, weights, count, seed
         self._terms = unknowns.terms[name].ravel()
 
-    def _flags(self, places: np.ndarray) -> np.ndarray:
-        flags = np.zeros(self._unknowns.term_count, bool)
+    def flags(self, places: np.ndarray) -> np.ndarray:
+        flags = np.zeros(self.unknowns.term_count, bool)
         flags[self._terms[places]] = True
         return flags
 
-    def _touched(self, places: np.ndarray, label_of_entry: np.ndarray) -> scipy.sparse.csr_array:
+    def touched(self, places: np.ndarray, label_of_entry: np.ndarray) -> scipy.sparse.csr_array:
         """By row, which labels the entries that it reads have."""
-        reads = self._unknowns.parents[self._terms[places]].tocoo()
+        reads = self.unknowns.parents[self._terms[places]].tocoo()
         rows, labels = reads.row[label_of_entry[reads.col] >= 0], label_of_entry[reads.col]
         shape = len(places), label_of_entry.max(initial=0) + 1
         return scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, labels[labels >= 0])), shape)
 
     def units_read(self, places: np.ndarray) -> scipy.sparse.csr_array:
-        return self._touched(places, linked(self._unknowns, self._weights > 0, self._flags(places))[1])
+        return self.touched(places, linked(self.unknowns, self.weights > 0, self.flags(places))[1])
 
     def reading(self, places: np.ndarray) -> np.ndarray:
         """Those of the rows that read any unknown."""
-        return places[self._unknowns.parents[self._terms[places]] @ np.ones(self._unknowns.count, bool)]
+        return places[self.unknowns.parents[self._terms[places]] @ np.ones(self.unknowns.count, bool)]
 
     def integrals(self, places: np.ndarray, tolerance: float) -> Iterator[Integrals]:
         """Of rows that read some unknown, each to within this error in its log where that can be had."""
@@ -149,28 +153,28 @@ class Marginal:
         with np.errstate(all="ignore"):
             is_shared, shared = self._on_shared_nodes(places, touched, tolerance)
         rounds = int(touched[~is_shared].sum(0).max())
-        if rounds > _MAX_ROUNDS or rounds * _ROUND_COST * self._count * len(self._terms) > _MAX_WORK:
-            sites = self._unknowns.sites_of(self._unknowns.parents.T @ self._flags(places))
+        if rounds > _MAX_ROUNDS or rounds * _ROUND_COST * self.count * len(self._terms) > _MAX_WORK:
+            sites = self.unknowns.sites_of(self.unknowns.parents.T @ self.flags(places))
             raise too_large(sites, f"{rounds:,} rows of one unit would each need an integral over all the rows")
         yield from shared
         for chosen in _rounds(touched[~is_shared]):
-            yield from self._on_own_nodes(places[~is_shared][chosen], tolerance)
+            yield from Round(self, places[~is_shared][chosen], tolerance).integrals()
 
     def _on_shared_nodes(
         self, places: np.ndarray, touched: scipy.sparse.csr_array, tolerance: float
     ) -> tuple[np.ndarray, Iterator[Integrals]]:
         """Which rows those serve, and their integrals. Nodes are added while they cost less than the rounds left."""
-        units, is_served = Units(self._unknowns, self._weights, self._flags(places)), np.zeros(len(places), bool)
-        own_units, own_groups = (self._touched(places, each) for each in (units.unit_of_entry, units.group_of_entry))
+        units, is_served = Units(self.unknowns, self.weights, self.flags(places)), np.zeros(len(places), bool)
+        own_units, own_groups = (self.touched(places, each) for each in (units.unit_of_entry, units.group_of_entry))
         is_simple = (own_units.sum(1) == 1) & (own_groups.sum(1) <= 1)
         if units.size_problem() or not is_simple.any() or (units.dimension and touched.sum(0).max() == 1):
             return is_served, iter(())
         last_groups = len(units.states) - units.count + own_units @ np.arange(own_units.shape[1])
         groups = np.where(own_groups.sum(1), own_groups @ np.arange(own_groups.shape[1]), last_groups)
-        programs = Programs(units, self._count, self._seed, self._name)
-        modes, rows = survey(programs, self._seed), Rows(places[is_simple], groups[is_simple])
+        programs = Programs(units, self.count, self.seed, self._name)
+        modes, rows = survey(programs, self.seed), Rows(places[is_simple], groups[is_simple])
         nodes, least = 0, _ROUND_COST * touched.sum(0).max()
-        for count, _, errors in _ladder(pilot(programs), modes, np.random.default_rng(self._seed), rows):
+        for count, _, errors in _ladder(pilot(programs), modes, np.random.default_rng(self.seed), rows):
             flags = is_simple.copy()
             flags[is_simple] = errors <= tolerance
             if (cost := count + _ROUND_COST * touched[~flags].sum(0).max()) < least:
@@ -182,39 +186,49 @@ class Marginal:
         def work(joint: Joint, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
             return next(each[1:] for each in _ladder(joint, modes, generator, rows) if each[0] == nodes)
 
-        batches = in_batches(programs, work, self._seed) if nodes else ()
+        batches = in_batches(programs, work, self.seed) if nodes else ()
         return is_served, (Integrals(rows.places, draws, *found) for draws, found in batches)
 
-    def _on_own_nodes(self, places: np.ndarray, tolerance: float) -> Iterator[Integrals]:
-        """The ratio of each unit's integral with its row to that without."""
-        wanted = self._flags(places)
-        without = Units(self._unknowns, self._weights, wanted)
-        flags = self._unknowns.by_site(without.needed).items()
-        is_normalised = not without.has_evidence and not any(is_partial(f, self._unknowns.sites[n]) for n, f in flags)
-        above = self._of_units(Units(self._unknowns, self._weights + wanted, wanted), places, tolerance)
-        if is_normalised:
-            yield from above
-            return
-        below = np.empty((self._count, len(places)))
-        errors = np.zeros(len(places))
-        for each in self._of_units(without, places, tolerance):
-            below[each.draws], errors = each.logs, np.maximum(errors, each.errors)
-        for each in above:
-            yield each._replace(logs=each.logs - below[each.draws], errors=np.hypot(each.errors, errors))
 
-    def _of_units(self, units: Units, places: np.ndarray, tolerance: float) -> Iterator[Integrals]:
-        """For each row, over all the units that it reads."""
-        programs, touched = Programs(units, self._count, self._seed), self._touched(places, units.unit_of_entry)
+class Round:
+    """Rows that share no unit. The score of each is the ratio of its units' integral with it to that without."""
+
+    def __init__(self, marginal: Marginal, places: np.ndarray, tolerance: float) -> None:
+        self._marginal, self.places, self._tolerance = marginal, places, tolerance
+        unknowns, weights, wanted = marginal.unknowns, marginal.weights, marginal.flags(places)
+        without = Units(unknowns, weights, wanted)
+        is_continued = any(
+            is_partial(flags, unknowns.sites[n]) for n, flags in unknowns.by_site(without.needed).items()
+        )
+        self._with = self._prepared(Units(unknowns, weights + wanted, wanted))
+        batch = self._with[0].batch
+        self._without = self._prepared(without, batch) if without.has_evidence or is_continued else None
+
+    def _prepared(self, units: Units, batch: int | None = None) -> tuple[Programs, Work]:
+        marginal = self._marginal
+        programs = Programs(units, marginal.count, marginal.seed)
+        programs.batch = batch or programs.batch
+        touched = marginal.touched(self.places, units.unit_of_entry)
 
         def work(joint: Joint, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
             for _, logs, errors in _ladder(joint, modes, generator):  # noqa: B007
-                if errors.max() <= tolerance:
+                if errors.max() <= self._tolerance:
                     break
             return (touched @ logs.T).T, np.sqrt(touched @ errors**2)
 
         with np.errstate(all="ignore"):
-            modes = survey(programs, self._seed)
-            if work(pilot(programs), np.random.default_rng(self._seed))[1].max() > _HOPELESS:
-                raise too_large(self._unknowns.sites_of(units.needed), "their conditional is far from normal")
-        for draws, found in in_batches(programs, work, self._seed):
-            yield Integrals(places, draws, *found)
+            modes = survey(programs, marginal.seed)
+            if work(pilot(programs), np.random.default_rng(marginal.seed))[1].max() > _HOPELESS:
+                raise too_large(marginal.unknowns.sites_of(units.needed), "their conditional is far from normal")
+        return programs, work
+
+    def integrals(self, values: Arrays | None = None) -> Iterator[Integrals]:
+        """At the fit's draws, or at these in their place."""
+
+        def batches(programs: Programs, work: Work) -> Iterator[tuple[slice, tuple[np.ndarray, np.ndarray]]]:
+            programs.values = values or programs.matched.values
+            return in_batches(programs, work, self._marginal.seed)
+
+        below = batches(*self._without) if self._without else itertools.repeat((None, (0, 0)))
+        for (draws, (logs, errors)), (_, (divisors, more)) in zip(batches(*self._with), below, strict=False):
+            yield Integrals(self.places, draws, logs - divisors, np.hypot(errors, more))

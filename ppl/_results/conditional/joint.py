@@ -24,7 +24,7 @@ from ppl._results.replaying import Arrays, draw_key, sites_of
 from ppl.distributions._family import constrained
 from ppl.distributions._vector_supports import entry_support
 
-_BATCH_NUMBERS = 2**20  # what the largest array of a batch may hold
+_BATCH_NUMBERS = 2**18  # what the largest array of a batch may hold
 _MIN_BATCH, _MAX_BATCH = 8, 1000
 
 
@@ -55,6 +55,7 @@ class Programs:
     def __init__(self, units: Units, count: int, seed: Any, scored: str | None = None) -> None:
         units.require_small()
         self.units, self.count, self._seed, self._scored = units, count, seed, scored
+        self.values = units.unknowns.matched.values  # other draws may take their place
         self.matched, self._needed = units.unknowns.matched, units.unknowns.by_site(units.needed)
         self._sizes = [_padded(size) for size in (units.is_real.size, len(units.low), len(units.states))]
         tables = units.count * units.dimension**2, int(units.states.max()) * len(units.states)
@@ -96,9 +97,8 @@ class Programs:
             return totals, sites[self._scored].terms()
         return totals, {name: sites[name].value for name, needed in self._needed.items() if needed.any()}
 
-    def _gradient(self, free: Array, discrete: Array, draw: Any, shares: Array) -> tuple[Array, Array]:
-        totals, pull_back = jax.vjp(lambda free: self._evaluate(free, discrete, draw)[0], free)
-        return totals, pull_back(shares)[0]
+    def _gradient(self, free: Array, discrete: Array, draw: Any, shares: Array) -> Array:
+        return jax.vjp(lambda free: self._evaluate(free, discrete, draw)[0], free)[1](shares)[0]
 
     def _prior_draw(self, draw: Any) -> Array:
         """In free coordinates. Where a prior has no sampler, any spread will do."""
@@ -127,12 +127,12 @@ class Programs:
     def draws(self, rows: np.ndarray) -> Any:
         """Those of the fit, padded to a batch, with their numbers."""
         rows = np.resize(rows, self.batch).astype(np.uint32)
-        return jax.device_put(({name: each[rows] for name, each in self.matched.values.items()}, rows))
+        return jax.device_put(({name: each[rows] for name, each in self.values.items()}, rows))
 
     def _compiled(self, function: Callable[..., Any], *sizes: int | None) -> Callable[..., Any]:
         """Its array arguments are padded as they are passed. None stands for the draws."""
         examples = [self.draws(np.arange(1)) if size is None else np.zeros((self.batch, size)) for size in sizes]
-        program = staged(jax.vmap(function), *examples)
+        program = staged(jax.vmap(function), *examples, runs_once=function == self._prior_draw)
 
         def padded(array: np.ndarray, size: int) -> np.ndarray:
             whole = np.zeros((self.batch, size))
@@ -199,19 +199,18 @@ class Joint:
         tables = [self._totals(self.programs.evaluate(*self._arguments(position, s))[0], s) for s in states]
         return self.by_unit(log_sum(np.stack(tables)))
 
-    def with_gradient(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def gradient(self, position: np.ndarray) -> np.ndarray:
         """That of a sum over states is the mean of the states' gradients, under their conditional."""
-        shares, tables = np.ones((1, self.size, len(self.units.states))), []
+        shares = np.ones((1, self.size, len(self.units.states)))
         if len(self._is_allowed) > 1:
             table = self.tables(position)[0]
             shares = np.nan_to_num(np.exp(table - log_sum(table)))
         gradient = np.zeros(position.shape)
         for state, share in enumerate(shares):
-            totals, slopes = self.programs.gradient(*self._arguments(position, state), share)
+            slopes = self.programs.gradient(*self._arguments(position, state), share)
             slopes = np.asarray(slopes)[: self.size, : self.units.is_real.size].reshape(position.shape)
             gradient += slopes if len(shares) == 1 else np.where(np.isnan(slopes), 0, slopes)
-            tables.append(self._totals(totals, state))
-        return self.by_unit(log_sum(np.stack(tables))), gradient
+        return gradient
 
     def values(self, position: np.ndarray, generator: np.random.Generator) -> Arrays:
         """Of the unknown sites, with the discrete entries drawn given the position."""

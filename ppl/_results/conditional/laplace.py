@@ -19,7 +19,6 @@ class Normal(NamedTuple):
     mode: np.ndarray
     root: np.ndarray
     log_volume: np.ndarray  # the log determinant of the root
-    height: np.ndarray  # the log density at the mode
 
     def whitened(self, position: np.ndarray) -> np.ndarray:
         return np.linalg.solve(self.root, (position - self.mode)[..., None])[..., 0]
@@ -38,7 +37,7 @@ def _curvature(joint: Joint, mode: np.ndarray, root: np.ndarray) -> tuple[np.nda
     columns = []
     for axis in range(size):
         offset = root[..., axis] * is_real
-        change = joint.with_gradient(mode - offset)[1] - joint.with_gradient(mode + offset)[1]
+        change = joint.gradient(mode - offset) - joint.gradient(mode + offset)
         columns.append(times(root.swapaxes(-1, -2), change) / 2)
     matrix = np.where(is_real[..., None] & is_real[..., None, :], np.stack(columns, -1), np.eye(size))
     is_finite = np.isfinite(matrix).all((-1, -2), keepdims=True)
@@ -66,23 +65,24 @@ def _line_search(
 
 def newton(joint: Joint, start: Normal, tolerance: float) -> Normal:
     """From a start that broadcasts over the draws, until each step is under so many standard deviations."""
-    mode, root, log_volume, height = (np.broadcast_to(each, (joint.size, *each.shape[1:])) for each in start)
-    is_stalled = np.zeros(height.shape, bool)
+    mode, root, log_volume = (np.broadcast_to(each, (joint.size, *each.shape[1:])) for each in start)
+    is_stalled, height = np.zeros(log_volume.shape, bool), None
     for iteration in range(_MAX_ITERATIONS):
-        height, gradient = joint.with_gradient(mode)
         values, vectors = _curvature(joint, mode, root)
         values = values if iteration < _DAMPED_AFTER else np.sqrt(values)
         root = root @ (vectors / np.sqrt(values)[..., None, :]) @ vectors.swapaxes(-1, -2)
         log_volume = log_volume - np.log(values).sum(-1) / 2
-        pull = np.nan_to_num(times(root.swapaxes(-1, -2), gradient), posinf=0, neginf=0)
+        pull = np.nan_to_num(times(root.swapaxes(-1, -2), joint.gradient(mode)), posinf=0, neginf=0)
         step, slope = times(root, pull) * joint.units.is_real, (pull**2).sum(-1)
         is_near = slope < tolerance**2
         is_settled = (is_near | is_stalled) & (abs(np.log(values)) < 1).all(-1)
-        if (is_settled | (height == -np.inf)).all():
-            return Normal(mode + is_near[..., None] * step, root, log_volume, height + is_near * slope / 2)
+        if height is None and not is_settled.all():
+            height = joint(mode)
+        if height is None or (is_settled | (height == -np.inf)).all():
+            return Normal(mode + is_near[..., None] * step, root, log_volume)
         length, top = _line_search(joint, mode, step, height, slope, height > -np.inf)
         mode, is_stalled, height = mode + length[..., None] * step, top - height < tolerance**2 / 8, top
-    return Normal(mode, root, log_volume, height)
+    return Normal(mode, root, log_volume)
 
 
 def find_modes(programs: Programs) -> tuple[list[Normal], Normal]:
@@ -94,7 +94,7 @@ def find_modes(programs: Programs) -> tuple[list[Normal], Normal]:
     starts = np.nan_to_num(programs.prior_draws(row), posinf=0, neginf=0) * units.is_real
     low, centre, high = np.quantile(starts, [0.16, 0.5, 0.84], 0)[:, None]
     scale = np.where(high > low, (high - low) / 2, 1)
-    broad = Normal(centre, scale[..., None] * np.eye(units.dimension), np.log(scale).sum(-1), np.zeros(scale.shape[:2]))
+    broad = Normal(centre, scale[..., None] * np.eye(units.dimension), np.log(scale).sum(-1))
     # A narrow likelihood can make a mode far out, so some starts are moved out, in pairs on opposite sides.
     starts, far = starts[:_STARTS], min(len(starts), _STARTS) // 4
     directions = (starts[:far] - centre) / scale
@@ -105,7 +105,7 @@ def find_modes(programs: Programs) -> tuple[list[Normal], Normal]:
     if units.states.max() > 1:  # each state may have a mode of its own
         found = newton(joint.in_states(np.arange(joint.size)), found, 0.3)
     found = newton(joint, found, 0.1)
-    mass, modes = found.height + found.log_volume, list[Normal]()
+    mass, modes = joint(found.mode) + found.log_volume, list[Normal]()
     sites = units.unknowns.sites_of(units.needed)
     if (mass.max(0) == -np.inf).any():
         raise too_large(sites, "no draw from their prior allows the outcomes that are given")

@@ -27,7 +27,7 @@ def survey(programs: Programs, seed: Any) -> Survey:
     units, joint, generator = programs.units, pilot(programs), np.random.default_rng(seed)
     if not units.dimension:
         joint(np.zeros((joint.size, units.count, 0)))  # compile once, before any threads start
-        return Survey([Normal(*(np.zeros((1, units.count, *[0] * ndim)) for ndim in (1, 2, 0, 0)))])
+        return Survey([Normal(*(np.zeros((1, units.count, *[0] * ndim)) for ndim in (1, 2, 0)))])
     modes, broad = find_modes(programs)
     proposal, weights, narrow_weights = Proposal(joint, Survey(modes, broad, 0.5)), [], []
     for _ in range(_SURVEYED):
@@ -50,7 +50,8 @@ class Proposal:
     def __init__(self, joint: Joint, found: Survey, width: float = 0) -> None:
         self._is_real = joint.units.is_real
         self.parts = [newton(joint, each, 1) if joint.units.dimension else each for each in found.modes]
-        masses = np.maximum([each.height + each.log_volume for each in self.parts], -1e300)
+        heights = [joint(each.mode) for each in self.parts] if len(self.parts) > 1 else 0
+        masses = np.maximum(np.add(heights, [each.log_volume for each in self.parts]), -1e300)
         shares = np.exp(masses - masses.max(0))
         shares = list(shares / shares.sum(0) * (1 - found.broad_shares))
         if found.broad is not None:
