@@ -110,18 +110,34 @@ def dates(value: Any) -> np.ndarray | None:
     import pandas as pd
 
     array = np.asarray(value)
-    if array.dtype.kind == "O" and array.size and isinstance(item := next(array.flat), datetime.date | pd.Period):
+    row = array[0] if array.ndim == 2 and array.size else array.flat[:1]
+    if array.dtype.kind == "O" and array.size and all(isinstance(item, datetime.date | pd.Period) for item in row):
+        item = row[0]
         times = pd.PeriodIndex(array.ravel()).to_timestamp() if isinstance(item, pd.Period) else array.ravel()
         return pd.to_datetime(times, utc=True).tz_localize(None).to_numpy().reshape(array.shape)
     return array if array.dtype.kind == "M" else None
+
+
+def columns_apart(value: Any) -> list[Any]:
+    """Those of a table whose columns may have types of their own, or none for anything else."""
+    if hasattr(value, "columns"):
+        return [
+            value.iloc[:, place] if hasattr(value, "iloc") else value[name] for place, name in enumerate(value.columns)
+        ]
+    array = to_numpy(value, "the inputs") if isinstance(value, list | tuple | np.ndarray) else np.zeros(0)
+    return list(array.T) if array.dtype == object and array.ndim == 2 else []
 
 
 def positions_in_space(value: Any, where: str) -> Any:
     """Finite floats, with dates and durations in days."""
     if is_traced(value):
         return jnp.asarray(value, float)
+    if columns := columns_apart(value):
+        return np.column_stack([positions_in_space(column, where) for column in columns])
     times = dates(value)
     times = np.asarray(value) if times is None else times - np.datetime64(0, "D")
+    if times.dtype.kind == "O" and times.size and isinstance(times.flat[0], datetime.timedelta):
+        times = times.astype("m8[us]")
     array = times / np.timedelta64(1, "D") if times.dtype.kind == "m" else as_float(value, where)
     if (wrong := ~np.isfinite(array)).any():
         raise ModelError(f"{where}: the input{at(first(wrong))} is missing or infinite; drop those rows")

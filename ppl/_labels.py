@@ -240,6 +240,11 @@ def in_zone(times: Any, zone: Any) -> Any:
     return times if zone is None else times.tz_localize(zone)
 
 
+def is_ordered(column: Any) -> bool:
+    """Whether the order of a column's categories is the user's own, as that of a polars enum always is."""
+    return bool(getattr(column.dtype, "ordered", "enum" in str(column.dtype).lower()))
+
+
 def categories(value: Any) -> Any:
     """The categories of a column that fixes their order, else None."""
     import pandas as pd

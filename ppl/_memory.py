@@ -33,8 +33,16 @@ def _room_in_cgroups() -> Iterator[int]:
                 yield max(room, 0)
 
 
+def _room_in_limits() -> Iterator[int]:
+    """What `ulimit` still allows this process."""
+    process = psutil.Process()
+    for name, kind in (("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")) if hasattr(process, "rlimit") else ():
+        if (limit := process.rlimit(getattr(psutil, name))[0]) != psutil.RLIM_INFINITY:
+            yield max(limit - getattr(process.memory_info(), kind), 0)
+
+
 def free_memory() -> int:
-    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+    return min([psutil.virtual_memory().available, *_room_in_cgroups(), *_room_in_limits()])
 
 
 def fits_in_memory(size: int) -> bool:

@@ -9,7 +9,7 @@ from ppl._modeling.statements import Dims, constant, deterministic, param
 from ppl.distributions import HalfStudentT, Normal
 
 _MAX_SIZE = 500
-_NEAREST = 2e-4  # of the range
+_NEAREST = 2e-4  # of the range; the prior of the bends between two nearer knots is all but a point
 
 
 def spline(name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims = None) -> Tensor:
@@ -40,12 +40,17 @@ def spline(name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims 
         raise ModelError(f"{where}: size must be at most {_MAX_SIZE}")
     require_fitted_kind(name, given, where)
     own = _knots(x, size)
-    if len(knots := constant(f"{name}.knots", own)) < 3:
+    knots = constant(f"{name}.knots", own)
+    is_fitted = np.array_equal(own, knots)
+    if len(knots) < 3:
+        raise ModelError(f"{where}: x has fewer than 3 distinct values; use a linear term")
+    if is_fitted and np.diff(knots).min() < _NEAREST * np.ptp(knots):
         raise ModelError(
-            f"{where}: x has fewer than 3 distinct values, or all but a few lie close together; use a linear term, or "
-            "the logarithm of x"
+            f"{where}: x runs from {knots[0]:.3g} to {knots[-1]:.3g}, but two of its {len(knots)} knots are only "
+            f"{np.diff(knots).min():.3g} apart, so the curve could not bend there; take the logarithm or the ranks "
+            "of x, correct any value far from the rest, or lower size="
         )
-    curves = constant(f"{name}.curves", _curves(own, x) if np.array_equal(own, knots) else 0)
+    curves = constant(f"{name}.curves", _curves(own, x) if is_fitted else 0)
     spectrum = curves[-1, 1:]
     features = _cardinal(knots, x) @ curves[:-1]
     slope, wiggliness = param(f"{name}.slope", Normal(0, scale)), param(f"{name}.wiggliness", HalfStudentT(3, scale))
@@ -54,14 +59,8 @@ def spline(name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims 
 
 
 def _knots(x: np.ndarray, size: int) -> np.ndarray:
-    """At quantiles of the distinct x, less those so near another that the penalty could not be factored."""
     distinct = np.unique(x)
-    if len(distinct) < 3:
-        return distinct
-    knots, least = [distinct[0]], _NEAREST * np.ptp(distinct)
-    for knot in np.quantile(distinct, np.linspace(0, 1, min(size, len(distinct)))):
-        knots += [knot] * bool(knots[-1] + least < knot < distinct[-1] - least)
-    return np.array([*knots, distinct[-1]])
+    return distinct if len(distinct) <= size else np.quantile(distinct, np.linspace(0, 1, size))
 
 
 def _cardinal(knots: np.ndarray, x: np.ndarray, derivative: int = 0) -> np.ndarray:

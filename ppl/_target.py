@@ -16,7 +16,9 @@ from ppl._compiler import host
 from ppl._compiler.explaining import explained_errors
 from ppl._compiler.graph import Graph, programs_of
 from ppl._compiler.tracing import lift, trace_afresh
-from ppl._errors import ModelError, element, some, warn, whole_number
+from ppl._errors import ModelError, element, some, whole_number
+
+START_RADIUS = 2.0
 
 
 class Coordinates(Mapping[str, slice]):
@@ -125,11 +127,12 @@ class Target:
     # Given `init`, a function that writes it into a position; NaN marks a value that cannot be placed.
     placer: Callable[[Mapping[str, Any]], Callable[[np.ndarray], np.ndarray]]
     explain: Callable[[np.ndarray, Tuning], str]  # the site at fault, and the parameters, at a bad (x, tuning)
-    warn_if_unsteady: Callable[[], bool]  # whether the user's function gives other numbers from run to run
+    require_steady: Callable[[], None]  # refuses a function of the user's that gives other numbers from run to run
     data: tuple[Tensor, ...] = ()
     tuner: Tuner | None = None
     from_own: Callable[[np.ndarray, Tuning], np.ndarray] = lambda own, tuning: own  # positions, from the user's
     from_prior: Callable[[np.ndarray, int], np.ndarray] = lambda x, seed: x  # x, with what can be drawn by that seed
+    start_box: tuple[Any, Any] = (-START_RADIUS, START_RADIUS)  # the least and the greatest start, by coordinate
     has_open_loops: bool = False  # whose length depends on the position, as an adaptive solver's does
     key: Hashable = None  # equal for two targets only if they differ in nothing but their data, derivatives included
     digest: Callable[[], str] = str  # of the program and its data
@@ -280,12 +283,13 @@ class LogDensity:
         def as_written(x: np.ndarray, step: host.Apply) -> Reference:
             return Reference([host.evaluate(second_trace(), x, step=step)], {})
 
-        def warn_if_unsteady() -> bool:
+        def require_steady() -> None:
             x = np.full(self.dim, 0.1)
             one, other = (fixed_numbers(trace_afresh(self, x)) if compiled else digest([self(x)]) for _ in range(2))
             if one != other:
-                warn("LogDensity: fn gave other numbers when it was run again; it must not be random or keep state")
-            return one != other
+                raise ModelError(
+                    "LogDensity: fn gave other numbers when run again; it must not be random or keep state"
+                )
 
         target = Target(
             log_density=lambda x, data, tuning: self(x),
@@ -293,7 +297,7 @@ class LogDensity:
             coordinates=Coordinates({"x": (self.dim,)}),
             placer=placer,
             explain=explain,
-            warn_if_unsteady=warn_if_unsteady,
+            require_steady=require_steady,
         )
         if not compiled:
             return target.eager()

@@ -9,7 +9,10 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
+import ppl
 from ppl import distributions as dist
+from ppl._compiler import host
+from ppl._compiler.graph import trace
 from ppl.distributions._family import log_density_at
 from tests.families import EVERY, MULTIVARIATE, UNBATCHED, UNIVARIATE
 
@@ -169,3 +172,31 @@ def test_transforms_round_trip_and_hand_over_the_right_logs(name):
     assert_allclose(back, x, atol=1e-10)
     assert_allclose(terms, expected(name, ROWS[name].parameters, x)[0], rtol=1e-8)
     assert_allclose(total, terms.sum(), rtol=1e-12)
+
+
+BOUNDED = {
+    "Truncated": lambda a: dist.Truncated(dist.Exponential(1), low=a),
+    "Truncated above": lambda a: dist.Truncated(dist.Beta(2, 2), high=a),
+    "Mixture": lambda a: dist.Mixture([0.5, 0.5], [dist.Uniform(0, a), dist.Uniform(0, 2 * a)]),
+    "HMM": lambda a: dist.HMM([0.5, 0.5], np.full((2, 2), 0.5), [dist.Uniform(0, a), dist.Uniform(-a, a)], length=3),
+    "RandomWalk": lambda a: dist.RandomWalk(dist.Uniform(-a, a), 3),
+}
+
+
+@pytest.mark.parametrize("name", [*(name for name in ROWS if not made(name)._has_atoms), *BOUNDED])
+def test_a_prior_may_take_each_argument_from_another_parameter(name):
+    make, parameters = (BOUNDED[name], (0.7,)) if name in BOUNDED else (ROWS[name].make, ROWS[name].parameters)
+
+    @ppl.model
+    def model():
+        one = ppl.param("one", dist.Flat())
+        ppl.param("x", make(*(one * np.asarray(each) for each in parameters)))
+
+    layout, fixed = model()._layout(), make(*parameters)
+    point = [
+        np.full(layout.graph.types[slot].shape, 1.0 if place == 0 else 0.3)
+        for place, slot in enumerate(layout.graph.inputs)
+    ]
+    slots = layout.graph.outputs["x"]
+    x, term = host.evaluate(layout.graph.only((slots.value, slots.terms)), point)
+    assert_allclose(term, host.evaluate(trace(fixed.logpdf, x), x), rtol=1e-8)

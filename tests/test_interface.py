@@ -52,7 +52,7 @@ def breaks(released, current):
         now = new.get(name)
         if now is None or now.kind not in (p.kind, p.POSITIONAL_OR_KEYWORD):
             found.append(f"{name} is gone")
-        elif p.kind != p.KEYWORD_ONLY and list(new).index(name) != place:
+        elif p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD) and list(new).index(name) != place:
             found.append(f"{name} has moved")
         elif p.default is not p.empty and now.default != p.default:
             found.append(f"{name} has another default")

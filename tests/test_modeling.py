@@ -182,7 +182,7 @@ VALID = {
     "an empty last group": lambda a: jnp.repeat(a, np.array([2, 1, 0])),
     "take with a fill": lambda a: jnp.take(a, CODES, mode="fill", fill_value=0),
     "a clipped lookup": lambda a: a.at[CODES].get(mode="clip"),
-    "a dropped update": lambda a: a.at[CODES].add(1.0, mode="drop"),
+    "an update of nothing": lambda a: a.at[CODES].add(np.where(CODES < 3, 1.0, 0)),
     "the last grid point": lambda a: jax.scipy.ndimage.map_coordinates(a, [np.array([0.5, 2.0])], order=1),
     "a masked lookup": lambda a: jnp.where(CODES < 3, 2 * a[CODES], 0),
     "a lookup times a mask": lambda a: a[CODES - 2] * (CODES > 1),

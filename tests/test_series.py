@@ -85,7 +85,7 @@ def test_gaps_are_scored_and_drawn_as_by_dense_algebra(case):
     model, flat = observed(family, y), y.ravel()
     assert_allclose(model.logp({}), marginal(mean, cov, flat))
     assert_allclose(by_entry(model), one_left_out(lambda y: marginal(mean, cov, y), flat))
-    drawn = ppl.posterior_predictive(model, empty_fit(), seed=1).posterior_predictive["y"].values.reshape(DRAWS, -1)
+    drawn = ppl.predict(model, empty_fit(), seed=1).predictions["y"].values.reshape(DRAWS, -1)
     assert_normal(drawn[:, np.isnan(flat)], *given(mean, cov, flat))
     assert_normal(drawn[:, ~np.isnan(flat)], mean[~np.isnan(flat)], cov[np.ix_(*[~np.isnan(flat)] * 2)])
 
@@ -97,7 +97,7 @@ def test_rows_of_a_t_distribution_with_their_own_gaps():
     model = observed(dist.MultivariateStudentT(3, 0, cov=COV), rows)
     assert_allclose(model.logp({}), sum(marginal(mean, COV, y, 3) for y in rows))
     assert_allclose(by_entry(model), np.ravel([one_left_out(lambda y: marginal(mean, COV, y, 3), y) for y in rows]))
-    drawn = ppl.posterior_predictive(model, empty_fit(), seed=1).posterior_predictive["y"].values[..., 1, 0]
+    drawn = ppl.predict(model, empty_fit(), seed=1).predictions["y"].values[..., 1, 0]
     (centre, cov), seen = given(mean, COV, rows[1]), ~np.isnan(rows[1])
     distance = rows[1, seen] @ np.linalg.solve(COV[np.ix_(seen, seen)], rows[1, seen])
     assert_follows(drawn, stats.t(6, centre[0], (cov[0, 0] * (3 + distance) / 6) ** 0.5))
@@ -116,7 +116,7 @@ def test_gaps_in_hidden_markov_models_and_mixtures_match_enumeration():
     by_path = dist.Mixture(prior, dist.Independent(dist.Poisson(rates[paths])))
     for model in (observed(dist.HMM(initial, moves, dist.Poisson(rates)), y), observed(by_path, y)):
         assert_allclose(model.logp({}), np.log(weights(y).sum()))
-        drawn = ppl.posterior_predictive(model, empty_fit(), seed=1).posterior_predictive["y"].values[0][:, [1, 4]]
+        drawn = ppl.predict(model, empty_fit(), seed=1).predictions["y"].values[0][:, [1, 4]]
         expected = weights(y) @ rates[paths][:, [1, 4]] / weights(y).sum()
         assert (np.abs(drawn.mean(0) - expected) < 4.5 * drawn.std(0) / DRAWS**0.5).all()
     hmm = observed(dist.HMM(initial, moves, dist.Poisson(rates)), y)

@@ -1,8 +1,10 @@
 """Keep compiled programs, in memory and on disk, under keys made from what they compute."""
 
+import contextlib
 import os
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -22,6 +24,18 @@ _DISK_SETTINGS = {
 _UNREADABLE = "Error reading persistent compilation cache entry for 'jit_ppl_"
 
 
+@contextlib.contextmanager
+def _unreadable_entries(action: str) -> Iterator[None]:
+    """A filter that is taken out again by itself, as `catch_warnings` would undo what other threads do meanwhile."""
+    filters: Any = warnings.filters
+    filters.insert(0, own := (action, re.compile(_UNREADABLE), UserWarning, None, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # the user has reset them
+            filters.remove(own)
+
+
 def lower(name: str, function: Callable[..., Any], examples: Any, **options: Any) -> Callable[..., Any]:
     """Trace and lower now. The function returned compiles, given XLA's options, and does not hold the GIL.
 
@@ -33,22 +47,20 @@ def lower(name: str, function: Callable[..., Any], examples: Any, **options: Any
         return function(*arguments)
 
     def compile_with(settings: dict[str, Any] | None = None) -> Any:
-        try:
-            return lowered.compile(settings)
-        except UserWarning as warning:
-            if not str(warning).startswith(_UNREADABLE):
-                raise
-        try:
-            for entry in Path(jax.config.values["jax_compilation_cache_dir"]).glob(f"jit_ppl_{name}-*"):
-                entry.unlink(missing_ok=True)
-            return lowered.compile(settings)
-        except (OSError, UserWarning):  # the cache cannot be mended from here
-            warnings.filterwarnings("ignore", _UNREADABLE)
-            return lowered.compile(settings)
+        for action in ("error", "error", "ignore"):  # the last is for a cache that cannot be mended from here
+            try:
+                with _unreadable_entries(action):
+                    return lowered.compile(settings)
+            except UserWarning as warning:
+                if not str(warning).startswith(_UNREADABLE):
+                    raise
+            with contextlib.suppress(OSError):
+                for entry in Path(jax.config.values["jax_compilation_cache_dir"]).glob(f"jit_ppl_{name}-*"):
+                    entry.unlink(missing_ok=True)
+        return lowered.compile(settings)
 
     named.__name__ = f"ppl_{name}"
     lowered = jax.jit(named, **options).lower(*examples)
-    warnings.filterwarnings("error", _UNREADABLE)
     return compile_with
 
 

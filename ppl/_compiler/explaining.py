@@ -17,6 +17,7 @@ from ppl._errors import ModelError
 _TABLES = ("pandas", "polars", "xarray", "pyarrow")
 _SHOWS_A_TABLE = r"\b(Series|DataFrame|DataArray|MaskedArray|masked arrays)\b|\n(Name|Length): .*dtype: "
 _STATEMENTS = ("param", "observe", "deterministic", "factor", "data", "index", "draw", "latent", "spline")
+TOO_LARGE = "look for a column of shape (n, 1) that meets one of shape (n,), and flatten it"
 _FOOTER = "For simplicity, JAX has removed its internal frames"
 _REMEDIES = {
     "non-tuple sequence for multidimensional indexing": "an array is indexed by a list; pass np.asarray(codes), or "
@@ -44,7 +45,7 @@ def explained_errors(last_site: Callable[[], str | None] | None = None) -> Itera
         if re.match(r"[A-Z][\w.]+[: (]", str(error)) and last_site is not None:  # a distribution's, made for some site
             error.args = (_place(traceback.extract_tb(error.__traceback__), last_site(), quoted=False) + str(error),)
         raise
-    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+    except (TypeError, ValueError, IndexError, NotImplementedError, MemoryError) as error:
         if (explained := _explain(error, last_site() if last_site else None)) is None:
             raise
         _drop_footer(error)
@@ -109,6 +110,8 @@ def _explain(error: Exception, last_site: str | None) -> ModelError | None:
             'a column or table met a parameter; turn it into an array first: x = ppl.data("x", df["x"]), '
             "or ppl.index for group labels"
         )
+    elif isinstance(error, MemoryError):
+        problem = f"an array is too large for the memory that is free ({text}); {TOO_LARGE}"
     elif isinstance(error, jax.errors.TracerArrayConversionError):
         problem = (
             "NumPy or SciPy was given a value that depends on a parameter; use jax.numpy (jnp.exp for "

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.ref import AbstractRef
 
 # Steps that only wrap a sub-program, and the parameter that holds it. Opening a custom rule discards it, so that is
 # for graphs that will not be differentiated again; opening `jax.checkpoint` is for those that will not be compiled.
@@ -36,6 +37,7 @@ class Step(NamedTuple):
     equation: Any
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    references: tuple[int, ...] = ()  # the positions of the operands that are references, which end its outputs again
 
     @property
     def name(self) -> str:
@@ -65,6 +67,7 @@ class Graph:
     literals: dict[int, Any] = field(default_factory=dict)
     types: list[Any] = field(default_factory=list)
     calls_user_code: bool = False  # through `jit`, `scan` or the like, whose traces JAX keeps
+    _versions: dict[int, int] = field(default_factory=dict)  # by a reference's slot, that after its next use
     has_user_rules: bool = False  # for derivatives, which its key does not cover
 
     @classmethod
@@ -98,7 +101,10 @@ class Graph:
 
         def read(atom: Any) -> int:
             if not isinstance(atom, Literal):
-                return slots[atom]
+                slot = slots[atom]
+                while slot in self._versions:
+                    slot = self._versions[slot]
+                return slot
             slot = self._slot(atom.aval)
             (self.constants if self.types[slot].shape else self.literals)[slot] = atom.val
             return slot
@@ -111,7 +117,13 @@ class Graph:
                 outputs = self._add(equation.params[WRAPPERS[equation.primitive.name]], inputs, inline)
             else:
                 outputs = [self._slot(var.aval) for var in equation.outvars]
-                self.steps.append(Step(equation, inputs, tuple(outputs)))
+                # A reference gets a new slot at each use, so that what is read of it depends on what was written.
+                references = tuple(place for place, slot in enumerate(inputs) if is_reference(self.types[slot]))
+                versions = {inputs[place]: self._slot(self.types[inputs[place]]) for place in references}
+                self._versions |= versions
+                self.steps.append(
+                    Step(equation, inputs, (*outputs, *(versions[inputs[p]] for p in references)), references)
+                )
             slots.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -136,9 +148,9 @@ class Graph:
         values = self.constants | self.literals | dict(zip(self.inputs, jax.tree.leaves(arguments), strict=True))
         for step, spent in zip(self.steps, self._spent, strict=True):
             result = apply(step, *(values[slot] for slot in step.inputs))
-            values.update(
-                zip(step.outputs, result if step.equation.primitive.multiple_results else [result], strict=True)
-            )
+            results = result if step.equation.primitive.multiple_results else [result]
+            references = (values[step.inputs[place]] for place in step.references)
+            values.update(zip(step.outputs, (*results, *references), strict=True))
             for slot in spent:
                 del values[slot]
         return jax.tree.map(values.__getitem__, self.outputs)
@@ -252,6 +264,20 @@ class Graph:
 
 
 _graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
+
+
+def is_reference(kind: Any) -> bool:
+    return isinstance(kind, AbstractRef)
+
+
+def scan_counts(step: Step, body: Graph) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried. The rest have one more axis."""
+    whole = sum(
+        var.aval.ndim == body.types[slot].ndim for var, slot in zip(step.equation.invars, body.inputs, strict=True)
+    )
+    results = zip(step.equation.outvars, body.outputs, strict=True)
+    carried = sum(var.aval.ndim == body.types[slot].ndim for var, slot in results)
+    return whole - carried, carried
 
 
 def is_program(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Evaluate a graph with NumPy, which needs no compiling and shares no code with the programs that it checks.
 
-A step with no rule here, or a long loop, is compiled by itself.
+A step is compiled by itself if it is a long loop, or if no rule here covers its primitive, its parameters, its types
+and the values of its operands.
 """
 
 import functools
@@ -13,13 +14,13 @@ import numpy as np
 from jax.lax import GatherScatterMode
 from scipy import special
 
-from ppl._compiler.graph import WRAPPERS, Graph, Step
+from ppl._compiler.graph import WRAPPERS, Graph, Step, is_reference, scan_counts
 from ppl._compiler.recent import traced
 
 Apply = Callable[..., Any]  # a way to take a step: of the step, and then its operands
 
 _LONGEST_LOOP = 30_000  # in steps, of a few microseconds each
-_SAME_NAME = "abs add cos exp exp2 expm1 floor ceil log log1p sign sin sqrt square tan tanh"
+_SAME_NAME = "abs add cos exp exp2 expm1 floor ceil log log1p sin sqrt square tan tanh"
 _OPERATORS = "eq ge gt le lt ne neg mul sub xor"
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -31,11 +32,11 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "atan2": np.arctan2,
     "convert_element_type": lambda x: x,  # every result is cast to its type
     "digamma": special.digamma,
-    "div": lambda a, b: a / b if a.dtype.kind in "fc" else (a - np.fmod(a, b)) // b,
+    "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
     "erf": special.erf,
     "erfc": special.erfc,
     "is_finite": np.isfinite,
-    "lgamma": special.gammaln,
+    "lgamma": lambda x: np.where(x == -np.inf, np.inf, special.gammaln(x)),
     "logistic": special.expit,
     "max": np.maximum,
     "min": np.minimum,
@@ -44,6 +45,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "pow": np.power,
     "rem": np.fmod,
     "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "select_n": lambda which, *cases: np.where(which, *cases[::-1]) if len(cases) == 2 else np.choose(which, cases),
 }
 _REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -134,20 +136,16 @@ def _cholesky(x: Any) -> Any:
     try:
         return np.linalg.cholesky(x)
     except np.linalg.LinAlgError:
-        return np.stack([_cholesky(each) for each in x]) if x.ndim > 2 else np.full_like(x, np.nan)
+        return np.stack([_cholesky(each) for each in x]) if x.ndim > 2 else np.tril(np.full_like(x, np.nan))
 
 
 def _triangular_solve(a: Any, b: Any, left_side: bool, lower: bool, transpose_a: bool, **options: Any) -> Any:
     from scipy.linalg import solve_triangular
 
     def solve(a: Any, b: Any) -> Any:
-        try:
-            return solve_triangular(a, b, int(transpose_a == left_side), lower, options["unit_diagonal"], False, False)
-        except np.linalg.LinAlgError:
-            return np.full_like(b, np.nan)
+        return solve_triangular(a, b, int(transpose_a == left_side), lower, options["unit_diagonal"], False, False)
 
     each = np.vectorize(solve, [b.dtype], signature="(n,n),(n,k)->(n,k)")
-    a = a.conj() if options["conjugate_a"] else a
     return each(a, b) if left_side else each(a, b.mT).mT
 
 
@@ -183,7 +181,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **MOVES,
     "optimization_barrier": lambda *operands: operands,
     **{f"reduce_{name}": functools.partial(_reduce, function) for name, function in _REDUCTIONS.items()},
-    **{f"cum{name}": functools.partial(_cumulative, function) for name, function in _REDUCTIONS.items()},
+    **{f"cum{name}": functools.partial(_cumulative, _REDUCTIONS[name]) for name in ("sum", "prod", "max", "min")},
     "argmax": lambda x, axes, **_: x.argmax(*axes),
     "broadcast_in_dim": _broadcast,
     "cholesky": _cholesky,
@@ -200,21 +198,60 @@ _EXACT = {*MOVES, "abs", "broadcast_in_dim", "copy", "max", "min", "name", "neg"
 _EXACT |= {"optimization_barrier", "select_n", "stop_gradient"}
 
 
+# The parameters that the rules read, or that cannot change a result.
+_PARAMETERS = """
+axes axis broadcast_dimensions conjugate_a dimension dimension_numbers dimensions dtype fill_value index_dtype
+indices_are_sorted left_side limit_indices lower mode name new_dtype new_sizes out_sharding padding_config
+permutation platforms precision preferred_element_type reps reverse shape sharding sizes slice_sizes start_indices
+strides transpose_a unique_indices unit_diagonal update_consts update_jaxpr weak_type y
+"""
+_COVERED = frozenset(_PARAMETERS.split())
+_TYPES = frozenset(map(np.dtype, "?bhilqBHILQfd"))  # flags, integers, and floats of 32 and 64 bits
+
+
+def _is_covered(step: Step) -> bool:
+    """Whether a step has a rule, whatever the values of its operands."""
+    parameters, variables = step.equation.params, (*step.equation.invars, *step.equation.outvars)
+    if step.name not in ELEMENTWISE and step.name not in RULES:
+        return False
+    if step.name == "scatter" and parameters["update_jaxpr"]:  # as `x.at[i].apply(f)` makes
+        return False
+    is_known = all(name in _COVERED or value is None for name, value in parameters.items())
+    return is_known and all(each.aval.dtype in _TYPES for each in variables)
+
+
+def _is_defined(name: str, operands: list[np.ndarray], kind: Any) -> bool:
+    """Whether NumPy means by these values what JAX does. Each has its own idea of what has no proper result."""
+    if name == "convert_element_type" and operands[0].dtype.kind == "f" and kind.dtype.kind in "iu":
+        limits = np.iinfo(kind.dtype)
+        return bool(((operands[0] >= limits.min) & (operands[0] < limits.max)).all())
+    if name in ("div", "rem") and kind.dtype.kind != "f":
+        return bool((operands[1] > 0).all())
+    if name == "select_n" and operands[0].dtype != bool:
+        return bool(((operands[0] >= 0) & (operands[0] < len(operands) - 1)).all())
+    if name == "digamma":
+        return bool(((operands[0] > 0) | (operands[0] % 1 > 0)).all())
+    if name == "cholesky":
+        return bool(np.isfinite(operands[0]).all())
+    if name == "triangular_solve":
+        return bool(operands[0].diagonal(0, -2, -1).all() and all(np.isfinite(each).all() for each in operands))
+    return True
+
+
 def _scan(step: Step, operands: list[Any]) -> list[Any] | None:
     body, parameters = Graph.of(step.equation.params["jaxpr"]), step.equation.params
     shapes = [var.aval.shape for var in step.equation.outvars]
     counts_match = (len(body.inputs), len(body.outputs)) == (len(operands), len(shapes))
     if not counts_match or not 0 < parameters["length"] * len(body.steps) <= _LONGEST_LOOP:
         return None
-    # The operands are constants, then the carry, then what is scanned, which has one axis more than the body sees.
-    whole = sum(np.ndim(operand) == body.types[slot].ndim for operand, slot in zip(operands, body.inputs, strict=True))
-    carried = sum(shape == body.types[slot].shape for shape, slot in zip(shapes, body.outputs, strict=True))
-    carry, rows, order = operands[whole - carried : whole], [], -1 if parameters["reverse"] else 1
+    fixed, carried = scan_counts(step, body)
+    whole = fixed + carried
+    carry, rows, order = operands[fixed:whole], [], -1 if parameters["reverse"] else 1
     rules = {step.outputs: _rule(step) for step in body.steps}
     for time in range(parameters["length"])[::order]:
         results = body.run(
             lambda step, *inner: rules[step.outputs](*inner),
-            [*operands[: whole - carried], *carry, *(x[time] for x in operands[whole:])],
+            [*operands[:fixed], *carry, *(x[time] for x in operands[whole:])],
         )
         carry = results[:carried]
         rows.append(results[carried:])
@@ -227,20 +264,27 @@ def _compiled(step: Step, operands: Sequence[Any]) -> Any:
         return traced.get(key, lambda: jax.jit(step.bind))(*operands)
 
 
+def _eagerly(step: Step, *operands: Any) -> Any:
+    with jax.core.eval_context():
+        return step.bind(*(jax.numpy.asarray(each) if isinstance(each, np.ndarray) else each for each in operands))
+
+
 def _rule(step: Step) -> Callable[..., Any]:
     """The step as a function of arrays of any kind."""
     equation, name = step.equation, step.name
     types, kinds = ([var.aval for var in each] for each in (equation.invars, equation.outvars))
+    if any(map(is_reference, types + kinds)):
+        return functools.partial(_eagerly, step)
     if not kinds:  # a print, which has no result to check
         return lambda *_: []
     if not all(isinstance(getattr(kind, "dtype", None), np.dtype) for kind in types + kinds):
         return lambda *operands: _compiled(step, operands)  # random keys, and other types that NumPy lacks
-    own = ELEMENTWISE.get(name) or (name in RULES and functools.partial(RULES[name], **equation.params))
+    own = _is_covered(step) and (ELEMENTWISE.get(name) or functools.partial(RULES[name], **equation.params))
     dtypes, is_several = [kind.dtype for kind in types], equation.primitive.multiple_results
 
     def rule(*given: Any) -> Any:
         operands = list(map(np.asarray, given, dtypes))
-        result = own(*operands) if own else _nested(step, operands)
+        result = own(*operands) if own and _is_defined(name, operands, kinds[0]) else _nested(step, operands)
         return list(map(_typed, result, kinds)) if is_several else _typed(result, kinds[0])
 
     return rule

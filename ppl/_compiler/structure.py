@@ -131,6 +131,8 @@ class Structure:
         name, parameters = step.name, step.equation.params
         shape, result = self._types[step.inputs[position]].shape, self._types[output].shape
         own: list[int | None] = list(range(len(shape)))
+        if step.references:
+            return Read((None,) * len(shape))
         if name in ELEMENTWISE:
             read = _aligned(shape, own, result)
             which = self.known(step.inputs[0]) if name == "select_n" and position else None

@@ -26,7 +26,8 @@ def in_epoch(epoch: Hashable) -> Iterator[None]:
     # Left to itself, a GPU rounds the factors of a float32 product to 10 bits, and a TPU to 7. A CPU never does, and
     # asking it for the highest precision can make a product ten times as slow.
     wanted = None if jax.config.jax_enable_x64 and jax.default_backend() == "cpu" else "highest"
-    with _epoch(epoch), jax.default_matmul_precision(jax.config.jax_default_matmul_precision or wanted):
+    products = jax.default_matmul_precision(jax.config.jax_default_matmul_precision or wanted)
+    with _epoch(epoch), products, jax.numpy_rank_promotion("allow"):
         yield
 
 
@@ -45,7 +46,6 @@ def _drop_traces() -> None:
     A float32 copy would then stand in for float64 data, or for data that has changed since.
     """
     traced.clear()
-    jax.clear_caches()
     gc.collect()
 
 

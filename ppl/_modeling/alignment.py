@@ -8,7 +8,7 @@ import numpy as np
 from ppl._arrays import compact, is_traced, numbers
 from ppl._compiler.graph import Graph
 from ppl._errors import ModelError, quoted, some
-from ppl._labels import are_same, as_labels, axes_of, categories, column_names, kind_of, positions
+from ppl._labels import are_same, as_labels, axes_of, categories, column_names, is_ordered, kind_of, positions
 from ppl._modeling.checks import widened
 from ppl._modeling.dimensions import Dimension
 from ppl._modeling.interpreter import ModelTrace, Site
@@ -67,7 +67,7 @@ def class_codes(value: Any, dist: Distribution, name: str, run: ModelTrace) -> A
     if (classes := run.frozen.labels.get(dim) if run.frozen else None) is not None and len(classes) == dist._classes:
         run.dimensions[dim] = Dimension(len(classes), classes)
     else:
-        classes = None if is_traced(value) else _listed_classes(value, dist, where)
+        classes = None if is_traced(value) or value is None else _listed_classes(value, dist, where)
     if classes is None or value is None or is_traced(value):
         return value
     run.dimensions[dim] = Dimension(len(classes), classes)
@@ -86,7 +86,14 @@ def class_codes(value: Any, dist: Distribution, name: str, run: ModelTrace) -> A
 
 def _listed_classes(value: Any, dist: Distribution, where: str) -> Any:
     """The labels of the classes, if the column's categories are those."""
-    if (listed := categories(value)) is None or not len(listed):
+    listed = categories(value)
+    has_text = isinstance(next(iter(np.asarray(value if listed is None else listed, object).flat), None), str)
+    if has_text and (listed is None or (dist._is_ordinal and not is_ordered(value))):
+        raise ModelError(
+            f"{where} holds text, which gives {dist!r} no order of its classes; list them in order, with "
+            'pd.Categorical(column, ["low", "middle", "high"], ordered=True) or pl.Enum'
+        )
+    if listed is None or not len(listed):
         return None
     listed = as_labels(listed, where)
     counts_from_zero = kind_of(listed) == "numbers" and listed.min() == 0

@@ -1,18 +1,19 @@
 """Checks of the shapes and data that statements are given."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
 from ppl._arrays import Shape, as_float, broadcasts_to, is_traced, namespace
-from ppl._errors import ModelError, at, first, warn, whole_number
-from ppl._labels import Labels, are_inexact
+from ppl._errors import ModelError, at, first, quoted, some, whole_number
+from ppl._labels import Labels, are_inexact, folded, kind_of
 from ppl._memory import require_memory
 from ppl._modeling.dimensions import Dimensions
 from ppl._modeling.interpreter import Site, along_first
-from ppl._modeling.times import as_times
+from ppl._modeling.times import as_times, long_steps
 from ppl.distributions import Distribution
 from ppl.distributions._supports import Interval, Support
 from ppl.distributions._vector_supports import Partition, entry_support
@@ -104,13 +105,31 @@ def check_times(site: Site, dimensions: Dimensions) -> None:
     if site.distribution._time_axis is None or not site.dims:
         return
     dim = site.dims[site.distribution._time_axis]
-    times = as_times(dimensions[dim].labels)
-    if times is None or (times[1:] > times[:-1]).all():
+    if (times := as_times(labels := dimensions[dim].labels)) is None or labels is None:
         return
-    problem = f'{site.where}: the labels of "{dim}" are not in increasing order{at(first(times[1:] <= times[:-1]))}'
-    if times.dtype.kind in "mM" or not (times[1:] < times[:-1]).all():
-        raise ModelError(f"{problem}, and a series needs them to be; sort the rows by time")
-    warn(f"{problem}; if they are times, the series runs backwards, so sort the rows")
+    if not (times[1:] > times[:-1]).all():
+        raise ModelError(
+            f'{site.where}: the labels of "{dim}" are not in increasing order{at(first(times[1:] <= times[:-1]))}, and '
+            "a series needs them to be; sort the rows by time, or if they count down, negate them"
+        )
+    if (is_long := long_steps(times)).any():
+        raise ModelError(
+            f'{site.where}: the labels of "{dim}" skip some times, first after {quoted(labels[:-1][is_long])[0]}, but '
+            "a series takes one step from each to the next; list every time, with NaN for an outcome that is missing, "
+            "or if each row is one step, label them 0, 1, 2 and so on"
+        )
+
+
+def check_distinct_labels(labels: Labels, dim: str) -> None:
+    """Labels that differ only by case or outer spaces may be one group or several."""
+    groups: dict[Hashable, list[str]] = {}
+    for key, label in zip(folded(labels), labels, strict=True) if kind_of(labels) == "text" else ():
+        groups.setdefault(key, []).append(label)
+    if alike := [group for group in groups.values() if len(group) > 1]:
+        raise ModelError(
+            f'index("{dim}"): some labels differ only by case or outer spaces: {some(alike)}; if they are the same, '
+            f'clean them with .str.strip().str.lower(), and if not, list them all first with ppl.dim("{dim}", labels)'
+        )
 
 
 def check_exact_labels(labels: Labels, where: str) -> None:
@@ -179,10 +198,12 @@ def check_support(site: Site) -> bool:
     outside = ~np.asarray(inside if skipped is None else inside | skipped)
     if outside.any():
         index = first(outside)
+        remedy = "correct the data, mark it missing with NaN, or choose a distribution that allows it"
+        if site.distribution._classes is not None and (value[outside] == site.distribution._classes).all():
+            remedy = "classes count from 0, so subtract 1 from ratings that count from 1"
         raise ModelError(
             f"{site.where}: the value{at(index)} is {site.value[index]}, but under {site.distribution!r} it must "
-            f"be {support.description} ({outside.sum()} such in all); correct the data, mark it missing with "
-            "NaN, or choose a distribution that allows it"
+            f"be {support.description} ({outside.sum()} such in all); {remedy}"
         )
     return site.gaps is None and not is_traced((contained, *bounds))
 

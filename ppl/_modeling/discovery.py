@@ -13,19 +13,23 @@ from jax.ad_checkpoint import checkpoint_name
 
 from ppl._arrays import Shape, is_traced, namespace
 from ppl._compiler import host
-from ppl._compiler.explaining import BranchError
+from ppl._compiler.explaining import TOO_LARGE, BranchError
 from ppl._compiler.graph import WRAPPERS, Graph, trace
 from ppl._compiler.tracing import trace_afresh
-from ppl._errors import ModelError, some, warn
+from ppl._errors import ModelError, some
+from ppl._memory import require_memory
 from ppl._modeling import alignment, checks
 from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import Mode, ModelTrace, Site
 from ppl._modeling.layout import Interpret, Layout, Slots
+from ppl._modeling.starting import prior_bulk
 from ppl._target import Coordinates, fixed_numbers
 from ppl.distributions import Independent
 from ppl.distributions._base import Standardised
 from ppl.distributions._family import Family, constrained
 from ppl.distributions._supports import Value, real
+
+_TINY_SCALE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class _Discover(Mode):
         self.free_shapes: dict[str, Shape] = {}
         self.slots: dict[str, Slots] = {}
         self.kinds: dict[str, str] = {}  # of the priors that could be un-centred
+        self.unconstrained: set[str] = set()
         self.points: dict[str, Value] = {}
 
     def _unknown(self, shape: Shape) -> Any:
@@ -55,6 +60,8 @@ class _Discover(Mode):
 
     def param(self, site: Site) -> Any:
         support = site.distribution.support
+        if support is real:
+            self.unconstrained.add(site.name)
         if support.is_discrete or self.variation.is_brief:
             return self.draw(site)
         self.free_shapes[site.name] = support.free_shape(site.shape)
@@ -99,13 +106,12 @@ class _Discover(Mode):
         if site.kind == "param" and dist.support.is_discrete:
             slots = slots._replace(bounds=[jnp.asarray(bound) for bound in checks.discrete_bounds(site)])
         standard = dist._standardised() if site.kind == "param" and site.centered == "auto" else None
-        scale = None
-        if standard and _is_affordable(standard, site.shape):
-            self.kinds[site.name], scale = (
-                standard.kind,
-                list(filter(is_traced, (standard.scale, standard.coefficients))),
-            )
-        return slots._replace(scale=scale)
+        if site.kind == "param" and site.name in self.free_shapes:
+            slots = slots._replace(bulk=prior_bulk(dist))
+        if not standard or not _is_affordable(standard, site.shape):
+            return slots
+        self.kinds[site.name] = standard.kind
+        return slots._replace(scale=[each for each in (standard.scale, standard.coefficients) if each is not None])
 
 
 def _arguments(site: Site) -> list[Any]:
@@ -161,6 +167,7 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
         outputs = visit(jnp.asarray(0.1), eager=True)
         return _layout(*runs[-1], trace(lambda: outputs), is_traceable=False)
     run, known = runs[-1][0], host.Known(graph)
+    require_memory(8 * graph.largest(), "an array that the model makes", TOO_LARGE)
     check_indices(graph)
     # An outcome such as jnp.log(y) is data all the same: work it out, so that it is checked and kept.
     traced = [site.name for site in run.of_kind("observe") if is_traced(site.value)]
@@ -196,7 +203,16 @@ def _layout(run: ModelTrace, mode: _Discover, discrete: frozenset[str], graph: G
                 f"{site.where} has the name of a dimension, so it would vanish from the result; "
                 f'rename one of them, for example the site to "{site.name}_value"'
             )
-    live = graph.depending_on(graph.inputs)
+    live, known = graph.depending_on(graph.inputs), host.Known(graph)
+
+    def has_uncertain_scale(name: str) -> bool:
+        """Or one so small that the sampler's first guess at it would be hopeless."""
+        slots = graph.outputs[name].scale
+        if not live.isdisjoint(slots):
+            return True
+        scale = known(slots[0]) if mode.kinds[name] == "elements" and is_traceable else None
+        return scale is not None and bool((scale < _TINY_SCALE).any())
+
     by_class = graph.depending_on(graph.outputs[s.name].value for s in run.of_kind("param") if s.name in discrete)
     return Layout(
         sites={name: lasting(site) for name, site in run.sites.items()},
@@ -206,26 +222,25 @@ def _layout(run: ModelTrace, mode: _Discover, discrete: frozenset[str], graph: G
         tunable={
             name: kind
             for name, kind in mode.kinds.items()
-            if not live.isdisjoint(graph.outputs[name].scale) and graph.outputs[name].terms not in by_class
+            if has_uncertain_scale(name) and graph.outputs[name].terms not in by_class
         },
         discrete=discrete,
-        unconstrained=frozenset(site.name for site in run.of_kind("param") if site.distribution.support is real),
+        unconstrained=frozenset(mode.unconstrained),
         is_traceable=is_traceable,
     )
 
 
-def warn_if_unsteady(interpret: Interpret, layout: Layout) -> bool:
-    """Run the body again, and say so if a site is then given other numbers."""
+def require_steady(interpret: Interpret, layout: Layout) -> None:
+    """Run the body again, and refuse it if a site is then given other numbers."""
     again = discover(interpret, traceable=layout.is_traceable)
 
     def numbers(each: Layout, name: str) -> str:
         return fixed_numbers(each.graph.only(each.graph.outputs.get(name)))
 
     if fixed_numbers(layout.graph) == fixed_numbers(again.graph):
-        return False
+        return
     changed = [site.where for name, site in layout.sites.items() if numbers(layout, name) != numbers(again, name)]
-    warn(
-        f"{some(changed)} got other numbers when the body was run again, so it is random or keeps state, and the "
-        "result holds for just one of its runs; draw random data outside the model, and pass it in"
+    raise ModelError(
+        f"{some(changed)} got other numbers when the body was run again, so it is random or keeps state; draw random "
+        "data outside the model, and pass it in"
     )
-    return True

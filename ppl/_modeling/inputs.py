@@ -4,14 +4,14 @@ import zlib
 
 import numpy as np
 
-from ppl._arrays import Numbers, dates
+from ppl._arrays import Numbers, columns_apart, dates
 from ppl._errors import ModelError
 from ppl._labels import column_names
 from ppl._modeling.statements import constant
 
 
 def require_fitted_kind(name: str, x: Numbers, where: str) -> None:
-    is_dated = dates(x) is not None
+    is_dated = any(dates(column) is not None for column in columns_apart(x) or [x])
     if constant(f"{name}.dated", np.array(is_dated)) != is_dated:
         given, fitted = ("dates", "numbers") if is_dated else ("numbers", "dates")
         raise ModelError(f"{where}: x holds {given}, but {fitted} were fitted; pass those")

@@ -46,6 +46,7 @@ class Site:
     imputes: str | None = None  # the outcome whose gaps this parameter fills
     is_likelihood: bool = False
     message: str = ""  # of a check
+    is_strict: bool = False  # whether a check that fails refuses, wherever a fit is not needed to tell
     axes: Sequence[Any] = ()  # the name and the labels that each axis of its data came with
     aligned: Sequence[str | None] = ()  # the dimension that each of those follows
     moved: Sequence[int] = ()  # the axes of its data whose entries changed places, to follow it

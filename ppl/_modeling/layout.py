@@ -36,6 +36,7 @@ class Slots(NamedTuple):
     arguments: Any = None  # the arrays that decide its distribution
     scale: Any = None  # of a prior that warm-up could un-centre
     bounds: Any = None  # of a discrete parameter
+    bulk: Any = None  # the ends of a range for starts, in unconstrained coordinates, if the prior reads nothing
 
 
 class Intercept(NamedTuple):
@@ -136,7 +137,7 @@ class Layout:
     def reading_any(self, sources: Iterable[str], names: Iterable[str], part: str = "value") -> list[str]:
         """Those of the named sites whose value, or other part, depends on any of the sources."""
         slots = self.graph.outputs
-        steps = [step for step in self.graph.steps if not step.equation.effects]
+        steps = [step for step in self.graph.steps if step.references or not step.equation.effects]
         live = replace(self.graph, steps=steps).depending_on(slots[name].value for name in sources)
         return [name for name in names if getattr(slots[name], part) in live]
 
@@ -145,6 +146,9 @@ class Layout:
         return {name: site for name, site in self.sites.items() if site.is_likelihood}
 
     def require_fittable(self) -> None:
+        for name, site in self.of_kind("check").items() if self.is_traceable else ():
+            if site.is_strict and self.structure.known(self.graph.outputs[name].value) == np.False_:
+                raise ModelError(site.message)
         scored, drawn = self.of_kind("param", "observe", "fixed", "factor"), self.of_kind("draw")
         for name in self.reading_any(drawn, scored, "terms") if drawn and self.is_traceable else ():
             source = next(site for site in drawn.values() if self.reading_any([site.name], [name], "terms"))
@@ -168,6 +172,13 @@ class Layout:
     def angles(self) -> list[str]:
         """The parameters that have a spare coordinate for each element: a radius, which is not stored."""
         return [n for n, shape in self.coordinates.shapes.items() if math.prod(shape) > math.prod(self.sites[n].shape)]
+
+    def prior_factors(self) -> list[Site]:
+        """The factors that read a parameter, and are not marked as likelihood."""
+        factors = [name for name, site in self.of_kind("factor").items() if not site.is_likelihood]
+        return [
+            self.sites[n] for n in (self.reading_any(self.of_kind("param"), factors) if self.is_traceable else factors)
+        ]
 
     def terms_somewhere(self) -> dict[str, np.ndarray]:
         """Each site's log density at an arbitrary point, which is the same for the same sites."""

@@ -225,6 +225,13 @@ def check(name: str, holds: Numbers, message: str) -> None:
     run.add(Site(name, "check", (), value=flags.all(), message=str(message)))
 
 
+def require(name: str, holds: Numbers, message: str) -> None:
+    """A `check` that refuses to simulate, and to fit if it fails whatever the parameters."""
+    check(name, holds, message)
+    run = current("check")
+    run.sites[run.prefix + name].is_strict = True
+
+
 def deterministic(name: str, value: Numbers, *, dims: Dims = None) -> Tensor:
     """Store a derived quantity with each draw, and return it.
 
@@ -355,6 +362,7 @@ def index(name: str, labels: Numbers) -> np.ndarray:
     checks.check_exact_labels(distinct, where)
     if (known := run.dimensions.get(name)) is None:
         listed = categories(labels)
+        checks.check_distinct_labels(distinct, name)
         known = run.dimension(name, in_order(distinct) if listed is None else as_labels(listed, where), distinct)
     elif known.labels is None:
         require_memory(8 * known.size, f"{where}: its labels", "check the size given to ppl.dim")

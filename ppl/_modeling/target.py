@@ -20,12 +20,13 @@ from ppl._compiler.tracing import lift
 from ppl._errors import ModelError, at, first, some, warn
 from ppl._modeling.centring import Centring
 from ppl._modeling.density import Density, dimension, total
-from ppl._modeling.discovery import warn_if_unsteady
+from ppl._modeling.discovery import require_steady
 from ppl._modeling.indexing import check_indices
 from ppl._modeling.interpreter import ModelTrace, Site
 from ppl._modeling.layout import Interpret, Layout
 from ppl._modeling.merging import Likelihood, Outcome, declared, is_large, rewrite_rows
 from ppl._modeling.nesting import find_nesting
+from ppl._modeling.starting import start_box
 from ppl._modeling.summing import checked_sum, some_values
 from ppl._target import Record, Reference, Target, Tuning
 
@@ -128,16 +129,18 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
         program: Callable[..., Array] = place if eager else staged(place, np.zeros(dim))
         return lambda x: np.asarray(program(jnp.asarray(x) if eager else x))
 
+    uncentred = [name for name in layout.coordinates if name in layout.tunable or not layout.sites[name].centered]
     target = Target(
         log_density=lambda x, data, tuning: both(x, tuning)[0],
         record=lambda x, data, tuning: both(x, tuning)[1],
         coordinates=layout.coordinates,
         placer=placer,
         explain=lambda x, tuning: _explain(interpret, layout, jnp.asarray(x), tuning if form.centring else None),
-        warn_if_unsteady=lambda: warn_if_unsteady(interpret, layout),
+        require_steady=lambda: require_steady(interpret, layout),
         tuner=tuner,
         from_own=from_own,
         from_prior=from_prior,
+        start_box=start_box(layout, uncentred if form.centring else []),
     )
     if not eager:
         graph, data = lift(both, *(arguments := (np.zeros(dim), target.tuning)))

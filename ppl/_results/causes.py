@@ -15,13 +15,13 @@ class Cause(NamedTuple):
     advice: str
 
 
-def cause_of(elements: Elements, worst: list[Element]) -> Cause | None:
+def cause_of(elements: Elements, worst: list[Element], log_densities: np.ndarray | None) -> Cause | None:
     """`worst` lists the elements at fault, the worst first."""
     if elements.draws < 50:
         return None
     worst = worst[:_EXAMINED]
     return (
-        _switched_labels(elements)
+        _switched_labels(elements, log_densities)
         or _separate_modes(elements, worst)
         or _ridge(elements, worst)
         or _unsettled(elements)
@@ -33,7 +33,10 @@ def _spread(draws: np.ndarray) -> np.ndarray:
     return np.sqrt(np.median(draws.var(1), 0))
 
 
-def _switched_labels(elements: Elements) -> Cause | None:
+def _switched_labels(elements: Elements, log_densities: np.ndarray | None) -> Cause | None:
+    """Only modes of equal density can be one mode with its labels exchanged."""
+    if log_densities is not None and np.ptp(log_densities.mean(1)) > 1 + 0.5 * np.median(log_densities.std(1)):
+        return None
     for name, table in elements.tables.items():
         if not (2 <= table.shape[-1] <= 50 and elements.chains > 1 and table.dtype.kind == "f"):
             continue

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 MAX_RHAT = 1.01
 MIN_DRAWS = 4  # ArviZ needs this many in a chain
 _FALSE_ALARMS = 0.001  # how often nested R-hat may flag a converged run
-_BATCHES, _MARGIN = 5, 2.5  # in a half-chain; how many times within each limit a quick estimate must be
+_TAIL = 0.05  # of tail ESS (Vehtari et al. 2021)
+_BATCHES, _QUANTILE_DRAWS = 40, 400  # of the screen
+_CLEARED = 0.5  # the share of each limit within which the screen clears an element
+_AFTER_FAILURE = 12
+# Each series of the screen, as weights on the flags for being below each quantile.
+_SERIES = np.array([[1, 0.75, 0.65, 0.75, 1], [1.3, 1.3, 0, -1.3, -1.3], [1, 0, 0, 0, 0], [0, 0, 0, 0, 1]])
 _CHUNK = 2**22  # numbers
 
 
@@ -49,6 +54,7 @@ class Elements:
             if set(SAMPLE) <= set(variable.dims) and variable.dtype.kind in "biuf" and variable.size
         }
         self.tables = {name: v.values.reshape(self.chains, self.draws, -1) for name, v in self._variables.items()}
+        self._measures: dict[Element, Measures | None] = {}
         self.count = sum(table.shape[-1] for table in self.tables.values())
 
     def __iter__(self) -> Iterator[Element]:
@@ -85,34 +91,30 @@ class Elements:
         every = list(self)
         return [every[position] for position in positions]
 
-    def suspects(self, limit: int) -> list[Element]:
-        """The elements that look worst by quick stand-ins for R-hat and the two sample sizes."""
-        if self.count <= limit:
-            return list(self)
-        rankings = np.argsort(-np.nan_to_num(self.scores(_warning_signs), nan=-np.inf), axis=1)
-        return self.pick(list(dict.fromkeys(rankings[:, :limit].T.ravel()))[:limit])
+    def screened(self, min_ess: float) -> tuple[list[Element], bool]:
+        """The elements that ArviZ must see, the worst first; and whether the list was cut, once one had failed."""
+        if self.draws < 2 * MIN_DRAWS:
+            return list(self)[:_AFTER_FAILURE], self.count > _AFTER_FAILURE
+        scores = self.scores(lambda x: _screen(x, self.groups, min_ess))
+        suspects = self.pick(np.argsort(-scores)[: (scores > _CLEARED).sum()])
+        if self.groups is not None and not suspects:  # one shows whether nested R-hat can be had
+            suspects = self.pick(np.argsort(-scores)[:1])
+        failure = next(
+            (place for place, which in enumerate(suspects) if not self.passes(which, min_ess)), len(suspects)
+        )
+        return suspects[: failure + _AFTER_FAILURE], failure + _AFTER_FAILURE < len(suspects)
 
-    def plainly_mixes(self, which: Element, min_ess: float) -> bool:
-        """Whether an element is so far within every limit that ArviZ, which takes ten times as long, need not see it.
-
-        R-hat and the sample sizes are made of these four series, whose means are compared by half-chain and by batch.
-        """
-        if self.groups is not None or self.draws % (2 * _BATCHES) or self.draws < 100 * _BATCHES or self.chains < 4:
-            return False
-        x = self.values(which).ravel()
-        order, scores, run = np.argsort(x), _normal_scores(len(x)), len(x) // 100
-        if not (x[order[run:]] > x[order[:-run]]).all():  # ties, or NaN
-            return False
-        series, edge = np.empty((4, len(x))), _tail()
-        series[0, order] = series[1, np.argsort(np.abs(x - x[order[len(x) // 2]]))] = scores
-        series[2:] = (series[0] * [[1], [-1]] < scores[int(edge * len(x))]) / np.sqrt(edge * (1 - edge))
-        batches = series.reshape(4, 2 * self.chains, _BATCHES, -1).mean(-1)
-        by_half, by_batch = batches.mean(-1).var(-1, ddof=1), batches.var((1, 2), ddof=1) / _BATCHES
-        is_large = 2 * self.chains / np.maximum(by_half, by_batch).max() > _MARGIN * min_ess
-        return bool(is_large and by_half[:2].max() < 2 * (MAX_RHAT - 1) / _MARGIN)
+    def passes(self, which: Element, min_ess: float) -> bool:
+        found = self.measure(which)
+        return found is None or (min(found.ess_bulk, found.ess_tail) >= min_ess and not found.rhat > found.rhat_limit)
 
     def measure(self, which: Element) -> Measures | None:
         """None for an element that is constant, as the diagonal of a correlation matrix is, or not finite."""
+        if which not in self._measures:
+            self._measures[which] = self._measured(which)
+        return self._measures[which]
+
+    def _measured(self, which: Element) -> Measures | None:
         import arviz
 
         x = self.values(which)
@@ -121,7 +123,7 @@ class Elements:
         with np.errstate(all="ignore"):
             bulk = tail = np.nan
             if self.draws >= MIN_DRAWS:
-                bulk, tail = float(arviz.ess(x)), float(arviz.ess(x, method="tail", prob=(_tail(), 1 - _tail())))
+                bulk, tail = float(arviz.ess(x)), float(arviz.ess(x, method="tail", prob=(_TAIL, 1 - _TAIL)))
             if self.groups is not None:
                 return Measures(*self._nested_rhat(x, bulk), bulk, tail)
             # One chain can only be compared with itself.
@@ -150,39 +152,34 @@ class Elements:
         return float(value), float(np.sqrt(MAX_RHAT**2 + chance / (sizes.min() * np.fmax(1, ess / self.chains))))
 
 
-def _tail() -> float:
-    """That of `az.summary`: ArviZ 1 takes it from its interval setting, and 0.23 at 5%."""
-    import arviz
+def _screen(x: np.ndarray, groups: np.ndarray | None, min_ess: float) -> np.ndarray:
+    """By element, a quick estimate of how near R-hat or a sample size comes to its limit, which is 1.
 
-    return 1 - arviz.rcParams["stats.ci_prob"] if hasattr(arviz, "rhat_nested") else 0.05
-
-
-@lru_cache(1)
-def _normal_scores(count: int) -> np.ndarray:
-    from scipy.special import ndtri
-
-    return ndtri((np.arange(count) + 0.5) / count)
-
-
-def _warning_signs(x: np.ndarray) -> np.ndarray:
-    """How much half-chains differ in level and in spread, and how slowly the level and the spread move."""
-    half = max(1, x.shape[1] // 2)
-    x = (x - x.mean((0, 1))) / x.std((0, 1))
-    spread = np.abs(x)
-    spread = (spread - spread.mean((0, 1))) / spread.std((0, 1))
-    signs = []
-    for series in (x, spread):
-        signs.append(series[:, : 2 * half].reshape(-1, half, x.shape[-1]).mean(1).var(0))
-        signs.append(np.einsum("cde,cde->e", series[:, 1:], series[:, :-1]))
-    return np.stack(signs)
+    They are made of four series: normal scores, those of the distance from the median, and flags for each tail. Here
+    the first two are coarsened to a few quantiles, so that no sort is needed, and all are averaged by batch.
+    """
+    chains, draws, count = x.shape
+    parts = 1 if groups is not None else 4 if chains == 1 else 2  # that R-hat splits a chain into
+    batches = min(-(-_BATCHES // (chains * parts)), draws // parts)
+    sample = np.sort(x.reshape(-1, count)[:: max(1, chains * draws // _QUANTILE_DRAWS) | 1], 0)
+    edges = sample[(len(sample) * np.array([_TAIL, 0.25, 0.5, 0.75, 1 - _TAIL])).astype(int)]
+    x = x[:, : draws - draws % (parts * batches)].reshape(chains * parts * batches, -1, count)
+    flags = (x < edges[0], x < edges[1], x <= edges[2], x <= edges[3], x <= edges[4])
+    below = np.stack([each.sum(1, dtype=np.int32) for each in flags]) / x.shape[1]
+    shares = below.mean(1)
+    variances = np.minimum(shares[:, None], shares) - shares[:, None] * shares
+    series = np.einsum("sq,qbe->sbe", _SERIES, below)
+    series /= np.sqrt(np.einsum("sq,qre,sr->se", _SERIES, variances, _SERIES))[:, None]
+    by_part = series.reshape(len(series), -1, batches, count).mean(2)
+    by_ess = np.maximum(series.var(1, ddof=1) / series.shape[1], by_part.var(1, ddof=1) / by_part.shape[1]) * min_ess
+    if groups is not None:
+        by_part = np.stack([by_part[:, groups == group].mean(1) for group in np.unique(groups)], 1)
+    by_rhat = by_part[:2].var(1, ddof=1) / (MAX_RHAT**2 - 1)
+    return np.nan_to_num(np.concatenate([by_ess, by_rhat]), nan=0, posinf=0).max(0)
 
 
 def has_converged(posterior: "Dataset", min_ess: float) -> bool:
     """Whether every element has both sample sizes at `min_ess` and R-hat within its limit."""
     elements = Elements(posterior)
-
-    def passes(which: Element) -> bool:
-        found = elements.measure(which)
-        return found is None or (min(found.ess_bulk, found.ess_tail) >= min_ess and not found.rhat > found.rhat_limit)
-
-    return elements.draws >= 2 * MIN_DRAWS and all(map(passes, elements.suspects(8))) and all(map(passes, elements))
+    likeliest = elements.screened(min_ess)[0]
+    return elements.draws >= 2 * MIN_DRAWS and all(elements.passes(each, min_ess) for each in [*likeliest, *elements])

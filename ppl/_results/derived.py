@@ -8,12 +8,13 @@ from jax import Array, random
 
 from ppl._compiler import host
 from ppl._compiler.tracing import trace_afresh
+from ppl._errors import ModelError, warn
 from ppl._modeling.interpreter import Site
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model
-from ppl._modeling.replay import Replay
+from ppl._modeling.replay import Flags, Replay
 from ppl._modeling.summing import Sum
-from ppl._results.replaying import Arrays, for_each_draw, sites_of, some_draws, tables_of
+from ppl._results.replaying import Arrays, draw_key, for_each_draw, sites_of, some_draws, tables_of
 
 _DERIVED = 2  # the seed's stream; 0 is for the starts and 1 for the transitions
 _CHECKED_DRAWS = 21
@@ -45,19 +46,27 @@ def derived(
     return {name: array.reshape(*shape[::-1], *array.shape[1:]).swapaxes(0, 1) for name, array in found.items()}
 
 
-def failed_checks(model: Model, layout: Layout, values: Arrays, count: int) -> list[str]:
-    """The messages of those that fail in most draws, of which a few are tried, on the host."""
+def failed_checks(model: Model, layout: Layout, values: Arrays, count: int, unseen: Flags | None = None) -> list[Site]:
+    """Those that fail in most draws, of which a few are tried, on the host."""
     if not (checks := layout.of_kind("check")) or not count:
         return []
 
-    def flags(values: Mapping[str, Any]) -> dict[str, Any]:
-        sites = sites_of(model, layout, Replay(layout, values, random.key(0)))
+    def flags(values: Mapping[str, Any], number: Any) -> dict[str, Any]:
+        sites = sites_of(model, layout, Replay(layout, values, draw_key(0, number), unseen))
         return {name: sites[name].value for name in checks}
 
     points = some_draws(values, count, _CHECKED_DRAWS)
     if layout.is_traceable:
-        graph = trace_afresh(flags, points[0])
-        found = [host.evaluate(graph.only(graph.outputs), point) for point in points]
+        graph = trace_afresh(flags, points[0], 0)
+        found = [host.evaluate(graph.only(graph.outputs), point, number) for number, point in enumerate(points)]
     else:
-        found = list(map(flags, points))
-    return [site.message for name, site in checks.items() if np.mean([each[name] for each in found]) < 0.5]
+        found = [flags(point, number) for number, point in enumerate(points)]
+    return [site for name, site in checks.items() if np.mean([each[name] for each in found]) < 0.5]
+
+
+def report_checks(where: str, failed: list[Site], is_fitted: bool) -> None:
+    """On the fitted data, the fit has said so already, and may still be looked at."""
+    for site in failed:
+        if site.is_strict and not is_fitted:
+            raise ModelError(f"{where}: {site.message}")
+        warn(f"{where}: {site.message}")

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 _MIN_ESS = 400
 _MIN_ENERGY_FRACTION = 0.3
-_CHECKED_BY_SAMPLE = 12
 _MILD_RHAT = 1.05
 _NAMED = 4
 
@@ -87,16 +86,18 @@ def _rescued(posterior: "Dataset", *, negligible: bool) -> str:
 
 
 def suspected_problems(fit: Fit) -> Iterator[str]:
-    """The same checks in bounded time."""
+    """The same checks, on the elements that a quick screen does not clear."""
     groups = groups_of(fit, "sample")
     elements, statistics = Elements(groups["posterior"]), groups["sample_stats"]
-    checked = elements.suspects(_CHECKED_BY_SAMPLE)
-    scope = (
-        f" Only the {len(checked)} most suspect of {elements.count} values were checked; ppl.diagnose(fit) checks all."
-    )
-    doubtful = [which for which in checked if not elements.plainly_mixes(which, _MIN_ESS)]
-    for problem in _problems(elements, doubtful, statistics):
-        yield str(problem) + (scope if problem.kind in ("rhat", "ess") and len(checked) < elements.count else "")
+    checked, is_cut = elements.screened(_least_ess(elements))
+    for problem in _problems(elements, checked, statistics):
+        yield str(problem) + " There may be more; ppl.diagnose(fit) lists all." * (
+            is_cut and problem.kind in ("rhat", "ess")
+        )
+
+
+def _least_ess(elements: Elements) -> int:
+    return min(_MIN_ESS, 100 * elements.chains)
 
 
 def _problems(elements: Elements, checked: list[Element], statistics: "Dataset | None") -> Iterator[Problem]:
@@ -130,17 +131,18 @@ def _problems(elements: Elements, checked: list[Element], statistics: "Dataset |
     if statistics is not None and elements.draws:
         yield from _sampler_problems(elements, statistics.transpose(*SAMPLE, ...))
     if elements.draws:
-        yield from _mixing_problems(elements, checked)
+        lp = statistics["lp"].transpose(*SAMPLE).values if statistics is not None and "lp" in statistics else None
+        yield from _mixing_problems(elements, checked, lp)
 
 
-def _mixing_problems(elements: Elements, checked: list[Element]) -> Iterator[Problem]:
+def _mixing_problems(elements: Elements, checked: list[Element], lp: np.ndarray | None) -> Iterator[Problem]:
     def worst(values: dict[Element, float], digits: int, sign: int) -> str:
         order = sorted(values, key=lambda which: sign * values[which])
         rest = f" and {len(order) - _NAMED} more" if len(order) > _NAMED else ""
         return ", ".join(f"{elements.label(which)} ({values[which]:.{digits}f})" for which in order[:_NAMED]) + rest
 
     def explained(kind: str, finding: str, advice: str, at_fault: list[Element]) -> Problem:
-        cause = cause_of(elements, at_fault) if at_fault else None
+        cause = cause_of(elements, at_fault, lp) if at_fault else None
         return Problem(kind, f"{finding}; {cause.finding}", cause.advice) if cause else Problem(kind, finding, advice)
 
     if broken := elements.pick(np.flatnonzero(elements.scores(lambda x: ~np.isfinite(x).all((0, 1))))):
@@ -168,7 +170,7 @@ def _mixing_problems(elements: Elements, checked: list[Element]) -> Iterator[Pro
     elif nested and any(np.isnan(found.rhat) for found in measures.values()):
         yield Problem("unchecked", "Nested R-hat was not checked", "It needs ArviZ 1, and so Python 3.12 or later")
     sizes = {which: np.floor(np.fmin(found.ess_bulk, found.ess_tail)) for which, found in measures.items()}
-    if low := {which: size for which, size in sizes.items() if size < min(_MIN_ESS, 100 * elements.chains)}:
+    if low := {which: size for which, size in sizes.items() if size < _least_ess(elements)}:
         finding = f"The effective sample size (ESS) is low for {worst(low, 0, 1)}"
         if high and max(high.values()) >= _MILD_RHAT:
             yield Problem("ess", finding, "Mend the chains' disagreement first")

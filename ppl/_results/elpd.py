@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl._modeling.layout import Layout
 from ppl._results.fit import dataset
-from ppl._results.scoring import without_missing
+from ppl._results.pairing import without_missing
 
 if TYPE_CHECKING:
     from xarray import DataArray
@@ -23,7 +23,7 @@ def by_row(values: np.ndarray, name: str, dropped: np.ndarray, layout: Layout) -
     terms = np.zeros(dropped.shape)
     terms[~dropped] = values
     labelled = dataset({name: terms[None, None]}, layout)
-    labelled = without_missing(labelled, name, dropped) if dropped.any() else labelled
+    labelled = without_missing(labelled, name, dropped, layout) if dropped.any() else labelled
     return labelled[name].isel(chain=0, draw=0, drop=True)
 
 

@@ -5,8 +5,10 @@
 | `ppl_json_attrs` | anything | which attributes are JSON text |
 | `ppl_attrs` | anything | the attributes whose names netCDF or xarray would act on, such as `units` |
 | `ppl_index` | a variable | how its plain values stand for categories, periods, intervals, far dates or text |
+| `ppl_levels` | a group | by dimension, the coordinates that are the levels of its `MultiIndex` |
 | `ppl_names` | a group | the real names of variables and dimensions that HDF5 refuses |
 
+Format 2 lacks `ppl_levels`.
 Format 1 has `ppl_json_attrs`, without the tags `ppl_dict` and `ppl_tuple`, and the categories, periods and zones of
 `ppl_index`.
 """
@@ -29,6 +31,8 @@ _ACTED_ON = {
 
 
 def encoded(group: "Dataset") -> "Dataset":
+    levels = {dim: list(index.names) for dim, index in group.indexes.items() if dim in group.dims and index.nlevels > 1}
+    group = group.reset_index(list(levels)).assign_attrs(ppl_levels=levels) if levels else group
     names = dict.fromkeys([*group.variables, *group.dims])
     safe = {name: f"ppl_name_{place}" for place, name in enumerate(names) if not _is_plain_name(name)}
     plain = _converted(group, _plain_variable, plain_attrs).rename(safe)
@@ -37,7 +41,8 @@ def encoded(group: "Dataset") -> "Dataset":
 
 def decoded(group: "Dataset") -> "Dataset":
     restored = _converted(group, _restored_variable, restored_attrs)
-    return restored.rename(json.loads(restored.attrs.pop("ppl_names", "{}")))
+    restored = restored.rename(json.loads(restored.attrs.pop("ppl_names", "{}")))
+    return restored.set_index(levels) if (levels := restored.attrs.pop("ppl_levels", None)) else restored
 
 
 def _converted(group: "Dataset", convert_variable: Any, convert_attrs: Any) -> "Dataset":

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Groups = dict[str, "Dataset"]
 SAMPLE = ("chain", "draw")
 DATA, FITTED = ("observed_data", "constant_data"), "fitted_"
+WITH_GAPS = "observed_data_with_gaps"  # the outcomes as they were given, once `observed_data` is cut
 
 
 class Fit(Protocol):
@@ -61,7 +62,8 @@ def with_groups(fit: Fit, groups: Groups) -> Fit:
 def fitted_groups(groups: Groups) -> Groups:
     """The data groups as they were fitted. They are set aside under other names while other rows take theirs."""
     prefix = FITTED if any(FITTED + name in groups for name in DATA) else ""
-    return {name: groups[prefix + name] for name in DATA if prefix + name in groups}
+    found = {name: groups[prefix + name] for name in DATA if prefix + name in groups}
+    return found | ({DATA[0]: groups[prefix + WITH_GAPS]} if prefix + WITH_GAPS in groups else {})
 
 
 def fitted_data(groups: Groups) -> list[dict[Any, np.ndarray]]:
@@ -101,7 +103,11 @@ def as_listed(result: "Dataset", layout: Layout) -> "Dataset":
 
 def _as_stored(site: Site, layout: Layout) -> np.ndarray:
     """ArviZ tells counts from measurements by their type."""
-    are_counts = site.name in layout.discrete and site.value.dtype.kind == "f" and (np.abs(site.value) < 2**63).all()
+    are_counts = (
+        site.name in layout.discrete
+        and site.value.dtype.kind in "bf"
+        and (np.abs(site.value.astype(float)) < 2**63).all()
+    )
     return site.value.astype(np.int64) if are_counts else site.value.copy()
 
 

@@ -11,17 +11,17 @@ from ppl._errors import ModelError, resolve_seed, some, warn, whole_number
 from ppl._labels import as_coordinate
 from ppl._memory import require_memory
 from ppl._modeling.alignment import class_dimension
-from ppl._modeling.discovery import warn_if_unsteady
+from ppl._modeling.discovery import require_steady
 from ppl._modeling.layout import Layout
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.notices import notify
 from ppl._modeling.replay import Simulate
 from ppl._results.conditional.given import Conditioning, Given, Known
-from ppl._results.derived import failed_checks
+from ppl._results.derived import failed_checks, report_checks
 from ppl._results.fit import Fit, as_fit, as_listed, dataset, fitted_groups, groups_of, with_data, with_groups
 from ppl._results.matching import Matched, explained, match, with_constants
 from ppl._results.new_levels import NewLevels
-from ppl._results.pairing import holds, paired_with_data, with_predictions
+from ppl._results.pairing import holds, paired_with_data, with_predictions, without_gaps
 from ppl._results.replaying import Arrays, by_chain, count_draws, for_each_draw, like, sites_of
 
 if TYPE_CHECKING:
@@ -52,10 +52,13 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
     seed = resolve_seed(seed)
     model, layout = (model, model._layout()) if fit is None else with_constants(model, fitted, "prior_predictive")
     notify(layout, is_fitted=False)
-    warn_if_unsteady(model._interpret, layout)
-    for site in layout.of_kind("factor").values():
-        if not site.is_likelihood:
-            warn(f"{site.where} cannot be simulated, so prior_predictive draws as if it were not there")
+    require_steady(model._interpret, layout)
+    for site in layout.prior_factors():
+        raise ModelError(
+            f"prior_predictive: {site.where} may be part of the prior, and cannot be simulated; mark a term of the "
+            "likelihood with likelihood=True, or for draws of such a prior pass ppl.sample the model with NaN outcomes"
+        )
+    report_checks("prior_predictive", [s for s in failed_checks(model, layout, {}, count) if s.is_strict], False)
     parts = {"prior": layout.of_kind("param", "deterministic", "draw"), "prior_predictive": layout.of_kind("observe")}
     if not (names := [name for sites in parts.values() for name in sites]):
         raise ModelError("the model has no ppl.param site, so there is nothing to compute")
@@ -68,7 +71,7 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
         if sites
     }
     if fit is None:
-        return as_fit(with_data(groups, layout))
+        return as_fit(without_gaps(with_data(groups, layout), layout))
     rest = {name: group for name, group in fitted.items() if name != "prior"}
     return with_groups(fit, paired_with_data(rest, groups, layout, holds(fitted_groups(fitted), layout)))
 
@@ -76,9 +79,9 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
 def posterior_predictive(
     model: Model, fit: Fit, *, seed: int | None = None, keep: Keep = None, draws: int | None = None
 ) -> Fit:
-    """The fit with `posterior_predictive`: a fresh draw of every outcome, missing or not, for each of its draws.
+    """The fit with `posterior_predictive`: a fresh draw of every observed outcome, for each of its draws.
 
-    The gaps in a series or a vector are drawn given its other entries.
+    Missing outcomes are left out here and in `observed_data`, so that ArviZ can pair the two. `predict` fills them in.
 
     Args:
         model: a model called with its data.
@@ -173,8 +176,9 @@ def _predict(
     parameters = layout.of_kind("param") if where == "predict" and keep is not None else {}
     names, count = chosen(keep, parameters | sites), count_draws(posterior)
     notify(layout, is_fitted=False)
-    for message in failed_checks(model, layout, matched.values, count):
-        warn(f"{where}: {message}")
+    report_checks(where, failed_checks(model, layout, matched.values, count, matched.unseen), matched.is_fitted)
+    is_wholly_missing = (site.value is None or site.absent.all() for site in layout.of_kind("observe").values())
+    given = given if where == "predict" or any(is_wholly_missing) else ()
     with explained(where):
         conditioning = Conditioning(matched, count)
         events, named = conditioning.events(given, may_ask=where == "predict"), conditioning.named(given)

@@ -9,21 +9,22 @@ from jax import Array
 
 from ppl._errors import ModelError, resolve_seed, warn
 from ppl._modeling.density import Density
-from ppl._modeling.interpreter import Site, along_first
+from ppl._modeling.interpreter import Site
 from ppl._modeling.model import Model, as_model
 from ppl._modeling.replay import Replay
 from ppl._modeling.summing import Sum
 from ppl._results.conditional.rows import over_unseen
-from ppl._results.fit import SAMPLE, Fit, dataset, groups_of, with_groups
+from ppl._results.derived import failed_checks, report_checks
+from ppl._results.fit import Fit, dataset, groups_of, with_groups
 from ppl._results.matching import Matched, explained, match
 from ppl._results.new_levels import NewLevels
-from ppl._results.pairing import paired_with_data
+from ppl._results.pairing import left_out, paired_with_data, without_missing
 from ppl._results.replaying import Arrays, ForOneDraw, by_chain, count_draws, for_each_draw, like, sites_of, tables_of
 from ppl._results.shared_values import SharedValues
 from ppl.distributions._supports import Circle
 
 if TYPE_CHECKING:
-    from xarray import Dataset
+    pass
 
 TOLERANCE, _MAX_ERROR = 0.02, 0.1  # in the log of an integral: what is aimed at, and what warns
 
@@ -146,14 +147,6 @@ def scored_terms(
     return arrays, errors
 
 
-def left_out(site: Site, ndim: int) -> np.ndarray:
-    """Which of a site's terms, of this rank, are missing or have no weight."""
-    flags = site.absent.all(tuple(range(ndim, len(site.shape))))
-    if site.completed is not None:
-        flags = site.absent.any(tuple(range(ndim, len(site.shape))))
-    return np.asarray(flags if site.weights is None else flags | along_first(site.weights == 0, ndim))
-
-
 def _score(
     model: Model, fit: Fit, group: str, new_levels: NewLevels = "error", by_entry: bool = False, seed: int | None = 0
 ) -> Fit:
@@ -165,12 +158,14 @@ def _score(
     if not sites:
         lacking = "ppl.observe site or factor(…, likelihood=True)" if group == "log_likelihood" else "ppl.param site"
         raise ModelError(f"the model has no {lacking}, so there is nothing to compute")
+    failed = failed_checks(matched.model, layout, matched.values, count_draws(posterior), matched.unseen)
+    report_checks(group, [site for site in failed if site.is_strict and not matched.is_fitted], False)
     with explained(group):
         arrays, errors = scored_terms(matched, sites, count_draws(posterior), resolve_seed(seed), by_entry)
     result = dataset(by_chain(arrays, posterior), layout)
     for name, site in sites.items():
         if (missing := left_out(site, arrays[name].ndim - 1)).any():
-            result = without_missing(result, name, missing)
+            result = without_missing(result, name, missing, layout)
     for name, error in errors.items():
         result[name].attrs["integration_error"] = error
         if error > _MAX_ERROR:
@@ -182,20 +177,3 @@ def _score(
     return with_groups(
         fit, groups | added if group == "log_prior" else paired_with_data(groups, added, layout, matched.is_fitted)
     )
-
-
-def without_missing(terms: "Dataset", name: str, missing: np.ndarray) -> "Dataset":
-    """One variable cut down to its observed events. They keep their dimension if nothing else needs all of it."""
-    variable, others = terms[name], terms.drop_vars(name)
-    dims = variable.dims[len(SAMPLE) :]
-    shared = {dim for other in others.data_vars.values() for dim in other.dims}
-    others = others.drop_dims([dim for dim in dims if dim not in shared])
-    if len(dims) == 1 and dims[0] not in shared:
-        return others.assign({name: variable.isel({dims[0]: ~missing})})
-    dim, labels = (
-        f"{name}_observed",
-        [variable[own].values[place] for own, place in zip(dims, np.nonzero(~np.atleast_1d(missing)), strict=False)],
-    )
-    coords: dict[str, Any] = {dim: labels[0] if len(dims) == 1 else np.flatnonzero(~missing)}
-    coords |= {f"{dim}_{own}": (dim, each) for own, each in zip(dims, labels, strict=True) if len(dims) > 1}
-    return others.assign({name: ((*SAMPLE, dim), variable.values[:, :, ~missing])}).assign_coords(coords)

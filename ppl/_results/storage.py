@@ -13,6 +13,8 @@ from ppl._results.encoding import decoded, encoded, plain_attrs, restored_attrs
 from ppl._results.fit import Fit, as_fit, groups_of
 
 FORMAT = 3
+# A block of zeros passes Fletcher's checksum, but not zlib's header. Level 0 stores the numbers as they are.
+_CHECKED = {"fletcher32": True, "compression": "gzip", "compression_opts": 0}
 
 
 def save(fit: Fit, path: str | os.PathLike[str]) -> None:
@@ -33,8 +35,16 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
     if not target.parent.is_dir():
         raise ModelError(f"save: the folder {str(target.parent)!r} does not exist; create it first")
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    checked = {
+        f"/{name}": {
+            key: _CHECKED
+            for key, each in group.variables.items()
+            if each.ndim and each.size and each.dtype.kind not in "OU"
+        }
+        for name, group in groups.items()
+    }
     # HDF5 can end the process when a disk fills under it, so it writes to memory and Python writes the file.
-    content = xarray.DataTree.from_dict({"/": root, **groups}).to_netcdf(engine="h5netcdf")
+    content = xarray.DataTree.from_dict({"/": root, **groups}).to_netcdf(engine="h5netcdf", encoding=checked)
     try:
         with temporary.open("wb") as file:
             file.write(content)
@@ -66,9 +76,9 @@ def load(path: str | os.PathLike[str]) -> Fit:
     try:
         with xarray.open_datatree(source, engine="h5netcdf") as tree:
             tree.load()
-    except (OSError, ValueError) as error:
+    except (KeyError, OSError, RuntimeError, ValueError) as error:
         raise ModelError(
-            f"load: {str(source)!r} is not a whole netCDF file; "
+            f"load: {str(source)!r} is damaged, or is not a whole netCDF file; "
             "a checkpoint is opened with ppl.sample(…, checkpoint=path)"
         ) from error
     attrs = dict(tree.attrs)

@@ -63,6 +63,7 @@ def optimize(
         raise ModelError(f"jacobian must be True or False, not {jacobian!r}")
     source, seed = Source(model, "ppl.optimize"), resolve_seed(seed)
     with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"):
+        source.placed_by_size()
         compiled, starts = source.started(Form(centring=None, jacobian=jacobian), 1 if init else _PATHS, init, seed)
         mode = _mode(compiled, starts, seed)
         if mode.loose.any():
@@ -107,6 +108,7 @@ def approximate(
     source, seed, count = Source(model, "ppl.approximate"), resolve_seed(seed), whole_number("draws", draws, 1)
     placement, generator = place(device, dtype, 1, False), np.random.default_rng(seed)
     with source.opened(ad, placement), np.errstate(all="ignore"):
+        placement = source.placed_by_size()
         proposals, is_laplace = max(_PROPOSALS, 2 * count), method == "laplace"
         require_memory(96 * proposals * source.dim, f"{proposals:,} draws and their gradients", "use ppl.sample")
         if is_laplace:
@@ -157,7 +159,7 @@ def _named(flags: np.ndarray, compiled: CompiledTarget) -> str:
 def _no_mode(mode: Mode, compiled: CompiledTarget) -> str:
     if mode.is_rising:
         return (
-            f"there is no mode, or it is at a kink or an edge: the density was still rising along "
+            f"there is no mode, or it is at an edge: the density was still rising along "
             f"{_named(mode.loose, compiled)}. That is so in a hierarchy whose scale can shrink to 0; use ppl.sample, "
             "or a prior that keeps it from there"
         )

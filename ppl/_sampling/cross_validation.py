@@ -16,7 +16,7 @@ from ppl._results import held_out
 from ppl._results.elpd import by_row, elpd_data
 from ppl._results.held_out import Scores
 from ppl._results.leakage import check_no_leak
-from ppl._results.scoring import left_out
+from ppl._results.pairing import left_out
 from ppl._sampling.refits import Refit, Refits, scored_outcome
 
 

@@ -1,7 +1,7 @@
 """`log_evidence`: the marginal likelihood of a model, from its fit."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,6 +14,7 @@ from ppl._results.convergence import Elements
 from ppl._results.fit import SAMPLE, Fit, Groups, groups_of
 from ppl._results.matching import match
 from ppl._results.scoring import unconstrained
+from ppl._sampling.sample import sample
 from ppl._sampling.source import Source
 from ppl._target import LogDensity
 from ppl.ad import Backend
@@ -66,6 +67,9 @@ def log_evidence(
         raise ModelError(f"log_evidence: {chains} chains of {draws} draws are too few; it needs thousands in all")
     with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"):
         positions = _positions(source, groups, generator).reshape(chains, draws, -1)
+        source.placed_by_size()
+        if isinstance(source.model, Model) and not np.isfinite(positions).all():
+            positions = _sampled_again(source.model, positions, generator)
         for plain in (False, True):
             target = source.target(Form(fixed_priors=False), plain=plain)
             compiled, tuning = source.compiled(target, plain=plain), target.tuning
@@ -85,7 +89,7 @@ def log_evidence(
     elements = Elements(posterior)
     if any(
         (found := elements.measure(each)) and found.rhat > max(_MAX_RHAT, found.rhat_limit)
-        for each in elements.suspects(8)
+        for each in elements.screened(0)[0]
     ):
         warn("log_evidence: the chains disagree, so the estimate may be off by more than its error; see ppl.diagnose")
     if evidence.error > _MAX_ERROR:
@@ -110,14 +114,25 @@ def _positions(source: Source, groups: Groups, generator: np.random.Generator) -
     return unconstrained(matched, generator)
 
 
+def _sampled_again(model: Model, positions: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """A draw that was rounded onto a boundary has lost its coordinates, so the chains go on in those."""
+    usable = [chain[np.isfinite(chain).all(-1)] for chain in positions]
+    if not all(map(len, usable)):
+        raise ModelError("log_evidence: every draw of a chain is on the boundary of a support, or outside it")
+    density, init = model.log_density(), [{"x": chain[-1]} for chain in usable]
+    options: dict[str, Any] = {"chains": len(init), "draws": positions.shape[1], "init": init, "progress": False}
+    fit = sample(LogDensity(density, density.dim), seed=int(generator.integers(2**31)), **options)
+    return fit["posterior"]["x"].values
+
+
 def _check_normalised(layout: Layout) -> None:
     if improper := [site.where for site in layout.of_kind("param", "observe").values() if not site.is_normalised]:
         raise ModelError(
             f"log_evidence: the distribution of {some(improper)} is improper or not normalised, so the evidence is "
             "not defined; use a proper prior"
         )
-    if factors := [site.where for site in layout.of_kind("factor").values() if not site.is_likelihood]:
-        warn(
-            f"log_evidence: {some(factors)} is counted as likelihood. If it is part of a prior, that prior is not "
-            "normalised, and the estimate is off by its constant; if it is not, mark it with likelihood=True"
+    for site in layout.prior_factors():
+        raise ModelError(
+            f"log_evidence: {site.where} may be part of a prior, which is then not normalised; write that prior as a "
+            "distribution, or mark a term of the likelihood with likelihood=True"
         )

@@ -20,8 +20,9 @@ from ppl._results.elpd import by_row, elpd_data, good_k
 from ppl._results.fit import SAMPLE, Fit, as_fit, groups_of
 from ppl._results.leakage import check_no_leak
 from ppl._results.matching import Matched, match
+from ppl._results.pairing import left_out
 from ppl._results.replaying import Arrays, by_chain, count_draws, in_batches
-from ppl._results.scoring import TOLERANCE, left_out, scored_terms, unconstrained
+from ppl._results.scoring import TOLERANCE, scored_terms, unconstrained
 from ppl._sampling.refits import Refits, scored_outcome
 
 if TYPE_CHECKING:

@@ -96,7 +96,9 @@ class Source:
     def is_sound(self, compiled: CompiledTarget, positions: np.ndarray, *, plain: bool) -> bool:
         """Whether to go on with this program. If it is not the model as written, that is said."""
         wrong = check_program(compiled, positions)
-        if ((wrong or compiled.split is None) and compiled.target.warn_if_unsteady()) or not wrong:
+        if wrong or compiled.split is None:
+            compiled.target.require_steady()
+        if not wrong:
             return True
         remedy = (
             "That is so with no shortcut too; check that each custom derivative rule returns its function's value"
@@ -137,7 +139,7 @@ class Source:
         values = {
             n: a.reshape(-1, *a.shape[2:]) for n, a in stored.items() if layout.sites[n].kind == "param" and a.size
         }
-        if failed := failed_checks(model, layout, values, shape[0] * shape[1]):
+        if failed := [site.message for site in failed_checks(model, layout, values, shape[0] * shape[1])]:
             groups["posterior"].attrs["failed_checks"] = json.dumps(failed)
         if not self._is_fold:
             Provenance.of(model, layout, groups["posterior"]).write(groups["posterior"])

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from ppl._arrays import Numbers
+from ppl._compiler.callbacks import call_numpy
 from ppl._errors import ModelError
 
 
@@ -40,7 +41,7 @@ def external(value_and_grad: Callable[[np.ndarray], tuple[Numbers, Numbers]]) ->
 
     def call(x: Array) -> tuple[Array, Array]:
         shapes = jax.ShapeDtypeStruct((), x.dtype), jax.ShapeDtypeStruct(x.shape, x.dtype)
-        return jax.pure_callback(on_host, shapes, x, vmap_method="sequential")
+        return call_numpy(on_host, shapes, x, vmap_method="sequential")
 
     @jax.custom_jvp
     def function(x: Array) -> Array:

@@ -228,6 +228,11 @@ class Distribution(RemembersCall):
         return None
 
     @property
+    def _is_ordinal(self) -> bool:
+        """Whether the order of those classes matters."""
+        return False
+
+    @property
     def _time_axis(self) -> int | None:
         """The axis of a series that is time, counted from the end."""
         return None

@@ -179,6 +179,8 @@ class Multinomial(_Probabilities):
 class _Ordinal(_Categories):
     """The number of `cutpoints` that lie below `eta` plus symmetric noise."""
 
+    _is_ordinal = True
+
     def __init__(self, eta: Numbers, cutpoints: Numbers) -> None:
         self.eta = self._bind("eta", eta, REAL)
         self.cutpoints = self._bind("cutpoints", cutpoints, CUTPOINTS)

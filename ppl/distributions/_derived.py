@@ -60,6 +60,10 @@ class Derived(Family):
         return self.base._classes
 
     @property
+    def _is_ordinal(self) -> bool:
+        return self.base._is_ordinal
+
+    @property
     def _time_axis(self) -> int | None:
         return self.base._time_axis
 

@@ -11,9 +11,11 @@ import numpy as np
 from jax import Array, lax, random
 
 from ppl._arrays import Shape
+from ppl._compiler.callbacks import call_numpy, has_cpu
 from ppl.special._rules import floats
 
 _NORMAL_FROM, _POISSON_BELOW = 1e8, 1e-8  # past these NumPy's rounding is larger than the error of the limit
+_SINGLE_UP_TO = 1e4
 
 
 def by_rejection(key: Array, propose: Callable[[Array], Array], shape: Shape, rounds: int = 200) -> Array:
@@ -28,20 +30,38 @@ def by_rejection(key: Array, propose: Callable[[Array], Array], shape: Shape, ro
 
 
 def poisson(key: Array, rate: Array) -> Array:
-    return _by_numpy(_poisson, key, rate)
+    return _by_numpy(_poisson, key, rate) if has_cpu() else _poisson_by_jax(key, *floats(rate))
 
 
 def binomial(key: Array, n: Array, p: Array, q: Array) -> Array:
     """It draws the rarer of successes and failures; q = 1 − p."""
-    count = _by_numpy(_binomial, key, n, jnp.minimum(p, q))
+    rarer = jnp.minimum(p, q)
+    count = _by_numpy(_binomial, key, n, rarer) if has_cpu() else _binomial_by_jax(key, *floats(n, rarer))
     return jnp.where(p <= q, count, n - count)
+
+
+def _poisson_by_jax(key: Array, rate: Array) -> Array:
+    """JAX draws these in single precision, which holds only for small rates."""
+    is_small = (rate >= 0) & (rate <= _SINGLE_UP_TO)
+    small = random.poisson(random.fold_in(key, 0), jnp.where(is_small, rate, 0))
+    return jnp.where(is_small, small, _skewed(random.normal(random.fold_in(key, 1), rate.shape), rate, rate, 1))
+
+
+def _binomial_by_jax(key: Array, n: Array, p: Array) -> Array:
+    n, p = jnp.broadcast_arrays(n, p)
+    is_small, keys = (n >= 0) & (p >= _POISSON_BELOW) & (n * p <= _SINGLE_UP_TO), random.split(key, 3)
+    small = random.binomial(keys[0], jnp.where(is_small, n, 0), jnp.where(is_small, p, 0.5), dtype=p.dtype)
+    wide = _skewed(random.normal(keys[1], p.shape), n * p, n * p * (1 - p), 1 - 2 * p)
+    return jnp.where(
+        is_small, small, jnp.where(p < _POISSON_BELOW, jnp.minimum(_poisson_by_jax(keys[2], n * p), n), wide)
+    )
 
 
 def _by_numpy(draw: Callable[..., np.ndarray], key: Array, *parameters: Array) -> Array:
     """Rejection in JAX repeats every element until the last is accepted, and takes a hundred times as long."""
     arrays = [lax.stop_gradient(array) for array in jnp.broadcast_arrays(*floats(*parameters))]
     result, seed = jax.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype), random.bits(key, (4,), jnp.uint32)
-    return jax.pure_callback(partial(_for_each_seed, draw), result, seed, *arrays, vmap_method="broadcast_all")
+    return call_numpy(partial(_for_each_seed, draw), result, seed, *arrays, vmap_method="broadcast_all")
 
 
 def _for_each_seed(draw: Callable[..., np.ndarray], *given: Any) -> np.ndarray:
@@ -58,7 +78,11 @@ def _for_each_seed(draw: Callable[..., np.ndarray], *given: Any) -> np.ndarray:
 def _poisson(generator: np.random.Generator, rate: np.ndarray) -> np.ndarray:
     is_usual = (rate >= 0) & (rate <= _NORMAL_FROM)
     draws = generator.poisson(np.where(is_usual, rate, 0))
-    return draws if is_usual.all() else np.where(is_usual, draws, _nearly_normal(generator, rate, rate, 1))
+    return (
+        draws
+        if is_usual.all()
+        else np.where(is_usual, draws, _skewed(generator.standard_normal(rate.shape), rate, rate, 1))
+    )
 
 
 def _binomial(generator: np.random.Generator, n: np.ndarray, p: np.ndarray) -> np.ndarray:
@@ -66,14 +90,14 @@ def _binomial(generator: np.random.Generator, n: np.ndarray, p: np.ndarray) -> n
     draws = generator.binomial(np.where(is_usual, n, 0).astype(np.int64), np.where(is_usual, p, 0))
     if is_usual.all():
         return draws
-    wide = _nearly_normal(generator, n * p, n * p * (1 - p), 1 - 2 * p)
+    wide = _skewed(generator.standard_normal(p.shape), n * p, n * p * (1 - p), 1 - 2 * p)
     return np.where(is_usual, draws, np.where(p < _POISSON_BELOW, np.minimum(_poisson(generator, n * p), n), wide))
 
 
-def _nearly_normal(generator: np.random.Generator, mean: np.ndarray, variance: np.ndarray, skew: Any) -> np.ndarray:
-    """With Cornish and Fisher's term for the skew, which leaves an error of 1 / variance."""
-    z = generator.standard_normal(mean.shape)
-    return np.where(mean == np.inf, mean, np.round(mean + np.sqrt(variance) * z + skew * (z**2 - 1) / 6))
+def _skewed(z: Any, mean: Any, variance: Any, skew: Any) -> Any:
+    """A count from a normal number, with Cornish and Fisher's term for the skew. Its error is 1 / variance."""
+    xp = np if isinstance(z, np.ndarray) else jnp
+    return xp.where(mean == np.inf, mean, xp.round(mean + xp.sqrt(variance) * z + skew * (z**2 - 1) / 6))
 
 
 def beta_logit(key: Array, a: Array, b: Array, shape: Shape) -> Array:

@@ -95,6 +95,10 @@ class Choice(Family):
     def _classes(self) -> int | None:
         return self.components[0]._classes
 
+    @property
+    def _is_ordinal(self) -> bool:
+        return self.components[0]._is_ordinal
+
     def _share_atoms(self) -> bool:
         def same(a: Any, b: Any) -> bool:
             return a is b or (not is_traced((a, b)) and np.array_equal(a, b))

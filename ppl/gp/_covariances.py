@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl._arrays import Numbers, Tensor, as_float, is_traced, namespace, positions_in_space
 from ppl._errors import ModelError, brief
+from ppl._memory import require_memory
 
 _REACH = {0.5: 12.7, 1.5: 5.37, 2.5: 4.16, math.inf: 2.75}  # the frequency × length that a basis must reach, by ν
 
@@ -20,14 +21,12 @@ class Basis(NamedTuple):
     sizes: Sequence[int]
     low: np.ndarray
     width: np.ndarray
-    margin: np.ndarray  # between the fitted inputs and the edge of the box
 
 
 class Expansion(NamedTuple):
     features: Any  # by row and function
     scales: Any  # of their weights
     is_fine: Any  # whether the basis can show the length scales
-    is_wide: Any = True  # whether its box leaves them room
     has_box: bool = True
 
 
@@ -43,8 +42,8 @@ def _by_row(a: Any, b: Any) -> Any:
     return (a[..., None] * b[..., None, :]).reshape(*a.shape[:-1], a.shape[-1] * b.shape[-1])
 
 
-def _checks(a: Expansion, b: Expansion) -> tuple[Any, Any, bool]:
-    return a.is_fine & b.is_fine, a.is_wide & b.is_wide, a.has_box or b.has_box
+def _checks(a: Expansion, b: Expansion) -> tuple[Any, bool]:
+    return a.is_fine & b.is_fine, a.has_box or b.has_box
 
 
 class Covariance:
@@ -56,6 +55,8 @@ class Covariance:
         z = x if z is None else as_columns(z, f"{type(self).__name__}: z")
         if x.shape[1] != z.shape[1]:
             raise ModelError(f"{type(self).__name__}: x has {x.shape[1]} columns, but z has {z.shape[1]}")
+        what = f"{type(self).__name__}: a matrix of {len(x):,} by {len(z):,}"
+        require_memory(8 * len(x) * len(z) * (x.shape[1] + 2), what, "use ppl.gp.latent with basis=")
         return self._at([x[:, None, column] - z[:, column] for column in range(x.shape[1])])
 
     def __add__(self, other: "Covariance") -> "Covariance":
@@ -76,6 +77,10 @@ class Covariance:
     def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:
         raise NotImplementedError
 
+    def _count(self, sizes: Sequence[int]) -> int:
+        """The functions of its expansion."""
+        return math.prod(sizes)
+
 
 class _Pair(Covariance):
     def __init__(self, one: Covariance, other: Any) -> None:
@@ -88,6 +93,10 @@ class _Pair(Covariance):
 
 
 class _Sum(_Pair):
+    def _count(self, sizes: Sequence[int]) -> int:
+        counts = [part._count(sizes) for part in self.parts]
+        return counts[0] if all(isinstance(part, _Stationary) for part in self.parts) else sum(counts)
+
     def _at(self, differences: list[Any]) -> Any:
         return self.parts[0]._at(differences) + self.parts[1]._at(differences)
 
@@ -100,6 +109,9 @@ class _Sum(_Pair):
 
 
 class _Product(_Pair):
+    def _count(self, sizes: Sequence[int]) -> int:
+        return math.prod(part._count(sizes) for part in self.parts)
+
     def _at(self, differences: list[Any]) -> Any:
         return self.parts[0]._at(differences) * self.parts[1]._at(differences)
 
@@ -163,8 +175,7 @@ class _Stationary(_Scaled):
         volume, floor = np.prod(basis.width), 0.3 * np.log(jnp.finfo(logs.dtype).tiny)
         scales = self.amplitude * jnp.exp(jnp.maximum((logs - np.log(volume)) / 2, floor))
         is_fine = (grid[-1] * lengths >= _REACH[self.nu]).all()
-        is_wide = (self._correlation(2 * basis.margin / lengths) < 0.75).all()  # the edge acts as a mirror
-        return Expansion(functools.reduce(_by_row, sines) * volume**0.5, scales, is_fine, is_wide)
+        return Expansion(functools.reduce(_by_row, sines) * volume**0.5, scales, is_fine)
 
 
 class ExpQuad(_Stationary):
@@ -236,6 +247,9 @@ class Periodic(_Scaled):
         angles = (np.pi * each / period for each, period in zip(differences, periods, strict=True))
         total = sum((namespace(angle).sin(angle) / length) ** 2 for angle, length in zip(angles, lengths, strict=True))
         return self.amplitude**2 * namespace(total).exp(-2 * total)
+
+    def _count(self, sizes: Sequence[int]) -> int:
+        return math.prod(2 * size + 1 for size in sizes)
 
     def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:
         """A constant, and a sine and a cosine for each harmonic."""

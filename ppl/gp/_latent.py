@@ -10,13 +10,15 @@ from jax.scipy.linalg import solve_triangular
 
 from ppl._arrays import Numbers, Tensor, is_traced
 from ppl._errors import ModelError, brief, whole_number
+from ppl._memory import require_memory
 from ppl._modeling.inputs import require_fitted_columns, require_fitted_kind
-from ppl._modeling.statements import Dims, check, constant, deterministic, draw, param
+from ppl._modeling.statements import Dims, check, constant, deterministic, draw, param, require
 from ppl.distributions import MultivariateNormal, Normal
-from ppl.gp._covariances import Basis, Covariance, as_columns
+from ppl.gp._covariances import Basis, Covariance, Expansion, as_columns
 
 _MAX_EXACT, _MAX_CENTRED, _MAX_BASIS = 5000, 300, 20_000
 _JITTER = 1.5e-8  # of the variance, or more in float32
+_VARIANCE_TOLERANCE, _CHECKED_INPUTS = 0.1, 50
 
 
 def latent(
@@ -95,10 +97,12 @@ def _by_basis(
 ) -> Tensor:
     given = list(basis) if isinstance(basis, Sequence | np.ndarray) else [basis] * x.shape[1]
     sizes = [whole_number(f"{where}: basis", size, 1) for size in given]
-    if len(sizes) != x.shape[1] or math.prod(sizes) > _MAX_BASIS:
+    if len(sizes) != x.shape[1]:
+        raise ModelError(f"{where}: basis must have a count for each of the {x.shape[1]} columns")
+    if (count := k._count(sizes)) > _MAX_BASIS:
         raise ModelError(
-            f"{where}: basis must have a count for each of the {x.shape[1]} columns, with a product of at most "
-            f"{_MAX_BASIS:,}"
+            f"{where}: this kernel would take {count:,} functions, and the limit is {_MAX_BASIS:,}; lower basis=, as "
+            "the counts of columns multiply, and so do those of a product of kernels"
         )
     if not (isinstance(boundary, Real) and 1 < boundary < math.inf):
         raise ModelError(f"{where}: boundary must be a number above 1, not {brief(boundary)}")
@@ -107,8 +111,9 @@ def _by_basis(
     if (high <= low).any():
         raise ModelError(f"{where}: a column of x has a single value, so it has no range for a basis; drop it")
     distinct, rows = np.unique(x, axis=0, return_inverse=True)
-    expansion = k._expansion(distinct, Basis(sizes, low, high - low, (high - low) * (1 - 1 / boundary) / 2))
-    check(
+    require_memory(24 * len(distinct) * count, f"{where}: a basis of {len(distinct):,} by {count:,}", "lower basis=")
+    expansion = k._expansion(distinct, Basis(sizes, low, high - low))
+    require(
         f"{name}.inside",
         not expansion.has_box or ((x > low) & (x < high)).all(),
         f"{where} has inputs past the boundary of its basis, where its values mean nothing; fit again with a larger "
@@ -120,11 +125,20 @@ def _by_basis(
         f"{where} has a length scale too short for its basis, so it is smoother than its prior says; raise basis=, to "
         f"{2 * max(sizes)} at first, or give the length a prior that keeps it longer",
     )
-    check(
-        f"{name}.wide",
-        expansion.is_wide,
-        f"{where} has a length scale too long for its boundary, so near the ends it has under a quarter of its "
-        "variance; raise boundary=, and basis= in proportion",
+    require(
+        f"{name}.variance",
+        abs(_variance_shares(k, expansion, distinct) - 1) < _VARIANCE_TOLERANCE,
+        f"{where} lacks over {_VARIANCE_TOLERANCE:.0%} of its kernel's variance at some inputs, as they are too near "
+        "the boundary for its length scale, or that is too short for its basis; fit with a larger boundary= and a "
+        "basis= raised more than in proportion, or leave out basis= for the exact process",
     )
     f = expansion.features @ param(f"{name}.weights", Normal(0, expansion.scales))
     return f if np.array_equal(rows.ravel(), np.arange(len(x))) else f[rows.ravel()]
+
+
+def _variance_shares(k: Covariance, expansion: Expansion, x: np.ndarray) -> Tensor:
+    """The expansion's variance over the kernel's, at the outermost inputs and a spread of the others."""
+    if not len(x):
+        return np.ones(0)
+    rows = np.concatenate([x.argmin(0), x.argmax(0), np.linspace(0, len(x) - 1, _CHECKED_INPUTS).astype(int)])
+    return expansion.features[rows] ** 2 @ expansion.scales**2 / k._at([np.zeros(())] * x.shape[1])

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from ppl._errors import ModelError, SamplingError
-from ppl._target import Point
+from ppl._target import START_RADIUS, Point
 from ppl.ad._selection import is_safe
 from ppl.inference._compiled import CompiledTarget
 
 Init = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
-# Each try is uniform within a radius of the origin of the unconstrained space, or for None a draw from the prior.
+# Each try is uniform within a radius, of which the first fills the target's box; or for None a draw from the prior.
 _RADII = [2.0] * 10 + [0.5, None, 0.1, 5.0, None, 10.0, 30.0] * 15
 _SHRINKAGE = np.array([1, 0.3, 0.1, 0.01])
 _ABSURD = 100  # how many times lower than the best a start's log density may be
@@ -76,4 +76,5 @@ def _tries(
     x = generator.uniform(-(radius or 2), radius or 2, compiled.dim)
     if radius is None:
         return [place(compiled.target.from_prior(x, int(generator.integers(2**31)))) for _ in _SHRINKAGE]
-    return [place(share * x) for share in _SHRINKAGE]
+    low, high = compiled.target.start_box
+    return [place((low + high) / 2 + share * x * (high - low) / (2 * START_RADIUS)) for share in _SHRINKAGE]

@@ -14,6 +14,7 @@ from ppl.inference._lbfgs import ascend, is_finite, local_scale
 
 _ITERATIONS, _RESTARTS, _NUDGES = 500, 8, 3
 _MAX_NEWTON = 300  # dimensions; up to here Newton's method finishes what L-BFGS does slowly
+_MAX_DENSE, _SLOPED = 1000, 1e-4
 
 
 class Mode(NamedTuple):
@@ -41,7 +42,52 @@ def _converge(evaluate: Evaluate, point: Point, dtype: np.dtype) -> tuple[Point,
     if len(point.position) <= _MAX_NEWTON and scale is not None:
         path = climb(evaluate, point.position, scale, dtype, tolerance=rounding)[0]
         point = path[-1].point if path else point
+    if len(point.position) <= _MAX_DENSE and scale is not None and abs(point.gradient * scale).max() > _SLOPED:
+        point = _along_kinks(evaluate, point, scale, rounding)
     return point, below[0]
+
+
+def _along_kinks(evaluate: Evaluate, point: Point, scale: np.ndarray, rounding: float) -> Point:
+    """Full BFGS with a weak Wolfe search, which learns the ridges of a Laplace prior (Lewis and Overton 2013)."""
+    inverse, heights = np.diag(scale**2), [point.log_density]
+    for _ in range(_ITERATIONS + 100 * len(scale)):
+        direction = inverse @ point.gradient
+        if (new := _weak_wolfe(evaluate, point, direction)) is None:
+            break
+        move, change, point = new.position - point.position, point.gradient - new.gradient, new
+        product, mapped = move @ change, inverse @ change
+        inverse += (
+            np.outer(move, (1 + change @ mapped / product) * move - mapped) / product - np.outer(mapped, move) / product
+        )
+        heights.append(point.log_density)
+        if len(heights) > 2 * len(scale) + 10 and heights[-1] - heights[-2 * len(scale) - 10] < 1e3 * rounding * (
+            1 + abs(heights[-1])
+        ):
+            break
+    return point
+
+
+def _weak_wolfe(evaluate: Evaluate, point: Point, direction: np.ndarray) -> Point | None:
+    """A point that is higher, and where the slope is less; by doubling and bisection."""
+    slope, low, high, length = point.gradient @ direction, 0.0, np.inf, 1.0
+    for _ in range(50 if 0 < slope < np.inf else 0):
+        new = evaluate(point.position + length * direction)
+        if not is_finite(new) or new.log_density < point.log_density + 1e-4 * length * slope:
+            high = length
+        elif new.gradient @ direction > 0.9 * slope:
+            low = length
+        else:
+            return new
+        length = (low + high) / 2 if high < np.inf else 2 * low
+    return None
+
+
+def _is_peak(evaluate: Evaluate, top: Point, steps: np.ndarray) -> bool:
+    """Whether each slope turns within a small step, as at a kink."""
+    sloped = np.flatnonzero(abs(top.gradient * steps) > 1e-4)[:_MAX_DENSE]
+    moves = np.zeros((len(sloped), len(steps)))
+    moves[np.arange(len(sloped)), sloped] = (steps * np.sign(top.gradient))[sloped]
+    return bool(len(sloped) and ((evaluate(top.position + moves).gradient * moves).sum(1) < 0).all())
 
 
 def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.random.Generator) -> Mode:
@@ -60,6 +106,8 @@ def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.
         precision = 0.02 + noise**0.5
         is_sloped = (np.abs(top.gradient * unit) > precision) | (np.abs(top.position) > overflowing)
         has_moved = np.abs(other.position - top.position) > precision * unit
+        is_kink = other is not top and not has_moved.any() and _is_peak(evaluate, top, precision * unit)
+        is_sloped &= not is_kink
         if other.log_density <= top.log_density + noise:
             is_level = other.log_density > top.log_density - noise  # or else that is another, lower mode
             return Mode(top, scale, is_sloped | (has_moved & is_level), bool(is_sloped.any()))
