@@ -22,8 +22,8 @@ def schools(effect, error):
 
 @ppl.model
 def grouped(df, is_sound):
-    group, x = ppl.index("group", df["group"]), ppl.data("x", df["x"])
-    a = ppl.param("a", dist.Normal(0, ppl.param("spread", dist.HalfNormal(1))), dims="group")
+    group, x = ppl.index("g", df["group"]), ppl.data("x", df["x"])
+    a = ppl.param("a", dist.Normal(0, ppl.param("spread", dist.HalfNormal(1))), dims="g")
     centre = ppl.constant("centre", x.mean()) if is_sound else x.mean()
     ppl.observe("y", dist.Normal(a[group] + ppl.param("b", dist.Normal(0, 1)) * (x - centre), 1), df["y"])
 

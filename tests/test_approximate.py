@@ -191,5 +191,4 @@ def test_evidence_that_would_mislead_is_refused():
         ppl.log_evidence(prior(dist.Normal(0, 2)), fit)
     with pytest.raises(ppl.ModelError, match="of other data"):
         ppl.log_evidence(conjugate(Y + 1), sample(conjugate()))
-    with pytest.warns(ppl.SamplingWarning, match=r'factor\("penalty"\) is counted as likelihood'):
-        assert_allclose(ppl.log_evidence(prior(dist.Normal(0, 1), True), fit).estimate, -1, atol=1e-6)
+    assert_allclose(ppl.log_evidence(prior(dist.Normal(0, 1), True), fit).estimate, -1, atol=1e-6)

@@ -90,7 +90,7 @@ SOUND = {
     "counted codes": lambda df: ppl.param("a", UNIT, shape=column(df, "code").max() + 1)[column(df, "code")],
     "a spline": lambda df: ppl.spline("f", df["x"], 1, size=5),
     "a process": lambda df: ppl.gp.latent("f", ppl.gp.ExpQuad(1, 2), df["x"]),
-    "a basis": lambda df: ppl.gp.latent("f", ppl.gp.ExpQuad(1, 3), df["x"], basis=12),
+    "a basis": lambda df: ppl.gp.latent("f", ppl.gp.ExpQuad(1, 3), df["x"], basis=30, boundary=4),
 }
 UNSOUND = {
     "a mean": lambda df: slope(column(df, "x") - df["x"].mean()),

@@ -165,10 +165,17 @@ def test_ambiguous_data_is_refused_with_its_place(body, message):
         ppl.model(body)().logp({})
 
 
-def test_labels_that_look_alike_draw_a_warning():
-    model = ppl.model(lambda: (ppl.index("g", ["Ada", "ada ", "Bo"]), ppl.param("a", dist.Normal(0, 1), dims="g")))()
-    with pytest.warns(ppl.SamplingWarning, match=r"\['Ada', 'ada '\]"):
-        prior = ppl.prior_predictive(model, draws=2)
+def test_labels_that_look_alike_are_refused_unless_listed():
+    @ppl.model
+    def people(listed):
+        if listed:
+            ppl.dim("g", listed)
+        ppl.index("g", ["Ada", "ada ", "Bo"])
+        ppl.param("a", dist.Normal(0, 1), dims="g")
+
+    with pytest.raises(ppl.ModelError, match=r"\['Ada', 'ada '\]"):
+        ppl.prior_predictive(people(None), draws=2)
+    prior = ppl.prior_predictive(people(["Ada", "Bo", "ada "]), draws=2)
     assert_array_equal(prior.prior["g"], ["Ada", "Bo", "ada "])
 
 

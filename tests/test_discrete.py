@@ -34,13 +34,13 @@ pytestmark = pytest.mark.filterwarnings("error::ppl.SamplingWarning")
 Y, GROUP = np.array([-1.2, 0.3, 2.0, 1.1]), np.array([0, 1, 1, 0])
 SITES = {
     "one": (lambda p: dist.Categorical([0.2, 0.5, 0.3]), (), [0, 1, 2]),
-    "group": (lambda p: dist.Binomial([1, 2], p), (2,), [0, 1, 2]),
+    "g": (lambda p: dist.Binomial([1, 2], p), (2,), [0, 1, 2]),
     "row": (lambda p: dist.Bernoulli(p), (4,), [0, 1]),
     "other": (lambda p: dist.DiscreteUniform(2, 3), (2,), [2, 3]),
 }
 USES = {
     "one": [lambda z: jnp.array([1.0, -1, 0.5])[z], lambda z: np.arange(4) > z],
-    "group": [lambda z: z[GROUP], lambda z: z.sum(), lambda z: z[0]],
+    "g": [lambda z: z[GROUP], lambda z: z.sum(), lambda z: z[0]],
     "row": [lambda z: z, lambda z: jnp.roll(z, 1) * z, lambda z: jnp.where(GROUP, z, 1), lambda z: z[::-1]],
     "other": [lambda z: z[np.array([0, 0, 1, 1])] / 3, lambda z: z[GROUP] / 3],
 }
@@ -342,8 +342,8 @@ def test_an_imputed_value_keeps_to_its_rows_support():
 
 @ppl.model
 def grouped(y, group, weights=None, by_factor=False):
-    codes = ppl.index("group", group)
-    effects = ppl.param("effect", dist.Normal(ppl.param("mu", dist.Normal(0, 2)), 1), dims="group")
+    codes = ppl.index("g", group)
+    effects = ppl.param("effect", dist.Normal(ppl.param("mu", dist.Normal(0, 2)), 1), dims="g")
     if by_factor:
         ppl.factor("y", dist.Normal(effects[codes], 1).logpdf(y), dims="row", likelihood=True)
     else:
@@ -421,7 +421,7 @@ def test_a_categorical_outcome_goes_by_its_categories_and_keeps_them():
     )
 
 
-def test_warnings_show_the_summarys_sample_size_and_dates_as_dates():
+def test_warnings_show_arviz_sample_size_and_dates_as_dates():
     @ppl.model
     def daily():
         ppl.dim("day", pd.date_range("2020-01-01", periods=2))
@@ -429,8 +429,9 @@ def test_warnings_show_the_summarys_sample_size_and_dates_as_dates():
         ppl.param("root", dist.LKJCholesky(2, 2))
 
     fit = sample(daily(), draws=30)
-    report, summary = str(ppl.diagnose(fit)), az.summary(fit, var_names="x", round_to="none")
-    assert f"x[2020-01-01] ({np.floor(summary[['ess_bulk', 'ess_tail']].iloc[0].min()):.0f})" in report
+    report, x = str(ppl.diagnose(fit)), fit.posterior["x"].values[..., 0]
+    least = min(az.ess(x), az.ess(x, method="tail", prob=(0.05, 0.95)))
+    assert f"x[2020-01-01] ({np.floor(least):.0f})" in report
     assert "nan" not in report.lower()
     assert fit.posterior["x"].sel(day="2020-01-02").shape == (4, 30)
 

@@ -24,9 +24,9 @@ def means(model, fit, **options):
 @ppl.model
 def centred(table, statistic):
     centre = ppl.constant("centre", statistic(table))
-    ppl.dim("column", table.columns)
-    x = ppl.data("x", table, dims=("row", "column")) - centre
-    ppl.observe("y", dist.Normal(ppl.deterministic("mean", x @ ppl.param("b", UNIT, dims="column")), 1), None)
+    ppl.dim("predictor", table.columns)
+    x = ppl.data("x", table, dims=("row", "predictor")) - centre
+    ppl.observe("y", dist.Normal(ppl.deterministic("mean", x @ ppl.param("b", UNIT, dims="predictor")), 1), None)
 
 
 @pytest.mark.parametrize(
@@ -228,16 +228,16 @@ def test_periods_are_times(unit):
     fit, skipping = made_up_fit(walk(times[:5], np.ones(5))), walk(times[[0, 1, 2, 3, 4, 19]], [1] * 5 + [None])
     with pytest.raises(ppl.ModelError, match="skip some times"):
         ppl.predict(skipping, fit)
-    with pytest.warns(ppl.SamplingWarning, match="skip some times"):
-        notify(skipping._layout())
+    with pytest.raises(ppl.ModelError, match="skip some times"):
+        skipping.logp({"sd": 1})
     for regular in times, pd.bdate_range("2020-01-01", periods=20):
         notify(walk(regular, np.ones(20))._layout())
     notify(walk([202011, 202012, 202101, 202102], np.ones(4))._layout())
 
 
 def test_the_prior_predictive_of_a_gap_ignores_the_data():
-    model = ppl.model(lambda: ppl.observe("y", dist.AR([0.9], 1, 3), [50, None, 50]))()
-    assert_follows(ppl.prior_predictive(model, seed=1).prior_predictive["y"][..., 1], stats.norm(0, 1.81**0.5))
+    model = ppl.model(lambda: ppl.deterministic("z", ppl.observe("y", dist.AR([0.9], 1, 3), [50, None, 50])))()
+    assert_follows(ppl.prior_predictive(model, seed=1).prior["z"][..., 1], stats.norm(0, 1.81**0.5))
 
 
 def test_an_argument_that_varies_with_time_is_named_as_the_cause():

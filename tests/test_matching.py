@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ppl
 from ppl import distributions as dist
-from ppl._results.fit import as_fit
 from tests.helpers import ARVIZ_1, UNIT, Y, conjugate, group_names, made_up_fit, sample, without_record
 
 pytestmark = [pytest.mark.filterwarnings("error::ppl.SamplingWarning"), pytest.mark.usefixtures("unoptimised")]
@@ -250,14 +249,7 @@ def test_outcomes_with_different_gaps_keep_their_labels():
     for name, rows in (("a", "prs"), ("b", "qs")):
         terms = fit.log_likelihood[name]
         assert "".join(terms[terms.dims[2]].values) == rows
-        groups = {
-            key: fit[key][name].sel(row=list(rows)).to_dataset() for key in ("observed_data", "posterior_predictive")
-        }
-        own = terms.rename({terms.dims[2]: "row"}).to_dataset()
-        pit = az.loo_pit(
-            as_fit(groups | {"log_likelihood": own, "posterior": fit.posterior["m"].to_dataset()}),
-            **({} if ARVIZ_1 else {"y": name}),
-        )
+        pit = az.loo_pit(fit, **({"var_names": name} if ARVIZ_1 else {"y": name}))
         assert np.isfinite(pit[name] if ARVIZ_1 else pit).all()
 
 

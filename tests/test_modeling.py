@@ -153,9 +153,9 @@ MISTAKES = {
     r"has 2 entries but is indexed by 2": lambda: ppl.param("b", UNIT, shape=(3, 2))[
         np.array([2, 0]), np.array([0, 2])
     ],
-    r"indexed by 5 at row 1": lambda: (lambda a: jax.lax.scan(lambda c, i: (c + a[i], None), 0.0, np.array([0, 5])))(
-        vector()
-    ),
+    r"indexed by 5 within a loop": lambda: (
+        lambda a: ppl.factor("f", jax.lax.scan(lambda c, i: (c + a[i], None), 0.0, np.array([0, 5]))[0])
+    )(vector()),
     r"has 3 entries but is indexed by 3 at row 0": lambda: jax.vmap(lambda j, a: a[j], (0, None))(CODES, vector()),
     r"has 3 entries but is indexed by 3 at row 1": lambda: jax.checkpoint(lambda a: a[CODES[::-1]])(vector()),
     r"is indexed by 4 at row 0": lambda: ppl.factor("f", jnp.where(CODES > 1, vector()[CODES + 1], 0)),

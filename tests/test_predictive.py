@@ -53,7 +53,7 @@ def test_prior_predictive():
 def test_what_cannot_be_simulated_says_so():
     with pytest.raises(ppl.ModelError, match=r'param\("x"\).*improper'):
         ppl.prior_predictive(ppl.model(lambda: ppl.param("x", dist.Flat()))())
-    with pytest.warns(ppl.SamplingWarning, match=r'factor\("f"\) cannot be simulated'):
+    with pytest.raises(ppl.ModelError, match=r'factor\("f"\) may be part of the prior'):
         ppl.prior_predictive(ppl.model(lambda: ppl.factor("f", ppl.param("x", dist.Normal(0, 1))))())
     with pytest.warns(ppl.SamplingWarning, match=r'observe\("k"\): \d+ simulated values are NaN'):
         ppl.prior_predictive(

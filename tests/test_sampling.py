@@ -6,13 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import signal, stats
+from scipy import stats
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import ppl
 from ppl import distributions as dist
-from ppl._results.convergence import Element, Elements
-from ppl._results.fit import dataset
 from ppl.inference._runtime import run, transitions
 from ppl.inference._runtime.run import Run
 from tests.helpers import (
@@ -194,7 +192,7 @@ def test_two_far_modes_are_flagged_and_names_stay_text():
         ppl.param("x", dist.Mixture([0.5, 0.5], dist.Normal([-30, 30], 1)), dims="kind")
 
     bad, said = warnings_of(modes(), init=[{"x": [sign * 30, 30]} for sign in (1, 1, -1, -1)])
-    assert re.search(r"R-hat is above 1.01 for x\[<script>\].*most suspect of 32", said)
+    assert re.search(r"R-hat is above 1.01 for x\[<script>\]", said)
     assert "x[&lt;script&gt;]" in ppl.diagnose(bad)._repr_html_()
     assert bad.sample_stats["n_steps"].mean() < 16
 
@@ -280,25 +278,6 @@ def test_progress_is_live_in_a_terminal(capsys, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     sample(conjugate(), progress=True)
     assert re.search(r"divergences.*warm-up.*\x1b\[2K.*done.*1000/1000", capsys.readouterr().err, re.DOTALL)
-
-
-def test_what_passes_the_quick_check_of_mixing_passes_arviz():
-    rng, passed, failing = np.random.default_rng(0), 0, 0
-    for _ in range(300):
-        level, spread = (
-            signal.lfilter([(1 - rho**2) ** 0.5], [1, -rho], rng.normal(size=(4, 1000)))
-            for rho in (rng.choice([-0.5, 0, 0.4, 0.7, 0.9]), 0.98)
-        )
-        x = level * np.exp(rng.choice([0, 0, 0.2, 0.5]) * spread) + rng.choice([0, 0, 0.1, 0.2]) * rng.normal(
-            size=(4, 1)
-        )
-        x = [x, np.exp(2 * x), np.round(x)][rng.integers(3)]
-        elements = Elements(dataset({"x": x}, None))
-        found, is_plain = elements.measure(which := Element("x", 0)), elements.plainly_mixes(which, 400)
-        fails = found.rhat > 1.01 or min(found.ess_bulk, found.ess_tail) < 400
-        assert not (is_plain and fails)
-        passed, failing = passed + is_plain, failing + fails
-    assert min(passed, failing) > 20
 
 
 @pytest.mark.parametrize("model", [ppl.LogDensity(lambda x: jnp.sum(x - jnp.exp(x)), 1), schools()], ids=["one", "ten"])

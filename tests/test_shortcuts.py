@@ -175,16 +175,18 @@ def test_rounding_in_an_ill_conditioned_model_raises_no_alarm():
     assert fit.posterior.attrs["shortcuts"] == "hoisting, rewrites"
 
 
-def test_a_body_that_changes_between_runs_is_reported():
+def test_a_body_that_changes_between_runs_is_refused():
     rng = np.random.default_rng(0)
 
     @ppl.model
     def jittered():
         ppl.observe("y", dist.Normal(ppl.param("mu", dist.Normal(0, 1)) + rng.normal(size=6), 1), Y)
 
-    assert 'observe("y") got other numbers' in warnings_of(jittered(), draws=5)[1]
-    assert "fn gave other" in warnings_of(ppl.LogDensity(lambda x: -(x @ x) * rng.uniform(1, 2), 1), draws=5)[1]
-    with pytest.warns(ppl.SamplingWarning, match=r'observe\("y"\) got other numbers'):
+    with pytest.raises(ppl.ModelError, match=r'observe\("y"\) got other numbers'):
+        sample(jittered(), draws=5)
+    with pytest.raises(ppl.ModelError, match="fn gave other"):
+        sample(ppl.LogDensity(lambda x: -(x @ x) * rng.uniform(1, 2), 1), draws=5)
+    with pytest.raises(ppl.ModelError, match=r'observe\("y"\) got other numbers'):
         ppl.prior_predictive(jittered(), draws=2)
 
 

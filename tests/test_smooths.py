@@ -48,7 +48,7 @@ def test_covariance_functions_follow_their_formulas():
 )
 def test_a_basis_gives_back_its_covariance_function(k, columns, tolerance):
     x = PLANE[:, :columns]
-    found = k._expansion(x, Basis([60] * columns, np.full(columns, -4.0), np.full(columns, 8.0), np.full(columns, 3.0)))
+    found = k._expansion(x, Basis([60] * columns, np.full(columns, -4.0), np.full(columns, 8.0)))
     assert_allclose((found.features * found.scales**2) @ found.features.T, k(x), atol=tolerance)
 
 
@@ -137,8 +137,9 @@ def test_a_constant_comes_from_the_fit():
         ppl.predict(centred(NEW), as_fit(groups))
 
 
-def test_a_length_too_long_for_the_boundary_warns():
-    assert "too long for its boundary" in warnings_of(process(X, Y, length=30, basis=20), draws=10)[1]
+def test_a_length_too_long_for_the_boundary_is_refused():
+    with pytest.raises(ppl.ModelError, match="lacks over 10% of its kernel's variance"):
+        ppl.sample(process(X, Y, length=30, basis=20))
 
 
 @pytest.mark.slow
