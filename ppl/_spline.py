@@ -60,6 +60,7 @@ def spline(name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims 
 
 def _knots(x: np.ndarray, size: int) -> np.ndarray:
     distinct = np.unique(x)
+    distinct = distinct[np.diff(distinct, prepend=-np.inf) > 1e-14 * abs(distinct)]  # 0.1 + 0.2 is 0.3
     return distinct if len(distinct) <= size else np.quantile(distinct, np.linspace(0, 1, size))
 
 

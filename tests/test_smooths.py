@@ -75,11 +75,10 @@ def test_a_latent_process_predicts_as_by_dense_algebra(options, tmp_path):
         assert_mean(f[..., a], mean[a])
         assert_mean((f[..., a] - mean[a]) * (f[..., b] - mean[b]), cov[a, b])
     if options:
-        with pytest.warns(ppl.SamplingWarning, match=r'latent\("f"\) has inputs past the boundary.*boundary='):
+        with pytest.raises(ppl.ModelError, match=r'latent\("f"\) has inputs past the boundary.*boundary='):
             ppl.predict(process([13.0], **options), fit)
-        short, said = warnings_of(process(X, Y, length=0.2, **options), keep="f")
-        assert "too short for its basis" in said
-        assert ([p.kind for p in ppl.diagnose(short).problems], list(short.posterior)) == (["check"], ["f"])
+        with pytest.raises(ppl.ModelError, match="too short for its basis"):
+            ppl.sample(process(X, Y, length=0.2, **options))
 
 
 @pytest.mark.usefixtures("unoptimised")
@@ -146,8 +145,10 @@ def test_a_length_too_long_for_the_boundary_is_refused():
 @pytest.mark.usefixtures("unoptimised")
 def test_a_spline_takes_inputs_that_nearly_agree_and_keeps_to_dates():
     curve = ppl.model(lambda x: (ppl.spline("f", x, 1, size=50), ppl.constant("first", np.min(x))))
-    for x in [0.1 + 0.2, 0.3, 1, 2, 3], np.random.default_rng(0).lognormal(0, 3, 300):
-        assert_allclose(ppl.prior_predictive(curve(x), draws=2, seed=1).prior["f"].sum("f_dim_0"), 0, atol=1e-6)
+    prior = ppl.prior_predictive(curve([0.1 + 0.2, 0.3, 1, 2, 3]), draws=2, seed=1).prior
+    assert_allclose(prior["f"].sum("f_dim_0"), 0, atol=1e-6)
+    with pytest.raises(ppl.ModelError, match="take the logarithm"):
+        ppl.prior_predictive(curve(np.random.default_rng(0).lognormal(0, 3, 300)))
     days = pd.date_range("2020", periods=5).values
     fit = sample(curve(days), draws=5, warmup=0)
     assert_allclose(ppl.predict(curve(days[2:]), fit).predictions["f"], fit.posterior["f"][..., 2:], atol=1e-9)

@@ -19,6 +19,7 @@ from ppl._compiler.recent import traced
 _epoch = jax.make_user_context(0)
 _epochs = itertools.count(1)
 _single_traces = threading.Event()  # whether some may live on, which their caller still held when its float32 run ended
+_user_traces = threading.Event()  # whether JAX may keep a float32 trace of a `jit` or a loop that a model called
 
 
 @contextmanager
@@ -43,9 +44,13 @@ def library_code() -> AbstractContextManager[None]:
 def _drop_traces() -> None:
     """While any trace holds on to a NumPy array, JAX reuses what it first converted that array to, in either mode.
 
-    A float32 copy would then stand in for float64 data, or for data that has changed since.
+    A float32 copy would then stand in for float64 data, or for data that has changed since. JAX's own caches can only
+    be cleared whole, so they are left alone unless the model itself has put a trace there.
     """
     traced.clear()
+    if _user_traces.is_set():
+        _user_traces.clear()
+        jax.clear_caches()
     gc.collect()
 
 
@@ -75,7 +80,9 @@ def trace_afresh(function: Callable[..., Any], *arguments: Any, inline: Collecti
     if jax.config.jax_enable_x64 or not graph.calls_user_code:
         return graph
     del graph  # it too holds on to the copies
+    _user_traces.set()
     _drop_traces()
+    _user_traces.set()
     return once()
 
 
