@@ -12,14 +12,14 @@ from benchmarks.report import table
 
 ROOT = Path(__file__).parents[1]
 FAULTS = {
-    "dropped Jacobian": ("_modeling/density.py", "[*priors, *jacobians, ", "[*priors, "),
+    "dropped Jacobian": ("_model/density.py", "[*priors, *jacobians, ", "[*priors, "),
     "wrong weight in the tree": (
         "inference/_kernels/nuts.py",
         "Span.of(phase, weight)",
         "Span.of(phase, 1 / weight)",
     ),
     "centring without its Jacobian": (
-        "_modeling/uncentring.py",
+        "_rewrites/centring/partial.py",
         "log_density(noise) + jnp.sum(log_factor)",
         "log_density(noise)",
     ),
@@ -29,14 +29,14 @@ FAULTS = {
         "default=-np.inf) < np.inf",
     ),
     "a rewrite drops a copy": (
-        "_compiler/rewriting.py",
+        "_graph/peephole.py",
         "mode=mode).sum(",
         "mode=mode)[1:].sum(",
     ),
     "literals left out of the cache key": (
-        "_compiler/graph.py",
-        "return steps, values, inputs,",
-        "return steps, inputs,",
+        "_graph/graph.py",
+        "return equations, values, inputs,",
+        "return equations, inputs,",
     ),
     "adaptation left running": (
         "inference/_runtime/run.py",
@@ -44,9 +44,9 @@ FAULTS = {
         "step_size is None else 20 * (not window),",
     ),
 }
-TESTS = ("compiling", "modes", "shortcuts", "kernels", "warmup")
+TESTS = ("graph/test_compiling", *(f"inference/test_{name}" for name in ("modes", "verification", "kernels", "warmup")))
 CHECKS = {
-    "quick tests": ["pytest", "-xq", "-n0", *(f"tests/test_{name}.py" for name in TESTS)],
+    "quick tests": ["pytest", "-xq", "-n0", *(f"tests/{name}.py" for name in TESTS)],
     "reference draws": ["benchmarks.accuracy", "--models", "schools", "garch", "blr", "--seeds", "2"],
     "calibration": ["benchmarks.calibration", "--samplers", "NUTS, reverse", "--replications"],
 }

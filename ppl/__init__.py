@@ -5,9 +5,14 @@ import os as _os
 import jax as _jax
 
 from ppl import ad, distributions, gp, inference, special
+from ppl._api.approximation import approximate, optimize
+from ppl._api.cross_validation import cross_validate
+from ppl._api.evidence import log_evidence
+from ppl._api.loo import loo
+from ppl._api.sample import sample
+from ppl._decorator import Model, model, submodel
 from ppl._errors import ModelError, SamplingError, SamplingWarning
-from ppl._modeling.model import Model, model
-from ppl._modeling.statements import (
+from ppl._model.statements import (
     check,
     constant,
     data,
@@ -18,17 +23,11 @@ from ppl._modeling.statements import (
     index,
     observe,
     param,
-    submodel,
 )
 from ppl._results.diagnostics import diagnose
 from ppl._results.predictive import posterior_predictive, predict, prior_predictive
 from ppl._results.scoring import log_likelihood, log_prior
 from ppl._results.storage import load, save
-from ppl._sampling.approximation import approximate, optimize
-from ppl._sampling.cross_validation import cross_validate
-from ppl._sampling.evidence import log_evidence
-from ppl._sampling.loo import loo
-from ppl._sampling.sample import sample
 from ppl._spline import spline
 from ppl._target import LogDensity
 from ppl._version import __version__

@@ -4,8 +4,8 @@ import numpy as np
 
 from ppl._arrays import Numbers, Tensor, as_float, is_traced, positions_in_space
 from ppl._errors import ModelError, whole_number
-from ppl._modeling.inputs import require_fitted_kind
-from ppl._modeling.statements import Dims, constant, deterministic, param
+from ppl._model.inputs import require_fitted_kind
+from ppl._model.statements import Dims, constant, deterministic, param
 from ppl.distributions import HalfStudentT, Normal
 
 _MAX_SIZE = 500

@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 
 from ppl._arrays import Numbers, PyTree, Shape, Tensor, as_float, digest
-from ppl._compiler import host
-from ppl._compiler.explaining import explained_errors
-from ppl._compiler.graph import Graph, programs_of
-from ppl._compiler.tracing import lift, trace_afresh
 from ppl._errors import ModelError, element, some, whole_number
+from ppl._graph import host
+from ppl._graph.explaining import explained_errors
+from ppl._graph.graph import Graph, programs_of
+from ppl._graph.tracing import lift, trace_afresh
 
 START_RADIUS = 2.0
 
@@ -48,7 +48,7 @@ class Coordinates(Mapping[str, slice]):
         return some(element(name, index) for name in self for index in np.argwhere(self.take(flags, name)))
 
 
-Tuning = PyTree  # a choice of coordinates for the same distribution
+Centring = PyTree  # a choice of coordinates for the same distribution
 
 
 class Point(NamedTuple):
@@ -64,7 +64,7 @@ class Record(NamedTuple):
 
     values: dict[str, Any]  # in the user's own variables
     log_jacobian: Any = 0.0  # the sampler's log density less the user's
-    standardised: PyTree = ()  # what the target needs to retune itself
+    draws: PyTree = ()  # what the reparameterisations need to be refitted, by site
 
 
 class Reference(NamedTuple):
@@ -80,7 +80,7 @@ Notes = dict[str, dict[str, str | int]]
 class Rewritten(NamedTuple):
     """A log density whose large likelihoods take a quicker way. It is the sum of the graph over the parts."""
 
-    graph: Graph  # of (constants, the target's data, a part, x, tuning)
+    graph: Graph  # of (constants, the target's data, a part, x, centring)
     constants: tuple[Tensor, ...]
     parts: Sequence[Sequence[Tensor]]  # of the rows, for the cores to share; or one, whose arrays devices may share
     notes: Notes  # by site
@@ -88,70 +88,72 @@ class Rewritten(NamedTuple):
 
 def fixed_numbers(graph: Graph) -> str:
     """A digest of the constants in a graph, those in its loops included."""
-    inner = [fixed_numbers(Graph.of(part)) for step in graph.steps for part in programs_of(step.equation)]
+    inner = [fixed_numbers(Graph.of(part)) for equation in graph.equations for part in programs_of(equation.eqn)]
     return digest([*(graph.constants | graph.literals).values(), inner])
 
 
-class Tuner(Protocol):
+class Reparameteriser(Protocol):
     """The part of a target that warm-up may change: a choice of coordinates for the same distribution."""
 
     @property
-    def initial(self) -> Tuning: ...
+    def initial(self) -> Centring: ...
 
     @property
-    def trial(self) -> Tuning:
-        """A tuning that leaves no part of the change of coordinates idle."""
+    def trial(self) -> Centring:
+        """A centring that leaves no part of the change of coordinates idle."""
 
-    def refit(self, tuning: Tuning, gradients: np.ndarray, standardised: PyTree) -> Tuning:
-        """A better tuning, from arrays indexed by chain and draw."""
+    def refit(self, centring: Centring, gradients: np.ndarray, draws: PyTree) -> Centring:
+        """A better centring, from arrays indexed by chain and draw."""
 
-    def move(self, tuning: Tuning, positions: np.ndarray, standardised: PyTree) -> np.ndarray:
-        """The same points under a new tuning."""
+    def move(self, centring: Centring, positions: np.ndarray, draws: PyTree) -> np.ndarray:
+        """The same points under a new centring."""
 
-    def degrees(self, tuning: Tuning) -> dict[str, np.ndarray]:
+    def degrees(self, centring: Centring) -> dict[str, np.ndarray]:
         """By site, how centred each element is at its typical scale, from 0 to 1."""
 
-    def stored(self, tuning: Tuning) -> dict[str, np.ndarray]:
-        """The tuning under the names that a checkpoint gives it."""
+    def stored(self, centring: Centring) -> dict[str, np.ndarray]:
+        """The centring under the names that a checkpoint gives it."""
 
-    def restored(self, arrays: Mapping[str, np.ndarray]) -> Tuning: ...
+    def restored(self, arrays: Mapping[str, np.ndarray]) -> Centring: ...
 
 
 @dataclass(frozen=True)
 class Target:
-    """Pure functions of `(x, data, tuning)`, their data, and what it takes to speak of x by name."""
+    """Pure functions of `(x, data, centring)`, their data, and what it takes to speak of x by name."""
 
-    log_density: Callable[[Array, PyTree, Tuning], Array]
-    record: Callable[[Array, PyTree, Tuning], Record]
+    log_density: Callable[[Array, PyTree, Centring], Array]
+    record: Callable[[Array, PyTree, Centring], Record]
     coordinates: Coordinates
     # Given `init`, a function that writes it into a position; NaN marks a value that cannot be placed.
     placer: Callable[[Mapping[str, Any]], Callable[[np.ndarray], np.ndarray]]
-    explain: Callable[[np.ndarray, Tuning], str]  # the site at fault, and the parameters, at a bad (x, tuning)
+    explain: Callable[[np.ndarray, Centring], str]  # the site at fault, and the parameters, at a bad (x, centring)
     require_steady: Callable[[], None]  # refuses a function of the user's that gives other numbers from run to run
     data: tuple[Tensor, ...] = ()
-    tuner: Tuner | None = None
-    from_own: Callable[[np.ndarray, Tuning], np.ndarray] = lambda own, tuning: own  # positions, from the user's
+    reparameteriser: Reparameteriser | None = None
+    from_unconstrained: Callable[[np.ndarray, Centring], np.ndarray] = lambda unconstrained, centring: (
+        unconstrained
+    )  # positions, from the user's
     from_prior: Callable[[np.ndarray, int], np.ndarray] = lambda x, seed: x  # x, with what can be drawn by that seed
     start_box: tuple[Any, Any] = (-START_RADIUS, START_RADIUS)  # the least and the greatest start, by coordinate
     has_open_loops: bool = False  # whose length depends on the position, as an adaptive solver's does
     key: Hashable = None  # equal for two targets only if they differ in nothing but their data, derivatives included
     digest: Callable[[], str] = str  # of the program and its data
     record_shapes: Any = None  # set by `traced` or `eager`
-    # Of (x, tuning, a way to take a step on the host), unless the target runs in Python.
-    on_host: Callable[[np.ndarray, Tuning, host.Apply], np.ndarray] | None = None
-    as_written: Callable[[np.ndarray, Tuning, host.Apply], Reference] | None = None
+    # Of (x, centring, a way to evaluate an equation on the host), unless the target runs in Python.
+    on_host: Callable[[np.ndarray, Centring, host.Apply], np.ndarray] | None = None
+    as_written: Callable[[np.ndarray, Centring, host.Apply], Reference] | None = None
     rewritten: Rewritten | None = None
-    plain_log_density: Callable[[Array, PyTree, Tuning], Array] | None = None  # if it is rewritten
+    plain_log_density: Callable[[Array, PyTree, Centring], Array] | None = None  # if it is rewritten
 
     @property
-    def tuning(self) -> Tuning:
-        return () if self.tuner is None else self.tuner.initial
+    def centring(self) -> Centring:
+        return () if self.reparameteriser is None else self.reparameteriser.initial
 
     def keeping(self, names: Collection[str]) -> "Target":
         """The target whose records hold only these variables."""
 
-        def record(x: Array, data: PyTree, tuning: Tuning) -> Record:
-            whole = self.record(x, data, tuning)
+        def record(x: Array, data: PyTree, centring: Centring) -> Record:
+            whole = self.record(x, data, centring)
             return whole._replace(values={name: whole.values[name] for name in names})
 
         values = {name: self.record_shapes.values[name] for name in names}
@@ -164,23 +166,25 @@ class Target:
 
     def eager(self) -> "Target":
         """This target, which runs in Python, with the shapes of its records filled in."""
-        record = self.record(jnp.full(self.coordinates.dim, 0.1), (), self.tuning)
+        record = self.record(jnp.full(self.coordinates.dim, 0.1), (), self.centring)
         return replace(self, record_shapes=jax.eval_shape(lambda: record))
 
     def traced(self, graph: Graph, data: tuple[Tensor, ...], as_written: Callable[..., Reference]) -> "Target":
-        """The target that a graph of `(data, x, tuning)` computes.
+        """The target that a graph of `(data, x, centring)` computes.
 
         Its results start with the log density, the record, and the point in the user's own coordinates, as
         `as_written` takes it.
         """
         density, record = graph.only(graph.outputs[0], effects=True), graph.only(graph.outputs[1])
-        own = graph.only(graph.outputs[2])
+        unconstrained = graph.only(graph.outputs[2])
         return replace(
             self,
-            on_host=lambda x, tuning, step: host.evaluate(density, data, x, tuning, step=step),
-            as_written=lambda x, tuning, step: as_written(host.evaluate(own, data, x, tuning, step=step), step),
-            log_density=lambda x, data, tuning: density(data, x, tuning),
-            record=lambda x, data, tuning: record(data, x, tuning),
+            on_host=lambda x, centring, apply: host.evaluate(density, data, x, centring, apply=apply),
+            as_written=lambda x, centring, apply: as_written(
+                host.evaluate(unconstrained, data, x, centring, apply=apply), apply
+            ),
+            log_density=lambda x, data, centring: density(data, x, centring),
+            record=lambda x, data, centring: record(data, x, centring),
             data=data,
             has_open_loops=density.has_open_loops(),
             key=None if graph.has_user_rules else graph.key,
@@ -192,9 +196,9 @@ class Target:
         own = slice(len(rewritten.constants), len(rewritten.constants) + len(self.data))
         return replace(
             self,
-            log_density=lambda x, data, tuning: rewritten.graph(data, x, tuning),
-            plain_log_density=lambda x, data, tuning: self.log_density(x, data[own], tuning),
-            record=lambda x, data, tuning: self.record(x, data[own], tuning),
+            log_density=lambda x, data, centring: rewritten.graph(data, x, centring),
+            plain_log_density=lambda x, data, centring: self.log_density(x, data[own], centring),
+            record=lambda x, data, centring: self.record(x, data[own], centring),
             data=(*rewritten.constants, *self.data, *rewritten.parts[0]),
             key=self.key and (self.key, rewritten.graph.key),
             rewritten=rewritten,
@@ -280,8 +284,8 @@ class LogDensity:
         def second_trace() -> Graph:
             return trace_afresh(self, np.zeros(self.dim))
 
-        def as_written(x: np.ndarray, step: host.Apply) -> Reference:
-            return Reference([host.evaluate(second_trace(), x, step=step)], {})
+        def as_written(x: np.ndarray, apply: host.Apply) -> Reference:
+            return Reference([host.evaluate(second_trace(), x, apply=apply)], {})
 
         def require_steady() -> None:
             x = np.full(self.dim, 0.1)
@@ -292,8 +296,8 @@ class LogDensity:
                 )
 
         target = Target(
-            log_density=lambda x, data, tuning: self(x),
-            record=lambda x, data, tuning: Record({"x": x}),
+            log_density=lambda x, data, centring: self(x),
+            record=lambda x, data, centring: Record({"x": x}),
             coordinates=Coordinates({"x": (self.dim,)}),
             placer=placer,
             explain=explain,

@@ -12,7 +12,7 @@ import jax
 from hypothesis import settings
 
 import ppl
-from ppl._modeling import merging
+from ppl._rewrites.likelihood import in_blocks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -29,7 +29,7 @@ def default_gradient_settings():
 @pytest.fixture
 def small_cache(monkeypatch):
     """So that data of a test's size runs in blocks."""
-    monkeypatch.setattr(merging, "_CACHED_MATRIX", 2**15)
+    monkeypatch.setattr(in_blocks, "_CACHED_MATRIX", 2**15)
 
 
 @pytest.fixture

@@ -11,16 +11,23 @@ from pathlib import Path
 import arviz as az
 import jax
 import numpy as np
+from numpy.testing import assert_allclose
 from scipy import stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._graph import host
+from ppl._graph.graph import trace
 from ppl._results.fit import as_fit, dataset, groups_of, with_data
 from ppl._results.provenance import Provenance
+from ppl._rewrites.target import Form, model_target
 
 ROOT = Path(__file__).parents[1]
+
 ARVIZ_1 = not az.__version__.startswith("0.")
+
 UNIT = dist.Normal(0, 1)
+
 Y = np.array([1.2, 0.4, 2.1, 1.7, 0.9, 1.4])
 
 
@@ -160,3 +167,38 @@ def run_python(code, *arguments, **options):
     output, errors = process.communicate(timeout=300)
     assert process.returncode == 0, errors
     return output
+
+
+def given(mean, cov, y):
+    """The mean and covariance of the entries of y that are NaN."""
+    unseen = np.isnan(y)
+    gain = np.linalg.solve(cov[np.ix_(~unseen, ~unseen)], cov[np.ix_(~unseen, unseen)]).T
+    return mean[unseen] + gain @ (y - mean)[~unseen], cov[np.ix_(unseen, unseen)] - gain @ cov[np.ix_(~unseen, unseen)]
+
+
+def assert_normal(draws, mean, cov):
+    """Independent draws have this mean and covariance, within Monte Carlo error."""
+    z = np.linalg.solve(np.linalg.cholesky(cov), (np.reshape(draws, (-1, len(mean))) - mean).T)
+    assert np.abs(z.mean(1)).max() < 4.5 / z.shape[1] ** 0.5
+    assert np.abs(z @ z.T / z.shape[1] - np.eye(len(z))).max() < 4.5 * (2 / z.shape[1]) ** 0.5
+
+
+def empty_fit(draws=4000):
+    return as_fit({"posterior": dataset({"unused": np.zeros((1, draws))}, None)})
+
+
+def assert_as_written(model, x=None, rtol=1e-10):
+    """Compares value and gradient with the plain model's, on the host, and returns what was done to each site."""
+    target = model_target(model._interpret, model._layout(), Form(centring=None))
+    x = np.random.default_rng(1).uniform(-1, 1, target.coordinates.dim) if x is None else x
+    parts = target.rewritten.parts if target.rewritten else [()]
+    quick = trace(jax.value_and_grad(target.log_density), x, target.data, ())
+    found = [host.evaluate(quick, x, target.data[: len(target.data) - len(part)], part) for part in parts]
+    plain = host.evaluate(trace(jax.value_and_grad(model.log_density()), x), x)
+    for own, expected in zip(zip(*found, strict=True), plain, strict=True):
+        assert np.isfinite(expected).all()
+        assert_allclose(sum(own), expected, rtol=rtol, atol=rtol * np.abs(expected).max())
+    return target.rewritten.notes if target.rewritten else {}
+
+
+MODULES = [ppl, ppl.ad, ppl.distributions, ppl.distributions.supports, ppl.gp, ppl.inference, ppl.special]

@@ -15,7 +15,7 @@ import pytest
 
 import ppl
 from ppl import distributions as dist
-from tests.test_interface import MODULES
+from tests.helpers import MODULES
 
 
 @ppl.model

@@ -53,7 +53,7 @@ def test_scripts_converge(path, capsys, recwarn, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(path), run_name="__main__")
     assert "r_hat" in capsys.readouterr().out
-    assert not [warning for warning in recwarn if re.search("R-hat|ESS", str(warning.message))]
+    assert not [warning for warning in recwarn if re.search("R-hat|ESS|divergence", str(warning.message))]
 
 
 @pytest.mark.slow

@@ -8,9 +8,7 @@ import re
 import pytest
 
 import ppl
-from tests.helpers import ROOT
-
-MODULES = [ppl, ppl.ad, ppl.distributions, ppl.distributions.supports, ppl.gp, ppl.inference, ppl.special]
+from tests.helpers import MODULES, ROOT
 
 
 def signature(function):

@@ -13,9 +13,9 @@ import narwhals as nw
 import numpy as np
 
 from ppl._arrays import Shape, digest
+from ppl._decorator import Model
 from ppl._errors import ModelError, quoted, some
 from ppl._labels import as_labels, column_names, in_zone, positions, time_zone
-from ppl._modeling.model import Model
 
 Change = Callable[[str, Any], Any]  # of a variable's name and its value
 _MAX_DEPTH = 4  # of containers within containers

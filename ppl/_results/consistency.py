@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ppl._decorator import Model
 from ppl._labels import categories, column_names, with_column_order
-from ppl._modeling.layout import Layout
-from ppl._modeling.model import Model
+from ppl._model.layout import Layout
 from ppl._results import arguments
 from ppl._results.probing import Probe
 from ppl._results.sides import examine_side, other_sizes
@@ -96,7 +96,7 @@ def examine(probe: Probe, orders: Sequence[Orders], summed: Collection[int] = ()
 
 def _with_outlier(trials: Trials, model: Model, cuts: Sequence[Cut]) -> Failures:
     """What differs for a far row when it is alone, as under a clip that no fitted row reaches."""
-    if not cuts or trials.verdict.failures or len(trials.base.layout.graph.steps) > LONG_BODY:
+    if not cuts or trials.verdict.failures or len(trials.base.layout.graph.equations) > LONG_BODY:
         return {}
     with contextlib.suppress(Exception):  # the body need not take such a row
         part, size = trials.probed(model, cuts[:1])[0], len(cuts[0].places)
@@ -122,8 +122,8 @@ def examine_on_new_data(model: Model, probe_of: Callable[[Model], Probe], stored
         verdict = examine(probe, [orders], sizes)
         verdict.numbered += stored.numbered
         verdict.optional += stored.optional
-        stretched = _stretched(probe, probe_of, verdict)
-        verdict.failures |= stored.failures if stretched is None else stretched
+        with_jacobian = _stretched(probe, probe_of, verdict)
+        verdict.failures |= stored.failures if with_jacobian is None else with_jacobian
         found.append((len(verdict.failures.keys() - probe.values.keys()), verdict))
         if not found[-1][0]:
             break

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ppl._arviz import is_version_1
 from ppl._errors import element
 from ppl._results.fit import SAMPLE
 from ppl._results.provenance import Provenance
@@ -137,7 +138,7 @@ class Elements:
 
         assert self.groups is not None
         sizes = np.bincount(self.groups)
-        if not hasattr(arviz, "rhat_nested") or len(sizes) < 2:
+        if not is_version_1() or len(sizes) < 2:
             return np.nan, MAX_RHAT
         equal = np.concatenate([np.flatnonzero(self.groups == group)[: sizes.min()] for group in range(len(sizes))])
         ids = list(self.groups[equal])

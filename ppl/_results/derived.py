@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from jax import Array, random
 
-from ppl._compiler import host
-from ppl._compiler.tracing import trace_afresh
+from ppl._decorator import Model
 from ppl._errors import ModelError, warn
-from ppl._modeling.interpreter import Site
-from ppl._modeling.layout import Layout
-from ppl._modeling.model import Model
-from ppl._modeling.replay import Flags, Replay
-from ppl._modeling.summing import Sum
-from ppl._results.replaying import Arrays, draw_key, for_each_draw, sites_of, some_draws, tables_of
+from ppl._graph import host
+from ppl._graph.tracing import trace_afresh
+from ppl._model.interpreter import Site
+from ppl._model.layout import Layout
+from ppl._model.replay import Flags, Replay
+from ppl._results.replaying import Arrays, draw_key, for_each_draw, sites_of, some_draws
+from ppl._rewrites.composition import marginalisation
 
 _DERIVED = 2  # the seed's stream; 0 is for the starts and 1 for the transitions
 _CHECKED_DRAWS = 21
@@ -26,13 +26,14 @@ def derived(
     """From the continuous parameters, by chain and draw. A longer run begins with the same values."""
 
     def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:
-        def run(discrete: dict[str, Array]) -> dict[str, Site]:
-            return sites_of(model, layout, Replay(layout, {**values, **discrete}))
+        marginal_key, key = random.split(key)
+        if marginal := marginalisation(layout):
 
-        discrete_key, key = random.split(key)
-        if layout.summed:
-            tables = tables_of(layout.plan, layout, run)
-            values = {**values, **Sum(layout.plan, layout.sites, tables).draw(discrete_key)}
+            def given(removed: dict[str, Array]) -> tuple[tuple[()], dict[str, Array]]:
+                sites = sites_of(model, layout, Replay(layout, {**values, **removed}))
+                return (), {name: sites[name].terms() for name in marginal.readers}
+
+            values = {**values, **marginal.draw(given, marginal_key)}
         sites = sites_of(model, layout, Replay(layout, values, key))
         return {name: sites[name].value for name in names}
 

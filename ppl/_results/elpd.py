@@ -1,11 +1,12 @@
 """ArviZ's object for an expected log predictive density, from its terms."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl._modeling.layout import Layout
+from ppl._arviz import elpd_object
+from ppl._model.layout import Layout
 from ppl._results.fit import dataset
 from ppl._results.pairing import without_missing
 
@@ -36,19 +37,7 @@ def elpd_data(
     folds: int = 0,
     pareto_k: "DataArray | None" = None,
 ) -> object:
-    """That of LOO if it has Pareto k values, and else that of K-fold."""
-    import arviz
-
-    total, error, p = float(elpd.sum()), math.sqrt(elpd.size * float(elpd.var())), float(penalty.sum())
-    common: dict[str, Any] = {"n_samples": draws, "n_data_points": elpd.size, "warning": has_doubts}
-    smoothed: dict[str, Any] = {} if pareto_k is None else {"pareto_k": pareto_k, "good_k": good_k(draws)}
-    if arviz.__version__.startswith("0."):  # which knows no other kind to compare than LOO and WAIC
-        fields = {"elpd_loo": total, "se": error, "p_loo": p, **common, "loo_i": elpd.rename("loo_i")}
-        fields |= {"scale": "log", **smoothed}
-        return arviz.ELPDData(data=list(fields.values()), index=list(fields))
-    from arviz_stats.utils import ELPDDataLOO, ELPDDataLOOKFold
-
-    common |= {"elpd": total, "se": error, "p": p, "scale": "log", "elpd_i": elpd.rename("elpd_i")}
-    if pareto_k is None:
-        return ELPDDataLOOKFold(**common, good_k=None, p_kfold_i=penalty, n_folds=folds)  # type: ignore[arg-type]
-    return ELPDDataLOO(**common, **smoothed, p_loo_i=penalty)
+    """The result of LOO if it has Pareto k values, and else that of K-fold."""
+    common = {"n_samples": draws, "n_data_points": elpd.size, "warning": has_doubts}
+    smoothed = {} if pareto_k is None else {"pareto_k": pareto_k, "good_k": good_k(draws)}
+    return elpd_object(elpd, penalty, common, smoothed, folds)

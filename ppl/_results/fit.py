@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from ppl._arviz import container
 from ppl._errors import ModelError
 from ppl._labels import as_coordinate, positions
-from ppl._modeling.interpreter import Site
-from ppl._modeling.layout import Layout
+from ppl._model.interpreter import Site
+from ppl._model.layout import Layout
 from ppl._version import __version__
 
 if TYPE_CHECKING:
@@ -32,12 +33,7 @@ class Fit(Protocol):
 
 
 def as_fit(groups: Mapping[str, "Dataset"], attrs: Mapping[str, Any] | None = None) -> Fit:
-    import arviz
-    import xarray
-
-    if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(attrs=dict(attrs or {}), warn_on_custom_groups=False, save_warmup=True, **groups)
-    return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=attrs), **groups})
+    return container(groups, attrs)
 
 
 def groups_of(fit: Fit, where: str, *, needs: str | None = None) -> Groups:

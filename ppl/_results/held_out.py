@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ppl._errors import ModelError
-from ppl._modeling.replay import Replay
+from ppl._model.replay import Replay
 from ppl._results.conditional.rows import over_held_out
 from ppl._results.matching import Matched
 from ppl._results.replaying import ForOneDraw, in_batches, sites_of

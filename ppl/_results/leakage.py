@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ppl._decorator import Model
 from ppl._errors import ModelError
-from ppl._modeling.interpreter import Site
-from ppl._modeling.layout import Layout
-from ppl._modeling.model import Model
+from ppl._model.interpreter import Site
+from ppl._model.layout import Layout
 from ppl._results import arguments
 from ppl._results.probing import VALUE, Axis, Probe, agree
 from ppl._results.trials import brief_layout
@@ -45,13 +45,13 @@ def check_no_leak(model: Model, layout: Layout, site: Site) -> None:
 
 def reads_future(probe: Probe, probe_of: Callable[[Model], Probe], site: Site, fitted: int) -> bool:
     """Whether the distribution changes when the missing outcomes after so many fitted rows are filled in."""
-    gaps = site.absent.copy()
-    gaps[:fitted] = False
-    if not gaps.any() or site.absent.all():
+    missing_mask = site.absent.copy()
+    missing_mask[:fitted] = False
+    if not missing_mask.any() or site.absent.all():
         return False
 
     def filled(column: Any) -> Any:
-        values = np.where(gaps, np.nanmax(np.asarray(column)), column)
+        values = np.where(missing_mask, np.nanmax(np.asarray(column)), column)
         return type(column)(values, index=column.index) if hasattr(column, "set_axis") else values
 
     others = (each for each in probe.layout.of_kind("observe").values() if each.name != site.name)

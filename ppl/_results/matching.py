@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppl._decorator import Model
 from ppl._errors import ModelError, some
 from ppl._labels import column_names, with_column_order
-from ppl._modeling.interpreter import Site
-from ppl._modeling.layout import Layout
-from ppl._modeling.model import Model
-from ppl._modeling.replay import Flags
+from ppl._model.interpreter import Site
+from ppl._model.layout import Layout
+from ppl._model.replay import Flags
 from ppl._results import arguments
 from ppl._results.consistency import examine_on_new_data
 from ppl._results.fit import SAMPLE, Groups, axes

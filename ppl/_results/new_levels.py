@@ -5,13 +5,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ppl._compiler import host
 from ppl._errors import ModelError, quoted, some
+from ppl._graph import host
 from ppl._labels import Labels, folded, positions
-from ppl._modeling.dimensions import Dimension
-from ppl._modeling.frozen import unseen_labels
-from ppl._modeling.layout import Layout
-from ppl._modeling.times import skips_times
+from ppl._model.dimensions import Dimension
+from ppl._model.frozen import unseen_labels
+from ppl._model.layout import Layout
+from ppl._model.times import skips_times
 from ppl._results.probing import Axis
 from ppl._results.trials import Verdict
 
@@ -94,18 +94,18 @@ def _is_learnt(layout: Layout, dim: str, users: Mapping[str, Collection[str]]) -
     values = {name: graph.outputs[name].value for name in parameters}
     grouped = {name for each, names in users.items() for name in names if layout.dimensions[each].is_indexed}
     for name in users[dim]:
-        if layout.structure.sources_of(graph.outputs[name].arguments) & set(values.values()):
+        if layout.dependence.sources_of(graph.outputs[name].arguments) & set(values.values()):
             return True
         moved = {values[name]}
-        for step in (step for step in graph.steps if not moved.isdisjoint(step.inputs)):
-            if step.name in (*host.MOVES, "broadcast_in_dim", "convert_element_type", "name"):
-                moved.update(step.outputs)
-            elif step.name in _PRODUCTS:
-                read = layout.structure.sources_of([slot for slot in step.inputs if slot not in moved])
-                scales = {other for other, slot in values.items() if slot in read}
+        for equation in (equation for equation in graph.equations if not moved.isdisjoint(equation.inputs)):
+            if equation.name in (*host.MOVES, "broadcast_in_dim", "convert_element_type", "name"):
+                moved.update(equation.outputs)
+            elif equation.name in _PRODUCTS:
+                read = layout.dependence.sources_of([variable for variable in equation.inputs if variable not in moved])
+                scales = {other for other, variable in values.items() if variable in read}
                 if scales and scales.isdisjoint({*grouped, *users[dim]}):
                     return True
-                moved.update(() if scales else step.outputs)
+                moved.update(() if scales else equation.outputs)
     return False
 
 
@@ -130,8 +130,8 @@ def check_new_entries(layout: Layout, fitted: Mapping[str, Labels], unseen: Mapp
                 "fitted ones; list every time up to the last, and to fill one in, declare it before fitting"
             )
         for factor in (each for each in layout.of_kind("factor").values() if not each.is_likelihood):
-            slots = layout.graph.outputs[factor.name].value, layout.graph.outputs[name].value
-            if not layout.is_traceable or layout.structure.reading(*slots, entries(flags, site.shape)).any():
+            variables = layout.graph.outputs[factor.name].value, layout.graph.outputs[name].value
+            if not layout.is_traceable or layout.dependence.reading(*variables, entries(flags, site.shape)).any():
                 raise ModelError(
                     f"{factor.where} may be part of the prior of {site.where}, and cannot be simulated, so a new level "
                     "cannot be drawn; write the whole prior as a distribution, mark a term of the likelihood with "

@@ -10,9 +10,9 @@ import numpy as np
 
 from ppl._errors import ModelError, at, first
 from ppl._labels import Labels, are_same, positions, spare_labels
-from ppl._modeling.interpreter import Site
-from ppl._modeling.layout import Layout
-from ppl._modeling.times import skips_times
+from ppl._model.interpreter import Site
+from ppl._model.layout import Layout
+from ppl._model.times import skips_times
 from ppl._results import arguments
 from ppl._results.fit import Groups, fitted_data
 from ppl._results.leakage import reads_future
@@ -186,12 +186,12 @@ class Comparison:
         """Refuse a row whose distribution reads a missing number."""
         columns = arguments.columns_of(self.model)
         numbers = {name: each for name, each in columns.items() if "float" in str(getattr(each, "dtype", "")).lower()}
-        gaps = {name: np.isnan(np.asarray(each, float)) for name, each in numbers.items()}
-        gaps = {name: each.reshape(len(each), -1).any(1) for name, each in gaps.items() if each.any()}
-        for name, site in self.layout.likelihoods.items() if gaps else ():
+        missing_mask = {name: np.isnan(np.asarray(each, float)) for name, each in numbers.items()}
+        missing_mask = {name: each.reshape(len(each), -1).any(1) for name, each in missing_mask.items() if each.any()}
+        for name, site in self.layout.likelihoods.items() if missing_mask else ():
             for array in (array for array in self.probe([name])[name] if array.ndim and array.size):
                 rows = np.isnan(array).reshape(len(array), -1).any(1)
-                causes = [key for key, flags in gaps.items() if flags.shape == rows.shape and flags[rows].all()]
+                causes = [key for key, flags in missing_mask.items() if flags.shape == rows.shape and flags[rows].all()]
                 if rows.any() and causes:
                     raise ModelError(
                         f"{site.where}: its distribution{at(first(rows))} reads a missing value, as of {causes[0]}; "

@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._compiler import host
-from ppl._compiler.tracing import trace_afresh
+from ppl._decorator import Model
 from ppl._errors import ModelError, some
-from ppl._modeling.density import Density
-from ppl._modeling.model import Model
+from ppl._graph import host
+from ppl._graph.tracing import trace_afresh
+from ppl._model.density import Density
 from ppl._results import arguments
 from ppl._results.fit import SAMPLE
 from ppl._results.other_data import Comparison
 from ppl._results.provenance import family
+from ppl._rewrites.joint import log_joint
 
 _COMPARED_DRAWS = 7
 _SIMULATING = ("predict", "posterior_predictive")
@@ -82,15 +83,15 @@ def _has_other_density(comparison: Comparison, model: Model, draws: Mapping[str,
     layout = comparison.layout
 
     def log_density(values: dict[str, Any]) -> Any:
-        return Density(layout, jnp.zeros(layout.coordinates.dim), given=values).log_joint(model._interpret, False)
+        return log_joint(Density(layout, jnp.zeros(layout.coordinates.dim), given=values), model._interpret, False)
 
     stored = comparison.groups["sample_stats"]["lp"].transpose(*SAMPLE).values.ravel()
     rows = np.linspace(0, len(stored) - 1, _COMPARED_DRAWS).astype(int)
     points = [{name: values[row].astype(float) for name, values in draws.items()} for row in rows]
     graph = trace_afresh(log_density, points[0])
-    gaps = stored[rows] - np.array([host.evaluate(graph, point) for point in points])
-    if not np.isfinite(gaps).all():
+    missing_mask = stored[rows] - np.array([host.evaluate(graph, point) for point in points])
+    if not np.isfinite(missing_mask).all():
         return False
     is_single = comparison.groups["posterior"].attrs.get("dtype") == "float32" or not jax.config.jax_enable_x64
     tolerance = (0.05 + 1e-5 * np.abs(stored[rows]).max()) * (1 if is_single else 0.01)
-    return bool(np.median(np.abs(gaps - np.median(gaps))) > tolerance)
+    return bool(np.median(np.abs(missing_mask - np.median(missing_mask))) > tolerance)

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ppl._modeling.interpreter import Site, along_first
-from ppl._modeling.layout import Layout
+from ppl._model.interpreter import Site, along_first
+from ppl._model.layout import Layout
 from ppl._results.fit import DATA, FITTED, SAMPLE, WITH_GAPS, Groups, as_listed, dataset, with_data
 
 if TYPE_CHECKING:
@@ -70,15 +70,15 @@ def without_gaps(groups: Groups, layout: Layout) -> Groups:
     for name, site in layout.of_kind("observe").items() if whole is not None else ():
         if whole is None or name not in whole or whole[name].shape != site.shape:
             continue
-        gaps = np.isnan(whole[name].values) | left_out(site, len(site.shape))
-        for key in (DATA[0], *_REPLICATES) if gaps.any() and not gaps.all() else ():
+        missing_mask = np.isnan(whole[name].values) | left_out(site, len(site.shape))
+        for key in (DATA[0], *_REPLICATES) if missing_mask.any() and not missing_mask.all() else ():
             variable = groups[key].get(name) if key in groups else None
             if (
                 variable is not None
-                and variable.shape[-gaps.ndim :] == gaps.shape
+                and variable.shape[-missing_mask.ndim :] == missing_mask.shape
                 and f"{name}_observed" not in variable.dims
             ):
-                groups[key], groups[WITH_GAPS] = without_missing(groups[key], name, gaps, layout), whole
+                groups[key], groups[WITH_GAPS] = without_missing(groups[key], name, missing_mask, layout), whole
         if WITH_GAPS in groups and name in layout.discrete and np.all(abs(groups[DATA[0]][name].values) < 2**63):
             groups[DATA[0]] = groups[DATA[0]].assign({name: groups[DATA[0]][name].astype(np.int64)})
     return groups

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array
 
+from ppl._decorator import Model, as_model
 from ppl._errors import ModelError, resolve_seed, some, warn, whole_number
 from ppl._labels import as_coordinate
 from ppl._memory import require_memory
-from ppl._modeling.alignment import class_dimension
-from ppl._modeling.discovery import require_steady
-from ppl._modeling.layout import Layout
-from ppl._modeling.model import Model, as_model
-from ppl._modeling.notices import notify
-from ppl._modeling.replay import Simulate
+from ppl._model.alignment import class_dimension
+from ppl._model.discovery import require_steady
+from ppl._model.layout import Layout
+from ppl._model.notices import notify
+from ppl._model.replay import Simulate
 from ppl._results.conditional.given import Conditioning, Given, Known
 from ppl._results.derived import failed_checks, report_checks
 from ppl._results.fit import Fit, as_fit, as_listed, dataset, fitted_groups, groups_of, with_data, with_groups
@@ -211,11 +211,11 @@ def _with_classes(result: "Dataset", layout: Layout) -> "Dataset":
 
 
 def _simulate_from(matched: Matched, known: Known, count: int, seed: Any, names: Collection[str]) -> Arrays:
-    mode = partial(Simulate, matched.layout, unseen=known.unseen, typical=matched.typical, held=known.held)
+    handler = partial(Simulate, matched.layout, unseen=known.unseen, typical=matched.typical, held=known.held)
     layout = matched.layout
     whole = [name for name in names if name in known.held and known.held[name].all() and name not in known.values]
     drawn = [name for name in names if name not in whole]
-    arrays = _simulate(matched.model, layout, known.values, mode, count, seed, drawn) if drawn else {}
+    arrays = _simulate(matched.model, layout, known.values, handler, count, seed, drawn) if drawn else {}
     for name in whole:
         value = layout.sites[name].value.astype(np.int64 if name in layout.discrete else float)
         require_memory(count * value.nbytes, "the result", "use fewer draws or variables, as with draws= and keep=")
@@ -227,13 +227,13 @@ def _simulate(
     model: Model,
     layout: Layout,
     values: Arrays,
-    mode: Callable[[Mapping[str, Array], Array], Simulate],
+    handler: Callable[[Mapping[str, Array], Array], Simulate],
     count: int,
     seed: Any,
     names: Collection[str],
 ) -> Arrays:
     def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:
-        sites = sites_of(model, layout, mode(values, key))
+        sites = sites_of(model, layout, handler(values, key))
         return {name: sites[name].value for name in names}
 
     arrays = for_each_draw(one, values, count, layout, names, seed)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl._compiler import host
-from ppl._compiler.graph import Graph
+from ppl._decorator import Model
+from ppl._graph import host
+from ppl._graph.graph import Graph
 from ppl._labels import Labels, positions
-from ppl._modeling.discovery import Variation
-from ppl._modeling.interpreter import Site
-from ppl._modeling.layout import Layout
-from ppl._modeling.model import Model
+from ppl._model.discovery import Variation
+from ppl._model.interpreter import Site
+from ppl._model.layout import Layout
 
 ROWS = "/rows"  # what an axis follows if it has an entry for each unlabelled row; no dimension has such a name
 FIRST = "/first"  # what one follows if the body sizes it by the largest code, so that it has the first entries
@@ -83,18 +83,18 @@ class Probe:
         return [*(site.name for site in sites if site.kind != "factor" or site.is_likelihood), *outcomes, *parameters]
 
     def graph(self, keys: Iterable[str]) -> Graph:
-        def slots(key: str) -> list[int]:
+        def variables(key: str) -> list[int]:
             own = self._graph.outputs[site_of(key)]
             return [own.value] if key.endswith(VALUE) or own.arguments is None else own.arguments
 
-        return self._graph.only({key: slots(key) for key in keys}).cut(self._given)
+        return self._graph.only({key: variables(key) for key in keys}).cut(self._given)
 
     def __call__(self, keys: Collection[str]) -> dict[str, list[np.ndarray]]:
         for key in (key for key in keys if key.endswith(WEIGHTS)):
             weights = self.layout.sites[site_of(key)].weights
             self._found[key] = [] if weights is None else [weights]
         graph = self.graph(key for key in keys if key not in self._found)
-        self._found |= host.evaluate(graph, [self._given[slot] for slot in graph.inputs])
+        self._found |= host.evaluate(graph, [self._given[variable] for variable in graph.inputs])
         return {key: self._found[key] for key in keys}
 
     def is_summary(self, key: str, lengths: Collection[int]) -> bool:
@@ -103,7 +103,7 @@ class Probe:
         if site is None or site.kind in ("param", "observe") or not set(lengths).isdisjoint(site.shape):
             return False
         graph = self.graph([key])
-        read = (graph.types[slot].shape for step in graph.steps for slot in step.inputs)
+        read = (graph.types[variable].shape for equation in graph.equations for variable in equation.inputs)
         return not self.layout.is_traceable or any(not set(lengths).isdisjoint(shape) for shape in read)
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from ppl._compiler.recent import Recent
+from ppl._decorator import Model
+from ppl._graph.recent import Recent
 from ppl._labels import Labels, as_labels, categories, column_names, kind_of
-from ppl._modeling.frozen import Frozen
-from ppl._modeling.layout import Layout
-from ppl._modeling.model import Model
+from ppl._model.frozen import Frozen
+from ppl._model.layout import Layout
 from ppl._results import arguments
 from ppl._results.consistency import candidate_orders, examine
 from ppl._results.fit import SAMPLE, Groups, fitted_groups

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._compiler.cache import staged
-from ppl._compiler.tracing import fresh_traces, library_code
+from ppl._decorator import Model
 from ppl._errors import ModelError
+from ppl._graph.cache import staged
+from ppl._graph.tracing import fresh_traces, library_code
 from ppl._memory import require_memory
-from ppl._modeling.enumeration import Plan
-from ppl._modeling.interpreter import Mode, Site
-from ppl._modeling.layout import Layout
-from ppl._modeling.model import Model
-from ppl._modeling.summing import tabulate
+from ppl._model.elimination import Plan
+from ppl._model.interpreter import Handler, Site
+from ppl._model.layout import Layout
 from ppl._results.fit import SAMPLE
+from ppl._rewrites.enumeration import tabulate
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -29,8 +29,8 @@ Arrays = dict[str, np.ndarray]
 ForOneDraw = Callable[[Mapping[str, Array], Array], dict[str, Any]]  # of its values and its random key
 
 
-def sites_of(model: Model, layout: Layout, mode: Mode) -> dict[str, Site]:
-    run = model._interpret(mode, eager=not layout.is_traceable)
+def sites_of(model: Model, layout: Layout, handler: Handler) -> dict[str, Site]:
+    run = model._interpret(handler, eager=not layout.is_traceable)
     layout.check_same_run(run)
     return run.sites
 

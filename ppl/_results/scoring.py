@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl._decorator import Model, as_model
 from ppl._errors import ModelError, resolve_seed, warn
-from ppl._modeling.density import Density
-from ppl._modeling.interpreter import Site
-from ppl._modeling.model import Model, as_model
-from ppl._modeling.replay import Replay
-from ppl._modeling.summing import Sum
+from ppl._model.density import Density
+from ppl._model.interpreter import Site
+from ppl._model.replay import Replay
 from ppl._results.conditional.rows import over_unseen
 from ppl._results.derived import failed_checks, report_checks
 from ppl._results.fit import Fit, dataset, groups_of, with_groups
@@ -21,6 +20,7 @@ from ppl._results.new_levels import NewLevels
 from ppl._results.pairing import left_out, paired_with_data, without_missing
 from ppl._results.replaying import Arrays, ForOneDraw, by_chain, count_draws, for_each_draw, like, sites_of, tables_of
 from ppl._results.shared_values import SharedValues
+from ppl._rewrites.enumeration import Sum
 from ppl.distributions._supports import Circle
 
 if TYPE_CHECKING:
@@ -79,9 +79,9 @@ def unconstrained(matched: Matched, generator: np.random.Generator) -> np.ndarra
     layout, count = matched.layout, len(next(iter(matched.values.values())))
 
     def one(values: Mapping[str, Array], _: Array) -> dict[str, Any]:
-        mode = Density(layout, jnp.zeros(layout.coordinates.dim), given=values)
-        matched.model._interpret(mode, eager=not layout.is_traceable)
-        return mode.parts
+        handler = Density(layout, jnp.zeros(layout.coordinates.dim), given=values)
+        matched.model._interpret(handler, eager=not layout.is_traceable)
+        return handler.unconstrained
 
     parts = for_each_draw(one, matched.values, count, layout, layout.coordinates)
     for name in layout.angles:

@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 
 from ppl._errors import ModelError, some
-from ppl._modeling.replay import Replay
-from ppl._modeling.summing import with_and_without
+from ppl._model.replay import Replay
 from ppl._results.matching import Matched
 from ppl._results.replaying import ForOneDraw, sites_of, tables_of
+from ppl._rewrites.enumeration import with_and_without
 from ppl.special import logsumexp
 
 

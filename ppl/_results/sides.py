@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ppl._decorator import Model
 from ppl._errors import ModelError
 from ppl._labels import Labels, as_labels, column_names, positions
-from ppl._modeling.frozen import Order
-from ppl._modeling.layout import Layout
-from ppl._modeling.model import Model
+from ppl._model.frozen import Order
+from ppl._model.layout import Layout
 from ppl._results import arguments
 from ppl._results.trials import (
     MAX_ROWS,

@@ -76,7 +76,7 @@ def load(path: str | os.PathLike[str]) -> Fit:
     try:
         with xarray.open_datatree(source, engine="h5netcdf") as tree:
             tree.load()
-    except (KeyError, OSError, RuntimeError, ValueError) as error:
+    except (AttributeError, KeyError, OSError, RuntimeError, ValueError) as error:
         raise ModelError(
             f"load: {str(source)!r} is damaged, or is not a whole netCDF file; "
             "a checkpoint is opened with ppl.sample(…, checkpoint=path)"

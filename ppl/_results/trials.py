@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppl._decorator import Model
 from ppl._errors import InvalidArgumentError, ModelError
 from ppl._labels import Labels, column_names, positions
-from ppl._modeling.discovery import Variation
-from ppl._modeling.frozen import Order
-from ppl._modeling.layout import Layout
-from ppl._modeling.model import Model
+from ppl._model.discovery import Variation
+from ppl._model.frozen import Order
+from ppl._model.layout import Layout
 from ppl._results import arguments
 from ppl._results.probing import FIRST, ROWS, Axis, Probe, agree, followed, labelled_axes, lined_up, site_of
 
@@ -211,7 +211,7 @@ def _numbered(whole: Layout, part: Layout, cut: Cut) -> Iterator[str]:
 def row_cuts(model: Model, layout: Layout, singles: int = _MAX_SINGLES) -> list[Cut]:
     """For each table of rows: half of them, shuffled; two; and single ones that between them are of every sort."""
     cuts, generator = [], np.random.default_rng(0)
-    singles = min(singles, 2) if len(layout.graph.steps) > LONG_BODY else singles
+    singles = min(singles, 2) if len(layout.graph.equations) > LONG_BODY else singles
     for size in row_counts(layout)[:MAX_GROUPS]:
         if members := members_of(model, size):
             half = np.sort(generator.choice(size, min((size + 1) // 2, MAX_ROWS), replace=False))[::-1]

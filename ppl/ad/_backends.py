@@ -88,8 +88,8 @@ class Forward:
                 directions = jax.nn.one_hot(start + jnp.arange(chunk), x.size, dtype=x.dtype)
                 return jax.vmap(slope_along)(directions.reshape(chunk, *x.shape))
 
-            slopes = lax.map(one_pass, jnp.arange(0, x.size, chunk))
-            return value, slopes.ravel()[: x.size].reshape(x.shape).astype(x.dtype)
+            gradients = lax.map(one_pass, jnp.arange(0, x.size, chunk))
+            return value, gradients.ravel()[: x.size].reshape(x.shape).astype(x.dtype)
 
         def explained(x: Array) -> tuple[Array, Array]:
             try:

@@ -1,4 +1,4 @@
-"""Checks that a gradient is finite, and that it is the slope of its function."""
+"""Checks that a gradient is finite, and that it is the gradient of its function."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from ppl._compiler.cache import staged
 from ppl._errors import ModelError, element, some, warn
+from ppl._graph.cache import staged
 from ppl._target import LogDensity
 from ppl.ad._backends import Backend, is_compiled
 from ppl.ad._selection import resolve
@@ -100,12 +100,12 @@ def check_gradient(
                 "check_gradient: the density is not finite at any of 100 points; ppl.sample names the cause"
             )
         for x in points:
-            slopes = np.asarray(evaluate(x)[1])
+            gradients = np.asarray(evaluate(x)[1])
             for name, part in density._coordinates.items():
                 for index, weights in _directions(part, rng):
                     direction = np.zeros(density.dim)
                     direction[index] = weights
-                    claimed = float(np.sum(slopes[index] * weights))
+                    claimed = float(np.sum(gradients[index] * weights))
                     errors[name].append(_error(lambda x: float(evaluate(x)[0]), x, direction, claimed))
     report = GradientReport({name: float(np.max(found, initial=0)) for name, found in errors.items()})
     if not report:
@@ -121,12 +121,12 @@ def _directions(part: slice, rng: np.random.Generator) -> list[tuple[Any, Any]]:
 
 
 def _error(f: Callable[[np.ndarray], float], x: np.ndarray, direction: np.ndarray, claimed: float) -> float:
-    """How far a slope is from central differences, beyond their rounding, at the step that suits best."""
+    """How far a gradient is from central differences, beyond their rounding, at the step that suits best."""
     best = np.inf
     for step in (1e-5, 1e-3, 1e-7):
         above, below = f(x + step * direction), f(x - step * direction)
-        slope, rounding = (above - below) / (2 * step), 4 * np.spacing(abs(above)) / step
-        best = np.fmin(best, np.maximum(abs(slope - claimed) - rounding, 0) / max(1, abs(slope)))
+        gradient, rounding = (above - below) / (2 * step), 4 * np.spacing(abs(above)) / step
+        best = np.fmin(best, np.maximum(abs(gradient - claimed) - rounding, 0) / max(1, abs(gradient)))
         if best <= _TOLERANCE / 10:
             break
     return best

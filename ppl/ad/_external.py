@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from ppl._arrays import Numbers
-from ppl._compiler.callbacks import call_numpy
 from ppl._errors import ModelError
+from ppl._graph.callbacks import call_numpy
 
 
 def external(value_and_grad: Callable[[np.ndarray], tuple[Numbers, Numbers]]) -> Callable[[Numbers], Array]:
@@ -31,13 +31,13 @@ def external(value_and_grad: Callable[[np.ndarray], tuple[Numbers, Numbers]]) ->
     name = getattr(value_and_grad, "__name__", "the function")
 
     def on_host(x: Any) -> tuple[np.ndarray, np.ndarray]:
-        value, slope = (np.asarray(part, x.dtype) for part in value_and_grad(np.array(x)))
-        if value.shape or slope.shape != x.shape:
+        value, gradient = (np.asarray(part, x.dtype) for part in value_and_grad(np.array(x)))
+        if value.shape or gradient.shape != x.shape:
             raise ModelError(
                 f"external: {name} must return one number and a gradient of shape {x.shape}, "
-                f"but returned shapes {value.shape} and {slope.shape}"
+                f"but returned shapes {value.shape} and {gradient.shape}"
             )
-        return value, slope
+        return value, gradient
 
     def call(x: Array) -> tuple[Array, Array]:
         shapes = jax.ShapeDtypeStruct((), x.dtype), jax.ShapeDtypeStruct(x.shape, x.dtype)
@@ -49,7 +49,7 @@ def external(value_and_grad: Callable[[np.ndarray], tuple[Numbers, Numbers]]) ->
 
     @function.defjvp
     def rule(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-        value, slope = call(*primals)
-        return value, jnp.sum(slope * tangents[0])
+        value, gradient = call(*primals)
+        return value, jnp.sum(gradient * tangents[0])
 
     return lambda x: function(jnp.asarray(x, dtype=float))

@@ -10,9 +10,9 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from ppl._arrays import broadcasts_to
-from ppl._compiler.cache import staged
-from ppl._compiler.explaining import explained_errors
 from ppl._errors import ModelError
+from ppl._graph.cache import staged
+from ppl._graph.explaining import explained_errors
 from ppl._target import LogDensity
 from ppl.ad._backends import Backend, is_compiled
 from ppl.ad._selection import resolve
@@ -109,8 +109,8 @@ def gradient(f: Callable[[Any], Any], x: Any, backend: Backend | str | None = No
             return value if _is_inexact(value) else value.astype(flat.dtype)
 
         value, flat_slopes = chosen.value_and_grad(scalar)(flat)
-        slopes = join(jnp.asarray(flat_slopes, flat.dtype), -1)
-        return value, project(rebuild(varied, lambda leaf: leaf), rebuild(slopes, lambda _: None))
+        gradients = join(jnp.asarray(flat_slopes, flat.dtype), -1)
+        return value, project(rebuild(varied, lambda leaf: leaf), rebuild(gradients, lambda _: None))
 
     varied = [leaf for leaf in leaves if _is_inexact(leaf)]
     with explained_errors():

@@ -12,28 +12,44 @@ from ppl._arrays import Numbers, Shape
 from ppl._errors import ModelError, at, first
 from ppl.distributions._supports import Support, Value
 from ppl.special import log1mexp
-from ppl.special._incomplete import Tails
+from ppl.special._incomplete import LogCdfSf
 
 
-class Standardised(NamedTuple):
+class Scaled(NamedTuple):
     """A distribution whose unconstrained coordinates are `loc + scale × noise`, which lets a sampler un-centre it."""
 
     loc: Any
     scale: Any
     noise: Any  # its distribution
-    start: Any = None  # if given, the formula gives the steps of a walk from here
-    is_matrix: bool | None = False  # `scale` is a Cholesky factor
-    coefficients: Any = None  # if given, the formula gives the innovations of an autoregression with these, by time
 
-    @property
-    def kind(self) -> str:
-        return (
-            "vector"
-            if self.is_matrix or self.coefficients is not None
-            else "elements"
-            if self.start is None
-            else "walk"
-        )
+
+class ScaledSteps(NamedTuple):
+    """A walk from `start`, whose steps are `loc + scale × noise`."""
+
+    loc: Any
+    scale: Any
+    noise: Any
+    start: Any
+
+
+class ScaledVectors(NamedTuple):
+    """Vectors `loc + scale @ noise`, where `scale` is a Cholesky factor."""
+
+    loc: Any
+    scale: Any
+    noise: Any
+
+
+class ScaledInnovations(NamedTuple):
+    """An autoregression about `loc`, whose innovations are `scale × noise`. It has `coefficients` for each time."""
+
+    loc: Any
+    scale: Any
+    noise: Any
+    coefficients: Any
+
+
+Standardised = Scaled | ScaledSteps | ScaledVectors | ScaledInnovations
 
 
 class Sufficient(NamedTuple):
@@ -209,7 +225,7 @@ class Distribution(RemembersCall):
         return ModelError(f"{type(self).__name__} has no {what}")
 
     @property
-    def _has_tails(self) -> bool:
+    def _has_cdf(self) -> bool:
         return type(self).logcdf is not Distribution.logcdf
 
     @property
@@ -250,7 +266,7 @@ class Distribution(RemembersCall):
         """`logpdf` of a point within the support, wherever `_is_valid`."""
         return self.logpdf(value.x)
 
-    def _both_tails(self, x: Array) -> Tails:
+    def _masked_log_cdf_sf(self, x: Array) -> LogCdfSf:
         return self.logcdf(x), self.logsf(x)
 
     def _draws(self, key: Array, batch: Shape) -> Array:
@@ -269,26 +285,26 @@ class Distribution(RemembersCall):
 
     # Gaps. These take flags in the shape of x for the entries that are missing, where x holds anything harmless.
 
-    def _check_gaps(self, gaps: np.ndarray) -> None:
+    def _check_missing(self, missing_mask: np.ndarray) -> None:
         """Refuse events that are missing in part, unless the three methods below can take them."""
         axes = self.support._axes
-        if (partial := gaps & ~gaps.all(axes, keepdims=True)).any():
+        if (partial := missing_mask & ~missing_mask.all(axes, keepdims=True)).any():
             raise ModelError(
                 f"the value{at(first(partial))} is missing, but {self!r} ties it to its neighbours, so it cannot be "
                 "left out alone; drop the whole vector, or fill the gap with a ppl.param"
             )
 
-    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
+    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
         """The density of the entries that are present, event by event."""
-        return jnp.where(gaps.any(self.support._axes), 0, self.logpdf(x))
+        return jnp.where(missing_mask.any(self.support._axes), 0, self.logpdf(x))
 
-    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
         """x with its gaps drawn, given the entries that are present."""
-        return jnp.where(gaps, self._draws(key, x.shape[: x.ndim - self.support.event_ndim]), x)
+        return jnp.where(missing_mask, self._draws(key, x.shape[: x.ndim - self.support.event_ndim]), x)
 
-    def _logpdf_by_entry(self, x: Array, gaps: Any) -> Array:
+    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
         """The density of each entry that is present given the others, or of each event if it has no such parts."""
-        return self._logpdf_present(x, gaps)
+        return self._logpdf_present(x, missing_mask)
 
     def _sized(self, shape: Shape) -> "Distribution":
         """This distribution, for values of this shape. Only one that takes its length from its data changes."""

@@ -11,7 +11,7 @@ from ppl.distributions._family import NON_NEGATIVE, POSITIVE, REAL, Family, log1
 from ppl.distributions._generators import beta_logit, von_mises
 from ppl.distributions._supports import Interval, Support, Value, circle, unit
 from ppl.special._elementary import LOG_2PI, sigmoid
-from ppl.special._incomplete import Tails, beta_tails, orient
+from ppl.special._incomplete import LogCdfSf, beta_log_cdf_sf, orient
 from ppl.special._rules import polynomial, with_partials
 from ppl.special._saddle import beta_density
 
@@ -42,7 +42,7 @@ class Uniform(Family):
     def _logpdf(self, value: Value) -> Array:
         return jnp.zeros_like(value.x) - jnp.log(self.high - self.low)
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         below, above = x - self.low, self.high - x
         return orient(below < above, jnp.log(jnp.where(below < above, below, above) / (self.high - self.low)))
 
@@ -79,8 +79,8 @@ class Beta(Family):
         rest = 1 - value.x if value.log_1mx is None else jnp.exp(value.log_1mx)
         return beta_density(self.a, self.b, value.x, rest, log_of(value), log1m_of(value))
 
-    def _tails(self, x: Array) -> Tails:
-        return beta_tails(self.a, self.b, x, 1 - x, jnp.log(x), jnp.log1p(-x))
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        return beta_log_cdf_sf(self.a, self.b, x, 1 - x, jnp.log(x), jnp.log1p(-x))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return sigmoid(beta_logit(key, self.a, self.b, batch))

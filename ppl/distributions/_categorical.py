@@ -15,7 +15,7 @@ from ppl.distributions._vector_supports import Partition, ordered
 from ppl.special import log1mexp, log_ndtr, logsumexp
 from ppl.special._elementary import log, log_diff_exp, log_sigmoid, times
 from ppl.special._gamma import factorial_gap
-from ppl.special._incomplete import Tails
+from ppl.special._incomplete import LogCdfSf
 from ppl.special._saddle import poisson_term
 
 _MAX_COUNTED = 32  # classes, in a table of counts
@@ -117,7 +117,7 @@ class Categorical(_Probabilities, _Categories):
     def _logpdf(self, value: Value) -> Array:
         return pick(self._log_p, value.x)
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         def log_mass(chosen: Any) -> Array:
             if self.p is None:
                 return logsumexp(jnp.where(chosen, self._log_p, -jnp.inf), -1)
@@ -189,7 +189,7 @@ class _Ordinal(_Categories):
     def _log_noise_cdf(self, z: Array) -> Array:
         raise NotImplementedError
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         z = pick(self.cutpoints, x) - self.eta
         return self._log_noise_cdf(z), self._log_noise_cdf(-z)
 

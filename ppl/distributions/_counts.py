@@ -17,7 +17,7 @@ from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, P
 from ppl.distributions._supports import Integers, Support, Value, counts
 from ppl.special import log1mexp, log_beta, xlog1py
 from ppl.special._elementary import exp, log, log1m, log_share, log_sigmoid, sigmoid, times
-from ppl.special._incomplete import Tails, beta_tails, gamma_tails
+from ppl.special._incomplete import LogCdfSf, beta_log_cdf_sf, gamma_log_cdf_sf
 from ppl.special._rules import with_partials
 from ppl.special._saddle import beta_binomial_term, binomial_term, negative_binomial_term, poisson_term
 
@@ -122,11 +122,11 @@ class Binomial(Family):
         is_single, chance = isinstance(self, Bernoulli), self.logit if self.p is None else self.p
         return [Sufficient((chance,), statistics, log_density)] if is_single or _are_moderate(self.n) else []
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         chance = self._chance
         # The closed forms at the two ends have the slopes at p = 0 and p = 1 that the general one lacks.
         none, every = self.n * chance.log_q, self.n * chance.log_p
-        general = beta_tails(x + 1, jnp.maximum(self.n - x, 1), *chance)[::-1]
+        general = beta_log_cdf_sf(x + 1, jnp.maximum(self.n - x, 1), *chance)[::-1]
         last = x == self.n - 1
         return jnp.where(x == 0, none, general[0]), jnp.where(last, every, general[1])
 
@@ -164,7 +164,7 @@ class Bernoulli(Binomial):
             return log_sigmoid((2 * value.x - 1) * self.logit)
         return jnp.where(value.x == 1, log(self.p), log1m(self.p))
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         return self._chance.log_q + 0 * x, self._chance.log_p + 0 * x
 
     def _draw(self, key: Array, batch: Shape) -> Array:
@@ -214,9 +214,9 @@ class Poisson(Family):
         argument, kind = (self.log_rate, "log") if self.rate is None else (self.rate, "rate")
         return [Sufficient((argument,), statistics, log_density, kind)] if _are_moderate(y) else []
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         mean, log_mean = self._mean_and_log
-        sf, cdf = gamma_tails(x + 1, mean, log_mean)
+        sf, cdf = gamma_log_cdf_sf(x + 1, mean, log_mean)
         return jnp.where(x == 0, -mean, cdf), sf  # the closed form has the slope at a rate of 0
 
     def _draw(self, key: Array, batch: Shape) -> Array:
@@ -290,8 +290,8 @@ class NegativeBinomial(Family):
         by_chance = Sufficient((self._r, self._mean if self.p is None else self.p), lambda _: (0.0, 1, y), powers)
         return [by_outcome, by_chance] if _are_moderate(y) else []
 
-    def _tails(self, x: Array) -> Tails:
-        cdf, sf = beta_tails(self._r, x + 1, *self._chance)
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        cdf, sf = beta_log_cdf_sf(self._r, x + 1, *self._chance)
         return jnp.where(x == 0, self._r * self._chance.log_p, cdf), sf  # the closed form has the slope at p = 1
 
     def _draw(self, key: Array, batch: Shape) -> Array:
@@ -365,7 +365,7 @@ class Geometric(Family):
     def _logpdf(self, value: Value) -> Array:
         return jnp.log(self.p) + xlog1py(value.x, -self.p)
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         # At p = 1 the slope of log P(X ≤ 0) = log p would be lost on the way through log(1 − p).
         log_sf = xlog1py(x + 1, -self.p)
         return jnp.where(x == 0, jnp.log(self.p), log1mexp(log_sf)), log_sf
@@ -411,7 +411,7 @@ class DiscreteUniform(Family):
     def _logpdf(self, value: Value) -> Array:
         return jnp.zeros_like(value.x) - jnp.log(self._count)
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         return log_share(x - self.low + 1, self.high - x), log_share(self.high - x, x - self.low + 1)
 
     def _draw(self, key: Array, batch: Shape) -> Array:

@@ -17,7 +17,7 @@ from ppl.distributions._family import Family
 from ppl.distributions._generators import by_rejection
 from ppl.distributions._supports import Interval, Support, Value, ends, on_line
 from ppl.distributions._vector_supports import Increasing, Repeated
-from ppl.special._incomplete import Tails
+from ppl.special._incomplete import LogCdfSf
 
 
 def distribution(value: Any, where: str) -> Distribution:
@@ -52,8 +52,8 @@ class Derived(Family):
         self.batch_shape = tuple(d.batch_shape)
 
     @property
-    def _has_tails(self) -> bool:
-        return super()._has_tails and self.base._has_tails
+    def _has_cdf(self) -> bool:
+        return super()._has_cdf and self.base._has_cdf
 
     @property
     def _classes(self) -> int | None:
@@ -175,17 +175,17 @@ class Independent(Derived):
     def _standardised(self) -> Standardised | None:
         return self.base._standardised()
 
-    def _check_gaps(self, gaps: np.ndarray) -> None:
-        self.base._check_gaps(gaps)
+    def _check_missing(self, missing_mask: np.ndarray) -> None:
+        self.base._check_missing(missing_mask)
 
-    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
-        return self.base._logpdf_present(x, gaps).sum(self._axes)
+    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+        return self.base._logpdf_present(x, missing_mask).sum(self._axes)
 
-    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
-        return self.base._draw_missing(key, x, gaps)
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+        return self.base._draw_missing(key, x, missing_mask)
 
-    def _logpdf_by_entry(self, x: Array, gaps: Any) -> Array:
-        return self.base._logpdf_by_entry(x, gaps)
+    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
+        return self.base._logpdf_by_entry(x, missing_mask)
 
     @property
     def mean(self) -> Array:
@@ -236,8 +236,8 @@ class Image(Support):
         shape = tuple(self.dist.base.event_shape)
         return self.transform.forward(self.base.interior(shape) + jnp.zeros(shape))
 
-    def free_shape(self, shape: Shape) -> Shape:
-        return self.base.free_shape(shape[: len(shape) - self.event_ndim] + tuple(self.dist.base.event_shape))
+    def unconstrained_shape(self, shape: Shape) -> Shape:
+        return self.base.unconstrained_shape(shape[: len(shape) - self.event_ndim] + tuple(self.dist.base.event_shape))
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         source, log_jacobian = self.base.constrain(u)
@@ -306,9 +306,9 @@ class Transformed(Derived):
         source = Value(self.transform.inverse(value.x)) if value.source is None else value.source
         return self.base._logpdf_at(source) - self._log_jacobian(source.x)
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         source, slope = jax.jvp(self.transform.inverse, (x,), (jnp.ones_like(x),))
-        cdf, sf = self.base._both_tails(source)
+        cdf, sf = self.base._masked_log_cdf_sf(source)
         falls = (slope < 0) | (1 / slope < 0)  # `signbit` casts bits, which a TPU cannot do in float64
         return jnp.where(falls, sf, cdf), jnp.where(falls, cdf, sf)
 

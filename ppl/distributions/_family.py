@@ -1,6 +1,6 @@
 """The base of the built-in distributions: it checks parameters and masks what lies outside the support.
 
-A family states its parameters with `_bind` and writes `_logpdf`, `_tails` and `_draw` for valid
+A family states its parameters with `_bind` and writes `_logpdf`, `_log_cdf_sf` and `_draw` for valid
 parameters and values inside the support only. Every density comes from `_logpdf`: by `logpdf` for any value, and by
 `_logpdf_at` for one that is known to lie in the support.
 """
@@ -17,13 +17,13 @@ import numpy as np
 from jax import Array
 
 from ppl._arrays import Numbers, Shape, as_float, broadcasts_to, is_traced, snapshot
-from ppl._compiler.tracing import library_code
 from ppl._errors import InvalidArgumentError, ModelError, at, first
+from ppl._graph.tracing import library_code
 from ppl.distributions._base import Distribution, check_terms
 from ppl.distributions._supports import Support, Value, counts, ends
 from ppl.distributions._vector_supports import simplex
 from ppl.special._elementary import log, log1m
-from ppl.special._incomplete import Tails
+from ppl.special._incomplete import LogCdfSf
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -52,9 +52,9 @@ REAL_VECTOR = REAL.vector()
 
 
 _SHORTCUTS = {
-    "logpdf": ("_logpdf_at", "_standardised", "_check_gaps", "_logpdf_present", "_logpdf_by_entry"),
-    "logcdf": ("_both_tails", "_has_tails"),
-    "logsf": ("_both_tails",),
+    "logpdf": ("_logpdf_at", "_standardised", "_check_missing", "_logpdf_present", "_logpdf_by_entry"),
+    "logcdf": ("_masked_log_cdf_sf", "_has_cdf"),
+    "logsf": ("_masked_log_cdf_sf",),
     "sample": ("_draws", "_replicates"),
 }
 
@@ -196,7 +196,7 @@ class Family(Distribution):
     def _logpdf(self, value: Value) -> Array:
         raise NotImplementedError
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         raise self._lacks("logcdf or logsf")
 
     def _draw(self, key: Array, batch: Shape) -> Array:
@@ -215,18 +215,18 @@ class Family(Distribution):
         return _masked_logpdf(self, x)
 
     def logcdf(self, x: Numbers) -> Array:
-        return Family._both_tails(self, as_float(x, f"{type(self).__name__}.logcdf: x"))[0]
+        return Family._masked_log_cdf_sf(self, as_float(x, f"{type(self).__name__}.logcdf: x"))[0]
 
     def logsf(self, x: Numbers) -> Array:
-        return Family._both_tails(self, as_float(x, f"{type(self).__name__}.logsf: x"))[1]
+        return Family._masked_log_cdf_sf(self, as_float(x, f"{type(self).__name__}.logsf: x"))[1]
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         draws = Family._draws(self, key, (*np.atleast_1d(shape).astype(int).tolist(), *self.batch_shape))
         return as_counts(draws) if self.support.is_discrete else draws
 
     @property
-    def _has_tails(self) -> bool:
-        return type(self)._tails is not Family._tails
+    def _has_cdf(self) -> bool:
+        return type(self)._log_cdf_sf is not Family._log_cdf_sf
 
     @property
     def _is_normalised(self) -> bool:
@@ -253,12 +253,12 @@ class Family(Distribution):
         return jnp.broadcast_to(terms, np.broadcast_shapes(terms.shape, self.batch_shape))
 
     @compiled
-    def _both_tails(self, x: Array) -> Tails:
+    def _masked_log_cdf_sf(self, x: Array) -> LogCdfSf:
         low, high = ends(self.support)
         x = jnp.floor(x) if self.support.is_discrete else x
         below = (x < low) | (x == -jnp.inf) if self._has_atoms else x <= low
         above = x >= high
-        cdf, sf = self._tails(jnp.where(below | above, self.support.interior(()), x))
+        cdf, sf = self._log_cdf_sf(jnp.where(below | above, self.support.interior(()), x))
         valid = self._is_valid()
         return (
             jnp.where(below | ~jnp.asarray(valid), -jnp.inf, jnp.where(above, 0, cdf)),

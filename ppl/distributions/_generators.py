@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax, random
 
 from ppl._arrays import Shape
-from ppl._compiler.callbacks import call_numpy, has_cpu
+from ppl._graph.callbacks import call_numpy, has_cpu
 from ppl.special._rules import floats
 
 _NORMAL_FROM, _POISSON_BELOW = 1e8, 1e-8  # past these NumPy's rounding is larger than the error of the limit
@@ -111,13 +111,13 @@ def von_mises(key: Array, kappa: Array) -> Array:
 
     def propose(key: Array) -> Array:
         normal_key, uniform_key = random.split(key)
-        normal, (flat, height) = (
+        normal, (flat, log_density) = (
             random.normal(normal_key, kappa.shape),
             random.uniform(uniform_key, (2, *kappa.shape)),
         )
         angle = math.pi * jnp.where(kappa > 0.5, normal / (2 * jnp.sqrt(kappa)), 2 * flat - 1)
         log_ratio = -2 * kappa * jnp.sin(angle / 2) ** 2 + jnp.where(kappa > 0.5, normal**2 / 2, 0)
-        return jnp.where((jnp.abs(angle) <= math.pi) & (jnp.log(height) <= log_ratio), angle, jnp.nan)
+        return jnp.where((jnp.abs(angle) <= math.pi) & (jnp.log(log_density) <= log_ratio), angle, jnp.nan)
 
     return by_rejection(key, propose, kappa.shape)
 

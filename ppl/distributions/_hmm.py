@@ -78,9 +78,9 @@ class HMM(Choice):
     def _is_valid(self) -> Any:
         return super()._is_valid() & jnp.atleast_1d(self._components_valid()).all(-1)
 
-    def _arranged(self, x: Array, gaps: Any = None) -> tuple[Array, Array, Array]:
+    def _arranged(self, x: Array, missing_mask: Any = None) -> tuple[Array, Array, Array]:
         """The initial weights [state, …], the moves [from, to, …] and the log emissions [time, state, …]."""
-        logs = self._each(lambda d, x: d.logpdf(x), x) if gaps is None else self._each_present(x, gaps)
+        logs = self._each(lambda d, x: d.logpdf(x), x) if missing_mask is None else self._each_present(x, missing_mask)
         batch = np.broadcast_shapes(logs.shape[1:-1], self.batch_shape)
         logs = jnp.broadcast_to(leading(logs, len(batch) + 2), (self._count, *batch, logs.shape[-1]))
         moves = jnp.moveaxis(self.transition, (-2, -1), (0, 1))
@@ -105,9 +105,9 @@ class HMM(Choice):
     def state_probabilities(self, x: Numbers) -> Array:
         """The probability of each state at each time, given the whole series, on a new last axis."""
         x = as_float(x, "HMM.state_probabilities: x")
-        gaps = namespace(x).isnan(x)
+        missing_mask = namespace(x).isnan(x)
         initial, moves, logs = self._arranged(
-            jnp.where(gaps, self.support.interior(x.shape[-self.support.event_ndim :]), x), gaps
+            jnp.where(missing_mask, self.support.interior(x.shape[-self.support.event_ndim :]), x), missing_mask
         )
         # They are the slopes of the log likelihood in the log emissions.
         smoothed = jax.grad(lambda logs: self._sum_states(initial, moves, logs).sum())(logs)
@@ -125,8 +125,8 @@ class HMM(Choice):
         states = lax.scan(step, initial, random.split(state_key, length))[1]
         return self._draw_chosen(value_key, jnp.moveaxis(states, 0, -1))
 
-    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
-        return self._if_valid(self._sum_states(*self._arranged(x, gaps)))
+    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+        return self._if_valid(self._sum_states(*self._arranged(x, missing_mask)))
 
     @staticmethod
     def _later(moves: Array, logs: Array) -> Array:
@@ -138,24 +138,24 @@ class HMM(Choice):
 
         return lax.scan(step, jnp.zeros_like(logs[0]), logs, reverse=True)[1]
 
-    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
         def step(weights: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
             state = random.categorical(now[0], log(weights) + now[1], axis=0)
             return jnp.take_along_axis(moves, state[None, None], 0, mode="clip")[0], state
 
-        (state_key, value_key), (initial, moves, logs) = random.split(key), self._arranged(x, gaps)
+        (state_key, value_key), (initial, moves, logs) = random.split(key), self._arranged(x, missing_mask)
         moves, by_time = jnp.broadcast_to(moves, (self._count, *logs.shape[1:])), logs + self._later(moves, logs)
         states = lax.scan(
             step, jnp.broadcast_to(initial, logs.shape[1:]), (random.split(state_key, len(logs)), by_time)
         )[1]
-        return self._missing_of_chosen(value_key, jnp.moveaxis(states, 0, -1), x, gaps)
+        return self._missing_of_chosen(value_key, jnp.moveaxis(states, 0, -1), x, missing_mask)
 
-    def _logpdf_by_entry(self, x: Array, gaps: Any) -> Array:
+    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
         def step(before: Array, emitted: Array) -> tuple[Array, Array]:
             following = log_weighted_sum(moves, (before + emitted)[:, None])
             return following - following.max(0), before
 
-        initial, moves, logs = self._arranged(x, gaps)
+        initial, moves, logs = self._arranged(x, missing_mask)
         others = lax.scan(step, jnp.broadcast_to(log(initial), logs.shape[1:]), logs)[1] + self._later(moves, logs)
         return jnp.moveaxis(logsumexp(others + logs, 1) - logsumexp(others, 1), 0, -1)
 

@@ -65,30 +65,33 @@ def _split(system: System) -> tuple[Array, Array]:
 
 
 def run_filter(
-    system: System, y: Array, gaps: Array, nudges: Array | None = None, extra_noise: Array | None = None
+    system: System, y: Array, missing_mask: Array, nudges: Array | None = None, extra_noise: Array | None = None
 ) -> tuple[Array, Filtered]:
     """The log likelihood. `nudges` are added to the states' means and `extra_noise` to H's diagonal, by time."""
     size, (start, wide) = len(system.transition), _split(system)
 
     def step(carry: tuple[Array, Array], now: PyTree) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-        (means, covariance), (y, gaps, nudge, extra) = carry, now  # a column of means for the data, then one for each δ
+        (means, covariance), (y, missing_mask, nudge, extra) = (
+            carry,
+            now,
+        )  # a column of means for the data, then one for each δ
         means = means if nudge is None else means.at[:, 0].add(nudge)
-        loading = jnp.where(gaps[:, None], 0, system.observation)
-        noise = jnp.where(gaps[:, None] | gaps, jnp.eye(len(y)), system.noise_cov)
+        loading = jnp.where(missing_mask[:, None], 0, system.observation)
+        noise = jnp.where(missing_mask[:, None] | missing_mask, jnp.eye(len(y)), system.noise_cov)
         shared = _product(loading, covariance)
         root = cholesky(_product(shared, loading.T) + (noise if extra is None else noise + jnp.diag(extra)))
-        errors = jnp.pad(jnp.where(gaps, 0, y)[:, None], [(0, 0), (0, len(wide))]) - _product(loading, means)
+        errors = jnp.pad(jnp.where(missing_mask, 0, y)[:, None], [(0, 0), (0, len(wide))]) - _product(loading, means)
         errors, gain = solve_lower(root, errors.T).T, solve_lower(root, shared.T)
         ahead = system.moved(system.moved(covariance - _product(gain, gain.T)).T)
         following = system.moved(means + _product(gain, errors)), (ahead + ahead.T) / 2 + system.state_cov
         return following, (errors, jnp.diag(root), means, covariance)
 
     first = jnp.concatenate([system.initial_mean[:, None], jnp.eye(size, len(wide))], 1), start
-    errors, roots, means, covariances = lax.scan(step, first, (y, gaps, nudges, extra_noise))[1]
+    errors, roots, means, covariances = lax.scan(step, first, (y, missing_mask, nudges, extra_noise))[1]
     errors = errors.reshape(-1, 1 + len(wide))
     delta, cost = (jnp.zeros(0), 0.0) if system.diffuse is None else _integrated(errors, wide, system.diffuse)
     weights = jnp.append(1.0, delta)
-    total = -0.5 * (jnp.sum((errors @ weights) ** 2) + jnp.sum(~gaps) * LOG_2PI + cost) - jnp.log(roots).sum()
+    total = -0.5 * (jnp.sum((errors @ weights) ** 2) + jnp.sum(~missing_mask) * LOG_2PI + cost) - jnp.log(roots).sum()
     return total, Filtered(means @ weights, covariances)
 
 
@@ -108,9 +111,9 @@ def _integrated(errors: Array, wide: Array, diffuse: Array) -> tuple[Array, Arra
     return (wide + diffuse) @ u, u @ wide @ u + jnp.linalg.slogdet(matrix)[1] - (len(wide) - rank) * jnp.log(unit)
 
 
-def smooth(system: System, y: Array, gaps: Array) -> tuple[Array, Array]:
+def smooth(system: System, y: Array, missing_mask: Array) -> tuple[Array, Array]:
     """The means of the states and of the outcomes, given those that are present."""
-    slopes = jax.grad(lambda y, nudges: run_filter(system, y, gaps, nudges), (0, 1), has_aux=True)
+    slopes = jax.grad(lambda y, nudges: run_filter(system, y, missing_mask, nudges), (0, 1), has_aux=True)
     (by_outcome, by_state), filtered = slopes(y, jnp.zeros((len(y), len(system.transition))))
     states = filtered.means + jnp.einsum("tij,tj->ti", filtered.covariances, by_state)
     return states, states @ system.observation.T - by_outcome @ system.noise_cov
@@ -127,17 +130,17 @@ def simulate(system: System, key: Array, length: int) -> tuple[Array, Array]:
     return states, states @ system.observation.T + noise
 
 
-def draw_given(system: System, key: Array, y: Array, gaps: Array) -> tuple[Array, Array]:
+def draw_given(system: System, key: Array, y: Array, missing_mask: Array) -> tuple[Array, Array]:
     """States and outcomes, given those that are present (Durbin and Koopman 2002)."""
     centred = system._replace(initial_mean=jnp.zeros_like(system.initial_mean))
     states, outcomes = simulate(centred, key, len(y))
-    means = smooth(system, y - outcomes, gaps)
+    means = smooth(system, y - outcomes, missing_mask)
     return means[0] + states, means[1] + outcomes
 
 
-def by_entry(system: System, y: Array, gaps: Array) -> Array:
+def by_entry(system: System, y: Array, missing_mask: Array) -> Array:
     """Each outcome's log density given the others, from the slopes in it and in its own noise."""
-    slopes = jax.grad(lambda y, extra: run_filter(system, y, gaps, None, extra)[0], (0, 1))
+    slopes = jax.grad(lambda y, extra: run_filter(system, y, missing_mask, None, extra)[0], (0, 1))
     by_outcome, by_noise = slopes(y, jnp.zeros_like(y))
-    precision = jnp.where(gaps, 1, by_outcome**2 - 2 * by_noise)
+    precision = jnp.where(missing_mask, 1, by_outcome**2 - 2 * by_noise)
     return 0.5 * (jnp.log(precision) - by_outcome**2 / precision - LOG_2PI)

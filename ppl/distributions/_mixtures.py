@@ -17,7 +17,7 @@ from ppl.distributions._derived import distribution
 from ppl.distributions._family import SIMPLEX, Family
 from ppl.distributions._supports import Integers, Interval, Support, Value, ends, on_line
 from ppl.special._elementary import log, times
-from ppl.special._incomplete import Tails
+from ppl.special._incomplete import LogCdfSf
 from ppl.special._logsumexp import log_weighted_sum
 
 
@@ -44,7 +44,7 @@ class AnyOf(Support):
     def contains(self, x: Any) -> Any:
         return (x == x).all(self._axes)
 
-    def free_shape(self, shape: Shape) -> Shape:
+    def unconstrained_shape(self, shape: Shape) -> Shape:
         raise ModelError(
             "a mixture of vectors with bounds of their own cannot be a prior; give the parameter a flat prior "
             "that covers them all, and add the mixture's logpdf with ppl.factor"
@@ -146,16 +146,16 @@ class Choice(Family):
     def _components_valid(self) -> Array:
         return self._each(lambda d, _: jnp.asarray(d._is_valid())).all(0)
 
-    def _check_gaps(self, gaps: np.ndarray) -> None:
+    def _check_missing(self, missing_mask: np.ndarray) -> None:
         for component in self.components:
-            component._check_gaps(gaps)
+            component._check_missing(missing_mask)
 
-    def _each_present(self, x: Array, gaps: Any) -> Array:
-        return self._each(lambda d, given: d._logpdf_present(*given), (x, gaps))
+    def _each_present(self, x: Array, missing_mask: Any) -> Array:
+        return self._each(lambda d, given: d._logpdf_present(*given), (x, missing_mask))
 
-    def _missing_of_chosen(self, key: Array, choice: Array, x: Array, gaps: Any) -> Array:
+    def _missing_of_chosen(self, key: Array, choice: Array, x: Array, missing_mask: Any) -> Array:
         keys, event = iter(random.split(key, self._count)), x.shape[x.ndim - self.components[0].support.event_ndim :]
-        given: Any = [jnp.broadcast_to(each, choice.shape + event) for each in (x, gaps)]
+        given: Any = [jnp.broadcast_to(each, choice.shape + event) for each in (x, missing_mask)]
         if not self._listed:
             given = [jnp.repeat(jnp.expand_dims(each, choice.ndim), self._count, choice.ndim) for each in given]
         return self._chosen(self._stacked(lambda d: d._draw_missing(next(keys), *given)), choice)
@@ -199,8 +199,8 @@ class Mixture(Choice):
         return self._union
 
     @property
-    def _has_tails(self) -> bool:
-        return all(d._has_tails for d in self.components)
+    def _has_cdf(self) -> bool:
+        return all(d._has_cdf for d in self.components)
 
     @property
     def _weights(self) -> Array:
@@ -222,22 +222,22 @@ class Mixture(Choice):
         ndim = max(logs.ndim, self.weights.ndim)
         return jnp.moveaxis(jax.nn.softmax(leading(log(self._weights), ndim) + leading(logs, ndim), axis=0), 0, -1)
 
-    def _tails(self, x: Array) -> Tails:
-        cdf, sf = self._each(lambda d, x: d._both_tails(x), x)
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        cdf, sf = self._each(lambda d, x: d._masked_log_cdf_sf(x), x)
         return mix(self._weights, cdf), mix(self._weights, sf)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         choice_key, value_key = random.split(key)
         return self._draw_chosen(value_key, random.categorical(choice_key, jnp.log(self.weights), shape=batch))
 
-    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
-        return self._if_valid(mix(self._weights, self._each_present(x, gaps)))
+    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+        return self._if_valid(mix(self._weights, self._each_present(x, missing_mask)))
 
-    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
-        (choice_key, value_key), logs = random.split(key), self._each_present(x, gaps)
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+        (choice_key, value_key), logs = random.split(key), self._each_present(x, missing_mask)
         ndim = max(logs.ndim, self.weights.ndim)
         choice = random.categorical(choice_key, leading(log(self._weights), ndim) + leading(logs, ndim), axis=0)
-        return self._missing_of_chosen(value_key, choice, x, gaps)
+        return self._missing_of_chosen(value_key, choice, x, missing_mask)
 
     def _average(self, values: Array) -> Array:
         ndim = 1 + len(self.batch_shape + self.event_shape)

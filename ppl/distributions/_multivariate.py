@@ -11,7 +11,7 @@ from jax.scipy.special import gammaln
 
 from ppl._arrays import Numbers, Shape
 from ppl._errors import ModelError, whole_number
-from ppl.distributions._base import Standardised
+from ppl.distributions._base import Scaled, ScaledVectors
 from ppl.distributions._family import POSITIVE, REAL, Domain, Family, log_of
 from ppl.distributions._linear import cholesky, solve_by_lapack, solve_lower, times_vector
 from ppl.distributions._real import Normal, student_logpdf, student_variance
@@ -117,35 +117,37 @@ class _Elliptical(Family):
     def _matrix(self) -> Array:
         return jnp.asarray(vars(self)["cov"]) if self._given == "cov" else self._chol @ self._chol.mT
 
-    def _present(self, x: Array, gaps: Any) -> _Present:
+    def _present(self, x: Array, missing_mask: Any) -> _Present:
         matrix, size, which = self._matrix, self.event_shape[0], None
-        patterns = gaps
-        if isinstance(gaps, np.ndarray) and matrix.ndim == 2:  # then each pattern of gaps is factored once
-            patterns, which = np.unique(gaps.reshape(-1, size), axis=0, return_inverse=True)
+        patterns = missing_mask
+        if isinstance(missing_mask, np.ndarray) and matrix.ndim == 2:  # then each pattern of gaps is factored once
+            patterns, which = np.unique(missing_mask.reshape(-1, size), axis=0, return_inverse=True)
         factor = cholesky(jnp.where(patterns[..., None] | patterns[..., None, :], np.eye(size), matrix))
         if which is not None:
-            factor = factor[0] if len(patterns) == 1 else factor[which.reshape(gaps.shape[:-1])]
+            factor = factor[0] if len(patterns) == 1 else factor[which.reshape(missing_mask.shape[:-1])]
         is_valid = Family._is_valid(self) & (diagonal(factor) > 0).all(-1)
-        return _Present(factor, solve_lower(factor, jnp.where(gaps, 0, x - self.loc)), (~gaps).sum(-1), is_valid)
+        return _Present(
+            factor, solve_lower(factor, jnp.where(missing_mask, 0, x - self.loc)), (~missing_mask).sum(-1), is_valid
+        )
 
-    def _check_gaps(self, gaps: np.ndarray) -> None:
+    def _check_missing(self, missing_mask: np.ndarray) -> None:
         """Any will do."""
 
-    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
-        present = self._present(x, gaps)
+    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+        present = self._present(x, missing_mask)
         terms = self._radial(present.distance, jnp.maximum(present.size, 1)) - jnp.log(diagonal(present.factor)).sum(-1)
         return jnp.where(present.is_valid, jnp.where(present.size > 0, terms, 0), -jnp.inf)
 
-    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
         # A draw of the whole vector, less its own regression on the present entries, has the conditional spread.
-        (normal_key, stretch_key), present = random.split(key), self._present(x, gaps)
+        (normal_key, stretch_key), present = random.split(key), self._present(x, missing_mask)
         batch = np.broadcast_shapes(x.shape[:-1], self.batch_shape)
         noise = self._stretch(stretch_key, batch, present.distance, present.size) * self._normal_draw(normal_key, batch)
-        excess = present.whitened - solve_lower(present.factor, jnp.where(gaps, 0, noise))
-        return jnp.where(gaps, self.loc + noise + times_vector(self._matrix, present.solved(excess)), x)
+        excess = present.whitened - solve_lower(present.factor, jnp.where(missing_mask, 0, noise))
+        return jnp.where(missing_mask, self.loc + noise + times_vector(self._matrix, present.solved(excess)), x)
 
-    def _logpdf_by_entry(self, x: Array, gaps: Any) -> Array:
-        present = self._present(x, gaps)
+    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
+        present = self._present(x, missing_mask)
         root = jnp.sqrt(jnp.sum(jnp.linalg.inv(present.factor) ** 2, -2))  # of the diagonal of the precision
         z = present.solved(present.whitened) / root
         terms, stretch = self._entry_logpdf(z, present.distance[..., None] - z**2, present.size[..., None] - 1)
@@ -178,8 +180,8 @@ class MultivariateNormal(_Elliptical):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.loc + self._normal_draw(key, batch)
 
-    def _standardised(self) -> Standardised:
-        return Standardised(self.loc, self._chol, Normal(0, 1), is_matrix=True)
+    def _standardised(self) -> ScaledVectors:
+        return ScaledVectors(self.loc, self._chol, Normal(0, 1))
 
     @property
     def mean(self) -> Array:
@@ -220,9 +222,9 @@ class MultivariateStudentT(_Elliptical):
         stretch = jnp.sqrt((self.df[..., None] + distance) / df)
         return student_logpdf(df, z / stretch), stretch
 
-    def _standardised(self) -> Standardised:
+    def _standardised(self) -> ScaledVectors:
         noise = MultivariateStudentT(self.df, 0, chol=np.eye(self.event_shape[0]))
-        return Standardised(self.loc, self._chol, noise, is_matrix=True)
+        return ScaledVectors(self.loc, self._chol, noise)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         normal_key, scale_key = random.split(key)
@@ -295,8 +297,8 @@ class ZeroSumNormal(Family):
         noise = random.normal(key, batch + self.event_shape)
         return self.scale[..., None] * (noise - noise.mean(-1, keepdims=True))
 
-    def _standardised(self) -> Standardised:
-        return Standardised(np.zeros(()), self.scale[..., None], Normal(0, 1))
+    def _standardised(self) -> Scaled:
+        return Scaled(np.zeros(()), self.scale[..., None], Normal(0, 1))
 
     @property
     def mean(self) -> Array:

@@ -9,13 +9,19 @@ from jax import Array, random
 from jax.scipy.special import erf, gammaln
 
 from ppl._arrays import Numbers, Shape
-from ppl.distributions._base import Reduction, Squares, Standardised, Sufficient
+from ppl.distributions._base import Reduction, Scaled, Squares, Sufficient
 from ppl.distributions._family import POSITIVE, REAL, Family, log_of
 from ppl.distributions._real import Flat, Normal, student_logpdf, student_variance
 from ppl.distributions._supports import Interval, Support, Value, positive
 from ppl.special import log1mexp, log_beta, log_ndtr, xlogy
 from ppl.special._elementary import LOG_2PI, exp, log1p_square
-from ppl.special._incomplete import Tails, exponential_tails, folded_student_tails, gamma_tails, orient
+from ppl.special._incomplete import (
+    LogCdfSf,
+    exponential_log_cdf_sf,
+    folded_student_log_cdf_sf,
+    gamma_log_cdf_sf,
+    orient,
+)
 from ppl.special._saddle import gamma_density
 
 
@@ -40,7 +46,7 @@ class HalfNormal(_Scaled):
     def _logpdf(self, value: Value) -> Array:
         return math.log(2) - 0.5 * LOG_2PI - 0.5 * (value.x / self.scale) ** 2 - jnp.log(self.scale)
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         z = x / self.scale
         return orient(z < 1, jnp.where(z < 1, jnp.log(erf(z / math.sqrt(2))), math.log(2) + log_ndtr(-z)))
 
@@ -70,7 +76,7 @@ class HalfCauchy(_Scaled):
     def _logpdf(self, value: Value) -> Array:
         return math.log(2 / math.pi) - log1p_square(value.x / self.scale) - jnp.log(self.scale)
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         lower = x < self.scale
         ratio = jnp.where(lower, x, self.scale) / jnp.where(lower, self.scale, x)
         return orient(lower, jnp.log(jnp.arctan(ratio) * (2 / math.pi)))
@@ -105,8 +111,8 @@ class HalfStudentT(_Scaled):
     def _logpdf(self, value: Value) -> Array:
         return math.log(2) + student_logpdf(self.df, value.x / self.scale) - jnp.log(self.scale)
 
-    def _tails(self, x: Array) -> Tails:
-        return folded_student_tails(self.df, x / self.scale)
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        return folded_student_log_cdf_sf(self.df, x / self.scale)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale * jnp.abs(random.t(key, self.df, batch))
@@ -157,14 +163,14 @@ class LogNormal(Family):
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
         return [Squares((self.loc, self.scale), lambda: (np.log(y), -np.log(y)))] if y.all() else []
 
-    def _tails(self, x: Array) -> Tails:
-        return Normal(self.loc, self.scale)._tails(jnp.log(x))
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        return Normal(self.loc, self.scale)._log_cdf_sf(jnp.log(x))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return jnp.exp(self.loc + self.scale * random.normal(key, batch))
 
-    def _standardised(self) -> Standardised:
-        return Standardised(self.loc, self.scale, Normal(0, 1))
+    def _standardised(self) -> Scaled:
+        return Scaled(self.loc, self.scale, Normal(0, 1))
 
     @property
     def mean(self) -> Array:
@@ -200,8 +206,8 @@ class Exponential(Family):
 
         return [Sufficient((self.rate,), lambda factor: (np.log(factor), 1, factor * y), log_density, "rate")]
 
-    def _tails(self, x: Array) -> Tails:
-        return exponential_tails(jnp.log(self.rate) + jnp.log(x))[0], -self.rate * x
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        return exponential_log_cdf_sf(jnp.log(self.rate) + jnp.log(x))[0], -self.rate * x
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return random.exponential(key, batch) / self.rate
@@ -247,8 +253,8 @@ class Gamma(Family):
 
         return [Sufficient((self.rate, self.concentration), statistics, log_density, "rate")] if y.all() else []
 
-    def _tails(self, x: Array) -> Tails:
-        return gamma_tails(self.concentration, self.rate * x, jnp.log(self.rate) + jnp.log(x))
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        return gamma_log_cdf_sf(self.concentration, self.rate * x, jnp.log(self.rate) + jnp.log(x))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return random.gamma(key, self.concentration, batch) / self.rate
@@ -290,8 +296,8 @@ class InverseGamma(_Shaped):
         y = self.scale / jnp.where(zero, 1, value.x) if value.log_x is None else exp(log_y)
         return jnp.where(zero, -jnp.inf, gamma_density(self.concentration, y, log_y) + log_y - log_of(value))
 
-    def _tails(self, x: Array) -> Tails:
-        return gamma_tails(self.concentration, self.scale / x, -self._log_ratio(Value(x)))[::-1]
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        return gamma_log_cdf_sf(self.concentration, self.scale / x, -self._log_ratio(Value(x)))[::-1]
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale / random.gamma(key, self.concentration, batch)
@@ -323,8 +329,8 @@ class Weibull(_Shaped):
         at_zero = xlogy(k - 1, z) - z
         return jnp.log(k / self.scale) + jnp.where(zero, at_zero, (k - 1) * log_z - exp(k * log_z))
 
-    def _tails(self, x: Array) -> Tails:
-        return exponential_tails(self.concentration * self._log_ratio(Value(x)))
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        return exponential_log_cdf_sf(self.concentration * self._log_ratio(Value(x)))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale * random.exponential(key, batch) ** (1 / self.concentration)
@@ -355,9 +361,9 @@ class Pareto(_Shaped):
         return Interval(self.scale, None)
 
     def _logpdf(self, value: Value) -> Array:
-        return jnp.log(self.concentration) - jnp.log(value.x) + self._tails(value.x)[1]
+        return jnp.log(self.concentration) - jnp.log(value.x) + self._log_cdf_sf(value.x)[1]
 
-    def _tails(self, x: Array) -> Tails:
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         log_sf = -self.concentration * jnp.log1p((x - self.scale) / self.scale)
         return log1mexp(log_sf), log_sf
 

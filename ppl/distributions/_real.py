@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, random
 
 from ppl._arrays import Numbers, Shape
-from ppl.distributions._base import Reduction, Squares, Standardised
+from ppl.distributions._base import Reduction, Scaled, Squares
 from ppl.distributions._family import POSITIVE, REAL, Family
 from ppl.distributions._supports import Value, real
 from ppl.special import log_beta, log_ndtr
 from ppl.special._elementary import LOG_2PI, exp, log1p_square, log_sigmoid
-from ppl.special._incomplete import Tails, exponential_tails, orient, skew_normal_tails, student_tails
+from ppl.special._incomplete import LogCdfSf, exponential_log_cdf_sf, orient, skew_normal_log_cdf_sf, student_log_cdf_sf
 
 
 class LocationScale(Family):
@@ -29,7 +29,7 @@ class LocationScale(Family):
     def _standard_logpdf(self, z: Array) -> Array:
         raise NotImplementedError
 
-    def _standard_tails(self, z: Array) -> Tails:
+    def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
         raise NotImplementedError
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
@@ -41,16 +41,16 @@ class LocationScale(Family):
     def _logpdf(self, value: Value) -> Array:
         return self._standard_logpdf((value.x - self.loc) * (1 / self.scale)) - jnp.log(self.scale)
 
-    def _tails(self, x: Array) -> Tails:
-        return self._standard_tails((x - self.loc) / self.scale)
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        return self._standard_log_cdf_sf((x - self.loc) / self.scale)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.loc + self.scale * self._standard_draw(key, batch)
 
-    def _standardised(self) -> Standardised:
+    def _standardised(self) -> Scaled:
         noise = copy.copy(self)
         noise.loc, noise.scale = np.zeros(()), np.ones(())
-        return Standardised(self.loc, self.scale, noise)
+        return Scaled(self.loc, self.scale, noise)
 
     @property
     def mean(self) -> Array:
@@ -78,7 +78,7 @@ class Normal(LocationScale):
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
         return [Squares((self.loc, self.scale), lambda: (y, 0.0))]
 
-    def _standard_tails(self, z: Array) -> Tails:
+    def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
         return orient(z < 0, log_ndtr(jnp.where(z < 0, z, -z)))
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
@@ -115,8 +115,8 @@ class StudentT(LocationScale):
     def _standard_logpdf(self, z: Array) -> Array:
         return student_logpdf(self.df, z)
 
-    def _standard_tails(self, z: Array) -> Tails:
-        return student_tails(self.df, z)
+    def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
+        return student_log_cdf_sf(self.df, z)
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         return random.t(key, self.df, batch)
@@ -139,7 +139,7 @@ class Cauchy(LocationScale):
     def _standard_logpdf(self, z: Array) -> Array:
         return -math.log(math.pi) - log1p_square(z)
 
-    def _standard_tails(self, z: Array) -> Tails:
+    def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
         return orient(z < 0, jnp.log(jnp.arctan2(1.0, jnp.where(z < 0, -z, z)) / math.pi))
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
@@ -163,7 +163,7 @@ class Laplace(LocationScale):
     def _standard_logpdf(self, z: Array) -> Array:
         return -z * jnp.sign(z) - math.log(2)
 
-    def _standard_tails(self, z: Array) -> Tails:
+    def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
         return orient(z < 0, jnp.where(z < 0, z, -z) - math.log(2))
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
@@ -187,7 +187,7 @@ class Logistic(LocationScale):
     def _standard_logpdf(self, z: Array) -> Array:
         return log_sigmoid(z) + log_sigmoid(-z)
 
-    def _standard_tails(self, z: Array) -> Tails:
+    def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
         return log_sigmoid(z), log_sigmoid(-z)
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
@@ -211,8 +211,8 @@ class Gumbel(LocationScale):
     def _standard_logpdf(self, z: Array) -> Array:
         return -z - exp(-z)
 
-    def _standard_tails(self, z: Array) -> Tails:
-        return exponential_tails(-z)[::-1]
+    def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
+        return exponential_log_cdf_sf(-z)[::-1]
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         return random.gumbel(key, batch)
@@ -240,8 +240,8 @@ class SkewNormal(LocationScale):
     def _standard_logpdf(self, z: Array) -> Array:
         return math.log(2) - 0.5 * (z**2 + LOG_2PI) + log_ndtr(self.skew * z)
 
-    def _standard_tails(self, z: Array) -> Tails:
-        return skew_normal_tails(self.skew, z)
+    def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
+        return skew_normal_log_cdf_sf(self.skew, z)
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         folded, plain = random.normal(key, (2, *batch))

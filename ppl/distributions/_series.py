@@ -9,7 +9,7 @@ from jax import Array, lax, random
 
 from ppl._arrays import Numbers, Shape, Tensor, as_float, namespace
 from ppl._errors import ModelError, at, first, whole_number
-from ppl.distributions._base import Distribution, Standardised
+from ppl.distributions._base import Distribution, ScaledInnovations, ScaledSteps
 from ppl.distributions._derived import Derived
 from ppl.distributions._family import POSITIVE, REAL, REAL_VECTOR, Family
 from ppl.distributions._real import Normal
@@ -46,17 +46,17 @@ class _Filtered(Family):
         made._is_narrow = True
         return made
 
-    def _check_gaps(self, gaps: np.ndarray) -> None:
+    def _check_missing(self, missing_mask: np.ndarray) -> None:
         """Any will do."""
 
-    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
-        return self._if_valid(self._state_space()._logpdf_present(x, gaps))
+    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+        return self._if_valid(self._state_space()._logpdf_present(x, missing_mask))
 
-    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
-        return self._state_space()._draw_missing(key, x, gaps)
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+        return self._state_space()._draw_missing(key, x, missing_mask)
 
-    def _logpdf_by_entry(self, x: Array, gaps: Any) -> Array:
-        return self._state_space()._logpdf_by_entry(x, gaps)
+    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
+        return self._state_space()._logpdf_by_entry(x, missing_mask)
 
 
 class Walks(Repeated):
@@ -156,34 +156,34 @@ class RandomWalk(Derived, _Filtered):
         mean = self._baseline + step.loc[..., None] * np.arange(1, self.event_shape[0] + 1)
         return self._narrow(1, variance, 1, 0, 0, variance, mean=mean)
 
-    def _check_gaps(self, gaps: np.ndarray) -> None:
-        if type(self.base) is not Normal and (inner := gaps[..., :-1] & ~gaps[..., 1:]).any():
+    def _check_missing(self, missing_mask: np.ndarray) -> None:
+        if type(self.base) is not Normal and (inner := missing_mask[..., :-1] & ~missing_mask[..., 1:]).any():
             raise ModelError(
                 f"the value{at(first(inner))} is missing and a later one is not, but the steps of {self!r} have no "
                 "closed form across a gap; fill it with observe(…, impute=True), or make the walk a ppl.param that is "
                 "observed with noise"
             )
 
-    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
+    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
         if type(self.base) is Normal:
-            return super()._logpdf_present(x, gaps)
-        return jnp.where(gaps, 0, self._by_step(x)).sum(-1)
+            return super()._logpdf_present(x, missing_mask)
+        return jnp.where(missing_mask, 0, self._by_step(x)).sum(-1)
 
-    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
         if type(self.base) is Normal:
-            return super()._draw_missing(key, x, gaps)
+            return super()._draw_missing(key, x, missing_mask)
         walk = self._draws(key, np.broadcast_shapes(x.shape[:-1], self.batch_shape))
-        is_last = ~gaps & pad(gaps, 0, 1)[..., 1:]
-        return jnp.where(gaps, walk + jnp.where(is_last, x - walk, 0).sum(-1, keepdims=True), x)
+        is_last = ~missing_mask & pad(missing_mask, 0, 1)[..., 1:]
+        return jnp.where(missing_mask, walk + jnp.where(is_last, x - walk, 0).sum(-1, keepdims=True), x)
 
-    def _standardised(self) -> Standardised | None:
+    def _standardised(self) -> ScaledSteps | None:
         step = self.base._standardised()
         if step is None or self.support is not real_vector:
             return None
         noise = jax.tree.map(lambda leaf: leaf[..., None], step.noise)
         noise.batch_shape += (1,)
         loc = step.loc[..., None] if self.drift is None else step.loc[..., None] + self.drift
-        return Standardised(loc, step.scale[..., None], noise, self.start[..., None])
+        return ScaledSteps(loc, step.scale[..., None], noise, self.start[..., None])
 
     @property
     def mean(self) -> Array:
@@ -255,14 +255,14 @@ class AR(_Filtered):
     def _is_valid(self) -> Any:
         return super()._is_valid() & self._has_stationary_state() if self._is_stationary else super()._is_valid()
 
-    def _standardised(self) -> Standardised:
+    def _standardised(self) -> ScaledInnovations:
         coefficients, scale = self.coefficients[..., None, :], self.scale[..., None]
         if self._is_stationary:
             rows, variances = self._shorter_orders()
             which = np.minimum(np.arange(self.event_shape[0]), self.coefficients.shape[-1])
             coefficients, scale = rows[..., which, :], scale * variances[..., which] ** 0.5
         loc = self._mean if self.start is None else self._mean + self._respond(coefficients, self.start)
-        return Standardised(namespace(loc).asarray(loc), scale, Normal(0, 1), coefficients=coefficients)
+        return ScaledInnovations(namespace(loc).asarray(loc), scale, Normal(0, 1), coefficients)
 
     def _logpdf(self, value: Value) -> Array:
         prior = self._standardised()

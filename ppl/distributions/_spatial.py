@@ -11,7 +11,7 @@ from jax import Array, random
 
 from ppl._arrays import Numbers, Shape, is_traced, namespace, numbers
 from ppl._errors import ModelError, at, first, whole_number
-from ppl.distributions._base import Standardised
+from ppl.distributions._base import Scaled
 from ppl.distributions._family import POSITIVE, Family
 from ppl.distributions._supports import Support, Value
 from ppl.distributions._vector_supports import is_close
@@ -51,7 +51,7 @@ class Map(Support):
     def contains(self, x: Any) -> Any:
         return is_close(self._totals(x), 0, abs(x).sum(-1, keepdims=True)).all(-1)
 
-    def free_shape(self, shape: Shape) -> Shape:
+    def unconstrained_shape(self, shape: Shape) -> Shape:
         return (*shape[:-1], int(self.is_free.sum()))
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
@@ -135,8 +135,8 @@ class ICAR(Family):
     def _logpdf(self, value: Value) -> Array:
         return _log_density(self.support, value.x, self.scale)
 
-    def _standardised(self) -> Standardised:
-        return Standardised(np.zeros(()), self.scale[..., None], _Coordinates(self.support))
+    def _standardised(self) -> Scaled:
+        return Scaled(np.zeros(()), self.scale[..., None], _Coordinates(self.support))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         areas, size = self.support, self.event_shape[0]

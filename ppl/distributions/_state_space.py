@@ -227,10 +227,12 @@ class StateSpace(Family):
     def _as_series(self, by_entry: Array) -> Array:
         return by_entry if self._entry else by_entry[..., 0]
 
-    def _compact(self, gaps: Any) -> Any:
+    def _compact(self, missing_mask: Any) -> Any:
         """One pattern, if all the series have the same."""
-        rows = gaps.reshape(-1, *gaps.shape[gaps.ndim - self.support.event_ndim :])
-        return rows[0] if isinstance(gaps, np.ndarray) and len(rows) and (rows == rows[0]).all() else gaps
+        rows = missing_mask.reshape(-1, *missing_mask.shape[missing_mask.ndim - self.support.event_ndim :])
+        return (
+            rows[0] if isinstance(missing_mask, np.ndarray) and len(rows) and (rows == rows[0]).all() else missing_mask
+        )
 
     def logpdf(self, x: Numbers) -> Array:
         x = as_float(x, "StateSpace.logpdf: x")
@@ -243,20 +245,22 @@ class StateSpace(Family):
     def _logpdf(self, value: Value) -> Array:
         return self._filtered(value.x, np.zeros(value.x.shape[-self.support.event_ndim :], bool))
 
-    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
-        is_empty = gaps.all(axes := self.support._axes, keepdims=True)
-        return jnp.where(is_empty.squeeze(axes), 0, self._filtered(x, self._compact(gaps & ~is_empty)))
+    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+        is_empty = missing_mask.all(axes := self.support._axes, keepdims=True)
+        return jnp.where(is_empty.squeeze(axes), 0, self._filtered(x, self._compact(missing_mask & ~is_empty)))
 
     @compiled
-    def _filtered(self, x: Array, gaps: Any) -> Array:
-        terms = self._for_each(lambda *given: kalman.run_filter(*given)[0], self.batch_shape, x - self._mean, gaps)
+    def _filtered(self, x: Array, missing_mask: Any) -> Array:
+        terms = self._for_each(
+            lambda *given: kalman.run_filter(*given)[0], self.batch_shape, x - self._mean, missing_mask
+        )
         return jnp.where(self._is_valid() & ~jnp.isnan(terms), terms, -jnp.inf)
 
-    def _check_gaps(self, gaps: np.ndarray) -> None:
+    def _check_missing(self, missing_mask: np.ndarray) -> None:
         if not self._is_diffuse or is_traced([self.transition, self._loadings]) or self.transition.ndim > 2:
             return
-        (loading, diffuse), length = self._loadings, gaps.shape[-self.support.event_ndim]
-        for pattern in np.unique(gaps.reshape(-1, length, len(loading)), axis=0):
+        (loading, diffuse), length = self._loadings, missing_mask.shape[-self.support.event_ndim]
+        for pattern in np.unique(missing_mask.reshape(-1, length, len(loading)), axis=0):
             if (
                 not pattern.all()
                 and np.trace(_observable(self.transition, loading, ~pattern)) < np.trace(diffuse) - 0.5
@@ -276,9 +280,9 @@ class StateSpace(Family):
         return self._mean + self._as_series(self._for_each(simulate, batch, key=key)[1])
 
     def _replicates(self, key: Array, batch: Shape, data: np.ndarray) -> Array:
-        def from_smoothed_start(system: kalman.System, key: Array, y: Array, gaps: Array) -> Array:
+        def from_smoothed_start(system: kalman.System, key: Array, y: Array, missing_mask: Array) -> Array:
             first, later = random.split(key)
-            start = kalman.draw_given(system, first, y, gaps)[0][0]
+            start = kalman.draw_given(system, first, y, missing_mask)[0][0]
             return kalman.simulate(system._replace(initial_mean=start), later, len(y))[1]
 
         if not self._is_diffuse:
@@ -286,12 +290,16 @@ class StateSpace(Family):
         series = np.nan_to_num(data) - self._mean, self._compact(np.isnan(data))
         return self._mean + self._as_series(self._for_each(from_smoothed_start, batch, *series, key=key))
 
-    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
-        drawn = self._for_each(kalman.draw_given, self.batch_shape, x - self._mean, self._compact(gaps), key=key)[1]
-        return jnp.where(gaps, self._mean + self._as_series(drawn), x)
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+        drawn = self._for_each(
+            kalman.draw_given, self.batch_shape, x - self._mean, self._compact(missing_mask), key=key
+        )[1]
+        return jnp.where(missing_mask, self._mean + self._as_series(drawn), x)
 
-    def _logpdf_by_entry(self, x: Array, gaps: Any) -> Array:
-        return self._as_series(self._for_each(kalman.by_entry, self.batch_shape, x - self._mean, self._compact(gaps)))
+    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
+        return self._as_series(
+            self._for_each(kalman.by_entry, self.batch_shape, x - self._mean, self._compact(missing_mask))
+        )
 
     def states(self, y: Numbers) -> Distribution:
         """The distribution of the states given the series, by time and state, for `ppl.draw`.
@@ -363,10 +371,10 @@ class _States(Family):
         event = self.system.event_shape
         self._require(self.y.shape[-len(event) :] == event, f"y has shape {self.y.shape}, but the series has {event}")
         if not is_traced(self.y):
-            gaps = np.isnan(self.y)
-            is_settled = not system._is_diffuse or not gaps.all(tuple(range(-len(event), 0))).any()
+            missing_mask = np.isnan(self.y)
+            is_settled = not system._is_diffuse or not missing_mask.all(tuple(range(-len(event), 0))).any()
             self._require(is_settled, "a series with no values cannot settle a diffuse first state; give initial_cov=")
-            self.system._check_gaps(gaps)
+            self.system._check_missing(missing_mask)
         self.batch_shape = np.broadcast_shapes(self.y.shape[: -len(event)], system.batch_shape)
         self.event_shape = (event[0], system.transition.shape[-1])
 

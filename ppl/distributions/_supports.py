@@ -50,7 +50,7 @@ class Support:
         """A harmless point, to stand in for values that are outside or missing."""
         return 0.0
 
-    def free_shape(self, shape: Shape) -> Shape:
+    def unconstrained_shape(self, shape: Shape) -> Shape:
         """The shape of the unconstrained coordinates of a value."""
         return shape
 
@@ -155,7 +155,7 @@ class Circle(Support):
     description = "an angle in radians"
     SPREAD = 0.15
 
-    def free_shape(self, shape: Shape) -> Shape:
+    def unconstrained_shape(self, shape: Shape) -> Shape:
         return (*shape, 2)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:

@@ -14,22 +14,22 @@ from ppl.distributions._family import EXTENDED
 from ppl.distributions._generators import bisect, by_rejection
 from ppl.distributions._supports import Integers, Interval, Support, Value, ends
 from ppl.special._elementary import log_diff_exp
-from ppl.special._incomplete import Tails, orient
+from ppl.special._incomplete import LogCdfSf, orient
 
 # The tails at a point beyond every value, on either side.
 _BOTTOM: Any = (-np.inf, 0.0)
 _TOP: Any = (0.0, -np.inf)
 
 
-def log_mass(start: Tails, stop: Tails) -> Array:
+def log_mass(start: LogCdfSf, stop: LogCdfSf) -> Array:
     """The log probability between two points, from whichever tails are the smaller."""
     upper = start[1] < stop[0]
     return log_diff_exp(jnp.where(upper, start[1], stop[0]), jnp.where(upper, stop[1], start[0]))
 
 
-def _tails_before(d: Distribution, x: Array) -> Tails:
+def _log_cdf_sf_before(d: Distribution, x: Array) -> LogCdfSf:
     """log P(X < x) and log P(X ≥ x)."""
-    return d._both_tails(jnp.ceil(x) - 1 if d.support.is_discrete else x)
+    return d._masked_log_cdf_sf(jnp.ceil(x) - 1 if d.support.is_discrete else x)
 
 
 def draw_between(d: Distribution, key: Array, batch: Shape, low: Any, high: Any) -> Array:
@@ -40,17 +40,17 @@ def draw_between(d: Distribution, key: Array, batch: Shape, low: Any, high: Any)
         draws = d._draws(key, batch)
         return jnp.where((draws >= low) & (draws <= high), draws, jnp.nan)
 
-    if not d._has_tails:
+    if not d._has_cdf:
         return by_rejection(reject_key, propose, batch, rounds=10_000)
 
     def invert(state: tuple[bool, Array]) -> tuple[bool, Array]:
-        start, stop = _tails_before(d, jnp.asarray(low, float)), d._both_tails(jnp.asarray(high, float))
+        start, stop = _log_cdf_sf_before(d, jnp.asarray(low, float)), d._masked_log_cdf_sf(jnp.asarray(high, float))
         upper = start[1] < stop[0]
         share = log_mass(start, stop) - random.exponential(invert_key, batch)
         goal = jnp.logaddexp(jnp.where(upper, stop[1], start[0]), share)
 
         def reached(x: Array) -> Array:
-            cdf, sf = d._both_tails(x)
+            cdf, sf = d._masked_log_cdf_sf(x)
             return jnp.where(upper, sf <= goal, cdf >= goal)
 
         x = bisect(reached, batch)
@@ -66,7 +66,7 @@ class _Bounded(Derived):
     def __init__(self, d: Distribution, low: Numbers | None = None, high: Numbers | None = None) -> None:
         super().__init__(d)
         name = type(self).__name__
-        if not d._has_tails:
+        if not d._has_cdf:
             raise ModelError(
                 f"{name} needs a logcdf, and {d!r} has none; choose another family, or subclass Distribution"
             )
@@ -107,9 +107,9 @@ class Truncated(_Bounded):
         -0.726
     """
 
-    def _window(self) -> tuple[Tails, Tails]:
-        start = _BOTTOM if self.low is None else _tails_before(self.base, self.low)
-        return start, _TOP if self.high is None else self.base._both_tails(self.high)
+    def _window(self) -> tuple[LogCdfSf, LogCdfSf]:
+        start = _BOTTOM if self.low is None else _log_cdf_sf_before(self.base, self.low)
+        return start, _TOP if self.high is None else self.base._masked_log_cdf_sf(self.high)
 
     def _log_window(self) -> Array:
         if self.low is None or self.high is None:
@@ -117,15 +117,17 @@ class Truncated(_Bounded):
             return start[1] + stop[0]
         # One call for both ends halves the code to compile.
         low, high = jnp.broadcast_arrays(self.low, self.high, jnp.empty(self.batch_shape))[:2]
-        cdf, sf = self.base._both_tails(jnp.stack([jnp.ceil(low) - 1 if self.support.is_discrete else low, high]))
+        cdf, sf = self.base._masked_log_cdf_sf(
+            jnp.stack([jnp.ceil(low) - 1 if self.support.is_discrete else low, high])
+        )
         return log_mass((cdf[0], sf[0]), (cdf[1], sf[1]))
 
     def _logpdf(self, value: Value) -> Array:
         log_window = self._log_window()
         return jnp.where(log_window == -jnp.inf, -jnp.inf, self.base._logpdf_at(value) - log_window)
 
-    def _tails(self, x: Array) -> Tails:
-        (start, stop), here = self._window(), self.base._both_tails(x)
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        (start, stop), here = self._window(), self.base._masked_log_cdf_sf(x)
         below, above = log_mass(start, here), log_mass(here, stop)
         return orient(below < above, jnp.where(below < above, below, above) - log_mass(start, stop))
 
@@ -186,12 +188,12 @@ class Censored(_Bounded):
         x, (low, high) = value.x, self._atoms
         at_low, at_high = (x <= low) | self._is_on(x, low), (x >= high) | self._is_on(x, high)
         point = jnp.where(at_low, low, jnp.where(at_high, high - self.support.is_discrete, x))
-        cdf, sf = self.base._both_tails(point)
+        cdf, sf = self.base._masked_log_cdf_sf(point)
         ends_value = jnp.where(at_low, jnp.where(at_high, 0, cdf), sf)
         return jnp.where(at_low | at_high, ends_value, self.base._logpdf_at(value))
 
-    def _tails(self, x: Array) -> Tails:
-        return self.base._both_tails(x)
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        return self.base._masked_log_cdf_sf(x)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return jnp.clip(self.base._draws(key, batch), self.low, self.high)
@@ -231,7 +233,7 @@ class IntervalCensored(Derived):
 
     def __init__(self, d: Distribution) -> None:
         super().__init__(d)
-        self._require(d._has_tails, f"it needs a logcdf, and {d!r} has none")
+        self._require(d._has_cdf, f"it needs a logcdf, and {d!r} has none")
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -241,13 +243,17 @@ class IntervalCensored(Derived):
     def _classes(self) -> None:
         return None
 
-    def _check_gaps(self, gaps: np.ndarray) -> None:
-        self._require(gaps[..., 0] == gaps[..., 1], "one bound is missing; write an open end as -np.inf or np.inf")
+    def _check_missing(self, missing_mask: np.ndarray) -> None:
+        self._require(
+            missing_mask[..., 0] == missing_mask[..., 1], "one bound is missing; write an open end as -np.inf or np.inf"
+        )
 
     def _logpdf(self, value: Value) -> Array:
         low, high = value.x[..., 0], value.x[..., 1]
         exact = self.base.logpdf(jnp.where(low == high, low, self.base.support.interior(())))
-        return jnp.where(low == high, exact, log_mass(_tails_before(self.base, low), self.base._both_tails(high)))
+        return jnp.where(
+            low == high, exact, log_mass(_log_cdf_sf_before(self.base, low), self.base._masked_log_cdf_sf(high))
+        )
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return jnp.repeat(self.base._draws(key, batch)[..., None], 2, -1)

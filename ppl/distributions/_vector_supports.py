@@ -59,8 +59,8 @@ class Repeated(Support):
     def interior(self, event_shape: Shape) -> Any:
         return self.base.interior(event_shape[1:])
 
-    def free_shape(self, shape: Shape) -> Shape:
-        return self.base.free_shape(shape)
+    def unconstrained_shape(self, shape: Shape) -> Shape:
+        return self.base.unconstrained_shape(shape)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         return self.base.constrain(u)
@@ -78,7 +78,7 @@ class ZeroSum(Support):
     def contains(self, x: Any) -> Any:
         return is_close(x.sum(-1), 0, abs(x).sum(-1))
 
-    def free_shape(self, shape: Shape) -> Shape:
+    def unconstrained_shape(self, shape: Shape) -> Shape:
         return (*shape[:-1], shape[-1] - 1)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
@@ -133,24 +133,24 @@ class Increasing(Support):
         if self.low is None:
             return Value(self.high - jnp.cumsum(jnp.exp(u), -1)[..., ::-1]), u
         if self.high is None:
-            gaps, log_jacobian, width = u, u.sum(-1), 1.0
+            missing_mask, log_jacobian, width = u, u.sum(-1), 1.0
         else:
             shares, log_jacobian = simplex.constrain(u)
-            gaps, width = jnp.asarray(shares.log_x), self.high - self.low
+            missing_mask, width = jnp.asarray(shares.log_x), self.high - self.low
             log_jacobian += u.shape[-1] * jnp.log(width)
-        above = jnp.logaddexp.accumulate(gaps[..., : u.shape[-1]], axis=-1) + jnp.log(width)
+        above = jnp.logaddexp.accumulate(missing_mask[..., : u.shape[-1]], axis=-1) + jnp.log(width)
         below = None
         if equals(self.high, 1):
-            below = jnp.logaddexp.accumulate(gaps[..., :0:-1], axis=-1)[..., ::-1] + jnp.log(width)
+            below = jnp.logaddexp.accumulate(missing_mask[..., :0:-1], axis=-1)[..., ::-1] + jnp.log(width)
         return Value(self.low + jnp.exp(above), above if equals(self.low, 0) else None, below), log_jacobian
 
     def unconstrain(self, x: Array) -> Array:
         if self.high is None and self.low is None:
             return jnp.concatenate([x[..., :1], jnp.log(jnp.diff(x))], axis=-1)
-        gaps = jnp.diff(x, prepend=self.low, append=self.high)
+        missing_mask = jnp.diff(x, prepend=self.low, append=self.high)
         if self.low is None:
-            return jnp.log(gaps[..., ::-1])
-        return jnp.log(gaps) if self.high is None else simplex.unconstrain(gaps)
+            return jnp.log(missing_mask[..., ::-1])
+        return jnp.log(missing_mask) if self.high is None else simplex.unconstrain(missing_mask)
 
 
 class Partition(Support):
@@ -195,7 +195,7 @@ class CorrelationFactor(_Matrices):
     def contains(self, x: Any) -> Any:
         return is_cholesky_factor(x) & is_close((x * x).sum(-1), 1).all(-1)
 
-    def free_shape(self, shape: Shape) -> Shape:
+    def unconstrained_shape(self, shape: Shape) -> Shape:
         return (*shape[:-2], shape[-1] * (shape[-1] - 1) // 2)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
@@ -235,7 +235,7 @@ class Covariance(_Matrices):
     def contains(self, x: Any) -> Any:
         return is_positive_definite(x)
 
-    def free_shape(self, shape: Shape) -> Shape:
+    def unconstrained_shape(self, shape: Shape) -> Shape:
         return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:

@@ -17,7 +17,7 @@ from ppl.distributions._mixtures import AnyOf, mix
 from ppl.distributions._supports import Integers, Interval, Support, Value, ends
 from ppl.distributions._truncated import draw_between, log_mass
 from ppl.special import log1mexp, logsumexp
-from ppl.special._incomplete import Tails
+from ppl.special._incomplete import LogCdfSf
 
 
 class ZeroInflated(Derived):
@@ -82,8 +82,8 @@ class ZeroInflated(Derived):
     def _without_zero(self, x: Array) -> Array:
         return jnp.where(self._spread(self._is_zero(x)), jnp.inf, x)
 
-    def _other_tails(self, x: Array) -> Tails:
-        return self.base._both_tails(x)
+    def _other_log_cdf_sf(self, x: Array) -> LogCdfSf:
+        return self.base._masked_log_cdf_sf(x)
 
     def _other_draw(self, key: Array, batch: Shape) -> Array:
         return self.base._draws(key, batch)
@@ -91,8 +91,8 @@ class ZeroInflated(Derived):
     def _logpdf(self, value: Value) -> Array:
         return self._with_zero(self._is_zero(value.x), self._other_logpdf(value.x))
 
-    def _tails(self, x: Array) -> Tails:
-        cdf, sf = self._other_tails(x)
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        cdf, sf = self._other_log_cdf_sf(x)
         return self._with_zero(x >= 0, cdf), self._with_zero(x < 0, sf)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
@@ -100,25 +100,27 @@ class ZeroInflated(Derived):
         is_zero = random.uniform(zero_key, batch) < self._chance.p
         return jnp.where(self._spread(is_zero), 0, self._other_draw(value_key, batch))
 
-    def _check_gaps(self, gaps: np.ndarray) -> None:
+    def _check_missing(self, missing_mask: np.ndarray) -> None:
         """A row of counts may lack some, as when a site was visited fewer times."""
-        (self.base._check_gaps if self._takes_gaps else super()._check_gaps)(gaps)
+        (self.base._check_missing if self._takes_missing else super()._check_missing)(missing_mask)
 
     @property
-    def _takes_gaps(self) -> bool:
+    def _takes_missing(self) -> bool:
         return self.base.support.is_discrete and not isinstance(self, Hurdle)
 
-    def _logpdf_present(self, x: Array, gaps: Any) -> Array:
-        if not self._takes_gaps:
-            return super()._logpdf_present(x, gaps)
-        return self._if_valid(self._with_zero(self._is_zero(x * ~gaps), self.base._logpdf_present(x, gaps)))
+    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+        if not self._takes_missing:
+            return super()._logpdf_present(x, missing_mask)
+        return self._if_valid(
+            self._with_zero(self._is_zero(x * ~missing_mask), self.base._logpdf_present(x, missing_mask))
+        )
 
-    def _draw_missing(self, key: Array, x: Array, gaps: Any) -> Array:
-        if not self._takes_gaps:
-            return super()._draw_missing(key, x, gaps)
-        (zero_key, value_key), log_share = random.split(key), self._chance.log_p - self._logpdf_present(x, gaps)
-        is_zero = self._is_zero(x * ~gaps) & (random.uniform(zero_key, log_share.shape) < jnp.exp(log_share))
-        return jnp.where(self._spread(is_zero), 0, self.base._draw_missing(value_key, x, gaps))
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+        if not self._takes_missing:
+            return super()._draw_missing(key, x, missing_mask)
+        (zero_key, value_key), log_share = random.split(key), self._chance.log_p - self._logpdf_present(x, missing_mask)
+        is_zero = self._is_zero(x * ~missing_mask) & (random.uniform(zero_key, log_share.shape) < jnp.exp(log_share))
+        return jnp.where(self._spread(is_zero), 0, self.base._draw_missing(value_key, x, missing_mask))
 
     @property
     def _weight(self) -> Array:
@@ -162,11 +164,11 @@ class Hurdle(ZeroInflated):
     def _other_logpdf(self, x: Array) -> Array:
         return self._given_nonzero(self.base.logpdf(self._without_zero(x)))
 
-    def _other_tails(self, x: Array) -> Tails:
-        cdf, sf = self.base._both_tails(x)
+    def _other_log_cdf_sf(self, x: Array) -> LogCdfSf:
+        cdf, sf = self.base._masked_log_cdf_sf(x)
         if not self.base.support.is_discrete:
             return cdf, sf
-        below = log_mass(self.base._both_tails(jnp.zeros(())), (cdf, sf))
+        below = log_mass(self.base._masked_log_cdf_sf(jnp.zeros(())), (cdf, sf))
         return self._given_nonzero(jnp.where(x == 0, -jnp.inf, below)), self._given_nonzero(sf)
 
     def _other_draw(self, key: Array, batch: Shape) -> Array:

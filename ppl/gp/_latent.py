@@ -11,8 +11,8 @@ from jax.scipy.linalg import solve_triangular
 from ppl._arrays import Numbers, Tensor, is_traced
 from ppl._errors import ModelError, brief, whole_number
 from ppl._memory import require_memory
-from ppl._modeling.inputs import require_fitted_columns, require_fitted_kind
-from ppl._modeling.statements import Dims, check, constant, deterministic, draw, param, require
+from ppl._model.inputs import require_fitted_columns, require_fitted_kind
+from ppl._model.statements import Dims, check, constant, deterministic, draw, param, require
 from ppl.distributions import MultivariateNormal, Normal
 from ppl.gp._covariances import Basis, Covariance, Expansion, as_columns
 

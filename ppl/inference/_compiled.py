@@ -17,20 +17,20 @@ import numpy as np
 from jax import Array
 
 from ppl._arrays import PyTree, Tensor
-from ppl._compiler.graph import Graph
 from ppl._errors import SamplingError
-from ppl._target import Point, Record, Target, Tuning
+from ppl._graph.graph import Graph
+from ppl._target import Centring, Point, Record, Target
 from ppl.ad import Backend
 from ppl.ad._backends import is_compiled
 from ppl.inference import _programs as programs
-from ppl.inference._packing import ByType, Packing
+from ppl.inference._packing import Packing
 from ppl.inference._placement import Placement, cores
 
 _RECORD_NUMBERS, _MAX_RECORDS = 2**22, 1024  # what the results of one call may hold
 _GRADIENT_NUMBERS, _MAX_GRADIENTS = 2**14, 64
 MAX_SHARING = 4  # the chains in one call
 Result = TypeVar("Result")
-Probe = Callable[[np.ndarray, Tuning], tuple[np.ndarray, np.ndarray]]  # the log density and gradient of each row
+Probe = Callable[[np.ndarray, Centring], tuple[np.ndarray, np.ndarray]]  # the log density and gradient of each row
 
 
 _cores = ThreadPoolExecutor(cores(), "ppl-part")
@@ -46,7 +46,7 @@ def running_model() -> Iterator[None]:
 
 class _Batched(NamedTuple):
     program: Future[Callable[..., list[Array]]]
-    results: ByType
+    unpack: Callable[[list[np.ndarray]], PyTree]  # its results, from a table for each type
     size: int  # the rows of one call
 
 
@@ -60,13 +60,13 @@ class CompiledTarget:
         self._records = int(np.clip(_RECORD_NUMBERS // (record_size + self.dim), 1, _MAX_RECORDS))
         self._gradients = int(np.clip(_GRADIENT_NUMBERS // self.dim, 1, _MAX_GRADIENTS))
         self._python_gradient = self._in_precision(programs.gradient_function(target, backend))
-        self._header = Packing((np.int32(0), placement.typed(target.tuning)))
+        self._header = Packing((np.int32(0), placement.typed(target.centring)))
         self.split: programs.Split | None = None
         self.probe: Probe | None = None  # another program that gives gradients, and so saves compiling one
         self.data: list[PyTree] = []  # on the device, with the arithmetic on it alone done
         if is_compiled(backend):
-            x, tuning = placement.typed((np.zeros(self.dim), target.tuning))
-            self.split = programs.split(target, backend, x, tuning, placement.on_cpu, plain)
+            x, centring = placement.typed((np.zeros(self.dim), target.centring))
+            self.split = programs.split(target, backend, x, centring, placement.on_cpu, plain)
             self.data = self._placed(*self.split.prepared(target.data))
         if self.has_parts:
             self._gradients = min(placement.chains, MAX_SHARING)
@@ -90,11 +90,11 @@ class CompiledTarget:
         """In operations."""
         return len(self.data) * self.split.operations if self.split else 0.0
 
-    def value_and_grad(self, data: PyTree, x: Array, tuning: Tuning) -> tuple[Array, Array]:
+    def value_and_grad(self, data: PyTree, x: Array, centring: Centring) -> tuple[Array, Array]:
         """For a program that holds the model itself, as a sampler's does. `data` stands for `self.data`."""
         if self.split is None:
-            return self._python_gradient((), x, tuning)
-        return _added([self.split.gradient(self.split.hoisted.unpack(part), x, tuning) for part in data])
+            return self._python_gradient((), x, centring)
+        return _added([self.split.gradient(self.split.hoisted.unpack(part), x, centring) for part in data])
 
     def compile(
         self,
@@ -117,46 +117,48 @@ class CompiledTarget:
             for batched in [self._record_program] if self.probe else [self._gradient_program, self._record_program]:
                 batched.program.result()
 
-    def evaluate(self, positions: np.ndarray, tuning: Tuning, *, may_probe: bool = True) -> Point:
+    def evaluate(self, positions: np.ndarray, centring: Centring, *, may_probe: bool = True) -> Point:
         """The log density and its gradient, at positions with any leading axes."""
         self.evaluations += math.prod(positions.shape[:-1])
         if self.probe and may_probe:
-            value, gradient = self.probe(positions.reshape(-1, self.dim), tuning)
+            value, gradient = self.probe(positions.reshape(-1, self.dim), centring)
             value, gradient = value.reshape(positions.shape[:-1]), gradient.reshape(positions.shape)
         elif self.split:
-            value, gradient = self._in_batches(self._gradient_program, self.data, positions, tuning)
+            value, gradient = self._in_batches(self._gradient_program, self.data, positions, centring)
         else:
-            value, gradient = self._in_python(self._python_gradient, positions, tuning)
+            value, gradient = self._in_python(self._python_gradient, positions, centring)
         rounded = positions.astype(self.placement.dtype, copy=False)
         return Point(*(part.astype(float, copy=False) for part in (rounded, gradient, value)))
 
-    def record(self, positions: np.ndarray, tuning: Tuning) -> Record:
+    def record(self, positions: np.ndarray, centring: Centring) -> Record:
         """Without what the tuner needs, which can be far larger than the values."""
-        return self._recorded(positions, tuning, lambda record: record._replace(standardised=()))
+        return self._recorded(positions, centring, lambda record: record._replace(draws=()))
 
-    def standardised(self, positions: np.ndarray, tuning: Tuning) -> PyTree:
-        return self._recorded(positions, tuning, lambda record: record.standardised)
+    def draws(self, positions: np.ndarray, centring: Centring) -> PyTree:
+        return self._recorded(positions, centring, lambda record: record.draws)
 
-    def _recorded(self, positions: np.ndarray, tuning: Tuning, part: Callable[[Record], Result]) -> Result:
+    def _recorded(self, positions: np.ndarray, centring: Centring, part: Callable[[Record], Result]) -> Result:
         if self.split:
-            return self._in_batches(self._record_program, self.data[:1], positions, tuning, part)
-        record = self._in_precision(lambda data, x, tuning: part(self.target.record(x, data, tuning)))
-        return self._in_python(record, positions, tuning)
+            return self._in_batches(self._record_program, self.data[:1], positions, centring, part)
+        record = self._in_precision(lambda data, x, centring: part(self.target.record(x, data, centring)))
+        return self._in_python(record, positions, centring)
 
-    def recentred(self, positions: np.ndarray, gradients: np.ndarray, tuning: Tuning) -> tuple[Point, Tuning] | None:
+    def recentred(
+        self, positions: np.ndarray, gradients: np.ndarray, centring: Centring
+    ) -> tuple[Point, Centring] | None:
         """The same points, by chain and draw, under a tuning fitted to them; or None if they do not allow one."""
-        if (tuner := self.target.tuner) is None:
+        if (reparameteriser := self.target.reparameteriser) is None:
             return None
-        standardised = self.standardised(positions, tuning)
+        draws = self.draws(positions, centring)
         with np.errstate(all="ignore"):
-            tuning = tuner.refit(tuning, gradients, standardised)
-            moved = self.evaluate(tuner.move(tuning, positions, standardised), tuning)
-        return (moved, tuning) if np.isfinite(moved.log_density).all() and np.isfinite(moved.gradient).all() else None
+            centring = reparameteriser.refit(centring, gradients, draws)
+            moved = self.evaluate(reparameteriser.move(centring, positions, draws), centring)
+        return (moved, centring) if np.isfinite(moved.log_density).all() and np.isfinite(moved.gradient).all() else None
 
-    def fault(self, x: np.ndarray, tuning: Tuning) -> str:
+    def fault(self, x: np.ndarray, centring: Centring) -> str:
         """What is not finite at a point, by site and element."""
-        point = self.evaluate(x, tuning, may_probe=False)  # whose metric would spread one NaN over the gradient
-        cause = self.target.explain(*self.placement.typed((x, tuning)))
+        point = self.evaluate(x, centring, may_probe=False)  # whose metric would spread one NaN over the gradient
+        cause = self.target.explain(*self.placement.typed((x, centring)))
         if not np.isfinite(point.log_density) or np.isfinite(point.gradient).all():
             return cause
         return f"the gradient in {self.target.coordinates.name(~np.isfinite(point.gradient))} is not finite; {cause}"
@@ -177,32 +179,40 @@ class CompiledTarget:
     def _batched(self, name: str, graph: Graph, size: int, in_turn: bool) -> _Batched:
         def program(data: PyTree, given: Array) -> list[Array]:
             def one(x: Array) -> list[Array]:
-                return results.pack(graph(unpack(data), x, self._header.unpack(given)[1]))
+                results = jax.tree.leaves(graph(unpack(data), x, self._header.unpack(given)[1]))
+                return [packing.pack([results[place] for place in places], xp=jnp) for packing, places in by_type]
 
             rows = given[self._header.size :].reshape(size, self.dim).astype(self.placement.dtype)
             return programs.for_each_row(one, rows, given[0].astype(np.int32) if in_turn else None, graph.largest())
 
+        def unpacked(tables: list[np.ndarray]) -> PyTree:
+            found: dict[int, np.ndarray] = {}
+            for table, (packing, places) in zip(tables, by_type, strict=True):
+                found.update(zip(places, packing.unpack(table, typed=False), strict=True))
+            return jax.tree.unflatten(structure, [found[place] for place in range(len(kinds))])
+
         assert self.split is not None
         in_turn &= self.placement.on_cpu
-        results = ByType(graph.shapes(graph.outputs))
+        kinds, structure = jax.tree.flatten(graph.shapes(graph.outputs))
+        by_type = _by_type(kinds)
         unpack, example = self.split.hoisted.unpack, np.zeros(self._header.size + size * self.dim)
         key, examples = (graph.key, self._header.key, in_turn), self.placement.shared_types((example,))
-        return _Batched(self.compile(name, key, program, self.data[0], examples), results, size)
+        return _Batched(self.compile(name, key, program, self.data[0], examples), unpacked, size)
 
     def _in_batches(
         self,
         batched: _Batched,
         data: list[PyTree],
         positions: np.ndarray,
-        tuning: Tuning,
+        centring: Centring,
         part: Callable[[PyTree], PyTree] = lambda whole: whole,
     ) -> PyTree:
-        (program, packing, size), rows, offset = batched, positions.reshape(-1, self.dim), self._header.size
+        (program, unpack, size), rows, offset = batched, positions.reshape(-1, self.dim), self._header.size
 
         def batch(start: int) -> PyTree:
             # One argument for all that changes, as each costs a transfer.
             some, given = rows[start : start + size], np.zeros(offset + size * self.dim)
-            given[:offset], given[offset : offset + some.size] = self._header.pack((len(some), tuning)), some.ravel()
+            given[:offset], given[offset : offset + some.size] = self._header.pack((len(some), centring)), some.ravel()
             if len(data) == 1:
                 return call(given, len(some), data[0])
             with np.errstate(all="ignore"):
@@ -210,15 +220,23 @@ class CompiledTarget:
 
         def call(given: np.ndarray, count: int, data: PyTree) -> PyTree:
             with jax.enable_x64(True):
-                return part(packing.unpack([np.asarray(table)[:count] for table in program.result()(data, given)]))
+                return part(unpack([np.asarray(table)[:count] for table in program.result()(data, given)]))
 
         with running_model():
             return _joined([batch(start) for start in range(0, len(rows), size)], positions)
 
-    def _in_python(self, function: Callable[..., PyTree], positions: np.ndarray, tuning: Tuning) -> PyTree:
-        rows, tuning = self.placement.typed((positions.reshape(-1, self.dim), tuning))
-        results = [function((), jnp.asarray(x), tuning) for x in rows]
+    def _in_python(self, function: Callable[..., PyTree], positions: np.ndarray, centring: Centring) -> PyTree:
+        rows, centring = self.placement.typed((positions.reshape(-1, self.dim), centring))
+        results = [function((), jnp.asarray(x), centring) for x in rows]
         return _joined(jax.tree.map(lambda part: np.asarray(part)[None], results), positions)
+
+
+def _by_type(kinds: list[jax.ShapeDtypeStruct]) -> list[tuple[Packing, list[int]]]:
+    """A packing for the results of each type, and their places. Scalars come first, where they fuse."""
+    places: dict[np.dtype, list[int]] = {}
+    for place in sorted(range(len(kinds)), key=lambda place: kinds[place].size != 1):
+        places.setdefault(kinds[place].dtype, []).append(place)
+    return [(Packing([kinds[place] for place in each], dtype), each) for dtype, each in places.items()]
 
 
 def _added(parts: list[PyTree]) -> PyTree:

@@ -61,7 +61,7 @@ def spacing_of(dtype: np.dtype) -> float:
     return float(np.finfo(dtype).eps) ** 0.25
 
 
-def climb(
+def newton_path(
     evaluate: Evaluate, x: np.ndarray, scale: np.ndarray, dtype: np.dtype, tolerance: float = _NEAR_THE_TOP
 ) -> tuple[list[Quadratic], bool]:
     """The approximations on the way up from x, and whether they end at a mode."""

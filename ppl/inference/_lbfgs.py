@@ -1,13 +1,33 @@
-"""Climb the log density with SciPy's L-BFGS, in memory that is linear in the dimension."""
+"""L-BFGS for several points at once, in memory that is linear in the dimension.
 
-from collections.abc import Callable
+The points rise side by side, since a call of the compiled gradient costs far more than a small model's arithmetic.
+SciPy's L-BFGS takes one problem at a time, and would make finding the starts a third of a small fit.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
 
 import numpy as np
 
 from ppl._target import Point
 from ppl.inference._curvature import Evaluate, spacing_of
+from ppl.inference._kernels.hamiltonian import leaves_trust_region
 
 _PROBES, _ROUNDS = 6, 3
+_MEMORY, _PATIENCE = 10, 6
+Pairs = deque[tuple[np.ndarray, np.ndarray, np.ndarray]]  # moves, changes of gradient, and 1 / their products
+
+
+def rows_of(point: Point, which: int | np.ndarray | tuple[np.ndarray, ...] | None) -> Point:
+    return Point(*(np.asarray(part)[which] for part in point))
+
+
+def with_rows(point: Point, which: np.ndarray, new: Point) -> Point:
+    point = Point(*map(np.copy, point))
+    for part, value in zip(point, new, strict=True):
+        part[which] = value
+    return point
 
 
 def is_finite(point: Point) -> bool:
@@ -30,34 +50,57 @@ def local_scale(evaluate: Evaluate, point: Point, dtype: np.dtype, scale: np.nda
     return scale
 
 
-def ascend(
+def iterates(
     evaluate: Evaluate,
-    start: Point,
+    point: Point,
     scale: np.ndarray,
-    iterations: int,
-    tolerance: float,
-    is_enough: Callable[[list[Point]], bool] = lambda path: False,
-) -> list[Point]:
-    """The iterates from `start`, until one gains less than `tolerance` of the log density or `is_enough`."""
-    from scipy.optimize import minimize
+    least_gain: float,
+    is_active: np.ndarray,
+    has_trust_region: bool = False,
+) -> Iterator[Point]:
+    """The rows after each try of a backtracking search, until each has gained under `least_gain` in a few steps."""
+    pairs: Pairs = deque(maxlen=_MEMORY)
+    gradient = scale * point.gradient
+    unit = 1 / np.maximum(np.linalg.norm(gradient, axis=1, keepdims=True), 1)  # the inverse Hessian before any pair
+    length, recent = np.ones_like(unit), np.full((len(unit), _PATIENCE), -np.inf)  # each row's latest log densities
+    while is_active.any():
+        move = length * _direction(gradient, pairs, unit)
+        x, expected = point.position + scale * move, np.sum(move * gradient, 1)
+        tried = is_active & np.isfinite(expected) & ~(has_trust_region & leaves_trust_region(point.position, x))
+        new = with_rows(point, tried, evaluate(x[tried])) if tried.any() else point
+        gain = new.log_density - point.log_density
+        rose = (gain > 1e-4 * expected) & (gain < np.inf) & np.isfinite(new.gradient).all(1)
+        point = with_rows(point, rose, rows_of(new, rose))
+        change, gradient = gradient - scale * point.gradient, scale * point.gradient
+        curvature = np.sum(move * change, 1, keepdims=True)
+        is_curved = curvature > 1e-6 * expected[:, None]
+        if is_curved.any():
+            pairs.append((np.where(is_curved, move, 0), change, np.where(is_curved, 1 / curvature, 0)))
+        unit = np.where(is_curved, curvature / np.sum(change**2, 1, keepdims=True), unit)
+        back = np.fmin(np.fmax(expected / (expected - gain) / 2, 0.1), 0.3)  # to the top of a parabola
+        length = np.where(is_curved, 1, length * np.where(rose, 4, back)[:, None])
+        has_slowed = rose & (point.log_density - recent[:, 0] < least_gain)
+        is_active = is_active & (expected > 1e-6 * least_gain) & ~has_slowed
+        recent[rose] = np.column_stack([recent[:, 1:], point.log_density])[rose]
+        yield point
 
-    path, latest = [start], [start]
 
-    def objective(y: np.ndarray) -> tuple[float, np.ndarray]:
-        x, last = start.position + scale * y, path[-1]
-        expected = abs(float(last.gradient @ (x - last.position)))
-        point = evaluate(x) if y.any() else start
-        if is_finite(point) and point.log_density > last.log_density - 100 * expected - 1:
-            latest[0] = point
-            return -float(point.log_density), -scale * point.gradient
-        # The line search gives up at a NaN, and backs off to nothing from a cliff. From a mirror it backs off by half.
-        return expected - float(last.log_density), scale * last.gradient
+def path_from(evaluate: Evaluate, start: Point, scale: np.ndarray, tries: int, tolerance: float) -> Iterator[Point]:
+    """One point and each higher one after it, until they gain less than `tolerance` of the log density."""
+    least_gain = tolerance * (1 + min(abs(start.log_density), 1e3))
+    yield start
+    for rows in itertools.islice(iterates(evaluate, rows_of(start, None), scale, least_gain, np.ones(1, bool)), tries):
+        if rows.log_density[0] > start.log_density:
+            yield (start := rows_of(rows, 0))
 
-    def accept(_: np.ndarray) -> None:
-        path.append(latest[0])
-        if is_enough(path):
-            raise StopIteration
 
-    options = {"maxiter": iterations, "ftol": tolerance, "gtol": 0, "maxls": 40}
-    minimize(objective, np.zeros(len(scale)), jac=True, method="L-BFGS-B", callback=accept, options=options)
-    return path
+def _direction(gradient: np.ndarray, pairs: Pairs, unit: np.ndarray) -> np.ndarray:
+    """The two-loop recursion (Nocedal 1980), for each row of gradients."""
+    weights = []
+    for move, change, inverse in reversed(pairs):
+        weights.append(inverse * np.vecdot(move, gradient)[:, None])
+        gradient = gradient - weights[-1] * change
+    direction = unit * gradient
+    for move, change, inverse in pairs:
+        direction = direction + (weights.pop() - inverse * np.vecdot(change, direction)[:, None]) * move
+    return direction

@@ -11,15 +11,15 @@ import numpy as np
 from jax import Array, lax
 
 from ppl._arrays import PyTree, Tensor, row, with_row
-from ppl._compiler.cache import lower
-from ppl._compiler.explaining import explained_errors
-from ppl._compiler.graph import Graph, trace
-from ppl._compiler.hoisting import Hoisted, hoist
-from ppl._compiler.recent import Recent, traced
-from ppl._compiler.rewriting import rewritten
-from ppl._compiler.tracing import fresh_traces, library_code
 from ppl._errors import ModelError
-from ppl._target import Record, Target, Tuning
+from ppl._graph.cache import lower
+from ppl._graph.explaining import explained_errors
+from ppl._graph.graph import Graph, trace
+from ppl._graph.hoisting import Hoisted, hoist
+from ppl._graph.peephole import rewritten
+from ppl._graph.recent import Recent, traced
+from ppl._graph.tracing import fresh_traces, library_code
+from ppl._target import Centring, Record, Target
 from ppl.ad import Backend
 from ppl.ad._backends import backend_key
 
@@ -30,9 +30,9 @@ _WORKING_NUMBERS = 2**24  # what the largest array may hold, over the rows that 
 
 
 def gradient_function(target: Target, backend: Backend) -> Callable[[Any, Array, Any], tuple[Array, Array]]:
-    def value_and_grad(data: PyTree, x: Array, tuning: PyTree) -> tuple[Array, Array]:
+    def value_and_grad(data: PyTree, x: Array, centring: PyTree) -> tuple[Array, Array]:
         with explained_errors():
-            value, gradient = backend.value_and_grad(lambda x: target.log_density(x, data, tuning))(x)
+            value, gradient = backend.value_and_grad(lambda x: target.log_density(x, data, centring))(x)
         if jnp.shape(value) or jnp.shape(gradient) != x.shape:
             raise ModelError(
                 f"{backend!r} must give one number and a gradient of shape {x.shape}, "
@@ -52,7 +52,7 @@ class Split:
     gradient: Graph  # of (prepared data, x, tuning)
     record: Graph
     as_written: Graph  # the gradient with no shortcut, of (the target's data, x, tuning)
-    shortcuts: list[str]
+    optimisations: list[str]
     operations: float  # of the gradient
     is_checked: bool = False
 
@@ -62,31 +62,33 @@ class Split:
         return self.hoisted.prepare([a if a.dtype == kind.dtype else a.astype(kind.dtype) for a, kind in arrays])
 
 
-def split(target: Target, backend: Backend, x: np.ndarray, tuning: Tuning, on_cpu: bool, plain: bool) -> Split:
+def split(target: Target, backend: Backend, x: np.ndarray, centring: Centring, on_cpu: bool, plain: bool) -> Split:
     # Splitting after differentiation also finds the constants inside derivative rules and the backward pass.
-    def both(data: PyTree, x: Array, tuning: Tuning) -> tuple[tuple[Array, Array], Record]:
-        return gradient_function(target, backend)(data, x, tuning), target.record(x, data, tuning)
+    def both(data: PyTree, x: Array, centring: Centring) -> tuple[tuple[Array, Array], Record]:
+        return gradient_function(target, backend)(data, x, centring), target.record(x, data, centring)
 
     def build() -> Split:
         with library_code() if target.key else fresh_traces():  # derivative rules are traced only now
-            graph = trace(both, target.data, x, tuning)
-            slopes = graph.only(graph.outputs[0][1])
+            graph = trace(both, target.data, x, centring)
+            gradients = graph.only(graph.outputs[0][1])
             if target.plain_log_density:
                 by_row = gradient_function(replace(target, log_density=target.plain_log_density), backend)
-                slopes = (slopes := trace(by_row, target.data, x, tuning)).only(slopes.outputs[1])
+                gradients = (gradients := trace(by_row, target.data, x, centring)).only(gradients.outputs[1])
         if quicker := not plain and rewritten(graph, on_cpu):
-            graph = trace(quicker, target.data, x, tuning)
+            graph = trace(quicker, target.data, x, centring)
         graph, constants = graph.lifted()
-        hoisted = hoist(graph, varying=len(jax.tree.leaves((x, tuning))), at_all=not plain)
+        hoisted = hoist(graph, varying=len(jax.tree.leaves((x, centring))), at_all=not plain)
         gradient, record = hoisted.rest.outputs
         taken = {
-            "centring": target.tuner,
-            "hoisting": hoisted.once.steps,
+            "centring": target.reparameteriser,
+            "hoisting": hoisted.once.equations,
             "rewrites": quicker,
             "rows": target.rewritten,
         }
         parts = hoisted.rest.only(gradient, effects=True), hoisted.rest.only(record)
-        return Split(hoisted, constants, *parts, slopes, [name for name in taken if taken[name]], parts[0].operations())
+        return Split(
+            hoisted, constants, *parts, gradients, [name for name in taken if taken[name]], parts[0].operations()
+        )
 
     if plain or target.key is None or (method := backend_key(backend)) is None:
         return build()

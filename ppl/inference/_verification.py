@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ppl._compiler import host
 from ppl._errors import element, first, warn
-from ppl._target import Tuning
+from ppl._graph import host
+from ppl._target import Centring
 from ppl.inference._compiled import CompiledTarget
 
 _TOLERANCE = {np.dtype("float64"): 1e-8, np.dtype("float32"): 1e-3}
@@ -53,36 +53,39 @@ def check_program(compiled: CompiledTarget, positions: np.ndarray) -> str | None
     if as_written is None or (split := compiled.split) is None:
         return None
 
-    def check(x: np.ndarray, tuning: Tuning) -> str | None:
-        point, record = compiled.evaluate(x, tuning), compiled.record(x, tuning)
+    def check(x: np.ndarray, centring: Centring) -> str | None:
+        point, record = compiled.evaluate(x, centring), compiled.record(x, centring)
         found = record.values | {
             "the log density": point.log_density - record.log_jacobian,
             "the gradient": point.gradient,
         }
 
-        def expected(step: host.Apply) -> Figures:
-            terms, values = as_written(x, tuning, step)
+        def expected(apply: host.Apply) -> Figures:
+            terms, values = as_written(x, centring, apply)
             if not split.is_checked:
-                values["the gradient"] = host.evaluate(split.as_written, target.data, x, tuning, step=step)
+                values["the gradient"] = host.evaluate(split.as_written, target.data, x, centring, apply=apply)
             size = abs(record.log_jacobian) + sum(np.abs(term).sum() for term in terms)
             figures = {"the log density": (sum(np.sum(term, dtype=float) for term in terms), size)}
             return figures | {name: (a, _largest(a)) for name, a in values.items()}
 
         return disagreement(found, expected, compiled.placement.dtype)
 
-    cases = [(positions[0], target.tuning), *([(positions[-1], target.tuner.trial)] if target.tuner else [])]
+    cases = [
+        (positions[0], target.centring),
+        *([(positions[-1], target.reparameteriser.trial)] if target.reparameteriser else []),
+    ]
     cases = cases[:1] if split.is_checked else cases
     wrong = next(filter(None, (check(*compiled.placement.typed(case)) for case in cases)), None)
     split.is_checked = not wrong
     return wrong
 
 
-def check_rounding(compiled: CompiledTarget, positions: np.ndarray, scale: np.ndarray, tuning: Tuning) -> None:
+def check_rounding(compiled: CompiledTarget, positions: np.ndarray, scale: np.ndarray, centring: Centring) -> None:
     """Warn if much of the log density is rounding: what tiny moves change beyond what the gradient explains."""
     moves = 1e-2 * np.cos(np.arange(1, 9)[:, None] * np.arange(1, compiled.dim + 1)) / np.sqrt(compiled.dim)
-    point = compiled.evaluate(positions[:, None] + scale[:, None] * moves, tuning)
-    slopes = (point.gradient[:, 1:] + point.gradient[:, :-1]) / 2
-    unexplained = np.diff(point.log_density) - np.sum(slopes * np.diff(point.position, axis=1), -1)
+    point = compiled.evaluate(positions[:, None] + scale[:, None] * moves, centring)
+    gradients = (point.gradient[:, 1:] + point.gradient[:, :-1]) / 2
+    unexplained = np.diff(point.log_density) - np.sum(gradients * np.diff(point.position, axis=1), -1)
     # A value too coarse to change at all is no better than its spacing.
     spacing = np.spacing(np.abs(point.log_density).astype(compiled.placement.dtype))
     if (noise := np.fmax(np.median(np.abs(unexplained)), np.median(spacing))) > _MAX_ROUNDING:

@@ -18,7 +18,7 @@ from ppl.special._normal import log_ndtr
 from ppl.special._rules import floats
 from ppl.special._saddle import binomial_term, poisson_term
 
-Tails = tuple[Array, Array]  # log P(X ≤ x), log P(X > x)
+LogCdfSf = tuple[Array, Array]  # log P(X ≤ x), log P(X > x)
 
 # The trapezoid rule after s = exp(τ − e^(−τ)), for integrands that decay at least exponentially
 # (Takahasi and Mori 1974).
@@ -34,19 +34,19 @@ def _integral(log_ratio: Callable[[Array], Array], rate: Array) -> Array:
     return width * jnp.sum(weights * jnp.exp(log_ratio(width * nodes)), axis=0)
 
 
-def orient(is_lower: Array, log_tail: Array) -> Tails:
+def orient(is_lower: Array, log_tail: Array) -> LogCdfSf:
     """Both tails, from one of them."""
     other = log1mexp(jnp.minimum(log_tail, 0))
     return jnp.where(is_lower, log_tail, other), jnp.where(is_lower, other, log_tail)
 
 
-def exponential_tails(log_x: Array) -> Tails:
+def exponential_log_cdf_sf(log_x: Array) -> LogCdfSf:
     """Both tails of the standard exponential distribution, also where x itself would underflow."""
     tiny = log_x < -40
     return jnp.where(tiny, log_x, log1mexp(-exp(jnp.where(tiny, 0, log_x)))), -exp(log_x)
 
 
-def gamma_tails(a: Array, x: Array, log_x: Array) -> Tails:
+def gamma_log_cdf_sf(a: Array, x: Array, log_x: Array) -> LogCdfSf:
     """The logs of the regularised incomplete gamma functions P(a, x) and Q(a, x)."""
     a, x, log_x = floats(a, x, log_x)
     lower = x < a + 1
@@ -59,7 +59,7 @@ def gamma_tails(a: Array, x: Array, log_x: Array) -> Tails:
     return orient(lower, jnp.where(edge, -jnp.inf, poisson_term(a, x, log_x) + jnp.log(factor)))
 
 
-def beta_tails(a: Array, b: Array, x: Array, y: Array, log_x: Array, log_y: Array) -> Tails:
+def beta_log_cdf_sf(a: Array, b: Array, x: Array, y: Array, log_x: Array, log_y: Array) -> LogCdfSf:
     """The logs of the regularised incomplete beta function Iₓ(a, b) and its complement, with y = 1 − x."""
     a, b, x, y, log_x, log_y = floats(a, b, x, y, log_x, log_y)
     lower = x * (b + 1) < y * (a + 1)
@@ -80,22 +80,22 @@ def beta_tails(a: Array, b: Array, x: Array, y: Array, log_x: Array, log_y: Arra
     return orient(lower, jnp.where(edge, -jnp.inf, log_tail))
 
 
-def folded_student_tails(df: Array, z: Array) -> Tails:
+def folded_student_log_cdf_sf(df: Array, z: Array) -> LogCdfSf:
     """Both tails of |T| for a standard Student t: P(|T| > z) = Iₓ(df/2, ½) with x = df / (df + z²)."""
     logit = jnp.log(df) - 2 * jnp.log(z)
     point = sigmoid(logit), sigmoid(-logit), log_sigmoid(logit), log_sigmoid(-logit)
-    return beta_tails(df / 2, jnp.asarray(0.5), *point)[::-1]
+    return beta_log_cdf_sf(df / 2, jnp.asarray(0.5), *point)[::-1]
 
 
-def student_tails(df: Array, z: Array) -> Tails:
+def student_log_cdf_sf(df: Array, z: Array) -> LogCdfSf:
     """Both tails of the standard Student t distribution."""
     # The beta form is singular at 0. A step aside, far below rounding error, keeps its slope there.
     tiny = jnp.finfo(z.dtype).eps ** 2
     distance = jnp.where(z < 0, -z, z)
-    return orient(z < 0, folded_student_tails(df, distance + tiny)[1] - math.log(2))
+    return orient(z < 0, folded_student_log_cdf_sf(df, distance + tiny)[1] - math.log(2))
 
 
-def skew_normal_tails(skew: Array, z: Array) -> Tails:
+def skew_normal_log_cdf_sf(skew: Array, z: Array) -> LogCdfSf:
     """Both tails of the distribution with density 2 φ(z) Φ(skew z)."""
     # By reflection, only the tail below −|z| is needed. With a positive skew that is the thin tail;
     # with a negative one it is 2 Φ(−|z|) less the thin tail.

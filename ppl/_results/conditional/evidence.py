@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ppl._errors import ModelError
-from ppl._modeling.interpreter import Site
+from ppl._model.interpreter import Site
 from ppl._results.conditional.unknowns import Unknowns
 
 

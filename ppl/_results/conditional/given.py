@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl._errors import ModelError, some
-from ppl._modeling.interpreter import Site, along_first
-from ppl._modeling.replay import Flags
+from ppl._model.interpreter import Site, along_first
+from ppl._model.replay import Flags
 from ppl._results.conditional.drawing import conditional_draws
 from ppl._results.conditional.evidence import evidence_weights, present_events
 from ppl._results.conditional.units import Units, components

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from ppl._modeling.replay import is_partial
+from ppl._model.replay import is_partial
 from ppl._results.conditional.batches import in_batches, pilot
 from ppl._results.conditional.joint import Joint, Programs, log_sum
 from ppl._results.conditional.proposal import Proposal, Survey, survey
@@ -101,9 +101,11 @@ def _ladder(
     count, old = _MIN_NODES // 2, summed(0, _MIN_NODES // 2)
     while count < _MAX_NODES:
         new = summed(count, 2 * count)
-        gaps = np.nan_to_num(np.subtract(*old) - np.subtract(*new), nan=0 if rows is None else 1e3).clip(-1e3, 1e3)
+        missing_mask = np.nan_to_num(np.subtract(*old) - np.subtract(*new), nan=0 if rows is None else 1e3).clip(
+            -1e3, 1e3
+        )
         count, old = 2 * count, log_sum(np.array([old, new]))
-        yield count, np.subtract(*old), np.sqrt((gaps**2).mean(0)) / 2
+        yield count, np.subtract(*old), np.sqrt((missing_mask**2).mean(0)) / 2
 
 
 def _rounds(touched: scipy.sparse.csr_array) -> Iterator[np.ndarray]:

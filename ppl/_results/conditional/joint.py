@@ -13,11 +13,11 @@ import numpy as np
 import scipy
 from jax import Array, random
 
-from ppl._compiler.cache import staged
-from ppl._compiler.tracing import library_code
 from ppl._errors import ModelError
-from ppl._modeling.interpreter import Site
-from ppl._modeling.replay import is_partial
+from ppl._graph.cache import staged
+from ppl._graph.tracing import library_code
+from ppl._model.interpreter import Site
+from ppl._model.replay import is_partial
 from ppl._results.conditional.units import Units
 from ppl._results.conditional.unknowns import Substitute
 from ppl._results.replaying import Arrays, draw_key, sites_of
@@ -64,8 +64,8 @@ class Programs:
 
     def _run(self, draw: Any, fill: Callable[[Site, Array], Array]) -> dict[str, Site]:
         values, number = draw
-        mode = Substitute(self.matched, values, draw_key(self._seed, number), self.units.unknowns.flags, fill)
-        return sites_of(self.matched.model, self.matched.layout, mode)
+        handler = Substitute(self.matched, values, draw_key(self._seed, number), self.units.unknowns.flags, fill)
+        return sites_of(self.matched.model, self.matched.layout, handler)
 
     def _evaluate(self, free: Array, discrete: Array, draw: Any) -> tuple[Array, Any]:
         """The log joint by group; and the wanted rows' terms, or else the unknown sites' values."""
@@ -74,8 +74,8 @@ class Programs:
 
         def fill(site: Site, known: Array) -> Array:
             needed, support = self._needed[site.name], site.distribution.support
-            gaps = unknowns.flags[site.name] & ~needed
-            site.gaps = gaps if is_partial(gaps, site) else None
+            missing_mask = unknowns.flags[site.name] & ~needed
+            site.missing_mask = missing_mask if is_partial(missing_mask, site) else None
             if not needed.any():
                 return known
             if support.is_discrete:
@@ -115,7 +115,7 @@ class Programs:
             try:
                 value = dist._draw_missing(key, known, flags)
             except ModelError:
-                u = random.normal(key, dist.support.free_shape(site.shape))
+                u = random.normal(key, dist.support.unconstrained_shape(site.shape))
                 value = jnp.where(flags, dist.support.constrain(2 * u)[0].x, known)
             if site.name in self.units.places:
                 flat = flat.at[self.units.places[site.name]].set(dist.support.unconstrain(value))
@@ -207,9 +207,9 @@ class Joint:
             shares = np.nan_to_num(np.exp(table - log_sum(table)))
         gradient = np.zeros(position.shape)
         for state, share in enumerate(shares):
-            slopes = self.programs.gradient(*self._arguments(position, state), share)
-            slopes = np.asarray(slopes)[: self.size, : self.units.is_real.size].reshape(position.shape)
-            gradient += slopes if len(shares) == 1 else np.where(np.isnan(slopes), 0, slopes)
+            gradients = self.programs.gradient(*self._arguments(position, state), share)
+            gradients = np.asarray(gradients)[: self.size, : self.units.is_real.size].reshape(position.shape)
+            gradient += gradients if len(shares) == 1 else np.where(np.isnan(gradients), 0, gradients)
         return gradient
 
     def values(self, position: np.ndarray, generator: np.random.Generator) -> Arrays:

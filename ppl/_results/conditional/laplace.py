@@ -13,7 +13,7 @@ _NEGLIGIBLE = 15  # the log of the ratio of masses at which a mode is dropped
 _DAMPED_AFTER = 8  # iterations; a scale can swing to and fro beside a steep wall
 
 
-class Normal(NamedTuple):
+class LaplaceFit(NamedTuple):
     """By draw and unit. A point is `mode + root @ z`."""
 
     mode: np.ndarray
@@ -47,14 +47,14 @@ def _curvature(joint: Joint, mode: np.ndarray, root: np.ndarray) -> tuple[np.nda
 
 
 def _line_search(
-    joint: Joint, mode: np.ndarray, step: np.ndarray, height: np.ndarray, slope: np.ndarray, is_active: np.ndarray
+    joint: Joint, mode: np.ndarray, step: np.ndarray, log_density: np.ndarray, slope: np.ndarray, is_active: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each unit's multiple of its step, and the height there. It shrinks until it gains, and grows while it does."""
-    best, top, length = np.zeros(height.shape), height, np.ones(height.shape)
+    best, top, length = np.zeros(log_density.shape), log_density, np.ones(log_density.shape)
     for _ in range(_MAX_TRIALS):
         found = joint(mode + length[..., None] * step)
         gains = is_active & (found > top)
-        grows = gains & (length >= 1) & ((length > 1) | (found - height > 0.6 * slope))
+        grows = gains & (length >= 1) & ((length > 1) | (found - log_density > 0.6 * slope))
         shrinks = is_active & ~gains & (best == 0) & (length * slope > 1e-3)
         best, top = np.where(gains, length, best), np.where(gains, found, top)
         length, is_active = np.where(grows, 2 * length, length / 4), grows | shrinks
@@ -63,10 +63,10 @@ def _line_search(
     return best, top
 
 
-def newton(joint: Joint, start: Normal, tolerance: float) -> Normal:
+def newton(joint: Joint, start: LaplaceFit, tolerance: float) -> LaplaceFit:
     """From a start that broadcasts over the draws, until each step is under so many standard deviations."""
     mode, root, log_volume = (np.broadcast_to(each, (joint.size, *each.shape[1:])) for each in start)
-    is_stalled, height = np.zeros(log_volume.shape, bool), None
+    is_stalled, log_density = np.zeros(log_volume.shape, bool), None
     for iteration in range(_MAX_ITERATIONS):
         values, vectors = _curvature(joint, mode, root)
         values = values if iteration < _DAMPED_AFTER else np.sqrt(values)
@@ -76,16 +76,16 @@ def newton(joint: Joint, start: Normal, tolerance: float) -> Normal:
         step, slope = times(root, pull) * joint.units.is_real, (pull**2).sum(-1)
         is_near = slope < tolerance**2
         is_settled = (is_near | is_stalled) & (abs(np.log(values)) < 1).all(-1)
-        if height is None and not is_settled.all():
-            height = joint(mode)
-        if height is None or (is_settled | (height == -np.inf)).all():
-            return Normal(mode + is_near[..., None] * step, root, log_volume)
-        length, top = _line_search(joint, mode, step, height, slope, height > -np.inf)
-        mode, is_stalled, height = mode + length[..., None] * step, top - height < tolerance**2 / 8, top
-    return Normal(mode, root, log_volume)
+        if log_density is None and not is_settled.all():
+            log_density = joint(mode)
+        if log_density is None or (is_settled | (log_density == -np.inf)).all():
+            return LaplaceFit(mode + is_near[..., None] * step, root, log_volume)
+        length, top = _line_search(joint, mode, step, log_density, slope, log_density > -np.inf)
+        mode, is_stalled, log_density = mode + length[..., None] * step, top - log_density < tolerance**2 / 8, top
+    return LaplaceFit(mode, root, log_volume)
 
 
-def find_modes(programs: Programs) -> tuple[list[Normal], Normal]:
+def find_modes(programs: Programs) -> tuple[list[LaplaceFit], LaplaceFit]:
     """At one draw of the fit, from many draws of the prior; and a normal as broad as those.
 
     A unit with fewer modes than others repeats its best.
@@ -94,7 +94,7 @@ def find_modes(programs: Programs) -> tuple[list[Normal], Normal]:
     starts = np.nan_to_num(programs.prior_draws(row), posinf=0, neginf=0) * units.is_real
     low, centre, high = np.quantile(starts, [0.16, 0.5, 0.84], 0)[:, None]
     scale = np.where(high > low, (high - low) / 2, 1)
-    broad = Normal(centre, scale[..., None] * np.eye(units.dimension), np.log(scale).sum(-1))
+    broad = LaplaceFit(centre, scale[..., None] * np.eye(units.dimension), np.log(scale).sum(-1))
     # A narrow likelihood can make a mode far out, so some starts are moved out, in pairs on opposite sides.
     starts, far = starts[:_STARTS], min(len(starts), _STARTS) // 4
     directions = (starts[:far] - centre) / scale
@@ -105,7 +105,7 @@ def find_modes(programs: Programs) -> tuple[list[Normal], Normal]:
     if units.states.max() > 1:  # each state may have a mode of its own
         found = newton(joint.in_states(np.arange(joint.size)), found, 0.3)
     found = newton(joint, found, 0.1)
-    mass, modes = joint(found.mode) + found.log_volume, list[Normal]()
+    mass, modes = joint(found.mode) + found.log_volume, list[LaplaceFit]()
     sites = units.unknowns.sites_of(units.needed)
     if (mass.max(0) == -np.inf).any():
         raise too_large(sites, "no draw from their prior allows the outcomes that are given")
@@ -114,6 +114,6 @@ def find_modes(programs: Programs) -> tuple[list[Normal], Normal]:
         if len(modes) == _MAX_MODES:
             raise too_large(sites, f"their conditional has more than {_MAX_MODES} modes")
         best = np.where(is_left.any(0), np.where(is_left, mass, -np.inf).argmax(0), mass.argmax(0))
-        modes.append(Normal(*(each[best, np.arange(units.count)][None] for each in found)))
+        modes.append(LaplaceFit(*(each[best, np.arange(units.count)][None] for each in found)))
         is_left &= np.linalg.norm(modes[-1].whitened(found.mode), axis=-1) > 2
     return modes, broad

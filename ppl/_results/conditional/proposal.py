@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl._results.conditional.batches import pilot
 from ppl._results.conditional.joint import Joint, Programs, log_sum
-from ppl._results.conditional.laplace import Normal, find_modes, newton, times
+from ppl._results.conditional.laplace import LaplaceFit, find_modes, newton, times
 
 _BROAD_SHARE = 0.25
 _SURVEYED = 32  # proposals at each draw of the pilot
@@ -17,8 +17,8 @@ _THIN, _TOLERATED = 8, 0.003  # the weight at which a proposal is too thin, and 
 class Survey(NamedTuple):
     """What one draw of the fit tells of every other."""
 
-    modes: list[Normal]
-    broad: Normal | None = None
+    modes: list[LaplaceFit]
+    broad: LaplaceFit | None = None
     broad_shares: Any = 0  # by unit
 
 
@@ -27,7 +27,7 @@ def survey(programs: Programs, seed: Any) -> Survey:
     units, joint, generator = programs.units, pilot(programs), np.random.default_rng(seed)
     if not units.dimension:
         joint(np.zeros((joint.size, units.count, 0)))  # compile once, before any threads start
-        return Survey([Normal(*(np.zeros((1, units.count, *[0] * ndim)) for ndim in (1, 2, 0)))])
+        return Survey([LaplaceFit(*(np.zeros((1, units.count, *[0] * ndim)) for ndim in (1, 2, 0)))])
     modes, broad = find_modes(programs)
     proposal, weights, narrow_weights = Proposal(joint, Survey(modes, broad, 0.5)), [], []
     for _ in range(_SURVEYED):
@@ -50,8 +50,8 @@ class Proposal:
     def __init__(self, joint: Joint, found: Survey, width: float = 0) -> None:
         self._is_real = joint.units.is_real
         self.parts = [newton(joint, each, 1) if joint.units.dimension else each for each in found.modes]
-        heights = [joint(each.mode) for each in self.parts] if len(self.parts) > 1 else 0
-        masses = np.maximum(np.add(heights, [each.log_volume for each in self.parts]), -1e300)
+        log_densities = [joint(each.mode) for each in self.parts] if len(self.parts) > 1 else 0
+        masses = np.maximum(np.add(log_densities, [each.log_volume for each in self.parts]), -1e300)
         shares = np.exp(masses - masses.max(0))
         shares = list(shares / shares.sum(0) * (1 - found.broad_shares))
         if found.broad is not None:
@@ -70,7 +70,7 @@ class Proposal:
         terms = normal**2 + np.log((1 + (self._stretch * z) ** 2) * (2 * math.pi * self._spread**2))
         return -(terms * self._is_real).sum(-1) / 2
 
-    def point(self, part: Normal, z: np.ndarray) -> np.ndarray:
+    def point(self, part: LaplaceFit, z: np.ndarray) -> np.ndarray:
         return part.mode + times(part.root, z)
 
     def log_parts(self, position: np.ndarray) -> np.ndarray:

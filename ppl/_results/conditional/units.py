@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from ppl._arrays import is_traced
-from ppl._modeling.interpreter import along_first
+from ppl._model.interpreter import along_first
 from ppl._results.conditional.unknowns import Unknowns, too_large
 
 MAX_DIMENSION = 200  # the continuous coordinates of a unit

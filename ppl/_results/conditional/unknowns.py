@@ -13,13 +13,13 @@ import numpy as np
 import scipy
 from jax import Array, random
 
-from ppl._compiler import host
-from ppl._compiler.graph import WRAPPERS, Graph
-from ppl._compiler.structure import Read, Structure
-from ppl._compiler.tracing import trace_afresh
 from ppl._errors import ModelError
-from ppl._modeling.interpreter import Site
-from ppl._modeling.replay import Flags, Replay
+from ppl._graph import host
+from ppl._graph.dependence import Dependence, Read
+from ppl._graph.graph import WRAPPERS, Graph
+from ppl._graph.tracing import trace_afresh
+from ppl._model.interpreter import Site
+from ppl._model.replay import Flags, Replay
 from ppl._results.matching import Matched
 from ppl._results.replaying import sites_of, some_draws
 
@@ -38,7 +38,7 @@ class Substitute(Replay):
     def _filled(self, site: Site, known: Any = None) -> Array:
         if known is None:
             known = jnp.broadcast_to(site.distribution.support.interior(site.shape[site.batch_ndim :]), site.shape)
-        site.missing = site.gaps = None
+        site.missing = site.missing_mask = None
         site.value = self._fill(site, jnp.asarray(known, float))
         return self._typed(site, site.value)
 
@@ -79,7 +79,7 @@ class Unknowns:
         self.entries, self.count = _numbered(flags)
         self.bounds: dict[str, tuple[Any, Any]] = {}  # of the discrete sites, as their supports give them
         graph = self._graph()
-        shapes = {name: graph.types[slot].shape for name, slot in graph.outputs.items()}
+        shapes = {name: graph.types[variable].shape for name, variable in graph.outputs.items()}
         self.terms, self.term_count = _numbered({name: np.ones(shape, bool) for name, shape in shapes.items()})
         self.priors, self.parents = self._reads(graph)
 
@@ -106,10 +106,10 @@ class Unknowns:
 
     def _reads(self, graph: Graph) -> tuple[scipy.sparse.csr_array, scipy.sparse.csr_array]:
         sources = dict(zip(graph.inputs, self.flags, strict=False))
-        structure, shape = Structure(graph, sources), (self.term_count, self.count)
+        structure, shape = Dependence(graph, sources), (self.term_count, self.count)
         priors, parents = scipy.sparse.csr_array(shape, dtype=bool), scipy.sparse.csr_array(shape, dtype=bool)
-        for reader, slot in graph.outputs.items():
-            for source, reads in structure.reads(slot).items():
+        for reader, variable in graph.outputs.items():
+            for source, reads in structure(variable).items():
                 name = sources[source]
                 is_own = reader in (name, self.sites[name].imputes)
                 is_loose = not is_own and any(axis is None for read in reads for axis in read.axes)
@@ -180,7 +180,7 @@ class Unknowns:
 
     def ancestors(self, evidence: np.ndarray) -> np.ndarray:
         """The entries that these terms depend on. The others can be drawn afterwards, from their priors."""
-        whole = self.by_entry({name: each for name, each in self.flags.items() if not self.sites[name].takes_gaps})
+        whole = self.by_entry({name: each for name, each in self.flags.items() if not self.sites[name].takes_missing})
         needed, terms = np.zeros(self.count, bool), evidence
         while True:
             found = needed | (self.parents.T @ terms)

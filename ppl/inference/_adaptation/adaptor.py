@@ -12,7 +12,6 @@ import numpy as np
 
 from ppl._target import Point
 from ppl.inference._adaptation import trail
-from ppl.inference._adaptation.climb import into_the_bulk
 from ppl.inference._adaptation.floor import FOR_NORMAL, Floor, fitting_step, floor_for
 from ppl.inference._adaptation.mass_matrix import (
     MASS_MATRICES,
@@ -22,6 +21,7 @@ from ppl.inference._adaptation.mass_matrix import (
     initial_scale,
     with_ridges,
 )
+from ppl.inference._adaptation.optimised_starts import into_the_bulk
 from ppl.inference._adaptation.rescue import rescues
 from ppl.inference._adaptation.ridges import ridge_span
 from ppl.inference._adaptation.starts import Init, find_starts, start_groups
@@ -102,7 +102,7 @@ class Adaptor:
             target_accept=self.target_accept,
             scale=scale,
             correlation=Correlation.none(self.target.dim),
-            tuning=self.target.target.tuning,
+            centring=self.target.target.centring,
             floor=Floor(0.0),
             learnt=jax.tree.map(lambda value: np.full(self.chains, value, float), self.kernel.unlearnt()),
             is_refined=self.refine is True,
@@ -185,20 +185,20 @@ class Adaptor:
     ) -> tuple[Point, Adaptation]:
         """A new centring and mass matrix. The window's last draw is the chains' current point."""
         positions = state.window.positions
-        if window.fits_centring and self.target.target.tuner is not None:
+        if window.fits_centring and self.target.target.reparameteriser is not None:
             wanted = min(_CENTRING_DRAWS, _CENTRING_NUMBERS / self.target.record_size)
             stride = max(1, min(positions.shape[1] // 5, round(positions.shape[1] * self.chains / wanted)))
             positions, gradients = (part[:, (part.shape[1] - 1) % stride :: stride] for part in (positions, gradients))
-            if recentred := self.target.recentred(positions, gradients, state.tuning):
-                (positions, gradients, log_densities), tuning = recentred
+            if recentred := self.target.recentred(positions, gradients, state.centring):
+                (positions, gradients, log_densities), centring = recentred
                 point = Point(positions[:, -1], point.gradient, log_densities[:, -1])
-                state = state._replace(tuning=tuning)
+                state = state._replace(centring=centring)
         if self.mass_matrix.adapts:
             scale, correlation = self.mass_matrix.fit(positions, gradients, state.scale, self.target.gradient_cost)
             state = state._replace(scale=scale, correlation=correlation)
             has_few_draws = self.chains * positions.shape[1] < 2 * self.target.dim or self.target.dim > 256
             if window.finds_ridges and self.mass_matrix.takes_ridges and has_few_draws and correlation.kind != "dense":
-                evaluate = partial(self.target.evaluate, tuning=state.tuning)
+                evaluate = partial(self.target.evaluate, centring=state.centring)
                 x, g = positions / scale[:, None], gradients * scale[:, None]
                 if len(ridges := ridge_span(evaluate, point, scale, g, self.target.placement.dtype)):
                     correlation = with_ridges(correlation, ridges, x, g, self.target.gradient_cost)
@@ -231,7 +231,7 @@ class Adaptor:
         )
 
     def _rescue(self, point: Point, state: Adaptation, window: Window) -> tuple[Point, Adaptation]:
-        evaluate = partial(self.target.evaluate, tuning=state.tuning)
+        evaluate = partial(self.target.evaluate, centring=state.centring)
         moves = rescues(evaluate, point, state.scale, ~self.has_given_start, self.target.placement.dtype)
         sources = np.arange(self.chains)
         for move in moves:

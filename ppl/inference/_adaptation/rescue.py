@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl._target import Point
-from ppl.inference._curvature import Evaluate, Quadratic, climb, least_mass
+from ppl.inference._curvature import Evaluate, Quadratic, least_mass, newton_path
 
 _HOPELESS, _HOPELESS_PER_COORDINATE = 20, 1.5  # in log mass; tails far heavier than a normal's hide this much
 _MAX_DIM = 1000  # the curvature takes a gradient for each coordinate, and memory for their square
@@ -36,12 +36,12 @@ def rescues(evaluate: Evaluate, point: Point, scale: np.ndarray, movable: np.nda
         return []
     moves: list[Move] = []
     modes: list[tuple[Quadratic, bool]] = []  # many chains share few of them
-    least = least_mass(evaluate, climb(evaluate, point.position[best], scale[best], dtype)[0])
+    least = least_mass(evaluate, newton_path(evaluate, point.position[best], scale[best], dtype)[0])
     for chain in suspects:
         if known := [is_light for top, is_light in modes if top.holds(point.position[chain])]:
             moves += [Move(chain, best, True)] * all(known)
         elif len(modes) < _MAX_MODES:
-            path, has_mode = climb(evaluate, point.position[chain], scale[chain], dtype)
+            path, has_mode = newton_path(evaluate, point.position[chain], scale[chain], dtype)
             is_light = max((each.log_mass for each in path), default=-np.inf) < least - margin
             modes += [(path[-1], is_light)] if has_mode else []
             moves += [Move(chain, best, has_mode)] * bool(is_light)
@@ -60,9 +60,9 @@ def abandoned_mode(
     lines = evaluate((early + shares * (nearest - early)).reshape(-1, len(scale))).log_density.reshape(len(shares), -1)
     is_apart = lines[1:-1].min(0) < np.minimum(lines[0], lines[-1]) - _VALLEY
     for row in [row for row in np.argsort(-lines[0]) if is_apart[row]][:_MAX_CLIMBS]:
-        path, has_mode = climb(evaluate, early[row], scale, dtype)
+        path, has_mode = newton_path(evaluate, early[row], scale, dtype)
         if has_mode and not _is_visited(evaluate, path[-1], late):
-            own, own_has_mode = climb(evaluate, nearest[row], scale, dtype)
+            own, own_has_mode = newton_path(evaluate, nearest[row], scale, dtype)
             if not own_has_mode or (own[-1].holds(path[-1].point.position) and path[-1].holds(own[-1].point.position)):
                 continue
             if (ratio := path[-1].log_mass + path[-1].rise - max(each.log_mass for each in own)) > _MATTERS:

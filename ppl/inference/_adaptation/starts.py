@@ -42,15 +42,15 @@ def find_starts(compiled: CompiledTarget, count: int, init: Init, seed: int) -> 
     for radius in _RADII:
         for number in np.flatnonzero(~found):
             tries[number] = _tries(compiled, radius, generators[number], placers[number])
-        points = compiled.evaluate(np.nan_to_num(tries), target.tuning)
+        points = compiled.evaluate(np.nan_to_num(tries), target.centring)
         placed = np.isfinite(tries).all(-1)
         has_density = placed & np.isfinite(points.log_density)
         usable = has_density & np.isfinite(points.gradient).all(-1)
         if (found := usable.any(1)).all():
             # The centre of a support is tame, as the identity is among correlations; but starts should stay far apart.
-            heights = np.where(usable, points.log_density, -np.inf)
-            top = heights.max(1, keepdims=True)
-            widest = (heights >= top - _ABSURD * (np.abs(top) + compiled.dim)).argmax(1)
+            log_densities = np.where(usable, points.log_density, -np.inf)
+            top = log_densities.max(1, keepdims=True)
+            widest = (log_densities >= top - _ABSURD * (np.abs(top) + compiled.dim)).argmax(1)
             return Point(*(part[np.arange(count), widest] for part in points))
         # Report the try that got furthest, and among those the first, which is the most ordinary point.
         progress = np.where(found, -1, placed[:, 0].astype(int) + has_density[:, 0])
@@ -65,7 +65,7 @@ def find_starts(compiled: CompiledTarget, count: int, init: Init, seed: int) -> 
             "it; give a value strictly inside"
         )
     raise SamplingError(
-        f"no start with a finite density and gradient was found: {compiled.fault(best[1], target.tuning)}. "
+        f"no start with a finite density and gradient was found: {compiled.fault(best[1], target.centring)}. "
         "Check that site's arguments and data (ppl.data finds a missing predictor), or give a start with init="
     )
 

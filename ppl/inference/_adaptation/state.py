@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl._arrays import PyTree
-from ppl._target import Tuning
+from ppl._target import Centring
 from ppl.inference._adaptation.floor import Floor
 from ppl.inference._adaptation.mass_matrix import Correlation
 from ppl.inference._adaptation.step_size import StepSize
@@ -30,7 +30,7 @@ class Adaptation(NamedTuple):
     target_accept: float
     scale: np.ndarray  # with `correlation`, the inverse mass matrix: diag(scale) C diag(scale)
     correlation: Correlation
-    tuning: Tuning  # the target's centring
+    centring: Centring  # the target's centring
     floor: Floor
     learnt: PyTree  # what the kernel tunes for itself
     is_refined: bool  # whether steps adapt within a trajectory

@@ -27,7 +27,7 @@ def extended(state: Adaptation, first: int, positions: np.ndarray, warmup: int, 
     kept = (rows >= 0) & (rows < positions.shape[1])
     if not state.trail.size or not kept.any():
         return state.trail
-    first_and_now = zip(*map(jax.tree.leaves, (compiled.target.tuning, state.tuning)), strict=True)
+    first_and_now = zip(*map(jax.tree.leaves, (compiled.target.centring, state.centring)), strict=True)
     if not all(np.array_equal(*pair) for pair in first_and_now):
         kept[: len(_EARLY)] = False
     trail = state.trail.copy()
@@ -43,12 +43,12 @@ def lost_mode(state: Adaptation, compiled: CompiledTarget, is_given: np.ndarray,
     late, target = late[:, np.isfinite(late).all((0, 2))], compiled.target
     if not late.size:
         return None
-    if target.tuner is not None:
-        late = target.tuner.move(target.tuning, late, compiled.standardised(late, state.tuning))
+    if target.reparameteriser is not None:
+        late = target.reparameteriser.move(target.centring, late, compiled.draws(late, state.centring))
     # A chain has settled if its log density has stopped rising. A start that was chosen counts by its surroundings.
-    heights = compiled.evaluate(np.nan_to_num(early), target.tuning).log_density
-    heights[~np.isfinite(early).all(2)] = np.nan
-    has_settled = np.abs(np.diff(heights, prepend=np.nan)) < 3 + 2 * compiled.dim**0.5
+    log_densities = compiled.evaluate(np.nan_to_num(early), target.centring).log_density
+    log_densities[~np.isfinite(early).all(2)] = np.nan
+    has_settled = np.abs(np.diff(log_densities, prepend=np.nan)) < 3 + 2 * compiled.dim**0.5
     has_settled[:, 0], early = is_given, early.copy()
     early[:, 0] += _NEAR_A_START * start_generator(seed, 0).normal(size=compiled.dim)
     chains = np.nonzero(has_settled)[0]
@@ -57,6 +57,6 @@ def lost_mode(state: Adaptation, compiled: CompiledTarget, is_given: np.ndarray,
     late = late.reshape(-1, compiled.dim)
     scale = np.where(late.std(0) > 0, late.std(0), 1)
     found = abandoned_mode(
-        lambda x: compiled.evaluate(x, target.tuning), early[has_settled], late, scale, compiled.placement.dtype
+        lambda x: compiled.evaluate(x, target.centring), early[has_settled], late, scale, compiled.placement.dtype
     )
     return found and (int(chains[found[0]]), found[1])

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from ppl._target import Point
-from ppl.inference._approximate.normal import Normal
+from ppl.inference._approximate.normal import NormalApproximation
 from ppl.inference._curvature import Evaluate
 
 
@@ -16,11 +16,11 @@ def _rows(points: Point, draws: slice) -> Point:
     return jax.tree.map(lambda part: part[:, draws].reshape(-1, *part.shape[2:]), points)
 
 
-def _proposal(points: Point, half: int) -> Normal:
+def _proposal(points: Point, half: int) -> NormalApproximation:
     """Of the candidates, that which fitted to some draws gives the others the highest density."""
 
-    def candidates(rows: Point) -> list[Normal]:
-        by_gradients = Normal.fits(rows)
+    def candidates(rows: Point) -> list[NormalApproximation]:
+        by_gradients = NormalApproximation.fits(rows)
         noise = [
             (normal, normal.correlation.apply((rows.position - normal.mean) / normal.scale, -1))
             for normal in by_gradients

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from ppl._arviz import pareto_smoothed
 from ppl._errors import SamplingError
 from ppl._target import Point
-from ppl.inference._approximate.normal import Normal
+from ppl.inference._approximate.normal import NormalApproximation
 from ppl.inference._curvature import Evaluate
 
 _SAFE_PARETO_K, MAX_PARETO_K = 0.5, 0.7
@@ -45,17 +46,9 @@ class Weighted(NamedTuple):
         return flags
 
 
-def _smoothed(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
-    import arviz
-
-    if hasattr(arviz, "psislw"):
-        return arviz.psislw(log_weights)
-    from arviz_stats.base import array_stats
-
-    return array_stats.psislw(-log_weights)  # ArviZ 1 takes log likelihoods, whose negatives are its log weights
-
-
-def weighted(evaluate: Evaluate, normals: list[Normal], count: int, generator: np.random.Generator) -> Weighted:
+def weighted(
+    evaluate: Evaluate, normals: list[NormalApproximation], count: int, generator: np.random.Generator
+) -> Weighted:
     """About so many draws from an equal mixture of the approximations.
 
     If their weights have a heavy tail, wider copies join the mixture (Hesterberg 1995), and stay if they mend that.
@@ -68,7 +61,9 @@ def weighted(evaluate: Evaluate, normals: list[Normal], count: int, generator: n
     return wider if wider.pareto_k < min(plain.pareto_k, MAX_PARETO_K) else plain
 
 
-def _weighted(evaluate: Evaluate, normals: list[Normal], count: int, generator: np.random.Generator) -> Weighted:
+def _weighted(
+    evaluate: Evaluate, normals: list[NormalApproximation], count: int, generator: np.random.Generator
+) -> Weighted:
     points = evaluate(np.concatenate([normal.draw(generator, -(-count // len(normals))) for normal in normals]))
     usable = np.isfinite(points.log_density) & np.isfinite(points.gradient).all(1)
     if usable.mean() < 0.05:
@@ -77,5 +72,5 @@ def _weighted(evaluate: Evaluate, normals: list[Normal], count: int, generator: 
     logs = points.log_density - logsumexp([normal.logpdf(points.position) for normal in normals], 0)
     if logs.std() < _ALL_BUT_EQUAL:
         return Weighted(points, softmax(logs), 0.0)
-    smoothed, pareto_k = _smoothed(logs - logs.max())
+    smoothed, pareto_k = pareto_smoothed(logs - logs.max())
     return Weighted(points, softmax(smoothed), float(np.nan_to_num(pareto_k, nan=np.inf, posinf=np.inf)))

@@ -5,14 +5,13 @@ A true mode is where the climb comes back to after a nudge. On a ridge it stays 
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from ppl._target import Point
-from ppl.inference._curvature import Evaluate, climb
-from ppl.inference._lbfgs import ascend, is_finite, local_scale
+from ppl.inference._curvature import Evaluate, newton_path
+from ppl.inference._lbfgs import is_finite, local_scale, path_from, rows_of
 
-_ITERATIONS, _RESTARTS, _NUDGES = 500, 8, 3
+_ITERATIONS, _RESTARTS, _NUDGES = 700, 8, 3
 _MAX_NEWTON = 300  # dimensions; up to here Newton's method finishes what L-BFGS does slowly
 _MAX_DENSE, _SLOPED = 1000, 1e-4
 
@@ -26,30 +25,25 @@ class Mode(NamedTuple):
 
 def _converge(evaluate: Evaluate, point: Point, dtype: np.dtype) -> tuple[Point, Point]:
     """The top of a climb, and the last point on the way that was clearly lower."""
-    scale, rounding, below = None, 10 * float(np.finfo(dtype).eps), [point]
-
-    def forget(path: list[Point]) -> bool:
-        if path[-2].log_density < path[-1].log_density - 0.01:
-            below[0] = path[-2]
-        del path[:-1]
-        return False
-
+    scale, rounding, below = None, 10 * float(np.finfo(dtype).eps), point
     for _ in range(_RESTARTS):
-        scale = local_scale(evaluate, point, dtype, scale)
-        before, point = point, ascend(evaluate, point, scale, _ITERATIONS, rounding, forget)[-1]
+        scale, before = local_scale(evaluate, point, dtype, scale), point
+        for higher in path_from(evaluate, before, scale, _ITERATIONS, rounding):
+            below = point if point.log_density < higher.log_density - 0.01 else below
+            point = higher
         if point.log_density - before.log_density <= 10 * rounding * (1 + abs(point.log_density)):
             break
     if len(point.position) <= _MAX_NEWTON and scale is not None:
-        path = climb(evaluate, point.position, scale, dtype, tolerance=rounding)[0]
+        path = newton_path(evaluate, point.position, scale, dtype, tolerance=rounding)[0]
         point = path[-1].point if path else point
     if len(point.position) <= _MAX_DENSE and scale is not None and abs(point.gradient * scale).max() > _SLOPED:
         point = _along_kinks(evaluate, point, scale, rounding)
-    return point, below[0]
+    return point, below
 
 
 def _along_kinks(evaluate: Evaluate, point: Point, scale: np.ndarray, rounding: float) -> Point:
     """Full BFGS with a weak Wolfe search, which learns the ridges of a Laplace prior (Lewis and Overton 2013)."""
-    inverse, heights = np.diag(scale**2), [point.log_density]
+    inverse, log_densities = np.diag(scale**2), [point.log_density]
     for _ in range(_ITERATIONS + 100 * len(scale)):
         direction = inverse @ point.gradient
         if (new := _weak_wolfe(evaluate, point, direction)) is None:
@@ -59,10 +53,10 @@ def _along_kinks(evaluate: Evaluate, point: Point, scale: np.ndarray, rounding: 
         inverse += (
             np.outer(move, (1 + change @ mapped / product) * move - mapped) / product - np.outer(mapped, move) / product
         )
-        heights.append(point.log_density)
-        if len(heights) > 2 * len(scale) + 10 and heights[-1] - heights[-2 * len(scale) - 10] < 1e3 * rounding * (
-            1 + abs(heights[-1])
-        ):
+        log_densities.append(point.log_density)
+        if len(log_densities) > 2 * len(scale) + 10 and log_densities[-1] - log_densities[
+            -2 * len(scale) - 10
+        ] < 1e3 * rounding * (1 + abs(log_densities[-1])):
             break
     return point
 
@@ -90,9 +84,16 @@ def _is_peak(evaluate: Evaluate, top: Point, steps: np.ndarray) -> bool:
     return bool(len(sloped) and ((evaluate(top.position + moves).gradient * moves).sum(1) < 0).all())
 
 
+def _rises_alone(evaluate: Evaluate, top: Point, gain: float) -> np.ndarray:
+    """Flags the steepest coordinate if a move of it alone gains. Deep in a funnel, rounding stops every other move."""
+    is_steepest = np.arange(len(top.gradient)) == np.abs(top.gradient).argmax()
+    moves = np.geomspace(1, 1e-3, 4)[:, None] * np.sign(top.gradient) * is_steepest
+    return is_steepest & (evaluate(top.position + moves).log_density > top.log_density + gain).any()
+
+
 def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.random.Generator) -> Mode:
     """The highest that is reached from these rows of starts."""
-    each = (jax.tree.map(lambda part, row=row: part[row], starts) for row in range(len(starts.position)))
+    each = (rows_of(starts, row) for row in range(len(starts.position)))
     top, below = max((_converge(evaluate, start, dtype) for start in each), key=lambda pair: pair[0].log_density)
     overflowing = float(np.finfo(dtype).max) ** 0.4  # a climb that got this far was stopped by the numbers alone
     for _ in range(_NUDGES):
@@ -107,7 +108,7 @@ def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.
         is_sloped = (np.abs(top.gradient * unit) > precision) | (np.abs(top.position) > overflowing)
         has_moved = np.abs(other.position - top.position) > precision * unit
         is_kink = other is not top and not has_moved.any() and _is_peak(evaluate, top, precision * unit)
-        is_sloped &= not is_kink
+        is_sloped = (is_sloped & (not is_kink)) | _rises_alone(evaluate, top, precision)
         if other.log_density <= top.log_density + noise:
             is_level = other.log_density > top.log_density - noise  # or else that is another, lower mode
             return Mode(top, scale, is_sloped | (has_moved & is_level), bool(is_sloped.any()))

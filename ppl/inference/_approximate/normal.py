@@ -13,19 +13,19 @@ class _Richest(MassMatrix):
         return fitted_correlation(x, g)
 
 
-class Normal(NamedTuple):
+class NormalApproximation(NamedTuple):
     mean: np.ndarray
     scale: np.ndarray
     correlation: Correlation
 
     @classmethod
-    def of_root(cls, mean: np.ndarray, root: np.ndarray) -> "Normal":
+    def of_root(cls, mean: np.ndarray, root: np.ndarray) -> "NormalApproximation":
         scale = np.linalg.norm(root, axis=1)
         directions, widths, _ = np.linalg.svd(root / scale[:, None])
         return cls(mean, scale, Correlation(directions.T, widths**2))
 
     @classmethod
-    def fits(cls, points: Point) -> list["Normal"]:
+    def fits(cls, points: Point) -> list["NormalApproximation"]:
         """Without correlations and with, each with the least Fisher divergence at these rows. Exact for a normal."""
         x, g, found = points.position, points.gradient, []
         for kind in (MASS_MATRICES["diag"], _Richest()):

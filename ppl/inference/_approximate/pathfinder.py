@@ -10,17 +10,17 @@ import numpy as np
 
 from ppl._target import Point
 from ppl.inference._adaptation.mass_matrix import Correlation
-from ppl.inference._approximate.normal import Normal
+from ppl.inference._approximate.normal import NormalApproximation
 from ppl.inference._curvature import Evaluate
-from ppl.inference._lbfgs import ascend, local_scale
+from ppl.inference._lbfgs import local_scale, path_from
 
 _HISTORY = 6
-_ITERATIONS, _TOLERANCE = 300, 1e-10
+_ITERATIONS, _TOLERANCE = 400, 1e-10
 _SCORED, _ELBO_DRAWS = 15, 16
 _REFITS, _REFIT_DRAWS = 6, (100, 500)
 
 
-def _approximation(point: Point, diagonal: np.ndarray, s: np.ndarray, z: np.ndarray) -> Normal:
+def _approximation(point: Point, diagonal: np.ndarray, s: np.ndarray, z: np.ndarray) -> NormalApproximation:
     """From the compact form of the inverse Hessian, diag(α) + β Γ βᵀ (Byrd, Nocedal and Schnabel 1994)."""
     inverse, scale = np.linalg.inv(np.triu(s.T @ z)), np.sqrt(diagonal)
     corner = inverse.T @ (np.diag(np.sum(s * z, 0)) + z.T @ (diagonal[:, None] * z)) @ inverse
@@ -28,10 +28,12 @@ def _approximation(point: Point, diagonal: np.ndarray, s: np.ndarray, z: np.ndar
     basis, triangle = np.linalg.qr(np.hstack([diagonal[:, None] * z, s]) / scale[:, None])
     variances, vectors = np.linalg.eigh(np.eye(len(triangle)) + triangle @ gamma @ triangle.T)
     correlation = Correlation((basis @ vectors).T, variances)
-    return Normal(point.position + scale * correlation.apply(scale * point.gradient, 2), scale, correlation)
+    return NormalApproximation(
+        point.position + scale * correlation.apply(scale * point.gradient, 2), scale, correlation
+    )
 
 
-def _along(path: list[Point], diagonal: np.ndarray) -> Iterator[Normal]:
+def _along(path: list[Point], diagonal: np.ndarray) -> Iterator[NormalApproximation]:
     scored = np.linspace(1, len(path) - 1, _SCORED).round()
     pairs: list[tuple[np.ndarray, np.ndarray]] = []
     for number in range(1, len(path)):
@@ -44,27 +46,31 @@ def _along(path: list[Point], diagonal: np.ndarray) -> Iterator[Normal]:
             yield _approximation(path[number], diagonal, *(np.transpose(each) for each in zip(*pairs, strict=True)))
 
 
-def _elbo(evaluate: Evaluate, normal: Normal, noise: np.ndarray) -> tuple[float, Point]:
+def _elbo(evaluate: Evaluate, normal: NormalApproximation, noise: np.ndarray) -> tuple[float, Point]:
     points = evaluate(np.nan_to_num(normal.from_noise(noise)))
     elbo = np.mean(points.log_density - normal.logpdf(points.position))
     return elbo if np.isfinite(elbo) and np.isfinite(points.gradient).all() else -np.inf, points
 
 
-def one_path(evaluate: Evaluate, start: Point, dtype: np.dtype, generator: np.random.Generator) -> tuple[float, Normal]:
+def one_path(
+    evaluate: Evaluate, start: Point, dtype: np.dtype, generator: np.random.Generator
+) -> tuple[float, NormalApproximation]:
     """An approximation and its ELBO."""
     dim, scale = len(start.position), local_scale(evaluate, start, dtype)
-    candidates: list[Normal] = []
+    candidates: list[NormalApproximation] = []
     for _ in range(2):  # the units at a far start do not suit the end of the path
-        path = ascend(evaluate, start, scale, _ITERATIONS, max(_TOLERANCE, float(np.finfo(dtype).eps)))
+        path = list(path_from(evaluate, start, scale, _ITERATIONS, max(_TOLERANCE, float(np.finfo(dtype).eps))))
         candidates += _along(path, scale**2)
         start, scale = path[-1], local_scale(evaluate, path[-1], dtype, scale)
-    candidates.append(Normal(start.position, scale, Correlation.none(dim)))
+    candidates.append(NormalApproximation(start.position, scale, Correlation.none(dim)))
     noise = generator.normal(size=(_ELBO_DRAWS, dim))
     best = max(candidates, key=lambda normal: _elbo(evaluate, normal, noise)[0])
     noise = generator.normal(size=(int(np.clip(2 * dim, *_REFIT_DRAWS)), dim))
     elbo, points = _elbo(evaluate, best, noise)
     for _ in range(_REFITS) if np.isfinite(elbo) else ():
-        refit = max(Normal.fits(points), key=lambda normal: _elbo(evaluate, normal, noise[:_ELBO_DRAWS])[0])
+        refit = max(
+            NormalApproximation.fits(points), key=lambda normal: _elbo(evaluate, normal, noise[:_ELBO_DRAWS])[0]
+        )
         gain = (found := _elbo(evaluate, refit, noise))[0] - elbo
         if gain > -0.01:
             best, (elbo, points) = refit, found

@@ -30,7 +30,7 @@ def diverges(start_energy: Array, energy: Array, limit: Array | float = MAX_ENER
     return ~(jnp.isfinite(energy) & (energy - start_energy < limit))
 
 
-def is_wild(start: Any, end: Any, scale: Any = 0) -> Any:
+def leaves_trust_region(start: Any, end: Any, scale: Any = 0) -> Any:
     """Whether a move leaps so far that an adaptive solver could crawl there: e⁴ times a rate, and more."""
     return ~(abs(end - start) <= 4 + abs(start) / 2 + 10 * scale).all(-1)
 

@@ -12,7 +12,14 @@ from jax import Array, lax
 from ppl._arrays import PyTree, row, with_row
 from ppl._target import Point
 from ppl.inference._adaptation.step_size import StepSize
-from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR, SMALL, CorrelationRoot, Phase, is_wild, leapfrog
+from ppl.inference._kernels.hamiltonian import (
+    MAX_ENERGY_ERROR,
+    SMALL,
+    CorrelationRoot,
+    Phase,
+    leapfrog,
+    leaves_trust_region,
+)
 from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 from ppl.inference._packing import Packing, joined
 
@@ -30,7 +37,7 @@ class Control(NamedTuple):
     first: Any  # the number of the first transition
     length: Any
     root: CorrelationRoot
-    tuning: PyTree
+    centring: PyTree
     max_steps: Any
     floor_width: Any = 0
     target_accept: Any = 0
@@ -106,7 +113,7 @@ class Block:
     kernel: Kernel
     value_and_grad: Callable[[Any, Array, Any], tuple[Array, Array]]  # of (data, x, tuning)
     compiled: bool = True
-    leashed: bool = False
+    has_trust_region: bool = False
 
     def _part(self, function: Callable[..., Any]) -> Callable[..., Any]:
         # When the model cannot be compiled, the parts between its evaluations still can.
@@ -118,13 +125,15 @@ class Block:
         def step(start: Phase, size: Array) -> Phase:
             def evaluate(x: Array) -> tuple[Array, Array]:
                 x = lax.optimization_barrier(jnp.where(control.is_probe, start.momentum, x))
-                if not self.leashed:
-                    value, gradient = self.value_and_grad(data, x, control.tuning)
+                if not self.has_trust_region:
+                    value, gradient = self.value_and_grad(data, x, control.centring)
                     return lax.optimization_barrier(value), gradient  # or each reader would work it out again
                 # In warm-up a wild leap is a divergence, and the model is spared it.
-                wild = control.is_warmup & is_wild(start.point.position, x, chain.scale)
-                value, gradient = self.value_and_grad(data, jnp.where(wild, start.point.position, x), control.tuning)
-                return jnp.where(wild, -jnp.inf, value), gradient
+                is_outside = control.is_warmup & leaves_trust_region(start.point.position, x, chain.scale)
+                value, gradient = self.value_and_grad(
+                    data, jnp.where(is_outside, start.point.position, x), control.centring
+                )
+                return jnp.where(is_outside, -jnp.inf, value), gradient
 
             return leapfrog(evaluate, chain.scale, control.root, start, size)
 

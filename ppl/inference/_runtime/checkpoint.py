@@ -20,8 +20,8 @@ from typing import Any
 import filelock
 import numpy as np
 
-from ppl._compiler import host
 from ppl._errors import ModelError, some, warn
+from ppl._graph import host
 from ppl._target import Target
 from ppl.inference._runtime import schema
 from ppl.inference._runtime.run import Run
@@ -58,9 +58,8 @@ class Checkpoint:
         self._lock = filelock.FileLock(f"{self._path}.lock", timeout=0, thread_local=False)
         self._identity: dict[str, Any] = {}
         self._stamp: str | None = None  # of the save that our next one adds to
-        self._rows, self._transitions, self._due, self._warned, self._format = 0, -1, 0.0, False, FORMAT
-        self._arrays: Arrays = {}  # of the stored state, if the run can go on from it
-        self.stored: dict[str, Any] | None = None
+        self._rows, self._transitions, self._due, self._warned = 0, -1, 0.0, False
+        self.stored: schema.Stored | None = None
 
     def __enter__(self) -> "Checkpoint":
         if not self._path.parent.is_dir():
@@ -117,7 +116,7 @@ class Checkpoint:
         if not self._path.exists():
             return
         with self._reading(), self._transaction() as database:
-            application, self._format, pages = (
+            application, version, pages = (
                 database.execute(f"PRAGMA {name}").fetchone()[0]
                 for name in ("application_id", "user_version", "page_count")
             )
@@ -125,20 +124,23 @@ class Checkpoint:
                 return
             if application != _APPLICATION:
                 raise self._refusal("is not a ppl checkpoint")
-            if self._format > FORMAT:
-                raise self._refusal(f"has format {self._format}, from a newer ppl; upgrade ppl to go on with it")
+            if version > FORMAT:
+                raise self._refusal(f"has format {version}, from a newer ppl; upgrade ppl to go on with it")
             pieces = database.execute("SELECT value FROM run WHERE name LIKE 'state%' ORDER BY name")
             arrays, identity = (
                 _unpacked(b"".join(piece for (piece,) in pieces)),
                 json.loads(_value(database, "identity")),
             )
-            self._arrays = schema.from_format_1(arrays) if self._format == 1 else arrays
-            self.stored = schema.identity_from_format_1(identity) if self._format == 1 else identity
+            self.stored = schema.converted(version, identity, arrays)
+
+    def setting(self, name: str) -> Any:
+        """A part of the stored run's identity, or None if there is no such run."""
+        return self.stored and self.stored.identity.get(name)
 
     @property
     def centred_sites(self) -> set[str] | None:
-        """Those that the stored run has un-centred. An earlier release did so for fewer."""
-        return {name.split("/")[1] for name in self._arrays if name.startswith("centring/")} if self.stored else None
+        """The sites whose centring the stored run has tuned."""
+        return self.stored and {name.split("/")[1] for name in self.stored.arrays if name.startswith("centring/")}
 
     def claim(self, identity: Mapping[str, Any], target: Target, dtype: np.dtype) -> None:
         """Refuse a stored run that is not this one, before anything is compiled.
@@ -149,22 +151,20 @@ class Checkpoint:
         self._identity = json.loads(json.dumps(identity))
         if self.stored is None:
             return
-        if self._format < FORMAT and (self.stored["warmup"], identity["warmup"]) == (schema.FORMAT_1_WARMUP, None):
-            self.stored["warmup"] = None
-        same_versions = self.stored["versions"] == self._identity["versions"]
-        names = [
-            name for name in self.stored if name != "versions" and (same_versions or not name.startswith("program"))
-        ]
-        if different := [name for name in names if self.stored[name] != self._identity.get(name)]:
+        stored, arrays, equivalents, _ = self.stored
+        ignored = {"versions"} if stored["versions"] == self._identity["versions"] else {"versions", "program"}
+        accepted = {name: (value, equivalents.get(name, value)) for name, value in stored.items()}
+        names = [name for name in stored if name.split()[0] not in ignored]
+        if different := [name for name in names if self._identity.get(name) not in accepted[name]]:
             raise self._refusal(
                 f"belongs to another model, other data or other settings: it differs in {some(different)}"
             )
         with self._reading():
-            x, value = (self._arrays[name][0] for name in ("position", "log_density"))
-            tuning = schema.tuning_of(self._arrays, target)
+            x, value = (arrays[name][0] for name in ("position", "log_density"))
+            centring = schema.centring_of(arrays, target)
 
-        def expected(step: host.Apply) -> Figures:
-            own = np.asarray(target.on_host(x, tuning, step) if target.on_host else np.nan)
+        def expected(apply: host.Apply) -> Figures:
+            own = np.asarray(target.on_host(x, centring, apply) if target.on_host else np.nan)
             return {"the log density": (own, abs(own))}
 
         if disagreement({"the log density": value}, expected, dtype):
@@ -175,10 +175,10 @@ class Checkpoint:
         if self.stored is None:
             return None
         with self._reading(), self._transaction() as database:
-            state, rows = schema.state_of(self._arrays, run.target.target, run.adaptor.kernel.unlearnt()), 0
+            state, rows = schema.state_of(self.stored.arrays, run.target.target, run.adaptor.kernel.unlearnt()), 0
             self._check_numbers(state, run)
-            if self._format < FORMAT and state.transitions < run.adaptor.length(state.adaptation):
-                return None  # it was cut in the warm-up of an earlier release
+            if not self.stored.is_resumable:
+                return None
             run.draws.set_warmup(run.adaptor.length(state.adaptation))
             run.draws.reserve(state.transitions)
             for start, blob in database.execute("SELECT start, value FROM draws ORDER BY start"):
@@ -196,11 +196,12 @@ class Checkpoint:
 
     def _check_numbers(self, state: State, run: Run) -> None:
         """For every chain and variable, now that there is a program."""
+        assert self.stored is not None
         now = _current_values(state, run)
-        now["log_density"] = run.target.evaluate(state.point.position, state.adaptation.tuning).log_density
+        now["log_density"] = run.target.evaluate(state.point.position, state.adaptation.centring).log_density
         # The stored density is from the block's program, which may round an ill-conditioned model another way.
         tolerance = 1e-7 if run.target.placement.dtype == np.float64 else 1e-4
-        pairs = ((value, self._arrays[name].reshape(value.shape)) for name, value in now.items())
+        pairs = ((value, self.stored.arrays[name].reshape(value.shape)) for name, value in now.items())
         if not all(np.allclose(*pair, tolerance, tolerance, equal_nan=True) for pair in pairs):
             raise self._refusal(_OTHER_NUMBERS)
 
@@ -264,5 +265,5 @@ class Checkpoint:
 
 
 def _current_values(state: State, run: Run) -> Arrays:
-    values = run.target.record(state.point.position, state.adaptation.tuning).values
+    values = run.target.record(state.point.position, state.adaptation.centring).values
     return {f"values/{name}": np.asarray(value) for name, value in values.items()}

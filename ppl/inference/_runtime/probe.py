@@ -5,7 +5,7 @@ from concurrent.futures import Future
 import jax
 import numpy as np
 
-from ppl._target import Tuning
+from ppl._target import Centring
 from ppl.inference._compiled import CompiledTarget, running_model
 from ppl.inference._kernels.kernel import Kernel
 from ppl.inference._kernels.nuts import NutsKernel
@@ -36,13 +36,13 @@ class BlockProbe:
             self._chains, self._uniforms = jax.device_put((chains, uniforms), target.placement.by_chain)
             self._one = jax.device_put(np.int32(1), target.placement.shared)
 
-    def __call__(self, positions: np.ndarray, tuning: Tuning) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, positions: np.ndarray, centring: Centring) -> tuple[np.ndarray, np.ndarray]:
         (_, capacity, dim), results = self._shape.shape, np.empty((len(positions), positions.shape[1] + 1))
         with running_model(), jax.enable_x64(True):
             for start in range(0, len(positions), capacity):
                 some, momenta = positions[start : start + capacity], np.empty(self._shape.shape, self._shape.dtype)
                 momenta[0, : len(some)] = some
-                orders = self._controls.pack(self._control._replace(length=len(some), tuning=tuning))
+                orders = self._controls.pack(self._control._replace(length=len(some), centring=centring))
                 noise = Noise(momenta, self._uniforms)
                 rows = self._program.result()(self._data, orders, self._chains, noise, self._one)[1]
                 results[start : start + capacity] = np.asarray(rows)[0, : len(some), dim : 2 * dim + 1]

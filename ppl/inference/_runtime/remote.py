@@ -10,13 +10,13 @@ import numpy as np
 
 from ppl._arrays import PyTree, digest
 from ppl._blas import one_blas_thread
-from ppl._compiler.cache import lower, use_disk_cache
-from ppl._compiler.recent import Recent
 from ppl._errors import ModelError, SamplingError
+from ppl._graph.cache import lower, use_disk_cache
+from ppl._graph.recent import Recent
 from ppl.inference._placement import Placement
 from ppl.inference._programs import compiler_options
 from ppl.inference._runtime.block import Noise
-from ppl.inference._runtime.workers import Job, Outcome, Program, Threads
+from ppl.inference._runtime.workers import Job, JobResult, Program, Threads
 
 
 class Parcel(NamedTuple):
@@ -43,7 +43,7 @@ _programs: Recent[Any] = Recent(8)
 _loaded: Recent[Threads] = Recent(4)
 
 
-def work(order: Order, parcel: Parcel | None = None) -> Outcome | None:
+def work(order: Order, parcel: Parcel | None = None) -> JobResult | None:
     """The task that a worker runs. It returns None to ask for the parcel."""
 
     def opened() -> Parcel:
@@ -137,7 +137,7 @@ class Remote:
         """An executor does not say how many workers it has, so each chain is a job."""
         return 1
 
-    def map(self, jobs: Sequence[Job], patience: float, on_stall: Callable[[], None]) -> list[Outcome]:
+    def map(self, jobs: Sequence[Job], patience: float, on_stall: Callable[[], None]) -> list[JobResult]:
         """A cluster may be slow for reasons of its own, so no stall is reported."""
         orders = [Order(*self._digests, *self._devices, self._shapes, job) for job in jobs]
         try:
@@ -146,7 +146,7 @@ class Remote:
                 future if future.result() is not None else self._executor.submit(work, order, self._parcel)
                 for order, future in zip(orders, first_try, strict=True)
             ]
-            return [outcome for future in futures if (outcome := future.result()) is not None]
+            return [result for future in futures if (result := future.result()) is not None]
         except Exception as error:
             lost = (
                 "a worker died and the executor cannot replace it" if isinstance(error, BrokenExecutor) else repr(error)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ppl._errors import SamplingError, warn
-from ppl._target import Point, Tuning
+from ppl._target import Centring, Point
 from ppl.ad._selection import is_safe
 from ppl.inference._adaptation.adaptor import Adaptor
 from ppl.inference._adaptation.mass_matrix import Correlation
@@ -65,11 +65,11 @@ class Run:
         """Whatever the precision of the run, adaptation stays in float64."""
         target, vector = self.target, np.zeros(self.target.dim)
         root = self.adaptor.mass_matrix.root(Correlation.none(target.dim))
-        typed = root, target.target.tuning, Point(vector, vector, np.zeros(())), vector, np.zeros(())
-        root, tuning, point, scale, width = target.placement.typed(typed)
+        typed = root, target.target.centring, Point(vector, vector, np.zeros(())), vector, np.zeros(())
+        root, centring, point, scale, width = target.placement.typed(typed)
         count, rate, learnt = np.int32(0), np.float64(0), jax.tree.map(np.float64, self.adaptor.kernel.unlearnt())
         no = np.False_
-        control = Control(count, count, root, tuning, count, width, rate, rate, no, no, width, no)
+        control = Control(count, count, root, centring, count, width, rate, rate, no, no, width, no)
         return control, Chain(point, scale, StepSize.starting_at(np.ones(())), learnt)
 
     def close(self) -> None:
@@ -131,7 +131,7 @@ class Run:
             first=first,
             length=self._length(first, stop),
             root=self.adaptor.mass_matrix.root(adaptation.correlation),
-            tuning=adaptation.tuning,
+            centring=adaptation.centring,
             max_steps=window.max_steps if window else NO_LIMIT,
             floor_width=adaptation.floor.width,
             target_accept=adaptation.target_accept,
@@ -147,9 +147,9 @@ class Run:
         # Trees vary, the more so while the step size does: expect the deepest of late, at the least.
         self._steps_per_transition = max(float(info.n_steps.sum(0).mean()), self._steps_per_transition / 2)
         for chain in np.flatnonzero(~np.isfinite(chains.point.gradient).all(1)):
-            fault = self.target.fault(chains.point.position[chain], adaptation.tuning)
+            fault = self.target.fault(chains.point.position[chain], adaptation.centring)
             raise SamplingError(f"safe mode stopped chain {chain}: {fault}")
-        self._store(first, points, info, adaptation.tuning)
+        self._store(first, points, info, adaptation.centring)
         adaptation = adaptation._replace(step=chains.step, learnt=chains.learnt)
         return State(
             transitions=first + control.length,
@@ -159,11 +159,11 @@ class Run:
             gradient_evaluations=state.gradient_evaluations + int(info.n_steps.sum()),
         )
 
-    def _store(self, first: int, points: Point, info: Info, tuning: Tuning) -> None:
+    def _store(self, first: int, points: Point, info: Info, centring: Centring) -> None:
         rows = self.draws.rows(first + np.arange(points.position.shape[1] + 1))
         stored = np.flatnonzero(np.diff(rows))
         if len(stored):
-            record = self.target.record(points.position[:, stored], tuning)
+            record = self.target.record(points.position[:, stored], centring)
             statistics = {name: column[:, stored] for name, column in info._asdict().items()}
             statistics["lp"] = points.log_density[:, stored] - record.log_jacobian
             self.draws.write(int(rows[0]), {"values": record.values, "statistics": statistics})

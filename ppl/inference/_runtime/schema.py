@@ -17,13 +17,13 @@ Format 2; arrays are indexed by chain first unless they are shared.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ppl._arrays import PyTree
-from ppl._target import Point, Target, Tuning
+from ppl._target import Centring, Point, Target
 from ppl.inference._adaptation.floor import Floor
 from ppl.inference._adaptation.mass_matrix import Correlation
 from ppl.inference._adaptation.state import Adaptation, WindowDraws
@@ -31,7 +31,7 @@ from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._runtime.state import State
 
 FORMAT = 2
-FORMAT_1_WARMUP = 350  # what `warmup=None` then meant
+_FORMAT_1_WARMUP = 350  # what `warmup=None` then meant
 Arrays = dict[str, np.ndarray]
 
 # A state whose every leaf is the name that it is stored under.
@@ -72,7 +72,30 @@ _FORMAT_1 = {
 }
 
 
-def from_format_1(arrays: Mapping[str, np.ndarray]) -> Arrays:
+class Stored(NamedTuple):
+    """A checkpoint's run, in the current format."""
+
+    identity: dict[str, Any]
+    arrays: Arrays
+    equivalents: Mapping[str, Any]  # by part of the identity, another value that means the same run
+    is_resumable: bool = True  # false if it has to start again
+
+
+def converted(version: int, identity: dict[str, Any], arrays: Arrays) -> Stored:
+    """The one place that knows of earlier formats."""
+    if version > 1:
+        return Stored(identity, arrays, {})
+    arrays, (kind, options) = _arrays_from_format_1(arrays), identity["sampler"]
+    switches = {"floor": 1.0, "refine": "auto"} if kind == "NUTS" else {}  # as they then always were
+    return Stored(
+        identity=identity | {"sampler": [kind, options | switches], "rescue": True},
+        arrays=arrays,
+        equivalents={"warmup": None} if identity["warmup"] == _FORMAT_1_WARMUP else {},
+        is_resumable=bool(arrays["transitions"] >= identity["warmup"]),  # its warm-up had other windows
+    )
+
+
+def _arrays_from_format_1(arrays: Mapping[str, np.ndarray]) -> Arrays:
     def renamed(name: str) -> str:
         return next(new + name.removeprefix(old) for old, new in _FORMAT_1.items() if name.startswith(old))
 
@@ -90,15 +113,6 @@ def from_format_1(arrays: Mapping[str, np.ndarray]) -> Arrays:
     return later | dict.fromkeys((*absent, "refined", "warmup_delay"), np.array(0)) | found
 
 
-def identity_from_format_1(identity: dict[str, Any]) -> dict[str, Any]:
-    """With the switches that it had no need of, as they then always were."""
-    kind, options = identity["sampler"]
-    return identity | {
-        "sampler": [kind, options | ({"floor": 1.0, "refine": "auto"} if kind == "NUTS" else {})],
-        "rescue": True,
-    }
-
-
 def arrays_of(state: State, target: Target) -> Arrays:
     def parts(transitions: int, point: Point, chosen: Adaptation, *counts: Any) -> PyTree:
         mass_matrix, history = (chosen.scale, chosen.correlation), (chosen.window, chosen.rescues, chosen.trail)
@@ -107,13 +121,13 @@ def arrays_of(state: State, target: Target) -> Arrays:
 
     arrays = dict(zip(jax.tree.leaves(_NAMES), jax.tree.leaves(parts(*state)), strict=True))
     arrays |= {f"kernel/{n}": leaf for n, leaf in enumerate(jax.tree.leaves(state.adaptation.learnt))}
-    centring = target.tuner.stored(state.adaptation.tuning) if target.tuner else {}
+    centring = target.reparameteriser.stored(state.adaptation.centring) if target.reparameteriser else {}
     return arrays | {f"centring/{name}": array for name, array in centring.items()}
 
 
-def tuning_of(arrays: Arrays, target: Target) -> Tuning:
+def centring_of(arrays: Arrays, target: Target) -> Centring:
     centring = {name.removeprefix("centring/"): a for name, a in arrays.items() if name.startswith("centring/")}
-    return target.tuner.restored(centring) if target.tuner else ()
+    return target.reparameteriser.restored(centring) if target.reparameteriser else ()
 
 
 def state_of(arrays: Arrays, target: Target, unlearnt: PyTree) -> State:
@@ -125,7 +139,7 @@ def state_of(arrays: Arrays, target: Target, unlearnt: PyTree) -> State:
         target_accept=target_accept,
         scale=scale,
         correlation=Correlation(*correlation),
-        tuning=tuning_of(arrays, target),
+        centring=centring_of(arrays, target),
         floor=Floor(*floor),
         is_refined=bool(flags[0]),
         delay=flags[1],

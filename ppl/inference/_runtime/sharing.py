@@ -21,7 +21,7 @@ from ppl.inference._runtime.block import Block, Chain, Control, Noise, Stride
 @lru_cache(8)
 def _programs(kernel: Kernel) -> tuple[Any, Any]:
     """Each gives the chains' states, and the positions that their next steps will reach."""
-    block = Block(kernel, lambda answer, x, tuning: answer)
+    block = Block(kernel, lambda answer, x, centring: answer)
 
     def asking(control: Control, now: Stride) -> tuple[Stride, Array]:
         ahead = leapfrog(lambda x: (x[0], x), now.chain.scale, control.root, *kernel.departure(now.trajectory))
@@ -44,6 +44,6 @@ def sharing_passes(
     is_real, orders, noise = chains.scale.any(-1), put(control), put(noise)
     now, positions = start(orders, put(chains), noise)
     while (np.array(now.transitions)[is_real] < control.length).any():
-        point = target.evaluate(np.asarray(positions), control.tuning)
+        point = target.evaluate(np.asarray(positions), control.centring)
         now, positions = resume(orders, now, noise, target.placement.typed((point.log_density, point.gradient)))
     return now.chain, now.rows

@@ -62,7 +62,9 @@ class Transitions:
         noise = Noise(*(by_chain((self.capacity, width), placement.dtype) for width in (dim, kernel.uniforms)))
         orders, count = placement.shared_types((np.empty(self._controls.size), np.int32(0)))
         examples = orders, by_chain((self._chains.size,), np.float64), noise, count
-        block = Block(kernel, target.value_and_grad, target.split is not None, leashed=target.target.has_open_loops)
+        block = Block(
+            kernel, target.value_and_grad, target.split is not None, has_trust_region=target.target.has_open_loops
+        )
         layout = "in_turn" if not placement.vectorised else "in_lockstep" if kernel.in_lockstep else "staggered"
         program: Program = partial(block.in_turn, (self._controls, self._chains))
         program = self._on_packed(getattr(block, layout)) if placement.vectorised else program
@@ -82,7 +84,7 @@ class Transitions:
             # With an executor too, since two programs round differently, and the draws would show that.
             probes = can_probe(target, kernel, self._controls)
             if probes or executor is None:
-                key = kernel, layout, block.leashed, self._controls.key, target.split.gradient.key
+                key = kernel, layout, block.has_trust_region, self._controls.key, target.split.gradient.key
                 self.compiling = compiling = target.compile(
                     "block", key, program, target.data, examples, out_shardings=placement.by_chain
                 )
@@ -119,6 +121,6 @@ class Transitions:
         size = count if vectorised else min(self._group, self._workers.share(count))
         with running_model():
             jobs = [job.part(slice(start, start + size)) for start in range(0, count, size)]
-            outcomes = self._workers.map(jobs, patience, on_stall)
-        packed, rows = (np.concatenate(parts, dtype=float) for parts in zip(*outcomes, strict=True))
+            results = self._workers.map(jobs, patience, on_stall)
+        packed, rows = (np.concatenate(parts, dtype=float) for parts in zip(*results, strict=True))
         return self._chains.unpack(packed, typed=False), *unpacked(rows, self._dim)

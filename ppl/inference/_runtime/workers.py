@@ -14,7 +14,7 @@ from ppl.inference._runtime.block import Noise
 from ppl.inference._runtime.noise import device_noise, host_noise
 
 Program = Callable[..., tuple[Any, Any]]  # data, packed control and chains, noise, count
-Outcome = tuple[np.ndarray, np.ndarray]  # the packed chains, and for each a row for each transition
+JobResult = tuple[np.ndarray, np.ndarray]  # the packed chains, and for each a row for each transition
 
 
 class Job(NamedTuple):
@@ -38,7 +38,7 @@ class Threads:
     def __init__(self, program: Program, data: PyTree, shapes: Noise, threads: int) -> None:
         self._program, self._data, self._shapes, self._threads = program, data, shapes, max(threads, 1)
         # An executor's threads are waited for at exit, so one that is stuck in the model would outlast Ctrl-C.
-        self._queue: SimpleQueue[tuple[Job, Future[Outcome]] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[Job, Future[JobResult]] | None] = SimpleQueue()
         self._daemons = [threading.Thread(target=self._serve, name="ppl-chain", daemon=True) for _ in range(threads)]
         for thread in self._daemons:
             thread.start()
@@ -48,7 +48,7 @@ class Threads:
         """The most chains that one job should have."""
         return -(-chains // self._threads)
 
-    def map(self, jobs: Sequence[Job], patience: float, on_stall: Callable[[], None]) -> list[Outcome]:
+    def map(self, jobs: Sequence[Job], patience: float, on_stall: Callable[[], None]) -> list[JobResult]:
         """`on_stall` is called if they are not done in `patience` seconds."""
         if not self._daemons:
             alarm = threading.Timer(patience, on_stall)
@@ -57,7 +57,7 @@ class Threads:
                 return list(map(self.perform, jobs))
             finally:
                 alarm.cancel()
-        futures: list[Future[Outcome]] = [Future() for _ in jobs]
+        futures: list[Future[JobResult]] = [Future() for _ in jobs]
         try:
             for pair in zip(jobs, futures, strict=True):
                 self._queue.put(pair)
@@ -82,7 +82,7 @@ class Threads:
                 except BaseException as error:
                     future.set_exception(error)
 
-    def perform(self, job: Job) -> Outcome:
+    def perform(self, job: Job) -> JobResult:
         count, chains = len(job.numbers), np.zeros((len(self._shapes.momenta), job.chains.shape[1]))
         chains[:count] = job.chains
         with jax.enable_x64(True):

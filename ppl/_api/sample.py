@@ -1,0 +1,147 @@
+"""From a model to a fit: model → target → compiled target → blocks of draws → ArviZ."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack, closing
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ppl._api.completion import complete
+from ppl._api.settings import Settings
+from ppl._api.source import Source
+from ppl._decorator import Model
+from ppl._errors import ModelError, resolve_seed, warn
+from ppl._memory import release_copies, require_memory
+from ppl._results.diagnostics import suspected_problems
+from ppl._results.fit import Fit, Groups, dataset
+from ppl._results.predictive import chosen
+from ppl._rewrites.target import Form
+from ppl._target import LogDensity
+from ppl.inference import HMC, NUTS, ChEES
+from ppl.inference._compiled import CompiledTarget
+from ppl.inference._placement import Device, Placement, place
+from ppl.inference._runtime.checkpoint import Checkpoint
+from ppl.inference._runtime.draws import FEWER_DRAWS, Draws
+from ppl.inference._runtime.run import Run
+
+
+def sample(
+    model: Model | LogDensity,
+    sampler: NUTS | HMC | ChEES | None = None,
+    *,
+    draws: int = 1000,
+    warmup: int | None = None,
+    chains: int = 4,
+    seed: int | None = None,
+    init: Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]] | None = None,
+    progress: bool | str = "auto",
+    thin: int = 1,
+    keep: str | Sequence[str] | None = None,
+    save_warmup: bool = False,
+    min_ess: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: Device = None,
+    dtype: DTypeLike | None = None,
+    executor: Executor | None = None,
+    rescue: bool = True,
+    rewrite: bool = True,
+    shard: str = "chains",
+) -> Fit:
+    """Draw from a model's posterior.
+
+    Ctrl-C returns the draws finished so far. Doubts about the result are issued as `SamplingWarning`.
+
+    Args:
+        model: a model called with its data, or a `LogDensity`.
+        sampler: `NUTS()` unless given.
+        draws, thin: each chain's transitions after warm-up, of which `draws // thin` are stored.
+        warmup: each chain's transitions of tuning; None takes 215 to 1,000, until the chains have settled.
+        chains: how many, in parallel.
+        seed: fixes the draws. Without one, the seed that was used is in `fit.posterior.attrs`.
+        init: constrained values of some or all parameters, or a list of such dicts, one for each chain.
+        progress: False to show none.
+        keep: the names of the variables to store.
+        save_warmup: whether to store the draws of warm-up too.
+        min_ess: sample on until every bulk and tail ESS reaches this and R-hat is at most 1.01.
+        checkpoint: a file to save the run in as it goes; the same call goes on from there.
+        device, dtype: "cpu", "gpu", "tpu", or JAX devices; "float32" or "float64". None follows JAX,
+            except that a small model stays on the CPU.
+        executor: a `concurrent.futures.Executor` to run the chains on.
+        rescue: whether warm-up may restart a chain that is caught in a mode of negligible mass.
+        rewrite: whether a likelihood of many rows may be merged or run in blocks, which changes only its rounding.
+        shard: what a list of devices splits among them, "chains" or "rows".
+
+    Returns:
+        A fit that ArviZ reads, with the groups `posterior` and `sample_stats`, and the data.
+
+    Example:
+        >>> fit = ppl.sample(coin([1, 0, 1]), seed=1, progress=False)
+        >>> print(fit.posterior["p"].values.mean().round(1))
+        0.6
+    """
+    sampler = NUTS() if sampler is None else sampler
+    source = Source(model, "ppl.sample")
+    settings = Settings(
+        sampler, draws, warmup, chains, init, progress, thin, keep, save_warmup, min_ess, executor, rescue, rewrite
+    )
+    fit = fitted(
+        source, settings, place(device, dtype, settings.chains, sampler._kernel.in_lockstep, shard), seed, checkpoint
+    )
+    size = sum(array.nbytes for array in source.layout.graph.constants.values()) if source.layout else 0
+    del source
+    release_copies(size)
+    for problem in suspected_problems(fit):
+        warn(problem)
+    return fit
+
+
+def fitted(
+    source: Source,
+    settings: Settings,
+    placement: Placement,
+    seed: int | None,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Fit:
+    if placement.shards_rows and settings.executor is not None:
+        raise ModelError('shard="rows" keeps the data on the devices of this process; leave out executor=')
+    with ExitStack() as stack:
+        saved = None if checkpoint is None else stack.enter_context(Checkpoint(checkpoint))
+        seed = resolve_seed(saved.setting("seed") if seed is None and saved else seed)
+        stack.enter_context(source.opened(settings.sampler.ad, placement))
+        settings.check_size(source.dim)
+        if not (saved and saved.setting("device layout") == "vectorised"):
+            placement = source.placed_by_size()
+        wanted = chosen(settings.keep, source.names)
+        if source.layout and source.layout.summed and not source.dim:
+            return source.fit(_independent(settings, seed), wanted, seed)
+        form = Form(sites=saved.centred_sites if saved else None, rewrite=settings.rewrite)
+        target = source.target(form).keeping(source.recorded(wanted))
+        shapes = target.record_shapes.values
+        store = Draws(shapes, settings.chains, settings.planned_warmup, settings.thin, settings.save_warmup)
+        later = 8 * settings.chains * (settings.draws // settings.thin) * source.derived_size(wanted)
+        require_memory(store.size(settings.planned_warmup + settings.draws) + later, "the draws", FEWER_DRAWS)
+        settings.check_length()
+        if saved:
+            saved.claim(settings.identity(target, placement, seed, source.layout), target, placement.dtype)
+
+        def start(compiled: CompiledTarget) -> tuple[np.ndarray, tuple[Run, float]]:
+            run = stack.enter_context(closing(Run(settings.adaptor(compiled, seed), store, settings.executor)))
+            started = time.perf_counter()
+            run.start()
+            return run.state.point.position, (run, started)
+
+        run, started = source.sound(target, form, start)
+        run.state = (saved and saved.restore(run)) or run.state
+        return source.fit(complete(run, settings, source.layout, saved, started), wanted, seed)
+
+
+def _independent(settings: Settings, seed: int) -> Groups:
+    """With discrete parameters alone there is nothing for a chain to move in, and every draw is exact."""
+    statistics = dataset({"diverging": np.zeros((settings.chains, settings.draws // settings.thin), bool)}, None)
+    return {
+        "posterior": statistics.drop_vars("diverging").assign_attrs(seed=seed, sampler="exact"),
+        "sample_stats": statistics,
+    }

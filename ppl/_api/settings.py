@@ -1,0 +1,169 @@
+"""The arguments of `sample`, checked, and what identifies a run to its checkpoint."""
+
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl._arrays import as_float, digest
+from ppl._errors import ModelError, brief, warn, whole_number
+from ppl._labels import Labels, in_zone, kind_of
+from ppl._memory import require_memory
+from ppl._model.layout import Layout
+from ppl._target import Target
+from ppl.ad._selection import resolve
+from ppl.inference._adaptation.adaptor import Adaptor
+from ppl.inference._adaptation.mass_matrix import MASS_MATRICES
+from ppl.inference._adaptation.starts import Init
+from ppl.inference._adaptation.windows import DEFAULT_WARMUP, MIN_WARMUP
+from ppl.inference._compiled import CompiledTarget
+from ppl.inference._placement import Placement
+from ppl.inference._samplers import Sampler
+
+MAX_TRANSITIONS = 2_000_000_000  # they are counted in 32 bits
+
+
+@dataclass
+class Settings:
+    sampler: Sampler
+    draws: int
+    warmup: int | None
+    chains: int
+    init: Init
+    progress: bool | str
+    thin: int
+    keep: str | Sequence[str] | None
+    save_warmup: bool
+    min_ess: float | None
+    executor: Executor | None
+    rescue: bool
+    rewrite: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sampler, Sampler):
+            raise ModelError(
+                f"sampler must be ppl.NUTS(), ppl.HMC() or ppl.ChEES(), not {brief(self.sampler)}; "
+                "the other arguments of sample go by name, as in draws=1000"
+            )
+        self.draws, self.chains = whole_number("draws", self.draws, 1), whole_number("chains", self.chains, 1)
+        self.warmup = None if self.warmup is None else whole_number("warmup", self.warmup, 0)
+        self.thin = whole_number("thin", self.thin, 1)
+        if self.thin > self.draws:
+            raise ModelError(f"thin={self.thin} would store none of draws={self.draws}; lower thin or raise draws")
+        if self.min_ess is not None and not (isinstance(self.min_ess, Real) and 0 < self.min_ess < math.inf):
+            raise ModelError(f"min_ess must be a positive number, not {self.min_ess!r}")
+        if self.progress not in ("auto", True, False):
+            raise ModelError(f'progress must be "auto", True or False, not {self.progress!r}')
+        for name, flag in (("save_warmup", self.save_warmup), ("rescue", self.rescue), ("rewrite", self.rewrite)):
+            if flag not in (True, False):
+                raise ModelError(f"{name} must be True or False, not {flag!r}")
+        if self.executor is not None and not isinstance(self.executor, Executor):
+            raise ModelError(
+                f"executor must be a concurrent.futures.Executor, not {self.executor!r}; "
+                "with Dask, pass client.get_executor()"
+            )
+        self._check_init()
+        if self.planned_warmup < MIN_WARMUP and self.sampler.step_size is None:
+            warn(
+                f"warmup={self.warmup} is too short to tune the step size; use at least {MIN_WARMUP}, or fix step_size"
+            )
+
+    @property
+    def planned_warmup(self) -> int:
+        return DEFAULT_WARMUP if self.warmup is None else self.warmup
+
+    def _check_init(self) -> None:
+        if self.init is None or isinstance(self.init, Mapping):
+            return
+        if not (isinstance(self.init, list | tuple) and all(isinstance(each, Mapping) for each in self.init)):
+            raise ModelError(f"init must be a dict of values by parameter name, or a list of them, not {self.init!r}")
+        if len(self.init) != self.chains:
+            raise ModelError(
+                f"init has {len(self.init)} entries for {self.chains} chains; give one for each, or a single dict"
+            )
+
+    def check_size(self, dim: int) -> None:
+        """Refuse a run whose working arrays could not be held, before any is made."""
+        is_dense = self.sampler.metric == "dense"
+        require_memory(
+            8 * dim * (50 + 20 * self.chains + 4 * dim * is_dense),
+            f"{self.chains:,} chains in {dim:,} dimensions",
+            'use metric="auto"' if is_dense else "check the shape of each parameter, or use fewer chains",
+        )
+
+    def check_length(self) -> None:
+        if self.planned_warmup + self.draws > MAX_TRANSITIONS:
+            raise ModelError(
+                f"warmup={self.warmup} and draws={self.draws} are more than the {MAX_TRANSITIONS:,} transitions that "
+                "a chain can make; lower them, and use more chains for more draws"
+            )
+
+    def adaptor(self, target: CompiledTarget, seed: int) -> Adaptor:
+        if self.sampler.refine is True and target.split is None:
+            raise ModelError("NUTS: refine=True needs a compiled gradient backend")
+        return Adaptor(
+            target=target,
+            kernel=self.sampler._kernel,
+            refined_kernel=self.sampler._refined_kernel,
+            mass_matrix=MASS_MATRICES[self.sampler.metric],
+            chains=self.chains,
+            warmup=self.warmup,
+            seed=seed,
+            init=self.init,
+            target_accept=self.sampler.target_accept,
+            step_size=self.sampler.step_size,
+            floor=self.sampler.floor,
+            refine=self.sampler.refine if target.split else False,
+            rescue=self.rescue,
+        )
+
+    def identity(self, target: Target, placement: Placement, seed: int, layout: Layout | None) -> dict[str, Any]:
+        """All that a checkpoint must share with this run. Its names are part of the checkpoint format."""
+        options = {name: value for name, value in vars(self.sampler).items() if name != "ad"}
+        inits = [self.init or {}] if not isinstance(self.init, Sequence) else self.init
+        sites = [] if layout is None else layout.of_kind("observe", "data", "fixed").values()
+        labels = [] if layout is None else layout.dimensions.labels.values()
+        return {
+            "versions": [_source_digest(), jax.__version__],
+            "ad": type(resolve(self.sampler.ad)).__name__.replace("Auto", "Reverse"),
+            "seed": seed,
+            "sampler": [
+                type(self.sampler).__name__,
+                {k: float(v) if isinstance(v, Real) else v for k, v in options.items()},
+            ],
+            "warmup": self.warmup,
+            "chains": self.chains,
+            "thin": self.thin,
+            "save_warmup": bool(self.save_warmup),
+            "dtype": placement.dtype.name,
+            "device layout": "vectorised" if placement.vectorised else "threads",
+            "init": [
+                {name: digest([as_float(value, f"init: {name}")]) for name, value in each.items()} for each in inits
+            ],
+            "parameters": target.coordinates.shapes,
+            "stored variables": {name: shape.shape for name, shape in target.record_shapes.values.items()},
+            "data": digest(site.value.astype(float) for site in sites if isinstance(site.value, np.ndarray)),
+            "labels": digest(map(_plain_labels, labels)),
+            "rescue": bool(self.rescue),
+            "program": target.digest(),
+        }
+
+
+def _plain_labels(labels: Labels) -> np.ndarray:
+    """Labels as the checkpoint format hashes them: numbers, times in UTC, or text."""
+    if kind_of(labels) == "times":
+        return in_zone(labels, None).to_numpy("M8[ns]")
+    return labels.to_numpy() if kind_of(labels) in ("numbers", "durations") else np.array(list(map(str, labels)), str)
+
+
+def _source_digest() -> str:
+    """Tells one state of this package from another, even where the version number has not moved."""
+    return digest(
+        np.frombuffer(path.read_bytes(), np.uint8) for path in sorted(Path(__file__).parents[1].rglob("*.py"))
+    )

@@ -1,0 +1,154 @@
+"""From a `Model` or a `LogDensity` to a compiled target that has been checked, and from draws back to a fit."""
+
+import json
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+
+from ppl._blas import one_blas_thread
+from ppl._decorator import Model, as_model
+from ppl._errors import ModelError, brief, warn
+from ppl._graph.blocks import Hardware
+from ppl._graph.cache import use_disk_cache
+from ppl._graph.tracing import fresh_traces, library_code, precision, trace_afresh
+from ppl._memory import require_memory
+from ppl._model.layout import Layout
+from ppl._model.notices import notify
+from ppl._results.derived import derived, failed_checks
+from ppl._results.fit import Fit, Groups, as_fit, dataset, with_data
+from ppl._results.provenance import Provenance
+from ppl._rewrites.target import Form, model_target
+from ppl._target import LogDensity, Point, Target
+from ppl.ad import Backend
+from ppl.ad._backends import is_compiled
+from ppl.ad._selection import resolve
+from ppl.inference._adaptation.starts import Init, find_starts
+from ppl.inference._compiled import CompiledTarget
+from ppl.inference._placement import Placement
+from ppl.inference._verification import check_program
+
+Result = TypeVar("Result")
+
+
+class Source:
+    """What a user passed to be fitted. Its other methods are for use within `opened`."""
+
+    layout: Layout | None = None
+
+    def __init__(self, model: Model | LogDensity, where: str, is_fold: bool = False) -> None:
+        self._is_fold = is_fold  # of data that the user has been told of, and whose fit meets no other
+        self.model = model if isinstance(model, LogDensity) else as_model(model, where)
+
+    @contextmanager
+    def opened(self, ad: Backend | str | None, placement: Placement) -> Iterator[None]:
+        """Find the model's sites, and trace in the precision of the run."""
+        self._backend, self._placement = resolve(ad), placement
+        is_traced = is_compiled(self._backend)
+        use_disk_cache()
+        traces = library_code() if is_traced else fresh_traces()
+        with precision(double=placement.dtype == np.float64), traces, one_blas_thread():
+            if isinstance(self.model, Model):
+                self.layout = self.model._fitted_layout(traceable=is_traced)
+                if not self._is_fold:
+                    notify(self.layout)
+                self.dim, self.names = (
+                    self.layout.coordinates.dim,
+                    list(self.layout.of_kind("param", "deterministic", "draw")),
+                )
+            else:
+                self.dim, self.names = self.model.dim, ["x"]
+            yield
+
+    def placed_by_size(self) -> Placement:
+        """Move a small model to the CPU, if its placement allows."""
+        if self._placement.fallback and not is_compiled(self._backend):
+            self._placement = self._placement.fallback
+        elif self._placement.fallback:
+            model = self.model
+            graph = trace_afresh(model, np.zeros(self.dim)) if isinstance(model, LogDensity) else self.layout.graph  # type: ignore[union-attr]
+            self._placement = self._placement.for_gradients_of(graph.operations())
+        return self._placement
+
+    def target(self, form: Form, *, plain: bool = False) -> Target:
+        if isinstance(self.model, LogDensity):
+            return self.model._target(is_compiled(self._backend))
+        assert self.layout is not None
+        devices = len(self._placement.devices) if self._placement.shards_rows else 1
+        form = form._replace(hardware=Hardware(self._placement.on_cpu, devices))
+        return model_target(self.model._interpret, self.layout, form._replace(centring=None) if plain else form, plain)
+
+    def sound(self, target: Target, form: Form, start: Callable[[CompiledTarget], tuple[np.ndarray, Result]]) -> Result:
+        """Compile a target and `start` it, which gives positions to check it at and a result.
+
+        If the program is not the model as written there, that is said, and all is done again with no optimisation.
+        """
+        for plain in (False, True):
+            if plain:
+                target = self.target(form, plain=True).keeping(target.record_shapes.values)
+            compiled = CompiledTarget(target, self._backend, self._placement, plain=plain)
+            positions, result = start(compiled)
+            wrong = check_program(compiled, positions)
+            if wrong or compiled.split is None:
+                target.require_steady()
+            if not wrong:
+                break
+            remedy = (
+                "That is so with no shortcut too; check that each custom derivative rule returns its function's value"
+                if plain
+                else "It is compiled again with no centring, hoisting, rewrite or cache, which may be slower"
+            )
+            warn(f"the compiled model differs from the model as written: at a starting point {wrong}. {remedy}")
+        return result
+
+    def started(self, form: Form, count: int, init: Init, seed: int) -> tuple[CompiledTarget, Point]:
+        """A sound program, and so many starting points."""
+        if init is not None and not isinstance(init, Mapping):
+            raise ModelError(f"init must be a dict of values by parameter name, not {brief(init)}")
+        require_memory(800 * self.dim, f"working in {self.dim:,} dimensions", "check the shape of each parameter")
+
+        def start(compiled: CompiledTarget) -> tuple[np.ndarray, tuple[CompiledTarget, Point]]:
+            compiled.warm()
+            starts = find_starts(compiled, count, init, seed)
+            return starts.position, (compiled, starts)
+
+        return self.sound(self.target(form), form, start)
+
+    def recorded(self, wanted: Collection[str]) -> list[str]:
+        """What the run must store for these variables. Checks, and those made after it, need every parameter."""
+        if self.layout is None:
+            return list(wanted)
+        needs_all = self.layout.of_kind("check") or not set(wanted).isdisjoint(self.layout.derived)
+        needed = {*wanted, *(self.layout.coordinates if needs_all else ())}
+        return [name for name in self.names if name in needed and name not in self.layout.derived]
+
+    def derived_size(self, wanted: Collection[str]) -> int:
+        """The numbers in a draw that are made after the run."""
+        layout = self.layout
+        return sum(math.prod(layout.sites[name].shape) for name in layout.derived if name in wanted) if layout else 0
+
+    def fit(self, groups: Groups, wanted: Collection[str], seed: int) -> Fit:
+        """The groups are finished in place."""
+        if not isinstance(self.model, Model) or self.layout is None:
+            return as_fit(groups)
+        model, layout = self.model, self.layout
+        for key in (key for key in ("warmup_posterior", "posterior") if key in groups):
+            group, shape = groups[key], (groups[key].sizes["chain"], groups[key].sizes["draw"])
+            stored = {str(name): variable.values for name, variable in group.items()}
+            if later := [
+                name for name in layout.derived if name in wanted or (name in layout.summed and layout.of_kind("check"))
+            ]:
+                stored |= derived(model, layout, stored, shape, later, seed)
+            if later or len(stored) > len(wanted):
+                made = dataset({name: stored[name] for name in wanted}, layout)
+                groups[key] = made.assign_coords(group["chain"].coords).assign_attrs(group.attrs)
+        values = {
+            n: a.reshape(-1, *a.shape[2:]) for n, a in stored.items() if layout.sites[n].kind == "param" and a.size
+        }
+        if failed := [site.message for site in failed_checks(model, layout, values, shape[0] * shape[1])]:
+            groups["posterior"].attrs["failed_checks"] = json.dumps(failed)
+        if not self._is_fold:
+            Provenance.of(model, layout, groups["posterior"]).write(groups["posterior"])
+        return as_fit(with_data(groups, layout))

@@ -1,0 +1,83 @@
+"""Keep compiled programs, in memory and on disk, under keys made from what they compute."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import jax
+import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
+
+from ppl._graph import internals
+from ppl._graph.recent import traced
+from ppl._graph.tracing import lift
+
+_DISK_SETTINGS = {
+    "jax_compilation_cache_max_size": (-1, 2**29),
+    "jax_persistent_cache_min_compile_time_secs": (1.0, 0.05),
+}
+
+
+def lower(name: str, function: Callable[..., Any], examples: Any, **options: Any) -> Callable[..., Any]:
+    """Trace and lower now. The function returned compiles, given XLA's options, and does not hold the GIL.
+
+    JAX never replaces an entry of its disk cache that it cannot read. So the program is named, which lets its
+    entries be found and removed, and JAX's warning about one of ours is made an error, which says when.
+    """
+
+    def named(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    def compile_with(settings: dict[str, Any] | None = None) -> Any:
+        for action in ("error", "error", "ignore"):  # the last is for a cache that cannot be mended from here
+            try:
+                with internals.unreadable_cache_entries(action):
+                    return lowered.compile(settings)
+            except UserWarning as warning:
+                if not internals.is_about_a_cache_entry(warning):
+                    raise
+            internals.remove_cache_entries(named.__name__)
+        return lowered.compile(settings)
+
+    named.__name__ = f"ppl_{name}"
+    lowered = jax.jit(named, **options).lower(*examples)
+    return compile_with
+
+
+def staged(function: Callable[..., Any], *examples: Any, runs_once: bool = False) -> Callable[..., Any]:
+    """Like `jax.jit`, but traced now and afresh, and compiled only if that trace is a new one."""
+    options = {"xla_backend_optimization_level": 0} if runs_once else None
+    graph, data = lift(function, *examples)
+    # Containers can compare equal and still differ, so only their leaves pass through a shared program.
+    variables, structure = jax.tree.flatten(graph.outputs)
+    flat, data = replace(graph, outputs=variables), jax.device_put(data)
+
+    def run(*arguments: Any) -> Any:
+        leaves = jax.tree.leaves((data, arguments))
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return jax.tree.unflatten(structure, flat(leaves))
+        places = tuple(leaf.sharding if getattr(leaf, "committed", False) else None for leaf in leaves)
+        program = traced.get(
+            (key, places, jax.config.jax_default_device), lambda: lower("staged", flat, leaves)(options)
+        )
+        return jax.tree.unflatten(structure, program(*leaves))
+
+    key = flat.key, runs_once
+    return run
+
+
+@cache
+def use_disk_cache() -> None:
+    """Point JAX's persistent cache at a per-user folder, unless the user has set it up or turned it off."""
+    settings = jax.config.values
+    if os.environ.get("PPL_CACHE") == "0" or settings["jax_compilation_cache_dir"] is not None:
+        return
+    if not settings["jax_enable_compilation_cache"]:
+        return
+    jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("ppl-hmc"))
+    for name, (default, ours) in _DISK_SETTINGS.items():
+        if settings[name] == default and name.upper() not in os.environ:
+            jax.config.update(name, ours)
+    compilation_cache.reset_cache()  # JAX decides at its first compilation whether there is a cache

@@ -1,0 +1,68 @@
+"""All that `ppl` reads of JAX which JAX does not promise to keep. Each use fails soft: it costs time or a hint."""
+
+import contextlib
+import os
+import re
+import sysconfig
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+_JAX, _PPL = (f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
+_FOOTER = "For simplicity, JAX has removed its internal frames"
+_UNREADABLE = "Error reading persistent compilation cache entry for 'jit_ppl_"
+
+
+def is_library_file(filename: str, *, installed: bool = False) -> bool:
+    """Whether a file is JAX's or ours, or with `installed` that of any package or of Python itself."""
+    if filename.startswith((_JAX, _PPL)):
+        return True
+    in_package = not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
+    return installed and (in_package or filename.startswith(sysconfig.get_path("stdlib") + os.sep))
+
+
+def wraps_user_code(eqn: Any, programs: Sequence[Any]) -> bool:
+    """Whether an equation's sub-programs may come from a user's function. In doubt they do, so less is cached."""
+    name = eqn.primitive.name
+    try:
+        files = [getattr(program, "jaxpr", program).debug_info.func_filename or _JAX for program in programs]
+        # A loop or a rule of JAX's own, as in `fori_loop` or `odeint`, may wrap a function of the user's.
+        if name.startswith(("scan", "while", "custom")) and eqn.source_info.traceback:
+            callers = (code.co_filename for code in eqn.source_info.traceback.raw_frames()[0])
+            files.append(next((caller for caller in callers if not caller.startswith(_JAX)), _JAX))
+    except (AttributeError, IndexError, TypeError):
+        return True
+    return name == "custom_vjp_call" or not all(map(is_library_file, files))
+
+
+def drop_footer(error: BaseException) -> None:
+    """Take JAX's note about its hidden frames off an error that has been explained."""
+    error.__notes__ = [note for note in getattr(error, "__notes__", ()) if _FOOTER not in note]
+    if _FOOTER in str(error.__cause__):
+        error.__cause__ = error.__cause__ and error.__cause__.__cause__
+
+
+@contextlib.contextmanager
+def unreadable_cache_entries(action: str) -> Iterator[None]:
+    """Filter JAX's warning about an entry of ours. `catch_warnings` would undo what other threads do meanwhile."""
+    filters: Any = warnings.filters
+    filters.insert(0, ours := (action, re.compile(_UNREADABLE), UserWarning, None, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # the user has reset them
+            filters.remove(ours)
+
+
+def is_about_a_cache_entry(warning: Warning) -> bool:
+    return str(warning).startswith(_UNREADABLE)
+
+
+def remove_cache_entries(function_name: str) -> None:
+    """Delete the disk cache's files for the programs of a function."""
+    with contextlib.suppress(OSError):
+        for entry in Path(jax.config.values["jax_compilation_cache_dir"]).glob(f"jit_{function_name}-*"):
+            entry.unlink(missing_ok=True)

@@ -1,0 +1,344 @@
+"""The linear form: a value as a sum of terms, each a known coefficient times elements of some unknowns.
+
+    a[group] + X @ b + sd * z[group] * x
+
+has three terms. The second has a width, the columns of X, that it is summed over. The third has two lookups, `sd` and
+`z`. A variable that no rule takes apart is an unknown by itself, so every form is exact. Whoever reads a form decides
+whether its unknowns make it linear for their purpose.
+
+Every array of a term broadcasts to the value's shape followed by the term's width.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ppl._arrays import Shape, namespace
+from ppl._graph import host
+from ppl._graph.dependence import Dependence, Read
+from ppl._graph.expression import Values
+from ppl._graph.graph import Equation
+from ppl._graph.propagation import Domain
+
+_MAX_TERMS = 256
+_MAX_NESTED_WIDTH = 64  # of a sum within a sum, whose arrays are repeated for it
+
+
+class Lookup(NamedTuple):
+    """`function(variable.ravel()[codes])`."""
+
+    variable: int
+    codes: Any
+    function: str | None = None  # "log" or "reciprocal"
+
+    def value(self, values: Values) -> Any:
+        table = values[self.variable]
+        xp = namespace(table)
+        if isinstance(self.codes, np.ndarray) and is_identity(self.codes, xp.size(table)):
+            taken = xp.reshape(table, self.codes.shape)
+        elif xp is np and isinstance(self.codes, np.ndarray):
+            taken = np.ravel(table)[self.codes]
+        else:
+            taken = jnp.ravel(table).at[self.codes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return taken if self.function is None else getattr(namespace(taken), self.function)(taken)
+
+
+class Term(NamedTuple):
+    known: tuple[Any, ...] = ()  # the factors of its coefficient, kept apart so that no large array is copied
+    lookups: tuple[Lookup, ...] = ()  # a term with none is part of the offset
+    width: int = 1
+
+    @property
+    def coefficient(self) -> Any:
+        return functools.reduce(operator.mul, self.known) if self.known else np.ones(1)
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Term":
+        """The term with each of its arrays passed through a function."""
+        lookups = tuple(lookup._replace(codes=function(lookup.codes)) for lookup in self.lookups)
+        return Term(tuple(map(function, self.known)), lookups, self.width)
+
+    def columns(self) -> list["Term"]:
+        """Terms of width 1 that add up to this one."""
+
+        def column(place: int) -> Term:
+            return self.mapped(lambda array: array if array.shape[-1] == 1 else array[..., place : place + 1])
+
+        return [column(place)._replace(width=1) for place in range(self.width)]
+
+    def unknown(self, values: Values) -> Any:
+        """The product of its lookups, not yet summed over its width."""
+        factors = [lookup.value(values) for lookup in self.lookups]
+        return functools.reduce(operator.mul, factors) if factors else np.ones(1)
+
+    def value(self, values: Values) -> Any:
+        coefficient, unknown = self.coefficient, self.unknown(values)
+        if self.width == 1:
+            return (coefficient * unknown if self.known else unknown)[..., 0]
+        xp = namespace(coefficient[..., :1] * unknown[..., :1])
+        return xp.vecdot(*(xp.broadcast_to(each, (*each.shape[:-1], self.width)) for each in (coefficient, unknown)))
+
+
+Form = tuple[Term, ...]
+
+
+def value_of(form: Iterable[Term], values: Values) -> Any:
+    terms = [term.value(values) for term in form]
+    return functools.reduce(operator.add, terms) if terms else 0.0
+
+
+def is_identity(codes: np.ndarray, size: int) -> bool:
+    """Whether codes take every element of a variable once, in order."""
+    return codes.size == size and np.array_equal(codes.ravel(), np.arange(size))
+
+
+def parents(fine: np.ndarray, coarse: np.ndarray, levels: int) -> np.ndarray | None:
+    """The test of nesting: the coarse code of each of the fine levels, or None if some level has several."""
+    fine, coarse = np.broadcast_arrays(fine, coarse)
+    table = np.zeros(levels, coarse.dtype)
+    table[fine] = coarse
+    return table if np.array_equal(table[fine], coarse) else None
+
+
+class Linear(Domain[Form]):
+    """The linear form of each variable. Fewer `rules` give a coarser one, in which more is left whole."""
+
+    def __init__(self, dependence: Dependence, sources: Iterable[int], rules: Mapping[str, Any] | None = None) -> None:
+        super().__init__(dependence.graph, sources, RULES if rules is None else rules)
+        self.dependence = dependence
+
+    def whole(self, variable: int, function: str | None = None) -> Form:
+        """The form of a variable as an unknown by itself."""
+        kind = self.graph.types[variable]
+        codes = np.arange(kind.size, dtype=np.int32).reshape(*kind.shape, 1)
+        return (Term(lookups=(Lookup(variable, codes, function),)),)
+
+    def leaf(self, variable: int) -> Form | None:
+        if getattr(getattr(self.graph.types[variable], "dtype", None), "kind", "") != "f":
+            return ()  # an index or a condition, which no rule reads the form of
+        if variable not in self.sources and (known := self.dependence.known(variable)) is not None:
+            unrepeated = known[tuple(slice(None) if stride else slice(1) for stride in known.strides)]
+            return () if unrepeated.size == 1 and not unrepeated.any() else (Term((unrepeated[..., None],)),)
+        equation = self.graph.producers.get(variable)
+        if variable in self.sources or equation is None or self.rule_of(equation) is None:
+            return self.whole(variable)
+        return None
+
+    def transfer(self, equation: Equation, output: int) -> Form:
+        form = self.rules[equation.name](self, equation, output)
+        return self.whole(output) if form is None or len(form) > _MAX_TERMS else form
+
+    def operand(self, equation: Equation, position: int, output: int, form: Form | None = None) -> Form:
+        """An operand's form, or another of its shape, with each element put where the output reads it."""
+        read = self.dependence.read(equation, position, output)
+        form = self(equation.inputs[position]) if form is None else form
+        return _moved(form, read, self.graph.types[output].shape)
+
+    def argument(self, lookup: Lookup, primitive: str) -> Form | None:
+        """The form of what a lookup is the `exp`, say, of. None if another primitive made it."""
+        equation = self.graph.producers.get(lookup.variable)
+        if equation is None or equation.name != primitive or lookup.function or lookup.variable in self.sources:
+            return None
+        shape, codes = self.graph.types[lookup.variable].shape, lookup.codes[..., 0]
+        if codes.shape == shape and is_identity(codes, codes.size):
+            return self(equation.inputs[0])
+        return _moved(self(equation.inputs[0]), Read(np.unravel_index(codes, shape) if shape else ()), codes.shape)
+
+    def exponent(self, lookup: Lookup) -> Form | None:
+        """The form of the logarithm of a lookup, if that is an exponential or the reciprocal of one."""
+        if lookup.function != "reciprocal":
+            return self.argument(lookup, "exp")
+        form = self.argument(lookup._replace(function=None), "exp")
+        return form and _negated(form)
+
+    def logarithm(self, form: Form) -> Form | None:
+        """The form of the logarithm of a positive product, as `log(hours) + eta` is of `hours * exp(eta)`."""
+        if len(form) != 1 or form[0].width > 1 or not (form[0].coefficient > 0).all():
+            return None
+        terms, others = [Term((np.log(form[0].coefficient),))] if form[0].known else [], []
+        for lookup in form[0].lookups:
+            if (exponent := self.exponent(lookup)) is None:
+                others.append(lookup)
+            else:
+                terms += exponent
+        if len(others) > 1 or any(lookup.function for lookup in others):  # two factors might both be negative
+            return None
+        return (*terms, *(Term(lookups=(lookup._replace(function="log"),)) for lookup in others))
+
+    def checked(self, variable: int) -> Form:
+        """The form of a variable if it gives the graph's own numbers at an arbitrary point, or else the whole."""
+        form, generator = self(variable), np.random.default_rng(0)
+        unknowns = {lookup.variable: lookup.variable for term in form for lookup in term.lookups}
+        part = self.graph.only((variable, unknowns)).cut([*self.sources, *self.graph.inputs])
+        point = [generator.uniform(0.5, 1, kind.shape).astype(kind.dtype) for kind in part.shapes(part.inputs)]
+        expected, values = host.evaluate(part, point)
+        with np.errstate(all="ignore"):
+            terms = [term.value(values) for term in form]
+            tolerance = np.finfo(expected.dtype).eps ** 0.5 * (1 + sum(np.abs(term).max(initial=0) for term in terms))
+            is_same = (abs(sum(terms) - expected) <= tolerance) | ~np.isfinite(expected)
+        return form if is_same.all() else self.whole(variable)
+
+
+def _moved(form: Form, read: Read, shape: Shape) -> Form:
+    """The form of a value of this shape, each element of which is the one that it reads."""
+    places = read.places(shape)
+
+    def move(array: np.ndarray) -> np.ndarray:
+        long = {axis: place for axis, place in enumerate(read.axes) if array.shape[axis] > 1}
+        if not all(isinstance(place, int) for place in long.values()):
+            return array[tuple(places[axis] if axis in long else 0 for axis in range(len(places)))]
+        sizes = {place: array.shape[axis] for axis, place in long.items()}
+        order = sorted(range(len(places)), key=lambda axis: long.get(axis, -1))  # type: ignore[arg-type, return-value]
+        view = array.transpose(*order, len(places))
+        return view.reshape(*(sizes.get(axis, 1) for axis in range(len(shape))), array.shape[-1])
+
+    return tuple(term.mapped(move) for term in form)
+
+
+def _negated(form: Form) -> Form:
+    return tuple(term._replace(known=(*term.known, -np.ones((1,) * _rank(term)))) for term in form)
+
+
+def _rank(term: Term) -> int:
+    return (term.known[0] if term.known else term.lookups[0].codes).ndim
+
+
+def _merged_axes(term: Term, sizes: Shape, place: Callable[[np.ndarray], np.ndarray] = lambda array: array) -> Term:
+    """The term with its last axes, of these sizes, as its width. `place` first gives each array those axes."""
+
+    def merge(array: np.ndarray) -> np.ndarray:
+        array = place(array)
+        head, tail = array.shape[: -len(sizes)], array.shape[-len(sizes) :]
+        return (array if math.prod(tail) == 1 else np.broadcast_to(array, head + sizes)).reshape(*head, -1)
+
+    return term.mapped(merge)._replace(width=math.prod(sizes))
+
+
+def _product(left: Form, right: Form) -> Form | None:
+    if len(left) * len(right) > _MAX_TERMS:
+        return None
+    terms = []
+    for a, b in ((a, b) for a in left for b in right):
+        if a.width > 1 and b.width > 1:
+            if math.prod(widths := (a.width, b.width)) > _MAX_NESTED_WIDTH:
+                return None
+            a = _merged_axes(a, widths, lambda array: array[..., None])
+            b = _merged_axes(b, widths, lambda array: array[..., None, :])
+        terms.append(Term(a.known + b.known, a.lookups + b.lookups, max(a.width, b.width)))
+    return tuple(terms)
+
+
+def _summed(form: Form | None, sizes: Shape) -> Form | None:
+    """The form summed over its last axes, which have these sizes."""
+    if form is None or 0 in sizes:
+        return None
+    if any(term.width > 1 and term.width * math.prod(sizes) > _MAX_NESTED_WIDTH for term in form):
+        return None
+    return tuple(_merged_axes(term, (*sizes, term.width)) for term in form)
+
+
+def _same(linear: Linear, equation: Equation, output: int) -> Form | None:
+    types = linear.graph.types
+    return linear.operand(equation, 0, output) if types[equation.inputs[0]].dtype == types[output].dtype else None
+
+
+def _add(linear: Linear, equation: Equation, output: int) -> Form:
+    return linear.operand(equation, 0, output) + linear.operand(equation, 1, output)
+
+
+def _subtract(linear: Linear, equation: Equation, output: int) -> Form:
+    return linear.operand(equation, 0, output) + _negated(linear.operand(equation, 1, output))
+
+
+def _negate(linear: Linear, equation: Equation, output: int) -> Form:
+    return _negated(linear(equation.inputs[0]))
+
+
+def _multiply(linear: Linear, equation: Equation, output: int) -> Form | None:
+    return _product(linear.operand(equation, 0, output), linear.operand(equation, 1, output))
+
+
+def _divide(linear: Linear, equation: Equation, output: int) -> Form | None:
+    divisor = linear(equation.inputs[1])
+    if len(divisor) == 1 and divisor[0].width == 1 and not any(lookup.function for lookup in divisor[0].lookups):
+        with np.errstate(all="ignore"):
+            known = tuple(1 / factor for factor in divisor[0].known)
+        inverse: Form = (Term(known, tuple(each._replace(function="reciprocal") for each in divisor[0].lookups)),)
+    else:
+        inverse = linear.whole(equation.inputs[1], "reciprocal")
+    return _product(linear.operand(equation, 0, output), linear.operand(equation, 1, output, inverse))
+
+
+def _logarithm(linear: Linear, equation: Equation, output: int) -> Form | None:
+    return linear.logarithm(linear(equation.inputs[0]))
+
+
+def _reduce_sum(linear: Linear, equation: Equation, output: int) -> Form | None:
+    shape, summed = linear.graph.types[equation.inputs[0]].shape, list(equation.params["axes"])
+    order = [axis for axis in range(len(shape)) if axis not in summed] + summed
+    read = Read(tuple(map(order.index, range(len(shape)))))
+    form = _moved(linear(equation.inputs[0]), read, tuple(shape[axis] for axis in order))
+    return _summed(form, tuple(shape[axis] for axis in summed))
+
+
+def _dot_general(linear: Linear, equation: Equation, output: int) -> Form | None:
+    kinds = [linear.graph.types[operand] for operand in equation.inputs]
+    if any(kind.dtype != linear.graph.types[output].dtype for kind in kinds):
+        return None
+    left, right, kept = host.product_axes((kinds[0].ndim, kinds[1].ndim), equation.params["dimension_numbers"])
+    sizes = dict(zip(left + right, kinds[0].shape + kinds[1].shape, strict=True))
+    summed = [axis for axis in left if axis not in kept]
+    order = kept + summed
+    factors = (
+        _moved(linear(operand), Read(tuple(map(order.index, axes))), tuple(sizes[axis] for axis in order))
+        for operand, axes in zip(equation.inputs, (left, right), strict=True)
+    )
+    return _summed(_product(*factors), tuple(sizes[axis] for axis in summed))
+
+
+def _move(linear: Linear, equation: Equation, output: int) -> Form | None:
+    """A lookup, a slice, a join or a choice by known conditions: each element is one element of one operand."""
+    types, terms = linear.graph.types, list[Term]()
+    reads: dict[int, Read] = {}
+    for position, operand in enumerate(equation.inputs):
+        if types[operand].dtype == types[output].dtype:
+            reads[position] = linear.dependence.read(equation, position, output)
+        elif linear.dependence.known(operand) is None:
+            return None
+    if any(place is None for read in reads.values() for place in read.axes):
+        return None
+    if equation.name == "scatter":
+        reads[0] = reads[0]._replace(where=~reads[2].where)
+    if not np.all(sum(read.where.astype(np.int8) for read in reads.values()) == 1):
+        return None  # some element is filled in, as one out of range is
+    for position, read in reads.items():
+        form = _moved(linear(equation.inputs[position]), read, types[output].shape)
+        if read.where.all():
+            terms += form
+        elif read.where.any():
+            if not all(each.variable in linear.sources and not each.function for t in form for each in t.lookups):
+                return None  # what is left out may not be finite, and 0 times that is not 0
+            terms += [term._replace(known=(np.where(read.where[..., None], term.coefficient, 0),)) for term in form]
+    return tuple(terms)
+
+
+MOVE_RULES = {
+    **dict.fromkeys(["broadcast_in_dim", "convert_element_type", "copy", "name"], _same),
+    **dict.fromkeys([*host.MOVES, "scatter", "select_n"], _move),
+}
+SUM_RULES = {"add": _add, "add_any": _add}
+PRODUCT_RULES = {"mul": _multiply, "div": _divide}
+RULES = {
+    **MOVE_RULES,
+    **SUM_RULES,
+    **PRODUCT_RULES,
+    "sub": _subtract,
+    "neg": _negate,
+    "log": _logarithm,
+    "reduce_sum": _reduce_sum,
+    "dot_general": _dot_general,
+}

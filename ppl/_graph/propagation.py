@@ -1,0 +1,48 @@
+"""The one driver of every analysis: it propagates the values of a domain through a graph, by a table of rules."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+from ppl._graph.graph import Equation, Graph
+
+Value = TypeVar("Value")
+
+
+class Domain(Generic[Value]):
+    """An abstract value for each variable of a graph, worked out once, when it is asked for.
+
+    The analysis goes back as far as its `sources`, which count as given whatever made them. A primitive that has no
+    rule, or whose rule returns None, gives the domain's safe answer.
+    """
+
+    def __init__(self, graph: Graph, sources: Iterable[int], rules: Mapping[str, Callable[..., Any]]) -> None:
+        self.graph, self.sources, self.rules = graph, set(sources), rules
+        self._values: dict[int, Value] = {}
+
+    def __call__(self, variable: int) -> Value:
+        pending = [variable]  # a stack, since a long body would pass Python's limit on recursion
+        while pending:
+            current = pending.pop()
+            if current in self._values:
+                continue
+            if (value := self.leaf(current)) is not None:
+                self._values[current] = value
+                continue
+            equation = self.graph.producers[current]
+            if unseen := [operand for operand in equation.inputs if operand not in self._values]:
+                pending += [current, *unseen]
+                continue
+            self._values[current] = self.transfer(equation, current)
+        return self._values[variable]
+
+    def rule_of(self, equation: Equation) -> Callable[..., Any] | None:
+        """The table's rule for an equation. One that reads or writes a mutable reference has none."""
+        return None if equation.references else self.rules.get(equation.name)
+
+    def leaf(self, variable: int) -> Value | None:
+        """The value of a variable whose operands need not be looked at, such as a source; otherwise None."""
+        raise NotImplementedError
+
+    def transfer(self, equation: Equation, output: int) -> Value:
+        """The value of an output, once the equation's operands have theirs."""
+        raise NotImplementedError

@@ -1,0 +1,141 @@
+"""Offer each site of many rows to the likelihood rewrites, and put the log density together again."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import PyTree
+from ppl._errors import warn
+from ppl._graph.blocks import Hardware, RowSum, count_parts
+from ppl._graph.expression import Expression, with_expressions
+from ppl._graph.graph import PLAIN_CALLS, Graph, trace
+from ppl._graph.rows import Rows
+from ppl._memory import release_copies
+from ppl._model.interpreter import Site
+from ppl._rewrites.composition import rewritten_total
+from ppl._rewrites.large_site import LargeSite
+from ppl._rewrites.likelihood.lookups import folded
+from ppl._target import Notes, Rewritten
+from ppl.distributions._base import Reduction
+
+MIN_ROWS = 2000  # with fewer, the rewriting takes longer than it saves
+_WIDE = 2**16
+
+
+class Traced(NamedTuple):
+    """The traced arrays of a large site; in a graph, their variables."""
+
+    total: Any
+    terms: Any  # before any weights
+    arguments: list[tuple[Any, ...]]  # of each of its reductions
+
+
+class Declared(NamedTuple):
+    """What is known of a large site while it is traced."""
+
+    rows: int
+    weights: np.ndarray  # with 0 for a missing term
+    reductions: list[Reduction]
+
+
+def is_large(site: Site, largest: int) -> bool:
+    """`largest` is the size of the model's largest array of data. Fewer rows count as many if they may be that wide."""
+    return max(site.batch_shape, default=0) >= (MIN_ROWS // 4 if largest >= _WIDE else MIN_ROWS)
+
+
+def declared(site: Site) -> tuple[Traced, Declared]:
+    terms, total = site.terms_and_total()
+    is_plain = not (site.completed is not None and site.absent.any())
+    weights = np.ones(()) if site.weights is None else site.weights
+    weights = weights * ~site.missing if site.missing is not None and is_plain else weights
+    reductions = []
+    if site.is_inside and is_plain and terms.shape[0] == max(terms.shape):
+        y = site.value if site.missing is None else np.nan_to_num(site.value, nan=1)
+        reductions = site.distribution._reduction(y.astype(float, copy=False))
+    arguments = [tuple(map(jnp.asarray, part.arguments)) for part in reductions]
+    return Traced(total, terms, arguments), Declared(max(terms.shape), weights, reductions)
+
+
+def with_data(graph: Graph, data: Sequence[Any]) -> Graph:
+    """The graph with its first inputs fixed at these arrays."""
+    pairs = zip(graph.inputs, data, strict=False)
+    known = {variable: np.asarray(array, graph.types[variable].dtype) for variable, array in pairs}
+    return replace(graph, inputs=graph.inputs[len(data) :], constants=graph.constants | known)
+
+
+def rewrite_rows(
+    graph: Graph,
+    data: tuple[Any, ...],
+    arguments: PyTree,
+    sites: Mapping[str, Declared],
+    hardware: Hardware,
+    merges: bool,
+) -> Rewritten | None:
+    """Rewrite a graph from `(data, *arguments)` to the log density of the small sites and a `Traced` for each large."""
+    graph = trace(graph, data, *arguments, inline=PLAIN_CALLS)
+    quicker: dict[int, Expression] = {}
+    for size in {site.rows for site in sites.values() if merges}:
+        quicker |= folded(Rows(with_data(graph, data), size))
+    if quicker:
+        graph = trace(with_expressions(graph, quicker), data, *arguments, inline=PLAIN_CALLS)
+        graph = graph.only(graph.outputs, effects=True)
+    small, variables = graph.outputs
+    expressions, sums, notes = [Expression.at(small)], list[RowSum](), Notes()
+    for name, (size, weights, reductions) in sites.items():
+        traced = variables[name]
+        reductions = [each._replace(arguments=given) for each, given in zip(reductions, traced.arguments, strict=True)]
+        site = LargeSite(Rows(with_data(graph, data), size), traced.terms, weights, reductions, hardware)
+        with np.errstate(all="ignore"):
+            found = rewritten_total(site, merges)
+        if found:
+            method, total = found
+            notes[name] = {"method": method, "rows": size, "cells": total.cells}
+            expressions += [total.rest] if total.rest else []
+            sums += total.sums
+            continue
+        expressions.append(Expression.at(traced.total))
+        if hardware.devices > 1:
+            warn(
+                f'shard="rows": the rows of "{name}" read each other or have unknowns of their own, so each '
+                "device holds all of them"
+            )
+    if not notes:
+        return None
+    release_copies(sum(array.nbytes for array in data))
+    return _assembled(graph, data, arguments, expressions, sums, hardware, notes)
+
+
+def _assembled(
+    graph: Graph,
+    data: PyTree,
+    arguments: PyTree,
+    expressions: list[Expression],
+    sums: list[RowSum],
+    hardware: Hardware,
+    notes: Notes,
+) -> Rewritten:
+    is_sharded = hardware.devices > 1
+    count = hardware.devices if is_sharded else count_parts(sums) if hardware.on_cpu else 1
+    split = [each for each in sums if count > 1 and each.blocks >= count]
+    expressions = expressions + [
+        Expression(each.variables, each.whole()) for each in sums if count == 1 or each.blocks < count
+    ]
+    variables = [variable for each in expressions for variable in each.variables] + [
+        variable for each in split for variable in each.variables
+    ]
+    shared = graph.only({variable: variable for variable in variables}, effects=True)
+    tables, structure = jax.tree.flatten([each.data(count) for each in split])
+    parts = [tuple(t.swapaxes(0, 1) for t in tables)] if is_sharded else list(zip(*tables, strict=True)) or [()]
+
+    def log_density(data: PyTree, part: list[Array], *arguments: Any) -> Array:
+        values, add = shared(data, arguments), RowSum.sharded if is_sharded else RowSum.part
+        common = sum((expression.of(values) for expression in expressions[1:]), expressions[0].of(values))
+        own = zip(split, jax.tree.unflatten(structure, part), strict=True)
+        return sum((add(each, values, blocks) for each, blocks in own), common / len(parts))
+
+    return Rewritten(*trace(log_density, data, parts[0], *arguments, inline=()).lifted(), parts, notes)

@@ -1,0 +1,82 @@
+"""Partial centring of an autoregression.
+
+Each innovation is standardised given the past and all the later pseudo-observations, which a backward information
+filter sums up.
+"""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl._arrays import PyTree, Shape
+from ppl._rewrites.centring.partial import Mapped, PseudoObservation
+from ppl._rewrites.centring.vector import VectorCentring
+from ppl._rewrites.interfaces import Parameters
+from ppl.distributions._base import ScaledInnovations
+from ppl.distributions._linear import times_vector
+from ppl.distributions._series import innovations, lagged
+
+
+class Autoregressive(VectorCentring):
+    prior_type = ScaledInnovations
+    event_ndims: ClassVar[dict[str, int]] = {"coefficients": 1}
+
+    def from_sampler(self, prior: Any, u: Array, parameters: Parameters) -> Mapped:
+        variance, shift, gain = _backward_filter(prior, PseudoObservation.of(parameters), u.shape)
+        shocks = shift + jnp.sqrt(variance) * jnp.moveaxis(u, -1, 0)
+
+        def step(past: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+            shock, gain, scale, coefficients = now
+            noise = shock - jnp.sum(gain * past, -1)
+            z = jnp.sum(coefficients * past, -1) + scale * noise
+            return jnp.concatenate([z[..., None], past[..., :-1]], -1), (z, noise)
+
+        z, noise = lax.scan(step, jnp.zeros_like(gain[0]), (shocks, gain, *_by_time(prior, u.shape)))[1]
+        z, noise, variance = (jnp.moveaxis(each, 0, -1) for each in (z, noise, variance))
+        return Mapped(prior.loc + z, noise, 0.5 * jnp.log(variance), jnp.log(prior.scale))
+
+    def to_sampler(self, prior: Any, z: Array, parameters: Parameters) -> Array:
+        variance, shift, gain = _backward_filter(prior, PseudoObservation.of(parameters), z.shape)
+        past = jnp.moveaxis(lagged(z - prior.loc, prior.coefficients.shape[-1]), -1, 0)
+        noise = jnp.moveaxis(self.noise_of(prior, z), -1, 0)
+        return jnp.moveaxis((noise - shift + jnp.sum(gain * past, -1)) / jnp.sqrt(variance), 0, -1)
+
+    def noise_of(self, prior: Any, z: Array) -> Array:
+        return innovations(z - prior.loc, prior.coefficients) / prior.scale
+
+    def marginal_scale(self, prior: Any) -> np.ndarray:
+        return prior.scale
+
+
+def _by_time(prior: ScaledInnovations, shape: Shape) -> tuple[Array, Array]:
+    """The scales and the coefficients of an autoregression, with time first."""
+    coefficients = jnp.broadcast_to(prior.coefficients, (*shape, prior.coefficients.shape[-1]))
+    return jnp.moveaxis(jnp.broadcast_to(prior.scale, shape), -1, 0), jnp.moveaxis(coefficients, -2, 0)
+
+
+def _backward_filter(prior: ScaledInnovations, observation: PseudoObservation, shape: Shape) -> tuple[Array, ...]:
+    """With time first: the variance of each innovation, and its mean as shift − gain · (the deviations before it)."""
+    order = prior.coefficients.shape[-1]
+    first = jnp.eye(order)[0]
+
+    def step(later: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[tuple[Array, Array], PyTree]:
+        precision, pull, scale, coefficients = now
+        companion = first[:, None] * coefficients[..., None, :] + jnp.eye(order, k=-1)
+        # The later observations say exp(h · s − ½ sᵀ J s) of the state s, which is the last `order` values.
+        information = later[0] + precision[..., None, None] * first[:, None] * first
+        vector = later[1] + pull[..., None] * first
+        variance = 1 / (1 + scale**2 * information[..., 0, 0])
+        newest, share = information[..., 0], (scale**2 * variance)[..., None]
+        information = information - (share * newest)[..., None] * newest[..., None, :]
+        remaining = vector - share * newest * vector[..., :1]
+        moved = jnp.sum(companion[..., :, :, None] * information[..., :, None, :], -3)
+        earlier = jnp.sum(moved[..., None] * companion[..., None, :, :], -2), times_vector(companion.mT, remaining)
+        gain = (scale * variance)[..., None] * times_vector(companion.mT, newest)
+        return earlier, (variance, scale * variance * vector[..., 0], gain)
+
+    parts = observation.precision, observation.pull(prior.loc)
+    precision, pull = (jnp.moveaxis(jnp.broadcast_to(part, shape), -1, 0) for part in parts)
+    nothing = jnp.zeros((*shape[:-1], order, order)), jnp.zeros((*shape[:-1], order))
+    return lax.scan(step, nothing, (precision, pull, *_by_time(prior, shape)), reverse=True)[1]

@@ -1,0 +1,163 @@
+"""Hierarchical centring: the mean of a batch of effects moves into the intercept (Vines, Gilks and Wild 1996).
+
+The likelihood then sees only z − p · z, where p holds the shares of the precisions λ in their sum with the intercept's
+own. So ε has the precision I + S (diag(λ) − λ pᵀ) S, with S = diag(s). Any shares give the same posterior.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import PyTree, Shape, Tensor, namespace
+from ppl._model.layout import Layout
+from ppl._rewrites.centring.nested import Nested
+from ppl._rewrites.centring.nesting import find_nesting
+from ppl._rewrites.centring.partial import Mapped, is_beyond_rounding, moments, regressed
+from ppl._rewrites.interfaces import Parameters, Reparameterisation, RunState, Transformed
+from ppl._rewrites.reparameterising import final_after_each_run
+from ppl.distributions import Distribution
+
+
+class Intercept(Reparameterisation):
+    """The sampler moves in the intercept plus the means of its batches. `elements` flags, by batch, where each goes."""
+
+    def __init__(self, name: str, shape: Shape, elements: Mapping[str, np.ndarray]) -> None:
+        super().__init__(name, shape)
+        self.elements = self.reads = elements
+
+    def _means(self, state: RunState) -> Any:
+        made = {batch: state.transformed[batch].draw.z for batch in self.elements if batch in state.transformed}
+        means = {batch: jnp.sum(state.centring[batch]["share"] * z) for batch, z in made.items()}
+        return sum(jnp.where(self.elements[batch], mean, 0) for batch, mean in means.items())
+
+    def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+        value = u - self._means(state)
+        return Transformed(value, 0.0, draw=value)
+
+    def inverse(self, prior: Distribution, unconstrained: Array, state: RunState) -> Array:
+        return unconstrained + self._means(state)
+
+    def move(self, centring: Mapping[str, Parameters], draws: Mapping[str, PyTree]) -> np.ndarray:
+        means = {batch: draws[batch].z @ centring[batch]["share"] for batch in self.elements}
+        return draws[self.name] + sum(np.multiply.outer(mean, self.elements[batch]) for batch, mean in means.items())
+
+
+class Hierarchical(Nested):
+    """A batch beside an intercept. The mean of a parent is part of its child's, so only the child's is moved."""
+
+    def __init__(self, name: str, shape: Shape, parents: Mapping[str, np.ndarray]) -> None:
+        super().__init__(name, shape, parents)
+        self.intercept: Intercept | None = None  # if its own mean is moved
+        self.moved: Sequence[Hierarchical] = ()  # all the batches of the model whose means are
+
+    @classmethod
+    def find(cls, layout: Layout) -> Sequence[Reparameterisation]:
+        """The batches, their intercepts and the other nested batches; or fewer, if a site would come to read itself."""
+        parents, intercepts = find_nesting(layout)
+        shapes = layout.coordinates.shapes
+        nested = {name: Nested(name, shapes[name], each) for name, each in parents.items()}
+        batches = {name: cls(name, shapes[name], parents.get(name, {})) for name in intercepts}
+        elders = {parent for child in intercepts for parent in parents.get(child, ())}
+        moved = {name: intercept for name, intercept in intercepts.items() if name not in elders}
+        levels = {
+            site: Intercept(
+                site, shapes[site], {name: each.elements for name, each in moved.items() if each.name == site}
+            )
+            for site, _ in moved.values()
+        }
+        for name, batch in batches.items():
+            batch.intercept = levels[moved[name].name] if name in moved else None
+            batch.moved = [batches[each] for each in moved]
+        choices: list[Mapping[str, Reparameterisation]] = [{**nested, **batches, **levels}, nested]
+        return next((list(choice.values()) for choice in choices if final_after_each_run(layout, choice)), [])
+
+    def from_sampler(self, prior: Any, u: Array, parameters: Parameters) -> Mapped:
+        scale = jnp.broadcast_to(prior.scale, u.shape)
+        root = _Root(parameters, prior.loc, scale)
+        noise = jnp.asarray(root.noise(u))
+        return Mapped(prior.loc + scale * noise, noise, root.log_factors(), jnp.log(prior.scale))
+
+    def from_noise(self, prior: Any, noise: Tensor, parameters: Parameters) -> Tensor:
+        return _Root(parameters, prior.loc, prior.scale).coordinates(noise)
+
+    def initial(self) -> Parameters:
+        return super().initial() | self.filled({"share": 1 / self.shape[0]})
+
+    def trial(self) -> Parameters:
+        return super().trial() | self.filled({"share": 0.6 / self.shape[0]})
+
+    def _gradients(
+        self, old: Parameters, gradients: Mapping[str, np.ndarray], draws: Mapping[str, PyTree]
+    ) -> tuple[Tensor, Tensor, float]:
+        """The likelihood's gradient in z and in the intercept, and the precision of the intercept by itself."""
+        draw = draws[self.name]
+        by_noise = _Root(old, draw.prior.loc, draw.prior.scale).gradient_in_noise(gradients[self.name]) - draw.score
+        if self.intercept is None:
+            return by_noise / draw.prior.scale, np.zeros(1), np.nan
+        name, elements = self.intercept.name, self.intercept.elements[self.name]
+        pull = gradients[name][..., elements].sum(-1, keepdims=True)
+        likelihood = by_noise / draw.prior.scale + old["share"] * pull
+        # What resists a rise of the batch that the intercept makes up for; as a rule, the intercept's prior.
+        level, resistance = draws[name][..., elements].mean(-1), likelihood.sum(-1) - pull[..., 0]
+        spread, curvature, _ = moments(level, resistance, is_beyond_rounding(by_noise, draw).any(-1))
+        return likelihood, pull, np.nan_to_num(np.sqrt(curvature / spread))
+
+    def refit(
+        self, centring: Mapping[str, Parameters], gradients: Mapping[str, np.ndarray], draws: Mapping[str, PyTree]
+    ) -> Parameters:
+        """The shares and the precisions follow from each other in turn."""
+        old, draw = centring[self.name], draws[self.name]
+        likelihood, pull, stiffness = self._gradients(old, gradients, draws)
+        if self.intercept is None:
+            stiffness = min(
+                (each._gradients(centring[each.name], gradients, draws)[2] for each in self.moved), default=0
+            )
+        scale, share, fitted = draw.prior.scale, old["share"], []
+        counts = is_beyond_rounding(scale * likelihood, draw)
+        for _ in range(3):
+            contrasts = draw._replace(z=draw.z - (draw.z @ share)[..., None])
+            new = regressed(contrasts, likelihood - share * pull, scale, counts, fits_coupling=False)
+            fitted.append(new._asdict() | {"share": share})
+            share = np.nan_to_num(new.precision / (new.precision.sum() + stiffness))
+        # Along the common shift precision is so low that the slopes must cancel exactly, under the same shares.
+        return old | fitted[-1] | {"precision": fitted[-2]["precision"]}
+
+
+class _Root:
+    """ε = √v R (R b + w), where R = I + c a aᵀ and R² = I + a aᵀ / ρ. Arrays may start with axes of draws."""
+
+    def __init__(self, parameters: Parameters, loc: Tensor, scale: Tensor) -> None:
+        precision, share, self._unit = parameters["precision"], parameters["share"], parameters["unit"]
+        variance = 1 / (1 + precision * scale * scale)
+        xp = namespace(variance)
+        self._root, whole, unseen = xp.sqrt(variance), share.sum(), _dot(share, variance)
+        self._rho = xp.maximum(1 - whole, 0) + unseen  # 1 − a · a, without its cancellation
+        self._c = 1 / (xp.sqrt(self._rho) + self._rho)
+        self._determinant = 1 + self._c * (whole - unseen)
+        contrasts = loc * (1 - whole) if xp.shape(loc)[-1:] < share.shape else loc - _dot(share, loc)
+        self._a = scale * self._root * xp.sqrt(precision * share)
+        self._b = scale * self._root * (parameters["slope"] - precision * (contrasts - parameters["anchor"]))
+
+    def _shrunk(self, x: Tensor) -> Tensor:
+        return x - self._c / self._determinant * _dot(self._a, x) * self._a
+
+    def noise(self, w: Tensor) -> Tensor:
+        w = w / self._unit
+        return self._root * (self._b + w + self._a * _dot(self._a, self._b * (1 / self._rho) + self._c * w))
+
+    def coordinates(self, noise: Tensor) -> Tensor:
+        return self._unit * self._shrunk(noise / self._root - self._b - self._a * _dot(self._a, self._b) / self._rho)
+
+    def gradient_in_noise(self, gradient: Tensor) -> Tensor:
+        return self._shrunk(self._unit * gradient) / self._root
+
+    def log_factors(self) -> Array:
+        """Terms that sum to the log determinant of dε/dw."""
+        return jnp.log(self._root / self._unit) + jnp.log(self._determinant) / len(self._root)
+
+
+def _dot(a: PyTree, b: PyTree) -> Tensor:
+    return (a * b).sum(-1, keepdims=True)

@@ -1,0 +1,175 @@
+"""Partial centring of a parameter whose prior has an unknown scale (after Gorinova, Moore and Hoffman 2020).
+
+For z = m + s ε, suppose that the likelihood of z is that of one normal pseudo-observation, with gradient
+g − λ (s ε + κ m − z̄). κ is 1 if the data sees z itself, and 0 if other parameters can make up for a change of m. Given
+m and s, a standard normal ε then has
+
+    variance v = 1 / (1 + λ s²)    and mean s v (g − λ (κ m − z̄)),
+
+and the sampler moves in w, which is ε standardised by those. The degree of centring, 1 − v, thus follows the scale: w
+is non-centred in the neck of a funnel, and centred where the data decides z. Any g, λ, κ and z̄ give the same posterior.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import PyTree, Shape, Tensor, namespace
+from ppl._graph.tracing import library_code
+from ppl._model.layout import Layout
+from ppl._rewrites.interfaces import Parameters, Reparameterisation, RunState, Transformed
+from ppl.distributions import Distribution
+from ppl.distributions._family import log_density_at
+from ppl.distributions._supports import Value
+
+_LEAST_CORRELATION = 0.5
+
+
+class PseudoObservation(NamedTuple):
+    """The parameters that every partial centring has. The defaults make a site non-centred."""
+
+    precision: Any = 0.0  # λ
+    slope: Any = 0.0  # g
+    anchor: Any = 0.0  # z̄
+    unit: Any = 1.0  # of w
+    coupling: Any = 1.0  # κ
+    degree: Any = 0.0  # 1 − v at the typical scale, for the record
+
+    @classmethod
+    def of(cls, parameters: Parameters) -> "PseudoObservation":
+        return cls(*(parameters[name] for name in cls._fields)) if parameters else NON_CENTRED
+
+    def pull(self, loc: Tensor) -> Tensor:
+        """The likelihood's gradient at ε = 0."""
+        return self.slope - self.precision * (self.coupling * loc - self.anchor)
+
+    def standardising(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        """The shift and the factor in ε = shift + factor × w."""
+        variance = 1 / (1 + self.precision * scale * scale)
+        return scale * variance * self.pull(loc), namespace(variance).sqrt(variance) / self.unit
+
+
+NON_CENTRED = PseudoObservation()
+
+
+class Draw(NamedTuple):
+    """A draw of a site, whatever its centring."""
+
+    noise: Any  # ε
+    score: Any  # the gradient of ε's own log density
+    prior: Any  # standardised, and without its `noise`
+    z: Any
+
+
+class Mapped(NamedTuple):
+    z: Array
+    noise: Array
+    log_factor: Array  # of dε/dw, in terms
+    log_scale: Array  # of dz/dε, in terms
+
+
+class PartialCentring(Reparameterisation):
+    """A subclass serves one type of standardised prior. Where the user asks for `centered=False` nothing is tuned."""
+
+    is_standardised = True
+    prior_type: ClassVar[type]
+    event_ndims: ClassVar[dict[str, int]] = {}  # the axes that each array of the prior has beyond the site's
+
+    def __init__(self, name: str, shape: Shape, is_tuned: bool = True) -> None:
+        super().__init__(name, shape)
+        self.is_tuned = is_tuned
+
+    @classmethod
+    def find(cls, layout: Layout) -> Sequence[Reparameterisation]:
+        return [
+            cls(name, layout.coordinates.shapes[name], name in layout.tunable)
+            for name, prior_type in layout.prior_types.items()
+            if prior_type is cls.prior_type and (name in layout.tunable or not layout.sites[name].centered)
+        ]
+
+    def from_sampler(self, prior: Any, u: Array, parameters: Parameters) -> Mapped:
+        """ε comes straight from w: by way of z it would be lost to rounding deep in a funnel."""
+        raise NotImplementedError
+
+    def to_sampler(self, prior: Any, z: Array, parameters: Parameters) -> Array:
+        raise NotImplementedError
+
+    def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+        return self.transformed(prior._standardised(), prior._is_valid(), u, state)
+
+    def inverse(self, prior: Distribution, unconstrained: Array, state: RunState) -> Array:
+        return self.to_sampler(prior._standardised(), unconstrained, state.centring.get(self.name, {}))
+
+    def transformed(self, prior: Any, is_valid: Any, u: Array, state: RunState) -> Transformed:
+        def log_density(noise: Array) -> Array:
+            return log_density_at(prior.noise, Value(noise))[1]
+
+        with library_code():
+            z, noise, log_factor, log_scale = self.from_sampler(prior, u, state.centring.get(self.name, {}))
+            log_factor = jnp.broadcast_to(log_factor, u.shape)
+            log_prior = jnp.where(jnp.all(is_valid), log_density(noise) + jnp.sum(log_factor), -jnp.inf)
+            draw = Draw(noise, jax.grad(log_density)(noise), self._stored(prior), z) if self.is_tuned else None
+        return Transformed(z, log_factor + log_scale, draw, log_prior)
+
+    def _stored(self, prior: Any) -> Any:
+        """Each array gets the site's number of axes, so that it still broadcasts once axes of draws come first."""
+        arrays = {name: array for name, array in prior._asdict().items() if name != "noise"}
+        ndims = {name: len(self.shape) + self.event_ndims.get(name, 0) for name in arrays}
+        return prior._replace(noise=None, **{name: jnp.array(arrays[name], ndmin=ndims[name]) for name in arrays})
+
+    def initial(self) -> Parameters:
+        return self.filled(PseudoObservation(precision=1, degree=0.5)._asdict())
+
+    def trial(self) -> Parameters:
+        return self.filled(PseudoObservation(precision=0.7, slope=0.2, anchor=0.3, unit=1.1, coupling=0.8)._asdict())
+
+    def filled(self, numbers: Mapping[str, float]) -> Parameters:
+        return {name: np.full(self.shape, number, float) for name, number in numbers.items() if self.is_tuned}
+
+
+def moments(a: PyTree, b: PyTree, counts: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The sums of a², b² and a b for each element, over the draws that count, with each chain about its own mean."""
+    if np.all(counts):
+        a, b = a - a.mean(1, keepdims=True), b - b.mean(1, keepdims=True)
+    else:
+        a, b = (np.where(counts, x - _mean(x, 1, counts)[:, None], 0) for x in (a, b))
+    return (a * a).sum((0, 1)), (b * b).sum((0, 1)), (a * b).sum((0, 1))
+
+
+def _mean(x: PyTree, axis: int | tuple[int, int], counts: np.ndarray | bool) -> np.ndarray:
+    return x.mean(axis) if np.all(counts) else np.where(counts, x, 0).sum(axis) / np.sum(counts, axis)
+
+
+def is_beyond_rounding(gradient: Tensor, draws: Draw) -> np.ndarray:
+    """Whether the likelihood's part of the gradient in ε is more than rounding, as at a tiny scale it is not."""
+    return np.abs(gradient) > 1e4 * np.finfo(draws.score.dtype).eps
+
+
+def _coupling(deviation: Tensor, loc: Tensor, likelihood: Tensor, counts: np.ndarray | bool) -> np.ndarray:
+    """The ratio of the coefficients of m and of z − m, in a regression of the likelihood's gradient on both."""
+    if (loc == loc[:1, :1]).all():
+        return np.ones(deviation.shape[2:])
+    deviations, locs, shared = moments(deviation, loc, counts)
+    with_deviation, with_loc = (moments(each, likelihood, counts)[2] for each in (deviation, loc))
+    ratio = (deviations * with_loc - shared * with_deviation) / (locs * with_deviation - shared * with_loc)
+    return np.nan_to_num(ratio, nan=1).clip(0, 1)
+
+
+def regressed(
+    draws: Draw, likelihood: Tensor, scale: Tensor, counts: np.ndarray | bool = True, fits_coupling: bool = True
+) -> PseudoObservation:
+    """Regress the likelihood's gradient on z, at the draws that count. With none, an element is non-centred."""
+    loc = draws.prior.loc
+    coupling = _coupling(draws.z - loc, loc, likelihood, counts) if fits_coupling else np.ones(draws.z.shape[2:])
+    z = draws.z - (1 - coupling) * loc
+    spread, curvature, cross = moments(z, likelihood, counts)
+    # Where other elements move that gradient more than z does, the slope is noisy, so it has a floor.
+    precision = np.maximum(-cross, _LEAST_CORRELATION * np.sqrt(spread * curvature)) / spread
+    means = (_mean(x, (0, 1), counts) for x in (likelihood, z))
+    precision, slope, anchor = (np.where(np.isfinite(x) & np.isfinite(precision), x, 0) for x in (precision, *means))
+    ratio = precision * np.exp(2 * np.log(scale).mean((0, 1)))
+    return PseudoObservation(precision, slope, anchor, np.ones_like(precision), coupling, ratio / (1 + ratio))

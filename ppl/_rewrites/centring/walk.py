@@ -1,0 +1,66 @@
+"""Partial centring of a random walk's steps.
+
+The sampler moves in either the standardised steps or their running sums, which suit a walk that the data pins down.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import PyTree, Tensor, namespace
+from ppl._rewrites.centring.elementwise import Elementwise
+from ppl._rewrites.centring.partial import Mapped, moments
+from ppl._rewrites.interfaces import Parameters, RunState, Transformed
+from ppl.distributions import Distribution
+from ppl.distributions._base import ScaledSteps
+from ppl.distributions._series import steps_of
+
+
+class Walk(Elementwise):
+    prior_type = ScaledSteps
+
+    def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+        walk: Any = prior._standardised()
+        steps = self.transformed(walk, prior._is_valid(), u, state)
+        return steps._replace(unconstrained=walk.start + jnp.cumsum(steps.unconstrained, -1))
+
+    def from_sampler(self, prior: Any, u: Array, parameters: Parameters) -> Mapped:
+        w = jnp.where(parameters["sums"], steps_of(u, 0.0), u) if parameters else u
+        return super().from_sampler(prior, w, parameters)
+
+    def to_sampler(self, prior: Any, z: Array, parameters: Parameters) -> Array:
+        return super().to_sampler(prior, steps_of(z, prior.start), parameters)
+
+    def from_noise(self, prior: Any, noise: Tensor, parameters: Parameters) -> Tensor:
+        w = super().from_noise(prior, noise, parameters)
+        return namespace(w).where(parameters["sums"], w.cumsum(-1), w) if parameters else w
+
+    def initial(self) -> Parameters:
+        return super().initial() | {"sums": np.array(False)} if self.is_tuned else {}
+
+    def trial(self) -> Parameters:
+        return super().trial() | {"sums": np.array(True)}
+
+    def refit(
+        self, centring: Mapping[str, Parameters], gradients: Mapping[str, np.ndarray], draws: Mapping[str, PyTree]
+    ) -> Parameters:
+        old, gradient, draw = centring[self.name], gradients[self.name], draws[self.name]
+        if old["sums"]:
+            gradient = np.cumsum(gradient[..., ::-1], -1)[..., ::-1]
+        new, by_noise = self.fitted(old, gradient, draw)
+        # Running sums need all the steps in the same units.
+        typical_scale = np.exp(np.log(draw.prior.scale).mean((0, 1)))
+        new = new._replace(unit=typical_scale * np.sqrt(1 - new.degree).clip(1e-8))
+        w = super().from_noise(draw.prior, draw.noise, new._asdict())
+        by_step = by_noise * new.standardising(draw.prior.loc, draw.prior.scale)[1]
+        prefers_sums = _misfit(np.cumsum(w, -1), -np.diff(by_step, append=0)) < _misfit(w, by_step)
+        return new._asdict() | {"sums": np.array(prefers_sums)}
+
+
+def _misfit(w: Tensor, gradient: Tensor) -> float:
+    """Half the Fisher divergence of the coordinates from their best normals: 0 if normal and independent."""
+    spread, curvature, cross = moments(w, gradient)
+    return np.nan_to_num(np.sum(np.sqrt(spread * curvature) + cross), nan=np.inf)

@@ -1,0 +1,273 @@
+"""The marginalisation of discrete parameters: sum them out by a `Plan`, and draw them given the rest."""
+
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, random
+
+from ppl._arrays import PyTree, compact
+from ppl._errors import ModelError
+from ppl._graph import host
+from ppl._graph.broadcasting import unbroadcast
+from ppl._graph.graph import PLAIN_CALLS, trace
+from ppl._model.elimination import Plan, Scope, by_pattern, flat, neighbours, units_of
+from ppl._model.interpreter import Site
+from ppl._model.layout import Layout
+from ppl._rewrites.interfaces import Given, Marginalisation
+from ppl.special import logsumexp
+from ppl.special._elementary import times
+
+
+class Enumeration(Marginalisation):
+    def __init__(self, plan: Plan, sites: Mapping[str, Site]) -> None:
+        self._plan, self._sites = plan, sites
+        self.readers = plan.scopes.keys()
+
+    @classmethod
+    def find(cls, layout: Layout, given: Collection[str]) -> "Enumeration | None":
+        if not (names := [name for name in layout.summed if name not in given]):
+            return None
+        return cls(layout.plan if names == layout.summed else layout.reading.plan(names), layout.sites)
+
+    def log_marginal(self, given: Given) -> tuple[PyTree, Array]:
+        computed, tables = tabulate(self._plan, self._sites, given)
+        return computed, Sum(self._plan, self._sites, tables).total()
+
+    def draw(self, given: Given, key: Array) -> dict[str, Array]:
+        return Sum(self._plan, self._sites, tabulate(self._plan, self._sites, given)[1]).draw(key)
+
+    @functools.cached_property
+    def _some_states(self) -> dict[str, np.ndarray]:
+        generator = np.random.default_rng(0)
+        return {name: generator.integers(each.states, size=each.units) for name, each in self._plan.variables.items()}
+
+    def some_values(self) -> dict[str, np.ndarray]:
+        """Values at which the units are in unlike states, as they never are in a table."""
+        return {
+            name: np.broadcast_to(variable.value(self._some_states[name][variable.unit]), self._sites[name].shape)
+            for name, variable in self._plan.variables.items()
+        }
+
+    def reference(self, given: Given, terms: Mapping[str, np.ndarray], apply: host.Apply) -> np.ndarray:
+        def picked(name: str, table: Array) -> Array:
+            shape, scope = terms[name].shape, self._plan.scopes[name]
+            states = [self._some_states[site][np.maximum(units, 0)] for site, units in scope.items()]
+            return table[(*states, *(host.positions(size, axis, len(shape)) for axis, size in enumerate(shape)))]
+
+        def both() -> tuple[Array, dict[str, Array]]:
+            tables = tabulate(self._plan, self._sites, given)[1]
+            total = Sum(self._plan, self._sites, tables).total()
+            return total, {name: picked(name, table) for name, table in tables.items()}
+
+        total, found = host.evaluate(trace(both), apply=apply)
+        for name in found:
+            if apply is host.apply and not np.allclose(found[name], terms[name], 1e-3, 1e-3, equal_nan=True):
+                raise ModelError(
+                    f"{self._sites[name].where} reads its discrete parameters in a way that summing them out would "
+                    "get wrong; write that sum yourself, with Mixture or ppl.factor"
+                )
+        return total
+
+
+class Factor(NamedTuple):
+    table: Array  # by the state of each site in its scope, and then by term
+    scope: Scope
+    site: str = ""
+    weights: np.ndarray | None = None  # still to be applied
+
+
+def tabulate(plan: Plan, sites: Mapping[str, Site], given: Given) -> tuple[PyTree, dict[str, Array]]:
+    """The first result of `given`; and its terms, each at every state of the sites that it reads."""
+    anywhere = {name: np.broadcast_to(each.low, sites[name].shape) for name, each in plan.variables.items()}
+    graph = trace(given, anywhere, inline=PLAIN_CALLS)
+    (rest, terms), inputs = graph.outputs, dict(zip(sorted(anywhere), graph.inputs, strict=True))
+    live = graph.depending_on(graph.inputs) | {s.outputs[0] for s in graph.equations if s.name == "broadcast_in_dim"}
+    shared = replace(graph, outputs=terms).cut(sorted(set(range(len(graph.types))) - live - set(graph.literals)))
+    rest, values = graph.only((rest, {variable: variable for variable in shared.inputs}), effects=True)(anywhere)
+
+    def tables(names: tuple[str, ...]) -> dict[str, Array]:
+        def one(*states: Array) -> dict[str, Array]:
+            own = anywhere | {n: plan.variables[n].value(s) for n, s in zip(names, states, strict=True)}
+            own = {name: jnp.array(value, ndmin=len(sites[name].shape)) for name, value in own.items()}
+            found = part.run(functools.partial(unbroadcast, graph), [list(values.values()), [own[n] for n in inputs]])
+            return {name: jnp.broadcast_to(each, graph.types[terms[name]].shape) for name, each in found.items()}
+
+        wanted = {name: variable for name, variable in terms.items() if tuple(plan.scopes[name]) == names}
+        part, every = replace(shared, inputs=[*values, *inputs.values()]).only(wanted), one
+        for place in reversed(range(len(names))):
+            every = jax.vmap(every, [0 if other == place else None for other in range(len(names))])
+        return every(*(jnp.arange(plan.variables[name].states) for name in names))
+
+    scopes = dict.fromkeys(tuple(plan.scopes[name]) for name in terms)
+    return rest, {name: table for names in scopes for name, table in tables(names).items()}
+
+
+class Sum:
+    """The sum over all the states, of tables from `tabulate`."""
+
+    def __init__(self, plan: Plan, sites: Mapping[str, Site], tables: Mapping[str, Array]) -> None:
+        self._plan, self._sites = plan, sites
+        self.factors = [factor for name, table in tables.items() for factor in self._factors(name, table)]
+        for name, variable in plan.variables.items():
+            if (allowed := variable.allowed()) is not None:
+                self.factors.append(Factor(jnp.where(allowed, 0, -jnp.inf), {name: np.arange(variable.units)}))
+
+    def _factors(self, name: str, table: Array) -> list[Factor]:
+        scope, weights = self._plan.scopes[name], self._sites[name].weights
+        if weights is not None:
+            table = jnp.where(weights > 0, table, 0)
+        if weights is not None and scope.keys().isdisjoint(self._plan.copied):
+            table, weights = weights * table, None
+        scope = {site: compact(units) for site, units in scope.items()}  # so terms can be summed with no scatter
+        shape = np.broadcast_shapes(
+            *(each.shape for each in (*scope.values(), *([] if weights is None else [weights])))
+        )
+        table = table.sum([len(scope) + axis for axis, size in enumerate(shape) if size == 1])
+        scope = flat({site: np.broadcast_to(units, shape) for site, units in scope.items()})
+        table = table.reshape(*table.shape[: len(scope)], -1)
+        return _split(Factor(table, scope, name, None if weights is None else weights.ravel()))
+
+    def _joined(self, group: Sequence[str], others: Collection[str], factors: Sequence[Factor]) -> Array:
+        """The sum of the factors, by the states of the group and the others, and then by the group's unit."""
+        names, count = [*group, *others], self._plan.variables[group[0]].units
+        total = jnp.zeros([*(self._plan.variables[name].states for name in names), count])
+        for table, scope, *_ in factors:
+            units = units_of(group, scope)
+            if count == 1:
+                table = table.sum(-1, keepdims=True)
+            elif not np.array_equal(units, np.arange(count)):
+                table = jnp.zeros((*table.shape[:-1], count)).at[..., units].add(table)
+            total += _by_states_of(names, table, scope)
+        return total
+
+    @functools.cached_property
+    def _eliminated(self) -> tuple[Array, list[tuple[tuple[str, ...], Scope, Array]]]:
+        factors, steps = self.factors, []
+        for group in self._plan.order:
+            own = [each for each in factors if not each.scope.keys().isdisjoint(group)]
+            factors = [each for each in factors if each.scope.keys().isdisjoint(group)]
+            own = own if group == self._plan.copied else list(map(self._with_weights, own))
+            met = neighbours(group, [each.scope for each in own], self._plan.variables[group[0]].units) or {}
+            steps.append((group, met, table := self._joined(group, met, own)))
+            summed = _over_states(table, group)
+            if weighted := [each for each in own if each.weights is not None]:
+                # Each copy of a row has a value of its own, so the weight comes after the sum.
+                without = _over_states(self._joined(group, met, [each for each in own if each.weights is None]), group)
+                without -= sum(self._flat_prior(name) for name in group if self._is_weighted_imputation(name))
+                excess = jnp.where(without == -jnp.inf, 0, summed - without)
+                summed = without + times(jnp.asarray(self._unit_weights(group, weighted)), excess)
+            factors += _split(Factor(summed, met))
+        return sum((self._with_weights(each).table.sum() for each in factors), jnp.zeros(())), steps
+
+    def _is_weighted_imputation(self, name: str) -> bool:
+        owner = self._sites[name].imputes
+        return owner is not None and self._sites[owner].weights is not None
+
+    def _flat_prior(self, name: str) -> np.ndarray | float:
+        """By unit, the log of its sum. It only stands in for the outcome's density, which has the weight."""
+        allowed = (variable := self._plan.variables[name]).allowed()
+        return np.log(variable.states if allowed is None else allowed.sum(0))
+
+    def _with_weights(self, factor: Factor) -> Factor:
+        if factor.weights is None:
+            return factor
+        if not factor.scope.keys().isdisjoint(self._plan.copied):
+            raise ModelError(
+                f"{self._sites[factor.site].where}: its rows' own discrete values cannot be summed out apart, as "
+                "weights need"
+            )
+        return Factor(factor.weights * factor.table, factor.scope)
+
+    def _unit_weights(self, group: Sequence[str], factors: Sequence[Factor]) -> np.ndarray:
+        weights = np.zeros(self._plan.variables[group[0]].units)
+        for factor in factors:
+            units, own = units_of(group, factor.scope), np.asarray(factor.weights)
+            if ((weights[units] != own) & (weights[units] * own > 0)).any():
+                raise ModelError(
+                    f"{self._sites[factor.site].where}: a row shares a discrete value with one of another weight; "
+                    "give the outcomes of one row the same weight"
+                )
+            np.maximum.at(weights, units, own)
+        return weights
+
+    def total(self) -> Array:
+        return self._eliminated[0]
+
+    def draw(self, key: Array) -> dict[str, Array]:
+        """Exactly, from the last site that was summed out back to the first."""
+        states: dict[str, Array] = {}
+        variables = self._plan.variables
+        for number, (group, met, table) in enumerate(reversed(self._eliminated[1])):
+            sizes, table = table.shape[: len(group)], table.reshape(-1, *table.shape[len(group) :])
+            if met:
+                table = table[
+                    :, *(states[name][np.maximum(units, 0)] for name, units in met.items()), np.arange(table.shape[-1])
+                ]
+            joint = random.categorical(random.fold_in(key, number), table, axis=0)
+            states.update(zip(group, jnp.unravel_index(joint, sizes), strict=True))
+        return {name: jnp.asarray(each.value(states[name][each.unit])) for name, each in variables.items()}
+
+    def pointwise(self, name: str, terms: Array) -> Array:
+        """A likelihood's terms with their rows' own values summed out, given all else that reads those.
+
+        The plan has those sites alone. `terms` are at any of their values, and serve for the rows that have none.
+        """
+        (group,), scope = self._plan.order, self._plan.scopes[name]
+        own = [each for each in self.factors if each.scope]
+        every, others = (
+            _over_states(self._joined(group, (), f), group) for f in (own, [f for f in own if f.site != name])
+        )
+        units = np.max(np.broadcast_arrays(*scope.values()), 0)
+        return jnp.where(units < 0, terms, (every - others)[np.maximum(units, 0)])
+
+
+def with_and_without(
+    plan: Plan, sites: Mapping[str, Site], tables: Mapping[str, Array], name: str
+) -> tuple[Array, Array, np.ndarray]:
+    """By state and term of a likelihood, the log weight of the term's unit with that term and without it; and which
+    terms read any unit. The plan has one group of sites, and nothing copied.
+
+    A term that rules a state out cannot be subtracted again, so such terms are counted apart.
+    """
+    (group,), scope = plan.order, plan.scopes[name]
+    units = np.broadcast_to(np.max(np.broadcast_arrays(*scope.values()), 0), tables[name].shape[len(scope) :])
+
+    def by_term(parts: Mapping[str, Array]) -> tuple[Array, Array]:
+        summed, weights = Sum(plan, sites, parts), sites[name].weights
+        every = summed._joined(group, (), [each for each in summed.factors if each.scope])[..., np.maximum(units, 0)]
+        own = _by_states_of(group, parts[name], scope)
+        rest = every - (own if weights is None else weights * own)
+        shape = math.prod(every.shape[: len(group)]), *units.shape
+        return every.reshape(shape), rest.reshape(shape)
+
+    finite = by_term({each: jnp.where(table == -jnp.inf, 0, table) for each, table in tables.items()})
+    against = by_term({each: (table == -jnp.inf).astype(float) for each, table in tables.items()})
+    every, rest = (jnp.where(count > 0, -jnp.inf, total) for total, count in zip(finite, against, strict=True))
+    return every, rest, units >= 0
+
+
+def _by_states_of(names: Sequence[str], table: Array, scope: Scope) -> Array:
+    """With a first axis for each of these sites, in their order, in place of those of its scope."""
+    order = [list(scope).index(name) for name in names if name in scope]
+    table = table.transpose(*order, *range(len(scope), table.ndim))
+    return jnp.expand_dims(table, [place for place, name in enumerate(names) if name not in scope])
+
+
+def _over_states(table: Array, group: Sequence[str]) -> Array:
+    return logsumexp(table.reshape(math.prod(table.shape[: len(group)]), *table.shape[len(group) :]), 0)
+
+
+def _split(factor: Factor) -> list[Factor]:
+    """Into factors whose terms each read every site in their scope."""
+
+    def part(terms: Any, scope: Scope) -> Factor:
+        table = factor.table[tuple(slice(None) if name in scope else 0 for name in factor.scope)][..., terms]
+        return Factor(table, scope, factor.site, None if factor.weights is None else factor.weights[terms])
+
+    return [part(*each) for each in by_pattern(factor.scope)]

@@ -1,0 +1,126 @@
+"""The three kinds of rewrite. Each leaves the posterior exact, and `composition` lists those that are tried."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from ppl._arrays import PyTree, Shape
+from ppl._graph import host
+from ppl._graph.blocks import RowSum
+from ppl._graph.expression import Expression
+from ppl._model.layout import Layout
+from ppl._rewrites.large_site import LargeSite
+from ppl.distributions import Distribution
+
+Parameters = dict[
+    str, Any
+]  # the arrays that warm-up tunes in one reparameterisation, under their names in a checkpoint
+
+
+class Transformed(NamedTuple):
+    """What a reparameterisation makes of the sampler's coordinates for a site."""
+
+    unconstrained: Array  # the site's own unconstrained coordinates
+    log_jacobian: Any  # of the map, in terms that are summed
+    draw: PyTree = None  # the arrays that `refit` and `move` need
+    log_prior: Array | None = None  # of the sampler's coordinates, if that is steadier than the site's prior would be
+
+
+class RunState(NamedTuple):
+    """What a reparameterisation may read while the body runs, by site."""
+
+    centring: Mapping[str, Parameters]
+    transformed: Mapping[str, Transformed]  # so far
+
+
+class Reparameterisation:
+    """A change of coordinates for one parameter: the sampler moves in u, and `forward` gives the site's own.
+
+    `refit` and `move` are for one with parameters to tune. They run on the host, on arrays indexed by chain and draw.
+    """
+
+    reads: Collection[str] = ()  # the other sites whose `Transformed` it needs
+    is_standardised = False  # whether u is about standard normal under the prior, so that chains may start there
+
+    def __init__(self, name: str, shape: Shape) -> None:
+        self.name, self.shape = name, shape
+
+    @classmethod
+    def find(cls, layout: Layout) -> Sequence["Reparameterisation"]:
+        """One for each site of a model that this kind suits."""
+        raise NotImplementedError
+
+    def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+        raise NotImplementedError
+
+    def inverse(self, prior: Distribution, unconstrained: Array, state: RunState) -> Array:
+        raise NotImplementedError
+
+    def initial(self) -> Parameters:
+        return {}
+
+    def trial(self) -> Parameters:
+        """Parameters that leave no part of the map idle, at which the compiled model is checked."""
+        return self.initial()
+
+    def refit(
+        self, centring: Mapping[str, Parameters], gradients: Mapping[str, np.ndarray], draws: Mapping[str, PyTree]
+    ) -> Parameters:
+        """Better parameters, from the gradients in u and the `draw` of each site."""
+        return centring[self.name]
+
+    def move(self, centring: Mapping[str, Parameters], draws: Mapping[str, PyTree]) -> np.ndarray | None:
+        """The u of the same draws under these parameters, or None if it stays as it is."""
+        return None
+
+
+class Total(NamedTuple):
+    """A site's log density, as sums over blocks of rows and an expression that reads no rows."""
+
+    sums: Sequence[RowSum] = ()
+    rest: Expression | None = None
+    cells: int = 1  # how many rows are left
+
+
+class LikelihoodRewrite:
+    """A quicker way to the total log density of a site of many rows."""
+
+    name: ClassVar[str]  # as the fit reports it
+    merges: ClassVar[bool] = True  # whether `rewrite=False` rules it out even where rows are split over devices
+
+    def total(self, site: LargeSite) -> Total | None:
+        """The site's total, or None if this rewrite does not suit the site or would not pay."""
+        raise NotImplementedError
+
+
+# From values of the removed sites: to whatever reads none of them, and the terms of each site that does.
+Given = Callable[[dict[str, Array]], tuple[PyTree, dict[str, Array]]]
+
+
+class Marginalisation:
+    """Takes some sites out of the sampler's way: it adds their log marginal, and draws them after the run."""
+
+    readers: Collection[str]  # the sites whose terms it takes over
+
+    @classmethod
+    def find(cls, layout: Layout, given: Collection[str]) -> "Marginalisation | None":
+        """The marginalisation of a model in which these sites have values, or None if it has nothing to remove."""
+        raise NotImplementedError
+
+    def log_marginal(self, given: Given) -> tuple[PyTree, Array]:
+        """The first result of `given`, and the log of the readers' density with the sites removed."""
+        raise NotImplementedError
+
+    def draw(self, given: Given, key: Array) -> dict[str, Array]:
+        """The removed sites, from their conditional distribution."""
+        raise NotImplementedError
+
+    def some_values(self) -> dict[str, np.ndarray]:
+        """Values of the removed sites, at which `reference` is given the model's own terms."""
+        raise NotImplementedError
+
+    def reference(self, given: Given, terms: Mapping[str, np.ndarray], apply: host.Apply) -> np.ndarray:
+        """The log marginal on the host, once it is seen to be made of these terms."""
+        raise NotImplementedError

@@ -1,0 +1,95 @@
+"""A model's log joint with its discrete parameters summed out, and `Model.log_density()`."""
+
+from collections.abc import Callable, Collection, Mapping
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import Numbers, PyTree, is_traced
+from ppl._errors import ModelError
+from ppl._model.density import Density
+from ppl._model.interpreter import ModelTrace, Site
+from ppl._model.layout import Interpret, Layout
+from ppl._rewrites.composition import marginalisation
+from ppl._target import LogDensity
+
+
+def marginalised(
+    handler: Density,
+    interpret: Interpret,
+    eager: bool,
+    compute: Callable[[ModelTrace], PyTree],
+    scored: Collection[str] | None = None,
+) -> tuple[PyTree, Array | None]:
+    """What is computed from a run, which reads no removed site; and the log marginal of the terms that do, if any."""
+    if (marginal := marginalisation(handler.layout)) is None:
+        return compute(handler.run(interpret, eager)), None
+
+    def terms_of(site: Site) -> Array:
+        return site.terms(handler.points[site.name]) if site.name in handler.points else site.terms_and_total()[0]
+
+    def given(removed: dict[str, Array]) -> tuple[PyTree, dict[str, Array]]:
+        handler.removed = removed
+        run = handler.run(interpret, eager)
+        terms = {name: terms_of(run.sites[name]) for name in marginal.readers if scored is None or name in scored}
+        return compute(run), terms
+
+    return marginal.log_marginal(given)
+
+
+def log_joint(handler: Density, interpret: Interpret, eager: bool) -> Array:
+    rest, log_marginal = marginalised(handler, interpret, eager, handler.total)
+    return rest if log_marginal is None else rest + log_marginal
+
+
+class ModelDensity(LogDensity):
+    """`Model.log_density()`: the model as written, in its own unconstrained coordinates."""
+
+    def __init__(self, interpret: Interpret, discover: Callable[[], Layout]) -> None:
+        def log_density(x: Array) -> Array:
+            layout = self._layout
+            with layout.current_traces():
+                return log_joint(Density(layout, x), interpret, eager=True)
+
+        self._interpret, self._discover, self._first = interpret, discover, discover()
+        super().__init__(log_density, dimension(self._first))
+        self._coordinates = self._first.coordinates
+
+    @property
+    def _layout(self) -> Layout:
+        """The first layout, unless that could hide a change of data or of a global."""
+        may_age = (
+            self._first.has_derived_outcomes
+            or self._first.of_kind("constant")
+            or self._first.summed
+            or self._first.graph.calls_user_code
+        )
+        return self._discover() if may_age else self._first
+
+    def constrain(self, x: Numbers) -> dict[str, Array]:
+        layout = self._layout
+        with layout.current_traces():
+            run = self._interpret(Density(layout, self._vector(x)), eager=True)
+        return {site.name: site.value for site in run.of_kind("param") if site.name in layout.coordinates}
+
+    def unconstrain(self, values: Mapping[str, Numbers]) -> Array:
+        layout = self._layout
+        given = layout.check_names(values, "unconstrain", complete=True)
+        with layout.current_traces():
+            self._interpret(handler := Density(layout, jnp.zeros(self.dim), given=given), eager=True)
+        x = handler.position()
+        if not is_traced(x) and (bad := ~np.isfinite(np.asarray(x))).any():
+            raise ModelError(
+                f"unconstrain: {self._coordinates.name(bad)} is on the boundary of its support or "
+                "outside it; give a value strictly inside"
+            )
+        return x
+
+
+def dimension(layout: Layout) -> int:
+    if not layout.coordinates.dim:
+        raise ModelError(
+            "the model has no free parameters that are continuous; add one with ppl.param, or evaluate it with logp({})"
+        )
+    return layout.coordinates.dim

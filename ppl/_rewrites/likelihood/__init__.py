@@ -1,0 +1,1 @@
+"""Rewrites of a likelihood of many rows."""

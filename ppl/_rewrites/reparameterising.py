@@ -1,0 +1,141 @@
+"""Run a body in the sampler's coordinates, and let warm-up tune those."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import PyTree
+from ppl._model.density import Density, total
+from ppl._model.interpreter import ModelTrace, Site
+from ppl._model.layout import Interpret, Layout
+from ppl._rewrites.interfaces import Reparameterisation, RunState, Transformed
+from ppl._target import Centring, Record
+from ppl.distributions._family import constrained
+
+_MAX_RUNS = 4
+
+
+def final_after_each_run(layout: Layout, by_site: Mapping[str, Reparameterisation]) -> list[frozenset[str]] | None:
+    """A map may read a site that is declared later, so the body runs until all values are final. None if that is never.
+
+    A value is final once all that it reads are: what its prior reads in the same run, and what its map does.
+    """
+    if not any(each.reads for each in by_site.values()):
+        return [frozenset()]
+    variables, final, runs = layout.graph.outputs, set[str](), []
+    names = {variables[name].value: name for name in layout.coordinates}
+    reads = {}
+    for name in layout.coordinates:
+        sources = layout.dependence.sources_of([variables[name].terms, variables[name].log_jacobian])
+        reads[name] = {names.get(source, name) for source in sources}.union(
+            by_site[name].reads if name in by_site else ()
+        )
+    for _ in range(_MAX_RUNS):
+        for name in layout.coordinates:
+            if reads[name] <= final | {name}:
+                final.add(name)
+        runs.append(frozenset(final))
+        if len(final) == len(names):
+            return runs
+    return None
+
+
+class Reparameterisations:
+    """All of a model's reparameterisations, as the `Reparameteriser` that warm-up tunes."""
+
+    def __init__(self, layout: Layout, by_site: Mapping[str, Reparameterisation]) -> None:
+        runs = final_after_each_run(layout, by_site)
+        assert runs is not None, "the reparameterisations read each other in a circle"
+        self.layout, self.by_site, self.runs = layout, by_site, runs
+
+    @cached_property
+    def initial(self) -> Centring:
+        return {name: parameters for name, each in self.by_site.items() if (parameters := each.initial())}
+
+    @property
+    def trial(self) -> Centring:
+        return {name: self.by_site[name].trial() for name in self.initial}
+
+    def refit(self, centring: Centring, gradients: np.ndarray, draws: PyTree) -> Centring:
+        by_site = {name: self.layout.coordinates.take(gradients, name) for name in self.by_site}
+        return {name: jax.tree.map(np.asarray, self.by_site[name].refit(centring, by_site, draws)) for name in centring}
+
+    def move(self, centring: Centring, positions: np.ndarray, draws: PyTree) -> np.ndarray:
+        moved = positions.copy()
+        for name, each in self.by_site.items():
+            if (u := each.move(centring, draws)) is not None:
+                moved[..., self.layout.coordinates[name]] = u.reshape(*moved.shape[:2], -1)
+        return moved
+
+    def degrees(self, centring: Centring) -> dict[str, np.ndarray]:
+        return {name: centring[name]["degree"] for name, parameters in self.initial.items() if "degree" in parameters}
+
+    def stored(self, centring: Centring) -> dict[str, np.ndarray]:
+        return {f"{name}/{key}": array for name, parameters in centring.items() for key, array in parameters.items()}
+
+    def restored(self, arrays: Mapping[str, np.ndarray]) -> Centring:
+        return {name: {key: arrays[f"{name}/{key}"] for key in keys} for name, keys in self.initial.items()}
+
+
+class Reparameterised(Density):
+    """A `Density` whose x holds the sampler's coordinates; or with `is_unconstrained` the model's own.
+
+    Either way, `position` gives the sampler's.
+    """
+
+    def __init__(
+        self,
+        maps: Reparameterisations,
+        centring: Centring,
+        x: Array,
+        given: Mapping[str, Any] | None = None,
+        is_unconstrained: bool = False,
+    ) -> None:
+        super().__init__(maps.layout, x, given)
+        self._maps, self._centring, self._is_unconstrained = maps, centring or {}, is_unconstrained
+        self._transformed: dict[str, Transformed] = {}
+        self._sampled: dict[str, Array] = {}  # the sampler's coordinates for each site that has a map
+        self._final: dict[str, Array] = {}  # from an earlier run; made again, each would be differentiated twice
+
+    def run(self, interpret: Interpret, eager: bool) -> ModelTrace:
+        self._final = {}
+        for final in self._maps.runs:
+            run = interpret(self, eager=eager)
+            self._final = {name: run.sites[name].value for name in final}
+        return run
+
+    def param(self, site: Site) -> Any:
+        name, prior = site.name, site.distribution
+        if name in self._final:
+            return self._final[name]
+        if (mapping := self._maps.by_site.get(name)) is None:
+            return super().param(site)
+        self.layout.check_same(site)
+        u, state = self.coordinates_of(site), RunState(self._centring, self._transformed)
+        if self._is_unconstrained or name in self.given:
+            u = mapping.inverse(prior, u, state)
+        self._sampled[name] = u
+        self._transformed[name] = found = mapping.forward(prior, u, state)
+        if found.log_prior is None:
+            value = self.scored(site, found.unconstrained)
+            self.log_priors[name] += jnp.sum(found.log_jacobian)
+            return value
+        self.unconstrained[name], self.log_priors[name] = found.unconstrained, found.log_prior
+        return constrained(prior.support, found.unconstrained)[0].x
+
+    def record(self, run: ModelTrace) -> Record:
+        sites = [site for site in run.of_kind("param", "deterministic") if site.name not in self.layout.derived]
+        return Record(
+            values={site.name: jnp.asarray(site.value) for site in sites},
+            log_jacobian=total([each.log_jacobian for each in self._transformed.values()]),
+            draws={name: each.draw for name, each in self._transformed.items() if each.draw is not None},
+        )
+
+    def position(self) -> Array:
+        parts = self.unconstrained | self._sampled
+        return jnp.concatenate([parts[name].ravel() for name in self.layout.coordinates])

@@ -1,0 +1,223 @@
+"""A model as the `Target` that inference works on: traced, centred, with its rows rewritten, and with its check."""
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._arrays import PyTree
+from ppl._errors import ModelError, at, first, some, warn
+from ppl._graph import host
+from ppl._graph.blocks import Hardware
+from ppl._graph.cache import staged
+from ppl._graph.graph import WRAPPERS, trace
+from ppl._graph.tracing import lift
+from ppl._model.density import total
+from ppl._model.discovery import require_steady
+from ppl._model.indexing import check_indices
+from ppl._model.interpreter import ModelTrace, Site
+from ppl._model.layout import Interpret, Layout
+from ppl._model.starting import start_box
+from ppl._rewrites.assembly import Declared, Traced, declared, is_large, rewrite_rows
+from ppl._rewrites.composition import marginalisation, reparameterisations
+from ppl._rewrites.joint import dimension, marginalised
+from ppl._rewrites.reparameterising import Reparameterisations, Reparameterised
+from ppl._target import Centring, Record, Reference, Target
+
+
+class Form(NamedTuple):
+    """Which density of a model is meant."""
+
+    centring: str | None = "auto"  # or "declared", for `centered=False` alone; or None, for its own coordinates
+    sites: Collection[str] | None = None  # with "auto", the only ones that may be un-centred
+    jacobian: bool = True
+    fixed_priors: bool = True  # whether a parameter that `condition` fixed keeps its prior term
+    rewrite: bool = True  # whether large likelihoods may be rewritten
+    hardware: Hardware = Hardware()
+
+
+def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool = False) -> Target:
+    """The target of a model. With `plain` it is the sum of each site's `logpdf`, and takes no quicker way to that."""
+    joint = _Joint(interpret, layout, form, plain)
+    maps, zeros = joint.maps, np.zeros(dimension(layout))
+    target = Target(
+        log_density=lambda x, data, centring: joint.outputs(x, centring)[0],
+        record=lambda x, data, centring: joint.outputs(x, centring)[1],
+        coordinates=layout.coordinates,
+        placer=joint.placer,
+        explain=joint.explain,
+        require_steady=lambda: require_steady(interpret, layout),
+        reparameteriser=maps if maps.initial else None,
+        from_unconstrained=joint.from_unconstrained,
+        from_prior=joint.from_prior,
+        start_box=start_box(layout, [name for name, each in maps.by_site.items() if each.is_standardised]),
+    )
+    if not layout.is_traceable:
+        # The body cannot be traced, but its derivative at one point can, and that makes the same lookups.
+        anywhere = jnp.asarray(zeros + 0.1)
+        derivative = jax.linearize(lambda x: joint.outputs(x, ())[0], anywhere)[1]
+        check_indices(trace(derivative, anywhere, inline=WRAPPERS))
+        return target.eager()
+    arguments = zeros, target.centring
+    graph, data = lift(joint.outputs, *arguments)
+    target = target.traced(graph, data, joint.as_written)
+    if not joint.large:
+        return target
+    pieces = graph.only(graph.outputs[3], effects=True)
+    try:
+        rewritten = rewrite_rows(pieces, data, arguments, joint.large, form.hardware, form.rewrite)
+    except (ArithmeticError, AssertionError, LookupError, NotImplementedError, TypeError, ValueError) as error:
+        warn(f"the rows of {some(joint.large)} could not be rewritten ({error!r}), so they run as written")
+        return target
+    return target.with_rows(rewritten) if rewritten else target
+
+
+class _Joint:
+    """One form of a model's joint density, and the ways to and from its coordinates."""
+
+    def __init__(self, interpret: Interpret, layout: Layout, form: Form, plain: bool) -> None:
+        allowed = () if form.centring != "auto" else layout.tunable if form.sites is None else form.sites
+        layout = replace(layout, tunable=[name for name in layout.tunable if name in allowed])
+        self._interpret, self._layout, self._is_plain = interpret, layout, plain
+        self._is_eager, self._is_double = not layout.is_traceable, jax.config.jax_enable_x64
+        self._is_rewritten = not (plain or self._is_eager) and (form.rewrite or form.hardware.devices > 1)
+        self.maps = Reparameterisations(layout, reparameterisations(layout) if form.centring else {})
+        self._scored = list(layout.of_kind("param", "observe", "factor", *(["fixed"] if form.fixed_priors else [])))
+        # What is called the Jacobian of an angle is the density of its spare radius, without which that has no mode.
+        self._with_jacobian = list(layout.coordinates) if form.jacobian else layout.angles
+        self.large: dict[str, Declared] = {}  # filled in as it is traced
+
+    def outputs(self, x: Array, centring: Centring) -> tuple[Array, Record, dict[str, Array], PyTree]:
+        """The log density, the record, the model's own coordinates, and the pieces that `rewrite_rows` takes."""
+        handler = Reparameterised(self.maps, centring, x)
+
+        def pieces(run: ModelTrace) -> tuple[Array, dict[str, Traced], Record, dict[str, Array]]:
+            large = self._large_sites(run) if self._is_rewritten else {}
+            if self._is_plain:
+                terms = [each for name, each in handler.terms(run).items() if name in self._scored]
+                small = total(terms + [handler.log_jacobians[name] for name in self._with_jacobian])
+            else:
+                small = handler.total(run, [name for name in self._scored if name not in large], self._with_jacobian)
+            return small, large, handler.record(run), handler.unconstrained
+
+        computed, log_marginal = marginalised(handler, self._interpret, self._is_eager, pieces, self._scored)
+        small, large, record, unconstrained = computed
+        if log_marginal is not None:
+            small += log_marginal
+        return sum((each.total for each in large.values()), small), record, unconstrained, (small, large)
+
+    def _large_sites(self, run: ModelTrace) -> dict[str, Traced]:
+        traced, largest = {}, max(map(np.size, self._layout.graph.constants.values()), default=0)
+        for site in run.of_kind("observe", "factor"):
+            if is_large(site, largest) and site.name not in self._layout.coupled:
+                traced[site.name], self.large[site.name] = declared(site)
+        return traced
+
+    def _position(self, handler: Reparameterised) -> Array:
+        handler.run(self._interpret, self._is_eager)
+        return handler.position()
+
+    def from_unconstrained(self, points: np.ndarray, centring: Centring) -> np.ndarray:
+        def convert(x: Array) -> Array:
+            return self._position(Reparameterised(self.maps, centring, x, is_unconstrained=True))
+
+        if not self.maps.by_site:
+            return points
+        rows = points.reshape(-1, points.shape[-1])
+        if self._is_eager:
+            return np.array([convert(jnp.asarray(x)) for x in rows], float).reshape(points.shape)
+        batch = min(len(rows), max(1, 2**21 // max(1, self._layout.graph.largest())))
+        return np.array(staged(partial(jax.lax.map, convert, batch_size=batch), rows)(rows), float).reshape(
+            points.shape
+        )
+
+    @cached_property
+    def _prior_program(self) -> Callable[..., Array]:
+        def draw(x: Array, seed: Array) -> Array:
+            return self._position(_FromPrior(self.maps, jnp.asarray(x), seed))
+
+        return draw if self._is_eager else staged(draw, np.zeros(self._layout.coordinates.dim), np.uint32(0))
+
+    def from_prior(self, x: np.ndarray, seed: int) -> np.ndarray:
+        with jax.enable_x64(self._is_double):
+            drawn = np.asarray(self._prior_program(x, np.uint32(seed)))
+        return np.where(np.isfinite(drawn), drawn, x)
+
+    def placer(self, init: Mapping[str, Any]) -> Callable[[np.ndarray], np.ndarray]:
+        given = self._layout.check_names(init, "init")
+
+        def place(x: Array) -> Array:
+            return self._position(Reparameterised(self.maps, self.maps.initial, jnp.asarray(x), given))
+
+        program: Callable[..., Array] = (
+            place if self._is_eager else staged(place, np.zeros(self._layout.coordinates.dim))
+        )
+        return lambda x: np.asarray(program(x))
+
+    def as_written(self, unconstrained: Mapping[str, np.ndarray], apply: host.Apply) -> Reference:
+        """The model at its own unconstrained coordinates, from the graph that discovered it."""
+        layout, marginal = self._layout, marginalisation(self._layout)
+        variables = layout.graph.outputs
+        stored = [name for name in layout.of_kind("param", "deterministic") if name not in layout.derived]
+        terms = {name: variables[name].terms for name in self._scored}
+        jacobians = [variables[name].log_jacobian for name in self._with_jacobian]
+        graph = layout.graph.only((terms, jacobians, {name: variables[name].value for name in stored}))
+
+        def inputs(removed: Mapping[str, Any]) -> list[Any]:
+            given = {variables[name].free: value.astype(float) for name, value in {**unconstrained, **removed}.items()}
+            return [given.get(variable, np.zeros(graph.types[variable].shape)) for variable in graph.inputs]
+
+        found, plain, values = host.evaluate(graph, inputs(marginal.some_values() if marginal else {}), apply=apply)
+        for name in (name for name in found if name not in layout.coupled):
+            plain.append(np.nan if found[name] is None else layout.sites[name].weighted(found[name]))
+        if marginal:
+            coupled = graph.only({name: variable for name, variable in terms.items() if name in marginal.readers})
+            plain.append(marginal.reference(lambda removed: ((), coupled(inputs(removed))), found, apply))
+        return Reference(plain, values)
+
+    def explain(self, x: np.ndarray, centring: Centring) -> str:
+        """The first site whose log density, or else whose gradient, is not finite; and the parameters there."""
+
+        def terms_at(x: Array) -> tuple[dict[str, Array], ModelTrace]:
+            handler = Reparameterised(self.maps, centring, x)
+            run = handler.run(self._interpret, eager=True)
+            return handler.terms(run), run
+
+        point, summed = jnp.asarray(x), self._layout.summed
+        terms, run = terms_at(point)
+        gradients = {}
+        # Forward mode finds the term, but not every function supports it; the rest of the message stands alone.
+        with contextlib.suppress(TypeError):
+            gradients = jax.jvp(lambda x: terms_at(x)[0], (point,), (jnp.ones_like(point),))[1]
+        with np.printoptions(threshold=8, precision=6):
+            values = some(
+                (f"{name} = {np.asarray(run.sites[name].value)}" for name in self._layout.coordinates), limit=12
+            )
+            for what, found in (("log density", terms), ("slope of the log density", gradients)):
+                for site in run.sites.values():
+                    if (bad := ~np.isfinite(np.asarray(found.get(site.name, 0.0)))).any():
+                        index = first(bad)
+                        return f"the {what} of {site.where}{at(index)} is {found[site.name][index]}, with {values}"
+        hint = f"; at some values of {some(summed)} a term may have no finite slope, or none may be possible"
+        return f"the parameters are {values}{hint if summed else ''}"
+
+
+class _FromPrior(Reparameterised):
+    """Draws each parameter whose prior can be simulated, and writes it into x."""
+
+    def __init__(self, maps: Reparameterisations, x: Array, seed: Array) -> None:
+        super().__init__(maps, maps.initial, x)
+        self._key = jax.random.key(seed)
+
+    def param(self, site: Site) -> Any:
+        self._key, key = jax.random.split(self._key)
+        with contextlib.suppress(ModelError):
+            if site.name in self.layout.coordinates:
+                self.given = {site.name: site.distribution._draws(key, site.batch_shape)}
+        return super().param(site)

@@ -1,0 +1,115 @@
+"""Distributions nested in each other: each nesting is right, or is refused."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import ppl
+from ppl import distributions as dist
+from tests.families import SCALAR, NegatedExp, censored, hurdle, truncated
+
+pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("unoptimised")]
+WITH_TAILS = [
+    row for row in SCALAR if hasattr(row.reference(*row.parameters), "ppf") and row.make(*row.parameters)._has_cdf
+]
+NORMAL = dist.Normal(0, 1)
+TOBIT = dist.Censored(NORMAL, low=0)
+
+
+class Scaled:
+    def __init__(self, log_det_jacobian):
+        self.log_det_jacobian = log_det_jacobian
+
+    def forward(self, x):
+        return x * np.array([1.0, 2.0, 5.0])
+
+    def inverse(self, y):
+        return y / np.array([1.0, 2.0, 5.0])
+
+
+def density_of(prior):
+    return ppl.model(lambda: ppl.param("x", prior))().log_density()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", WITH_TAILS, ids=lambda row: row.name)
+def test_every_family_with_tails_can_be_cut(row):
+    reference = row.reference(*row.parameters)
+    x = reference.ppf([0.2, 0.5, 0.9])
+    cuts = [(dist.Truncated, truncated, (x[0], x[2])), (dist.Censored, censored, (x[0], x[2]))]
+    cuts += [(dist.Hurdle, hurdle, (0.3,))] * bool(reference.support()[0] >= 0)
+
+    def ours(parameters):
+        return jnp.stack([make(row.make(*parameters), *arguments).logpdf(x) for make, _, arguments in cuts])
+
+    def truth(first):
+        base = row.reference(first, *row.parameters[1:])
+        return np.array([law(base, *arguments).logpdf(x) for _, law, arguments in cuts])
+
+    values, slopes = jax.jit(lambda parameters: (ours(parameters), jax.jacrev(ours)(parameters)[0]))(row.parameters)
+    first = row.parameters[0]
+    assert_allclose(values, truth(first), atol=1e-9)
+    differences = (truth(first * (1 + 1e-6)) - truth(first * (1 - 1e-6))) / 2e-6
+    assert_allclose(np.dot(slopes, first), differences, rtol=1e-4, atol=1e-6)
+
+
+def test_censoring_may_be_certain():
+    @ppl.model
+    def lifetimes():
+        threshold = ppl.param("threshold", dist.HalfFlat())
+        ppl.observe("t", dist.Censored(dist.Pareto(2, threshold), high=[1, np.inf]), [1, 5])
+
+    assert_allclose(lifetimes().logp({"threshold": 1.5}), stats.pareto(2, 0, 1.5).logpdf(5))
+
+
+def test_a_value_that_misses_its_bound_by_rounding_is_censored():
+    on_bound = [0.1, float(np.float32(0.1)), np.nextafter(0.1, 1)]
+    logs = dist.Censored(NORMAL, low=0.1).logpdf([*on_bound, 0.1 + 1e-9])
+    assert_allclose(logs, [stats.norm.logcdf(0.1)] * 3 + [stats.norm.logpdf(0.1)], rtol=1e-8)
+
+
+def test_a_mixture_of_vectors_covers_every_component():
+    mixture = dist.Mixture([0.5, 0.5], [dist.Ordered(dist.HalfNormal(1), 2), dist.Ordered(NORMAL, 2)])
+    assert_allclose(mixture.logpdf([[-1, 1], [1, -1]]), [2 * stats.norm.logpdf(1), -np.inf])
+    with pytest.raises(ppl.ModelError, match="cannot be a prior"):
+        density_of(mixture)
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        dist.Mixture([0.8, 0.2], [dist.VonMises(0, 2), dist.Uniform(-np.pi, np.pi)]),
+        dist.Ordered(dist.VonMises(0, 2), 2),
+        dist.RandomWalk(dist.VonMises(0, 2), 1),
+        dist.RandomWalk(dist.Transformed(NORMAL, NegatedExp()), 2),
+    ],
+)
+def test_nested_priors_have_total_probability_one(prior):
+    density, line = density_of(prior), np.linspace(-12, 12, 600)
+    grid = np.stack(np.meshgrid(*[line] * density.dim), -1).reshape(-1, density.dim)
+    assert_allclose(np.exp(jax.jit(jax.vmap(density))(grid)).sum() * (line[1] - line[0]) ** density.dim, 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("form", [lambda x: 0 * x + np.log([1, 2, 5]), lambda x: 0 * x[..., 0] + np.log(10)])
+def test_a_jacobian_counts_for_each_element_or_each_event(form):
+    scaled = dist.Transformed(dist.MultivariateNormal(0, cov=np.eye(3)), Scaled(form))
+    assert_allclose(scaled.logpdf(np.ones((3, 3))), [stats.norm(0, [1, 2, 5]).logpdf(1).sum()] * 3)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: dist.ZeroInflated(TOBIT, 0.2), "mixes points and a density"),
+        (lambda: dist.RandomWalk(TOBIT, 3), "mixes points and a density"),
+        (lambda: dist.Mixture([0.5, 0.5], [TOBIT, dist.Censored(NORMAL, low=1)]), "same places"),
+        (lambda: dist.Mixture([0.5, 0.5], dist.Censored(NORMAL, low=[0, 1])), "same places"),
+        (lambda: dist.Ordered(dist.Transformed(NORMAL, NegatedExp()), 2), r"Transformed\(Ordered"),
+        (lambda: dist.Transformed(dist.Dirichlet([1, 1, 1]), Scaled(lambda x: np.log([1, 2, 5]))), "broadcast_to"),
+    ],
+)
+def test_nestings_that_would_be_wrong_are_refused(make, message):
+    with pytest.raises(ppl.ModelError, match=message):
+        make()

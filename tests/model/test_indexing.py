@@ -1,0 +1,46 @@
+"""An index that points outside its array is refused."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import ppl
+from ppl import distributions as dist
+from tests.helpers import UNIT
+
+CODES = np.array([1, 2, 3])
+
+OUT_OF_RANGE = {
+    "a shifted scan": lambda a: lax.scan(lambda _, i: (0, a[i + 1]), 0, CODES - 1)[1].sum(),
+    "a carried index": lambda a: lax.fori_loop(0, 3, lambda i, total: total + a[jnp.asarray(CODES)[i]], 0.0),
+    "a missing label": lambda a: lax.scan(lambda _, i: (0, a[i]), 0, CODES - 2)[1].sum(),
+    "nested loops": lambda a: lax.fori_loop(0, 3, lambda i, t: lax.fori_loop(0, 2, lambda j, s: s + a[i + j], t), 0.0),
+    "a while loop": lambda a: lax.while_loop(lambda s: s[0] < 4, lambda s: (s[0] + 1, s[1] + a[s[0]]), (0, 0.0))[1],
+    "a branch": lambda a: lax.cond(a[0] > 9, lambda: a[CODES].sum(), lambda: 0.0),
+    "a discrete index": lambda a: a[ppl.param("drop", dist.DiscreteUniform(1, 3))],
+    "an update": lambda a: ppl.param("drop", UNIT) + a.at[CODES].add(1.0).sum(),
+}
+
+IN_RANGE = {
+    "a guarded branch": lambda a: lax.fori_loop(0, 5, lambda i, t: t + lax.cond(i < 3, lambda: a[i], lambda: 0.0), 0.0),
+    "a masked step": lambda a: lax.fori_loop(0, 5, lambda i, t: t + jnp.where(i < 3, a[i], 0), 0.0),
+    "the last entry": lambda a: lax.fori_loop(0, 3, lambda i, t: t + a[i - 1], 0.0),
+    "a repeat": lambda a: jnp.repeat(a, np.array([1, 3, 0])).sum(),
+}
+
+
+@ppl.model
+def indexed(lookup):
+    ppl.factor("sum", lookup(ppl.param("a", dist.Flat(), shape=3)))
+
+
+@pytest.mark.parametrize("name", OUT_OF_RANGE)
+def test_an_index_out_of_range_is_refused_wherever_it_is_used(name):
+    with pytest.raises(ppl.ModelError, match=r"indexed by (3|-1)"):
+        indexed(OUT_OF_RANGE[name]).logp({"a": [0.0, 1, 2], **({"drop": 0} if name == "an update" else {})})
+
+
+@pytest.mark.parametrize("name", IN_RANGE)
+def test_one_that_is_guarded_is_not(name):
+    assert indexed(IN_RANGE[name]).logp({"a": [0.0, 1, 2]}) == 3

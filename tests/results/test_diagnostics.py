@@ -1,0 +1,92 @@
+"""What `sample` and `diagnose` report, and the remedies that they name."""
+
+import re
+
+import arviz as az
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import signal
+
+import ppl
+from ppl import distributions as dist
+from ppl._results import diagnostics
+from ppl._results.fit import as_fit, dataset
+from tests.helpers import sample
+
+
+def fit_of(draws, lp=None):
+    statistics = {"diverging": np.zeros(draws.shape[:2], bool)} | ({} if lp is None else {"lp": lp})
+    return as_fit({"posterior": dataset({"x": draws}, None), "sample_stats": dataset(statistics, None)})
+
+
+@pytest.mark.parametrize(("gap", "is_switching"), [(0, True), (40, False)])
+def test_only_modes_of_equal_density_are_called_label_switching(gap, is_switching):
+    rng, sides = np.random.default_rng(0), np.array([1, 1, -1, -1])[:, None]
+    fit = fit_of(rng.normal(sides[..., None] * [9, -9], 1, (4, 200, 2)), rng.normal(gap * (sides < 0), 1, (4, 200)))
+    assert ("label switching" in str(ppl.diagnose(fit))) == is_switching
+
+
+def spoilt(kind, rng, size):
+    """Draws that are near some limit, on either side of it."""
+    x = rng.normal(size=(4, 1000))
+    if kind == "slow":
+        return signal.lfilter([1], [1, -0.75 - 0.1 * size], x)
+    if kind == "shifted":
+        return x + 0.5 * size * (np.arange(4) == 0)[:, None]
+    if kind == "wide":
+        return x * (1 + 0.7 * size * (np.arange(4) == 0)[:, None])
+    if kind == "rare":
+        return 1.0 * (signal.lfilter([1], [1, -0.9 - 0.09 * size], x) > 5 + 8 * size)
+    for chain, half in np.ndindex(4, 2):  # each half of each chain sticks once in a tail
+        x[chain, 500 * half + 200 :][: int(30 * size)] = 3 + 0.01 * x[chain, : int(30 * size)]
+    return x
+
+
+@pytest.mark.parametrize("kind", ["slow", "shifted", "wide", "rare", "sticky"])
+def test_the_screen_of_sample_misses_nothing_that_diagnose_reports(kind):
+    rng, verdicts = np.random.default_rng(0), []
+    others = signal.lfilter([1], [1, -0.4], rng.standard_t(3, (4, 1000, 40)), axis=1)
+    for size in np.linspace(0.2, 1, 12):
+        bad = np.exp(spoilt(kind, rng, size))[..., None]
+        verdicts.append(bool(ppl.diagnose(fit_of(bad)).problems))
+        assert bool(list(diagnostics.suspected_problems(fit_of(np.concatenate([others, bad], -1))))) == verdicts[-1]
+    assert any(verdicts)
+
+
+def test_tail_ess_is_that_of_the_five_percent_tails():
+    x = spoilt("sticky", np.random.default_rng(0), 0.8)
+    assert az.ess(x, method="tail", prob=(0.11, 0.89)) > 400
+    assert [problem.kind for problem in ppl.diagnose(fit_of(x)).problems] == ["ess"]
+
+
+def advice_on(attrs=None, **draws):
+    return str(ppl.diagnose(as_fit({"posterior": dataset(draws, None).assign_attrs(attrs or {})})))
+
+
+def test_advice_names_the_cause():
+    noise = np.random.default_rng(0).normal(size=(4, 500, 2))
+    swapped, walk = np.array([[0, 9], [9, 0], [0, 9], [0, 9]])[:, None], noise[..., 0].cumsum(1)
+    assert re.search("values of mu in different orders.*Ordered", advice_on(mu=noise + swapped))
+    assert re.search(
+        r"chains \[0, 2, 3\] and \[1\] sit in separate modes, with a near", advice_on(a=(noise + swapped)[..., 0])
+    )
+    assert re.search(
+        "(a and b|b and a) lie on a ridge", advice_on(a=walk, b=0.1 * noise[..., 1] - walk, c=noise[..., 1])
+    )
+    assert "warmup=3000" in advice_on({"warmup_settled": 0, "tuning_steps": 1000}, a=walk)
+
+
+def test_warnings_show_arviz_sample_size_and_dates_as_dates():
+    @ppl.model
+    def daily():
+        ppl.dim("day", pd.date_range("2020-01-01", periods=2))
+        ppl.param("x", dist.Normal(0, 1), dims="day")
+        ppl.param("root", dist.LKJCholesky(2, 2))
+
+    fit = sample(daily(), draws=30)
+    report, x = str(ppl.diagnose(fit)), fit.posterior["x"].values[..., 0]
+    least = min(az.ess(x), az.ess(x, method="tail", prob=(0.05, 0.95)))
+    assert f"x[2020-01-01] ({np.floor(least):.0f})" in report
+    assert "nan" not in report.lower()
+    assert fit.posterior["x"].sel(day="2020-01-02").shape == (4, 30)
