@@ -57,9 +57,10 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 
 def compact(table: np.ndarray) -> np.ndarray:
     """With length 1 along each axis that it does not vary along."""
-    for axis in range(table.ndim) if table.size else ():
-        front = table.take([0], axis)
-        table = front if (table == front).all() else table
+    if table.size:
+        for axis in range(table.ndim):
+            front = table.take([0], axis)
+            table = front if (table == front).all() else table
     return table
 
 
@@ -119,7 +120,7 @@ def dates(value: Any) -> np.ndarray | None:
 
 
 def columns_apart(value: Any) -> list[Any]:
-    """Those of a table whose columns may have types of their own, or none for anything else."""
+    """The columns of a table whose columns may have types of their own, or none for anything else."""
     if hasattr(value, "columns"):
         return [
             value.iloc[:, place] if hasattr(value, "iloc") else value[name] for place, name in enumerate(value.columns)

@@ -109,7 +109,7 @@ class Model:
 
     @property
     def _frozen(self) -> Frozen:
-        """Of a model that runs under a fit."""
+        """What the fit hands to a model that runs under a fit."""
         assert self._context.frozen is not None
         return self._context.frozen
 
@@ -128,7 +128,7 @@ class Model:
         return layout
 
     def _fitted_layout(self, *, traceable: bool | None = None) -> Layout:
-        """That of a model whose density is to be taken."""
+        """The layout of a model whose density is to be taken."""
         layout = self._scored_layout(traceable=traceable)
         layout.require_fittable()
         return layout

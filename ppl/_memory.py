@@ -21,24 +21,29 @@ _FILES = {
 
 def _room_in_cgroups() -> Iterator[int]:
     """What each control group above this process still allows. A container sees its host's memory otherwise."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
-        _, controller, path = line.split(":", 2)
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents) if controller in _FILES else ():
-            folder, (limit, used, cached) = _CGROUPS / controller / group, _FILES[controller]
-            with contextlib.suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
-                room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                with contextlib.suppress(OSError):
-                    room += int(dict(map(str.split, (folder / "memory.stat").read_text().splitlines())).get(cached, 0))
-                yield max(room, 0)
+    if _MEMBERSHIP.exists():
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            own = Path(path.lstrip("/"))
+            if controller in _FILES:
+                for group in (own, *own.parents):
+                    folder, (limit, used, cached) = _CGROUPS / controller / group, _FILES[controller]
+                    with contextlib.suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
+                        room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                        with contextlib.suppress(OSError):
+                            room += int(
+                                dict(map(str.split, (folder / "memory.stat").read_text().splitlines())).get(cached, 0)
+                            )
+                        yield max(room, 0)
 
 
 def _room_in_limits() -> Iterator[int]:
     """What `ulimit` still allows this process."""
     process = psutil.Process()
-    for name, kind in (("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")) if hasattr(process, "rlimit") else ():
-        if (limit := process.rlimit(getattr(psutil, name))[0]) != psutil.RLIM_INFINITY:
-            yield max(limit - getattr(process.memory_info(), kind), 0)
+    if hasattr(process, "rlimit"):
+        for name, kind in (("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")):
+            if (limit := process.rlimit(getattr(psutil, name))[0]) != psutil.RLIM_INFINITY:
+                yield max(limit - getattr(process.memory_info(), kind), 0)
 
 
 def free_memory() -> int:

@@ -52,7 +52,7 @@ Centring = PyTree  # a choice of coordinates for the same distribution
 
 
 class Point(NamedTuple):
-    """On the host or traced, alone or with leading axes."""
+    """A position with its density, on the host or traced, alone or with leading axes."""
 
     position: Any
     gradient: Any
@@ -193,12 +193,12 @@ class Target:
         )
 
     def with_rows(self, rewritten: Rewritten) -> "Target":
-        own = slice(len(rewritten.constants), len(rewritten.constants) + len(self.data))
+        model_data = slice(len(rewritten.constants), len(rewritten.constants) + len(self.data))
         return replace(
             self,
             log_density=lambda x, data, centring: rewritten.graph(data, x, centring),
-            plain_log_density=lambda x, data, centring: self.log_density(x, data[own], centring),
-            record=lambda x, data, centring: self.record(x, data[own], centring),
+            plain_log_density=lambda x, data, centring: self.log_density(x, data[model_data], centring),
+            record=lambda x, data, centring: self.record(x, data[model_data], centring),
             data=(*rewritten.constants, *self.data, *rewritten.parts[0]),
             key=self.key and (self.key, rewritten.graph.key),
             rewritten=rewritten,

@@ -99,7 +99,10 @@ def _groups(run: Run, settings: Settings, layout: Layout | None, draws: int) -> 
 
 
 def _warmup_choices(run: Run) -> dict[str, str | float]:
-    """As attributes: text and numbers, and JSON for what is by site. Each is the median over the chains."""
+    """What warm-up chose, as attributes: text and numbers, and JSON for what is by site.
+
+    Each is the median over the chains.
+    """
     chosen, target = run.state.adaptation, run.target.target
 
     def by_site(arrays: dict[str, np.ndarray]) -> str:

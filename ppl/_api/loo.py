@@ -25,6 +25,7 @@ from ppl._results.matching import Matched, match
 from ppl._results.pairing import left_out
 from ppl._results.replaying import Arrays, by_chain, count_draws, in_batches
 from ppl._results.scoring import TOLERANCE, scored_terms, unconstrained
+from ppl._rewrites.joint import log_joint
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -110,7 +111,7 @@ class _Rows:
     def _round(self, rows: Any) -> Round | None:
         """The integrals over these rows' own unknowns, if they have any and those can be had."""
         site, layout, places = self.site, self.matched.layout, self.places[rows]
-        if self.by_entry or (layout.summed and set(layout.summed) != set(layout.plan.own)):
+        if self.by_entry or (layout.summed and set(layout.summed) != set(layout.plan.row_level)):
             return None
         places = places if site.weights is None else places[site.weights.ravel()[places] == 1]
         with contextlib.suppress(ModelError):  # Pareto k judges the rows that keep their draws
@@ -124,18 +125,21 @@ class _Rows:
         return scored_terms(matched, [name], self.count, self.seed, self.by_entry)[0][name].reshape(self.count, -1)
 
     def terms(self) -> tuple[np.ndarray, np.ndarray]:
-        """By draw and row, with the rows' own unknowns integrated out; and the log mean density without that."""
+        """The scores by draw and row, with the rows' own unknowns integrated out; and the log mean density without
+        that.
+        """
         from scipy.special import logsumexp
 
         terms = self._plain(self.matched.values)
         fitted_logs = logsumexp(terms, 0) - math.log(self.count)
         self._rounds[None] = self._round(slice(None))
-        for each in every.integrals() if (every := self._rounds[None]) else ():
-            terms[each.draws, each.places] = each.logs
+        if every := self._rounds[None]:
+            for each in every.integrals():
+                terms[each.draws, each.places] = each.logs
         return terms[:, self.places], fitted_logs[self.places]
 
     def term(self, values: Arrays, row: int) -> np.ndarray:
-        """At other draws. A few rows are integrated all together, which needs no other program."""
+        """One row's score at other draws. A few rows are integrated all together, which needs no other program."""
         key = row if self._rounds[None] and len(self.places) > _FEW_ROWS else None
         if key not in self._rounds:
             self._rounds = {None: self._rounds[None], key: self._round([row])}
@@ -155,7 +159,7 @@ class _Rows:
         else:
             is_kept = ~is_out & ~self.dropped
             scores = held_out.of_rows(refit.matched, site.name, is_kept, np.array([place]), refit.draws, refit.seed)
-        noise = [f"Its score has a Monte Carlo error of {scores.errors[0]:.2g}."] * scores.is_noisy
+        noise = [f"Its score has a Monte Carlo error of {scores.errors[0]:.2g}."] if scores.is_noisy else []
         return scores.logs[0], refit.problems + noise
 
 
@@ -175,7 +179,7 @@ def _smoothed(rows: _Rows, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         result = arviz.loo(data, pointwise=True, var_name=name)
         result.pareto_k.values[is_constant] = 0
         high = int((result.pareto_k.values > good_k(rows.count)).sum())
-        is_smooth = layout.is_traceable and set(layout.summed) <= set(layout.plan.own if layout.summed else ())
+        is_smooth = layout.is_traceable and set(layout.summed) <= set(layout.plan.row_level if layout.summed else ())
         is_small = 0 < min(high, layout.coordinates.dim) <= max(high, layout.coordinates.dim) <= _MAX_MATCHED
         if is_version_1() and is_smooth and is_small:
             result = _moment_matched(rows, data, result)

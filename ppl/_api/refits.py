@@ -57,7 +57,10 @@ class Refits:
         self._placement = place(options["device"], options["dtype"], settings.chains, in_lockstep, options["shard"])
 
     def fit(self, number: int, name: str, kept: Mapping[str, np.ndarray]) -> Refit:
-        """On the entries that are kept, for scoring the site of this name. Each number has a stream of its own."""
+        """A fit on the entries that are kept, for scoring the site of this name.
+
+        Each number has a stream of its own.
+        """
         stream = [self._seed, _REFITS, number]
         seed = int(np.random.SeedSequence(stream).generate_state(1, np.uint64)[0])
         source = Source(self._model._under(kept=kept), f"ppl.{self._where}", is_fold=True)

@@ -71,7 +71,7 @@ class RowSum(NamedTuple):
         return self._value(values, lambda one: _summed(one, data))
 
     def sharded(self, values: Values, data: PyTree) -> Array:
-        """From arrays by block and device."""
+        """The sum, from arrays by block and device."""
         return self._value(values, lambda one: jax.tree.map(lambda sums: sums.sum(0), _summed(jax.vmap(one), data)))
 
     def _value(self, values: Values, over_blocks: Callable[[Callable[[PyTree], PyTree]], PyTree]) -> Array:
@@ -83,7 +83,7 @@ class RowSum(NamedTuple):
 
 
 def count_parts(sums: Sequence[RowSum]) -> int:
-    """For the cores of a CPU: a power of 2, and each long enough to be worth a call of its own."""
+    """How many parts suit the cores of a CPU: a power of 2, and each long enough to be worth a call of its own."""
     parts = 2 ** int(max((each.operations / _PART_OPERATIONS for each in sums), default=0)).bit_length() // 2
     return min(parts, _MAX_PARTS) if parts >= _MIN_PARTS else 1
 
@@ -100,17 +100,19 @@ def row_sum(
     types, count = rows.graph.types, rows.size if chosen is None else len(chosen)
     varying = [variable for variable in function.shared if variable in rows.live and types[variable].dtype.kind == "f"]
 
-    def total(unknowns: list[Array], data: list[Array], own: list[Array], is_real: Array, shared: list[Array]) -> Array:
+    def total(
+        unknowns: list[Array], data: list[Array], by_row: list[Array], is_real: Array, shared: list[Array]
+    ) -> Array:
         values = dict(zip(function.shared, shared, strict=True)) | dict(zip(varying, unknowns, strict=True))
-        found = terms(function.graph(list(values.values()), data), *own)
+        found = terms(function.graph(list(values.values()), data), *by_row)
         return jnp.sum(jnp.where(is_real, found.sum([a for a, n in enumerate(found.shape) if n != rows.size]), 0))
 
-    def with_gradients(data: list[Array], own: list[Array], is_real: Array, shared: list[Array]) -> Any:
+    def with_gradients(data: list[Array], by_row: list[Array], is_real: Array, shared: list[Array]) -> Any:
         unknowns = [shared[function.shared.index(variable)] for variable in varying]
-        return jax.value_and_grad(total)(unknowns, data, own, is_real, shared)
+        return jax.value_and_grad(total)(unknowns, data, by_row, is_real, shared)
 
-    own = [jax.ShapeDtypeStruct((rows.size, *each.shape[1:]), jnp.result_type(float)) for each in statistics]
-    examples = rows.graph.shapes(function.data), own, jax.ShapeDtypeStruct((rows.size,), bool)
+    by_row = [jax.ShapeDtypeStruct((rows.size, *each.shape[1:]), jnp.result_type(float)) for each in statistics]
+    examples = rows.graph.shapes(function.data), by_row, jax.ShapeDtypeStruct((rows.size,), bool)
     whole = trace(with_gradients, *examples, rows.graph.shapes(function.shared), inline=WRAPPERS)
     if not varying or not is_resizable(whole, rows.size):
         return None
@@ -134,14 +136,14 @@ def row_sum(
         data = [
             rows.known(variable)[(slice(None),) * (rows.axis(variable) or 0) + (sources,)] for variable in function.data
         ]
-        data += [*(each[taken].astype(own[0].dtype) for each in statistics), places < count]
+        data += [*(each[taken].astype(by_row[0].dtype) for each in statistics), places < count]
         return block.prepare(data)
 
     return RowSum(block, data_of, blocks, blocks * block.rest.operations(), function.shared, varying)
 
 
 def _rounded_up(count: int) -> int:
-    """To one of four sizes in each doubling, so that other data seldom needs another program."""
+    """The count rounded up to one of four sizes in each doubling, so that other data seldom needs another program."""
     unit = max(8, 2 ** (count.bit_length() - 3))
     return -(-count // unit) * unit
 

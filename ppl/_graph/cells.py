@@ -31,7 +31,9 @@ class Cells:
 
 
 def find_cells(data: Sequence[np.ndarray], rows: int, most: float) -> Cells | None:
-    """Of arrays with their rows first, or None if there are more cells than `most`, which is at most half the rows."""
+    """The cells of arrays with their rows first, or None if there are more cells than `most`, which is at most half the
+    rows.
+    """
     import pandas as pd
 
     tables = [array.reshape(rows, -1) for array in data if array.size and array.strides[0]]

@@ -130,7 +130,7 @@ class _Operand(NamedTuple):
 
 
 def _aligned(operand: _Operand, axes: Iterable[int]) -> Read:
-    """For an operand whose axes become these axes of the result. One of length 1 may be broadcast."""
+    """The read of an operand whose axes become these axes of the result. One of length 1 may be broadcast."""
     first = np.zeros((1,) * len(operand.result), int)
     return Read(tuple(j if n == operand.result[j] else first for n, j in zip(operand.shape, axes, strict=True)))
 

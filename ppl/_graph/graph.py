@@ -172,8 +172,10 @@ class Graph:
     def largest(self) -> int:
         """How many numbers the largest array that an equation makes holds."""
         inner = (Graph.of(part).largest() for equation in self.equations for part in programs_of(equation.eqn))
-        own = (getattr(self.types[variable], "size", 0) for equation in self.equations for variable in equation.outputs)
-        return max(itertools.chain(inner, own), default=1)
+        outer = (
+            getattr(self.types[variable], "size", 0) for equation in self.equations for variable in equation.outputs
+        )
+        return max(itertools.chain(inner, outer), default=1)
 
     def shapes(self, variables: Any) -> Any:
         return jax.tree.map(
@@ -245,7 +247,7 @@ class Graph:
         )
 
     def text(self) -> str:
-        """Its equations in a form that is the same in another process, under the same JAX."""
+        """The graph's equations in a form that is the same in another process, under the same JAX."""
 
         def shown(value: Any) -> str:
             if isinstance(value, tuple):

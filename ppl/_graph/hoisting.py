@@ -25,7 +25,7 @@ class Hoisted:
     passed: list[int]  # the positions of the data arrays that `rest` reads as they are
 
     def prepare(self, data: Sequence[Tensor]) -> PyTree:
-        """On the host, which saves compiling a program that would run once."""
+        """Do the arithmetic on data on the host, which saves compiling a program that would run once."""
         # Scalars travel packed, as each argument slows a call.
         arrays, groups = host.evaluate(self.once, data)
         types = self.once.shapes(self.once.outputs[1])

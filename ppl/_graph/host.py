@@ -279,12 +279,16 @@ def _rule(equation: Equation) -> Callable[..., Any]:
         return lambda *_: []
     if not all(isinstance(getattr(kind, "dtype", None), np.dtype) for kind in types + kinds):
         return lambda *operands: _compiled(equation, operands)  # random keys, and other types that NumPy lacks
-    own = _is_covered(equation) and (ELEMENTWISE.get(name) or functools.partial(RULES[name], **eqn.params))
+    numpy_rule = _is_covered(equation) and (ELEMENTWISE.get(name) or functools.partial(RULES[name], **eqn.params))
     dtypes, is_several = [kind.dtype for kind in types], eqn.primitive.multiple_results
 
     def rule(*given: Any) -> Any:
         operands = list(map(np.asarray, given, dtypes))
-        result = own(*operands) if own and _is_defined(name, operands, kinds[0]) else _nested(equation, operands)
+        result = (
+            numpy_rule(*operands)
+            if numpy_rule and _is_defined(name, operands, kinds[0])
+            else _nested(equation, operands)
+        )
         return list(map(_typed, result, kinds)) if is_several else _typed(result, kinds[0])
 
     return rule

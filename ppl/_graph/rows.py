@@ -122,8 +122,8 @@ class Rows:
         )
 
     def _keeps_rows(self, equation: Equation, output: int) -> bool:
-        own = self.axis(output)
-        if own is None or equation.name.startswith("scatter"):
+        row_axis = self.axis(output)
+        if row_axis is None or equation.name.startswith("scatter"):
             return False
         axes = {
             position: axis
@@ -132,10 +132,10 @@ class Rows:
         }
         if not axes:
             return equation.name == "broadcast_in_dim" or (
-                equation.name == "iota" and equation.params["dimension"] != own
+                equation.name == "iota" and equation.params["dimension"] != row_axis
             )
         places = (self.dependence.read(equation, position, output).axes[axis] for position, axis in axes.items())
-        return all(isinstance(place, int) and place == own for place in places)
+        return all(isinstance(place, int) and place == row_axis for place in places)
 
 
 def with_length(shape: Iterable[int], old: int, new: int) -> Shape:

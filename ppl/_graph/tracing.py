@@ -37,7 +37,7 @@ def fresh_traces() -> AbstractContextManager[None]:
 
 
 def library_code() -> AbstractContextManager[None]:
-    """For our own pure functions, whose traces may be reused."""
+    """A context for our own pure functions, whose traces may be reused."""
     return in_epoch(0)
 
 

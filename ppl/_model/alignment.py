@@ -115,11 +115,12 @@ def check_order(run: ModelTrace, graph: Graph) -> None:
                 f"{drawn.where} is given the columns {some(drawn.columns or ())}, but {outcome.where} takes them in "
                 f"the order {some(outcome.columns or ())}; put the table's columns in that order"
             )
-    for site in run.of_kind("data", "observe", "constant") if run.frozen is None else ():
-        _check_declared_later(site, run)
-        _check_shuffled(site, run)
-        if site.kind == "observe" and 0 in site.moved:
-            _check_moved_alone(site, run, graph)
+    if run.frozen is None:
+        for site in run.of_kind("data", "observe", "constant"):
+            _check_declared_later(site, run)
+            _check_shuffled(site, run)
+            if site.kind == "observe" and 0 in site.moved:
+                _check_moved_alone(site, run, graph)
 
 
 def _check_declared_later(site: Site, run: ModelTrace) -> None:

@@ -123,8 +123,9 @@ def check_times(site: Site, dimensions: Dimensions) -> None:
 def check_distinct_labels(labels: Labels, dim: str) -> None:
     """Labels that differ only by case or outer spaces may be one group or several."""
     groups: dict[Hashable, list[str]] = {}
-    for key, label in zip(folded(labels), labels, strict=True) if kind_of(labels) == "text" else ():
-        groups.setdefault(key, []).append(label)
+    if kind_of(labels) == "text":
+        for key, label in zip(folded(labels), labels, strict=True):
+            groups.setdefault(key, []).append(label)
     if alike := [group for group in groups.values() if len(group) > 1]:
         raise ModelError(
             f'index("{dim}"): some labels differ only by case or outer spaces: {some(alike)}; if they are the same, '

@@ -89,7 +89,7 @@ class Dimensions(dict[str, Dimension]):
 
     @property
     def labels(self) -> dict[str, Labels]:
-        """Of the dimensions that have any."""
+        """The labels of the dimensions that have any."""
         return {name: each.labels for name, each in self.items() if each.labels is not None}
 
     def matching(self, name: Any, labels: "Labels | None", among: Sequence[str]) -> str | None:

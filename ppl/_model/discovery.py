@@ -65,10 +65,10 @@ class _Discover(Handler):
         if support.is_discrete or self.variation.is_brief:
             return self.draw(site)
         self.unconstrained_shapes[site.name] = support.unconstrained_shape(site.shape)
-        free = self._unknown(self.unconstrained_shapes[site.name])
-        point, log_jacobian = constrained(support, free)
+        unknown = self._unknown(self.unconstrained_shapes[site.name])
+        point, log_jacobian = constrained(support, unknown)
         self.points[site.name] = point._replace(x=checkpoint_name(point.x, site.name))
-        self.variables[site.name] = SiteVariables(free=free, log_jacobian=log_jacobian)
+        self.variables[site.name] = SiteVariables(input=unknown, log_jacobian=log_jacobian)
         return self.points[site.name].x
 
     def observe(self, site: Site) -> Any:
@@ -79,12 +79,12 @@ class _Discover(Handler):
         return self.draw(site)
 
     def draw(self, site: Site) -> Any:
-        free = self._unknown(site.shape)
+        unknown = self._unknown(site.shape)
         if self.variation.is_brief and self.eager:
             anywhere = site.distribution.support.interior(site.shape[len(site.batch_shape) :])
-            free = jnp.broadcast_to(jnp.asarray(self.variation.values.get(site.name, anywhere), float), site.shape)
-        value = checkpoint_name(free.astype(int if site.distribution.support.is_discrete else float), "")
-        self.variables[site.name] = SiteVariables(value=value, free=free)
+            unknown = jnp.broadcast_to(jnp.asarray(self.variation.values.get(site.name, anywhere), float), site.shape)
+        value = checkpoint_name(unknown.astype(int if site.distribution.support.is_discrete else float), "")
+        self.variables[site.name] = SiteVariables(value=value, input=unknown)
         return value
 
     def known(self, name: str, value: Any) -> Any:
@@ -179,8 +179,8 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
     if found := {name: value for name in traced if (value := known(graph.outputs[name].value)) is not None}:
         layout = discover(interpret, replace(variation, outcomes={**variation.outcomes, **found}), traceable=True)
         return replace(layout, has_derived_outcomes=True)
-    frees = [graph.outputs[name].free for name in run.sites if name in graph.outputs]
-    return _layout(*runs[-1], graph.cut(variable for variable in frees if variable is not None), is_traceable=True)
+    inputs = [graph.outputs[name].input for name in run.sites if name in graph.outputs]
+    return _layout(*runs[-1], graph.cut(variable for variable in inputs if variable is not None), is_traceable=True)
 
 
 def _layout(run: ModelTrace, handler: _Discover, discrete: frozenset[str], graph: Graph, is_traceable: bool) -> Layout:

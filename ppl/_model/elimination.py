@@ -41,12 +41,12 @@ class Variable(NamedTuple):
         return self.base ** min(int(self.rank.max(initial=0)) + 1, 64)
 
     def value(self, state: Any) -> Any:
-        """Of each element. One state for all the units gives as small an array as will do."""
+        """The value of each element. One state for all the units gives as small an array as will do."""
         digit = state // self.base**self.rank % self.base if self.rank.any() else state
         return (self.low + digit).clip(max=self.high) if np.ptp(self.high - self.low) else self.low + digit
 
     def allowed(self) -> np.ndarray | None:
-        """By state and unit, whether there is such a state; None if there always is."""
+        """Flags by state and unit, whether there is such a state; None if there always is."""
         counts = np.ones((self.units, int(self.rank.max()) + 1), int)
         counts[self.unit, self.rank] = self.high - self.low + 1
         if (counts == self.base).all():
@@ -60,7 +60,7 @@ class Plan(NamedTuple):
     variables: dict[str, Variable]
     scopes: dict[str, Scope]  # of the sites that read any, in arrays that broadcast to their terms
     order: list[tuple[str, ...]]  # the sites of a group number their units alike, and are summed out together
-    own: tuple[str, ...]  # those that have a value for each row of the likelihood
+    row_level: tuple[str, ...]  # those that have a value for each row of the likelihood
     copied: tuple[str, ...]  # those of which each copy of a weighted row has a value of its own
     largest: int  # the cells of a table
 
@@ -74,7 +74,9 @@ class Reading:
         starts = np.cumsum([0, *(math.prod(sites[name].shape) for name in names)])
         self.elements = {n: np.arange(*starts[i : i + 2]).reshape(sites[n].shape) for i, n in enumerate(names)}
         self.count = int(starts[-1])
-        self.shapes = {n: graph.types[own.terms].shape for n, own in self._outputs.items() if own.terms is not None}
+        self.shapes = {
+            n: graph.types[output.terms].shape for n, output in self._outputs.items() if output.terms is not None
+        }
         self.reads: dict[str, dict[str, list[np.ndarray]]] = {}  # an element for each term, or −1
         self.links: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {name: [] for name in names}
         self._looked_up: set[str] = set()  # the sites that rows find by a code, and not by their own position
@@ -101,7 +103,9 @@ class Reading:
         return found.reshape((1,) * (len(self.shapes[reader]) - found.ndim) + found.shape)
 
     def _bounds(self, dependence: Dependence, name: str) -> Bounds:
-        """They may depend on single elements of earlier discrete sites, as a second change point does on the first."""
+        """A site's bounds, which may depend on single elements of earlier discrete sites, as a second change point does
+        on the first.
+        """
         variables, sources = self._outputs[name].bounds, {self._outputs[other].value: other for other in self.bounds}
         part = dependence.graph.only(variables).cut([*sources, *dependence.graph.inputs])
         reads = [each for variable in variables for each in dependence(variable).values()]
@@ -121,7 +125,7 @@ class Reading:
         return np.min(lows, 0).astype(int), np.max(highs, 0).astype(int)
 
     def variables(self, names: Collection[str]) -> dict[str, Variable]:
-        """For sites that are to share their units."""
+        """The variables for sites that are to share their units."""
         from scipy import sparse
         from scipy.sparse.csgraph import connected_components
 
@@ -154,7 +158,7 @@ class Reading:
         return {reader: scope for reader, scope in scopes.items() if scope}
 
     def _units_read(self, names: Collection[str]) -> Iterator[np.ndarray]:
-        """By the events of each likelihood."""
+        """The units read by the events of each likelihood."""
         for reader, scope in self.scopes(self.variables(names)).items():
             if (site := self.sites[reader]).is_likelihood:
                 units = np.broadcast_to(np.max(np.broadcast_arrays(*scope.values()), 0), self.shapes[reader])
@@ -164,7 +168,7 @@ class Reading:
         """Whether no unit of theirs is read by two events of one likelihood."""
         return all(len(np.unique(units)) == len(units) for units in self._units_read(names))
 
-    def _is_own(self, name: str) -> bool:
+    def _is_row_level(self, name: str) -> bool:
         if self.sites[name].is_grouped or name in self._looked_up:
             return False
         least = 1 if self.sites[name].shape else 2
@@ -198,12 +202,13 @@ class Reading:
         return name not in self._looked_up
 
     def together(self, names: Sequence[str]) -> Plan:
-        """For sites that are summed out as one, given the others."""
+        """The plan for sites that are summed out as one, given the others."""
         variables = self.variables(names)
         return Plan(variables, self.scopes(variables), [tuple(names)], tuple(names), tuple(names), 0)
 
     def jointly(self, plan: Plan) -> Plan | None:
-        """For all of a plan's sites as one; or if that is too large, given those whose one unit ties the rest together.
+        """A plan for all of a plan's sites as one; or if that is too large, given those whose one unit ties the rest
+        together.
 
         None if that is too large as well, or if the copies of a weighted row have values of their own.
         """
@@ -218,16 +223,16 @@ class Reading:
         return None
 
     def plan(self, names: Sequence[str]) -> Plan:
-        own = tuple(name for name in names if self._is_own(name))
-        own = own if len(own) < 2 or self.are_apart(own) else ()
-        copied = tuple(name for name in names if name in own or self._is_copied(name))
-        copied = copied if copied == own or self._are_copied(copied) else own
+        row_level = tuple(name for name in names if self._is_row_level(name))
+        row_level = row_level if len(row_level) < 2 or self.are_apart(row_level) else ()
+        copied = tuple(name for name in names if name in row_level or self._is_copied(name))
+        copied = copied if copied == row_level or self._are_copied(copied) else row_level
         singly = [*([copied] if copied else []), *((name,) for name in names if name not in copied)]
         for groups in singly, [tuple(names)]:
             variables = {name: each for group in groups for name, each in self.variables(group).items()}
             scopes = self.scopes(variables)
             if found := self._ordered(groups, variables, scopes, first=copied if groups is singly else ()):
-                return Plan(variables, scopes, found[0], own, copied, found[1])
+                return Plan(variables, scopes, found[0], row_level, copied, found[1])
         raise AssertionError("sites that share their units can always be summed out")
 
     def _ordered(
@@ -285,10 +290,10 @@ def units_of(group: Collection[str], scope: Scope) -> Any:
 
 def neighbours(group: Collection[str], scopes: Sequence[Scope], count: int) -> Scope | None:
     """The unit of each other site that each of the group's meets, or None if one meets several."""
-    pairs = [(own, s) for s in scopes if (own := units_of(group, s)) is not None]
+    pairs = [(units, s) for s in scopes if (units := units_of(group, s)) is not None]
     met: Scope = {}
-    for own, scope in pairs:
+    for units, scope in pairs:
         for name in (name for name in scope if name not in group):
-            met.setdefault(name, np.full(count, -1))[own] = scope[name]
-    is_single = all((met[name][own] == scope[name]).all() for own, scope in pairs for name in scope if name in met)
+            met.setdefault(name, np.full(count, -1))[units] = scope[name]
+    is_single = all((met[name][units] == scope[name]).all() for units, scope in pairs for name in scope if name in met)
     return met if is_single else None

@@ -18,7 +18,9 @@ from ppl.distributions._vector_supports import entry_support
 
 
 class Imputed(Distribution):
-    """Its values are single entries where the support allows that, and otherwise whole events."""
+    """The prior of missing entries, whose values are single entries where the support allows that, and otherwise whole
+    events.
+    """
 
     def __init__(self, site: Site) -> None:
         dist, self._site = site.distribution, site

@@ -88,7 +88,7 @@ def _refusal(index: np.ndarray, size: int, name: str | None, is_update: bool = F
     what = "an array" if name is None else f'param("{name}"), or an array computed from it,'
     if (beyond := (index >= size) | (index < -size)).any():
         row = first(beyond)
-        to_drop = ". To drop such updates, give the array a spare entry for them and slice it off" * is_update
+        to_drop = ". To drop such updates, give the array a spare entry for them and slice it off" if is_update else ""
         return ModelError(
             f"{what} has {size} entries but is indexed by {index[row]}{at(row)}{place}. The likely cause is codes that "
             f"count from 1: subtract 1, or let ppl.index make them{to_drop}"

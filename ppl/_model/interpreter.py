@@ -85,7 +85,7 @@ class Site:
 
     @property
     def filled(self) -> Array:
-        """Its value, with something harmless in the gaps."""
+        """The site's value, with something harmless in the gaps."""
         return jnp.where(
             self.absent, self.distribution.support.interior(self.shape[len(self.batch_shape) :]), self.value
         )

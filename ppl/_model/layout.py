@@ -31,7 +31,7 @@ class SiteVariables(NamedTuple):
 
     value: Any = None
     terms: Any = None  # its log density, event by event, before any weights
-    free: Any = None  # an input: a parameter's unconstrained coordinates, or what stands in for any other unknown
+    input: Any = None  # an input: a parameter's unconstrained coordinates, or what stands in for any other unknown
     log_jacobian: Any = None
     arguments: Any = None  # the arrays that decide its distribution
     scale: Any = None  # of a prior that warm-up could un-centre
@@ -113,7 +113,7 @@ class Layout:
         return [name for name in later if name in made or (name in following and sites[name].kind == "deterministic")]
 
     def reading_any(self, sources: Iterable[str], names: Iterable[str], part: str = "value") -> list[str]:
-        """Those of the named sites whose value, or other part, depends on any of the sources."""
+        """The named sites whose value, or other part, depends on any of the sources."""
         variables = self.graph.outputs
         equations = [equation for equation in self.graph.equations if equation.references or not equation.effects]
         live = replace(self.graph, equations=equations).depending_on(variables[name].value for name in sources)
@@ -124,27 +124,31 @@ class Layout:
         return {name: site for name, site in self.sites.items() if site.is_likelihood}
 
     def require_fittable(self) -> None:
-        for name, site in self.of_kind("check").items() if self.is_traceable else ():
-            if site.is_strict and self.dependence.known(self.graph.outputs[name].value) == np.False_:
-                raise ModelError(site.message)
+        if self.is_traceable:
+            for name, site in self.of_kind("check").items():
+                if site.is_strict and self.dependence.known(self.graph.outputs[name].value) == np.False_:
+                    raise ModelError(site.message)
         scored, drawn = self.of_kind("param", "observe", "fixed", "factor"), self.of_kind("draw")
-        for name in self.reading_any(drawn, scored, "terms") if drawn and self.is_traceable else ():
-            source = next(site for site in drawn.values() if self.reading_any([site.name], [name], "terms"))
-            raise ModelError(
-                f"{scored[name].where} reads {source.where}, which is made only after the fit, so it cannot be part of "
-                "the density; make it a ppl.param"
-            )
+        if drawn and self.is_traceable:
+            for name in self.reading_any(drawn, scored, "terms"):
+                source = next(site for site in drawn.values() if self.reading_any([site.name], [name], "terms"))
+                raise ModelError(
+                    f"{scored[name].where} reads {source.where}, which is made only after the fit, so it cannot be "
+                    "part of "
+                    "the density; make it a ppl.param"
+                )
         imputed = [site for site in self.of_kind("param").values() if site.imputes and site.name not in self.discrete]
         weighted = [site for site in self.likelihoods.values() if site.has_copies]
-        for unknown, reader in itertools.product(imputed, weighted) if self.is_traceable else ():
-            variables = self.graph.outputs[reader.name].terms, self.graph.outputs[unknown.name].value
-            is_copied = ~np.isin(np.asarray(reader.weights), (0, 1))
-            is_by_row = reader.shape[:1] == self.sites[str(unknown.imputes)].shape[:1]
-            if is_by_row and (self.dependence.reading(*variables, np.ones(unknown.shape, bool)) & is_copied).any():
-                raise ModelError(
-                    f"{reader.where}: a weighted row reads an imputed value of {unknown.where}, and each copy of "
-                    "the row would need one of its own; repeat such rows in place of their weights, or drop them"
-                )
+        if self.is_traceable:
+            for unknown, reader in itertools.product(imputed, weighted):
+                variables = self.graph.outputs[reader.name].terms, self.graph.outputs[unknown.name].value
+                is_copied = ~np.isin(np.asarray(reader.weights), (0, 1))
+                is_by_row = reader.shape[:1] == self.sites[str(unknown.imputes)].shape[:1]
+                if is_by_row and (self.dependence.reading(*variables, np.ones(unknown.shape, bool)) & is_copied).any():
+                    raise ModelError(
+                        f"{reader.where}: a weighted row reads an imputed value of {unknown.where}, and each copy of "
+                        "the row would need one of its own; repeat such rows in place of their weights, or drop them"
+                    )
 
     @property
     def angles(self) -> list[str]:
@@ -166,7 +170,9 @@ class Layout:
         return host.evaluate(self.graph.only(terms), point)
 
     def current_traces(self) -> AbstractContextManager[None]:
-        """For running the body eagerly: JAX may reuse its traces of the user's functions only while they are true."""
+        """A context for running the body eagerly: JAX may reuse its traces of the user's functions only while they are
+        true.
+        """
         if not self.graph.calls_user_code or is_traced(list(self.graph.constants.values())):
             return in_epoch(0)
         return in_epoch(hash((fixed_numbers(self.graph), tuple(equation.name for equation in self.graph.equations))))

@@ -32,7 +32,7 @@ class Run:
         self._shift = shift
 
     def graph(self, graph: Graph, inputs: Sequence[Any], columns: Sequence[int] = ()) -> tuple[Values, Array]:
-        """Its outputs and its first offence. `columns` are the inputs that are one row of an array."""
+        """A graph's outputs and its first offence. `columns` are the inputs that are one row of an array."""
         values = graph.constants | graph.literals | dict(zip(graph.inputs, inputs, strict=True))
         offence = jnp.zeros(3, int)
         for equation in graph.equations:

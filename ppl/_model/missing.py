@@ -37,19 +37,23 @@ def check_missing(interpret: Interpret, layout: Layout, variation: Variation) ->
                 found[fill] = discover(interpret, filled, traceable=layout.is_traceable).terms_somewhere()
         plain = layout.terms_somewhere()
         for later in scored[position + 1 :]:
-            if (own := plain.get(later.name)) is None:
+            if (unfilled := plain.get(later.name)) is None:
                 continue
             terms = {
-                fill: t[later.name] for fill, t in found.items() if later.name in t and t[later.name].shape == own.shape
+                fill: t[later.name]
+                for fill, t in found.items()
+                if later.name in t and t[later.name].shape == unfilled.shape
             }
             if terms:
-                _refuse_if_blind(site, later, own, list(terms.values()), [terms.get(-far), terms.get(far)])
+                _refuse_if_blind(site, later, unfilled, list(terms.values()), [terms.get(-far), terms.get(far)])
 
 
-def _refuse_if_blind(site: Site, later: Site, own: np.ndarray, filled: list[np.ndarray], far: list[object]) -> None:
+def _refuse_if_blind(
+    site: Site, later: Site, unfilled: np.ndarray, filled: list[np.ndarray], far: list[object]
+) -> None:
     is_finite = np.isfinite(np.stack(filled))
-    reads = (is_finite & (filled != own)).any(0)
-    blind = np.isnan(own) | np.any([own == terms for terms in far if terms is not None], 0)
+    reads = (is_finite & (filled != unfilled)).any(0)
+    blind = np.isnan(unfilled) | np.any([unfilled == terms for terms in far if terms is not None], 0)
     if (reads & blind).any():
         raise ModelError(
             f"{later.where}{at(first(reads & blind))} reads a missing value of {site.where} as if it were a number; "

@@ -147,12 +147,13 @@ def with_columns(model: Model, changes: Mapping[str, Callable[[Any], Any]]) -> M
     def changed(name: str, value: Any) -> Any:
         if name in changes:
             return changes[name](value)
-        for column in value.columns if _is_table(value) else ():
-            if (change := changes.get(f"{name}[{column!r}]")) and hasattr(value, "with_columns"):
-                value = value.with_columns(**{column: change(value[column])})
-            elif change:
-                value = value.copy(deep=False)
-                value[column] = change(value[column])
+        if _is_table(value):
+            for column in value.columns:
+                if (change := changes.get(f"{name}[{column!r}]")) and hasattr(value, "with_columns"):
+                    value = value.with_columns(**{column: change(value[column])})
+                elif change:
+                    value = value.copy(deep=False)
+                    value[column] = change(value[column])
         return value
 
     return with_variables(model, changed) if changes else model
@@ -214,7 +215,9 @@ def columns_and_labels(model: Model) -> dict[str, Any]:
 
 
 def leading_fingerprints(model: Model, sizes: Mapping[str, int]) -> dict[str, str]:
-    """Of so many first rows of each of these columns, unless some are missing, as outcomes to predict are."""
+    """The fingerprints of so many first rows of each of these columns, unless some are missing, as outcomes to predict
+    are.
+    """
     import pandas as pd
 
     found = {}

@@ -51,19 +51,21 @@ def _switched_labels(elements: Elements, log_densities: np.ndarray | None) -> Ca
 
 
 def _separate_modes(elements: Elements, worst: list[Element]) -> Cause | None:
-    for which in worst if elements.chains > 1 and elements.groups is None else ():
-        x = elements.values(which)
-        order, halves = np.argsort(x.mean(1)), np.array_split(x, 2, axis=1)
-        missing_mask = np.quantile(x[order[1:]], 0.01, axis=1) - np.quantile(x[order[:-1]], 0.99, axis=1)
-        is_still = (np.abs(halves[0].mean(1) - halves[1].mean(1)) < 0.7 * x.std(1)).all()
-        if is_still and missing_mask.max() > 0:
-            low, high = (np.sort(part) for part in np.split(order, [missing_mask.argmax() + 1]))
-            return Cause(
-                f"chains {low.tolist()} and {high.tolist()} sit in separate modes, with {elements.label(which)} near "
-                f"{x[low].mean():.3g} and {x[high].mean():.3g}",
-                "More draws will not join them. Compare their lp; start every chain in the mode that you mean with "
-                "init=, or rule the other out with a prior",
-            )
+    if elements.chains > 1 and elements.groups is None:
+        for which in worst:
+            x = elements.values(which)
+            order, halves = np.argsort(x.mean(1)), np.array_split(x, 2, axis=1)
+            missing_mask = np.quantile(x[order[1:]], 0.01, axis=1) - np.quantile(x[order[:-1]], 0.99, axis=1)
+            is_still = (np.abs(halves[0].mean(1) - halves[1].mean(1)) < 0.7 * x.std(1)).all()
+            if is_still and missing_mask.max() > 0:
+                low, high = (np.sort(part) for part in np.split(order, [missing_mask.argmax() + 1]))
+                return Cause(
+                    f"chains {low.tolist()} and {high.tolist()} sit in separate modes, with {elements.label(which)} "
+                    "near "
+                    f"{x[low].mean():.3g} and {x[high].mean():.3g}",
+                    "More draws will not join them. Compare their lp; start every chain in the mode that you mean with "
+                    "init=, or rule the other out with a prior",
+                )
     return None
 
 

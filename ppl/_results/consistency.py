@@ -61,7 +61,7 @@ def _tables(model: Model) -> list[str]:
 
 
 def _read_types(trials: Trials, model: Model, cuts: Sequence[Cut], names: list[str]) -> list[str]:
-    """Those of the columns and tables that bring new failures when they are `_untyped`, found by halving."""
+    """The columns and tables that bring new failures when they are `_untyped`, found by halving."""
     weight = trials.weight(trials.verdict.failures)
     failures = trials.on_rows(_untyped(model, names), cuts, weight + 1) if names else {}
     if failures.keys() <= trials.verdict.failures.keys():

@@ -66,7 +66,7 @@ class Elements:
         return Provenance.read(self.posterior)
 
     def is_parameter(self, which: Element) -> bool:
-        """As far as the fit says."""
+        """Whether an element is a parameter's, as far as the fit says."""
         return not self._provenance.carried or which.variable in self._provenance.carried
 
     def label(self, which: Element) -> str:
@@ -154,7 +154,7 @@ class Elements:
 
 
 def _screen(x: np.ndarray, groups: np.ndarray | None, min_ess: float) -> np.ndarray:
-    """By element, a quick estimate of how near R-hat or a sample size comes to its limit, which is 1.
+    """For each element, a quick estimate of how near R-hat or a sample size comes to its limit, which is 1.
 
     They are made of four series: normal scores, those of the distance from the median, and flags for each tail. Here
     the first two are coarsened to a few quantiles, so that no sort is needed, and all are averaged by batch.

@@ -23,7 +23,10 @@ _CHECKED_DRAWS = 21
 def derived(
     model: Model, layout: Layout, stored: Arrays, shape: tuple[int, int], names: Collection[str], seed: int
 ) -> Arrays:
-    """From the continuous parameters, by chain and draw. A longer run begins with the same values."""
+    """The derived sites, from the continuous parameters, by chain and draw.
+
+    A longer run begins with the same values.
+    """
 
     def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:
         marginal_key, key = random.split(key)
@@ -48,7 +51,7 @@ def derived(
 
 
 def failed_checks(model: Model, layout: Layout, values: Arrays, count: int, unseen: Flags | None = None) -> list[Site]:
-    """Those that fail in most draws, of which a few are tried, on the host."""
+    """The checks that fail in most draws, of which a few are tried, on the host."""
     if not (checks := layout.of_kind("check")) or not count:
         return []
 
@@ -66,7 +69,7 @@ def failed_checks(model: Model, layout: Layout, values: Arrays, count: int, unse
 
 
 def report_checks(where: str, failed: list[Site], is_fitted: bool) -> None:
-    """On the fitted data, the fit has said so already, and may still be looked at."""
+    """Refuse or warn. On the fitted data, the fit has said so already, and may still be looked at."""
     for site in failed:
         if site.is_strict and not is_fitted:
             raise ModelError(f"{where}: {site.message}")

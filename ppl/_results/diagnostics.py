@@ -91,9 +91,8 @@ def suspected_problems(fit: Fit) -> Iterator[str]:
     elements, statistics = Elements(groups["posterior"]), groups["sample_stats"]
     checked, is_cut = elements.screened(_least_ess(elements))
     for problem in _problems(elements, checked, statistics):
-        yield str(problem) + " There may be more; ppl.diagnose(fit) lists all." * (
-            is_cut and problem.kind in ("rhat", "ess")
-        )
+        may_have_more = is_cut and problem.kind in ("rhat", "ess")
+        yield f"{problem} There may be more; ppl.diagnose(fit) lists all." if may_have_more else str(problem)
 
 
 def _least_ess(elements: Elements) -> int:

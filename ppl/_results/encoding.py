@@ -123,7 +123,7 @@ def _plain_variable(variable: "Variable") -> "Variable":
 
 
 def _plain_index(index: Any, dim: Hashable) -> tuple[np.ndarray, dict[str, Any]]:
-    """For pandas' own kinds of label."""
+    """A storable index for pandas' own kinds of label."""
     import pandas as pd
 
     if isinstance(index, pd.CategoricalIndex):

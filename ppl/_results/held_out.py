@@ -32,7 +32,7 @@ class Scores(NamedTuple):
 
 
 class _Means:
-    """Of densities over the draws, by row and by block."""
+    """Running means of densities over the draws, by row and by block."""
 
     def __init__(self, rows: int, count: int) -> None:
         self._blocks = np.arange(count) * min(_BLOCKS, count) // count
@@ -65,7 +65,7 @@ def _by_draws(one: ForOneDraw, matched: Matched, name: str, rows: np.ndarray, co
 
 
 def mean_density(matched: Matched, name: str, rows: np.ndarray, count: int) -> Scores:
-    """Of these terms of a site, flattened, over the draws."""
+    """The mean density of these terms of a site, flattened, over the draws."""
     return _by_draws(pointwise(matched, [name]), matched, name, rows, count)
 
 
@@ -88,7 +88,7 @@ def of_rows(matched: Matched, name: str, is_kept: np.ndarray, rows: np.ndarray, 
 def of_entries(
     matched: Matched, name: str, kept: np.ndarray, scored: np.ndarray, events: np.ndarray, count: int
 ) -> Scores:
-    """Of the scored entries of each of these events, such as a series, given those that were kept."""
+    """The scores of the scored entries of each of these events, such as a series, given those that were kept."""
 
     def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:
         site = sites_of(matched.model, matched.layout, Replay(matched.layout, values, key))[name]

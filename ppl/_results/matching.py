@@ -70,14 +70,14 @@ def match(
 
 
 def match_fitted(model: Model, layout: Layout, groups: Groups) -> Matched:
-    """For the very model that made the fit, whatever weights its rows had."""
+    """The match for the very model that made the fit, whatever weights its rows had."""
     parameters = layout.of_kind("param").items()
     draws = {name: _draws(site, groups["posterior"], layout) for name, site in parameters}
     return Matched(model, layout, {name: each for name, each in draws.items() if each is not None}, {}, {}, True)
 
 
 def with_constants(model: Model, groups: Groups, where: str) -> tuple[Model, Layout]:
-    """For a model that takes nothing from a fit but its constants, and the levels that those go with."""
+    """The match for a model that takes nothing from a fit but its constants, and the levels that those go with."""
     record = Provenance.read(groups.get("posterior"))
     frozen = replace(record.frozen(groups), orders=record.verdict.orders if record.verdict else {})
     with explained(where):
@@ -154,7 +154,7 @@ def _first_rows(fitted: int, size: int) -> Axis:
 
 
 def _draws(site: Site, posterior: Any, layout: Layout) -> np.ndarray | None:
-    """Those of a parameter, on one first axis. An imputed value needs none, as the fit may have had no gap."""
+    """The draws of a parameter, on one first axis. An imputed value needs none, as the fit may have had no gap."""
     if site.name not in posterior and site.imputes:
         return None
     if site.name not in posterior:

@@ -42,7 +42,7 @@ _CAUSES = {
 
 @dataclass
 class Comparison:
-    """Of a model's data with a fit's."""
+    """A comparison of a model's data with a fit's."""
 
     probe: Probe
     layout: Layout
@@ -107,7 +107,7 @@ class Comparison:
 
     @cached_property
     def _signatures(self) -> Mapping[str, Any]:
-        """For a fit that has none, they are those of the first rows, if these can be seen to be its own."""
+        """The fit's signatures; or if it has none, those of the first rows, if these can be seen to be its own."""
         if self.record.signatures:
             return self.record.signatures
         sizes = {site.shape[0]: len(self.observed[site.name]) for site in self.outcomes if site.shape}
@@ -188,15 +188,19 @@ class Comparison:
         numbers = {name: each for name, each in columns.items() if "float" in str(getattr(each, "dtype", "")).lower()}
         missing_mask = {name: np.isnan(np.asarray(each, float)) for name, each in numbers.items()}
         missing_mask = {name: each.reshape(len(each), -1).any(1) for name, each in missing_mask.items() if each.any()}
-        for name, site in self.layout.likelihoods.items() if missing_mask else ():
-            for array in (array for array in self.probe([name])[name] if array.ndim and array.size):
-                rows = np.isnan(array).reshape(len(array), -1).any(1)
-                causes = [key for key, flags in missing_mask.items() if flags.shape == rows.shape and flags[rows].all()]
-                if rows.any() and causes:
-                    raise ModelError(
-                        f"{site.where}: its distribution{at(first(rows))} reads a missing value, as of {causes[0]}; "
-                        "drop such rows, fill them in, or model the predictor with impute=True"
-                    )
+        if missing_mask:
+            for name, site in self.layout.likelihoods.items():
+                for array in (array for array in self.probe([name])[name] if array.ndim and array.size):
+                    rows = np.isnan(array).reshape(len(array), -1).any(1)
+                    causes = [
+                        key for key, flags in missing_mask.items() if flags.shape == rows.shape and flags[rows].all()
+                    ]
+                    if rows.any() and causes:
+                        raise ModelError(
+                            f"{site.where}: its distribution{at(first(rows))} reads a missing value, as of "
+                            f"{causes[0]}; "
+                            "drop such rows, fill them in, or model the predictor with impute=True"
+                        )
 
     def _counts(self, key: str, parameters: Collection[str], wanted: Collection[str] | None) -> bool:
         site = self.layout.sites.get(site_of(key))
@@ -222,7 +226,7 @@ class Comparison:
                 raise ModelError(f'the fit was cut or sorted along "{dim}"; pass the whole fit')
 
     def _failures(self, unseen: Mapping[str, Unseen]) -> Failures:
-        """By the verdict, and by what only this data can show."""
+        """The sites that fail, by the verdict, and by what only this data can show."""
         grown = [dim for dim, own in self.moved.items() if (positions(own, self.labels[dim]) < 0).any()]
         trials = Trials(self.probe, copy.deepcopy(self.verdict), [len(self.moved[dim]) for dim in grown])
         failures = self._of_sides() | self._of_series(unseen)

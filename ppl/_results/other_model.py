@@ -39,7 +39,7 @@ def _other_parameters(comparison: Comparison) -> str | None:
     is_part = comparison.where in _SIMULATING and not record.families.keys() <= {*record.carried, *layout.sites}
     if not lacking or is_part:
         return None
-    remedy = " (to predict without one, fix it with Model.condition)" * (comparison.where in _SIMULATING)
+    remedy = " (to predict without one, fix it with Model.condition)" if comparison.where in _SIMULATING else ""
     return f"it has the parameter {some(map(repr, lacking))}, which this one lacks or fixes{remedy}"
 
 
@@ -79,7 +79,7 @@ def _is_comparable(comparison: Comparison, draws: Mapping[str, np.ndarray | None
 
 
 def _has_other_density(comparison: Comparison, model: Model, draws: Mapping[str, Any]) -> bool:
-    """By `lp`, up to a constant."""
+    """Whether the fit's density is another, by `lp`, up to a constant."""
     layout = comparison.layout
 
     def log_density(values: dict[str, Any]) -> Any:

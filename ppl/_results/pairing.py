@@ -67,20 +67,22 @@ def left_out(site: Site, ndim: int) -> np.ndarray:
 def without_gaps(groups: Groups, layout: Layout) -> Groups:
     """The outcomes and their replicates, cut to the entries that were observed. The whole data is kept beside them."""
     whole, groups = groups.get(WITH_GAPS, groups.get(DATA[0])), dict(groups)
-    for name, site in layout.of_kind("observe").items() if whole is not None else ():
-        if whole is None or name not in whole or whole[name].shape != site.shape:
-            continue
-        missing_mask = np.isnan(whole[name].values) | left_out(site, len(site.shape))
-        for key in (DATA[0], *_REPLICATES) if missing_mask.any() and not missing_mask.all() else ():
-            variable = groups[key].get(name) if key in groups else None
-            if (
-                variable is not None
-                and variable.shape[-missing_mask.ndim :] == missing_mask.shape
-                and f"{name}_observed" not in variable.dims
-            ):
-                groups[key], groups[WITH_GAPS] = without_missing(groups[key], name, missing_mask, layout), whole
-        if WITH_GAPS in groups and name in layout.discrete and np.all(abs(groups[DATA[0]][name].values) < 2**63):
-            groups[DATA[0]] = groups[DATA[0]].assign({name: groups[DATA[0]][name].astype(np.int64)})
+    if whole is not None:
+        for name, site in layout.of_kind("observe").items():
+            if whole is None or name not in whole or whole[name].shape != site.shape:
+                continue
+            missing_mask = np.isnan(whole[name].values) | left_out(site, len(site.shape))
+            if missing_mask.any() and not missing_mask.all():
+                for key in (DATA[0], *_REPLICATES):
+                    variable = groups[key].get(name) if key in groups else None
+                    if (
+                        variable is not None
+                        and variable.shape[-missing_mask.ndim :] == missing_mask.shape
+                        and f"{name}_observed" not in variable.dims
+                    ):
+                        groups[key], groups[WITH_GAPS] = without_missing(groups[key], name, missing_mask, layout), whole
+            if WITH_GAPS in groups and name in layout.discrete and np.all(abs(groups[DATA[0]][name].values) < 2**63):
+                groups[DATA[0]] = groups[DATA[0]].assign({name: groups[DATA[0]][name].astype(np.int64)})
     return groups
 
 

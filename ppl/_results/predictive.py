@@ -243,6 +243,8 @@ def _simulate(
             arrays[name] = array.astype(np.int64, copy=False)
         elif failed := np.sum(np.isnan(array) if array.dtype.kind == "f" else array == -(2**63)):
             is_ordered = site.distribution.startswith("Ordered(")
-            cause = "elements that too seldom fall in order by chance, or " * is_ordered + "invalid parameters there"
+            cause = (
+                "elements that too seldom fall in order by chance, or " if is_ordered else ""
+            ) + "invalid parameters there"
             warn(f"{site.where}: {failed} simulated values are NaN, as its distribution had {cause}")
     return arrays

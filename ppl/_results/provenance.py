@@ -32,7 +32,7 @@ Record = TypeVar("Record")
 
 @dataclass
 class Provenance:
-    """Its fields are stored by name, as JSON. A fit of format 2 has the first five alone, and one of format 1 none."""
+    """A record, stored as JSON. A fit of format 2 has the first five alone, and one of format 1 none."""
 
     families: dict[str, str] = field(default_factory=dict)  # of each parameter and outcome
     carried: dict[str, list[str | None]] = field(default_factory=dict)  # what each axis of each parameter follows
@@ -156,7 +156,7 @@ def outline(labels: Labels) -> str:
 
 
 def signatures(probe: Probe, verdict: Verdict) -> dict[str, Signature]:
-    """Of every site but the parameters that no other data can lengthen."""
+    """The signatures of every site but the parameters that no other data can lengthen."""
     sites = probe.layout.sites
     growing = [name for name in probe.values if sites[name].dims or sites[name].time_axis or name in verdict.follows]
     keys = [key for key in probe.keys(growing) if not key.endswith(VALUE)]

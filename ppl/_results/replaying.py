@@ -46,7 +46,7 @@ def tables_of(plan: Plan, layout: Layout, run: Callable[[dict[str, Array]], dict
 
 
 def draw_key(seed: Any, number: Array) -> Array:
-    """It depends on the seed and on the draw's number alone."""
+    """A random key that depends on the seed and on the draw's number alone."""
     words = np.random.SeedSequence(seed).generate_state(2)
     return random.fold_in(random.wrap_key_data(jnp.asarray(words), impl="threefry2x32"), number)
 

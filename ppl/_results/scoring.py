@@ -93,7 +93,7 @@ def pointwise(matched: Matched, names: Collection[str], by_entry: bool = False) 
     """The terms of these sites, with the discrete values that are their rows' own summed out."""
     model, layout = matched.model, matched.layout
     is_scored = layout.summed and any(layout.sites[each].is_likelihood for each in names)
-    own = list(layout.plan.own) if is_scored else []
+    own = list(layout.plan.row_level) if is_scored else []
     plan = layout.reading.together(own) if own else None
 
     def terms_of(site: Site) -> Array:
@@ -123,14 +123,14 @@ def pointwise(matched: Matched, names: Collection[str], by_entry: bool = False) 
 def scored_terms(
     matched: Matched, names: Collection[str], count: int, seed: int, by_entry: bool = False
 ) -> tuple[Arrays, dict[str, float]]:
-    """By draw; and for each site that needed integrals, the largest error of one."""
+    """The terms by draw; and for each site that needed integrals, the largest error of one."""
     layout, one, cells = matched.layout, pointwise(matched, names, by_entry), 1
     likelihoods = [name for name in names if layout.sites[name].is_likelihood]
     if matched.is_fitted and likelihoods and layout.summed:
         shared = SharedValues(matched, likelihoods, by_entry)
         one, cells = shared.summed_out(one), shared.cells
     arrays, errors = for_each_draw(one, matched.values, count, layout, names, seed, cells), dict[str, float]()
-    if not likelihoods or matched.unseen.keys() <= set(layout.plan.own if layout.summed else ()):
+    if not likelihoods or matched.unseen.keys() <= set(layout.plan.row_level if layout.summed else ()):
         return arrays, errors
     for name in likelihoods:
         site, marginal = layout.sites[name], over_unseen(matched, name, count, [seed])

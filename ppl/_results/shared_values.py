@@ -22,7 +22,7 @@ from ppl.special import logsumexp
 class SharedValues:
     def __init__(self, matched: Matched, names: Collection[str], by_entry: bool) -> None:
         self._matched, layout = matched, matched.layout
-        self._shared = [name for name in layout.summed if name not in layout.plan.own]
+        self._shared = [name for name in layout.summed if name not in layout.plan.row_level]
         readers = [n for n in names if n in layout.coupled and layout.plan.scopes[n].keys() & self._shared]
         readers = [name for name in readers if not by_entry or layout.reading.shapes[name] == layout.sites[name].shape]
         self._plan = layout.reading.jointly(layout.plan) if readers else None

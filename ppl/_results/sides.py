@@ -58,11 +58,12 @@ def examine_side(trials: Trials, size: int, rows: Sequence[Cut]) -> Side:
 
     def tried(order: Order, kept: np.ndarray, codes: Mapping[str, np.ndarray]) -> Failures:
         cuts = [Cut(members, size, kept)]
-        for cut in {cut.size: cut for cut in rows}.values() if len(kept) < size else ():
-            looked_up = [np.isin(each, levels[kept]) for each in (*dimension.codes, *codes.values())]
-            if looked_up := [each for each in looked_up if len(each) == cut.size]:
-                places = np.flatnonzero(np.all(looked_up, 0))[: min(cut.size - 1, MAX_ROWS)]
-                cuts.append(cut._replace(places=places))
+        if len(kept) < size:
+            for cut in {cut.size: cut for cut in rows}.values():
+                looked_up = [np.isin(each, levels[kept]) for each in (*dimension.codes, *codes.values())]
+                if looked_up := [each for each in looked_up if len(each) == cut.size]:
+                    places = np.flatnonzero(np.all(looked_up, 0))[: min(cut.size - 1, MAX_ROWS)]
+                    cuts.append(cut._replace(places=places))
         recoded = arguments.with_columns(model, {name: partial(_recoded, each, kept) for name, each in codes.items()})
         return trials.attempt(with_orders(recoded, orders | {dim: order}), cuts, is_by_row=False)
 

@@ -150,14 +150,16 @@ class Trials:
         outcomes = layout.of_kind("observe")
         differing = (key for key in keys if not agree(found[key], expected[key], axes, outcomes.get(key)))
         failures = {key: "changes" for key in differing if not base.is_summary(key, summed)}
-        for site in layout.of_kind("param", "observe").values() if cuts and is_by_row else ():
-            is_cut = site.name in keys and site.shape[:1] != base.layout.sites[site.name].shape[:1]
-            if is_cut and site.is_tied and not site.batch_shape:
-                failures[site.name] = "tied"
+        if cuts and is_by_row:
+            for site in layout.of_kind("param", "observe").values():
+                is_cut = site.name in keys and site.shape[:1] != base.layout.sites[site.name].shape[:1]
+                if is_cut and site.is_tied and not site.batch_shape:
+                    failures[site.name] = "tied"
         for dim, dimension in layout.dimensions.items():
             if dim in base.layout.dimensions and dim not in verdict.varied:
                 is_varied = dimension.given is not None or dimension.size != base.layout.dimensions[dim].size
-                verdict.varied += [dim] * is_varied
+                if is_varied:
+                    verdict.varied.append(dim)
         return failures
 
     def failing(self, cause: str, size: int | None = None) -> Failures:
@@ -179,7 +181,7 @@ class Trials:
             return self.failing("raises", cuts[0].size if cuts and is_by_row else None)
 
     def on_rows(self, model: Model, cuts: Sequence[Cut], limit: float = np.inf) -> Failures:
-        """Of each cut by itself, until they weigh as much as the limit."""
+        """The trials of each cut by itself, until they weigh as much as the limit."""
         failures: Failures = {}
         for cut in cuts:
             if self.weight(failures) < limit:

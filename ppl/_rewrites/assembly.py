@@ -135,7 +135,7 @@ def _assembled(
     def log_density(data: PyTree, part: list[Array], *arguments: Any) -> Array:
         values, add = shared(data, arguments), RowSum.sharded if is_sharded else RowSum.part
         common = sum((expression.of(values) for expression in expressions[1:]), expressions[0].of(values))
-        own = zip(split, jax.tree.unflatten(structure, part), strict=True)
-        return sum((add(each, values, blocks) for each, blocks in own), common / len(parts))
+        pairs = zip(split, jax.tree.unflatten(structure, part), strict=True)
+        return sum((add(each, values, blocks) for each, blocks in pairs), common / len(parts))
 
     return Rewritten(*trace(log_density, data, parts[0], *arguments, inline=()).lifted(), parts, notes)

@@ -93,9 +93,11 @@ def tabulate(plan: Plan, sites: Mapping[str, Site], given: Given) -> tuple[PyTre
 
     def tables(names: tuple[str, ...]) -> dict[str, Array]:
         def one(*states: Array) -> dict[str, Array]:
-            own = anywhere | {n: plan.variables[n].value(s) for n, s in zip(names, states, strict=True)}
-            own = {name: jnp.array(value, ndmin=len(sites[name].shape)) for name, value in own.items()}
-            found = part.run(functools.partial(unbroadcast, graph), [list(values.values()), [own[n] for n in inputs]])
+            discrete = anywhere | {n: plan.variables[n].value(s) for n, s in zip(names, states, strict=True)}
+            discrete = {name: jnp.array(value, ndmin=len(sites[name].shape)) for name, value in discrete.items()}
+            found = part.run(
+                functools.partial(unbroadcast, graph), [list(values.values()), [discrete[n] for n in inputs]]
+            )
             return {name: jnp.broadcast_to(each, graph.types[terms[name]].shape) for name, each in found.items()}
 
         wanted = {name: variable for name, variable in terms.items() if tuple(plan.scopes[name]) == names}
@@ -150,15 +152,17 @@ class Sum:
     def _eliminated(self) -> tuple[Array, list[tuple[tuple[str, ...], Scope, Array]]]:
         factors, steps = self.factors, []
         for group in self._plan.order:
-            own = [each for each in factors if not each.scope.keys().isdisjoint(group)]
+            involved = [each for each in factors if not each.scope.keys().isdisjoint(group)]
             factors = [each for each in factors if each.scope.keys().isdisjoint(group)]
-            own = own if group == self._plan.copied else list(map(self._with_weights, own))
-            met = neighbours(group, [each.scope for each in own], self._plan.variables[group[0]].units) or {}
-            steps.append((group, met, table := self._joined(group, met, own)))
+            involved = involved if group == self._plan.copied else list(map(self._with_weights, involved))
+            met = neighbours(group, [each.scope for each in involved], self._plan.variables[group[0]].units) or {}
+            steps.append((group, met, table := self._joined(group, met, involved)))
             summed = _over_states(table, group)
-            if weighted := [each for each in own if each.weights is not None]:
+            if weighted := [each for each in involved if each.weights is not None]:
                 # Each copy of a row has a value of its own, so the weight comes after the sum.
-                without = _over_states(self._joined(group, met, [each for each in own if each.weights is None]), group)
+                without = _over_states(
+                    self._joined(group, met, [each for each in involved if each.weights is None]), group
+                )
                 without -= sum(self._flat_prior(name) for name in group if self._is_weighted_imputation(name))
                 excess = jnp.where(without == -jnp.inf, 0, summed - without)
                 summed = without + times(jnp.asarray(self._unit_weights(group, weighted)), excess)
@@ -170,7 +174,7 @@ class Sum:
         return owner is not None and self._sites[owner].weights is not None
 
     def _flat_prior(self, name: str) -> np.ndarray | float:
-        """By unit, the log of its sum. It only stands in for the outcome's density, which has the weight."""
+        """The log of a prior's sum, by unit. It only stands in for the outcome's density, which has the weight."""
         allowed = (variable := self._plan.variables[name]).allowed()
         return np.log(variable.states if allowed is None else allowed.sum(0))
 
@@ -187,13 +191,13 @@ class Sum:
     def _unit_weights(self, group: Sequence[str], factors: Sequence[Factor]) -> np.ndarray:
         weights = np.zeros(self._plan.variables[group[0]].units)
         for factor in factors:
-            units, own = units_of(group, factor.scope), np.asarray(factor.weights)
-            if ((weights[units] != own) & (weights[units] * own > 0)).any():
+            units, by_term = units_of(group, factor.scope), np.asarray(factor.weights)
+            if ((weights[units] != by_term) & (weights[units] * by_term > 0)).any():
                 raise ModelError(
                     f"{self._sites[factor.site].where}: a row shares a discrete value with one of another weight; "
                     "give the outcomes of one row the same weight"
                 )
-            np.maximum.at(weights, units, own)
+            np.maximum.at(weights, units, by_term)
         return weights
 
     def total(self) -> Array:
@@ -219,9 +223,9 @@ class Sum:
         The plan has those sites alone. `terms` are at any of their values, and serve for the rows that have none.
         """
         (group,), scope = self._plan.order, self._plan.scopes[name]
-        own = [each for each in self.factors if each.scope]
+        scoped = [each for each in self.factors if each.scope]
         every, others = (
-            _over_states(self._joined(group, (), f), group) for f in (own, [f for f in own if f.site != name])
+            _over_states(self._joined(group, (), f), group) for f in (scoped, [f for f in scoped if f.site != name])
         )
         units = np.max(np.broadcast_arrays(*scope.values()), 0)
         return jnp.where(units < 0, terms, (every - others)[np.maximum(units, 0)])
@@ -241,8 +245,8 @@ def with_and_without(
     def by_term(parts: Mapping[str, Array]) -> tuple[Array, Array]:
         summed, weights = Sum(plan, sites, parts), sites[name].weights
         every = summed._joined(group, (), [each for each in summed.factors if each.scope])[..., np.maximum(units, 0)]
-        own = _by_states_of(group, parts[name], scope)
-        rest = every - (own if weights is None else weights * own)
+        term = _by_states_of(group, parts[name], scope)
+        rest = every - (term if weights is None else weights * term)
         shape = math.prod(every.shape[: len(group)]), *units.shape
         return every.reshape(shape), rest.reshape(shape)
 
@@ -264,7 +268,7 @@ def _over_states(table: Array, group: Sequence[str]) -> Array:
 
 
 def _split(factor: Factor) -> list[Factor]:
-    """Into factors whose terms each read every site in their scope."""
+    """A factor split into factors whose terms each read every site in their scope."""
 
     def part(terms: Any, scope: Scope) -> Factor:
         table = factor.table[tuple(slice(None) if name in scope else 0 for name in factor.scope)][..., terms]

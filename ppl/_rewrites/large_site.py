@@ -36,7 +36,7 @@ class LargeSite:
 
     @property
     def squares(self) -> Squares | None:
-        """Its family's reduction, if that is to a normal density."""
+        """The family's reduction, if that is to a normal density."""
         return next((each for each in self.reductions if isinstance(each, Squares)), None)
 
     def cells(self, function: RowFunction, most: float) -> Cells | None:
@@ -58,7 +58,7 @@ class LargeSite:
         return row_sum(self.rows, function, terms, arrays, cells.examples if cells else None, self.hardware)
 
     def weighted(self, terms: Array, weights: Array | None = None) -> Array:
-        """Its terms times weights that have their rows first."""
+        """The terms times weights that have their rows first."""
         return terms if weights is None else times(jnp.moveaxis(weights, 0, self.rows.axis(self.terms) or 0), terms)
 
     def constant(self, by_row: Any) -> Expression:

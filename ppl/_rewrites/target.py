@@ -170,7 +170,7 @@ class _Joint:
         graph = layout.graph.only((terms, jacobians, {name: variables[name].value for name in stored}))
 
         def inputs(removed: Mapping[str, Any]) -> list[Any]:
-            given = {variables[name].free: value.astype(float) for name, value in {**unconstrained, **removed}.items()}
+            given = {variables[name].input: value.astype(float) for name, value in {**unconstrained, **removed}.items()}
             return [given.get(variable, np.zeros(graph.types[variable].shape)) for variable in graph.inputs]
 
         found, plain, values = host.evaluate(graph, inputs(marginal.some_values() if marginal else {}), apply=apply)

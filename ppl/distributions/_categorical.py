@@ -87,7 +87,7 @@ class _Categories(Family):
 
     @property
     def probabilities(self) -> Array:
-        """Of each category, on a new last axis."""
+        """The probability of each category, on a new last axis."""
         return jnp.broadcast_to(jnp.exp(self._log_p), (*self.batch_shape, self._size))
 
     @property

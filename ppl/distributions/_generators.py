@@ -34,7 +34,7 @@ def poisson(key: Array, rate: Array) -> Array:
 
 
 def binomial(key: Array, n: Array, p: Array, q: Array) -> Array:
-    """It draws the rarer of successes and failures; q = 1 − p."""
+    """Draw the rarer of successes and failures; q = 1 − p."""
     rarer = jnp.minimum(p, q)
     count = _by_numpy(_binomial, key, n, rarer) if has_cpu() else _binomial_by_jax(key, *floats(n, rarer))
     return jnp.where(p <= q, count, n - count)

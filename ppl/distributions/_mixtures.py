@@ -33,7 +33,7 @@ def mix(weights: Array, logs: Array) -> Array:
 
 
 class AnyOf(Support):
-    """For vectors whose supports may differ. Each component rules out what it cannot produce."""
+    """A support for vectors whose supports may differ. Each component rules out what it cannot produce."""
 
     description = "an array of finite numbers"
 

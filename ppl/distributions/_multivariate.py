@@ -131,7 +131,7 @@ class _Elliptical(Family):
         )
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
-        """Any will do."""
+        """Accept any pattern of missing entries."""
 
     def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
         present = self._present(x, missing_mask)
@@ -290,8 +290,8 @@ class ZeroSumNormal(Family):
         self.event_shape = (whole_number("ZeroSumNormal: size", size, 1),)
 
     def _logpdf(self, value: Value) -> Array:
-        free = self.event_shape[0] - 1
-        return -0.5 * jnp.sum(value.x**2, -1) / self.scale**2 - free * (jnp.log(self.scale) + 0.5 * LOG_2PI)
+        rank = self.event_shape[0] - 1
+        return -0.5 * jnp.sum(value.x**2, -1) / self.scale**2 - rank * (jnp.log(self.scale) + 0.5 * LOG_2PI)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         noise = random.normal(key, batch + self.event_shape)

@@ -47,7 +47,7 @@ class _Filtered(Family):
         return made
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
-        """Any will do."""
+        """Accept any pattern of missing entries."""
 
     def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
         return self._if_valid(self._state_space()._logpdf_present(x, missing_mask))

@@ -167,12 +167,12 @@ class ICAR(Family):
 
 
 def _log_density(areas: Map, x: Array, scale: Any) -> Array:
-    free = areas.is_free.sum()
-    return 0.5 * (areas.log_det - areas.energy(x) / scale**2 - free * LOG_2PI) - free * namespace(scale).log(scale)
+    rank = areas.is_free.sum()
+    return 0.5 * (areas.log_det - areas.energy(x) / scale**2 - rank * LOG_2PI) - rank * namespace(scale).log(scale)
 
 
 class _Coordinates(Family):
-    """Those of an `ICAR` of scale 1."""
+    """The distribution of the coordinates of an `ICAR` of scale 1."""
 
     def __init__(self, areas: Map) -> None:
         self.support = areas

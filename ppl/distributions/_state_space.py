@@ -171,7 +171,11 @@ class StateSpace(Family):
         if len(shape) < self.support.event_ndim:
             raise ModelError(
                 "StateSpace: the length of the series is unknown; pass length=, or dims= to its statement"
-                + ". The rows of `observation` are the outcomes at one time, and cannot vary with time" * bool(shape)
+                + (
+                    ". The rows of `observation` are the outcomes at one time, and cannot vary with time"
+                    if shape
+                    else ""
+                )
             )
         if not self._entry and shape[-1] == 1 < math.prod(shape):
             raise ModelError(

@@ -36,7 +36,7 @@ class Support:
 
     @property
     def _axes(self) -> tuple[int, ...]:
-        """Those of an event."""
+        """The axes of an event."""
         return tuple(range(-self.event_ndim, 0))
 
     def contains(self, x: Any) -> Any:

@@ -260,7 +260,7 @@ covariance = Covariance()
 
 
 def entry_support(support: Support) -> Support | None:
-    """That of each entry, if an event is no more than its entries side by side."""
+    """The support of each entry, if an event is no more than its entries side by side."""
     while type(support) is Repeated:
         support = support.base
     return None if support.event_ndim else support

@@ -16,7 +16,7 @@ _REACH = {0.5: 12.7, 1.5: 5.37, 2.5: 4.16, math.inf: 2.75}  # the frequency × l
 
 
 class Basis(NamedTuple):
-    """So many functions for each column, on a box."""
+    """A count of functions for each column, on a box."""
 
     sizes: Sequence[int]
     low: np.ndarray
@@ -71,7 +71,7 @@ class Covariance:
     __rmul__ = __mul__
 
     def _at(self, differences: list[Any]) -> Any:
-        """From those in each column."""
+        """The covariance, from the differences in each column."""
         raise NotImplementedError
 
     def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:
@@ -127,7 +127,7 @@ class _Scaled(Covariance):
     def _positive(self, name: str, value: Numbers, ndim: int) -> Any:
         array = as_float(value, f"{type(self).__name__}: {name}")
         if array.ndim > ndim or not (is_traced(array) or np.all((array > 0) & (array < np.inf))):
-            kind = "a positive number" + ", or one for each column" * ndim
+            kind = "a positive number" + (", or one for each column" if ndim else "")
             raise ModelError(f"{type(self).__name__}: {name} must be {kind}, not {brief(value)}")
         return array
 
@@ -157,7 +157,7 @@ class _Stationary(_Scaled):
         raise NotImplementedError
 
     def _log_spectrum(self, squares: Any, columns: int) -> Any:
-        """At these squared frequencies, for an amplitude and lengths of 1."""
+        """The log spectral density at these squared frequencies, for an amplitude and lengths of 1."""
         raise NotImplementedError
 
     def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:

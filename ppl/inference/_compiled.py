@@ -72,7 +72,10 @@ class CompiledTarget:
             self._gradients = min(placement.chains, MAX_SHARING)
 
     def _placed(self, passed: list[Tensor], worked_out: PyTree) -> list[PyTree]:
-        """For each part of the rows. Their own arrays come last of those that are passed as they are."""
+        """The data on the device, for each part of the rows.
+
+        Their own arrays come last of those that are passed as they are.
+        """
         parts = self.target.rewritten.parts if self.target.rewritten else [()]
         with jax.enable_x64(True):
             common, worked_out = jax.device_put(
@@ -87,11 +90,11 @@ class CompiledTarget:
 
     @property
     def gradient_cost(self) -> float:
-        """In operations."""
+        """The cost of a gradient, in operations."""
         return len(self.data) * self.split.operations if self.split else 0.0
 
     def value_and_grad(self, data: PyTree, x: Array, centring: Centring) -> tuple[Array, Array]:
-        """For a program that holds the model itself, as a sampler's does. `data` stands for `self.data`."""
+        """The gradient in a program that holds the model itself, as a sampler's does. `data` stands for `self.data`."""
         if self.split is None:
             return self._python_gradient((), x, centring)
         return _added([self.split.gradient(self.split.hoisted.unpack(part), x, centring) for part in data])

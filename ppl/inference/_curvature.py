@@ -44,7 +44,9 @@ class Quadratic(NamedTuple):
 
 
 def quadratic(evaluate: Evaluate, x: np.ndarray, root: np.ndarray, spacing: float) -> Quadratic | None:
-    """By central differences along the columns of an earlier root, in which the curvature is nearly the identity."""
+    """A quadratic, by central differences along the columns of an earlier root, in which the curvature is nearly the
+    identity.
+    """
     steps = spacing * root.T
     near = evaluate(np.concatenate([x[None], x + steps, x - steps]))
     above, below = np.split(near.gradient[1:], 2)
@@ -57,7 +59,7 @@ def quadratic(evaluate: Evaluate, x: np.ndarray, root: np.ndarray, spacing: floa
 
 
 def spacing_of(dtype: np.dtype) -> float:
-    """For differences of the gradient, in standard deviations."""
+    """The spacing for differences of the gradient, in standard deviations."""
     return float(np.finfo(dtype).eps) ** 0.25
 
 

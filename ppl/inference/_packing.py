@@ -16,7 +16,10 @@ _FUSED_SCALARS = 32
 
 
 class Packing:
-    """For trees like this example, whose leaves are carried in `dtype`. Leading axes that they share are kept."""
+    """The packing of trees like this example, whose leaves are carried in `dtype`.
+
+    Leading axes that they share are kept.
+    """
 
     def __init__(self, example: PyTree, dtype: Any = np.float64) -> None:
         leaves, self._structure = jax.tree.flatten(example)
@@ -40,7 +43,7 @@ class Packing:
 
 
 def joined(parts: Sequence[Any], dtype: Any) -> Array:
-    """Their concatenation, in a form that XLA fuses: it does not if there are more than eight operands."""
+    """Arrays concatenated, in a form that XLA fuses: it does not if there are more than eight operands."""
     vectors = []
     for is_scalar, run in itertools.groupby((jnp.asarray(part, dtype) for part in parts), lambda part: part.size == 1):
         own = [part.reshape(() if is_scalar else -1) for part in run]

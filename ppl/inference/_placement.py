@@ -44,7 +44,7 @@ class Placement:
 
     @property
     def shared(self) -> Sharding:
-        """For what every chain reads."""
+        """The sharding for what every chain reads."""
         return self._sharding()
 
     @property
@@ -53,11 +53,11 @@ class Placement:
 
     @property
     def by_row(self) -> Sharding:
-        """For arrays by block of rows and device."""
+        """The sharding for arrays by block of rows and device."""
         return self._sharding(None, "devices") if self.shards_rows else self.shared
 
     def typed(self, tree: PyTree) -> PyTree:
-        """In the precision of the run."""
+        """The arrays in the precision of the run."""
         return jax.tree.map(lambda a: a.astype(self.dtype, copy=False) if a.dtype.kind == "f" else a, tree)
 
     def shared_types(self, tree: PyTree) -> PyTree:

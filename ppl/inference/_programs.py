@@ -115,7 +115,7 @@ def for_each_row(function: Callable[[Array], PyTree], positions: Array, count: A
 
 
 def compiler_options(on_cpu: bool) -> dict[str, Any]:
-    """On a CPU this level takes a quarter less time to compile, and its programs run as fast.
+    """XLA's options. On a CPU this level takes a quarter less time to compile, and its programs run as fast.
 
     The pass that is left out would make a kernel of each slice of a packed argument.
     """

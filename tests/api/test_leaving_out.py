@@ -73,7 +73,7 @@ def test_loo_mends_a_far_outlier(monkeypatch):
     fit = sample(model)
     if ARVIZ_1:
         assert_allclose(pointwise(ppl.loo(model, fit, refits=0, seed=1)), expected, atol=0.3)
-        monkeypatch.delattr(az, "loo_moment_match")
+        monkeypatch.setattr("ppl._api.loo.is_version_1", lambda: False)
     with pytest.warns(ppl.SamplingWarning, match="1 rows.*still have a Pareto k above"):
         assert pointwise(ppl.loo(model, fit, refits=0))[-1] > expected[-1] + 1
     with pytest.raises(ppl.ModelError, match="the data that was fitted"):
@@ -81,7 +81,7 @@ def test_loo_mends_a_far_outlier(monkeypatch):
 
 
 def test_a_refit_scores_a_row_that_importance_sampling_cannot(monkeypatch):
-    monkeypatch.delattr(az, "loo_moment_match", raising=False)
+    monkeypatch.setattr("ppl._api.loo.is_version_1", lambda: False)
     y, x = np.append(OUTLYING[:-1], 10), np.append(X[:-1], 30)
     result = ppl.loo(line(x, y), sample(line(x, y)), **QUIET)
     assert_allclose(pointwise(result), exact_loo(y, 1 + np.outer(x, x) + np.eye(10)), atol=0.25)

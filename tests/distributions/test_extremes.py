@@ -322,7 +322,7 @@ def assert_near(ours, truth):
 @pytest.mark.parametrize("kind", KINDS)
 @mp.workdps(80)
 def test_values_and_one_sided_gradients(kind):
-    make, method, expression, points = KINDS[kind]
+    make, method, formula, points = KINDS[kind]
 
     def function(parameters, x):
         return getattr(make(*parameters), method)(x)
@@ -331,14 +331,14 @@ def test_values_and_one_sided_gradients(kind):
     for x, *parameters in points:
         value, reverse, forward = jax.device_get(program(parameters, np.asarray(x, float)))
         exact_x, exact = np.vectorize(mp.mpf)(np.asarray(x, float)).tolist(), list(map(mp.mpf, parameters))
-        truth = expression(exact_x, *exact)
+        truth = formula(exact_x, *exact)
         if truth == -mp.inf:
             assert value == -INF
             continue
         assert_near(value, truth)
         for i, parameter in enumerate(exact):
             step = (abs(parameter) or 1) * mp.mpf(10) ** -30 * (-1 if parameter == 1 else 1)
-            slope = (expression(exact_x, *exact[:i], parameter + step, *exact[i + 1 :]) - truth) / step
+            slope = (formula(exact_x, *exact[:i], parameter + step, *exact[i + 1 :]) - truth) / step
             for gradient in (reverse, forward):
                 assert_near(gradient[i] * max(1, parameter), slope * max(1, parameter))
 
@@ -353,22 +353,22 @@ def test_values_and_one_sided_gradients(kind):
         (dist.Beta(0.01, 0.01), [-3000.0], lambda u: 0.01 * log(logistic(u) * logistic(-u)) - log_beta(0.01, 0.01)),
     ],
 )
-def test_priors_stay_right_where_their_values_underflow(prior, u, expression):
+def test_priors_stay_right_where_their_values_underflow(prior, u, formula):
     value, gradient = ppl.ad.gradient(ppl.model(lambda: ppl.param("x", prior))().log_density(), u)
-    assert_near(value, expression(mp.mpf(u[0])))
-    assert_near(gradient[0], mp.diff(expression, u[0]))
+    assert_near(value, formula(mp.mpf(u[0])))
+    assert_near(gradient[0], mp.diff(formula, u[0]))
 
 
 def test_a_sparse_dirichlet_stays_right_far_from_the_origin():
-    def expression(*u):
+    def formula(*u):
         logits = [v - sum(u) / (3 + mp.sqrt(3)) for v in u] + [-sum(u) / mp.sqrt(3)]
         total = log(sum(map(mp.exp, logits)))
         return sum(0.01 * (v - total) for v in logits) + log(3) / 2 + loggamma(0.03) - 3 * loggamma(0.01)
 
     u = [2000.0, -1500.0]
     value, gradient = ppl.ad.gradient(ppl.model(lambda: ppl.param("x", dist.Dirichlet([0.01] * 3)))().log_density(), u)
-    assert_near(value, expression(*map(mp.mpf, u)))
-    assert_allclose(gradient, [float(mp.diff(expression, u, order)) for order in ((1, 0), (0, 1))], atol=1e-9)
+    assert_near(value, formula(*map(mp.mpf, u)))
+    assert_allclose(gradient, [float(mp.diff(formula, u, order)) for order in ((1, 0), (0, 1))], atol=1e-9)
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint8, bool])

@@ -19,7 +19,7 @@ _PROPOSALS = (32, 128, 512)
 
 
 def _steps_needed(joint: Joint, proposal: Proposal, generator: np.random.Generator) -> tuple[int, float]:
-    """And the distance that is left after them.
+    """How many Metropolis steps are needed, and the distance that is left after them.
 
     A point of normalised weight w > 1 starts short of mass by w − 1, and each step makes up 1 / w of what it lacks.
     """

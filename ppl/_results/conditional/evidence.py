@@ -15,7 +15,10 @@ def present_events(site: Site) -> np.ndarray:
 
 
 def evidence_weights(unknowns: Unknowns, flags: Mapping[str, np.ndarray]) -> np.ndarray:
-    """By term, for the flagged terms of each site. Each copy of a weighted row has discrete values of its own."""
+    """The weights by term, for the flagged terms of each site.
+
+    Each copy of a weighted row has discrete values of its own.
+    """
     sites, layout = unknowns.sites, unknowns.matched.layout
     given = {name: 1 if sites[name].weights is None else sites[name].weights for name in flags}
     weights = unknowns.by_term({name: each * given[name] for name, each in flags.items()})

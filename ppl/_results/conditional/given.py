@@ -67,7 +67,7 @@ class Conditioning:
         return {name: self._present[name] for name in [*names, *self._predictors]}
 
     def events(self, given: Given, may_ask: bool) -> dict[str, np.ndarray]:
-        """Those that `given` holds, and the ones that are evidence about what is missing."""
+        """The events that `given` holds, and the ones that are evidence about what is missing."""
         named = self.named(given)
         if (given is not None and not len(given)) or not any(self._present[name].any() for name in self._outcomes):
             return named

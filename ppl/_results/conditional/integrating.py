@@ -48,7 +48,7 @@ class Rows(NamedTuple):
 
 
 def _node(number: int, dimension: int, shift: np.ndarray) -> np.ndarray:
-    """In the order in which each power of 2 of them is a lattice, as standard normal numbers."""
+    """A quadrature node, in the order in which each power of 2 of them is a lattice, as standard normal numbers."""
     reversed_bits = int(f"{number:016b}"[::-1], 2)
     steps = np.array([reversed_bits * pow(_KOROBOV, axis, 2**16) % 2**16 for axis in range(dimension)]) / 2**16
     return scipy.special.ndtri(((steps + shift) % 1).clip(1e-12, 1 - 1e-12))
@@ -134,7 +134,7 @@ class Marginal:
         return flags
 
     def touched(self, places: np.ndarray, label_of_entry: np.ndarray) -> scipy.sparse.csr_array:
-        """By row, which labels the entries that it reads have."""
+        """Flags by row, which labels the entries that it reads have."""
         reads = self.unknowns.parents[self._terms[places]].tocoo()
         rows, labels = reads.row[label_of_entry[reads.col] >= 0], label_of_entry[reads.col]
         shape = len(places), label_of_entry.max(initial=0) + 1
@@ -144,11 +144,11 @@ class Marginal:
         return self.touched(places, linked(self.unknowns, self.weights > 0, self.flags(places))[1])
 
     def reading(self, places: np.ndarray) -> np.ndarray:
-        """Those of the rows that read any unknown."""
+        """The rows that read any unknown."""
         return places[self.unknowns.parents[self._terms[places]] @ np.ones(self.unknowns.count, bool)]
 
     def integrals(self, places: np.ndarray, tolerance: float) -> Iterator[Integrals]:
-        """Of rows that read some unknown, each to within this error in its log where that can be had."""
+        """The integrals of rows that read some unknown, each to within this error in its log where that can be had."""
         if not len(places):
             return
         touched = self.units_read(places)
@@ -225,7 +225,7 @@ class Round:
         return programs, work
 
     def integrals(self, values: Arrays | None = None) -> Iterator[Integrals]:
-        """At the fit's draws, or at these in their place."""
+        """The integrals at the fit's draws, or at these in their place."""
 
         def batches(programs: Programs, work: Work) -> Iterator[tuple[slice, tuple[np.ndarray, np.ndarray]]]:
             programs.values = values or programs.matched.values

@@ -50,7 +50,10 @@ def _added_by_group(totals: Array, terms: Array, groups: np.ndarray) -> Array:
 
 
 class Programs:
-    """For the units of some evidence. `scored` names a site whose terms are wanted one by one."""
+    """The compiled functions for the units of some evidence.
+
+    `scored` names a site whose terms are wanted one by one.
+    """
 
     def __init__(self, units: Units, count: int, seed: Any, scored: str | None = None) -> None:
         units.require_small()
@@ -67,7 +70,7 @@ class Programs:
         handler = Substitute(self.matched, values, draw_key(self._seed, number), self.units.unknowns.flags, fill)
         return sites_of(self.matched.model, self.matched.layout, handler)
 
-    def _evaluate(self, free: Array, discrete: Array, draw: Any) -> tuple[Array, Any]:
+    def _evaluate(self, unconstrained: Array, discrete: Array, draw: Any) -> tuple[Array, Any]:
         """The log joint by group; and the wanted rows' terms, or else the unknown sites' values."""
         units, unknowns = self.units, self.units.unknowns
         log_jacobians, ranks = {}, np.append(np.maximum(np.cumsum(units.is_discrete) - 1, 0), 0)
@@ -80,7 +83,7 @@ class Programs:
                 return known
             if support.is_discrete:
                 return jnp.where(needed, discrete[ranks[unknowns.entries[site.name]]], known)
-            u = free[np.maximum(units.places[site.name], 0)]
+            u = unconstrained[np.maximum(units.places[site.name], 0)]
             is_continued = is_partial(needed, site) and entry_support(support) is None
             u = jnp.where(units.places[site.name] >= 0, u, support.unconstrain(known) if is_continued else 0)
             point, terms = constrained(support, u)
@@ -97,11 +100,13 @@ class Programs:
             return totals, sites[self._scored].terms()
         return totals, {name: sites[name].value for name, needed in self._needed.items() if needed.any()}
 
-    def _gradient(self, free: Array, discrete: Array, draw: Any, shares: Array) -> Array:
-        return jax.vjp(lambda free: self._evaluate(free, discrete, draw)[0], free)[1](shares)[0]
+    def _gradient(self, unconstrained: Array, discrete: Array, draw: Any, shares: Array) -> Array:
+        return jax.vjp(lambda unconstrained: self._evaluate(unconstrained, discrete, draw)[0], unconstrained)[1](
+            shares
+        )[0]
 
     def _prior_draw(self, draw: Any) -> Array:
-        """In free coordinates. Where a prior has no sampler, any spread will do."""
+        """A draw of the prior, in unconstrained coordinates. Where a prior has no sampler, any spread will do."""
         flat = jnp.zeros(self._sizes[0] + 1)  # the last takes the entries that have no place
 
         def fill(site: Site, known: Array) -> Array:
@@ -125,12 +130,12 @@ class Programs:
         return flat
 
     def draws(self, rows: np.ndarray) -> Any:
-        """Those of the fit, padded to a batch, with their numbers."""
+        """The draws of the fit, padded to a batch, with their numbers."""
         rows = np.resize(rows, self.batch).astype(np.uint32)
         return jax.device_put(({name: each[rows] for name, each in self.values.items()}, rows))
 
     def _compiled(self, function: Callable[..., Any], *sizes: int | None) -> Callable[..., Any]:
-        """Its array arguments are padded as they are passed. None stands for the draws."""
+        """A compiled method, whose array arguments are padded as they are passed. None stands for the draws."""
         examples = [self.draws(np.arange(1)) if size is None else np.zeros((self.batch, size)) for size in sizes]
         program = staged(jax.vmap(function), *examples, runs_once=function == self._prior_draw)
 
@@ -162,7 +167,10 @@ class Programs:
 
 
 class Joint:
-    """At some draws of the fit. A position is by draw, unit and coordinate, and a log density by draw and unit."""
+    """The joint density at some draws of the fit.
+
+    A position is by draw, unit and coordinate, and a log density by draw and unit.
+    """
 
     def __init__(self, programs: Programs, rows: np.ndarray) -> None:
         self.programs, self.units, self.size = programs, programs.units, len(rows)
@@ -200,7 +208,7 @@ class Joint:
         return self.by_unit(log_sum(np.stack(tables)))
 
     def gradient(self, position: np.ndarray) -> np.ndarray:
-        """That of a sum over states is the mean of the states' gradients, under their conditional."""
+        """The gradient of a sum over states is the mean of the states' gradients, under their conditional."""
         shares = np.ones((1, self.size, len(self.units.states)))
         if len(self._is_allowed) > 1:
             table = self.tables(position)[0]
@@ -213,7 +221,7 @@ class Joint:
         return gradient
 
     def values(self, position: np.ndarray, generator: np.random.Generator) -> Arrays:
-        """Of the unknown sites, with the discrete entries drawn given the position."""
+        """The values of the unknown sites, with the discrete entries drawn given the position."""
         states: Any = 0
         if len(self._is_allowed) > 1:
             table = self.tables(position)[0]

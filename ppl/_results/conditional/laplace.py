@@ -14,7 +14,7 @@ _DAMPED_AFTER = 8  # iterations; a scale can swing to and fro beside a steep wal
 
 
 class LaplaceFit(NamedTuple):
-    """By draw and unit. A point is `mode + root @ z`."""
+    """A normal approximation, by draw and unit. A point is `mode + root @ z`."""
 
     mode: np.ndarray
     root: np.ndarray
@@ -64,7 +64,9 @@ def _line_search(
 
 
 def newton(joint: Joint, start: LaplaceFit, tolerance: float) -> LaplaceFit:
-    """From a start that broadcasts over the draws, until each step is under so many standard deviations."""
+    """Newton's method from a start that broadcasts over the draws, until each step is under so many standard
+    deviations.
+    """
     mode, root, log_volume = (np.broadcast_to(each, (joint.size, *each.shape[1:])) for each in start)
     is_stalled, log_density = np.zeros(log_volume.shape, bool), None
     for iteration in range(_MAX_ITERATIONS):
@@ -86,7 +88,7 @@ def newton(joint: Joint, start: LaplaceFit, tolerance: float) -> LaplaceFit:
 
 
 def find_modes(programs: Programs) -> tuple[list[LaplaceFit], LaplaceFit]:
-    """At one draw of the fit, from many draws of the prior; and a normal as broad as those.
+    """The modes at one draw of the fit, from many draws of the prior; and a normal as broad as those.
 
     A unit with fewer modes than others repeats its best.
     """

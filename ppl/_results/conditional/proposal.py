@@ -42,7 +42,7 @@ def survey(programs: Programs, seed: Any) -> Survey:
 
 
 class Proposal:
-    """Its noise is the sinh of a normal, whose tails are heavier than any exponential's.
+    """A mixture whose noise is the sinh of a normal, whose tails are heavier than any exponential's.
 
     In many dimensions the noise must stay near the normal, so its stretch and its extra `width` fade as they grow.
     """
@@ -79,7 +79,7 @@ class Proposal:
         return self.log_shares + [self.log_noise_density(times(m, position - p.mode)) - p.log_volume for p, m in pairs]
 
     def log_density(self, position: np.ndarray, z: np.ndarray) -> np.ndarray:
-        """At a position that was made from this noise."""
+        """The log density at a position that was made from this noise."""
         if len(self.parts) == 1:
             return self.log_noise_density(z) - self.parts[0].log_volume
         return log_sum(self.log_parts(position))

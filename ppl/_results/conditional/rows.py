@@ -24,7 +24,7 @@ def _marginal(unknowns: Unknowns, name: str, count: int, seed: list[int]) -> Mar
 def over_unseen(matched: Matched, name: str, count: int, seed: list[int]) -> Marginal:
     """Over the entries that the fit lacks, and the discrete values that are rows' own."""
     layout = matched.layout
-    own = {each: np.ones(layout.sites[each].shape, bool) for each in (layout.plan.own if layout.summed else ())}
+    own = {each: np.ones(layout.sites[each].shape, bool) for each in (layout.plan.row_level if layout.summed else ())}
     return _marginal(Unknowns(matched, {**matched.unseen, **own}), name, count, seed)
 
 

@@ -44,7 +44,7 @@ def linked(unknowns: Unknowns, evidence: np.ndarray, wanted: np.ndarray) -> tupl
 
 
 class Units:
-    """Those that the `wanted` terms read, under evidence of these `weights` by term.
+    """The units that the `wanted` terms read, under evidence of these `weights` by term.
 
     Each term belongs to one group. A unit has a last group, of one state, for the terms that read nothing discrete.
     """
@@ -105,7 +105,7 @@ class Units:
             self.states[self.groups[chosen]] *= self.base[chosen]
 
     def discrete_values(self, states: np.ndarray) -> np.ndarray:
-        """Of the discrete entries, where the last axis has each group's state."""
+        """The values of the discrete entries, where the last axis has each group's state."""
         return self.low + states[..., self.groups] // self.stride % self.base
 
     def size_problem(self) -> str | None:

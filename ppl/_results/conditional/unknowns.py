@@ -84,7 +84,7 @@ class Unknowns:
         self.priors, self.parents = self._reads(graph)
 
     def _graph(self) -> Graph:
-        """From the flagged sites' values, and then the fit's, to the terms of every site."""
+        """The graph from the flagged sites' values, and then the fit's, to the terms of every site."""
         matched = self.matched
 
         def terms(inputs: list[Array], values: dict[str, Array]) -> dict[str, Array]:

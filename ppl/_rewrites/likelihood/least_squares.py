@@ -155,7 +155,10 @@ def _log_density(values: Values, columns: list[Columns], parts: Sequence[Any], s
 
 
 def normal_log_density(squares: Array, scale: Array, count: Any) -> Array:
-    """Of `count` rows with this sum of squares, less its constant. With a count of None, the exponent alone."""
+    """The log density of `count` rows with this sum of squares, less its constant.
+
+    With a count of None, the exponent alone.
+    """
     exponent = squares * (-0.5 / scale**2)
     if count is None:
         return exponent

@@ -81,7 +81,7 @@ class Adaptor:
         return np.array([bool(each) for each in inits])
 
     def length(self, state: Adaptation) -> int:
-        """Of warm-up, as far as is known yet."""
+        """The length of warm-up, as far as is known yet."""
         return (self._windows[-1].stop if self._windows else 0) + state.delay
 
     def window_at(self, state: Adaptation, transition: int) -> Window | None:

@@ -46,7 +46,7 @@ def _speed(draws: np.ndarray, width: float, steps: float) -> float:
 
 
 def floor_for(whitened: np.ndarray, steps: float, step_size: float) -> Floor:
-    """From the widest of the coordinates whose successive draws are clearly alike."""
+    """The floor, from the widest of the coordinates whose successive draws are clearly alike."""
     chains, draws, dim = whitened.shape
     x = whitened - whitened.mean(1, keepdims=True)
     variance, lagged = np.mean(x * x, (0, 1)), np.mean(x[:, 1:] * x[:, :-1], (0, 1))

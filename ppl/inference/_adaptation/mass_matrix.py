@@ -124,7 +124,7 @@ def _flat(draws: np.ndarray) -> np.ndarray:
 
 
 def fitted_correlation(x: np.ndarray, g: np.ndarray, max_dense: float = _MAX_AUTO_DENSE) -> Correlation:
-    """In all directions, if there are draws enough for that; else in the widest and the stiffest."""
+    """A correlation in all directions, if there are draws enough for that; else in the widest and the stiffest."""
     chains, draws, dim = x.shape
     x, g, in_full = _flat(x), _flat(g), dim <= max_dense and chains * (draws - 1) > 1.5 * dim
     return fit_correlation(x, g, None if in_full else np.concatenate([_leading_directions(x), _leading_directions(g)]))
@@ -187,11 +187,11 @@ class MassMatrix:
             return _shared_where_it_fits(scale, typical, correlation, *centred), correlation
 
     def correlation(self, x: np.ndarray, g: np.ndarray, gradient_cost: float) -> Correlation:
-        """From the typical chains' centred draws and gradients, in the units of the scales."""
+        """C, from the typical chains' centred draws and gradients, in the units of the scales."""
         return Correlation.none(x.shape[-1])
 
     def root(self, correlation: Correlation) -> CorrelationRoot:
-        """In arrays whose shapes depend on the dimension alone, so that no refit compiles again."""
+        """The root of C, in arrays whose shapes depend on the dimension alone, so that no refit compiles again."""
         return CorrelationRoot()
 
 

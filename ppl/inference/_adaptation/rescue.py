@@ -39,12 +39,14 @@ def rescues(evaluate: Evaluate, point: Point, scale: np.ndarray, movable: np.nda
     least = least_mass(evaluate, newton_path(evaluate, point.position[best], scale[best], dtype)[0])
     for chain in suspects:
         if known := [is_light for top, is_light in modes if top.holds(point.position[chain])]:
-            moves += [Move(chain, best, True)] * all(known)
+            if all(known):
+                moves.append(Move(chain, best, True))
         elif len(modes) < _MAX_MODES:
             path, has_mode = newton_path(evaluate, point.position[chain], scale[chain], dtype)
             is_light = max((each.log_mass for each in path), default=-np.inf) < least - margin
             modes += [(path[-1], is_light)] if has_mode else []
-            moves += [Move(chain, best, has_mode)] * bool(is_light)
+            if is_light:
+                moves.append(Move(chain, best, has_mode))
     return moves
 
 

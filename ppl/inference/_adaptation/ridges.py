@@ -23,9 +23,10 @@ def ridge_span(evaluate: Evaluate, points: Point, scale: np.ndarray, g: np.ndarr
     span = [np.zeros((count, dim))]
     span[0][np.arange(count), np.argsort(-stiffness)[:count]] = 1
     slopes = evaluate(position).gradient
-    for _ in range(_PRODUCTS) if count else ():
-        products = np.mean((slopes - evaluate(position + spacing * scale * span[-1]).gradient) * scale, 0) / spacing
-        if not np.isfinite(products).all():
-            break
-        span.append(np.linalg.qr(np.concatenate([*span, products]).T)[0].T[-count:])
+    if count:
+        for _ in range(_PRODUCTS):
+            products = np.mean((slopes - evaluate(position + spacing * scale * span[-1]).gradient) * scale, 0) / spacing
+            if not np.isfinite(products).all():
+                break
+            span.append(np.linalg.qr(np.concatenate([*span, products]).T)[0].T[-count:])
     return np.concatenate(span)

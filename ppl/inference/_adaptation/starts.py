@@ -31,7 +31,7 @@ def start_generator(seed: int, group: int) -> np.random.Generator:
 
 
 def find_starts(compiled: CompiledTarget, count: int, init: Init, seed: int) -> Point:
-    """So many points, apart from each other. `init` is one dict for all of them, or a list with one for each."""
+    """A number of starts, apart from each other. `init` is one dict for all of them, or a list with one for each."""
     target, generators = compiled.target, [start_generator(seed, number) for number in range(count)]
     if isinstance(init, Sequence):
         placers = [target.placer(values) if values else np.asarray for values in init]

@@ -71,7 +71,7 @@ def schedule(warmup: int) -> list[Window]:
 
 
 def _gain(planned: Window, start: int) -> float:
-    """In a short warm-up even a late window may find the step size far off."""
+    """The gain of dual averaging. In a short warm-up even a late window may find the step size far off."""
     return planned.gain if start >= 100 else max(planned.gain, 10)
 
 
@@ -79,7 +79,7 @@ def is_drifting(positions: np.ndarray, log_densities: np.ndarray, old_scale: np.
     """Whether the chains were still on their way in during a window, or its mass matrix was still far off."""
 
     def change(draws: np.ndarray) -> np.ndarray:
-        """From the first half to the second, in standard deviations within a half."""
+        """The drift from the first half to the second, in standard deviations within a half."""
         halves = np.array_split(draws, 2, axis=1)
         spread = np.sqrt(np.mean([half.var(1) for half in halves], (0, 1)))
         return (halves[1].mean(1) - halves[0].mean(1)) / spread

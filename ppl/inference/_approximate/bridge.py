@@ -17,7 +17,7 @@ def _rows(points: Point, draws: slice) -> Point:
 
 
 def _proposal(points: Point, half: int) -> NormalApproximation:
-    """Of the candidates, that which fitted to some draws gives the others the highest density."""
+    """The candidate that, fitted to some draws, gives the others the highest density."""
 
     def candidates(rows: Point) -> list[NormalApproximation]:
         by_gradients = NormalApproximation.fits(rows)

@@ -64,7 +64,9 @@ def _along_kinks(evaluate: Evaluate, point: Point, scale: np.ndarray, rounding: 
 def _weak_wolfe(evaluate: Evaluate, point: Point, direction: np.ndarray) -> Point | None:
     """A point that is higher, and where the slope is less; by doubling and bisection."""
     slope, low, high, length = point.gradient @ direction, 0.0, np.inf, 1.0
-    for _ in range(50 if 0 < slope < np.inf else 0):
+    if not 0 < slope < np.inf:
+        return None
+    for _ in range(50):
         new = evaluate(point.position + length * direction)
         if not is_finite(new) or new.log_density < point.log_density + 1e-4 * length * slope:
             high = length

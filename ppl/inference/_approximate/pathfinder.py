@@ -21,7 +21,7 @@ _REFITS, _REFIT_DRAWS = 6, (100, 500)
 
 
 def _approximation(point: Point, diagonal: np.ndarray, s: np.ndarray, z: np.ndarray) -> NormalApproximation:
-    """From the compact form of the inverse Hessian, diag(α) + β Γ βᵀ (Byrd, Nocedal and Schnabel 1994)."""
+    """A normal, from the compact form of the inverse Hessian, diag(α) + β Γ βᵀ (Byrd, Nocedal and Schnabel 1994)."""
     inverse, scale = np.linalg.inv(np.triu(s.T @ z)), np.sqrt(diagonal)
     corner = inverse.T @ (np.diag(np.sum(s * z, 0)) + z.T @ (diagonal[:, None] * z)) @ inverse
     gamma = np.block([[np.zeros_like(inverse), -inverse], [-inverse.T, corner]])
@@ -67,13 +67,14 @@ def one_path(
     best = max(candidates, key=lambda normal: _elbo(evaluate, normal, noise)[0])
     noise = generator.normal(size=(int(np.clip(2 * dim, *_REFIT_DRAWS)), dim))
     elbo, points = _elbo(evaluate, best, noise)
-    for _ in range(_REFITS) if np.isfinite(elbo) else ():
-        refit = max(
-            NormalApproximation.fits(points), key=lambda normal: _elbo(evaluate, normal, noise[:_ELBO_DRAWS])[0]
-        )
-        gain = (found := _elbo(evaluate, refit, noise))[0] - elbo
-        if gain > -0.01:
-            best, (elbo, points) = refit, found
-        if gain < 0.05:
-            break
+    if np.isfinite(elbo):
+        for _ in range(_REFITS):
+            refit = max(
+                NormalApproximation.fits(points), key=lambda normal: _elbo(evaluate, normal, noise[:_ELBO_DRAWS])[0]
+            )
+            gain = (found := _elbo(evaluate, refit, noise))[0] - elbo
+            if gain > -0.01:
+                best, (elbo, points) = refit, found
+            if gain < 0.05:
+                break
     return elbo, best

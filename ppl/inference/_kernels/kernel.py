@@ -80,11 +80,11 @@ class Kernel:
         return ()
 
     def learn(self, learnt: PyTree, trajectory: PyTree, info: Info, scale: Array, root: Any) -> tuple[Any, Array]:
-        """That tuning after one more transition, and the acceptance rate to steer the step size by."""
+        """The kernel's tuning after one more transition, and the acceptance rate to steer the step size by."""
         return learnt, info.acceptance_rate
 
     def settle(self, learnt: PyTree) -> Any:
-        """That tuning as it is to be frozen. Runs on the host, on all chains at once."""
+        """The kernel's tuning as it is to be frozen. Runs on the host, on all chains at once."""
         return learnt
 
 

@@ -195,7 +195,7 @@ class Checkpoint:
         return state
 
     def _check_numbers(self, state: State, run: Run) -> None:
-        """For every chain and variable, now that there is a program."""
+        """Compare the stored numbers for every chain and variable, now that there is a program."""
         assert self.stored is not None
         now = _current_values(state, run)
         now["log_density"] = run.target.evaluate(state.point.position, state.adaptation.centring).log_density

@@ -35,7 +35,7 @@ class Draws:
         }
 
     def set_warmup(self, warmup: int) -> None:
-        """It may change for as long as it is under way."""
+        """Set the length of warm-up, which may change for as long as it is under way."""
         self._warmup, self.warmup_rows = warmup, warmup // self._thin if self._save_warmup else 0
 
     def rows(self, transitions: Any) -> Any:

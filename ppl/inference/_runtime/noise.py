@@ -15,7 +15,7 @@ _TRANSITIONS = 1  # the seed's stream 0 is for the starts
 
 
 def host_noise(seed: int, chains: range, page: int, shapes: Noise) -> Noise:
-    """From NumPy, with a stream for each chain and page: it is as quick as JAX's generator and needs no compiling."""
+    """Noise from NumPy, with a stream for each chain and page. It needs no compiling."""
     noise = Noise(*(np.zeros(shape.shape, shape.dtype) for shape in shapes))
     for chain, momenta, uniforms in zip(chains, *noise, strict=False):
         generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_TRANSITIONS, chain, page)))

@@ -58,7 +58,7 @@ class Run:
 
     @property
     def warmup(self) -> int:
-        """Its length, as far as is known yet."""
+        """The length of warm-up, as far as is known yet."""
         return self.adaptor.length(self.state.adaptation)
 
     def _examples(self) -> tuple[Control, Chain]:
@@ -99,7 +99,7 @@ class Run:
         return state._replace(point=point, adaptation=adaptation, gradient_evaluations=evaluations)
 
     def _length(self, first: int, stop: int) -> int:
-        """As long as possible, but about half a second."""
+        """A block's length: as long as possible, but about half a second."""
         room = min(stop - first, self._capacity - first % self._capacity)
         if self._seconds_per_step is None:
             return 1

@@ -39,7 +39,7 @@ def _programs(kernel: Kernel) -> tuple[Any, Any]:
 def sharing_passes(
     target: CompiledTarget, kernel: Kernel, _: PyTree, control: Control, chains: Chain, noise: Noise
 ) -> tuple[Chain, Array]:
-    """As `Block.staggered`, for a kernel that takes one leapfrog step at a time."""
+    """Run chains as `Block.staggered`, for a kernel that takes one leapfrog step at a time."""
     (start, resume), put = _programs(kernel), partial(jax.device_put, device=target.placement.shared)
     is_real, orders, noise = chains.scale.any(-1), put(control), put(noise)
     now, positions = start(orders, put(chains), noise)
