@@ -39,7 +39,7 @@ FAULTS = {
         "return equations, inputs,",
     ),
     "adaptation left running": (
-        "inference/_runtime/run.py",
+        "inference/_runtime/hamiltonian_run.py",
         "step_size is None else 0,",
         "step_size is None else 20 * (not window),",
     ),

@@ -31,7 +31,7 @@ from ppl._results.storage import load, save
 from ppl._spline import spline
 from ppl._target import LogDensity
 from ppl._version import __version__
-from ppl.inference import HMC, NUTS, ChEES
+from ppl.inference import HMC, NUTS, ChEES, Gibbs
 
 if "JAX_ENABLE_X64" not in _os.environ:
     _jax.config.update("jax_enable_x64", True)
@@ -40,6 +40,7 @@ __all__ = [
     "HMC",
     "NUTS",
     "ChEES",
+    "Gibbs",
     "LogDensity",
     "Model",
     "ModelError",

@@ -73,6 +73,12 @@ class Reference(NamedTuple):
     terms: list[Any]  # of the log density
     values: dict[str, np.ndarray]
 
+    def figures(self, log_jacobian: Any = 0.0) -> dict[str, tuple[Any, Any]]:
+        """The log density and each value, with the size of the numbers whose rounding it may carry."""
+        size = abs(log_jacobian) + sum(np.abs(term).sum() for term in self.terms)
+        figures = {"the log density": (sum(np.sum(term, dtype=float) for term in self.terms), size)}
+        return figures | {name: (a, np.abs(a).max(where=np.isfinite(a), initial=0)) for name, a in self.values.items()}
+
 
 Notes = dict[str, dict[str, str | int]]
 
@@ -163,6 +169,10 @@ class Target:
             key=self.key and (self.key, tuple(names)),
             record_shapes=self.record_shapes._replace(values=values),
         )
+
+    def records_only(self) -> "Target":
+        """The target for a sampler that takes no gradient, which then need not be traced or compiled."""
+        return replace(self, log_density=lambda x, data, centring: x[0], key=self.key and (self.key, "records"))
 
     def eager(self) -> "Target":
         """This target, which runs in Python, with the shapes of its records filled in."""

@@ -50,10 +50,10 @@ class Refits:
         options = {name: each.default for name, each in inspect.signature(sample).parameters.items()}
         if wrong := [name for name in given if name not in options or name in ("model", "checkpoint", "keep")]:
             raise ModelError(f"{where} does not take {some(wrong)}; it takes the other options of ppl.sample")
-        options |= {**given, "sampler": given.get("sampler") or NUTS()}
+        options |= {**given, "sampler": given.get("sampler") or NUTS(), "is_automatic": given.get("sampler") is None}
         self._settings = settings = Settings(**{f.name: options[f.name] for f in dataclasses.fields(Settings)})
         self._is_shown, settings.progress = bool(settings.progress), False
-        in_lockstep = settings.sampler._kernel.in_lockstep
+        in_lockstep = settings.sampler._in_lockstep
         self._placement = place(options["device"], options["dtype"], settings.chains, in_lockstep, options["shard"])
 
     def fit(self, number: int, name: str, kept: Mapping[str, np.ndarray]) -> Refit:

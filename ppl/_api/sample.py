@@ -1,36 +1,33 @@
 """From a model to a fit: model → target → compiled target → blocks of draws → ArviZ."""
 
 import os
-import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ppl._api.completion import complete
+from ppl._api.runs import Launcher
 from ppl._api.settings import Settings
 from ppl._api.source import Source
 from ppl._decorator import Model
 from ppl._errors import ModelError, resolve_seed, warn
-from ppl._memory import release_copies, require_memory
+from ppl._memory import release_copies
 from ppl._results.diagnostics import suspected_problems
 from ppl._results.fit import Fit, Groups, dataset
 from ppl._results.predictive import chosen
-from ppl._rewrites.target import Form
 from ppl._target import LogDensity
-from ppl.inference import HMC, NUTS, ChEES
-from ppl.inference._compiled import CompiledTarget
+from ppl.inference import HMC, NUTS, ChEES, Gibbs
 from ppl.inference._placement import Device, Placement, place
 from ppl.inference._runtime.checkpoint import Checkpoint
-from ppl.inference._runtime.draws import FEWER_DRAWS, Draws
-from ppl.inference._runtime.run import Run
+from ppl.inference._runtime.gibbs_run import HandOver
 
 
 def sample(
     model: Model | LogDensity,
-    sampler: NUTS | HMC | ChEES | None = None,
+    sampler: NUTS | HMC | ChEES | Gibbs | None = None,
     *,
     draws: int = 1000,
     warmup: int | None = None,
@@ -56,7 +53,7 @@ def sample(
 
     Args:
         model: a model called with its data, or a `LogDensity`.
-        sampler: `NUTS()` unless given.
+        sampler: without one, `Gibbs()` for a large linear mixed model and `NUTS()` for any other.
         draws, thin: each chain's transitions after warm-up, of which `draws // thin` are stored.
         warmup: each chain's transitions of tuning; None takes 215 to 1,000, until the chains have settled.
         chains: how many, in parallel.
@@ -82,14 +79,25 @@ def sample(
         >>> print(fit.posterior["p"].values.mean().round(1))
         0.6
     """
-    sampler = NUTS() if sampler is None else sampler
+    is_automatic, sampler = sampler is None, NUTS() if sampler is None else sampler
     source = Source(model, "ppl.sample")
     settings = Settings(
-        sampler, draws, warmup, chains, init, progress, thin, keep, save_warmup, min_ess, executor, rescue, rewrite
+        sampler,
+        draws,
+        warmup,
+        chains,
+        init,
+        progress,
+        thin,
+        keep,
+        save_warmup,
+        min_ess,
+        executor,
+        rescue,
+        rewrite,
+        is_automatic,
     )
-    fit = fitted(
-        source, settings, place(device, dtype, settings.chains, sampler._kernel.in_lockstep, shard), seed, checkpoint
-    )
+    fit = fitted(source, settings, place(device, dtype, settings.chains, sampler._in_lockstep, shard), seed, checkpoint)
     size = sum(array.nbytes for array in source.layout.graph.constants.values()) if source.layout else 0
     del source
     release_copies(size)
@@ -112,30 +120,22 @@ def fitted(
         seed = resolve_seed(saved.setting("seed") if seed is None and saved else seed)
         stack.enter_context(source.opened(settings.sampler.ad, placement))
         settings.check_size(source.dim)
-        if not (saved and saved.setting("device layout") == "vectorised"):
-            placement = source.placed_by_size()
         wanted = chosen(settings.keep, source.names)
         if source.layout and source.layout.summed and not source.dim:
             return source.fit(_independent(settings, seed), wanted, seed)
-        form = Form(sites=saved.centred_sites if saved else None, rewrite=settings.rewrite)
-        target = source.target(form).keeping(source.recorded(wanted))
-        shapes = target.record_shapes.values
-        store = Draws(shapes, settings.chains, settings.planned_warmup, settings.thin, settings.save_warmup)
-        later = 8 * settings.chains * (settings.draws // settings.thin) * source.derived_size(wanted)
-        require_memory(store.size(settings.planned_warmup + settings.draws) + later, "the draws", FEWER_DRAWS)
-        settings.check_length()
-        if saved:
-            saved.claim(settings.identity(target, placement, seed, source.layout), target, placement.dtype)
-
-        def start(compiled: CompiledTarget) -> tuple[np.ndarray, tuple[Run, float]]:
-            run = stack.enter_context(closing(Run(settings.adaptor(compiled, seed), store, settings.executor)))
-            started = time.perf_counter()
-            run.start()
-            return run.state.point.position, (run, started)
-
-        run, started = source.sound(target, form, start)
-        run.state = (saved and saved.restore(run)) or run.state
-        return source.fit(complete(run, settings, source.layout, saved, started), wanted, seed)
+        launcher, name, notes = Launcher(source, settings, seed, wanted, saved, stack), "Gibbs", {}
+        try:
+            run = launcher.gibbs()
+            groups = run and complete(run, settings, source.layout, saved)
+        except HandOver as reason:
+            groups, notes = None, {"gibbs_handed_over": str(reason)}
+            if saved:
+                saved.abandon()
+        if not groups:
+            name = "NUTS" if isinstance(settings.sampler, Gibbs) else type(settings.sampler).__name__
+            groups = complete(launcher.hamiltonian(), settings, source.layout, saved)
+        groups["posterior"].attrs.update(notes, seed=seed, sampler=name)
+        return source.fit(groups, wanted, seed)
 
 
 def _independent(settings: Settings, seed: int) -> Groups:

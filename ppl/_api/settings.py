@@ -44,11 +44,12 @@ class Settings:
     executor: Executor | None
     rescue: bool
     rewrite: bool
+    is_automatic: bool  # whether the user named no sampler, so that Gibbs may take the place of NUTS
 
     def __post_init__(self) -> None:
         if not isinstance(self.sampler, Sampler):
             raise ModelError(
-                f"sampler must be ppl.NUTS(), ppl.HMC() or ppl.ChEES(), not {brief(self.sampler)}; "
+                f"sampler must be ppl.NUTS(), ppl.HMC(), ppl.ChEES() or ppl.Gibbs(), not {brief(self.sampler)}; "
                 "the other arguments of sample go by name, as in draws=1000"
             )
         self.draws, self.chains = whole_number("draws", self.draws, 1), whole_number("chains", self.chains, 1)
@@ -69,10 +70,6 @@ class Settings:
                 "with Dask, pass client.get_executor()"
             )
         self._check_init()
-        if self.planned_warmup < MIN_WARMUP and self.sampler.step_size is None:
-            warn(
-                f"warmup={self.warmup} is too short to tune the step size; use at least {MIN_WARMUP}, or fix step_size"
-            )
 
     @property
     def planned_warmup(self) -> int:
@@ -105,6 +102,10 @@ class Settings:
             )
 
     def adaptor(self, target: CompiledTarget, seed: int) -> Adaptor:
+        if self.planned_warmup < MIN_WARMUP and self.sampler.step_size is None:
+            warn(
+                f"warmup={self.warmup} is too short to tune the step size; use at least {MIN_WARMUP}, or fix step_size"
+            )
         if self.sampler.refine is True and target.split is None:
             raise ModelError("NUTS: refine=True needs a compiled gradient backend")
         return Adaptor(

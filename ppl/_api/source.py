@@ -45,7 +45,7 @@ class Source:
     @contextmanager
     def opened(self, ad: Backend | str | None, placement: Placement) -> Iterator[None]:
         """Find the model's sites, and trace in the precision of the run."""
-        self._backend, self._placement = resolve(ad), placement
+        self._backend, self.placement = resolve(ad), placement
         is_traced = is_compiled(self._backend)
         use_disk_cache()
         traces = library_code() if is_traced else fresh_traces()
@@ -64,20 +64,20 @@ class Source:
 
     def placed_by_size(self) -> Placement:
         """Move a small model to the CPU, if its placement allows."""
-        if self._placement.fallback and not is_compiled(self._backend):
-            self._placement = self._placement.fallback
-        elif self._placement.fallback:
+        if self.placement.fallback and not is_compiled(self._backend):
+            self.placement = self.placement.fallback
+        elif self.placement.fallback:
             model = self.model
             graph = trace_afresh(model, np.zeros(self.dim)) if isinstance(model, LogDensity) else self.layout.graph  # type: ignore[union-attr]
-            self._placement = self._placement.for_gradients_of(graph.operations())
-        return self._placement
+            self.placement = self.placement.for_gradients_of(graph.operations())
+        return self.placement
 
     def target(self, form: Form, *, plain: bool = False) -> Target:
         if isinstance(self.model, LogDensity):
             return self.model._target(is_compiled(self._backend))
         assert self.layout is not None
-        devices = len(self._placement.devices) if self._placement.shards_rows else 1
-        form = form._replace(hardware=Hardware(self._placement.on_cpu, devices))
+        devices = len(self.placement.devices) if self.placement.shards_rows else 1
+        form = form._replace(hardware=Hardware(self.placement.on_cpu, devices))
         return model_target(self.model._interpret, self.layout, form._replace(centring=None) if plain else form, plain)
 
     def sound(self, target: Target, form: Form, start: Callable[[CompiledTarget], tuple[np.ndarray, Result]]) -> Result:
@@ -88,7 +88,7 @@ class Source:
         for plain in (False, True):
             if plain:
                 target = self.target(form, plain=True).keeping(target.record_shapes.values)
-            compiled = CompiledTarget(target, self._backend, self._placement, plain=plain)
+            compiled = CompiledTarget(target, self._backend, self.placement, plain=plain)
             positions, result = start(compiled)
             wrong = check_program(compiled, positions)
             if wrong or compiled.split is None:

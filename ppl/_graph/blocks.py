@@ -77,7 +77,7 @@ class RowSum(NamedTuple):
     def _value(self, values: Values, over_blocks: Callable[[Callable[[PyTree], PyTree]], PyTree]) -> Array:
         shared = [lax.stop_gradient(values[variable]) for variable in self.shared]
         value, gradients = over_blocks(lambda data: self.block.rest(self.block.unpack(data), shared))
-        return self.factor.of(values) * _with_gradients(
+        return self.factor.of(values) * with_gradients(
             value, gradients, [values[variable] for variable in self.varying]
         )
 
@@ -107,13 +107,13 @@ def row_sum(
         found = terms(function.graph(list(values.values()), data), *by_row)
         return jnp.sum(jnp.where(is_real, found.sum([a for a, n in enumerate(found.shape) if n != rows.size]), 0))
 
-    def with_gradients(data: list[Array], by_row: list[Array], is_real: Array, shared: list[Array]) -> Any:
+    def value_and_grad(data: list[Array], by_row: list[Array], is_real: Array, shared: list[Array]) -> Any:
         unknowns = [shared[function.shared.index(variable)] for variable in varying]
         return jax.value_and_grad(total)(unknowns, data, by_row, is_real, shared)
 
     by_row = [jax.ShapeDtypeStruct((rows.size, *each.shape[1:]), jnp.result_type(float)) for each in statistics]
     examples = rows.graph.shapes(function.data), by_row, jax.ShapeDtypeStruct((rows.size,), bool)
-    whole = trace(with_gradients, *examples, rows.graph.shapes(function.shared), inline=WRAPPERS)
+    whole = trace(value_and_grad, *examples, rows.graph.shapes(function.shared), inline=WRAPPERS)
     if not varying or not is_resizable(whole, rows.size):
         return None
     width = sum(each.size for each in jax.tree.leaves(examples[:2])) // rows.size
@@ -164,11 +164,12 @@ def _summed(one: Callable[[PyTree], PyTree], blocks: PyTree) -> PyTree:
 
 
 @jax.custom_jvp
-def _with_gradients(value: Array, gradients: list[Array], unknowns: list[Array]) -> Array:
+def with_gradients(value: Array, gradients: list[Array], unknowns: list[Array]) -> Array:
+    """A value whose gradients in some unknowns have been worked out already."""
     return value
 
 
-@_with_gradients.defjvp
+@with_gradients.defjvp
 def _by_gradients(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
     return primals[0], sum(
         jnp.sum(gradient * tangent) for gradient, tangent in zip(primals[1], tangents[2], strict=True)

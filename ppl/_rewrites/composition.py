@@ -11,6 +11,7 @@ from ppl._rewrites.centring.walk import Walk
 from ppl._rewrites.enumeration import Enumeration
 from ppl._rewrites.interfaces import LikelihoodRewrite, Marginalisation, Reparameterisation, Total
 from ppl._rewrites.large_site import LargeSite
+from ppl._rewrites.likelihood.crossed import Crossed
 from ppl._rewrites.likelihood.equal_rows import EqualRows
 from ppl._rewrites.likelihood.in_blocks import InBlocks, SumOfSquares
 from ppl._rewrites.likelihood.least_squares import LeastSquares
@@ -19,6 +20,7 @@ from ppl._rewrites.likelihood.sufficient import SufficientStatistics
 REPARAMETERISATIONS: list[type[Reparameterisation]] = [Hierarchical, Elementwise, Walk, Correlated, Autoregressive]
 LIKELIHOOD_REWRITES: list[LikelihoodRewrite] = [
     LeastSquares(),
+    Crossed(),
     SufficientStatistics(),
     EqualRows(),
     SumOfSquares(),

@@ -73,7 +73,23 @@ class Squares(NamedTuple):
     response: Callable[[], tuple[np.ndarray, Any]]
 
 
-Reduction = Sufficient | Squares
+class Canonical(NamedTuple):
+    """The log density is `successes` × η − `trials` × A(η) + `constant()`, where A is exp or log(1 + exp).
+
+    η is the first argument, or its "log" or "logit" if there is a `link`. A second argument is a dispersion r: it is
+    added to the trials, and its log is taken from η. The `others` then make up the rest of the density.
+    """
+
+    arguments: tuple[Any, ...]
+    link: str | None
+    is_logistic: bool
+    successes: np.ndarray
+    trials: Any
+    constant: Callable[[], Any]
+    others: int = 0  # how many of the family's first reductions
+
+
+Reduction = Sufficient | Squares | Canonical
 
 
 def check_terms(dist: "Distribution", terms: Array, events: Shape) -> Array:

@@ -12,7 +12,7 @@ from scipy import special
 from ppl._arrays import Numbers, Shape, Tensor, namespace
 from ppl._errors import ModelError
 from ppl.distributions import _generators as generators
-from ppl.distributions._base import Reduction, Sufficient
+from ppl.distributions._base import Canonical, Reduction, Sufficient
 from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family
 from ppl.distributions._supports import Integers, Support, Value, counts
 from ppl.special import log1mexp, log_beta, xlog1py
@@ -120,7 +120,10 @@ class Binomial(Family):
             return 0.0 if is_single else -np.log1p(self.n) - special.betaln(y + 1, self.n - y + 1), y, self.n - y
 
         is_single, chance = isinstance(self, Bernoulli), self.logit if self.p is None else self.p
-        return [Sufficient((chance,), statistics, log_density)] if is_single or _are_moderate(self.n) else []
+        if not (is_single or _are_moderate(self.n)):
+            return []
+        canonical = Canonical((chance,), None if self.p is None else "logit", True, y, self.n, lambda: statistics(1)[0])
+        return [Sufficient((chance,), statistics, log_density), canonical]
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         chance = self._chance
@@ -212,7 +215,8 @@ class Poisson(Family):
             return y * np.log(exposure) - special.gammaln(y + 1), y, exposure
 
         argument, kind = (self.log_rate, "log") if self.rate is None else (self.rate, "rate")
-        return [Sufficient((argument,), statistics, log_density, kind)] if _are_moderate(y) else []
+        canonical = Canonical((argument,), None if self.rate is None else "log", False, y, 1, lambda: statistics(1)[0])
+        return [Sufficient((argument,), statistics, log_density, kind), canonical] if _are_moderate(y) else []
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         mean, log_mean = self._mean_and_log
@@ -288,7 +292,8 @@ class NegativeBinomial(Family):
 
         by_outcome = Sufficient((self._r, y), lambda _: (0.0, 1), coefficient)
         by_chance = Sufficient((self._r, self._mean if self.p is None else self.p), lambda _: (0.0, 1, y), powers)
-        return [by_outcome, by_chance] if _are_moderate(y) else []
+        canonical = [Canonical((self._mean, self._r), "log", True, y, y, lambda: 0.0, 1)] if self.p is None else []
+        return [by_outcome, by_chance, *canonical] if _are_moderate(y) else []
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         cdf, sf = beta_log_cdf_sf(self._r, x + 1, *self._chance)

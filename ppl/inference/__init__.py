@@ -1,5 +1,5 @@
 """The samplers."""
 
-from ppl.inference._samplers import HMC, NUTS, ChEES
+from ppl.inference._samplers import HMC, NUTS, ChEES, Gibbs
 
-__all__ = ["HMC", "NUTS", "ChEES"]
+__all__ = ["HMC", "NUTS", "ChEES", "Gibbs"]

@@ -24,6 +24,7 @@ class Sampler:
     ad: Backend | str | None = None
     floor: bool = True
     refine: bool | str = False
+    _in_lockstep = False  # whether its chains must all take the same steps
 
     @property
     def _kernel(self) -> Kernel:
@@ -149,8 +150,25 @@ class ChEES(Sampler):
     metric: str = "auto"
     ad: Backend | str | None = None
 
+    _in_lockstep = True
     target_accept = 0.651  # of the harmonic mean over chains
 
     @property
     def _kernel(self) -> Kernel:
         return CheesKernel()
+
+
+@dataclass(frozen=True)
+class Gibbs(Sampler):
+    """Collapsed Gibbs sampling, for a linear mixed model. Any other model is refused.
+
+    It hands over to NUTS if warm-up finds that it mixes slowly, or that its sums of squares would lose too many digits.
+
+    Example:
+        >>> @ppl.model
+        ... def rooms(room, y):
+        ...     level = ppl.param("level", dist.Normal(0, ppl.param("spread", dist.HalfNormal(1))), shape=2)
+        ...     ppl.observe("y", dist.Normal(level[np.array(room)], 1), y)
+        >>> ppl.sample(rooms([0, 0, 1], [0.3, 0.5, -1]), ppl.Gibbs(), seed=1, progress=False).posterior.attrs["sampler"]
+        'Gibbs'
+    """

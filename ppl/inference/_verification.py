@@ -40,10 +40,6 @@ def disagreement(
     return None
 
 
-def _largest(array: Any) -> Any:
-    return np.abs(array).max(where=np.isfinite(array), initial=0)
-
-
 def check_program(compiled: CompiledTarget, positions: np.ndarray) -> str | None:
     """What the program gets wrong at the first or the last of these points, or None.
 
@@ -61,12 +57,12 @@ def check_program(compiled: CompiledTarget, positions: np.ndarray) -> str | None
         }
 
         def expected(apply: host.Apply) -> Figures:
-            terms, values = as_written(x, centring, apply)
+            reference = as_written(x, centring, apply)
             if not split.is_checked:
-                values["the gradient"] = host.evaluate(split.as_written, target.data, x, centring, apply=apply)
-            size = abs(record.log_jacobian) + sum(np.abs(term).sum() for term in terms)
-            figures = {"the log density": (sum(np.sum(term, dtype=float) for term in terms), size)}
-            return figures | {name: (a, _largest(a)) for name, a in values.items()}
+                reference.values["the gradient"] = host.evaluate(
+                    split.as_written, target.data, x, centring, apply=apply
+                )
+            return reference.figures(record.log_jacobian)
 
         return disagreement(found, expected, compiled.placement.dtype)
 

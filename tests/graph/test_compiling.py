@@ -37,7 +37,7 @@ def test_the_samplers_program_gives_the_gradient_at_any_points(dim, monkeypatch)
         raise InterruptedError
 
     x = np.random.default_rng(0).normal(size=(300, dim))  # more than one call takes
-    monkeypatch.setattr("ppl.inference._runtime.run.Run.start", checked)
+    monkeypatch.setattr("ppl.inference._runtime.hamiltonian_run.HamiltonianRun.start", checked)
     with pytest.raises(InterruptedError):
         sample(ppl.LogDensity(lambda x: jnp.where(x[0] > 2, -jnp.inf, -0.5 * x @ x), dim))
 

@@ -15,7 +15,8 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import _placement
-from ppl.inference._runtime import remote, run
+from ppl.inference._runtime import remote
+from ppl.inference._runtime.hamiltonian_run import HamiltonianRun
 from tests.helpers import (
     ARVIZ_1,
     Y,
@@ -192,14 +193,14 @@ def test_the_target_travels_only_to_a_worker_that_lacks_it():
 
 def kill_after(monkeypatch, transitions, find_worker):
     """Kill a worker at the first block past so many transitions."""
-    length, pending = run.Run._length, [find_worker]
+    length, pending = HamiltonianRun._length, [find_worker]
 
     def killing(self, first, stop):
         if first >= transitions and pending:
             os.kill(pending.pop()(), signal.SIGKILL)
         return length(self, first, stop)
 
-    monkeypatch.setattr(run.Run, "_length", killing)
+    monkeypatch.setattr(HamiltonianRun, "_length", killing)
     return pending
 
 

@@ -1,5 +1,6 @@
 """Merge the rows that share a distribution, but for a known exposure, by their sufficient statistics."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,13 +29,21 @@ class SufficientStatistics(LikelihoodRewrite):
     name = "sufficient statistics"
 
     def total(self, site: LargeSite) -> Total | None:
-        found = [_grouped(site, part) for part in site.reductions if isinstance(part, Sufficient)]
-        parts = [part for part in found if part]
-        if len(parts) < len(found) or not any(part.cells for part in parts):
-            return None
-        sums, constants = zip(*(_summed(site, part) for part in parts), strict=True)
-        cells = max(part.cells.count if part.cells else site.rows.size for part in parts)
-        return Total(sums, site.constant(sum(constants)), cells) if all(sums) else None
+        return total_of_parts(site, [part for part in site.reductions if isinstance(part, Sufficient)], must_merge=True)
+
+
+def total_of_parts(site: LargeSite, reductions: Sequence[Any], *, must_merge: bool) -> Total | None:
+    """The sum of some parts of a family's reduction, each by its own cells if it has any."""
+    found = [_grouped(site, part) for part in reductions]
+    parts = [part for part in found if part]
+    if len(parts) < len(found) or (must_merge and not any(part.cells for part in parts)):
+        return None
+    summed = [_summed(site, part) for part in parts]
+    sums = [each for each, _ in summed if each]
+    cells = max((part.cells.count if part.cells else site.rows.size for part in parts), default=0)
+    return (
+        Total(sums, site.constant(sum(constant for _, constant in summed)), cells) if len(sums) == len(parts) else None
+    )
 
 
 def _grouped(site: LargeSite, part: Sufficient) -> _Grouped | None:

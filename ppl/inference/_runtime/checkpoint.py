@@ -24,9 +24,8 @@ from ppl._errors import ModelError, some, warn
 from ppl._graph import host
 from ppl._target import Target
 from ppl.inference._runtime import schema
-from ppl.inference._runtime.run import Run
-from ppl.inference._runtime.schema import FORMAT, Arrays
-from ppl.inference._runtime.state import State
+from ppl.inference._runtime.run import Arrays, Run
+from ppl.inference._runtime.schema import FORMAT
 from ppl.inference._verification import Figures, disagreement
 
 _APPLICATION = int.from_bytes(b"pplc")
@@ -170,17 +169,18 @@ class Checkpoint:
         if disagreement({"the log density": value}, expected, dtype):
             raise self._refusal(_OTHER_NUMBERS)
 
-    def restore(self, run: Run) -> State | None:
-        """The stored state, with its draws put in the run's; or None if the run has to start afresh."""
+    def restore(self, run: Run) -> None:
+        """Give a run the stored state and its draws, unless it has to start afresh."""
         if self.stored is None:
-            return None
+            return
         with self._reading(), self._transaction() as database:
-            state, rows = schema.state_of(self.stored.arrays, run.target.target, run.adaptor.kernel.unlearnt()), 0
-            self._check_numbers(state, run)
+            self._check_numbers(self.stored.arrays, run)
             if not self.stored.is_resumable:
-                return None
-            run.draws.set_warmup(run.adaptor.length(state.adaptation))
-            run.draws.reserve(state.transitions)
+                return
+            run.resume(self.stored.arrays)
+            transitions, rows = run.status.transitions, 0
+            run.draws.set_warmup(run.warmup)
+            run.draws.reserve(transitions)
             for start, blob in database.execute("SELECT start, value FROM draws ORDER BY start"):
                 if start != rows:
                     break
@@ -189,19 +189,19 @@ class Checkpoint:
                     start, {kind: {n: arrays[f"{kind}/{n}"] for n in t} for kind, t in run.draws.tables.items()}
                 )
                 rows += arrays["statistics/lp"].shape[1]
-            if rows != run.draws.rows(state.transitions):
+            if rows != run.draws.rows(transitions):
                 raise self._refusal(f"is damaged: there is a gap in its draws from row {rows}")
-            self._rows, self._transitions, self._stamp = rows, state.transitions, _value(database, "stamp")
-        return state
+            self._rows, self._transitions, self._stamp = rows, transitions, _value(database, "stamp")
 
-    def _check_numbers(self, state: State, run: Run) -> None:
+    def abandon(self) -> None:
+        """Let the next save replace the stored run, whose sampler has handed over to another."""
+        self.stored, self._stamp, self._due = None, None, 0.0
+
+    def _check_numbers(self, arrays: Arrays, run: Run) -> None:
         """Compare the stored numbers for every chain and variable, now that there is a program."""
-        assert self.stored is not None
-        now = _current_values(state, run)
-        now["log_density"] = run.target.evaluate(state.point.position, state.adaptation.centring).log_density
         # The stored density is from the block's program, which may round an ill-conditioned model another way.
         tolerance = 1e-7 if run.target.placement.dtype == np.float64 else 1e-4
-        pairs = ((value, self.stored.arrays[name].reshape(value.shape)) for name, value in now.items())
+        pairs = ((value, arrays[name].reshape(value.shape)) for name, value in run.numbers(arrays).items())
         if not all(np.allclose(*pair, tolerance, tolerance, equal_nan=True) for pair in pairs):
             raise self._refusal(_OTHER_NUMBERS)
 
@@ -219,21 +219,18 @@ class Checkpoint:
 
     def save(self, run: Run, *, now: bool = False) -> None:
         """Add the new draws and replace the state, if a save is due. A failure costs the run nothing."""
-        started, state, draws = time.monotonic(), run.state, run.draws
-        if not (now or started >= self._due):
+        started, transitions, draws = time.monotonic(), run.status.transitions, run.draws
+        if not (transitions and (now or started >= self._due)):
             return
-        rows = int(draws.rows(state.transitions))
-        stride = max(1, _PIECE * rows // max(1, draws.size(state.transitions)))
+        rows = int(draws.rows(transitions))
+        stride = max(1, _PIECE * rows // max(1, draws.size(transitions)))
         try:
             if not self._is_as_left():
                 self._rows, self._transitions = 0, -1
                 self._path.unlink(missing_ok=True)
-            if state.transitions == self._transitions:
+            if transitions == self._transitions:
                 return
-            blob, stamp = (
-                _packed(schema.arrays_of(state, run.target.target) | _current_values(state, run)),
-                uuid.uuid4().hex,
-            )
+            blob, stamp = _packed(run.stored()), uuid.uuid4().hex
             with self._transaction() as database:
                 if self._rows and _value(database, "stamp") != self._stamp:
                     return  # it was replaced this very moment; the next save will find that
@@ -252,7 +249,7 @@ class Checkpoint:
                     tables = draws.read(start, min(start + stride, rows))
                     piece = _packed({f"{kind}/{n}": a for kind, table in tables.items() for n, a in table.items()})
                     database.execute("INSERT OR REPLACE INTO draws VALUES (?, ?)", [start, piece])
-            self._rows, self._transitions, self._stamp = rows, state.transitions, stamp
+            self._rows, self._transitions, self._stamp = rows, transitions, stamp
         except (sqlite3.Error, OSError) as error:
             if not self._warned:
                 warn(
@@ -262,8 +259,3 @@ class Checkpoint:
             self._warned = True
         ended = time.monotonic()
         self._due = ended + max(_SECONDS, 10 * (ended - started))
-
-
-def _current_values(state: State, run: Run) -> Arrays:
-    values = run.target.record(state.point.position, state.adaptation.centring).values
-    return {f"values/{name}": np.asarray(value) for name, value in values.items()}

@@ -25,13 +25,21 @@ Tables = dict[str, dict[str, np.ndarray]]  # "values" and "statistics", each by 
 class Draws:
     """Rows for the stored transitions of warm-up, if any, and then for those of sampling."""
 
-    def __init__(self, shapes: Mapping[str, Any], chains: int, warmup: int, thin: int, save_warmup: bool) -> None:
+    def __init__(
+        self,
+        shapes: Mapping[str, Any],
+        statistics: Mapping[str, type],
+        chains: int,
+        warmup: int,
+        thin: int,
+        save_warmup: bool,
+    ) -> None:
         self._chains, self._thin, self._save_warmup = chains, thin, save_warmup
         self.set_warmup(warmup)
         require_memory(64 * chains, f"{chains} chains", "use fewer")
         self.tables: Tables = {
             "values": {name: np.empty((chains, 0, *shape.shape), shape.dtype) for name, shape in shapes.items()},
-            "statistics": {name: np.empty((chains, 0), kind) for name, kind in STATISTICS.items()},
+            "statistics": {name: np.empty((chains, 0), kind) for name, kind in statistics.items()},
         }
 
     def set_warmup(self, warmup: int) -> None:
@@ -44,6 +52,11 @@ class Draws:
             return min(transitions // self._thin, self.warmup_rows) + max(transitions - self._warmup, 0) // self._thin
         during = np.minimum(transitions // self._thin, self.warmup_rows)
         return during + np.maximum(transitions - self._warmup, 0) // self._thin
+
+    def stored_among(self, first: int, length: int) -> slice | None:
+        """Which transitions of a block are stored, if any. A block lies within warm-up or after it."""
+        stored = np.flatnonzero(np.diff(self.rows(first + np.arange(length + 1))))
+        return slice(stored[0], stored[-1] + 1, self._thin) if len(stored) else None
 
     def size(self, transitions: int) -> int:
         """The bytes that the rows of so many transitions take."""

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from ppl.inference._runtime.state import State
+from ppl.inference._runtime.run import Status
 
 _LIVE_SECONDS = 0.25
 _FIRST_LINE_SECONDS = 10.0  # the wait for each later line doubles, so a long run logs few of them
@@ -32,22 +32,22 @@ class Progress:
         self._view: Any = None
         self._exit = ExitStack()
 
-    def update(self, state: State, warmup: int, draws: int) -> None:
+    def update(self, status: Status, warmup: int, draws: int) -> None:
         self._warmup, self._stop = warmup, warmup + draws
         now = time.perf_counter()
-        self._marks = [*self._marks[-7:], (now, int(state.transitions))]
+        self._marks = [*self._marks[-7:], (now, int(status.transitions))]
         if now - self._shown_at >= self._wait:
-            self._show(state)
+            self._show(status)
             self._shown_at, self._wait = now, self._wait * (2 if self._style == "log" else 1)
 
-    def close(self, state: State, warmup: int, draws: int) -> None:
+    def close(self, status: Status, warmup: int, draws: int) -> None:
         self._warmup, self._stop = warmup, warmup + draws
         with self._exit:
-            self._show(state)
+            self._show(status)
 
-    def _summary(self, state: State) -> tuple[str, int, int, str]:
+    def _summary(self, status: Status) -> tuple[str, int, int, str]:
         """The phase, the transitions done and planned in it, and the time left in the run."""
-        done = min(int(state.transitions), self._stop)
+        done = min(int(status.transitions), self._stop)
         left = "0:00" if done == self._stop else "?"
         if done < self._stop and self._marks and self._marks[-1][1] > self._marks[0][1]:
             seconds, transitions = np.subtract(self._marks[-1], self._marks[0])
@@ -57,16 +57,19 @@ class Progress:
         return ("done" if done == self._stop else "sampling", done - self._warmup, self._stop - self._warmup, left)
 
     @staticmethod
-    def _rows(state: State) -> list[tuple[str, str, str]]:
-        steps, divergences = state.adaptation.step.size, state.divergences
-        if len(steps) > _MAX_ROWS:
-            return [(f"0-{len(steps) - 1}", str(divergences.sum()), f"{np.median(steps):.3g}")]
-        return [(str(chain), str(divergences[chain]), f"{step:.3g}") for chain, step in enumerate(steps)]
+    def _rows(status: Status) -> list[tuple[str, str, str]]:
+        def step_size(chains: slice) -> str:
+            return "none" if status.step_sizes is None else f"{np.median(status.step_sizes[chains]):.3g}"
 
-    def _show(self, state: State) -> None:
+        count = len(status.divergences)
+        if count > _MAX_ROWS:
+            return [(f"0-{count - 1}", str(status.divergences.sum()), step_size(slice(None)))]
+        return [(str(n), str(status.divergences[n]), step_size(slice(n, n + 1))) for n in range(count)]
+
+    def _show(self, status: Status) -> None:
         if self._style == "log":
-            phase, done, planned, left = self._summary(state)
-            chains, divergences, steps = (", ".join(column) for column in zip(*self._rows(state), strict=True))
+            phase, done, planned, left = self._summary(status)
+            chains, divergences, steps = (", ".join(column) for column in zip(*self._rows(status), strict=True))
             print(
                 f"ppl: {phase}, {done}/{planned} draws in chains {chains}; divergences {divergences}; "
                 f"step size {steps}; time left {left}",
@@ -74,12 +77,12 @@ class Progress:
                 flush=True,
             )
         else:
-            self._draw(self._table(state))
+            self._draw(self._table(status))
 
-    def _table(self, state: State) -> Table:
-        phase, done, planned, left = self._summary(state)
+    def _table(self, status: Status) -> Table:
+        phase, done, planned, left = self._summary(status)
         table = Table("chain", "phase", "", "draws", "divergences", "step size", "time left", box=None)
-        for chain, divergences, step in self._rows(state):
+        for chain, divergences, step in self._rows(status):
             table.add_row(
                 chain, phase, ProgressBar(planned, done, width=16), f"{done}/{planned}", divergences, step, left
             )

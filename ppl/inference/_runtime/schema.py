@@ -1,6 +1,6 @@
 """The names under which a checkpoint holds a run's state. They are its format, whatever the code calls things.
 
-Format 2; arrays are indexed by chain first unless they are shared.
+Format 3 adds the Gibbs sampler to format 2. Arrays are indexed by chain first unless they are shared.
 
 | Name | Holds |
 |---|---|
@@ -13,6 +13,7 @@ Format 2; arrays are indexed by chain first unless they are shared.
 | `trajectory_floor/…`, `kernel/<n>` | the floor, and the numbers that a kernel tunes for itself |
 | `window/…` | the draws of the current adaptation window |
 | `rescues`, `trail` | the chains that were restarted, and where each has been |
+| `gibbs/…` | that sampler's state, with `transitions`, `position` and `log_density` |
 | `values/<name>` | the stored variables at that point, by which the model is recognised |
 """
 
@@ -28,11 +29,11 @@ from ppl.inference._adaptation.floor import Floor
 from ppl.inference._adaptation.mass_matrix import Correlation
 from ppl.inference._adaptation.state import Adaptation, WindowDraws
 from ppl.inference._adaptation.step_size import StepSize
+from ppl.inference._runtime.run import Arrays
 from ppl.inference._runtime.state import State
 
-FORMAT = 2
+FORMAT = 3
 _FORMAT_1_WARMUP = 350  # what `warmup=None` then meant
-Arrays = dict[str, np.ndarray]
 
 # A state whose every leaf is the name that it is stored under.
 _NAMES: Any = (
@@ -125,12 +126,12 @@ def arrays_of(state: State, target: Target) -> Arrays:
     return arrays | {f"centring/{name}": array for name, array in centring.items()}
 
 
-def centring_of(arrays: Arrays, target: Target) -> Centring:
+def centring_of(arrays: Mapping[str, np.ndarray], target: Target) -> Centring:
     centring = {name.removeprefix("centring/"): a for name, a in arrays.items() if name.startswith("centring/")}
     return target.reparameteriser.restored(centring) if target.reparameteriser else ()
 
 
-def state_of(arrays: Arrays, target: Target, unlearnt: PyTree) -> State:
+def state_of(arrays: Mapping[str, np.ndarray], target: Target, unlearnt: PyTree) -> State:
     found = jax.tree.map(lambda name: arrays[name] if arrays[name].ndim else arrays[name].item(), _NAMES)
     transitions, point, step, target_accept, scale, correlation, floor, flags, window, rescues, trail, *counts = found
     leaves, kind = jax.tree.flatten(unlearnt)

@@ -1,0 +1,1 @@
+"""Collapsed Gibbs sampling of linear mixed models (Papaspiliopoulos, Roberts and Zanella 2020)."""

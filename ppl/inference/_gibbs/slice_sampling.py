@@ -1,0 +1,52 @@
+"""Slice sampling by shrinkage (Neal 2003), one coordinate after another, in a loop that holds the density once."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+_TRIES = 30  # after so many a coordinate stays where it is, which is reversible too
+UNIFORMS = _TRIES + 2  # for each coordinate: its level, the place of its window, and its tries
+
+
+class _Search(NamedTuple):
+    turn: Array  # which of the coordinates is being moved; −1 while the density at the start is found
+    tries: Array
+    x: Array
+    log_density: Array
+    low: Array  # what shrinking has left of the window, as distances from x
+    high: Array
+    rejections: Array
+
+
+def slice_sample(
+    log_density: Callable[[Array], Array], x: Array, coordinates: np.ndarray, widths: Array, uniforms: Array
+) -> tuple[Array, Array]:
+    """x with these coordinates moved, each within a window of its width; and how many tries each had rejected."""
+
+    def step(now: _Search) -> _Search:
+        turn = jnp.maximum(now.turn, 0)
+        is_first, own = now.turn < 0, uniforms[turn]
+        low = jnp.where(now.tries == 0, -own[1] * widths[turn], now.low)
+        high = jnp.where(now.tries == 0, low + widths[turn], now.high)
+        move = jnp.where(is_first, 0, low + own[2 + now.tries] * (high - low))
+        proposal = now.x + move * (jnp.arange(len(x)) == jnp.asarray(coordinates)[turn])
+        found = jnp.nan_to_num(log_density(proposal), nan=-jnp.inf, posinf=-jnp.inf, neginf=-jnp.inf)
+        is_accepted = is_first | (found > now.log_density + jnp.log(own[0]))
+        is_done = is_accepted | (now.tries == _TRIES - 1)
+        return _Search(
+            turn=now.turn + is_done,
+            tries=jnp.where(is_done, 0, now.tries + 1),
+            x=jnp.where(is_accepted, proposal, now.x),
+            log_density=jnp.where(is_accepted, found, now.log_density),
+            low=jnp.where(move < 0, move, low),
+            high=jnp.where(move < 0, high, move),
+            rejections=now.rejections + (~is_accepted & (jnp.arange(len(widths)) == turn)),
+        )
+
+    zero = jnp.zeros(())
+    start = _Search(jnp.int32(-1), jnp.int32(0), x, zero, zero, zero, jnp.zeros(len(widths)))
+    end = lax.while_loop(lambda now: now.turn < len(coordinates), step, start)
+    return end.x, end.rejections
