@@ -66,9 +66,11 @@ class Launcher:
         sweeps = self.stack.enter_context(closing(Sweeps(plan, placement, self.seed, settings.executor)))
         target = self.source.target(Form(centring=None, rewrite=False)).keeping(self.source.recorded(self.wanted))
         store = self._claimed(settings, target, placement, warmup, gibbs_run.STATISTICS)
-        return GibbsRun(
+        run = GibbsRun(
             sweeps, CompiledTarget(target.records_only(), Reverse(), placement), store, warmup, settings.init
         )
+        self.source.examine(run.start_values)  # while the sweep compiles
+        return run
 
     def _gibbs_plan(self) -> tuple[Plan, Placement]:
         """Its chains are threads, so they run on the CPU unless the user chose a device."""

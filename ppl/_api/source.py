@@ -129,6 +129,11 @@ class Source:
         layout = self.layout
         return sum(math.prod(layout.sites[name].shape) for name in layout.derived if name in wanted) if layout else 0
 
+    def examine(self, values: Mapping[str, np.ndarray]) -> None:
+        """Test now, at one draw, whether the model's rows stand apart. The verdict is remembered for `fit`."""
+        if isinstance(self.model, Model) and self.layout is not None and not self._is_fold:
+            Provenance.of(self.model, self.layout, dataset(values, self.layout))
+
     def fit(self, groups: Groups, wanted: Collection[str], seed: int) -> Fit:
         """The groups are finished in place."""
         if not isinstance(self.model, Model) or self.layout is None:

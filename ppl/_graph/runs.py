@@ -40,4 +40,6 @@ class Runs(NamedTuple):
 
 def taken(table: Array, codes: np.ndarray | Array) -> Array:
     """Elements of the last axis, by codes that are known to be in range."""
-    return jnp.asarray(table).at[..., codes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    if table.ndim > 1:  # XLA gathers quickly from vectors alone
+        return jnp.stack([taken(part, codes) for part in table])
+    return jnp.asarray(table).at[codes].get(mode="promise_in_bounds", wrap_negative_indices=False)

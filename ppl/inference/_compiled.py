@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 Probe = Callable[[np.ndarray, Centring], tuple[np.ndarray, np.ndarray]]  # the log density and gradient of each row
 
 
-_cores = ThreadPoolExecutor(cores(), "ppl-part")
+side_by_side = ThreadPoolExecutor(cores(), "ppl-part")
 
 
 @contextmanager
@@ -219,7 +219,7 @@ class CompiledTarget:
             if len(data) == 1:
                 return call(given, len(some), data[0])
             with np.errstate(all="ignore"):
-                return _added(list(_cores.map(partial(call, given, len(some)), data)))
+                return _added(list(side_by_side.map(partial(call, given, len(some)), data)))
 
         def call(given: np.ndarray, count: int, data: PyTree) -> PyTree:
             with jax.enable_x64(True):

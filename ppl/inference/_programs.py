@@ -114,12 +114,14 @@ def for_each_row(function: Callable[[Array], PyTree], positions: Array, count: A
     return lax.fori_loop(0, count, add, empty)
 
 
-def compiler_options(on_cpu: bool) -> dict[str, Any]:
+def compiler_options(on_cpu: bool, name: str = "") -> dict[str, Any]:
     """XLA's options. On a CPU this level takes a quarter less time to compile, and its programs run as fast.
 
-    The pass that is left out would make a kernel of each slice of a packed argument.
+    The pass that is left out would make a kernel of each slice of a packed argument. A sweep of the Gibbs sampler
+    has many kernels that XLA would split over threads, when the chains have the cores already.
     """
-    options = {"xla_backend_optimization_level": 1, "xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+    passes = "while-loop-invariant-code-motion" + (",cpu-parallel-task-assigner" if name == "gibbs" else "")
+    options = {"xla_backend_optimization_level": 1, "xla_disable_hlo_passes": passes}
     return options if on_cpu else {}
 
 
@@ -136,7 +138,7 @@ def compile_once(
     key = name, key, tuple(leaves), structure, tuple(options.items())
 
     def start() -> Future[Any]:
-        return _pool.submit(lower(name, function, examples, **options), compiler_options(on_cpu))
+        return _pool.submit(lower(name, function, examples, **options), compiler_options(on_cpu, name))
 
     future = _compiled.get(key, start)
     if future.done() and (future.cancelled() or future.exception()):  # memory may have run out only that once

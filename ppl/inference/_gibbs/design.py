@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from scipy import sparse
 
 from ppl._graph.linear import parents
@@ -159,7 +159,7 @@ def _product(matrix: Any) -> Product:
         return lambda vector: jnp.asarray(table) @ vector
     runs = Runs.of(entries.row, matrix.shape[0])
     columns, values = entries.col[runs.rows].astype(np.int32), entries.data[runs.rows] * runs.is_real
-    return lambda vector: runs.totals(values * taken(vector, columns))
+    return lambda vector: runs.totals(values * taken(lax.optimization_barrier(vector), columns))
 
 
 def _tree(line: list[Factor], root: np.ndarray, response: np.ndarray, with_dense: np.ndarray) -> Tree:
@@ -191,16 +191,18 @@ def _tree(line: list[Factor], root: np.ndarray, response: np.ndarray, with_dense
 def _dense_loadings(model: MixedModel, factors: list[Factor]) -> tuple[Any, ...]:
     """The noise of the dense block, and the summands of its R. Noise that is not normal is in it even if unread."""
     read = [factor.noise.ravel() for factor in factors]
-    noise = np.unique(np.concatenate([*read, np.flatnonzero(model.degrees < np.inf)]))
+    noise = np.concatenate([*read, np.flatnonzero(model.degrees < np.inf)])
+    noise = noise[np.sort(np.unique(noise, return_index=True)[1])]  # in the order of the effects
     noise = noise[noise >= 0]
+    place_of = np.full(len(model.degrees) + 1, len(noise))  # the constant comes last
+    place_of[noise] = np.arange(len(noise))
     depth = max((len(each.places) for factor in factors for each in factor.loadings), default=1)
     rows, columns, numbers, places = [np.zeros(0, int)], [np.zeros(0, int)], [np.zeros(0)], [np.zeros((depth, 0), int)]
     start = 0
     for factor in factors:
         for column, element, number, multiplicands in factor.loadings:
-            source = factor.noise[element]
             rows.append(start + column * factor.levels + np.arange(factor.levels))
-            columns.append(np.where(source < 0, len(noise), np.searchsorted(noise, source)))
+            columns.append(place_of[factor.noise[element]])
             numbers.append(np.full(factor.levels, number))
             padded = np.pad(multiplicands, ((0, depth - len(multiplicands)), (0, 0)))
             places.append(np.broadcast_to(padded, (depth, factor.levels)))

@@ -13,15 +13,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from ppl._graph.runs import taken
 from ppl._mixed_model import Hyper, NotMixed
+from ppl.inference._gibbs.dense import Loadings
 from ppl.inference._gibbs.design import Design
 from ppl.inference._gibbs.slice_sampling import UNIFORMS, slice_sample
-from ppl.inference._gibbs.tree import Elimination, log_prior_of, times
+from ppl.inference._gibbs.tree import Elimination, log_prior_of, summarised, times
 
 _REJECTIONS, _MAX_WIDTH = 2.0, 10.0  # that warm-up tunes each window towards, and within
 
@@ -77,6 +79,7 @@ class Sweep:
 
     def __init__(self, plan: Plan, chain: Chain, normals: Array, uniforms: Array, gain: Array) -> None:
         self._plan, self._design, self._model = plan, plan.design, plan.design.model
+        self._hyper = jax.jit(self._model.hyper, inline=True)  # so that it is traced once
         self._normals, self._uniforms, self._gain = _Stream(normals), _Stream(uniforms), gain
         self._old_widths, self._widths = _Stream(chain.widths), [jnp.zeros(0)]
         self._theta, self._noise, self._effects = chain.theta, chain.noise, list(chain.effects)
@@ -92,7 +95,7 @@ class Sweep:
         for number in range(len(design.trees)):
             self._update_dense(number)
             self._update_tree(number)
-        hyper = self._model.hyper(self._theta)
+        hyper = self._hyper(self._theta)
         self._parts += [
             (np.flatnonzero(np.isnan(self._model.degrees)), self._theta),
             (design.dense.noise, self._noise),
@@ -120,7 +123,7 @@ class Sweep:
 
     def _update_dense(self, number: int) -> None:
         """Steps 1 and 2."""
-        tree, hyper = self._design.trees[number], self._model.hyper(self._theta)
+        tree, hyper = self._design.trees[number], self._hyper(self._theta)
         elimination = Elimination(tree, hyper)
         mean = elimination.draw(self._tree_pull(number), [0.0] * len(tree.factors))[0]
         gram = self._design.dense.gram - elimination.explained_gram()
@@ -130,16 +133,16 @@ class Sweep:
 
     def _update_tree(self, number: int) -> None:
         """Steps 3 and 4."""
-        tree, dense_effects = self._design.trees[number], self._dense_effects(self._model.hyper(self._theta))
+        tree, dense_effects = self._design.trees[number], self._dense_effects(self._hyper(self._theta))
         residuals = self._tree_pull(number) - tree.from_dense(dense_effects).reshape(tree.response.shape)
-        squares = self._residual_squares(dense_effects, number)
+        squares, summary = self._residual_squares(dense_effects, number), summarised(tree, residuals)
 
         def log_density(hyper: Hyper) -> Array:
-            return self._log_likelihood(squares, hyper.scale) + Elimination(tree, hyper).log_marginal(residuals)
+            return self._log_likelihood(squares, hyper.scale) + Elimination(tree, hyper).log_marginal(summary)
 
         self._update(self._plan.trees[number], log_density)
         normals = [self._normals.take(factor.noise.size).reshape(factor.noise.shape) for factor in tree.factors]
-        self._effects[number], noises = Elimination(tree, self._model.hyper(self._theta)).draw(residuals, normals)
+        self._effects[number], noises = Elimination(tree, self._hyper(self._theta)).draw(residuals, normals)
         self._products = {pair: product for pair, product in self._products.items() if pair[1] != number}
         self._parts += [(f.noise.ravel(), noise.ravel()) for f, noise in zip(tree.factors, noises, strict=True)]
 
@@ -149,7 +152,7 @@ class Sweep:
             return
 
         def whole(theta: Array) -> Array:
-            hyper = self._model.hyper(theta)
+            hyper = self._hyper(theta)
             return hyper.log_prior + log_density(hyper)
 
         widths = self._old_widths.take(len(coordinates))
@@ -190,31 +193,30 @@ class Sweep:
             total += jnp.sum(effects * (times(gram, effects) + 2 * earlier - 2 * tree.response))
         return total[0]
 
-    def _dense_loadings(self, hyper: Hyper) -> Array:
-        dense = self._design.dense
-        summands = dense.numbers * taken(hyper.pool, dense.places).prod(0)
-        return jnp.zeros((len(dense.response), len(dense.noise) + 1)).at[dense.entries].add(summands)
-
     def _dense_effects(self, hyper: Hyper) -> Array:
-        return self._dense_loadings(hyper) @ jnp.append(self._noise, 1) - self._design.dense.first_fit
+        return Loadings(self._design.dense, hyper.pool).effects(self._noise)
 
     def _dense_normal(self, gram: Array | np.ndarray, pull: Array, hyper: Hyper) -> tuple[Array, Array, Array]:
         """The log marginal of the dense block, the Cholesky factor of its precision, and its whitened gradient.
 
         All is expanded about the current noise, which is near the mode however far that is from the prior's centre.
         """
-        loadings, effects = self._dense_loadings(hyper)[:, :-1] / hyper.scale, self._dense_effects(hyper)
-        fitted = gram @ effects
-        root = lax.linalg.cholesky(jnp.diag(self._mixing) + loadings.T @ (gram @ loadings), symmetrize_input=False)
-        gradient = loadings.T @ (pull - fitted) / hyper.scale - self._mixing * self._noise
-        whitened = _solved(root, gradient)
-        here = effects @ (pull - fitted / 2) / hyper.scale**2 - self._mixing @ self._noise**2 / 2
-        return here + whitened @ whitened / 2 - jnp.log(jnp.diag(root)).sum(), root, whitened
+        loadings, variance = Loadings(self._design.dense, hyper.pool), hyper.scale**2
+        effects = loadings.effects(self._noise)
+        fitted = jnp.sum(gram * effects, 1)
+        root = lax.linalg.cholesky(jnp.diag(self._mixing) + loadings.around(gram) / variance, symmetrize_input=False)
+        whitened = _solved(root, loadings.transposed(pull - fitted) / variance - self._mixing * self._noise)
+        here = jnp.sum(effects * (pull - fitted / 2)) / variance
+        return (
+            here + jnp.sum(whitened**2 / 2 - self._mixing * self._noise**2 / 2 - jnp.log(jnp.diag(root))),
+            root,
+            whitened,
+        )
 
     def _draw_dense(self, gram: Array | np.ndarray, pull: Array) -> None:
-        hyper = self._model.hyper(self._theta)
+        hyper, dense = self._hyper(self._theta), self._design.dense
         _, root, whitened = self._dense_normal(gram, pull, hyper)
-        before = np.diag(self._design.dense.gram) @ (self._dense_loadings(hyper)[:, :-1] / hyper.scale) ** 2
+        before = Loadings(dense, hyper.pool).transposed(np.diag(dense.gram), power=2) / hyper.scale**2
         self._pivots.append(jnp.min(jnp.diag(root) ** 2 / (self._mixing + before), initial=1.0))
         self._noise += _solved(root, whitened + self._normals.take(len(whitened)), transpose_a=True)
 

@@ -58,6 +58,13 @@ def log_prior_of(tree: Tree, pool: Array, effects: Array) -> Array:
     return total
 
 
+def summarised(tree: Tree, residuals: Array) -> Array:
+    """All that the marginal likelihood needs of Zᵀr. Levels of one class need only their sum of squares."""
+    if tree.classes is None:
+        return residuals
+    return jnp.zeros(tree.gram.shape[-1]).at[tree.classes].add(residuals[0] ** 2, mode="promise_in_bounds")
+
+
 class _Layer(NamedTuple):
     """One factor, given all the finer ones integrated out. With A = I + LᵀGL / σ² = R Rᵀ:"""
 
@@ -104,9 +111,12 @@ class Elimination:
                 products = self._by_parent(depth, products[width:] - times(layer.coupling.swapaxes(0, 1), found[-1]))
         return found
 
-    def log_marginal(self, residuals: Array) -> Array:
-        """What integrating the effects out adds to the log likelihood at effects of 0. `residuals` is Zᵀr."""
-        explained = sum(jnp.sum(each**2) for each in self.whitened(residuals))
+    def log_marginal(self, summary: Array) -> Array:
+        """What integrating the effects out adds to the log likelihood at effects of 0, from `summarised` residuals."""
+        if self._tree.classes is None:
+            explained = sum(jnp.sum(each**2) for each in self.whitened(summary))
+        else:
+            explained = jnp.sum(self._by_class**2 * summary)
         return explained / (2 * self._scale**2) - self.log_determinant
 
     def explained_gram(self) -> Array:

@@ -74,11 +74,11 @@ class Draws:
                 grown[:, : old.shape[1]] = old
                 table[name] = grown
 
-    def write(self, start: int, tables: Tables) -> None:
+    def write(self, start: int, tables: Tables, chains: slice = slice(None)) -> None:
         for kind, table in self.tables.items():
             for name, array in table.items():
                 new = tables[kind][name]
-                array[:, start : start + new.shape[1]] = new
+                array[chains, start : start + new.shape[1]] = new
 
     def read(self, start: int, stop: int) -> Tables:
         return {kind: {name: a[:, start:stop] for name, a in table.items()} for kind, table in self.tables.items()}

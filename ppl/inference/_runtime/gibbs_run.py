@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from ppl._arrays import PyTree, row, with_row
 from ppl._graph import host
 from ppl._graph.graph import trace
 from ppl.inference._adaptation.starts import Init, start_generator, start_groups
-from ppl.inference._compiled import CompiledTarget, running_model
+from ppl.inference._compiled import CompiledTarget, running_model, side_by_side
 from ppl.inference._gibbs.sweep import Chain, Draw, Plan, Sweep
 from ppl.inference._packing import Packing
 from ppl.inference._placement import Placement, cores
@@ -32,7 +33,7 @@ STATISTICS = {"lp": float, "diverging": bool}
 _PAGE_NUMBERS, _MAX_PAGE = 2**18, 128
 _BLOCK_SECONDS = 0.5
 _GAINS = 0.2, 0.05  # of the windows' widths, in the first third of warm-up and in the rest
-_CORRELATION = 0.6  # the most that is wanted between one draw and the next
+_CORRELATION = 0.7  # the most that is wanted between one draw and the next
 _MAX_SWEEPS = 16  # for a draw; beyond that NUTS does better
 _COUPLED_SWEEPS, _LEAST_JUDGED = 8, 20
 _LEAST_PIVOT = 1e-11
@@ -133,9 +134,7 @@ class GibbsRun(Run):
         thetas = starts[:, np.isnan(sweeps.plan.design.model.degrees)]
         chains = np.stack([sweeps.chains.pack(sweeps.plan.start(theta)) for theta in thetas])
         self._state = _State(0, chains, starts, np.zeros(len(starts)), thetas[:, None][:, :0], 1)
-        target.record(starts[0], ())
-        if sweeps.compiling:
-            sweeps.compiling.result()
+        self.start_values = target.record(starts[:1, None], ()).values
         self.compile_time = time.perf_counter() - started
 
     def _starts(self, init: Init) -> np.ndarray:
@@ -160,6 +159,10 @@ class GibbsRun(Run):
         return self._warmup
 
     def advance(self, stop: int) -> None:
+        started = time.perf_counter()
+        if self._sweeps.compiling and not self._sweeps.compiling.done():
+            self._sweeps.compiling.result()
+            self.compile_time += time.perf_counter() - started
         state, warmup, started = self._state, self._warmup, time.perf_counter()
         first = state.transitions
         end, gain = (
@@ -181,11 +184,16 @@ class GibbsRun(Run):
             self._check(state)
             state = state._replace(sweeps=self._sweeps_for_a_draw(state))
         if (kept := self.draws.stored_among(first, length)) is not None:
-            lp = draws.log_density[:, kept]
-            values = self.target.record(np.asarray(draws.position[:, kept]), ()).values
-            statistics = {"lp": np.asarray(lp), "diverging": np.zeros(lp.shape, bool)}
-            self.draws.write(int(self.draws.rows(first)), {"values": values, "statistics": statistics})
+            list(side_by_side.map(partial(self._store, int(self.draws.rows(first)), draws, kept), range(len(chains))))
         self._state = state
+
+    def _store(self, start: int, draws: Draw, kept: slice, chain: int) -> None:
+        lp, values = (
+            draws.log_density[chain, None, kept],
+            self.target.record(draws.position[chain, None, kept], ()).values,
+        )
+        statistics = {"lp": lp, "diverging": np.zeros(lp.shape, bool)}
+        self.draws.write(start, {"values": values, "statistics": statistics}, slice(chain, chain + 1))
 
     def _check(self, state: _State) -> None:
         """Compare a draw's density, which came from cross-products, and its values with the model as written."""
