@@ -34,8 +34,13 @@ class Runs(NamedTuple):
 
     def totals(self, values: Array) -> Array:
         """By level, the sum of values that are laid out as `rows` is."""
-        by_run = sum(jnp.unstack(values)[1:], values[0])
-        return jax.ops.segment_sum(by_run, self.codes, self.levels, indices_are_sorted=True, mode="promise_in_bounds")
+        sums = by_run(values)
+        return jax.ops.segment_sum(sums, self.codes, self.levels, indices_are_sorted=True, mode="promise_in_bounds")
+
+
+def by_run(values: Array) -> Array:
+    """The sum of each run, as additions of vectors: XLA fuses those with what makes them, and not a reduction."""
+    return sum(jnp.unstack(values)[1:], values[0])
 
 
 def taken(table: Array, codes: np.ndarray | Array) -> Array:

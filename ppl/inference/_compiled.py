@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -106,7 +106,7 @@ class CompiledTarget:
         function: Callable[..., Result],
         data: PyTree,
         examples: PyTree,
-        **options: object,
+        **options: Any,
     ) -> Future[Callable[..., Result]]:
         """Start to compile `function(data, *examples)`, or find it compiled. `key` says what it computes."""
         arguments = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), data), *examples

@@ -114,13 +114,13 @@ def for_each_row(function: Callable[[Array], PyTree], positions: Array, count: A
     return lax.fori_loop(0, count, add, empty)
 
 
-def compiler_options(on_cpu: bool, name: str = "") -> dict[str, Any]:
+def compiler_options(on_cpu: bool, one_thread: bool = False) -> dict[str, Any]:
     """XLA's options. On a CPU this level takes a quarter less time to compile, and its programs run as fast.
 
-    The pass that is left out would make a kernel of each slice of a packed argument. A sweep of the Gibbs sampler
-    has many kernels that XLA would split over threads, when the chains have the cores already.
+    The pass that is left out would make a kernel of each slice of a packed argument. With `one_thread`,
+    XLA splits no kernel over threads, which is quicker when the chains have the cores already.
     """
-    passes = "while-loop-invariant-code-motion" + (",cpu-parallel-task-assigner" if name == "gibbs" else "")
+    passes = "while-loop-invariant-code-motion" + (",cpu-parallel-task-assigner" if one_thread else "")
     options = {"xla_backend_optimization_level": 1, "xla_disable_hlo_passes": passes}
     return options if on_cpu else {}
 
@@ -131,14 +131,15 @@ def compile_once(
     function: Callable[..., Any],
     examples: tuple[Any, ...],
     on_cpu: bool,
+    one_thread: bool = False,
     **options: Any,
 ) -> Future[Any]:
     """Lower here and compile on the pool, unless a program with this key and these argument types is at hand."""
     leaves, structure = jax.tree.flatten(examples)
-    key = name, key, tuple(leaves), structure, tuple(options.items())
+    key = name, key, tuple(leaves), structure, one_thread, tuple(options.items())
 
     def start() -> Future[Any]:
-        return _pool.submit(lower(name, function, examples, **options), compiler_options(on_cpu, name))
+        return _pool.submit(lower(name, function, examples, **options), compiler_options(on_cpu, one_thread))
 
     future = _compiled.get(key, start)
     if future.done() and (future.cancelled() or future.exception()):  # memory may have run out only that once

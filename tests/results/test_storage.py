@@ -23,7 +23,8 @@ from ppl import distributions as dist
 from ppl._graph.recent import Recent
 from ppl._results.fit import as_fit, groups_of
 from ppl.inference import _programs
-from ppl.inference._runtime import checkpoint, run, schema
+from ppl.inference._runtime import checkpoint, schema
+from ppl.inference._runtime.hamiltonian_run import HamiltonianRun
 from tests.helpers import (
     ROOT,
     Y,
@@ -111,7 +112,7 @@ def test_checkpoints_of_format_1_still_open_and_go_on(tmp_path):
 
 def test_a_checkpoint_of_format_1_keeps_its_draws_and_goes_on_to_a_right_answer(tmp_path):
     path = shutil.copy(FIXTURES / "checkpoint-1-series.db", tmp_path)
-    for draws in (100, 3000):  # the second call reads format 2
+    for draws in (100, 3000):  # the second call reads the current format
         fit = sample(series(), draws=draws, chains=2, checkpoint=path)
         assert_allclose(fit.posterior["walk"][:, :20], np.load(FIXTURES / "checkpoint-1-series-walk.npy"), rtol=0)
     assert_follows(np.log(fit.posterior["scale"]), stats.norm(0, 0.2))
@@ -138,7 +139,7 @@ def test_a_checkpoint_holds_the_names_that_its_schema_lists(tmp_path):
     sample(schools(), draws=1, checkpoint=tmp_path / "run")
     with closing(sqlite3.connect(tmp_path / "run")) as database:
         (blob,) = database.execute("SELECT value FROM run WHERE name LIKE 'state%'").fetchone()
-        assert database.execute("PRAGMA user_version").fetchone() == (2,)
+        assert database.execute("PRAGMA user_version").fetchone() == (3,)
     assert {name.split("/")[0] for name in np.load(io.BytesIO(blob))} <= set(re.findall(r"`(\w+)", schema.__doc__))
 
 
@@ -214,14 +215,14 @@ def test_a_checkpoint_of_another_run_is_refused_and_left_intact(model, options, 
 
 def during_a_run(monkeypatch, act):
     """Call `act` once, between two saves, some way into sampling."""
-    length, pending = run.Run._length, [act]
+    length, pending = HamiltonianRun._length, [act]
 
     def acting(self, first, stop):
         if first > 600 and pending:
             pending.pop()()
         return length(self, first, stop)
 
-    monkeypatch.setattr(run.Run, "_length", acting)
+    monkeypatch.setattr(HamiltonianRun, "_length", acting)
     monkeypatch.setattr(checkpoint.Checkpoint, "_due", property(lambda _: 0, lambda *_: None), raising=False)
     return pending
 
@@ -237,7 +238,7 @@ def test_a_checkpoint_that_is_lost_in_mid_run_is_written_again_whole(replacement
     )
     sample(conjugate(), checkpoint=path)
     assert not pending
-    monkeypatch.setattr(run.Run, "_block", None)  # it must all be read, and none of it drawn again
+    monkeypatch.setattr(HamiltonianRun, "_block", None)  # it must all be read, and none of it drawn again
     assert_same_draws(sample(conjugate(), checkpoint=path), whole)
 
 
@@ -263,7 +264,8 @@ def test_a_checkpoint_has_one_writer_and_no_gaps(tmp_path, monkeypatch):
 
 SLOW_RUN = """
 import sys, time, ppl
-from ppl.inference._runtime import checkpoint, run
+from ppl.inference._runtime import checkpoint
+from ppl.inference._runtime.hamiltonian_run import HamiltonianRun
 from tests.helpers import schools
 
 def slowly(self, first, stop):
@@ -271,7 +273,7 @@ def slowly(self, first, stop):
     time.sleep(0.01)
     return min(7, stop - first, 256 - first % 256)
 
-run.Run._length, checkpoint._SECONDS = slowly, 0
+HamiltonianRun._length, checkpoint._SECONDS = slowly, 0
 fit = ppl.sample(schools(), seed=1, draws=10**6, progress=False, checkpoint=sys.argv[1])
 ppl.save(fit, sys.argv[1] + ".nc")
 """

@@ -78,7 +78,7 @@ class Sweeps:
             return
         key = object() if graph.has_user_rules else graph.key
         arguments = placement.shared_types(data), *examples
-        self.compiling = compiling = compile_once("gibbs", key, program, arguments, placement.on_cpu)
+        self.compiling = compiling = compile_once("gibbs", key, program, arguments, placement.on_cpu, one_thread=True)
         threads = min(placement.chains, cores())
         self._workers = Threads(lambda *arguments: compiling.result()(*arguments), data, examples[2], threads)
 

@@ -85,9 +85,9 @@ class Transitions:
             probes = can_probe(target, kernel, self._controls)
             if probes or executor is None:
                 key = kernel, layout, block.has_trust_region, self._controls.key, target.split.gradient.key
-                self.compiling = compiling = target.compile(
-                    "block", key, program, target.data, examples, out_shardings=placement.by_chain
-                )
+                has_the_cores = not placement.vectorised and placement.chains >= cores()
+                options = {"one_thread": has_the_cores, "out_shardings": placement.by_chain}
+                self.compiling = compiling = target.compile("block", key, program, target.data, examples, **options)
             if probes:
                 self.probe = BlockProbe(compiling, target, control, chain, noise)
             if executor is not None:
