@@ -65,6 +65,7 @@ class Record(NamedTuple):
     values: dict[str, Any]  # in the user's own variables
     log_jacobian: Any = 0.0  # the sampler's log density less the user's
     draws: PyTree = ()  # what the reparameterisations need to be refitted, by site
+    features: Any = ()  # what a `Correction` reads
 
 
 class Reference(NamedTuple):
@@ -83,13 +84,38 @@ class Reference(NamedTuple):
 Notes = dict[str, dict[str, str | int]]
 
 
+class Correction(Protocol):
+    """What the exact log density adds to a surrogate. It runs on the host, from the `features` of records."""
+
+    @property
+    def width(self) -> int:
+        """How many draws are best scored together."""
+
+    @property
+    def stored(self) -> Mapping[str, np.ndarray]:
+        """The surrogate under the names that a checkpoint gives it."""
+
+    def log_weights(self, features: np.ndarray, width: int = ...) -> np.ndarray: ...
+
+    def judged(self, draws: np.ndarray, centre: np.ndarray) -> tuple[float, str | None]:
+        """The spread of the log weights over some draws, and why the surrogate will not do, if so."""
+
+
+class Wanted(NamedTuple):
+    """A request for a surrogate: about the likelihood's mode, unless it has a centre or was stored."""
+
+    centre: np.ndarray | None = None
+    stored: Mapping[str, np.ndarray] | None = None
+
+
 class Rewritten(NamedTuple):
     """A log density whose large likelihoods take a quicker way. It is the sum of the graph over the parts."""
 
-    graph: Graph  # of (constants, the target's data, a part, x, centring)
+    graph: Graph  # from (constants, the target's data, a part, x, centring), to that and any features
     constants: tuple[Tensor, ...]
     parts: Sequence[Sequence[Tensor]]  # of the rows, for the cores to share; or one, whose arrays devices may share
     notes: Notes  # by site
+    correction: Correction | None = None  # if the graph is a surrogate
 
 
 def fixed_numbers(graph: Graph) -> str:
@@ -155,6 +181,10 @@ class Target:
     def centring(self) -> Centring:
         return () if self.reparameteriser is None else self.reparameteriser.initial
 
+    @property
+    def correction(self) -> Correction | None:
+        return self.rewritten.correction if self.rewritten else None
+
     def keeping(self, names: Collection[str]) -> "Target":
         """The target whose records hold only these variables."""
 
@@ -204,11 +234,18 @@ class Target:
 
     def with_rows(self, rewritten: Rewritten) -> "Target":
         model_data = slice(len(rewritten.constants), len(rewritten.constants) + len(self.data))
+        density = rewritten.graph.only(rewritten.graph.outputs[0], effects=True)
+        features = rewritten.graph.only(rewritten.graph.outputs[1])
+
+        def record(x: Array, data: PyTree, centring: Centring) -> Record:
+            return self.record(x, data[model_data], centring)._replace(features=features(data, x, centring))
+
         return replace(
             self,
-            log_density=lambda x, data, centring: rewritten.graph(data, x, centring),
+            log_density=lambda x, data, centring: density(data, x, centring),
             plain_log_density=lambda x, data, centring: self.log_density(x, data[model_data], centring),
-            record=lambda x, data, centring: self.record(x, data[model_data], centring),
+            record=record,
+            record_shapes=self.record_shapes._replace(features=features.shapes(features.outputs)),
             data=(*rewritten.constants, *self.data, *rewritten.parts[0]),
             key=self.key and (self.key, rewritten.graph.key),
             rewritten=rewritten,

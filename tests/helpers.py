@@ -135,6 +135,24 @@ def assert_same_draws(one, other):
             np.testing.assert_array_equal(variable, other[group][name], err_msg=name)
 
 
+def assert_lp_is_exact(model, fit):
+    density = model.log_density()
+    draw = {name: values.values[1, -1] for name, values in fit.posterior.data_vars.items()}
+    assert_allclose(fit.sample_stats["lp"][1, -1], density(density.unconstrain(draw)), rtol=1e-7)
+
+
+def assert_same_posterior(fit, reference):
+    """Three quantiles of each variable's first and last element agree, within Monte Carlo error."""
+    for name in fit.posterior.data_vars:
+        arrays = fit.posterior[name].values, reference.posterior[name].values
+        tables = [array.reshape(*array.shape[:2], -1) for array in arrays]
+        for element in np.flatnonzero(tables[1].std((0, 1)) > 1e-9)[[0, -1]]:
+            for quantile in np.quantile(tables[1][..., element], [0.1, 0.5, 0.9]):
+                flags = [1.0 * (table[..., element] < quantile) for table in tables]
+                error = np.hypot(*(float(az.mcse(each)) for each in flags))
+                assert abs(flags[0].mean() - flags[1].mean()) < 4.5 * error < 0.12, (name, element)
+
+
 def group_names(fit):
     return set(fit.children) if ARVIZ_1 else set(fit.groups())
 

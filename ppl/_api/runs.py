@@ -1,11 +1,13 @@
-"""Choose the sampler for a fit, and start its run."""
+"""Choose the sampler for a fit, and see its run through. A run that does not suit hands over to the next kind."""
 
 import math
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ppl._api.completion import complete
 from ppl._api.settings import Settings
 from ppl._api.source import Source
 from ppl._decorator import Model
@@ -13,24 +15,27 @@ from ppl._errors import ModelError
 from ppl._memory import require_memory
 from ppl._mixed_model import NotMixed
 from ppl._model.layout import Layout
+from ppl._results.fit import Groups
 from ppl._rewrites.mixed import mixed_model
 from ppl._rewrites.target import Form
-from ppl._target import Target
+from ppl._target import Target, Wanted
 from ppl.ad import Reverse
 from ppl.inference import NUTS, Gibbs
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._gibbs.design import design_of
 from ppl.inference._gibbs.sweep import Plan
 from ppl.inference._placement import Placement
-from ppl.inference._runtime import draws, gibbs_run
+from ppl.inference._runtime import gibbs_run
 from ppl.inference._runtime.checkpoint import Checkpoint
 from ppl.inference._runtime.draws import FEWER_DRAWS, Draws
 from ppl.inference._runtime.gibbs_run import GibbsRun, Sweeps
 from ppl.inference._runtime.hamiltonian_run import HamiltonianRun
-from ppl.inference._runtime.run import Run
+from ppl.inference._runtime.run import HandOver, Run
+from ppl.inference._runtime.surrogate_run import PoorSurrogate, SurrogateRun
 
 # Gibbs repays its longer compiling from so many coordinates and rows: many of either, and some of the other.
 _WORTH_GIBBS = (500, 1000), (100, 20_000)
+_WARMUP_FOR_SURROGATE = 50  # with less, its last draws cannot tell whether a surrogate suits
 _MAX_HYPER_COST = 100_000  # in operations; each sweep evaluates the hyperparameters' terms many times
 
 
@@ -45,7 +50,48 @@ class Launcher:
     saved: Checkpoint | None
     stack: ExitStack
 
-    def gibbs(self) -> Run | None:
+    def completed(self) -> Groups:
+        settings, notes = self.settings, dict[str, str]()
+
+        def completed_by(run: Run, sampler: str) -> Groups:
+            groups = complete(run, settings, self.source.layout, self.saved)
+            groups["posterior"].attrs.update(notes, seed=self.seed, sampler=sampler)
+            return groups
+
+        def hand_over(kind: str, reason: HandOver) -> None:
+            notes[f"{kind}_handed_over"] = str(reason)
+            if self.saved:
+                self.saved.abandon()
+
+        try:
+            if run := self._gibbs():
+                return completed_by(run, "Gibbs")
+        except HandOver as reason:
+            hand_over("gibbs", reason)
+        if isinstance(settings.sampler, Gibbs):
+            settings = replace(settings, sampler=NUTS())
+        if not (self.saved and self.saved.setting("device layout") == "vectorised"):
+            self.source.placed_by_size()
+        surrogate = self._wanted_surrogate()
+        while True:
+            try:
+                return completed_by(self._hamiltonian(settings, surrogate), type(settings.sampler).__name__)
+            except PoorSurrogate as reason:
+                hand_over("surrogate", reason)
+                surrogate = None if reason.centre is None else Wanted(reason.centre)
+
+    def _wanted_surrogate(self) -> Wanted | None:
+        """A checkpoint goes on as it began. An accelerator takes a gradient as quickly as the host scores a draw."""
+        if self.saved and self.saved.stored:
+            stored = self.saved.arrays("surrogate/")
+            return Wanted(stored=stored) if stored.pop("log_density", None) is not None else None
+        settings, placement = self.settings, self.source.placement
+        is_judged = settings.planned_warmup >= _WARMUP_FOR_SURROGATE
+        return (
+            Wanted() if settings.rewrite and is_judged and placement.on_cpu and placement.dtype == np.float64 else None
+        )
+
+    def _gibbs(self) -> Run | None:
         """A run of the Gibbs sampler if that was asked for, or if no sampler was and it pays."""
         settings, began = self.settings, self.saved and self.saved.setting("sampler")
         is_asked = isinstance(settings.sampler, Gibbs)
@@ -65,7 +111,8 @@ class Launcher:
         warmup = gibbs_run.WARMUP if settings.warmup is None else settings.warmup
         sweeps = self.stack.enter_context(closing(Sweeps(plan, placement, self.seed, settings.executor)))
         target = self.source.target(Form(centring=None, rewrite=False)).keeping(self.source.recorded(self.wanted))
-        store = self._claimed(settings, target, placement, warmup, gibbs_run.STATISTICS)
+        self._claim(settings, target, placement, warmup)
+        store = self._store(settings, target, warmup, GibbsRun.statistics)
         run = GibbsRun(
             sweeps, CompiledTarget(target.records_only(), Reverse(), placement), store, warmup, settings.init
         )
@@ -83,37 +130,35 @@ class Launcher:
             plan = Plan(design_of(mixed_model(model._interpret, layout)))
         return plan, placement.fallback or replace(placement, vectorised=False)
 
-    def hamiltonian(self) -> Run:
-        """A run of NUTS, unless another sampler that follows gradients was asked for."""
-        source, saved, settings = self.source, self.saved, self.settings
-        if isinstance(settings.sampler, Gibbs):
-            settings = replace(settings, sampler=NUTS())
-        if not (saved and saved.setting("device layout") == "vectorised"):
-            source.placed_by_size()
-        form = Form(sites=saved.centred_sites if saved else None, rewrite=settings.rewrite)
+    def _hamiltonian(self, settings: Settings, surrogate: Wanted | None) -> Run:
+        source, saved = self.source, self.saved
+        rewrite = settings.rewrite or surrogate is not None
+        form = Form(sites=saved.centred_sites if saved else None, rewrite=rewrite, surrogate=surrogate)
         target = source.target(form).keeping(source.recorded(self.wanted))
-        store = self._claimed(settings, target, source.placement, settings.planned_warmup, draws.STATISTICS)
+        self._claim(settings, target, source.placement, settings.planned_warmup)
 
         def start(compiled: CompiledTarget) -> tuple[np.ndarray, Run]:
-            run = HamiltonianRun(settings.adaptor(compiled, self.seed), store, settings.executor)
+            kind = SurrogateRun if compiled.target.correction else HamiltonianRun
+            store = self._store(settings, target, settings.planned_warmup, kind.statistics)
+            run = kind(settings.adaptor(compiled, self.seed), store, settings.executor)
             self.stack.enter_context(closing(run)).start()
             return run.state.point.position, run
 
         return source.sound(target, form, start)
 
-    def _claimed(
-        self, settings: Settings, target: Target, placement: Placement, warmup: int, statistics: dict
-    ) -> Draws:
-        """The store for a run's draws, once it is known that they fit and that the checkpoint is this run's."""
+    def _store(self, settings: Settings, target: Target, warmup: int, statistics: Mapping[str, type]) -> Draws:
         shapes = target.record_shapes.values
-        store = Draws(shapes, statistics, settings.chains, warmup, settings.thin, settings.save_warmup)
+        return Draws(shapes, statistics, settings.chains, warmup, settings.thin, settings.save_warmup)
+
+    def _claim(self, settings: Settings, target: Target, placement: Placement, warmup: int) -> None:
+        """Refuse, before anything is compiled, draws that would not fit and a checkpoint of another run."""
+        store = self._store(settings, target, warmup, HamiltonianRun.statistics)
         later = 8 * settings.chains * (settings.draws // settings.thin) * self.source.derived_size(self.wanted)
         require_memory(store.size(warmup + settings.draws) + later, "the draws", FEWER_DRAWS)
         settings.check_length()
         if self.saved:
             identity = settings.identity(target, placement, self.seed, self.source.layout)
             self.saved.claim(identity, target, placement.dtype)
-        return store
 
 
 def _is_large(layout: Layout) -> bool:

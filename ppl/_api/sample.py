@@ -8,7 +8,6 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ppl._api.completion import complete
 from ppl._api.runs import Launcher
 from ppl._api.settings import Settings
 from ppl._api.source import Source
@@ -22,7 +21,6 @@ from ppl._target import LogDensity
 from ppl.inference import HMC, NUTS, ChEES, Gibbs
 from ppl.inference._placement import Device, Placement, place
 from ppl.inference._runtime.checkpoint import Checkpoint
-from ppl.inference._runtime.gibbs_run import HandOver
 
 
 def sample(
@@ -68,7 +66,7 @@ def sample(
             except that a small model stays on the CPU.
         executor: a `concurrent.futures.Executor` to run the chains on.
         rescue: whether warm-up may restart a chain that is caught in a mode of negligible mass.
-        rewrite: whether a likelihood of many rows may be merged or run in blocks, which changes only its rounding.
+        rewrite: whether a likelihood of many rows may take a quicker way to the same posterior.
         shard: what a list of devices splits among them, "chains" or "rows".
 
     Returns:
@@ -123,18 +121,7 @@ def fitted(
         wanted = chosen(settings.keep, source.names)
         if source.layout and source.layout.summed and not source.dim:
             return source.fit(_independent(settings, seed), wanted, seed)
-        launcher, name, notes = Launcher(source, settings, seed, wanted, saved, stack), "Gibbs", {}
-        try:
-            run = launcher.gibbs()
-            groups = run and complete(run, settings, source.layout, saved)
-        except HandOver as reason:
-            groups, notes = None, {"gibbs_handed_over": str(reason)}
-            if saved:
-                saved.abandon()
-        if not groups:
-            name = "NUTS" if isinstance(settings.sampler, Gibbs) else type(settings.sampler).__name__
-            groups = complete(launcher.hamiltonian(), settings, source.layout, saved)
-        groups["posterior"].attrs.update(notes, seed=seed, sampler=name)
+        groups = Launcher(source, settings, seed, wanted, saved, stack).completed()
         return source.fit(groups, wanted, seed)
 
 

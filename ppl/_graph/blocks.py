@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._arrays import PyTree
+from ppl._arrays import PyTree, Shape
 from ppl._graph.expression import ONE, Expression, Values
 from ppl._graph.graph import WRAPPERS, Graph, trace
 from ppl._graph.hoisting import Hoisted, hoist
@@ -24,7 +24,7 @@ from ppl._graph.rows import RowFunction, Rows, is_resizable, resized, resized_in
 
 _BLOCK_NUMBERS, _BLOCK_ROWS = 2**15, 2**12
 _PART_OPERATIONS, _MIN_PARTS, _MAX_PARTS = 2**22, 4, 16
-_ALIGNMENT = 64  # bytes. A CPU device shares such an array, where it would copy another
+_ALIGNMENT = 64  # bytes
 
 
 class Hardware(NamedTuple):
@@ -49,12 +49,7 @@ class RowSum(NamedTuple):
         """Every block's arrays, by part and block."""
         shape = parts, -(-self.blocks // parts)
 
-        def empty(like: np.ndarray) -> np.ndarray:
-            size = shape[0] * shape[1] * like.nbytes
-            memory = np.empty(size + _ALIGNMENT, np.uint8)
-            return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(like.dtype).reshape(*shape, *like.shape)
-
-        tables = jax.tree.map(empty, self.data_of(0))
+        tables = jax.tree.map(lambda like: aligned_empty((*shape, *like.shape), like.dtype), self.data_of(0))
         for number, place in enumerate(np.ndindex(shape)):
             for table, array in zip(*map(jax.tree.leaves, (tables, self.data_of(number))), strict=True):
                 table[place] = array
@@ -80,6 +75,13 @@ class RowSum(NamedTuple):
         return self.factor.of(values) * with_gradients(
             value, gradients, [values[variable] for variable in self.varying]
         )
+
+
+def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
+    """An array that a CPU device shares, where it would copy another."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def count_parts(sums: Sequence[RowSum]) -> int:

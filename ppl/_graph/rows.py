@@ -4,7 +4,7 @@ The rows are the one axis of their length. An equation is row-wise if, by the de
 result reads only the same row of each operand. Where an axis has that length by accident, less is row-wise.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -80,8 +80,11 @@ class Rows:
         """Known data, with its rows first."""
         return np.moveaxis(self.known(variable), self.axis(variable) or 0, 0)
 
-    def function(self, outputs: Any) -> RowFunction | None:
-        """What makes these variables of shared values and each row's data. None if rows have unknowns of their own."""
+    def function(self, outputs: Any, given: Collection[int] = ()) -> RowFunction | None:
+        """What makes these variables of shared values and each row's data. None if rows have unknowns of their own.
+
+        The `given` variables count as data.
+        """
         shared, data, seen, pending = [], [], set(), jax.tree.leaves(outputs)
         while pending:
             if (variable := pending.pop()) in seen or variable in self.graph.literals:
@@ -90,6 +93,8 @@ class Rows:
             equation = self.graph.producers.get(variable)
             if self.axis(variable) is None:
                 shared.append(variable)
+            elif variable in given:
+                data.append(variable)
             elif (
                 equation
                 and (variable in self.live or equation.name == "broadcast_in_dim")

@@ -1,6 +1,6 @@
 """Offer each site of many rows to the likelihood rewrites, and put the log density together again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,10 +17,10 @@ from ppl._graph.graph import PLAIN_CALLS, Graph, trace
 from ppl._graph.rows import Rows
 from ppl._memory import release_copies
 from ppl._model.interpreter import Site
-from ppl._rewrites.composition import rewritten_total
+from ppl._rewrites.composition import SURROGATE, rewritten_total
 from ppl._rewrites.large_site import LargeSite
 from ppl._rewrites.likelihood.lookups import folded
-from ppl._target import Notes, Rewritten
+from ppl._target import Notes, Rewritten, Wanted
 from ppl.distributions._base import Reduction
 
 MIN_ROWS = 2000  # with fewer, the rewriting takes longer than it saves
@@ -75,30 +75,39 @@ def rewrite_rows(
     sites: Mapping[str, Declared],
     hardware: Hardware,
     merges: bool,
+    surrogate: Wanted | None,
 ) -> Rewritten | None:
-    """Rewrite a graph from `(data, *arguments)` to the log density of the small sites and a `Traced` for each large."""
+    """Rewrite a graph from `(data, *arguments)` to three things.
+
+    They are the log density of the small sites, a `Traced` for each large one, and the unconstrained parameters.
+    """
     graph = trace(graph, data, *arguments, inline=PLAIN_CALLS)
-    quicker: dict[int, Expression] = {}
-    for size in {site.rows for site in sites.values() if merges}:
-        quicker |= folded(Rows(with_data(graph, data), size))
-    if quicker:
-        graph = trace(with_expressions(graph, quicker), data, *arguments, inline=PLAIN_CALLS)
-        graph = graph.only(graph.outputs, effects=True)
-    small, variables = graph.outputs
-    expressions, sums, notes = [Expression.at(small)], list[RowSum](), Notes()
-    for name, (size, weights, reductions) in sites.items():
-        traced = variables[name]
+
+    def site_in(graph: Graph, name: str) -> LargeSite:
+        (size, weights, reductions), traced = sites[name], graph.outputs[1][name]
         reductions = [each._replace(arguments=given) for each, given in zip(reductions, traced.arguments, strict=True)]
-        site = LargeSite(Rows(with_data(graph, data), size), traced.terms, weights, reductions, hardware)
+        model = hardware, set(graph.outputs[2].values()), jax.tree.leaves(arguments), surrogate
+        return LargeSite(Rows(with_data(graph, data), size), traced.terms, weights, reductions, *model)
+
+    largest = max(sites, key=lambda name: sites[name].rows)
+    with np.errstate(all="ignore"):
+        cheap = SURROGATE.total(site_in(graph, largest)) if surrogate else None
+    if merges and not cheap:  # a surrogate is better for having each factor's own effects
+        graph = _with_folded_lookups(graph, data, arguments, {site.rows for site in sites.values()})
+    small, variables, _ = graph.outputs
+    expressions, sums, notes = [Expression.at(small)], list[RowSum](), Notes()
+    for name, (size, *_) in sites.items():
         with np.errstate(all="ignore"):
-            found = rewritten_total(site, merges)
+            found = (
+                (SURROGATE.name, cheap) if cheap and name == largest else rewritten_total(site_in(graph, name), merges)
+            )
         if found:
             method, total = found
             notes[name] = {"method": method, "rows": size, "cells": total.cells}
             expressions += [total.rest] if total.rest else []
             sums += total.sums
             continue
-        expressions.append(Expression.at(traced.total))
+        expressions.append(Expression.at(variables[name].total))
         if hardware.devices > 1:
             warn(
                 f'shard="rows": the rows of "{name}" read each other or have unknowns of their own, so each '
@@ -107,7 +116,18 @@ def rewrite_rows(
     if not notes:
         return None
     release_copies(sum(array.nbytes for array in data))
-    return _assembled(graph, data, arguments, expressions, sums, hardware, notes)
+    features, remainder = (cheap and cheap.correction) or (Expression((), lambda _: ()), None)
+    return Rewritten(*_assembled(graph, data, arguments, expressions, sums, hardware, features), notes, remainder)
+
+
+def _with_folded_lookups(graph: Graph, data: PyTree, arguments: PyTree, sizes: Iterable[int]) -> Graph:
+    quicker: dict[int, Expression] = {}
+    for size in sizes:
+        quicker |= folded(Rows(with_data(graph, data), size))
+    if not quicker:
+        return graph
+    graph = trace(with_expressions(graph, quicker), data, *arguments, inline=PLAIN_CALLS)
+    return graph.only(graph.outputs, effects=True)
 
 
 def _assembled(
@@ -117,25 +137,24 @@ def _assembled(
     expressions: list[Expression],
     sums: list[RowSum],
     hardware: Hardware,
-    notes: Notes,
-) -> Rewritten:
+    features: Expression,
+) -> tuple[Graph, tuple[Any, ...], list[Any]]:
     is_sharded = hardware.devices > 1
     count = hardware.devices if is_sharded else count_parts(sums) if hardware.on_cpu else 1
     split = [each for each in sums if count > 1 and each.blocks >= count]
     expressions = expressions + [
         Expression(each.variables, each.whole()) for each in sums if count == 1 or each.blocks < count
     ]
-    variables = [variable for each in expressions for variable in each.variables] + [
-        variable for each in split for variable in each.variables
-    ]
+    readers: list[Expression | RowSum] = [*expressions, *split, features]
+    variables = [variable for each in readers for variable in each.variables]
     shared = graph.only({variable: variable for variable in variables}, effects=True)
     tables, structure = jax.tree.flatten([each.data(count) for each in split])
     parts = [tuple(t.swapaxes(0, 1) for t in tables)] if is_sharded else list(zip(*tables, strict=True)) or [()]
 
-    def log_density(data: PyTree, part: list[Array], *arguments: Any) -> Array:
+    def log_density(data: PyTree, part: list[Array], *arguments: Any) -> tuple[Array, Any]:
         values, add = shared(data, arguments), RowSum.sharded if is_sharded else RowSum.part
         common = sum((expression.of(values) for expression in expressions[1:]), expressions[0].of(values))
         pairs = zip(split, jax.tree.unflatten(structure, part), strict=True)
-        return sum((add(each, values, blocks) for each, blocks in pairs), common / len(parts))
+        return sum((add(each, values, blocks) for each, blocks in pairs), common / len(parts)), features.of(values)
 
-    return Rewritten(*trace(log_density, data, parts[0], *arguments, inline=()).lifted(), parts, notes)
+    return *trace(log_density, data, parts[0], *arguments, inline=()).lifted(), parts

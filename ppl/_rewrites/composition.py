@@ -16,8 +16,10 @@ from ppl._rewrites.likelihood.equal_rows import EqualRows
 from ppl._rewrites.likelihood.in_blocks import InBlocks, SumOfSquares
 from ppl._rewrites.likelihood.least_squares import LeastSquares
 from ppl._rewrites.likelihood.sufficient import SufficientStatistics
+from ppl._rewrites.likelihood.surrogate.rewrite import Surrogate
 
 REPARAMETERISATIONS: list[type[Reparameterisation]] = [Hierarchical, Elementwise, Walk, Correlated, Autoregressive]
+SURROGATE = Surrogate()  # tried first, on the largest site, if the sampler can correct it
 LIKELIHOOD_REWRITES: list[LikelihoodRewrite] = [
     LeastSquares(),
     Crossed(),

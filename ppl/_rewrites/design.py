@@ -9,6 +9,7 @@ from jax import Array
 from ppl._graph.expression import Values
 from ppl._graph.linear import Form, Lookup, Term, value_of
 from ppl._graph.rows import Rows
+from ppl.distributions._base import Canonical
 
 
 class Table(NamedTuple):
@@ -55,6 +56,18 @@ class Design(NamedTuple):
             np.bincount(t.codes, by_row if t.column is None else by_row * t.column, t.size) for t in self.tables
         ]
         return [by_row.sum(keepdims=True), by_column, *by_table]
+
+
+def canonical_form(rows: Rows, family: Canonical) -> Form | None:
+    """The form of η. The family's argument may be made of it by a link that was applied by hand."""
+    linear = rows.linear
+    form = linear.checked(family.arguments[0])
+    if family.link == "log":
+        return linear.logarithm(form)
+    if family.link == "logit":
+        is_plain = len(form) == 1 and not form[0].known and len(form[0].lookups) == 1
+        return linear.argument(form[0].lookups[0], "logistic") if is_plain else None
+    return form
 
 
 def design_of(rows: Rows, form: Form) -> Design | None:

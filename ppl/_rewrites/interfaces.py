@@ -12,6 +12,7 @@ from ppl._graph.blocks import RowSum
 from ppl._graph.expression import Expression
 from ppl._model.layout import Layout
 from ppl._rewrites.large_site import LargeSite
+from ppl._target import Correction
 from ppl.distributions import Distribution
 
 Parameters = dict[
@@ -82,6 +83,8 @@ class Total(NamedTuple):
     sums: Sequence[RowSum] = ()
     rest: Expression | None = None
     cells: int = 1  # how many rows are left
+    # If that is a surrogate: the vector of features that the exact density reads, and what that adds to it.
+    correction: tuple[Expression, Correction] | None = None
 
 
 class LikelihoodRewrite:

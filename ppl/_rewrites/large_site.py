@@ -1,7 +1,7 @@
 """A site of many rows, as a likelihood rewrite sees it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from ppl._graph.cells import Cells, find_cells
 from ppl._graph.expression import Expression
 from ppl._graph.linear import MOVE_RULES, PRODUCT_RULES, Form, Term, value_of
 from ppl._graph.rows import RowFunction, Rows
+from ppl._target import Wanted
 from ppl.distributions._base import Reduction, Squares
 from ppl.special._elementary import times
 
@@ -29,6 +30,9 @@ class LargeSite:
     weights: np.ndarray  # which broadcast to the terms, with 0 for a missing one
     reductions: list[Reduction]  # that its family declares, with variables for their arguments
     hardware: Hardware
+    parameters: Collection[int]  # the variables that hold each parameter's own unconstrained value
+    example: Sequence[np.ndarray]  # of the graph's inputs: a position, and the arrays of a centring
+    surrogate: Wanted | None  # None unless the sampler can correct one
 
     @property
     def shape(self) -> Shape:

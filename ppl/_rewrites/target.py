@@ -28,7 +28,7 @@ from ppl._rewrites.assembly import Declared, Traced, declared, is_large, rewrite
 from ppl._rewrites.composition import marginalisation, reparameterisations
 from ppl._rewrites.joint import dimension, marginalised
 from ppl._rewrites.reparameterising import Reparameterisations, Reparameterised
-from ppl._target import Centring, Record, Reference, Target
+from ppl._target import Centring, Record, Reference, Target, Wanted
 
 
 class Form(NamedTuple):
@@ -40,6 +40,7 @@ class Form(NamedTuple):
     fixed_priors: bool = True  # whether a parameter that `condition` fixed keeps its prior term
     rewrite: bool = True  # whether large likelihoods may be rewritten
     hardware: Hardware = Hardware()
+    surrogate: Wanted | None = None  # only for a sampler that corrects one
 
 
 def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool = False) -> Target:
@@ -69,9 +70,9 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
     target = target.traced(graph, data, joint.as_written)
     if not joint.large:
         return target
-    pieces = graph.only(graph.outputs[3], effects=True)
+    pieces = graph.only((*graph.outputs[3], graph.outputs[2]), effects=True)
     try:
-        rewritten = rewrite_rows(pieces, data, arguments, joint.large, form.hardware, form.rewrite)
+        rewritten = rewrite_rows(pieces, data, arguments, joint.large, form.hardware, form.rewrite, form.surrogate)
     except (ArithmeticError, AssertionError, LookupError, NotImplementedError, TypeError, ValueError) as error:
         warn(f"the rows of {some(joint.large)} could not be rewritten ({error!r}), so they run as written")
         return target

@@ -6,7 +6,7 @@ the programs. With an eager backend the same calls run the model in Python, wher
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
@@ -20,20 +20,18 @@ from ppl._arrays import PyTree, Tensor
 from ppl._errors import SamplingError
 from ppl._graph.graph import Graph
 from ppl._target import Centring, Point, Record, Target
+from ppl._threads import side_by_side
 from ppl.ad import Backend
 from ppl.ad._backends import is_compiled
 from ppl.inference import _programs as programs
 from ppl.inference._packing import Packing
-from ppl.inference._placement import Placement, cores
+from ppl.inference._placement import Placement
 
 _RECORD_NUMBERS, _MAX_RECORDS = 2**22, 1024  # what the results of one call may hold
 _GRADIENT_NUMBERS, _MAX_GRADIENTS = 2**14, 64
 MAX_SHARING = 4  # the chains in one call
 Result = TypeVar("Result")
 Probe = Callable[[np.ndarray, Centring], tuple[np.ndarray, np.ndarray]]  # the log density and gradient of each row
-
-
-side_by_side = ThreadPoolExecutor(cores(), "ppl-part")
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Where the chains run: on which devices, in what precision, and whether as threads or as one vector."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -72,10 +71,6 @@ class Placement:
         device = self.devices[0]
         name = device.platform if self.on_cpu else f"{device.platform} ({device.device_kind})"
         return name if len(self.devices) == 1 else f"{len(self.devices)} × {name}"
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def place(device: Device, dtype: DTypeLike | None, chains: int, in_lockstep: bool, shard: str = "chains") -> Placement:

@@ -71,7 +71,7 @@ def split(target: Target, backend: Backend, x: np.ndarray, centring: Centring, o
         with library_code() if target.key else fresh_traces():  # derivative rules are traced only now
             graph = trace(both, target.data, x, centring)
             gradients = graph.only(graph.outputs[0][1])
-            if target.plain_log_density:
+            if target.plain_log_density and not target.correction:
                 by_row = gradient_function(replace(target, log_density=target.plain_log_density), backend)
                 gradients = (gradients := trace(by_row, target.data, x, centring)).only(gradients.outputs[1])
         if quicker := not plain and rewritten(graph, on_cpu):

@@ -51,18 +51,19 @@ def check_program(compiled: CompiledTarget, positions: np.ndarray) -> str | None
 
     def check(x: np.ndarray, centring: Centring) -> str | None:
         point, record = compiled.evaluate(x, centring), compiled.record(x, centring)
+        log_weight = target.correction.log_weights(record.features) if target.correction else 0.0
         found = record.values | {
-            "the log density": point.log_density - record.log_jacobian,
+            "the log density": point.log_density + log_weight - record.log_jacobian,
             "the gradient": point.gradient,
         }
 
         def expected(apply: host.Apply) -> Figures:
             reference = as_written(x, centring, apply)
-            if not split.is_checked:
+            if not (split.is_checked or target.correction):  # a surrogate's gradient is meant to differ
                 reference.values["the gradient"] = host.evaluate(
                     split.as_written, target.data, x, centring, apply=apply
                 )
-            return reference.figures(record.log_jacobian)
+            return reference.figures(abs(record.log_jacobian) + abs(log_weight))
 
         return disagreement(found, expected, compiled.placement.dtype)
 

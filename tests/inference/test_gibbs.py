@@ -6,7 +6,6 @@ import arviz as az
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.special import softmax
 
@@ -14,7 +13,15 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference._gibbs import design
 from ppl.inference._runtime.gibbs_run import GibbsRun
-from tests.helpers import UNIT, assert_follows, assert_same_draws, sample, schools
+from tests.helpers import (
+    UNIT,
+    assert_follows,
+    assert_lp_is_exact,
+    assert_same_draws,
+    assert_same_posterior,
+    sample,
+    schools,
+)
 
 N = 120
 rng = np.random.default_rng(0)
@@ -105,12 +112,6 @@ FEATURES = {
 }
 
 
-def assert_lp_is_exact(model, fit):
-    density = model.log_density()
-    draw = {name: values.values[1, -1] for name, values in fit.posterior.data_vars.items()}
-    assert_allclose(fit.sample_stats["lp"][1, -1], density(density.unconstrain(draw)), rtol=1e-7)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("feature", FEATURES)
 def test_it_agrees_with_a_long_run_of_nuts(feature):
@@ -118,13 +119,7 @@ def test_it_agrees_with_a_long_run_of_nuts(feature):
     fits = sample(model, ppl.Gibbs(), draws=4000), sample(model, ppl.NUTS(target_accept=0.95), draws=4000)
     assert fits[0].posterior.attrs["sampler"] == "Gibbs"
     assert_lp_is_exact(model, fits[0])
-    for name in fits[0].posterior.data_vars:
-        tables = [fit.posterior[name].values.reshape(4, 4000, -1) for fit in fits]
-        for element in np.flatnonzero(tables[1].std((0, 1)) > 1e-9)[[0, -1]]:
-            for quantile in np.quantile(tables[1][..., element], [0.1, 0.5, 0.9]):
-                flags = [1.0 * (table[..., element] < quantile) for table in tables]
-                error = np.hypot(*(float(az.mcse(each)) for each in flags))
-                assert abs(flags[0].mean() - flags[1].mean()) < 4.5 * error < 0.12, (name, element)
+    assert_same_posterior(*fits)
 
 
 @ppl.model

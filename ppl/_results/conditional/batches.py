@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ppl._results.conditional.joint import Joint, Programs
-from ppl.inference._placement import cores
+from ppl._threads import cores
 
 Result = TypeVar("Result")
 

@@ -22,10 +22,8 @@ from jax import Array, lax
 
 from ppl._graph.blocks import with_gradients
 from ppl._graph.expression import Expression, Values
-from ppl._graph.linear import Form
-from ppl._graph.rows import Rows
 from ppl._graph.runs import Runs, by_run, taken
-from ppl._rewrites.design import Design, Table, design_of
+from ppl._rewrites.design import Design, Table, canonical_form, design_of
 from ppl._rewrites.interfaces import LikelihoodRewrite, Total
 from ppl._rewrites.large_site import GAIN, LargeSite
 from ppl._rewrites.likelihood.sufficient import total_of_parts
@@ -46,7 +44,7 @@ class Crossed(LikelihoodRewrite):
             return None
         if any(rows.graph.types[dispersion].size > 1 for dispersion in family.arguments[1:]):
             return None
-        form = _predictor(rows, family)
+        form = canonical_form(rows, family)
         design = form and design_of(rows, form)
         if not design or not 0 < len(design.tables) <= _MAX_TABLES or len(design.columns) > _MAX_COLUMNS:
             return None
@@ -65,18 +63,6 @@ class Crossed(LikelihoodRewrite):
         own = Expression((*design.variables, *family.arguments[1:]), likelihood.total)
         constant = site.constant(family.constant() + family.successes * design.offset)
         return Total(others.sums, Expression.made(lambda *parts: sum(parts), own, constant, others.rest), rows.size)
-
-
-def _predictor(rows: Rows, family: Canonical) -> Form | None:
-    """The form of η. The family's argument may be made of it by a link that was applied by hand."""
-    linear = rows.linear
-    form = linear.checked(family.arguments[0])
-    if family.link == "log":
-        return linear.logarithm(form)
-    if family.link == "logit":
-        is_plain = len(form) == 1 and not form[0].known and len(form[0].lookups) == 1
-        return linear.argument(form[0].lookups[0], "logistic") if is_plain else None
-    return form
 
 
 class _Factor(NamedTuple):
@@ -141,7 +127,8 @@ class _Layout:
         return fixed + [column * taken(table, self._codes[k]) for (k, column), table in pairs]
 
     def predictor(self, effects: _Effects) -> Array:
-        return sum(self._intercepts(effects.intercepts) + self._sloped(effects), self._of.offset[self.runs.rows])
+        terms = self._intercepts(effects.intercepts) + self._sloped(effects)
+        return sum(terms, jnp.asarray(self._of.offset[self.runs.rows]))
 
     def exponentials(self, effects: _Effects, times: np.ndarray) -> Array:
         """`times` × exp η, and 0 in the padding. The intercepts are given as their exponentials."""
@@ -149,7 +136,7 @@ class _Layout:
         if sloped := self._sloped(effects):
             factors.append(jnp.exp(sum(sloped)))
         known = times * np.exp(self._of.offset)
-        product = math.prod(factors)
+        product = math.prod(factors[1:], start=factors[0])
         return jnp.where(self.runs.is_real, product, 0) if (known == 1).all() else product * self.real(known)
 
 
@@ -207,9 +194,8 @@ class _Likelihood:
         """
         columns = [np.abs(column).max(keepdims=True) for column in (*self.columns, *(c for _, c in self.slopes))]
         sloped = [size * each for size, each in zip(columns, [*effects.coefficients, *effects.slopes], strict=True)]
-        reach = sum(
-            jnp.max(abs(each)) for each in (np.abs(self.offset).max(keepdims=True), *effects.intercepts, *sloped)
-        )
+        terms = [jnp.asarray(np.abs(self.offset).max(keepdims=True)), *effects.intercepts, *sloped]
+        reach = sum(abs(each).max() for each in terms)
         limits = jnp.finfo(effects.coefficients.dtype)
         return (reach < np.log(limits.max) / 2) & (sum(effects.dispersion) < limits.eps**-0.4)
 

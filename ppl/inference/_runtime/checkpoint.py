@@ -141,6 +141,11 @@ class Checkpoint:
         """The sites whose centring the stored run has tuned."""
         return self.stored and {name.split("/")[1] for name in self.stored.arrays if name.startswith("centring/")}
 
+    def arrays(self, prefix: str) -> Arrays:
+        """The stored arrays whose names start so, by the rest of their names."""
+        arrays = self.stored.arrays if self.stored else {}
+        return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
     def claim(self, identity: Mapping[str, Any], target: Target, dtype: np.dtype) -> None:
         """Refuse a stored run that is not this one, before anything is compiled.
 

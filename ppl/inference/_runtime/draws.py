@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl._memory import require_memory
 
-STATISTICS = {
+STATISTICS: dict[str, type] = {
     "lp": float,
     "energy": float,
     "acceptance_rate": float,

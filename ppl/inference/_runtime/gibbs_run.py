@@ -15,21 +15,22 @@ from jax import Array, lax
 from ppl._arrays import PyTree, row, with_row
 from ppl._graph import host
 from ppl._graph.graph import trace
+from ppl._threads import cores, side_by_side
 from ppl.inference._adaptation.starts import Init, start_generator, start_groups
-from ppl.inference._compiled import CompiledTarget, running_model, side_by_side
+from ppl.inference._compiled import CompiledTarget, running_model
 from ppl.inference._gibbs.sweep import Chain, Draw, Plan, Sweep
 from ppl.inference._packing import Packing
-from ppl.inference._placement import Placement, cores
+from ppl.inference._placement import Placement
 from ppl.inference._programs import compile_once
 from ppl.inference._runtime.block import Noise
 from ppl.inference._runtime.draws import Draws
 from ppl.inference._runtime.remote import Remote
-from ppl.inference._runtime.run import Arrays, Run, Status
+from ppl.inference._runtime.run import Arrays, HandOver, Run, Status
 from ppl.inference._runtime.workers import Job, Threads
 from ppl.inference._verification import Figures, disagreement
 
 WARMUP = 120
-STATISTICS = {"lp": float, "diverging": bool}
+_STATISTICS = {"lp": float, "diverging": bool}
 _PAGE_NUMBERS, _MAX_PAGE = 2**18, 128
 _BLOCK_SECONDS = 0.5
 _GAINS = 0.2, 0.05  # of the windows' widths, in the first third of warm-up and in the rest
@@ -37,10 +38,6 @@ _CORRELATION = 0.7  # the most that is wanted between one draw and the next
 _MAX_SWEEPS = 16  # for a draw; beyond that NUTS does better
 _COUPLED_SWEEPS, _LEAST_JUDGED = 8, 20
 _LEAST_PIVOT = 1e-11
-
-
-class HandOver(Exception):
-    """Gibbs sampling does not suit this model after all, for the reason given."""
 
 
 class _State(NamedTuple):
@@ -125,6 +122,8 @@ class Sweeps:
 
 class GibbsRun(Run):
     """`target` is the model in its own coordinates. It records the draws, and checks them."""
+
+    statistics = _STATISTICS
 
     def __init__(self, sweeps: Sweeps, target: CompiledTarget, draws: Draws, warmup: int, init: Init) -> None:
         started = time.perf_counter()

@@ -24,7 +24,7 @@ from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR
 from ppl.inference._kernels.kernel import Info
 from ppl.inference._runtime import schema
 from ppl.inference._runtime.block import Chain, Control
-from ppl.inference._runtime.draws import Draws
+from ppl.inference._runtime.draws import STATISTICS, Draws
 from ppl.inference._runtime.run import Arrays, Run, Status
 from ppl.inference._runtime.state import State
 from ppl.inference._runtime.transitions import Transitions
@@ -37,6 +37,7 @@ _PYTHON_GUESS = 1.0  # and for a step that runs in Python, whose operations are 
 
 
 class HamiltonianRun(Run):
+    statistics = STATISTICS
     state: State  # replaced whole after each block, so an interrupt always finds it consistent
 
     def __init__(self, adaptor: Adaptor, draws: Draws, executor: Executor | None) -> None:
@@ -128,7 +129,7 @@ class HamiltonianRun(Run):
                 f"the run has stalled at transition {state.transitions}, and goes on waiting; Ctrl-C stops it. {cause}"
             )
 
-    def _block(self, state: State, window: Window | None, stop: int) -> State:
+    def _transitions(self, state: State, window: Window | None, stop: int) -> tuple[Chain, Point, Info]:
         first, adaptation = state.transitions, state.adaptation
         control = Control(
             first=first,
@@ -152,21 +153,31 @@ class HamiltonianRun(Run):
         for chain in np.flatnonzero(~np.isfinite(chains.point.gradient).all(1)):
             fault = self.target.fault(chains.point.position[chain], adaptation.centring)
             raise SamplingError(f"safe mode stopped chain {chain}: {fault}")
-        self._store(first, points, info, adaptation.centring)
+        return chains, points, info
+
+    def _block(self, state: State, window: Window | None, stop: int) -> State:
+        return self._after(state, window, *self._transitions(state, window, stop))
+
+    def _after(
+        self, state: State, window: Window | None, chains: Chain, points: Point, info: Info, **statistics: np.ndarray
+    ) -> State:
+        """Store a block's draws, with any further statistics, and give the state that follows them."""
+        first, adaptation = state.transitions, state.adaptation
+        self._store(first, points, {"lp": points.log_density, **info._asdict(), **statistics}, adaptation.centring)
         adaptation = adaptation._replace(step=chains.step, learnt=chains.learnt)
         return State(
-            transitions=first + control.length,
+            transitions=first + points.position.shape[1],
             point=chains.point,
             adaptation=self.adaptor.observe(adaptation, first, points, info),
             divergences=state.divergences + (0 if window else info.diverging.sum(1).astype(int)),
             gradient_evaluations=state.gradient_evaluations + int(info.n_steps.sum()),
         )
 
-    def _store(self, first: int, points: Point, info: Info, centring: Centring) -> None:
+    def _store(self, first: int, points: Point, statistics: Arrays, centring: Centring) -> None:
         if (kept := self.draws.stored_among(first, points.position.shape[1])) is not None:
             record = self.target.record(points.position[:, kept], centring)
-            statistics = {name: column[:, kept] for name, column in info._asdict().items()}
-            statistics["lp"] = points.log_density[:, kept] - record.log_jacobian
+            statistics = {name: column[:, kept] for name, column in statistics.items()}
+            statistics["lp"] = statistics["lp"] - record.log_jacobian
             self.draws.write(int(self.draws.rows(first)), {"values": record.values, "statistics": statistics})
 
     def stored(self) -> Arrays:

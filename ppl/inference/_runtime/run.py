@@ -11,6 +11,10 @@ from ppl.inference._runtime.draws import Draws
 Arrays = dict[str, np.ndarray]
 
 
+class HandOver(Exception):
+    """Warm-up has found that this kind of run does not suit the model, for the reason given."""
+
+
 class Status(NamedTuple):
     transitions: int  # finished by every chain, warm-up included
     divergences: np.ndarray  # of each chain, after warm-up
@@ -20,6 +24,7 @@ class Status(NamedTuple):
 class Run:
     """Chains that go a block at a time. Where a block ends never changes a draw."""
 
+    statistics: Mapping[str, type]  # that it stores of each draw
     target: CompiledTarget
     draws: Draws
     compile_time: float

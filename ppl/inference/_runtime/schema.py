@@ -1,6 +1,6 @@
 """The names under which a checkpoint holds a run's state. They are its format, whatever the code calls things.
 
-Format 3 adds the Gibbs sampler to format 2. Arrays are indexed by chain first unless they are shared.
+Format 3 adds the Gibbs sampler and the surrogate to format 2. Arrays are indexed by chain first unless they are shared.
 
 | Name | Holds |
 |---|---|
@@ -14,6 +14,7 @@ Format 3 adds the Gibbs sampler to format 2. Arrays are indexed by chain first u
 | `window/…` | the draws of the current adaptation window |
 | `rescues`, `trail` | the chains that were restarted, and where each has been |
 | `gibbs/…` | that sampler's state, with `transitions`, `position` and `log_density` |
+| `surrogate/…` | the quadratic, and its `log_density` at each point; the gradient is then the surrogate's too |
 | `values/<name>` | the stored variables at that point, by which the model is recognised |
 """
 

@@ -1,0 +1,95 @@
+"""The rewrite: where a surrogate pays, and the log density that the sampler then moves on."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl._graph import host
+from ppl._graph.blocks import with_gradients
+from ppl._graph.cells import find_cells
+from ppl._graph.expression import Expression
+from ppl._graph.runs import taken
+from ppl._rewrites.interfaces import LikelihoodRewrite, Total
+from ppl._rewrites.large_site import LargeSite
+from ppl._rewrites.likelihood.least_squares import has_rows
+from ppl._rewrites.likelihood.surrogate.mode import expanded_at, only_mode
+from ppl._rewrites.likelihood.surrogate.passes import Kernels, Passes, Table
+from ppl._rewrites.likelihood.surrogate.quadratic import Quadratic, Remainder, fitted
+from ppl._rewrites.likelihood.surrogate.regression import Regression, regression_of
+from ppl._target import START_RADIUS
+
+MIN_WORK = 10**6  # rows × (columns + what a row's term costs), below which plain NUTS takes only seconds
+_TERM_COST = 12
+_MAX_FEATURES, _ROWS_PER_FEATURE = 600, 50
+_MERGING_GAIN = 16  # rows that merge by so much are cheaper to differentiate than to score
+_STARTS = 8
+
+
+class Surrogate(LikelihoodRewrite):
+    name = "surrogate"
+
+    def total(self, site: LargeSite) -> Total | None:
+        if site.surrogate is None or not (site.surrogate.stored or _may_pay(site)):
+            return None
+        if (regression := regression_of(site)) is None:
+            return None
+        starts = _starts(site, regression)
+        if not (site.surrogate.stored or _pays(site, regression, starts.shape[1])):
+            return None
+        table = Table.of(regression, np.broadcast_to(site.weights, site.shape).astype(float))
+        effects = sum(each.size for each in regression.design.tables)
+        kernels = Kernels(regression, table, starts.shape[1] - 1 - table.dense.shape[1] - effects)
+        remainder = _remainder(site, Passes(table, kernels, effects), starts) if kernels.is_resizable else None
+        if remainder is None:
+            return None
+        quadratic, features = remainder.quadratic, regression.features
+        exact = table.rows(quadratic.exact_rows)
+        own = Expression.made(lambda each: quadratic.at(each) + _exact_total(exact, kernels, effects, each), features)
+        rest = Expression.made(jnp.add, own, site.constant(regression.constant))
+        return Total((), rest, len(quadratic.exact_rows), (features, remainder))
+
+
+def _may_pay(site: LargeSite) -> bool:
+    """A quick test, by all the data that the site reads. Normal rows of one scale are least squares, and exact."""
+    if site.squares and not has_rows(site.rows, site.without_factor(site.squares.arguments[1])[1]):
+        return False
+    numbers = sum(np.size(array) for array in site.rows.graph.only(site.terms).constants.values())
+    return numbers + _TERM_COST * site.rows.size >= MIN_WORK
+
+
+def _pays(site: LargeSite, regression: Regression, features: int) -> bool:
+    design, rows = regression.design, np.count_nonzero(np.broadcast_to(site.weights, site.shape))
+    cost = _TERM_COST + len(design.columns) + len(design.tables)
+    if features > min(_MAX_FEATURES, rows / _ROWS_PER_FEATURE) or rows * cost < MIN_WORK:
+        return False
+    arrays = [*design.matrices, *(a for table in design.tables for a in (table.codes, table.column) if a is not None)]
+    arrays += [] if site.reductions else regression.data  # without sufficient statistics, only equal rows merge
+    return find_cells(arrays, site.rows.size, max(rows / _MERGING_GAIN, MIN_WORK / cost / 4)) is None
+
+
+def _starts(site: LargeSite, regression: Regression) -> np.ndarray:
+    """The features at a few random positions."""
+    features, (zeros, *centring) = regression.features, site.example
+    graph = site.rows.graph.only({variable: variable for variable in features.variables})
+    positions = np.random.default_rng(0).uniform(-START_RADIUS, START_RADIUS, (_STARTS, len(zeros)))
+    return np.array([features.of(host.evaluate(graph, x, centring)) for x in positions])
+
+
+def _remainder(site: LargeSite, passes: Passes, starts: np.ndarray) -> Remainder | None:
+    assert site.surrogate is not None
+    centre, stored = site.surrogate
+    if stored:
+        return Remainder(passes, Quadratic(**stored))
+    mode = only_mode(passes, starts) if centre is None else expanded_at(passes, centre, expanded_at(passes, centre))
+    return mode and fitted(passes, mode, is_recentred=centre is not None)
+
+
+def _exact_total(table: Table, kernels: Kernels, effects: int, features: Array) -> Array:
+    columns = table.dense.shape[1]
+    level, coefficients, by_level, shared = jnp.split(features, np.cumsum([1, columns, effects]))
+    predictor = table.offset + level + table.dense @ coefficients
+    for codes, loadings in zip(table.codes.T, table.loadings.T, strict=True):
+        predictor += loadings * taken(by_level, codes)
+    fixed = lax.stop_gradient((predictor, shared))
+    terms, *slopes = kernels.for_rows(len(table.weights))(fixed, table.weights, table.data)
+    return with_gradients(terms.sum(), slopes, [predictor, shared])
