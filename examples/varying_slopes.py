@@ -17,7 +17,7 @@ def slopes(df):
     factor = ppl.param("factor", dist.LKJCholesky(2, 2))
     ppl.deterministic("correlation", factor[1, 0])
     population = dist.MultivariateNormal(mean, chol=spread[:, None] * factor)
-    own = ppl.param("own", population, dims=("subject", "term"), centered=False)
+    own = ppl.param("own", population, dims=("subject", "term"))
     line = own[subject, 0] + own[subject, 1] * ppl.data("x", df["x"])
     ppl.observe("y", dist.Normal(line, ppl.param("sigma", dist.HalfNormal(2))), df["y"])
 

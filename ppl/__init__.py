@@ -12,6 +12,7 @@ from ppl._api.loo import loo
 from ppl._api.sample import sample
 from ppl._decorator import Model, model, submodel
 from ppl._errors import ModelError, SamplingError, SamplingWarning
+from ppl._formulas.terms import terms
 from ppl._model.statements import (
     check,
     constant,
@@ -79,4 +80,5 @@ __all__ = [
     "special",
     "spline",
     "submodel",
+    "terms",
 ]

@@ -3,6 +3,7 @@
 import functools
 import html
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ParamSpec
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl._arrays import Numbers
-from ppl._errors import ModelError, brief
+from ppl._errors import ModelError, brief, some
 from ppl._model.density import total
 from ppl._model.dimensions import check_name
 from ppl._model.discovery import Variation, discover
@@ -19,6 +20,7 @@ from ppl._model.frozen import Frozen
 from ppl._model.interpreter import Context, Handler, ModelTrace, current, interpret, running
 from ppl._model.layout import Layout
 from ppl._model.missing import check_missing
+from ppl._model.picture import ModelGraph, distribution_text, parents
 from ppl._model.replay import Replay
 from ppl._rewrites.composition import marginalisation
 from ppl._rewrites.joint import ModelDensity
@@ -34,7 +36,7 @@ class Model:
         >>> coin([1, 0, 1])
         Model coin
           param    p      ()   Beta(a=1, b=1)
-          observe  heads  (3)  Bernoulli(p=…)
+          observe  heads  (3)  Bernoulli(p=p)  reads p
     """
 
     def __init__(self, name: str, body: functools.partial[Any], context: Context) -> None:
@@ -104,6 +106,28 @@ class Model:
         """
         return ModelDensity(self._interpret, self._fitted_layout)
 
+    def graph(self) -> ModelGraph:
+        """The sites and what each reads, with plates for dimensions. A notebook shows it as a picture.
+
+        Returns:
+            An object whose `source` is DOT text, and whose `svg()` is the picture. Drawing needs Graphviz.
+
+        Example:
+            >>> "n0 -> n1" in coin([1]).graph().source
+            True
+        """
+        layout = self._layout(traceable=True)
+        return ModelGraph(layout, parents(self._interpret, layout))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds a function by its name, which the decorator has given to its wrapper."""
+        body, named = self._body, sys.modules.get(getattr(self._body.func, "__module__", ""))
+        for part in getattr(body.func, "__qualname__", "").split("."):
+            named = getattr(named, part, None)
+        if getattr(named, "__wrapped__", None) is not body.func:
+            return Model, (self._name, body, self._context)
+        return _unpickled, (named, body.args, body.keywords, self._context)
+
     def _interpret(self, handler: Handler, *, eager: bool = False) -> ModelTrace:
         return interpret(self._body, self._context, handler, eager=eager)
 
@@ -133,12 +157,17 @@ class Model:
         layout.require_fittable()
         return layout
 
-    def _rows(self) -> list[tuple[str, str, str, str]]:
+    def _rows(self) -> list[tuple[str, ...]]:
         def shape(site: Any) -> str:
             named = zip(site.dims or [""] * len(site.shape), site.shape, strict=True)
             return f"({', '.join(f'{dim}: {size}' if dim else str(size) for dim, size in named)})"
 
-        return [(s.kind, s.name, shape(s), s.distribution or "") for s in self._layout().sites.values()]
+        layout = self._layout()
+        reads = {name: f"reads {some(each, 12)}" for name, each in parents(self._interpret, layout).items() if each}
+        return [
+            (s.kind, s.name, shape(s), distribution_text(layout, s.name), reads.get(s.name, ""))
+            for s in layout.sites.values()
+        ]
 
     def __repr__(self) -> str:
         try:
@@ -153,9 +182,13 @@ class Model:
         def row(cells: Any, tag: str) -> str:
             return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
 
-        header = row(("statement", "name", "shape", "distribution"), "th")
+        header = row(("statement", "name", "shape", "distribution", ""), "th")
         body = "".join(row(cells, "td") for cells in self._rows())
         return f"<table><caption>Model {html.escape(self._name)}</caption>{header}{body}</table>"
+
+
+def _unpickled(decorated: Any, args: tuple[Any, ...], keywords: dict[str, Any], context: Context) -> Model:
+    return Model(decorated.__name__, functools.partial(decorated.__wrapped__, *args, **keywords), context)
 
 
 def model(function: Callable[Arguments, Any]) -> Callable[Arguments, Model]:
@@ -203,7 +236,7 @@ def submodel(name: str, model: Model) -> Any:
         >>> ppl.model(lambda: ppl.submodel("left", coin([1])))()
         Model <lambda>
           param    left.p      ()   Beta(a=1, b=1)
-          observe  left.heads  (1)  Bernoulli(p=…)
+          observe  left.heads  (1)  Bernoulli(p=left.p)  reads left.p
     """
     run = current("submodel")
     check_name(name, "ppl.submodel: the")

@@ -5,14 +5,16 @@ import numpy as np
 from ppl._arrays import Numbers, Tensor, as_float, is_traced, positions_in_space
 from ppl._errors import ModelError, whole_number
 from ppl._model.inputs import require_fitted_kind
-from ppl._model.statements import Dims, constant, deterministic, param
+from ppl._model.statements import Dims, constant, deterministic, index, param
 from ppl.distributions import HalfStudentT, Normal
 
 _MAX_SIZE = 500
 _NEAREST = 2e-4  # of the range; the prior of the bends between two nearer knots is all but a point
 
 
-def spline(name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims = None) -> Tensor:
+def spline(
+    name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims = None, by: Numbers | None = None
+) -> Tensor:
     """A penalised natural cubic spline, stored as `name`. It sums to 0 over the fitted x, and is straight beyond them.
 
     Args:
@@ -21,6 +23,7 @@ def spline(name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims 
         scale: roughly how far the curve may vary, in the units of the result.
         size: the number of knots, which lie at quantiles of the distinct x. How much of that freedom it uses is learnt.
         dims: the name of the rows' dimension.
+        by: a label for each row. Each label gets a curve of its own, along `name.by`, and all share one wiggliness.
 
     Returns:
         A value for each row.
@@ -30,6 +33,11 @@ def spline(name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims 
         >>> print(abs(ppl.prior_predictive(model, seed=1).prior["f"].values.sum(-1)).max().round(6))
         0.0
     """
+    return deterministic(name, curve(name, x, scale, size, by, f"{name}.by"), dims=dims)
+
+
+def curve(name: str, x: Numbers, scale: Numbers, size: int, by: Numbers | None, dim: str) -> Tensor:
+    """A spline that is not stored. `dim` is the dimension of the labels in `by`."""
     where = f'spline("{name}")'
     given, x, scale = x, positions_in_space(x, where), as_float(scale, f"{where}: scale")
     if is_traced(x) or x.ndim != 1:
@@ -53,9 +61,15 @@ def spline(name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims 
     curves = constant(f"{name}.curves", _curves(own, x) if is_fitted else 0)
     spectrum = curves[-1, 1:]
     features = _cardinal(knots, x) @ curves[:-1]
-    slope, wiggliness = param(f"{name}.slope", Normal(0, scale)), param(f"{name}.wiggliness", HalfStudentT(3, scale))
-    weights = param(f"{name}.weights", Normal(0, wiggliness * spectrum))
-    return deterministic(name, features[:, 0] * slope + features[:, 1:] @ weights, dims=dims)
+    codes = None if by is None else index(dim, by)
+    if codes is not None and len(codes) != len(x):
+        raise ModelError(f"{where}: by has {len(codes)} labels, but x has {len(x)} rows; give one for each row")
+    slope = param(f"{name}.slope", Normal(0, scale), dims=None if codes is None else dim)
+    prior = Normal(0, param(f"{name}.wiggliness", HalfStudentT(3, scale)) * spectrum)
+    if codes is None:
+        return features[:, 0] * slope + features[:, 1:] @ param(f"{name}.weights", prior)
+    weights = param(f"{name}.weights", prior, dims=(dim, f"{name}.bend"))
+    return features[:, 0] * slope[codes] + (features[:, 1:] * weights[codes]).sum(1)
 
 
 def _knots(x: np.ndarray, size: int) -> np.ndarray:

@@ -24,7 +24,7 @@ from ppl._model.interpreter import Handler, ModelTrace, Site
 from ppl._model.layout import Interpret, Layout, SiteVariables
 from ppl._model.starting import prior_bulk
 from ppl._target import Coordinates, fixed_numbers
-from ppl.distributions import Independent
+from ppl.distributions import Distribution, Independent
 from ppl.distributions._base import Scaled, ScaledInnovations, ScaledVectors, Standardised
 from ppl.distributions._family import Family, constrained
 from ppl.distributions._supports import Value, real
@@ -39,6 +39,7 @@ class Variation:
     outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)  # in place of traced functions of the data alone
     fills: Mapping[str, float] = field(default_factory=dict)  # what `observe` hands back for missing values
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the unknowns, for a body that is not traced
+    returned: Mapping[str, np.ndarray] = field(default_factory=dict)  # what `data` or `observe` hands back
     is_brief: bool = False  # only the values of sites and the arguments of their distributions are wanted
 
 
@@ -71,7 +72,12 @@ class _Discover(Handler):
         self.variables[site.name] = SiteVariables(input=unknown, log_jacobian=log_jacobian)
         return self.points[site.name].x
 
+    def data(self, site: Site) -> np.ndarray:
+        return self.variation.returned.get(site.name, site.value).copy()
+
     def observe(self, site: Site) -> Any:
+        if site.name in self.variation.returned:
+            return self.data(site)
         if site.name in self.variation.fills:
             return np.nan_to_num(site.value, nan=self.variation.fills[site.name])
         if site.value is not None:
@@ -117,11 +123,20 @@ class _Discover(Handler):
         )
 
 
+def _arrays_of(dist: Distribution) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(dist) if isinstance(leaf, np.ndarray | np.generic | jax.Array)]
+
+
+def _template(dist: Distribution) -> str:
+    marks = {id(array): f"\0{place}\0" for place, array in enumerate(_arrays_of(dist))}
+    return dist._text(lambda array: marks.get(id(array), "…"))
+
+
 def _arguments(site: Site) -> list[Any]:
     """The arrays that decide a site's distribution. What a user's own object hides shows in its density somewhere."""
     dist = site.distribution
     leaves = jax.tree.leaves(dist)
-    arrays = [leaf for leaf in leaves if isinstance(leaf, np.ndarray | np.generic | jax.Array)]
+    arrays = _arrays_of(dist)
     if len(arrays) < len(leaves):
         with contextlib.suppress(ModelError, TypeError):
             inside = dist.support.interior(site.shape[len(site.batch_shape) :])
@@ -191,6 +206,7 @@ def _layout(run: ModelTrace, handler: _Discover, discrete: frozenset[str], graph
             value=value,
             completed=None if site.completed is None else ...,
             distribution=site.distribution and repr(site.distribution),
+            template=_template(site.distribution) if site.distribution else "",
         )
 
     if unknown := [name for name in run.fixed if name not in run.sites or run.sites[name].kind != "fixed"]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ppl._errors import ModelError, quoted, some
+from ppl._errors import ModelError, at, first, quoted, some
 from ppl._labels import Labels, are_same, axes_of, column_names, joined, positions, with_column_order
 from ppl._model.dimensions import Dimension, Dimensions, Kept
 
@@ -15,10 +15,13 @@ from ppl._model.dimensions import Dimension, Dimensions, Kept
 Order = Literal["fitted", "given", "rows"]
 
 
-def unseen_labels(dim: str, labels: Labels) -> ModelError:
+def unseen_labels(dim: str, labels: Labels, by_row: "Labels | None") -> ModelError:
+    """`by_row` has each row's label, if the dimension has rows."""
+    is_unseen = np.zeros(0, bool) if by_row is None else positions(by_row, labels) >= 0
+    where = f", first{at(first(is_unseen))}" if is_unseen.any() else ""
     return ModelError(
-        f'the fit has not seen {some(quoted(labels))} in "{dim}"; correct the label, or draw new groups from their '
-        f'population with new_levels={{"{dim}": "sample"}}'
+        f'the fit has not seen {some(quoted(labels))} in "{dim}"{where}; correct the label, or draw new groups '
+        f'from their population with new_levels={{"{dim}": "sample"}}'
     )
 
 
@@ -33,8 +36,11 @@ class Frozen:
     open: Collection[str] | None = None  # the only dimensions in which `index` may meet new labels
     spare: Mapping[str, tuple[Labels, Labels]] = field(default_factory=dict)  # to put before and after new levels
 
-    def dimension(self, name: str, given: Labels, rows: "Labels | None" = None) -> Dimension:
-        """A dimension for which the data lists these labels. `rows` has those that `index` met, as it met them."""
+    def dimension(self, name: str, given: Labels, rows: "Labels | None" = None, codes: Any = None) -> Dimension:
+        """A dimension for which the data lists these labels.
+
+        `rows` has those that `index` met, as it met them, and `codes` each row's place among those.
+        """
         if name not in self.labels:
             return Dimension(len(given), given)
         fitted, order = self.labels[name], self.orders.get(name, "given" if rows is None else "fitted")
@@ -44,7 +50,7 @@ class Frozen:
         if rows is not None:
             is_new &= positions(given, rows) >= 0  # a column may list categories that no row has
             if is_new.any() and self.open is not None and name not in self.open:
-                raise unseen_labels(name, given[is_new])
+                raise unseen_labels(name, given[is_new], rows[codes])
         if order != "fitted":
             labels = rows if order == "rows" and rows is not None else given
             return Dimension(len(labels), labels)

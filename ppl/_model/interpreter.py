@@ -31,6 +31,7 @@ class Site:
     dims: tuple[str, ...] | None = None
     value: Any = None
     distribution: Any = None
+    template: str = ""  # kept for a layout: its distribution, with each array's place among its arguments between NULs
     centered: bool | str = "auto"
     missing: np.ndarray | None = None  # the events of an outcome that were not observed
     is_inside: bool = False  # whether its data was found to lie in the support, whatever the parameters
@@ -140,6 +141,9 @@ class Handler:
             return site.completed
         return site.value.copy() if isinstance(site.value, np.ndarray) else site.value
 
+    def data(self, site: Site) -> np.ndarray:
+        return site.value.copy()
+
     def draw(self, site: Site) -> Any:
         """Nothing that is being fitted may read it."""
         return jnp.full(site.shape, 0 if site.distribution.support.is_discrete else jnp.nan)
@@ -194,9 +198,9 @@ class ModelTrace:
         self.sites[site.name] = site
         return site
 
-    def dimension(self, name: str, given: Labels, rows: "Labels | None" = None) -> Dimension:
+    def dimension(self, name: str, given: Labels, rows: "Labels | None" = None, codes: Any = None) -> Dimension:
         """A dimension for which the data lists these labels, with the fit's in their place if that is asked for."""
-        return Dimension(len(given), given) if self.frozen is None else self.frozen.dimension(name, given, rows)
+        return Dimension(len(given), given) if self.frozen is None else self.frozen.dimension(name, given, rows, codes)
 
     def of_kind(self, *kinds: str) -> list[Site]:
         return [site for site in self.sites.values() if site.kind in kinds]

@@ -303,7 +303,7 @@ def data(name: str, value: Numbers, *, dims: Dims = None) -> np.ndarray:
     site = Site(name, "data", (), as_names(dims, where))
     site.value = checks.complete(alignment.aligned_data(value, site, run), where)
     site.shape = site.value.shape
-    return run.add(site).value.copy()
+    return run.handler.data(run.add(site))
 
 
 def dim(name: str, labels_or_size: Numbers) -> None:
@@ -361,7 +361,7 @@ def index(name: str, labels: Numbers) -> np.ndarray:
     if (known := run.dimensions.get(name)) is None:
         listed = categories(labels)
         checks.check_distinct_labels(distinct, name)
-        known = run.dimension(name, in_order(distinct) if listed is None else as_labels(listed, where), distinct)
+        known = run.dimension(name, in_order(distinct) if listed is None else as_labels(listed, where), distinct, rows)
     elif known.labels is None:
         require_memory(8 * known.size, f"{where}: its labels", "check the size given to ppl.dim")
         known = known._replace(labels=as_labels(np.arange(known.size), where))

@@ -6,10 +6,10 @@ from typing import TypeAlias
 import numpy as np
 
 from ppl._errors import ModelError, quoted, some
-from ppl._graph import host
 from ppl._labels import Labels, folded, positions
 from ppl._model.dimensions import Dimension
 from ppl._model.frozen import unseen_labels
+from ppl._model.hierarchy import has_learnt_prior
 from ppl._model.layout import Layout
 from ppl._model.times import skips_times
 from ppl._results.probing import Axis
@@ -19,7 +19,6 @@ NewLevels: TypeAlias = str | Mapping[str, str]
 Along: TypeAlias = Mapping[str, list[Axis | None]]  # what each axis of each parameter follows
 Unseen: TypeAlias = dict[int, np.ndarray]  # by axis of a parameter, flags for the labels that its fit has not met
 _MODES = ("error", "sample", "typical")
-_PRODUCTS = ("mul", "div", "dot_general")
 
 
 def entries(unseen: Unseen, shape: tuple[int, ...]) -> np.ndarray:
@@ -67,7 +66,7 @@ def typical_dimensions(
             is_covered = dim in learnt or not learnt or _is_open_ended(layout, dim, users[dim])
             mode = new_levels if is_covered else "error"
         if mode == "error":
-            raise unseen_labels(dim, new)
+            raise unseen_labels(dim, new, labels[layout.dimensions[dim].codes[0]] if is_indexed else None)
         known = set(folded(fitted[dim]))
         is_alike = np.array([isinstance(label, str) and label in known for label in folded(new)])
         if is_alike.any():
@@ -88,25 +87,11 @@ def _is_open_ended(layout: Layout, dim: str, users: Collection[str]) -> bool:
 
 def _is_learnt(layout: Layout, dim: str, users: Mapping[str, Collection[str]]) -> bool:
     """Whether a parameter along a dimension has a prior that reads others, or is scaled by one that has no groups."""
-    if not layout.is_traceable or dim not in layout.dimensions.labels:
+    if dim not in layout.dimensions.labels:
         return False
-    graph, parameters = layout.graph, layout.of_kind("param")
-    values = {name: graph.outputs[name].value for name in parameters}
     grouped = {name for each, names in users.items() for name in names if layout.dimensions[each].is_indexed}
-    for name in users[dim]:
-        if layout.dependence.sources_of(graph.outputs[name].arguments) & set(values.values()):
-            return True
-        moved = {values[name]}
-        for equation in (equation for equation in graph.equations if not moved.isdisjoint(equation.inputs)):
-            if equation.name in (*host.MOVES, "broadcast_in_dim", "convert_element_type", "name"):
-                moved.update(equation.outputs)
-            elif equation.name in _PRODUCTS:
-                read = layout.dependence.sources_of([variable for variable in equation.inputs if variable not in moved])
-                scales = {other for other, variable in values.items() if variable in read}
-                if scales and scales.isdisjoint({*grouped, *users[dim]}):
-                    return True
-                moved.update(() if scales else equation.outputs)
-    return False
+    scales = set(layout.of_kind("param")) - grouped - set(users[dim])
+    return any(has_learnt_prior(layout, name, scales) for name in users[dim])
 
 
 def are_appended(dimension: Dimension, fitted: Labels) -> bool:

@@ -10,6 +10,7 @@ from jax import Array
 from ppl._decorator import Model, as_model
 from ppl._errors import ModelError, resolve_seed, warn
 from ppl._model.density import Density
+from ppl._model.hierarchy import is_effect
 from ppl._model.interpreter import Site
 from ppl._model.replay import Replay
 from ppl._results.conditional.rows import over_unseen
@@ -58,6 +59,9 @@ def log_likelihood(
 
 def log_prior(model: Model, fit: Fit) -> Fit:
     """The fit with `log_prior`: the prior log density of each parameter, event by event.
+
+    The group's variables are the top-level priors, which are those that a check of prior sensitivity should scale.
+    The terms of effects whose prior is learnt are held as coordinates, and are read by name in the same way.
 
     Args:
         model: a model called with its data.
@@ -173,7 +177,10 @@ def _score(
                 f"log_likelihood: with the new unknowns integrated out, a term of {sites[name].where} has an error of "
                 f"{error:.2g} at each draw; average its density over the draws, or fit the new rows too"
             )
-    added = {group: like(result, posterior)}
+    result = like(result, posterior)
+    if group == "log_prior":
+        result = result.set_coords([name for name in sites if is_effect(layout, name)])
+    added = {group: result}
     return with_groups(
         fit, groups | added if group == "log_prior" else paired_with_data(groups, added, layout, matched.is_fitted)
     )

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Numbers, Shape
+from ppl._arrays import Numbers, Shape, as_float, is_traced
 from ppl._errors import ModelError, at, first
+from ppl.distributions._quantiles import quantile
 from ppl.distributions._supports import Support, Value
 from ppl.special import log1mexp
 from ppl.special._incomplete import LogCdfSf
@@ -180,6 +181,30 @@ class Distribution(RemembersCall):
         """
         return log1mexp(self.logcdf(x))
 
+    def icdf(self, p: Numbers) -> Array:
+        """The quantile: the least x at which P(X ≤ x) reaches p. It can be differentiated.
+
+        Args:
+            p: probabilities, which broadcast against the batch.
+
+        Returns:
+            Floats of the broadcast shape. At 0 and 1 they are the ends of the support.
+
+        Example:
+            >>> print(dist.Normal(0, 1).icdf([0.5, 0.975]).round(2))
+            [0.   1.96]
+        """
+        where = f"{type(self).__name__}.icdf: p"
+        p = as_float(p, where)
+        if not self._has_cdf:
+            raise self._lacks("logcdf, and so no icdf")
+        if not is_traced(p) and (outside := (p < 0) | (p > 1)).any():
+            raise ModelError(f"{where} must be from 0 to 1, but it is {p[first(outside)]}{at(first(outside))}")
+        return self._quantile(jnp.asarray(p))
+
+    def _quantile(self, p: Array) -> Array:
+        return quantile(self, p)
+
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         """Draws of shape `shape + batch_shape + event_shape`.
 
@@ -218,6 +243,10 @@ class Distribution(RemembersCall):
 
     def __repr__(self) -> str:
         return type(self).__name__
+
+    def _text(self, show_array: Callable[[Any], str]) -> str:
+        """Its `repr`, with the arrays among its arguments shown in this way."""
+        return repr(self)
 
     def _rebuilt(self, change: Callable[[Any], Any]) -> "Distribution":
         """The distribution of the changed arguments, or itself if `change` hands each of them back."""

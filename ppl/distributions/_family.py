@@ -182,10 +182,18 @@ class Family(Distribution):
             raise InvalidArgumentError(f"{type(self).__name__}: {problem}{at(first(~np.asarray(holds)))}")
 
     def __repr__(self) -> str:
+        return self._written(lambda array: "…" if is_traced(array) or array.ndim else f"{array:g}")
+
+    def _text(self, show_array: Callable[[Any], str]) -> str:
+        return self._written(show_array) if type(self).__repr__ is Family.__repr__ else repr(self)
+
+    def _written(self, show_array: Callable[[Any], str]) -> str:
         def show(value: Any) -> str:
-            if not hasattr(value, "shape"):
-                return repr(value)
-            return "…" if is_traced(value) or value.ndim else f"{value:g}"
+            if isinstance(value, list):
+                return f"[{', '.join(map(show, value))}]"
+            if isinstance(value, Distribution):
+                return value._text(show_array)
+            return show_array(value) if hasattr(value, "shape") else repr(value)
 
         parts = [show(getattr(self, name)) for name in self._parts]
         parameters = [f"{name.lstrip('_')}={show(getattr(self, name))}" for name, _ in self._domains]
@@ -264,6 +272,10 @@ class Family(Distribution):
             jnp.where(below | ~jnp.asarray(valid), -jnp.inf, jnp.where(above, 0, cdf)),
             jnp.where(above | ~jnp.asarray(valid), -jnp.inf, jnp.where(below, 0, sf)),
         )
+
+    @compiled
+    def _quantile(self, p: Array) -> Array:
+        return Distribution._quantile(self, p)
 
     @compiled
     def _draws(self, key: Array, batch: Shape) -> Array:

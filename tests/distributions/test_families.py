@@ -96,6 +96,15 @@ def test_gradients_in_every_parameter_under_both_modes(name):
             )
 
 
+@pytest.mark.parametrize("name", [row.name for row in UNIVARIATE if made(row.name)._has_cdf])
+def test_a_quantile_is_the_least_value_whose_cdf_reaches_p(name):
+    d, p = made(name), np.array([0.001, 0.31, 0.5, 0.77, 0.999])
+    x = d.icdf(p)
+    below, reached = np.exp(d.logcdf(np.array([x - 1e-7 * abs(x) - 1e-12, x])))
+    assert (below < p).all()
+    assert (reached > p - 1e-12).all()
+
+
 @univariate
 def test_normalisation_and_fit_of_draws(name):
     d, x = made(name), draws(name)

@@ -8,7 +8,7 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl._results import replaying
-from tests.helpers import ARVIZ_1, assert_follows, group_names, sample
+from tests.helpers import ARVIZ_1, assert_follows, group_names, made_up_fit, sample
 
 rng = np.random.default_rng(0)
 FRAME = pd.DataFrame({"site": np.repeat(["b", "c", "a", "d"], 10), "x": rng.normal(size=40)})
@@ -158,3 +158,17 @@ def test_data_that_lines_up_only_by_its_length_is_not_trusted():
     for other in (model(list(labels), [2, 1], [0, 0, 0]), model(labels, [1, 2], [1, 1, 1])):
         with pytest.raises(ppl.ModelError, match=r'observe\("y"\) cannot be worked out from some of the rows'):
             ppl.predict(other, fit)
+
+
+@pytest.mark.parametrize("is_centred", [True, False])
+def test_the_variables_of_log_prior_are_the_top_level_priors(is_centred):
+    @ppl.model
+    def model():
+        mu, tau = ppl.param("mu", dist.Normal(0, 5)), ppl.param("tau", dist.HalfNormal(1))
+        beta = ppl.param("beta", dist.Normal(0, 1), shape=2)
+        z = ppl.param("z", dist.Normal(0, tau if is_centred else 1), shape=3)
+        ppl.observe("y", dist.Normal(mu + np.ones((3, 2)) @ beta + (z if is_centred else tau * z), 1), [1, 2, 3])
+
+    group = ppl.log_prior(model(), made_up_fit(model())).log_prior
+    assert list(group.data_vars) == ["mu", "tau", "beta"]
+    assert group["z"].shape[2:] == (3,)

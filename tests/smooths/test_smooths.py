@@ -105,6 +105,20 @@ def curve(x, y=None):
     ppl.observe("y", dist.Normal(ppl.spline("f", x, 1), 0.1), y)
 
 
+def test_a_spline_by_label_has_a_curve_for_each():
+    @ppl.model
+    def curves(x, by, y=None):
+        ppl.observe("y", dist.Normal(ppl.spline("f", x, 1, by=by), 0.1), y)
+
+    x, by = np.tile(np.linspace(0, 2 * np.pi, 60), 2), np.repeat(["up", "down"], 60)
+    truth = np.where(by == "up", 1, -1) * np.sin(x)
+    fit = warnings_of(curves(x, by, truth + 0.1 * np.random.default_rng(0).normal(size=120)))[0]
+    f = fit.posterior["f"].values
+    assert np.abs((f.mean((0, 1)) - truth) / f.std((0, 1))).max() < 4
+    assert (fit.posterior["f.wiggliness"].ndim, f.std((0, 1)).max() < 0.1) == (2, True)
+    assert_allclose(ppl.predict(curves(x[70:71], ["down"]), fit).predictions["f"][..., 0], f[..., 70])
+
+
 def test_a_spline_recovers_a_curve_and_keeps_its_knots_for_any_units():
     x = np.linspace(0, 2 * np.pi, 100)
     days = pd.Series(pd.Timestamp("2020-01-01") + pd.to_timedelta(100 * x, "D"))

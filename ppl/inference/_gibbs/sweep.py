@@ -25,7 +25,7 @@ from ppl.inference._gibbs.design import Design
 from ppl.inference._gibbs.slice_sampling import UNIFORMS, slice_sample
 from ppl.inference._gibbs.tree import Elimination, log_prior_of, summarised, times
 
-_REJECTIONS, _MAX_WIDTH = 2.0, 10.0  # that warm-up tunes each window towards, and within
+_REJECTIONS, _MAX_WIDTH = 3.0, 10.0  # that warm-up tunes each window towards, and within
 
 
 class Chain(NamedTuple):
