@@ -1,4 +1,4 @@
-"""Time from model to answer, beside NumPyro, nutpie and CmdStan.
+"""Time from model to answer, beside NumPyro, nutpie, CmdStan and stanli.
 
 Each library fits each model in a fresh process, on its defaults with 4 chains of 1,000 draws. The measure is the
 smallest of bulk and tail ESS, over the wall time of the whole call. Imports are not timed. A first fit has empty
@@ -22,15 +22,12 @@ import numpy as np
 from benchmarks import datasets, posteriordb
 from benchmarks.report import geometric_mean, smallest_ess, table, timed
 
-LIBRARIES = ("ppl", "numpyro", "nutpie", "stan")
+LIBRARIES = ("ppl", "numpyro", "nutpie", "stan", "stanli")
 SUITES = {
     "small": list(posteriordb.SUITE),
-    "large": ["radon", "election88", "diamonds", "insteval", "flights_late", "flights_delay", "logistic"],
+    "large": ["election88", "flights_late", "flights_delay"],
     "smooth": ["structural", "hilbert", "bym2"],
 }
-# Peers would take up to hours on these. They get one row in so many, and their sampling time is multiplied by that.
-THINNED = {"election88": 4, "insteval": 10, "flights_late": 100, "flights_delay": 100, "logistic": 40}
-ALSO_FOR_PPL = ("logistic",)  # whose rows do not merge, so that the cache should flatter all alike
 MAX_ERROR, MAX_RHAT = 5.0, 1.05  # past either, an answer of ours counts for nothing
 SLOW = 8.0  # seconds of sampling after which one seed is enough
 FIGURES = ("first fit", "new process", "second call")
@@ -42,8 +39,6 @@ def measure(library, key, seeds, limit):
     importlib.import_module("arviz")
     module, data = importlib.import_module(f"benchmarks.peers.{library}_suite"), datasets.data(key)
     truth = key in posteriordb.SUITE and posteriordb.reference(key)
-    if (factor := 1 if library == "ppl" and key not in ALSO_FOR_PPL else THINNED.get(key, 1)) > 1:
-        data = datasets.with_rows(data, np.random.default_rng(0).permutation(data["N"])[::factor])
     signal.alarm(limit)
     (samplers, preparing), setup = timed(module.samplers, key, data), None
     # The last is the quickest, and a run that passes the limit ends the process.
@@ -53,13 +48,13 @@ def measure(library, key, seeds, limit):
             (arrays, sampling, gradients, divergences), wall = timed(fit, seed)
             signal.alarm(0)
             is_first, setup = setup is None, preparing + wall - sampling if setup is None else setup
-            record = {"model": key, "sampler": name, "setup": setup, "sampling": factor * sampling}
+            record = {"model": key, "sampler": name, "setup": setup, "sampling": sampling}
             if not seeds:
                 return print("RESULT", json.dumps(record))
             arrays = {name: x for name, x in arrays.items() if not name.startswith("_")}
             means = truth and posteriordb.errors(posteriordb.scalars(arrays), posteriordb.estimates(truth, ["mean"]))
             # A peer's first call compiles nothing, so it serves as a later one.
-            record["call"] = np.nan if is_first and library == "ppl" else wall + (factor - 1) * sampling
+            record["call"] = np.nan if is_first and library == "ppl" else wall
             record |= dict(zip(("ess", "rhat"), smallest_ess(arrays), strict=True))
             record |= {"gradients": int(gradients), "divergences": int(divergences)}
             print("RESULT", json.dumps(record | {"error": max(map(abs, (means or {0: 0}).values()))}), flush=True)
@@ -135,7 +130,7 @@ def chart(results, path):
     keys, samplers = (list(dict.fromkeys(names)) for names in zip(*results, strict=True))
     figure = Figure((10, 4.2), layout="constrained")
     for axes, name in zip(figure.subplots(1, 3, sharey=True), FIGURES, strict=True):
-        for sampler, marker in zip(samplers, "os^vD", strict=False):
+        for sampler, marker in zip(samplers, "os^vDP", strict=False):
             rates = [results.get((key, sampler), {}).get(name) or np.nan for key in keys]
             axes.plot(rates, keys, marker, label=sampler, markersize=9 if sampler == "ppl" else 6)
         axes.set(xscale="log", title=name.capitalize(), xlabel="smallest ESS per second", ylim=(len(keys) - 0.5, -0.5))

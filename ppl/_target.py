@@ -167,6 +167,7 @@ class Target:
     )  # positions, from the user's
     from_prior: Callable[[np.ndarray, int], np.ndarray] = lambda x, seed: x  # x, with what can be drawn by that seed
     start_box: tuple[Any, Any] = (-START_RADIUS, START_RADIUS)  # the least and the greatest start, by coordinate
+    greatest_widths: Any = np.inf  # that the way from a start to the bulk may assume, by coordinate
     has_open_loops: bool = False  # whose length depends on the position, as an adaptive solver's does
     key: Hashable = None  # equal for two targets only if they differ in nothing but their data, derivatives included
     digest: Callable[[], str] = str  # of the program and its data

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import features
 
-_HELPERS = ("z", "shape", "level")
+HELPERS = ("z", "shape", "level")
 EXTRA = {
     "kidiq": lambda d: {"X": features.interaction(d["mom_hs"], d["mom_iq"])},
     "arK": lambda d: {"X": features.lags(d)},
@@ -38,7 +38,7 @@ def samplers(key, data):
         # Stan's own clock, spread evenly over the cores: starting processes and reading files is not sampling.
         totals = [re.search(r"([\d.e-]+) seconds \(Total\)", Path(f).read_text())[1] for f in run.csv_files]
         draws = {
-            name: x.reshape(4, -1, *x.shape[1:]) for name, x in run.stan_variables().items() if name not in _HELPERS
+            name: x.reshape(4, -1, *x.shape[1:]) for name, x in run.stan_variables().items() if name not in HELPERS
         }
         steps = run.method_variables()["n_leapfrog__"].sum()
         return draws, sum(map(float, totals)) / cores, steps, np.sum(run.divergences)

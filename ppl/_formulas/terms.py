@@ -10,11 +10,11 @@ from ppl._arrays import Numbers, Tensor, as_float, is_traced
 from ppl._errors import ModelError, brief, label_text, some
 from ppl._formulas.coding import Matrix, design_matrix, orthonormalising
 from ppl._formulas.parsing import Formula, Group, label, parse, term_label
-from ppl._formulas.variables import Variables, as_name, fitted_labels
+from ppl._formulas.variables import Variables, as_name, fitted_labels, kept
 from ppl._labels import factorized, in_order
 from ppl._model.dimensions import check_name
 from ppl._model.interpreter import current
-from ppl._model.statements import constant, deterministic, dim, index, param
+from ppl._model.statements import deterministic, dim, index, param
 from ppl._spline import curve
 from ppl.distributions import Distribution, HalfStudentT, LKJCholesky, MultivariateNormal, Normal
 
@@ -107,14 +107,14 @@ class _Predictor:
         is_given = np.array([self._prior(key) is not None for key in keys])
         # A default intercept is the level at the predictors' means, so that its prior holds whatever their origins.
         is_centred = matrix.terms[0] == "Intercept" and not is_given[0]
-        means = _kept(f"{name}.means", lambda: matrix.values.mean(0) * is_centred * (np.arange(len(keys)) > 0))
+        means = kept(f"{name}.means", lambda: matrix.values.mean(0) * is_centred * (np.arange(len(keys)) > 0))
         columns, values, parts, places = matrix.values - means, [], [], []
         if not is_given.all():
             own = columns[:, ~is_given] if is_given.any() else columns
-            transform = _kept(f"{name}.basis", lambda: orthonormalising(own))
+            transform = kept(f"{name}.basis", lambda: orthonormalising(own))
             basis = own @ transform
             standard = param(
-                f"{name}.standard_b", Normal(self._centre * _kept(f"{name}.level", lambda: basis.mean(0)), self._scale)
+                f"{name}.standard_b", Normal(self._centre * kept(f"{name}.level", lambda: basis.mean(0)), self._scale)
             )
             values.append(transform @ standard)
             parts.append(basis @ standard)
@@ -143,7 +143,7 @@ class _Predictor:
         if group.is_correlated and len(matrix.labels) > 1:
             effects, columns = self._correlated(prefix, key, columns, given, (level, term))
         else:
-            sizes = _kept(f"{prefix}.sizes", lambda: np.where(columns.any(0), np.mean(columns**2, 0) ** 0.5, 1))
+            sizes = kept(f"{prefix}.sizes", lambda: np.where(columns.any(0), np.mean(columns**2, 0) ** 0.5, 1))
             sd = param(f"{prefix}.sd", given or HalfStudentT(_DEGREES, self._scale / sizes), dims=term)
             effects = param(f"{prefix}.effect", Normal(0, sd), dims=(level, term))
         slopes = [effects[codes, place] * column for place, column in enumerate(columns.T)]
@@ -157,7 +157,7 @@ class _Predictor:
         Default priors are for orthonormal columns; the results are in the data's units.
         """
         size, term, correlation = columns.shape[1], dims[1], self._prior(f"{key}.corr")
-        transform = np.eye(size) if given else _kept(f"{prefix}.basis", lambda: orthonormalising(columns))
+        transform = np.eye(size) if given else kept(f"{prefix}.basis", lambda: orthonormalising(columns))
         sd = param(f"{prefix}.standard_sd", given or HalfStudentT(_DEGREES, self._scale), shape=size)
         root = sd[:, None] * param(f"{prefix}.standard_root", correlation or LKJCholesky(size, _LKJ))
         effects = param(
@@ -193,8 +193,3 @@ def _part_of_a_label(value: Any) -> str:
     """Whole floats read as integers do, and a colon is quoted, so that equal text means the same combination."""
     text = label_text(int(value) if isinstance(value, float) and value.is_integer() else value)
     return repr(text) if ":" in text or text.startswith(("'", '"')) else text
-
-
-def _kept(name: str, value: Any) -> np.ndarray:
-    """A `constant`, which is worked out only when it is fitted."""
-    return constant(name, value() if current("terms").frozen is None else 0)

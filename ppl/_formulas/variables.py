@@ -1,7 +1,8 @@
 """The values of a formula's variables in a table. Whatever is worked out from all the rows is a `constant`."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -158,15 +159,15 @@ class Variables:
         dim(self._dimension(variable), labels)
         return Levels(codes, labels)
 
-    def _kept(self, kind: str, value: Any) -> np.ndarray:
+    def _kept(self, kind: str, value: Callable[[], Any]) -> np.ndarray:
         self._constants += 1
-        return constant(f"{self._name}.{kind}_{self._constants}", value)
+        return kept(f"{self._name}.{kind}_{self._constants}", value)
 
     def _center(self, x: np.ndarray) -> np.ndarray:
-        return x - self._kept("center", x.mean(0))
+        return x - self._kept("center", lambda: x.mean(0))
 
     def _scale(self, x: np.ndarray) -> np.ndarray:
-        sd = self._kept("scale", x.std(0, ddof=1))
+        sd = self._kept("scale", lambda: x.std(0, ddof=1))
         if not np.all(sd > 0):
             raise ModelError("it is the same in every row, so it cannot be scaled; leave it out")
         return self._center(x) / sd
@@ -182,8 +183,17 @@ class Variables:
             raise ModelError("its degree must be less than the number of distinct values")
         poly(x, degree, _state=state)
         for key, own in state.items():
-            state[key] = dict(enumerate(self._kept(f"poly_{key}", [own[n] for n in range(len(own))])))
+            state[key] = dict(enumerate(self._kept(f"poly_{key}", partial(_in_order_of_keys, own))))
         return np.asarray(poly(x, degree, _state=state).__wrapped__)
+
+
+def _in_order_of_keys(values: Mapping[int, float]) -> list[float]:
+    return [values[key] for key in sorted(values)]
+
+
+def kept(name: str, value: Callable[[], Any]) -> np.ndarray:
+    """A `constant`, which is worked out only when it is fitted."""
+    return constant(name, value() if current("terms").frozen is None else 0)
 
 
 def fitted_labels(name: str) -> "Labels | None":

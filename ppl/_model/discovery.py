@@ -27,7 +27,7 @@ from ppl._target import Coordinates, fixed_numbers
 from ppl.distributions import Distribution, Independent
 from ppl.distributions._base import Scaled, ScaledInnovations, ScaledVectors, Standardised
 from ppl.distributions._family import Family, constrained
-from ppl.distributions._supports import Value, real
+from ppl.distributions._supports import Interval, Value, real
 
 _TINY_SCALE = 1e-12
 
@@ -52,6 +52,7 @@ class _Discover(Handler):
         self.variables: dict[str, SiteVariables] = {}
         self.prior_types: dict[str, type] = {}  # of the standardised priors that may be un-centred
         self.unconstrained: set[str] = set()
+        self.bounded: set[str] = set()
         self.points: dict[str, Value] = {}
 
     def _unknown(self, shape: Shape) -> Any:
@@ -63,6 +64,8 @@ class _Discover(Handler):
         support = site.distribution.support
         if support is real:
             self.unconstrained.add(site.name)
+        elif isinstance(support, Interval) and not (support.low is None and support.high is None):
+            self.bounded.add(site.name)
         if support.is_discrete or self.variation.is_brief:
             return self.draw(site)
         self.unconstrained_shapes[site.name] = support.unconstrained_shape(site.shape)
@@ -247,6 +250,7 @@ def _layout(run: ModelTrace, handler: _Discover, discrete: frozenset[str], graph
         tunable=[name for name in prior_types if run.sites[name].centered and has_uncertain_scale(name)],
         discrete=discrete,
         unconstrained=frozenset(handler.unconstrained),
+        bounded=frozenset(handler.bounded),
         is_traceable=is_traceable,
     )
 

@@ -51,6 +51,7 @@ class Layout:
     tunable: list[str]  # those of them whose centring warm-up chooses
     discrete: frozenset[str]  # the sites whose values are whole numbers
     unconstrained: frozenset[str]  # the parameters whose values are their coordinates
+    bounded: frozenset[str]  # those whose coordinates are logarithms or logits
     is_traceable: bool = True
     has_derived_outcomes: bool = False  # worked out from the data as it then was
 

@@ -17,6 +17,7 @@ from ppl.distributions._supports import Interval
 from ppl.distributions._vector_supports import real_vector
 
 _UNCENTRED = 1.0  # the radius of their starts, in the prior's own scale
+_WIDEST_LOG = 2.0
 _SKEWED = 0.5  # a spread of the logarithm above which a prior reaches far towards its bound
 
 
@@ -36,6 +37,14 @@ def prior_bulk(dist: Distribution) -> tuple[Any, Any, Any] | None:
             slope = sum(1 / each for each in room) if support.low is not None or support.high is not None else 1
             return support.unconstrain(mean), spread * slope, support.low is None or support.high is None
     return None
+
+
+def greatest_widths(layout: Layout) -> np.ndarray:
+    """By coordinate, the width to assume where there is no curvature to go by, as in the tail of a logarithm."""
+    widths = np.full(layout.coordinates.dim, np.inf)
+    for name in layout.bounded.intersection(layout.coordinates):
+        widths[layout.coordinates[name]] = _WIDEST_LOG
+    return widths
 
 
 def start_box(layout: Layout, uncentred: list[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -23,7 +23,7 @@ from ppl._model.discovery import require_steady
 from ppl._model.indexing import check_indices
 from ppl._model.interpreter import ModelTrace, Site
 from ppl._model.layout import Interpret, Layout
-from ppl._model.starting import start_box
+from ppl._model.starting import greatest_widths, start_box
 from ppl._rewrites.assembly import Declared, Traced, declared, is_large, rewrite_rows
 from ppl._rewrites.composition import marginalisation, reparameterisations
 from ppl._rewrites.joint import dimension, marginalised
@@ -57,6 +57,7 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
         reparameteriser=maps if maps.initial else None,
         from_unconstrained=joint.from_unconstrained,
         from_prior=joint.from_prior,
+        greatest_widths=greatest_widths(layout),
         start_box=start_box(layout, [name for name, each in maps.by_site.items() if each.is_standardised]),
     )
     if not layout.is_traceable:

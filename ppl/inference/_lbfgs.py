@@ -34,10 +34,16 @@ def is_finite(point: Point) -> bool:
     return bool(np.isfinite(point.log_density) and np.isfinite(point.gradient).all())
 
 
-def local_scale(evaluate: Evaluate, point: Point, dtype: np.dtype, scale: np.ndarray | None = None) -> np.ndarray:
+def local_scale(
+    evaluate: Evaluate,
+    point: Point,
+    dtype: np.dtype,
+    scale: np.ndarray | None = None,
+    greatest: np.ndarray | float = np.inf,
+) -> np.ndarray:
     """Units in which each row of the Hessian has length about 1 (Ruiz 2001), from differences of the gradient.
 
-    The point may have leading axes.
+    The point may have leading axes. No unit is above `greatest`, which is also that of a row of zeros if it is finite.
     """
     generator, spacing = np.random.default_rng(0), spacing_of(dtype)
     scale = np.clip(np.abs(point.gradient), 1, 1e30) ** -0.5 if scale is None else scale
@@ -47,6 +53,7 @@ def local_scale(evaluate: Evaluate, point: Point, dtype: np.dtype, scale: np.nda
         changes = (evaluate(point.position + moves).gradient - point.gradient) * scale / spacing
         length = np.sqrt(np.mean(changes**2, 0))
         scale = scale * np.where(np.isfinite(length) & (length > 0), np.clip(length**-0.5, 1e-4, 1e2), 1)
+        scale = np.where((length == 0) & (greatest < np.inf), greatest, np.minimum(scale, greatest))
     return scale
 
 

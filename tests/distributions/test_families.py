@@ -96,6 +96,7 @@ def test_gradients_in_every_parameter_under_both_modes(name):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [row.name for row in UNIVARIATE if made(row.name)._has_cdf])
 def test_a_quantile_is_the_least_value_whose_cdf_reaches_p(name):
     d, p = made(name), np.array([0.001, 0.31, 0.5, 0.77, 0.999])

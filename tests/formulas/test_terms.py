@@ -238,6 +238,7 @@ LME4 = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", LME4)
 def test_posteriors_agree_with_lme4(table):
     """An estimate of a scale is near a mode, below the mean of a skewed posterior.

@@ -35,15 +35,16 @@ def _typical(compiled: CompiledTarget, starts: Point) -> tuple[Point, np.ndarray
     So points are judged by their height times their widths, and the first that is near the best by that is taken.
     """
     evaluate, dtype = partial(compiled.evaluate, centring=compiled.target.centring), compiled.placement.dtype
+    widths_at = partial(local_scale, evaluate, dtype=dtype, greatest=compiled.target.greatest_widths)
     slack, each = 5 + compiled.dim / 2, np.arange(len(starts.position))
-    points, scales, is_rising = [starts], [local_scale(evaluate, starts, dtype)], np.ones(len(each), bool)
+    points, scales, is_rising = [starts], [widths_at(starts)], np.ones(len(each), bool)
     masses = [starts.log_density + np.log(scales[0]).sum(1)]
     for _ in range(_ROUNDS):
         ascent = iterates(evaluate, points[-1], scales[-1], 1.0, is_rising, compiled.target.has_open_loops)
         path = _stacked([points[-1], *islice(ascent, _ITERATIONS)])
         near = (path.log_density >= path.log_density[-1] - slack).argmax(0)
         pair = rows_of(path, (np.stack([near, np.full_like(near, -1)]), each))
-        widths = local_scale(evaluate, pair, dtype, np.stack([scales[-1]] * 2))
+        widths = widths_at(pair, scale=np.stack([scales[-1]] * 2))
         points += [rows_of(pair, 0), rows_of(pair, 1)]
         scales += list(widths)
         masses += list(np.where(is_rising, pair.log_density + np.log(widths).sum(2), -np.inf))
