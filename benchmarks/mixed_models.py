@@ -79,6 +79,12 @@ def linear(df, outcome, predictors, factors, centre, scale):
 
 
 @ppl.model
+def by_formula(df):
+    mean = ppl.terms("mu", _RATINGS, df, scale=1, centre=3)
+    ppl.observe("y", dist.Normal(mean, ppl.param("sigma", dist.HalfNormal(2))), df["y"])
+
+
+@ppl.model
 def correlated(df):
     mean, x = _fixed(df, ["x"], 0, 2), ppl.data("x", df["x"])
     for name in "ab":
@@ -123,4 +129,6 @@ GENERALISED = {
     "binary with x": (insteval, lambda df: binary(df, ["x"]), f"glmer(good ~ x + {_RATINGS}, df, binomial)"),
     "counts": (counts, exposed, "glmer(y ~ offset(log(hours)) + (1 | a) + (1 | b), df, poisson)"),
 }
-MODELS = LINEAR | GENERALISED | {"InstEval × 10": (lambda: insteval(10), *LINEAR["InstEval"][1:])}
+MODELS = LINEAR | GENERALISED
+MODELS["InstEval × 10"] = lambda: insteval(10), *LINEAR["InstEval"][1:]
+MODELS["InstEval by formula"] = insteval, by_formula, LINEAR["InstEval"][2]
