@@ -38,6 +38,11 @@ FAULTS = {
         "return equations, values, inputs,",
         "return equations, inputs,",
     ),
+    "wrong order of Gibbs's updates": (
+        "inference/_gibbs/sweep.py",
+        "self._update_dense(number)\n            self._update_tree(number)",
+        "self._update_tree(number)\n            self._update_dense(number)",
+    ),
     "adaptation left running": (
         "inference/_runtime/hamiltonian_run.py",
         "step_size is None else 0,",
@@ -48,11 +53,11 @@ TESTS = ("graph/test_compiling", *(f"inference/test_{name}" for name in ("modes"
 CHECKS = {
     "quick tests": ["pytest", "-xq", "-n0", *(f"tests/{name}.py" for name in TESTS)],
     "reference draws": ["benchmarks.accuracy", "--models", "schools", "garch", "blr", "--seeds", "2"],
-    "calibration": ["benchmarks.calibration", "--samplers", "NUTS, reverse", "--replications"],
+    "calibration": ["benchmarks.calibration", "--runs", "NUTS", "Gibbs"],
 }
 
 
-def row(fault, replications):
+def row(fault, checks):
     name, right, wrong = FAULTS[fault]
     with tempfile.TemporaryDirectory() as scratch:
         for folder in ("ppl", "tests", "benchmarks"):
@@ -67,16 +72,17 @@ def row(fault, replications):
             "POSTERIORDB": str(Path(os.environ["POSTERIORDB"]).resolve()),
         }
 
-        def verdict(check, command):
-            command = [sys.executable, "-m", *command] + ([str(replications)] if check == "calibration" else [])
+        def verdict(check):
+            command = [sys.executable, "-m", *CHECKS[check]]
             run = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
             return "missed" if run.returncode == 0 else "crashed" if "Traceback" in run.stderr else "caught"
 
-        return [fault, *(verdict(*item) for item in CHECKS.items())]
+        return [fault, *map(verdict, checks)]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replications", type=int, default=500)
-    count = parser.parse_args().replications
-    table(["fault", *CHECKS], (row(fault, count) for fault in FAULTS))
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
+    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
+    arguments = parser.parse_args()
+    table(["fault", *arguments.checks], (row(fault, arguments.checks) for fault in arguments.faults))

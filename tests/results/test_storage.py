@@ -29,6 +29,7 @@ from tests.helpers import (
     ROOT,
     Y,
     assert_follows,
+    assert_mean,
     assert_same_draws,
     compilations,
     conjugate,
@@ -126,6 +127,31 @@ def test_checkpoints_of_nested_effects_go_on_in_their_own_coordinates(name, tmp_
     assert_allclose(fit.posterior["sum"][:, :20], np.load(FIXTURES / name.replace(".db", "-sum.npy")), rtol=0)
     assert_follows(fit.posterior["level"], stats.norm())
     assert_follows(fit.posterior["inner"][..., 4] / fit.posterior["within"], stats.norm())
+
+
+@ppl.model
+def many_groups():
+    rows, spread = np.arange(320), ppl.param("spread", dist.HalfNormal(1))
+    mean = ppl.param("level", dist.Normal(0, 1)) + ppl.param("a", dist.Normal(0, spread), shape=160)[rows // 2]
+    ppl.observe("y", dist.Normal(mean, 1), rows % 7 - 3 + (rows == 319) * 5)
+
+
+@ppl.model
+def many_rows():
+    rows = np.arange(100_000)
+    logit = ppl.param("level", dist.Normal(0, 1)) + ppl.param("slope", dist.Normal(0, 1)) * (rows / len(rows))
+    ppl.observe("y", dist.Bernoulli(logit=logit), rows % 2)
+
+
+FORMAT_3 = {"gibbs": (many_groups, ppl.Gibbs()), "surrogate": (many_rows, ppl.NUTS())}
+
+
+@pytest.mark.parametrize("name", FORMAT_3)
+def test_checkpoints_of_format_3_keep_their_draws_and_go_on(name, tmp_path):
+    (model, sampler), path = FORMAT_3[name], shutil.copy(FIXTURES / f"checkpoint-3-{name}.db", tmp_path)
+    level = sample(model(), sampler, draws=500, chains=2, checkpoint=path).posterior["level"].values
+    assert_allclose(level[:, :10], np.load(FIXTURES / f"checkpoint-3-{name}-level.npy"), rtol=0)
+    assert_mean(level, 0)
 
 
 def test_a_checkpoint_of_format_1_that_was_cut_in_warm_up_warms_up_again(tmp_path):
