@@ -1,7 +1,7 @@
 """`ppl.terms`: the parameters of a formula, their priors, and the linear predictor that they make."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,13 +18,16 @@ from ppl._model.statements import deterministic, dim, index, param
 from ppl._spline import curve
 from ppl.distributions import Distribution, HalfStudentT, LKJCholesky, MultivariateNormal, Normal
 
+if TYPE_CHECKING:
+    from narwhals.typing import IntoDataFrame
+
 _DEGREES, _LKJ = 3, 1  # of the default priors on a group's scales and correlations
 
 
 def terms(
     name: str,
     formula: str,
-    data: Any,
+    data: "IntoDataFrame | Mapping[str, Numbers]",
     *,
     scale: Numbers,
     centre: Numbers = 0,

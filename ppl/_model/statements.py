@@ -215,7 +215,7 @@ def check(name: str, holds: Numbers, message: str) -> None:
         >>> ppl.model(lambda: ppl.check("small", ppl.param("x", dist.Normal(0, 1)) < 9, "x is too large"))()
         Model <lambda>
           param  x      ()  Normal(loc=0, scale=1)
-          check  small  ()
+          check  small  ()                          reads x
     """
     run = current("check")
     name, where = run.claim(name, "check")

@@ -28,6 +28,8 @@ def quantile(dist: Any, p: Array) -> Array:
     slack = _TIE * jnp.finfo(p.dtype).eps * (1 - wanted) if dist._has_atoms else 0
     x = _least_float(lambda x: jnp.where(jnp.isnan(found := excess(x)), x > 0, found >= -slack), p)
     if not dist.support.is_discrete:
+        is_zero = abs(excess(jnp.zeros_like(x))) <= jnp.finfo(p.dtype).eps  # or a median of 0 would be rounding error
+        x = jnp.where(is_zero, 0, x)
         # A Newton step of length 0 gives the derivatives of the root, by the implicit function theorem.
         slope, found = lax.stop_gradient(jnp.exp(dist.logpdf(x) - log_tail(x))), excess(x)
         is_smooth = jnp.isfinite(found) & (slope > 0) & (slope < np.inf)

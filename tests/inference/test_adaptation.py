@@ -28,7 +28,7 @@ def test_ridges_among_many_coordinates_go_to_the_mass_matrix():
         )
         ppl.observe("y", dist.Normal(effects, 0.2), np.zeros(1200))
 
-    fit = sample(nested(), keep="parent")
+    fit = sample(nested(), ppl.NUTS(), keep="parent")
     assert (fit.posterior.attrs["metric"], fit.sample_stats["n_steps"].mean() < 32) == ("low_rank", True)
     assert az.ess(fit.posterior["parent"].values[..., 0]) > 2000
     assert_follows(fit.posterior["parent"][..., 0], stats.norm(0, (1 + 200 / 1.04) ** -0.5))
