@@ -54,8 +54,8 @@ def main():
     arguments = parser.parse_args()
 
     def row(key, other):
-        seconds, ess, _, peak, method = in_fresh_process(ROOT, "tall", "measure", key)
-        cells = [key, method, f"{seconds:.1f}", f"{ess:.0f}", f"{peak:.2f}"]
+        seconds, ess, _, peak, sampler = in_fresh_process(ROOT, "tall", "measure", key)
+        cells = [key, sampler, f"{seconds:.1f}", f"{ess:.0f}", f"{peak:.2f}"]
         if not arguments.commit:
             return cells
         old_seconds, old_ess, *_ = in_fresh_process(other, "tall", "measure", key)
@@ -64,7 +64,7 @@ def main():
     if not arguments.no_peer:
         print(f"The million rows take {in_fresh_process(ROOT, 'tall', 'in_statsmodels'):.1f} s in statsmodels' GLM")
         print(f"and {in_r():.1f} s in R's glm.\n")
-    header = ["model", "method", "s", "ESS", "GB"] + ["commit, s", "its ESS", "ESS a second"] * bool(arguments.commit)
+    header = ["model", "sampler", "s", "ESS", "GB"] + ["commit, s", "its ESS", "ESS a second"] * bool(arguments.commit)
     with checked_out(arguments.commit or "HEAD") as other:
         table(header, (row(key, other) for key in arguments.models))
 

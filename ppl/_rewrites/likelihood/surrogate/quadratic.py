@@ -11,7 +11,9 @@ from ppl._rewrites.likelihood.surrogate.mode import WIDTH, Mode
 from ppl._rewrites.likelihood.surrogate.passes import Passes
 
 _EXACT_ROWS = 256, 1024, 4096
-_GOOD_SPREAD, _MAX_SPREAD = 0.15, 0.7  # sds of the log weights, at which about 92% and 62% of draws are accepted
+# Of the log weights. At 0.35 about 80% of draws are accepted; much beyond that the chains stick, and plain NUTS is
+# better.
+_GOOD_SPREAD, _MAX_SPREAD = 0.15, 0.35
 _DRAWS = 48
 _PROBE_SDS, _MAX_PROBE = 4, 2.5  # how far out the tails are probed, and the most that a log weight may rise there
 _NODE = 3**0.5  # of Gauss and Hermite's rule, in sds
