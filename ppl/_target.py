@@ -92,6 +92,10 @@ class Correction(Protocol):
         """How many draws are best scored together."""
 
     @property
+    def cost(self) -> float:
+        """Of scoring a draw, in operations."""
+
+    @property
     def stored(self) -> Mapping[str, np.ndarray]:
         """The surrogate under the names that a checkpoint gives it."""
 

@@ -49,7 +49,7 @@ def complete(run: Run, settings: Settings, layout: Layout | None, saved: Checkpo
         device=str(placement),
         dtype=placement.dtype.name,
         tuning_steps=run.warmup,
-        sampling_time=seconds,
+        sampling_time=run.start_time + seconds,
         compile_time=run.compile_time,
         unstored_divergences=int(status.divergences.sum()) - stored if status.transitions <= run.warmup + draws else 0,
         partial=int(interrupted),  # netCDF has no booleans

@@ -111,7 +111,7 @@ class Launcher:
         warmup = gibbs_run.WARMUP if settings.warmup is None else settings.warmup
         sweeps = self.stack.enter_context(closing(Sweeps(plan, placement, self.seed, settings.executor)))
         target = self.source.target(Form(centring=None, rewrite=False)).keeping(self.source.recorded(self.wanted))
-        self._claim(settings, target, placement, warmup)
+        self._claim(settings, target, placement, warmup, GibbsRun.statistics)
         store = self._store(settings, target, warmup, GibbsRun.statistics)
         run = GibbsRun(
             sweeps, CompiledTarget(target.records_only(), Reverse(), placement), store, warmup, settings.init
@@ -135,7 +135,7 @@ class Launcher:
         rewrite = settings.rewrite or surrogate is not None
         form = Form(sites=saved.centred_sites if saved else None, rewrite=rewrite, surrogate=surrogate)
         target = source.target(form).keeping(source.recorded(self.wanted))
-        self._claim(settings, target, source.placement, settings.planned_warmup)
+        self._claim(settings, target, source.placement, settings.planned_warmup, HamiltonianRun.statistics)
 
         def start(compiled: CompiledTarget) -> tuple[np.ndarray, Run]:
             kind = SurrogateRun if compiled.target.correction else HamiltonianRun
@@ -150,9 +150,11 @@ class Launcher:
         shapes = target.record_shapes.values
         return Draws(shapes, statistics, settings.chains, warmup, settings.thin, settings.save_warmup)
 
-    def _claim(self, settings: Settings, target: Target, placement: Placement, warmup: int) -> None:
+    def _claim(
+        self, settings: Settings, target: Target, placement: Placement, warmup: int, statistics: Mapping[str, type]
+    ) -> None:
         """Refuse, before anything is compiled, draws that would not fit and a checkpoint of another run."""
-        store = self._store(settings, target, warmup, HamiltonianRun.statistics)
+        store = self._store(settings, target, warmup, statistics)
         later = 8 * settings.chains * (settings.draws // settings.thin) * self.source.derived_size(self.wanted)
         require_memory(store.size(warmup + settings.draws) + later, "the draws", FEWER_DRAWS)
         settings.check_length()

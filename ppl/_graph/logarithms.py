@@ -15,22 +15,27 @@ _SERIES = 2 / np.arange(21.0, 0, -2)  # of log((1 + s) / (1 − s)) / s, in s²
 
 
 def log(x: Array) -> Array:
-    """x = m 2ᵉ with m within √2 of 1, and log m is a short series in (m − 1) / (m + 1)."""
+    return _log(x, x - 1)
+
+
+def log1p(x: Array) -> Array:
+    return _log(1 + x, x)
+
+
+def _log(x: Array, less_one: Array) -> Array:
+    """x = m 2ᵉ with m within √2 of 1, and log m is a short series in (m − 1) / (m + 1).
+
+    Near 1, the digits of x − 1 that x itself has lost are taken from `less_one`.
+    """
     bits = lax.bitcast_convert_type(x, np.int64)
     exponent = (bits - _ROOT_OF_HALF) >> _MANTISSA_BITS
     mantissa = lax.bitcast_convert_type(bits - (exponent << _MANTISSA_BITS), np.float64)
-    ratio = (mantissa - 1) / (mantissa + 1)
+    ratio = jnp.where(exponent == 0, less_one, mantissa - 1) / (mantissa + 1)
     series = _SERIES[0]
     for coefficient in _SERIES[1:]:
         series = series * (ratio * ratio) + coefficient
     found = exponent.astype(np.int32) * np.log(2) + ratio * series
     return jnp.where(x > 0, jnp.where(x < np.inf, found, x), jnp.where(x == 0, -np.inf, np.nan))
-
-
-def log1p(x: Array) -> Array:
-    """Near 0 the sum 1 + x would lose the digits of x, so the series is taken in x itself."""
-    near = x / (2 + x)
-    return jnp.where(abs(x) < 1e-3, near * (2 + near**2 * (2 / 3 + near**2 * 2 / 5)), log(1 + x))
 
 
 def with_quick_logs(graph: Graph) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from jax import Array
 from ppl._graph.expression import Values
 from ppl._graph.linear import Form, Lookup, Term, value_of
 from ppl._graph.rows import Rows
+from ppl._rewrites.large_site import LargeSite
 from ppl.distributions._base import Canonical
 
 
@@ -58,7 +59,25 @@ class Design(NamedTuple):
         return [by_row.sum(keepdims=True), by_column, *by_table]
 
 
-def canonical_form(rows: Rows, family: Canonical) -> Form | None:
+class CanonicalRegression(NamedTuple):
+    family: Canonical
+    form: Form  # of η
+    design: Design
+
+
+def canonical_regression(site: LargeSite) -> CanonicalRegression | None:
+    """A site of counts or binary outcomes whose η is linear, and whose rows all have one dispersion."""
+    rows, family = site.rows, next((each for each in site.reductions if isinstance(each, Canonical)), None)
+    if family is None or len(site.shape) != 1:
+        return None
+    if any(rows.graph.types[dispersion].size > 1 for dispersion in family.arguments[1:]):
+        return None
+    form = _canonical_form(rows, family)
+    design = form and design_of(rows, form)
+    return CanonicalRegression(family, form, design) if form and design else None
+
+
+def _canonical_form(rows: Rows, family: Canonical) -> Form | None:
     """The form of η. The family's argument may be made of it by a link that was applied by hand."""
     linear = rows.linear
     form = linear.checked(family.arguments[0])

@@ -170,6 +170,20 @@ def test_a_prior_far_from_the_data_gets_a_surrogate_about_the_posterior():
     assert_by_quadrature(fit.posterior["b"].values, grid, log_densities)
 
 
+@pytest.mark.usefixtures("for_few_rows")
+def test_it_is_judged_on_dozens_of_the_last_draws_of_warm_up(monkeypatch):
+    judged, counts = quadratic.Remainder.judged, []
+
+    def counted(remainder, draws, centre):
+        counts.append(len(np.unique(draws, axis=0)))
+        return judged(remainder, draws, centre)
+
+    monkeypatch.setattr(quadratic.Remainder, "judged", counted)
+    sample(slope(X[:, 0], YES), draws=5)
+    assert len(counts) > 1
+    assert counts[-1] > 30
+
+
 @ppl.model
 def unsuited(kind):
     eta = ppl.param("level", dist.Normal(0, 10)) + ppl.param("b", UNIT) * X[:, 0]
@@ -226,7 +240,7 @@ def test_quick_logarithms_are_those_of_numpy():
     near = np.concatenate([rng.choice([-1, 1], 1000) * np.exp(rng.uniform(-50, 0, 1000)), x, [-2]])
     with np.errstate(all="ignore"):
         assert_allclose(logarithms.log(jnp.asarray(x)), np.log(x), 1e-15)
-        assert_allclose(logarithms.log1p(jnp.asarray(near)), np.log1p(near), 2e-13)
+        assert_allclose(logarithms.log1p(jnp.asarray(near)), np.log1p(near), 1e-15)
 
 
 def hard_case(case):

@@ -22,8 +22,9 @@ from jax import Array, lax
 
 from ppl._graph.blocks import with_gradients
 from ppl._graph.expression import Expression, Values
+from ppl._graph.linear import parents
 from ppl._graph.runs import Runs, by_run, taken
-from ppl._rewrites.design import Design, Table, canonical_form, design_of
+from ppl._rewrites.design import Design, Table, canonical_regression
 from ppl._rewrites.interfaces import LikelihoodRewrite, Total
 from ppl._rewrites.large_site import GAIN, LargeSite
 from ppl._rewrites.likelihood.sufficient import total_of_parts
@@ -38,17 +39,12 @@ class Crossed(LikelihoodRewrite):
     name = "padded runs"
 
     def total(self, site: LargeSite) -> Total | None:
-        rows = site.rows
-        family = next((each for each in site.reductions if isinstance(each, Canonical)), None)
-        if family is None or len(site.shape) > 1 or not site.hardware.on_cpu or site.hardware.devices > 1:
+        if not site.hardware.on_cpu or site.hardware.devices > 1 or not (regression := canonical_regression(site)):
             return None
-        if any(rows.graph.types[dispersion].size > 1 for dispersion in family.arguments[1:]):
+        rows, (family, form, design) = site.rows, regression
+        if not 0 < len(design.tables) <= _MAX_TABLES or len(design.columns) > _MAX_COLUMNS:
             return None
-        form = canonical_form(rows, family)
-        design = form and design_of(rows, form)
-        if not design or not 0 < len(design.tables) <= _MAX_TABLES or len(design.columns) > _MAX_COLUMNS:
-            return None
-        function = site.function([rows.total(term for term in form or () if term.lookups)])
+        function = site.function([rows.total(term for term in form if term.lookups)])
         if max(table.size for table in design.tables) < _MIN_LEVELS or function is None:
             return None
         if site.cells(function, rows.size / GAIN) is not None:  # merging the rows does better
@@ -179,8 +175,8 @@ class _Likelihood:
         slopes = []
         for k, number in self._members:
             factor, table = self.factors[k], self._design.tables[number]
-            codes = np.empty(factor.size, np.int32)
-            codes[factor.codes] = table.codes
+            codes = parents(factor.codes, table.codes, factor.size)
+            assert codes is not None
             by_level = tables[number] if factor.codes is table.codes else taken(tables[number], codes)
             if table.column is None:
                 intercepts[k] += by_level

@@ -29,14 +29,10 @@ class Window(NamedTuple):
     start: int = 0
 
     def kept(self, chains: int, dim: int) -> np.ndarray:
-        """The transitions whose draws the refit uses: all of them, unless they would take too much room."""
+        """The transitions whose draws are kept until its end: all of them, unless they would take too much room."""
         room = max(_SHORTEST, min(_KEPT_DRAWS, _KEPT_NUMBERS // dim) // chains)
         stride = -((self.start - self.stop) // room)
-        return (
-            np.arange(self.stop - 1, self.start - 1, -stride)[::-1]
-            if self.fits_metric or self.tries_floor
-            else np.arange(0)
-        )
+        return np.arange(self.stop - 1, self.start - 1, -stride)[::-1]
 
 
 # Early windows are short and their trajectories too: a poor metric is quicker to mend than to sample with.

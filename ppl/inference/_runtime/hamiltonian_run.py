@@ -87,8 +87,9 @@ class HamiltonianRun(Run):
             program.close()
 
     def start(self) -> None:
-        before = self.target.evaluations
+        before, started = self.target.evaluations, time.perf_counter()
         point, adaptation = self.adaptor.start()
+        self.start_time = time.perf_counter() - started
         self.state = State(0, point, adaptation, np.zeros(self.adaptor.chains, int), self.target.evaluations - before)
 
     def advance(self, stop: int) -> None:

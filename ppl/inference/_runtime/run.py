@@ -28,6 +28,7 @@ class Run:
     target: CompiledTarget
     draws: Draws
     compile_time: float
+    start_time = 0.0  # spent in finding the starts
 
     @property
     def status(self) -> Status:

@@ -1,6 +1,6 @@
 """Surrogate transitions (Liu 2001, section 9.4): move on a cheap density, and accept each draw by the exact one.
 
-Warm-up runs on the surrogate alone. After it, a transition from x to x′ is kept with probability w(x′) / w(x), where w
+Warm-up runs on the surrogate alone. After it, a proposal from x to x′ is kept with probability w(x′) / w(x), where w
 is the exact density over the surrogate. The chain then has the exact posterior, whatever the surrogate.
 """
 
@@ -12,13 +12,17 @@ import numpy as np
 
 from ppl._target import Centring, Correction, Point
 from ppl.inference._adaptation.windows import Window
+from ppl.inference._kernels.kernel import Info
+from ppl.inference._kernels.nuts import NutsKernel
 from ppl.inference._runtime import draws, schema
+from ppl.inference._runtime.block import Chain
 from ppl.inference._runtime.hamiltonian_run import HamiltonianRun
 from ppl.inference._runtime.run import Arrays, HandOver
 from ppl.inference._runtime.state import State
 from ppl.inference._verification import check_program
 
 _ACCEPTANCE = 2  # the seed's stream, after those of the starts and of the transitions
+_PERIOD = 2**30  # of the transitions' numbers, which have 32 bits
 _JUDGED = 64  # draws
 _SHIFT = 3  # in sds: a posterior that is so far from the centre may be better served by another
 
@@ -82,7 +86,7 @@ class SurrogateRun(HamiltonianRun):
 
         # The chains run ahead, and are scored together. All that follows the first rejection is made again.
         ahead = max(1, self._correction.width // self.adaptor.chains)
-        chains, proposals, info = self._transitions(state, None, min(stop, first + ahead))
+        chains, proposals, info = self._proposals(state, min(stop - first, ahead))
         log_weights = np.column_stack(
             [self._current_log_weights(state), self._log_weights(proposals.position, centring)]
         )
@@ -97,6 +101,31 @@ class SurrogateRun(HamiltonianRun):
         self._weighed = chains.point.position, log_weights[:, -1]
         exact = points.log_density + log_weights
         return self._after(state, None, chains, points, info, lp=exact, surrogate_accepted=is_accepted)
+
+    def _repeats(self, state: State) -> int:
+        """The transitions in a proposal. Where they cost less than scoring it, two make it far less like the last.
+
+        Two of one reversible kernel are reversible too, which is not so if their lengths follow a sequence.
+        """
+        steps = np.pi / state.adaptation.step.size.min()  # of half an orbit
+        is_cheap = steps * self.target.gradient_cost < self._correction.cost
+        return 2 if is_cheap and isinstance(self.adaptor.kernel, NutsKernel) else 1
+
+    def _proposals(self, state: State, count: int) -> tuple[Chain, Point, Info]:
+        """So many proposals for each chain, each made as if those before it were accepted."""
+        repeats, blocks = self._repeats(state), []
+        state = state._replace(transitions=repeats * state.transitions % _PERIOD)  # which picks the random numbers
+        stop = state.transitions + repeats * count
+        while state.transitions < stop:
+            chains, points, info = self._transitions(state, None, stop)
+            state = state._replace(transitions=state.transitions + info.n_steps.shape[1], point=chains.point)
+            blocks.append((points, info))
+
+        def by_proposal(*parts: np.ndarray) -> np.ndarray:
+            return np.concatenate(parts, 1).reshape(len(parts[0]), count, repeats, *parts[0].shape[2:])
+
+        points, info = jax.tree.map(by_proposal, *blocks)
+        return chains, Point(*(part[:, :, -1] for part in points)), _combined(info)
 
     def _log_uniforms(self, first: int, length: int) -> np.ndarray:
         """By chain and transition. They depend on nothing else, so how far the chains look ahead changes no draw."""
@@ -122,3 +151,11 @@ class SurrogateRun(HamiltonianRun):
         is_accepted = self.draws.read(min(rows), rows[1])["statistics"]["surrogate_accepted"]
         rate = float(is_accepted.mean()) if is_accepted.size else np.nan
         return super().attributes(is_whole) | {"surrogate_acceptance": rate}
+
+
+def _combined(info: Info) -> Info:
+    """The statistics of each proposal, from those of its transitions along the last axis."""
+    largest = jax.tree.map(lambda part: part.max(-1), info)
+    return largest._replace(
+        energy=info.energy[..., -1], acceptance_rate=info.acceptance_rate.mean(-1), n_steps=info.n_steps.sum(-1)
+    )

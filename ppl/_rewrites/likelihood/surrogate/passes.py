@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from ppl._graph.blocks import aligned_empty
 from ppl._graph.cache import lower
+from ppl._graph.cells import Cells, find_cells
 from ppl._graph.graph import WRAPPERS, Graph, trace
 from ppl._graph.logarithms import log, with_quick_logs
 from ppl._graph.recent import traced
@@ -23,8 +24,9 @@ from ppl._rewrites.likelihood.surrogate.regression import Regression
 from ppl._threads import side_by_side
 
 BLOCK = 2**13  # rows
+TERM_COST = 12  # of a row's term, in columns
 _BLOCK_NUMBERS = 2**18  # of η, for all the points of a pass
-_ROWS_IN_A_LOG = 16
+_ROWS_IN_A_LOG, _ROWS_IN_A_CELL = 16, 4
 Result = TypeVar("Result")
 
 
@@ -53,6 +55,11 @@ class Table(NamedTuple):
 
     def rows(self, which: Any) -> "Table":
         return jax.tree.map(lambda array: array[which], self)
+
+    def cells(self) -> Cells | None:
+        """The groups of rows that have the same effects, if they are few enough to be worth taking once."""
+        size = len(self.weights)
+        return find_cells([self.codes, self.loadings], size, size / _ROWS_IN_A_CELL) if self.codes.size else None
 
 
 class Kernels:
@@ -127,7 +134,9 @@ def on_cpu(arrays: Any) -> Any:
 
 
 class _Scratch(threading.local):
-    """Each thread writes η into the same memory, since fresh pages would cost as much as the arithmetic."""
+    """Each thread writes a block's numbers into the same memory, since fresh pages would cost as much as the
+    arithmetic.
+    """
 
     @cached_property
     def _memory(self) -> np.ndarray:
@@ -137,7 +146,7 @@ class _Scratch(threading.local):
         return self._memory.view(dtype)[: shape[0] * shape[1]].reshape(shape)
 
 
-scratch = _Scratch()
+scratch, _spare = _Scratch(), _Scratch()
 
 
 class Block:
@@ -164,11 +173,23 @@ class Block:
         starts = np.arange(self.count + 1, dtype=np.int32) * self.table.codes.shape[1]
         return csr_array((self.table.loadings.ravel(), self.table.codes.ravel(), starts), (self.count, self._effects))
 
+    @cached_property
+    def _cells(self) -> tuple[Any, np.ndarray] | None:
+        """If many rows have the same effects: the distinct rows of `sparse`, and which of them each row has."""
+        cells = self.table.cells()
+        return (self.sparse[cells.examples], cells.codes) if cells else None
+
     def without_level(self, matrix: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """With `out`, for a pass that is made again and again."""
         columns = self.table.dense.shape[1]
         product = np.matmul(self.table.dense.astype(matrix.dtype, copy=False), matrix[1 : 1 + columns], out=out)
-        if self._effects:
-            product += self.sparse @ matrix[1 + columns : 1 + columns + self._effects]
+        effects = matrix[1 + columns : 1 + columns + self._effects]
+        if out is not None and self._cells:
+            distinct, codes = self._cells
+            by_cell = (distinct @ effects).astype(out.dtype, copy=False)
+            product += np.take(by_cell, codes, 0, _spare.array(out.shape, out.dtype), "clip")
+        elif self._effects:
+            product += self.sparse @ effects
         return product
 
     def times(self, matrix: np.ndarray) -> np.ndarray:

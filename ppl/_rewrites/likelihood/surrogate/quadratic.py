@@ -8,17 +8,18 @@ import numpy as np
 
 from ppl._rewrites.likelihood.surrogate import series
 from ppl._rewrites.likelihood.surrogate.mode import WIDTH, Mode
-from ppl._rewrites.likelihood.surrogate.passes import Passes
+from ppl._rewrites.likelihood.surrogate.passes import TERM_COST, Passes
 
-_EXACT_ROWS = 256, 1024, 4096
+_FEW_EXACT_ROWS, _MANY_EXACT_ROWS, _MAX_EXACT_SHARE = 256, 4096, 1 / 8
 # Of the log weights. At 0.35 about 80% of draws are accepted; much beyond that the chains stick, and plain NUTS is
 # better.
-_GOOD_SPREAD, _MAX_SPREAD = 0.15, 0.35
+_GOOD_SPREAD, _MAX_SPREAD = 0.05, 0.35
+_WORTH_MORE_ROWS = 0.75  # more rows stay exact if they leave at most this share of the spread
 _DRAWS = 48
 _PROBE_SDS, _MAX_PROBE = 4, 2.5  # how far out the tails are probed, and the most that a log weight may rise there
 _NODE = 3**0.5  # of Gauss and Hermite's rule, in sds
 _ROUNDING = 1e-13  # of the log likelihood
-_LEAST_WIDTH, _MAX_WIDTH = 4, 64
+_WIDTH_AT_UNIT_SPREAD, _MAX_WIDTH = 4, 64
 
 
 class Quadratic(NamedTuple):
@@ -47,10 +48,17 @@ class Remainder:
 
     @property
     def width(self) -> int:
-        """So many draws are best scored together. What follows a rejection is wasted, and about one in two has one."""
-        return int(
-            2 ** np.clip(np.floor(-np.log2(self.quadratic.spread + 1e-9)) - 1, *np.log2([_LEAST_WIDTH, _MAX_WIDTH]))
-        )
+        """So many draws are best scored together: that shares a pass's overhead, but wastes what follows a rejection.
+
+        The waste grows with the width times the spread, so the best width goes as one over the spread's root.
+        """
+        best = _WIDTH_AT_UNIT_SPREAD / np.sqrt(self.quadratic.spread + 1e-9)
+        return 2 ** round(np.log2(np.clip(best, _WIDTH_AT_UNIT_SPREAD, _MAX_WIDTH)))
+
+    @property
+    def cost(self) -> float:
+        table = self._passes.table
+        return self._passes.size * (TERM_COST + table.dense.shape[1] + table.codes.shape[1])
 
     @property
     def stored(self) -> Mapping[str, np.ndarray]:
@@ -69,9 +77,7 @@ class Remainder:
     def _totals(self, points: np.ndarray, width: int) -> np.ndarray:
         if self._series is None:
             return self._passes.totals(points, width)
-        found = np.concatenate(
-            [self._series.totals(each) for each in np.split(points, range(series.WIDTH, len(points), series.WIDTH))]
-        )
+        found = self._series.totals(points)
         if (is_far := np.isnan(found)).any():
             found[is_far] = self._passes.totals(points[is_far], WIDTH)
         return found
@@ -100,7 +106,8 @@ def fitted(passes: Passes, mode: Mode, is_recentred: bool) -> Remainder | None:
     worst_first = np.argsort(-np.nan_to_num(misfits, nan=np.inf), kind="stable")
     draws = mode.point + generator.normal(size=(_DRAWS, len(root))) @ root.T
     best = None
-    for count in (count for count in _EXACT_ROWS if count <= passes.size / 8):
+    most = min(_MANY_EXACT_ROWS, int(_MAX_EXACT_SHARE * passes.size))
+    for count in sorted({min(_FEW_EXACT_ROWS, most), most}):
         exact = np.sort(worst_first[:count])
         others = passes.without(exact)
         value, slope, information, *_ = others.expansion(mode.point, *steps)
@@ -111,7 +118,7 @@ def fitted(passes: Passes, mode: Mode, is_recentred: bool) -> Remainder | None:
         parts = np.array([value]), slope @ projection, information, exact, probes
         trial = Remainder(passes, Quadratic(mode.point, *parts, np.array(np.inf), np.array(is_recentred)))
         spread, fault = trial.judged(draws, mode.point)
-        if not fault and (best is None or spread < best.quadratic.spread / 2):
+        if not fault and (best is None or spread < _WORTH_MORE_ROWS * best.quadratic.spread):
             best = Remainder(passes, trial.quadratic._replace(spread=np.array(spread)))
         if best and best.quadratic.spread < _GOOD_SPREAD:
             break

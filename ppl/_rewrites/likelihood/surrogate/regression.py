@@ -13,7 +13,7 @@ from jax import Array, lax
 from ppl._graph.expression import Expression, Values
 from ppl._graph.linear import RULES
 from ppl._graph.runs import taken
-from ppl._rewrites.design import Design, canonical_form, design_of
+from ppl._rewrites.design import Design, canonical_regression, design_of
 from ppl._rewrites.large_site import LargeSite
 from ppl.distributions._base import Canonical
 from ppl.special._elementary import log_sigmoid
@@ -28,6 +28,7 @@ class Regression(NamedTuple):
     data: list[np.ndarray]  # with their rows first
     constant: Any = 0.0  # by row, what `terms` leaves out of the density
     is_binary: bool = False  # whether the terms are y η − log(1 + exp η), where y is the first of the data
+    is_concave: bool = False
 
     @property
     def features(self) -> Expression:
@@ -43,19 +44,14 @@ class Regression(NamedTuple):
 def regression_of(site: LargeSite) -> Regression | None:
     if len(site.shape) != 1:
         return None
-    family = next((each for each in site.reductions if isinstance(each, Canonical)), None)
-    return (family and _canonical(site, family)) or _any_family(site)
+    canonical = canonical_regression(site)
+    return (canonical and _canonical(site, canonical.family, canonical.design)) or _any_family(site)
 
 
-def _canonical(site: LargeSite, family: Canonical) -> Regression | None:
+def _canonical(site: LargeSite, family: Canonical, design: Design) -> Regression | None:
     """Counts and binary outcomes, whose gamma functions are taken once for each distinct outcome."""
-    rows, dispersion = site.rows, list(family.arguments[1:])
-    if any(rows.graph.types[variable].size > 1 for variable in dispersion):
-        return None
-    form = canonical_form(rows, family)
-    design = form and design_of(rows, form)
-    shared = _fewest_shared(site, dispersion, None)
-    if not design or shared is None:
+    dispersion = list(family.arguments[1:])
+    if (shared := _fewest_shared(site, dispersion, None)) is None:
         return None
     outcomes, codes = np.unique(family.successes, return_inverse=True) if family.others else (np.zeros(0), 0)
     if len(outcomes) > _MAX_OUTCOMES:
@@ -76,7 +72,7 @@ def _canonical(site: LargeSite, family: Canonical) -> Regression | None:
     data = [np.broadcast_to(np.asarray(each, float), site.shape) for each in (family.successes, family.trials)]
     is_binary = family.is_logistic and not dispersion and bool((data[1] == 1).all())
     data += [np.asarray(codes, np.int32)] if others else []
-    return Regression(design, _as_vector(shared), terms, data, family.constant(), is_binary)
+    return Regression(design, _as_vector(shared), terms, data, family.constant(), is_binary, is_concave=not dispersion)
 
 
 def _any_family(site: LargeSite) -> Regression | None:

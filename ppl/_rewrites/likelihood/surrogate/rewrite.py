@@ -8,18 +8,18 @@ from ppl._graph import host
 from ppl._graph.blocks import with_gradients
 from ppl._graph.cells import find_cells
 from ppl._graph.expression import Expression
+from ppl._graph.logarithms import with_quick_logs
 from ppl._graph.runs import taken
 from ppl._rewrites.interfaces import LikelihoodRewrite, Total
 from ppl._rewrites.large_site import LargeSite
 from ppl._rewrites.likelihood.least_squares import has_rows
 from ppl._rewrites.likelihood.surrogate.mode import expanded_at, only_mode
-from ppl._rewrites.likelihood.surrogate.passes import Kernels, Passes, Table
+from ppl._rewrites.likelihood.surrogate.passes import TERM_COST, Kernels, Passes, Table
 from ppl._rewrites.likelihood.surrogate.quadratic import Quadratic, Remainder, fitted
 from ppl._rewrites.likelihood.surrogate.regression import Regression, regression_of
 from ppl._target import START_RADIUS
 
 MIN_WORK = 10**6  # rows × (columns + what a row's term costs), below which plain NUTS takes only seconds
-_TERM_COST = 12
 _MAX_FEATURES, _ROWS_PER_FEATURE = 600, 50
 _MERGING_GAIN = 16  # rows that merge by so much are cheaper to differentiate than to score
 _STARTS = 8
@@ -54,12 +54,12 @@ def _may_pay(site: LargeSite) -> bool:
     if site.squares and not has_rows(site.rows, site.without_factor(site.squares.arguments[1])[1]):
         return False
     numbers = sum(np.size(array) for array in site.rows.graph.only(site.terms).constants.values())
-    return numbers + _TERM_COST * site.rows.size >= MIN_WORK
+    return numbers + TERM_COST * site.rows.size >= MIN_WORK
 
 
 def _pays(site: LargeSite, regression: Regression, features: int) -> bool:
     design, rows = regression.design, np.count_nonzero(np.broadcast_to(site.weights, site.shape))
-    cost = _TERM_COST + len(design.columns) + len(design.tables)
+    cost = TERM_COST + len(design.columns) + len(design.tables)
     if features > min(_MAX_FEATURES, rows / _ROWS_PER_FEATURE) or rows * cost < MIN_WORK:
         return False
     arrays = [*design.matrices, *(a for table in design.tables for a in (table.codes, table.column) if a is not None)]
@@ -68,10 +68,11 @@ def _pays(site: LargeSite, regression: Regression, features: int) -> bool:
 
 
 def _starts(site: LargeSite, regression: Regression) -> np.ndarray:
-    """The features at a few random positions."""
+    """The features at a few random positions, or at one if the likelihood cannot have several modes."""
     features, (zeros, *centring) = regression.features, site.example
     graph = site.rows.graph.only({variable: variable for variable in features.variables})
-    positions = np.random.default_rng(0).uniform(-START_RADIUS, START_RADIUS, (_STARTS, len(zeros)))
+    count = 1 if regression.is_concave else _STARTS
+    positions = np.random.default_rng(0).uniform(-START_RADIUS, START_RADIUS, (count, len(zeros)))
     return np.array([features.of(host.evaluate(graph, x, centring)) for x in positions])
 
 
@@ -88,8 +89,16 @@ def _exact_total(table: Table, kernels: Kernels, effects: int, features: Array) 
     columns = table.dense.shape[1]
     level, coefficients, by_level, shared = jnp.split(features, np.cumsum([1, columns, effects]))
     predictor = table.offset + level + table.dense @ coefficients
-    for codes, loadings in zip(table.codes.T, table.loadings.T, strict=True):
-        predictor += loadings * taken(by_level, codes)
+    if cells := table.cells():
+        by_cell = lax.optimization_barrier(_effects(table.rows(cells.examples), by_level))
+        predictor += taken(by_cell, cells.codes.astype(np.int32))
+    else:
+        predictor += _effects(table, by_level)
     fixed = lax.stop_gradient((predictor, shared))
-    terms, *slopes = kernels.for_rows(len(table.weights))(fixed, table.weights, table.data)
+    terms, *slopes = with_quick_logs(kernels.for_rows(len(table.weights)))(fixed, table.weights, table.data)
     return with_gradients(terms.sum(), slopes, [predictor, shared])
+
+
+def _effects(table: Table, by_level: Array) -> Array | int:
+    factors = zip(table.codes.T, table.loadings.T, strict=True)
+    return sum(loadings * taken(by_level, codes) for codes, loadings in factors)

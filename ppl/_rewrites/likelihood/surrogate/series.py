@@ -63,7 +63,10 @@ class Series:
         self._kernel = compiled(_higher_terms, [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes])
 
     def totals(self, points: np.ndarray) -> np.ndarray:
-        """The log likelihood at up to `WIDTH` points, with NaN for any that is too far from the centre."""
+        """The log likelihood at each point, with NaN for any that is too far from the centre."""
+        return np.concatenate([self._one_pass(points[start : start + WIDTH]) for start in range(0, len(points), WIDTH)])
+
+    def _one_pass(self, points: np.ndarray) -> np.ndarray:
         gaps = points - self._centre
         columns = np.ascontiguousarray(np.resize(gaps, (WIDTH, gaps.shape[1])).T, np.float32)
         levels = on_cpu(np.float32(self._passes.table.ones[0]) * columns[0])
