@@ -9,7 +9,8 @@ from scipy import stats
 
 import ppl
 from ppl._target import Point
-from ppl.inference._adaptation.rescue import Move, rescues
+from ppl.inference._adaptation.rescue import Move, _is_part_of, rescues
+from ppl.inference._curvature import Quadratic
 from tests.helpers import assert_follows, warnings_of
 
 DIM = 10
@@ -78,3 +79,10 @@ def test_a_mode_that_every_chain_leaves_is_reported():
     assert fit.posterior["x"].mean(("draw", "x_dim_0")).min() > 3
     assert "left a separate mode, with about 50% of the mass" in said
     assert "lost mode" in [problem.kind for problem in ppl.diagnose(fit).problems]
+
+
+@pytest.mark.parametrize(("height", "is_part"), [(0, True), (10, False)])
+def test_a_narrower_top_in_the_bulk_of_a_visited_mode_is_part_of_it_unless_it_is_a_spike(height, is_part):
+    visited = Quadratic(Point(np.zeros(2), np.zeros(2), 0.0), np.eye(2), True)
+    top = Quadratic(Point(np.ones(2), np.zeros(2), height), np.diag([0.1, 1]), True)
+    assert _is_part_of(top, visited) == is_part

@@ -39,6 +39,12 @@ def for_few_rows(monkeypatch):
     monkeypatch.setattr(rewrite, "MIN_WORK", 1000)
 
 
+@pytest.fixture(params=[1, 2])
+def transitions_in_a_proposal(request, monkeypatch):
+    monkeypatch.setattr(quadratic.Remainder, "cost", {1: 0, 2: np.inf}[request.param])
+    return request.param
+
+
 def method(fit):
     return json.loads(fit.posterior.attrs["rewritten_rows"]).get("y", {}).get("method")
 
@@ -120,7 +126,7 @@ def log_likelihoods(grid, x, y):
 
 
 @pytest.mark.usefixtures("for_few_rows")
-def test_with_a_bad_surrogate_the_draws_still_match_quadrature(monkeypatch):
+def test_with_a_bad_surrogate_the_draws_still_match_quadrature(transitions_in_a_proposal, monkeypatch):
     def spoilt(passes, mode, is_recentred):
         good = quadratic.fitted(passes, mode, is_recentred).quadratic
         bad = good._replace(information=good.information / 2, slope=good.slope + np.diag(good.information) ** 0.5 / 2)
@@ -131,11 +137,12 @@ def test_with_a_bad_surrogate_the_draws_still_match_quadrature(monkeypatch):
     model, grid = slope(X[:, 0], YES), np.linspace(0.2, 0.8, 600)
     fit = sample(model)
     assert 0.3 < fit.posterior.attrs["surrogate_acceptance"] < 0.75
+    assert fit.sample_stats["n_steps"].min() == transitions_in_a_proposal
     assert_lp_is_exact(model, fit)
     assert_by_quadrature(fit.posterior["b"].values, grid, log_likelihoods(grid, X[:, 0], YES) - grid**2 / 2)
 
 
-@pytest.mark.usefixtures("for_few_rows")
+@pytest.mark.usefixtures("for_few_rows", "transitions_in_a_proposal")
 def test_its_draws_do_not_depend_on_the_look_ahead_on_pauses_or_on_workers(tmp_path, monkeypatch):
     model, options = slope(X[:, 0], YES), {"draws": 300, "save_warmup": True}
     whole, advance = sample(model, **options), SurrogateRun.advance
@@ -233,6 +240,15 @@ def test_the_series_is_taken_only_where_it_gives_the_plain_pass(origin):
     if remainder is not None:
         points = remainder.quadratic.centre + np.outer([0.1, 1, 10, 1000], remainder.quadratic.probes[0])
         assert_allclose(remainder._totals(points, 64), remainder._passes.totals(points, 16), 1e-12)
+
+
+@pytest.mark.usefixtures("for_few_rows")
+def test_rows_with_the_same_effects_take_them_once():
+    model = regression("weights")
+    remainder = model_target(model._interpret, model._layout(), Form(surrogate=Wanted())).correction
+    block, points = remainder._passes._blocks(4096)[0], rng.normal(size=(8, 4))
+    assert block._cells[0].shape == (5, 5)
+    assert_allclose(block.predictors(points, np.empty((4096, 4))), X[:4096] @ points[1:3] + points[3:][GROUP[:4096]])
 
 
 def test_quick_logarithms_are_those_of_numpy():

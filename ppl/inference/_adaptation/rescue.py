@@ -65,11 +65,18 @@ def abandoned_mode(
         path, has_mode = newton_path(evaluate, early[row], scale, dtype)
         if has_mode and not _is_visited(evaluate, path[-1], late):
             own, own_has_mode = newton_path(evaluate, nearest[row], scale, dtype)
-            if not own_has_mode or (own[-1].holds(path[-1].point.position) and path[-1].holds(own[-1].point.position)):
+            if not own_has_mode or _is_part_of(path[-1], own[-1]):
                 continue
             if (ratio := path[-1].log_mass + path[-1].rise - max(each.log_mass for each in own)) > _MATTERS:
                 return int(row), float(1 / (1 + np.exp(-ratio)))
     return None
+
+
+def _is_part_of(mode: Quadratic, visited: Quadratic) -> bool:
+    """Whether a mode lies in the bulk of a visited one, and is no spike there. Climbs on a ridge end far apart."""
+    is_higher = mode.point.log_density > visited.point.log_density + _VALLEY
+    is_spike = is_higher and not mode.holds(visited.point.position)
+    return bool(visited.holds(mode.point.position)) and not is_spike
 
 
 def _is_visited(evaluate: Evaluate, mode: Quadratic, positions: np.ndarray) -> bool:
