@@ -1,4 +1,4 @@
-"""Default fits of each posterior, against posteriordb's reference draws or a long CmdStan run.
+"""Default fits of each posterior, against posteriordb's reference draws, a long CmdStan run or quadrature.
 
 Means, standard deviations and 5% and 95% quantiles must lie within Monte Carlo error, allowing for the number
 of comparisons, and R-hat must be at most 1.01. A run may fall short only if `sample` warns of its R-hat or its ESS.
@@ -10,25 +10,44 @@ import argparse
 import re
 import sys
 import warnings
+from functools import partial
 
 from scipy import stats
 
 import ppl
-from benchmarks import datasets, models, posteriordb, references, wide_models
+from benchmarks import datasets, models, posteriordb, quadrature, references, wide_models
 from benchmarks.report import smallest_ess, table
 
 FALSE_ALARMS = 0.01
 GROUPS = {
     "first": [key for key in posteriordb.POSTERIORS if key not in posteriordb.WIDE],
     "wide": [*posteriordb.WIDE, *datasets.OTHERS],
+    "Gibbs": [f"{key}, Gibbs" for key in ("schools", "kidiq", "blr", "diamonds", "pilots")],
+    "quadrature": list(quadrature.PROBLEMS),
 }
 
 
-def check(model, truth, seed, limit):
+def fitted(key, seed):
+    """A fit, and the draws to judge."""
+    name, _, sampler = key.partition(", ")
+    model = getattr(models if hasattr(models, name) else wide_models, name)(datasets.data(name))
+    fit = ppl.sample(model, getattr(ppl, sampler)() if sampler else None, seed=seed, progress=False)
+    assert sampler in ("", fit.posterior.attrs["sampler"]), f"{key} was handed over"
+    return fit, fit.posterior
+
+
+def problem(key):
+    if key in quadrature.PROBLEMS:
+        run, truth = quadrature.PROBLEMS[key]
+        return run, truth()
+    return partial(fitted, key), references.estimates(key.partition(", ")[0]) or {}
+
+
+def check(run, truth, seed, limit):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ppl.SamplingWarning)
-        fit = ppl.sample(model, seed=seed, progress=False)
-        arrays = {name: v.values for name, v in fit.posterior.data_vars.items()}
+        fit, draws = run(seed)
+        arrays = {name: variable.values for name, variable in draws.items()}
         ess, rhat = smallest_ess(arrays)
     error = max(map(abs, posteriordb.errors(posteriordb.scalars(arrays), truth).values()), default=0)
     warned = any(re.search("R-hat is above|effective sample size", str(warning.message)) for warning in caught)
@@ -43,14 +62,13 @@ def main():
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     keys = [key for name in arguments.models for key in GROUPS.get(name, [name])]
-    truths = {key: references.estimates(key) or {} for key in keys}
+    runs, truths = (dict(zip(keys, part, strict=True)) for part in zip(*map(problem, keys), strict=True))
     comparisons = arguments.seeds * sum(len(each) for truth in truths.values() for each in truth.values())
     limit, verdicts = stats.norm.isf(FALSE_ALARMS / 2 / max(comparisons, 1)), []
 
     def row(key):
-        model = getattr(models if hasattr(models, key) else wide_models, key)(datasets.data(key))
         found, errors, rhats, *others = zip(
-            *(check(model, truths[key], seed, limit) for seed in range(arguments.seeds)), strict=True
+            *(check(runs[key], truths[key], seed, limit) for seed in range(arguments.seeds)), strict=True
         )
         verdicts.extend(found)
         converged = [error for verdict, error in zip(found, errors, strict=True) if verdict != "warned"]

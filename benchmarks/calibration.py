@@ -24,6 +24,8 @@ RUNS = {
     "ChEES": (partial(problems.everything, ppl.ChEES(ad="reverse")), 500),
     "forward": (partial(problems.everything, ppl.NUTS(ad="forward")), 100),
     "Gibbs": (problems.mixed, 300),
+    "surrogate": (problems.tall, 300),
+    "conditional": (problems.new_units, 5000),
 }
 
 

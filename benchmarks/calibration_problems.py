@@ -9,10 +9,13 @@ from unittest.mock import patch
 import jax.numpy as jnp
 import numpy as np
 from scipy import signal, stats
+from scipy.special import expit, log_expit
 
 import ppl
 from ppl import distributions as dist
+from ppl._rewrites.likelihood.surrogate import quadratic, rewrite
 from ppl.inference._runtime.gibbs_run import GibbsRun
+from ppl.inference._runtime.surrogate_run import SurrogateRun
 
 BATCH = 10  # replications in one fit
 ERRORS = np.array([0.1, 0.3, 1.0, 3.0])
@@ -135,4 +138,75 @@ def mixed(seed):
         values["overall"] = mean(values).mean(-1)
         values["standardised"] = np.mean((values["a"] / values["sd"][..., :1]) ** 2, -1)
         values["a"], values["b"] = values["a"][..., :1], values["b"][..., :1]
+    return _ranks(draws, truth, rng)
+
+
+PREDICTOR = _DESIGN.normal(size=2000)
+
+
+@ppl.model
+def _logistic(y):
+    beta = ppl.param("beta", dist.Normal(0, 0.3), shape=2)
+    ppl.observe("y", dist.Bernoulli(logit=beta[0] + beta[1] * PREDICTOR), y)
+
+
+def _spoilt(passes, mode, is_recentred):
+    good = quadratic.fitted(passes, mode, is_recentred).quadratic
+    slope = good.slope + np.sqrt(np.diag(good.information)) / 3
+    return quadratic.Remainder(passes, good._replace(information=good.information * 0.6, slope=slope))
+
+
+def tall(seed):
+    """The surrogate is spoilt and may not hand over. A good one would pass with no accept step at all."""
+    rng = np.random.default_rng(seed)
+
+    def predictor(values):
+        return values["beta"][..., :1] + values["beta"][..., 1:] * PREDICTOR
+
+    truth = {"beta": rng.normal(0, 0.3, (1, 2))}
+    y = rng.random(len(PREDICTOR)) < expit(predictor(truth)[0])
+    with patch.multiple(rewrite, MIN_WORK=1000, fitted=_spoilt), patch.object(SurrogateRun, "_judge", lambda *_: None):
+        fit = ppl.sample(_logistic(y), chains=2, warmup=60, draws=100, thin=10, seed=seed, progress=False)
+    assert "surrogate_acceptance" in fit.posterior.attrs
+    draws = _by_replication(fit, truth, 1)
+    for values in (draws, truth):
+        values["log likelihood"] = log_expit(predictor(values) * np.where(y, 1, -1)).sum(-1)
+    return _ranks(draws, truth, rng)
+
+
+DIFFICULTIES, PEOPLE = np.linspace(-2, 2, 5), 500
+
+
+@ppl.model
+def people(names, answers):
+    """`predict` keeps the draws of `spread`. That is all but known, so a new person's conditional is the posterior."""
+    ppl.dim("person", names)
+    spread = ppl.param("spread", dist.LogNormal(0, 1e-4))
+    ability = ppl.param("ability", dist.StudentT(8, 0, spread), dims="person")
+    log_pace = ppl.param("log_pace", dist.Normal(0, spread), dims="person")
+    logit = jnp.exp(log_pace)[:, None] * (ability[:, None] - DIFFICULTIES)
+    ppl.observe("answer", dist.Bernoulli(logit=logit), answers, dims=("person", "item"))
+
+
+def answers_log_likelihood(ability, log_pace, answers):
+    logit = np.exp(log_pace)[..., None] * (ability[..., None] - DIFFICULTIES)
+    return log_expit(logit * np.where(answers, 1, -1)).sum(-1)
+
+
+def given_answers(fit, answers, seed, draws=None):
+    new = people([f"new {number}" for number in range(len(answers))], answers)
+    options = {"new_levels": "sample", "given": "answer", "keep": ["ability", "log_pace"], "draws": draws}
+    return ppl.predict(new, fit, seed=seed, **options).predictions
+
+
+def new_units(seed):
+    rng = np.random.default_rng(seed)
+    truth = {"ability": rng.standard_t(8, PEOPLE), "log_pace": rng.normal(size=PEOPLE)}
+    logit = np.exp(truth["log_pace"])[:, None] * (truth["ability"][:, None] - DIFFICULTIES)
+    answers = 1 * (rng.logistic(size=logit.shape) < logit)
+    fit = ppl.sample(people(["a", "b"], answers[:2]), seed=seed, progress=False)
+    found = given_answers(fit, answers, seed, draws=200)
+    draws = {name: found[name].values.reshape(-1, PEOPLE) for name in truth}
+    for values in (draws, truth):
+        values["log likelihood"] = answers_log_likelihood(values["ability"], values["log_pace"], answers)
     return _ranks(draws, truth, rng)

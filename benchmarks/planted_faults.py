@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.report import table
 
@@ -43,17 +44,48 @@ FAULTS = {
         "self._update_dense(number)\n            self._update_tree(number)",
         "self._update_tree(number)\n            self._update_dense(number)",
     ),
+    "the surrogate accepts every draw": (
+        "inference/_runtime/surrogate_run.py",
+        "< np.diff(log_weights)",
+        "< np.diff(0 * log_weights)",
+    ),
+    "a new unit's proposal goes unweighted": (
+        "_results/conditional/drawing.py",
+        "found = joint(proposed) - log_proposal\n            is_accepted",
+        "found = joint(proposed)\n            is_accepted",
+    ),
     "adaptation left running": (
         "inference/_runtime/hamiltonian_run.py",
         "step_size is None else 0,",
         "step_size is None else 20 * (not window),",
     ),
 }
-TESTS = ("graph/test_compiling", *(f"inference/test_{name}" for name in ("modes", "verification", "kernels", "warmup")))
-CHECKS = {
-    "quick tests": ["pytest", "-xq", "-n0", *(f"tests/{name}.py" for name in TESTS)],
-    "reference draws": ["benchmarks.accuracy", "--models", "schools", "garch", "blr", "--seeds", "2"],
-    "calibration": ["benchmarks.calibration", "--runs", "NUTS", "Gibbs"],
+CHECKS = ("quick tests", "accuracy", "calibration")
+
+
+class Subjects(NamedTuple):
+    """What each check is run on, to reach one part of the source."""
+
+    tests: tuple[str, ...]
+    posteriors: tuple[str, ...]
+    run: str
+
+    def command(self, check):
+        return {
+            "quick tests": ["pytest", "-xq", "-n0", *(f"tests/{name}.py" for name in self.tests)],
+            "accuracy": ["benchmarks.accuracy", "--seeds", "2", "--models", *self.posteriors],
+            "calibration": ["benchmarks.calibration", "--runs", self.run],
+        }[check]
+
+
+OF_INFERENCE = tuple(f"inference/test_{name}" for name in ("modes", "verification", "kernels", "warmup"))
+OF_NUTS = Subjects(("graph/test_compiling", *OF_INFERENCE), ("schools", "garch", "blr"), "NUTS")
+SUBJECTS = {
+    "wrong order of Gibbs's updates": Subjects(("inference/test_gibbs",), ("Gibbs",), "Gibbs"),
+    "the surrogate accepts every draw": Subjects(("rewrites/test_surrogate",), ("rare events, surrogate",), "surrogate"),
+    "a new unit's proposal goes unweighted": Subjects(
+        ("results/test_conditional",), ("new person, conditional",), "conditional"
+    ),
 }
 
 
@@ -73,7 +105,7 @@ def row(fault, checks):
         }
 
         def verdict(check):
-            command = [sys.executable, "-m", *CHECKS[check]]
+            command = [sys.executable, "-m", *SUBJECTS.get(fault, OF_NUTS).command(check)]
             run = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
             return "missed" if run.returncode == 0 else "crashed" if "Traceback" in run.stderr else "caught"
 

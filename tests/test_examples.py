@@ -69,12 +69,17 @@ def test_notebooks_run_with_plots_and_progress(path, monkeypatch):
 @pytest.mark.slow
 @named(PAGES)
 def test_the_code_in_the_docs_runs(path, tmp_path, monkeypatch):
-    """A page's blocks run in order and share their names. Blocks marked `py` need hardware or a cluster."""
+    """A page's blocks run in order and share their names."""
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "docs"}
     for block in re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL):
         exec(compile(block, path.name, "exec"), names)
     assert "ppl" in names
+
+
+def test_no_block_of_the_docs_is_left_out_of_that():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    assert {kind for page in pages for kind in re.findall(r"```(.*)\n", page.read_text())[::2]} == {"python", "sh"}
 
 
 @pytest.mark.slow

@@ -15,5 +15,5 @@ jobs:
         with:
           python-version: |
             3.11
-            3.12
+            3.13
       - run: bash .ci/run

@@ -137,7 +137,8 @@ def test_with_a_bad_surrogate_the_draws_still_match_quadrature(transitions_in_a_
     model, grid = slope(X[:, 0], YES), np.linspace(0.2, 0.8, 600)
     fit = sample(model)
     assert 0.3 < fit.posterior.attrs["surrogate_acceptance"] < 0.75
-    assert fit.sample_stats["n_steps"].min() == transitions_in_a_proposal
+    steps, depths = (fit.sample_stats[name].values for name in ("n_steps", "tree_depth"))
+    assert (steps >= 2**depths).any() == (transitions_in_a_proposal == 2)
     assert_lp_is_exact(model, fit)
     assert_by_quadrature(fit.posterior["b"].values, grid, log_likelihoods(grid, X[:, 0], YES) - grid**2 / 2)
 
