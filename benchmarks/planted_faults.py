@@ -82,7 +82,9 @@ OF_INFERENCE = tuple(f"inference/test_{name}" for name in ("modes", "verificatio
 OF_NUTS = Subjects(("graph/test_compiling", *OF_INFERENCE), ("schools", "garch", "blr"), "NUTS")
 SUBJECTS = {
     "wrong order of Gibbs's updates": Subjects(("inference/test_gibbs",), ("Gibbs",), "Gibbs"),
-    "the surrogate accepts every draw": Subjects(("rewrites/test_surrogate",), ("rare events, surrogate",), "surrogate"),
+    "the surrogate accepts every draw": Subjects(
+        ("rewrites/test_surrogate",), ("rare events, surrogate",), "surrogate"
+    ),
     "a new unit's proposal goes unweighted": Subjects(
         ("results/test_conditional",), ("new person, conditional",), "conditional"
     ),

@@ -29,16 +29,19 @@ def as_labels(value: Any, where: str) -> Labels:
 def factorized(value: Any, where: str) -> tuple[np.ndarray, Labels]:
     """Each row's code, and the distinct labels that the codes stand for, in their order of appearance."""
     column = _column(value, where)
-    if (missing := column.isna()).any():
+    codes = column.factorize()[0]
+    if (missing := codes < 0).any():
         raise ModelError(
             f"{where}: the label{at(first(missing))} is missing ({missing.sum()} in all); "
             'drop those rows, or give them a label such as "unknown"'
         )
-    distinct = column.unique()
+    rows = np.empty(codes.max(initial=-1) + 1, int)
+    rows[codes[::-1]] = np.arange(len(codes))[::-1]  # the first of each
+    distinct = column[rows]
     # Objects that differ can be the same label, as two notations of one time are.
     labels = _typed(distinct, where)
     merged = labels.unique()
-    return merged.get_indexer(labels)[distinct.get_indexer(column)], merged
+    return merged.get_indexer(labels)[codes], merged
 
 
 def _objects(items: Any) -> Labels:

@@ -14,6 +14,7 @@ from jax import Array
 from ppl._arrays import Numbers, PyTree, Shape, Tensor, as_float, digest
 from ppl._errors import ModelError, element, some, whole_number
 from ppl._graph import host
+from ppl._graph.batching import run_batched
 from ppl._graph.explaining import explained_errors
 from ppl._graph.graph import Graph, programs_of
 from ppl._graph.tracing import lift, trace_afresh
@@ -214,22 +215,25 @@ class Target:
         record = self.record(jnp.full(self.coordinates.dim, 0.1), (), self.centring)
         return replace(self, record_shapes=jax.eval_shape(lambda: record))
 
-    def traced(self, graph: Graph, data: tuple[Tensor, ...], as_written: Callable[..., Reference]) -> "Target":
+    def traced(
+        self, graph: Graph, data: tuple[Tensor, ...], as_written: Callable[..., Reference], plain: bool = False
+    ) -> "Target":
         """The target that a graph of `(data, x, centring)` computes.
 
         Its results start with the log density, the record, and the point in the user's own coordinates, as
-        `as_written` takes it.
+        `as_written` takes it. With `plain`, the turns of a Python loop stay apart.
         """
         density, record = graph.only(graph.outputs[0], effects=True), graph.only(graph.outputs[1])
         unconstrained = graph.only(graph.outputs[2])
+        run = Graph.__call__ if plain else run_batched
         return replace(
             self,
             on_host=lambda x, centring, apply: host.evaluate(density, data, x, centring, apply=apply),
             as_written=lambda x, centring, apply: as_written(
                 host.evaluate(unconstrained, data, x, centring, apply=apply), apply
             ),
-            log_density=lambda x, data, centring: density(data, x, centring),
-            record=lambda x, data, centring: record(data, x, centring),
+            log_density=lambda x, data, centring: run(density, data, x, centring),
+            record=lambda x, data, centring: run(record, data, x, centring),
             data=data,
             has_open_loops=density.has_open_loops(),
             key=None if graph.has_user_rules else graph.key,
@@ -247,7 +251,7 @@ class Target:
 
         return replace(
             self,
-            log_density=lambda x, data, centring: density(data, x, centring),
+            log_density=lambda x, data, centring: run_batched(density, data, x, centring),
             plain_log_density=lambda x, data, centring: self.log_density(x, data[model_data], centring),
             record=record,
             record_shapes=self.record_shapes._replace(features=features.shapes(features.outputs)),

@@ -68,7 +68,7 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
         return target.eager()
     arguments = zeros, target.centring
     graph, data = lift(joint.outputs, *arguments)
-    target = target.traced(graph, data, joint.as_written)
+    target = target.traced(graph, data, joint.as_written, plain)
     if not joint.large:
         return target
     pieces = graph.only((*graph.outputs[3], graph.outputs[2]), effects=True)

@@ -8,6 +8,7 @@ import shutil
 import signal
 import sqlite3
 from contextlib import closing
+from datetime import timedelta, timezone
 from functools import partial
 
 import arviz as az
@@ -178,7 +179,7 @@ def test_what_would_not_come_back_is_not_saved(tmp_path):
     with pytest.raises(ppl.ModelError, match="takes a"):
         ppl.save(awkward_fit().posterior, tmp_path / "fit.nc")
     with pytest.raises(ppl.ModelError, match="time zone"):
-        ppl.save(fit_with(days.tz_localize("dateutil/Europe/Paris")), tmp_path / "fit.nc")
+        ppl.save(fit_with(days.tz_localize(timezone(timedelta(hours=1), "Home"))), tmp_path / "fit.nc")
     assert list(ppl.load(tmp_path / "fit.nc").posterior["t"].values) == ["2024-01-01", "2024-01-02"]
 
 
