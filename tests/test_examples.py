@@ -78,8 +78,10 @@ def test_the_code_in_the_docs_runs(path, tmp_path, monkeypatch):
 
 
 def test_no_block_of_the_docs_is_left_out_of_that():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    assert {kind for page in pages for kind in re.findall(r"```(.*)\n", page.read_text())[::2]} == {"python", "sh"}
+    """Blocks of `sh` are commands. The reference's blocks of `text` are signatures, which `test_interface` checks."""
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        allowed = {"text"} if page.name == "api.md" else {"python", "sh"}
+        assert set(re.findall(r"```(.*)\n", page.read_text())[::2]) <= allowed, page.name
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ def interface():
 
 def parameters(text):
     """A pinned signature, as objects. Its defaults are plain literals."""
-    return inspect.signature(eval(f"lambda {text[1:-1]}: None")).parameters
+    return inspect.signature(eval(f"(lambda {text[1:-1]}: None)")).parameters
 
 
 def breaks(released, current):
@@ -96,3 +96,13 @@ def test_the_reference_lists_every_name():
     listed = set(re.findall(r"\w+", tables)) | set(re.findall(r"^(\w+)\(", manual, re.MULTILINE))
     methods = set(re.findall(r"`(\w+)(?:\([^`]*\))?`", manual))
     assert not [n for n in interface() if n.split(".")[-1] not in (listed if n.startswith("ppl.") else methods)]
+
+
+def test_the_reference_shows_each_signature_as_it_is():
+    page = (ROOT / "docs" / "api.md").read_text()
+    in_blocks = re.findall(r"^(\w+)(\(.*?\))$", "".join(re.findall(r"```text\n(.*?)```", page, re.S)), re.M | re.S)
+    first_cells = " ".join(line.split("|")[1] for line in page.splitlines() if line.startswith("|"))
+    shown = dict(in_blocks + re.findall(r"`(\w+)(\([^`]*\))`", first_cells))
+    actual = {name.split(".")[-1]: text for name, text in interface().items() if name.startswith("ppl.")}
+    assert {"sample", "NUTS", "loo"} <= set(shown)
+    assert not {name: actual[name] for name, text in shown.items() if parameters(text) != parameters(actual[name])}
