@@ -98,6 +98,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_each_of_the_last_times_is_scored_given_those_before(form):
     model = ppl.model(lambda y: FORMS[form](ppl.param("drift", UNIT), y))(SERIES)

@@ -1,6 +1,6 @@
 """What every row of the table must satisfy."""
 
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -47,16 +47,9 @@ def expected(name, parameters, x):
     return np.array([getattr(reference, renamed.get(method, method))(x) for method in methods(name)])
 
 
-@cache
-def computed(name):
-    """Values, and Jacobians by both modes, under `jit` with traced parameters."""
-
-    def values(parameters):
-        d = ROWS[name].make(*parameters)
-        return jnp.stack([getattr(d, method)(draws(name)[:POINTS]) for method in methods(name)])
-
-    program = jax.jit(lambda p: (values(p), jax.jacrev(values)(p), jax.jacfwd(values)(p)))
-    return program(ROWS[name].parameters)
+def values(name, parameters):
+    d = ROWS[name].make(*parameters)
+    return jnp.stack([getattr(d, method)(draws(name)[:POINTS]) for method in methods(name)])
 
 
 def test_the_table_covers_the_catalogue():
@@ -70,14 +63,17 @@ def test_values(name):
     truth = expected(name, ROWS[name].parameters, draws(name)[:POINTS])
     possible = truth > -30  # references that subtract from 1 have only rounding error beyond this
     assert possible[0].all()
-    assert_allclose(np.asarray(computed(name)[0])[possible], truth[possible], rtol=1e-9, atol=1e-10)
-    assert (np.asarray(computed(name)[0])[~possible] < -30).all()
+    found = np.asarray(jax.jit(partial(values, name))(ROWS[name].parameters))
+    assert_allclose(found[possible], truth[possible], rtol=1e-9, atol=1e-10)
+    assert (found[~possible] < -30).all()
 
 
+@pytest.mark.slow
 @every
 def test_gradients_in_every_parameter_under_both_modes(name):
     parameters, x = ROWS[name].parameters, draws(name)[:POINTS]
-    _, reverse, forward = computed(name)
+    function = partial(values, name)
+    reverse, forward = jax.jit(lambda p: (jax.jacrev(function)(p), jax.jacfwd(function)(p)))(parameters)
     possible = expected(name, parameters, x) > -30
     for position, parameter in enumerate(parameters):
         assert_allclose(reverse[position], forward[position], rtol=1e-9, atol=1e-12, equal_nan=False)
@@ -193,6 +189,7 @@ BOUNDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*(name for name in ROWS if not made(name)._has_atoms), *BOUNDED])
 def test_a_prior_may_take_each_argument_from_another_parameter(name):
     make, parameters = (BOUNDED[name], (0.7,)) if name in BOUNDED else (ROWS[name].make, ROWS[name].parameters)

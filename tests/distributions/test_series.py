@@ -68,6 +68,7 @@ def one_left_out(score, y):
     return [score(y) - score(np.where(np.arange(len(y)) == k, np.nan, y)) for k in np.flatnonzero(~np.isnan(y))]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("case", GAUSSIAN)
 def test_gaps_are_scored_and_drawn_as_by_dense_algebra(case):

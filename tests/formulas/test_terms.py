@@ -88,6 +88,7 @@ def test_group_terms_add_effects_in_the_units_of_the_data():
     assert_mean(standard[..., 0] * standard[..., 1] - prior["mu.g.corr"].values[None, :, 0, 1], 0)
 
 
+@pytest.mark.slow
 def test_a_predictors_units_and_origin_change_no_prediction():
     formula = "x * arm + x:z + z + I(x ** 2) + s(z, by=size) + (1 + x | g)"
     moved = TABLE.assign(x=TABLE["x"] * 1e-3 + 10, z=TABLE["z"] * 365 + 2e4)

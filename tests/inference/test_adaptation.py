@@ -47,6 +47,7 @@ def test_the_floor_stays_only_where_it_pays():
     assert floor.if_it_pays(0.1 * fresh, 47).width == 0
 
 
+@pytest.mark.slow
 def test_refinement_reaches_the_neck_of_a_funnel_and_easy_models_go_without():
     fit = sample(ppl.LogDensity(funnel, 2), draws=20_000, thin=4)
     assert fit.posterior.attrs["refined"]

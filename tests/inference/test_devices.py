@@ -111,6 +111,7 @@ def test_no_fit_sees_the_float32_copy_of_another():
         np.testing.assert_array_equal(fit.posterior["centre"][0, 0], centre.astype(dtype))
 
 
+@pytest.mark.slow
 def test_float32_takes_data_that_jax_already_holds_in_float64():
     y = jnp.asarray([1.2, 0.4, 2.1, 1.7, 0.9, 1.4])
     held = jax.make_jaxpr(lambda x: x * Y)(1.0)

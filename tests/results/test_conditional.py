@@ -128,6 +128,7 @@ def test_a_mediator_is_read_as_it_is_and_inferred_where_it_is_missing():
     assert_follows(found["y"][..., 2], stats.norm(0, 5**0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["series", "steps"])
 def test_a_latent_walk_goes_on_given_later_outcomes(form):
     @ppl.model
@@ -148,6 +149,7 @@ def test_a_latent_walk_goes_on_given_later_outcomes(form):
     assert_allclose(scores(longer, fit.isel(draw=[0]))[0, 0, 4:], expected, atol=0.09)
 
 
+@pytest.mark.slow
 def test_an_imputed_predictor_is_learnt_from_the_outcomes_that_are_given():
     @ppl.model
     def line(x, y):
@@ -183,6 +185,7 @@ def test_awkward_conditionals_match_quadrature(case):
     assert np.sqrt((errors**2).mean()) < 3 * max(found.attrs["integration_error"], 0.005) < 0.1
 
 
+@pytest.mark.slow
 def test_a_new_group_whose_rows_have_classes_of_their_own():
     @ppl.model
     def model(group, y):
@@ -199,6 +202,7 @@ def test_a_new_group_whose_rows_have_classes_of_their_own():
     assert_allclose(scores(model(["z"] * 24, y), fit.isel(draw=[0]))[0, 0], expected, atol=0.09)
 
 
+@pytest.mark.slow
 def test_a_new_simplex_matches_its_conjugate_posterior():
     @ppl.model
     def model(counts):
@@ -229,6 +233,7 @@ def sites(site, y, weights=None, dims="site"):
     ppl.observe("y", dist.Bernoulli(0.1 + 0.7 * wet[code]), y, weights=weights)
 
 
+@pytest.mark.slow
 def test_a_whole_weight_is_so_many_copies_or_is_refused():
     assert_allclose(sites(list("ab"), [0, 1], [3, 2]).logp({}), sites(list("aaabb"), [0, 0, 0, 1, 1]).logp({}))
     with pytest.raises(ppl.ModelError, match=r'param\("wet"\) is looked up by weighted rows'):
