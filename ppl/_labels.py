@@ -153,7 +153,7 @@ def positions(labels: Labels, among: Labels, where: str | None = None) -> np.nda
     if kind != wanted and where:
         raise ModelError(
             f"{where} has labels like {quoted(among)[0]}, but the data has {quoted(labels)[0]}; "
-            "convert the column to that type"
+            "convert the column to that type, and give any new level a label of that type too"
         )
     if kind != wanted:
         return np.full(len(labels), -1)

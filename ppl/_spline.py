@@ -40,7 +40,12 @@ def curve(name: str, x: Numbers, scale: Numbers, size: int, by: Numbers | None, 
     """A spline that is not stored. `dim` is the dimension of the labels in `by`."""
     where = f'spline("{name}")'
     given, x, scale = x, positions_in_space(x, where), as_float(scale, f"{where}: scale")
-    if is_traced(x) or x.ndim != 1:
+    if is_traced(x):
+        raise ModelError(
+            f"{where}: x depends on a parameter, as an imputed predictor does, and a spline reads only data; "
+            "give it a linear or polynomial term"
+        )
+    if x.ndim != 1:
         raise ModelError(f"{where}: x must be one column of data")
     if scale.ndim or not (is_traced(scale) or 0 < scale < np.inf):
         raise ModelError(f"{where}: scale must be one positive number, roughly how far the curve may vary")

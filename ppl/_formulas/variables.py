@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
-from ppl._arrays import dates, numbers
+from ppl._arrays import dates, is_traced, numbers
 from ppl._errors import ModelError, at, brief, first, quoted, some, whole_number
 from ppl._formulas.parsing import is_column, label
 from ppl._labels import Labels, as_labels, categories, factorized, in_order, positions
@@ -63,6 +63,11 @@ class Variables:
             problem = "has several columns named" if keys else "has no column"
             raise ModelError(f"the data {problem} {name!r}; its columns are {some(map(repr, self._keys), 20)}")
         column = self._table[keys[0]]
+        if is_traced(column):
+            raise ModelError(
+                f"the column {name!r} depends on a parameter, as an imputed one does, and a formula reads only data; "
+                'add its term yourself: ppl.terms(…) + ppl.param("slope", prior) * x'
+            )
         if np.shape(column) != (self.rows,):
             raise ModelError(f"the column {name!r} has shape {np.shape(column)}, but the data has {self.rows} rows")
         return column
@@ -224,6 +229,7 @@ def _in_their_order(distinct: Labels, listed: Any, reference: Any, where: str) -
 
 _FUNCTIONS: dict[str, Any] = {
     "C": Classes,
+    "factor": lambda x: Classes(x),  # R's second argument is not a reference
     "I": lambda x: x,
     "offset": lambda x: x,
     "s": lambda x, by=None, size=10: Smooth(x, by, size),

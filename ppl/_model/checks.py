@@ -148,7 +148,7 @@ def complete(array: np.ndarray, where: str) -> np.ndarray:
         state = "missing" if np.isnan(array[index]) else "infinite"
         raise ModelError(
             f"{where}: the value{at(index)} is {state} ({bad.sum()} such in all); "
-            "drop those rows, fill them in, or model them with ppl.param"
+            "drop those rows, fill them in, or take the predictor from ppl.observe(…, impute=True)"
         )
     return array
 

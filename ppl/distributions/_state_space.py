@@ -24,6 +24,11 @@ from ppl.distributions._vector_supports import Repeated, real_vector
 SEMIDEFINITE = Domain("symmetric and positive semidefinite", is_semidefinite, 2)
 _SQUARE = Domain("finite", lambda x: (abs(x) < np.inf).all((-2, -1)), 2, lambda x: True)
 _MAX_STATES = 1000
+_UNSETTLED = (
+    "the values that are present cannot settle a diffuse first state, as when the series is shorter than its period, "
+    "or a season is never seen. To forecast or score later times, pass the fitted values first; otherwise give "
+    "initial_mean= and initial_cov="
+)
 real_matrix = Repeated(real_vector)
 
 
@@ -269,10 +274,7 @@ class StateSpace(Family):
                 not pattern.all()
                 and np.trace(_observable(self.transition, loading, ~pattern)) < np.trace(diffuse) - 0.5
             ):
-                raise ModelError(
-                    "the values that are present cannot settle a diffuse first state, as when the series is shorter "
-                    "than its period, or a season is never seen; give initial_mean= and initial_cov="
-                )
+                raise ModelError(_UNSETTLED)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         if self._is_diffuse:
@@ -376,8 +378,8 @@ class _States(Family):
         self._require(self.y.shape[-len(event) :] == event, f"y has shape {self.y.shape}, but the series has {event}")
         if not is_traced(self.y):
             missing_mask = np.isnan(self.y)
-            is_settled = not system._is_diffuse or not missing_mask.all(tuple(range(-len(event), 0))).any()
-            self._require(is_settled, "a series with no values cannot settle a diffuse first state; give initial_cov=")
+            if system._is_diffuse and missing_mask.all(tuple(range(-len(event), 0))).any():
+                raise ModelError(_UNSETTLED)
             self.system._check_missing(missing_mask)
         self.batch_shape = np.broadcast_shapes(self.y.shape[: -len(event)], system.batch_shape)
         self.event_shape = (event[0], system.transition.shape[-1])

@@ -205,6 +205,30 @@ def test_a_mistake_names_its_term(formula):
         prior_of(table.assign(day=pd.date_range("2020-01-01", periods=N)), formula)
 
 
+def test_factor_is_taken_as_r_takes_it():
+    by_r, by_c = (prior_of(TABLE, formula) for formula in ("factor(k)", "C(k)"))
+    assert by_r["mu.term"].values.tolist() == ["Intercept", "factor(k)[T.2]", "factor(k)[T.3]"]
+    assert np.array_equal(by_r["mean"], by_c["mean"])
+
+
+@pytest.mark.parametrize(
+    ("predictor", "remedy"),
+    [
+        (lambda x: ppl.terms("mu", "x", {"x": x}, scale=1), "add its term yourself"),
+        (lambda x: ppl.terms("mu", "x", TABLE[:4].assign(x=x), scale=1), "add its term outside a formula"),
+        (lambda x: ppl.spline("f", x, scale=1), "give it a linear or polynomial term"),
+    ],
+)
+def test_an_imputed_predictor_is_refused_with_the_remedy(predictor, remedy):
+    @ppl.model
+    def imputing():
+        x = ppl.observe("x", dist.Normal(0, 1), [1, np.nan, 2, 3], impute=True)
+        ppl.observe("y", dist.Normal(predictor(x), 1), np.zeros(4))
+
+    with pytest.raises(ppl.ModelError, match=remedy):
+        ppl.sample(imputing())
+
+
 def test_a_prior_of_no_term_is_refused():
     with pytest.raises(ppl.ModelError, match="priors names 'z', but it can name only 'Intercept', 'x'"):
         prior_of(TABLE, "x", priors={"z": dist.Normal(0, 1)})
