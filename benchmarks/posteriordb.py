@@ -48,6 +48,7 @@ POSTERIORS |= {
     "gp_regr": "gp_pois_regr-gp_regr",
     "lotka_volterra": "hudson_lynx_hare-lotka_volterra",
 }
+_BAND = 0.02  # of probability, on each side of a quantile, over which its density is averaged
 
 
 def _root():
@@ -100,7 +101,27 @@ def estimates(draws, statistics=("mean", "sd", "0.05", "0.95")):
 def errors(draws, truth):
     """How far the draws are from each of the reference's `estimates`, in their joint Monte Carlo error."""
     return {
-        (name, statistic): (ours - truth[name][statistic][0]) / np.hypot(error, truth[name][statistic][1])
+        (name, statistic): _error(draws[name], statistic, *reference)
         for name in truth
-        for statistic, (ours, error) in estimates({name: draws[name]}, truth[name])[name].items()
+        for statistic, reference in truth[name].items()
     }
+
+
+def _error(x, statistic, value, its_error):
+    if statistic not in ("mean", "sd"):
+        return _quantile_error(x, float(statistic), value, its_error)
+    ours, error = estimates({"x": x}, [statistic])["x"][statistic]
+    return (ours - value) / np.hypot(error, its_error)
+
+
+def _quantile_error(x, level, quantile, its_error):
+    """By the share of the draws that lie below the reference's quantile, whose variance is known if they are right.
+
+    The error of our own quantile is estimated from a few draws of the tail. That is so noisy that exact draws lie
+    beyond 4.6 such errors about 70 times as often as they should.
+    """
+    import arviz as az
+
+    error = np.sqrt(level * (1 - level) / float(az.ess(x, method="quantile", prob=level)))
+    density = 2 * _BAND / np.ptp(np.quantile(x, [level - _BAND, level + _BAND]))
+    return (level - np.mean(x <= quantile)) / np.hypot(error, density * its_error)

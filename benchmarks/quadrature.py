@@ -66,7 +66,7 @@ def _counts_truth():
 
 
 def _new_person(seed):
-    fit = ppl.sample(problems.people(["old"], ANSWERS), seed=seed, progress=False)
+    fit = ppl.sample(problems.people(["a", "b"], ANSWERS.repeat(2, 0)), seed=seed, progress=False)
     found = problems.given_answers(fit, ANSWERS, seed)
     return fit, {name: found[name][:, :, 0] for name in ("ability", "log_pace")}
 
