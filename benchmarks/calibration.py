@@ -4,6 +4,7 @@ Truths and data come from NumPy and SciPy, so a density and a generator that are
 """
 
 import argparse
+import itertools
 import sys
 import warnings
 from functools import partial
@@ -16,6 +17,7 @@ from benchmarks import calibration_problems as problems
 from benchmarks.report import table
 
 FALSE_ALARMS = 0.01
+BEYOND_DOUBT = 1e-9  # a p-value that ends a run early, as a faulty sampler may be very slow
 # By name, a function from a seed to the ranks of some replications, and how many replications it gets.
 RUNS = {
     "NUTS": (partial(problems.everything, ppl.NUTS(ad="reverse")), 2000),
@@ -34,6 +36,13 @@ def p_values(ranks):
     return [stats.kstest(u, "uniform").pvalue for column in ranks.T for u in (column, abs(2 * column - 1))]
 
 
+def ranked(replicate, count):
+    ranks, seeds = replicate(0), itertools.count(1)
+    while len(ranks) < count and min(p_values(ranks)) > BEYOND_DOUBT:
+        ranks = np.vstack([ranks, replicate(next(seeds))])
+    return ranks
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
@@ -43,9 +52,8 @@ def main():
 
     def row(name):
         replicate, count = RUNS[name]
-        batches = [replicate(0)]
-        batches += map(replicate, range(1, -(-(arguments.replications or count) // len(batches[0]))))
-        found = p_values(ranks := np.vstack(batches))
+        ranks = ranked(replicate, arguments.replications or count)
+        found = p_values(ranks)
         limit = FALSE_ALARMS / len(found) / len(RUNS)
         failed.append(min(found) < limit)
         return [name, len(ranks), len(found), f"{min(found):.2g}", f"{limit:.1g}", "FAILS" if failed[-1] else "passes"]

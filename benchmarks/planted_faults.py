@@ -109,6 +109,7 @@ def row(fault, checks):
         def verdict(check):
             command = [sys.executable, "-m", *SUBJECTS.get(fault, OF_NUTS).command(check)]
             run = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
+            print(f"{fault}, {check}:", *run.stdout.strip().splitlines()[-3:], sep="\n  ", file=sys.stderr)
             return "missed" if run.returncode == 0 else "crashed" if "Traceback" in run.stderr else "caught"
 
         return [fault, *map(verdict, checks)]
