@@ -13,7 +13,12 @@ from benchmarks.report import table
 
 ROOT = Path(__file__).parents[1]
 FAULTS = {
-    "dropped Jacobian": ("_model/density.py", "[*priors, *jacobians, ", "[*priors, "),
+    # From the model as written too, or the check of the compiled program would mend it.
+    "dropped Jacobian": (
+        "_rewrites/target.py",
+        "list(layout.coordinates) if form.jacobian else layout.angles",
+        "layout.angles",
+    ),
     "wrong weight in the tree": (
         "inference/_kernels/nuts.py",
         "Span.of(phase, weight)",
@@ -70,11 +75,12 @@ class Subjects(NamedTuple):
     posteriors: tuple[str, ...]
     run: str
 
-    def command(self, check):
+    def command(self, check, replications):
+        limit = ["--replications", str(replications)] if replications else []
         return {
             "quick tests": ["pytest", "-xq", "-n0", *(f"tests/{name}.py" for name in self.tests)],
             "accuracy": ["benchmarks.accuracy", "--seeds", "2", "--models", *self.posteriors],
-            "calibration": ["benchmarks.calibration", "--runs", self.run],
+            "calibration": ["benchmarks.calibration", "--runs", self.run, *limit],
         }[check]
 
 
@@ -91,7 +97,7 @@ SUBJECTS = {
 }
 
 
-def row(fault, checks):
+def row(fault, checks, replications):
     name, right, wrong = FAULTS[fault]
     with tempfile.TemporaryDirectory() as scratch:
         for folder in ("ppl", "tests", "benchmarks"):
@@ -107,7 +113,7 @@ def row(fault, checks):
         }
 
         def verdict(check):
-            command = [sys.executable, "-m", *SUBJECTS.get(fault, OF_NUTS).command(check)]
+            command = [sys.executable, "-m", *SUBJECTS.get(fault, OF_NUTS).command(check, replications)]
             run = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
             print(f"{fault}, {check}:", *run.stdout.strip().splitlines()[-3:], sep="\n  ", file=sys.stderr)
             return "missed" if run.returncode == 0 else "crashed" if "Traceback" in run.stderr else "caught"
@@ -119,5 +125,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
+    parser.add_argument("--replications", type=int, help="of the calibration, in place of each run's own number")
     arguments = parser.parse_args()
-    table(["fault", *arguments.checks], (row(fault, arguments.checks) for fault in arguments.faults))
+    rows = (row(fault, arguments.checks, arguments.replications) for fault in arguments.faults)
+    table(["fault", *arguments.checks], rows)
