@@ -21,6 +21,7 @@ BEYOND_DOUBT = 1e-9  # a p-value that ends a run early, as a faulty sampler may 
 # By name, a function from a seed to the ranks of some replications, and how many replications it gets.
 RUNS = {
     "NUTS": (partial(problems.everything, ppl.NUTS(ad="reverse")), 2000),
+    "long steps": (problems.long_steps, 3000),
     "refined": (partial(problems.everything, ppl.NUTS(ad="reverse", refine=True)), 500),
     "HMC": (partial(problems.everything, ppl.HMC(ad="reverse")), 500),
     "ChEES": (partial(problems.everything, ppl.ChEES(ad="reverse")), 500),

@@ -105,6 +105,27 @@ def everything(sampler, seed):
     return _ranks(draws, truth, rng)
 
 
+@ppl.model
+def _one_rate(count):
+    ppl.observe("count", dist.Poisson(ppl.param("rate", dist.Gamma(3, 1))), count)
+
+
+def long_steps(seed):
+    """One unknown and long steps, so that the states of a trajectory differ much in weight.
+
+    Among many coordinates a fault in those weights is shared out, and hardly moves any one of them.
+    """
+    rng = np.random.default_rng(seed)
+    truth = {"rate": rng.gamma(3, size=(1, 1))}
+    count = rng.poisson(truth["rate"].item())
+    options = {"chains": 1, "warmup": 100, "draws": 500, "thin": 10, "progress": False}
+    fit = ppl.sample(_one_rate(count), ppl.NUTS(target_accept=0.6, refine=False), seed=seed, **options)
+    draws = _by_replication(fit, truth, 1)
+    for values in (draws, truth):
+        values["log likelihood"] = stats.poisson.logpmf(count, values["rate"])
+    return _ranks(draws, truth, rng)
+
+
 _DESIGN = np.random.default_rng(0)
 A, B, X = _DESIGN.permutation(400) % 170, _DESIGN.permutation(400) % 160, _DESIGN.normal(size=400)
 

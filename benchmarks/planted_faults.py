@@ -73,26 +73,26 @@ class Subjects(NamedTuple):
 
     tests: tuple[str, ...]
     posteriors: tuple[str, ...]
-    run: str
+    runs: tuple[str, ...]
 
-    def command(self, check, replications):
+    def commands(self, check, replications):
         limit = ["--replications", str(replications)] if replications else []
         return {
-            "quick tests": ["pytest", "-xq", "-n0", *(f"tests/{name}.py" for name in self.tests)],
-            "accuracy": ["benchmarks.accuracy", "--seeds", "2", "--models", *self.posteriors],
-            "calibration": ["benchmarks.calibration", "--runs", self.run, *limit],
+            "quick tests": [["pytest", "-xq", "-n0", *(f"tests/{name}.py" for name in self.tests)]],
+            "accuracy": [["benchmarks.accuracy", "--seeds", "2", "--models", *self.posteriors]],
+            "calibration": [["benchmarks.calibration", "--runs", run, *limit] for run in self.runs],
         }[check]
 
 
 OF_INFERENCE = tuple(f"inference/test_{name}" for name in ("modes", "verification", "kernels", "warmup"))
-OF_NUTS = Subjects(("graph/test_compiling", *OF_INFERENCE), ("schools", "garch", "blr"), "NUTS")
+OF_NUTS = Subjects(("graph/test_compiling", *OF_INFERENCE), ("schools", "garch", "blr"), ("long steps", "NUTS"))
 SUBJECTS = {
-    "wrong order of Gibbs's updates": Subjects(("inference/test_gibbs",), ("Gibbs",), "Gibbs"),
+    "wrong order of Gibbs's updates": Subjects(("inference/test_gibbs",), ("Gibbs",), ("Gibbs",)),
     "the surrogate accepts every draw": Subjects(
-        ("rewrites/test_surrogate",), ("rare events, surrogate",), "surrogate"
+        ("rewrites/test_surrogate",), ("rare events, surrogate",), ("surrogate",)
     ),
     "a new unit's proposal goes unweighted": Subjects(
-        ("results/test_conditional",), ("new person, conditional",), "conditional"
+        ("results/test_conditional",), ("new person, conditional",), ("conditional",)
     ),
 }
 
@@ -113,10 +113,14 @@ def row(fault, checks, replications):
         }
 
         def verdict(check):
-            command = [sys.executable, "-m", *SUBJECTS.get(fault, OF_NUTS).command(check, replications)]
-            run = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True)
-            print(f"{fault}, {check}:", *run.stdout.strip().splitlines()[-3:], sep="\n  ", file=sys.stderr)
-            return "missed" if run.returncode == 0 else "crashed" if "Traceback" in run.stderr else "caught"
+            for command in SUBJECTS.get(fault, OF_NUTS).commands(check, replications):
+                run = subprocess.run(
+                    [sys.executable, "-m", *command], cwd=scratch, env=environment, capture_output=True, text=True
+                )
+                print(f"{fault}, {check}:", *run.stdout.strip().splitlines()[-3:], sep="\n  ", file=sys.stderr)
+                if run.returncode:
+                    return "caught" if run.returncode == 1 and "Traceback" not in run.stderr else "crashed"
+            return "missed"
 
         return [fault, *map(verdict, checks)]
 
