@@ -115,11 +115,11 @@ def report(records, path):
         if peers := {sampler: r for (model, sampler), r in results.items() if model == key and sampler != "ppl"}:
             best = [max((r[figure], name) for name, r in peers.items()) for figure in FIGURES]
             ratios.append([results[key, "ppl"][figure] / rate for figure, (rate, _) in zip(FIGURES, best, strict=True)])
-            rows.append([key, *(f"{ratio:.1f}× {name}" for ratio, (_, name) in zip(ratios[-1], best, strict=True))])
+            rows.append([key, *(f"{ratio:.2f}× {name}" for ratio, (_, name) in zip(ratios[-1], best, strict=True))])
     if rows:
         table(
             ["model", *FIGURES],
-            [*rows, ["geometric mean", *(f"{geometric_mean(c):.1f}×" for c in np.transpose(ratios))]],
+            [*rows, ["geometric mean", *(f"{geometric_mean(c):.2f}×" for c in np.transpose(ratios))]],
         )
     chart(results, path)
 
