@@ -63,8 +63,10 @@ def main():
 
     if not arguments.no_peer:
         print(f"The million rows take {in_fresh_process(ROOT, 'tall', 'in_statsmodels'):.1f} s in statsmodels' GLM")
-        print(f"and {in_r():.1f} s in R's glm.\n")
-    header = ["model", "sampler", "s", "ESS", "GB"] + ["commit, s", "its ESS", "ESS a second"] * bool(arguments.commit)
+        print(f"and {in_fresh_process(ROOT, 'tall', 'in_r'):.1f} s in R's glm.\n")
+    header = ["model", "sampler", "s", "ESS", "GB"]
+    if arguments.commit:
+        header += ["commit, s", "its ESS", "ESS a second"]
     with checked_out(arguments.commit or "HEAD") as other:
         table(header, (row(key, other) for key in arguments.models))
 

@@ -8,10 +8,12 @@ import stanli
 
 from benchmarks.peers.stan_suite import EXTRA, HELPERS
 
+_PROGRAMS = {"hmm": "hmm_by_hand"}  # stanli has no hmm_marginal
+
 
 def samplers(key, data):
     data = {name: np.asarray(value).tolist() for name, value in (data | EXTRA.get(key, lambda d: {})(data)).items()}
-    model = stanli.Model(stan_file=Path(__file__).parent / "stan" / f"{key}.stan", data=data)
+    model = stanli.Model(stan_file=Path(__file__).parent / "stan" / f"{_PROGRAMS.get(key, key)}.stan", data=data)
 
     def fit(seed):
         started = time.perf_counter()
