@@ -33,7 +33,8 @@ by_spline, by_process = (helmet(curve, crash["times"], crash["accel"]) for curve
 if __name__ == "__main__":
     grid = np.linspace(2, 58, 200)
     for axes, curve, model in zip(plt.subplots(2)[1], (spline, process), (by_spline, by_process), strict=True):
-        fit = ppl.sample(model, seed=1)
+        # Where the noise is small the posterior is narrow, and plain steps now and then diverge.
+        fit = ppl.sample(model, ppl.NUTS(refine=True), seed=1)
         print(az.summary(fit, var_names=["level", "log noise"]))
         drawn = ppl.predict(helmet(curve, grid), fit, seed=1).predictions["acceleration"]
         axes.fill_between(grid, *np.quantile(drawn, [0.05, 0.95], (0, 1)), alpha=0.4, label=curve.__name__)
