@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax, random
 
 from ppl._arrays import Numbers, PyTree, Shape, as_float, is_traced, namespace, snapshot
-from ppl._errors import ModelError, whole_number
+from ppl._errors import InvalidArgumentError, ModelError, whole_number
 from ppl._labels import column_names
 from ppl.distributions import _kalman as kalman
 from ppl.distributions._base import Distribution
@@ -379,7 +379,7 @@ class _States(Family):
         if not is_traced(self.y):
             missing_mask = np.isnan(self.y)
             if system._is_diffuse and missing_mask.all(tuple(range(-len(event), 0))).any():
-                raise ModelError(_UNSETTLED)
+                raise InvalidArgumentError(_UNSETTLED)
             self.system._check_missing(missing_mask)
         self.batch_shape = np.broadcast_shapes(self.y.shape[: -len(event)], system.batch_shape)
         self.event_shape = (event[0], system.transition.shape[-1])

@@ -12,6 +12,7 @@ from scipy import special, stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._errors import InvalidArgumentError
 from ppl._results.fit import as_fit, dataset, with_data
 from tests.families import EDGES, ar_covariance, dense
 from tests.helpers import assert_follows, assert_normal, empty_fit, given, sample, warnings_of
@@ -260,7 +261,7 @@ def test_a_diffuse_start_holds_in_any_units_and_beside_an_empty_series():
     assert_allclose(pair.logpdf(y[:, None] * units), 2 * level.logpdf(y) - 38 * np.log(1e9), rtol=1e-10)
     assert_allclose(level.logpdf([y, np.nan * y]), [level.logpdf(y), 0])
     assert_allclose(structural(noise=1, level=1, slope=1, initial_mean=9, initial_cov=1, length=3).mean, 9)
-    with pytest.raises(ppl.ModelError, match=r"^the values .* pass the fitted values first"):
+    with pytest.raises(InvalidArgumentError, match=r"^the values .* pass the fitted values first"):
         level.states(np.nan * y)
     with pytest.raises(ppl.ModelError, match="one value each"):
         level.logpdf(y[:, None])
