@@ -11,7 +11,7 @@ import pandas as pd
 import ppl
 from benchmarks.report import table, timed
 from ppl import distributions as dist
-from ppl._results.provenance import Provenance
+from ppl._matching.provenance import Provenance
 
 
 @ppl.model

@@ -55,7 +55,7 @@ FAULTS = {
         "< np.diff(0 * log_weights)",
     ),
     "a new unit's proposal goes unweighted": (
-        "_results/conditional/drawing.py",
+        "_conditional/drawing.py",
         "found = joint(proposed) - log_proposal\n            is_accepted",
         "found = joint(proposed)\n            is_accepted",
     ),

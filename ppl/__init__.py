@@ -6,12 +6,11 @@ import jax as _jax
 
 from ppl import ad, distributions, gp, inference, special
 from ppl._api.approximation import approximate, optimize
-from ppl._api.cross_validation import cross_validate
-from ppl._api.evidence import log_evidence
-from ppl._api.loo import loo
 from ppl._api.sample import sample
 from ppl._decorator import Model, model, submodel
+from ppl._diagnostics.diagnostics import diagnose
 from ppl._errors import ModelError, SamplingError, SamplingWarning
+from ppl._fit.storage import load, save
 from ppl._formulas.terms import terms
 from ppl._model.statements import (
     check,
@@ -25,10 +24,11 @@ from ppl._model.statements import (
     observe,
     param,
 )
-from ppl._results.diagnostics import diagnose
-from ppl._results.predictive import posterior_predictive, predict, prior_predictive
-from ppl._results.scoring import log_likelihood, log_prior
-from ppl._results.storage import load, save
+from ppl._prediction.predictive import posterior_predictive, predict, prior_predictive
+from ppl._scoring.cross_validation import cross_validate
+from ppl._scoring.evidence import log_evidence
+from ppl._scoring.loo import loo
+from ppl._scoring.scoring import log_likelihood, log_prior
 from ppl._spline import spline
 from ppl._target import LogDensity
 from ppl._version import __version__

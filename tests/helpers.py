@@ -16,10 +16,10 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._fit.fit import as_fit, dataset, groups_of, with_data
 from ppl._graph import host
 from ppl._graph.graph import trace
-from ppl._results.fit import as_fit, dataset, groups_of, with_data
-from ppl._results.provenance import Provenance
+from ppl._matching.provenance import Provenance
 from ppl._rewrites.target import Form, model_target
 
 ROOT = Path(__file__).parents[1]

@@ -1,1 +1,1 @@
-"""`sample`, `optimize`, `approximate` and `log_evidence`, which join the layers below them."""
+"""`sample`, `optimize` and `approximate`, which join the layers below them."""

@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ppl._api.source import Source
 from ppl._decorator import Model
+from ppl._diagnostics.diagnostics import approximation_problem
 from ppl._errors import ModelError, SamplingError, resolve_seed, some, warn, whole_number
+from ppl._fit.fit import Fit, dataset
 from ppl._memory import require_memory
-from ppl._results.diagnostics import approximation_problem
-from ppl._results.fit import Fit, dataset
 from ppl._rewrites.target import Form
 from ppl._target import Centring, LogDensity, Point
 from ppl.ad import Backend

@@ -4,11 +4,11 @@ import math
 import time
 
 from ppl._api.settings import MAX_TRANSITIONS, Settings
+from ppl._diagnostics.convergence import has_converged
 from ppl._errors import warn
+from ppl._fit.fit import Groups, dataset
 from ppl._memory import fits_in_memory
 from ppl._model.layout import Layout
-from ppl._results.convergence import has_converged
-from ppl._results.fit import Groups, dataset
 from ppl.inference._adaptation.starts import start_groups
 from ppl.inference._runtime.checkpoint import Checkpoint
 from ppl.inference._runtime.progress import Progress

@@ -12,10 +12,10 @@ from ppl._api.settings import Settings
 from ppl._api.source import Source
 from ppl._decorator import Model
 from ppl._errors import ModelError
+from ppl._fit.fit import Groups
 from ppl._memory import require_memory
 from ppl._mixed_model import NotMixed
 from ppl._model.layout import Layout
-from ppl._results.fit import Groups
 from ppl._rewrites.mixed import mixed_model
 from ppl._rewrites.target import Form
 from ppl._target import Target, Wanted

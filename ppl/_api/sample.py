@@ -12,11 +12,11 @@ from ppl._api.runs import Launcher
 from ppl._api.settings import Settings
 from ppl._api.source import Source
 from ppl._decorator import Model
+from ppl._diagnostics.diagnostics import suspected_problems
 from ppl._errors import ModelError, resolve_seed, warn
+from ppl._fit.fit import Fit, Groups, dataset
 from ppl._memory import release_copies
-from ppl._results.diagnostics import suspected_problems
-from ppl._results.fit import Fit, Groups, dataset
-from ppl._results.predictive import chosen
+from ppl._prediction.predictive import chosen
 from ppl._target import LogDensity
 from ppl.inference import HMC, NUTS, ChEES, Gibbs
 from ppl.inference._placement import Device, Placement, place

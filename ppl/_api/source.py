@@ -11,15 +11,15 @@ import numpy as np
 from ppl._blas import one_blas_thread
 from ppl._decorator import Model, as_model
 from ppl._errors import ModelError, brief, warn
+from ppl._fit.fit import Fit, Groups, as_fit, dataset, with_data
 from ppl._graph.blocks import Hardware
 from ppl._graph.cache import use_disk_cache
 from ppl._graph.tracing import fresh_traces, library_code, precision, trace_afresh
+from ppl._matching.provenance import Provenance
 from ppl._memory import require_memory
 from ppl._model.layout import Layout
 from ppl._model.notices import notify
-from ppl._results.derived import derived, failed_checks
-from ppl._results.fit import Fit, Groups, as_fit, dataset, with_data
-from ppl._results.provenance import Provenance
+from ppl._prediction.derived import derived, failed_checks
 from ppl._rewrites.target import Form, model_target
 from ppl._target import LogDensity, Point, Target
 from ppl.ad import Backend

@@ -8,7 +8,7 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._api import refits
+from ppl._scoring import refits
 from tests.helpers import ARVIZ_1, UNIT, sample
 
 pytestmark = pytest.mark.filterwarnings("error::ppl.SamplingWarning")
@@ -73,7 +73,7 @@ def test_loo_mends_a_far_outlier(monkeypatch):
     fit = sample(model)
     if ARVIZ_1:
         assert_allclose(pointwise(ppl.loo(model, fit, refits=0, seed=1)), expected, atol=0.3)
-        monkeypatch.setattr("ppl._api.loo.is_version_1", lambda: False)
+        monkeypatch.setattr("ppl._scoring.loo.is_version_1", lambda: False)
     with pytest.warns(ppl.SamplingWarning, match="1 rows.*still have a Pareto k above"):
         assert pointwise(ppl.loo(model, fit, refits=0))[-1] > expected[-1] + 1
     with pytest.raises(ppl.ModelError, match="the data that was fitted"):
@@ -81,7 +81,7 @@ def test_loo_mends_a_far_outlier(monkeypatch):
 
 
 def test_a_refit_scores_a_row_that_importance_sampling_cannot(monkeypatch):
-    monkeypatch.setattr("ppl._api.loo.is_version_1", lambda: False)
+    monkeypatch.setattr("ppl._scoring.loo.is_version_1", lambda: False)
     y, x = np.append(OUTLYING[:-1], 10), np.append(X[:-1], 30)
     result = ppl.loo(line(x, y), sample(line(x, y)), **QUIET)
     assert_allclose(pointwise(result), exact_loo(y, 1 + np.outer(x, x) + np.eye(10)), atol=0.25)

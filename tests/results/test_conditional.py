@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._results.conditional import batches
+from ppl._conditional import batches
 from tests.helpers import UNIT, assert_follows, assert_mean, assert_normal, given, made_up_fit
 
 pytestmark = [pytest.mark.filterwarnings("error::ppl.SamplingWarning"), pytest.mark.usefixtures("unoptimised")]

@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 
 import ppl
-from ppl._results.fit import as_fit, dataset
+from ppl._fit.fit import as_fit, dataset
 
 
 def fit_of(draws, lp=None):

@@ -10,8 +10,8 @@ from scipy import signal
 
 import ppl
 from ppl import distributions as dist
-from ppl._results import diagnostics
-from ppl._results.fit import as_fit, dataset
+from ppl._diagnostics import diagnostics
+from ppl._fit.fit import as_fit, dataset
 from tests.helpers import sample
 
 

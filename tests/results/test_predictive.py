@@ -7,7 +7,7 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._results import replaying
+from ppl._fit import replaying
 from tests.helpers import ARVIZ_1, assert_follows, group_names, made_up_fit, sample
 
 rng = np.random.default_rng(0)

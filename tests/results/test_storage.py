@@ -21,8 +21,8 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._fit.fit import as_fit, groups_of
 from ppl._graph.recent import Recent
-from ppl._results.fit import as_fit, groups_of
 from ppl.inference import _programs
 from ppl.inference._runtime import checkpoint, schema
 from ppl.inference._runtime.hamiltonian_run import HamiltonianRun

@@ -13,11 +13,11 @@ from scipy import special, stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._fit.fit import as_fit, dataset, with_data
 from ppl._graph import host
 from ppl._graph.graph import trace
+from ppl._matching.provenance import Provenance
 from ppl._model import elimination
-from ppl._results.fit import as_fit, dataset, with_data
-from ppl._results.provenance import Provenance
 from tests.helpers import (
     ARVIZ_1,
     assert_follows,

@@ -10,7 +10,7 @@ from scipy import special
 import ppl
 from ppl import distributions as dist
 from ppl import gp
-from ppl._results.fit import as_fit, dataset, with_data
+from ppl._fit.fit import as_fit, dataset, with_data
 from ppl._spline import _cardinal, _curves
 from ppl.gp._covariances import Basis
 from tests.helpers import assert_mean, assert_normal, empty_fit, given, sample, warnings_of

@@ -1,0 +1,1 @@
+"""Simulate from a model, from its priors or at the draws of a fit."""

@@ -1,0 +1,141 @@
+"""`log_evidence`: the marginal likelihood of a model, from its fit."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ppl._api.sample import sample
+from ppl._api.source import Source
+from ppl._decorator import Model
+from ppl._diagnostics.convergence import Elements
+from ppl._errors import ModelError, resolve_seed, some, warn
+from ppl._fit.fit import SAMPLE, Fit, Groups, groups_of
+from ppl._matching.matching import match
+from ppl._model.layout import Layout
+from ppl._rewrites.target import Form
+from ppl._scoring.scoring import unconstrained
+from ppl._target import LogDensity
+from ppl.ad import Backend
+from ppl.inference._approximate.bridge import bridge
+from ppl.inference._compiled import CompiledTarget
+from ppl.inference._placement import Device, place
+
+_MIN_DRAWS = 40
+_MAX_ERROR, _MAX_RHAT = 0.3, 1.05
+
+
+class Evidence(NamedTuple):
+    estimate: float
+    error: float
+
+
+def log_evidence(
+    model: Model | LogDensity,
+    fit: Fit,
+    *,
+    seed: int | None = None,
+    ad: Backend | str | None = None,
+    device: Device = None,
+    dtype: DTypeLike | None = None,
+) -> Evidence:
+    """The log marginal likelihood, by bridge sampling. The difference for two models is their log Bayes factor.
+
+    Every prior must be normalised. A parameter fixed by `Model.condition` adds no prior term.
+
+    Args:
+        model: the model that was fitted; or a `LogDensity`, for the log of its integral.
+        fit: from `sample`, with every parameter kept.
+        seed: fixes the draws that the fit's are compared with.
+        ad, device, dtype: the gradient backend, and where and in what precision it runs, as for `sample`.
+
+    Returns:
+        `(estimate, error)`, the latter a standard error.
+
+    Example:
+        >>> target = ppl.LogDensity(lambda x: -0.5 * x @ x, 2)
+        >>> estimate, error = ppl.log_evidence(target, ppl.sample(target, seed=1, progress=False), seed=1)
+        >>> print(f"{np.exp(estimate) / np.pi:.3f}")
+        2.000
+    """
+    source, groups = Source(model, "ppl.log_evidence"), groups_of(fit, "log_evidence", needs="posterior")
+    posterior, generator = groups["posterior"], np.random.default_rng(resolve_seed(seed))
+    if "pareto_k" in posterior.attrs:
+        raise ModelError("log_evidence needs draws of the posterior itself, not an approximate fit; use ppl.sample")
+    chains, draws = (posterior.sizes.get(dim, 0) for dim in SAMPLE)
+    if draws < 8 or chains * draws < _MIN_DRAWS:
+        raise ModelError(f"log_evidence: {chains} chains of {draws} draws are too few; it needs thousands in all")
+    with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"):
+        positions = _positions(source, groups, generator).reshape(chains, draws, -1)
+        source.placed_by_size()
+        if isinstance(source.model, Model) and not np.isfinite(positions).all():
+            positions = _sampled_again(source.model, positions, generator)
+
+        def start(compiled: CompiledTarget) -> tuple[np.ndarray, tuple[CompiledTarget, np.ndarray]]:
+            moved = compiled.target.from_unconstrained(positions, compiled.target.centring)
+            return moved[:, 0], (compiled, moved)
+
+        form = Form(fixed_priors=False)
+        compiled, moved = source.sound(source.target(form), form, start)
+        target, centring = compiled.target, compiled.target.centring
+        points = compiled.evaluate(moved, centring)
+        if not (np.isfinite(points.log_density).all() and np.isfinite(points.gradient).all()):
+            bad = ~(np.isfinite(points.log_density) & np.isfinite(points.gradient).all(-1))
+            raise ModelError(
+                f"log_evidence: at a draw of the fit {compiled.fault(moved[bad][0], centring)}; the fit is of another "
+                "model, or a draw was rounded onto the boundary of its support"
+            )
+        if recentred := compiled.recentred(moved[:, : draws // 2], points.gradient[:, : draws // 2], centring):
+            points = compiled.evaluate(target.from_unconstrained(positions, centring := recentred[1]), centring)
+        evidence = Evidence(*bridge(partial(compiled.evaluate, centring=centring), points, generator))
+    elements = Elements(posterior)
+    if any(
+        (found := elements.measure(each)) and found.rhat > max(_MAX_RHAT, found.rhat_limit)
+        for each in elements.screened(0)[0]
+    ):
+        warn("log_evidence: the chains disagree, so the estimate may be off by more than its error; see ppl.diagnose")
+    if evidence.error > _MAX_ERROR:
+        warn(
+            f"log_evidence: the error of {evidence.error:.2g} is too large to be relied on itself; fit with more draws"
+        )
+    return evidence
+
+
+def _positions(source: Source, groups: Groups, generator: np.random.Generator) -> np.ndarray:
+    """The draws in the model's own unconstrained coordinates, once the fit is known to be its fit."""
+    if isinstance(source.model, LogDensity):
+        draws = groups["posterior"].get("x")
+        if draws is None or draws.shape[2:] != (source.dim,):
+            raise ModelError(f'log_evidence: the fit has no draws "x" of length {source.dim}; fit this LogDensity')
+        return draws.transpose(*SAMPLE, ...).values.astype(float)
+    matched = match(source.model, groups, "log_evidence", scored=True)
+    source.model, source.layout = matched.model, matched.layout
+    _check_normalised(matched.layout)
+    if not matched.is_fitted or matched.unseen:
+        raise ModelError("log_evidence: the fit is of another model, or of other data; fit this model itself")
+    return unconstrained(matched, generator)
+
+
+def _sampled_again(model: Model, positions: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """A draw that was rounded onto a boundary has lost its coordinates, so the chains go on in those."""
+    usable = [chain[np.isfinite(chain).all(-1)] for chain in positions]
+    if not all(map(len, usable)):
+        raise ModelError("log_evidence: every draw of a chain is on the boundary of a support, or outside it")
+    density, init = model.log_density(), [{"x": chain[-1]} for chain in usable]
+    options: dict[str, Any] = {"chains": len(init), "draws": positions.shape[1], "init": init, "progress": False}
+    fit = sample(LogDensity(density, density.dim), seed=int(generator.integers(2**31)), **options)
+    return fit["posterior"]["x"].values
+
+
+def _check_normalised(layout: Layout) -> None:
+    if improper := [site.where for site in layout.of_kind("param", "observe").values() if not site.is_normalised]:
+        raise ModelError(
+            f"log_evidence: the distribution of {some(improper)} is improper or not normalised, so the evidence is "
+            "not defined; use a proper prior"
+        )
+    for site in layout.prior_factors():
+        raise ModelError(
+            f"log_evidence: {site.where} may be part of a prior, which is then not normalised; write that prior as a "
+            "distribution, or mark a term of the likelihood with likelihood=True"
+        )

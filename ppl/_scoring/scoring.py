@@ -1,0 +1,186 @@
+"""The log density of each outcome or parameter, at each draw of a fit."""
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._conditional.rows import over_unseen
+from ppl._decorator import Model, as_model
+from ppl._errors import ModelError, resolve_seed, warn
+from ppl._fit.fit import Fit, dataset, groups_of, with_groups
+from ppl._fit.pairing import left_out, paired_with_data, without_missing
+from ppl._fit.replaying import Arrays, ForOneDraw, by_chain, count_draws, for_each_draw, like, sites_of, tables_of
+from ppl._matching.matching import Matched, explained, match
+from ppl._matching.new_levels import NewLevels
+from ppl._model.density import Density
+from ppl._model.hierarchy import is_effect
+from ppl._model.interpreter import Site
+from ppl._model.replay import Replay
+from ppl._prediction.derived import failed_checks, report_checks
+from ppl._rewrites.enumeration import Sum
+from ppl._scoring.shared_values import SharedValues
+from ppl.distributions._supports import Circle
+
+if TYPE_CHECKING:
+    pass
+
+TOLERANCE, _MAX_ERROR = 0.02, 0.1  # in the log of an integral: what is aimed at, and what warns
+
+
+def log_likelihood(
+    model: Model, fit: Fit, *, new_levels: NewLevels = "error", by_entry: bool = False, seed: int | None = None
+) -> Fit:
+    """The fit with `log_likelihood`: one term for each observed event. Missing ones, and those of weight 0, are
+    dropped.
+
+    Unknowns that the fit lacks are integrated out of each row, given the other outcomes that read them. A discrete
+    value is summed out if it is a row's own, or if fitted rows share it; then it is given the other rows.
+
+    Args:
+        model: a model called with its data.
+        fit: from `sample`, `approximate` or `load`, with every parameter kept.
+        new_levels: as for `predict`.
+        by_entry: each entry's density given the others, which LOO needs for a series or a multivariate normal.
+        seed: fixes the nodes of the integrals.
+
+    Returns:
+        A new fit, which `az.loo` and `az.compare` take. A variable with integrals has their `integration_error`.
+
+    Example:
+        >>> fit = ppl.sample(coin([1, 0, 1]), seed=1, progress=False)
+        >>> ppl.log_likelihood(coin([1, 0, 1]), fit).log_likelihood["heads"].shape
+        (4, 1000, 3)
+    """
+    return _score(model, fit, "log_likelihood", new_levels, by_entry, seed)
+
+
+def log_prior(model: Model, fit: Fit) -> Fit:
+    """The fit with `log_prior`: the prior log density of each parameter, event by event.
+
+    The group's variables are the top-level priors, which are those that a check of prior sensitivity should scale.
+    The terms of effects whose prior is learnt are held as coordinates, and are read by name in the same way.
+
+    Args:
+        model: a model called with its data.
+        fit: from `sample`, `approximate` or `load`, with every parameter kept.
+
+    Returns:
+        A new fit.
+
+    Example:
+        >>> fit = ppl.sample(coin([1, 0, 1]), seed=1, progress=False)
+        >>> ppl.log_prior(coin([1, 0, 1]), fit).log_prior["p"].shape
+        (4, 1000)
+    """
+    return _score(model, fit, "log_prior")
+
+
+def unconstrained(matched: Matched, generator: np.random.Generator) -> np.ndarray:
+    """Each draw in the model's own unconstrained coordinates. An angle's spare radius is drawn afresh."""
+    layout, count = matched.layout, len(next(iter(matched.values.values())))
+
+    def one(values: Mapping[str, Array], _: Array) -> dict[str, Any]:
+        handler = Density(layout, jnp.zeros(layout.coordinates.dim), given=values)
+        matched.model._interpret(handler, eager=not layout.is_traceable)
+        return handler.unconstrained
+
+    parts = for_each_draw(one, matched.values, count, layout, layout.coordinates)
+    for name in layout.angles:
+        parts[name] = parts[name] * np.exp(Circle.SPREAD * generator.normal(size=(*parts[name].shape[:-1], 1)))
+    return np.concatenate([part.reshape(count, -1) for part in parts.values()], axis=1, dtype=float)
+
+
+def pointwise(matched: Matched, names: Collection[str], by_entry: bool = False) -> ForOneDraw:
+    """The terms of these sites, with the discrete values that are their rows' own summed out."""
+    model, layout = matched.model, matched.layout
+    is_scored = layout.summed and any(layout.sites[each].is_likelihood for each in names)
+    own = list(layout.plan.row_level) if is_scored else []
+    plan = layout.reading.together(own) if own else None
+
+    def terms_of(site: Site) -> Array:
+        if not by_entry or site.batch_shape == site.shape or site.completed is not None:
+            return site.terms()
+        try:
+            return site.distribution._logpdf_by_entry(site.filled, site.absent)
+        except ModelError as error:
+            raise ModelError(f"{site.where}: {error}") from error
+
+    def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:
+        def run(discrete: dict[str, Array]) -> dict[str, Site]:
+            unseen = {name: flags for name, flags in matched.unseen.items() if name not in discrete}
+            return sites_of(model, layout, Replay(layout, {**values, **discrete}, key, unseen, matched.typical))
+
+        sites = run({})
+        terms = {name: terms_of(sites[name]) for name in names}
+        if plan:
+            summed = Sum(plan, layout.sites, tables_of(plan, layout, run))
+            shared = [name for name in names if name in plan.scopes and terms[name].shape == sites[name].batch_shape]
+            terms |= {name: summed.pointwise(name, terms[name]) for name in shared}
+        return {name: sites[name].weighted(each) for name, each in terms.items()}
+
+    return one
+
+
+def scored_terms(
+    matched: Matched, names: Collection[str], count: int, seed: int, by_entry: bool = False
+) -> tuple[Arrays, dict[str, float]]:
+    """The terms by draw; and for each site that needed integrals, the largest error of one."""
+    layout, one, cells = matched.layout, pointwise(matched, names, by_entry), 1
+    likelihoods = [name for name in names if layout.sites[name].is_likelihood]
+    if matched.is_fitted and likelihoods and layout.summed:
+        shared = SharedValues(matched, likelihoods, by_entry)
+        one, cells = shared.summed_out(one), shared.cells
+    arrays, errors = for_each_draw(one, matched.values, count, layout, names, seed, cells), dict[str, float]()
+    if not likelihoods or matched.unseen.keys() <= set(layout.plan.row_level if layout.summed else ()):
+        return arrays, errors
+    for name in likelihoods:
+        site, marginal = layout.sites[name], over_unseen(matched, name, count, [seed])
+        places = marginal.reading(np.flatnonzero(~left_out(site, site.batch_ndim)))
+        if len(places) and arrays[name].shape[1:] != site.batch_shape:
+            raise ModelError(
+                f"{site.where} reads unknowns that the fit lacks, which cannot be integrated out entry by entry; leave "
+                "out by_entry=True, or fit the new rows too"
+            )
+        for each in marginal.integrals(places, TOLERANCE):
+            weights = 1 if site.weights is None else site.weights.ravel()[each.places]
+            arrays[name].reshape(count, -1)[each.draws, each.places] = weights * each.logs
+            errors[name] = max(errors.get(name, 0), float(each.errors.max()))
+    return arrays, errors
+
+
+def _score(
+    model: Model, fit: Fit, group: str, new_levels: NewLevels = "error", by_entry: bool = False, seed: int | None = 0
+) -> Fit:
+    model, groups = as_model(model, group), groups_of(fit, group, needs="posterior")
+    matched = match(model, groups, group, new_levels=new_levels, scored=group == "log_likelihood")
+    layout, posterior = matched.layout, groups["posterior"]
+    sites = layout.likelihoods if group == "log_likelihood" else layout.of_kind("param")
+    sites = {name: site for name, site in sites.items() if not site.imputes}
+    if not sites:
+        lacking = "ppl.observe site or factor(…, likelihood=True)" if group == "log_likelihood" else "ppl.param site"
+        raise ModelError(f"the model has no {lacking}, so there is nothing to compute")
+    failed = failed_checks(matched.model, layout, matched.values, count_draws(posterior), matched.unseen)
+    report_checks(group, [site for site in failed if site.is_strict and not matched.is_fitted], False)
+    with explained(group):
+        arrays, errors = scored_terms(matched, sites, count_draws(posterior), resolve_seed(seed), by_entry)
+    result = dataset(by_chain(arrays, posterior), layout)
+    for name, site in sites.items():
+        if (missing := left_out(site, arrays[name].ndim - 1)).any():
+            result = without_missing(result, name, missing, layout)
+    for name, error in errors.items():
+        result[name].attrs["integration_error"] = error
+        if error > _MAX_ERROR:
+            warn(
+                f"log_likelihood: with the new unknowns integrated out, a term of {sites[name].where} has an error of "
+                f"{error:.2g} at each draw; average its density over the draws, or fit the new rows too"
+            )
+    result = like(result, posterior)
+    if group == "log_prior":
+        result = result.set_coords([name for name in sites if is_effect(layout, name)])
+    added = {group: result}
+    return with_groups(
+        fit, groups | added if group == "log_prior" else paired_with_data(groups, added, layout, matched.is_fitted)
+    )
