@@ -55,10 +55,12 @@ def _separate_modes(elements: Elements, worst: list[Element]) -> Cause | None:
         for which in worst:
             x = elements.values(which)
             order, halves = np.argsort(x.mean(1)), np.array_split(x, 2, axis=1)
-            missing_mask = np.quantile(x[order[1:]], 0.01, axis=1) - np.quantile(x[order[:-1]], 0.99, axis=1)
+            bottoms: np.ndarray = np.quantile(x, 0.01, axis=1)
+            tops: np.ndarray = np.quantile(x, 0.99, axis=1)
+            gaps = bottoms[order[1:]] - tops[order[:-1]]
             is_still = (np.abs(halves[0].mean(1) - halves[1].mean(1)) < 0.7 * x.std(1)).all()
-            if is_still and missing_mask.max() > 0:
-                low, high = (np.sort(part) for part in np.split(order, [missing_mask.argmax() + 1]))
+            if is_still and gaps.max() > 0:
+                low, high = (np.sort(part) for part in np.split(order, [gaps.argmax() + 1]))
                 return Cause(
                     f"chains {low.tolist()} and {high.tolist()} sit in separate modes, with {elements.label(which)} "
                     "near "

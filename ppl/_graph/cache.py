@@ -13,6 +13,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from ppl._graph import internals
 from ppl._graph.recent import traced
 from ppl._graph.tracing import lift
+from ppl._warnings import warnings_ignored, warnings_raised
 
 _DISK_SETTINGS = {
     "jax_compilation_cache_max_size": (-1, 2**29),
@@ -31,15 +32,16 @@ def lower(name: str, function: Callable[..., Any], examples: Any, **options: Any
         return function(*arguments)
 
     def compile_with(settings: dict[str, Any] | None = None) -> Any:
-        for action in ("error", "error", "ignore"):  # the last is for a cache that cannot be mended from here
+        for _ in range(2):
             try:
-                with internals.unreadable_cache_entries(action):
+                with warnings_raised(internals.UNREADABLE_ENTRY):
                     return lowered.compile(settings)
             except UserWarning as warning:
                 if not internals.is_about_a_cache_entry(warning):
                     raise
             internals.remove_cache_entries(named.__name__)
-        return lowered.compile(settings)
+        with warnings_ignored():  # the cache cannot be mended from here
+            return lowered.compile(settings)
 
     named.__name__ = f"ppl_{name}"
     lowered = jax.jit(named, **options).lower(*examples)

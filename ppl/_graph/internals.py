@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import re
 import sysconfig
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ import jax
 
 _JAX, _PPL = (f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1]))
 _FOOTER = "For simplicity, JAX has removed its internal frames"
-_UNREADABLE = "Error reading persistent compilation cache entry for 'jit_ppl_"
+UNREADABLE_ENTRY = "Error reading persistent compilation cache entry for 'jit_ppl_"
 
 
 def is_library_file(filename: str, *, installed: bool = False) -> bool:
@@ -45,20 +43,8 @@ def drop_footer(error: BaseException) -> None:
         error.__cause__ = error.__cause__ and error.__cause__.__cause__
 
 
-@contextlib.contextmanager
-def unreadable_cache_entries(action: str) -> Iterator[None]:
-    """Filter JAX's warning about an entry of ours. `catch_warnings` would undo what other threads do meanwhile."""
-    filters: Any = warnings.filters
-    filters.insert(0, ours := (action, re.compile(_UNREADABLE), UserWarning, None, 0))
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ValueError):  # the user has reset them
-            filters.remove(ours)
-
-
 def is_about_a_cache_entry(warning: Warning) -> bool:
-    return str(warning).startswith(_UNREADABLE)
+    return str(warning).startswith(UNREADABLE_ENTRY)
 
 
 def remove_cache_entries(function_name: str) -> None:

@@ -137,8 +137,10 @@ def _agrees(array: np.ndarray, other: np.ndarray, axes: Sequence[Axis], site: Si
         must_move = moved and site and _is_own_axis(site, new, number == array.ndim - 1, axes)
         options.append([*moved, np.arange(new)] if old == new and not must_move else moved)
     for places in itertools.product(*options):
-        own = array[np.ix_(*(each >= 0 for each in places))].astype(float)
-        theirs = other[np.ix_(*(each[each >= 0] for each in places))].astype(float)
+        is_matched: list[np.ndarray] = [each >= 0 for each in places]
+        matches: list[np.ndarray] = [each[each >= 0] for each in places]
+        own: np.ndarray = array[np.ix_(*is_matched)].astype(float)
+        theirs: np.ndarray = other[np.ix_(*matches)].astype(float)
         # Single precision rounds each array, and a large offset must not hide a change in what varies.
         rounding = max(_tolerance(array.dtype), _tolerance(other.dtype))
         finite = theirs[np.isfinite(theirs)]

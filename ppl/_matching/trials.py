@@ -1,7 +1,6 @@
 """Runs of a body on some of its rows, each compared with one on all of them; and the verdict that they add to."""
 
 import contextlib
-import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from ppl._matching.probing import FIRST, ROWS, Axis, Probe, agree, followed, lab
 from ppl._model.discovery import Variation
 from ppl._model.frozen import Order
 from ppl._model.layout import Layout
+from ppl._warnings import warnings_ignored
 
 MAX_ROWS, _MAX_SINGLES, MAX_GROUPS = 200, 5, 4
 LONG_BODY = 2000  # in steps; each run of one takes a good part of a second
@@ -67,7 +67,7 @@ class Cut(NamedTuple):
 
 
 def brief_layout(model: Model, traceable: bool | None = None) -> Layout:
-    with warnings.catch_warnings(action="ignore"):  # such as NumPy's, of the spread of a single row
+    with warnings_ignored():  # such as NumPy's, of the spread of a single row
         return model._layout(Variation(is_brief=True), traceable=traceable)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +25,7 @@ from ppl._scoring import held_out
 from ppl._scoring.elpd import by_row, elpd_data, good_k
 from ppl._scoring.refits import Refits, scored_outcome
 from ppl._scoring.scoring import TOLERANCE, scored_terms, unconstrained
+from ppl._warnings import warnings_ignored
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -175,7 +175,7 @@ def _smoothed(rows: _Rows, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     few = by_chain({name: few[:, np.ptp(few, 0) > 0][:, :50]}, rows.posterior)[name]
     data = as_fit({"posterior": xarray.Dataset({"x": ((*SAMPLE, "element"), few)}), "log_likelihood": table})
     is_constant = np.ptp(terms, 0) <= 1e-9 * (1 + abs(terms[0]))  # it has no tail to fit, and needs no weights
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+    with warnings_ignored(), np.errstate(all="ignore"):
         result = arviz.loo(data, pointwise=True, var_name=name)
         result.pareto_k.values[is_constant] = 0
         high = int((result.pareto_k.values > good_k(rows.count)).sum())

@@ -66,7 +66,10 @@ class Map(Support):
 
     def energy(self, x: Array) -> Array:
         """xᵀ Q x."""
-        squares = self.weights[self.part[self.edges[0]]] * (x[..., self.edges[0]] - x[..., self.edges[1]]) ** 2
+        first, second = self.edges
+        weights: np.ndarray = self.weights[self.part[first]]
+        differences = x[..., first] - x[..., second]
+        squares = weights * differences**2
         return squares.sum(-1) + (jnp.sum(self.is_island * x**2, -1) if self.is_island.any() else 0)
 
 

@@ -1,0 +1,28 @@
+"""Calls that overlap in threads leave the process as they found it."""
+
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+from ppl._warnings import warnings_ignored
+
+
+def test_warnings_that_one_thread_ignores_are_still_shown_in_others_and_afterwards():
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+
+    def overlap(entered, may_leave):
+        with warnings_ignored():
+            entered.set()
+            may_leave.wait(20)
+            warnings.warn("hidden", stacklevel=1)
+
+    with warnings.catch_warnings(record=True, action="always") as shown, ThreadPoolExecutor(2) as pool:
+        first = pool.submit(overlap, first_in, second_in)
+        first_in.wait(20)
+        warnings.warn("meanwhile", stacklevel=1)
+        second = pool.submit(overlap, second_in, first_out)
+        first.result()
+        first_out.set()
+        second.result()
+        warnings.warn("afterwards", stacklevel=1)
+    assert [str(each.message) for each in shown] == ["meanwhile", "afterwards"]
