@@ -75,7 +75,7 @@ def widened(array: np.ndarray) -> np.ndarray:
 
 
 def weights_of(given: Any, site: Site, kept: np.ndarray | None) -> np.ndarray | None:
-    """One for each event. Those given may be one for each row. `kept` flags entries, and an event with none gets 0."""
+    """One for each event. Those given may be one for each row. Those that are `kept` take their place."""
     if given is None and kept is None:
         return None
     if is_traced(given):
@@ -97,7 +97,7 @@ def weights_of(given: Any, site: Site, kept: np.ndarray | None) -> np.ndarray | 
         raise ModelError(
             f"{site.where}: the weight{at(first(wrong))} is {weights[first(wrong)]}; each must be finite and at least 0"
         )
-    return np.broadcast_to(weights if kept is None else weights * kept.reshape(*batch, -1).any(-1), batch).copy()
+    return np.broadcast_to(weights if kept is None else kept.reshape(*batch, -1).max(-1), batch).copy()
 
 
 def check_times(site: Site, dimensions: Dimensions) -> None:
@@ -157,7 +157,7 @@ def find_missing(site: Site, is_imputed: bool, kept: np.ndarray | None) -> None:
     """Note which events of an outcome are missing, and which entries if some events are missing in part."""
     missing_mask, axes = np.isnan(site.value), tuple(range(len(site.batch_shape), len(site.shape)))
     if kept is not None:  # whole events are held out by their weights
-        missing_mask = missing_mask | (~kept & kept.any(axes, keepdims=True))
+        missing_mask = missing_mask | ((kept == 0) & kept.any(axes, keepdims=True))
     if axes and not is_imputed:
         try:
             site.distribution._check_missing(missing_mask)

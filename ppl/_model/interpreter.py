@@ -158,9 +158,10 @@ class Context:
     """What a body runs under, besides its arguments."""
 
     fixed: Mapping[str, Any] = field(default_factory=dict)  # by `condition`
-    kept: Mapping[str, np.ndarray] = field(default_factory=dict)  # by outcome, false for the entries that are held out
+    kept: Mapping[str, np.ndarray] = field(default_factory=dict)  # by outcome, each entry's weight: 0 if it is held out
     frozen: Frozen | None = None
     is_simulated: bool = False  # so the gaps of an outcome will be drawn, and later terms may read them
+    is_shuffled: bool = False  # by the test of leaks, so an outcome may lie outside its new row's support
 
 
 @dataclass
@@ -173,6 +174,7 @@ class ModelTrace:
     kept: Mapping[str, np.ndarray] = field(default_factory=dict)
     frozen: Frozen | None = None
     is_simulated: bool = False
+    is_shuffled: bool = False
     aligned: list[np.ndarray] = field(default_factory=list)  # the arrays known to be in their dimensions' order
     unused: list[Any] = field(default_factory=list)  # the bodies of models bound in this one and not yet run
     trace_state: Any = field(default_factory=get_opaque_trace_state)
@@ -238,6 +240,7 @@ def interpret(body: Callable[[], Any], context: Context, handler: Handler, *, ea
     if outer := running():
         outer.unused = [other for other in outer.unused if other is not body]
     run = ModelTrace(handler, kept=context.kept, frozen=context.frozen, is_simulated=context.is_simulated)
+    run.is_shuffled = context.is_shuffled
     tokens = _current.set(run), running_eagerly.set(eager)
     try:
         with explained_errors(

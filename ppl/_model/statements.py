@@ -120,7 +120,7 @@ def observe(
     run.add(site)
     if isinstance(value, np.ndarray):
         checks.find_missing(site, impute, run.kept.get(name))
-        site.is_inside = checks.check_support(site)
+        site.is_inside = not run.is_shuffled and checks.check_support(site)
     weighted_dims = site.dims and weights is not None and site.dims[: np.ndim(weights)]
     weights = run.dimensions.align(weights, weighted_dims or None, f"{where}: weights").value
     site.weights = checks.weights_of(weights, site, run.kept.get(name))

@@ -61,15 +61,16 @@ class Refits:
 
         Each number has a stream of its own.
         """
+        weights = {key: self._layout.sites[key].weighted(1.0 * flags) for key, flags in kept.items()}
         stream = [self._seed, _REFITS, number]
         seed = int(np.random.SeedSequence(stream).generate_state(1, np.uint64)[0])
-        source = Source(self._model._under(kept=kept), f"ppl.{self._where}", is_fold=True)
+        source = Source(self._model._under(kept=weights), f"ppl.{self._where}", is_fold=True)
         fit = fitted(source, self._settings, self._placement, seed)
         groups = groups_of(fit, self._where)
         if groups["posterior"].attrs.get("partial"):
             raise KeyboardInterrupt
         model, layout = self._model, self._layout
-        if others := {other: flags for other, flags in kept.items() if other != name}:
+        if others := {other: flags for other, flags in weights.items() if other != name}:
             model = model._under(kept=others)
             layout = model._layout()
         matched = match_fitted(model, layout, groups)
