@@ -11,6 +11,7 @@ import numpy as np
 from ppl._decorator import Model
 from ppl._errors import ModelError, some
 from ppl._fit.fit import SAMPLE, Groups, axes
+from ppl._fit.restating import with_parameters
 from ppl._labels import column_names, with_column_order
 from ppl._matching import arguments
 from ppl._matching.consistency import examine_on_new_data
@@ -50,7 +51,8 @@ def match(
     with explained(where):
         model, verdict = _prepared(model._under(frozen=frozen, is_simulated=not scored), record, posterior)
         layout = model._scored_layout() if scored else model._layout()
-        draws = {name: _draws(site, posterior, layout) for name, site in layout.of_kind("param").items()}
+        parameters = with_parameters(posterior, layout)
+        draws = {name: _draws(site, parameters, layout) for name, site in layout.of_kind("param").items()}
         probe = partial(_probe, record, posterior, verdict)
         comparison = Comparison(probe(model, layout), layout, record, groups, verdict, probe, where)
         check_same_model(comparison, model, draws)
@@ -72,7 +74,8 @@ def match(
 def match_fitted(model: Model, layout: Layout, groups: Groups) -> Matched:
     """The match for the very model that made the fit, whatever weights its rows had."""
     parameters = layout.of_kind("param").items()
-    draws = {name: _draws(site, groups["posterior"], layout) for name, site in parameters}
+    posterior = with_parameters(groups["posterior"], layout)
+    draws = {name: _draws(site, posterior, layout) for name, site in parameters}
     return Matched(model, layout, {name: each for name, each in draws.items() if each is not None}, {}, {}, True)
 
 
@@ -139,6 +142,7 @@ def _probe(record: Provenance, posterior: Any, verdict: Verdict, model: Model, l
         fixed = {name: value for name, value in model._context.fixed.items() if name not in record.point}
         model, layout = model._under(fixed=fixed), None
     layout, values = layout or brief_layout(model), {}
+    posterior = with_parameters(posterior, layout)
     along = labelled_axes(layout, model._frozen.labels, verdict.numbered)
     for name, site in layout.of_kind("param").items():
         if not site.imputes and (draws := _draws(site, posterior, layout)) is not None:

@@ -17,6 +17,7 @@ from ppl._labels import Labels
 from ppl._model.constructors import wrong_arguments
 from ppl._model.dimensions import Dimension, Dimensions, check_name
 from ppl._model.frozen import Frozen
+from ppl._model.restatement import Restatement
 from ppl.distributions import Distribution
 from ppl.distributions._base import check_terms
 from ppl.distributions._family import Family, log_density_at
@@ -48,6 +49,8 @@ class Site:
     weights: np.ndarray | None = None  # of its events
     completed: Any = None  # its data with the gaps filled by unknowns, if `impute` asks for that
     imputes: str | None = None  # the outcome whose gaps this parameter fills
+    restatement: Restatement | None = None  # of a parameter that a fit holds in other terms
+    only_shapes_priors: bool = False  # whether the draws that a fit holds mean the same without this constant
     is_likelihood: bool = False
     message: str = ""  # of a check
     is_strict: bool = False  # whether a check that fails refuses, wherever a fit is not needed to tell

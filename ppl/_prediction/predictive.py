@@ -13,6 +13,7 @@ from ppl._errors import ModelError, resolve_seed, some, warn, whole_number
 from ppl._fit.fit import Fit, as_fit, as_listed, dataset, fitted_groups, groups_of, with_data, with_groups
 from ppl._fit.pairing import holds, paired_with_data, with_predictions, without_gaps
 from ppl._fit.replaying import Arrays, by_chain, count_draws, for_each_draw, like, sites_of
+from ppl._fit.restating import as_reported
 from ppl._labels import as_coordinate
 from ppl._matching.matching import Matched, explained, match, with_constants
 from ppl._matching.new_levels import NewLevels
@@ -70,6 +71,7 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
         for group, sites in parts.items()
         if sites
     }
+    groups = {name: as_reported(group, layout) for name, group in groups.items()}
     if fit is None:
         return as_fit(without_gaps(with_data(groups, layout), layout))
     rest = {name: group for name, group in fitted.items() if name != "prior"}

@@ -1,0 +1,23 @@
+"""Parameters that are there for the sampler's sake, and that a fit states in other terms."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from xarray import DataArray, Dataset
+
+
+class Restatement(NamedTuple):
+    """How a fit does without a parameter, such as the coefficients of orthonormal columns.
+
+    Attributes:
+        sources: the variables that the fit holds in its place.
+        recover: the parameter's draws, from those of each source. All have chain and draw as their first axes.
+        report: makes the sources from a group of draws, unless they are deterministic sites.
+    """
+
+    sources: tuple[str, ...]
+    recover: Callable[..., np.ndarray]
+    report: Callable[["Dataset"], Mapping[str, "DataArray"]] | None = None
