@@ -94,8 +94,16 @@ def _typed(distinct: Labels, where: str) -> Labels:
     if kind == "string" and any(item.endswith("\0") for item in items):
         raise ModelError(f"{where}: a label ends in a NUL character, which NumPy would drop; strip it first")
     if all(isinstance(item, tuple) for item in items):
-        return _objects(items)
+        parts = _parts(items, where)
+        return _objects(zip(*(part.tolist() for part in parts), strict=True) if parts else items)
     return _objects(item.decode() if isinstance(item, bytes) else str(item) for item in items)
+
+
+def _parts(combinations: "list[Any] | Labels", where: str) -> list[Labels]:
+    """The columns of labels that tuples are made of. Tuples of several lengths have none."""
+    if len(set(map(len, combinations))) != 1:
+        return []
+    return [as_labels(_objects(part), where) for part in zip(*combinations, strict=True)]
 
 
 def _plain(item: Any) -> Any:
@@ -157,6 +165,8 @@ def positions(labels: Labels, among: Labels, where: str | None = None) -> np.nda
         )
     if kind != wanted:
         return np.full(len(labels), -1)
+    if kind == "tuples":
+        return _positions_by_part(labels, among, where)
     if kind == "times":
         labels = in_zone(labels, among.tz)
     if kind == "numbers" and labels.dtype != among.dtype and where and (are_inexact(labels) or are_inexact(among)):
@@ -169,6 +179,21 @@ def positions(labels: Labels, among: Labels, where: str | None = None) -> np.nda
     if labels.dtype != among.dtype and kind != "times":  # pandas would compare numbers as floats
         labels, among = _objects(labels.tolist()), _objects(among.tolist())
     return among.get_indexer(labels) if kind != "intervals" else _objects(among).get_indexer(_objects(labels))
+
+
+def _positions_by_part(labels: Labels, among: Labels, where: str | None) -> np.ndarray:
+    """Two combinations are the same if each of their parts is the same label."""
+    parts = _parts(labels, where or "")
+    known_parts = _parts(among, where or "")
+    if not parts or len(parts) != len(known_parts):
+        return among.get_indexer(labels)
+    codes = []
+    known_codes = []
+    for number, (part, known_part) in enumerate(zip(parts, known_parts, strict=True), 1):
+        known, distinct = factorized(known_part, "")
+        known_codes.append(known.tolist())
+        codes.append(positions(part, distinct, where and f"part {number} of {where}").tolist())
+    return _objects(zip(*known_codes, strict=True)).get_indexer(_objects(zip(*codes, strict=True)))
 
 
 def _nearest(labels: Labels, among: Labels) -> np.ndarray:
@@ -200,10 +225,13 @@ def joined(*parts: Labels) -> Labels:
 
 def spare_labels(labels: Labels, count: int) -> Labels:
     """Labels of the same kind that are none of these."""
-    last, kind = in_order(labels)[-1], kind_of(labels)
+    last = in_order(labels)[-1]
+    kind = kind_of(labels)
+    if kind == "tuples":
+        firsts = as_labels([label[0] for label in labels], "")
+        return _objects((first, *last[1:]) for first in spare_labels(firsts, count).tolist())
     steps: dict[str, Any] = {
         "text": "~",
-        "tuples": (0,),
         "times": np.timedelta64(1, "D"),
         "durations": np.timedelta64(1, "D"),
     }
@@ -218,7 +246,13 @@ def are_same(labels: Labels, others: Labels) -> bool:
 
 def folded(labels: Labels) -> list[Hashable]:
     """Labels without the differences of case and outer spaces, which are seldom meant."""
-    return [label.strip().casefold() if isinstance(label, str) else label for label in labels]
+
+    def fold(label: Hashable) -> Hashable:
+        if isinstance(label, tuple):
+            return tuple(map(fold, label))
+        return label.strip().casefold() if isinstance(label, str) else label
+
+    return list(map(fold, labels))
 
 
 def as_coordinate(labels: Labels) -> Any:

@@ -68,7 +68,7 @@ def typical_dimensions(
         if mode == "error":
             raise unseen_labels(dim, new, labels[layout.dimensions[dim].codes[0]] if is_indexed else None)
         known = set(folded(fitted[dim]))
-        is_alike = np.array([isinstance(label, str) and label in known for label in folded(new)])
+        is_alike = np.array([isinstance(label, str | tuple) and label in known for label in folded(new)])
         if is_alike.any():
             raise ModelError(
                 f'{some(quoted(new[is_alike]))} in "{dim}" differs from a fitted label only by case or outer spaces; '

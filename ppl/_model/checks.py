@@ -123,7 +123,7 @@ def check_times(site: Site, dimensions: Dimensions) -> None:
 def check_distinct_labels(labels: Labels, dim: str) -> None:
     """Labels that differ only by case or outer spaces may be one group or several."""
     groups: dict[Hashable, list[str]] = {}
-    if kind_of(labels) == "text":
+    if kind_of(labels) in ("text", "tuples"):
         for key, label in zip(folded(labels), labels, strict=True):
             groups.setdefault(key, []).append(label)
     if alike := [group for group in groups.values() if len(group) > 1]:

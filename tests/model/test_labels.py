@@ -261,3 +261,17 @@ def test_labels_of_another_type_go_by_position():
     days = pd.date_range("2020-01-01", periods=2, name="day")
     density = ppl.model(lambda: (ppl.dim("day", days), ppl.param("a", UNIT, dims="day")))().log_density()
     assert_allclose(density.unconstrain({"a": pd.Series([1, 2], days.to_period())}), [1, 2])
+
+
+def test_a_combination_is_matched_part_by_part():
+    days = pd.date_range("2024-01-01", periods=2)
+    fit = made_up_fit(levelled([("Ash", "01", days[0], 0.1), ("Ash", "02", days[1], 0.7)]))
+    found = means(levelled([("Ash", "02", days[1].date(), np.float32(0.7))]), fit)
+    assert_allclose(found[..., 0], fit.posterior["a"][..., 1] + fit.posterior["shift"])
+    for label, reason in (
+        (("Ash", 2, days[1], 0.7), "part 2 of the fit's dimension \"g\" has labels like '01'"),
+        (("ash ", "02", days[1], 0.7), "only by case or outer spaces"),
+        (("Ash", None, days[1], 0.7), "is missing"),
+    ):
+        with pytest.raises(ppl.ModelError, match=reason):
+            means(levelled([label]), fit, new_levels={"g": "sample"})
