@@ -14,7 +14,8 @@ from ppl._errors import ModelError, brief, warn
 from ppl._fit.fit import Fit, Groups, as_fit, dataset, with_data
 from ppl._graph.blocks import Hardware
 from ppl._graph.cache import use_disk_cache
-from ppl._graph.tracing import fresh_traces, library_code, precision, trace_afresh
+from ppl._graph.epochs import fresh_traces, library_code
+from ppl._graph.tracing import precision, trace_afresh
 from ppl._matching.provenance import Provenance
 from ppl._memory import require_memory
 from ppl._model.layout import Layout

@@ -18,7 +18,7 @@ from ppl._conditional.unknowns import Substitute
 from ppl._errors import ModelError
 from ppl._fit.replaying import Arrays, draw_key, sites_of
 from ppl._graph.cache import staged
-from ppl._graph.tracing import library_code
+from ppl._graph.epochs import library_code
 from ppl._model.interpreter import Site
 from ppl._model.replay import is_partial
 from ppl.distributions._family import constrained

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
@@ -13,7 +12,9 @@ from ppl._decorator import Model
 from ppl._errors import ModelError
 from ppl._fit.fit import SAMPLE
 from ppl._graph.cache import staged
-from ppl._graph.tracing import fresh_traces, library_code
+from ppl._graph.callbacks import running_model
+from ppl._graph.epochs import fresh_traces, library_code
+from ppl._graph.vectorising import vectorised
 from ppl._memory import require_memory
 from ppl._model.elimination import Plan
 from ppl._model.interpreter import Handler, Site
@@ -78,11 +79,11 @@ def in_batches(
         found = numbered({name: array[0] for name, array in values.items()}, jnp.asarray(rows[0]))
         return {name: jnp.asarray(value)[None] for name, value in found.items()}
 
-    program = staged(jax.vmap(numbered), *inputs(0)) if layout.is_traceable else in_python
+    program = staged(vectorised(numbered), *inputs(0)) if layout.is_traceable else in_python
     for start in range(0, count, batch):
-        with library_code() if layout.is_traceable else fresh_traces():
-            found = program(*inputs(start))
-        yield {name: np.asarray(array)[: count - start] for name, array in found.items()}
+        with library_code() if layout.is_traceable else fresh_traces(), running_model():
+            found = {name: np.asarray(array) for name, array in program(*inputs(start)).items()}
+        yield {name: array[: count - start] for name, array in found.items()}
 
 
 def for_each_draw(

@@ -16,11 +16,12 @@ from jax import Array, lax
 from ppl._graph import host
 from ppl._graph.graph import Equation, Graph, programs_of
 from ppl._graph.runs import taken
+from ppl._graph.vectorising import vectorised
 
 _LONG_LOOP = 8  # turns
 _LEAST_SAVED = 200  # equations
 _MAX_SIZE = 1000  # of an array; a larger one costs more to copy into a batch than its own kernels do
-_UNBATCHED = "cond", "while", "pure_callback"  # a batch would take every branch, or cannot be made
+_DEAR_TO_BATCH = "cond", "while"  # a batch would take every branch, and every turn of its longest loop
 
 
 def run_batched(graph: Graph, data: Any, *unknowns: Any) -> Any:
@@ -53,7 +54,7 @@ def _alike(graph: Graph, data: int) -> list[list[Equation]]:
     for equation in graph.equations:
         depth = 1 + max((depths.get(variable, 0) for variable in equation.inputs), default=0)
         key: Hashable = equation.outputs
-        if _has_batching_rule(equation) and all(_is_small(graph, variable) for variable in equation.outputs):
+        if _is_worth_batching(equation) and all(_is_small(graph, variable) for variable in equation.outputs):
             has_slopes = tuple(variable in differentiated for variable in equation.outputs)
             key = depth, equation.key, tuple(map(role, equation.inputs)), has_slopes
         group = groups.setdefault(key, [])
@@ -75,9 +76,9 @@ def _differentiated(graph: Graph) -> set[int]:
     return found
 
 
-def _has_batching_rule(equation: Equation) -> bool:
+def _is_worth_batching(equation: Equation) -> bool:
     inner = (each for program in programs_of(equation.eqn) for each in Graph.of(program).equations)
-    return equation.name not in _UNBATCHED and all(map(_has_batching_rule, inner))
+    return equation.name not in _DEAR_TO_BATCH and all(map(_is_worth_batching, inner))
 
 
 def _is_small(graph: Graph, variable: int) -> bool:
@@ -172,11 +173,16 @@ class _Values:
 
     def run_together(self, group: Sequence[Equation]) -> None:
         columns = zip(*(equation.inputs for equation in group), strict=True)
-        pairs = list(map(self._operand, columns))
-        operands, axes = [operand for operand, _ in pairs], [axis for _, axis in pairs]
+        operands, axes = zip(*map(self._operand, columns), strict=True)
         outputs = list(zip(*(equation.outputs for equation in group), strict=True))
-        together = jax.vmap(lambda operands: group[0].bind(*operands), [axes], axis_size=len(group))
-        for variables, batch in zip(outputs, jax.tree.leaves(together(operands)), strict=True):
+
+        def turn(_number: Array, own: list[Array | None]) -> Any:
+            shared_or_own = zip(operands, own, strict=True)
+            return group[0].bind(*(shared if each is None else each for shared, each in shared_or_own))
+
+        batched = [None if axis is None else operand for operand, axis in zip(operands, axes, strict=True)]
+        results = vectorised(turn)(np.arange(len(group)), batched)
+        for variables, batch in zip(outputs, jax.tree.leaves(results), strict=True):
             self._batches[variables] = batch
             self._note_views(variables, _Pool([batch]))
 

@@ -1,11 +1,34 @@
-"""Call NumPy code from a compiled program."""
+"""Call NumPy code from a compiled program, and report what such a call raises."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
+
+from ppl._errors import SamplingError
+
+_FRAMES = re.compile(r'.*Traceback \(most recent call last\):\n(  File ".*\n)*')
+
+
+@contextmanager
+def running_model() -> Iterator[None]:
+    """Pass on all that an error within a compiled program says, without the list of JAX's frames before it."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # after a program's first call, JAX raises the second
+        message, is_from_callback = _FRAMES.subn("", str(error).strip(), count=1)
+        if is_from_callback:
+            raise SamplingError(
+                f"the model failed while it ran: {message}\nIf a solver fails only at extreme parameters, give it more "
+                "steps, or tighter priors; or pass it throw=False, and return NaN where its result is not a success"
+            ) from error
+        if isinstance(error, ValueError):
+            raise
+        raise SamplingError(f"the model failed while it ran: {message}") from error
 
 
 def has_cpu() -> bool:

@@ -292,7 +292,10 @@ def scan_counts(equation: Equation, body: Graph) -> tuple[int, int]:
 
 
 def is_program(value: Any) -> bool:
-    return isinstance(value, Jaxpr | ClosedJaxpr)
+    """Whether a parameter is a sub-program. One that has kept a value of a finished trace is only another's note."""
+    if not isinstance(value, Jaxpr | ClosedJaxpr):
+        return False
+    return not any(isinstance(constant, jax.core.Tracer) for constant in getattr(value, "consts", ()))
 
 
 def programs_of(eqn: Any) -> list[Any]:
@@ -314,7 +317,9 @@ def _frozen(value: Any) -> Hashable:
         return tuple((name, _frozen(item)) for name, item in value.items())
     if isinstance(value, float | np.floating):
         return repr(value)  # NaN differs from itself, and −0.0 equals 0.0
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return value
 
 
 def trace(function: Callable[..., Any], *arguments: Any, inline: Collection[str] = CALLS) -> Graph:

@@ -1,44 +1,21 @@
 """Trace a user's code: afresh, in full precision, and with its data lifted to arguments."""
 
 import gc
-import itertools
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from ppl._graph.epochs import library_code, never_stale
 from ppl._graph.explaining import explained_errors
 from ppl._graph.graph import CALLS, Graph, trace
 from ppl._graph.recent import traced
 
-# JAX reuses the trace of a function it has met before, as the equation of a `scan` or under `jit`, even if a
-# global that the function reads has changed since. It does not reuse one from another epoch.
-_epoch = jax.make_user_context(0)
-_epochs = itertools.count(1)
 _single_traces = threading.Event()  # whether some may live on, which their caller still held when its float32 run ended
 _user_traces = threading.Event()  # whether JAX may keep a float32 trace of a `jit` or a loop that a model called
-
-
-@contextmanager
-def in_epoch(epoch: Hashable) -> Iterator[None]:
-    # Left to itself, a GPU rounds the factors of a float32 product to 10 bits, and a TPU to 7. A CPU never does, and
-    # asking it for the highest precision can make a product ten times as slow.
-    wanted = None if jax.config.jax_enable_x64 and jax.default_backend() == "cpu" else "highest"
-    products = jax.default_matmul_precision(jax.config.jax_default_matmul_precision or wanted)
-    with _epoch(epoch), products, jax.numpy_rank_promotion("allow"):
-        yield
-
-
-def fresh_traces() -> AbstractContextManager[None]:
-    return in_epoch(next(_epochs))
-
-
-def library_code() -> AbstractContextManager[None]:
-    """A context for our own pure functions, whose traces may be reused."""
-    return in_epoch(0)
 
 
 def _drop_traces() -> None:
@@ -70,8 +47,8 @@ def precision(*, double: bool) -> Iterator[None]:
 
 def trace_afresh(function: Callable[..., Any], *arguments: Any, inline: Collection[str] = CALLS) -> Graph:
     def once() -> Graph:
-        with fresh_traces(), explained_errors():
-            return trace(function, *arguments, inline=inline)
+        with library_code(), explained_errors():
+            return trace(never_stale(function), *arguments, inline=inline)
 
     if jax.config.jax_enable_x64 and _single_traces.is_set():
         _single_traces.clear()

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._graph.tracing import library_code
+from ppl._graph.epochs import library_code
 from ppl._model import checks
 from ppl._model.interpreter import ModelTrace, Site
 from ppl._model.layout import Interpret, Layout, WithLayout

@@ -12,6 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from ppl._arrays import Shape, running_eagerly
 from ppl._errors import ModelError
+from ppl._graph.epochs import note_own_trace
 from ppl._graph.explaining import explained_errors
 from ppl._labels import Labels
 from ppl._model.constructors import wrong_arguments
@@ -244,6 +245,7 @@ def interpret(body: Callable[[], Any], context: Context, handler: Handler, *, ea
         outer.unused = [other for other in outer.unused if other is not body]
     run = ModelTrace(handler, kept=context.kept, frozen=context.frozen, is_simulated=context.is_simulated)
     run.is_shuffled = context.is_shuffled
+    note_own_trace()
     tokens = _current.set(run), running_eagerly.set(eager)
     try:
         with explained_errors(

@@ -15,8 +15,8 @@ from ppl._arrays import is_traced
 from ppl._errors import ModelError, some
 from ppl._graph import host
 from ppl._graph.dependence import Dependence
+from ppl._graph.epochs import in_epoch
 from ppl._graph.graph import Graph
-from ppl._graph.tracing import in_epoch
 from ppl._model.dimensions import Dimensions
 from ppl._model.elimination import Plan, Reading
 from ppl._model.indexing import check_indices

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
@@ -16,6 +15,7 @@ from ppl._errors import ModelError
 from ppl._graph import host
 from ppl._graph.broadcasting import unbroadcast
 from ppl._graph.graph import PLAIN_CALLS, trace
+from ppl._graph.vectorising import vectorised
 from ppl._model.elimination import Plan, Scope, by_pattern, flat, neighbours, units_of
 from ppl._model.interpreter import Site
 from ppl._model.layout import Layout
@@ -101,10 +101,16 @@ def tabulate(plan: Plan, sites: Mapping[str, Site], given: Given) -> tuple[PyTre
             return {name: jnp.broadcast_to(each, graph.types[terms[name]].shape) for name, each in found.items()}
 
         wanted = {name: variable for name, variable in terms.items() if tuple(plan.scopes[name]) == names}
-        part, every = replace(shared, inputs=[*values, *inputs.values()]).only(wanted), one
-        for place in reversed(range(len(names))):
-            every = jax.vmap(every, [0 if other == place else None for other in range(len(names))])
-        return every(*(jnp.arange(plan.variables[name].states) for name in names))
+        part = replace(shared, inputs=[*values, *inputs.values()]).only(wanted)
+
+        def every(*chosen: Array) -> dict[str, Array]:
+            """The terms at each state of the sites that have none chosen yet."""
+            if len(chosen) == len(names):
+                return one(*chosen)
+            states = jnp.arange(plan.variables[names[len(chosen)]].states)
+            return vectorised(functools.partial(every, *chosen))(states)
+
+        return every()
 
     scopes = dict.fromkeys(tuple(plan.scopes[name]) for name in terms)
     return rest, {name: table for names in scopes for name, table in tables(names).items()}

@@ -134,10 +134,8 @@ class _Joint:
         rows = points.reshape(-1, points.shape[-1])
         if self._is_eager:
             return np.array([convert(jnp.asarray(x)) for x in rows], float).reshape(points.shape)
-        batch = min(len(rows), max(1, 2**21 // max(1, self._layout.graph.largest())))
-        return np.array(staged(partial(jax.lax.map, convert, batch_size=batch), rows)(rows), float).reshape(
-            points.shape
-        )
+        converted = staged(partial(jax.lax.map, convert), rows)(rows)
+        return np.array(converted, float).reshape(points.shape)
 
     @cached_property
     def _prior_program(self) -> Callable[..., Array]:

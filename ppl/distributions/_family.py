@@ -18,7 +18,7 @@ from jax import Array
 
 from ppl._arrays import Numbers, Shape, as_float, broadcasts_to, is_traced, snapshot
 from ppl._errors import InvalidArgumentError, ModelError, at, first
-from ppl._graph.tracing import library_code
+from ppl._graph.epochs import library_code
 from ppl.distributions._base import Distribution, check_terms
 from ppl.distributions._supports import Support, Value, counts, ends
 from ppl.distributions._vector_supports import simplex

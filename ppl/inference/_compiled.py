@@ -5,9 +5,8 @@ the programs. With an eager backend the same calls run the model in Python, wher
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,8 +16,9 @@ import numpy as np
 from jax import Array
 
 from ppl._arrays import PyTree, Tensor
-from ppl._errors import SamplingError
+from ppl._graph.callbacks import running_model
 from ppl._graph.graph import Graph
+from ppl._graph.vectorising import safe_to_vectorise
 from ppl._target import Centring, Point, Record, Target
 from ppl._threads import side_by_side
 from ppl.ad import Backend
@@ -32,14 +32,6 @@ _GRADIENT_NUMBERS, _MAX_GRADIENTS = 2**14, 64
 MAX_SHARING = 4  # the chains in one call
 Result = TypeVar("Result")
 Probe = Callable[[np.ndarray, Centring], tuple[np.ndarray, np.ndarray]]  # the log density and gradient of each row
-
-
-@contextmanager
-def running_model() -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        raise SamplingError(f"the model failed while it ran: {str(error).strip().splitlines()[-1]}") from error
 
 
 class _Batched(NamedTuple):
@@ -95,7 +87,8 @@ class CompiledTarget:
         """The gradient in a program that holds the model itself, as a sampler's does. `data` stands for `self.data`."""
         if self.split is None:
             return self._python_gradient((), x, centring)
-        return _added([self.split.gradient(self.split.hoisted.unpack(part), x, centring) for part in data])
+        gradient = safe_to_vectorise(self.split.gradient) if self.placement.vectorised else self.split.gradient
+        return _added([gradient(self.split.hoisted.unpack(part), x, centring) for part in data])
 
     def compile(
         self,
@@ -180,7 +173,7 @@ class CompiledTarget:
     def _batched(self, name: str, graph: Graph, size: int, in_turn: bool) -> _Batched:
         def program(data: PyTree, given: Array) -> list[Array]:
             def one(x: Array) -> list[Array]:
-                results = jax.tree.leaves(graph(unpack(data), x, self._header.unpack(given)[1]))
+                results = jax.tree.leaves(function(unpack(data), x, self._header.unpack(given)[1]))
                 return [packing.pack([results[place] for place in places], xp=jnp) for packing, places in by_type]
 
             rows = given[self._header.size :].reshape(size, self.dim).astype(self.placement.dtype)
@@ -194,6 +187,7 @@ class CompiledTarget:
 
         assert self.split is not None
         in_turn &= self.placement.on_cpu
+        function = graph if in_turn else safe_to_vectorise(graph)
         kinds, structure = jax.tree.flatten(graph.shapes(graph.outputs))
         by_type = _by_type(kinds)
         unpack, example = self.split.hoisted.unpack, np.zeros(self._header.size + size * self.dim)

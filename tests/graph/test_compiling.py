@@ -1,3 +1,4 @@
+import gc
 import re
 
 import jax
@@ -8,12 +9,14 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._graph import epochs, host
 from ppl._graph.graph import trace
 from ppl._graph.hoisting import hoist
 from ppl._graph.peephole import rewritten
+from ppl._graph.tracing import trace_afresh
 from ppl.inference._placement import Placement
 from ppl.inference._programs import for_each_row
-from tests.helpers import Y, assert_conjugate, assert_follows, compilations, conjugate, run_python, sample
+from tests.helpers import Y, assert_conjugate, assert_follows, compilations, conjugate, made_up_fit, run_python, sample
 
 SHIFT = 0.0
 
@@ -63,6 +66,56 @@ def test_a_changed_global_is_never_stale(monkeypatch):
         monkeypatch.setitem(globals(), "SHIFT", shift)
         for draws in sample(bound).posterior.data_vars.values():
             assert_follows(draws, stats.norm(shift))
+
+
+def shift_of(x):
+    return x + SHIFT
+
+
+inlined = jax.jit(shift_of, inline=True)
+
+
+def while_compiling(x):
+    with jax.ensure_compile_time_eval():
+        return x + float(shifted(0.0))
+
+
+@pytest.fixture
+def long_life():
+    """A process that has lived long shares its traces."""
+    for _ in range(epochs._SHORT_LIFE):
+        epochs.fresh_traces()
+
+
+@pytest.mark.usefixtures("long_life")
+@pytest.mark.parametrize(
+    "helper",
+    [
+        shifted,
+        inlined,
+        while_compiling,
+        lambda x: jax.lax.scan(step, x, length=1)[0],
+        lambda x: jnp.piecewise(x[None], [x[None] < 9], [shift_of])[0],
+    ],
+)
+def test_nor_is_it_stale_in_a_process_that_shares_its_traces(helper, monkeypatch):
+    for shift in (3.0, -8.0, 5.0):
+        monkeypatch.setitem(globals(), "SHIFT", shift)
+        assert host.evaluate(trace_afresh(helper, 1.0), 1.0) == 1 + shift
+
+
+@pytest.mark.usefixtures("long_life")
+def test_repeated_predictions_leave_nothing_behind():
+    fit = made_up_fit(conjugate())
+
+    def objects_after(calls):
+        for _ in range(calls):
+            ppl.posterior_predictive(conjugate(), fit, seed=1)
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(3)
+    assert objects_after(10) - before < 1000
 
 
 def test_data_changed_in_place_is_seen_and_the_old_fit_is_not_touched():

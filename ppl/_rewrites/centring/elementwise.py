@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from ppl._arrays import PyTree, Tensor
-from ppl._graph.tracing import library_code
+from ppl._graph.epochs import library_code
 from ppl._rewrites.centring.partial import (
     Draw,
     Mapped,

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array
 
 from ppl._arrays import PyTree, Shape, Tensor, namespace
-from ppl._graph.tracing import library_code
+from ppl._graph.epochs import library_code
 from ppl._model.layout import Layout
 from ppl._rewrites.interfaces import Parameters, Reparameterisation, RunState, Transformed
 from ppl.distributions import Distribution

@@ -5,8 +5,9 @@ from concurrent.futures import Future
 import jax
 import numpy as np
 
+from ppl._graph.callbacks import running_model
 from ppl._target import Centring
-from ppl.inference._compiled import CompiledTarget, running_model
+from ppl.inference._compiled import CompiledTarget
 from ppl.inference._kernels.kernel import Kernel
 from ppl.inference._kernels.nuts import NutsKernel
 from ppl.inference._packing import Packing

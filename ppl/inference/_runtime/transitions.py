@@ -12,9 +12,10 @@ from jax import Array
 
 from ppl._arrays import PyTree
 from ppl._errors import ModelError
+from ppl._graph.callbacks import running_model
 from ppl._target import Point
 from ppl._threads import cores
-from ppl.inference._compiled import MAX_SHARING, CompiledTarget, Probe, running_model
+from ppl.inference._compiled import MAX_SHARING, CompiledTarget, Probe
 from ppl.inference._kernels.kernel import Info, Kernel
 from ppl.inference._packing import Packing
 from ppl.inference._runtime.block import Block, Chain, Control, Noise, unpacked

@@ -1,0 +1,109 @@
+"""Keep JAX from reusing a stale trace of a user's function, in bounded memory.
+
+JAX reuses the trace of a function that it has met before, under `jit` or as the body of a `scan`, even if a global
+that the function reads has changed since. It reuses none from another epoch, so the plain way is an epoch for each.
+
+But JAX then traces its own functions again too, and keeps those traces for good: 0.1 MB for each epoch. So a process
+that has lived long shares one epoch among its traces, and watches for the user's code to run in a trace that JAX
+could keep. That ends the epoch. A model that does so at every trace still takes new ones, which are dropped in time.
+"""
+
+import gc
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from types import FrameType
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from ppl._arrays import PyTree
+
+_SHORT_LIFE = 32  # epochs, or about ten calls. Watching doubles the time of a trace, so a script is spared it
+_MOST_KEPT = 256  # epochs, whose traces take about 25 MB
+_LIBRARIES = {"jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum", "ppl", *sys.stdlib_module_names}
+
+_epoch = jax.make_user_context(0)
+_numbers = itertools.count(1)
+_shared: int | None = None  # the epoch in which JAX has traced nothing of the user's
+_own_traces: ContextVar[list[object] | None] = ContextVar("traces that JAX does not keep", default=None)
+
+
+@contextmanager
+def in_epoch(epoch: Hashable) -> Iterator[None]:
+    # Left to itself, a GPU rounds the factors of a float32 product to 10 bits, and a TPU to 7. A CPU never does, and
+    # asking it for the highest precision can make a product ten times as slow.
+    wanted = None if jax.config.jax_enable_x64 and jax.default_backend() == "cpu" else "highest"
+    products = jax.default_matmul_precision(jax.config.jax_default_matmul_precision or wanted)
+    with _epoch(epoch), products, jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def fresh_traces() -> AbstractContextManager[None]:
+    return in_epoch(_new_epoch())
+
+
+def library_code() -> AbstractContextManager[None]:
+    """A context for our own pure functions, whose traces may be reused."""
+    return in_epoch(0)
+
+
+def never_stale(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """The function, such that within a trace it reuses no earlier trace of the user's code."""
+
+    def run(*arguments: PyTree) -> PyTree:
+        epoch = _shared
+        if epoch is None or sys.getprofile():  # a profiler has the hook that watching needs
+            with fresh_traces():
+                return function(*arguments)
+        token = _own_traces.set([get_opaque_trace_state()])
+        sys.setprofile(_watch)
+        try:
+            with in_epoch(epoch):
+                return function(*arguments)
+        finally:
+            sys.setprofile(None)
+            _own_traces.reset(token)
+
+    return run
+
+
+def note_own_trace() -> None:
+    """Say that the current trace is one of ours, such as a `vmap` of a body, and so is not kept."""
+    if (traces := _own_traces.get()) is not None:
+        traces.append(get_opaque_trace_state())
+
+
+def _watch(frame: FrameType, event: str, _result: object) -> None:
+    global _shared
+    if event != "call" or _is_library(frame.f_globals.get("__name__")):
+        return
+    if get_opaque_trace_state() not in (_own_traces.get() or ()):
+        sys.setprofile(None)
+        _shared = _new_epoch()
+
+
+def _is_library(module: str | None) -> bool:
+    """The constructor of a named tuple has a module of its own."""
+    package = (module or "").partition(".")[0]
+    return package in _LIBRARIES or package.startswith("namedtuple_")
+
+
+def _new_epoch() -> int:
+    global _shared
+    number = next(_numbers)
+    if number == _SHORT_LIFE:
+        _shared = next(_numbers)
+    if number % _MOST_KEPT == 0:
+        _drop_library_traces()
+    return number
+
+
+def _drop_library_traces() -> None:
+    """`jax.clear_caches` would have the user's own programs compiled again too."""
+    jitted = type(jax.jit(abs))
+    for function in gc.get_referrers(jitted):
+        if type(function) is jitted and str(function.__module__).startswith(("jax.", "ppl.")):
+            function.clear_cache()

@@ -1,0 +1,36 @@
+"""Map a function over a leading axis: as one vector, or in turn where JAX cannot batch a primitive that it uses.
+
+There is no public way to ask whether a primitive can be batched, so it is tried. An error that has another cause is
+not lost, as it arises again when the function is taken in turn.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import jax
+from jax import lax
+from jax.custom_batching import sequential_vmap
+
+from ppl._arrays import PyTree
+from ppl._graph.graph import Graph
+
+
+def vectorised(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`jax.vmap` over the first axis of every argument."""
+
+    def mapped(*arguments: PyTree) -> PyTree:
+        with suppress(Exception):
+            return jax.vmap(function)(*arguments)
+        return lax.map(lambda row: function(*row), arguments)
+
+    return mapped
+
+
+def safe_to_vectorise(graph: Graph) -> Callable[..., PyTree]:
+    """The graph as a function that `jax.vmap` can take. It cannot be differentiated again."""
+    kinds = graph.shapes(graph.inputs)
+    batches = [jax.ShapeDtypeStruct((2, *kind.shape), kind.dtype) for kind in kinds]
+    with suppress(Exception):
+        jax.eval_shape(jax.vmap(graph.__call__), batches)
+        return graph
+    return sequential_vmap(lambda *arguments: graph(*arguments))
