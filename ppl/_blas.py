@@ -5,27 +5,38 @@ That includes the factorisations in a compiled model, for which XLA calls SciPy'
 
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
 from threadpoolctl import ThreadpoolController
 
 _libraries = cache(ThreadpoolController)
-_lock, _limit, _holders = threading.Lock(), ExitStack(), 0
+_keeper = ThreadPoolExecutor(1, "ppl-blas")  # threadpoolctl lets only the thread that set a limit lift it
+_shared_limit = ExitStack()
+_lock = threading.Lock()
+_holders = 0
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The limit is process-wide, so of concurrent runs the first sets it and the last lifts it."""
+    """Some libraries have one limit for the process, and others one for each thread."""
+    with _limit_of_the_process(), _libraries().limit(limits=1):
+        yield
+
+
+@contextmanager
+def _limit_of_the_process() -> Iterator[None]:
+    """Of runs that overlap, the first sets it and the last lifts it."""
     global _holders
-    with _lock:
-        if not _holders:
-            _limit.enter_context(_libraries().limit(limits=1))
-        _holders += 1
     try:
+        with _lock:
+            _holders += 1
+            if _holders == 1:
+                _keeper.submit(lambda: _shared_limit.enter_context(_libraries().limit(limits=1))).result()
         yield
     finally:
         with _lock:
             _holders -= 1
             if not _holders:
-                _limit.close()
+                _keeper.submit(_shared_limit.close).result()

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl._arrays import Numbers
-from ppl._errors import ModelError, brief, some
+from ppl._errors import ModelError, brief, printable, some
 from ppl._model.density import total
 from ppl._model.dimensions import check_name
 from ppl._model.discovery import Variation, discover
@@ -171,7 +171,7 @@ class Model:
 
     def __repr__(self) -> str:
         try:
-            rows = self._rows()
+            rows = [list(map(printable, cells)) for cells in self._rows()]
         except Exception as error:  # a repr is shown unasked, by debuggers and tracebacks too
             return f"Model {self._name}, which fails to run: {error}"
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -183,7 +183,7 @@ class Model:
             return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
 
         header = row(("statement", "name", "shape", "distribution", ""), "th")
-        body = "".join(row(cells, "td") for cells in self._rows())
+        body = "".join(row(map(printable, cells), "td") for cells in self._rows())
         return f"<table><caption>Model {html.escape(self._name)}</caption>{header}{body}</table>"
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import re
 import secrets
 import sys
 import warnings
@@ -12,8 +13,27 @@ from typing import Any
 
 import numpy as np
 
+# Those that a terminal acts on or that XML forbids, and those that turn the direction of text.
+_CONTROL_CHARACTERS = re.compile("[\\x00-\\x1f\\x7f-\\x9f\\u2028-\\u202e\\u2066-\\u2069\\ud800-\\udfff\\ufffe\\uffff]")
 
-class ModelError(ValueError):
+
+def printable(text: str) -> str:
+    """One line of a user's text, with each control character spelt out as in Python."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+class _Printable(Exception):
+    """Its message may quote names and labels."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
+
+
+class ModelError(_Printable, ValueError):
     """The model, its data or an argument is wrong.
 
     Example:
@@ -29,7 +49,7 @@ class InvalidArgumentError(ModelError):
     """A distribution was given a value outside its domain."""
 
 
-class SamplingError(RuntimeError):
+class SamplingError(_Printable, RuntimeError):
     """A run could not start or could not go on.
 
     Example:
@@ -54,7 +74,7 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, SamplingWarning, stacklevel=level)
+    warnings.warn(printable(message), SamplingWarning, stacklevel=level)
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:

@@ -51,7 +51,8 @@ class Launcher:
     stack: ExitStack
 
     def completed(self) -> Groups:
-        settings, notes = self.settings, dict[str, str]()
+        settings = self.settings
+        notes = self.saved.hand_overs if self.saved else {}
 
         def completed_by(run: Run, sampler: str) -> Groups:
             groups = complete(run, settings, self.source.layout, self.saved)

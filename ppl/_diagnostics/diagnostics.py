@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl._diagnostics.causes import cause_of
 from ppl._diagnostics.convergence import MIN_DRAWS, Element, Elements
-from ppl._errors import some
+from ppl._errors import printable, some
 from ppl._fit.fit import SAMPLE, Fit, groups_of
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Problem:
     advice: str
 
     def __str__(self) -> str:
-        return f"{self.finding}. {self.advice}."
+        return printable(f"{self.finding}. {self.advice}.")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,10 @@ class Diagnosis:
         return "\n".join([self.summary, *(f"- {problem}" for problem in self.problems)])
 
     def _repr_html_(self) -> str:
-        items = "".join(f"<li><b>{html.escape(p.finding)}.</b> {html.escape(p.advice)}.</li>" for p in self.problems)
+        def item(problem: Problem) -> str:
+            return printable(f"<li><b>{html.escape(problem.finding)}.</b> {html.escape(problem.advice)}.</li>")
+
+        items = "".join(map(item, self.problems))
         return f"<p>{html.escape(self.summary)}</p>" + (f"<ul>{items}</ul>" if items else "")
 
 

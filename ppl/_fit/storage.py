@@ -1,20 +1,23 @@
 """Save a fit as netCDF that plain ArviZ opens, and load it whole.
 
 The root attribute `ppl_format` holds the format. Each format only adds to the one before: notes, which `encoding`
-lists, and fields of the model's record, which `provenance` does.
+lists, and fields of the model's record, which `provenance` does. From format 4 the file ends in a seal.
 """
 
 import os
+import shutil
+import stat
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from ppl._errors import ModelError
 from ppl._fit.encoding import decoded, encoded, plain_attrs, restored_attrs
 from ppl._fit.fit import Fit, as_fit, groups_of
+from ppl._fit.sealing import has_broken_seal, seal
+from ppl.inference._runtime.checkpoint import is_checkpoint
 
-FORMAT = 3
-# A block of zeros passes Fletcher's checksum, but not zlib's header. Level 0 stores the numbers as they are.
-_CHECKED = {"fletcher32": True, "compression": "gzip", "compression_opts": 0}
+FORMAT = 4
 
 
 def save(fit: Fit, path: str | os.PathLike[str]) -> None:
@@ -22,7 +25,7 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
 
     Args:
         fit: any fit.
-        path: of the file, which is replaced if it exists.
+        path: of the file, which is replaced if it exists, and keeps its permissions.
 
     Example:
         >>> ppl.save(ppl.prior_predictive(coin([1]), seed=1), "prior.nc")
@@ -34,25 +37,35 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise ModelError(f"save: the folder {str(target.parent)!r} does not exist; create it first")
-    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
-    checked = {
-        f"/{name}": {
-            key: _CHECKED
-            for key, each in group.variables.items()
-            if each.ndim and each.size and each.dtype.kind not in "OU"
-        }
-        for name, group in groups.items()
-    }
+    if is_checkpoint(target):
+        raise ModelError(f"save: {str(target)!r} is the checkpoint of a run, which would be lost; pass another path")
     # HDF5 can end the process when a disk fills under it, so it writes to memory and Python writes the file.
-    content = xarray.DataTree.from_dict({"/": root, **groups}).to_netcdf(engine="h5netcdf", encoding=checked)
+    content = xarray.DataTree.from_dict({"/": root, **groups}).to_netcdf(engine="h5netcdf")
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
+        temporary.touch(0o600 if target.exists() else 0o666, exist_ok=False)
         with temporary.open("wb") as file:
+            if target.exists():
+                _copy_permissions(target, temporary)
             file.write(content)
+            file.write(seal(content))
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Only root can keep another's ownership. A group that cannot be kept does not hand its rights to another."""
+    status = old.stat()
+    if hasattr(os, "chown"):
+        for owner in (-1, status.st_uid):
+            with suppress(OSError):
+                os.chown(new, owner, status.st_gid)
+    shutil.copystat(old, new)
+    if new.stat().st_gid != status.st_gid:
+        new.chmod(stat.S_IMODE(status.st_mode) & ~stat.S_IRWXG)
 
 
 def load(path: str | os.PathLike[str]) -> Fit:
@@ -72,15 +85,18 @@ def load(path: str | os.PathLike[str]) -> Fit:
     import xarray
 
     source = Path(path).expanduser()
-    source.stat()  # a missing file is reported as just that
+    with source.open("rb") as file:  # a file that is missing or cannot be read is reported as just that
+        if has_broken_seal(file):
+            raise ModelError(
+                f"load: {str(source)!r} is damaged, as it does not match its digest; restore it from a copy"
+            )
+        if is_checkpoint(source):
+            raise ModelError(f"load: {str(source)!r} is a checkpoint; open it with ppl.sample(…, checkpoint=path)")
     try:
         with xarray.open_datatree(source, engine="h5netcdf") as tree:
             tree.load()
     except (AttributeError, KeyError, OSError, RuntimeError, ValueError) as error:
-        raise ModelError(
-            f"load: {str(source)!r} is damaged, or is not a whole netCDF file; "
-            "a checkpoint is opened with ppl.sample(…, checkpoint=path)"
-        ) from error
+        raise ModelError(f"load: {str(source)!r} is damaged, or is not a whole netCDF file") from error
     attrs = dict(tree.attrs)
     if (found := attrs.pop("ppl_format", FORMAT)) > FORMAT:
         raise ModelError(f"load: {str(source)!r} has format {found}, from a newer ppl; upgrade ppl to open it")

@@ -1,6 +1,5 @@
 """A model as a directed graph: what each site reads, and that as DOT text and as a picture."""
 
-import contextlib
 import html
 import math
 import re
@@ -12,14 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl._errors import ModelError
+from ppl._errors import ModelError, printable
 from ppl._graph.graph import Graph
 from ppl._model.discovery import Variation, discover
 from ppl._model.interpreter import Site
 from ppl._model.layout import Interpret, Layout
 from ppl._target import fixed_numbers
 
-_MAX_TRIED = 12  # data sites and outcomes, each of which takes a run of the body
+_FAILED = ""  # stands for a site that is not known
 _MAX_SHOWN = 6  # numbers of a constant
 _STYLES = {
     "param": "shape=ellipse",
@@ -42,15 +41,31 @@ def parents(interpret: Interpret, layout: Layout) -> dict[str, list[str]]:
         return {}
     parts = _own_parts(layout)
     found = {name: set(read) for name, (_, read) in parts.items()}
+    numbers = {name: fixed_numbers(part) for name, (part, _) in parts.items()}
+
+    def readers(changed: dict[str, np.ndarray]) -> set[str]:
+        try:
+            other = discover(interpret, Variation(returned=changed), traceable=True)
+        except Exception as error:  # the body does not take the changed data, so the site that says so has read it
+            return {name for name in found if str(error).startswith(layout.sites[name].where)} or {_FAILED}
+        others = {name: fixed_numbers(part) for name, (part, _) in _own_parts(other).items()}
+        return {name for name in found if others.get(name) != numbers[name]}
+
+    def search(changed: list[tuple[str, np.ndarray]]) -> None:
+        """By halves, since most outcomes are read by nothing."""
+        names = readers(dict(changed)) if changed else set()
+        if names and len(changed) > 1:
+            search(changed[::2])
+            search(changed[1::2])
+            return
+        for name in names - {_FAILED}:
+            found[name].add(changed[0][0])
+
     # Data stays in NumPy, where no graph sees it. So it is changed, to see which sites then get other numbers.
-    known = [site for site in layout.of_kind("data", "observe").values() if isinstance(site.value, np.ndarray)]
-    known = [site for site in known if site.name != next(reversed(layout.sites))][:_MAX_TRIED]
-    numbers = {name: fixed_numbers(part) for name, (part, _) in parts.items() if known}
-    for site in known:
-        with contextlib.suppress(Exception):  # the body may not take the changed data
-            other = discover(interpret, Variation(returned={site.name: _changed(site)}), traceable=True)
-            for name, (part, _) in _own_parts(other).items():
-                found[name] |= {site.name} if fixed_numbers(part) != numbers[name] else set()
+    sites = layout.of_kind("data", "observe").items()
+    known = {name: site.value for name, site in sites if isinstance(site.value, np.ndarray) and site.value.size}
+    search([(name, np.roll(value, 1)) for name, value in known.items() if value.size > 1])
+    search([(name, _raised(value)) for name, value in known.items()])
     order = {name: place for place, name in enumerate(layout.sites)}
     return {name: sorted(read, key=order.__getitem__) for name, read in found.items()}
 
@@ -72,9 +87,14 @@ def distribution_text(layout: Layout, name: str) -> str:
     return re.sub("\0([0-9]+)\0", show, site.template)
 
 
-def _changed(site: Site) -> np.ndarray:
-    rolled = np.roll(site.value, 1)
-    return rolled * (1 + 1e-6) + 1e-9 if site.value.dtype.kind == "f" and (site.value % 1 > 0).any() else rolled
+def _raised(value: np.ndarray) -> np.ndarray:
+    """Other values, with another sum. Whole numbers stay whole, and within their range if they have one."""
+    if value.dtype.kind == "b":
+        return ~value
+    if (value % 1 > 0).any():
+        return value * (1 + 1e-6) + 1e-9
+    is_below_the_top = value < np.fmax.reduce(value, None)
+    return value + (is_below_the_top if is_below_the_top.any() else 1)
 
 
 def _own_parts(layout: Layout) -> dict[str, tuple[Graph, list[str]]]:
@@ -140,5 +160,5 @@ def _plate(site: Site) -> str:
 
 def _quoted(*lines: str) -> str:
     """DOT reads backslashes and entities even within quotes."""
-    escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
+    escaped = (printable(line).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
     return '"' + "\\n".join(escaped) + '"'

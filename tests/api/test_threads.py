@@ -4,6 +4,9 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import threadpoolctl
+
+from ppl._blas import one_blas_thread
 from ppl._warnings import warnings_ignored
 
 
@@ -26,3 +29,26 @@ def test_warnings_that_one_thread_ignores_are_still_shown_in_others_and_afterwar
         second.result()
         warnings.warn("afterwards", stacklevel=1)
     assert [str(each.message) for each in shown] == ["meanwhile", "afterwards"]
+
+
+def test_blas_has_its_threads_back_after_fits_that_overlap():
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+
+    def threads():
+        return [each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"]
+
+    def overlap(entered, may_leave):
+        with one_blas_thread():
+            entered.set()
+            may_leave.wait(20)
+            return threads()
+
+    before = threads()
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(overlap, first_in, second_in)
+        first_in.wait(20)
+        second = pool.submit(overlap, second_in, first_out)
+        first.result()
+        first_out.set()
+        assert set(second.result()) <= {1}
+        assert threads() == before

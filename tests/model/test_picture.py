@@ -65,3 +65,37 @@ def test_a_model_at_module_level_can_be_pickled():
     values = {"level": [0.1, 0.2], ODD: 0.3}
     conditioned = MODEL.condition({"spread": 2})
     assert pickle.loads(pickle.dumps(conditioned)).logp(values) == conditioned.logp(values)
+
+
+def test_every_column_has_its_edge_however_many_there_are_and_however_they_are_read():
+    @ppl.model
+    def wide():
+        columns = [ppl.data(f"x{n}", np.arange(3) * 0.7 + n) for n in range(14)]
+        total = ppl.data("counts", [1, 2, 3]).sum() + ppl.data("ones", np.ones(3, int)) + ppl.data("dose", 2)
+        ppl.data("unread", [0.5, 1.5])
+        ppl.observe("y", dist.Normal(ppl.param("b", dist.Normal(0, 1)) * sum(columns) * total, 1), [0.1, 0.5, -1])
+
+    source = wide().graph().source
+    names = dict(re.findall(r'(n\d+) \[label="(\w+)', source))
+    edges = {(names[parent], names[child]) for parent, child in re.findall(r"(n\d+) -> (n\d+)", source)}
+    assert edges == {(name, "y") for name in names.values() if name not in ("y", "unread")}
+
+
+def test_control_characters_in_a_name_reach_neither_the_terminal_nor_a_picture():
+    name, spelt = "a\x1b[2J\x07\x9b\u202e", r"a\x1b[2J\x07\x9b\u202e"
+
+    @ppl.model
+    def odd(y):
+        ppl.dim(f"{name}s", [name, "b"])
+        ppl.observe(f"{name}y", dist.Poisson(ppl.param(name, dist.Exponential(1), dims=f"{name}s")), y)
+
+    with pytest.raises(ppl.ModelError) as refusal:
+        odd([1, -1]).logp({name: [1, 1]})
+    with pytest.warns(ppl.SamplingWarning) as warned:
+        fit = ppl.sample(odd([1, np.nan]), draws=10, seed=1, progress=False)
+    model, report = odd([1, 2]), ppl.diagnose(fit)
+    picture = model.graph().source.replace("\\\\", "\\")
+    said = [str(refusal.value), " ".join(str(each.message) for each in warned)]
+    for text in (*said, picture, repr(model), model._repr_html_(), repr(report), report._repr_html_()):
+        assert spelt in text
+        assert text.replace("\n", "").isprintable()

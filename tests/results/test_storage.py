@@ -166,7 +166,7 @@ def test_a_checkpoint_holds_the_names_that_its_schema_lists(tmp_path):
     sample(schools(), draws=1, checkpoint=tmp_path / "run")
     with closing(sqlite3.connect(tmp_path / "run")) as database:
         (blob,) = database.execute("SELECT value FROM run WHERE name LIKE 'state%'").fetchone()
-        assert database.execute("PRAGMA user_version").fetchone() == (3,)
+        assert database.execute("PRAGMA user_version").fetchone() == (4,)
     assert {name.split("/")[0] for name in np.load(io.BytesIO(blob))} <= set(re.findall(r"`(\w+)", schema.__doc__))
 
 

@@ -2,9 +2,11 @@
 
 Table `run` has rows `identity` (JSON), `state` (see `schema`) and `stamp`, which is new at each save. Table `draws` has
 one row for each batch of draws, keyed by its first row, with arrays `values/<name>` and `statistics/<name>`. The state
-and the draws are NumPy `.npz` archives, read without pickle. `PRAGMA user_version` holds the format.
+and the draws are NumPy `.npz` archives, read without pickle. `PRAGMA user_version` holds the format. From format 4
+each archive ends in a SHA-256 digest, which covers the identity too for the state, and the first row for draws.
 """
 
+import hashlib
 import io
 import json
 import os
@@ -29,18 +31,35 @@ from ppl.inference._runtime.schema import FORMAT
 from ppl.inference._verification import Figures, disagreement
 
 _APPLICATION = int.from_bytes(b"pplc")
+_FIRST_WITH_DIGESTS = 4  # format
+_DIGEST_SIZE = hashlib.sha256().digest_size
 _SECONDS = 2.0
 _PIECE = 2**26  # bytes; SQLite refuses a value past a gigabyte
 _OTHER_NUMBERS = "belongs to another model or other data: they give other numbers at its last draw"
 
 
-def _packed(arrays: Mapping[str, Any]) -> bytes:
+def is_checkpoint(path: Path) -> bool:
+    """By SQLite's header, which holds the application's number."""
+    with suppress(OSError), path.open("rb") as file:
+        header = file.read(72)
+        return header.startswith(b"SQLite format 3") and int.from_bytes(header[68:]) == _APPLICATION
+    return False
+
+
+def _digest(archive: bytes, context: object) -> bytes:
+    return hashlib.sha256(f"{context}\n".encode() + archive).digest()
+
+
+def _packed(arrays: Mapping[str, Any], context: object) -> bytes:
+    """An archive and its digest. `context` is what else must be as it was."""
     buffer = io.BytesIO()
     np.savez(buffer, **arrays)
-    return buffer.getvalue()
+    return buffer.getvalue() + _digest(buffer.getvalue(), context)
 
 
-def _unpacked(blob: bytes) -> Arrays:
+def _unpacked(blob: bytes, context: object, version: int) -> Arrays:
+    if version >= _FIRST_WITH_DIGESTS and blob[-_DIGEST_SIZE:] != _digest(blob[:-_DIGEST_SIZE], context):
+        raise ValueError("it does not match its digest")
     with np.load(io.BytesIO(blob), allow_pickle=False) as archive:
         return dict(archive)
 
@@ -58,7 +77,9 @@ class Checkpoint:
         self._identity: dict[str, Any] = {}
         self._stamp: str | None = None  # of the save that our next one adds to
         self._rows, self._transitions, self._due, self._warned = 0, -1, 0.0, False
+        self._version = FORMAT  # of the stored run
         self.stored: schema.Stored | None = None
+        self.hand_overs: dict[str, str] = {}  # why each earlier kind of run gave way
 
     def __enter__(self) -> "Checkpoint":
         if not self._path.parent.is_dir():
@@ -104,7 +125,7 @@ class Checkpoint:
             raise
         except (KeyError, StopIteration) as error:
             raise self._refusal(f"is damaged, or belongs to another model ({error})") from error
-        except (sqlite3.Error, zipfile.BadZipFile, ValueError, EOFError) as error:
+        except (sqlite3.Error, zipfile.BadZipFile, ValueError, EOFError, RuntimeError, TypeError, OSError) as error:
             if getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
                 raise ModelError(
                     f"checkpoint {str(self._path)!r} is locked by another program; close that, and call again"
@@ -114,6 +135,12 @@ class Checkpoint:
     def _read_state(self) -> None:
         if not self._path.exists():
             return
+        try:
+            self._path.open("rb").close()
+        except OSError as error:
+            raise ModelError(
+                f"checkpoint {str(self._path)!r} cannot be read ({error.strerror}); mend that, or pass another path"
+            ) from error
         with self._reading(), self._transaction() as database:
             application, version, pages = (
                 database.execute(f"PRAGMA {name}").fetchone()[0]
@@ -126,11 +153,11 @@ class Checkpoint:
             if version > FORMAT:
                 raise self._refusal(f"has format {version}, from a newer ppl; upgrade ppl to go on with it")
             pieces = database.execute("SELECT value FROM run WHERE name LIKE 'state%' ORDER BY name")
-            arrays, identity = (
-                _unpacked(b"".join(piece for (piece,) in pieces)),
-                json.loads(_value(database, "identity")),
-            )
-            self.stored = schema.converted(version, identity, arrays)
+            identity = _value(database, "identity")
+            arrays = _unpacked(b"".join(piece for (piece,) in pieces), identity, version)
+            self.hand_overs = json.loads(str(arrays.pop("hand_overs", "{}")))
+            self.stored = schema.converted(version, json.loads(identity), arrays)
+            self._version = version
 
     def setting(self, name: str) -> Any:
         """A part of the stored run's identity, or None if there is no such run."""
@@ -156,7 +183,7 @@ class Checkpoint:
         if self.stored is None:
             return
         stored, arrays, equivalents, _ = self.stored
-        ignored = {"versions"} if stored["versions"] == self._identity["versions"] else {"versions", "program"}
+        ignored = {"versions"} if stored.get("versions") == self._identity["versions"] else {"versions", "program"}
         accepted = {name: (value, equivalents.get(name, value)) for name, value in stored.items()}
         names = [name for name in stored if name.split()[0] not in ignored]
         if different := [name for name in names if self._identity.get(name) not in accepted[name]]:
@@ -189,14 +216,16 @@ class Checkpoint:
             for start, blob in database.execute("SELECT start, value FROM draws ORDER BY start"):
                 if start != rows:
                     break
-                arrays = _unpacked(blob)
+                arrays = _unpacked(blob, start, self._version)
                 run.draws.write(
                     start, {kind: {n: arrays[f"{kind}/{n}"] for n in t} for kind, t in run.draws.tables.items()}
                 )
                 rows += arrays["statistics/lp"].shape[1]
             if rows != run.draws.rows(transitions):
                 raise self._refusal(f"is damaged: there is a gap in its draws from row {rows}")
-            self._rows, self._transitions, self._stamp = rows, transitions, _value(database, "stamp")
+            self._rows = rows if self._version == FORMAT else 0  # the next save converts the draws
+            self._transitions = transitions
+            self._stamp = _value(database, "stamp")
 
     def abandon(self) -> None:
         """Let the next save replace the stored run, whose sampler has handed over to another."""
@@ -232,10 +261,13 @@ class Checkpoint:
         try:
             if not self._is_as_left():
                 self._rows, self._transitions = 0, -1
-                self._path.unlink(missing_ok=True)
+                if self._path.exists():
+                    os.truncate(self._path, 0)  # which keeps its permissions
             if transitions == self._transitions:
                 return
-            blob, stamp = _packed(run.stored()), uuid.uuid4().hex
+            identity = json.dumps(self._identity)
+            blob = _packed(run.stored() | {"hand_overs": json.dumps(self.hand_overs)}, identity)
+            stamp = uuid.uuid4().hex
             with self._transaction() as database:
                 if self._rows and _value(database, "stamp") != self._stamp:
                     return  # it was replaced this very moment; the next save will find that
@@ -244,7 +276,8 @@ class Checkpoint:
                 database.execute("CREATE TABLE IF NOT EXISTS run (name TEXT PRIMARY KEY, value BLOB)")
                 database.execute("CREATE TABLE IF NOT EXISTS draws (start INTEGER PRIMARY KEY, value BLOB)")
                 database.execute("DELETE FROM run")
-                database.execute("INSERT INTO run VALUES ('identity', ?)", [json.dumps(self._identity)])
+                database.execute("DELETE FROM draws WHERE start >= ?", [self._rows])
+                database.execute("INSERT INTO run VALUES ('identity', ?)", [identity])
                 database.execute("INSERT INTO run VALUES ('stamp', ?)", [stamp])
                 for start in range(0, len(blob), _PIECE):
                     database.execute(
@@ -252,8 +285,8 @@ class Checkpoint:
                     )
                 for start in range(self._rows, rows, stride):
                     tables = draws.read(start, min(start + stride, rows))
-                    piece = _packed({f"{kind}/{n}": a for kind, table in tables.items() for n, a in table.items()})
-                    database.execute("INSERT OR REPLACE INTO draws VALUES (?, ?)", [start, piece])
+                    arrays = {f"{kind}/{n}": a for kind, table in tables.items() for n, a in table.items()}
+                    database.execute("INSERT INTO draws VALUES (?, ?)", [start, _packed(arrays, start)])
             self._rows, self._transitions, self._stamp = rows, transitions, stamp
         except (sqlite3.Error, OSError) as error:
             if not self._warned:

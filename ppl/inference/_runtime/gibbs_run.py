@@ -253,10 +253,13 @@ class GibbsRun(Run):
         chains = self._sweeps.chains.unpack(state.chains)._asdict()
         chains |= {f"effects/{number}": effects for number, effects in enumerate(chains.pop("effects"))}
         gibbs = chains | {"warmup_thetas": state.thetas, "sweeps": np.array(state.sweeps)}
+        on_host = self.target.target.on_host
+        assert on_host is not None
         common = {
             "transitions": np.array(state.transitions),
             "position": state.position,
-            "log_density": state.log_density,
+            # That of the cross-products is not checked until the end of warm-up.
+            "log_density": on_host(state.position[0], (), host.apply)[None],
         }
         return common | {f"gibbs/{name}": array for name, array in gibbs.items()} | self.numbers(common)
 

@@ -1,6 +1,7 @@
 """The names under which a checkpoint holds a run's state. They are its format, whatever the code calls things.
 
-Format 3 adds the Gibbs sampler and the surrogate to format 2. Arrays are indexed by chain first unless they are shared.
+Format 3 adds the Gibbs sampler and the surrogate to format 2, and format 4 adds `hand_overs` and the digests.
+Arrays are indexed by chain first unless they are shared.
 
 | Name | Holds |
 |---|---|
@@ -13,8 +14,9 @@ Format 3 adds the Gibbs sampler and the surrogate to format 2. Arrays are indexe
 | `trajectory_floor/…`, `kernel/<n>` | the floor, and the numbers that a kernel tunes for itself |
 | `window/…` | the draws of the current adaptation window |
 | `rescues`, `trail` | the chains that were restarted, and where each has been |
-| `gibbs/…` | that sampler's state, with `transitions`, `position` and `log_density` |
+| `gibbs/…` | that sampler's state, with `transitions`, `position` and the first chain's `log_density` |
 | `surrogate/…` | the quadratic, and its `log_density` at each point; the gradient is then the surrogate's too |
+| `hand_overs` | why each earlier kind of run gave way, as JSON |
 | `values/<name>` | the stored variables at that point, by which the model is recognised |
 """
 
@@ -33,7 +35,7 @@ from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._runtime.run import Arrays
 from ppl.inference._runtime.state import State
 
-FORMAT = 3
+FORMAT = 4
 _FORMAT_1_WARMUP = 350  # what `warmup=None` then meant
 
 # A state whose every leaf is the name that it is stored under.
