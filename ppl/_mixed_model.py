@@ -6,7 +6,7 @@
 independent. Both are parts of one vector x, laid out as the model's coordinates are.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,3 +58,13 @@ class MixedModel(NamedTuple):
     hyper: Callable[[Array], Hyper]  # of θ
     unconstrained: Callable[[Array], tuple[Array, Array]]  # from x, the model's own coordinates and their log prior
     hyper_cost: float  # in operations
+    hyper_names: frozenset[str]  # the parameters that make up θ
+    # From rows of the model's own coordinates, x with θ and the noise of each Student-t. The rest of ε is 0.
+    heavy_tailed_noise: Callable[[np.ndarray], np.ndarray]
+
+    def can_start_from(self, given: Iterable[set[str]]) -> bool:
+        """Whether starts that name these parameters count in full.
+
+        Normal effects are integrated out as θ is drawn, so they cannot steer it to a mode as they would under NUTS.
+        """
+        return all(names <= self.hyper_names or names >= self.hyper_names for names in given)

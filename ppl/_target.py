@@ -109,6 +109,7 @@ class Correction(Protocol):
 class Wanted(NamedTuple):
     """A request for a surrogate: about the likelihood's mode, unless it has a centre or was stored."""
 
+    bulk: Callable[[], np.ndarray]  # the positions that the chains' starts lead to on the exact density, in rows
     centre: np.ndarray | None = None
     stored: Mapping[str, np.ndarray] | None = None
 

@@ -1,7 +1,7 @@
 """Choose the sampler for a fit, and see its run through. A run that does not suit hands over to the next kind."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
@@ -21,7 +21,10 @@ from ppl._rewrites.target import Form
 from ppl._target import Target, Wanted
 from ppl.ad import Reverse
 from ppl.inference import NUTS, Gibbs
+from ppl.inference._adaptation.optimised_starts import where_starts_lead
+from ppl.inference._adaptation.starts import Init
 from ppl.inference._compiled import CompiledTarget
+from ppl.inference._gibbs import costs
 from ppl.inference._gibbs.design import design_of
 from ppl.inference._gibbs.sweep import Plan
 from ppl.inference._placement import Placement
@@ -36,7 +39,6 @@ from ppl.inference._runtime.surrogate_run import PoorSurrogate, SurrogateRun
 # Gibbs repays its longer compiling from so many coordinates and rows: many of either, and some of the other.
 _WORTH_GIBBS = (500, 1000), (100, 20_000)
 _WARMUP_FOR_SURROGATE = 50  # with less, its last draws cannot tell whether a surrogate suits
-_MAX_HYPER_COST = 100_000  # in operations; each sweep evaluates the hyperparameters' terms many times
 
 
 @dataclass
@@ -79,18 +81,22 @@ class Launcher:
                 return completed_by(self._hamiltonian(settings, surrogate), type(settings.sampler).__name__)
             except PoorSurrogate as reason:
                 hand_over("surrogate", reason)
-                surrogate = None if reason.centre is None else Wanted(reason.centre)
+                surrogate = None if reason.centre is None else Wanted(self._bulk, reason.centre)
 
     def _wanted_surrogate(self) -> Wanted | None:
         """A checkpoint goes on as it began. An accelerator takes a gradient as quickly as the host scores a draw."""
         if self.saved and self.saved.stored:
             stored = self.saved.arrays("surrogate/")
-            return Wanted(stored=stored) if stored.pop("log_density", None) is not None else None
+            return Wanted(self._bulk, stored=stored) if stored.pop("log_density", None) is not None else None
         settings, placement = self.settings, self.source.placement
         is_judged = settings.planned_warmup >= _WARMUP_FOR_SURROGATE
-        return (
-            Wanted() if settings.rewrite and is_judged and placement.on_cpu and placement.dtype == np.float64 else None
-        )
+        is_possible = settings.rewrite and is_judged and placement.on_cpu and placement.dtype == np.float64
+        return Wanted(self._bulk) if is_possible else None
+
+    def _bulk(self) -> np.ndarray:
+        """Where the starts of plain NUTS lead."""
+        exact = self.source.compiled(self.source.target(Form()).keeping([]))
+        return where_starts_lead(exact, self.settings.chains, self.settings.init, self.seed)
 
     def _gibbs(self) -> Run | None:
         """A run of the Gibbs sampler if that was asked for, or if no sampler was and it pays."""
@@ -106,7 +112,11 @@ class Launcher:
             if is_asked:
                 raise ModelError(f"Gibbs takes a linear mixed model, but {error}; use ppl.NUTS()") from None
             return None
-        if not (is_asked or began or (plan.design.trees and plan.design.model.hyper_cost <= _MAX_HYPER_COST)):
+        assert self.source.layout is not None
+        operations = self.source.layout.graph.operations()
+        affordable = math.inf if is_asked else costs.sweeps_for_a_draw_of_nuts(plan, operations)
+        can_start = plan.design.model.can_start_from(_given_names(settings.init))
+        if not (is_asked or began or (plan.design.trees and can_start and affordable >= 1)):
             return None
         settings = replace(settings, sampler=Gibbs())
         warmup = gibbs_run.WARMUP if settings.warmup is None else settings.warmup
@@ -114,9 +124,8 @@ class Launcher:
         target = self.source.target(Form(centring=None, rewrite=False)).keeping(self.source.recorded(self.wanted))
         self._claim(settings, target, placement, warmup, GibbsRun.statistics)
         store = self._store(settings, target, warmup, GibbsRun.statistics)
-        run = GibbsRun(
-            sweeps, CompiledTarget(target.records_only(), Reverse(), placement), store, warmup, settings.init
-        )
+        recorder = CompiledTarget(target.records_only(), Reverse(), placement)
+        run = GibbsRun(sweeps, recorder, store, warmup, settings.init, affordable)
         self.source.examine(run.start_values)  # while the sweep compiles
         return run
 
@@ -162,6 +171,11 @@ class Launcher:
         if self.saved:
             identity = settings.identity(target, placement, self.seed, self.source.layout)
             self.saved.claim(identity, target, placement.dtype)
+
+
+def _given_names(init: Init) -> list[set[str]]:
+    """The parameters that each chain's start names."""
+    return [set(each) for each in (init if isinstance(init, Sequence) else [init or {}])]
 
 
 def _is_large(layout: Layout) -> bool:

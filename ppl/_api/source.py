@@ -73,6 +73,9 @@ class Source:
             self.placement = self.placement.for_gradients_of(graph.operations())
         return self.placement
 
+    def compiled(self, target: Target, *, plain: bool = False) -> CompiledTarget:
+        return CompiledTarget(target, self._backend, self.placement, plain=plain)
+
     def target(self, form: Form, *, plain: bool = False) -> Target:
         if isinstance(self.model, LogDensity):
             return self.model._target(is_compiled(self._backend))
@@ -89,7 +92,7 @@ class Source:
         for plain in (False, True):
             if plain:
                 target = self.target(form, plain=True).keeping(target.record_shapes.values)
-            compiled = CompiledTarget(target, self._backend, self.placement, plain=plain)
+            compiled = self.compiled(target, plain=plain)
             positions, result = start(compiled)
             wrong = check_program(compiled, positions)
             if wrong or compiled.split is None:

@@ -1,7 +1,7 @@
 """Recognise a linear mixed model, from the linear form of its mean with every normal prior non-centred."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ppl._arrays import digest, is_traced
+from ppl._graph import host
 from ppl._graph.dependence import Dependence
 from ppl._graph.graph import PLAIN_CALLS, Graph
 from ppl._graph.linear import MOVE_RULES, PRODUCT_RULES, Form, Linear, Lookup, Term, value_of
@@ -67,6 +68,26 @@ class _NonCentred(Density):
         return constrained(dist.support, self.unconstrained[name])[0].x
 
 
+class _HeavyTailedNoise(Density):
+    """Its `position` has the noise of each Student-t site, and 0 for the other latent ones.
+
+    Given θ, only a heavy tail can give the effects several modes, so only there does their start matter.
+    """
+
+    def __init__(self, layout: Layout, x: Array, degrees: Mapping[str, Any]) -> None:
+        super().__init__(layout, x)
+        self._degrees = degrees
+
+    def param(self, site: Site) -> Any:
+        value = super().param(site)
+        if (degrees := self._degrees.get(site.name)) is not None:
+            prior = site.distribution._standardised()
+            is_heavy = np.any((degrees > 0) & (degrees < np.inf))
+            zeros = jnp.zeros_like(self.unconstrained[site.name])
+            self.unconstrained[site.name] = (value - prior.loc) / prior.scale if is_heavy else zeros
+        return value
+
+
 def _degrees_of_freedom(dist: Any) -> Any:
     """The degrees of freedom of a prior that is normal, flat or Student-t in its noise; otherwise None."""
     if type(dist) is Flat:
@@ -84,7 +105,9 @@ class _Analysis:
     """The graph of the model with some sites latent, and the linear form of its outcome's mean."""
 
     def __init__(self, interpret: Interpret, layout: Layout, outcome: Site, demoted: Collection[str]) -> None:
-        self.layout, self.outcome = layout, outcome
+        self._interpret = interpret
+        self.layout = layout
+        self.outcome = outcome
         self.declared: Declared
 
         def outputs(inputs: list[Array]) -> _Outputs:
@@ -107,6 +130,15 @@ class _Analysis:
         self.dependence = Dependence(self.graph, self.graph.inputs)
         self.sources = [*self.latent, *self.graph.outputs.hyper_values.values()]
         self.mean = Linear(self.dependence, self.sources).checked(self.graph.outputs.loc)
+
+    def heavy_tailed_noise(self, positions: np.ndarray) -> np.ndarray:
+        def noise(x: Array) -> Array:
+            handler = _HeavyTailedNoise(self.layout, x, self.degrees)
+            handler.run(self._interpret, eager=False)
+            return handler.position()
+
+        graph = trace_afresh(noise, positions[0])
+        return np.array([host.evaluate(graph.only(graph.outputs), x) for x in positions])
 
     def not_linear(self) -> set[str]:
         """The latent sites that the model reads other than linearly in its mean."""
@@ -199,6 +231,8 @@ def _assembled(analysis: _Analysis) -> MixedModel:
         hyper=hyper,
         unconstrained=lambda x: of_x([coordinates.take(x, name) for name in coordinates]),
         hyper_cost=of_theta.operations(),
+        hyper_names=frozenset(coordinates).difference(analysis.degrees),
+        heavy_tailed_noise=analysis.heavy_tailed_noise,
     )
 
 

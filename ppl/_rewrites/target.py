@@ -74,6 +74,8 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
     pieces = graph.only((*graph.outputs[3], graph.outputs[2]), effects=True)
     try:
         rewritten = rewrite_rows(pieces, data, arguments, joint.large, form.hardware, form.rewrite, form.surrogate)
+    except ModelError:  # of the starts, which a surrogate looks at
+        raise
     except (ArithmeticError, AssertionError, LookupError, NotImplementedError, TypeError, ValueError) as error:
         warn(f"the rows of {some(joint.large)} could not be rewritten ({error!r}), so they run as written")
         return target

@@ -15,6 +15,9 @@ from ppl._graph import logarithms
 from ppl._rewrites.likelihood.surrogate import quadratic, rewrite
 from ppl._rewrites.target import Form, model_target
 from ppl._target import Wanted
+from ppl.inference._adaptation.optimised_starts import where_starts_lead
+from ppl.inference._compiled import CompiledTarget
+from ppl.inference._placement import place
 from ppl.inference._runtime.surrogate_run import SurrogateRun
 from tests.helpers import (
     UNIT,
@@ -43,6 +46,14 @@ def for_few_rows(monkeypatch):
 def transitions_in_a_proposal(request, monkeypatch):
     monkeypatch.setattr(quadratic.Remainder, "cost", {1: 0, 2: np.inf}[request.param])
     return request.param
+
+
+def with_surrogate(model):
+    """The model's target in its own coordinates, with a surrogate if one suits."""
+    target = model_target(model._interpret, model._layout(), Form(centring=None, rewrite=False))
+    placement = place(None, None, 4, False)
+    wanted = Wanted(lambda: where_starts_lead(CompiledTarget(target, ppl.ad.Reverse(), placement), 4, None, 1))
+    return model_target(model._interpret, model._layout(), Form(centring=None, surrogate=wanted))
 
 
 def method(fit):
@@ -95,7 +106,7 @@ def regression(family):
 @pytest.mark.usefixtures("for_few_rows")
 def test_the_surrogate_and_its_weight_make_the_exact_density(family):
     model = regression(family)
-    target = model_target(model._interpret, model._layout(), Form(centring=None, surrogate=Wanted()))
+    target = with_surrogate(model)
     assert target.correction.stored["spread"] < 0.3
     x = np.random.default_rng(1).uniform(-1, 1, target.coordinates.dim)
     weight = target.correction.log_weights(np.asarray(target.record(x, target.data, ()).features))
@@ -207,7 +218,7 @@ def unsuited(kind):
 @pytest.mark.usefixtures("for_few_rows")
 def test_what_no_quadratic_suits_gets_none(kind):
     model = unsuited(kind)
-    assert model_target(model._interpret, model._layout(), Form(surrogate=Wanted())).correction is None
+    assert with_surrogate(model).correction is None
 
 
 def test_by_default_a_dummy_with_a_dozen_rows_and_no_event_keeps_its_long_tail():
@@ -236,7 +247,7 @@ def test_the_series_is_taken_only_where_it_gives_the_plain_pass(origin):
     model = ppl.model(
         lambda: ppl.observe("y", dist.Bernoulli(logit=ppl.param("a", UNIT) + x @ ppl.param("b", UNIT, shape=1)), y)
     )()
-    remainder = model_target(model._interpret, model._layout(), Form(surrogate=Wanted())).correction
+    remainder = with_surrogate(model).correction
     assert origin or remainder._series is not None
     if remainder is not None:
         points = remainder.quadratic.centre + np.outer([0.1, 1, 10, 1000], remainder.quadratic.probes[0])
@@ -246,7 +257,7 @@ def test_the_series_is_taken_only_where_it_gives_the_plain_pass(origin):
 @pytest.mark.usefixtures("for_few_rows")
 def test_rows_with_the_same_effects_take_them_once():
     model = regression("weights")
-    remainder = model_target(model._interpret, model._layout(), Form(surrogate=Wanted())).correction
+    remainder = with_surrogate(model).correction
     block, points = remainder._passes._blocks(4096)[0], rng.normal(size=(8, 4))
     assert block._cells[0].shape == (5, 5)
     assert_allclose(block.predictors(points, np.empty((4096, 4))), X[:4096] @ points[1:3] + points[3:][GROUP[:4096]])

@@ -24,7 +24,7 @@ from ppl.inference._adaptation.mass_matrix import (
 from ppl.inference._adaptation.optimised_starts import into_the_bulk
 from ppl.inference._adaptation.rescue import rescues
 from ppl.inference._adaptation.ridges import ridge_span
-from ppl.inference._adaptation.starts import Init, find_starts, start_groups
+from ppl.inference._adaptation.starts import Init, count_starts, find_starts, start_groups
 from ppl.inference._adaptation.state import Adaptation, WindowDraws
 from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._adaptation.windows import DEFAULT_WARMUP, MAX_WARMUP, Window, is_drifting, schedule
@@ -91,7 +91,7 @@ class Adaptor:
     def start(self) -> tuple[Point, Adaptation]:
         groups = start_groups(self.chains, self.init)
         groups = np.arange(self.chains) if groups is None else groups
-        point = find_starts(self.target, int(groups.max()) + 1, self.init, self.seed)
+        point = find_starts(self.target, count_starts(self.chains, self.init), self.init, self.seed)
         scale = initial_scale(point.gradient)
         if self._windows:
             point, scale = into_the_bulk(self.target, point, scale, ~self.has_given_start[: len(scale)])

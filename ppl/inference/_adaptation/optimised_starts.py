@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 
 from ppl._target import Point
+from ppl.inference._adaptation.starts import Init, count_starts, find_starts
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._lbfgs import iterates, local_scale, rows_of, with_rows
 
@@ -15,6 +16,13 @@ _TOGETHER = 2**16  # coordinates
 
 def _stacked(points: list[Point]) -> Point:
     return Point(*map(np.stack, zip(*points, strict=True)))
+
+
+def where_starts_lead(compiled: CompiledTarget, chains: int, init: Init, seed: int) -> np.ndarray:
+    """A position in the bulk for each distinct start of a run, those that the user gave included."""
+    starts = find_starts(compiled, count_starts(chains, init), init, seed)
+    every = np.ones(len(starts.position), bool)
+    return into_the_bulk(compiled, starts, np.ones_like(starts.position), every)[0].position
 
 
 def into_the_bulk(

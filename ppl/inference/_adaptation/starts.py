@@ -26,6 +26,10 @@ def start_groups(chains: int, init: Init) -> np.ndarray | None:
     return np.arange(chains) * _GROUPS // chains
 
 
+def count_starts(chains: int, init: Init) -> int:
+    return chains if start_groups(chains, init) is None else _GROUPS
+
+
 def start_generator(seed: int, group: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(0, group)))
 

@@ -8,6 +8,15 @@ from ppl._graph.runs import taken
 from ppl.inference._gibbs.design import Dense
 
 
+def is_diagonal(dense: Dense) -> bool:
+    """Whether each effect is its own element of the noise times a scale, plus any constant."""
+    rows, columns = dense.entries
+    in_order = np.arange(len(dense.noise))
+    has_noise = columns < len(in_order)
+    is_square = len(dense.first_fit) == len(in_order)
+    return is_square and np.array_equal(rows[has_noise], in_order) and np.array_equal(columns[has_noise], in_order)
+
+
 class Loadings:
     """As a rule each effect is one element of the noise times a scale, and R needs no matrix product."""
 
@@ -18,9 +27,7 @@ class Loadings:
         if is_constant.any():
             self._means = self._means.at[rows[is_constant]].add(summands[is_constant])
             rows, columns, summands = rows[~is_constant], columns[~is_constant], summands[~is_constant]
-        self._is_diagonal = len(self._means) == size and all(
-            np.array_equal(each, np.arange(size)) for each in (rows, columns)
-        )
+        self._is_diagonal = is_diagonal(dense)
         self._matrix = (
             summands if self._is_diagonal else jnp.zeros((len(self._means), size)).at[rows, columns].add(summands)
         )

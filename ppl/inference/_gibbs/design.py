@@ -71,6 +71,9 @@ def design_of(model: MixedModel) -> Design:
         raise NotMixed(
             f"{site} has too many effects for a prior that is not normal, or for ones that rows share unevenly"
         )
+    for factor in model.factors:
+        if not all(0 < model.precision @ column**2 < np.inf for column in factor.columns):
+            raise NotMixed(f"{factor.site} multiplies a predictor that is not finite, or is too extreme to be squared")
     columns = [column for factor in fixed for column in factor.columns]
     plain = np.stack(columns).T * root[:, None] if columns else np.zeros((len(root), 0))
     indicators = sparse.hstack(

@@ -25,7 +25,7 @@ from ppl.inference._gibbs.design import Design
 from ppl.inference._gibbs.slice_sampling import UNIFORMS, slice_sample
 from ppl.inference._gibbs.tree import Elimination, log_prior_of, summarised, times
 
-_REJECTIONS, _MAX_WIDTH = 3.0, 10.0  # that warm-up tunes each window towards, and within
+REJECTIONS, _MAX_WIDTH = 3.0, 10.0  # that warm-up tunes each window towards, and within
 
 
 class Chain(NamedTuple):
@@ -68,10 +68,13 @@ class Plan:
         self.normals = len(model.degrees) + (len(trees) + 1) * len(self.degrees)
         self.uniforms = UNIFORMS * self.updates + len(self.degrees)
 
-    def start(self, theta: np.ndarray) -> Chain:
+    def start(self, x: np.ndarray) -> Chain:
+        """From θ and the noise, laid out as the model's coordinates are. A sweep draws each tree afresh."""
+        theta = x[np.isnan(self.design.model.degrees)]
         effects = [np.zeros(tree.response.shape) for tree in self.design.trees]
-        mixing = (self.degrees > 0).astype(float)
-        return Chain(theta, np.full(self.updates, 2.0), np.zeros(len(mixing)), mixing, effects)
+        noise = x[self.design.dense.noise]
+        mixing = np.where(self.degrees > 0, 1 / (1 + noise**2 / np.maximum(self.degrees, 1)), 0)
+        return Chain(theta, np.full(self.updates, 2.0), noise, mixing, effects)
 
 
 class Sweep:
@@ -158,7 +161,7 @@ class Sweep:
         widths = self._old_widths.take(len(coordinates))
         uniforms = self._uniforms.take(UNIFORMS * len(coordinates)).reshape(-1, UNIFORMS)
         self._theta, rejections = slice_sample(whole, self._theta, coordinates, widths, uniforms)
-        self._widths.append(jnp.minimum(widths * jnp.exp(self._gain * (_REJECTIONS - rejections)), _MAX_WIDTH))
+        self._widths.append(jnp.minimum(widths * jnp.exp(self._gain * (REJECTIONS - rejections)), _MAX_WIDTH))
 
     def _log_likelihood(self, squares: Array, scale: Array) -> Array:
         return -jnp.asarray(self._model.totals)[0] * jnp.log(scale) - squares / (2 * scale**2)

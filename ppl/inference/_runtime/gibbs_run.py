@@ -37,6 +37,7 @@ _BLOCK_SECONDS = 0.5
 _GAINS = 0.2, 0.05  # of the windows' widths, in the first third of warm-up and in the rest
 _CORRELATION = 0.7  # the most that is wanted between one draw and the next
 _MAX_SWEEPS = 16  # for a draw; beyond that NUTS does better
+_SLOW_FOR_NUTS = 4  # how much dearer than usual NUTS is taken to be, on a model that needs several sweeps
 _COUPLED_SWEEPS, _LEAST_JUDGED = 8, 20
 _LEAST_PIVOT = 1e-11
 
@@ -57,7 +58,7 @@ class Sweeps:
         self.plan, self.seed = plan, seed
         theta, dim = np.zeros(len(plan.design.model.scale_reads)), len(plan.design.model.degrees)
         self.chains, self._draws = (
-            Packing(plan.start(theta)),
+            Packing(plan.start(np.zeros(dim))),
             Packing(Draw(np.zeros(dim), np.zeros(()), np.zeros(()), theta)),
         )
         self.capacity = int(np.clip(_PAGE_NUMBERS // plan.normals, 1, _MAX_PAGE))
@@ -126,19 +127,25 @@ class GibbsRun(Run):
 
     statistics = _STATISTICS
 
-    def __init__(self, sweeps: Sweeps, target: CompiledTarget, draws: Draws, warmup: int, init: Init) -> None:
+    def __init__(
+        self, sweeps: Sweeps, target: CompiledTarget, draws: Draws, warmup: int, init: Init, affordable: float
+    ) -> None:
+        """`affordable` is how many sweeps are worth a draw of NUTS."""
         started = time.perf_counter()
         self._sweeps, self.target, self.draws, self._warmup = sweeps, target, draws, warmup
+        self._most_sweeps = min(_MAX_SWEEPS, _SLOW_FOR_NUTS * affordable)
         self._seconds_per_sweep = _BLOCK_SECONDS / 10
         starts = self._starts(init)
-        thetas = starts[:, np.isnan(sweeps.plan.design.model.degrees)]
-        chains = np.stack([sweeps.chains.pack(sweeps.plan.start(theta)) for theta in thetas])
-        self._state = _State(0, chains, starts, np.zeros(len(starts)), thetas[:, None][:, :0], 1)
+        model = sweeps.plan.design.model
+        is_theta = np.isnan(model.degrees)
+        points = model.heavy_tailed_noise(starts) if init else np.where(is_theta, starts, 0)
+        chains = np.stack([sweeps.chains.pack(sweeps.plan.start(x)) for x in points])
+        self._state = _State(0, chains, starts, np.zeros(len(starts)), np.zeros((len(starts), 0, is_theta.sum())), 1)
         self.start_values = target.record(starts[:1, None], ()).values
         self.compile_time = time.perf_counter() - started
 
     def _starts(self, init: Init) -> np.ndarray:
-        """Only the hyperparameters of a start matter, since the first sweep draws the rest given those."""
+        """The first that NUTS would try, in the model's own coordinates."""
         target, count = self.target.target, self.target.placement.chains
         groups = start_groups(count, init)
         low, high = target.start_box
@@ -217,7 +224,7 @@ class GibbsRun(Run):
         with np.errstate(invalid="ignore"):
             correlations = 1 - np.mean(np.diff(deviations, axis=1) ** 2, (0, 1)) / (2 * np.mean(deviations**2, (0, 1)))
         rate = max(np.nan_to_num(correlations, nan=1).max(initial=0), self._contraction(state))
-        if rate**_MAX_SWEEPS > _CORRELATION:
+        if rate**self._most_sweeps > _CORRELATION:
             raise HandOver(f"it mixes slowly here: one sweep keeps {min(rate, 1):.1%} of the last")
         return 1 if rate <= _CORRELATION else math.ceil(math.log(_CORRELATION) / math.log(rate))
 

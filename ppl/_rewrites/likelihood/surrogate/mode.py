@@ -7,7 +7,7 @@ import numpy as np
 from ppl._rewrites.likelihood.surrogate.passes import BLOCK, Expansion, Passes
 
 WIDTH = 16  # the points of a pass
-_SAMPLE = 2 * BLOCK  # the rows on which every start is tried
+_SAMPLE = 2 * BLOCK  # the rows on which a concave likelihood is climbed first
 _ITERATIONS_ON_SAMPLE, _ITERATIONS = 60, 25
 _GAIN = 0.25  # of log likelihood, below which the search ends
 _FLAT = 1e-10  # the least information of a direction, in units of its columns' own
@@ -15,7 +15,7 @@ _TRADED = 1e-4  # the share of a shared value's information, at most, that the c
 # Each step is tried at these lengths, and with these dampings.
 _LENGTHS = np.array([1, 2, 4, 16, 0.5, 0.25, 0.05, 0.005, 1, 1, 1, 1, 1, 1, 1, 1])
 _DAMPINGS = np.array([0, 0, 0, 0, 0, 0, 0, 0, 1e-4, 1e-2, 0.1, 1, 10, 100, 1e4, 1e6])
-_APART, _NEGLIGIBLE = 100, 30  # for two modes: their squared distance in sds, and their difference in log likelihood
+_APART = 100  # a squared distance in sds, beyond the 4 for each feature by which two typical draws may differ
 
 
 class Mode(NamedTuple):
@@ -27,6 +27,11 @@ class Mode(NamedTuple):
         """The sizes of the eigenvalues of the information with a matrix added, and the vectors."""
         values, vectors = np.linalg.eigh((self.expansion.information + extra) * np.outer(self.units, self.units))
         return np.maximum(abs(values), _FLAT), self.units[:, None] * vectors
+
+    def holds(self, point: np.ndarray) -> bool:
+        """Whether a point lies in the bulk of its normal approximation."""
+        gap = point - self.point
+        return bool(abs(gap @ self.expansion.information @ gap) < _APART + 4 * len(gap))
 
     def approximation(self, coefficients: int) -> tuple[np.ndarray, np.ndarray]:
         """A root of the normal approximation's covariance, and a projection of the features that changes no row.
@@ -46,23 +51,21 @@ class Mode(NamedTuple):
         return vectors / np.sqrt(values), projection
 
 
-def only_mode(passes: Passes, starts: np.ndarray) -> Mode | None:
-    """None if the search fails, or if the starts lead to several modes that matter."""
+def concave_mode(passes: Passes, start: np.ndarray) -> Mode | None:
+    """The maximum of a likelihood that has only one, or None if the search fails."""
     some = np.random.default_rng(0).choice(np.flatnonzero(passes.table.weights), _SAMPLE)
     sample = passes.of_rows(np.sort(some))
-    found = (_climbed(sample, _tamed(sample, start), _ITERATIONS_ON_SAMPLE) for start in starts)
-    modes = list(filter(None, found))
-    if not modes:
+    rough = _climbed(sample, _tamed(sample, start), _ITERATIONS_ON_SAMPLE)
+    return rough and _climbed(passes, rough.point, _ITERATIONS, rough)
+
+
+def common_mode(passes: Passes, starts: np.ndarray) -> Mode | None:
+    """The maximum that every start leads to. None if they lead to several, or if the search fails."""
+    mode = _climbed(passes, starts[0], _ITERATIONS)
+    if mode is None:
         return None
-    heights = passes.totals(np.array([mode.point for mode in modes]), WIDTH)
-    best = modes[heights.argmax()]
-    # Each point is a mode of the sample, and so falls short of its mode's height by about half of the second term.
-    least = heights.max() - _NEGLIGIBLE - 3 * len(best.point) * max(1, passes.size / _SAMPLE)
-    for other in (mode for mode, height in zip(modes, heights, strict=True) if height > least):
-        gap = other.point - best.point
-        if min(gap @ each.expansion.information @ gap for each in (best, other)) > _APART + len(gap):
-            return None
-    return _climbed(passes, best.point, _ITERATIONS, best)
+    ends = (_climbed(passes, start, _ITERATIONS, mode) for start in starts[1:] if not mode.holds(start))
+    return mode if all(end and mode.holds(end.point) and end.holds(mode.point) for end in ends) else None
 
 
 def expanded_at(passes: Passes, point: np.ndarray, last: Mode | None = None) -> Mode | None:

@@ -13,7 +13,7 @@ from ppl._graph.runs import taken
 from ppl._rewrites.interfaces import LikelihoodRewrite, Total
 from ppl._rewrites.large_site import LargeSite
 from ppl._rewrites.likelihood.least_squares import has_rows
-from ppl._rewrites.likelihood.surrogate.mode import expanded_at, only_mode
+from ppl._rewrites.likelihood.surrogate.mode import Mode, common_mode, concave_mode, expanded_at
 from ppl._rewrites.likelihood.surrogate.passes import TERM_COST, Kernels, Passes, Table
 from ppl._rewrites.likelihood.surrogate.quadratic import Quadratic, Remainder, fitted
 from ppl._rewrites.likelihood.surrogate.regression import Regression, regression_of
@@ -22,7 +22,6 @@ from ppl._target import START_RADIUS
 MIN_WORK = 10**6  # rows × (columns + what a row's term costs), below which plain NUTS takes only seconds
 _MAX_FEATURES, _ROWS_PER_FEATURE = 600, 50
 _MERGING_GAIN = 16  # rows that merge by so much are cheaper to differentiate than to score
-_STARTS = 8
 
 
 class Surrogate(LikelihoodRewrite):
@@ -33,13 +32,15 @@ class Surrogate(LikelihoodRewrite):
             return None
         if (regression := regression_of(site)) is None:
             return None
-        starts = _starts(site, regression)
-        if not (site.surrogate.stored or _pays(site, regression, starts.shape[1])):
+        anywhere = np.random.default_rng(0).uniform(-START_RADIUS, START_RADIUS, len(site.example[0]))
+        start = _features_at(site, regression, anywhere[None])[0]
+        if not (site.surrogate.stored or _pays(site, regression, len(start))):
             return None
         table = Table.of(regression, np.broadcast_to(site.weights, site.shape).astype(float))
         effects = sum(each.size for each in regression.design.tables)
-        kernels = Kernels(regression, table, starts.shape[1] - 1 - table.dense.shape[1] - effects)
-        remainder = _remainder(site, Passes(table, kernels, effects), starts) if kernels.is_resizable else None
+        kernels = Kernels(regression, table, len(start) - 1 - table.dense.shape[1] - effects)
+        passes = Passes(table, kernels, effects)
+        remainder = _remainder(site, regression, passes, start) if kernels.is_resizable else None
         if remainder is None:
             return None
         quadratic, features = remainder.quadratic, regression.features
@@ -67,22 +68,32 @@ def _pays(site: LargeSite, regression: Regression, features: int) -> bool:
     return find_cells(arrays, site.rows.size, max(rows / _MERGING_GAIN, MIN_WORK / cost / 4)) is None
 
 
-def _starts(site: LargeSite, regression: Regression) -> np.ndarray:
-    """The features at a few random positions, or at one if the likelihood cannot have several modes."""
-    features, (zeros, *centring) = regression.features, site.example
+def _features_at(site: LargeSite, regression: Regression, positions: np.ndarray) -> np.ndarray:
+    features = regression.features
+    centring = site.example[1:]
     graph = site.rows.graph.only({variable: variable for variable in features.variables})
-    count = 1 if regression.is_concave else _STARTS
-    positions = np.random.default_rng(0).uniform(-START_RADIUS, START_RADIUS, (count, len(zeros)))
     return np.array([features.of(host.evaluate(graph, x, centring)) for x in positions])
 
 
-def _remainder(site: LargeSite, passes: Passes, starts: np.ndarray) -> Remainder | None:
+def _remainder(site: LargeSite, regression: Regression, passes: Passes, start: np.ndarray) -> Remainder | None:
     assert site.surrogate is not None
-    centre, stored = site.surrogate
-    if stored:
-        return Remainder(passes, Quadratic(**stored))
-    mode = only_mode(passes, starts) if centre is None else expanded_at(passes, centre, expanded_at(passes, centre))
-    return mode and fitted(passes, mode, is_recentred=centre is not None)
+    if site.surrogate.stored:
+        return Remainder(passes, Quadratic(**site.surrogate.stored))
+    mode = _centre(site, regression, passes, start)
+    return mode and fitted(passes, mode, is_recentred=site.surrogate.centre is not None)
+
+
+def _centre(site: LargeSite, regression: Regression, passes: Passes, start: np.ndarray) -> Mode | None:
+    """Where to expand the likelihood. If it may have several modes, that must be in the one that plain NUTS finds."""
+    assert site.surrogate is not None
+    centre = site.surrogate.centre
+    given = None if centre is None else expanded_at(passes, centre, expanded_at(passes, centre))
+    if regression.is_concave:
+        return concave_mode(passes, start) if centre is None else given
+    bulk = _features_at(site, regression, site.surrogate.bulk())
+    if centre is None:
+        return common_mode(passes, bulk)
+    return given if given and all(map(given.holds, bulk)) else None
 
 
 def _exact_total(table: Table, kernels: Kernels, effects: int, features: Array) -> Array:
