@@ -1,7 +1,7 @@
 """All that differs between ArviZ 1 and ArviZ 0.23, which is what Python 3.11 installs. Each imports it when called."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def is_version_1() -> bool:
-    """Whether ArviZ has data trees, nested R-hat and moment matching."""
+    """Whether ArviZ has data trees, nested R-hat and a class for each kind of ELPD."""
     import arviz
 
     return not arviz.__version__.startswith("0.")
@@ -26,31 +26,39 @@ def container(groups: Mapping[str, "Dataset"], attrs: Mapping[str, Any] | None) 
     return arviz.InferenceData(attrs=dict(attrs or {}), warn_on_custom_groups=False, save_warmup=True, **groups)
 
 
-def pareto_smoothed(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """The smoothed log weights, and their Pareto k."""
+def pareto_smoothed(log_weights: np.ndarray, efficiency: float = 1) -> tuple[np.ndarray, np.ndarray]:
+    """The smoothed log weights along the last axis, which sum to 1, and their Pareto k.
+
+    `efficiency` is the effective sample size of the draws over their count.
+    """
     import arviz
 
     if not is_version_1():
-        return arviz.psislw(log_weights)
+        return arviz.psislw(log_weights, efficiency)
     from arviz_stats.base import array_stats
 
-    return array_stats.psislw(-log_weights)  # it takes log likelihoods, whose negatives are its log weights
+    return array_stats.psislw(-log_weights, efficiency)  # it takes log likelihoods, and negates them
 
 
 def elpd_object(
-    elpd: "DataArray", penalty: "DataArray", common: Mapping[str, Any], smoothed: Mapping[str, Any], folds: int
+    kind: Literal["loo", "kfold", "lfo"], elpd: "DataArray", penalty: "DataArray", fields: Mapping[str, Any]
 ) -> object:
-    """The result of LOO if `smoothed` has its Pareto k values, and else that of K-fold."""
+    """ArviZ's result of this kind, with the standard error that ArviZ gives it. `fields` are named as in ArviZ 1."""
     import arviz
 
-    total, error, p = float(elpd.sum()), float(np.sqrt(elpd.size * elpd.var())), float(penalty.sum())
-    if not is_version_1():  # which knows no other kind to compare than LOO and WAIC
-        fields = {"elpd_loo": total, "se": error, "p_loo": p, **common, "loo_i": elpd.rename("loo_i")}
-        fields |= {"scale": "log", **smoothed}
-        return arviz.ELPDData(data=list(fields.values()), index=list(fields))
-    from arviz_stats.utils import ELPDDataLOO, ELPDDataLOOKFold
+    ddof = int(kind == "loo" and is_version_1())  # its other estimators divide the variance by n
+    total = float(elpd.values.sum())
+    with np.errstate(invalid="ignore"):  # a score may be −∞
+        standard_error = float(np.sqrt(elpd.size * elpd.values.var(ddof=ddof)))
+    p = float(penalty.values.sum())
+    if not is_version_1():  # which compares only LOO and WAIC, and prints the first three entries by position
+        entries = {"elpd_loo": total, "se": standard_error, "p_loo": p, "n_samples": fields["n_samples"]}
+        entries |= {"n_data_points": elpd.size, "warning": fields["warning"], "loo_i": elpd.rename("loo_i")}
+        entries |= {"scale": "log"} | {name: fields[name] for name in ("pareto_k", "good_k") if name in fields}
+        return arviz.ELPDData(data=list(entries.values()), index=list(entries))
+    from arviz_stats.utils import ELPDDataLFO, ELPDDataLOO, ELPDDataLOOKFold
 
-    fields = {**common, "elpd": total, "se": error, "p": p, "scale": "log", "elpd_i": elpd.rename("elpd_i")}
-    if smoothed:
-        return ELPDDataLOO(**fields, **smoothed, p_loo_i=penalty)
-    return ELPDDataLOOKFold(**fields, good_k=None, p_kfold_i=penalty, n_folds=folds)  # type: ignore[arg-type]
+    result = {"loo": ELPDDataLOO, "kfold": ELPDDataLOOKFold, "lfo": ELPDDataLFO}[kind]
+    entries = {"elpd": total, "se": standard_error, "p": p, "n_data_points": elpd.size, "scale": "log"}
+    entries |= {"elpd_i": elpd.rename("elpd_i"), f"p_{kind}_i": penalty, "good_k": None}
+    return result(**{**entries, **fields})

@@ -19,6 +19,7 @@ from ppl._errors import ModelError
 from ppl._fit.replaying import Arrays, draw_key, sites_of
 from ppl._graph.cache import staged
 from ppl._graph.epochs import library_code
+from ppl._graph.vectorising import vectorised
 from ppl._model.interpreter import Site
 from ppl._model.replay import is_partial
 from ppl.distributions._family import constrained
@@ -137,7 +138,7 @@ class Programs:
     def _compiled(self, function: Callable[..., Any], *sizes: int | None) -> Callable[..., Any]:
         """A compiled method, whose array arguments are padded as they are passed. None stands for the draws."""
         examples = [self.draws(np.arange(1)) if size is None else np.zeros((self.batch, size)) for size in sizes]
-        program = staged(jax.vmap(function), *examples, runs_once=function == self._prior_draw)
+        program = staged(vectorised(function), *examples, runs_once=function == self._prior_draw)
 
         def padded(array: np.ndarray, size: int) -> np.ndarray:
             whole = np.zeros((self.batch, size))

@@ -15,15 +15,20 @@ from ppl._fit.fit import SAMPLE, Fit, Groups, groups_of
 from ppl._matching.matching import match
 from ppl._model.layout import Layout
 from ppl._rewrites.target import Form
-from ppl._scoring.scoring import unconstrained
+from ppl._scoring.terms import unconstrained
 from ppl._target import LogDensity
 from ppl.ad import Backend
 from ppl.inference._approximate.bridge import bridge
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import Device, place
 
-_MIN_DRAWS = 40
-_MAX_ERROR, _MAX_RHAT = 0.3, 1.05
+_MIN_DRAWS = 40  # with fewer, half of them cannot place the normal distribution that the others are bridged to
+_MAX_ERROR = 0.3  # the formula of the error is first-order, and understates a larger one
+_MAX_RHAT = 1.05  # beyond which chains differ by more than noise
+
+
+class UnusableDrawsError(ModelError):
+    """The density is not finite at some draws, so they cannot give its integral."""
 
 
 class Evidence(NamedTuple):
@@ -59,8 +64,10 @@ def log_evidence(
         >>> print(f"{np.exp(estimate) / np.pi:.3f}")
         2.000
     """
-    source, groups = Source(model, "ppl.log_evidence"), groups_of(fit, "log_evidence", needs="posterior")
-    posterior, generator = groups["posterior"], np.random.default_rng(resolve_seed(seed))
+    source = Source(model, "ppl.log_evidence")
+    groups = groups_of(fit, "log_evidence", needs="posterior")
+    posterior = groups["posterior"]
+    generator = np.random.default_rng(resolve_seed(seed))
     if "pareto_k" in posterior.attrs:
         raise ModelError("log_evidence needs draws of the posterior itself, not an approximate fit; use ppl.sample")
     chains, draws = (posterior.sizes.get(dim, 0) for dim in SAMPLE)
@@ -68,38 +75,43 @@ def log_evidence(
         raise ModelError(f"log_evidence: {chains} chains of {draws} draws are too few; it needs thousands in all")
     with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"):
         positions = _positions(source, groups, generator).reshape(chains, draws, -1)
-        source.placed_by_size()
-        if isinstance(source.model, Model) and not np.isfinite(positions).all():
-            positions = _sampled_again(source.model, positions, generator)
-
-        def start(compiled: CompiledTarget) -> tuple[np.ndarray, tuple[CompiledTarget, np.ndarray]]:
-            moved = compiled.target.from_unconstrained(positions, compiled.target.centring)
-            return moved[:, 0], (compiled, moved)
-
-        form = Form(fixed_priors=False)
-        compiled, moved = source.sound(source.target(form), form, start)
-        target, centring = compiled.target, compiled.target.centring
-        points = compiled.evaluate(moved, centring)
-        if not (np.isfinite(points.log_density).all() and np.isfinite(points.gradient).all()):
-            bad = ~(np.isfinite(points.log_density) & np.isfinite(points.gradient).all(-1))
-            raise ModelError(
-                f"log_evidence: at a draw of the fit {compiled.fault(moved[bad][0], centring)}; the fit is of another "
-                "model, or a draw was rounded onto the boundary of its support"
-            )
-        if recentred := compiled.recentred(moved[:, : draws // 2], points.gradient[:, : draws // 2], centring):
-            points = compiled.evaluate(target.from_unconstrained(positions, centring := recentred[1]), centring)
-        evidence = Evidence(*bridge(partial(compiled.evaluate, centring=centring), points, generator))
+        evidence = log_normaliser(source, positions, generator)
     elements = Elements(posterior)
-    if any(
-        (found := elements.measure(each)) and found.rhat > max(_MAX_RHAT, found.rhat_limit)
-        for each in elements.screened(0)[0]
-    ):
+    measures = map(elements.measure, elements.screened(0)[0])
+    if any(each and each.rhat > max(_MAX_RHAT, each.rhat_limit) for each in measures):
         warn("log_evidence: the chains disagree, so the estimate may be off by more than its error; see ppl.diagnose")
     if evidence.error > _MAX_ERROR:
         warn(
             f"log_evidence: the error of {evidence.error:.2g} is too large to be relied on itself; fit with more draws"
         )
     return evidence
+
+
+def log_normaliser(source: Source, positions: np.ndarray, generator: np.random.Generator) -> Evidence:
+    """The log of the integral of an opened source's density, from its unconstrained draws by chain."""
+    source.placed_by_size()
+    if isinstance(source.model, Model) and not np.isfinite(positions).all():
+        positions = _sampled_again(source.model, positions, generator)
+
+    def start(compiled: CompiledTarget) -> tuple[np.ndarray, tuple[CompiledTarget, np.ndarray]]:
+        moved = compiled.target.from_unconstrained(positions, compiled.target.centring)
+        return moved[:, 0], (compiled, moved)
+
+    form = Form(fixed_priors=False)
+    compiled, moved = source.sound(source.target(form), form, start)
+    centring = compiled.target.centring
+    points = compiled.evaluate(moved, centring)
+    is_finite = np.isfinite(points.log_density) & np.isfinite(points.gradient).all(-1)
+    if not is_finite.all():
+        raise UnusableDrawsError(
+            f"log_evidence: at a draw of the fit {compiled.fault(moved[~is_finite][0], centring)}; the fit is of "
+            "another model, or a draw was rounded onto the boundary of its support"
+        )
+    half = positions.shape[1] // 2
+    if recentred := compiled.recentred(moved[:, :half], points.gradient[:, :half], centring):
+        centring = recentred[1]
+        points = compiled.evaluate(compiled.target.from_unconstrained(positions, centring), centring)
+    return Evidence(*bridge(partial(compiled.evaluate, centring=centring), points, generator))
 
 
 def _positions(source: Source, groups: Groups, generator: np.random.Generator) -> np.ndarray:
@@ -110,7 +122,8 @@ def _positions(source: Source, groups: Groups, generator: np.random.Generator) -
             raise ModelError(f'log_evidence: the fit has no draws "x" of length {source.dim}; fit this LogDensity')
         return draws.transpose(*SAMPLE, ...).values.astype(float)
     matched = match(source.model, groups, "log_evidence", scored=True)
-    source.model, source.layout = matched.model, matched.layout
+    source.model = matched.model
+    source.layout = matched.layout
     _check_normalised(matched.layout)
     if not matched.is_fitted or matched.unseen:
         raise ModelError("log_evidence: the fit is of another model, or of other data; fit this model itself")
@@ -121,8 +134,9 @@ def _sampled_again(model: Model, positions: np.ndarray, generator: np.random.Gen
     """A draw that was rounded onto a boundary has lost its coordinates, so the chains go on in those."""
     usable = [chain[np.isfinite(chain).all(-1)] for chain in positions]
     if not all(map(len, usable)):
-        raise ModelError("log_evidence: every draw of a chain is on the boundary of a support, or outside it")
-    density, init = model.log_density(), [{"x": chain[-1]} for chain in usable]
+        raise UnusableDrawsError("log_evidence: every draw of a chain is on the boundary of a support, or outside it")
+    density = model.log_density()
+    init = [{"x": chain[-1]} for chain in usable]
     options: dict[str, Any] = {"chains": len(init), "draws": positions.shape[1], "init": init, "progress": False}
     fit = sample(LogDensity(density, density.dim), seed=int(generator.integers(2**31)), **options)
     return fit["posterior"]["x"].values

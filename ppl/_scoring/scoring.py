@@ -1,33 +1,22 @@
 """The log density of each outcome or parameter, at each draw of a fit."""
 
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ppl._conditional.rows import over_unseen
 from ppl._decorator import Model, as_model
 from ppl._errors import ModelError, resolve_seed, warn
 from ppl._fit.fit import Fit, dataset, groups_of, with_groups
 from ppl._fit.pairing import left_out, paired_with_data, without_missing
-from ppl._fit.replaying import Arrays, ForOneDraw, by_chain, count_draws, for_each_draw, like, sites_of, tables_of
+from ppl._fit.replaying import Arrays, by_chain, count_draws, for_each_draw, like
 from ppl._matching.matching import Matched, explained, match
 from ppl._matching.new_levels import NewLevels
-from ppl._model.density import Density
 from ppl._model.hierarchy import is_effect
-from ppl._model.interpreter import Site
-from ppl._model.replay import Replay
 from ppl._prediction.derived import failed_checks, report_checks
-from ppl._rewrites.enumeration import Sum
-from ppl._scoring.shared_values import SharedValues
-from ppl.distributions._supports import Circle
+from ppl._scoring.terms import TOLERANCE, given_the_others
 
-if TYPE_CHECKING:
-    pass
-
-TOLERANCE, _MAX_ERROR = 0.02, 0.1  # in the log of an integral: what is aimed at, and what warns
+_MAX_ERROR = 0.1  # in the log of an integral; five times what is aimed at
 
 
 def log_likelihood(
@@ -78,66 +67,20 @@ def log_prior(model: Model, fit: Fit) -> Fit:
     return _score(model, fit, "log_prior")
 
 
-def unconstrained(matched: Matched, generator: np.random.Generator) -> np.ndarray:
-    """Each draw in the model's own unconstrained coordinates. An angle's spare radius is drawn afresh."""
-    layout, count = matched.layout, len(next(iter(matched.values.values())))
-
-    def one(values: Mapping[str, Array], _: Array) -> dict[str, Any]:
-        handler = Density(layout, jnp.zeros(layout.coordinates.dim), given=values)
-        matched.model._interpret(handler, eager=not layout.is_traceable)
-        return handler.unconstrained
-
-    parts = for_each_draw(one, matched.values, count, layout, layout.coordinates)
-    for name in layout.angles:
-        parts[name] = parts[name] * np.exp(Circle.SPREAD * generator.normal(size=(*parts[name].shape[:-1], 1)))
-    return np.concatenate([part.reshape(count, -1) for part in parts.values()], axis=1, dtype=float)
-
-
-def pointwise(matched: Matched, names: Collection[str], by_entry: bool = False) -> ForOneDraw:
-    """The terms of these sites, with the discrete values that are their rows' own summed out."""
-    model, layout = matched.model, matched.layout
-    is_scored = layout.summed and any(layout.sites[each].is_likelihood for each in names)
-    own = list(layout.plan.row_level) if is_scored else []
-    plan = layout.reading.together(own) if own else None
-
-    def terms_of(site: Site) -> Array:
-        if not by_entry or site.batch_shape == site.shape or site.completed is not None:
-            return site.terms()
-        try:
-            return site.distribution._logpdf_by_entry(site.filled, site.absent)
-        except ModelError as error:
-            raise ModelError(f"{site.where}: {error}") from error
-
-    def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:
-        def run(discrete: dict[str, Array]) -> dict[str, Site]:
-            unseen = {name: flags for name, flags in matched.unseen.items() if name not in discrete}
-            return sites_of(model, layout, Replay(layout, {**values, **discrete}, key, unseen, matched.typical))
-
-        sites = run({})
-        terms = {name: terms_of(sites[name]) for name in names}
-        if plan:
-            summed = Sum(plan, layout.sites, tables_of(plan, layout, run))
-            shared = [name for name in names if name in plan.scopes and terms[name].shape == sites[name].batch_shape]
-            terms |= {name: summed.pointwise(name, terms[name]) for name in shared}
-        return {name: sites[name].weighted(each) for name, each in terms.items()}
-
-    return one
-
-
 def scored_terms(
     matched: Matched, names: Collection[str], count: int, seed: int, by_entry: bool = False
 ) -> tuple[Arrays, dict[str, float]]:
     """The terms by draw; and for each site that needed integrals, the largest error of one."""
-    layout, one, cells = matched.layout, pointwise(matched, names, by_entry), 1
+    layout = matched.layout
     likelihoods = [name for name in names if layout.sites[name].is_likelihood]
-    if matched.is_fitted and likelihoods and layout.summed:
-        shared = SharedValues(matched, likelihoods, by_entry)
-        one, cells = shared.summed_out(one), shared.cells
-    arrays, errors = for_each_draw(one, matched.values, count, layout, names, seed, cells), dict[str, float]()
+    one, cells = given_the_others(matched, names, by_entry=by_entry)
+    arrays = for_each_draw(one, matched.values, count, layout, names, seed, cells)
+    errors: dict[str, float] = {}
     if not likelihoods or matched.unseen.keys() <= set(layout.plan.row_level if layout.summed else ()):
         return arrays, errors
     for name in likelihoods:
-        site, marginal = layout.sites[name], over_unseen(matched, name, count, [seed])
+        site = layout.sites[name]
+        marginal = over_unseen(matched, name, count, [seed])
         places = marginal.reading(np.flatnonzero(~left_out(site, site.batch_ndim)))
         if len(places) and arrays[name].shape[1:] != site.batch_shape:
             raise ModelError(

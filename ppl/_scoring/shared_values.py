@@ -5,7 +5,6 @@ other rows would allow, so LOO comes out too well, and with a low Pareto k. Summ
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,12 +15,16 @@ from ppl._fit.replaying import ForOneDraw, sites_of, tables_of
 from ppl._matching.matching import Matched
 from ppl._model.replay import Replay
 from ppl._rewrites.enumeration import with_and_without
+from ppl._scoring.outcome import copies_of
 from ppl.special import logsumexp
 
 
 class SharedValues:
+    """The discrete values that rows of these likelihoods share. `cells` is the size of their largest table."""
+
     def __init__(self, matched: Matched, names: Collection[str], by_entry: bool) -> None:
-        self._matched, layout = matched, matched.layout
+        layout = matched.layout
+        self._matched = matched
         self._shared = [name for name in layout.summed if name not in layout.plan.row_level]
         readers = [n for n in names if n in layout.coupled and layout.plan.scopes[n].keys() & self._shared]
         readers = [name for name in readers if not by_entry or layout.reading.shapes[name] == layout.sites[name].shape]
@@ -29,30 +32,36 @@ class SharedValues:
         self._readers = [name for name in readers if self._plan is None or name in self._plan.scopes]
         self.cells = self._plan.largest if self._plan else 1
 
-    def _weights(self, values: Mapping[str, Any]) -> dict[str, tuple[Array, Array, np.ndarray]]:
-        plan, model, layout = self._plan, self._matched.model, self._matched.layout
-        assert plan is not None
+    def summed_out(self, pointwise: ForOneDraw, by_copy: bool) -> ForOneDraw:
+        """Each row's density given the others, in place of that given the draw.
 
-        tables = tables_of(
-            plan, layout, lambda discrete: sites_of(model, layout, Replay(layout, {**values, **discrete}))
-        )
-        return {name: with_and_without(plan, layout.sites, tables, name) for name in self._readers}
-
-    def summed_out(self, pointwise: ForOneDraw) -> ForOneDraw:
-        """Each row's density given the others, in place of that given the draw."""
+        With `by_copy`, the others include the row's own further copies.
+        """
+        plan = self._plan
+        model = self._matched.model
+        layout = self._matched.layout
         if not self._readers:
             return pointwise
-        if self._plan is None:
+        if plan is None:
             raise ModelError(
                 f"rows share values of {some(map(repr, self._shared))}, which cannot be summed out row by row, as "
                 "there are too many joint values, or weighted rows with values of their own; use ppl.cross_validate"
             )
 
-        def one(values: Mapping[str, Array], key: Array) -> dict[str, Any]:
-            terms, weights = pointwise(values, key), self._weights(values)
+        def one(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
+            terms = pointwise(values, key)
+            tables = tables_of(plan, layout, lambda given: sites_of(model, layout, Replay(layout, {**values, **given})))
             for name in self._readers:
-                every, rest, reads = weights[name]
+                every, rest, reads = with_and_without(plan, layout.sites, tables, name)
+                if by_copy:
+                    rest = _less_one_copy(every, rest, copies_of(layout.sites[name], reads.ndim))
                 terms[name] = jnp.where(reads, logsumexp(every, 0) - logsumexp(rest, 0), terms[name])
             return terms
 
         return one
+
+
+def _less_one_copy(every: Array, rest: Array, copies: np.ndarray) -> Array:
+    """The log weight of each state without one copy of a row, from those with all its copies and with none."""
+    between = jnp.where(every == -jnp.inf, -jnp.inf, every + (rest - every) / copies)
+    return jnp.where(copies > 1, between, rest)

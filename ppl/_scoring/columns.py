@@ -1,0 +1,88 @@
+"""An array or a column among a model's arguments, whose values can be moved about whatever their type."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+
+class MovableColumn:
+    """A cell is a position in the flattened array. A move gives, for each cell, the cell whose value it takes.
+
+    Missing values stay where they are. In an array of several axes, values move along the longest alone, so each of
+    its columns keeps its own values.
+    """
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+        is_plain = isinstance(original, list | tuple)
+        array = np.array(original, object) if is_plain else np.asarray(original)
+        self.shape = array.shape
+        self.values = array.ravel()
+
+    @cached_property
+    def cells(self) -> np.ndarray:
+        """Those that are not missing."""
+        import pandas as pd
+
+        is_masked = np.ma.getmaskarray(self.original).ravel() if np.ma.isMaskedArray(self.original) else False
+        return np.flatnonzero(~(pd.isna(self.values) | is_masked))
+
+    @cached_property
+    def _lanes(self) -> np.ndarray:
+        """A number for each cell, which those along the longest axis share."""
+        longest = int(np.argmax(self.shape))
+        firsts = np.arange(self.values.size).reshape(self.shape).take([0], longest)
+        return np.broadcast_to(firsts, self.shape).ravel()
+
+    def shuffle(self, cells: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """The move in which each of these cells takes the value of another of them."""
+        cells = generator.permutation(cells)
+        cells = cells[np.argsort(self._lanes[cells], kind="stable")]
+        lanes = self._lanes[cells]
+        is_last = np.diff(lanes, append=-1) != 0
+        following = np.where(is_last, np.searchsorted(lanes, lanes), np.arange(len(cells)) + 1)
+        move = np.arange(self.values.size)
+        move[cells] = cells[following]
+        return move
+
+    def pair(self, cells: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """Two of these cells whose values differ and can be swapped; or one, if it has no such partner."""
+        first = generator.choice(cells)
+        partners = cells[(self._lanes[cells] == self._lanes[first]) & (self.values[cells] != self.values[first])]
+        return np.append(first, generator.permutation(partners)[:1])
+
+    def changed_by(self, move: np.ndarray) -> np.ndarray:
+        """Flags for the cells that get another value."""
+        flags = np.zeros(self.values.size, bool)
+        flags[self.cells] = self.values[move[self.cells]] != self.values[self.cells]
+        return flags
+
+    def moved(self, move: np.ndarray) -> Any:
+        """The column after a move, of its own type and with its labels in place."""
+        column = self.original
+        values = self.values[move].reshape(self.shape)
+        if isinstance(column, list | tuple | range):
+            return values.tolist()
+        if hasattr(column, "dims"):  # xarray
+            return column.copy(data=values)
+        if hasattr(column, "iloc"):
+            if len(self.shape) == 1:
+                return column.iloc[move].set_axis(column.index)
+            return type(column)(values, column.index, column.columns)
+        if hasattr(column, "reshape") and not hasattr(column, "gather"):
+            return column.ravel()[move].reshape(self.shape)
+        return column.gather(move) if hasattr(column, "gather") else column.take(move)
+
+    def ranks_like(self, outcome: np.ndarray) -> bool:
+        """Whether it is the outcome, or rises with it as the argument of a log does, in its first few hundred cells."""
+        import pandas as pd
+
+        cells = self.cells[:300]
+        if self.shape != outcome.shape or not len(cells):
+            return False
+        numbers = pd.Series(self.values[cells]).infer_objects().to_numpy()
+        if numbers.dtype.kind not in "biuf":
+            return False
+        ranks = np.unique(numbers, return_inverse=True)[1]
+        return bool(ranks.any()) and np.array_equal(ranks, np.unique(outcome.ravel()[cells], return_inverse=True)[1])

@@ -1,0 +1,132 @@
+"""K-fold cross-validation: deal the rows into folds, and score each fold by a fit without it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ppl._arrays import Numbers
+from ppl._conditional.units import ranks
+from ppl._decorator import Model
+from ppl._errors import ModelError, quoted, whole_number
+from ppl._labels import Labels, as_labels, axes_of, in_order, positions
+from ppl._model.interpreter import Site, along_first
+from ppl._model.layout import Layout
+from ppl._scoring.held_out import HeldOutScores, mean_density
+from ppl._scoring.leaks import ByFolds, check_no_leak
+from ppl._scoring.outcome import ScoredOutcome, weights_by_entry
+from ppl._scoring.refits import Refits
+from ppl._scoring.shuffling import Shuffler
+from ppl._scoring.tally import Tally, fold_scores
+
+_MAX_SINGLE_FOLDS = 1000  # of about one row each; so many fits take the best part of an hour, and `loo` seconds
+
+
+def k_fold(
+    model: Model, layout: Layout, site: Site, folds: int | Numbers, seed: int, options: Mapping[str, object]
+) -> object:
+    """A fold takes whole entries of the outcome's first axis."""
+    if not site.batch_shape:
+        raise ModelError(
+            f"cross_validate: {site.where} is a single event, so it has no rows to leave out; for a series pass "
+            "future=, or use ppl.loo"
+        )
+    outcome = ScoredOutcome(site, layout, site.batch_ndim, "cross_validate")
+    refits = Refits(model, outcome, "cross_validate", seed, options)
+    tally = Tally(outcome)
+    row_of_copy = np.unravel_index(tally.place_of_copy, outcome.shape)[0]
+    if np.ndim(folds):
+        given = _in_order_of_rows(folds, model, outcome)
+        labels = in_order(given[np.unique(row_of_copy)].unique())
+        _check_count(len(labels), len(row_of_copy), site)
+        fold_of_row = positions(given, labels)
+        fold_of_copy = fold_of_row[row_of_copy]
+    else:
+        labels = as_labels(np.arange(_dealt_count(folds, len(row_of_copy), site)), "cross_validate: folds")
+        fold_of_row = np.arange(site.shape[0])  # as any two rows may be parted
+        fold_of_copy = _dealt(len(labels), row_of_copy, ranks(tally.place_of_copy), seed, site)
+    fold_of_entry = np.broadcast_to(along_first(fold_of_row, len(site.shape)), site.shape)
+    check_no_leak(model, ByFolds(site, fold_of_entry), "cross_validate")
+
+    def scored(fold: int) -> HeldOutScores:
+        held = np.bincount(tally.place_of_copy[fold_of_copy == fold], minlength=outcome.copies.size)
+        refit = refits.fit({site.name: outcome.without(held)}, 1 + fold)
+        return fold_scores(refits, refit, np.flatnonzero(held))
+
+    for fold, scores in enumerate(refits.map(scored, range(len(labels)))):
+        tally.add(scores, fold_of_copy == fold, labels[fold], fold)
+    whole = refits.fit({site.name: weights_by_entry(site)}, 0)
+    fitted_logs = mean_density(whole, outcome, outcome.places).logs
+    return tally.result("kfold", fitted_logs, n_samples=whole.draws, n_folds=len(labels))
+
+
+def _check_count(folds: int, rows: int, site: Site) -> None:
+    if folds < 2:
+        raise ModelError("cross_validate: folds must have at least two different labels")
+    if folds > max(_MAX_SINGLE_FOLDS, rows / 2):
+        raise ModelError(
+            f"cross_validate: {folds:,} folds for the {rows:,} rows of {site.where} are little more than row numbers, "
+            "and each would take a fit; pass a count, as in folds=10, or the labels of groups, or use ppl.loo"
+        )
+
+
+def _dealt_count(folds: object, rows: int, site: Site) -> int:
+    count = whole_number("folds", folds, 2)
+    _check_count(min(count, max(rows, 2)), rows, site)
+    if count > rows:
+        raise ModelError(f"cross_validate: folds={count} is more than the {rows} rows of {site.where}")
+    return count
+
+
+def _dealt(count: int, row_of_copy: np.ndarray, number_of_copy: np.ndarray, seed: int, site: Site) -> np.ndarray:
+    """Each copy's fold, at random. The copies of a weighted row are dealt apart, as repeated rows would be."""
+    cards, card_of_copy = np.unique(row_of_copy * (number_of_copy.max() + 1) + number_of_copy, return_inverse=True)
+    if count > len(cards):
+        raise ModelError(f"cross_validate: folds={count} is more than the {len(cards)} rows of {site.where}")
+    return (np.random.default_rng(seed).permutation(len(cards)) % count)[card_of_copy]
+
+
+def _in_order_of_rows(folds: Numbers, model: Model, outcome: ScoredOutcome) -> Labels:
+    """The label of each row of the outcome, which may not be in the order in which the model was given it."""
+    site = outcome.site
+    given = as_labels(folds, "cross_validate: folds")
+    places = _places_by_label(folds, outcome)
+    if places is not None:
+        return given[places]
+    if len(given) != site.shape[0]:
+        raise ModelError(f"cross_validate: folds has {len(given)} labels, but {site.where} has {site.shape[0]} rows")
+    shuffler = Shuffler(model, [site.name])
+    origins = shuffler.origins_of_rows()
+    is_moved = 0 in site.moved or ((origins >= 0) & (origins != np.arange(len(origins)))).any()
+    if not is_moved:
+        return given
+    if (origins >= 0).all() and shuffler.goes_with_rows(folds):
+        return given[origins]
+    raise ModelError(
+        f"cross_validate: the model puts the rows of {site.where} in another order than it is given them, so folds "
+        "could be in either; put the table in that order first, or pass folds as a Series with the outcome's labels"
+    )
+
+
+def _places_by_label(folds: Numbers, outcome: ScoredOutcome) -> np.ndarray | None:
+    """Where each row of the outcome stands among the folds, or None if the two have no labels in common."""
+    site = outcome.site
+    name, own = next(iter(axes_of(folds)), (None, None))
+    if own is None:
+        return None
+    may_be_row_numbers = name is None and own.dtype.kind in "iu"
+    labels = site.axes[0][1] if len(site.axes) == len(site.shape) and 0 not in site.moved else None
+    dim = next(iter(site.dims or site.aligned), None)
+    if dim in outcome.layout.dimensions.labels and not may_be_row_numbers:
+        declared = outcome.layout.dimensions.labels[dim]
+        labels = declared if (positions(declared, own) >= 0).any() else labels
+    if labels is None or len(labels) != site.shape[0]:
+        return None
+    places = positions(labels, own)
+    if (places >= 0).all():
+        return places
+    if (places < 0).all() or may_be_row_numbers:
+        return None
+    raise ModelError(
+        f"cross_validate: folds has no label for the row {quoted(labels[places < 0])[0]} of {site.where}; give one for "
+        "each row"
+    )

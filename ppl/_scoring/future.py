@@ -1,0 +1,160 @@
+"""Leave-future-out cross-validation (Bürkner, Gabry and Vehtari 2020).
+
+A fit of the times before some cut serves later cuts too, once each draw is weighted by the density of what came
+between. The model is fitted again when those weights can no longer be trusted.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+from jax import Array
+
+from ppl._decorator import Model
+from ppl._errors import ModelError
+from ppl._fit.replaying import Arrays, in_batches, sites_of
+from ppl._model.density import total
+from ppl._model.interpreter import Site
+from ppl._model.layout import Layout
+from ppl._model.replay import Replay
+from ppl._scoring.averages import Averages, RunningMeans
+from ppl._scoring.held_out import HeldOutScores, mean_density
+from ppl._scoring.leaks import ByTimes, check_no_leak
+from ppl._scoring.outcome import ScoredOutcome, copies_of, weights_by_entry
+from ppl._scoring.refits import Refit, Refits
+from ppl._scoring.smoothing import good_k, relative_efficiency, smoothed
+from ppl._scoring.tally import Tally, fold_scores
+from ppl._scoring.terms import density_of
+from ppl._scoring.timeline import Timeline, timeline_of
+
+_MAX_REUSED_ERROR = 0.05  # of a score from an earlier fit; a few times that of a fit of its own
+_KEPT_NUMBERS = 2**24  # of densities that are kept to be used again; 128 MiB
+
+
+def leave_future_out(
+    model: Model, layout: Layout, site: Site, count: int, dim: str | None, seed: int, options: Mapping[str, object]
+) -> object:
+    """Score each of the last `count` times, given all before it."""
+    timeline = timeline_of(site, layout, dim)
+    length = len(timeline.labels)
+    if count >= length:
+        raise ModelError(f"cross_validate: future={count} leaves none of the {length} times of {site.where} to fit")
+    first = length - count
+    ndim = max(timeline.axis + 1, site.batch_ndim)
+    time_of_place = _time_of_place(timeline, site, ndim)
+    outcome = ScoredOutcome(site, layout, ndim, "cross_validate", skipped=time_of_place < first)
+    if not len(outcome.places):
+        raise ModelError(f"cross_validate: the last {count} times of {site.where} are all missing")
+    refits = Refits(model, outcome, "cross_validate", seed, options)
+    check_no_leak(model, ByTimes(site, timeline.times, first), "cross_validate")
+
+    time_of_scored = time_of_place.ravel()[outcome.places]
+    times = np.unique(time_of_scored).tolist()
+    tally = Tally(outcome)
+    pareto_k = np.zeros(len(outcome.places))
+    cuts: list[int] = []
+    forecaster = None
+    for time in refits.tracked(times, len(times), "times"):
+        is_now = time_of_scored == time
+        reused = forecaster.reused(time, outcome.places[is_now]) if forecaster else None
+        if reused:
+            scores, pareto_k[is_now] = reused
+        else:
+            forecaster = _Forecaster(refits, timeline, time)
+            scores = fold_scores(refits, forecaster.refit, outcome.places[is_now])
+            cuts.append(time)
+        tally.add(scores, outcome.by_copy(is_now), timeline.labels[time], cuts[-1])
+
+    assert forecaster is not None
+    return tally.result(
+        "lfo",
+        _fitted_logs(forecaster, refits, timeline),
+        n_samples=forecaster.refit.draws,
+        good_k=good_k(forecaster.refit.draws),
+        pareto_k=outcome.labelled(outcome.by_copy(pareto_k)),
+        forecast_horizon=1,
+        min_observations=first,
+        refits=timeline.positions[cuts[1:]],
+        n_refits=len(cuts) - 1,
+    )
+
+
+def _time_of_place(timeline: Timeline, site: Site, ndim: int) -> np.ndarray:
+    return timeline.times[site.name].reshape(*site.shape[:ndim], -1)[..., 0]
+
+
+def _fitted_logs(last: "_Forecaster", refits: Refits, timeline: Timeline) -> np.ndarray:
+    """The log mean density of every scored place given all the times: by the last fit if it serves, or by one more."""
+    end = len(timeline.labels)
+    places = refits.outcome.places
+    if reused := last.reused(end, places):
+        return reused[0].logs
+    return _Forecaster(refits, timeline, end).mean_density(places).logs
+
+
+class _Forecaster:
+    """A fit of the times before a cut."""
+
+    def __init__(self, refits: Refits, timeline: Timeline, cut: int) -> None:
+        self._model = refits.model
+        self._outcome = refits.outcome
+        self._times = timeline.times
+        self._time_of_place = _time_of_place(timeline, self._outcome.site, len(self._outcome.shape)).ravel()
+        self._cut = cut
+        sites = self._outcome.layout.sites
+        kept = {name: weights_by_entry(sites[name]) * (times < cut) for name, times in self._times.items()}
+        self.refit: Refit = refits.fit(kept, cut)
+        self._efficiency = relative_efficiency(self.refit.matched.values, self.refit.chains)
+        self._known: dict[int, Arrays] = {}  # the latest results of `_before`
+
+    def reused(self, cut: int, places: np.ndarray) -> tuple[HeldOutScores, float] | None:
+        """The scores of these places as by a fit up to a later cut, and the Pareto k; or None if it takes that fit."""
+        layout = self._outcome.layout
+        if layout.summed and any(layout.sites[name].has_copies for name in self._times):
+            return None  # a draw holds the discrete values of one copy alone
+        log_ratios = self._before(cut)["total"] - self._total_at_cut
+        (log_weights,), (pareto_k,) = smoothed(log_ratios[None], self._efficiency)
+        if pareto_k > good_k(self.refit.draws):
+            return None
+        averages = self.mean_density(places, log_weights)
+        if averages.errors.max() > _MAX_REUSED_ERROR:
+            return None
+        return HeldOutScores.of(places, averages, self.refit), pareto_k
+
+    def mean_density(self, places: np.ndarray, log_weights: np.ndarray | None = None) -> Averages:
+        """Of each of these places over the draws. An entry of a series is taken given those before it."""
+        if not self._outcome.splits_events:
+            return mean_density(self.refit, self._outcome, places, log_weights)
+        means = RunningMeans(len(places), self.refit.draws, log_weights)
+        times = self._time_of_place[places]
+        for time in np.unique(times).tolist():
+            earlier = self._before(time)["events"]
+            gains = self._before(time + 1)["events"] - earlier
+            rows = np.flatnonzero(times == time)
+            means.add(slice(None), rows, gains[:, self._outcome.events_of(places[rows])])
+        return means.averages()
+
+    @cached_property
+    def _total_at_cut(self) -> np.ndarray:
+        return self._before(self._cut)["total"]
+
+    def _before(self, time: int) -> Arrays:
+        """By draw, the log density of all the outcomes before a time; and that of each scored series by itself."""
+        layout = self._outcome.layout
+        name = self._outcome.site.name
+
+        def one(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
+            sites = sites_of(self._model, layout, Replay(layout, values, key))
+            terms = {each: density_of(sites[each], times < time) for each, times in self._times.items()}
+            found = {"total": total(list(terms.values()))}
+            if self._outcome.splits_events:
+                found["events"] = (terms[name] / copies_of(sites[name], terms[name].ndim)).ravel()
+            return found
+
+        if time not in self._known:
+            batches = list(in_batches(one, self.refit.matched.values, self.refit.draws, layout))
+            self._known[time] = {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+            size = sum(each.size for each in self._known[time].values())
+            if len(self._known) > max(2, _KEPT_NUMBERS // size):
+                del self._known[next(iter(self._known))]
+        return self._known[time]

@@ -1,0 +1,207 @@
+"""The test of leaks: a held-out row's score may read nothing that was worked out from a held-out outcome.
+
+The outcomes are shuffled where they come in, among the model's arguments, and the body is run again to see whose
+distribution changes. A shuffle keeps the mean and the spread of all the outcomes, so those may set a scale.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl._decorator import Model
+from ppl._errors import ModelError
+from ppl._fit.replaying import Arrays
+from ppl._model.interpreter import Site
+from ppl._scoring.shuffling import Changes, Shuffler
+
+_TRIALS = 8  # of each kind; a leak that half of them would show then slips by once in 256 times
+_MAX_SUSPECTS = 8  # columns that are examined; those of a wide table are all read alike
+
+
+class ByFolds(NamedTuple):
+    """No entry may read the outcomes of another fold. Those of its own fold may be read in some order, as lags are."""
+
+    site: Site
+    folds: np.ndarray  # by entry
+
+    @property
+    def names(self) -> list[str]:
+        return [self.site.name]
+
+    def sets_to_shuffle(self, generator: np.random.Generator) -> Iterator[np.ndarray]:
+        """Flags by entry: all of them, then some single folds, then halves of the folds."""
+        folds = self.folds.ravel()
+        labels = np.unique(folds)
+        yield np.ones(len(folds), bool)
+        for label in generator.permutation(labels)[:_TRIALS]:
+            yield folds == label
+        for _ in range(_TRIALS if len(labels) > 3 else 0):
+            yield np.isin(folds, generator.permutation(labels)[::2])
+
+    def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
+        folds = self.folds.ravel()
+        if (changes.readers & ~np.isin(folds, folds[is_touched])).any():
+            return (
+                "the outcomes of other rows, as with a lag or a group's mean, so those would not be left out; model "
+                "that quantity with a parameter. For a lag, pass cross_validate future=, or folds= of whole series"
+            )
+        # If the entries can be put in an order in which each reads only earlier ones, the first to change reads none.
+        if changes.predicted[is_touched].all():
+            return (
+                "its own outcome, or the outcomes of other rows that read it in turn, as with a group's mean, so it "
+                "would help to predict itself; model that quantity with a parameter"
+            )
+        return None
+
+
+class ByTimes(NamedTuple):
+    """From the time `first` on, an outcome may be read only at later times."""
+
+    site: Site
+    times: Arrays  # by outcome and entry; the scored outcome comes first
+    first: int
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.times)
+
+    def _flat(self) -> np.ndarray:
+        return np.concatenate([each.ravel() for each in self.times.values()])
+
+    def sets_to_shuffle(self, generator: np.random.Generator) -> Iterator[np.ndarray]:
+        """Flags by entry: all from some cut on. A shuffle takes two times, so the last cut is the last but one."""
+        times = self._flat()
+        last = times.max() - 1
+        for cut in np.unique(np.linspace(min(self.first, last), last, _TRIALS).round()):
+            yield times >= cut
+
+    def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
+        times = self._flat()
+        earliest = times[is_touched].min()
+        is_scored = np.arange(len(times)) < np.prod(self.site.shape)
+        reads_later = (changes.readers & (times < earliest)).any()
+        reads_present = (changes.predicted & is_scored & (times == earliest)).any()
+        if reads_later or reads_present:
+            return (
+                "outcomes of its own time or later, as with a week's mean or a centred average, so the future would "
+                "not be left out; use earlier outcomes alone, as shift() does, or model that quantity with a parameter"
+            )
+        return None
+
+
+Split = ByFolds | ByTimes
+
+
+def check_no_leak(model: Model, split: Split, where: str) -> None:
+    """Refuse a model whose scores, under this way of holding rows out, would read what is held out."""
+    shuffler = Shuffler(model, split.names)
+    outcome = shuffler.sites[0].value
+    is_data = split.site.kind == "observe" and isinstance(outcome, np.ndarray)
+    alike = [name for name, column in shuffler.columns.items() if is_data and column.ranks_like(outcome)]
+    if len(split.names) == 1 and alike and _is_plain_outcome(shuffler, alike):
+        return
+    if leak := _leak_of_sources(shuffler, split, alike) or _leak_of_copies(shuffler, split, alike):
+        raise ModelError(f"{where}: {leak}")
+
+
+def _is_read(changes: Changes) -> bool:
+    return bool(changes.readers.any() or changes.prior)
+
+
+def _is_plain_outcome(shuffler: Shuffler, names: list[str]) -> bool:
+    """Whether these columns give the outcome and nothing reads them, which settles most models in one run."""
+    column = shuffler.columns[names[0]]
+    changes = shuffler.trial(dict.fromkeys(names, column.shuffle(column.cells, shuffler.generator)))
+    return changes is not None and bool(changes.values.any()) and not _is_read(changes)
+
+
+def _leak_of_sources(shuffler: Shuffler, split: Split, alike: list[str]) -> str | None:
+    """Examine each column that an outcome is made from.
+
+    What is worked out from an outcome changes with every such column. So if one of them is not read, the others are
+    predictors or keys, as the first reading is in a change from one reading to the next.
+    """
+    is_cleared = np.zeros(sum(int(np.prod(site.shape)) for site in shuffler.sites), bool)
+    leaks: list[tuple[np.ndarray, str]] = []
+    examined = 0
+    for names, changes in shuffler.search(_is_read):
+        if changes is None:
+            leaks += [(np.ones_like(is_cleared), _untested(split, names))] if names[0] in alike else []
+        elif not _is_read(changes):
+            is_cleared |= changes.values
+        elif not shuffler.chooses_rows(names[0]):
+            if leak := _leak_of(shuffler, split, names, may_read_itself=False):
+                leaks.append((changes.values, leak))
+            else:
+                is_cleared |= changes.values
+            if (examined := examined + 1) == _MAX_SUSPECTS:
+                break
+    for is_made, leak in leaks:
+        # Shuffles change other entries where values are tied, so the two sets need only overlap and be of a size.
+        if not (is_made & is_cleared).any() or 2 * is_cleared.sum() < is_made.sum():
+            return leak
+    return None
+
+
+def _leak_of_copies(shuffler: Shuffler, split: Split, alike: list[str]) -> str | None:
+    """Examine together the columns that hold the outcome more than once, as `y` and `log_y` do.
+
+    A predictor can rise with the outcome by chance, so a row may read its own, and sorted columns do not count.
+    """
+    outcome = shuffler.sites[0].value
+    if len(alike) < 2 or (np.diff(outcome.ravel()) >= 0).all() or (np.diff(outcome.ravel()) <= 0).all():
+        return None
+    return _leak_of(shuffler, split, alike, may_read_itself=True)
+
+
+def _leak_of(shuffler: Shuffler, split: Split, names: Sequence[str], may_read_itself: bool) -> str | None:
+    """What is wrong with how the model reads these columns, which move together; or None."""
+    column = shuffler.columns[names[0]]
+    generator = shuffler.generator
+    entry_of_cell = shuffler.entry_of_cell(names)
+    traced = column.cells[entry_of_cell[column.cells] >= 0]
+    aimed = [traced[flags[entry_of_cell[traced]]] for flags in split.sets_to_shuffle(generator)]
+    aimed += [column.pair(aimed[0], generator) for _ in range(_TRIALS) if len(aimed[0])]
+    # Where the held-out values are all tied, or cannot be traced to their cells, any cells stand in for them.
+    blind = [column.pair(traced if len(traced) else column.cells, generator) for _ in range(2 * _TRIALS)]
+    results: set[str] = set()
+    for sets in (aimed, blind):
+        for cells in sets:
+            move = column.shuffle(cells, generator)
+            is_changed = column.changed_by(move)
+            if not is_changed.any():
+                continue
+            changes = shuffler.trial(dict.fromkeys(names, move))
+            if changes is None:
+                results.add("failed")
+            elif changes.values.any():
+                results.add("ran")
+                is_touched = changes.values.copy()
+                is_touched[entry_of_cell[is_changed & (entry_of_cell >= 0)]] = True
+                if leak := _described(split, changes, is_touched, may_read_itself):
+                    return leak
+        if "ran" in results:
+            return None
+    return _untested(split, names) if "failed" in results else None
+
+
+def _described(split: Split, changes: Changes, is_touched: np.ndarray, may_read_itself: bool) -> str | None:
+    """The leak that one trial shows, if any."""
+    if may_read_itself and not changes.readers[~is_touched].any():
+        changes = changes._replace(predicted=np.zeros_like(is_touched))
+    if cause := split.leak(changes, is_touched):
+        return f"the distribution of a row of {split.site.where} is worked out from {cause}"
+    if changes.prior:
+        return (
+            f'the prior of param("{changes.prior}") is worked out from single outcomes or groups of them, so those '
+            "would not be left out; give it a prior that does not read them, or one whose parameters are learnt"
+        )
+    return None
+
+
+def _untested(split: Split, names: Sequence[str]) -> str:
+    return (
+        f"the body fails when the values of {names[0]} change places, so it cannot be tested for reading held-out "
+        f"outcomes; check and prepare the outcome of {split.site.where} outside the model, and pass it in as it is"
+    )

@@ -1,0 +1,110 @@
+"""The outcome that is left out and scored: which of its terms count, and how many copies each stands for."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ppl._errors import ModelError, label_text, some
+from ppl._fit.fit import dataset
+from ppl._fit.pairing import left_out, without_missing
+from ppl._memory import require_memory
+from ppl._model.interpreter import Site, along_first
+from ppl._model.layout import Layout
+
+if TYPE_CHECKING:
+    from xarray import DataArray
+
+_BYTES_FOR_A_COPY = 100  # a dozen arrays of results and of work
+_MAX_NAMED = 20  # rows in a warning, which then still fits on a screen
+
+
+def scored_site(layout: Layout, name: str | None, where: str) -> Site:
+    """The outcome of this name, or else the only one. An imputed predictor counts only if it is named."""
+    names = [key for key, site in layout.likelihoods.items() if site.completed is None or key == name]
+    if name not in names and (name is not None or len(names) != 1):
+        there = f"pass var_name= for one of {some(map(repr, names))}" if names else "it has no outcome"
+        raise ModelError(f"{where} leaves out the rows of one outcome of the model; {there}")
+    return layout.sites[name or names[0]]
+
+
+def copies_of(site: Site, ndim: int) -> np.ndarray:
+    """How many copies each term of this rank stands for: its weight if that is a whole number, and otherwise 1."""
+    weights = np.ones(()) if site.weights is None else site.weights
+    copies = np.where((weights >= 1) & (weights % 1 == 0), weights, 1)
+    return np.broadcast_to(along_first(copies, ndim), site.shape[:ndim])
+
+
+def weights_by_entry(site: Site) -> np.ndarray:
+    """The weight of each entry in a fit that holds nothing out."""
+    return site.weighted(np.ones(site.shape))
+
+
+class ScoredOutcome:
+    """The terms of a site along its first `ndim` axes, which are its events or else parts of those.
+
+    A place is a position among all the terms, flattened. `places` lists those that are scored.
+    """
+
+    def __init__(self, site: Site, layout: Layout, ndim: int, where: str, skipped: np.ndarray | bool = False) -> None:
+        self.site = site
+        self.layout = layout
+        self.shape = site.shape[:ndim]
+        self.splits_events = ndim > site.batch_ndim
+        self._is_dropped = left_out(site, ndim) | skipped
+        self.places = np.flatnonzero(~self._is_dropped)
+        self.copies = copies_of(site, ndim).ravel()  # by place
+        total = int(self.copies[self.places].sum())
+        require_memory(
+            _BYTES_FOR_A_COPY * total,
+            f"{where}: a score for each of the {total:,} rows that {site.where} stands for",
+            "write large counts as a Binomial or Multinomial outcome, in place of weights",
+        )
+
+    def by_copy(self, values: np.ndarray) -> np.ndarray:
+        """Numbers for the scored places, repeated for each copy."""
+        return np.repeat(values, self.copies[self.places].astype(int))
+
+    def by_entry(self, values: np.ndarray) -> np.ndarray:
+        """Numbers for every place, repeated for each entry of the site."""
+        return np.broadcast_to(along_first(values.reshape(self.shape), len(self.site.shape)), self.site.shape)
+
+    def entries_of(self, places: np.ndarray | int) -> np.ndarray:
+        """Flags for the entries of the site that make up these terms."""
+        flags = np.zeros(self.copies.size, bool)
+        flags[places] = True
+        return self.by_entry(flags)
+
+    def events_of(self, places: np.ndarray) -> np.ndarray:
+        """The position of each of these terms' events, flattened."""
+        return places // int(np.prod(self.shape[self.site.batch_ndim :]))
+
+    def without(self, held: np.ndarray) -> np.ndarray:
+        """The weight of each entry in a fit that holds out so many copies at each place."""
+        return np.where(self.by_entry(held > 0), self.by_entry(self.copies - held), weights_by_entry(self.site))
+
+    def labelled(self, values: np.ndarray) -> "DataArray":
+        """Numbers for each copy, labelled as in `log_likelihood`."""
+        return self._template.copy(data=values.reshape(self._template.shape))
+
+    @cached_property
+    def _template(self) -> "DataArray":
+        name = self.site.name
+        repeats = self.by_copy(np.arange(len(self.places)))
+        has_copies = len(repeats) > len(self.places)
+        group = dataset({name: np.zeros(self.shape)}, self.layout, ())
+        if has_copies or self._is_dropped.any():
+            group = without_missing(group, name, self._is_dropped, self.layout)
+        return group[name][repeats] if has_copies else group[name]
+
+    def named(self, places: np.ndarray) -> str:
+        """These terms for a message, each by its labels or else by its position."""
+        dims = self.site.dims or [""] * len(self.shape)
+        labels = [self.layout.dimensions.labels.get(dim, range(n)) for dim, n in zip(dims, self.shape, strict=False)]
+
+        def name(place: int) -> str:
+            index = np.unravel_index(place, self.shape)
+            text = ", ".join(label_text(each[number]) for each, number in zip(labels, index, strict=True))
+            return text if len(index) == 1 else f"({text})"
+
+        return some(map(name, np.unique(places)), _MAX_NAMED)

@@ -1,0 +1,209 @@
+"""Run a body with the values of some columns moved about, and see which outcomes and distributions change."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ppl._arrays import Numbers
+from ppl._decorator import Model
+from ppl._graph import host
+from ppl._matching import arguments
+from ppl._model.interpreter import Site, along_first
+from ppl._model.layout import Layout
+from ppl._scoring.columns import MovableColumn
+from ppl._warnings import warnings_ignored
+
+_ROUNDING = {True: 1e-10, False: 1e-5}  # by whether all is in double precision: far above what a sum's order changes
+_IN_PLACE_TRIALS = 3  # shuffles after which a column that lines up with the outcome is taken to be in its order
+_SPARE_TRIALS = 16  # beyond those that would tell every two cells apart if no values were tied
+
+
+class Changes(NamedTuple):
+    """Flags for the entries of the outcomes, flattened and joined."""
+
+    values: np.ndarray  # whose value changed
+    readers: np.ndarray  # whose distribution changed
+    predicted: np.ndarray  # those of them in which an argument changed that also reads a parameter
+    prior: str | None  # a site whose prior changed in more than a single number
+
+
+class _Snapshot(NamedTuple):
+    layout: Layout
+    arguments: dict[str, list[np.ndarray]]  # of each site's distribution, at one fixed point
+
+
+class Shuffler:
+    """Trials on a model's columns, which watch these outcomes. Constants are worked out afresh in each."""
+
+    def __init__(self, model: Model, names: Sequence[str]) -> None:
+        self._model = model._under(is_shuffled=True)
+        self._names = names
+        self.generator = np.random.default_rng(0)
+        self.columns = {name: MovableColumn(each) for name, each in arguments.columns_of(model).items()}
+        self.columns = {name: each for name, each in self.columns.items() if each.shape and len(each.cells) > 1}
+        self._first = self._snapshot(self._model._layout())
+        self.sites = [self._first.layout.sites[name] for name in names]
+        is_single = any(each.values.dtype in (np.float16, np.float32) for each in self.columns.values())
+        self._rounding = _ROUNDING[jax.config.jax_enable_x64 and not is_single]
+
+    def _snapshot(self, layout: Layout) -> _Snapshot:
+        graph = layout.graph
+        generator = np.random.default_rng(0)
+        point = [generator.uniform(0.1, 1.5, graph.types[variable].shape) for variable in graph.inputs]
+        watched = {name: graph.outputs[name].arguments or [] for name in [*self._names, *layout.of_kind("param")]}
+        return _Snapshot(layout, host.evaluate(graph.only(watched), point))
+
+    def _layout_after(self, moves: Mapping[str, np.ndarray]) -> Layout | None:
+        """None if the body fails on such data, as one that needs sorted times or distinct keys does."""
+
+        def moved(name: str, _: object) -> object:
+            return self.columns[name].moved(moves[name])
+
+        model = arguments.with_columns(self._model, {name: partial(moved, name) for name in moves})
+        try:
+            with warnings_ignored():
+                return model._layout(traceable=self._first.layout.is_traceable)
+        except Exception:
+            return None
+
+    def _has_same_sites(self, layout: Layout) -> bool:
+        shapes = [
+            {name: each.sites[name].shape for name in each.graph.outputs} for each in (layout, self._first.layout)
+        ]
+        return all(shapes[0].get(name) == shapes[1][name] for name in self._first.arguments)
+
+    def trial(self, moves: Mapping[str, np.ndarray]) -> Changes | None:
+        """What these moves of these columns change; or None if the body then fails, or makes other sites."""
+        layout = self._layout_after(moves)
+        if layout is None or not self._has_same_sites(layout):
+            return None
+        after = self._snapshot(layout)
+        by_site = [self._changes_of(site, after) for site in self.sites]
+        values, readers, predicted = (np.concatenate(each) for each in zip(*by_site, strict=True))
+        priors = (name for name, site in layout.of_kind("param").items() if not site.imputes)
+        prior = next((name for name in priors if self._prior_changed(name, after)), None)
+        return Changes(values, readers, predicted, prior)
+
+    def shuffled(self, names: Sequence[str]) -> Changes | None:
+        """The trial in which each of these columns is shuffled whole."""
+        return self.trial(
+            {name: self.columns[name].shuffle(self.columns[name].cells, self.generator) for name in names}
+        )
+
+    def _differs(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        if old.shape != new.shape:
+            return np.ones((), bool)
+        old = old.astype(float)
+        scale = np.abs(old[np.isfinite(old)]).max(initial=0)
+        tolerance = self._rounding * (scale if old.size > 1 else max(scale, 1))  # a mean may be 0 but for rounding
+        return ~np.isclose(old, new.astype(float), rtol=0, atol=tolerance, equal_nan=True)
+
+    def _changes_of(self, site: Site, after: _Snapshot) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        values, readers, predicted = np.zeros((3, *site.shape), bool)[:, None]
+        value = after.layout.sites[site.name].value
+        if site.kind == "observe" and isinstance(site.value, np.ndarray):
+            values |= self._differs(site.value, value)
+        graph = self._first.layout.graph
+        live = graph.depending_on(graph.inputs)
+        old = self._first.arguments[site.name]
+        new = after.arguments[site.name]
+        readers |= len(old) != len(new)
+        for variable, *pair in zip(graph.outputs[site.name].arguments or [], old, new, strict=False):
+            flags = _by_entry(self._differs(*pair), site)
+            readers |= flags
+            predicted |= flags & (variable in live)
+        return values.ravel(), readers.ravel(), predicted.ravel()
+
+    def _prior_changed(self, name: str, after: _Snapshot) -> bool:
+        pairs = zip(self._first.arguments[name], after.arguments[name], strict=False)
+        return any(self._differs(old, new).any() and (old != old.flat[0]).any() for old, new in pairs)
+
+    def search(self, is_worth_splitting: Callable[[Changes], bool]) -> Iterator[tuple[list[str], Changes | None]]:
+        """Sets of columns that the outcomes are made from, found by halving, with what shuffling each set changes.
+
+        A single column on which the body then fails comes with None.
+        """
+        waiting = [list(self.columns)] if self.columns else []
+        while waiting:
+            names = waiting.pop()
+            changes = self.shuffled(names)
+            if changes is not None and not changes.values.any():
+                continue
+            if len(names) > 1 and (changes is None or is_worth_splitting(changes)):
+                waiting += [names[len(names) // 2 :], names[: len(names) // 2]]
+            else:
+                yield names, changes
+
+    def chooses_rows(self, name: str) -> bool:
+        """Whether a column's values decide how many entries the outcomes have, as those of a filter do."""
+        column = self.columns[name]
+        for source in column.pair(column.cells, self.generator):
+            move = np.arange(column.values.size)
+            move[column.cells[::2]] = source
+            layout = self._layout_after({name: move})
+            if layout is not None and any(layout.sites.get(each.name, each).shape != each.shape for each in self.sites):
+                return True
+        return False
+
+    def entry_of_cell(self, names: Sequence[str]) -> np.ndarray:
+        """For each cell of columns that move together, the entry of the outcomes that it becomes, or −1 if unknown.
+
+        Random halves are shuffled, and a cell is matched with the entry that changes whenever it does.
+        """
+        column = self.columns[names[0]]
+        size = column.values.size
+        of_cells = np.zeros(size, np.uint64)  # one bit for each trial: whether it changed
+        of_entries = np.zeros(sum(math.prod(site.shape) for site in self.sites), np.uint64)
+        for number in range(min(2 * size.bit_length() + _SPARE_TRIALS, 64)):
+            half = self.generator.permutation(column.cells)[: max(2, len(column.cells) // 2)]
+            move = column.shuffle(half, self.generator)
+            if (changes := self.trial(dict.fromkeys(names, move))) is not None:
+                of_cells = 2 * of_cells + column.changed_by(move)
+                of_entries = 2 * of_entries + changes.values
+            is_in_place = size == len(of_entries) and not (of_entries & ~of_cells).any()
+            if is_in_place and number + 1 >= _IN_PLACE_TRIALS and np.count_nonzero(of_entries) >= min(size, 8):
+                return np.arange(size)
+        order = np.argsort(of_entries, kind="stable")
+        entries = order[np.searchsorted(of_entries[order], of_cells).clip(max=len(order) - 1)]
+        _, kinds, counts = np.unique(of_cells, return_inverse=True, return_counts=True)
+        return np.where((of_entries[entries] == of_cells) & (of_cells > 0) & (counts[kinds] == 1), entries, -1)
+
+    def origins_of_rows(self) -> np.ndarray:
+        """For each row of the first outcome, the row of the data that it comes from, or −1 if that is unknown."""
+        shape = self.sites[0].shape
+        origins = np.full(shape[0], -1)
+        for (name,), changes in self.search(lambda _: True):
+            if changes is not None and self.columns[name].shape[0] == shape[0]:
+                entries = self.entry_of_cell([name])
+                cells = np.flatnonzero(entries >= 0)
+                if len(cells):
+                    rows = np.unravel_index(cells, self.columns[name].shape)[0]
+                    origins[np.unravel_index(entries[cells], shape)[0]] = rows
+                    break
+        return origins
+
+    def goes_with_rows(self, other: Numbers) -> bool:
+        """Whether a column is one of the model's, or has the index of one that is no mere count."""
+        index = getattr(other, "index", None) if hasattr(other, "iloc") else None
+        values = np.asarray(other)
+        for column in self.columns.values():
+            if index is not None and hasattr(column.original, "iloc") and index.is_(column.original.index):
+                return True
+            if len(column.cells) == column.values.size and np.array_equal(column.values, values):
+                return True
+        return False
+
+
+def _by_entry(flags: np.ndarray, site: Site) -> np.ndarray:
+    """Flags in the shape of an argument, for the entries that read them. It may have last axes of its own."""
+    for own_axes in range(flags.ndim + 1):
+        leading = flags.any(tuple(range(flags.ndim - own_axes, flags.ndim)))
+        for shape in (site.shape, site.batch_shape):
+            sizes = zip(leading.shape[::-1], shape[::-1], strict=False)
+            if leading.ndim <= len(shape) and all(own in (1, size) for own, size in sizes):
+                return along_first(np.broadcast_to(leading, shape), len(site.shape))
+    raise AssertionError("a single flag fits any shape")

@@ -1,0 +1,68 @@
+"""Pareto-smoothed importance sampling (Vehtari et al. 2024), by ArviZ, for weights of any shape."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl._arviz import pareto_smoothed
+from ppl._fit.replaying import Arrays
+from ppl._warnings import warnings_ignored
+
+_MIN_TAIL = 5  # draws; ArviZ fits no shorter tail
+_SMALL_SHARE = 1 / 400  # of the total weight; smoothing a tail below that moves a score by a few thousandths
+_NEAR_EQUAL = 1.5  # times the mean weight, which stands for that share when the draws are few
+_PROBED = 20  # elements of the posterior, whose mean efficiency stands for all
+
+
+class Smoothed(NamedTuple):
+    log_weights: np.ndarray  # by row and draw; each row's weights sum to 1
+    pareto_k: np.ndarray
+
+
+def good_k(draws: int) -> float:
+    """The largest Pareto k at which importance sampling from so many draws can be trusted, as in ArviZ."""
+    return min(1 - 1 / math.log10(max(draws, 11)), 0.7)
+
+
+def is_light(largest_share: np.ndarray, draws: int) -> np.ndarray:
+    """Whether the largest weight is so small a share of all that the shape of their tail does not matter."""
+    return largest_share <= max(_SMALL_SHARE, _NEAR_EQUAL / draws)
+
+
+def relative_efficiency(values: Arrays, chains: int) -> float:
+    """The effective sample size of a fit's draws over their count, which sets the length of a tail."""
+    import arviz
+
+    flat = [element for each in values.values() for element in each.reshape(len(each), -1).T[:5]]
+    elements = [each.reshape(chains, -1).astype(float) for each in flat if each.min() < each.max()][:_PROBED]
+    if not elements or elements[0].shape[1] < 4:  # ArviZ takes no shorter chain
+        return 1.0
+    return float(np.mean([arviz.ess(each, method="mean") / each.size for each in elements]))
+
+
+def smoothed(log_weights: np.ndarray, efficiency: float) -> Smoothed:
+    """Weights by row and draw, smoothed where they have a tail to fit.
+
+    ArviZ's k is noisy: it passes one row in ten whose true k is 1. Hill's (1975) estimate from the same tail has half
+    that noise, so it takes the place of a k that would pass when it does not.
+    """
+    from scipy.special import logsumexp
+
+    draws = log_weights.shape[1]
+    length = int(min(draws / 5, 3 * math.sqrt(draws / efficiency)))
+    with warnings_ignored(), np.errstate(all="ignore"):
+        log_weights = log_weights - logsumexp(log_weights, 1, keepdims=True)
+        is_harmless = is_light(np.exp(log_weights.max(1)), draws)
+        if length < _MIN_TAIL:
+            return Smoothed(log_weights, np.where(is_harmless, 0, np.inf))
+        top = np.partition(log_weights, draws - length - 1, axis=1)[:, -length - 1 :]
+        tail = top[:, 1:]
+        hill = np.nan_to_num(tail.mean(1) - top[:, 0], nan=np.inf, posinf=np.inf)
+        pareto_k = hill.copy()
+        has_tail = np.isfinite(hill) & (np.ptp(tail, axis=1) > 1e-9)  # ArviZ fails on a flat one
+        if has_tail.any():
+            log_weights[has_tail], pareto_k[has_tail] = pareto_smoothed(log_weights[has_tail], efficiency)
+    limit = good_k(draws)
+    pareto_k = np.where(np.isnan(pareto_k) | ((pareto_k <= limit) & (hill > limit)), hill, pareto_k)
+    return Smoothed(log_weights, np.where(is_harmless & (pareto_k > limit), 0, pareto_k))

@@ -1,0 +1,102 @@
+"""Which time each entry of each outcome belongs to. Times are numbered from 0, in the order of their labels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl._errors import ModelError, some
+from ppl._graph import host
+from ppl._labels import Labels
+from ppl._model.interpreter import Site
+from ppl._model.layout import Layout
+from ppl._model.times import as_times
+
+
+class Timeline(NamedTuple):
+    axis: int  # of the scored outcome
+    labels: Sequence[object]  # by time
+    positions: np.ndarray  # by time, its position along that axis
+    times: dict[str, np.ndarray]  # by outcome, in its shape; the scored one comes first
+
+
+def timeline_of(site: Site, layout: Layout, dim: str | None) -> Timeline:
+    """The times of this outcome, and of every other that has them too."""
+    axis = _time_axis(site, layout, dim)
+    length = site.shape[axis]
+    labels = _labels_of(site, axis, layout)
+    moments = as_times(labels)
+    order = np.arange(length) if moments is None else np.argsort(moments, kind="stable")
+    time_of_position = np.argsort(order)
+    times = {site.name: _along(time_of_position, axis, site)}
+    for other in layout.likelihoods.values():
+        if other.name != site.name and other.completed is None:
+            found = _times_of_other(other, _dim_of(site, axis), time_of_position, layout)
+            times |= {} if found is None else {other.name: found}
+    return Timeline(axis, range(length) if labels is None else list(labels[order]), order, times)
+
+
+def _along(values: np.ndarray, axis: int, site: Site) -> np.ndarray:
+    return np.broadcast_to(values[host.positions(len(values), axis, len(site.shape))], site.shape)
+
+
+def _dim_of(site: Site, axis: int) -> str | None:
+    dims = site.dims or site.aligned
+    return dims[axis] if len(dims) == len(site.shape) else None
+
+
+def _are_dates(labels: "Labels | None") -> bool:
+    moments = as_times(labels)
+    return moments is not None and moments.dtype.kind in "mM"
+
+
+def _labels_of(site: Site, axis: int, layout: Layout) -> "Labels | None":
+    """Those of the axis's dimension, or else the dates that its data came with."""
+    declared = layout.dimensions.labels.get(_dim_of(site, axis) or "")
+    own = site.axes[axis][1] if len(site.axes) == len(site.shape) else None
+    return own if declared is None and _are_dates(own) else declared
+
+
+def _time_axis(site: Site, layout: Layout, dim: str | None) -> int:
+    """A vector that is no series, such as a row of correlated outcomes, stays whole unless `dim` names its axis."""
+    if not site.shape:
+        raise ModelError(f"cross_validate: {site.where} is a single number, so it has no times to score")
+    axes = range(site.batch_ndim or len(site.shape))
+    dated = [axis for axis in axes if _are_dates(_labels_of(site, axis, layout))]
+    if dim is not None:
+        if dim not in (site.dims or ()):
+            raise ModelError(
+                f"cross_validate: time={dim!r} is not among the dims= of {site.where}, which has "
+                f"{some(map(repr, site.dims or ())) or 'none'}"
+            )
+        axis = list(site.dims or ()).index(dim)
+    elif site.time_axis:
+        axis = len(site.shape) + site.time_axis
+    else:
+        axis = dated[0] if len(dated) == 1 else axes[-1]
+    if axis > site.batch_ndim:
+        raise ModelError(
+            f"cross_validate: the times of {site.where} are a later axis of one event, which cannot be scored time by "
+            "time; make them the event's first axis"
+        )
+    return axis
+
+
+def _times_of_other(other: Site, dim: str | None, time_of_position: np.ndarray, layout: Layout) -> np.ndarray | None:
+    """It has the times if it lies along their dimension, or looks them up by `index`; or, unnamed, by its length."""
+    axes = range(len(other.shape))
+    for axis in axes:
+        if dim is not None and _dim_of(other, axis) == dim:
+            return _along(time_of_position, axis, other)
+    lookups = [codes for codes in layout.dimensions[dim].codes if codes.shape == other.shape[:1]] if dim else []
+    alike = [axis for axis in axes if other.shape[axis] == len(time_of_position) and not (dim and other.dims)]
+    if other.time_axis and len(other.shape) + other.time_axis in alike:
+        alike = [len(other.shape) + other.time_axis]
+    options = [_along(time_of_position[codes], 0, other) for codes in lookups]
+    options = options or [_along(time_of_position, axis, other) for axis in alike]
+    if any(not np.array_equal(each, options[0]) for each in options):
+        raise ModelError(
+            f"cross_validate: the times of {other.where} could be read in several ways, so its future cannot be left "
+            "out; give both outcomes dims=, with one name for time"
+        )
+    return options[0] if options else None
