@@ -29,7 +29,7 @@ from ppl._scoring.cross_validation import cross_validate
 from ppl._scoring.evidence import log_evidence
 from ppl._scoring.loo import loo
 from ppl._scoring.scoring import log_likelihood, log_prior
-from ppl._spline import spline
+from ppl._spline.statement import spline
 from ppl._target import LogDensity
 from ppl._version import __version__
 from ppl.inference import HMC, NUTS, ChEES, Gibbs

@@ -129,7 +129,8 @@ class Settings:
         options = {name: value for name, value in vars(self.sampler).items() if name != "ad"}
         inits = [self.init or {}] if not isinstance(self.init, Sequence) else self.init
         sites = [] if layout is None else layout.of_kind("observe", "data", "fixed").values()
-        labels = [] if layout is None else layout.dimensions.labels.values()
+        by_dim = {} if layout is None else layout.dimensions.labels
+        labels = [each for dim, each in by_dim.items() if not dim.endswith(".part")]  # a:b's own labels hold its parts
         return {
             "versions": [_source_digest(), jax.__version__],
             "ad": type(resolve(self.sampler.ad)).__name__.replace("Auto", "Reverse"),

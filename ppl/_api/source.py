@@ -12,6 +12,7 @@ from ppl._blas import one_blas_thread
 from ppl._decorator import Model, as_model
 from ppl._errors import ModelError, brief, warn
 from ppl._fit.fit import Fit, Groups, as_fit, dataset, with_data
+from ppl._fit.restating import as_reported, with_checksum, with_parameters
 from ppl._graph.blocks import Hardware
 from ppl._graph.cache import use_disk_cache
 from ppl._graph.epochs import fresh_traces, library_code
@@ -159,5 +160,7 @@ class Source:
         if failed := [site.message for site in failed_checks(model, layout, values, shape[0] * shape[1])]:
             groups["posterior"].attrs["failed_checks"] = json.dumps(failed)
         if not self._is_fold:
-            Provenance.of(model, layout, groups["posterior"]).write(groups["posterior"])
+            Provenance.of(model, layout, with_parameters(groups["posterior"], layout)).write(groups["posterior"])
+        for key in (key for key in ("warmup_posterior", "posterior") if key in groups):
+            groups[key] = with_checksum(as_reported(groups[key], layout), layout)
         return as_fit(with_data(groups, layout))

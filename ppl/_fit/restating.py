@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from xarray import Dataset
 
 _CHECKSUM = "constants_checksum"
+_NEEDED = "needed_for_precision"  # the attribute of a parameter that stays beside its sources
+_COMPARED_DRAWS = 100  # which give a spread to within a tenth
+_OF_THE_SPREAD = 0.01  # the error allowed in a recovered parameter: less than that of the mean of 4,000 draws
+_OF_THE_SIZE = 1e-6  # likewise, for one that does not vary: a few roundings of a float32
 
 
 def _restatements(layout: Layout) -> dict[str, Restatement]:
@@ -26,15 +30,34 @@ def _restatements(layout: Layout) -> dict[str, Restatement]:
 
 def as_reported(draws: "Dataset", layout: Layout) -> "Dataset":
     """A group of draws, less each parameter that can be recovered from the rest."""
-    restatements = _restatements(layout)
-    for name, restatement in restatements.items():
-        if restatement.report and name in draws:
+    restatements = {name: each for name, each in _restatements(layout).items() if name in draws}
+    for restatement in restatements.values():
+        if restatement.report:
             draws = draws.assign(restatement.report(draws))
-    needless = [name for name, each in restatements.items() if name in draws and _has_all(draws, each.sources)]
+    recoverable = [name for name, each in restatements.items() if _has_all(draws, each.sources)]
+    inexact = [name for name in recoverable if not _comes_back(draws, name, layout)]
+    draws = draws.assign({name: draws[name].assign_attrs({_NEEDED: 1}) for name in inexact})
+    needless = [name for name in recoverable if name not in inexact]
     their_dims = {dim for name in needless for dim in draws[name].dims}
     draws = draws.drop_vars(needless)
     used_dims = {dim for variable in draws.values() for dim in variable.dims}
     return draws.drop_vars(their_dims - used_dims, errors="ignore")
+
+
+def _comes_back(draws: "Dataset", name: str, layout: Layout) -> bool:
+    """Whether rounding has left enough of a parameter in its sources. In float32, powers of a year leave too little."""
+    if not draws[name].size:
+        return True
+    some = draws.isel(chain=[0], draw=slice(_COMPARED_DRAWS))
+    actual = _in_site_order(some, name, layout)
+    errors = abs(_recovered(some, name, layout) - actual).mean((0, 1))
+    return bool((errors <= _OF_THE_SPREAD * actual.std((0, 1)) + _OF_THE_SIZE * abs(actual).mean((0, 1))).all())
+
+
+def _recovered(draws: "Dataset", name: str, layout: Layout) -> np.ndarray:
+    sources, recover, _ = _restatements(layout)[name]
+    with np.errstate(all="ignore"):
+        return recover(*(_in_site_order(draws, source, layout) for source in sources))
 
 
 def with_parameters(posterior: "Dataset", layout: Layout) -> "Dataset":
@@ -42,11 +65,14 @@ def with_parameters(posterior: "Dataset", layout: Layout) -> "Dataset":
     _require_same_constants(posterior)
     recovered = {}
     for name, restatement in _restatements(layout).items():
-        if _has_all(posterior, restatement.sources):
-            sources = [_in_site_order(posterior, source, layout) for source in restatement.sources]
-            values = restatement.recover(*sources)
+        if _has_all(posterior, restatement.sources) and not _is_needed(posterior, name):
+            values = _recovered(posterior, name, layout)
             recovered[name] = (*SAMPLE, *axes(name, values.ndim - len(SAMPLE), layout)), values
     return posterior.assign(recovered) if recovered else posterior
+
+
+def _is_needed(posterior: "Dataset", name: str) -> bool:
+    return name in posterior and _NEEDED in posterior[name].attrs
 
 
 def _has_all(draws: "Dataset", names: tuple[str, ...]) -> bool:
@@ -60,7 +86,9 @@ def _in_site_order(posterior: "Dataset", name: str, layout: Layout) -> np.ndarra
 
 def with_checksum(posterior: "Dataset", layout: Layout) -> "Dataset":
     """A posterior whose chains say which constants they were fitted with, if the model has any that matter."""
-    constants = [site.value for site in layout.of_kind("constant").values() if not site.only_shapes_priors]
+    all_matter = any(name in posterior for name in _restatements(layout))
+    sites = layout.of_kind("constant").values()
+    constants = [site.value for site in sites if all_matter or not site.only_shapes_priors]
     if not constants:
         return posterior
     checksum = zlib.crc32(b"".join(np.asarray(value).tobytes() for value in constants))

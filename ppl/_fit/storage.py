@@ -14,6 +14,7 @@ from pathlib import Path
 from ppl._errors import ModelError
 from ppl._fit.encoding import decoded, encoded, plain_attrs, restored_attrs
 from ppl._fit.fit import Fit, as_fit, groups_of
+from ppl._fit.migration import with_untilted_correlations
 from ppl._fit.sealing import has_broken_seal, seal
 from ppl.inference._runtime.checkpoint import is_checkpoint
 
@@ -100,4 +101,5 @@ def load(path: str | os.PathLike[str]) -> Fit:
     attrs = dict(tree.attrs)
     if (found := attrs.pop("ppl_format", FORMAT)) > FORMAT:
         raise ModelError(f"load: {str(source)!r} has format {found}, from a newer ppl; upgrade ppl to open it")
-    return as_fit({name: decoded(group) for name, group in groups_of(tree, "load").items()}, restored_attrs(attrs))
+    groups = {name: decoded(group) for name, group in groups_of(tree, "load").items()}
+    return as_fit(with_untilted_correlations(groups) if found <= 3 else groups, restored_attrs(attrs))

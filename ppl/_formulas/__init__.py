@@ -1,4 +1,10 @@
-"""Linear predictors from formulas in lme4's notation.
+"""Linear predictors from formulas in the notation of R, lme4 and mgcv.
 
-formulaic parses them, and decides the coding of their columns.
+A formula is data, and none of it is run as code. It goes through these files in turn:
+
+    syntax                  its text as a tree
+    algebra                 that tree as a list of terms
+    variables               the value of each variable, from `columns` and the closed table in `functions`
+    coding                  the terms as a design matrix
+    fixed, groups, smooths  the parameters of each kind of term, and what they add to the predictor
 """

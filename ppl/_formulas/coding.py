@@ -1,103 +1,148 @@
-"""The design matrix of some terms, and the basis in which default priors are put on it."""
+"""The design matrix of some terms."""
 
 import itertools
 import math
-import re
-from collections.abc import Sequence
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 
-from ppl._errors import ModelError, label_text
-from ppl._formulas.parsing import Product, label, term_label
-from ppl._formulas.variables import Levels, Variables
+from ppl._arrays import Tensor
+from ppl._errors import ModelError, label_text, quoted
+from ppl._formulas.algebra import Product, Variable, term_label
+from ppl._formulas.contrasts import ColumnBlock, VariableSize, column_blocks, margin_that_r_omits, require_few_columns
+from ppl._formulas.factors import Levels
+from ppl._formulas.variables import ImputedColumn, Predictor, Variables
 from ppl._memory import require_memory
+from ppl._model.kept import is_under_a_fit
 
-_MAX_COLUMNS = 2000
-_ALIASED = 1e-11  # the share of a column's size below which what the earlier ones leave of it is rounding
-_BLOCK = 4096  # rows
+_MAX_LEVELS = 2000  # of a term. A factor with more is nearly always an identifier, or numbers that were read as text
 
 
-class Matrix(NamedTuple):
-    values: np.ndarray  # by row and column
+class DesignMatrix(NamedTuple):
+    values: np.ndarray  # by row and column, with a stand-in for each imputed predictor
     labels: list[str]
-    terms: list[str]  # of each column
+    terms: list[Product]  # of each column
+    corrections: dict[int, Tensor]  # by each column that reads an imputed predictor, what its stand-in lacks
 
 
-def design_matrix(terms: Sequence[Product], variables: Variables) -> Matrix:
-    """With treatment contrasts wherever they keep the columns independent, as in R."""
-    names = list(dict.fromkeys(name for term in terms for name in term))
-    values = [variables[name] for name in names]
-    sizes = tuple(len(each.labels) if isinstance(each, Levels) else 0 for each in values)
-    numbered = tuple(tuple(map(names.index, term)) for term in terms)
-    for term, numbers in zip(terms, numbered, strict=True):
-        if (count := math.prod(sizes[number] or 1 for number in numbers)) > _MAX_COLUMNS:
+class _Piece(NamedTuple):
+    """One column of one variable."""
+
+    label: str
+    known: np.ndarray
+    imputed: Array | None = None
+
+    @property
+    def actual(self) -> Tensor:
+        return self.known if self.imputed is None else self.imputed
+
+
+def design_matrix(terms: Sequence[Product], variables: Variables) -> DesignMatrix:
+    """A factor has contrasts wherever its dummies would repeat what earlier columns span."""
+    listed = list(dict.fromkeys(itertools.chain(*terms)))
+    predictors = list(_predictors(listed, variables))
+    blocks_by_term = _blocks(terms, listed, predictors)
+    widths = (len(list(_cells(block, predictors))) for blocks in blocks_by_term for block in blocks)
+    require_memory(24 * variables.rows * sum(widths), "its design matrix", "use a group term for a large factor")
+    labels: list[str] = []
+    owners: list[Product] = []
+    columns: list[np.ndarray] = []
+    corrections = {}
+    for term, blocks in zip(terms, blocks_by_term, strict=True):
+        for pieces in (each for block in blocks for each in _pieces_by_column(block, listed, predictors)):
+            known = _product(pieces, variables.rows, term)
+            if any(piece.imputed is not None for piece in pieces):
+                corrections[len(columns)] = math.prod(piece.actual for piece in pieces) - known
+            labels.append(":".join(piece.label for piece in pieces) or "Intercept")
+            owners.append(term)
+            columns.append(known)
+    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
+        raise ModelError(f"two of its coefficients would be named {repeated[0]!r}; rename a column")
+    return DesignMatrix(np.reshape(columns, (len(columns), variables.rows)).T, labels, owners, corrections)
+
+
+def _product(pieces: list[_Piece], rows: int, term: Product) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        product = math.prod((piece.known for piece in pieces), start=np.ones(rows))
+        if not np.isfinite(product @ product):
+            raise ModelError(f"the term {term_label(term)!r} is so large that its square overflows; use larger units")
+    return product
+
+
+def _predictors(listed: list[Variable], variables: Variables) -> Iterator[Predictor]:
+    """Each numeric column has a coefficient at least, so too many show before all are worked out."""
+    numeric_columns = 0
+    for variable in listed:
+        predictor = variables.predictor(variable)
+        numeric_columns += 0 if isinstance(predictor, Levels) else _size(predictor).width
+        require_few_columns(numeric_columns)
+        yield predictor
+
+
+def _blocks(terms: Sequence[Product], listed: list[Variable], predictors: list[Predictor]) -> list[list[ColumnBlock]]:
+    """The blocks of each term, once the terms are seen to be sound and few enough."""
+    numbers = {variable: number for number, variable in enumerate(listed)}
+    numbered = tuple(tuple(numbers[variable] for variable in term) for term in terms)
+    sizes = tuple(map(_size, predictors))
+    if not is_under_a_fit():
+        _require_several_levels(listed, predictors)
+    for term, own in zip(terms, numbered, strict=True):
+        if (count := math.prod(sizes[number].width for number in own)) > _MAX_LEVELS:
             raise ModelError(
-                f"the term {term_label(term)!r} has {count:,} levels, and the limit is {_MAX_COLUMNS:,}; make it a "
+                f"the term {term_label(term)!r} has {count:,} levels, and the limit is {_MAX_LEVELS:,}; make it a "
                 "group term, as in (1 | g). If it should be a number, convert its column"
             )
-
-    def pieces(number: int, level: int | None, mark: str) -> list[tuple[str, np.ndarray]]:
-        name, value = label(names[number]), values[number]
-        if isinstance(value, Levels):
-            return [(f"{name}[{mark}{label_text(value.labels[level])}]", value.codes == level)]
-        return [(name, value)] if value.ndim == 1 else [(f"{name}[{n + 1}]", each) for n, each in enumerate(value.T)]
-
-    coded = _coding(numbered, sizes)
-    require_memory(24 * variables.rows * len(coded), "its design matrix", "use a group term for a large factor")
-    labels, owners, columns = [], [], []
-    for owner, parts in coded:
-        for product in itertools.product(*(pieces(*part) for part in parts)):
-            labels.append(":".join(name for name, _ in product) or "Intercept")
-            owners.append(term_label(terms[owner]))
-            columns.append(math.prod((column for _, column in product), start=np.ones(variables.rows)))
-    if repeated := [name for place, name in enumerate(labels) if name in labels[:place]]:
-        raise ModelError(f"two of its coefficients would be named {repeated[0]!r}; rename a column")
-    return Matrix(np.reshape(columns, (len(columns), variables.rows)).T, labels, owners)
+    blocks = column_blocks(numbered, sizes)
+    if not is_under_a_fit() and (omitted := margin_that_r_omits(numbered, sizes)):
+        margin = term_label(tuple(listed[number] for number in omitted))
+        raise ModelError(f"its interactions need the term {margin!r}, which R would leave out; add it to the formula")
+    return blocks
 
 
-@lru_cache(256)
-def _coding(
-    terms: tuple[tuple[int, ...], ...], sizes: tuple[int, ...]
-) -> list[tuple[int, list[tuple[int, int | None, str]]]]:
-    """For each column, its term and its parts: a variable, the level of its dummy, and "T." for a contrast.
+def _size(predictor: Predictor) -> VariableSize:
+    if isinstance(predictor, Levels):
+        return VariableSize(len(predictor.labels), is_factor=True)
+    has_columns = isinstance(predictor, np.ndarray) and predictor.ndim == 2
+    return VariableSize(np.shape(predictor)[1] if has_columns else 1, is_factor=False)
 
-    formulaic is shown numbered variables with numbered levels, so that no name of the user's can confuse it. A size of
-    0 means a numeric variable.
+
+def _require_several_levels(listed: list[Variable], predictors: list[Predictor]) -> None:
+    for variable, predictor in zip(listed, predictors, strict=True):
+        if isinstance(predictor, Levels) and len(predictor.labels) < 2:
+            only = "".join(quoted(predictor.labels)) or "no level"
+            raise ModelError(f"{variable.where} has {only} in every row, so it has no effect to learn; leave it out")
+
+
+def _cells(block: ColumnBlock, predictors: list[Predictor]) -> Iterator[dict[int, int]]:
+    """For each column of a block, which column it takes of each variable.
+
+    The columns of a polynomial or a spline stay together. Among factors the first varies fastest, as in R.
     """
-    import formulaic
-    import pandas as pd
-
-    texts = [":".join(f"v{number}" for number in term) or "1" for term in terms]
-    table = {f"v{n}": pd.Categorical([0], range(size)) if size else [0.0] for n, size in enumerate(sizes)}
-    formula = formulaic.Formula(" + ".join(["0", *texts]), _ordering="none")
-    structure = formula.get_model_matrix(pd.DataFrame(table, index=[0])).model_spec.structure
-
-    def parts(column: str) -> list[tuple[int, int | None, str]]:
-        found = re.findall(r"v(\d+)(?:\[(T\.)?(\d+)\])?", column)
-        return [(int(number), int(level) if level else None, mark) for number, mark, level in found]
-
-    return [(term, parts(column)) for term, each in enumerate(structure) for column in each.columns]
+    factors = [part for part in block if isinstance(predictors[part.variable], Levels)]
+    slowest_first = [*reversed(factors), *(part for part in block if part not in factors)]
+    counts = {variable: _size(predictors[variable]).width - has_contrasts for variable, has_contrasts in slowest_first}
+    for places in itertools.product(*map(range, counts.values())):
+        yield dict(zip(counts, places, strict=True))
 
 
-def orthonormalising(columns: np.ndarray) -> np.ndarray:
-    """The upper triangular T for which `columns @ T` has orthogonal columns, each with a mean square of 1.
+def _pieces_by_column(
+    block: ColumnBlock, listed: list[Variable], predictors: list[Predictor]
+) -> Iterator[list[_Piece]]:
+    for cell in _cells(block, predictors):
+        yield [_piece(listed[each].label, predictors[each], has_contrasts, cell[each]) for each, has_contrasts in block]
 
-    Another unit or origin for a predictor only mixes earlier columns into later ones, so `columns @ T` stays the same.
-    A column that the earlier ones explain comes out as 0 on these rows, and is scaled by its own size.
-    """
-    count = columns.shape[1]
-    blocks = [np.linalg.qr(columns[start : start + _BLOCK], "r") for start in range(0, len(columns), _BLOCK)]
-    root = np.vstack([np.zeros((0, count)), *blocks]) / max(1, len(columns)) ** 0.5
-    transform, found = np.eye(count), np.zeros_like(root)
-    for place, column in enumerate(root.T):
-        size = np.linalg.norm(column)
-        for _ in range(2):  # the second time takes out what rounding left
-            overlaps = found.T @ column
-            column = column - found @ overlaps
-            transform[:, place] -= transform @ overlaps
-        left = np.linalg.norm(column)
-        transform[:, place] /= left if left > _ALIASED * size else size or 1
-        found[:, place] = column / left if left > _ALIASED * size else 0
-    return transform
+
+def _piece(name: str, predictor: Predictor, has_contrasts: bool, place: int) -> _Piece:
+    if isinstance(predictor, ImputedColumn):
+        return _Piece(name, predictor.stand_in, predictor.values)
+    if not isinstance(predictor, Levels):
+        return _Piece(name, predictor) if predictor.ndim == 1 else _Piece(f"{name}[{place + 1}]", predictor[:, place])
+    codes, labels, has_sum_contrasts = predictor
+    if not has_contrasts:
+        return _Piece(f"{name}[{label_text(labels[place])}]", codes == place)
+    if has_sum_contrasts:  # the last level's deviation is minus the sum of the others
+        return _Piece(f"{name}[S.{label_text(labels[place])}]", 1.0 * (codes == place) - (codes == len(labels) - 1))
+    return _Piece(f"{name}[T.{label_text(labels[place + 1])}]", codes == place + 1)

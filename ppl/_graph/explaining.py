@@ -96,7 +96,7 @@ def _explain(error: Exception, last_site: str | None, problem: str | None) -> Mo
     ):
         problem = (
             'a column or table met a parameter; turn it into an array first: x = ppl.data("x", df["x"]), '
-            "or ppl.index for group labels. A table cannot hold an imputed predictor, so add its term outside a formula"
+            "or ppl.index for group labels. A table cannot hold an imputed predictor, so give ppl.terms a dict"
         )
     elif isinstance(error, MemoryError):
         problem = f"an array is too large for the memory that is free ({text}); {TOO_LARGE}"

@@ -8,6 +8,8 @@ import numpy as np
 if TYPE_CHECKING:
     from xarray import DataArray, Dataset
 
+Report = Callable[["Dataset"], Mapping[str, "DataArray"]]
+
 
 class Restatement(NamedTuple):
     """How a fit does without a parameter, such as the coefficients of orthonormal columns.
@@ -20,4 +22,4 @@ class Restatement(NamedTuple):
 
     sources: tuple[str, ...]
     recover: Callable[..., np.ndarray]
-    report: Callable[["Dataset"], Mapping[str, "DataArray"]] | None = None
+    report: Report | None = None

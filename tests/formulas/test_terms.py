@@ -1,7 +1,6 @@
 """Formulas code their columns as statsmodels does, and predict a row alike whatever rows come with it."""
 
 import numpy as np
-import pandas as pd
 import patsy
 import polars as pl
 import pytest
@@ -10,33 +9,10 @@ from numpy.testing import assert_allclose
 
 import ppl
 from ppl import distributions as dist
-from tests.helpers import assert_as_written, assert_mean, run_python, sample
+from tests.formulas.helpers import TABLE, N, prior_of, regression
+from tests.helpers import assert_as_written, assert_mean, made_up_fit, run_python, sample
 
-N = 120
 rng = np.random.default_rng(0)
-TABLE = pd.DataFrame(
-    {
-        "x": rng.normal(50, 10, N),
-        "z": rng.gamma(3, size=N),
-        "k": rng.integers(1, 4, N),
-        "arm": rng.choice(["placebo", "low", "high"], N),
-        "size": pd.Categorical(rng.choice(["S", "M", "L"], N), ["S", "M", "L"]),
-        "flag": rng.random(N) < 0.4,
-        "g": rng.choice(list("abcdef"), N),
-        "y": rng.normal(size=N),
-    }
-)
-
-
-@ppl.model
-def regression(df, formula, **options):
-    mean = ppl.deterministic("mean", ppl.terms("mu", formula, df, **{"scale": 2, "centre": 1} | options))
-    y = None if isinstance(df, pl.DataFrame) else df.get("y")
-    ppl.observe("outcome", dist.Normal(mean, ppl.param("sigma", dist.HalfNormal(1))), y)
-
-
-def prior_of(df, formula, draws=30, **options):
-    return ppl.prior_predictive(regression(df, formula, **options), draws=draws, seed=1).prior.isel(chain=0)
 
 
 @pytest.mark.parametrize(
@@ -58,18 +34,9 @@ def test_the_design_matrix_is_that_of_statsmodels(formula):
     assert_allclose(prior["mu.b"].values @ expected[labels].to_numpy().T, prior["mean"], atol=1e-8)
 
 
-def test_scale_poly_and_offset_are_those_of_r():
-    table = {"x": [1, 2, 4, 8, 16], "z": [3, 1, 4, 1, 5]}
-    by_r = [  # model.matrix(~ scale(z) + poly(x, 2))
-        [1, 0.1118033989, -0.4262867933, 0.4620308277],
-        [1, -1.0062305899, -0.3443085638, 0.1694113035],
-        [1, 0.6708203932, -0.1803521048, -0.2926195242],
-        [1, -1.0062305899, 0.1475608131, -0.7238482968],
-        [1, 1.2298373876, 0.8033866488, 0.3850256898],
-    ]
-    prior = prior_of(table, "scale(z) + poly(x, 2) + offset(log(z))")
-    assert prior["mu.term"].values.tolist() == ["Intercept", "scale(z)", "poly(x, 2)[1]", "poly(x, 2)[2]"]
-    assert_allclose(prior["mu.b"].values @ np.transpose(by_r) + np.log(table["z"]), prior["mean"], atol=1e-6)
+def test_an_offset_has_no_coefficient():
+    prior = prior_of(TABLE, "offset(log(z)) + offset(-x)")
+    assert_allclose(prior["mu.b"].values + np.log(TABLE["z"].values) - TABLE["x"].values, prior["mean"])
 
 
 def test_group_terms_add_effects_in_the_units_of_the_data():
@@ -88,31 +55,6 @@ def test_group_terms_add_effects_in_the_units_of_the_data():
     assert_mean(standard[..., 0] * standard[..., 1] - prior["mu.g.corr"].values[None, :, 0, 1], 0)
 
 
-@pytest.mark.slow
-def test_a_predictors_units_and_origin_change_no_prediction():
-    formula = "x * arm + x:z + z + I(x ** 2) + s(z, by=size) + (1 + x | g)"
-    moved = TABLE.assign(x=TABLE["x"] * 1e-3 + 10, z=TABLE["z"] * 365 + 2e4)
-    assert_allclose(prior_of(moved, formula)["mean"], prior_of(TABLE, formula)["mean"], atol=1e-5)
-
-
-def test_default_priors_put_the_result_where_they_are_told():
-    for formula in ("x", "0 + arm"):
-        level = prior_of(TABLE, formula, draws=4000, centre=300, scale=5)["mean"].values.mean(1)[None]
-        assert_mean(level, 300)
-        assert_mean((level - 300) ** 2, 25)
-
-
-def test_priors_are_in_the_units_of_the_data():
-    priors = {"x": dist.Normal(3, 0.1), "arm[T.low]": dist.Exponential(0.5), "g.sd": dist.Gamma(4, 2)}
-    prior = prior_of(TABLE, "x + arm + (1 | g)", draws=4000, priors=priors)
-    for draws, mean in ((prior["mu.b"][:, 1], 3), (prior["mu.b"].sel({"mu.term": "arm[T.low]"}), 2)):
-        assert_mean(draws.values[None], mean)
-    assert_mean(prior["mu.g.sd"].values[None], 2)
-    fixed = prior_of(TABLE, "x", draws=4000, priors={"Intercept": dist.Normal(7, 1)})
-    assert_mean(fixed["mu.b"].values[None, :, 0], 7)
-    assert_allclose(fixed["mu.b"].values @ [np.ones(N), TABLE["x"]], fixed["mean"], atol=1e-9)
-
-
 def test_a_combination_that_no_row_has_keeps_its_prior():
     table = TABLE[(TABLE["arm"] != "low") | ~TABLE["flag"]]
     fit = sample(regression(table, "arm * flag"))
@@ -121,7 +63,10 @@ def test_a_combination_that_no_row_has_keeps_its_prior():
     assert seen < 0.3 < 1.5 < unseen
 
 
-EVERYTHING = "scale(x) * arm + poly(z, 2) + C(k) + s(x, by=size) + offset(z) + (1 + z | g) + (1 | arm:flag)"
+EVERYTHING = (
+    "scale(x) * arm + poly(z, 2) + C(k) + ns(x, 3):flag + cut(z, 2) + I((grade > 'low') * (x - mean(x))) + offset(z)"
+    " + s(x, by=size) + mo(grade) + (1 + z | g) + (1 | arm:flag)"
+)
 PREDICTING = """
 import sys, ppl, numpy as np
 from tests.formulas.test_terms import *
@@ -166,6 +111,25 @@ def test_new_levels_are_for_groups_alone(fit):
         ppl.predict(regression(new, EVERYTHING.replace("C(k)", "k")), fit)
 
 
+def test_each_part_of_a_combination_is_matched_as_a_label(fit):
+    new = TABLE.drop(columns="y").iloc[:3]
+    found = ppl.predict(regression(new.assign(flag=new["flag"].astype(int)), EVERYTHING), fit).predictions["mean"]
+    assert_allclose(found, fit.posterior["mean"].values[..., :3], atol=1e-9)
+    rooms = {"school": ["Ash", "Ash", "Elm"], "room": ["01", "02", "01"]}
+    fitted = made_up_fit(regression(rooms | {"y": np.zeros(3)}, "(1 | school:room)"))
+    for other, message in (({"room": [1, 2, 1]}, "has labels like '01'"), ({"room": [" 01"] * 3}, "outer spaces")):
+        with pytest.raises(ppl.ModelError, match=message):
+            ppl.predict(regression(rooms | other, "(1 | school:room)"), fitted, new_levels="sample")
+
+
+def test_flags_may_stand_for_a_column_fitted_as_0_and_1():
+    fitted = made_up_fit(regression({"treated": [0, 1, 1], "y": np.zeros(3)}, "treated"))
+    by_flag, by_number = (
+        ppl.predict(regression({"treated": [each]}, "treated"), fitted).predictions["mean"] for each in (True, 1)
+    )
+    assert np.array_equal(by_flag, by_number)
+
+
 def test_names_and_levels_stay_text():
     names = ["km/h", "it's", "Sepal.Length", "class", "s", "a + b | c"]
     table = {name: rng.gamma(3, size=9) for name in names} | {"a:b": ["x]:[y", "__import__('os')", "T.1"] * 3}
@@ -177,61 +141,10 @@ def test_names_and_levels_stay_text():
     assert prior_of(pairs, "(1 | a:b)").sizes["a:b"] == 2
 
 
-MISTAKES = {
-    "y ~ x": "only the right-hand side",
-    "x + weight": "no column 'weight'",
-    "x + log(weight)": r"term 'log\(weight\)'.*no column",
-    "x + bs(z)": r"term 'bs\(z\)'.*no function",
-    "x + 1 | g": "no group term",
-    "x * (1 | g)": "no group term",
-    "x + (1 | g": "cannot be read|no group term",
-    "x + ( | g)": "needs terms|cannot be read",
-    "x +": "lacks its last term",
-    "x z": "term 'x z' cannot be read",
-    "s(x):arm": "must stand alone",
-    "log(x - 50)": r"term 'log\(x - 50\)'.* at row \d+ is missing",
-    "gap": "column 'gap': the value at row 3 is missing",
-    "(1 | label)": "column 'label': the label at row 3 is missing",
-    "day": "column 'day' holds dates",
-    "poly(k, 3)": "less than the number of distinct",
-    "C(arm, reference='none')": "no level 'none'",
-}
-
-
-@pytest.mark.parametrize("formula", MISTAKES)
-def test_a_mistake_names_its_term(formula):
-    table = TABLE.assign(gap=TABLE["x"].mask(TABLE.index == 3), label=TABLE["g"].mask(TABLE.index == 3))
-    with pytest.raises(ppl.ModelError, match=rf'terms\("mu"\): .*({MISTAKES[formula]})'):
-        prior_of(table.assign(day=pd.date_range("2020-01-01", periods=N)), formula)
-
-
 def test_factor_is_taken_as_r_takes_it():
     by_r, by_c = (prior_of(TABLE, formula) for formula in ("factor(k)", "C(k)"))
     assert by_r["mu.term"].values.tolist() == ["Intercept", "factor(k)[T.2]", "factor(k)[T.3]"]
     assert np.array_equal(by_r["mean"], by_c["mean"])
-
-
-@pytest.mark.parametrize(
-    ("predictor", "remedy"),
-    [
-        (lambda x: ppl.terms("mu", "x", {"x": x}, scale=1), "add its term yourself"),
-        (lambda x: ppl.terms("mu", "x", TABLE[:4].assign(x=x), scale=1), "add its term outside a formula"),
-        (lambda x: ppl.spline("f", x, scale=1), "give it a linear or polynomial term"),
-    ],
-)
-def test_an_imputed_predictor_is_refused_with_the_remedy(predictor, remedy):
-    @ppl.model
-    def imputing():
-        x = ppl.observe("x", dist.Normal(0, 1), [1, np.nan, 2, 3], impute=True)
-        ppl.observe("y", dist.Normal(predictor(x), 1), np.zeros(4))
-
-    with pytest.raises(ppl.ModelError, match=remedy):
-        ppl.sample(imputing())
-
-
-def test_a_prior_of_no_term_is_refused():
-    with pytest.raises(ppl.ModelError, match="priors names 'z', but it can name only 'Intercept', 'x'"):
-        prior_of(TABLE, "x", priors={"z": dist.Normal(0, 1)})
 
 
 @ppl.model

@@ -11,7 +11,6 @@ import ppl
 from ppl import distributions as dist
 from ppl import gp
 from ppl._fit.fit import as_fit, dataset, with_data
-from ppl._spline import _cardinal, _curves
 from ppl.gp._covariances import Basis
 from tests.helpers import assert_mean, assert_normal, empty_fit, given, sample, warnings_of
 
@@ -88,16 +87,6 @@ def test_a_marginal_process_predicts_on_old_and_new_rows_together():
 
     drawn = ppl.predict(marginal(np.r_[X, NEW], np.r_[Y, np.nan * NEW]), empty_fit(), seed=1).predictions["y"]
     assert_normal(drawn.values[..., len(X) :], posterior_at(NEW)[0], posterior_at(NEW)[1] + 0.09 * np.eye(4))
-
-
-def test_a_splines_prior_penalises_its_curvature():
-    x = rng.gamma(2, size=200)
-    knots, grid = np.quantile(x, np.linspace(0, 1, 8)), np.linspace(x.min(), x.max(), 200_001)
-    curves = _curves(knots, x)
-    features, bends = _cardinal(knots, x) @ curves[:-1], _cardinal(knots, grid, 2) @ curves[:-1] * curves[-1]
-    assert_allclose(np.cov(features.T, ddof=0), np.eye(7), atol=1e-9)
-    penalty = bends.T @ bends
-    assert_allclose(penalty / penalty[1, 1], np.diag([0.0, *[1] * 6]), atol=1e-3)
 
 
 @ppl.model

@@ -1,0 +1,190 @@
+"""The columns of a table, and the one meaning that each kind of column has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ppl._arrays import is_traced, numbers, to_numpy
+from ppl._errors import ModelError, brief, some, whole_number
+from ppl._labels import categories
+from ppl._model import checks
+
+Native: TypeAlias = Any  # a table or a column as the user holds it: of pandas, polars, NumPy or plain Python
+Scalar: TypeAlias = bool | int | float | str | None
+
+
+class ColumnKind(Enum):
+    NUMBERS = "numbers"
+    FLAGS = "flags"  # a factor, and 0 and 1 in arithmetic
+    LABELS = "text or categories"  # a factor
+    TIMES = "dates or durations"  # the input of a smooth, or the labels of groups
+    UNKNOWNS = "values that depend on a parameter"  # as an imputed predictor does
+    OTHER = "neither numbers, flags nor text alone"
+
+
+_KINDS_BY_PANDAS_NAME = {
+    **dict.fromkeys(("integer", "floating", "mixed-integer-float", "decimal", "empty"), ColumnKind.NUMBERS),
+    "boolean": ColumnKind.FLAGS,
+    **dict.fromkeys(("string", "bytes"), ColumnKind.LABELS),
+    **dict.fromkeys(("date", "datetime", "datetime64", "period", "timedelta", "timedelta64"), ColumnKind.TIMES),
+}
+_WAYS_TO_NUMBERS = {
+    ColumnKind.LABELS: 'compare it, as in I(f == "a"), or convert it to numbers first',
+    ColumnKind.TIMES: 'divide by a unit first, as in (dates - start) / np.timedelta64(1, "D"), or write factor(x) to '
+    "take them as levels",
+    ColumnKind.UNKNOWNS: "an imputed predictor can stand only by itself or in an interaction, so transform the column "
+    "before it is imputed",
+    ColumnKind.OTHER: "convert it to one of those first, with .astype(float) or .astype(str)",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A value for each row: a column of the table, or what an expression has made of some."""
+
+    values: Native
+    kind: ColumnKind
+    name: str | None = None  # in the table
+    reference: Scalar = None  # the level to put first
+    has_sum_contrasts: bool = False
+
+    @property
+    def where(self) -> str:
+        return "its value" if self.name is None else f"the column {self.name!r}"
+
+    def refusal(self) -> ModelError:
+        """For when numbers are needed."""
+        return ModelError(f"{self.where} holds {self.kind.value}; {_WAYS_TO_NUMBERS[self.kind]}")
+
+
+Value: TypeAlias = Column | Scalar | tuple[Scalar, ...]  # of an expression
+
+
+def as_value(array: np.ndarray) -> Value:
+    """The result of a calculation."""
+    if not np.ndim(array):
+        return np.asarray(array).item()
+    return Column(array, ColumnKind.FLAGS if array.dtype == bool else ColumnKind.NUMBERS)
+
+
+def as_column(value: Value) -> Column:
+    if not isinstance(value, Column):
+        raise ModelError(f"{brief(value)} stands where a column is needed; name one, without quotes")
+    return value
+
+
+def as_floats(value: Value) -> np.ndarray:
+    """A number, or one for each row. Whole numbers become floats, so that a power cannot overflow.
+
+    What was calculated may hold NaN, as the branch of an `ifelse` that is not taken does.
+    """
+    if isinstance(value, int | float):
+        return np.array(float(value))
+    if not isinstance(value, Column):
+        raise ModelError(f"{brief(value)} stands where a number or a column of numbers is needed")
+    if value.kind not in (ColumnKind.NUMBERS, ColumnKind.FLAGS):
+        raise value.refusal()
+    array = numbers(value.values, value.where).astype(float, copy=False)
+    if array.ndim > 1:
+        raise ModelError("poly(), ns() and bs() make several columns, so nothing can be calculated from them")
+    return array if value.name is None else checks.complete(array, value.where)
+
+
+def finite_floats(value: Value) -> np.ndarray:
+    """A finite number for each row."""
+    column = as_column(value)
+    return checks.complete(as_floats(column), column.where)
+
+
+def listed_floats(value: Value, what: str) -> np.ndarray:
+    """One number, or those of `c(…)`."""
+    items = value if isinstance(value, tuple) else (value,)
+    if not all(isinstance(item, int | float) and not np.isnan(item) for item in items):
+        raise ModelError(f"{what} must be numbers, as in c(10, 20)")
+    return np.array(items, float)
+
+
+def as_count(value: Value, what: str, least: int, most: int) -> int:
+    count = whole_number(what, "a column" if isinstance(value, Column) else value, least)
+    if count > most:
+        raise ModelError(f"{what} must be at most {most}, not {count:,}")
+    return count
+
+
+def as_switch(value: Value, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise ModelError(f"{what} must be TRUE or FALSE")
+    return value
+
+
+class Columns:
+    """The user's table. A column is looked up letter for letter."""
+
+    def __init__(self, table: Native) -> None:
+        if isinstance(table, Mapping):
+            self._keys = list(table)
+            self.rows = next((len(column) for column in table.values() if _is_sequence(column)), 0)
+        elif hasattr(table, "shape") and hasattr(table, "columns"):
+            self._keys = list(table.columns)
+            self.rows = len(table)
+        else:
+            raise ModelError(f"the data must be a pandas or polars DataFrame, or a dict of columns, not {brief(table)}")
+        self._table = table
+        self._names = [str(key) for key in self._keys]
+        self._read: dict[str, Column] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Column:
+        if name not in self._read:
+            values = self._values_of(name)
+            self._read[name] = Column(values, _kind_of(values, f"the column {name!r}"), name)
+        return self._read[name]
+
+    def _values_of(self, name: str) -> Native:
+        if self._names.count(name) != 1:
+            problem = "has several columns named" if name in self else "has no column"
+            raise ModelError(f"the data {problem} {name!r}; its columns are {some(map(repr, self._keys), 20)}")
+        values = self._table[self._keys[self._names.index(name)]]
+        if not _is_sequence(values) or getattr(values, "ndim", 1) != 1:
+            raise ModelError(f"the column {name!r} must have one value for each row, but it is {brief(values)}")
+        if len(values) != self.rows:
+            raise ModelError(f"the column {name!r} has {len(values)} values, but the data has {self.rows} rows")
+        for other in self._read.values():
+            if _are_in_other_orders(values, other.values):
+                raise ModelError(
+                    f"the columns {other.name!r} and {name!r} have the same index in different orders; put them in "
+                    "one DataFrame, or pass .to_numpy() to pair them by position"
+                )
+        return values
+
+
+def _is_sequence(values: Native) -> bool:
+    has_axis = getattr(values, "ndim", 1) > 0
+    is_indexable = hasattr(values, "__len__") and hasattr(values, "__getitem__")
+    return has_axis and is_indexable and not isinstance(values, str | bytes | Mapping)
+
+
+def _are_in_other_orders(one: Native, other: Native) -> bool:
+    import pandas as pd
+
+    if not (isinstance(one, pd.Series) and isinstance(other, pd.Series)) or one.index.equals(other.index):
+        return False
+    return bool(one.index.isin(other.index).all())
+
+
+def _kind_of(values: Native, where: str) -> ColumnKind:
+    import pandas as pd
+
+    if is_traced(values):
+        return ColumnKind.UNKNOWNS
+    if categories(values) is not None:
+        return ColumnKind.LABELS
+    # NumPy would make text of a list that mixes numbers and text.
+    array = np.fromiter(values, object) if isinstance(values, list | tuple) else to_numpy(values, where)
+    inferred = pd.api.types.infer_dtype(array) if array.ndim == 1 else "mixed"
+    return _KINDS_BY_PANDAS_NAME.get(inferred, ColumnKind.OTHER)

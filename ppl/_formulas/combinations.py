@@ -1,0 +1,60 @@
+"""The labels of a group `a:b`. Each is one text, such as "north:3", whose parts are matched as any label is."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ppl._errors import ModelError, label_text, quoted
+from ppl._formulas.algebra import Product, term_label
+from ppl._formulas.columns import Native
+from ppl._formulas.names import as_name
+from ppl._formulas.variables import Variables
+from ppl._labels import Labels, factorized, folded, in_order, positions
+from ppl._model.kept import fitted_labels, is_under_a_fit
+from ppl._model.statements import dim
+
+
+def group_labels(factor: Product, variables: Variables) -> Native:
+    """A label for each row."""
+    import pandas as pd
+
+    if len(factor) == 1:
+        return variables.labels(factor[0])
+    codes = []
+    texts = []
+    for variable in factor:
+        rows, distinct = factorized(variables.labels(variable), variable.where)
+        dimension = as_name(f"{variables.name}.{variable.label}.part")
+        if not is_under_a_fit():
+            dim(dimension, in_order(distinct))
+        codes.append(rows)
+        texts.append(_texts(distinct, fitted_labels(dimension), f"{variable.where} of {term_label(factor)!r}"))
+    rows, cells = pd.MultiIndex.from_arrays(codes).factorize()
+    names = pd.Index([_joined(texts, cell) for cell in cells], object)
+    return names.to_numpy()[rows]
+
+
+def _joined(texts: Sequence[list[str]], cell: Sequence[int]) -> str:
+    return ":".join(own[code] for own, code in zip(texts, cell, strict=True))
+
+
+def _texts(labels: Labels, fitted: "Labels | None", where: str) -> list[str]:
+    """Each label of one part as text. One that was fitted reads as it did then."""
+    if fitted is None:
+        return list(map(_text, labels))
+    places = positions(labels, fitted, f"the fit, for {where},")
+    known = set(folded(fitted))
+    new = labels[places < 0]
+    if (is_alike := np.array([label in known for label in folded(new)], bool)).any():
+        raise ModelError(
+            f"{quoted(new[is_alike])[0]} in {where} differs from a fitted label only by case or outer spaces; "
+            "correct it"
+        )
+    fitted_texts = list(map(_text, fitted))
+    return [_text(label) if place < 0 else fitted_texts[place] for label, place in zip(labels, places, strict=True)]
+
+
+def _text(label: object) -> str:
+    """Whole floats read as integers do, and a colon is quoted, so that equal text means the same combination."""
+    text = label_text(int(label) if isinstance(label, float) and label.is_integer() else label)
+    return repr(text) if ":" in text or text.startswith(("'", '"')) else text

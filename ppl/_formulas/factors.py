@@ -1,0 +1,150 @@
+"""Columns of labels in a formula: making them, comparing them, and numbering their levels."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl._errors import ModelError, at, first, quoted, some
+from ppl._formulas.columns import Column, ColumnKind, Scalar, Value, as_column, finite_floats
+from ppl._formulas.names import as_name
+from ppl._labels import Labels, as_labels, categories, factorized, in_order, is_ordered, positions
+from ppl._model import checks
+from ppl._model.kept import fitted_labels, is_under_a_fit
+from ppl._model.statements import dim
+
+
+class Levels(NamedTuple):
+    """A factor. Its first label is the reference, unless it has sum contrasts."""
+
+    codes: np.ndarray
+    labels: Labels
+    has_sum_contrasts: bool = False
+
+
+def as_factor(x: Value) -> Column:
+    """A column whose values are to be taken as labels."""
+    column = as_column(x)
+    if column.kind in (ColumnKind.UNKNOWNS, ColumnKind.OTHER):
+        raise column.refusal()
+    if column.kind is ColumnKind.NUMBERS and column.name is None:
+        finite_floats(column)
+    return replace(column, kind=ColumnKind.LABELS)
+
+
+def contrasted(x: Value, reference: Value = None, *, contrasts: Value = "treatment") -> Column:
+    """`C(x)`."""
+    if contrasts not in ("treatment", "sum"):
+        raise ModelError('contrasts must be "treatment" or "sum"; for polynomial ones write poly(as.numeric(f), 2)')
+    if reference is not None and contrasts == "sum":
+        raise ModelError("sum contrasts have no reference; leave one of the two out")
+    column = as_factor(x) if reference is None else relevel(x, reference)
+    return replace(column, has_sum_contrasts=contrasts == "sum")
+
+
+def relevel(x: Value, ref: Value) -> Column:
+    if isinstance(ref, Column | tuple):
+        raise ModelError('the reference must be one level, as in reference="placebo"')
+    return replace(as_factor(x), reference=ref)
+
+
+def factor(x: Value, levels: Value = None, *, ordered: Value = False) -> Column:
+    import pandas as pd
+
+    column = as_factor(x)
+    if levels is None and not ordered:
+        return column
+    if not isinstance(levels, tuple) or len(set(levels)) < len(levels):
+        raise ModelError('levels must list each level once, in order, as in levels=c("low", "high")')
+    labels = as_labels(levels, "levels")
+    codes = codes_among(column, labels, "is not among its levels; list them all")
+    return Column(pd.Categorical.from_codes(codes, labels, ordered=bool(ordered)), ColumnKind.LABELS)
+
+
+def ordered(x: Value, levels: Value) -> Column:
+    return factor(x, levels, ordered=True)
+
+
+def codes_among(column: Column, labels: Labels, complaint: str, where: str | None = None) -> np.ndarray:
+    """Each row's place among some labels. `complaint` ends the refusal of a row that has none of them."""
+    where = where or column.where
+    rows, distinct = factorized(column.values, where)
+    codes = positions(distinct, labels, where)[rows]
+    if (is_absent := codes < 0).any():
+        level = quoted(distinct[rows[is_absent]])[0]
+        raise ModelError(f"{where} has the level {level}{at(first(is_absent))}, which {complaint}")
+    return codes
+
+
+def is_among(column: Column, wanted: tuple[Scalar, ...]) -> np.ndarray:
+    """Whether each row has one of these labels."""
+    rows, distinct = factorized(column.values, column.where)
+    places = positions(as_labels(wanted, "the labels").unique(), distinct, column.where)
+    return np.isin(rows, places)
+
+
+def are_equal(one: Column, other: Column) -> np.ndarray:
+    """Whether each row has the same label in both."""
+    rows, distinct = factorized(one.values, one.where)
+    other_rows, other_distinct = factorized(other.values, other.where)
+    return positions(other_distinct, distinct, one.where)[other_rows] == rows
+
+
+def order_of(column: Column, name: str) -> Labels:
+    """The levels of an ordered category, lowest first. The fit keeps them, since new rows may be plain text.
+
+    `name` is that of the formula.
+    """
+    dimension = as_name(f"{name}.{column.name}.order")
+    order = fitted_labels(dimension) if column.name else None
+    if order is None:
+        listed = categories(column.values)
+        if listed is None or not is_ordered(column.values):
+            raise ModelError(
+                f"{column.where} has no order; make it an ordered category, or write "
+                'ordered(f, levels=c("low", "high")) in its place'
+            )
+        order = as_labels(listed, column.where)
+    if column.name:
+        dim(dimension, order)
+    return order
+
+
+def ranks_in(order: Labels, value: Value) -> np.ndarray:
+    """The place in an order of one label, or of each row's."""
+    complaint = f"is not in the order {some(quoted(order))}"
+    if isinstance(value, Column):
+        return codes_among(as_factor(value), order, complaint)
+    (place,) = positions(as_labels([value], "the level"), order)
+    if place < 0:
+        raise ModelError(f"{value!r} {complaint}; use one of those")
+    return np.array(place)
+
+
+def levels_of(column: Column, dimension: str, where: str) -> Levels:
+    """A factor's levels are those that some fitted row has. The fit keeps them as a dimension."""
+    labels = fitted_labels(dimension)
+    if labels is None:
+        if is_under_a_fit():
+            raise ModelError(f"{where} holds {column.kind.value}, but it was not fitted as a factor; pass numbers")
+        labels = _levels_in_order(column, where)
+    complaint = f"was not fitted; use one of {some(quoted(labels))}. Only a group term, (1 | g), can take new levels"
+    codes = codes_among(column, labels, complaint, where)
+    dim(dimension, labels)
+    return Levels(codes, labels, column.has_sum_contrasts)
+
+
+def _levels_in_order(column: Column, where: str) -> Labels:
+    """In the order of the column's categories, or else sorted, with any reference first."""
+    distinct = factorized(column.values, where)[1]
+    checks.check_exact_labels(distinct, where)
+    checks.check_distinct_labels(distinct, str(column.name))
+    listed = categories(column.values)
+    labels = in_order(distinct) if listed is None else as_labels(listed, where)
+    labels = labels[positions(labels, distinct) >= 0]
+    if column.reference is None:
+        return labels
+    (place,) = positions(as_labels([column.reference], where), labels)
+    if place < 0:
+        raise ModelError(f"{where} has no level {column.reference!r}; its levels are {some(quoted(labels))}")
+    return labels[[place, *np.delete(np.arange(len(labels)), place)]]

@@ -1,0 +1,97 @@
+"""The coefficients of a formula's fixed terms.
+
+By default those of the orthonormal columns are independent normals, which gives the coefficients in the data's units a
+joint normal prior. A coefficient that the user names leaves it, and the others keep their marginal. The default
+intercept is the level at the predictors' means, so that its prior holds whatever their origins.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+
+import jax.numpy as jnp
+import numpy as np
+
+from ppl._arrays import Tensor
+from ppl._formulas.algebra import Product, term_label
+from ppl._formulas.coding import DesignMatrix, design_matrix
+from ppl._formulas.names import as_name, declare_terms, restate
+from ppl._formulas.priors import Priors, lower_root, orthonormalising
+from ppl._formulas.variables import Variables
+from ppl._model.kept import kept
+from ppl._model.statements import deterministic, param
+from ppl.distributions import Distribution, Normal
+
+
+def fixed_effects(terms: Sequence[Product], variables: Variables, priors: Priors) -> Tensor:
+    """Declare the coefficients, and return what they add to each row."""
+    name = variables.name
+    design = design_matrix(terms, variables)
+    dimension = declare_terms(name, design.labels)
+    given = priors.among([*design.labels, *map(term_label, terms)])
+    named = _places_by_prior(design, given)
+    unnamed = np.setdiff1d(np.arange(len(design.labels)), [place for places in named.values() for place in places])
+    has_default_intercept = not design.terms[0] and 0 in unnamed
+    is_first = np.arange(len(design.labels)) == 0
+    means = kept(f"{name}.means", lambda: _means(design) * has_default_intercept, only_shapes_priors=True)
+    columns = design.values - means
+    coefficients = []  # of the centred columns, block by block
+    parts = []
+    if len(unnamed):
+        default = cache(lambda: _default_prior(design, unnamed))
+        transform = kept(f"{name}.basis", lambda: default()[0], only_shapes_priors=True)
+        level = kept(f"{name}.level", lambda: default()[1], only_shapes_priors=True)
+        standard = param(f"{name}.standard_b", Normal(priors.centre * level, priors.scale))
+        restate(f"{name}.standard_b", [f"{name}.b"], partial(_standardised, means, unnamed, transform))
+        coefficients.append(transform @ standard)
+        parts.append(((columns[:, unnamed] if named else columns) @ transform) @ standard)
+    for key, places in named.items():
+        site = as_name(f"{name}.b.{key}")
+        coefficients.append(param(site, given[key], shape=len(places)))
+        restate(site, [f"{name}.b"], partial(np.take, indices=places, axis=-1))
+        parts.append(columns[:, places] @ coefficients[-1])
+    centred = jnp.concatenate(coefficients)[np.argsort(np.concatenate([unnamed, *named.values()]))]
+    deterministic(f"{name}.b", centred - is_first * (means @ centred), dims=dimension)
+    parts += [correction * centred[place] for place, correction in design.corrections.items()]
+    return sum(parts[1:], parts[0])
+
+
+def _places_by_prior(design: DesignMatrix, given: Mapping[str, Distribution]) -> dict[str, list[int]]:
+    """The columns that each of the user's priors is for. That of a coefficient comes before that of its term."""
+    places: dict[str, list[int]] = {}
+    for place, (label, term) in enumerate(zip(design.labels, design.terms, strict=True)):
+        key = label if label in given else term_label(term)
+        if key in given:
+            places.setdefault(key, []).append(place)
+    return places
+
+
+def _means(design: DesignMatrix) -> np.ndarray:
+    """What to take from each column to centre it. That is nothing for the intercept, or where there is none."""
+    means = np.zeros(len(design.labels))
+    if not design.terms[0] and len(design.values):
+        means[1:] = design.values[:, 1:].mean(0)
+    return means
+
+
+def _default_prior(design: DesignMatrix, unnamed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """T and m, such that the unnamed coefficients are T u, for u ~ Normal(centre × m, scale)."""
+    from scipy.linalg import solve_triangular
+
+    columns = design.values - _means(design)
+    transform = orthonormalising(columns)
+    level = columns.sum(0) / max(1, len(columns)) @ transform  # the u that comes nearest to 1 in every row
+    if len(unnamed) == len(transform):
+        return transform, level
+    rows = transform[unnamed]
+    marginal = lower_root(rows[::-1])[::-1, ::-1]  # upper triangular, so that the intercept stays by itself
+    return marginal, solve_triangular(marginal, rows @ level)
+
+
+def _standardised(means: np.ndarray, unnamed: np.ndarray, transform: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The draws of u, from those of the coefficients."""
+    from scipy.linalg import solve_triangular
+
+    centred = b.reshape(-1, len(means)).copy()
+    centred[:, 0] += centred @ means
+    standard = solve_triangular(transform, centred[:, unnamed].T, check_finite=False)
+    return standard.T.reshape(*b.shape[:-1], len(unnamed))

@@ -1,0 +1,69 @@
+"""The term `mo()`: an effect that rises or falls from each level to the next (Bürkner and Charpentier 2020)."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from ppl._arrays import Tensor
+from ppl._errors import ModelError, at, first, quoted
+from ppl._formulas.algebra import Variable
+from ppl._formulas.columns import Column, ColumnKind, Value, as_column, finite_floats
+from ppl._formulas.factors import codes_among, order_of, ranks_in
+from ppl._formulas.names import as_name
+from ppl._formulas.priors import Priors
+from ppl._formulas.variables import Variables, within
+from ppl._labels import Labels, as_labels
+from ppl._model.kept import fitted_labels
+from ppl._model.statements import dim, param
+from ppl.distributions import Dirichlet, Normal
+
+_MAX_STEPS = 200  # with more, a uniform prior on their shares leaves little but a straight line
+
+
+def _mo(x: Value) -> Column:
+    return as_column(x)
+
+
+def monotonic_effect(variable: Variable, variables: Variables, priors: Priors) -> Tensor:
+    """It is 0 at the lowest level and `total` at the highest. Each step between takes a share of that."""
+    name = as_name(f"{variables.name}.{variable.label}")
+    with within(variable):
+        column = variables.call(_mo, variable.node)
+        levels = fitted_labels(f"{name}.level")
+        levels = _levels(column, variables.name) if levels is None else levels
+        lowest, highest = quoted(levels[[0, -1]])
+        codes = codes_among(column, levels, f"was not fitted; the effect is known from {lowest} to {highest}")
+    dim(f"{name}.level", levels)
+    default = Normal(0, 2 * priors.scale)  # as is that of the difference between two equal groups
+    total = param(f"{name}.total", priors.of(f"{variable.label}.total") or default)
+    if len(levels) == 2:
+        return total * codes.astype(float)
+    dim(f"{name}.step", levels[1:])
+    uniform = Dirichlet(np.ones(len(levels) - 1))
+    shares = param(f"{name}.shares", priors.of(f"{variable.label}.shares") or uniform, dims=f"{name}.step")
+    return total * jnp.append(0, jnp.cumsum(shares))[codes]
+
+
+def _levels(column: Column, formula_name: str) -> Labels:
+    """Every level from the lowest that some row has to the highest."""
+    if column.kind is ColumnKind.LABELS:
+        order = order_of(column, formula_name)
+        ranks = _with_some_steps(ranks_in(order, column))
+        return order[ranks.min() : ranks.max() + 1]
+    numbers = finite_floats(column)
+    if (is_fraction := numbers % 1 != 0).any():
+        raise ModelError(
+            f"{column.where} is {numbers[is_fraction][0]:g}{at(first(is_fraction))}, but mo() takes whole numbers or "
+            "an ordered category; write mo(cut(x, 5)), or s(x) for any smooth curve"
+        )
+    _with_some_steps(numbers)
+    return as_labels(range(int(numbers.min()), int(numbers.max()) + 1), column.where)
+
+
+def _with_some_steps(ranks: np.ndarray) -> np.ndarray:
+    steps = np.ptp(ranks) if len(ranks) else 0
+    if not 0 < steps <= _MAX_STEPS:
+        raise ModelError(
+            f"it has {steps:,.0f} steps from its lowest level to its highest, and needs 1 to {_MAX_STEPS}; leave out "
+            "a column that does not vary, and for a wide range write mo(cut(x, 5)) or s(x)"
+        )
+    return ranks

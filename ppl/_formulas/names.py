@@ -1,0 +1,36 @@
+"""The names that a formula gives to sites and dimensions, and which of them a fit shows."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ppl._errors import ModelError, some
+from ppl._model.interpreter import current
+from ppl._model.kept import fitted_labels, own_site
+from ppl._model.restatement import Report, Restatement
+from ppl._model.statements import dim
+
+
+def as_name(text: str) -> str:
+    """Text as the name of a site or a dimension, which a netCDF file could not hold with a slash."""
+    return f"{text}_" if text in ("chain", "draw") else text.replace("/", "_")
+
+
+def declare_terms(prefix: str, labels: list[str]) -> str:
+    """Declare the dimension that some coefficients lie along, and return its name."""
+    name = f"{prefix}.term"
+    fitted = fitted_labels(name)
+    if fitted is not None and list(fitted) != labels:
+        raise ModelError(f"it has the terms {some(labels)}, but {some(fitted)} were fitted; use the fitted formula")
+    dim(name, labels)
+    return name
+
+
+def restate(
+    name: str, sources: Sequence[str], recover: Callable[..., np.ndarray], report: Report | None = None
+) -> None:
+    """Leave a parameter out of the fit, since `recover` gives its draws from those of some other variables."""
+    site = own_site(name)
+    if not site.distribution.support.is_discrete:
+        prefix = current("terms").prefix
+        site.restatement = Restatement(tuple(prefix + source for source in sources), recover, report)

@@ -1,0 +1,137 @@
+"""The basis of a curve or a surface. Its knots and shapes come from the fitted rows, and the fit keeps them."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl._errors import ModelError
+from ppl._memory import require_memory
+from ppl._model.kept import kept
+from ppl._spline.splines import CyclicSpline, NaturalSpline, Spline, ThinPlateSpline, modes
+from ppl._warnings import warnings_ignored
+
+MAX_KNOTS = 500  # the shapes of more are too rough for a float to tell their penalties apart
+_NEAREST = 2e-4  # of the range; the prior of the bends between two nearer knots is all but a point
+_DIGITS = 6  # to which standardised inputs are rounded, so that the rounding of other units decides no knot
+_CLUSTERED = 5000  # the most rows that place the knots of a surface: ten for each of the most knots
+_FLAT = 1e-8  # 1 − r² for two inputs that lie on one line, but for rounding
+
+
+class SmoothBasis(NamedTuple):
+    """Functions whose mean over the fitted rows is 0. The first are lines, which have no penalty."""
+
+    features: np.ndarray  # by row and function
+    knots: np.ndarray  # by knot and input
+    at_knots: np.ndarray  # by knot and function
+    line_count: int
+    scales: np.ndarray  # by penalty and function other than the lines; infinite where that penalty is 0
+
+
+def curve_basis(name: str, x: np.ndarray, size: int) -> SmoothBasis:
+    knots = kept(f"{name}.knots", lambda: _checked(_quantiles(_distinct(x), size)))
+    return _basis(name, NaturalSpline(knots), x)
+
+
+def cyclic_basis(name: str, x: np.ndarray, size: int, period: float) -> SmoothBasis:
+    def knots_in_one_period() -> np.ndarray:
+        start = x.min(initial=np.inf)
+        offsets = np.append(np.unique((x - start) % period), period)
+        is_distinct = np.diff(offsets, append=np.inf) > period * 10.0**-_DIGITS
+        knots = start + _quantiles(offsets[is_distinct], size + 1)
+        return _checked(knots, least=4)[:-1]  # the last is the first again
+
+    return _basis(name, CyclicSpline(kept(f"{name}.knots", knots_in_one_period), period), x)
+
+
+def surface_basis(name: str, x: np.ndarray, size: int) -> SmoothBasis:
+    """Distances are measured in each input's standard deviation, so that units do not matter."""
+    knots = kept(f"{name}.knots", lambda: _scattered(x, size))
+    return _basis(name, ThinPlateSpline(knots, kept(f"{name}.spreads", lambda: x.std(0))), x)
+
+
+def tensor_basis(name: str, x: np.ndarray, sizes: Sequence[int]) -> SmoothBasis:
+    """The products of a curve's functions for each input, with a penalty on bending along each (Wood 2006)."""
+    _require_room(len(x), int(np.prod(sizes)))
+    margins = [curve_basis(f"{name}.{place + 1}", x[:, place], size) for place, size in enumerate(sizes)]
+    # Each margin gets the constant as its function 0, so that its line is function 1.
+    functions = np.indices([len(margin.knots) for margin in margins]).reshape(len(margins), -1)
+    is_line = (functions <= 1).all(0)
+    functions = np.hstack([functions[:, is_line][:, 1:], functions[:, ~is_line]])
+    knot_numbers = np.indices([len(margin.knots) for margin in margins]).reshape(len(margins), -1)
+
+    def products(factors: list[np.ndarray]) -> np.ndarray:
+        chosen = (np.insert(each, 0, 1, axis=1)[:, own] for each, own in zip(factors, functions, strict=True))
+        return functools.reduce(np.multiply, chosen)
+
+    features = products([margin.features for margin in margins])
+    means = kept(f"{name}.means", lambda: features.mean(0))
+    at_knots = products([margin.at_knots[own] for margin, own in zip(margins, knot_numbers, strict=True)])
+    knots = np.hstack([margin.knots[own] for margin, own in zip(margins, knot_numbers, strict=True)])
+    scales = [np.append([np.inf, np.inf], margin.scales)[own] for margin, own in zip(margins, functions, strict=True)]
+    line_count = int(is_line.sum()) - 1
+    return SmoothBasis(features - means, knots, at_knots - means, line_count, np.array(scales)[:, line_count:])
+
+
+def _require_room(rows: int, count: int) -> None:
+    require_memory(32 * rows * count, f"a basis of {rows:,} by {count:,}", "lower size=")
+
+
+def _basis(name: str, spline: Spline, x: np.ndarray) -> SmoothBasis:
+    _require_room(len(x), len(spline.knots))
+    table = kept(f"{name}.curves", lambda: modes(spline, x))
+    at_knots = table[:-1]
+    line_count = spline.lines().shape[1]
+    knots = spline.knots.reshape(len(at_knots), -1)
+    return SmoothBasis(spline.cardinal(x) @ at_knots, knots, at_knots, line_count, table[-1:, line_count:])
+
+
+def _distinct(x: np.ndarray) -> np.ndarray:
+    distinct = np.unique(x)
+    return distinct[np.diff(distinct, prepend=-np.inf) > 1e-14 * abs(distinct)]  # 0.1 + 0.2 is 0.3
+
+
+def _quantiles(distinct: np.ndarray, size: int) -> np.ndarray:
+    return distinct if len(distinct) <= size else np.quantile(distinct, np.linspace(0, 1, size))
+
+
+def _checked(knots: np.ndarray, least: int = 3) -> np.ndarray:
+    if len(knots) < least:
+        raise ModelError("x has fewer than 3 distinct values; use a linear term")
+    if (nearest := np.diff(knots).min()) < _NEAREST * np.ptp(knots):
+        raise ModelError(
+            f"x runs from {knots[0]:.3g} to {knots[-1]:.3g}, but two of its {len(knots)} knots are only "
+            f"{nearest:.3g} apart, so the curve could not bend there; take the logarithm or the ranks of x, correct "
+            "any value far from the rest, or lower size="
+        )
+    return knots
+
+
+def _scattered(x: np.ndarray, size: int) -> np.ndarray:
+    """Rows that cover a surface's inputs: the nearest to the centre of each of so many clusters."""
+    from scipy.cluster.vq import kmeans2, vq
+
+    if len(x) < 4 or not (x.std(0) > 0).all() or 1 - np.corrcoef(x.T)[0, 1] ** 2 < _FLAT:
+        raise ModelError("its inputs lie on one line, so they have no surface; use a curve of one of them")
+    points, rows = np.unique(np.round((x - x.mean(0)) / x.std(0), _DIGITS), axis=0, return_index=True)
+    if len(points) < 4:
+        raise ModelError("its inputs have fewer than 4 distinct pairs; use linear terms")
+    if len(points) <= size:
+        return x[rows]
+    thinned = np.linspace(0, len(points) - 1, min(len(points), _CLUSTERED)).astype(int)
+    points = points[thinned]
+    with warnings_ignored():  # a cluster that comes to be empty keeps its centre
+        centres = kmeans2(points, _far_apart(points, size), minit="matrix")[0]
+    nearest = np.unique(vq(centres, points)[0])
+    return x[rows[thinned[nearest]]]
+
+
+def _far_apart(points: np.ndarray, count: int) -> np.ndarray:
+    """The first point, and then each time the one that is farthest from those before."""
+    chosen = [points[0]]
+    distances = np.full(len(points), np.inf)
+    while len(chosen) < count:
+        distances = np.minimum(distances, np.linalg.norm(points - chosen[-1], axis=1))
+        chosen.append(points[distances.argmax()])
+    return np.array(chosen)

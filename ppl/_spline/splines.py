@@ -1,0 +1,136 @@
+"""Three kinds of spline, each given by its values at some knots, and their penalty on bending."""
+
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from scipy.interpolate import CubicSpline
+
+
+class Spline(Protocol):
+    @property
+    def knots(self) -> np.ndarray: ...
+
+    def cardinal(self, x: np.ndarray) -> np.ndarray:
+        """By row and knot, the splines that are each 1 at one knot and 0 at the others."""
+
+    def penalty(self) -> np.ndarray:
+        """The matrix S for which vᵀ S v is the integrated squared curvature of the spline with the values v."""
+
+    def lines(self) -> np.ndarray:
+        """By knot, the values of each function that has no penalty, other than the constant."""
+
+
+class NaturalSpline(NamedTuple):
+    """A cubic spline that is straight beyond its knots."""
+
+    knots: np.ndarray
+
+    def _scaled(self, x: np.ndarray) -> np.ndarray:
+        return (x - self.knots[0]) / np.ptp(self.knots)
+
+    def _interpolants(self) -> "CubicSpline":
+        from scipy.interpolate import CubicSpline
+
+        return CubicSpline(self._scaled(self.knots), np.eye(len(self.knots)), bc_type="natural")
+
+    def cardinal(self, x: np.ndarray) -> np.ndarray:
+        interpolants = self._interpolants()
+        scaled = self._scaled(x)
+        inside = scaled.clip(0, 1)
+        return interpolants(inside) + (scaled - inside)[:, None] * interpolants(inside, 1)
+
+    def penalty(self) -> np.ndarray:
+        return _curvature(self._interpolants())
+
+    def lines(self) -> np.ndarray:
+        return self._scaled(self.knots)[:, None]
+
+
+class CyclicSpline(NamedTuple):
+    """A cubic spline that joins its own start, one period after its first knot."""
+
+    knots: np.ndarray
+    period: float
+
+    def _interpolants(self) -> "CubicSpline":
+        from scipy.interpolate import CubicSpline
+
+        phases = np.append((self.knots - self.knots[0]) / self.period, 1)
+        values = np.eye(len(self.knots))
+        return CubicSpline(phases, np.vstack([values, values[0]]), bc_type="periodic")
+
+    def cardinal(self, x: np.ndarray) -> np.ndarray:
+        return self._interpolants()((x - self.knots[0]) / self.period % 1)
+
+    def penalty(self) -> np.ndarray:
+        return _curvature(self._interpolants())
+
+    def lines(self) -> np.ndarray:
+        return np.zeros((len(self.knots), 0))
+
+
+def _curvature(interpolants: "CubicSpline") -> np.ndarray:
+    """∫ f″ g″ for each pair. A second derivative is straight from knot to knot."""
+    bends = interpolants(interpolants.x, 2)
+    widths = np.diff(interpolants.x)[:, None]
+    means = (bends[1:] + bends[:-1]) / 2
+    changes = np.diff(bends, axis=0)
+    return means.T @ (widths * means) + changes.T @ (widths * changes) / 12
+
+
+class ThinPlateSpline(NamedTuple):
+    """The surface through its knots that bends least: a plane, plus multiples of r² log r (Duchon 1977)."""
+
+    knots: np.ndarray  # by knot and input
+    spreads: np.ndarray  # the unit in which each input is measured
+
+    def _terms(self, x: np.ndarray) -> np.ndarray:
+        """By row, r² log r for each knot, and then the terms of the plane."""
+        from scipy.spatial.distance import cdist
+        from scipy.special import xlogy
+
+        squares = cdist(self._scaled(x), self._scaled(self.knots), "sqeuclidean")
+        return np.column_stack([xlogy(squares, squares), np.ones(len(x)), self._scaled(x)])
+
+    def _scaled(self, x: np.ndarray) -> np.ndarray:
+        return (x - self.knots.mean(0)) / self.spreads
+
+    def _multiples(self) -> np.ndarray:
+        """Of each term in each cardinal spline. Those of r² log r must be orthogonal to every plane."""
+        count = len(self.knots)
+        at_knots = self._terms(self.knots)
+        constraints = np.pad(at_knots[:, count:].T, ((0, 0), (0, 3)))
+        return np.linalg.solve(np.vstack([at_knots, constraints]), np.eye(count + 3, count))
+
+    def cardinal(self, x: np.ndarray) -> np.ndarray:
+        return self._terms(x) @ self._multiples()
+
+    def penalty(self) -> np.ndarray:
+        return self._multiples()[: len(self.knots)]
+
+    def lines(self) -> np.ndarray:
+        return self._scaled(self.knots)
+
+
+def modes(spline: Spline, x: np.ndarray) -> np.ndarray:
+    """The knots' values of the lines and of ever wigglier shapes, by column; and a last row of their prior scales.
+
+    Over x the shapes have a mean of 0 and are orthonormal. Independent weights of those scales amount to the penalty
+    (Demmler and Reinsch 1975), and give the shapes' sum a variance of 1.
+    """
+    from scipy.linalg import eigh
+
+    cardinal = spline.cardinal(x)
+    products = cardinal.T @ cardinal / len(x)
+    lines = spline.lines() - cardinal.mean(0) @ spline.lines()
+    lines = lines @ np.linalg.inv(np.linalg.cholesky(lines.T @ products @ lines)).T
+    # The lines are taken out first, as a penalty of 0 does not tell them from the constant.
+    unpenalised = np.column_stack([np.ones(len(lines)), lines])
+    others = np.linalg.qr(products @ unpenalised, "complete").Q[:, unpenalised.shape[1] :]
+    variances, vectors = eigh(others.T @ products @ others, others.T @ spline.penalty() @ others)
+    variances = np.maximum(variances[::-1], 1e-15 * variances[-1])  # below that they are rounding
+    shapes = others @ vectors[:, ::-1] / variances**0.5
+    scales = np.append(np.ones(lines.shape[1]), (variances / variances.sum()) ** 0.5)
+    return np.vstack([np.column_stack([lines, shapes]), scales])

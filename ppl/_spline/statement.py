@@ -1,0 +1,101 @@
+"""`ppl.spline`, and the parameters of any penalised smooth."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from ppl._arrays import Numbers, Tensor, as_float, is_traced, positions_in_space
+from ppl._errors import ModelError, whole_number
+from ppl._model.inputs import require_fitted_kind
+from ppl._model.statements import Dims, deterministic, index, param
+from ppl._spline.bases import MAX_KNOTS, SmoothBasis, curve_basis
+from ppl.distributions import Distribution, HalfStudentT, Normal
+
+
+def spline(
+    name: str, x: Numbers, scale: Numbers, *, size: int = 10, dims: Dims = None, by: Numbers | None = None
+) -> Tensor:
+    """A penalised natural cubic spline, stored as `name`. It sums to 0 over the fitted x, and is straight beyond them.
+
+    Args:
+        name: of the result; its other sites start with `name.`.
+        x: a number or a date for each row, in any units.
+        scale: roughly how far the curve may vary, in the units of the result.
+        size: the number of knots, which lie at quantiles of the distinct x. How much of that freedom it uses is learnt.
+        dims: the name of the rows' dimension.
+        by: a label for each row. Each label gets a curve of its own, along `name.by`, and all share one wiggliness.
+
+    Returns:
+        A value for each row.
+
+    Example:
+        >>> model = ppl.model(lambda: ppl.spline("f", np.arange(20), 1))()
+        >>> print(abs(ppl.prior_predictive(model, seed=1).prior["f"].values.sum(-1)).max().round(6))
+        0.0
+    """
+    where = f'spline("{name}")'
+    inputs = positions_in_space(x, where)
+    scale = as_float(scale, f"{where}: scale")
+    if is_traced(inputs):
+        raise ModelError(
+            f"{where}: x depends on a parameter, as an imputed predictor does, and a spline reads only data; "
+            "give it a linear or polynomial term"
+        )
+    if inputs.ndim != 1:
+        raise ModelError(f"{where}: x must be one column of data")
+    if scale.ndim or not (is_traced(scale) or 0 < scale < np.inf):
+        raise ModelError(f"{where}: scale must be one positive number, roughly how far the curve may vary")
+    if whole_number(f"{where}: size", size, 3) > MAX_KNOTS:
+        raise ModelError(f"{where}: size must be at most {MAX_KNOTS}")
+    require_fitted_kind(name, x, where)
+    try:
+        smooth = penalised(name, curve_basis(name, inputs, size), scale, by=by, dim=f"{name}.by")
+    except ModelError as error:
+        error.args = (f"{where}: {error}",)
+        raise
+    return deterministic(name, smooth, dims=dims)
+
+
+def penalised(
+    name: str,
+    basis: SmoothBasis,
+    scale: Tensor,
+    *,
+    by: Numbers | None,
+    dim: str,
+    wiggliness: Distribution | None = None,
+) -> Tensor:
+    """Declare a smooth's parameters, and return its value in each row.
+
+    The lines have the coefficients `name.slope`, and the other functions `name.weights`. With `by`, each of its labels
+    has its own of both, along `dim`.
+    """
+    codes = None if by is None else index(dim, by)
+    if codes is not None and len(codes) != len(basis.features):
+        raise ModelError(f"by has {len(codes)} labels, but x has {len(basis.features)} rows; give one for each row")
+
+    def term(site: str, prior: Distribution, features: np.ndarray, along: str) -> Tensor:
+        """`features` is by row, and by function if there are several."""
+        if codes is None:
+            coefficients = param(f"{name}.{site}", prior)
+            return features * coefficients if features.ndim == 1 else features @ coefficients
+        dims = (dim, f"{name}.{along}")[: features.ndim]
+        by_row = features * param(f"{name}.{site}", prior, dims=dims)[codes]
+        return by_row if features.ndim == 1 else by_row.sum(1)
+
+    lines, bends = np.hsplit(basis.features, [basis.line_count])
+    straight = None
+    if basis.line_count == 1:
+        straight = term("slope", Normal(0, scale), lines[:, 0], "line")
+    elif basis.line_count:
+        straight = term("slope", Normal(np.zeros(basis.line_count), scale), lines, "line")
+    spread = _spread_of_weights(f"{name}.wiggliness", wiggliness or HalfStudentT(3, scale), basis.scales)
+    bent = term("weights", Normal(0, spread), bends, "bend")
+    return bent if straight is None else straight + bent
+
+
+def _spread_of_weights(name: str, prior: Distribution, scales: np.ndarray) -> Tensor:
+    """Each penalty has a wiggliness of its own. Penalties add up, and so do the precisions that they give a weight."""
+    if len(scales) == 1:
+        return param(name, prior) * scales[0]
+    wiggliness = param(name, prior, shape=len(scales))
+    return 1 / jnp.sqrt(wiggliness**-2 @ scales**-2)
