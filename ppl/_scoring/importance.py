@@ -45,7 +45,7 @@ def importance_sampled(table: DensityTable, outcome: ScoredOutcome, efficiency: 
     if len(places) > _FEW_ROWS and is_compiled:
         raw = table.raw_weights()
         scores.logs, scores.errors, scores.fitted_logs, _ = raw
-        is_settled = np.isfinite(raw.logs + raw.fitted_logs) & is_light(raw.largest_share, table.count)
+        is_settled = np.isfinite(raw.logs) & np.isfinite(raw.fitted_logs) & is_light(raw.largest_share, table.count)
         places = places[~is_settled[places]]
     for piece in table.pieces(places):
         scores.fitted_logs[piece] = _score_smoothed(scores, piece, table.terms(piece), efficiency)

@@ -87,12 +87,14 @@ def loo(
 
     with one_blas_thread():
         _match_moments(scores, in_doubt(), table, posterior, efficiency, seed)
-    _refit(scores, in_doubt()[:limit], fits)
+    unmatched = in_doubt()
+    _refit(scores, unmatched[:limit], fits)
     if len(left := in_doubt()):
-        remedy = "raise refits=, or use ppl.cross_validate" if len(left) > limit else "fit with more draws"
+        remedy = "raise refits=" if len(unmatched) > limit else "fit with more draws"
         warn(
             f"loo: {len(left)} rows of {outcome.site.where} were not repaired, and still have a Pareto k above "
-            f"{good_k(table.count):.2g}, so their scores may be far off: {outcome.named(left)}; {remedy}"
+            f"{good_k(table.count):.2g}, so their scores may be far off: {outcome.named(left)}; {remedy}, or "
+            "use ppl.cross_validate"
         )
 
     def by_copy(values: np.ndarray) -> np.ndarray:
@@ -164,7 +166,7 @@ def _refit(scores: LooScores, places: np.ndarray, fits: Refits) -> None:
     unconverged = {}
     for place, found in zip(places, fits.map(refitted, places.tolist()), strict=True):
         is_repaired = found.errors[0] <= MAX_ERROR and not found.problems
-        if found.errors[0] <= MAX_ERROR or scores.is_edge[place]:
+        if found.errors[0] <= MAX_ERROR:
             scores.set(place, found.logs[0], found.errors[0], 0 if is_repaired else scores.pareto_k[place])
         if found.problems:
             unconverged[place] = " ".join(found.problems)
