@@ -5,6 +5,13 @@ from typing import Any
 
 import numpy as np
 
+_COMPARED = 300  # cells; so many agree in rank by chance only if one column all but decides the other
+
+
+def is_movable(value: object) -> bool:
+    """Whether it is a dense array or a list. A sparse matrix, say, is never an outcome."""
+    return isinstance(value, list | tuple | range) or hasattr(value, "__array__")
+
 
 class MovableColumn:
     """A cell is a position in the flattened array. A move gives, for each cell, the cell whose value it takes.
@@ -70,17 +77,17 @@ class MovableColumn:
             if len(self.shape) == 1:
                 return column.iloc[move].set_axis(column.index)
             return type(column)(values, column.index, column.columns)
-        if hasattr(column, "reshape") and not hasattr(column, "gather"):
-            return column.ravel()[move].reshape(self.shape)
-        return column.gather(move) if hasattr(column, "gather") else column.take(move)
+        if hasattr(column, "gather"):  # polars
+            return column.gather(move) if len(self.shape) == 1 else type(column)(values)
+        return column.take(move) if len(self.shape) == 1 else column.ravel()[move].reshape(self.shape)
 
     def ranks_like(self, outcome: np.ndarray) -> bool:
-        """Whether it is the outcome, or rises with it as the argument of a log does, in its first few hundred cells."""
+        """Whether it is the outcome, or rises with it as the argument of a log does, in its first cells."""
         import pandas as pd
 
-        cells = self.cells[:300]
-        if self.shape != outcome.shape or not len(cells):
+        if self.shape != outcome.shape:
             return False
+        cells = self.cells[:_COMPARED]
         numbers = pd.Series(self.values[cells]).infer_objects().to_numpy()
         if numbers.dtype.kind not in "biuf":
             return False

@@ -10,6 +10,7 @@ from ppl._conditional.rows import over_own
 from ppl._errors import ModelError
 from ppl._scoring.averages import log_sum_errors
 from ppl._scoring.outcome import ScoredOutcome
+from ppl._scoring.shared_values import has_shared_values
 from ppl._scoring.smoothing import is_light, smoothed
 from ppl._scoring.table import DensityTable
 from ppl._scoring.terms import TOLERANCE
@@ -85,9 +86,8 @@ def _integrate_own_unknowns(
     layout = outcome.layout
     site = outcome.site
     is_in_doubt = (scores.pareto_k > _FINITE_VARIANCE) | _has_moving_support(outcome)
-    shares_discrete = layout.summed and set(layout.summed) != set(layout.plan.row_level)
     done: list[int] = []
-    if outcome.splits_events or shares_discrete or not is_in_doubt.any():
+    if outcome.splits_events or has_shared_values(layout) or not is_in_doubt.any():
         return done
     single = outcome.places if site.weights is None else np.flatnonzero(site.weights == 1)
     with contextlib.suppress(ModelError):  # an integral that is out of reach leaves the row to its Pareto k

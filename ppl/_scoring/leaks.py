@@ -122,7 +122,7 @@ def _leak_of_sources(shuffler: Shuffler, split: Split, alike: list[str]) -> str 
     What is worked out from an outcome changes with every such column. So if one of them is not read, the others are
     predictors or keys, as the first reading is in a change from one reading to the next.
     """
-    is_cleared = np.zeros(sum(int(np.prod(site.shape)) for site in shuffler.sites), bool)
+    is_cleared = np.zeros(shuffler.entries, bool)
     leaks: list[tuple[np.ndarray, str]] = []
     examined = 0
     for names, changes in shuffler.search(_is_read):

@@ -20,6 +20,7 @@ from ppl._model.density import Density
 from ppl._model.layout import Layout
 from ppl._rewrites.joint import log_joint
 from ppl._scoring.averages import log_sum_errors
+from ppl._scoring.shared_values import has_shared_values
 from ppl._scoring.smoothing import good_k, smoothed
 from ppl._scoring.table import DensityTable
 from ppl._scoring.terms import unconstrained
@@ -51,9 +52,8 @@ class _Map(NamedTuple):
 
 def can_match(layout: Layout, chains: int, draws: int) -> bool:
     half = chains * (draws // 2)
-    shares_discrete = layout.summed and set(layout.summed) != set(layout.plan.row_level)
     has_enough = half >= max(_MIN_DRAWS, _DRAWS_FOR_A_COORDINATE * layout.coordinates.dim)
-    return layout.is_traceable and not shares_discrete and layout.coordinates.dim > 0 and has_enough
+    return layout.is_traceable and not has_shared_values(layout) and layout.coordinates.dim > 0 and has_enough
 
 
 class MomentMatcher:

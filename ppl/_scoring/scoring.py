@@ -64,7 +64,14 @@ def log_prior(model: Model, fit: Fit) -> Fit:
         >>> ppl.log_prior(coin([1, 0, 1]), fit).log_prior["p"].shape
         (4, 1000)
     """
-    return _score(model, fit, "log_prior")
+    result = _score(model, fit, "log_prior")
+    for name, terms in groups_of(result, "log_prior")["log_prior"].variables.items():
+        if "draw" in terms.dims and not np.isfinite(terms.values).all():
+            raise ModelError(
+                f'log_prior: the density of param("{name}") is not finite at some draws, which were rounded onto the '
+                "edge of its support; give it a prior with less mass so near that edge, or make its log the parameter"
+            )
+    return result
 
 
 def scored_terms(

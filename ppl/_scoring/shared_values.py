@@ -13,10 +13,16 @@ from jax import Array
 from ppl._errors import ModelError, some
 from ppl._fit.replaying import ForOneDraw, sites_of, tables_of
 from ppl._matching.matching import Matched
+from ppl._model.layout import Layout
 from ppl._model.replay import Replay
 from ppl._rewrites.enumeration import with_and_without
 from ppl._scoring.outcome import copies_of
 from ppl.special import logsumexp
+
+
+def has_shared_values(layout: Layout) -> bool:
+    """Whether some discrete parameter is not one row's own."""
+    return bool(layout.summed) and set(layout.summed) != set(layout.plan.row_level)
 
 
 class SharedValues:

@@ -14,11 +14,14 @@ from ppl._graph import host
 from ppl._matching import arguments
 from ppl._model.interpreter import Site, along_first
 from ppl._model.layout import Layout
-from ppl._scoring.columns import MovableColumn
+from ppl._scoring.columns import MovableColumn, is_movable
 from ppl._warnings import warnings_ignored
 
-_ROUNDING = {True: 1e-10, False: 1e-5}  # by whether all is in double precision: far above what a sum's order changes
+# A relative change that is far more than the order of a sum can make, in double and in single precision.
+_DOUBLE_ROUNDING = 1e-10
+_SINGLE_ROUNDING = 1e-5
 _IN_PLACE_TRIALS = 3  # shuffles after which a column that lines up with the outcome is taken to be in its order
+_IN_PLACE_ENTRIES = 8  # that must have changed by then; so many line up by chance less than once in 256 times
 _SPARE_TRIALS = 16  # beyond those that would tell every two cells apart if no values were tied
 
 
@@ -43,12 +46,13 @@ class Shuffler:
         self._model = model._under(is_shuffled=True)
         self._names = names
         self.generator = np.random.default_rng(0)
-        self.columns = {name: MovableColumn(each) for name, each in arguments.columns_of(model).items()}
-        self.columns = {name: each for name, each in self.columns.items() if each.shape and len(each.cells) > 1}
+        given = arguments.columns_of(model).items()
+        self.columns = {name: MovableColumn(each) for name, each in given if is_movable(each)}
         self._first = self._snapshot(self._model._layout())
         self.sites = [self._first.layout.sites[name] for name in names]
+        self.entries = sum(math.prod(site.shape) for site in self.sites)
         is_single = any(each.values.dtype in (np.float16, np.float32) for each in self.columns.values())
-        self._rounding = _ROUNDING[jax.config.jax_enable_x64 and not is_single]
+        self._rounding = _DOUBLE_ROUNDING if jax.config.jax_enable_x64 and not is_single else _SINGLE_ROUNDING
 
     def _snapshot(self, layout: Layout) -> _Snapshot:
         graph = layout.graph
@@ -71,10 +75,9 @@ class Shuffler:
             return None
 
     def _has_same_sites(self, layout: Layout) -> bool:
-        shapes = [
-            {name: each.sites[name].shape for name in each.graph.outputs} for each in (layout, self._first.layout)
-        ]
-        return all(shapes[0].get(name) == shapes[1][name] for name in self._first.arguments)
+        watched = [self._first.layout.sites[name] for name in self._first.arguments]
+        has_all = all(site.name in layout.sites and layout.sites[site.name].shape == site.shape for site in watched)
+        return has_all and layout.sites.keys() == self._first.layout.sites.keys()
 
     def trial(self, moves: Mapping[str, np.ndarray]) -> Changes | None:
         """What these moves of these columns change; or None if the body then fails, or makes other sites."""
@@ -103,7 +106,9 @@ class Shuffler:
         return ~np.isclose(old, new.astype(float), rtol=0, atol=tolerance, equal_nan=True)
 
     def _changes_of(self, site: Site, after: _Snapshot) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        values, readers, predicted = np.zeros((3, *site.shape), bool)[:, None]
+        values = np.zeros(site.shape, bool)
+        readers = np.zeros(site.shape, bool)
+        predicted = np.zeros(site.shape, bool)
         value = after.layout.sites[site.name].value
         if site.kind == "observe" and isinstance(site.value, np.ndarray):
             values |= self._differs(site.value, value)
@@ -157,15 +162,16 @@ class Shuffler:
         column = self.columns[names[0]]
         size = column.values.size
         of_cells = np.zeros(size, np.uint64)  # one bit for each trial: whether it changed
-        of_entries = np.zeros(sum(math.prod(site.shape) for site in self.sites), np.uint64)
+        of_entries = np.zeros(self.entries, np.uint64)
         for number in range(min(2 * size.bit_length() + _SPARE_TRIALS, 64)):
             half = self.generator.permutation(column.cells)[: max(2, len(column.cells) // 2)]
             move = column.shuffle(half, self.generator)
             if (changes := self.trial(dict.fromkeys(names, move))) is not None:
                 of_cells = 2 * of_cells + column.changed_by(move)
                 of_entries = 2 * of_entries + changes.values
-            is_in_place = size == len(of_entries) and not (of_entries & ~of_cells).any()
-            if is_in_place and number + 1 >= _IN_PLACE_TRIALS and np.count_nonzero(of_entries) >= min(size, 8):
+            is_in_place = size == self.entries and not (of_entries & ~of_cells).any()
+            has_seen_enough = np.count_nonzero(of_entries) >= min(size, _IN_PLACE_ENTRIES)
+            if is_in_place and has_seen_enough and number + 1 >= _IN_PLACE_TRIALS:
                 return np.arange(size)
         order = np.argsort(of_entries, kind="stable")
         entries = order[np.searchsorted(of_entries[order], of_cells).clip(max=len(order) - 1)]
