@@ -2,6 +2,7 @@
 
 Means, standard deviations and 5% and 95% quantiles must lie within Monte Carlo error, allowing for the number
 of comparisons, and R-hat must be at most 1.01. A run may fall short only if `sample` warns of its R-hat or its ESS.
+A mean or a standard deviation may also fall short if it warns that that element's tail is too heavy for them.
 ESS is the smallest of bulk and tail over every element, and gradients include warm-up. With no reference, no error is
 shown, and only convergence is judged.
 """
@@ -49,8 +50,13 @@ def check(run, truth, seed, limit):
         fit, draws = run(seed)
         arrays = {name: variable.values for name, variable in draws.items()}
         ess, rhat = smallest_ess(arrays)
-    error = max(map(abs, posteriordb.errors(posteriordb.scalars(arrays), truth).values()), default=0)
-    warned = any(re.search("R-hat is above|effective sample size", str(warning.message)) for warning in caught)
+    errors = posteriordb.errors(posteriordb.scalars(arrays), truth)
+    error = max(map(abs, errors.values()), default=0)
+    said = [str(warning.message) for warning in caught]
+    heavy = re.findall(r"(\w+)(?:\[.*?\])? \(", "".join(each for each in said if "too heavy" in each))
+    off = [(name.partition("[")[0], statistic) for (name, statistic), each in errors.items() if abs(each) > limit]
+    is_explained = rhat <= 1.01 and all(name in heavy and statistic in ("mean", "sd") for name, statistic in off)
+    warned = is_explained or any(re.search("R-hat is above|effective sample size", each) for each in said)
     verdict = "right" if error <= limit and rhat <= 1.01 else "warned" if warned else "WRONG"
     gradients = fit.posterior.attrs["gradient_evaluations"] / 1000
     return verdict, error, rhat, ess, int(fit.sample_stats["diverging"].sum()), gradients

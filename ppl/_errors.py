@@ -26,14 +26,7 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
-class _Printable(Exception):
-    """Its message may quote names and labels."""
-
-    def __str__(self) -> str:
-        return printable_lines(super().__str__())
-
-
-class ModelError(_Printable, ValueError):
+class ModelError(ValueError):
     """The model, its data or an argument is wrong.
 
     Example:
@@ -44,18 +37,24 @@ class ModelError(_Printable, ValueError):
         Normal: scale must be positive and finite, but it is -1.0
     """
 
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
+
 
 class InvalidArgumentError(ModelError):
     """A distribution was given a value outside its domain."""
 
 
-class SamplingError(_Printable, RuntimeError):
+class SamplingError(RuntimeError):
     """A run could not start or could not go on.
 
     Example:
         >>> issubclass(ppl.SamplingError, RuntimeError)
         True
     """
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
 
 
 class SamplingWarning(UserWarning):

@@ -181,6 +181,7 @@ class Target:
     # Of (x, centring, a way to evaluate an equation on the host), unless the target runs in Python.
     on_host: Callable[[np.ndarray, Centring, host.Apply], np.ndarray] | None = None
     as_written: Callable[[np.ndarray, Centring, host.Apply], Reference] | None = None
+    unconstrained: Callable[[np.ndarray, Centring], PyTree] | None = None  # the user's own coordinates, likewise
     rewritten: Rewritten | None = None
     plain_log_density: Callable[[Array, PyTree, Centring], Array] | None = None  # if it is rewritten
 
@@ -233,6 +234,7 @@ class Target:
             as_written=lambda x, centring, apply: as_written(
                 host.evaluate(unconstrained, data, x, centring, apply=apply), apply
             ),
+            unconstrained=lambda x, centring: host.evaluate(unconstrained, data, x, centring),
             log_density=lambda x, data, centring: run(density, data, x, centring),
             record=lambda x, data, centring: run(record, data, x, centring),
             data=data,

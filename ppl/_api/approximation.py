@@ -16,7 +16,7 @@ from ppl._errors import ModelError, SamplingError, resolve_seed, some, warn, who
 from ppl._fit.fit import Fit, dataset
 from ppl._memory import require_memory
 from ppl._rewrites.target import Form
-from ppl._target import Centring, LogDensity, Point
+from ppl._target import Centring, LogDensity, Point, Record
 from ppl.ad import Backend
 from ppl.inference._approximate.importance import MAX_PARETO_K, Weighted, weighted
 from ppl.inference._approximate.mode import Mode, find_mode
@@ -114,13 +114,21 @@ def approximate(
         if is_laplace:
             require_memory(64 * source.dim**2, f"a covariance in {source.dim:,} dimensions", 'use "pathfinder"')
         form, paths = Form(centring="declared" if is_laplace else "auto"), 1 if init and is_laplace else _PATHS
-        compiled, starts = source.started(form, paths, init, seed)
-        size = sum(leaf.size for leaf in jax.tree.leaves(compiled.target.record_shapes))
-        require_memory(16 * count * size, "the draws", "use fewer, or drop large deterministic sites")
         started = time.perf_counter()
-        found, centring = (_laplace if is_laplace else _pathfinder)(compiled, starts, proposals, seed, generator)
-        points = found.resampled(count, generator)
-        record = compiled.record(points.position[None], centring)
+
+        def attempt(form: Form) -> tuple[CompiledTarget, Weighted, Point, Record]:
+            compiled, starts = source.started(form, paths, init, seed)
+            require_memory(
+                16 * count * compiled.record_size, "the draws", "use fewer, or drop large deterministic sites"
+            )
+            found, centring = (_laplace if is_laplace else _pathfinder)(compiled, starts, proposals, seed, generator)
+            points = found.resampled(count, generator)
+            return compiled, found, points, compiled.record(points.position[None], centring)
+
+        compiled, found, points, record = attempt(form)
+        if source.layout and source.layout.angles:  # those draws tell only where each angle lies
+            centres = {name: np.angle(np.exp(1j * record.values[name]).sum((0, 1))) for name in source.layout.angles}
+            compiled, found, points, record = attempt(form._replace(angles=centres))
         posterior = dataset(
             {name: record.values[name] for name in source.recorded(source.names)}, source.layout
         ).assign_attrs(

@@ -4,6 +4,7 @@ import math
 import time
 
 from ppl._api.settings import MAX_TRANSITIONS, Settings
+from ppl._diagnostics.conflicts import far_from_their_priors
 from ppl._diagnostics.convergence import has_converged
 from ppl._errors import warn
 from ppl._fit.fit import Groups, dataset
@@ -14,6 +15,7 @@ from ppl.inference._runtime.checkpoint import Checkpoint
 from ppl.inference._runtime.progress import Progress
 from ppl.inference._runtime.run import Run
 
+_COMPARED = 4  # chains, whose last draws are compared with the priors
 _MAX_EXTENSION = 50  # how many times `draws` a run may take to reach `min_ess`
 
 
@@ -55,6 +57,10 @@ def complete(run: Run, settings: Settings, layout: Layout | None, saved: Checkpo
         partial=int(interrupted),  # netCDF has no booleans
         **run.attributes(is_whole=not interrupted),
     )
+    if layout and (unconstrained := run.target.target.unconstrained):
+        positions, centring = placement.typed(run.positions)
+        if far := far_from_their_priors(layout, [unconstrained(x, centring) for x in positions[:_COMPARED]]):
+            groups["posterior"].attrs["far_from_prior"] = far
     return groups
 
 

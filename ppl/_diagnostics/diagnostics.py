@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl._diagnostics.causes import cause_of
 from ppl._diagnostics.convergence import MIN_DRAWS, Element, Elements
+from ppl._diagnostics.tails import heavy_tailed
 from ppl._errors import printable, some
 from ppl._fit.fit import SAMPLE, Fit, groups_of
 
@@ -130,6 +131,13 @@ def _problems(elements: Elements, checked: list[Element], statistics: "Dataset |
             "its curvature, and no draw lies in it",
             "Remove a symmetry with Ordered, or a spurious mode with a firmer prior; or fit each mode apart",
         )
+    if far := elements.posterior.attrs.get("far_from_prior"):
+        yield Problem(
+            "prior conflict",
+            f"The posterior of {far} lies far outside its own prior, so a mode with more mass may lie nearer to the "
+            "prior, where no chain went",
+            "Put the prior on the scale of the data; or if it is meant, try init= at its centre, and compare lp",
+        )
     if statistics is not None and elements.draws:
         yield from _sampler_problems(elements, statistics.transpose(*SAMPLE, ...))
     if elements.draws:
@@ -167,6 +175,12 @@ def _mixing_problems(elements: Elements, checked: list[Element], lp: np.ndarray 
             f"{'Nested ' if nested else ''}R-hat is above {limit:.2f} for {worst(high, 3, -1)}, so the chains disagree"
         )
         yield explained("rhat", finding, advice, sorted(high, key=lambda which: -high[which]))
+    elif heavy := heavy_tailed(elements):
+        yield Problem(
+            "heavy tail",
+            f"The tail index is above 0.5 for {worst(heavy, 2, -1)}, so the tail is too heavy for a mean or an sd",
+            "Report quantiles, or the logarithm, or use a prior with a lighter tail",
+        )
     if elements.draws < (1 if nested else 2 * MIN_DRAWS):
         yield Problem("unchecked", f"{elements.draws} draws a chain are too few to check R-hat or ESS", "Raise draws")
     elif nested and any(np.isnan(found.rhat) for found in measures.values()):

@@ -12,7 +12,7 @@ import gc
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from types import FrameType
 
@@ -54,6 +54,7 @@ def never_stale(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """The function, such that within a trace it reuses no earlier trace of the user's code."""
 
     def run(*arguments: PyTree) -> PyTree:
+        global _shared
         epoch = _shared
         if epoch is None or sys.getprofile():  # a profiler has the hook that watching needs
             with fresh_traces():
@@ -64,6 +65,8 @@ def never_stale(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
             with in_epoch(epoch):
                 return function(*arguments)
         finally:
+            if sys.getprofile() is not _watch:  # a watch that has stopped has not seen all
+                _shared = _new_epoch()
             sys.setprofile(None)
             _own_traces.reset(token)
 
@@ -77,12 +80,13 @@ def note_own_trace() -> None:
 
 
 def _watch(frame: FrameType, event: str, _result: object) -> None:
-    global _shared
+    """Stops at the first call of a user's function in a trace that JAX may keep."""
     if event != "call" or _is_library(frame.f_globals.get("__name__")):
         return
-    if get_opaque_trace_state() not in (_own_traces.get() or ()):
-        sys.setprofile(None)
-        _shared = _new_epoch()
+    with suppress(AssertionError):  # a finaliser may run while JAX is between two traces
+        if get_opaque_trace_state() in (_own_traces.get() or ()):
+            return
+    sys.setprofile(None)
 
 
 def _is_library(module: str | None) -> bool:

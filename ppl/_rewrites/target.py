@@ -27,6 +27,7 @@ from ppl._model.starting import greatest_widths, start_box
 from ppl._rewrites.assembly import Declared, Traced, declared, is_large, rewrite_rows
 from ppl._rewrites.composition import marginalisation, reparameterisations
 from ppl._rewrites.joint import dimension, marginalised
+from ppl._rewrites.polar import Polar
 from ppl._rewrites.reparameterising import Reparameterisations, Reparameterised
 from ppl._target import Centring, Record, Reference, Target, Wanted
 
@@ -41,6 +42,7 @@ class Form(NamedTuple):
     rewrite: bool = True  # whether large likelihoods may be rewritten
     hardware: Hardware = Hardware()
     surrogate: Wanted | None = None  # only for a sampler that corrects one
+    angles: Mapping[str, np.ndarray] | None = None  # the centres about which these are unrolled
 
 
 def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool = False) -> Target:
@@ -91,7 +93,8 @@ class _Joint:
         self._interpret, self._layout, self._is_plain = interpret, layout, plain
         self._is_eager, self._is_double = not layout.is_traceable, jax.config.jax_enable_x64
         self._is_rewritten = not (plain or self._is_eager) and (form.rewrite or form.hardware.devices > 1)
-        self.maps = Reparameterisations(layout, reparameterisations(layout) if form.centring else {})
+        polar = {name: Polar(name, centre) for name, centre in (form.angles or {}).items()}
+        self.maps = Reparameterisations(layout, reparameterisations(layout) | polar if form.centring else {})
         self._scored = list(layout.of_kind("param", "observe", "factor", *(["fixed"] if form.fixed_priors else [])))
         # What is called the Jacobian of an angle is the density of its spare radius, without which that has no mode.
         self._with_jacobian = list(layout.coordinates) if form.jacobian else layout.angles

@@ -20,7 +20,7 @@ from ppl._arrays import Numbers, Shape, as_float, broadcasts_to, is_traced, snap
 from ppl._errors import InvalidArgumentError, ModelError, at, first
 from ppl._graph.epochs import library_code
 from ppl.distributions._base import Distribution, check_terms
-from ppl.distributions._supports import Support, Value, counts, ends
+from ppl.distributions._supports import Interval, Support, Value, counts, ends
 from ppl.distributions._vector_supports import simplex
 from ppl.special._elementary import log, log1m
 from ppl.special._incomplete import LogCdfSf
@@ -279,7 +279,10 @@ class Family(Distribution):
 
     @compiled
     def _draws(self, key: Array, batch: Shape) -> Array:
-        return jnp.where(self._spread(self._is_valid()), self._draw(key, batch), jnp.nan)
+        draws = self._draw(key, batch)
+        if type(self.support) is Interval and not self._has_atoms:
+            draws = self.support.strictly_inside(draws)
+        return jnp.where(self._spread(self._is_valid()), draws, jnp.nan)
 
 
 @compiled

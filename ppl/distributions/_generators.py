@@ -141,3 +141,31 @@ def bisect(reached: Callable[[Array], Array], shape: Shape) -> Array:
     top = jnp.full(shape, limits.max)
     found = lax.fori_loop(0, limits.bits + 4, halve, (-top, top))[1]
     return jnp.where(found == top, jnp.inf, found)
+
+
+def least_count(reached: Callable[[Array], Array], low: Array, high: Array, is_wanted: Array) -> Array:
+    """The smallest whole number from `low` to `high` at which a monotone test holds, for the elements that are wanted.
+
+    Steps double from `low` until they pass it, and then halve. So a small count takes a few tests, and `bisect` 68.
+    """
+
+    def probe_of(below: Array, above: Array, step: Array) -> Array:
+        upwards = jnp.minimum(below + step, jnp.floor(below / 2 + above / 2))
+        return jnp.where(below > -jnp.inf, upwards, jnp.minimum(above, 0) - step)
+
+    def goes_on(state: tuple[Array, Array, Array]) -> Array:
+        below, above, step = state
+        probe = probe_of(*state)
+        has_room = (below < probe) & (probe < above)
+        is_step_lost = (below + step == below) & (below + 1 < above) & (step < jnp.inf)  # to rounding, past 2⁵³
+        return (is_wanted & (has_room | is_step_lost)).any()
+
+    def narrowed(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        below, above, step = state
+        probe = probe_of(*state)
+        is_there = reached(probe)
+        return jnp.where(is_there, below, probe), jnp.where(is_there & (probe > below), probe, above), 2 * step
+
+    below = jnp.broadcast_to(jnp.ceil(low) - 1, is_wanted.shape)
+    above = jnp.broadcast_to(jnp.floor(high), is_wanted.shape)
+    return lax.while_loop(goes_on, narrowed, (below, above, jnp.ones(())))[1]

@@ -25,10 +25,12 @@ def quantile(dist: Any, p: Array) -> Array:
     def excess(x: Array) -> Array:
         return jnp.where(is_upper, -1, 1) * (log_tail(x) - wanted)
 
-    slack = _TIE * jnp.finfo(p.dtype).eps * (1 - wanted) if dist._has_atoms else 0
+    eps = jnp.finfo(p.dtype).eps
+    last_digit = jnp.log1p(eps / 2 / (1 - inner))  # of p, which near 1 is a large share of the upper tail
+    slack = _TIE * eps * (1 - wanted) + last_digit if dist._has_atoms else 0
     x = _least_float(lambda x: jnp.where(jnp.isnan(found := excess(x)), x > 0, found >= -slack), p)
     if not dist.support.is_discrete:
-        is_zero = abs(excess(jnp.zeros_like(x))) <= jnp.finfo(p.dtype).eps  # or a median of 0 would be rounding error
+        is_zero = abs(excess(jnp.zeros_like(x))) <= eps  # or a median of 0 would be rounding error
         x = jnp.where(is_zero, 0, x)
         # A Newton step of length 0 gives the derivatives of the root, by the implicit function theorem.
         slope, found = lax.stop_gradient(jnp.exp(dist.logpdf(x) - log_tail(x))), excess(x)

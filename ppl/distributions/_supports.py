@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ppl._arrays import Numbers, Shape, as_float, is_traced, namespace
 from ppl._errors import ModelError
@@ -107,6 +107,14 @@ class Interval(Support):
         where = namespace(low, high).where
         one_sided = where(has_low, low + 1 + abs(low), where(has_high, high - 1 - abs(high), 0))
         return where(has_low & has_high, (low + high) / 2, one_sided)
+
+    def strictly_inside(self, x: Array) -> Array:
+        """A number that has rounded to a bound, as a gamma draw can to 0, moved to the nearest float within it."""
+        low, high = (lax.stop_gradient(jnp.asarray(end, x.dtype)) for end in ends(self))
+        tiny = jnp.finfo(x.dtype).tiny  # JAX takes any smaller number for 0
+        least = jnp.maximum(jnp.nextafter(low, high), low + tiny)
+        greatest = jnp.minimum(jnp.nextafter(high, low), high - tiny)
+        return jnp.clip(x, least, greatest)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         has_low, has_high, low, high = self._sides()

@@ -11,7 +11,7 @@ from ppl._errors import ModelError
 from ppl.distributions._base import Distribution
 from ppl.distributions._derived import Derived
 from ppl.distributions._family import EXTENDED
-from ppl.distributions._generators import bisect, by_rejection
+from ppl.distributions._generators import bisect, by_rejection, least_count
 from ppl.distributions._supports import Integers, Interval, Support, Value, ends
 from ppl.special._elementary import log_diff_exp
 from ppl.special._incomplete import LogCdfSf, orient
@@ -53,12 +53,17 @@ def draw_between(d: Distribution, key: Array, batch: Shape, low: Any, high: Any)
             cdf, sf = d._masked_log_cdf_sf(x)
             return jnp.where(upper, sf <= goal, cdf >= goal)
 
-        x = bisect(reached, batch)
-        x = jnp.where(share > -jnp.inf, jnp.clip(jnp.round(x) if d.support.is_discrete else x, low, high), jnp.nan)
+        if d.support.is_discrete:
+            is_wanted = jnp.isnan(state[1]) & (share > -jnp.inf)
+            x = least_count(reached, jnp.asarray(low, float), jnp.asarray(high, float), is_wanted)
+        else:
+            x = bisect(reached, batch)
+        x = jnp.where(share > -jnp.inf, jnp.clip(x, low, high), jnp.nan)
         return True, jnp.where(jnp.isnan(state[1]), x, state[1])
 
+    # Each round draws every element again, so rejection goes on only for about as long as inverting would take.
     # A loop of at most one turn: unlike `lax.cond`, it is still skipped under `vmap`.
-    state = False, by_rejection(reject_key, propose, batch, rounds=50)
+    state = False, by_rejection(reject_key, propose, batch, rounds=2 if d.support.is_discrete else 50)
     return lax.while_loop(lambda state: ~state[0] & jnp.isnan(state[1]).any(), invert, state)[1]
 
 

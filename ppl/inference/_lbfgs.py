@@ -40,14 +40,16 @@ def local_scale(
     dtype: np.dtype,
     scale: np.ndarray | None = None,
     greatest: np.ndarray | float = np.inf,
+    spacing: float | None = None,
 ) -> np.ndarray:
     """Units in which each row of the Hessian has length about 1 (Ruiz 2001), from differences of the gradient.
 
     The point may have leading axes. No unit is above `greatest`, which is also that of a row of zeros if it is finite.
     """
-    generator, spacing = np.random.default_rng(0), spacing_of(dtype)
+    generator = np.random.default_rng(0)
+    spacing = spacing or spacing_of(dtype)
     scale = np.clip(np.abs(point.gradient), 1, 1e30) ** -0.5 if scale is None else scale
-    scale = np.maximum(scale, spacing**1.5 * np.abs(point.position))  # or the differences would be lost to rounding
+    scale = np.maximum(scale, spacing_of(dtype) ** 1.5 * np.abs(point.position))  # or rounding would hide the moves
     for _ in range(_ROUNDS):
         moves = spacing * scale * generator.normal(size=(_PROBES, *[1] * (scale.ndim - 1), scale.shape[-1]))
         changes = (evaluate(point.position + moves).gradient - point.gradient) * scale / spacing

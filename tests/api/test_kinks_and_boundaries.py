@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import optimize, special, stats
 
 import ppl
 from ppl import distributions as dist
@@ -24,3 +24,29 @@ def test_evidence_from_draws_that_round_onto_a_boundary():
     model = ppl.model(lambda: ppl.observe("k", dist.Binomial(10, ppl.param("p", dist.Beta(0.05, 0.05))), 10))()
     estimate, error = ppl.log_evidence(model, sample(model), seed=1)
     assert abs(estimate - stats.betabinom(10, 0.05, 0.05).logpmf(10)) < 4.5 * error
+
+
+@pytest.mark.parametrize("unit", [1, pytest.param(1e-3, marks=pytest.mark.slow)])
+def test_the_mode_of_laplace_steps_is_that_of_total_variation_denoising(unit, recwarn):
+    y = unit * (np.repeat([0, 3, 1], 8) + np.random.default_rng(0).normal(size=24))
+
+    @ppl.model
+    def steps():
+        ppl.observe("y", dist.Normal(ppl.param("level", dist.RandomWalk(dist.Laplace(0, unit / 5), 24)), unit), y)
+
+    differences = np.eye(24) - np.eye(24, k=-1)
+    by_the_dual = y - differences.T @ optimize.lsq_linear(differences.T, y, (-5 * unit, 5 * unit), method="bvls").x
+    assert_allclose(ppl.optimize(steps(), seed=1)["level"], by_the_dual, atol=1e-5 * unit)
+    assert not [each for each in recwarn if each.category is ppl.SamplingWarning]
+
+
+@pytest.mark.parametrize("method", ["pathfinder", "laplace"])
+def test_an_approximation_of_broad_angles_has_their_spread(method):
+    seen, kappa = np.array([0.3, 3.1, -2.0]), np.array([1.5, 0.7, 30])
+    model = ppl.model(
+        lambda: ppl.observe("seen", dist.VonMises(ppl.param("a", dist.VonMises(0, 0), shape=3), kappa), seen)
+    )
+    posterior = ppl.approximate(model(), method, draws=4000, seed=1).posterior
+    cosines = np.cos(posterior["a"].values[0] - seen)
+    error = cosines.std(0) * (1 / posterior.attrs["importance_ess"] + 1 / 4000) ** 0.5
+    assert (abs(cosines.mean(0) - special.i1(kappa) / special.i0(kappa)) < 4.5 * error).all()

@@ -10,6 +10,7 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from tests.families import SCALAR, NegatedExp, censored, hurdle, truncated
+from tests.helpers import assert_mean
 
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("unoptimised")]
 WITH_TAILS = [
@@ -113,3 +114,28 @@ def test_a_jacobian_counts_for_each_element_or_each_event(form):
 def test_nestings_that_would_be_wrong_are_refused(make, message):
     with pytest.raises(ppl.ModelError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "low", "high"),
+    [
+        (dist.Hurdle(dist.NegativeBinomial(mean=0.2, dispersion=1.5), 0), stats.nbinom(1.5, 1.5 / 1.7), 1, np.inf),
+        (dist.Hurdle(dist.NegativeBinomial(mean=50, dispersion=0.01), 0), stats.nbinom(0.01, 0.01 / 50.01), 1, np.inf),
+        (dist.Truncated(dist.Poisson(1000), high=900), stats.poisson(1000), 0, 900),
+    ],
+    ids=["small", "wide", "a lower tail"],
+)
+def test_counts_that_rejection_seldom_finds_follow_their_law(ours, theirs, low, high):
+    draws = np.asarray(ours.sample(jax.random.key(0), (1, 4000)))
+    assert low <= draws.min() <= draws.max() <= high
+    for count in np.quantile(draws, [0.1, 0.5, 0.8], method="lower"):
+        assert_mean(
+            draws <= count, (theirs.cdf(count) - theirs.cdf(low - 1)) / (theirs.cdf(high) - theirs.cdf(low - 1))
+        )
+
+
+@pytest.mark.parametrize(
+    "law", [dist.Gamma(1e-3, 1e-3), dist.InverseGamma(1e-3, 1e-3), dist.Beta(1e-3, 1e-3)], ids=repr
+)
+def test_a_draw_that_would_round_to_a_bound_stays_inside_its_support(law):
+    assert np.isfinite(law.logpdf(law.sample(jax.random.key(0), 200))).all()

@@ -45,3 +45,12 @@ def test_what_has_no_quantile_is_refused():
         dist.Normal(0, 1).icdf(95)
     with pytest.raises(ppl.ModelError, match="no icdf"):
         dist.Dirichlet([1, 1]).icdf(0.5)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [(dist.Geometric(0.9), stats.geom(0.9, loc=-1)), (dist.Poisson(2.5), stats.poisson(2.5))]
+)
+def test_a_quantile_on_a_step_is_that_step_however_near_to_1(ours, theirs):
+    steps = np.arange(14)
+    assert (ours.icdf(theirs.cdf(steps)) == steps).all()
+    assert (ours.icdf(theirs.cdf(steps) + theirs.pmf(steps + 1) / 2) == steps + 1).all()

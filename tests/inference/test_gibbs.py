@@ -178,14 +178,6 @@ def test_barely_connected_halves_get_more_sweeps_or_nuts(error, sampler, tmp_pat
     assert_same_draws(sample(model, ppl.Gibbs(), checkpoint=tmp_path / "run"), fit)
 
 
-def test_a_fit_too_near_perfect_for_sums_of_squares_is_handed_over():
-    @ppl.model
-    def model():
-        ppl.observe("y", dist.Normal(ppl.param("a", UNIT, shape=12)[A], 1e-8), W[A])
-
-    assert "digits" in sample(model(), ppl.Gibbs(), draws=5).posterior.attrs["gibbs_handed_over"]
-
-
 def test_its_draws_do_not_depend_on_pauses_cores_or_workers(tmp_path, monkeypatch):
     model, options = crossed(Y), {"draws": 300, "thin": 3, "save_warmup": True, "keep": ["spread", "mean"]}
     whole, advance = sample(model, ppl.Gibbs(), **options), GibbsRun.advance
@@ -237,3 +229,57 @@ def test_any_other_model_is_refused_with_the_site(message):
 def test_float32_is_refused():
     with pytest.raises(ppl.ModelError, match="float64"):
         ppl.sample(schools(), ppl.Gibbs(), dtype="float32")
+
+
+def sampler_for(extra, **options):
+    """That a mixed model of 600 groups gets by default, with a further term."""
+    rows = np.arange(1800)
+
+    @ppl.model
+    def model():
+        mean = effects("a", 600)[rows % 600] + extra(rows)
+        ppl.observe("y", dist.Normal(mean, scale("sigma")), np.sin(rows))
+
+    return sample(model(), warmup=0, draws=1, chains=1, **options).posterior.attrs["sampler"]
+
+
+def test_it_is_not_taken_unasked_if_its_dense_block_costs_more_than_nuts():
+    assert sampler_for(lambda rows: ppl.param("b", dist.ZeroSumNormal(scale("sd_b"), 300))[rows // 6]) == "NUTS"
+
+
+@pytest.mark.slow
+def test_it_is_not_taken_unasked_if_it_cannot_begin_where_init_says():
+    def level(rows):
+        return ppl.param("level", UNIT)
+
+    assert sampler_for(level, init={"sigma": 1}) == "Gibbs"
+    assert sampler_for(level, init={"level": 1}) == "NUTS"
+
+
+def test_a_predictor_that_is_not_finite_is_blamed_on_its_site():
+    with pytest.raises(ppl.SamplingError, match=r'observe\("y"\) at row 7'):
+        sampler_for(lambda rows: ppl.param("b", UNIT) * np.where(rows == 7, np.inf, rows % 2))
+
+
+@ppl.model
+def precise(y):
+    ppl.observe("y", dist.Normal(ppl.param("a", UNIT, shape=12)[A], 1e-8), y)
+
+
+def test_a_fit_too_near_perfect_is_handed_over_and_resumes_before_that_or_after(tmp_path, monkeypatch):
+    model, advance = precise(W[A]), GibbsRun.advance
+    whole = sample(model, ppl.Gibbs(), draws=6)
+
+    def interrupted(run, stop):
+        if run.status.transitions:
+            raise KeyboardInterrupt
+        advance(run, stop)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(GibbsRun, "advance", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            sample(model, ppl.Gibbs(), draws=5, checkpoint=tmp_path / "run")
+    for draws in (5, 6):
+        resumed = sample(model, ppl.Gibbs(), draws=draws, checkpoint=tmp_path / "run")
+        assert "digits" in resumed.posterior.attrs["gibbs_handed_over"]
+    assert_same_draws(resumed, whole)

@@ -86,3 +86,11 @@ def test_a_narrower_top_in_the_bulk_of_a_visited_mode_is_part_of_it_unless_it_is
     visited = Quadratic(Point(np.zeros(2), np.zeros(2), 0.0), np.eye(2), True)
     top = Quadratic(Point(np.ones(2), np.zeros(2), height), np.diag([0.1, 1]), True)
     assert _is_part_of(top, visited) == is_part
+
+
+def test_a_chain_that_lags_far_behind_on_its_way_to_the_only_mode_is_restarted():
+    def evaluate(x):
+        return Point(x, -x, -0.5 * np.sum(x**2, -1))
+
+    point = evaluate(np.array([[0.5, -1], [30, 30], [-2, 2]]))
+    assert rescues(evaluate, point, np.ones((3, 2)), np.ones(3, bool), np.dtype(float)) == [Move(1, 0, True)]

@@ -6,13 +6,13 @@ import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import signal
+from scipy import signal, stats
 
 import ppl
 from ppl import distributions as dist
 from ppl._diagnostics import diagnostics
 from ppl._fit.fit import as_fit, dataset
-from tests.helpers import sample
+from tests.helpers import sample, warnings_of
 
 
 def fit_of(draws, lp=None):
@@ -90,3 +90,33 @@ def test_warnings_show_arviz_sample_size_and_dates_as_dates():
     assert f"x[2020-01-01] ({np.floor(least):.0f})" in report
     assert "nan" not in report.lower()
     assert fit.posterior["x"].sel(day="2020-01-02").shape == (4, 30)
+
+
+@pytest.mark.parametrize(
+    ("law", "is_heavy"),
+    [
+        (stats.cauchy(), True),
+        (stats.invgamma(1.4), True),
+        (stats.t(4), False),
+        (stats.lognorm(0.8), False),
+        (stats.beta(0.02, 1), False),
+        (stats.poisson(0.01), False),
+    ],
+    ids=lambda value: value if isinstance(value, bool) else value.dist.name,
+)
+def test_a_tail_that_is_too_heavy_for_a_mean_is_reported(law, is_heavy):
+    draws = np.random.default_rng(0).normal(size=(4, 1000, 5))
+    draws[..., 3] = law.rvs((4, 1000), random_state=0)
+    said = "".join(diagnostics.suspected_problems(fit_of(draws)))
+    assert bool(re.search(r"for x\[3\] \(\S+\), so the tail is too heavy for a mean", said)) == is_heavy
+
+
+@ppl.model
+def far_out(prior):
+    ppl.observe("y", dist.Normal(ppl.param("mu", prior, shape=2), 0.1), [0.5, 1000])
+
+
+def test_a_posterior_far_outside_its_prior_is_named_unless_the_prior_has_heavy_tails():
+    assert "of mu[1] lies far outside its own prior" in warnings_of(far_out(dist.Normal(0, 10)))[1]
+    assert not warnings_of(far_out(dist.Normal(0, 300)))[1]
+    assert not warnings_of(far_out(dist.Cauchy(0, 1e-2)), init={"mu": [0.5, 1000]})[1]

@@ -36,18 +36,30 @@ def rescues(evaluate: Evaluate, point: Point, scale: np.ndarray, movable: np.nda
         return []
     moves: list[Move] = []
     modes: list[tuple[Quadratic, bool]] = []  # many chains share few of them
-    least = least_mass(evaluate, newton_path(evaluate, point.position[best], scale[best], dtype)[0])
+    best_path = newton_path(evaluate, point.position[best], scale[best], dtype)[0]
+    hopeless = least_mass(evaluate, best_path) - margin
     for chain in suspects:
         if known := [is_light for top, is_light in modes if top.holds(point.position[chain])]:
             if all(known):
                 moves.append(Move(chain, best, True))
         elif len(modes) < _MAX_MODES:
             path, has_mode = newton_path(evaluate, point.position[chain], scale[chain], dtype)
-            is_light = max((each.log_mass for each in path), default=-np.inf) < least - margin
+            is_light = max((each.log_mass for each in path), default=-np.inf) < hopeless
+            if not is_light and _lags(path, best_path, hopeless):
+                moves.append(Move(chain, best, True))
+                continue
             modes += [(path[-1], is_light)] if has_mode else []
             if is_light:
                 moves.append(Move(chain, best, has_mode))
     return moves
+
+
+def _lags(path: list[Quadratic], best_path: list[Quadratic], hopeless: float) -> bool:
+    """Whether a climb sets out from a place of no mass, and ends in the best chain's mode.
+
+    Such a chain is only slow to come in, along a ridge. If it came late, it would spoil all that warm-up tunes last.
+    """
+    return bool(best_path and path[0].log_mass < hopeless and best_path[-1].holds(path[-1].point.position))
 
 
 def abandoned_mode(

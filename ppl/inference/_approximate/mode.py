@@ -13,7 +13,9 @@ from ppl.inference._lbfgs import is_finite, local_scale, path_from, rows_of
 
 _ITERATIONS, _RESTARTS, _NUDGES = 700, 8, 3
 _MAX_NEWTON = 300  # dimensions; up to here Newton's method finishes what L-BFGS does slowly
-_MAX_DENSE, _SLOPED = 1000, 1e-4
+_MAX_DENSE = 1000
+_SLOPED = 1e-4  # a gradient in units of the widths, far above what is left at a smooth top
+_ACROSS_A_KINK = 0.1  # in widths
 
 
 class Mode(NamedTuple):
@@ -36,9 +38,18 @@ def _converge(evaluate: Evaluate, point: Point, dtype: np.dtype) -> tuple[Point,
     if len(point.position) <= _MAX_NEWTON and scale is not None:
         path = newton_path(evaluate, point.position, scale, dtype, tolerance=rounding)[0]
         point = path[-1].point if path else point
-    if len(point.position) <= _MAX_DENSE and scale is not None and abs(point.gradient * scale).max() > _SLOPED:
-        point = _along_kinks(evaluate, point, scale, rounding)
+    if len(point.position) <= _MAX_DENSE:
+        widths = _widths(evaluate, point, dtype, scale)
+        if abs(point.gradient * widths).max() > _SLOPED:
+            point = _along_kinks(evaluate, point, widths, rounding)
     return point, below
+
+
+def _widths(evaluate: Evaluate, point: Point, dtype: np.dtype, guess: np.ndarray | None = None) -> np.ndarray:
+    """The local scale. At a kink that is only as wide as its differences are long, so long ones are taken too."""
+    scale = local_scale(evaluate, point, dtype, guess)
+    across = local_scale(evaluate, point, dtype, scale, spacing=_ACROSS_A_KINK)
+    return np.maximum(scale, across)
 
 
 def _along_kinks(evaluate: Evaluate, point: Point, scale: np.ndarray, rounding: float) -> Point:
@@ -100,8 +111,8 @@ def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.
     overflowing = float(np.finfo(dtype).max) ** 0.4  # a climb that got this far was stopped by the numbers alone
     for _ in range(_NUDGES):
         # Far out on a slope that levels off the curvature vanishes, so it is also measured on the way there.
-        scale = local_scale(evaluate, top, dtype)
-        unit = np.minimum(scale, 10 * local_scale(evaluate, below, dtype))
+        scale = _widths(evaluate, top, dtype)
+        unit = np.minimum(scale, 10 * _widths(evaluate, below, dtype))
         noise = 1e3 * float(np.finfo(dtype).eps) * (1 + abs(top.log_density)) + 1e-7
         nudge = unit * generator.choice([-1, 1], len(unit)) * generator.uniform(0.1, 0.5, len(unit))
         tries = (evaluate(top.position + share * nudge) for share in (1, -1, 0.1, -0.1))
@@ -111,7 +122,8 @@ def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.
         has_moved = np.abs(other.position - top.position) > precision * unit
         is_kink = other is not top and not has_moved.any() and _is_peak(evaluate, top, precision * unit)
         is_sloped = (is_sloped & (not is_kink)) | _rises_alone(evaluate, top, precision)
-        if other.log_density <= top.log_density + noise:
+        is_same_kink = is_kink and other.log_density < top.log_density + precision  # whose climbs end less exactly
+        if other.log_density <= top.log_density + noise or is_same_kink:
             is_level = other.log_density > top.log_density - noise  # or else that is another, lower mode
             return Mode(top, scale, is_sloped | (has_moved & is_level), bool(is_sloped.any()))
         top = other

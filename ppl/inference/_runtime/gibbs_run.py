@@ -16,6 +16,7 @@ from ppl._arrays import PyTree, row, with_row
 from ppl._graph import host
 from ppl._graph.callbacks import running_model
 from ppl._graph.graph import trace
+from ppl._target import Centring
 from ppl._threads import cores, side_by_side
 from ppl.inference._adaptation.starts import Init, start_generator, start_groups
 from ppl.inference._compiled import CompiledTarget
@@ -164,6 +165,10 @@ class GibbsRun(Run):
     @property
     def warmup(self) -> int:
         return self._warmup
+
+    @property
+    def positions(self) -> tuple[np.ndarray, Centring]:
+        return self._state.position, ()
 
     def advance(self, stop: int) -> None:
         started = time.perf_counter()

@@ -70,6 +70,10 @@ class HamiltonianRun(Run):
     def status(self) -> Status:
         return Status(int(self.state.transitions), self.state.divergences, self.state.adaptation.step.size)
 
+    @property
+    def positions(self) -> tuple[np.ndarray, Centring]:
+        return self.state.point.position, self.state.adaptation.centring
+
     def _examples(self) -> tuple[Control, Chain]:
         """Whatever the precision of the run, adaptation stays in float64."""
         target, vector = self.target, np.zeros(self.target.dim)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppl._target import Centring
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._runtime.draws import Draws
 
@@ -37,6 +38,11 @@ class Run:
     @property
     def warmup(self) -> int:
         """The length of warm-up, as far as is known yet."""
+        raise NotImplementedError
+
+    @property
+    def positions(self) -> tuple[np.ndarray, Centring]:
+        """Where each chain stands, and in which coordinates."""
         raise NotImplementedError
 
     def advance(self, stop: int) -> None:

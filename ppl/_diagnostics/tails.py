@@ -1,0 +1,46 @@
+"""Find the elements whose tails are so heavy that their variance is infinite, which a tail index of ½ or more means.
+
+The mean of their draws then converges slowly or never, and its Monte Carlo error does not show that.
+"""
+
+import numpy as np
+
+from ppl._arviz import pareto_smoothed
+from ppl._diagnostics.convergence import Element, Elements
+
+_INFINITE_VARIANCE = 0.5
+_LEAST_PARETO_K = 0.3  # two of its standard errors below that
+_TAIL = 0.05  # the share of the draws that Hill's estimate reads
+_LEAST_DRAWS = 400  # which leave 20 in the tail
+_WIDE = 15  # the range in interquartile ranges: about 6 for a normal, 8 for an exponential, and 50 at an index of ½
+_SAMPLED = 100  # draws, for the quartiles
+
+
+def heavy_tailed(elements: Elements) -> dict[Element, float]:
+    """Their tail indices.
+
+    Hill's estimate is steady, but is high for a skewed or a bounded law too. ArviZ's Pareto k tells those apart.
+    """
+    count = elements.chains * elements.draws
+    if count < _LEAST_DRAWS:
+        return {}
+    length = int(_TAIL * count)
+    by_chance = _INFINITE_VARIANCE * np.sqrt(2 * np.log(elements.count + 2) / length)  # the most among so many
+    found = {}
+    for which in elements.pick(np.flatnonzero(elements.scores(_is_wide))):
+        draws = elements.values(which)
+        with np.errstate(all="ignore"):
+            log_distances = np.sort(np.log(abs(draws - np.median(draws))), axis=None)
+            index = float(np.mean(log_distances[-length:] - log_distances[-length - 1]))
+            is_high = _INFINITE_VARIANCE + by_chance < index < np.inf
+            if is_high and pareto_smoothed(log_distances[count // 2 :] - log_distances[-1])[1] > _LEAST_PARETO_K:
+                found[which] = index
+    return found
+
+
+def _is_wide(draws: np.ndarray) -> np.ndarray:
+    """A quick screen. Discrete values whose quartiles coincide do not pass."""
+    rows = draws.reshape(-1, draws.shape[-1])
+    some = np.sort(rows[:: len(rows) // _SAMPLED], 0)
+    spread = some[3 * len(some) // 4] - some[len(some) // 4]
+    return (spread > 0) & (np.ptp(rows, 0) > _WIDE * spread)
