@@ -73,7 +73,7 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(printable(message), SamplingWarning, stacklevel=level)
+    warnings.warn(printable_lines(message), SamplingWarning, stacklevel=level)
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:
