@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from ppl._warnings import drop_stray_filters, filters_lock
+
 # Those that a terminal acts on or that XML forbids, and those that turn the direction of text.
 _CONTROL_CHARACTERS = re.compile("[\\x00-\\x1f\\x7f-\\x9f\\u2028-\\u202e\\u2066-\\u2069\\ud800-\\udfff\\ufffe\\uffff]")
 
@@ -73,7 +75,9 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(printable_lines(message), SamplingWarning, stacklevel=level)
+    with filters_lock:
+        drop_stray_filters()
+        warnings.warn(printable_lines(message), SamplingWarning, stacklevel=level)
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:

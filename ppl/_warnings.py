@@ -1,7 +1,8 @@
-"""Ignore or raise warnings for a while, in this thread alone.
+"""Ignore or raise warnings in one thread alone, and keep threads from switching them off for good.
 
 `warnings.catch_warnings` puts back the filters that it found, so two threads that overlap in it leave one's filters
-on for good. The filters here are never taken off: they match only in a context that has asked for them.
+on. The filters here are never taken off: they match only in a context that has asked for them. But ArviZ and pandas
+do use it, so what they leave behind is cleared away.
 """
 
 import itertools
@@ -9,11 +10,17 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from typing import Literal
+from typing import Literal, cast
 
-_lock = threading.Lock()
+# What ArviZ and pandas ignore within their calls.
+_STRAY = {("ignore", None, category, None, 0) for category in (Warning, RuntimeWarning, FutureWarning)}
+
+filters_lock = threading.RLock()  # held by our own warnings, and by calls of ArviZ that ignore every warning
+_calling_threads: list[int] = []  # one for each public call under way
+_wanted: set[object] = set()  # the filters that there were when the first of those began
+_has_overlapped = False
 _in_force: ContextVar[type | None] = ContextVar("the category in force", default=None)
 
 
@@ -42,7 +49,7 @@ def warnings_raised(start_of_message: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def _filtered(action: Literal["ignore", "error"], category: type[Warning], pattern: str) -> Iterator[None]:
-    with _lock:
+    with filters_lock:
         categories = [entry[2] for entry in warnings.filters]
         ahead_of_all_others = itertools.takewhile(lambda each: isinstance(each, _Contextual), categories)
         if category not in ahead_of_all_others:
@@ -52,3 +59,29 @@ def _filtered(action: Literal["ignore", "error"], category: type[Warning], patte
         yield
     finally:
         _in_force.reset(token)
+
+
+@contextmanager
+def leaving_filters_as_found() -> Iterator[None]:
+    """Decorates each public call."""
+    global _wanted, _has_overlapped
+    with filters_lock:
+        if not _calling_threads:
+            _wanted = set(warnings.filters)
+            _has_overlapped = False
+        _calling_threads.append(threading.get_ident())
+        _has_overlapped |= len(set(_calling_threads)) > 1
+    try:
+        yield
+    finally:
+        with filters_lock:
+            drop_stray_filters()
+            _calling_threads.remove(threading.get_ident())
+
+
+def drop_stray_filters() -> None:
+    """Call this with `filters_lock` held."""
+    if _calling_threads and _has_overlapped:
+        for entry in _STRAY - _wanted:
+            with suppress(ValueError):  # it is not there
+                cast(list[object], warnings.filters).remove(entry)

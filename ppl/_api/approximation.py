@@ -17,6 +17,7 @@ from ppl._fit.fit import Fit, dataset
 from ppl._memory import require_memory
 from ppl._rewrites.target import Form
 from ppl._target import Centring, LogDensity, Point, Record
+from ppl._warnings import leaving_filters_as_found
 from ppl.ad import Backend
 from ppl.inference._approximate.importance import MAX_PARETO_K, Weighted, weighted
 from ppl.inference._approximate.mode import Mode, find_mode
@@ -32,6 +33,7 @@ _MIN_ESS = 200
 _HOPELESS = 30  # how far a path's ELBO may lie below the best, besides half the dimension
 
 
+@leaving_filters_as_found()
 def optimize(
     model: Model | LogDensity,
     *,
@@ -72,6 +74,7 @@ def optimize(
     return {name: values[name] for name in compiled.target.coordinates}
 
 
+@leaving_filters_as_found()
 def approximate(
     model: Model | LogDensity,
     method: str = "pathfinder",

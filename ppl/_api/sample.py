@@ -18,11 +18,13 @@ from ppl._fit.fit import Fit, Groups, dataset
 from ppl._memory import release_copies
 from ppl._prediction.predictive import chosen
 from ppl._target import LogDensity
+from ppl._warnings import leaving_filters_as_found
 from ppl.inference import HMC, NUTS, ChEES, Gibbs
 from ppl.inference._placement import Device, Placement, place
 from ppl.inference._runtime.checkpoint import Checkpoint
 
 
+@leaving_filters_as_found()
 def sample(
     model: Model | LogDensity,
     sampler: NUTS | HMC | ChEES | Gibbs | None = None,

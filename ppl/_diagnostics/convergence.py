@@ -11,6 +11,7 @@ from ppl._arviz import is_version_1
 from ppl._errors import element
 from ppl._fit.fit import SAMPLE
 from ppl._matching.provenance import Provenance
+from ppl._warnings import filters_lock
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -121,7 +122,7 @@ class Elements:
         x = self.values(which)
         if not np.isfinite(x).all() or np.ptp(x) <= 1e-14 * np.abs(x).max():
             return None
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), filters_lock:
             bulk = tail = np.nan
             if self.draws >= MIN_DRAWS:
                 bulk, tail = float(arviz.ess(x)), float(arviz.ess(x, method="tail", prob=(_TAIL, 1 - _TAIL)))

@@ -13,6 +13,7 @@ from ppl._diagnostics.convergence import MIN_DRAWS, Element, Elements
 from ppl._diagnostics.tails import heavy_tailed
 from ppl._errors import printable, some
 from ppl._fit.fit import SAMPLE, Fit, groups_of
+from ppl._warnings import leaving_filters_as_found
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -55,6 +56,7 @@ class Diagnosis:
         return f"<p>{html.escape(self.summary)}</p>" + (f"<ul>{items}</ul>" if items else "")
 
 
+@leaving_filters_as_found()
 def diagnose(fit: Fit) -> Diagnosis:
     """Check every element of a fit for divergences, R-hat, sample size, tree depth and energy.
 

@@ -16,11 +16,13 @@ from ppl._fit.encoding import decoded, encoded, plain_attrs, restored_attrs
 from ppl._fit.fit import Fit, as_fit, groups_of
 from ppl._fit.migration import with_untilted_correlations
 from ppl._fit.sealing import has_broken_seal, seal
+from ppl._warnings import leaving_filters_as_found
 from ppl.inference._runtime.checkpoint import is_checkpoint
 
 FORMAT = 4
 
 
+@leaving_filters_as_found()
 def save(fit: Fit, path: str | os.PathLike[str]) -> None:
     """Write a fit to a netCDF file. Whatever happens, the file is the old one or the whole new one.
 
@@ -69,6 +71,7 @@ def _copy_permissions(old: Path, new: Path) -> None:
         new.chmod(stat.S_IMODE(status.st_mode) & ~stat.S_IRWXG)
 
 
+@leaving_filters_as_found()
 def load(path: str | os.PathLike[str]) -> Fit:
     """Read a fit into memory, in the container of the installed ArviZ.
 

@@ -24,6 +24,7 @@ from ppl._model.layout import Layout
 from ppl._model.notices import notify
 from ppl._model.replay import Simulate
 from ppl._prediction.derived import failed_checks, report_checks
+from ppl._warnings import leaving_filters_as_found
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -32,6 +33,7 @@ _INFERRED, _REPLICATED = 3, 4  # streams of the seed
 Keep = str | Sequence[str] | None
 
 
+@leaving_filters_as_found()
 def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None, fit: Fit | None = None) -> Fit:
     """Draws of the parameters from their priors (`prior`), and of the outcomes given them (`prior_predictive`).
 
@@ -78,6 +80,7 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
     return with_groups(fit, paired_with_data(rest, groups, layout, holds(fitted_groups(fitted), layout)))
 
 
+@leaving_filters_as_found()
 def posterior_predictive(
     model: Model, fit: Fit, *, seed: int | None = None, keep: Keep = None, draws: int | None = None
 ) -> Fit:
@@ -103,6 +106,7 @@ def posterior_predictive(
     return _predict(model, fit, "posterior_predictive", "error", None, seed, keep, draws)
 
 
+@leaving_filters_as_found()
 def predict(
     model: Model,
     fit: Fit,

@@ -9,8 +9,10 @@ from ppl._model.notices import notify
 from ppl._scoring.folds import k_fold
 from ppl._scoring.future import leave_future_out
 from ppl._scoring.outcome import scored_site
+from ppl._warnings import leaving_filters_as_found
 
 
+@leaving_filters_as_found()
 def cross_validate(
     model: Model,
     *,

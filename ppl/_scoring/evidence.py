@@ -17,6 +17,7 @@ from ppl._model.layout import Layout
 from ppl._rewrites.target import Form
 from ppl._scoring.terms import unconstrained
 from ppl._target import LogDensity
+from ppl._warnings import leaving_filters_as_found
 from ppl.ad import Backend
 from ppl.inference._approximate.bridge import bridge
 from ppl.inference._compiled import CompiledTarget
@@ -36,6 +37,7 @@ class Evidence(NamedTuple):
     error: float
 
 
+@leaving_filters_as_found()
 def log_evidence(
     model: Model | LogDensity,
     fit: Fit,

@@ -22,6 +22,7 @@ from ppl._scoring.outcome import ScoredOutcome, scored_site, weights_by_entry
 from ppl._scoring.refits import Refits
 from ppl._scoring.smoothing import good_k, relative_efficiency
 from ppl._scoring.table import DensityTable
+from ppl._warnings import leaving_filters_as_found
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -30,6 +31,7 @@ _MAX_FAILURES = 5  # of moment matching in a row; the rows that follow are harde
 _MIN_REFIT_DRAWS = 1000  # of a chain, as in `sample`
 
 
+@leaving_filters_as_found()
 def loo(
     model: Model,
     fit: Fit,

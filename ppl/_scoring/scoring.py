@@ -15,10 +15,12 @@ from ppl._matching.new_levels import NewLevels
 from ppl._model.hierarchy import is_effect
 from ppl._prediction.derived import failed_checks, report_checks
 from ppl._scoring.terms import TOLERANCE, given_the_others
+from ppl._warnings import leaving_filters_as_found
 
 _MAX_ERROR = 0.1  # in the log of an integral; five times what is aimed at
 
 
+@leaving_filters_as_found()
 def log_likelihood(
     model: Model, fit: Fit, *, new_levels: NewLevels = "error", by_entry: bool = False, seed: int | None = None
 ) -> Fit:
@@ -46,6 +48,7 @@ def log_likelihood(
     return _score(model, fit, "log_likelihood", new_levels, by_entry, seed)
 
 
+@leaving_filters_as_found()
 def log_prior(model: Model, fit: Fit) -> Fit:
     """The fit with `log_prior`: the prior log density of each parameter, event by event.
 

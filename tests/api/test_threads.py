@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import threadpoolctl
 
+import ppl
+from ppl import distributions as dist
 from ppl._blas import one_blas_thread
 from ppl._warnings import warnings_ignored
 
@@ -52,3 +54,25 @@ def test_blas_has_its_threads_back_after_fits_that_overlap():
         first_out.set()
         assert set(second.result()) <= {1}
         assert threads() == before
+
+
+def test_a_filter_that_another_library_leaves_on_in_overlapping_calls_is_taken_off():
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+
+    @ppl.model
+    def waiting(entered, may_leave, action):
+        if not entered.is_set():
+            with warnings.catch_warnings(action=action):  # as ArviZ and pandas do
+                entered.set()
+                may_leave.wait(20)
+        ppl.param("a", dist.Normal(0, 1))
+
+    with warnings.catch_warnings(record=True, action="always") as shown, ThreadPoolExecutor(2) as pool:
+        first = pool.submit(ppl.prior_predictive, waiting(first_in, second_in, "ignore"))
+        first_in.wait(20)
+        second = pool.submit(ppl.prior_predictive, waiting(second_in, first_out, None))
+        first.result()
+        first_out.set()
+        second.result()
+        warnings.warn("afterwards", stacklevel=1)
+    assert "afterwards" in [str(each.message) for each in shown]

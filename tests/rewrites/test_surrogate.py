@@ -25,6 +25,7 @@ from tests.helpers import (
     assert_mean,
     assert_same_draws,
     assert_same_posterior,
+    compilations,
     run_python,
     sample,
 )
@@ -315,3 +316,11 @@ print(fit.posterior.attrs["device"])
 @pytest.mark.slow
 def test_it_works_with_rows_split_over_devices():
     assert "2 × cpu" in run_python(SHARDED)
+
+
+@pytest.mark.usefixtures("for_few_rows")
+def test_other_data_of_the_same_shape_compiles_nothing():
+    sample(slope(X[:, 0], YES), draws=5)
+    with compilations() as compiled:
+        assert method(sample(slope(X[:, 1], YES), draws=5)) == "surrogate"
+    assert not compiled

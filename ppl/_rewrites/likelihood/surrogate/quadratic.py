@@ -37,7 +37,8 @@ class Quadratic(NamedTuple):
     def at(self, features: np.ndarray) -> np.ndarray:
         """The value at one point, which may be traced."""
         gap = features - self.centre
-        return self.value[0] + gap @ (self.slope - self.information @ gap / 2)
+        rise = gap @ (self.slope - self.information @ gap / 2)
+        return (self.value + rise)[0]  # a scalar of the data would be compiled in, so each fit would compile again
 
 
 class Remainder:
