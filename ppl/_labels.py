@@ -256,10 +256,16 @@ def folded(labels: Labels) -> list[Hashable]:
 
 
 def as_coordinate(labels: Labels) -> Any:
-    """The labels as xarray keeps them."""
+    """The labels as xarray keeps them. ArviZ can read periods, intervals and times with a zone only as objects."""
     if kind_of(labels) == "text":
         return np.array(labels.tolist(), str)
-    return labels.to_numpy(copy=True) if isinstance(labels.dtype, np.dtype) else labels
+    return labels.to_numpy(copy=True) if isinstance(labels.dtype, np.dtype) else _objects(labels)
+
+
+def of_coordinate(index: Labels) -> Labels:
+    """The labels that a coordinate holds."""
+    is_boxed = index.dtype == object and kind_of(index) in ("periods", "intervals", "timestamps")
+    return _typed(index, "") if is_boxed else index
 
 
 def time_zone(value: Any) -> Any:

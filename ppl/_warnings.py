@@ -6,6 +6,7 @@ do use it, so what they leave behind is cleared away.
 """
 
 import itertools
+import logging
 import re
 import threading
 import warnings
@@ -22,6 +23,7 @@ _calling_threads: list[int] = []  # one for each public call under way
 _wanted: set[object] = set()  # the filters that there were when the first of those began
 _has_overlapped = False
 _in_force: ContextVar[type | None] = ContextVar("the category in force", default=None)
+_is_unlogged = ContextVar("whether the errors of callbacks go unlogged", default=False)
 
 
 class _Contextual(type):
@@ -45,6 +47,21 @@ def warnings_ignored() -> AbstractContextManager[None]:
 
 def warnings_raised(start_of_message: str) -> AbstractContextManager[None]:
     return _filtered("error", _Raised, re.escape(start_of_message))
+
+
+@contextmanager
+def callback_errors_unlogged() -> Iterator[None]:
+    """JAX logs the traceback of a callback's error besides raising it, which is noise if the error is expected."""
+    logging.getLogger("jax._src.callback").addFilter(_is_logged)
+    token = _is_unlogged.set(True)
+    try:
+        yield
+    finally:
+        _is_unlogged.reset(token)
+
+
+def _is_logged(record: logging.LogRecord) -> bool:
+    return not _is_unlogged.get()
 
 
 @contextmanager

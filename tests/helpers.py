@@ -19,7 +19,7 @@ from ppl import distributions as dist
 from ppl._fit.fit import as_fit, dataset, groups_of, with_data
 from ppl._graph import host
 from ppl._graph.graph import trace
-from ppl._matching.provenance import Provenance
+from ppl._matching.recording import record_of
 from ppl._rewrites.target import Form, model_target
 
 ROOT = Path(__file__).parents[1]
@@ -92,7 +92,7 @@ def made_up_fit(model, draws=4, **values):
         shape = (1, draws, *site.shape)
         arrays[name] = np.array(np.broadcast_to(values[name], shape)) if name in values else rng.uniform(1, 2, shape)
     posterior = dataset(arrays, layout)
-    Provenance.of(model, layout, posterior).write(posterior)
+    record_of(model, layout, posterior).write(posterior)
     return as_fit(with_data({"posterior": posterior}, layout))
 
 

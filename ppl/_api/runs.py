@@ -125,9 +125,7 @@ class Launcher:
         self._claim(settings, target, placement, warmup, GibbsRun.statistics)
         store = self._store(settings, target, warmup, GibbsRun.statistics)
         recorder = CompiledTarget(target.records_only(), Reverse(), placement)
-        run = GibbsRun(sweeps, recorder, store, warmup, settings.init, affordable)
-        self.source.examine(run.start_values)  # while the sweep compiles
-        return run
+        return GibbsRun(sweeps, recorder, store, warmup, settings.init, affordable)
 
     def _gibbs_plan(self) -> tuple[Plan, Placement]:
         """Its chains are threads, so they run on the CPU unless the user chose a device."""

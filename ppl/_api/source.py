@@ -17,7 +17,7 @@ from ppl._graph.blocks import Hardware
 from ppl._graph.cache import use_disk_cache
 from ppl._graph.epochs import fresh_traces, library_code
 from ppl._graph.tracing import precision, trace_afresh
-from ppl._matching.provenance import Provenance
+from ppl._matching.recording import record_of
 from ppl._memory import require_memory
 from ppl._model.layout import Layout
 from ppl._model.notices import notify
@@ -134,11 +134,6 @@ class Source:
         layout = self.layout
         return sum(math.prod(layout.sites[name].shape) for name in layout.derived if name in wanted) if layout else 0
 
-    def examine(self, values: Mapping[str, np.ndarray]) -> None:
-        """Test now, at one draw, whether the model's rows stand apart. The verdict is remembered for `fit`."""
-        if isinstance(self.model, Model) and self.layout is not None and not self._is_fold:
-            Provenance.of(self.model, self.layout, dataset(values, self.layout))
-
     def fit(self, groups: Groups, wanted: Collection[str], seed: int) -> Fit:
         """The groups are finished in place."""
         if not isinstance(self.model, Model) or self.layout is None:
@@ -160,7 +155,7 @@ class Source:
         if failed := [site.message for site in failed_checks(model, layout, values, shape[0] * shape[1])]:
             groups["posterior"].attrs["failed_checks"] = json.dumps(failed)
         if not self._is_fold:
-            Provenance.of(model, layout, with_parameters(groups["posterior"], layout)).write(groups["posterior"])
+            record_of(model, layout, with_parameters(groups["posterior"], layout)).write(groups["posterior"])
         for key in (key for key in ("warmup_posterior", "posterior") if key in groups):
             groups[key] = with_checksum(as_reported(groups[key], layout), layout)
         return as_fit(with_data(groups, layout))

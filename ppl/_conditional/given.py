@@ -83,6 +83,8 @@ class Conditioning:
         unit_of_term, unit_of_entry = self._units
         missing = self._unknowns.by_entry({n: f for n, f in self._missing.items() if n in self._unknowns.flags})
         is_incomplete = np.isin(unit_of_term, unit_of_entry[missing])
+        if may_ask and not self._matched.is_fitted:
+            self._refuse_if_mixed(is_incomplete)
         return {
             name: self._present[name] & is_incomplete[self._unknowns.terms[name]] for name in self._outcomes
         } | named
@@ -94,6 +96,21 @@ class Conditioning:
         own = unknowns.by_entry({name: flags for name, flags in unknowns.flags.items() if name in self._outcomes})
         needed = unknowns.ancestors(terms) | own
         return components(unknowns.priors + unknowns.parents, terms | (unknowns.priors @ needed), needed)[:2]
+
+    def _refuse_if_mixed(self, is_incomplete: np.ndarray) -> None:
+        """Units that are seen in part would learn from their outcomes, and complete ones would not."""
+        unit_of_term = self._units[0]
+        is_present = self._unknowns.by_term({name: self._present[name] for name in self._outcomes}) > 0
+        # A term that is a unit by itself has nothing to learn.
+        is_linked = (unit_of_term >= 0) & (np.bincount(unit_of_term + 1)[unit_of_term + 1] > 1)
+        is_seen = is_present & is_linked
+        if (is_seen & is_incomplete).any() and (is_seen & ~is_incomplete).any():
+            names = [name for name in self._outcomes if is_seen[self._unknowns.terms[name]].any()]
+            raise ModelError(
+                f"some new units have every value of {some(self._outcomes[name].where for name in names)} and others "
+                f"only some, so only those would learn from their outcomes; pass given={names!r} for every unit to "
+                "learn from its own, or given=() to draw them all afresh, as for an effect in the population"
+            )
 
     def _refuse_if_linked(self) -> None:
         units = {name: np.unique(self._units[0][self._unknowns.terms[name]]) for name in self._outcomes}

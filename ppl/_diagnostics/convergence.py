@@ -10,7 +10,7 @@ import numpy as np
 from ppl._arviz import is_version_1
 from ppl._errors import element
 from ppl._fit.fit import SAMPLE
-from ppl._matching.provenance import Provenance
+from ppl._fit.record import Record
 from ppl._warnings import filters_lock
 
 if TYPE_CHECKING:
@@ -63,12 +63,12 @@ class Elements:
         return (Element(name, column) for name, table in self.tables.items() for column in range(table.shape[-1]))
 
     @cached_property
-    def _provenance(self) -> Provenance:
-        return Provenance.read(self.posterior)
+    def _parameters(self) -> list[str]:
+        return Record.read(self.posterior).parameters
 
     def is_parameter(self, which: Element) -> bool:
         """Whether an element is a parameter's, as far as the fit says."""
-        return not self._provenance.carried or which.variable in self._provenance.carried
+        return not self._parameters or which.variable in self._parameters
 
     def label(self, which: Element) -> str:
         variable = self._variables[which.variable]

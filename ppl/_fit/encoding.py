@@ -8,7 +8,7 @@
 | `ppl_levels` | a group | by dimension, the coordinates that are the levels of its `MultiIndex` |
 | `ppl_names` | a group | the real names of variables and dimensions that HDF5 refuses |
 
-Format 2 lacks `ppl_levels`.
+Format 3 lacks the key `objects` of `ppl_index`. Format 2 also lacks `ppl_levels`.
 Format 1 has `ppl_json_attrs`, without the tags `ppl_dict` and `ppl_tuple`, and the categories, periods and zones of
 `ppl_index`.
 """
@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppl._errors import ModelError
+from ppl._labels import of_coordinate
 
 if TYPE_CHECKING:
     from xarray import Dataset, Variable
@@ -113,10 +114,16 @@ def restored_attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _plain_variable(variable: "Variable") -> "Variable":
+    import pandas as pd
     import xarray
 
     is_extension = variable.ndim == 1 and not isinstance(variable.dtype, np.dtype)
     values, note = _plain_index(variable.to_index(), variable.dims[0]) if is_extension else (variable.values, {})
+    if variable.ndim == 1 and variable.dtype == object:
+        labels = of_coordinate(pd.Index(values, object, tupleize_cols=False))
+        if not isinstance(labels.dtype, np.dtype):
+            values, note = _plain_index(labels, variable.dims[0])
+            note["objects"] = True
     values, more = _plain_values(values)
     notes = {"ppl_index": json.dumps(note | more)} if note or more else {}
     return xarray.Variable(variable.dims, values, plain_attrs(variable.attrs) | notes)
@@ -191,4 +198,4 @@ def _restored_variable(variable: "Variable") -> "Variable":
         values = pd.DatetimeIndex(values).to_period(note["period"])
     elif "zone" in note:
         values = pd.DatetimeIndex(values, tz="UTC").tz_convert(note["zone"])
-    return xarray.Variable(variable.dims, values, attrs)
+    return xarray.Variable(variable.dims, values.astype(object) if "objects" in note else values, attrs)

@@ -6,9 +6,9 @@ from typing import TypeAlias
 import numpy as np
 
 from ppl._errors import ModelError, quoted, some
+from ppl._fit.record import Verdict
 from ppl._labels import Labels, folded, positions
 from ppl._matching.probing import Axis
-from ppl._matching.trials import Verdict
 from ppl._model.dimensions import Dimension
 from ppl._model.frozen import unseen_labels
 from ppl._model.hierarchy import has_learnt_prior
@@ -21,6 +21,10 @@ Unseen: TypeAlias = dict[int, np.ndarray]  # by axis of a parameter, flags for t
 _MODES = ("error", "sample", "typical")
 
 
+def unseen_along(along: list[Axis | None]) -> Unseen:
+    return {number: axis.places < 0 for number, axis in enumerate(along) if axis and (axis.places < 0).any()}
+
+
 def entries(unseen: Unseen, shape: tuple[int, ...]) -> np.ndarray:
     """Flags for the entries that have any such label."""
     flags = np.zeros(shape, bool)
@@ -29,7 +33,7 @@ def entries(unseen: Unseen, shape: tuple[int, ...]) -> np.ndarray:
     return flags
 
 
-def open_dimensions(new_levels: NewLevels, verdict: Verdict | None) -> set[str] | None:
+def open_dimensions(new_levels: NewLevels, verdict: Verdict) -> set[str] | None:
     """The only dimensions in which `index` may meet a new label, as far as is known before the body has run."""
     modes = new_levels if isinstance(new_levels, Mapping) else {"": new_levels}
     if not all(isinstance(mode, str) and mode in _MODES for mode in modes.values()):
@@ -38,11 +42,16 @@ def open_dimensions(new_levels: NewLevels, verdict: Verdict | None) -> set[str] 
         )
     if modes.get("", "error") != "error":
         return None
-    return {dim for dim, mode in modes.items() if mode != "error"}.union(verdict.numbered if verdict else ())
+    return {dim for dim, mode in modes.items() if mode != "error"}.union(verdict.numbered)
 
 
 def typical_dimensions(
-    new_levels: NewLevels, layout: Layout, fitted: Mapping[str, Labels], along: Along, numbered: Collection[str]
+    new_levels: NewLevels,
+    layout: Layout,
+    fitted: Mapping[str, Labels],
+    along: Along,
+    numbered: Collection[str],
+    unused: Mapping[str, list[int]],
 ) -> list[str]:
     """The dimensions whose new levels go to their prior's centre. A new label that is not covered is refused."""
     if isinstance(new_levels, Mapping) and (unknown := [dim for dim in new_levels if dim not in layout.dimensions]):
@@ -57,17 +66,18 @@ def typical_dimensions(
         needed = [n for n in users[dim] if is_indexed or not (n in layout.discrete or layout.sites[n].imputes)]
         if dim not in fitted or dim in numbered or not (needed or is_indexed):
             continue
-        if not len(new := labels[positions(labels, fitted[dim], f'the fit\'s dimension "{dim}"') < 0]):
+        places = positions(labels, fitted[dim], f'the fit\'s dimension "{dim}"')
+        new = labels[((places < 0) | np.isin(places, unused.get(dim, ()))) & layout.dimensions[dim].is_used]
+        if not len(new):
             continue
         if isinstance(new_levels, Mapping):
             mode = new_levels.get(dim, "error")
         else:
-            learnt = [each for each in users if _is_learnt(layout, each, users)]
-            is_covered = dim in learnt or not learnt or _is_open_ended(layout, dim, users[dim])
+            is_covered = _is_learnt(layout, dim, users) or _is_open_ended(layout, dim, users[dim])
             mode = new_levels if is_covered else "error"
         if mode == "error":
             raise unseen_labels(dim, new, labels[layout.dimensions[dim].codes[0]] if is_indexed else None)
-        known = set(folded(fitted[dim]))
+        known = set(folded(fitted[dim].delete(unused.get(dim, []))))
         is_alike = np.array([isinstance(label, str | tuple) and label in known for label in folded(new)])
         if is_alike.any():
             raise ModelError(
@@ -87,8 +97,6 @@ def _is_open_ended(layout: Layout, dim: str, users: Collection[str]) -> bool:
 
 def _is_learnt(layout: Layout, dim: str, users: Mapping[str, Collection[str]]) -> bool:
     """Whether a parameter along a dimension has a prior that reads others, or is scaled by one that has no groups."""
-    if dim not in layout.dimensions.labels:
-        return False
     grouped = {name for each, names in users.items() for name in names if layout.dimensions[each].is_indexed}
     scales = set(layout.of_kind("param")) - grouped - set(users[dim])
     return any(has_learnt_prior(layout, name, scales) for name in users[dim])

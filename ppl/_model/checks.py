@@ -115,8 +115,8 @@ def check_times(site: Site, dimensions: Dimensions) -> None:
     if (is_long := long_steps(times)).any():
         raise ModelError(
             f'{site.where}: the labels of "{dim}" skip some times, first after {quoted(labels[:-1][is_long])[0]}, but '
-            "a series takes one step from each to the next; list every time, with NaN for an outcome that is missing, "
-            "or if each row is one step, label them 0, 1, 2 and so on"
+            "a series takes one step from each to the next; list every time, with NaN for a missing outcome or a "
+            "holiday, or if each row is one step, label them 0, 1, 2 and so on"
         )
 
 

@@ -10,6 +10,7 @@ from ppl._errors import ModelError, quoted, some
 from ppl._labels import Labels, are_same, axes_of, kind_of, positions
 
 Names = Sequence[str | None]  # for each axis of a value, its dimension if it has one
+_REMEMBERED = 16  # columns that a new one is compared with; a loop over groups makes any number
 
 
 class Dimension(NamedTuple):
@@ -22,6 +23,21 @@ class Dimension(NamedTuple):
     @property
     def is_indexed(self) -> bool:
         return bool(self.codes)
+
+    @property
+    def is_used(self) -> np.ndarray:
+        """Which levels some row looks up. Without rows, all count."""
+        return (
+            np.bincount(np.concatenate(self.codes), minlength=self.size) > 0 if self.codes else np.ones(self.size, bool)
+        )
+
+    @property
+    def listed(self) -> Labels:
+        """The labels as the data gives them: in the order in which its rows first have them, if it has rows."""
+        assert self.labels is not None
+        if not self.codes:
+            return self.labels
+        return self.labels[self.codes[0][np.sort(np.unique(self.codes[0], return_index=True)[1])]]
 
     @property
     def is_shuffled(self) -> bool:
@@ -62,7 +78,19 @@ def as_names(dims: Any, where: str) -> tuple[str, ...] | None:
     return names
 
 
+class _Column(NamedTuple):
+    """The labels of a value's rows, where no dimension has labels for it to follow."""
+
+    where: str
+    dim: str | None
+    labels: Labels
+
+
 class Dimensions(dict[str, Dimension]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_position: list[_Column] = []
+
     def fit(self, names: tuple[str, ...] | None, shape: Shape, where: str) -> None:
         """Check a value's shape against its dimensions. A new one takes its size from the value."""
         if names is None:
@@ -126,6 +154,8 @@ class Dimensions(dict[str, Dimension]):
         if not axes or (names and len(axes) > len(names) and not is_argument):
             return Aligned(value)
         dims = self._dimensions_of(axes, names, is_argument)
+        if dims[0] not in self.labels and not is_parameter:
+            self._check_paired(*axes[0], dims[0], where)
         order = [dims.index(name) for name in names or () if name in dims]
         is_transposed = len(order) == len(dims) and order != sorted(order)
         is_spread = len(order) == len(dims) and set(dims) != set((names or ())[-len(dims) :])
@@ -139,14 +169,30 @@ class Dimensions(dict[str, Dimension]):
                 listed = self._labels_by_position(numbers(array, where), axis, dim, kept)
             else:
                 continue
-            if not are_same(listed, self.labels[dim]):
+            if not are_same(listed, self.labels[dim]) or (kept and listed is own and self[dim].given is not None):
                 array = self._taken(numbers(array, where), listed, axis, dim, where, None if is_transposed else kept)
-                moved.append(axis)
+                moved += [] if are_same(listed, self.labels[dim]) else [axis]
         if names and (is_transposed or is_spread):
             lacking = [place for place, name in enumerate(names) if name not in dims]
             array = np.expand_dims(numbers(array, where).transpose(order), lacking)
             return Aligned(array, names, [list(names).index(str(dims[axis])) for axis in moved])
         return Aligned(array, dims, moved)
+
+    def _check_paired(self, name: Any, labels: "Labels | None", dim: str | None, where: str) -> None:
+        """Rows that go by position must not meet others that have the same labels in another order."""
+        if labels is None or _may_be_row_numbers(name, labels):
+            return
+        for other in self._by_position:
+            is_apart = dim and other.dim and dim != other.dim
+            if is_apart or len(labels) != len(other.labels) or labels.equals(other.labels):
+                continue
+            if (positions(labels, other.labels) >= 0).all() and not are_same(labels, other.labels):
+                raise ModelError(
+                    f"{where} has the labels of {other.where} in another order, and they would be paired by position; "
+                    "put both in one order with .loc, or declare the labels first with ppl.dim and give both dims="
+                )
+        if not any(dim == other.dim and labels.equals(other.labels) for other in self._by_position[-1:]):
+            self._by_position = [*self._by_position[-_REMEMBERED:], _Column(where, dim, labels)]
 
     def _dimensions_of(self, axes: list[Any], names: Sequence[str] | None, is_argument: bool) -> list[str | None]:
         if names is None:  # a column that has a label for each row is not moved, though the labels are a dimension's
@@ -190,8 +236,10 @@ class Dimensions(dict[str, Dimension]):
         labels, given = self.labels[dim], self[dim].given
         places = positions(labels, own)
         fitted = None if kept is None else kept.labels[axis]
-        if kept is not None and fitted is not None and given is not None and (places < 0).any():
-            is_unused = (places < 0) & (positions(labels, given) < 0)
+        if kept is not None and fitted is not None and given is not None:
+            # A summary by a categorical column has NaN for the categories that no row has.
+            is_blank = np.isnan(array).all(tuple(each for each in range(array.ndim) if each != axis))
+            is_unused = ((places < 0) | np.isin(places, np.flatnonzero(is_blank))) & (positions(labels, given) < 0)
             places = np.where(is_unused, len(own) + np.maximum(positions(labels, fitted), 0), places)
             if np.delete(array.shape, axis).tolist() == np.delete(kept.values.shape, axis).tolist():
                 array = np.concatenate([array, kept.values], axis)

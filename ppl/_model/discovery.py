@@ -14,12 +14,13 @@ from jax.ad_checkpoint import checkpoint_name
 from ppl._arrays import Shape, is_traced, namespace
 from ppl._errors import ModelError, some
 from ppl._graph import host
+from ppl._graph.epochs import fresh_traces
 from ppl._graph.explaining import TOO_LARGE, BranchError
 from ppl._graph.graph import WRAPPERS, Graph, trace
 from ppl._graph.tracing import trace_afresh
 from ppl._memory import require_memory
 from ppl._model import alignment, checks
-from ppl._model.indexing import check_indices
+from ppl._model.indexing import check_computed_indices, check_indices
 from ppl._model.interpreter import Handler, ModelTrace, Site
 from ppl._model.layout import Interpret, Layout, SiteVariables
 from ppl._model.starting import prior_bulk
@@ -187,7 +188,8 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
             raise
         graph = None
     if graph is None:
-        outputs = visit(jnp.asarray(0.1), eager=True)
+        with fresh_traces() if traceable is None else contextlib.nullcontext():  # a run that asks for it has its own
+            outputs = visit(jnp.asarray(0.1), eager=True)
         return _layout(*runs[-1], trace(lambda: outputs), is_traceable=False)
     run, known = runs[-1][0], host.Known(graph)
     require_memory(8 * graph.largest(), "an array that the model makes", TOO_LARGE)
@@ -198,7 +200,11 @@ def discover(interpret: Interpret, variation: Variation | None = None, *, tracea
         layout = discover(interpret, replace(variation, outcomes={**variation.outcomes, **found}), traceable=True)
         return replace(layout, has_derived_outcomes=True)
     inputs = [graph.outputs[name].input for name in run.sites if name in graph.outputs]
-    return _layout(*runs[-1], graph.cut(variable for variable in inputs if variable is not None), is_traceable=True)
+    layout = _layout(*runs[-1], graph.cut(variable for variable in inputs if variable is not None), is_traceable=True)
+    if not variation.is_brief:
+        continuous = {name: layout.graph.outputs[name].input for name in layout.coordinates}
+        check_computed_indices(layout.graph, continuous, layout.unconstrained)
+    return layout
 
 
 def _layout(run: ModelTrace, handler: _Discover, discrete: frozenset[str], graph: Graph, is_traceable: bool) -> Layout:

@@ -10,9 +10,8 @@ from ppl._errors import ModelError, at, first, quoted, some
 from ppl._labels import Labels, are_same, axes_of, column_names, joined, positions, with_column_order
 from ppl._model.dimensions import Dimension, Dimensions, Kept
 
-# The levels of a dimension within the body: the fitted ones and then the new; those that the data gives, in their
-# own order; or those, in the order of the rows.
-Order = Literal["fitted", "given", "rows"]
+# The levels of a dimension within the body: the fitted ones and then the new, or just those that the data gives.
+Order = Literal["fitted", "given"]
 
 
 def unseen_labels(dim: str, labels: Labels, by_row: "Labels | None") -> ModelError:
@@ -31,7 +30,6 @@ class Frozen:
     arrays: Mapping[str, np.ndarray]  # by constant, data site or fixed parameter
     dims: Mapping[str, Sequence[str | None]]  # of those
     columns: Mapping[str, Sequence[str]]  # by the statement of a table
-    indexed: Collection[str]  # the dimensions that `index` declared
     orders: Mapping[str, Order] = field(default_factory=dict)  # by default "fitted" for `index`, and "given" for `dim`
     open: Collection[str] | None = None  # the only dimensions in which `index` may meet new labels
     spare: Mapping[str, tuple[Labels, Labels]] = field(default_factory=dict)  # to put before and after new levels
@@ -43,17 +41,17 @@ class Frozen:
         """
         if name not in self.labels:
             return Dimension(len(given), given)
-        fitted, order = self.labels[name], self.orders.get(name, "given" if rows is None else "fitted")
+        fitted = self.labels[name]
+        order = self.orders.get(name, "given" if rows is None else "fitted")
         if rows is None and order != "fitted":
             return Dimension(len(given), given)
-        is_new = positions(given, fitted, f'the fit\'s dimension "{name}"') < 0
         if rows is not None:
-            is_new &= positions(given, rows) >= 0  # a column may list categories that no row has
-            if is_new.any() and self.open is not None and name not in self.open:
-                raise unseen_labels(name, given[is_new], rows[codes])
+            given = given[positions(given, rows) >= 0]  # a column may list categories that no row has
+        is_new = positions(given, fitted, f'the fit\'s dimension "{name}"') < 0
+        if rows is not None and is_new.any() and self.open is not None and name not in self.open:
+            raise unseen_labels(name, given[is_new], rows[codes])
         if order != "fitted":
-            labels = rows if order == "rows" and rows is not None else given
-            return Dimension(len(labels), labels)
+            return Dimension(len(given), given)
         before, after = self.spare.get(name, (fitted[:0], fitted[:0]))
         labels = joined(fitted, before, given[is_new], after) if is_new.any() else fitted
         return Dimension(len(labels), labels, given=None if are_same(given, labels) else given)
@@ -75,8 +73,7 @@ class Frozen:
         array, own = kept.values, dict(enumerate(labels for _, labels in axes_of(value)))
         for axis, (dim, fitted) in enumerate(zip(self.dims.get(name, ()), kept.labels, strict=False)):
             wanted = dimensions.labels.get(dim or "")
-            order = self.orders.get(dim or "", "fitted" if dim in self.indexed else "given")
-            if wanted is None and order != "fitted":  # the dimension is declared further down
+            if wanted is None and self.orders.get(dim or "") != "fitted":  # the dimension is declared further down
                 wanted = own.get(axis)
             if wanted is None or fitted is None:
                 continue

@@ -1,8 +1,11 @@
 """Refuse an index that points outside its array, which JAX would clamp, wrap or drop in silence.
 
-It goes by the values that the data gives the index. One whose result is thrown away, as by `jnp.where`, is allowed.
+It goes by the values that the data gives the index, or that parameters can give it.
+One whose result is thrown away, as by `jnp.where`, is allowed.
 """
 
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,13 +17,19 @@ from ppl._graph.graph import Equation, Graph, trace
 from ppl._model.lookups import LOOPS, has_lookups, lookups, out_of_range
 from ppl._model.loop_indexing import Run
 
+_FAR = 1e6  # for a parameter on the whole line: beyond the length of an array that it could index
+_NEAR_END = 15  # in a logit or a logarithm: within 1e-6 of a bound, which single precision still tells from it
 
-def check_indices(graph: Graph) -> None:
+
+def check_indices(graph: Graph, among: Sequence[Equation] | None = None) -> None:
+    """Check the lookups of a graph, or just those of some of its equations."""
     known, names = host.Known(graph), dict[int, str]()  # the parameter that each variable came from
     for equation in graph.equations:
         name = next((names[variable] for variable in equation.inputs if variable in names), None)
         if name := equation.params["name"] if equation.name == "name" else name:
             names.update(dict.fromkeys(equation.outputs, name))
+        if among is not None and not any(equation is each for each in among):
+            continue
         if equation.name in LOOPS and has_lookups(equation):
             _check_loop(graph, equation, known, name)
         for variable, size in lookups(graph, equation):
@@ -30,6 +39,41 @@ def check_indices(graph: Graph) -> None:
                 raise _refusal(
                     index, size, names.get(equation.inputs[0]), is_update=equation.name.startswith("scatter")
                 )
+
+
+def check_computed_indices(graph: Graph, inputs: Mapping[str, int], unbounded: Collection[str]) -> None:
+    """Refuse an index that is worked out from these parameters, if it leaves its array at the ends of their range."""
+    inputs = {name: variable for name, variable in inputs.items() if variable in graph.inputs}
+    live = graph.depending_on(inputs.values())
+    picking = [equation for equation in graph.equations if _may_pick_by(graph, equation, live)]
+    if not picking:
+        return
+    generator = np.random.default_rng(0)
+    for ends in ([-1], [1], [-1, 1], [-1, 1]):
+        point = {}
+        for name, variable in inputs.items():
+            kind = graph.types[variable]
+            point[variable] = generator.choice(ends, kind.shape).astype(kind.dtype) * (
+                _FAR if name in unbounded else _NEAR_END
+            )
+        others = [variable for variable in graph.inputs if variable not in point]
+        try:
+            check_indices(replace(graph, inputs=others, constants=graph.constants | point), picking)
+        except ModelError as error:
+            raise ModelError(
+                "an index that is worked out from a parameter can leave its array, where JAX would take another "
+                f"entry in silence: at the end of that parameter's range, {str(error).partition('. ')[0]}. Give the "
+                "parameter a prior with bounds, or say what is meant there with jnp.clip(index, 0, size - 1)"
+            ) from None
+
+
+def _may_pick_by(graph: Graph, equation: Equation, live: set[int]) -> bool:
+    """Whether an equation has a lookup whose index may be one of these variables, or be rounded from them."""
+    if equation.name != "scan":
+        return any(variable in live for variable, _ in lookups(graph, equation))
+    body = Graph.of(equation.params["jaxpr"])
+    inner = body.depending_on(own for own, outer in zip(body.inputs, equation.inputs, strict=True) if outer in live)
+    return any(variable in inner for each in body.equations for variable, _ in lookups(body, each))
 
 
 def _some_point(graph: Graph) -> list[np.ndarray] | None:

@@ -15,7 +15,7 @@ from ppl._arrays import is_traced
 from ppl._errors import ModelError, some
 from ppl._graph import host
 from ppl._graph.dependence import Dependence
-from ppl._graph.epochs import in_epoch
+from ppl._graph.epochs import fresh_traces, in_epoch
 from ppl._graph.graph import Graph
 from ppl._model.dimensions import Dimensions
 from ppl._model.elimination import Plan, Reading
@@ -174,6 +174,8 @@ class Layout:
         """A context for running the body eagerly: JAX may reuse its traces of the user's functions only while they are
         true.
         """
+        if not self.is_traceable:  # its graph does not show what it calls
+            return fresh_traces()
         if not self.graph.calls_user_code or is_traced(list(self.graph.constants.values())):
             return in_epoch(0)
         return in_epoch(hash((fixed_numbers(self.graph), tuple(equation.name for equation in self.graph.equations))))

@@ -1,7 +1,9 @@
 """The statements that a model's body is written in."""
 
+import datetime
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -179,7 +181,7 @@ def constant(name: str, value: Numbers) -> np.ndarray:
         value: numbers or dates, worked out from the data. If it has the labels of a dimension, it follows them.
 
     Returns:
-        A NumPy array, or a single number.
+        A NumPy array, or a single number. A single date, period or time with a zone keeps its type.
 
     Example:
         >>> model = ppl.model(lambda x: ppl.factor("sum", x - ppl.constant("centre", x.mean())))
@@ -200,7 +202,22 @@ def constant(name: str, value: Numbers) -> np.ndarray:
     if run.frozen is None and np.isnan(site.value).any():
         raise ModelError(f"{where}: the value is missing; leave the gaps out, as np.nanmean does")
     site.shape, site.value = site.value.shape, site.value.copy()
-    return run.add(site).value.copy()[()]
+    return _like_time(run.add(site).value.copy()[()], value)
+
+
+def _like_time(kept: Any, given: Any) -> Any:
+    """A kept time in the type that it was given in, where a column could not subtract NumPy's."""
+    import pandas as pd
+
+    if not isinstance(kept, np.datetime64):
+        return kept
+    if isinstance(given, pd.Period):
+        return pd.Period(kept, given.freq)
+    if zone := getattr(given, "tzinfo", None):
+        return pd.Timestamp(kept, tz="UTC").tz_convert(zone)
+    if type(given) is datetime.date:
+        return pd.Timestamp(kept).date()
+    return pd.Timestamp(kept).to_pydatetime() if type(given) is datetime.datetime else kept
 
 
 def check(name: str, holds: Numbers, message: str) -> None:

@@ -24,12 +24,15 @@ from ppl._model.layout import Layout
 from ppl._model.notices import notify
 from ppl._model.replay import Simulate
 from ppl._prediction.derived import failed_checks, report_checks
+from ppl._prediction.own_outcomes import check_predicted, check_simulated
 from ppl._warnings import leaving_filters_as_found
 
 if TYPE_CHECKING:
     from xarray import Dataset
 
-_INFERRED, _REPLICATED = 3, 4  # streams of the seed
+_INFERRED = 3  # this and the next two are streams of the seed
+_REPLICATED = 4
+_FORECAST = 6
 Keep = str | Sequence[str] | None
 
 
@@ -53,19 +56,23 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
     model, count = as_model(model, "prior_predictive"), whole_number("draws", draws, 1)
     fitted = {} if fit is None else groups_of(fit, "prior_predictive")
     seed = resolve_seed(seed)
-    model, layout = (model, model._layout()) if fit is None else with_constants(model, fitted, "prior_predictive")
+    with explained("prior_predictive"):
+        model, layout = (model, model._layout()) if fit is None else with_constants(model, fitted, "prior_predictive")
+        require_steady(model._interpret, layout)
     notify(layout, is_fitted=False)
-    require_steady(model._interpret, layout)
     for site in layout.prior_factors():
         raise ModelError(
             f"prior_predictive: {site.where} may be part of the prior, and cannot be simulated; mark a term of the "
             "likelihood with likelihood=True, or for draws of such a prior pass ppl.sample the model with NaN outcomes"
         )
+    with explained("prior_predictive"):
+        check_simulated(model, layout, layout.likelihoods)
     report_checks("prior_predictive", [s for s in failed_checks(model, layout, {}, count) if s.is_strict], False)
     parts = {"prior": layout.of_kind("param", "deterministic", "draw"), "prior_predictive": layout.of_kind("observe")}
     if not (names := [name for sites in parts.values() for name in sites]):
-        raise ModelError("the model has no ppl.param site, so there is nothing to compute")
-    arrays = _simulate(model, layout, {}, partial(Simulate, layout), count, seed, names)
+        raise ModelError("prior_predictive: the model has no ppl.param site, so there is nothing to compute")
+    with explained("prior_predictive"):
+        arrays = _simulate(model, layout, {}, partial(Simulate, layout), count, seed, names)
     groups = {
         group: _with_classes(dataset({name: arrays[name][None] for name in sites}, layout), layout).assign_attrs(
             seed=seed
@@ -103,7 +110,8 @@ def posterior_predictive(
         >>> ppl.posterior_predictive(coin([1, 0, 1]), fit, seed=1).posterior_predictive["heads"].shape
         (4, 1000, 3)
     """
-    return _predict(model, fit, "posterior_predictive", "error", None, seed, keep, draws)
+    with explained("posterior_predictive"):
+        return _predict(model, fit, "posterior_predictive", "error", None, seed, keep, draws)
 
 
 @leaving_filters_as_found()
@@ -113,26 +121,30 @@ def predict(
     *,
     new_levels: NewLevels = "error",
     given: Given = None,
+    alone: bool = False,
     seed: int | None = None,
     keep: Keep = None,
     draws: int | None = None,
 ) -> Fit:
     """The fit with `predictions`: the outcomes, deterministic sites and draws of a model bound to new data.
 
-    A row's prediction depends on that row and the fit alone, or the call is refused.
+    A regression predicts any rows. A model whose rows depend on those before them predicts the fitted labels with any
+    inputs, and later ones; with `alone=True`, any others. A statistic of the data that was not frozen is refused.
 
     Groups are matched by label. With `new_levels="sample"` one that the fit has not seen is drawn from its
     fitted population, and a latent series goes on from the fitted one. With "typical" it is put at its prior's centre,
     which under a link is not the population's average.
 
     Outcomes that are None or NaN are predicted given the present ones of their unit, such as a new person's. A unit
-    with nothing missing is drawn afresh, so no outcome informs its own prediction unless `given` names it.
+    with nothing missing is drawn afresh, so no outcome informs its own prediction unless `given` names it. If there
+    are units of both kinds, `given` must say which is meant.
 
     Args:
         model: the model called with the new data; outcomes may be None.
         fit: from `sample`, `approximate` or `load`, with every parameter kept.
         new_levels: "error", "sample" or "typical"; or a dict of those by dimension.
         given: the outcomes to hold and to learn from in every unit; `()` for none.
+        alone: whether the rows are a whole series or experiment of their own, such as a new patient's doses.
         seed: fixes the draws.
         keep: the names of the only variables to compute, which may be parameters too.
         draws: how many of each chain to use, evenly spread.
@@ -145,7 +157,8 @@ def predict(
         >>> ppl.predict(coin(None), fit, seed=1).predictions["heads"].shape
         (4, 1000)
     """
-    return _predict(model, fit, "predict", new_levels, given, seed, keep, draws)
+    with explained("predict"):
+        return _predict(model, fit, "predict", new_levels, given, seed, keep, draws, alone)
 
 
 def chosen(keep: Keep, names: Collection[str]) -> list[str]:
@@ -167,28 +180,30 @@ def _predict(
     seed: int | None,
     keep: Keep,
     draws: int | None,
+    alone: bool = False,
 ) -> Fit:
     model, groups, seed = as_model(model, where), groups_of(fit, where, needs="posterior"), resolve_seed(seed)
     posterior = groups["posterior"]
     if draws is not None:
         if whole_number("draws", draws, 1) > (there := posterior.sizes.get("draw", 0)):
-            raise ModelError(f"{where}: draws={draws} is for each chain, and the fit's have only {there}")
+            raise ModelError(f"draws={draws} is for each chain, and the fit's have only {there}")
         posterior = posterior.isel(draw=np.arange(draws) * there // draws)
     wanted = () if where != "predict" else [keep] if isinstance(keep, str) else keep
-    matched = match(model, groups | {"posterior": posterior}, where, new_levels=new_levels, wanted=wanted)
+    matched = match(model, groups | {"posterior": posterior}, where, new_levels=new_levels, wanted=wanted, alone=alone)
     model, layout = matched.model, matched.layout
     if not (sites := layout.of_kind("observe", *["deterministic", "draw"] * (where == "predict"))):
         raise ModelError("the model has no ppl.observe site, so there is nothing to compute")
     parameters = layout.of_kind("param") if where == "predict" and keep is not None else {}
-    names, count = chosen(keep, parameters | sites), count_draws(posterior)
+    names = chosen(keep, parameters | sites)
+    count = count_draws(posterior)
     notify(layout, is_fitted=False)
     report_checks(where, failed_checks(model, layout, matched.values, count, matched.unseen), matched.is_fitted)
     is_wholly_missing = (site.value is None or site.absent.all() for site in layout.of_kind("observe").values())
     given = given if where == "predict" or any(is_wholly_missing) else ()
-    with explained(where):
-        conditioning = Conditioning(matched, count)
-        events, named = conditioning.events(given, may_ask=where == "predict"), conditioning.named(given)
-        known = conditioning.known(events, [seed, _INFERRED])
+    check_predicted(matched, names, is_replicate=where != "predict")
+    conditioning = Conditioning(matched, count)
+    events, named = conditioning.events(given, may_ask=where == "predict"), conditioning.named(given)
+    known = conditioning.known(events, [seed, _INFERRED])
     arrays = _simulate_from(matched, known, count, seed, names)
     # An entry that was held only for the sake of others is drawn again, without them.
     if again := [name for name in names if name in events and name not in named and events[name].any()]:
@@ -198,6 +213,8 @@ def _predict(
         arrays |= {
             name: np.where(known.held[name] & ~layout.sites[name].absent, fresh[name], arrays[name]) for name in again
         }
+    if where == "predict" and not alone:
+        arrays |= _with_later_times(matched, known, arrays, [name for name in names if name not in named], seed)
     result = _with_classes(like(dataset(by_chain(arrays, posterior), layout), posterior), layout)
     result = as_listed(result, layout).assign_attrs(
         seed=seed, **{"conditional_error": known.error} if known.error else {}
@@ -205,6 +222,24 @@ def _predict(
     if where == "predict":
         return with_groups(fit, with_predictions(groups, {"predictions": result}, layout))
     return with_groups(fit, paired_with_data(groups, {where: result}, layout, matched.is_fitted))
+
+
+def _with_later_times(matched: Matched, known: Known, arrays: Arrays, names: Collection[str], seed: int) -> Arrays:
+    """Each series that has present outcomes after the fitted times, with those forecast from the fitted ones."""
+    assert matched.comparison is not None
+    found = {}
+    for site in matched.comparison.outcomes:
+        if site.name not in names or not site.is_tied or not isinstance(site.value, np.ndarray):
+            continue
+        fitted = matched.comparison.observed[site.name]
+        is_fitted = np.zeros(site.shape, bool)
+        is_fitted[tuple(map(slice, site.batch_shape + fitted.shape[site.batch_ndim :]))] = True
+        if (is_later := ~is_fitted & ~site.absent).any():
+            held = {**known.held, site.name: is_fitted & ~site.absent}
+            count = len(arrays[site.name])
+            forecast = _simulate_from(matched, known._replace(held=held), count, [seed, _FORECAST], [site.name])
+            found[site.name] = np.where(is_later, forecast[site.name], arrays[site.name])
+    return found
 
 
 def _with_classes(result: "Dataset", layout: Layout) -> "Dataset":

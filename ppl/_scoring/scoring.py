@@ -22,7 +22,13 @@ _MAX_ERROR = 0.1  # in the log of an integral; five times what is aimed at
 
 @leaving_filters_as_found()
 def log_likelihood(
-    model: Model, fit: Fit, *, new_levels: NewLevels = "error", by_entry: bool = False, seed: int | None = None
+    model: Model,
+    fit: Fit,
+    *,
+    new_levels: NewLevels = "error",
+    alone: bool = False,
+    by_entry: bool = False,
+    seed: int | None = None,
 ) -> Fit:
     """The fit with `log_likelihood`: one term for each observed event. Missing ones, and those of weight 0, are
     dropped.
@@ -34,6 +40,7 @@ def log_likelihood(
         model: a model called with its data.
         fit: from `sample`, `approximate` or `load`, with every parameter kept.
         new_levels: as for `predict`.
+        alone: as for `predict`.
         by_entry: each entry's density given the others, which LOO needs for a series or a multivariate normal.
         seed: fixes the nodes of the integrals.
 
@@ -45,7 +52,7 @@ def log_likelihood(
         >>> ppl.log_likelihood(coin([1, 0, 1]), fit).log_likelihood["heads"].shape
         (4, 1000, 3)
     """
-    return _score(model, fit, "log_likelihood", new_levels, by_entry, seed)
+    return _score(model, fit, "log_likelihood", new_levels, by_entry, seed, alone)
 
 
 @leaving_filters_as_found()
@@ -105,10 +112,16 @@ def scored_terms(
 
 
 def _score(
-    model: Model, fit: Fit, group: str, new_levels: NewLevels = "error", by_entry: bool = False, seed: int | None = 0
+    model: Model,
+    fit: Fit,
+    group: str,
+    new_levels: NewLevels = "error",
+    by_entry: bool = False,
+    seed: int | None = 0,
+    alone: bool = False,
 ) -> Fit:
     model, groups = as_model(model, group), groups_of(fit, group, needs="posterior")
-    matched = match(model, groups, group, new_levels=new_levels, scored=group == "log_likelihood")
+    matched = match(model, groups, group, new_levels=new_levels, scored=group == "log_likelihood", alone=alone)
     layout, posterior = matched.layout, groups["posterior"]
     sites = layout.likelihoods if group == "log_likelihood" else layout.of_kind("param")
     sites = {name: site for name, site in sites.items() if not site.imputes}

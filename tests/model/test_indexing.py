@@ -44,3 +44,27 @@ def test_an_index_out_of_range_is_refused_wherever_it_is_used(name):
 @pytest.mark.parametrize("name", IN_RANGE)
 def test_one_that_is_guarded_is_not(name):
     assert indexed(IN_RANGE[name]).logp({"a": [0.0, 1, 2]}) == 3
+
+
+COMPUTED = {
+    "a lookup": lambda a, index: a[index],
+    "a lookup in a scan": lambda a, index: lax.scan(lambda _, step: (0, a[index + step]), 0, np.zeros(2, int))[1][0],
+}
+
+
+@pytest.mark.parametrize("name", COMPUTED)
+def test_an_index_from_a_parameter_must_stay_in_range_over_its_support(name):
+    def logp(prior, limit=lambda index: index):
+        model = indexed(lambda a: COMPUTED[name](a, limit(jnp.floor(ppl.param("t", prior)).astype(int))))
+        return model.logp({"a": [0.0, 1, 2], "t": 2.5}) - prior.logpdf(2.5)
+
+    for prior in UNIT, dist.Uniform(0, 4), dist.HalfNormal(1):
+        with pytest.raises(ppl.ModelError, match=r"worked out from a parameter.*jnp\.clip"):
+            logp(prior)
+    assert logp(dist.Uniform(0, 3)) == pytest.approx(2)
+    assert logp(UNIT, lambda index: jnp.clip(index, 0, 2)) == pytest.approx(2)
+
+
+def test_interpolating_and_sorting_by_parameters_stay_in_range():
+    model = indexed(lambda a: jnp.interp(a[0], np.arange(3.0), a) + a[jnp.argsort(a)][-1] + a[jnp.argmin(a)])
+    assert model.logp({"a": [0.5, 1, 2]}) == 3.25

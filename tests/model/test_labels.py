@@ -1,5 +1,6 @@
 """Constants, fixed values and latent rows whose labels come in another order, or mean other rows."""
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
@@ -275,3 +276,28 @@ def test_a_combination_is_matched_part_by_part():
     ):
         with pytest.raises(ppl.ModelError, match=reason):
             means(levelled([label]), fit, new_levels={"g": "sample"})
+
+
+@pytest.mark.parametrize("dims", [None, "patient"])
+def test_columns_with_the_same_labels_in_two_orders_are_not_paired_by_position(dims):
+    @ppl.model
+    def response(dose, y):
+        ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * ppl.data("dose", dose, dims=dims), 1), y, dims=dims)
+
+    assert_allclose(response(LEVELS, LEVELS).logp({"b": 1}), stats.norm.logpdf([1, 0, 0, 0]).sum())
+    with pytest.raises(ppl.ModelError, match=r'observe\("y"\) has the labels of data\("dose"\) in another order'):
+        response(LEVELS, LEVELS.sort_values()).logp({"b": 1})
+
+
+DAYS = pd.date_range("2024-01-01", periods=3, freq="MS")
+
+
+@pytest.mark.parametrize(
+    "labels", [DAYS.to_period("M"), pd.cut([1, 2, 3], [0, 1, 2, 3]), DAYS.tz_localize("Europe/Paris")]
+)
+def test_arviz_reads_periods_intervals_and_zones_before_and_after_saving(labels, tmp_path):
+    ppl.save(fit := made_up_fit(levelled(labels), 20, a=[1, 2, 3], shift=0), tmp_path / "fit.nc")
+    for each in fit, ppl.load(tmp_path / "fit.nc"):
+        assert_allclose(az.summary(each, var_names="a", kind="stats")["mean"].astype(float), [1, 2, 3])
+        assert_allclose(each.posterior["a"].sel(g=labels[1]), 2)
+        assert_allclose(means(levelled(labels[2:]), each), 3)

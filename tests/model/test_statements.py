@@ -269,3 +269,17 @@ def test_calls_in_the_wrong_place():
 def test_a_failed_start_names_the_site_and_element(body, message):
     with pytest.raises(ppl.SamplingError, match=message):
         sample(ppl.model(body)())
+
+
+def test_a_body_that_branches_gets_no_stale_trace_of_a_jitted_helper():
+    shift = [0.0]
+    shifted = jax.jit(lambda x: x + shift[0])
+
+    @ppl.model
+    def model():
+        x = ppl.param("x", dist.Flat())
+        ppl.factor("value", shifted(x) if x > 0 else x)
+
+    density = model().log_density()
+    for shift[0] in 1.0, 2.0:
+        assert model().logp({"x": 1.0}) == density(np.ones(1)) == 1 + shift[0]

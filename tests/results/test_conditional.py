@@ -16,12 +16,12 @@ NAN, DRAWS = np.nan, 4000
 GRID = np.linspace(-12, 12, 24_001)
 
 
-def predictions(model, fit, **options):
-    return ppl.predict(model, fit, new_levels="sample", seed=1, **options).predictions
+def predictions(model, fit, new_levels="sample", **options):
+    return ppl.predict(model, fit, new_levels=new_levels, seed=1, **options).predictions
 
 
-def scores(model, fit, name="y"):
-    return ppl.log_likelihood(model, fit, new_levels="sample", seed=1).log_likelihood[name]
+def scores(model, fit, name="y", new_levels="sample"):
+    return ppl.log_likelihood(model, fit, new_levels=new_levels, seed=1).log_likelihood[name]
 
 
 def assert_on_grid(draws, log_density, grid=GRID):
@@ -55,11 +55,12 @@ def visits_law():
 
 def test_a_new_subject_is_predicted_given_three_visits(slopes_fit):
     y, (mean, cov) = np.array([4, 4.5, 5.5, NAN]), visits_law()
-    found = predictions(slopes(list("zzzzww"), np.append(DAYS, [0, 5]), np.append(y, [30, 30])), slopes_fit)["y"].values
+    found = predictions(slopes(list("zzzz"), DAYS, y), slopes_fit)["y"].values
+    complete = predictions(slopes(list("ww"), DAYS[[0, 3]], np.array([30, 30])), slopes_fit)["y"].values
     assert_normal(found[..., 3], *given(mean, cov, y))
     # Neither the visits that were seen nor a subject with nothing missing inform their own replicates.
     assert_normal(found[..., :3], mean[:3], cov[:3, :3])
-    assert_normal(found[..., 4:], mean[[0, 3]], cov[np.ix_([0, 3], [0, 3])])
+    assert_normal(complete, mean[[0, 3]], cov[np.ix_([0, 3], [0, 3])])
     assert_normal(predictions(slopes(list("zzzz"), DAYS, y), slopes_fit, given=())["y"].values, mean, cov)
 
 
@@ -122,10 +123,11 @@ def test_a_mediator_is_read_as_it_is_and_inferred_where_it_is_missing():
         ppl.observe("y", dist.Normal(2 * mediator, 1), y)
 
     fit = made_up_fit(chain(np.ones(5), np.ones(5)), DRAWS, a=0)
-    found = predictions(chain(np.array([3, NAN, 3]), np.array([NAN, 5, 5])), fit)
+    found = predictions(chain(np.array([3, NAN]), np.array([NAN, 5])), fit)
+    complete = predictions(chain(np.array([3, NAN]), np.array([5, NAN])), fit)
     assert_follows(found["y"][..., 0], stats.norm(6, 1))
     assert_follows(found["m"][..., 1], stats.norm(2, 0.2**0.5))
-    assert_follows(found["y"][..., 2], stats.norm(0, 5**0.5))
+    assert_follows(complete["y"][..., 0], stats.norm(0, 5**0.5))
 
 
 @pytest.mark.slow
@@ -223,7 +225,7 @@ def test_a_unit_that_is_too_large_is_refused():
 
     fit, rows = made_up_fit(crossed([0, 0, 1], [0, 1, 1], np.ones(3))), np.arange(10, 510)
     with pytest.raises(ppl.ModelError, match=r'param\("u"\), param\("v"\).*limit is 200; fit the model again'):
-        predictions(crossed(rows // 2, (rows + 1) // 2, np.ones(500)), fit, given="y")
+        predictions(crossed(rows // 2, (rows + 1) // 2, np.ones(500)), fit, dict.fromkeys("ab", "sample"), given="y")
 
 
 @ppl.model
@@ -246,6 +248,11 @@ def test_a_whole_weight_is_so_many_copies_or_is_refused():
 def test_a_site_keeps_its_class_and_a_new_one_learns_it():
     fit = made_up_fit(sites(list("aabb"), np.ones(4)), DRAWS, wet=0)
     assert_allclose(scores(sites(["a"], [1]), fit), np.log(0.1))
-    assert_allclose(scores(sites(["z", "z"], [1, 1], [1, 3]), fit)[0, 0], np.log(0.38) * np.array([1, 3]))
+    assert_allclose(
+        scores(sites(["z", "z"], [1, 1], [1, 3]), fit, new_levels={"site": "sample"})[0, 0],
+        np.log(0.38) * np.array([1, 3]),
+    )
     chance = 0.4 * 0.8**2 / (0.4 * 0.8**2 + 0.6 * 0.1**2)
-    assert_mean(predictions(sites(["z", "z"], [1, NAN], [2, 1]), fit)["y"][..., 1], 0.1 + 0.7 * chance)
+    assert_mean(
+        predictions(sites(["z", "z"], [1, NAN], [2, 1]), fit, {"site": "sample"})["y"][..., 1], 0.1 + 0.7 * chance
+    )

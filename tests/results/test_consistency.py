@@ -1,12 +1,15 @@
 """A row's prediction and score are those that it has among all the fitted rows, or the call is refused."""
 
+import json
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import signal, stats
 
 import ppl
 from ppl import distributions as dist
@@ -26,6 +29,7 @@ TABLE = pd.DataFrame(
         "arm": pd.Categorical(rng.permutation(np.tile(["low", "high", "none"], 8)), ["none", "low", "high"]),
         "day": pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.permutation(24), "D"),
         "y": rng.normal(size=24),
+        "area": np.array([19.0, 11, 13, 5, 17, 7])[ROOMS],
     }
 )
 AREAS = pd.Series([5.0, 7, 11, 13, 17, 19, 23, 29], list("0abcdefz"))
@@ -61,6 +65,20 @@ def group_data(df):
     return ppl.param("a", dist.Normal(slope(area), 1), dims="room")[room] + area[room]
 
 
+def from_the_table(summary):
+    def body(df):
+        room = ppl.index("room", df["room"])
+        area = ppl.data("area", df.groupby("room")["area"].agg(summary), dims="room")
+        return ppl.param("a", dist.Normal(slope(area), 1), dims="room")[room] + area[room]
+
+    return body
+
+
+def carried_over(x):
+    decay = ppl.param("decay", UNIT) / 3
+    return jax.lax.scan(lambda stock, spent: (decay * stock + spent,) * 2, 0.0, x)[1]
+
+
 def correlated(df):
     room, factor = ppl.index("room", df["room"]), ppl.param("factor", dist.LKJCholesky(2, 2))
     ppl.dim("effect", ["level", "slope"])
@@ -68,7 +86,7 @@ def correlated(df):
     return effects[room, 0] + effects[room, 1] * column(df, "x")
 
 
-SOUND = {
+APART = {
     "a line": lambda df: slope(df["x"]),
     "constants": lambda df: slope(
         (column(df, "x") - ppl.constant("centre", df["x"].mean())) / ppl.constant("range", np.ptp(column(df, "x")))
@@ -84,24 +102,36 @@ SOUND = {
     "centred effects": by_room(lambda a: a - a.mean()),
     "the last as reference": by_room(lambda a: a - a[-1]),
     "group data": group_data,
+    "group data from the table": from_the_table("first"),
+    "group data by a mean": from_the_table("mean"),
+    "group data by position": lambda df: slope(
+        AREAS[sorted(set(df["room"]))].to_numpy()[ppl.index("room", df["room"])]
+    ),
+    "a filled gap": lambda df: slope(np.nan_to_num(column(df, "x"), nan=3)),
     "nested groups": nested,
     "correlated slopes": correlated,
     "no dims": lambda df: ppl.param("a", UNIT, shape=6)[ppl.index("room", df["room"])],
     "counted codes": lambda df: ppl.param("a", UNIT, shape=column(df, "code").max() + 1)[column(df, "code")],
+    "codes as numbers": lambda df: slope(ppl.index("room", df["room"])),
     "a spline": lambda df: ppl.spline("f", df["x"], 1, size=5),
     "a process": lambda df: ppl.gp.latent("f", ppl.gp.ExpQuad(1, 2), df["x"]),
     "a basis": lambda df: ppl.gp.latent("f", ppl.gp.ExpQuad(1, 3), df["x"], basis=30, boundary=4),
 }
-UNSOUND = {
+IN_ORDER = {
+    "row numbers": lambda df: slope(np.arange(len(df))),
+    "a lag": lambda df: slope(np.append(0, column(df, "x")[:-1])),
+    "a running sum": lambda df: slope(column(df, "w").cumsum()),
+    "carry-over": lambda df: carried_over(column(df, "w")),
+    "carry-over by group": lambda df: carried_over(column(df, "w")) * by_room(lambda a: a - a[0])(df),
+    "a frozen scale": lambda df: carried_over(column(df, "w") / ppl.constant("most", df["w"].max())),
+}
+NEITHER = {
     "a mean": lambda df: slope(column(df, "x") - df["x"].mean()),
     "a spread": lambda df: slope(column(df, "x") / (1 + column(df, "x").std())),
     "a maximum": lambda df: slope(column(df, "w") / df["w"].max()),
     "a first date": lambda df: slope((column(df, "day") - column(df, "day").min()) / np.timedelta64(1, "D")),
     "a median split": lambda df: slope(column(df, "x") > df["x"].median()),
     "ranks": lambda df: slope(df["x"].rank()),
-    "row numbers": lambda df: slope(np.arange(len(df))),
-    "a lag": lambda df: slope(np.append(0, column(df, "x")[:-1])),
-    "a running sum": lambda df: slope(column(df, "w").cumsum()),
     "codes by appearance": lambda df: ppl.param("a", UNIT, shape=6)[pd.factorize(column(df, "room"))[0]],
     "sorted codes": lambda df: ppl.param("a", UNIT, shape=6)[np.unique(column(df, "room"), return_inverse=True)[1]],
     "dummies of text": lambda df: slope(pd.get_dummies(column(df, "school"))),
@@ -109,11 +139,13 @@ UNSOUND = {
     "group means": lambda df: slope(pd.Series(column(df, "x")).groupby(column(df, "room")).transform("mean")),
     "group sizes": lambda df: slope(np.bincount(room := ppl.index("room", df["room"]))[room]),
     "a mean of the predictor": lambda df: (mean := slope(df["x"])) - mean.mean(),
-    "group data by position": lambda df: slope(
-        AREAS[sorted(set(df["room"]))].to_numpy()[ppl.index("room", df["room"])]
+    "a lead": lambda df: slope(np.append(column(df, "x")[1:], 0)),
+    "a scaled carry-over": lambda df: carried_over(column(df, "w") / df["w"].max()),
+    "a carry-over by codes": lambda df: (
+        carried_over(column(df, "w")) * ppl.param("a", UNIT, shape=6)[pd.factorize(column(df, "room"))[0]]
     ),
-    "codes as numbers": lambda df: slope(ppl.index("room", df["room"])),
 }
+BODIES = APART | IN_ORDER | NEITHER
 
 
 @ppl.model
@@ -123,50 +155,150 @@ def regression(predictor, df):
 
 
 def as_polars(table):
-    frame = pl.DataFrame({name: np.asarray(table[name]) for name in table if name != "arm"})
-    return frame.with_columns(arm=pl.Series(list(table["arm"]), dtype=pl.Enum(list(TABLE["arm"].cat.categories))))
+    texts = {
+        name: [each if isinstance(each, str) else None for each in table[name]] for name in ("school", "room", "arm")
+    }
+    frame = pl.DataFrame({name: texts.get(name, np.asarray(table[name])) for name in table})
+    return frame.cast({"arm": pl.Enum(list(TABLE["arm"].cat.categories))})
 
 
 def selections(seed):
-    """One row, some in another order, some with repeats, and those of two rooms."""
+    """One row, some in another order and with repeats, and those of two rooms."""
     rng = np.random.default_rng(seed)
     rooms = np.flatnonzero(np.isin(ROOMS, rng.choice(6, 2, replace=False)))
-    return [rng.integers(24, size=1), rng.permutation(24)[: rng.choice([7, 24])], rng.integers(24, size=24), rooms]
+    return [rng.integers(24, size=1), rng.integers(24, size=rng.choice([7, 24])), rooms]
 
 
 def means(predictor, table, fit, **options):
     return ppl.predict(regression(predictor, table), fit, seed=1, keep="mean", **options).predictions["mean"].values
 
 
-def cases():
-    for number, name in enumerate(SOUND | UNSOUND):
-        is_polars = name == "dummies by polars" or (number % 2 and name != "dummies of categories")
-        yield pytest.param(name, number, as_polars if is_polars else lambda t: t.reset_index(drop=True), id=name)
+def as_pandas(table):
+    return table.reset_index(drop=True)
 
 
-@pytest.mark.parametrize(("name", "seed", "held"), list(cases()))
-def test_each_row_is_as_among_all_the_rows_or_is_refused(name, seed, held):
-    predictor = (SOUND | UNSOUND)[name]
+def cases(names):
+    for number, name in enumerate(names):
+        needs_pandas = name == "dummies of categories" or name.startswith(("group data from", "group data by a"))
+        is_polars = name == "dummies by polars" or (number % 2 and not needs_pandas)
+        yield pytest.param(name, number, as_polars if is_polars else as_pandas, id=name)
+
+
+@pytest.mark.parametrize(("name", "seed", "held"), list(cases(APART)))
+def test_rows_that_are_apart_come_out_as_among_all_the_rows(name, seed, held):
+    predictor = APART[name]
     fit = made_up_fit(regression(predictor, held(TABLE)))
     expected = means(predictor, held(TABLE), fit)
-    grown = pd.concat([TABLE[:2].assign(room=["0", "z"]), TABLE[5:11]])
-    tables = [(TABLE.iloc[rows], rows, "error") for rows in selections(seed)] + [(grown, np.arange(5, 11), "sample")]
-    for table, rows, new_levels in tables:
-        try:
-            found = means(predictor, held(table), fit, new_levels=new_levels)
-        except ppl.ModelError:
-            is_levelled = name in ("ordered steps", "centred effects", "the last as reference", "no dims")
-            assert name in UNSOUND or (is_levelled and new_levels == "sample")
-        else:
-            assert_allclose(found[..., -len(rows) :], expected[..., rows], rtol=1e-7, atol=1e-9)
+    for rows, alone in zip(selections(seed), [False, True, False], strict=True):
+        assert_allclose(means(predictor, held(TABLE.iloc[rows]), fit, alone=alone), expected[..., rows], atol=1e-9)
+
+    # Rows with labels and values that the fitted ones lacked leave the others as they were.
+    grown = held(pd.concat([TABLE[:2].assign(room=["0", "z"], x=[-0.9, 8.1]), TABLE[5:11]]))
+    has_rooms = "room" in regression(predictor, held(TABLE))._layout().dimensions
+    options = {"new_levels": {"room": "sample"}} if has_rooms else {}
+    if name in ("ordered steps", "centred effects", "the last as reference", "no dims", "codes as numbers"):
+        with pytest.raises(ppl.ModelError, match=r"^predict: "):
+            means(predictor, grown, fit, **options)
+    else:
+        assert_allclose(means(predictor, grown, fit, **options)[..., 2:], expected[..., 5:11], atol=1e-9)
+
+
+@ppl.model
+def weekly(predictor, df):
+    ppl.dim("week", df["week"])
+    mean = ppl.deterministic("mean", predictor(df), dims="week")
+    ppl.observe("y", dist.Normal(mean, 1), df["y"], dims="week")
+
+
+def by_hand(name, table, fit):
+    """What a body of `IN_ORDER` makes of a series, by NumPy and SciPy."""
+    draws = {key: values.values[0] for key, values in fit.posterior.items()}
+    plain = {
+        "row numbers": np.arange(len(table)),
+        "a lag": table["x"].shift(fill_value=0),
+        "a running sum": table["w"].cumsum(),
+    }
+    if name in plain:
+        return np.outer(draws["b"], plain[name])
+    stocks = np.array([signal.lfilter([1], [1, -decay / 3], table["w"]) for decay in draws["decay"]])
+    if name == "carry-over by group":
+        return stocks * (fit.posterior["a"].sel(room=list(table["room"])).values[0] - draws["a"][:, :1])
+    return stocks / (TABLE["w"].max() if name == "a frozen scale" else 1)
+
+
+@pytest.mark.parametrize(("name", "seed", "held"), list(cases(IN_ORDER)))
+def test_rows_in_order_take_any_inputs_from_the_fitted_start_or_alone(name, seed, held):
+    weeks = TABLE.assign(week=np.arange(24) + 10)
+    fit = made_up_fit(weekly(IN_ORDER[name], held(weeks)))
+    other = weeks.sample(30, replace=True, random_state=seed).assign(week=np.arange(30) + 10, w=lambda t: 9 * t["w"])
+
+    def found(table, **options):
+        return ppl.predict(weekly(IN_ORDER[name], held(table)), fit, keep="mean", **options).predictions["mean"][0]
+
+    assert_allclose(found(other), by_hand(name, other, fit))
+    assert_allclose(found(other[7:12], alone=True), by_hand(name, other[7:12], fit))
+    with pytest.raises(ppl.ModelError, match=r"^predict: .*pass alone=True"):
+        found(other[7:12])
+    with pytest.raises(ppl.ModelError, match="skip some times"):
+        found(other.iloc[[*range(24), 29]])
+
+
+@pytest.mark.parametrize(
+    "order", ["rising", *(pytest.param(each, marks=pytest.mark.slow) for each in ("falling", "shuffled"))]
+)
+@pytest.mark.parametrize(("name", "seed", "held"), list(cases(NEITHER)))
+def test_a_statistic_that_was_not_frozen_is_refused_alone_too(name, seed, held, order):
+    """Sorted rows have their extremes and their first codes in the first row, so that no first rows show them."""
+    columns = {key: TABLE[key].sort_values(ascending=order == "rising").array for key in TABLE}
+    table = TABLE if order == "shuffled" else pd.DataFrame(columns)
+    fit = made_up_fit(regression(NEITHER[name], held(table)))
+    for rows in [20], np.arange(9, 22):
+        with pytest.raises(ppl.ModelError, match=r"^predict: ") as refusal:
+            means(NEITHER[name], held(table.iloc[rows]), fit, alone=True)
+        assert "alone=True" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("held", [as_pandas, as_polars])
+@pytest.mark.parametrize(
+    ("gap", "predictor"),
+    [
+        ("x", lambda df: slope(column(df, "x") > 3)),
+        ("x", lambda df: slope(np.nan_to_num(column(df, "x"), nan=np.nanmedian(column(df, "x"))))),
+        ("x", lambda df: slope(np.nan_to_num(column(df, "x"), nan=np.nanmax(column(df, "x"))))),
+        ("school", lambda df: slope(column(df, "school") == "k")),
+        ("arm", lambda df: slope(np.asarray(df["arm"]) == "low")),
+        ("day", lambda df: slope(column(df, "day") > np.datetime64("2020-01-09"))),
+    ],
+)
+def test_a_gap_that_the_fitted_rows_lacked_is_refused(gap, predictor, held):
+    fit = made_up_fit(regression(predictor, held(TABLE)))
+    table = TABLE[:5].assign(**{gap: TABLE[gap][:5].mask(np.arange(5) == 3)})
+    with pytest.raises(ppl.ModelError, match=r"^predict: observe"):
+        means(predictor, held(table), fit, alone=True)
+
+
+@pytest.mark.parametrize("gap", [0, 5])
+def test_a_gap_is_not_filled_from_the_other_new_rows(gap):
+    def filled(df):
+        return slope(ppl.data("x", df["x"].fillna(df["x"].median())))
+
+    table = TABLE[:6].assign(x=np.where(np.arange(6) == gap, np.nan, np.arange(6)))
+    with pytest.raises(ppl.ModelError, match="comes out otherwise"):
+        means(filled, table, made_up_fit(regression(filled, TABLE)), alone=True)
+
+
+def test_a_gap_is_allowed_if_the_body_fills_it_or_does_not_read_it():
+    fit = made_up_fit(regression(APART["a filled gap"], TABLE))
+    found = means(APART["a filled gap"], TABLE[:2].assign(x=[np.nan, 1], school=None, y=np.nan), fit)
+    assert_allclose(found, fit.posterior["b"].values[..., None] * [3, 1])
 
 
 @pytest.mark.parametrize("name", ["constants", "nested groups", "ordered steps", "a mean", "sorted codes"])
 def test_scores_follow_the_same_rule_after_saving(name, tmp_path):
-    predictor, rows = (SOUND | UNSOUND)[name], [17, 3]
+    predictor, rows = BODIES[name], [17, 3]
     ppl.save(made_up_fit(regression(predictor, TABLE)), tmp_path / "fit.nc")
     fit, other = ppl.load(tmp_path / "fit.nc"), regression(predictor, TABLE.iloc[rows])
-    if name in UNSOUND:
+    if name in NEITHER:
         for call in (ppl.log_likelihood, ppl.posterior_predictive):
             with pytest.raises(ppl.ModelError, match=r'observe\("y"\).*ppl\.constant'):
                 call(other, fit)
@@ -178,9 +310,9 @@ def test_scores_follow_the_same_rule_after_saving(name, tmp_path):
 @pytest.mark.parametrize("keep_record", [True, False])
 @pytest.mark.parametrize("rows", [1, 5])
 def test_one_row_or_a_flat_grid_cannot_hide_a_mean(rows, keep_record):
-    fit = made_up_fit(regression(UNSOUND["a mean"], TABLE))
+    fit = made_up_fit(regression(NEITHER["a mean"], TABLE))
     with pytest.raises(ppl.ModelError, match="comes out otherwise for a row"):
-        means(UNSOUND["a mean"], TABLE[:rows].assign(x=1.0), fit if keep_record else without_record(fit))
+        means(NEITHER["a mean"], TABLE[:rows].assign(x=1.0), fit if keep_record else without_record(fit))
 
 
 def test_a_derived_value_is_refused_only_if_it_is_wanted():
@@ -197,11 +329,11 @@ def test_a_derived_value_is_refused_only_if_it_is_wanted():
 
 
 def test_a_body_that_did_not_pass_predicts_after_the_fitted_rows():
-    fit, longer = made_up_fit(regression(UNSOUND["a lag"], TABLE)), pd.concat([TABLE, TABLE[:2]], ignore_index=True)
+    fit, longer = made_up_fit(regression(IN_ORDER["a lag"], TABLE)), pd.concat([TABLE, TABLE[:2]], ignore_index=True)
     lags = np.append(0, longer["x"][:-1])
-    assert_allclose(means(UNSOUND["a lag"], longer, fit), fit.posterior["b"].values[..., None] * lags)
+    assert_allclose(means(IN_ORDER["a lag"], longer, fit), fit.posterior["b"].values[..., None] * lags)
     with pytest.raises(ppl.ModelError, match="comes out otherwise"):
-        means(UNSOUND["a mean"], longer, made_up_fit(regression(UNSOUND["a mean"], TABLE)))
+        means(NEITHER["a mean"], longer, made_up_fit(regression(NEITHER["a mean"], TABLE)))
 
 
 def test_later_rows_of_a_trend_are_not_taken_for_the_first():
@@ -229,9 +361,9 @@ def test_a_lagged_outcome_forecasts_one_step_only():
 
 
 def test_a_missing_predictor_is_refused_by_row():
-    fit = made_up_fit(regression(SOUND["a line"], TABLE))
+    fit = made_up_fit(regression(APART["a line"], TABLE))
     with pytest.raises(ppl.ModelError, match=r"row 1 reads a missing value, as of df\['x'\]"):
-        ppl.log_likelihood(regression(SOUND["a line"], TABLE[:2].assign(x=[1, np.nan])), fit)
+        ppl.log_likelihood(regression(APART["a line"], TABLE[:2].assign(x=[1, np.nan])), fit)
 
 
 def test_weights_that_read_other_rows_matter_to_scores_alone():
@@ -254,8 +386,7 @@ def test_a_clip_that_no_fitted_row_reaches_is_found():
 
 
 @pytest.mark.parametrize("start", [0, 1])
-@pytest.mark.parametrize("rooms", ["cba", "c", "fbdcea"])
-def test_codes_count_the_labels_that_come_with_them(rooms, start):
+def test_codes_of_the_users_own_need_the_fitted_labels_first(start):
     @ppl.model
     def model(rooms, labels):
         ppl.dim("room", labels)
@@ -264,8 +395,11 @@ def test_codes_count_the_labels_that_come_with_them(rooms, start):
 
     codes, labels = pd.factorize(TABLE["room"])
     fit = made_up_fit(model(codes + start, labels))
-    found = ppl.predict(model(np.arange(len(rooms)) + start, list(rooms)), fit).predictions["mean"]
-    assert_allclose(found, fit.posterior["a"].sel(room=list(rooms)))
+    found = ppl.predict(model(np.array([4, 6]) + start, [*labels, "z"]), fit, new_levels={"room": "typical"})
+    assert_allclose(found.predictions["mean"], fit.posterior["a"][..., [4, 4]] * [1, 0])
+    for rooms in "c", "fbdcea":
+        with pytest.raises(ppl.ModelError, match="list the fitted labels first"):
+            ppl.predict(model(np.arange(len(rooms)) + start, list(rooms)), fit)
 
 
 def test_a_table_of_groups_that_is_read_by_position_must_be_in_order():
@@ -299,7 +433,7 @@ def test_data_may_be_held_in_a_dict_of_any_order_or_in_an_object():
 def test_new_levels_go_by_dimension():
     def predictor(df):
         arm = ppl.index("arm", np.asarray(df["arm"]))
-        return SOUND["groups"](df) + ppl.param("effect", UNIT, dims="arm")[arm]
+        return APART["groups"](df) + ppl.param("effect", UNIT, dims="arm")[arm]
 
     fit, new_room = made_up_fit(regression(predictor, TABLE)), TABLE[:1].assign(room="z", arm="low")
     for new_levels in ("typical", {"room": "typical"}):
@@ -336,3 +470,58 @@ def test_fits_of_every_format_predict(version):
     assert_allclose(found, fit.posterior["mean"][..., rows])
     scores = ppl.log_likelihood(stored(TABLE), fit).log_likelihood["y"]
     assert_allclose(scores, stats.norm.logpdf(TABLE["y"], fit.posterior["mean"]))
+
+
+@ppl.model
+def by_levels(levels, rooms):
+    ppl.dim("room", levels)
+    effects = ppl.param("a", UNIT, dims="room")
+    ppl.observe("y", dist.Normal(ppl.deterministic("mean", (effects - effects[0])[ppl.index("room", rooms)]), 1), None)
+
+
+@ppl.model
+def panel(table):
+    ppl.dim("year", table.columns)
+    steps = dist.Normal(0, ppl.param("step", dist.HalfNormal(1)))
+    ppl.observe("y", dist.RandomWalk(steps, table.shape[1]), table, dims=("firm", "year"))
+
+
+FIRMS = pd.DataFrame(np.arange(12.0).reshape(3, 4), columns=[2000, 2001, 2002, 2003])
+OF_FORMAT_3 = {
+    "carry-over": weekly(IN_ORDER["carry-over"], TABLE.assign(week=range(10, 34))),
+    "a mean": regression(NEITHER["a mean"], TABLE),
+    "nested groups": regression(nested, TABLE),
+    "declared levels": by_levels(list("abc"), list("abcab")),
+    "a panel": panel(FIRMS),
+}
+
+
+def of_format_3(name):
+    """A fit with the record that the release of that format made for the same model and draws."""
+    fit = made_up_fit(OF_FORMAT_3[name])
+    fit.posterior.attrs["ppl_model"] = json.loads((ROOT / "tests" / "fixtures" / "records-3.json").read_text())[name]
+    return fit
+
+
+def test_a_verdict_of_format_3_tells_rows_in_order_from_a_statistic():
+    fit, other = of_format_3("carry-over"), TABLE[::-1].assign(week=range(10, 34))
+    for table, alone in (other, False), (other[5:9], True):
+        found = ppl.predict(weekly(IN_ORDER["carry-over"], table), fit, alone=alone).predictions["mean"][0]
+        assert_allclose(found, by_hand("carry-over", table, fit))
+    with pytest.raises(ppl.ModelError, match="pass alone=True"):
+        ppl.predict(weekly(IN_ORDER["carry-over"], other[5:9]), fit)
+    for rows in 1, 5:
+        with pytest.raises(ppl.ModelError, match="comes out otherwise"):
+            means(NEITHER["a mean"], TABLE[:rows], of_format_3("a mean"), alone=True)
+
+
+def test_a_verdict_of_format_3_keeps_its_levels_and_its_times():
+    fit = of_format_3("nested groups")
+    assert_allclose(means(nested, TABLE[3:5], fit), fit.posterior["a"].sel(room=list(TABLE["room"][3:5])))
+    fit = of_format_3("declared levels")
+    found = ppl.predict(by_levels(list("cb"), ["b"]), fit).predictions["mean"][..., 0]
+    assert_allclose(found, fit.posterior["a"][..., 1] - fit.posterior["a"][..., 0])
+    fit = of_format_3("a panel")
+    assert ppl.predict(panel(FIRMS[:2].reindex(columns=range(2000, 2006))), fit).predictions["y"].shape[2:] == (2, 6)
+    with pytest.raises(ppl.ModelError, match="pass alone=True"):
+        ppl.predict(panel(FIRMS.set_axis(range(2004, 2008), axis=1)), fit)

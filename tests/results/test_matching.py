@@ -7,10 +7,22 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from tests.helpers import ARVIZ_1, UNIT, Y, conjugate, group_names, made_up_fit, sample, without_record
+from tests.helpers import (
+    ARVIZ_1,
+    UNIT,
+    Y,
+    assert_follows,
+    assert_normal,
+    conjugate,
+    group_names,
+    made_up_fit,
+    sample,
+    without_record,
+)
 
 pytestmark = [pytest.mark.filterwarnings("error::ppl.SamplingWarning"), pytest.mark.usefixtures("unoptimised")]
 
@@ -55,10 +67,10 @@ def test_an_axis_of_the_same_length_is_not_taken_for_the_dimension():
     assert_allclose(*(predicted(by_group(slopes, order, "ABCCA"), fit) for order in ("CAB", "ABC")))
 
 
-def test_levels_that_no_argument_lists_are_refused_if_their_order_matters():
+def test_levels_that_no_argument_lists_keep_their_fitted_order():
     model = ppl.model(lambda order: _by_group.__wrapped__(WAYS["its codes"], list(order), list("ABCCA")))
-    with pytest.raises(ppl.ModelError, match=r'deterministic\("mean"\)|observe\("y"\)'):
-        predicted(model("CAB"), made_up_fit(model("ABC")))
+    fit = made_up_fit(model("ABC"))
+    assert_allclose(predicted(model("CAB"), fit), fit.posterior["a"][..., [0, 1, 2, 2, 0]])
 
 
 def test_a_fit_that_records_nothing_predicts_as_it_did():
@@ -93,8 +105,7 @@ def labelled(frame, columns):
         lambda frame, columns: ppl.data("X", frame) @ ppl.param("b", UNIT, shape=3),
         lambda frame, columns: ppl.data("X", frame[columns]) @ ppl.param("b", UNIT, shape=3),
         lambda frame, columns: frame.to_numpy() @ ppl.param("b", UNIT, shape=3),
-        lambda frame, columns: (ppl.dim("k", columns), frame.to_numpy() @ ppl.param("b", UNIT, dims="k"))[1],
-        labelled,
+        lambda frame, columns: labelled(frame, frame.columns),
         lambda frame, columns: labelled(frame, ["p", "q", "r"]),
     ],
 )
@@ -108,9 +119,23 @@ def test_columns_follow_their_names(product, kind):
     assert_allclose(predicted(model(kind(TABLE[moved]), moved), fit), fit.posterior["b"].values @ TABLE.to_numpy().T)
 
 
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda frame, columns: frame[columns].to_numpy() @ ppl.param("b", UNIT, shape=3),
+        lambda frame, columns: (ppl.dim("k", columns), frame.to_numpy() @ ppl.param("b", UNIT, dims="k"))[1],
+        labelled,
+    ],
+)
+def test_a_list_of_columns_in_another_order_is_refused(product):
+    model = ppl.model(lambda frame, columns: ppl.observe("y", dist.Normal(product(frame, columns), 1), None))
+    with pytest.raises(ppl.ModelError, match="in their order"):
+        ppl.predict(model(TABLE, ["r", "p", "q"]), made_up_fit(model(TABLE, ["p", "q", "r"])))
+
+
 def test_other_columns_are_refused():
     model = ppl.model(lambda X: ppl.observe("y", dist.Normal(X.values @ ppl.param("b", UNIT, shape=3), 1), None))
-    with pytest.raises(ppl.ModelError, match="s was not fitted"):
+    with pytest.raises(ppl.ModelError, match="goes by the order of X"):
         ppl.predict(model(TABLE.rename(columns={"r": "s"})), made_up_fit(model(TABLE)))
 
 
@@ -139,7 +164,7 @@ def test_labels_of_any_kind_find_their_own_draws(fitted, new):
 
 def test_a_new_level_is_not_drawn_from_part_of_its_prior():
     def new_level(penalty):
-        return predicted(levels(["z"], penalty), made_up_fit(levels(["p", "q"], penalty)), new_levels="sample")
+        return predicted(levels(["z"], penalty), made_up_fit(levels(["p", "q"], penalty)), new_levels={"g": "sample"})
 
     for penalty in (lambda a: -(a**2), lambda a: -jnp.sum(a**2)):
         with pytest.raises(ppl.ModelError, match=r'factor\("penalty"\) may be part of the prior of param\("a"\)'):
@@ -256,3 +281,98 @@ def test_outcomes_with_different_gaps_keep_their_labels():
 def test_a_dimension_that_arviz_needs_draws_a_warning():
     with pytest.warns(ppl.SamplingWarning, match='ArviZ.*"sample"'):
         ppl.prior_predictive(ppl.model(lambda: ppl.param("x", UNIT, shape=2, dims="sample"))(), draws=1)
+
+
+@ppl.model
+def farms(df):
+    farm = ppl.index("farm", df["farm"])
+    level = ppl.param("level", dist.Normal(0, ppl.param("spread", dist.HalfNormal(1))), dims="farm")
+    ppl.observe("crop", dist.Normal(ppl.deterministic("mean", level[farm]), 1), df.get("crop"))
+
+
+def test_a_category_that_no_fitted_row_had_is_a_new_level():
+    df = pd.DataFrame({"farm": pd.Categorical(list("aazzcc"), list("azc")), "crop": 6.0})
+    fit = made_up_fit(farms(df[df["farm"] != "z"]), 2000, spread=1, level=50)
+    held_out = farms(df[df["farm"] == "z"])
+    with pytest.raises(ppl.ModelError, match="has not seen 'z'"):
+        predicted(held_out, fit)
+    assert_follows(predicted(held_out, fit, new_levels="sample", given="crop")[..., 0], stats.norm(4, 3**-0.5))
+    assert_allclose(predicted(farms(df), fit, new_levels="typical")[0, 0], [50, 50, 0, 0, 50, 50])
+
+
+def test_complete_units_beside_partly_seen_ones_need_given():
+    fit = made_up_fit(farms(pd.DataFrame({"farm": list("aab"), "crop": 1.0})), 2000, spread=1)
+    new = farms(pd.DataFrame({"farm": list("yyzz"), "crop": [6, 6, 6, np.nan]}))
+    with pytest.raises(ppl.ModelError, match=r"^predict: some new units .*given=\['crop'\]"):
+        predicted(new, fit, new_levels="sample")
+    found = predicted(new, fit, new_levels="sample", given=["crop"])
+    assert_normal(found[..., [0, 2]], np.array([4, 3]), np.diag([1 / 3, 1 / 2]))
+
+
+def test_a_mistyped_level_is_refused_if_no_prior_is_learnt():
+    with pytest.raises(ppl.ModelError, match=r"has not seen 'qq'.*new_levels=\{\"g\": \"sample\"\}"):
+        predicted(levels(["qq"]), made_up_fit(levels(["p", "q"])), new_levels="sample")
+
+
+def test_an_array_by_group_holds_when_categories_come_back_as_text():
+    @ppl.model
+    def doses(df):
+        amount = df.groupby("dose", observed=True)["amount"].first().to_numpy()
+        code = ppl.index("dose", df["dose"])
+        level = ppl.param("b", UNIT) * amount + ppl.param("own", UNIT, dims="dose")
+        ppl.observe("y", dist.Normal(ppl.deterministic("mean", level[code]), 1), None)
+
+    names = ["low", "mid", "high"]
+    fit = made_up_fit(doses(pd.DataFrame({"dose": pd.Categorical(names, names), "amount": [1.0, 2, 3]})))
+    expected = fit.posterior["b"].values[..., None] * [1, 2, 3] + fit.posterior["own"].values
+    assert_allclose(predicted(doses(pd.DataFrame({"dose": names, "amount": [1.0, 2, 3]})), fit), expected)
+
+
+def test_a_groups_predictor_may_come_from_a_categorical_column_of_the_table():
+    @ppl.model
+    def radon(df):
+        county = ppl.index("county", df["county"])
+        uranium = ppl.data("uranium", df.groupby("county", observed=False)["uranium"].first(), dims="county")
+        ppl.observe("y", dist.Normal(ppl.deterministic("mean", ppl.param("b", UNIT) * uranium[county]), 1), None)
+
+    df = pd.DataFrame({"county": pd.Categorical(list("aabbcc")), "uranium": np.repeat([0.3, -0.5, 1.1], 2)})
+    assert_allclose(predicted(radon(df[4:5]), made_up_fit(radon(df), b=2)), 2.2)
+
+
+def test_the_codes_of_a_column_do_not_take_a_new_category():
+    model = ppl.model(
+        lambda arm: ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * arm.cat.codes.to_numpy(), 1), None)
+    )
+    fit = made_up_fit(model(pd.Series(list("abab"), dtype="category")))
+    with pytest.raises(ppl.ModelError, match="goes by the order of arm"):
+        ppl.predict(model(pd.Series(["c"], dtype="category")), fit)
+
+
+def test_an_argument_keeps_its_role_when_the_new_rows_are_as_many_as_its_entries():
+    @ppl.model
+    def model(df, columns):
+        mean = ppl.deterministic("mean", df[columns].to_numpy() @ ppl.param("b", UNIT, shape=len(columns)))
+        ppl.observe("y", dist.Normal(mean, 1), None)
+
+    fit = made_up_fit(model(TABLE, ["p", "q", "r"]))
+    assert_allclose(predicted(model(TABLE[:3], ["p", "q", "r"]), fit), fit.posterior["b"].values @ TABLE[:3].T.values)
+
+
+def test_times_take_the_unit_that_was_fitted():
+    @ppl.model
+    def trend(day):
+        x = ppl.data("x", day.astype("int64") / 1e15)
+        ppl.observe("y", dist.Normal(ppl.deterministic("mean", ppl.param("b", UNIT) * x), 1), None)
+
+    days = pd.Series(pd.date_range("2024-01-01", periods=5, unit="ms"))
+    fit = made_up_fit(trend(days), b=1)
+    assert_allclose(predicted(trend(days[:2].dt.as_unit("s")), fit)[0, 0], days[:2].astype("int64") / 1e15)
+    with pytest.raises(ppl.ModelError, match="the fitted unit"):
+        predicted(trend(days + pd.Timedelta(1, "us")), fit)
+
+
+def test_each_fit_has_a_verdict_of_its_own():
+    model = ppl.model(lambda dose: ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * (dose - dose.mean()), 1), None))
+    made_up_fit(model(np.zeros(8, int)))
+    with pytest.raises(ppl.ModelError, match=r"ppl\.constant"):
+        ppl.predict(model(np.array([3])), made_up_fit(model(np.arange(8) % 4)))

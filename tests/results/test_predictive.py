@@ -156,7 +156,9 @@ def test_data_that_lines_up_only_by_its_length_is_not_trusted():
     labels = pd.Categorical(["low", "high", "low"], ["low", "high"])
     fit = sample(model(labels, [1, 2], [0, 0, 0]), draws=10)
     for other in (model(list(labels), [2, 1], [0, 0, 0]), model(labels, [1, 2], [1, 1, 1])):
-        with pytest.raises(ppl.ModelError, match=r'observe\("y"\) cannot be worked out from some of the rows'):
+        with pytest.raises(
+            ppl.ModelError, match=r'observe\("y"\) (cannot be worked out from some|changes with which levels)'
+        ):
             ppl.predict(other, fit)
 
 

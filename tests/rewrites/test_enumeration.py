@@ -16,7 +16,7 @@ from ppl import distributions as dist
 from ppl._fit.fit import as_fit, dataset, with_data
 from ppl._graph import host
 from ppl._graph.graph import trace
-from ppl._matching.provenance import Provenance
+from ppl._matching.recording import record_of
 from ppl._model import elimination
 from tests.helpers import (
     ARVIZ_1,
@@ -185,7 +185,7 @@ def test_scores_given_the_other_rows_agree_with_brute_force(seed):
         name: np.broadcast_to(layout.reading.bounds[name][0], SITES[name][1]) for name in layout.summed
     }
     draws = dataset({name: np.asarray(value)[None, None] for name, value in values.items()}, layout)
-    Provenance.of(model, layout, draws).write(draws)
+    record_of(model, layout, draws).write(draws)
     found = ppl.log_likelihood(model, as_fit(with_data({"posterior": draws}, layout)), by_entry=True).log_likelihood[
         "y"
     ]

@@ -142,7 +142,6 @@ class GibbsRun(Run):
         points = model.heavy_tailed_noise(starts) if init else np.where(is_theta, starts, 0)
         chains = np.stack([sweeps.chains.pack(sweeps.plan.start(x)) for x in points])
         self._state = _State(0, chains, starts, np.zeros(len(starts)), np.zeros((len(starts), 0, is_theta.sum())), 1)
-        self.start_values = target.record(starts[:1, None], ()).values
         self.compile_time = time.perf_counter() - started
 
     def _starts(self, init: Init) -> np.ndarray:

@@ -1,0 +1,104 @@
+"""A model's arguments as JSON, and back in the containers that they came in. Reading them runs no code."""
+
+import contextlib
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl._arrays import to_numpy
+from ppl._fit.record import Json
+
+
+def as_plain(value: Any) -> Json:
+    """A setting, a list, an array, or a column or table of pandas, polars or xarray. None for anything else."""
+    import pandas as pd
+
+    library = type(value).__module__.partition(".")[0]
+    if value is None or isinstance(value, int | float | str | np.integer | np.floating):
+        return {"setting": value.item() if isinstance(value, np.generic) else value}
+    if isinstance(value, list | tuple | range):
+        items = list(map(as_plain, value))
+        return {"tuple" if isinstance(value, tuple) else "list": items} if all(items) else None
+    if isinstance(value, pd.Series | pd.DataFrame):
+        columns = [each for _, each in pd.DataFrame(value).items()]
+        headings = value.columns if value.ndim == 2 else pd.Index([value.name], tupleize_cols=False)
+        parts = [_plain_array(each) for each in (value.index, headings, *columns)]
+        return {"pandas": parts, "ndim": value.ndim}
+    if library == "polars" and hasattr(value, "shape"):
+        columns = value.get_columns() if hasattr(value, "columns") else [value]
+        return {"polars": list(map(_plain_array, columns)), "ndim": len(value.shape)}
+    if library == "xarray" and hasattr(value, "get_index") and not hasattr(value, "data_vars"):
+        coords = {dim: _plain_array(index) for dim, index in value.indexes.items()}
+        return {"xarray": _plain_array(value), "dims": value.dims, "coords": coords}
+    if isinstance(value, pd.Index | pd.api.extensions.ExtensionArray):
+        return {"index": _plain_array(value)}
+    if isinstance(value, np.ndarray | jax.Array) and getattr(value.dtype, "kind", "V") in "biufmMOU":
+        return {"array": _plain_array(value)}
+    return None
+
+
+def from_plain(plain: Json) -> Any:
+    import pandas as pd
+    import xarray
+
+    match plain:
+        case {"list": items}:
+            return list(map(from_plain, items))
+        case {"tuple": items}:
+            return tuple(map(from_plain, items))
+        case {"pandas": [index, headings, *columns], "ndim": ndim}:
+            table = pd.DataFrame(dict(enumerate(map(_index, columns))), range(len(index["values"])))
+            table = table.set_axis(_index(index)).set_axis(_index(headings), axis=1)
+            return table if ndim == 2 else table.iloc[:, 0]
+        case {"polars": columns, "ndim": ndim}:
+            library = sys.modules.get("polars", pd)
+            arrays = {each["name"]: _array(each) if each["numpy"] != "|O" else each["values"] for each in columns}
+            table = pd.DataFrame(arrays) if library is pd else library.DataFrame(arrays, nan_to_null=True)
+            return table if ndim == 2 else table[columns[0]["name"]]
+        case {"xarray": array, "dims": dims, "coords": coords}:
+            return xarray.DataArray(_array(array), {dim: _index(each) for dim, each in coords.items()}, dims)
+        case {"index": index}:
+            return _index(index)
+        case {"array": array}:
+            return _array(array)
+    return plain["setting"]
+
+
+def _plain_array(column: Any) -> Json:
+    array = to_numpy(column, "")
+    if array.dtype.kind in "biufU":
+        values = array
+    elif array.dtype.kind in "mM":
+        values = array.astype(np.int64)
+    else:
+        array = array.astype(object)
+        values = np.frompyfunc(_plain_item, 1, 1)(array)
+    name = _plain_item(getattr(column, "name", None))
+    return {"values": np.asarray(values).tolist(), "numpy": array.dtype.str, "dtype": str(column.dtype), "name": name}
+
+
+def _plain_item(item: Any) -> Json:
+    """Anything but a number, a flag or a gap is kept as its text."""
+    import pandas as pd
+
+    if pd.isna(item) is True:
+        return None
+    if isinstance(item, np.number | np.bool_):
+        return item.item() if item.dtype.kind in "biuf" else str(item)
+    return item if isinstance(item, int | float) else str(item)
+
+
+def _array(plain: Json) -> np.ndarray:
+    return np.array(plain["values"], plain["numpy"])
+
+
+def _index(plain: Json) -> Any:
+    """In pandas' own type, if it can read that back. Otherwise objects stay the text that they were kept as."""
+    import pandas as pd
+
+    index = pd.Index(_array(plain), name=plain["name"])
+    with contextlib.suppress(TypeError, ValueError, NotImplementedError):
+        return index.astype(plain["dtype"])
+    return index

@@ -1,0 +1,134 @@
+"""What a fit records of the model and the data that made it, so that it can tell when it meets others.
+
+The record is JSON, in an attribute of the posterior. `ppl._matching.recording` makes it.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from ppl._fit.fit import SAMPLE, Groups, fitted_groups
+from ppl._labels import of_coordinate
+from ppl._model.frozen import Frozen, Order
+
+if TYPE_CHECKING:
+    from xarray import Dataset
+
+_ATTRIBUTE = "ppl_model"
+ROWS = "/rows"  # what an axis follows if it has an entry for each unlabelled row; no dimension has such a name
+FIRST = "/first"  # what one follows if the body sizes it by the largest code, so that it has the first entries
+
+# Why a site's rows are not apart. Each cause but the first means that they are not in order either.
+Cause: TypeAlias = Literal["in order", "changes", "raises", "untold", "levels"]
+Causes: TypeAlias = dict[str, Cause]  # by key of a probe
+Members: TypeAlias = dict[str, list[int]]  # some arguments, and the axes of each that run over the same things
+Signature: TypeAlias = list[tuple[Sequence[int], float, float]]  # of each array: shape, weighted sum, tolerance
+Json: TypeAlias = Any
+
+
+@dataclass
+class Extent:
+    """The arguments that run along one axis of the outcomes, and the verdict on taking only some of their entries."""
+
+    members: Members
+    size: int
+    is_rows: bool = True  # or it is a later axis, such as the times of a panel
+    has_companions: bool = False  # numbers that count its rows, and arrays that have several entries for each
+    dims: list[str] = field(default_factory=list)  # the dimensions whose labels name its entries
+    causes: Causes = field(default_factory=dict)
+
+
+@dataclass
+class Verdict:
+    """What the test of rows found."""
+
+    extents: list[Extent] = field(default_factory=list)
+    groups: dict[str, Extent] = field(default_factory=dict)  # by dimension, on the arguments that go by its levels
+    orders: dict[str, Order] = field(default_factory=dict)  # of each dimension that rows look up
+    follows: dict[str, list[str | None]] = field(default_factory=dict)  # by parameter and axis: a dimension, or ROWS
+    numbered: list[str] = field(default_factory=list)  # the dimensions whose labels only count the rows
+    optional: list[str] = field(default_factory=list)  # the parameters that some of the rows do without
+
+
+@dataclass
+class Record:
+    """A fit of format 1 has none of this, and one of format 2 the first four fields."""
+
+    families: dict[str, str] = field(default_factory=dict)  # of each parameter and outcome
+    constants: dict[str, list[str | None]] = field(default_factory=dict)  # the dimensions of data that had labels
+    columns: dict[str, list[str]] = field(default_factory=dict)  # of each table, by its argument or its statement
+    inputs: list[str] | None = None  # the fingerprints of the model's arrays, unless it has too many
+    parameters: list[str] = field(default_factory=list)
+    verdict: Verdict = field(default_factory=Verdict)
+    body: str = ""  # a digest of its code
+    arguments: list[str] = field(default_factory=list)  # the names of its arrays
+    point: dict[str, list[float]] = field(default_factory=dict)  # the first elements of a draw
+    signatures: dict[str, Signature] = field(default_factory=dict)  # of the sites at that point
+    excerpt: Json = None  # a few rows of the data, with their own signatures; None before format 4
+    unread: list[str] = field(default_factory=list)  # the columns that the density does without
+    dimensions: dict[str, str] = field(default_factory=dict)  # a fingerprint of each one's labels
+    unused: dict[str, list[int]] = field(default_factory=dict)  # by dimension, the categories that no row had
+    categories: dict[str, tuple[list[Json], bool]] = field(default_factory=dict)  # of each column, and if ordered
+    zones: dict[str, str] = field(default_factory=dict)  # of each column of times
+    units: dict[str, str] = field(default_factory=dict)  # of each column of times or durations
+    gaps: list[str] = field(default_factory=list)  # the columns that had missing values
+    entries: list[str] = field(default_factory=list)  # of the dicts among the arguments, in their order
+    rows: dict[str, tuple[int, str]] = field(default_factory=dict)  # each column's length and fingerprint, if need be
+
+    @classmethod
+    def read(cls, posterior: "Dataset | None") -> "Record":
+        stored = json.loads("{}" if posterior is None else posterior.attrs.get(_ATTRIBUTE, "{}"))
+        if "parameters" not in stored:
+            stored = _migrated(stored)
+        verdict = Verdict(**stored["verdict"])
+        verdict.extents = [Extent(**each) for each in stored["verdict"]["extents"]]
+        verdict.groups = {dim: Extent(**each) for dim, each in stored["verdict"]["groups"].items()}
+        known = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        known["verdict"] = verdict
+        return cls(**known)
+
+    def write(self, posterior: "Dataset") -> None:
+        posterior.attrs[_ATTRIBUTE] = json.dumps(asdict(self), separators=(",", ":"))
+
+    def frozen(self, groups: Groups) -> Frozen:
+        """What the fit hands to a body that runs on other data."""
+        fitted = fitted_groups(groups)
+        labelled = [*reversed(fitted.values()), groups.get("posterior", groups.get("prior"))]
+        indexes = {str(dim): index for group in labelled if group for dim, index in group.indexes.items()}
+        labels = {dim: of_coordinate(index) for dim, index in indexes.items() if dim not in SAMPLE}
+        data: Json = fitted.get("constant_data", {})
+        arrays = {name: array.values for name, array in data.items()}
+        dims = {name: list(array.dims) for name, array in data.items() if f"{name}_dim_0" not in array.dims}
+        return Frozen(labels, arrays, self.constants | dims, self.columns, self.verdict.orders)
+
+
+def _migrated(stored: Json) -> Json:
+    """A record of format 1, 2 or 3 in today's terms.
+
+    Those knew rows that were apart from all others. The others may be in order, which the test on new data settles.
+    """
+    old = stored.get("verdict") or {}
+    follows = stored.get("carried", {})
+    for name in stored.get("own", ()):  # the discrete parameters that have a value for each row
+        follows[name][:1] = [dim or ROWS for dim in follows[name][:1]]
+    causes = {key: "raises" if cause == "raises" else "in order" for key, cause in old.get("failures", {}).items()}
+    tables = old.get("rows") or ([{}] if causes else [])
+    extents = [{"members": each, "size": 0, "has_companions": old["counts"], "causes": causes} for each in tables]
+    orders = {dim: "fitted" if order == "fitted" else "given" for dim, order in old.get("orders", {}).items()}
+    groups = {}
+    for side in (side for side in old.get("sides", ()) if side["dim"] in orders):
+        # A table of groups was judged under an order of its own. If that is not the rows', it must stay as it was.
+        orders[side["dim"]] = "fitted" if side["order"] == "fitted" else orders[side["dim"]]
+        failed = side["failures"] | side["reordered"] if side["order"] == orders[side["dim"]] else stored["signatures"]
+        groups[side["dim"]] = {
+            "members": side["members"],
+            "size": side["size"],
+            "causes": dict.fromkeys(failed, "levels"),
+        }
+    verdict = {"extents": extents, "groups": groups, "orders": orders, "follows": follows}
+    verdict |= {name: old[name] for name in ("numbered", "optional") if name in old}
+    # They have the index of a table once for each of its columns.
+    rows = {re.sub(r"\[[^[]*\]\.index$", ".index", name): each for name, each in stored.get("rows", {}).items()}
+    return stored | {"rows": rows, "parameters": list(follows), "verdict": verdict, "body": old.get("body", "")}

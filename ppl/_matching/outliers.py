@@ -1,0 +1,87 @@
+"""Put the last row far out, which moves any mean, extreme or quantile that the body works out from the rows."""
+
+import contextlib
+import datetime
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from ppl._fit.record import ROWS, Extent, Verdict
+from ppl._labels import categories
+from ppl._matching import arguments
+from ppl._matching.arguments import Value
+from ppl._matching.blocks import row_counts
+from ppl._matching.probing import Axis, Probe, leading, site_of
+from ppl._matching.trials import Trial, trial
+
+_FAR = 10  # in ranges of the column: beyond a clip at some standard deviations, and still in reach of a solver
+
+
+def outlying_trials(base: Probe, verdict: Verdict, extent: Extent, last: int) -> Iterator[Trial]:
+    """Runs with the rows from `last` on far above the others, and far below. Each compares the rows that stayed."""
+    by_rows = defaultdict(list)
+    for name, column in (arguments.columns_of(base.model) | arguments.indexes_of(base.model)).items():
+        if arguments.belongs_to(name.removesuffix(".index"), extent.members) and _is_measured(column, extent.size):
+            by_rows[tuple(_moving_rows(base, arguments.as_array(column), last))].append(name)
+    for flags, names in by_rows.items():
+        for is_above in (True, False) if any(flags) else ():
+            yield from _trials(base, verdict, names, np.array(flags), is_above)
+
+
+def _is_measured(column: Value, size: int) -> bool:
+    """Whether a column has a number or a time for each row."""
+    import pandas as pd
+
+    values = arguments.as_array(column)
+    is_ordered = values.dtype.kind in "iufmM" or pd.api.types.infer_dtype(values) in ("date", "datetime")
+    return is_ordered and values.shape[:1] == (size,) and categories(column) is None and not pd.isna(values).all()
+
+
+def _moving_rows(base: Probe, values: np.ndarray, last: int) -> np.ndarray:
+    """The last rows. A property of some groups moves in every row of the last group, and their labels in none."""
+    is_moved = np.arange(len(values)) >= last
+    for codes in (codes for each in base.layout.dimensions.values() for codes in each.codes):
+        _, firsts, groups = np.unique(codes, return_index=True, return_inverse=True)
+        if len(codes) == len(values) and np.array_equal(values, values[firsts][groups]):
+            if values.dtype.kind in "iu" and len(np.unique(values)) == len(firsts):
+                return np.zeros(len(values), bool)
+            is_moved |= codes == codes[-1]
+    return is_moved
+
+
+def _trials(base: Probe, verdict: Verdict, names: list[str], is_moved: np.ndarray, is_above: bool) -> Iterator[Trial]:
+    """All the columns at once, or else by halves. A column that the body cannot take so far out gives it no number."""
+    model = arguments.with_columns(base.model, dict.fromkeys(names, partial(_far_out, is_moved, is_above)))
+    size = len(is_moved)
+    axes = [Axis(ROWS, size, np.where(is_moved, -1, np.arange(size)))]
+    # An outcome that has fewer rows than the arguments is compared but for its last ones.
+    axes += [
+        leading(count - is_moved.sum(), count)._replace(size=count) for count in set(row_counts(base.layout)) - {size}
+    ]
+    if found := trial(base, verdict, model, axes=axes):
+        sites = base.layout.sites
+        by_row = {key for key in found.differing if any(axis.size in sites[site_of(key)].shape for axis in axes)}
+        yield Trial(found.probe, by_row)
+    elif len(names) > 1:
+        yield from _trials(base, verdict, names[::2], is_moved, is_above)
+        yield from _trials(base, verdict, names[1::2], is_moved, is_above)
+
+
+def _far_out(is_moved: np.ndarray, is_above: bool, column: Value) -> Value:
+    """Whole numbers may be the sizes of arrays, so they go out by one range. Times go out by a day."""
+    values = arguments.as_array(column)
+    kind = values.dtype.kind
+    values = values.astype({"i": int, "u": int, "f": float}.get(kind, values.dtype))
+    present = values[~arguments.gaps(values)]
+    low = present.min()
+    high = present.max()
+    with np.errstate(all="ignore"), contextlib.suppress(OverflowError):  # as for the last day of the year 9999
+        if kind in "iuf":
+            distance = (high - low + 1) * (_FAR if kind == "f" else 1)
+        else:
+            distance = datetime.timedelta(1) if kind == "O" else np.timedelta64(1, "D")
+        below = low / _FAR if kind in "iuf" and low > 0 else low - distance
+        values[is_moved] = high + distance if is_above else below
+    return arguments.like(column, values)

@@ -1,0 +1,126 @@
+"""Make the record of a model and its data that a fit keeps."""
+
+import inspect
+import math
+import types
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ppl._arrays import digest
+from ppl._decorator import Model
+from ppl._fit.record import Record, Signature
+from ppl._labels import Labels, column_names
+from ppl._matching import arguments, excerpt
+from ppl._matching.arguments import Value
+from ppl._matching.column_types import note_types
+from ppl._matching.levels import unused_categories
+from ppl._matching.probing import VALUE, Probe, leading, lined_up, probe_at
+from ppl._matching.rows import examine
+from ppl._model.frozen import Frozen
+from ppl._model.interpreter import Site
+from ppl._model.layout import Layout
+
+if TYPE_CHECKING:
+    from xarray import Dataset
+
+_MAX_ARRAYS = 2000  # whose fingerprints are kept, at a dozen bytes each
+_POINT_SIZE = 128  # how many elements of each parameter are kept; the others repeat them
+
+
+def record_of(model: Model, layout: Layout, posterior: "Dataset") -> Record:
+    parameters = layout.of_kind("param")
+    variables = arguments.variables(model)
+    columns = arguments.columns_of(model)
+    tables = {f"the argument {name}": column_names(variables[name]) for name in arguments.shapes(model)}
+    tables |= {site.where: site.columns for site in layout.of_kind("data", "observe").values()}
+    record = Record(
+        families={name: family(site) for name, site in layout.of_kind("param", "observe").items()},
+        constants={name: list(site.aligned) for name, site in layout.sites.items() if any(site.aligned)},
+        columns={name: names for name, names in tables.items() if names},
+        inputs=sorted(set(map(arguments.fingerprint, columns.values()))) if len(columns) <= _MAX_ARRAYS else None,
+        parameters=list(parameters),
+        body=body_digest(model),
+        arguments=list(arguments.shapes(model))[:_MAX_ARRAYS],
+        dimensions={dim: outline(labels) for dim, labels in layout.dimensions.labels.items()},
+        gaps=[name for name, column in columns.items() if arguments.gaps(column).any()],
+        entries=[name for name in variables if "[" in name][:_MAX_ARRAYS],
+    )
+    if all(name in posterior and posterior[name].size for name in parameters):  # or it cannot predict at all
+        for name in (name for name, site in parameters.items() if not site.imputes):
+            record.point[name] = posterior[name].values[0, -1].flat[:_POINT_SIZE].tolist()
+        _add_tests(record, model, layout)
+    return record
+
+
+def _add_tests(record: Record, model: Model, layout: Layout) -> None:
+    """Run the body under the fit that is being made, at one of its draws."""
+    data = layout.of_kind("data", "fixed", "constant")
+    arrays = {name: site.value for name, site in data.items() if isinstance(site.value, np.ndarray)}
+    dims = record.constants | {name: list(site.dims) for name, site in data.items() if site.dims}
+    model = model._under(frozen=Frozen(layout.dimensions.labels, arrays, dims, record.columns))
+    point = {name: value_at_point(record, name, layout.sites[name].shape) for name in record.point}
+    point |= {name: arrays[name] for name in model._context.fixed if name in arrays}
+    probe_of = partial(probe_at, point, record.verdict)
+    probe = probe_of(model, layout)
+    examine(probe, record.verdict)
+    record.signatures = signatures(probe)
+    record.unused = unused_categories(probe)
+
+    few = excerpt.on_some_rows(probe, record.verdict.extents)
+    record.unread = excerpt.unread_columns(few, _code_of(model), probe_of)
+    note_types(record, arguments.columns_of(model))
+    record.excerpt = excerpt.excerpt_of(few, record, probe_of)
+
+    sizes = {extent.size for extent in record.verdict.extents if extent.causes and extent.is_rows}
+    for name, column in (arguments.columns_of(model) | arguments.indexes_of(model)).items():
+        size = arguments.shape_of(column)[0]
+        if size in sizes and record.inputs is not None and (found := arguments.leading_fingerprint(column, size)):
+            record.rows[name] = size, found
+
+
+def value_at_point(record: Record, name: str, shape: Sequence[int]) -> np.ndarray:
+    """A value like one of the posterior's, at which the model's numbers are of their usual sizes."""
+    kept = np.array(record.point[name])
+    return lined_up(kept, [leading(len(kept), math.prod(shape))]).reshape(shape)
+
+
+def family(site: Site) -> str:
+    return site.distribution.partition("(")[0]
+
+
+def outline(labels: Labels) -> str:
+    """Enough to show that a fit was cut or sorted along a dimension."""
+    return arguments.fingerprint([str(label) for label in labels[:: 1 + len(labels) // 16]] + [str(len(labels))])
+
+
+def signatures(probe: Probe) -> dict[str, Signature]:
+    """The signatures of every site. The outcomes' data needs none, as the fit holds it."""
+    keys = probe.keys([*probe.values, *probe.layout.of_kind("factor")])
+    return probe.signatures([key for key in keys if not key.endswith(VALUE)])
+
+
+def body_digest(model: Model) -> str:
+    return digest([_code_of(model)])[:12]
+
+
+def _code_of(model: Model) -> str:
+    """The body's code as text, with the helpers and the values that it captures."""
+    passed = arguments.variables(model)
+
+    def described(value: Value, depth: int) -> str:
+        if depth and isinstance(value, types.FunctionType):
+            function = inspect.unwrap(value)
+            codes = [
+                (code.co_code, [described(constant, 0) for constant in code.co_consts], code.co_names)
+                for code in arguments.codes_within(function.__code__)
+            ]
+            captured = {name: each for name, each in arguments.captured(function).items() if name not in passed}
+            return repr([codes, {name: described(each, depth - 1) for name, each in captured.items()}])
+        if depth and arguments.shape_of(value):
+            return arguments.fingerprint(value)
+        return repr(value) if isinstance(value, int | float | str) else ""
+
+    return described(model._body.func, 2)

@@ -1,0 +1,109 @@
+"""A fit of a model that has since been edited is refused on new rows, as it is on the fitted ones."""
+
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+
+import ppl
+from ppl import distributions as dist
+from ppl._fit.plain_data import as_plain, from_plain
+from tests.helpers import made_up_fit
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+SOURCE = """
+def link(eta):
+    return eta
+
+def response(df):
+    x = ppl.data("x", df["x"])
+    mean = link(ppl.param("b", dist.Normal(0, 5)) * x + ppl.param("a", dist.Normal(0, 1), dims="g")[group])
+    ppl.observe("y", dist.Normal(ppl.deterministic("mean", mean), 0.1), df["y"] if "y" in df else None)
+""".replace("    x = ppl", '    group = ppl.index("g", df["g"])\n    x = ppl')
+COLUMNS = {"x": np.linspace(0.1, 2, 40), "g": list("pq") * 20, "y": np.linspace(1, 3, 40), "name": ["Ann Secret"] * 40}
+NEW = {"x": [1.5], "g": ["q"], "name": ["Bo"]}
+
+
+def defined(old="", new=""):
+    assert old in SOURCE
+    names = {"ppl": ppl, "dist": dist, "jnp": jnp, "np": np}
+    exec(SOURCE.replace(old, new, 1), names)
+    return ppl.model(names["response"])
+
+
+@pytest.fixture(scope="module", params=[pd.DataFrame, pl.DataFrame, dict])
+def held(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def fit(held, tmp_path_factory):
+    path = tmp_path_factory.mktemp("edits") / "fit.nc"
+    ppl.save(made_up_fit(defined()(held(COLUMNS))), path)
+    return ppl.load(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("return eta", "return jnp.exp(eta)"),
+        ('df["x"]', 'np.log(df["x"])'),
+        ('df["x"]', 'np.minimum(df["x"], 1.99)'),
+        ("0.1)", "0.2)"),
+        ("Normal(0, 5)", "Normal(0, 4)"),
+        ("    ppl.observe", '    ppl.factor("penalty", -mean.sum())\n    ppl.observe'),
+    ],
+)
+def test_an_edit_of_the_density_is_refused(old, new, fit, held):
+    with pytest.raises(ppl.ModelError, match=r"^predict: the fit is of another model: .* has been edited"):
+        ppl.predict(defined(old, new)(held(NEW)), fit)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("    mean =", "    # the dose\n    mean ="),
+        (
+            "    ppl.observe",
+            '    ppl.deterministic("long", mean * np.array([len(each) for each in df["name"]]))\n    ppl.observe',
+        ),
+        ("response(df):", "response(table, unused=None):\n    df = table"),
+    ],
+)
+def test_an_edit_that_leaves_the_density_alone_is_not(old, new, fit, held):
+    found = ppl.predict(defined(old, new)(held(NEW)), fit).predictions["mean"]
+    assert_allclose(found[..., 0], 1.5 * fit.posterior["b"] + fit.posterior["a"].sel(g="q"))
+
+
+def test_a_fit_keeps_no_column_that_the_body_does_not_read(fit):
+    assert "Secret" not in fit.posterior.attrs["ppl_model"]
+
+
+DAYS = pd.date_range("2024-03-30", periods=3, tz="Europe/Paris", name="day")
+FRAME = pd.DataFrame(
+    {"n": pd.array([1, None, 3]), "t": ["a", None, "c"], "m": DAYS.tz_localize(None).to_period("M")}, DAYS
+)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        FRAME,
+        FRAME["n"],
+        DAYS,
+        pl.DataFrame({"x": [1.5, None], "t": ["a", None], "d": np.array(["2024-01-01", "NaT"], "M8[D]")}),
+        xr.DataArray(np.eye(2), {"u": ["a", "b"]}, ("u", "v")),
+        np.array([[1, 2]], "m8[h]"),
+        [("a", 1), ("b", 2)],
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_arguments_come_back_from_json_as_they_were(value):
+    found = from_plain(json.loads(json.dumps(as_plain(value))))
+    assert type(found) is type(value)
+    assert found.equals(value) if hasattr(value, "equals") else np.array_equal(found, value)
