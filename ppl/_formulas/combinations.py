@@ -31,7 +31,7 @@ def group_labels(factor: Product, variables: Variables) -> Native:
         texts.append(_texts(distinct, fitted_labels(dimension), f"{variable.where} of {term_label(factor)!r}"))
     rows, cells = pd.MultiIndex.from_arrays(codes).factorize()
     names = pd.Index([_joined(texts, cell) for cell in cells], object)
-    return names.to_numpy()[rows]
+    return pd.Categorical.from_codes(rows, names).reorder_categories(in_order(names))
 
 
 def _joined(texts: Sequence[list[str]], cell: Sequence[int]) -> str:

@@ -1,5 +1,6 @@
 """Columns of labels in a formula: making them, comparing them, and numbering their levels."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,11 +26,16 @@ class Levels(NamedTuple):
 def as_factor(x: Value) -> Column:
     """A column whose values are to be taken as labels."""
     column = as_column(x)
-    if column.kind in (ColumnKind.UNKNOWNS, ColumnKind.OTHER):
+    if column.kind is ColumnKind.UNKNOWNS or (column.kind is ColumnKind.OTHER and not _are_hashable(column)):
         raise column.refusal()
     if column.kind is ColumnKind.NUMBERS and column.name is None:
         finite_floats(column)
     return replace(column, kind=ColumnKind.LABELS)
+
+
+def _are_hashable(column: Column) -> bool:
+    """Tuples, intervals and identifiers can be labels. Lists cannot."""
+    return all(isinstance(item, Hashable) for item in column.values)
 
 
 def contrasted(x: Value, reference: Value = None, *, contrasts: Value = "treatment") -> Column:
@@ -95,19 +101,28 @@ def order_of(column: Column, name: str) -> Labels:
 
     `name` is that of the formula.
     """
-    dimension = as_name(f"{name}.{column.name}.order")
-    order = fitted_labels(dimension) if column.name else None
+    if column.name is None:
+        return _listed_order(column)
+    dimension = order_dimension(name, column.name)
+    order = fitted_labels(dimension) if is_under_a_fit() else _listed_order(column)
     if order is None:
-        listed = categories(column.values)
-        if listed is None or not is_ordered(column.values):
-            raise ModelError(
-                f"{column.where} has no order; make it an ordered category, or write "
-                'ordered(f, levels=c("low", "high")) in its place'
-            )
-        order = as_labels(listed, column.where)
-    if column.name:
-        dim(dimension, order)
+        raise ModelError(f"{column.where} was not fitted as an ordered category; pass it as it was fitted")
+    dim(dimension, order)
     return order
+
+
+def order_dimension(formula_name: str, column_name: str) -> str:
+    return as_name(f"{formula_name}.{column_name}.order")
+
+
+def _listed_order(column: Column) -> Labels:
+    listed = categories(column.values)
+    if listed is None or not is_ordered(column.values):
+        raise ModelError(
+            f'{column.where} has no order; make it an ordered category, or write ordered(f, levels=c("low", "high")) '
+            "in its place"
+        )
+    return as_labels(listed, column.where)
 
 
 def ranks_in(order: Labels, value: Value) -> np.ndarray:

@@ -145,7 +145,8 @@ class Variables:
             return CONSTANTS[name]
         if name not in self._columns and name in REMEDIES and len(name) > 2:
             raise ModelError(f"the data has no column {name!r}; for R's or patsy's own, {REMEDIES[name]}")
-        return self._columns[name]
+        was_ordered = fitted_labels(factors.order_dimension(self.name, name)) is not None
+        return factors.as_factor(self._columns[name]) if was_ordered else self._columns[name]
 
     def _compared(self, comparison: ast.cmpop, left: Value, right: Value) -> Value:
         compare = OPERATORS[type(comparison)]

@@ -53,6 +53,19 @@ def test_an_ordered_category_compares_by_its_order_even_as_plain_text():
     assert_allclose(design_of(TABLE, formula).iloc[:, 0], TABLE["grade"] >= "medium")
 
 
+def test_ordered_numbers_keep_their_ranks_on_new_rows():
+    doses = {"dose": pd.Categorical([10, 20, 5], [20, 10, 5], ordered=True)}
+    assert design_of({"dose": [5, 20]}, "0 + as.numeric(dose)", fitted=doses).values.tolist() == [[3], [1]]
+    with pytest.raises(ppl.ModelError, match="not fitted as an ordered category"):
+        design_of(doses, "as.numeric(dose)", fitted={"dose": [5, 10, 20]})
+
+
+def test_any_label_can_be_a_group():
+    table = {"cell": [(1, "a"), (2, "a"), (1, "a")], "band": list(pd.cut([1, 5, 9], 2)), "lists": [[1], [2], [1]]}
+    assert refusal_of(table, "(1 | cell) + factor(band)") is None
+    assert "holds neither" in refusal_of(table, "(1 | lists)")
+
+
 def test_a_reference_may_be_any_text():
     design = design_of({"age": ["(20, 30]", "(30, 40]", "(40, 50]"]}, 'C(age, reference="(30, 40]")')
     assert [label.split("[T.")[1] for label in design.columns[1:]] == ["(20, 30]]", "(40, 50]]"]
