@@ -20,7 +20,7 @@ SMOOTHS = ("s", "te", "mo")
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class FormulaVariable:
     """A column, or an expression of columns. A formula has one such object for each, however often it is typed."""
 
     node: ast.expr
@@ -36,7 +36,7 @@ class Variable:
         return f"the {'column' if isinstance(self.node, ast.Name) else 'term'} {self.label!r}"
 
 
-Product = tuple[Variable, ...]  # the variables of a term. The intercept has none
+Product = tuple[FormulaVariable, ...]  # the variables of a term. The intercept has none
 
 
 class GroupTerm(NamedTuple):
@@ -50,8 +50,8 @@ class GroupTerm(NamedTuple):
 class Formula(NamedTuple):
     fixed: tuple[Product, ...]
     groups: tuple[GroupTerm, ...]
-    smooths: tuple[Variable, ...]
-    offsets: tuple[Variable, ...]
+    smooths: tuple[FormulaVariable, ...]
+    offsets: tuple[FormulaVariable, ...]
 
 
 def term_label(term: Product) -> str:
@@ -91,7 +91,7 @@ def _is_special(term: Product) -> bool:
 class _Total:
     """What a sum comes to."""
 
-    terms: dict[frozenset[Variable], Product] = field(default_factory=dict)  # a:b and b:a are one term
+    terms: dict[frozenset[FormulaVariable], Product] = field(default_factory=dict)  # a:b and b:a are one term
     groups: list[GroupTerm] = field(default_factory=list)
     has_intercept: bool | None = None  # None if the sum does not say
 
@@ -129,7 +129,7 @@ def _distinct(terms: Iterable[Product]) -> list[Product]:
 class _Expander:
     def __init__(self, text: str) -> None:
         self._text = text
-        self._variables: dict[str, Variable] = {}  # by their trees, which tell log(x) from a column of that name
+        self._variables: dict[str, FormulaVariable] = {}  # by their trees, which tell log(x) from a column of that name
         self._pairs = 0
 
     def _quoted(self, node: ast.expr) -> str:
@@ -187,7 +187,8 @@ class _Expander:
             case ast.Compare(left, [ast.In() as nesting], [right]):
                 return self._crossed(node, nesting, self._terms(left), self._terms(right))
             case ast.Name() | ast.Call() | ast.Compare():
-                return [(self._variables.setdefault(ast.dump(node), Variable(node, ast.unparse(node))),)]
+                variable = self._variables.setdefault(ast.dump(node), FormulaVariable(node, ast.unparse(node)))
+                return [(variable,)]
             case ast.UnaryOp(ast.UAdd(), operand):
                 return self._terms(operand)
             case ast.BinOp(op=ast.Add() | ast.Sub() | ast.BitOr() | ast.BitXor()):

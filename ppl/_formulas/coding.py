@@ -11,7 +11,8 @@ from jax import Array
 
 from ppl._arrays import Tensor
 from ppl._errors import ModelError, label_text, quoted
-from ppl._formulas.algebra import Product, Variable, term_label
+from ppl._formulas.algebra import FormulaVariable, Product, term_label
+from ppl._formulas.columns import moderate
 from ppl._formulas.contrasts import ColumnBlock, VariableSize, column_blocks, margin_that_r_omits, require_few_columns
 from ppl._formulas.factors import Levels
 from ppl._formulas.variables import ImputedColumn, Predictor, Variables
@@ -67,12 +68,10 @@ def design_matrix(terms: Sequence[Product], variables: Variables) -> DesignMatri
 def _product(pieces: list[_Piece], rows: int, term: Product) -> np.ndarray:
     with np.errstate(all="ignore"):
         product = math.prod((piece.known for piece in pieces), start=np.ones(rows))
-        if not np.isfinite(product @ product):
-            raise ModelError(f"the term {term_label(term)!r} is so large that its square overflows; use larger units")
-    return product
+    return moderate(product, f"the term {term_label(term)!r}")
 
 
-def _predictors(listed: list[Variable], variables: Variables) -> Iterator[Predictor]:
+def _predictors(listed: list[FormulaVariable], variables: Variables) -> Iterator[Predictor]:
     """Each numeric column has a coefficient at least, so too many show before all are worked out."""
     numeric_columns = 0
     for variable in listed:
@@ -82,7 +81,9 @@ def _predictors(listed: list[Variable], variables: Variables) -> Iterator[Predic
         yield predictor
 
 
-def _blocks(terms: Sequence[Product], listed: list[Variable], predictors: list[Predictor]) -> list[list[ColumnBlock]]:
+def _blocks(
+    terms: Sequence[Product], listed: list[FormulaVariable], predictors: list[Predictor]
+) -> list[list[ColumnBlock]]:
     """The blocks of each term, once the terms are seen to be sound and few enough."""
     numbers = {variable: number for number, variable in enumerate(listed)}
     numbered = tuple(tuple(numbers[variable] for variable in term) for term in terms)
@@ -109,7 +110,7 @@ def _size(predictor: Predictor) -> VariableSize:
     return VariableSize(np.shape(predictor)[1] if has_columns else 1, is_factor=False)
 
 
-def _require_several_levels(listed: list[Variable], predictors: list[Predictor]) -> None:
+def _require_several_levels(listed: list[FormulaVariable], predictors: list[Predictor]) -> None:
     for variable, predictor in zip(listed, predictors, strict=True):
         if isinstance(predictor, Levels) and len(predictor.labels) < 2:
             only = "".join(quoted(predictor.labels)) or "no level"
@@ -129,7 +130,7 @@ def _cells(block: ColumnBlock, predictors: list[Predictor]) -> Iterator[dict[int
 
 
 def _pieces_by_column(
-    block: ColumnBlock, listed: list[Variable], predictors: list[Predictor]
+    block: ColumnBlock, listed: list[FormulaVariable], predictors: list[Predictor]
 ) -> Iterator[list[_Piece]]:
     for cell in _cells(block, predictors):
         yield [_piece(listed[each].label, predictors[each], has_contrasts, cell[each]) for each, has_contrasts in block]

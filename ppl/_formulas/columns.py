@@ -14,6 +14,7 @@ from ppl._model import checks
 
 Native: TypeAlias = Any  # a table or a column as the user holds it: of pandas, polars, NumPy or plain Python
 Scalar: TypeAlias = bool | int | float | str | None
+_LARGEST = 1e140  # whose square leaves a float room for a sum over any count of rows
 
 
 class ColumnKind(Enum):
@@ -96,7 +97,15 @@ def as_floats(value: Value) -> np.ndarray:
 def finite_floats(value: Value) -> np.ndarray:
     """A finite number for each row."""
     column = as_column(value)
-    return checks.complete(as_floats(column), column.where)
+    return moderate(checks.complete(as_floats(column), column.where), column.where)
+
+
+def moderate(array: np.ndarray, where: str) -> np.ndarray:
+    """The array, once it is seen that a float can hold the sum of its squares."""
+    largest = max(array.max(initial=0), -array.min(initial=0))
+    if largest and not 1 / _LARGEST < largest < _LARGEST:
+        raise ModelError(f"{where} is as far from 0 as {largest:.3g}, whose square is beyond a float; use other units")
+    return array
 
 
 def listed_floats(value: Value, what: str) -> np.ndarray:
@@ -120,7 +129,7 @@ def as_switch(value: Value, what: str) -> bool:
     return value
 
 
-class Columns:
+class TableColumns:
     """The user's table. A column is looked up letter for letter."""
 
     def __init__(self, table: Native) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl._errors import ModelError, at, first, quoted, some
-from ppl._formulas.columns import Column, ColumnKind, Scalar, Value, as_column, finite_floats
+from ppl._formulas.columns import Column, ColumnKind, Scalar, Value, as_column, as_switch, finite_floats
 from ppl._formulas.names import as_name
 from ppl._labels import Labels, as_labels, categories, factorized, in_order, is_ordered, positions
 from ppl._model import checks
@@ -58,13 +58,14 @@ def factor(x: Value, levels: Value = None, *, ordered: Value = False) -> Column:
     import pandas as pd
 
     column = as_factor(x)
-    if levels is None and not ordered:
+    has_order = as_switch(ordered, "ordered")
+    if levels is None and not has_order:
         return column
     if not isinstance(levels, tuple) or len(set(levels)) < len(levels):
         raise ModelError('levels must list each level once, in order, as in levels=c("low", "high")')
     labels = as_labels(levels, "levels")
     codes = codes_among(column, labels, "is not among its levels; list them all")
-    return Column(pd.Categorical.from_codes(codes, labels, ordered=bool(ordered)), ColumnKind.LABELS)
+    return Column(pd.Categorical.from_codes(codes, labels, ordered=has_order), ColumnKind.LABELS)
 
 
 def ordered(x: Value, levels: Value) -> Column:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ppl._errors import ModelError
 from ppl._formulas import factors, transforms
-from ppl._formulas.columns import Column, ColumnKind, Scalar, Value, as_floats, as_switch, as_value, finite_floats
+from ppl._formulas.columns import Column, ColumnKind, Scalar, Value, as_floats, as_value, finite_floats
 
 Function = Callable[..., Value]
 Result = TypeVar("Result")
@@ -78,10 +78,6 @@ def _is_flag(value: Value) -> bool:
     return isinstance(value, bool) or (isinstance(value, Column) and value.kind is ColumnKind.FLAGS)
 
 
-def _factor(x: Value, levels: Value = None, *, ordered: Value = False) -> Value:
-    return factors.factor(x, levels, ordered=as_switch(ordered, "ordered"))
-
-
 _UFUNCS = {
     f"np.{name}": function
     for name, function in vars(np).items()
@@ -106,7 +102,7 @@ FUNCTIONS: dict[str, Function] = {
     "ifelse": _ifelse,
     "np.where": _ifelse,
     "C": factors.contrasted,
-    "factor": _factor,
+    "factor": factors.factor,
     "as.factor": factors.as_factor,
     "ordered": factors.ordered,
     "relevel": factors.relevel,
@@ -157,9 +153,6 @@ _NAMES_BY_REMEDY = {
     "add ppl.gp.latent to the result": "gp",
     "take the column from ppl.observe(…, impute=True), and name it alone": "mi me",
     "write a group term, as in (1 | g)": "Error gr mm frailty",
-    'write C(f, contrasts="sum")': "contr.sum Sum sum",
-    'write C(f, reference="b")': "contr.treatment Treatment",
-    "write poly(as.numeric(f), 2)": "contr.poly Poly",
     'write ordered(f, levels=c("low", "high"))': "as.ordered",
     "write factor(x)": "as.character droplevels",
     "write I(x != 0)": "as.logical",
@@ -170,7 +163,12 @@ _NAMES_BY_REMEDY = {
     "put the name in `backticks`": "Q",
     "it must stand alone, as a term of the whole sum": "s te mo offset",
 }
-REMEDIES = {name: remedy for remedy, names in _NAMES_BY_REMEDY.items() for name in names.split()}
+CONTRASTS = {  # of R and of patsy, which are typed as names or as calls
+    **dict.fromkeys(("contr.sum", "Sum"), 'write C(f, contrasts="sum")'),
+    **dict.fromkeys(("contr.treatment", "Treatment"), 'write C(f, reference="b")'),
+    **dict.fromkeys(("contr.poly", "Poly"), "write poly(as.numeric(f), 2)"),
+}
+_REMEDIES = CONTRASTS | {name: remedy for remedy, names in _NAMES_BY_REMEDY.items() for name in names.split()}
 
 
 def unknown_function(name: str) -> ModelError:
@@ -178,7 +176,7 @@ def unknown_function(name: str) -> ModelError:
         "a formula has arithmetic, comparisons, NumPy's elementwise functions and R's usual ones, so work this out "
         "as a column of the data"
     )
-    return ModelError(f"there is no function {name!r}; {REMEDIES.get(name, usual_remedy)}")
+    return ModelError(f"there is no function {name!r}; {_REMEDIES.get(name, usual_remedy)}")
 
 
 def called(

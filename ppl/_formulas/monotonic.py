@@ -5,7 +5,7 @@ import numpy as np
 
 from ppl._arrays import Tensor
 from ppl._errors import ModelError, at, first, quoted
-from ppl._formulas.algebra import Variable
+from ppl._formulas.algebra import FormulaVariable
 from ppl._formulas.columns import Column, ColumnKind, Value, as_column, finite_floats
 from ppl._formulas.factors import codes_among, order_of, ranks_in
 from ppl._formulas.names import as_name
@@ -23,7 +23,7 @@ def _mo(x: Value) -> Column:
     return as_column(x)
 
 
-def monotonic_effect(variable: Variable, variables: Variables, priors: Priors) -> Tensor:
+def monotonic_effect(variable: FormulaVariable, variables: Variables, priors: Priors) -> Tensor:
     """It is 0 at the lowest level and `total` at the highest. Each step between takes a share of that."""
     name = as_name(f"{variables.name}.{variable.label}")
     with within(variable):

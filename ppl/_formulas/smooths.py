@@ -10,7 +10,7 @@ import numpy as np
 from ppl._arrays import Tensor, dates, positions_in_space
 from ppl._errors import ModelError
 from ppl._fit.fit import SAMPLE
-from ppl._formulas.algebra import Variable
+from ppl._formulas.algebra import FormulaVariable
 from ppl._formulas.columns import Column, ColumnKind, Value, as_column, as_count, finite_floats
 from ppl._formulas.factors import as_factor
 from ppl._formulas.names import as_name, restate
@@ -83,7 +83,7 @@ def _size(size: Value, k: Value, default: int) -> Value:
     return next(each for each in (size, k, default) if each is not None)
 
 
-def smooth(variable: Variable, variables: Variables, priors: Priors, main_effects: Collection[str]) -> Tensor:
+def smooth(variable: FormulaVariable, variables: Variables, priors: Priors, main_effects: Collection[str]) -> Tensor:
     """Declare a smooth's parameters, and return what it adds to each row."""
     name = as_name(f"{variables.name}.{variable.label}")
     with within(variable):

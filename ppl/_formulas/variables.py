@@ -12,12 +12,12 @@ from jax import Array
 
 from ppl._errors import ModelError
 from ppl._formulas import factors
-from ppl._formulas.algebra import Variable
+from ppl._formulas.algebra import FormulaVariable
 from ppl._formulas.columns import (
     Column,
     ColumnKind,
-    Columns,
     Native,
+    TableColumns,
     Value,
     as_column,
     as_floats,
@@ -28,10 +28,10 @@ from ppl._formulas.columns import (
 from ppl._formulas.factors import Levels
 from ppl._formulas.functions import (
     CONSTANTS,
+    CONTRASTS,
     FUNCTIONS,
     LEARNING_FUNCTIONS,
     OPERATORS,
-    REMEDIES,
     Function,
     Result,
     called,
@@ -58,7 +58,7 @@ Predictor = np.ndarray | Levels | ImputedColumn  # an array is by row, and by co
 
 
 @contextmanager
-def within(variable: Variable) -> Iterator[None]:
+def within(variable: FormulaVariable) -> Iterator[None]:
     """A refusal names the term that it is about. One about a plain column does so by itself."""
     try:
         with np.errstate(all="ignore"):  # what is not finite is refused where it is used
@@ -74,9 +74,9 @@ class Variables:
 
     def __init__(self, name: str, table: Native) -> None:
         self.name = name
-        self._columns = Columns(table)
+        self._columns = TableColumns(table)
         self.rows = self._columns.rows
-        self._predictors: dict[Variable, Predictor] = {}
+        self._predictors: dict[FormulaVariable, Predictor] = {}
         learnt = Learnt(name)
         self._functions: dict[str, Function] = {
             **FUNCTIONS,
@@ -85,14 +85,14 @@ class Variables:
             "as.integer": self._as_integer,
         }
 
-    def predictor(self, variable: Variable) -> Predictor:
+    def predictor(self, variable: FormulaVariable) -> Predictor:
         """A variable as a design matrix takes it."""
         if variable not in self._predictors:
             with within(variable):
                 self._predictors[variable] = self._as_predictor(variable, as_column(self._value(variable.node)))
         return self._predictors[variable]
 
-    def labels(self, variable: Variable) -> Native:
+    def labels(self, variable: FormulaVariable) -> Native:
         """A variable as the labels of groups."""
         with within(variable):
             column = factors.as_factor(self._value(variable.node))
@@ -108,7 +108,7 @@ class Variables:
             raise ModelError("an argument is given twice")
         return called(ast.unparse(node.func), function, arguments, keywords)
 
-    def _as_predictor(self, variable: Variable, column: Column) -> Predictor:
+    def _as_predictor(self, variable: FormulaVariable, column: Column) -> Predictor:
         """Under a fit, flags may stand for a column that was fitted as 0 and 1, and the other way round."""
         dimension = as_name(f"{self.name}.{variable.label}.level")
         if column.kind is ColumnKind.UNKNOWNS:
@@ -143,8 +143,8 @@ class Variables:
     def _named(self, name: str) -> Value:
         if name not in self._columns and name in CONSTANTS:
             return CONSTANTS[name]
-        if name not in self._columns and name in REMEDIES and len(name) > 2:
-            raise ModelError(f"the data has no column {name!r}; for R's or patsy's own, {REMEDIES[name]}")
+        if name not in self._columns and name in CONTRASTS:
+            raise ModelError(f"the data has no column {name!r}; for those contrasts, {CONTRASTS[name]}")
         was_ordered = fitted_labels(factors.order_dimension(self.name, name)) is not None
         return factors.as_factor(self._columns[name]) if was_ordered else self._columns[name]
 

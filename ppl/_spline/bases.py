@@ -98,11 +98,11 @@ def _quantiles(distinct: np.ndarray, size: int) -> np.ndarray:
 
 def _checked(knots: np.ndarray, least: int = 3) -> np.ndarray:
     if len(knots) < least:
-        raise ModelError("x has fewer than 3 distinct values; use a linear term")
+        raise ModelError("an input has fewer than 3 distinct values; give it a linear term")
     if (nearest := np.diff(knots).min()) < _NEAREST * np.ptp(knots):
         raise ModelError(
-            f"x runs from {knots[0]:.3g} to {knots[-1]:.3g}, but two of its {len(knots)} knots are only "
-            f"{nearest:.3g} apart, so the curve could not bend there; take the logarithm or the ranks of x, correct "
+            f"an input runs from {knots[0]:.3g} to {knots[-1]:.3g}, but two of its {len(knots)} knots are only "
+            f"{nearest:.3g} apart, so the curve could not bend there; take the logarithm or the ranks of it, correct "
             "any value far from the rest, or lower size="
         )
     return knots
@@ -112,26 +112,40 @@ def _scattered(x: np.ndarray, size: int) -> np.ndarray:
     """Rows that cover a surface's inputs: the nearest to the centre of each of so many clusters."""
     from scipy.cluster.vq import kmeans2, vq
 
-    if len(x) < 4 or not (x.std(0) > 0).all() or 1 - np.corrcoef(x.T)[0, 1] ** 2 < _FLAT:
-        raise ModelError("its inputs lie on one line, so they have no surface; use a curve of one of them")
+    _require_an_area(x)
     points, rows = np.unique(np.round((x - x.mean(0)) / x.std(0), _DIGITS), axis=0, return_index=True)
-    if len(points) < 4:
-        raise ModelError("its inputs have fewer than 4 distinct pairs; use linear terms")
-    if len(points) <= size:
-        return x[rows]
     thinned = np.linspace(0, len(points) - 1, min(len(points), _CLUSTERED)).astype(int)
     points = points[thinned]
     with warnings_ignored():  # a cluster that comes to be empty keeps its centre
-        centres = kmeans2(points, _far_apart(points, size), minit="matrix")[0]
+        centres = kmeans2(points, points[_far_apart(points, size)], minit="matrix")[0]
     nearest = np.unique(vq(centres, points)[0])
-    return x[rows[thinned[nearest]]]
+    chosen = np.sort(nearest[_far_apart(points[nearest], size)])
+    if len(chosen) < 4:
+        raise ModelError("its inputs have fewer than 4 distinct pairs; give them linear terms")
+    knots = x[rows[thinned[chosen]]]
+    _require_an_area(knots)
+    return knots
 
 
-def _far_apart(points: np.ndarray, count: int) -> np.ndarray:
-    """The first point, and then each time the one that is farthest from those before."""
-    chosen = [points[0]]
-    distances = np.full(len(points), np.inf)
-    while len(chosen) < count:
-        distances = np.minimum(distances, np.linalg.norm(points - chosen[-1], axis=1))
-        chosen.append(points[distances.argmax()])
-    return np.array(chosen)
+def _require_an_area(x: np.ndarray) -> None:
+    if len(x) < 3 or not (x.std(0) > 0).all() or 1 - np.corrcoef(x.T)[0, 1] ** 2 < _FLAT:
+        raise ModelError("its inputs lie on one line, so they have no surface; use a curve of one of them")
+    for column in x.T:
+        low, high = np.quantile(_distinct(column), [0.25, 0.75])
+        if high - low < _NEAREST * np.ptp(column):
+            raise ModelError(
+                f"an input runs from {column.min():.3g} to {column.max():.3g}, but half of its values lie within "
+                f"{high - low:.3g}, so the surface could not bend there; take the logarithm or the ranks of it, or "
+                "correct any value far from the rest"
+            )
+
+
+def _far_apart(points: np.ndarray, count: int) -> list[int]:
+    """The first point, and then each time the one that is farthest from those before, unless all are too near."""
+    least = _NEAREST * np.linalg.norm(np.ptp(points, axis=0))
+    chosen = [0]
+    distances = np.linalg.norm(points - points[0], axis=1)
+    while len(chosen) < count and distances.max() > least:
+        chosen.append(int(distances.argmax()))
+        distances = np.minimum(distances, np.linalg.norm(points - points[chosen[-1]], axis=1))
+    return chosen

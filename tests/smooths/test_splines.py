@@ -53,6 +53,12 @@ def test_a_surface_is_a_thin_plate_spline_with_its_bending_energy():
     assert_allclose(16 * np.pi * np.diag(values.T @ spline.penalty() @ values), energy, rtol=0.03)
 
 
+def test_rows_that_all_but_coincide_share_a_knot():
+    x, z = np.indices((3, 3, 20))[:2].reshape(2, -1) + 1e-5 * np.sin(np.arange(360).reshape(2, -1))
+    knots = regression({"x": x, "z": z}, "s(x, z)")._layout().sites["mu.s(x, z).knots"].value
+    assert sorted(knots.round().tolist()) == [[a, b] for a in range(3) for b in range(3)]
+
+
 DATED = TABLE.assign(day=pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(0, 900, len(TABLE)), "D"))
 NEW_TERMS = "s(x, z, k=8) + te(x, z, k=3, by=flag) + s(z, by=x, k=4) + s(day, period=365, k=5) + mo(k) + mo(grade)"
 
