@@ -120,9 +120,11 @@ def _score(
     seed: int | None = 0,
     alone: bool = False,
 ) -> Fit:
-    model, groups = as_model(model, group), groups_of(fit, group, needs="posterior")
+    model = as_model(model, group)
+    groups = groups_of(fit, group, needs="posterior")
     matched = match(model, groups, group, new_levels=new_levels, scored=group == "log_likelihood", alone=alone)
-    layout, posterior = matched.layout, groups["posterior"]
+    layout = matched.layout
+    posterior = groups["posterior"]
     sites = layout.likelihoods if group == "log_likelihood" else layout.of_kind("param")
     sites = {name: site for name, site in sites.items() if not site.imputes}
     if not sites:

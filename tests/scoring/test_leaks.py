@@ -128,6 +128,7 @@ HOLDERS = {
     "dict": lambda y: ({"y": y}, lambda held: held["y"]),
     "polars": lambda y: (pl.DataFrame({"y": y}), lambda held: held["y"].to_numpy()),
     "xarray": lambda y: (xr.DataArray(y), lambda held: held.values),
+    "dataset": lambda y: (xr.Dataset({"y": ("row", y)}), lambda held: held["y"].values),
     "numbered columns": lambda y: (pd.DataFrame(y), lambda held: held[0]),
     "categories": lambda y: (pd.Categorical(y), lambda held: held),
     "nullable": lambda y: (pd.Series(y, dtype="Float64"), lambda held: held),

@@ -10,7 +10,7 @@ import ppl
 from benchmarks.outliers import student_scores, unknown_noise
 from ppl import distributions as dist
 from ppl._scoring import importance, table
-from ppl._scoring.smoothing import good_k, smoothed
+from ppl._scoring.smoothing import Smoothed, good_k, smoothed
 from tests.helpers import ARVIZ_1, UNIT, made_up_fit, sample
 from tests.scoring.exact import DRAWS, QUIET, assert_scores, drawn_on, exact_fit, exact_loo, penalty, pointwise
 
@@ -116,6 +116,8 @@ def test_moment_matching_repairs_a_far_outlier(case):
 
 def test_a_cloud_that_stops_short_is_reported_as_not_repaired(monkeypatch):
     monkeypatch.setattr("ppl._scoring.moment_matching._MAX_STEPS", 8)
+    # Its Pareto k can be good by chance, as it is made here.
+    monkeypatch.setattr("ppl._scoring.moment_matching.smoothed", lambda logs, _: Smoothed(logs, np.zeros(1)))
     model, fit, _ = slipped(100, 8, 40)
     with pytest.warns(ppl.SamplingWarning, match="1 rows.*were not repaired.*far off: 0; raise refits="):
         result = ppl.loo(model, fit, refits=0, seed=1)
