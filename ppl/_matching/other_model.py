@@ -22,6 +22,7 @@ from ppl._rewrites.joint import log_joint
 
 _COMPARED_DRAWS = 7  # an odd number, for a median that one overflow does not move
 _DRIFT = 1e-7  # what another processor or version of JAX may change of a signature
+_SINGLE_DRIFT = 1e-3  # and what single precision may, over a long recursion
 _SIMULATING = ("predict", "posterior_predictive")
 
 
@@ -57,8 +58,12 @@ def _other_families(comparison: Comparison) -> str | None:
 def _edit(comparison: Comparison) -> str | None:
     """What the body now makes otherwise of the rows that the fit kept. If it cannot run on them, its code decides."""
     excerpt = comparison.record.excerpt
-    if excerpt is None or (comparison.is_same_code and not excerpt.get("is_whole")):
+    if excerpt is None:
         return None
+    is_single = _is_single(comparison)
+    if comparison.is_same_code and (is_single or not excerpt.get("is_whole")):
+        return None  # the rows could come out otherwise for other reasons than an edit
+    drift = _SINGLE_DRIFT if is_single else _DRIFT
     if not excerpt and comparison.starts_as_fitted:
         return None
     if not excerpt or not (probe := _on_excerpt(comparison)):
@@ -69,10 +74,15 @@ def _edit(comparison: Comparison) -> str | None:
     signed = excerpt["signatures"]
     for key in density_keys(probe):
         site = probe.layout.sites[site_of(key)]
-        is_same = probe.begins_with(key, signed[key], _DRIFT) if key in signed else site.kind != "factor"
+        is_same = probe.begins_with(key, signed[key], drift) if key in signed else site.kind != "factor"
         if not is_same:
             return f"{site.where} comes out otherwise than it did for the fitted rows, so the body has been edited"
     return None
+
+
+def _is_single(comparison: Comparison) -> bool:
+    """Whether the fit or this call is in single precision."""
+    return comparison.groups["posterior"].attrs.get("dtype") == "float32" or not jax.config.jax_enable_x64
 
 
 def _on_excerpt(comparison: Comparison) -> Probe | None:
@@ -129,6 +139,5 @@ def _has_other_density(comparison: Comparison, model: Model, draws: Mapping[str,
     differences = stored[rows] - np.array([host.evaluate(graph, point) for point in points])
     if not np.isfinite(differences).all():
         return False
-    is_single = comparison.groups["posterior"].attrs.get("dtype") == "float32" or not jax.config.jax_enable_x64
-    tolerance = (0.05 + 1e-5 * np.abs(stored[rows]).max()) * (1 if is_single else 0.01)
+    tolerance = (0.05 + 1e-5 * np.abs(stored[rows]).max()) * (1 if _is_single(comparison) else 0.01)
     return bool(np.median(np.abs(differences - np.median(differences))) > tolerance)

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 import ppl
 from ppl import distributions as dist
 from ppl._fit.plain_data import as_plain, from_plain
+from ppl._graph.tracing import precision
 from tests.helpers import made_up_fit
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -78,6 +79,15 @@ def test_an_edit_of_the_density_is_refused(old, new, fit, held):
 def test_an_edit_that_leaves_the_density_alone_is_not(old, new, fit, held):
     found = ppl.predict(defined(old, new)(held(NEW)), fit).predictions["mean"]
     assert_allclose(found[..., 0], 1.5 * fit.posterior["b"] + fit.posterior["a"].sel(g="q"))
+
+
+def test_another_precision_is_no_edit():
+    process = ppl.model(lambda x: ppl.observe("y", dist.Normal(ppl.gp.latent("f", ppl.gp.ExpQuad(1, 2), x), 1), None))
+    with precision(double=False):
+        fit = made_up_fit(process(COLUMNS["x"][::4]))
+    fit.posterior.attrs["dtype"] = "float32"
+    found = ppl.predict(process(COLUMNS["x"][4:5]), fit).predictions["f"]
+    assert_allclose(found[..., 0], fit.posterior["f.values"][..., 1])
 
 
 def test_a_fit_keeps_no_column_that_the_body_does_not_read(fit):
