@@ -114,8 +114,10 @@ def _migrated(stored: Json) -> Json:
     for name in stored.get("own", ()):  # the discrete parameters that have a value for each row
         follows[name][:1] = [dim or ROWS for dim in follows[name][:1]]
     causes = {key: "raises" if cause == "raises" else "in order" for key, cause in old.get("failures", {}).items()}
-    tables = old.get("rows") or ([{}] if causes else [])
-    extents = [{"members": each, "size": 0, "has_companions": old["counts"], "causes": causes} for each in tables]
+    extents = [
+        {"members": each, "size": 0, "has_companions": old["counts"], "causes": causes} for each in old.get("rows", ())
+    ]
+    extents = extents or [{"members": {}, "size": 0, "causes": dict.fromkeys(causes, "untold")}]
     orders = {dim: "fitted" if order == "fitted" else "given" for dim, order in old.get("orders", {}).items()}
     groups = {}
     for side in (side for side in old.get("sides", ()) if side["dim"] in orders):

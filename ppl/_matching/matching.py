@@ -66,7 +66,9 @@ def match(
     with explained(where):
         if not isinstance(alone, bool | np.bool_):
             raise ModelError(f"alone must be True or False, not {alone!r}")
-        verdict = _for_own_series(record.verdict) if alone else copy.deepcopy(record.verdict)
+        verdict = copy.deepcopy(record.verdict)
+        if alone:
+            _disown_labels(verdict)
         frozen = replace(record.frozen(groups), orders=verdict.orders, open=open_dimensions(new_levels, verdict))
         model = with_fitted_types(model._under(frozen=frozen, is_simulated=not scored), record)
         if not record.body and not runs(model):  # formats 1 and 2 do not say which levels the body takes
@@ -80,6 +82,8 @@ def match(
         probe_of = partial(probe_at, point, verdict)
         comparison = Comparison(probe_of(model, layout), layout, record, groups, verdict, probe_of, where, alone)
         _compare(comparison, model, draws)
+        if alone:  # of a fit of an earlier format, only the new rows show which labels those are
+            _disown_labels(verdict)
 
         along = {name: along_fit(layout.sites[name], each, comparison) for name, each in draws.items()}
         unseen = {name: flags for name, each in along.items() if (flags := unseen_along(each))}
@@ -137,14 +141,12 @@ def _explained_body() -> Iterator[None]:
         raise BodyError(error) from error
 
 
-def _for_own_series(verdict: Verdict) -> Verdict:
+def _disown_labels(verdict: Verdict) -> None:
     """For rows that are a series of their own, the labels of the fitted series name nothing."""
-    verdict = copy.deepcopy(verdict)
     for dim in (dim for extent in verdict.extents if "in order" in extent.causes.values() for dim in extent.dims):
         verdict.numbered.append(dim)
         if dim in verdict.orders:
             verdict.orders[dim] = "given"
-    return verdict
 
 
 def _point(record: Record, model: Model, posterior: "Dataset", first: Arrays) -> Arrays:

@@ -56,8 +56,8 @@ def examine_again(probe: Probe, verdict: Verdict, record: Record) -> None:
         extent.dims = extent.dims or examination.row_labels()
         causes = examination.causes()
         # Fitted rows that were apart are no series, so what links these is a statistic, such as one that fills a gap.
-        was_apart = causes.keys() & record.signatures.keys() - extent.causes.keys() if extent.size != 1 else set()
-        extent.causes = worse(extent.causes, causes) | dict.fromkeys(sorted(was_apart), "changes")
+        was_apart = record.signatures.keys() - extent.causes.keys() if extent.size != 1 else set()
+        extent.causes = worse(extent.causes, causes) | dict.fromkeys(sorted(was_apart & causes.keys()), "changes")
     if record.excerpt is None:  # a fit of format 3, which has no verdict on the later axes of its outcomes
         for extent in (each for each in _extents(probe) if not each.is_rows):
             examination = _Examination(probe, verdict, extent)
@@ -65,6 +65,7 @@ def examine_again(probe: Probe, verdict: Verdict, record: Record) -> None:
 
 
 def worse(causes: Causes, others: Causes) -> Causes:
+    """The causes of both. Of two for one key, rows that are in order are the lesser."""
     return others | causes | {key: cause for key, cause in others.items() if causes.get(key) == "in order"}
 
 
@@ -75,11 +76,12 @@ def _extents(probe: Probe) -> list[Extent]:
     longest = max(lengths.values(), default=0)
     counts = [size if members_of(model, size) or size == 1 else longest for size in row_counts(probe.layout)]
     later = [size for site in probe.layout.likelihoods.values() for size in site.shape[1:] if size > 1]
-    extents = [
-        Extent(members_of(model, size, size in counts), size, size in counts) for size in dict.fromkeys(counts + later)
-    ]
-    extents = [extent for extent in extents if extent.members and extent.size][:_MAX_EXTENTS]
+    extents = []
+    for size in dict.fromkeys(counts + later):
+        if size and len(extents) < _MAX_EXTENTS and (members := members_of(model, size, size in counts)):
+            extents.append(Extent(members, size, is_rows=size in counts))
     for extent in extents:
+        # Arrays and counts that fit the rows may do so by chance, so they are cut only if the body needs that.
         multiples = {
             name: [0] for name, length in lengths.items() if length > extent.size and length % extent.size == 0
         }
@@ -103,6 +105,7 @@ class _Examination:
         self.cut_sites: set[str] = set()  # those that were seen to run along the extent
 
     def causes(self) -> Causes:
+        """The verdict on each site whose rows are not apart."""
         if self._count == 1:
             return self._beside_a_copy()
         linked = self._not_apart()
@@ -144,6 +147,7 @@ class _Examination:
         return found
 
     def _not_apart(self) -> set[str]:
+        """What comes out otherwise on every other row or on single ones, and each series that those cut short."""
         size = self._extent.size
         sites = self._base.layout.sites
         spread = np.unique(np.linspace(1, size - 1, min(size // 2, MAX_ROWS)).astype(int))
@@ -170,6 +174,7 @@ class _Examination:
         return linked
 
     def _not_in_order(self, linked: set[str]) -> Causes:
+        """What comes out otherwise on all the blocks but the last, or on the first."""
         most = self._on(self._blocks(0, self._count - 1))
         if most is None:
             return dict.fromkeys(linked, "raises")

@@ -37,7 +37,10 @@ def defined(old="", new=""):
     return ppl.model(names["response"])
 
 
-@pytest.fixture(scope="module", params=[pd.DataFrame, pl.DataFrame, dict])
+@pytest.fixture(
+    scope="module",
+    params=[pd.DataFrame, *(pytest.param(each, marks=pytest.mark.slow) for each in (pl.DataFrame, dict))],
+)
 def held(request):
     return request.param
 

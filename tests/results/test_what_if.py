@@ -11,7 +11,7 @@ from scipy import signal, special, stats
 
 import ppl
 from ppl import distributions as dist
-from tests.helpers import UNIT, assert_follows, assert_normal, made_up_fit
+from tests.helpers import UNIT, assert_follows, assert_normal, made_up_fit, without_record
 
 pytestmark = [pytest.mark.filterwarnings("error::ppl.SamplingWarning"), pytest.mark.usefixtures("unoptimised")]
 rng = np.random.default_rng(0)
@@ -103,8 +103,9 @@ def latent(weeks, y=None):
     ppl.observe("y", dist.Normal(ppl.deterministic("mean", level, dims="week"), 1), y, dims="week")
 
 
-def test_a_series_of_its_own_shares_no_latent_value_with_the_fitted_one():
-    fit = made_up_fit(latent([1, 2, 3], np.ones(3)), 2000, level=50)
+@pytest.mark.parametrize("stored", [lambda fit: fit, without_record], ids=["format 4", "format 1"])
+def test_a_series_of_its_own_shares_no_latent_value_with_the_fitted_one(stored):
+    fit = stored(made_up_fit(latent([1, 2, 3], np.ones(3)), 2000, level=50))
     assert_allclose(means(latent([1, 2]), fit), 50)
     assert_normal(means(latent([1, 2]), fit, alone=True), np.zeros(2), np.array([[1, 1], [1, 2]]))
 
