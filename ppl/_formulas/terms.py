@@ -1,6 +1,5 @@
 """`ppl.terms`: the parameters of a formula, and the linear predictor that they make."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -18,13 +17,11 @@ from ppl._formulas.smooths import smooth
 from ppl._formulas.variables import Variables, within
 from ppl._model.dimensions import check_name
 from ppl._model.interpreter import current
+from ppl._warnings import filters_lock
 from ppl.distributions import Distribution
 
 if TYPE_CHECKING:
     from narwhals.typing import IntoDataFrame
-
-# pandas saves and restores the warning filters as it makes labels, and two threads that overlap leave them changed.
-_one_thread_at_a_time = threading.RLock()
 
 
 def terms(
@@ -63,7 +60,7 @@ def terms(
         if not isinstance(formula, str):
             raise ModelError(f'the formula must be text, such as "x + (1 | g)", not {brief(formula)}')
         all_priors = Priors(scale, centre, {} if priors is None else priors)
-        with _one_thread_at_a_time:
+        with filters_lock:  # pandas sets warning filters as it makes labels, and threads that overlap leave them on
             variables = Variables(name, data)
             parts = list(_parts(parse(formula), variables, all_priors))
         all_priors.require_all_used()

@@ -3,6 +3,7 @@
 import gc
 import shutil
 import sys
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -163,17 +164,21 @@ def run_formula(number):
     interpret(lambda: ppl.terms("mu", formula, table, scale=1), Context(), Ones())
 
 
-def test_threads_leave_the_warning_filters_as_they_were():
+def test_threads_leave_the_warning_filters_as_they_were(monkeypatch):
+    """A pause after each filter that pandas sets makes threads overlap there, if they can."""
+    set_filter = warnings.simplefilter
+
+    def set_filter_and_pause(*arguments):
+        set_filter(*arguments)
+        time.sleep(0.001)
+
     run_formula(0)
-    before = warnings.filters
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        with ThreadPoolExecutor(4) as threads:
-            list(threads.map(run_formula, range(60)))
-    finally:
-        sys.setswitchinterval(interval)
-    assert warnings.filters is before
+    before = list(warnings.filters)
+    monkeypatch.setattr(warnings, "simplefilter", set_filter_and_pause)
+    with ThreadPoolExecutor(4) as threads:
+        for start in range(0, 32, 4):
+            list(threads.map(run_formula, range(start, start + 4)))
+            assert warnings.filters == before
 
 
 @pytest.mark.slow

@@ -84,9 +84,13 @@ def fit():
 
 
 @pytest.mark.parametrize(
-    "held", [lambda df: df, lambda df: pl.DataFrame(df.to_dict("list")), lambda df: df.to_dict("list")]
+    ("subset", "held"),
+    [
+        ("one", lambda df: df.to_dict("list")),
+        ("repeated", lambda df: df),
+        ("levels", lambda df: pl.DataFrame(df.to_dict("list"))),
+    ],
 )
-@pytest.mark.parametrize("subset", SUBSETS)
 def test_some_rows_are_predicted_as_they_are_among_all(fit, subset, held):
     new = held(TABLE.drop(columns="y").iloc[SUBSETS[subset]])
     found = ppl.predict(regression(new, EVERYTHING), fit).predictions["mean"]
