@@ -105,15 +105,15 @@ class DensityTable:
         reference = self.at(middle)
 
         def add(sums: tuple[Array, ...], group: tuple[Mapping[str, Array], Array]) -> tuple[tuple[Array, ...], None]:
-            weights, reciprocals, largest = sums
             values, are_counted = group
-            # Single precision is quicker, and its rounding is far below the Monte Carlo error.
+            # Single precision is quicker, and within one group its rounding is far below the Monte Carlo error.
             log_weights = (reference - vectorised(self.at)(values)).astype(np.float32)
+            weights = reciprocals = largest = jnp.zeros(reference.shape, np.float32)
             for weight, is_counted in zip(jnp.exp(log_weights), are_counted, strict=True):
                 weights += is_counted * weight
                 reciprocals += is_counted / weight
-                largest = jnp.maximum(largest, weight)
-            return (weights, reciprocals, largest), None
+                largest = jnp.where(weight > largest, weight, largest)
+            return (sums[0] + weights, sums[1] + reciprocals, jnp.maximum(sums[2], largest)), None
 
         zeros: tuple[Array, ...] = (jnp.zeros_like(reference),) * 3
         return reference, *jax.lax.scan(add, zeros, (groups, is_real))[0]
