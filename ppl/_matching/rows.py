@@ -76,7 +76,7 @@ def _extents(probe: Probe) -> list[Extent]:
     longest = max(lengths.values(), default=0)
     counts = [size if members_of(model, size) or size == 1 else longest for size in row_counts(probe.layout)]
     later = [size for site in probe.layout.likelihoods.values() for size in site.shape[1:] if size > 1]
-    extents = []
+    extents: list[Extent] = []
     for size in dict.fromkeys(counts + later):
         if size and len(extents) < _MAX_EXTENTS and (members := members_of(model, size, size in counts)):
             extents.append(Extent(members, size, is_rows=size in counts))
