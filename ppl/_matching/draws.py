@@ -42,7 +42,7 @@ def _flat(site: Site, posterior: "Dataset", layout: Layout) -> np.ndarray:
 
 def keeps_rows(site: Site, comparison: Comparison) -> bool:
     """Whether a parameter of unlabelled rows has the fitted entries: in the fitted data, or at a series' start."""
-    linked = {key for extent in comparison.verdict.extents for key in extent.causes}
+    linked = {key for extent in comparison.verdict.extents if extent.is_rows for key in extent.causes}
     is_series = not comparison.alone and not linked.isdisjoint([site.name, *comparison.layout.likelihoods])
     return comparison.is_fitted or (is_series and not site.imputes and site.name not in comparison.layout.discrete)
 

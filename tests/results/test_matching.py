@@ -376,3 +376,13 @@ def test_each_fit_has_a_verdict_of_its_own():
     made_up_fit(model(np.zeros(8, int)))
     with pytest.raises(ppl.ModelError, match=r"ppl\.constant"):
         ppl.predict(model(np.array([3])), made_up_fit(model(np.arange(8) % 4)))
+
+
+def test_a_vector_of_each_row_is_new_with_new_rows():
+    @ppl.model
+    def model(counts):
+        shares = ppl.param("shares", dist.Dirichlet([1, 2, 3]), shape=counts.shape)
+        ppl.observe("y", dist.Multinomial(counts.sum(1), ppl.deterministic("mean", shares)), counts)
+
+    fit = made_up_fit(model(np.ones((5, 3))), 2000, shares=1 / 3)
+    assert_follows(predicted(model(np.ones((2, 3))), fit)[..., 0, 0], stats.beta(1, 5))
