@@ -31,7 +31,7 @@ FAULTS = {
     ),
     "rescue without evidence": (
         "inference/_adaptation/rescue.py",
-        "default=-np.inf) < least - margin",
+        "default=-np.inf) < hopeless",
         "default=-np.inf) < np.inf",
     ),
     "a rewrite drops a copy": (

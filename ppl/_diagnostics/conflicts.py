@@ -17,24 +17,34 @@ _STEP = 0.05  # the share of the way to the prior's centre over which its pull i
 
 
 def far_from_their_priors(layout: Layout, unconstrained: list[Mapping[str, np.ndarray]]) -> str:
-    """The elements that are so at each of these draws, among the parameters whose priors read no others."""
+    """The elements that are so at each of these draws."""
     found = []
     for name in layout.coordinates:
-        flags = np.all([_is_far(layout, name, draw[name]) for draw in unconstrained], 0)
+        flags = np.all([_is_far(layout, name, draw) for draw in unconstrained], 0)
         found += [element(name, index) for index in np.argwhere(flags)]
     return some(found)
 
 
-def _is_far(layout: Layout, name: str, value: np.ndarray) -> np.ndarray:
-    """A heavy tail may cost as much, but it hardly pulls, and so makes no other mode."""
+def _is_far(layout: Layout, name: str, draw: Mapping[str, np.ndarray]) -> np.ndarray:
+    """A heavy tail may cost as much, but it hardly pulls, and so makes no other mode.
+
+    Under a prior that is learnt, one effect among many is only an outlier, so they must be as far on average.
+    """
     variables = layout.graph.outputs[name]
-    if variables.bulk is None or variables.terms is None:
+    centre = variables.loc if variables.bulk is None else variables.bulk[0]
+    if centre is None or variables.terms is None:
         return np.array(False)
-    prior = layout.graph.only(variables.terms).cut([variables.input])
-    if prior.inputs != [variables.input]:
+    names = {layout.graph.outputs[each].input: each for each in draw}
+    prior = layout.graph.only((variables.terms, centre)).cut(layout.graph.inputs)
+    if not names.keys() >= set(prior.inputs):  # it reads a discrete parameter
         return np.array(False)
-    centre = np.asarray(layout.dependence.known(variables.bulk[0]))
+
+    def at(value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return host.evaluate(prior, [value if names[each] == name else draw[names[each]] for each in prior.inputs])
+
     with np.errstate(all="ignore"):
-        here, nearer, at_centre = (host.evaluate(prior, value + share * (centre - value)) for share in (0, _STEP, 1))
+        here, middle = at(draw[name])
+        nearer, at_centre = (at(draw[name] + share * (middle - draw[name]))[0] for share in (_STEP, 1))
         pull = (nearer - here) / (2 * _STEP)  # for a normal, as much as the cost
-        return np.minimum(at_centre - here, pull) > _COST
+        cost = np.minimum(at_centre - here, pull)
+        return (cost > _COST) & (variables.bulk is not None or cost.sum() > _COST * cost.size)

@@ -180,7 +180,7 @@ def _mixing_problems(elements: Elements, checked: list[Element], lp: np.ndarray 
     elif heavy := heavy_tailed(elements):
         yield Problem(
             "heavy tail",
-            f"The tail index is above 0.5 for {worst(heavy, 2, -1)}, so the tail is too heavy for a mean or an sd",
+            f"The tail index is above 0.5 for {worst(heavy, 2, -1)}, so the tail seems too heavy for a mean or an sd",
             "Report quantiles, or the logarithm, or use a prior with a lighter tail",
         )
     if elements.draws < (1 if nested else 2 * MIN_DRAWS):

@@ -9,7 +9,7 @@ from ppl._arviz import pareto_smoothed
 from ppl._diagnostics.convergence import Element, Elements
 
 _INFINITE_VARIANCE = 0.5
-_LEAST_PARETO_K = 0.3  # two of its standard errors below that
+_LEAST_PARETO_K = 0.35  # one and a half of its standard errors below that
 _TAIL = 0.05  # the share of the draws that Hill's estimate reads
 _LEAST_DRAWS = 400  # which leave 20 in the tail
 _WIDE = 15  # the range in interquartile ranges: about 6 for a normal, 8 for an exponential, and 50 at an index of ½

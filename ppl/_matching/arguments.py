@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from ppl._arrays import Shape, digest, to_numpy
@@ -18,7 +19,7 @@ Value: TypeAlias = Any  # whatever a user passed: an array, a column, a table, a
 Change: TypeAlias = Callable[[str, Value], Value]  # of a variable's name and its value
 _MAX_DEPTH = 4  # of containers within containers, which may hold themselves
 SAMPLED = 2**15  # how many elements of an array its fingerprint covers; a millisecond's work
-_LIBRARIES = {"numpy", "jax", "jaxlib", "pandas", "polars", "xarray"}  # whose arrays can be cut
+_LIBRARIES = {"numpy", "pandas", "polars", "xarray"}  # whose arrays can be cut, as JAX's dense ones can
 
 
 def shape_of(value: Value) -> Shape:
@@ -26,7 +27,8 @@ def shape_of(value: Value) -> Shape:
     if isinstance(value, list | tuple | range):
         return (len(value), *shape_of(value[0])) if len(value) else (0,)
     libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-    if libraries.isdisjoint(_LIBRARIES) and not type(value).__name__.startswith(("csr_", "csc_")):
+    is_array = isinstance(value, jax.Array) or not libraries.isdisjoint(_LIBRARIES)
+    if not is_array and not type(value).__name__.startswith(("csr_", "csc_")):
         return ()
     shape = tuple(value.sizes.values()) if hasattr(value, "data_vars") else getattr(value, "shape", ())
     return shape if isinstance(shape, tuple) else ()

@@ -122,6 +122,7 @@ class _Discover(Handler):
         if prior is None or (site.centered and not _is_affordable(prior, site.shape)):
             return variables
         self.prior_types[site.name] = type(prior)
+        variables = variables._replace(loc=prior.loc) if isinstance(prior, Scaled) else variables
         return variables._replace(
             scale=[prior.scale, prior.coefficients] if isinstance(prior, ScaledInnovations) else [prior.scale]
         )

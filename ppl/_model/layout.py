@@ -35,6 +35,7 @@ class SiteVariables(NamedTuple):
     log_jacobian: Any = None
     arguments: Any = None  # the arrays that decide its distribution
     scale: Any = None  # of a prior that warm-up could un-centre
+    loc: Any = None  # of such a prior, if it is one of location and scale
     bounds: Any = None  # of a discrete parameter
     bulk: Any = None  # the ends of a range for starts, in unconstrained coordinates, if the prior reads nothing
 

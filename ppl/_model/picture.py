@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl._arrays import digest
 from ppl._errors import ModelError, printable
 from ppl._graph.graph import Graph
 from ppl._model.discovery import Variation, discover
@@ -39,16 +40,15 @@ def parents(interpret: Interpret, layout: Layout) -> dict[str, list[str]]:
     """By site, those that it reads directly. A body that branches on a parameter shows none."""
     if not layout.is_traceable:
         return {}
-    parts = _own_parts(layout)
-    found = {name: set(read) for name, (_, read) in parts.items()}
-    numbers = {name: fixed_numbers(part) for name, (part, _) in parts.items()}
+    found = {name: set(read) for name, (_, read) in _own_parts(layout).items()}
+    numbers = _numbers(layout)
 
     def readers(changed: dict[str, np.ndarray]) -> set[str]:
         try:
             other = discover(interpret, Variation(returned=changed), traceable=True)
         except Exception as error:  # the body does not take the changed data, so the site that says so has read it
             return {name for name in found if str(error).startswith(layout.sites[name].where)} or {_FAILED}
-        others = {name: fixed_numbers(part) for name, (part, _) in _own_parts(other).items()}
+        others = _numbers(other)
         return {name for name in found if others.get(name) != numbers[name]}
 
     def search(changed: list[tuple[str, np.ndarray]]) -> None:
@@ -85,6 +85,12 @@ def distribution_text(layout: Layout, name: str) -> str:
         return re.sub(r"\s+", " ", np.array2string(known, separator=", ", formatter={"all": "{:g}".format}))
 
     return re.sub("\0([0-9]+)\0", show, site.template)
+
+
+def _numbers(layout: Layout) -> dict[str, str]:
+    """By site, a digest of the data in its own arithmetic, and of its weights."""
+    weights = {name: 1 if site.weights is None else site.weights for name, site in layout.sites.items()}
+    return {name: digest([fixed_numbers(part), weights[name]]) for name, (part, _) in _own_parts(layout).items()}
 
 
 def _raised(value: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 import optimistix as optx
 import pytest
 import xarray
+from jax.experimental import sparse
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from numpy.testing import assert_allclose
@@ -215,3 +216,14 @@ def test_a_solvers_own_error_reaches_the_user_whole():
     said = r"(?s)failed while it ran: \w+: The maximum number of solver steps was reached. Try increasing.*throw=False"
     with pytest.raises(ppl.SamplingError, match=said):
         sample(model)
+
+
+@slow
+def test_a_sparse_design_of_jax_gives_the_fit_of_a_dense_one():
+    @ppl.model
+    def regression(design, y):
+        ppl.observe("y", dist.Normal(design @ ppl.param("b", UNIT, shape=3), 1), y)
+
+    design = np.where(X[:9000] > 0.5, X[:9000], 0).reshape(-1, 3)
+    fits = [sample(regression(kind(design), X[-3000:])) for kind in (sparse.BCOO.fromdense, np.asarray)]
+    assert_same_posterior(*fits)

@@ -73,7 +73,8 @@ def test_every_column_has_its_edge_however_many_there_are_and_however_they_are_r
         columns = [ppl.data(f"x{n}", np.arange(3) * 0.7 + n) for n in range(14)]
         total = ppl.data("counts", [1, 2, 3]).sum() + ppl.data("ones", np.ones(3, int)) + ppl.data("dose", 2)
         ppl.data("unread", [0.5, 1.5])
-        ppl.observe("y", dist.Normal(ppl.param("b", dist.Normal(0, 1)) * sum(columns) * total, 1), [0.1, 0.5, -1])
+        mean = ppl.param("b", dist.Normal(0, 1)) * sum(columns) * total
+        ppl.observe("y", dist.Normal(mean, 1), [0.1, 0.5, -1], weights=ppl.data("weights", np.ones(3)))
 
     source = wide().graph().source
     names = dict(re.findall(r'(n\d+) \[label="(\w+)', source))

@@ -108,7 +108,7 @@ def test_a_tail_that_is_too_heavy_for_a_mean_is_reported(law, is_heavy):
     draws = np.random.default_rng(0).normal(size=(4, 1000, 5))
     draws[..., 3] = law.rvs((4, 1000), random_state=0)
     said = "".join(diagnostics.suspected_problems(fit_of(draws)))
-    assert bool(re.search(r"for x\[3\] \(\S+\), so the tail is too heavy for a mean", said)) == is_heavy
+    assert bool(re.search(r"for x\[3\] \(\S+\), so the tail seems too heavy for a mean", said)) == is_heavy
 
 
 @ppl.model
@@ -120,3 +120,13 @@ def test_a_posterior_far_outside_its_prior_is_named_unless_the_prior_has_heavy_t
     assert "of mu[1] lies far outside its own prior" in warnings_of(far_out(dist.Normal(0, 10)))[1]
     assert not warnings_of(far_out(dist.Normal(0, 300)))[1]
     assert not warnings_of(far_out(dist.Cauchy(0, 1e-2)), init={"mu": [0.5, 1000]})[1]
+
+
+def test_so_is_one_far_outside_a_prior_whose_scale_is_learnt_but_not_an_outlier_among_effects():
+    @ppl.model
+    def learnt(y):
+        mu = ppl.param("mu", dist.Normal(0, ppl.param("scale", dist.Uniform(5, 10))), shape=40)
+        ppl.observe("y", dist.Normal(mu, 0.1), y)
+
+    assert "lies far outside" in warnings_of(learnt(np.full(40, 1000.0)), draws=50)[1]
+    assert "lies far outside" not in warnings_of(learnt(100.0 * (np.arange(40) == 0)), draws=50)[1]

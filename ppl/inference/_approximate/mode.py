@@ -15,6 +15,7 @@ _ITERATIONS, _RESTARTS, _NUDGES = 700, 8, 3
 _MAX_NEWTON = 300  # dimensions; up to here Newton's method finishes what L-BFGS does slowly
 _MAX_DENSE = 1000
 _SLOPED = 1e-4  # a gradient in units of the widths, far above what is left at a smooth top
+_ON_A_KINK = 4  # how much less exactly a climb ends there, which still leaves it short of the least nudge
 _ACROSS_A_KINK = 0.1  # in widths
 
 
@@ -119,8 +120,9 @@ def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.
         other = next((_converge(evaluate, point, dtype)[0] for point in tries if is_finite(point)), top)
         precision = 0.02 + noise**0.5
         is_sloped = (np.abs(top.gradient * unit) > precision) | (np.abs(top.position) > overflowing)
-        has_moved = np.abs(other.position - top.position) > precision * unit
-        is_kink = other is not top and not has_moved.any() and _is_peak(evaluate, top, precision * unit)
+        is_peak = other is not top and _is_peak(evaluate, top, precision * unit)
+        has_moved = np.abs(other.position - top.position) > precision * unit * (_ON_A_KINK if is_peak else 1)
+        is_kink = is_peak and not has_moved.any()
         is_sloped = (is_sloped & (not is_kink)) | _rises_alone(evaluate, top, precision)
         is_same_kink = is_kink and other.log_density < top.log_density + precision  # whose climbs end less exactly
         if other.log_density <= top.log_density + noise or is_same_kink:
