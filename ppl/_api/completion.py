@@ -15,7 +15,6 @@ from ppl.inference._runtime.checkpoint import Checkpoint
 from ppl.inference._runtime.progress import Progress
 from ppl.inference._runtime.run import Run
 
-_COMPARED = 4  # chains, whose last draws are compared with the priors
 _MAX_EXTENSION = 50  # how many times `draws` a run may take to reach `min_ess`
 
 
@@ -57,10 +56,8 @@ def complete(run: Run, settings: Settings, layout: Layout | None, saved: Checkpo
         partial=int(interrupted),  # netCDF has no booleans
         **run.attributes(is_whole=not interrupted),
     )
-    if layout and (unconstrained := run.target.target.unconstrained):
-        positions, centring = placement.typed(run.positions)
-        if far := far_from_their_priors(layout, [unconstrained(x, centring) for x in positions[:_COMPARED]]):
-            groups["posterior"].attrs["far_from_prior"] = far
+    if layout and (far := far_from_their_priors(layout, run.target.target, *placement.typed(run.positions))):
+        groups["posterior"].attrs["far_from_prior"] = far
     return groups
 
 

@@ -11,6 +11,7 @@ from ppl._api.completion import complete
 from ppl._api.settings import Settings
 from ppl._api.source import Source
 from ppl._decorator import Model
+from ppl._diagnostics.conflicts import far_from_their_priors
 from ppl._errors import ModelError
 from ppl._fit.fit import Groups
 from ppl._memory import require_memory
@@ -112,9 +113,9 @@ class Launcher:
             if is_asked:
                 raise ModelError(f"Gibbs takes a linear mixed model, but {error}; use ppl.NUTS()") from None
             return None
-        assert self.source.layout is not None
-        operations = self.source.layout.graph.operations()
-        affordable = math.inf if is_asked else costs.sweeps_for_a_draw_of_nuts(plan, operations)
+        layout = self.source.layout
+        assert layout is not None
+        affordable = math.inf if is_asked else costs.sweeps_for_a_draw_of_nuts(plan, layout.graph.operations())
         can_start = plan.design.model.can_start_from(_given_names(settings.init))
         if not (is_asked or began or (plan.design.trees and can_start and affordable >= 1)):
             return None
@@ -125,7 +126,13 @@ class Launcher:
         self._claim(settings, target, placement, warmup, GibbsRun.statistics)
         store = self._store(settings, target, warmup, GibbsRun.statistics)
         recorder = CompiledTarget(target.records_only(), Reverse(), placement)
-        return GibbsRun(sweeps, recorder, store, warmup, settings.init, affordable)
+
+        def judge(positions: np.ndarray) -> None:
+            """Gibbs and NUTS take other ways from the same starts, so where there may be two modes NUTS decides."""
+            if not is_asked and (far := far_from_their_priors(layout, target, positions, ())):
+                raise HandOver(f"it took {far} far outside its prior, where NUTS may find another mode")
+
+        return GibbsRun(sweeps, recorder, store, warmup, settings.init, affordable, judge)
 
     def _gibbs_plan(self) -> tuple[Plan, Placement]:
         """Its chains are threads, so they run on the CPU unless the user chose a device."""

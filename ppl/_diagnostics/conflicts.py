@@ -11,13 +11,18 @@ import numpy as np
 from ppl._errors import element, some
 from ppl._graph import host
 from ppl._model.layout import Layout
+from ppl._target import Centring, Target
 
 _COST = 18  # in log density, which is 6 sds of a normal. With less, a chain can cross to the other mode
+_COMPARED = 4  # chains, at most
 _STEP = 0.05  # the share of the way to the prior's centre over which its pull is measured
 
 
-def far_from_their_priors(layout: Layout, unconstrained: list[Mapping[str, np.ndarray]]) -> str:
-    """The elements that are so at each of these draws."""
+def far_from_their_priors(layout: Layout, target: Target, positions: np.ndarray, centring: Centring) -> str:
+    """The elements that are so wherever a chain stands. A body that runs in Python shows none."""
+    if target.unconstrained is None:
+        return ""
+    unconstrained = [target.unconstrained(x, centring) for x in positions[:_COMPARED]]
     found = []
     for name in layout.coordinates:
         flags = np.all([_is_far(layout, name, draw) for draw in unconstrained], 0)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from ppl.distributions._supports import ends
 
-_TIE = 64  # in roundings: a cdf so near to p counts as equal, so that a step is not missed by rounding
+_DIGITS = 0.7  # the share of them in which a cdf is sure: 1e-11 in float64. One so near to p counts as equal
 
 
 def quantile(dist: Any, p: Array) -> Array:
@@ -27,7 +27,7 @@ def quantile(dist: Any, p: Array) -> Array:
 
     eps = jnp.finfo(p.dtype).eps
     last_digit = jnp.log1p(eps / 2 / (1 - inner))  # of p, which near 1 is a large share of the upper tail
-    slack = _TIE * eps * (1 - wanted) + last_digit if dist._has_atoms else 0
+    slack = eps**_DIGITS * (1 - wanted) + last_digit if dist._has_atoms else 0
     x = _least_float(lambda x: jnp.where(jnp.isnan(found := excess(x)), x > 0, found >= -slack), p)
     if not dist.support.is_discrete:
         is_zero = abs(excess(jnp.zeros_like(x))) <= eps  # or a median of 0 would be rounding error

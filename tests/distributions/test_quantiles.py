@@ -48,7 +48,7 @@ def test_what_has_no_quantile_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [(dist.Geometric(0.9), stats.geom(0.9, loc=-1)), (dist.Poisson(2.5), stats.poisson(2.5))]
+    ("ours", "theirs"), [(dist.Geometric(0.9), stats.geom(0.9, loc=-1)), (dist.Poisson(3.3), stats.poisson(3.3))]
 )
 def test_a_quantile_on_a_step_is_that_step_however_near_to_1(ours, theirs):
     steps = np.arange(14)

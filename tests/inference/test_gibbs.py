@@ -283,3 +283,18 @@ def test_a_fit_too_near_perfect_is_handed_over_and_resumes_before_that_or_after(
         resumed = sample(model, ppl.Gibbs(), draws=draws, checkpoint=tmp_path / "run")
         assert "digits" in resumed.posterior.attrs["gibbs_handed_over"]
     assert_same_draws(resumed, whole)
+
+
+@pytest.mark.slow
+def test_where_it_ends_far_outside_a_prior_the_default_is_what_nuts_gives():
+    group = np.arange(2000) // 4
+
+    @ppl.model
+    def misplaced():
+        by_group = ppl.param("a", dist.Normal(0, ppl.param("tau", dist.HalfCauchy(5))), shape=500)
+        mean = ppl.param("mu", dist.Normal(0, 10)) + by_group[group]
+        ppl.observe("y", dist.Normal(mean, 10), 1000 + 10 * np.sin(group) + 10 * np.cos(np.arange(2000)))
+
+    fit = sample(misplaced(), draws=50)
+    assert "mu far outside its prior" in fit.posterior.attrs["gibbs_handed_over"]
+    assert_same_draws(fit, sample(misplaced(), ppl.NUTS(), draws=50))

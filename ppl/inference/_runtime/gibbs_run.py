@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any, NamedTuple
@@ -129,9 +129,17 @@ class GibbsRun(Run):
     statistics = _STATISTICS
 
     def __init__(
-        self, sweeps: Sweeps, target: CompiledTarget, draws: Draws, warmup: int, init: Init, affordable: float
+        self,
+        sweeps: Sweeps,
+        target: CompiledTarget,
+        draws: Draws,
+        warmup: int,
+        init: Init,
+        affordable: float,
+        judge: Callable[[np.ndarray], None],
     ) -> None:
-        """`affordable` is how many sweeps are worth a draw of NUTS."""
+        """`affordable` sweeps are worth a draw of NUTS. `judge` may hand over, by the positions after warm-up."""
+        self._judge = judge
         started = time.perf_counter()
         self._sweeps, self.target, self.draws, self._warmup = sweeps, target, draws, warmup
         self._most_sweeps = min(_MAX_SWEEPS, _SLOW_FOR_NUTS * affordable)
@@ -193,6 +201,7 @@ class GibbsRun(Run):
         state = _State(first + length, chains, *last, thetas, state.sweeps)
         if state.transitions == warmup or not (first or warmup):
             self._check(state)
+            self._judge(state.position)
             state = state._replace(sweeps=self._sweeps_for_a_draw(state))
         if (kept := self.draws.stored_among(first, length)) is not None:
             list(side_by_side.map(partial(self._store, int(self.draws.rows(first)), draws, kept), range(len(chains))))
