@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -16,7 +17,6 @@ from ppl._diagnostics.diagnostics import suspected_problems
 from ppl._errors import ModelError, resolve_seed, warn
 from ppl._fit.fit import Fit, Groups, dataset
 from ppl._memory import release_copies
-from ppl._prediction.predictive import chosen
 from ppl._target import LogDensity
 from ppl._warnings import leaving_filters_as_found
 from ppl.inference import HMC, NUTS, ChEES, Gibbs
@@ -120,7 +120,8 @@ def fitted(
         seed = resolve_seed(saved.setting("seed") if seed is None and saved else seed)
         stack.enter_context(source.opened(settings.sampler.ad, placement))
         settings.check_size(source.dim)
-        wanted = chosen(settings.keep, source.names)
+        settings = replace(settings, init=source.restated(settings.init))
+        wanted = source.wanted(settings.keep)
         if source.layout and source.layout.summed and not source.dim:
             return source.fit(_independent(settings, seed), wanted, seed)
         groups = Launcher(source, settings, seed, wanted, saved, stack).completed()

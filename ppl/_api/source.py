@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from ppl._blas import one_blas_thread
 from ppl._decorator import Model, as_model
 from ppl._errors import ModelError, brief, warn
 from ppl._fit.fit import Fit, Groups, as_fit, dataset, with_data
-from ppl._fit.restating import as_reported, with_checksum, with_parameters
+from ppl._fit.restating import as_reported, reported_names, restated_start, with_checksum, with_parameters
 from ppl._graph.blocks import Hardware
 from ppl._graph.cache import use_disk_cache
 from ppl._graph.epochs import fresh_traces, library_code
@@ -22,6 +22,7 @@ from ppl._memory import require_memory
 from ppl._model.layout import Layout
 from ppl._model.notices import notify
 from ppl._prediction.derived import derived, failed_checks
+from ppl._prediction.predictive import Keep, chosen
 from ppl._rewrites.target import Form, model_target
 from ppl._target import LogDensity, Point, Target
 from ppl.ad import Backend
@@ -116,10 +117,24 @@ class Source:
 
         def start(compiled: CompiledTarget) -> tuple[np.ndarray, tuple[CompiledTarget, Point]]:
             compiled.warm()
-            starts = find_starts(compiled, count, init, seed)
+            starts = find_starts(compiled, count, self.restated(init), seed)
             return starts.position, (compiled, starts)
 
         return self.sound(self.target(form), form, start)
+
+    def restated(self, init: Init) -> Init:
+        """`init`, which may have the names that a fit shows, by those of the parameters."""
+        if init is None or self.layout is None:
+            return init
+        if isinstance(init, Sequence):
+            return [restated_start(each, self.layout) for each in init]
+        return restated_start(init, self.layout)
+
+    def wanted(self, keep: Keep) -> list[str]:
+        """The sites that `keep` asks for, by their own names or by those that a fit shows."""
+        reported = reported_names(self.layout) if self.layout else {}
+        asked = chosen(keep, dict.fromkeys([*self.names, *reported.values()]))
+        return [name for name in self.names if name in asked or reported.get(name) in asked]
 
     def recorded(self, wanted: Collection[str]) -> list[str]:
         """What the run must store for these variables. Checks, and those made after it, need every parameter."""

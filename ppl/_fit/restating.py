@@ -5,10 +5,12 @@ Any other constant gives the draws their meaning, so each chain carries a checks
 """
 
 import zlib
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ppl._arrays import Numbers, as_float, broadcasts_to
 from ppl._errors import ModelError
 from ppl._fit.fit import SAMPLE, axes
 from ppl._model.layout import Layout
@@ -26,6 +28,37 @@ _OF_THE_SIZE = 1e-6  # likewise, for one that does not vary: a few roundings of 
 
 def _restatements(layout: Layout) -> dict[str, Restatement]:
     return {name: site.restatement for name, site in layout.of_kind("param").items() if site.restatement}
+
+
+def reported_names(layout: Layout) -> dict[str, str]:
+    """By parameter, the variable that a fit holds in its place, where that is no site, as with a smooth's values."""
+    sources = {name: restatement.sources[0] for name, restatement in _restatements(layout).items()}
+    return {name: source for name, source in sources.items() if source not in layout.sites}
+
+
+def restated_start(init: Mapping[str, Numbers], layout: Layout) -> dict[str, Numbers]:
+    """A start in the terms of a fit, as one in those of the sampler. A parameter that it names itself is left so."""
+    reported = reported_names(layout).values()
+    start = {name: value for name, value in init.items() if name not in reported}
+    for name, (sources, recover, _) in _restatements(layout).items():
+        if name in init or init.keys().isdisjoint(sources):
+            continue
+        if not init.keys() >= set(sources):
+            raise ModelError(f"init: {' and '.join(sources)} set a start only together; give both, or neither")
+        draws = [_as_one_draw(init[source], source, layout) for source in sources]
+        start[name] = recover(*draws)[0, 0]
+    return start
+
+
+def _as_one_draw(value: Numbers, name: str, layout: Layout) -> np.ndarray:
+    where = f"init: {name}"
+    site = layout.sites.get(name)
+    aligned = layout.dimensions.align(value, site.dims if site else None, where, is_parameter=True)
+    array = as_float(aligned.value, where)
+    shape = site.shape if site else array.shape
+    if not (broadcasts_to(array.shape, shape) and np.isfinite(array).all()):
+        raise ModelError(f"{where} must be finite numbers of the shape {shape}, as one draw of a fit is")
+    return np.broadcast_to(array, (1, 1, *shape))
 
 
 def as_reported(draws: "Dataset", layout: Layout) -> "Dataset":

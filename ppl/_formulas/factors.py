@@ -9,7 +9,7 @@ import numpy as np
 from ppl._errors import ModelError, at, first, quoted, some
 from ppl._formulas.columns import Column, ColumnKind, Scalar, Value, as_column, as_switch, finite_floats
 from ppl._formulas.names import as_name
-from ppl._labels import Labels, as_labels, categories, factorized, in_order, is_ordered, positions
+from ppl._labels import Labels, as_labels, categories, factorized, in_order, is_ordered, kind_of, positions
 from ppl._model import checks
 from ppl._model.kept import fitted_labels, is_under_a_fit
 from ppl._model.statements import dim
@@ -44,11 +44,17 @@ def contrasted(x: Value, reference: Value = None, *, contrasts: Value = "treatme
         raise ModelError('contrasts must be "treatment" or "sum"; for polynomial ones write poly(as.numeric(f), 2)')
     if reference is not None and contrasts == "sum":
         raise ModelError("sum contrasts have no reference; leave one of the two out")
-    column = as_factor(x) if reference is None else relevel(x, reference)
+    column = as_factor(x) if reference is None else _with_reference(x, reference)
     return replace(column, has_sum_contrasts=contrasts == "sum")
 
 
 def relevel(x: Value, ref: Value) -> Column:
+    if type(ref) in (int, float):
+        raise ModelError(f'to R, ref={ref} is a place among the levels; name the level in quotes, as in ref="{ref}"')
+    return _with_reference(x, ref)
+
+
+def _with_reference(x: Value, ref: Value) -> Column:
     if isinstance(ref, Column | tuple):
         raise ModelError('the reference must be one level, as in reference="placebo"')
     return replace(as_factor(x), reference=ref)
@@ -160,7 +166,10 @@ def _levels_in_order(column: Column, where: str) -> Labels:
     labels = labels[positions(labels, distinct) >= 0]
     if column.reference is None:
         return labels
-    (place,) = positions(as_labels([column.reference], where), labels)
+    reference = column.reference
+    if kind_of(labels) == "numbers":  # R names such a level in quotes
+        reference = {str(label).removesuffix(".0"): label for label in labels}.get(str(reference), reference)
+    (place,) = positions(as_labels([reference], where), labels)
     if place < 0:
         raise ModelError(f"{where} has no level {column.reference!r}; its levels are {some(quoted(labels))}")
     return labels[[place, *np.delete(np.arange(len(labels)), place)]]

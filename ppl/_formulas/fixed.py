@@ -27,7 +27,8 @@ def fixed_effects(terms: Sequence[Product], variables: Variables, priors: Priors
     name = variables.name
     design = design_matrix(terms, variables)
     dimension = declare_terms(name, design.labels)
-    given = priors.among([*design.labels, *map(term_label, terms)])
+    keys = dict.fromkeys([*design.labels, *map(term_label, terms)])
+    given = {key: prior for key in keys if (prior := priors.of(key, shown_as=f"{name}.b[{key}]"))}
     named = _places_by_prior(design, given)
     unnamed = np.setdiff1d(np.arange(len(design.labels)), [place for places in named.values() for place in places])
     has_default_intercept = not design.terms[0] and 0 in unnamed

@@ -1,11 +1,12 @@
 """What the user says of a formula's priors, and the orthonormal columns on which the default ones are put."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from ppl._arrays import Numbers, Tensor, as_float, is_traced
 from ppl._errors import ModelError, brief, some
+from ppl._formulas.names import as_name
 from ppl.distributions import Distribution
 
 _ALIASED = 1e-11  # the share of a column's size below which what the earlier ones leave of it is rounding
@@ -15,33 +16,35 @@ _BLOCK = 4096  # rows, which stay in the cache while they are factored
 class Priors:
     """The arguments `scale`, `centre` and `priors` of `ppl.terms`."""
 
-    def __init__(self, scale: Numbers, centre: Numbers, given: Mapping[str, Distribution]) -> None:
+    def __init__(self, name: str, scale: Numbers, centre: Numbers, given: Mapping[str, Distribution]) -> None:
         if not isinstance(given, Mapping):
             raise ModelError(f"priors must be a dict of distributions by term, not {brief(given)}")
         self.scale = _one_number(scale, "scale", 0)
         self.centre = _one_number(centre, "centre", -np.inf)
+        self._name = name
         self._given = given
-        self._offered: dict[str, None] = {}  # the keys that `priors` may have, in order
+        self._offered: list[str] = []  # the keys that `priors` may have, in order
+        self._used: set[str] = set()
 
-    def among(self, keys: Iterable[str]) -> dict[str, Distribution]:
-        """The priors that were given for some quantities, each of which is asked about once."""
-        offered = dict.fromkeys(keys)
-        found = {key: self._given[key] for key in offered if self._given.get(key) is not None}
-        for key, prior in found.items():
-            if key in self._offered:
-                raise ModelError(f"priors names {key!r}, which two quantities are called; rename a column")
-            if not isinstance(prior, Distribution):
-                raise ModelError(
-                    f"the prior of {key!r} must be a distribution, such as Normal(0, 1), not {brief(prior)}"
-                )
-        self._offered |= offered
-        return found
-
-    def of(self, key: str) -> Distribution | None:
-        return self.among([key]).get(key)
+    def of(self, key: str, shown_as: str | None = None) -> Distribution | None:
+        """The prior of a quantity, each of which is asked about once. It may also go by its name in the fit."""
+        self._offered.append(key)
+        spellings = (key, shown_as or as_name(f"{self._name}.{key}"))
+        typed = [each for each in spellings if each in self._given]
+        if not typed:
+            return None
+        if len(typed) > 1:
+            raise ModelError(f"priors names one quantity twice, as {typed[0]!r} and {typed[1]!r}; leave one out")
+        if typed[0] in self._used:
+            raise ModelError(f"priors names {typed[0]!r}, which two quantities are called; rename a column")
+        self._used.add(typed[0])
+        prior = self._given[typed[0]]
+        if not isinstance(prior, Distribution | None):
+            raise ModelError(f"the prior of {key!r} must be a distribution, such as Normal(0, 1), not {brief(prior)}")
+        return prior
 
     def require_all_used(self) -> None:
-        if unknown := [key for key in self._given if key not in self._offered]:
+        if unknown := [key for key in self._given if key not in self._used]:
             raise ModelError(f"priors names {unknown[0]!r}, but it can name only {some(map(repr, self._offered), 20)}")
 
 

@@ -183,6 +183,8 @@ def _report_values(name: str, basis: SmoothBasis, knots: np.ndarray, by_dims: tu
         return {f"{prefix}.values": xarray.DataArray(coefficients @ basis.at_knots.T, {dims[-1]: knots}, dims)}
 
     def recover(functions: int | slice, values: np.ndarray) -> np.ndarray:
+        if values.shape[-1] != len(knots):
+            raise ModelError(f"{prefix}.values must have a value for each of its {len(knots)} knots")
         return values @ np.linalg.pinv(basis.at_knots)[functions].T
 
     restate(f"{name}.weights", [f"{name}.values"], partial(recover, slice(basis.line_count, None)), report)

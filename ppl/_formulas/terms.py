@@ -59,7 +59,7 @@ def terms(
     try:
         if not isinstance(formula, str):
             raise ModelError(f'the formula must be text, such as "x + (1 | g)", not {brief(formula)}')
-        all_priors = Priors(scale, centre, {} if priors is None else priors)
+        all_priors = Priors(name, scale, centre, {} if priors is None else priors)
         with filters_lock:  # pandas sets warning filters as it makes labels, and threads that overlap leave them on
             variables = Variables(name, data)
             parts = list(_parts(parse(formula), variables, all_priors))

@@ -22,7 +22,7 @@ def draws_of(posterior: "Dataset", layout: Layout) -> dict[str, np.ndarray | Non
     if absent := [name for name, site in parameters.items() if name not in posterior and not site.imputes]:
         # A formula's parameter is kept in other terms, and a user knows only those.
         sources = (each for name in absent for each in getattr(parameters[name].restatement, "sources", [name]))
-        lacking = some(repr(name) for name in sources if name not in posterior)
+        lacking = some(repr(name) for name in dict.fromkeys(sources) if name not in posterior)
         raise ModelError(
             f"the fit has no draws of {lacking}; fit this model, and if you pass keep=, keep every parameter"
         )

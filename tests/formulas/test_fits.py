@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose
 import ppl
 from ppl import distributions as dist
 from ppl._fit.fit import as_fit, groups_of
+from ppl._fit.restating import restated_start
 from ppl._model.interpreter import Context, Handler, interpret
 from tests.formulas import format_3
 from tests.formulas.helpers import FIXTURES, TABLE, N, as_posterior, regression
@@ -46,6 +47,44 @@ def test_a_fit_holds_what_a_user_would_report_and_predicts_from_that():
     assert_allclose(found["mean"], fit.posterior["mean"].values[..., :3], atol=1e-9)
     for name in ("mu.g.sd", "mu.g.corr", "mu.size.sd", "mu.size.corr"):
         assert_allclose(found[name], fit.posterior[name], atol=1e-9)
+
+
+def test_a_start_may_have_the_names_that_a_fit_shows():
+    """The mode of a density that has two says where the climb began."""
+
+    @ppl.model
+    def either_sign():
+        mean = ppl.terms("mu", "0 + x", {"x": [100.0]}, scale=3)
+        ppl.observe("square", dist.Normal(mean**2, 1), [9.0])
+
+    for sign in (-1, 1):
+        mode = ppl.optimize(either_sign(), init={"mu.b": [sign * 0.02]}, seed=1)
+        assert np.sign(mode["mu.standard_b"]) == sign
+
+
+@pytest.mark.slow
+def test_a_draw_starts_a_fit_that_keeps_the_same_names():
+    model = regression(TABLE, "x + s(z, size=4, by=arm) + (1 + z | g)", priors={"x": dist.Normal(0, 1)})
+    draw = dict(as_posterior(model).posterior.isel(chain=0, draw=0).data_vars)
+    shown = [name for name in draw if name != "mean"]
+    still = ppl.NUTS(max_depth=1, step_size=1e-9)
+    fit = sample(model, sampler=still, init=[draw], keep=shown, chains=1, warmup=0, draws=4)
+    assert set(fit.posterior.data_vars) == set(shown)
+    for name in shown:
+        assert_allclose(fit.posterior[name][0, 0], draw[name], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("init", "message"),
+    [
+        ({"mu.b": [1, 2, 3]}, r"of the shape \(2,\)"),
+        ({"mu.g.sd": [1, 1]}, "give both"),
+        ({"mu.s(z).values": [1, 2]}, "each of its 10 knots"),
+    ],
+)
+def test_a_start_that_cannot_be_used_is_refused(init, message):
+    with pytest.raises(ppl.ModelError, match=message):
+        restated_start(init, regression(TABLE, "x + s(z) + (1 + z | g)")._layout())
 
 
 def imputed_tables():

@@ -66,6 +66,12 @@ def test_any_label_can_be_a_group():
     assert "holds neither" in refusal_of(table, "(1 | lists)")
 
 
+@pytest.mark.parametrize(("column", "levels"), [("k", [1, 2]), ("k + 1", [1, 3])])
+def test_a_numbered_reference_is_named_in_quotes_as_in_r(column, levels):
+    design = design_of(TABLE, f'relevel(factor({column}), ref="3")')
+    assert_allclose(design.values[:, 1:], TABLE[["k"]].values == levels)
+
+
 def test_a_reference_may_be_any_text():
     design = design_of({"age": ["(20, 30]", "(30, 40]", "(40, 50]"]}, 'C(age, reference="(30, 40]")')
     assert [label.split("[T.")[1] for label in design.columns[1:]] == ["(20, 30]]", "(40, 50]]"]
@@ -148,6 +154,7 @@ MISTAKES = {
     "poly(k, 3)": "less than the number of distinct",
     "poly(x, z, degree=2)": "the arguments of poly are",
     "cut(x, c(50, 100))": "lies in no interval",
+    "relevel(factor(k + 1), ref=3)": 'as in ref="3"',
     "C(arm, reference='none')": "no level 'none'",
     "C(arm, contr.sum)": 'contrasts="sum"',
     "s(x, arm)": r"s\(x, by=g\)",

@@ -91,10 +91,22 @@ def test_a_prior_of_sd_leaves_the_correlation_where_it_was(default_group):
         assert_same_quantile(prior["mu.g.corr"].values[:, 0, 1], default_group["mu.g.corr"].values[:, 0, 1], share)
 
 
+def test_a_prior_may_go_by_the_name_that_a_summary_shows():
+    table = TABLE.rename(columns={"g": "g/h"})
+    priors = [dist.Normal(3, 4), dist.Gamma(5, 6), dist.Laplace(7, 8)]
+    short, shown = (
+        str(regression(table, "arm + mo(k) + (1 | `g/h`)", priors=dict(zip(keys, priors, strict=True))))
+        for keys in (["arm[T.low]", "g/h.sd", "mo(k).total"], ["mu.b[arm[T.low]]", "mu.g_h.sd", "mu.mo(k).total"])
+    )
+    assert shown == short
+    assert "Gamma" in shown
+
+
 @pytest.mark.parametrize(
     ("formula", "priors", "message"),
     [
         ("x", {"z": VAGUE}, "priors names 'z', but it can name only 'Intercept', 'x'"),
+        ("x", {"x": VAGUE, "mu.b[x]": VAGUE}, "one quantity twice"),
         ("x", {"x": 3}, "must be a distribution"),
         ("(x || g)", {"g.corr": dist.LKJ(2, 1)}, "can name only"),
         ("(x | g)", {"g.corr": dist.LKJ(3, 1)}, "must be LKJ(2, eta)"),
