@@ -15,6 +15,7 @@ from ppl._labels import Labels, as_labels
 from ppl._model.kept import fitted_labels
 from ppl._model.statements import dim, param
 from ppl.distributions import Dirichlet, Normal
+from ppl.distributions._vector_supports import simplex
 
 _MAX_STEPS = 200  # with more, a uniform prior on their shares leaves little but a straight line
 
@@ -38,8 +39,10 @@ def monotonic_effect(variable: FormulaVariable, variables: Variables, priors: Pr
     if len(levels) == 2:
         return total * codes.astype(float)
     dim(f"{name}.step", levels[1:])
-    uniform = Dirichlet(np.ones(len(levels) - 1))
-    shares = param(f"{name}.shares", priors.of(f"{variable.label}.shares") or uniform, dims=f"{name}.step")
+    prior = priors.of(f"{variable.label}.shares") or Dirichlet(np.ones(len(levels) - 1))
+    if prior.support is not simplex:
+        raise ModelError(f"the shares of {variable.label} must add up to 1; give them a Dirichlet, not {prior!r}")
+    shares = param(f"{name}.shares", prior, dims=f"{name}.step")
     return total * jnp.append(0, jnp.cumsum(shares))[codes]
 
 

@@ -98,4 +98,5 @@ def _spread_of_weights(name: str, prior: Distribution, scales: np.ndarray) -> Te
     if len(scales) == 1:
         return param(name, prior) * scales[0]
     wiggliness = param(name, prior, shape=len(scales))
-    return 1 / jnp.sqrt(wiggliness**-2 @ scales**-2)
+    sign = jnp.sign(wiggliness.min())  # so that a negative one, which a user's prior may allow, has no density
+    return sign / jnp.sqrt(wiggliness**-2 @ scales**-2)

@@ -91,6 +91,13 @@ def test_a_prior_of_sd_leaves_the_correlation_where_it_was(default_group):
         assert_same_quantile(prior["mu.g.corr"].values[:, 0, 1], default_group["mu.g.corr"].values[:, 0, 1], share)
 
 
+def test_no_prior_lets_a_wiggliness_be_negative():
+    model = regression(TABLE, "0 + te(x, z, k=3)", priors={"te(x, z, k=3).wiggliness": dist.Normal(0, 1)})
+    ones = {name: np.ones(site.shape) for name, site in model._layout().of_kind("param").items()}
+    assert model.logp(ones) > -np.inf
+    assert model.logp(ones | {"mu.te(x, z, k=3).wiggliness": [1, -1]}) == -np.inf
+
+
 def test_a_prior_may_go_by_the_name_that_a_summary_shows():
     table = TABLE.rename(columns={"g": "g/h"})
     priors = [dist.Normal(3, 4), dist.Gamma(5, 6), dist.Laplace(7, 8)]
@@ -107,6 +114,7 @@ def test_a_prior_may_go_by_the_name_that_a_summary_shows():
     [
         ("x", {"z": VAGUE}, "priors names 'z', but it can name only 'Intercept', 'x'"),
         ("x", {"x": VAGUE, "mu.b[x]": VAGUE}, "one quantity twice"),
+        ("mo(k)", {"mo(k).shares": dist.Beta(1, 1)}, "must add up to 1"),
         ("x", {"x": 3}, "must be a distribution"),
         ("(x || g)", {"g.corr": dist.LKJ(2, 1)}, "can name only"),
         ("(x | g)", {"g.corr": dist.LKJ(3, 1)}, "must be LKJ(2, eta)"),
