@@ -107,7 +107,7 @@ def _new_epoch() -> int:
 
 def _drop_library_traces() -> None:
     """`jax.clear_caches` would have the user's own programs compiled again too."""
-    jitted = type(jax.jit(abs))
+    jitted: type = type(jax.jit(abs))
     for function in gc.get_referrers(jitted):
         if type(function) is jitted and str(function.__module__).startswith(("jax.", "ppl.")):
             function.clear_cache()
