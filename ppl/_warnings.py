@@ -1,8 +1,8 @@
 """Ignore or raise warnings in one thread alone, and keep threads from switching them off for good.
 
 `warnings.catch_warnings` puts back the filters that it found, so two threads that overlap in it leave one's filters
-on. The filters here are never taken off: they match only in a context that has asked for them. But ArviZ and pandas
-do use it, so what they leave behind is cleared away.
+on. The filters here match only in a context that has asked for them, and the last such takes them off. But ArviZ and
+pandas do use it, so what they leave behind is cleared away.
 """
 
 import itertools
@@ -10,7 +10,8 @@ import logging
 import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Literal, cast
@@ -22,6 +23,7 @@ filters_lock = threading.RLock()  # held by our own warnings, and by calls of Ar
 _calling_threads: list[int] = []  # one for each public call under way
 _wanted: set[object] = set()  # the filters that there were when the first of those began
 _has_overlapped = False
+_users: Counter[type] = Counter()  # by category, the contexts that have asked for it
 _in_force: ContextVar[type | None] = ContextVar("the category in force", default=None)
 _is_unlogged = ContextVar("whether the errors of callbacks go unlogged", default=False)
 
@@ -67,6 +69,7 @@ def _is_logged(record: logging.LogRecord) -> bool:
 @contextmanager
 def _filtered(action: Literal["ignore", "error"], category: type[Warning], pattern: str) -> Iterator[None]:
     with filters_lock:
+        _users[category] += 1
         categories = [entry[2] for entry in warnings.filters]
         ahead_of_all_others = itertools.takewhile(lambda each: isinstance(each, _Contextual), categories)
         if category not in ahead_of_all_others:
@@ -76,6 +79,10 @@ def _filtered(action: Literal["ignore", "error"], category: type[Warning], patte
         yield
     finally:
         _in_force.reset(token)
+        with filters_lock:
+            _users[category] -= 1
+            if not _users[category]:
+                _remove([entry for entry in warnings.filters if entry[2] is category])
 
 
 @contextmanager
@@ -99,6 +106,10 @@ def leaving_filters_as_found() -> Iterator[None]:
 def drop_stray_filters() -> None:
     """Call this with `filters_lock` held."""
     if _calling_threads and _has_overlapped:
-        for entry in _STRAY - _wanted:
-            with suppress(ValueError):  # it is not there
-                cast(list[object], warnings.filters).remove(entry)
+        _remove(_STRAY - _wanted)
+
+
+def _remove(entries: Iterable[object]) -> None:
+    for entry in entries:
+        with suppress(ValueError):  # it is not there
+            cast(list[object], warnings.filters).remove(entry)

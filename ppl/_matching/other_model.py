@@ -18,6 +18,7 @@ from ppl._matching.probing import BodyError, Probe, site_of
 from ppl._matching.recording import family
 from ppl._matching.trials import with_orders
 from ppl._model.density import Density
+from ppl._model.interpreter import Site
 from ppl._rewrites.joint import log_joint
 
 _COMPARED_DRAWS = 7  # an odd number, for a median that one overflow does not move
@@ -74,10 +75,18 @@ def _edit(comparison: Comparison) -> str | None:
     signed = excerpt["signatures"]
     for key in density_keys(probe):
         site = probe.layout.sites[site_of(key)]
-        is_same = probe.begins_with(key, signed[key], drift) if key in signed else site.kind != "factor"
+        is_same = probe.begins_with(key, signed[key], drift) if key in signed else not _moves_posterior(probe, site)
         if not is_same:
             return f"{site.where} comes out otherwise than it did for the fitted rows, so the body has been edited"
     return None
+
+
+def _moves_posterior(probe: Probe, site: Site) -> bool:
+    """Whether a site that was added is a factor that may read a parameter."""
+    graph = probe.layout.graph
+    if site.kind != "factor" or not probe.layout.is_traceable:
+        return site.kind == "factor"
+    return graph.outputs[site.name].terms in graph.depending_on(graph.inputs)
 
 
 def _is_single(comparison: Comparison) -> bool:
