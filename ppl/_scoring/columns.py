@@ -53,9 +53,9 @@ class MovableColumn:
         move[cells] = cells[following]
         return move
 
-    def pair(self, cells: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    def pair(self, cells: np.ndarray, generator: np.random.Generator, first: int | None = None) -> np.ndarray:
         """Two of these cells whose values differ and can be swapped; or one, if it has no such partner."""
-        first = generator.choice(cells)
+        first = generator.choice(cells) if first is None else first
         partners = cells[(self._lanes[cells] == self._lanes[first]) & (self.values[cells] != self.values[first])]
         return np.append(first, generator.permutation(partners)[:1])
 

@@ -35,7 +35,7 @@ def leave_future_out(
     model: Model, layout: Layout, site: Site, count: int, dim: str | None, seed: int, options: Mapping[str, object]
 ) -> object:
     """Score each of the last `count` times, given all before it."""
-    timeline = timeline_of(site, layout, dim)
+    timeline = timeline_of(model, site, layout, dim)
     length = len(timeline.labels)
     if count >= length:
         raise ModelError(f"cross_validate: future={count} leaves none of the {length} times of {site.where} to fit")

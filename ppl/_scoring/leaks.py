@@ -163,10 +163,11 @@ def _leak_of(shuffler: Shuffler, split: Split, names: Sequence[str], may_read_it
     traced = column.cells[entry_of_cell[column.cells] >= 0]
     aimed = [traced[flags[entry_of_cell[traced]]] for flags in split.sets_to_shuffle(generator)]
     aimed += [column.pair(aimed[0], generator) for _ in range(_TRIALS) if len(aimed[0])]
-    # Where the held-out values are all tied, or cannot be traced to their cells, any cells stand in for them.
-    blind = [column.pair(traced if len(traced) else column.cells, generator) for _ in range(2 * _TRIALS)]
+    # Where the held-out values are all tied, or cannot be traced to their cells, others stand in for them.
+    pools = (traced if len(traced) else shuffler.inner_cells(names), column.cells)
+    blind = [[column.pair(cells, generator) for _ in range(2 * _TRIALS)] for cells in pools]
     results: set[str] = set()
-    for sets in (aimed, blind):
+    for sets in (aimed, *blind):
         for cells in sets:
             move = column.shuffle(cells, generator)
             is_changed = column.changed_by(move)

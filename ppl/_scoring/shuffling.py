@@ -1,6 +1,7 @@
 """Run a body with the values of some columns moved about, and see which outcomes and distributions change."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from ppl._arrays import Numbers
 from ppl._decorator import Model
 from ppl._graph import host
 from ppl._matching import arguments
+from ppl._model.frozen import Frozen
 from ppl._model.interpreter import Site, along_first
 from ppl._model.layout import Layout
 from ppl._scoring.columns import MovableColumn, is_movable
@@ -23,6 +25,10 @@ _SINGLE_ROUNDING = 1e-5
 _IN_PLACE_TRIALS = 3  # shuffles after which a column that lines up with the outcome is taken to be in its order
 _IN_PLACE_ENTRIES = 8  # that must have changed by then; so many line up by chance less than once in 256 times
 _SPARE_TRIALS = 16  # beyond those that would tell every two cells apart if no values were tied
+_PROBED = 32  # cells that are changed one at a time; enough for a few to lie inside a panel's short series
+_MIN_CHOSEN = 4  # of those, so that some two differ
+# The arguments of the built-in families that may be a total, a bound or a known error.
+_MAY_BE_KNOWN = {"n", "low", "high", "scale", "df", "cov", "chol", "precision", "noise_cov"}
 
 
 class Changes(NamedTuple):
@@ -30,7 +36,7 @@ class Changes(NamedTuple):
 
     values: np.ndarray  # whose value changed
     readers: np.ndarray  # whose distribution changed
-    predicted: np.ndarray  # those of them in which an argument changed that also reads a parameter
+    predicted: np.ndarray  # those of them in which an argument changed that is no known total, bound or error
     prior: str | None  # a site whose prior changed in more than a single number
 
 
@@ -40,7 +46,7 @@ class _Snapshot(NamedTuple):
 
 
 class Shuffler:
-    """Trials on a model's columns, which watch these outcomes. Constants are worked out afresh in each."""
+    """Trials on a model's columns, which watch these outcomes. The user's constants are worked out afresh."""
 
     def __init__(self, model: Model, names: Sequence[str]) -> None:
         self._model = model._under(is_shuffled=True)
@@ -70,9 +76,23 @@ class Shuffler:
         model = arguments.with_columns(self._model, {name: partial(moved, name) for name in moves})
         try:
             with warnings_ignored():
-                return model._layout(traceable=self._first.layout.is_traceable)
+                return self._with_first_codings(model)
         except Exception:
             return None
+
+    def _with_first_codings(self, model: Model) -> Layout:
+        """Its layout, with the means, bases and knots that the unshuffled rows gave to any formula or spline.
+
+        Those are statistics of whole predictors. If one is a lag they change with any outcome, and so would every row.
+        """
+        first = self._first.layout
+        layout = model._layout(traceable=first.is_traceable)
+        constants = {name: site.value for name, site in layout.of_kind("constant").items()}
+        codings = {name: site.value for name, site in first.of_kind("constant").items() if site.only_shapes_priors}
+        if all(np.array_equal(constants.get(name, ()), value) for name, value in codings.items()):
+            return layout
+        frozen = Frozen(layout.dimensions.labels, constants | codings, {}, {})
+        return model._under(frozen=frozen)._layout(traceable=first.is_traceable)
 
     def _has_same_sites(self, layout: Layout) -> bool:
         watched = [self._first.layout.sites[name] for name in self._first.arguments]
@@ -117,15 +137,18 @@ class Shuffler:
         old = self._first.arguments[site.name]
         new = after.arguments[site.name]
         readers |= len(old) != len(new)
-        for variable, *pair in zip(graph.outputs[site.name].arguments or [], old, new, strict=False):
+        named = re.findall(r"(\w+)=\x00(\d+)", site.template)
+        predicting = {int(place) for name, place in named if name not in _MAY_BE_KNOWN}
+        variables = graph.outputs[site.name].arguments or []
+        for place, (variable, *pair) in enumerate(zip(variables, old, new, strict=False)):
             flags = _by_entry(self._differs(*pair), site)
             readers |= flags
-            predicted |= flags & (variable in live)
+            predicted |= flags & (variable in live or place in predicting)
         return values.ravel(), readers.ravel(), predicted.ravel()
 
     def _prior_changed(self, name: str, after: _Snapshot) -> bool:
         pairs = zip(self._first.arguments[name], after.arguments[name], strict=False)
-        return any(self._differs(old, new).any() and (old != old.flat[0]).any() for old, new in pairs)
+        return any(np.unique(old[self._differs(old, new)]).size > 1 for old, new in pairs)
 
     def search(self, is_worth_splitting: Callable[[Changes], bool]) -> Iterator[tuple[list[str], Changes | None]]:
         """Sets of columns that the outcomes are made from, found by halving, with what shuffling each set changes.
@@ -177,6 +200,18 @@ class Shuffler:
         entries = order[np.searchsorted(of_entries[order], of_cells).clip(max=len(order) - 1)]
         _, kinds, counts = np.unique(of_cells, return_inverse=True, return_counts=True)
         return np.where((of_entries[entries] == of_cells) & (of_cells > 0) & (counts[kinds] == 1), entries, -1)
+
+    def inner_cells(self, names: Sequence[str]) -> np.ndarray:
+        """Some of the cells that go into most entries. The first values of a differenced series go into fewer."""
+        column = self.columns[names[0]]
+        cells = self.generator.permutation(column.cells)[:_PROBED]
+        counts = []
+        for cell in cells:
+            move = np.arange(column.values.size)
+            move[cell] = column.pair(column.cells, self.generator, cell)[-1]
+            changes = self.trial(dict.fromkeys(names, move))
+            counts.append(0 if changes is None else changes.values.sum())
+        return cells[np.array(counts) >= min(sorted(counts)[-_MIN_CHOSEN:])]
 
     def origins_of_rows(self) -> np.ndarray:
         """For each row of the first outcome, the row of the data that it comes from, or −1 if that is unknown."""

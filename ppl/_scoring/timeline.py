@@ -1,16 +1,20 @@
 """Which time each entry of each outcome belongs to. Times are numbered from 0, in the order of their labels."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ppl._decorator import Model
 from ppl._errors import ModelError, some
 from ppl._graph import host
-from ppl._labels import Labels
+from ppl._labels import Labels, as_labels
+from ppl._matching.arguments import columns_of
 from ppl._model.interpreter import Site
 from ppl._model.layout import Layout
 from ppl._model.times import as_times
+from ppl._scoring.shuffling import Shuffler
 
 
 class Timeline(NamedTuple):
@@ -20,12 +24,14 @@ class Timeline(NamedTuple):
     times: dict[str, np.ndarray]  # by outcome, in its shape; the scored one comes first
 
 
-def timeline_of(site: Site, layout: Layout, dim: str | None) -> Timeline:
+def timeline_of(model: Model, site: Site, layout: Layout, dim: str | None) -> Timeline:
     """The times of this outcome, and of every other that has them too."""
     axis = _time_axis(site, layout, dim)
     length = site.shape[axis]
     labels = _labels_of(site, axis, layout)
     moments = as_times(labels)
+    if moments is None and axis == 0:
+        _check_oldest_first(model, site)
     order = np.arange(length) if moments is None else np.argsort(moments, kind="stable")
     time_of_position = np.argsort(order)
     times = {site.name: _along(time_of_position, axis, site)}
@@ -34,6 +40,29 @@ def timeline_of(site: Site, layout: Layout, dim: str | None) -> Timeline:
             found = _times_of_other(other, _dim_of(site, axis), time_of_position, layout)
             times |= {} if found is None else {other.name: found}
     return Timeline(axis, range(length) if labels is None else list(labels[order]), order, times)
+
+
+def _check_oldest_first(model: Model, site: Site) -> None:
+    """Refuse rows that are taken in the order given, if the arguments have dates and none are in that order."""
+    dated = {}
+    for name, column in columns_of(model).items():
+        index = column.index if hasattr(column, "iloc") else ()
+        for where, values in ((name, column), (f"the index of {name}", index)):
+            with contextlib.suppress(ModelError, TypeError):  # what cannot be labels is no time
+                if len(values) == site.shape[0] and _are_dates(labels := as_labels(values, where)):
+                    dated[where] = np.asarray(as_times(labels))
+    if not dated:
+        return
+    origins = Shuffler(model, [site.name]).origins_of_rows()
+    rows = origins[origins >= 0]
+    steps = {where: np.diff(dates[rows]).astype(float) for where, dates in dated.items()}
+    is_in_order = {where: (each >= 0).all() for where, each in steps.items() if each.any()}
+    if is_in_order and not any(is_in_order.values()):
+        raise ModelError(
+            f"cross_validate: the rows of {site.where} have no labels of time, and the dates in "
+            f"{next(iter(is_in_order))} are not in order, so the last rows are not the newest; sort the rows with the "
+            "oldest first, or label them with their times by ppl.dim and dims="
+        )
 
 
 def _along(values: np.ndarray, axis: int, site: Site) -> np.ndarray:

@@ -136,12 +136,12 @@ def test_every_outcome_that_has_the_times_is_cut():
         ppl.observe("timeless", mean, np.zeros(8), dims="sensor")
 
     layout = several()._layout()
-    times = timeline_of(layout.sites["y"], layout, None).times
+    times = timeline_of(several(), layout.sites["y"], layout, None).times
     assert list(times) == ["y", "across", "long", "unnamed"]
     for each in (times["y"][:, 0], times["across"][0], times["unnamed"][:, 0]):
         assert each.tolist() == list(range(8))[::-1]
     assert times["long"].tolist() == [7, 0, 7]
-    assert "timeless" in timeline_of(layout.sites["y"], layout, "sensor").times
+    assert "timeless" in timeline_of(several(), layout.sites["y"], layout, "sensor").times
     with pytest.raises(ppl.ModelError, match="time='week' is not among"):
         ppl.cross_validate(several(), future=1, time="week", var_name="y")
 
@@ -198,3 +198,19 @@ def test_whole_subjects_are_scored_with_their_own_lags():
     folds = df["subject"] % 2
     expected = exact_folds(df["y"].to_numpy(), np.outer(lag(df), lag(df)) + np.eye(48), folds.to_numpy())
     assert_scores(ppl.cross_validate(panel(df), folds=folds, **QUIET), expected)
+
+
+@pytest.mark.parametrize("in_index", [False, True])
+def test_unlabelled_rows_are_refused_where_their_dates_are_out_of_order(in_index):
+    @ppl.model
+    def level(df, step):
+        ppl.observe("y", dist.Normal(ppl.param("mu", dist.Normal(0, 1)), 1), df["y"].to_numpy()[::step])
+
+    table = pd.DataFrame({"y": np.sin(np.arange(12)), "day": pd.date_range("2024-01-01", periods=6).repeat(2)[::-1]})
+    table = table.set_index("day") if in_index else table
+    for rows in (table, table.sample(frac=1, random_state=1)):
+        with pytest.raises(ppl.ModelError, match="the last rows are not the newest"):
+            ppl.cross_validate(level(rows, 1), future=2)
+    for sound in (level(table, -1), level(table[::-1], 1)):
+        layout = sound._layout()
+        assert timeline_of(sound, layout.sites["y"], layout, None).positions.tolist() == list(range(12))

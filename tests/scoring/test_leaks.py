@@ -68,6 +68,39 @@ def lagged(df):
     line(lag_of(df, df["y"]), df["y"])
 
 
+def by_formula(formula, last=lag_of):
+    def body(df):
+        mean = ppl.terms("mu", formula, df.assign(last=last(df, df["y"])), scale=1, centre=df["y"].iloc[0])
+        ppl.observe("y", dist.Normal(mean, 1), df["y"])
+
+    return body
+
+
+def by_constant_in_a_formula(df):
+    usual = ppl.constant("usual", df.groupby("subject")["y"].mean().to_numpy())
+    by_formula("last", lambda df, y: usual[df["subject"]])(df)
+
+
+def running_baseline(df):
+    usual = df.groupby("subject")["y"].cumsum().to_numpy()
+    ppl.observe("y", dist.Normal(usual, ppl.param("s", dist.HalfNormal(1))), df["y"])
+
+
+def own_total(df):
+    totals = df.groupby("cell")["y"].sum()
+    line(totals, totals)
+
+
+def differenced(lag):
+    """A regression of each subject's four changes on those so many steps before."""
+
+    def body(levels):
+        changes = np.diff(levels.reshape(6, 6))
+        line(changes[:, 1 - lag : 5 - lag].ravel(), changes[:, 1:].ravel())
+
+    return body, np.random.default_rng(1).normal(size=36)
+
+
 # Each body, and the ways of holding rows out under which it leaks.
 EVERY = "rows subjects future"
 BODIES = {
@@ -99,6 +132,14 @@ BODIES = {
     "a mean of a copy": (lambda df: line(mean_of(df, df["y"]), df["log_y"]), EVERY),
     "a constant": (by_constant, EVERY),
     "a prior": (by_prior, EVERY),
+    "a lag in a formula": (by_formula("x + last"), "rows"),
+    "a mean in a formula": (by_formula("x + last", mean_of), EVERY),
+    "a constant in a formula": (by_constant_in_a_formula, EVERY),
+    "a known error": (lambda df: ppl.observe("y", dist.Normal(ppl.param("b", UNIT), df["y"] ** 2), df["y"]), ""),
+    "itself with no coefficient": (running_baseline, EVERY),
+    "a lagged difference": (*differenced(1), "rows"),
+    "its own total": (own_total, pd.DataFrame({"cell": np.arange(96) // 4, "y": rng.integers(0, 2, 96)}), EVERY),
+    "its own difference": (*differenced(0), EVERY),
 }
 
 
