@@ -51,6 +51,7 @@ class Site:
     completed: Any = None  # its data with the gaps filled by unknowns, if `impute` asks for that
     imputes: str | None = None  # the outcome whose gaps this parameter fills
     restatement: Restatement | None = None  # of a parameter that a fit holds in other terms
+    is_coding: bool = False  # whether this constant is a statement's own, such as a formula's means or knots
     only_shapes_priors: bool = False  # whether the draws that a fit holds mean the same without this constant
     is_likelihood: bool = False
     message: str = ""  # of a check

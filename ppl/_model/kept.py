@@ -23,6 +23,7 @@ def own_site(name: str) -> Site:
 def kept(name: str, work_out: Callable[[], Numbers], *, only_shapes_priors: bool = False) -> np.ndarray:
     """A `constant` that is worked out only when it is fitted, since new rows may be too few for that."""
     value = constant(name, 0 if is_under_a_fit() else work_out())
+    own_site(name).is_coding = True
     own_site(name).only_shapes_priors = only_shapes_priors
     return value
 

@@ -88,7 +88,7 @@ class Shuffler:
         first = self._first.layout
         layout = model._layout(traceable=first.is_traceable)
         constants = {name: site.value for name, site in layout.of_kind("constant").items()}
-        codings = {name: site.value for name, site in first.of_kind("constant").items() if site.only_shapes_priors}
+        codings = {name: site.value for name, site in first.of_kind("constant").items() if site.is_coding}
         if all(np.array_equal(constants.get(name, ()), value) for name, value in codings.items()):
             return layout
         frozen = Frozen(layout.dimensions.labels, constants | codings, {}, {})

@@ -132,7 +132,7 @@ BODIES = {
     "a mean of a copy": (lambda df: line(mean_of(df, df["y"]), df["log_y"]), EVERY),
     "a constant": (by_constant, EVERY),
     "a prior": (by_prior, EVERY),
-    "a lag in a formula": (by_formula("x + last"), "rows"),
+    "a lag in a formula": (by_formula("scale(last)"), "rows"),
     "a mean in a formula": (by_formula("x + last", mean_of), EVERY),
     "a constant in a formula": (by_constant_in_a_formula, EVERY),
     "a known error": (lambda df: ppl.observe("y", dist.Normal(ppl.param("b", UNIT), df["y"] ** 2), df["y"]), ""),
