@@ -21,7 +21,7 @@ def declare_terms(prefix: str, labels: list[str]) -> str:
     name = f"{prefix}.term"
     fitted = fitted_labels(name)
     if fitted is not None and list(fitted) != labels:
-        raise ModelError(f"it has the terms {some(labels)}, but {some(fitted)} were fitted; use the fitted formula")
+        raise ModelError(f"its terms are {some(labels)}, where the fit has {some(fitted)}; use the fitted formula")
     dim(name, labels)
     return name
 

@@ -101,8 +101,9 @@ def test_fits_of_format_1_still_open(name):
     assert_same_fit(ppl.load(FIXTURES / name), awkward_fit())
 
 
-def test_fits_of_format_2_still_open():
-    assert_same_fit(ppl.load(FIXTURES / "fit-2.nc"), stranger_fit())
+@pytest.mark.parametrize("name", ["fit-2.nc", "fit-4.nc"])
+def test_fits_of_later_formats_still_open(name):
+    assert_same_fit(ppl.load(FIXTURES / name), stranger_fit())
 
 
 def test_checkpoints_of_format_1_still_open_and_go_on(tmp_path):
