@@ -36,6 +36,7 @@ class Extent:
     size: int
     is_rows: bool = True  # or it is a later axis, such as the times of a panel
     has_companions: bool = False  # numbers that count its rows, and arrays that have several entries for each
+    counts: list[str] | None = None  # the names of those numbers; format 3 has none, so any that is the size counts
     dims: list[str] = field(default_factory=list)  # the dimensions whose labels name its entries
     causes: Causes = field(default_factory=dict)
 
@@ -75,7 +76,7 @@ class Record:
     units: dict[str, str] = field(default_factory=dict)  # of each column of times or durations
     gaps: list[str] = field(default_factory=list)  # the columns that had missing values
     entries: list[str] = field(default_factory=list)  # of the dicts among the arguments, in their order
-    rows: dict[str, tuple[int, str]] = field(default_factory=dict)  # each column's length and fingerprint, if need be
+    rows: dict[str, tuple[int, str]] = field(default_factory=dict)  # a column's length and form/fingerprint
 
     @classmethod
     def read(cls, posterior: "Dataset | None") -> "Record":

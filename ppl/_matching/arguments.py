@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import math
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -18,7 +19,7 @@ from ppl._labels import column_names
 Value: TypeAlias = Any  # whatever a user passed: an array, a column, a table, a setting
 Change: TypeAlias = Callable[[str, Value], Value]  # of a variable's name and its value
 _MAX_DEPTH = 4  # of containers within containers, which may hold themselves
-SAMPLED = 2**15  # how many elements of an array its fingerprint covers; a millisecond's work
+_SAMPLED = 2**15  # how many elements of an array its fingerprint covers; a millisecond's work
 _LIBRARIES = {"numpy", "pandas", "polars", "xarray"}  # whose arrays can be cut, as JAX's dense ones can
 
 
@@ -28,7 +29,7 @@ def shape_of(value: Value) -> Shape:
         return (len(value), *shape_of(value[0])) if len(value) else (0,)
     libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
     is_array = isinstance(value, jax.Array) or not libraries.isdisjoint(_LIBRARIES)
-    if not is_array and not type(value).__name__.startswith(("csr_", "csc_")):
+    if not is_array and not hasattr(value, "tocsr"):
         return ()
     shape = tuple(value.sizes.values()) if hasattr(value, "data_vars") else getattr(value, "shape", ())
     return shape if isinstance(shape, tuple) else ()
@@ -56,7 +57,7 @@ def _changed(name: str, value: Value, change: Change, order: Sequence[str] = ())
         return holder
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return type(value)(**_changed(name, value._asdict(), change, order))
-    if type(value) in (tuple, list) and value and all(getattr(item, "shape", ()) for item in value):
+    if type(value) in (tuple, list) and any(getattr(item, "shape", ()) for item in value[:2]):
         return type(value)(_changed(f"{name}[{place}]", item, change) for place, item in enumerate(value))
     return change(name, value)
 
@@ -189,6 +190,8 @@ def taken(value: Value, axes: Sequence[int], places: np.ndarray) -> Value:
     for axis in axes:
         if hasattr(value, "isel"):
             value = value.isel({list(value.sizes)[axis]: places})
+        elif hasattr(value, "tocsr"):
+            value = value.tocsr()[(*[slice(None)] * axis, places)].asformat(value.format)
         else:
             key = (*[slice(None)] * axis, places.tolist()) if axis else places
             value = value.iloc[key] if hasattr(value, "iloc") else value[key]
@@ -228,8 +231,10 @@ def indexes_of(model: Model) -> dict[str, Value]:
 
 def fingerprint(value: Value) -> str:
     """The same for the same numbers, whatever their type."""
+    if hasattr(value, "tocsr"):
+        value = value @ np.cos(np.arange(value.shape[-1]))
     array = as_array(value)
-    sampled = array.flat[:: 1 + array.size // SAMPLED]
+    sampled = array.flat[:: 1 + array.size // _SAMPLED]
     if array.dtype.kind not in "biuf":
         return digest([array.shape, np.array([repr(item) for item in sampled.tolist()])])[:10]
     values = sampled.astype(float)
@@ -239,12 +244,27 @@ def fingerprint(value: Value) -> str:
         return digest([array.shape, values.astype("f") + 0, steps.astype("f") + 0])[:10]
 
 
-def leading_fingerprint(column: Value, size: int) -> str | None:
-    """The fingerprint of so many first rows of a column. None if they have a gap, as outcomes to predict do."""
+def is_fingerprinted(model: Model) -> bool:
+    """Whether fingerprints cover all of a model's data. A function, or an object of another kind, may hide some."""
+    others = [each for each in variables(model).values() if not shape_of(each)]
+    are_settings = all(each is None or np.isscalar(each) or getattr(each, "shape", None) == () for each in others)
+    sizes = [(math.prod(shape_of(each)), each) for each in columns_of(model).values()]
+    return are_settings and all(size < _SAMPLED and (as_array(each).size or not size) for size, each in sizes)
+
+
+def leading_fingerprint(column: Value, size: int) -> tuple[str, str]:
+    """The form of so many first rows, and their fingerprint, which says something only beside one of the same form.
+
+    The form is empty for a column with no gaps. Outcomes to predict have more gaps, and a longer panel more columns.
+    """
     import pandas as pd
 
-    sampled = as_array(taken(column, [0], np.arange(0, min(size, shape_of(column)[0]), 1 + size // SAMPLED)))
-    if sampled.ndim != 1 or gaps(sampled).any():
-        return None
-    first = pd.Series(sampled).infer_objects()
-    return fingerprint(first.dt.as_unit("us") if first.dtype.kind in "mM" else first)
+    shape = shape_of(column)
+    rows = np.arange(0, min(size, shape[0]), 1 + size * math.prod(shape[1:]) // _SAMPLED)
+    first = taken(column, [0], rows)
+    missing = gaps(first).sum()
+    form = f"{shape[1:]} {missing}" if shape[1:] or missing else ""
+    if as_array(first).ndim == 1:
+        first = pd.Series(as_array(first)).infer_objects()
+        first = first.dt.as_unit("us") if first.dtype.kind in "mM" else first
+    return form, fingerprint(first)

@@ -1,6 +1,6 @@
 """A few of the fitted rows, which a fit keeps so that it can see whether a body still makes the same of them.
 
-Only the columns that the body reads are kept.
+A column that the body does not read is left out. If the body needs it to be there, it is kept without its values.
 """
 
 import math
@@ -51,20 +51,54 @@ def unread_columns(model: Model, code: str, probe_of: ProbeOf) -> list[str]:
     if not names or sum(map(math.prod, arguments.shapes(model).values())) > 100 * _MAX_NUMBERS:
         return []
     base = probe_of(model)
-    keys = density_keys(base)
     unread: list[str] = []
     groups = [names]
     for number, group in enumerate(groups):
         if number > _MAX_RUNS:
             break
-        try:
-            probe = probe_of(_without(model, [*unread, *group]))
-            is_unread = density_keys(probe) == keys and all(probe.agrees(base, key) for key in keys)
-        except BodyError:
-            is_unread = False
+        is_unread = _has_same_density(_without(model, [*unread, *group]), base, probe_of)
         unread += group if is_unread else []
         groups += [group[::2], group[1::2]] if not is_unread and len(group) > 1 else []
     return unread
+
+
+def _has_same_density(model: Model, base: Probe, probe_of: ProbeOf) -> bool:
+    keys = density_keys(base)
+    try:
+        probe = probe_of(model)
+        return density_keys(probe) == keys and all(probe.agrees(base, key) for key in keys)
+    except BodyError:
+        return False
+
+
+def _blanked(model: Model, kept: Collection[str], probe_of: ProbeOf) -> tuple[Model, list[str]]:
+    """The model without the values of each index, text and column that its density does not read, and their names."""
+    base = probe_of(model)
+    stored = {arguments.fingerprint(site.value) for site in base.layout.of_kind("data", "observe").values()}
+    columns = {name: each for name, each in arguments.columns_of(model).items() if arguments.belongs_to(name, kept)}
+    names = [name for name, each in columns.items() if arguments.fingerprint(each) not in stored]
+    names.sort(key=lambda name: arguments.as_array(columns[name]).dtype.kind == "f")  # what may name people is first
+    variables = arguments.variables(model)
+    texts = [name for name, each in variables.items() if isinstance(each, str)]
+    labelled = {name: _unlabelled for name in kept if hasattr(variables[name], "coords")}
+    groups = [dict.fromkeys(arguments.indexes_of(model), _blank) | labelled]
+    groups += [{name: _blank} for name in texts + names]
+    blanks: list[str] = []
+    for group in filter(None, groups[:_MAX_RUNS]):
+        blanked = arguments.with_columns(model, group)
+        if _has_same_density(blanked, base, probe_of):
+            model = blanked
+            blanks += [name for name, change in group.items() if change is _blank]
+    return model, blanks
+
+
+def _blank(value: Value) -> Value:
+    shape = arguments.shape_of(value)
+    return arguments.like(value, 1 + np.arange(math.prod(shape)).reshape(shape)) if shape else ""
+
+
+def _unlabelled(array: Value) -> Value:
+    return array.drop_vars(array.coords)
 
 
 def _without(model: Model, names: Collection[str]) -> Model:
@@ -84,16 +118,20 @@ def density_keys(probe: Probe) -> list[str]:
 
 def excerpt_of(model: Model, record: Record, probe_of: ProbeOf) -> Json:
     """The model's arguments with its signatures on them, or an empty dict if it does not run on what can be kept."""
-    variables = arguments.variables(_without(model, record.unread))
-    small = {name: each for name, each in variables.items() if math.prod(arguments.shape_of(each)) <= _MAX_NUMBERS}
-    values = {name: as_plain(each) for name, each in small.items() if name not in record.unread}
-    values = {name: each for name, each in values.items() if each}
     lengths = {name: shape[0] for name, shape in arguments.shapes(model).items()}
-    left = variables.keys() - values.keys() - set(record.unread)
+    reduced = _without(model, record.unread)
+    variables = arguments.variables(reduced)
+    small = {name: each for name, each in variables.items() if math.prod(arguments.shape_of(each)) <= _MAX_NUMBERS}
+    kept = [name for name, each in small.items() if name not in record.unread and as_plain(each)]
+    left = variables.keys() - {*kept, *record.unread}
     if any(name in left for extent in record.verdict.extents if extent.is_rows for name in extent.members):
         return {}
-    excerpt = {"names": list(variables), "values": values, "lengths": lengths, "is_whole": not left}
     try:
+        blanked, blanks = _blanked(reduced, kept, probe_of)
+        record.categories = {name: each for name, each in record.categories.items() if name not in blanks}
+        values = {name: as_plain(each) for name, each in arguments.variables(blanked).items() if name in kept}
+        excerpt: Json = {"names": list(variables), "values": values, "blanks": blanks}
+        excerpt |= {"lengths": lengths, "is_whole": not left}
         probe = probe_of(on_excerpt(model, record, excerpt, with_own_columns=False))
         return excerpt | {"signatures": probe.signatures(density_keys(probe))}
     except BodyError:
@@ -108,16 +146,22 @@ def on_excerpt(model: Model, record: Record, excerpt: Json, with_own_columns: bo
     shapes = arguments.shapes(model)
     lengths = {name: excerpt["lengths"].get(fitted_name.get(name, name)) for name in shapes}
     usual_length = {shapes[name][0]: length for name, length in reversed(lengths.items()) if length}
+    blanks = excerpt["blanks"]
 
     def recalled(name: str, value: Value) -> Value:
         own = shapes.get(name, [0])[0]
         if own and own != (length := lengths[name] or usual_length.get(own, own)):
             value = arguments.taken(value, [0], np.arange(length) % own)
-        if not (plain := excerpt["values"].get(fitted_name.get(name, name))):
+        name = fitted_name.get(name, name)
+        if name not in excerpt["values"] or (with_own_columns and name in blanks):
             return value
-        kept = from_plain(plain)
-        if with_own_columns and own and arguments.is_table(value) and type(kept) is type(value):
-            for column in (each for each in value.columns if each not in kept.columns):
+        kept = from_plain(excerpt["values"][name])
+        if not (with_own_columns and own and type(kept) is type(value)):
+            return kept
+        if f"{name}.index" in blanks:
+            kept = kept.set_axis(value.index)
+        for column in value.columns if arguments.is_table(value) else ():
+            if column not in kept.columns or f"{name}[{column!r}]" in blanks:
                 kept = arguments.with_column(kept, column, getattr(value[column], "array", value[column]))
         return kept
 

@@ -74,13 +74,10 @@ class Comparison:
 
     @cached_property
     def is_same_call(self) -> bool:
-        """Whether it is the fitted body on the fitted arrays, whatever its other arguments."""
-        is_small = all(
-            np.prod(arguments.shape_of(each)) < arguments.SAMPLED for each in arguments.columns_of(self.model).values()
-        )
+        """Whether it is the fitted body on the fitted arrays, whatever its settings."""
         is_same_body = self.is_same_code or bool(self.record.excerpt)
         has_same_labels = not self.moved and all(self.first_rows().values())
-        return is_same_body and is_small and has_same_labels and self.has_fitted_arrays()
+        return is_same_body and has_same_labels and arguments.is_fingerprinted(self.model) and self.has_fitted_arrays()
 
     @cached_property
     def starts_as_fitted(self) -> bool:
@@ -118,9 +115,13 @@ class Comparison:
     def first_rows(self) -> dict[str, bool]:
         """Whether each column starts as it did. The body need not read it, as a trend reads no date."""
         columns = arguments.columns_of(self.model) | arguments.indexes_of(self.model)
-        rows = {name: each for name, each in self.record.rows.items() if name in columns}
-        found = {name: arguments.leading_fingerprint(columns[name], size) for name, (size, _) in rows.items()}
-        return {name: each == rows[name][1] for name, each in found.items() if each}
+        are_fitted = {}
+        for name in columns.keys() & self.record.rows.keys():
+            size, fitted = self.record.rows[name]
+            form, found = arguments.leading_fingerprint(columns[name], size)
+            if form == fitted.rpartition("/")[0]:
+                are_fitted[name] = found == fitted.rpartition("/")[2]
+        return are_fitted
 
     def has_fitted_labels(self, site: Site) -> bool:
         """Whether each of a site's dimensions starts with the labels that were fitted."""

@@ -19,14 +19,14 @@ from ppl._matching.trials import Trial, trial
 _FAR = 10  # in ranges of the column: beyond a clip at some standard deviations, and still in reach of a solver
 
 
-def outlying_trials(base: Probe, verdict: Verdict, extent: Extent, last: int) -> Iterator[Trial]:
-    """Runs with the rows from `last` on far above the others, and far below. Each compares the rows that stayed."""
+def outlying_trials(base: Probe, verdict: Verdict, extent: Extent, last: int, is_above: bool) -> Iterator[Trial]:
+    """Runs with the rows from `last` on far above the others, or far below. Each compares the rows that stayed."""
     by_rows = defaultdict(list)
     for name, column in (arguments.columns_of(base.model) | arguments.indexes_of(base.model)).items():
         if arguments.belongs_to(name.removesuffix(".index"), extent.members) and _is_measured(column, extent.size):
             by_rows[tuple(_moving_rows(base, arguments.as_array(column), last))].append(name)
     for flags, names in by_rows.items():
-        for is_above in (True, False) if any(flags) else ():
+        if any(flags):
             yield from _trials(base, verdict, names, np.array(flags), is_above)
 
 

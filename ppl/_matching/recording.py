@@ -77,8 +77,8 @@ def _add_tests(record: Record, model: Model, layout: Layout) -> None:
     sizes = {extent.size for extent in record.verdict.extents if extent.causes and extent.is_rows}
     for name, column in (arguments.columns_of(model) | arguments.indexes_of(model)).items():
         size = arguments.shape_of(column)[0]
-        if size in sizes and record.inputs is not None and (found := arguments.leading_fingerprint(column, size)):
-            record.rows[name] = size, found
+        if size in sizes and record.inputs is not None:
+            record.rows[name] = size, "/".join(arguments.leading_fingerprint(column, size))
 
 
 def value_at_point(record: Record, name: str, shape: Sequence[int]) -> np.ndarray:

@@ -85,8 +85,9 @@ def _extents(probe: Probe) -> list[Extent]:
         multiples = {
             name: [0] for name, length in lengths.items() if length > extent.size and length % extent.size == 0
         }
-        is_counted = any(type(value) is int and value == extent.size for value in arguments.variables(model).values())
-        if extent.size > 1 and (multiples or is_counted):
+        variables = arguments.variables(model)
+        extent.counts = [name for name, value in variables.items() if type(value) is int and value == extent.size]
+        if extent.size > 1 and (multiples or extent.counts):
             all_but_last = Cut(extent, np.arange(block_starts(probe.layout, extent.size)[-1]))
             extent.has_companions = not runs(with_cuts(model, [all_but_last]))
             extent.members |= multiples if extent.has_companions else {}
@@ -209,9 +210,12 @@ class _Examination:
             extent = replace(extent, size=self._starts[MAX_ROWS])
         last = Cut(extent, np.arange(self._starts[self._starts < extent.size][-1], extent.size))
         moved = set()
-        for far in outlying_trials(base, self._verdict, extent, last.places[0]):
-            alone = trial(far.probe, self._verdict, far.probe.model, last)
-            moved |= far.differing | (alone.differing - linked if alone else set())
+        for is_above in (True, False):
+            for far in outlying_trials(base, self._verdict, extent, last.places[0], is_above):
+                moved |= far.differing
+                # A solver such as odeint gives no true value at a time that goes back, so that row says nothing.
+                if (is_above or not base.slack) and (alone := trial(far.probe, self._verdict, far.probe.model, last)):
+                    moved |= alone.differing - linked
         return moved
 
     def _beside_a_copy(self) -> Causes:

@@ -47,7 +47,7 @@ def with_cuts(model: Model, cuts: Sequence[Cut]) -> Model:
             if axes := cut.extent.members.get(name):
                 value = arguments.taken(value, axes, cut.axis(arguments.shape_of(value)[axes[0]]).places)
             elif cut.extent.has_companions and type(value) is int and value == cut.extent.size:
-                return len(cut.places)
+                return len(cut.places) if cut.extent.counts is None or name in cut.extent.counts else value
         return value
 
     return arguments.with_variables(model, changed)

@@ -14,7 +14,7 @@ import ppl
 from ppl import distributions as dist
 from ppl._fit.plain_data import as_plain, from_plain
 from ppl._graph.tracing import precision
-from tests.helpers import made_up_fit
+from tests.helpers import UNIT, made_up_fit
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 SOURCE = """
@@ -95,6 +95,48 @@ def test_another_precision_is_no_edit():
 
 def test_a_fit_keeps_no_column_that_the_body_does_not_read(fit):
     assert "Secret" not in fit.posterior.attrs["ppl_model"]
+
+
+PEOPLE = pd.DataFrame(COLUMNS).assign(name=[f"Secret {number}" for number in range(40)])
+
+
+def dropping(df):
+    x = df.drop(columns=["name", "g", "y"]).to_numpy()[:, 0]
+    ppl.observe("y", dist.Normal(ppl.deterministic("mean", ppl.param("b", UNIT) * x), 1), df["y"])
+
+
+def bare(x, unused=None):
+    mean = ppl.deterministic("mean", ppl.param("b", UNIT) * np.asarray(x))
+    ppl.observe("y", dist.Normal(mean, 1), np.ones(len(x)))
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        (dropping, lambda df: [df.astype({"name": "category"})]),
+        (bare, lambda df: [df.set_index("name")["x"]]),
+        (bare, lambda df: [df.set_index("name")["x"].to_xarray()]),
+        (bare, lambda df: [df["x"], list(df["name"])]),
+        (bare, lambda df: [df["x"], {"password": "Secret"}]),
+    ],
+    ids=["dropped", "index", "coordinate", "list", "setting"],
+)
+def test_a_fit_keeps_no_other_value_that_the_body_does_not_read(body, arguments):
+    fit = made_up_fit(ppl.model(body)(*arguments(PEOPLE)))
+    assert json.loads(fit.posterior.attrs["ppl_model"])["excerpt"]
+    assert "Secret" not in fit.posterior.attrs["ppl_model"]
+    found = ppl.predict(ppl.model(body)(*arguments(PEOPLE[-2:])), fit).predictions["mean"]
+    assert_allclose(found[..., 1], 2 * fit.posterior["b"])
+
+
+def test_a_site_that_is_added_may_read_what_was_left_out():
+    def extended(df):
+        dropping(df)
+        ppl.deterministic("letters", ppl.data("count", df["name"].str.len() + df.index.str.len()) * 1.0)
+
+    people = PEOPLE.set_axis(list(PEOPLE["name"]))
+    fit = made_up_fit(ppl.model(dropping)(people))
+    assert_allclose(ppl.predict(ppl.model(extended)(people[-2:]), fit).predictions["letters"], 18)
 
 
 DAYS = pd.date_range("2024-03-30", periods=3, tz="Europe/Paris", name="day")

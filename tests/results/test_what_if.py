@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
-from scipy import signal, special, stats
+from scipy import signal, sparse, special, stats
 
 import ppl
 from ppl import distributions as dist
@@ -164,3 +165,57 @@ def test_a_body_may_read_a_rows_own_outcome_and_the_spread_of_all():
         2,
         20,
     )
+
+
+def test_odeint_from_a_fixed_start_is_predicted_at_other_times():
+    @ppl.model
+    def decay(times, y=None):
+        curve = odeint(lambda size, time, rate: -rate * size, 1.0, np.append(0, times), ppl.param("rate", UNIT))[1:]
+        ppl.observe("y", dist.Normal(ppl.deterministic("mean", curve), 1), y)
+
+    fit = made_up_fit(decay(np.linspace(0.2, 2, 8), np.ones(8)), rate=1.5)
+    grid = np.linspace(0.01, 3, 20)
+    assert_allclose(ppl.predict(decay(grid), fit).predictions["mean"][0, 0], np.exp(-1.5 * grid), rtol=1e-5)
+
+
+DESIGN = np.random.default_rng(2).normal(size=(9, 2))
+
+
+def linear(x, y):
+    ppl.observe("y", dist.Normal(ppl.deterministic("mean", x @ ppl.param("b", UNIT, shape=2)), 1), y)
+
+
+@pytest.mark.parametrize(
+    ("hide", "show", "other"),
+    [
+        (np.asarray, np.asarray, DESIGN + 1),
+        (lambda x: np.c_[x, np.full(9, np.nan)], lambda x: x[:, :2], DESIGN + 1),
+        (sparse.csr_array, lambda x: x.toarray(), DESIGN + 1),
+        (lambda x: lambda: x, lambda x: x(), 2 * DESIGN),
+        (lambda x: [[*x[0], 0], *x[1:].tolist()], lambda x: [row[:2] for row in x], 2 * DESIGN),
+    ],
+    ids=["matrix", "gaps", "sparse", "function", "ragged"],
+)
+def test_as_many_other_rows_are_not_taken_for_the_fitted_ones_however_they_are_held(hide, show, other):
+    centred = ppl.model(lambda x, y=None: linear(show(x) - np.mean(show(x), 0), y))
+    fit = made_up_fit(centred(hide(DESIGN), np.ones(9)), b=[1, 2])
+    found = ppl.predict(centred(hide(DESIGN)), fit).predictions["mean"]
+    assert_allclose(found[0, 0], (DESIGN - DESIGN.mean(0)) @ [1, 2])
+    with pytest.raises(ppl.ModelError, match=r"when other rows are left out|not passed as arguments"):
+        ppl.predict(centred(hide(other)), fit)
+
+
+@pytest.mark.parametrize(
+    ("body", "held"),
+    [
+        (lambda data: linear(*data), lambda x, y: [(x, y)]),
+        (lambda x, y: linear(x.toarray(), y), lambda x, y: [sparse.coo_matrix(x), y]),
+        (lambda x, y, n, k: linear(x.reshape(n, k), y), lambda x, y: [x, y, *x.shape]),
+    ],
+    ids=["tuple", "coo", "as many rows as columns"],
+)
+def test_new_rows_are_predicted_however_they_are_held(body, held):
+    model = ppl.model(body)
+    fit = made_up_fit(model(*held(DESIGN, np.ones(9))), b=[1, 2])
+    new = DESIGN[:2] + 1
+    assert_allclose(ppl.predict(model(*held(new, None)), fit).predictions["mean"][0, 0], new @ [1, 2])
