@@ -21,7 +21,7 @@ def declare_terms(prefix: str, labels: list[str]) -> str:
     name = f"{prefix}.term"
     fitted = fitted_labels(name)
     if fitted is not None and list(fitted) != labels:
-        raise ModelError(f"its terms are {some(labels)}, where the fit has {some(fitted)}; use the fitted formula")
+        raise ModelError(f"its terms are {some(labels)}, but the terms {some(fitted)} were fitted; use that formula")
     dim(name, labels)
     return name
 
