@@ -9,7 +9,7 @@ import ppl
 from benchmarks.report import seconds_per_gradient, table, timed
 from ppl import distributions as dist
 from ppl._graph.graph import trace
-from ppl._graph.hoisting import hoist
+from ppl._speedups.hoisting import hoist
 from tests.families import EVERY
 
 ROWS, TRIALS = 10_000, 20

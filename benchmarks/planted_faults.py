@@ -35,7 +35,7 @@ FAULTS = {
         "default=-np.inf) < np.inf",
     ),
     "a rewrite drops a copy": (
-        "_graph/peephole.py",
+        "_speedups/peephole.py",
         "mode=mode).sum(",
         "mode=mode)[1:].sum(",
     ),

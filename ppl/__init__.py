@@ -7,12 +7,10 @@ import jax as _jax
 from ppl import ad, distributions, gp, inference, special
 from ppl._api.approximation import approximate, optimize
 from ppl._api.sample import sample
-from ppl._decorator import Model, model, submodel
 from ppl._diagnostics.diagnostics import diagnose
-from ppl._errors import ModelError, SamplingError, SamplingWarning
 from ppl._fit.storage import load, save
 from ppl._formulas.terms import terms
-from ppl._model.statements import (
+from ppl._language.statements import (
     check,
     constant,
     data,
@@ -24,6 +22,7 @@ from ppl._model.statements import (
     observe,
     param,
 )
+from ppl._model import Model, model, submodel
 from ppl._prediction.predictive import posterior_predictive, predict, prior_predictive
 from ppl._scoring.cross_validation import cross_validate
 from ppl._scoring.evidence import log_evidence
@@ -31,6 +30,7 @@ from ppl._scoring.loo import loo
 from ppl._scoring.scoring import log_likelihood, log_prior
 from ppl._spline.statement import spline
 from ppl._target import LogDensity
+from ppl._utils.errors import ModelError, SamplingError, SamplingWarning
 from ppl._version import __version__
 from ppl.inference import HMC, NUTS, ChEES, Gibbs
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from ppl._errors import ModelError
+from ppl._utils.errors import ModelError
 
 
 class NotMixed(ModelError):

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Numbers, PyTree, Shape, Tensor, as_float, digest
-from ppl._errors import ModelError, element, some, whole_number
 from ppl._graph import host
-from ppl._graph.batching import run_batched
 from ppl._graph.explaining import explained_errors
 from ppl._graph.graph import Graph, programs_of
 from ppl._graph.tracing import lift, trace_afresh
+from ppl._speedups.batching import run_batched
+from ppl._utils.arrays import Numbers, PyTree, Shape, Tensor, as_float, digest
+from ppl._utils.errors import ModelError, element, some, whole_number
 
 START_RADIUS = 2.0
 

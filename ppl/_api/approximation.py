@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ppl._api.source import Source
-from ppl._decorator import Model
 from ppl._diagnostics.diagnostics import approximation_problem
-from ppl._errors import ModelError, SamplingError, resolve_seed, some, warn, whole_number
 from ppl._fit.fit import Fit, dataset
-from ppl._memory import require_memory
+from ppl._model import Model
 from ppl._rewrites.target import Form
 from ppl._target import Centring, LogDensity, Point, Record
-from ppl._warnings import leaving_filters_as_found
+from ppl._utils.errors import ModelError, SamplingError, resolve_seed, some, warn, whole_number
+from ppl._utils.memory import require_memory
+from ppl._utils.warnings import leaving_filters_as_found
 from ppl.ad import Backend
 from ppl.inference._approximate.importance import MAX_PARETO_K, Weighted, weighted
 from ppl.inference._approximate.mode import Mode, find_mode

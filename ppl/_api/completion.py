@@ -6,10 +6,10 @@ import time
 from ppl._api.settings import MAX_TRANSITIONS, Settings
 from ppl._diagnostics.conflicts import far_from_their_priors
 from ppl._diagnostics.convergence import has_converged
-from ppl._errors import warn
 from ppl._fit.fit import Groups, dataset
-from ppl._memory import fits_in_memory
-from ppl._model.layout import Layout
+from ppl._language.layout import Layout
+from ppl._utils.errors import warn
+from ppl._utils.memory import fits_in_memory
 from ppl.inference._adaptation.starts import start_groups
 from ppl.inference._runtime.checkpoint import Checkpoint
 from ppl.inference._runtime.progress import Progress

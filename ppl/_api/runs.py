@@ -10,16 +10,16 @@ import numpy as np
 from ppl._api.completion import complete
 from ppl._api.settings import Settings
 from ppl._api.source import Source
-from ppl._decorator import Model
 from ppl._diagnostics.conflicts import far_from_their_priors
-from ppl._errors import ModelError
 from ppl._fit.fit import Groups
-from ppl._memory import require_memory
+from ppl._language.layout import Layout
 from ppl._mixed_model import NotMixed
-from ppl._model.layout import Layout
+from ppl._model import Model
 from ppl._rewrites.mixed import mixed_model
 from ppl._rewrites.target import Form
 from ppl._target import Target, Wanted
+from ppl._utils.errors import ModelError
+from ppl._utils.memory import require_memory
 from ppl.ad import Reverse
 from ppl.inference import NUTS, Gibbs
 from ppl.inference._adaptation.optimised_starts import where_starts_lead

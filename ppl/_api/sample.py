@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from ppl._api.runs import Launcher
 from ppl._api.settings import Settings
 from ppl._api.source import Source
-from ppl._decorator import Model
 from ppl._diagnostics.diagnostics import suspected_problems
-from ppl._errors import ModelError, resolve_seed, warn
 from ppl._fit.fit import Fit, Groups, dataset
-from ppl._memory import release_copies
+from ppl._model import Model
 from ppl._target import LogDensity
-from ppl._warnings import leaving_filters_as_found
+from ppl._utils.errors import ModelError, resolve_seed, warn
+from ppl._utils.memory import release_copies
+from ppl._utils.warnings import leaving_filters_as_found
 from ppl.inference import HMC, NUTS, ChEES, Gibbs
 from ppl.inference._placement import Device, Placement, place
 from ppl.inference._runtime.checkpoint import Checkpoint

@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl._arrays import as_float, digest
-from ppl._errors import ModelError, brief, warn, whole_number
-from ppl._labels import Labels, in_zone, kind_of
-from ppl._memory import require_memory
-from ppl._model.layout import Layout
+from ppl._language.layout import Layout
 from ppl._target import Target
+from ppl._utils.arrays import as_float, digest
+from ppl._utils.errors import ModelError, brief, warn, whole_number
+from ppl._utils.labels import Labels, in_zone, kind_of
+from ppl._utils.memory import require_memory
 from ppl.ad._selection import resolve
 from ppl.inference._adaptation.adaptor import Adaptor
 from ppl.inference._adaptation.mass_matrix import MASS_MATRICES

@@ -8,23 +8,23 @@ from typing import TypeVar
 
 import numpy as np
 
-from ppl._blas import one_blas_thread
-from ppl._decorator import Model, as_model
-from ppl._errors import ModelError, brief, warn
 from ppl._fit.fit import Fit, Groups, as_fit, dataset, with_data
 from ppl._fit.restating import as_reported, reported_names, restated_start, with_checksum, with_parameters
-from ppl._graph.blocks import Hardware
 from ppl._graph.cache import use_disk_cache
 from ppl._graph.epochs import fresh_traces, library_code
 from ppl._graph.tracing import precision, trace_afresh
+from ppl._language.layout import Layout
+from ppl._language.notices import notify
 from ppl._matching.recording import record_of
-from ppl._memory import require_memory
-from ppl._model.layout import Layout
-from ppl._model.notices import notify
+from ppl._model import Model, as_model
 from ppl._prediction.derived import derived, failed_checks
 from ppl._prediction.predictive import Keep, chosen
 from ppl._rewrites.target import Form, model_target
+from ppl._speedups.blocks import Hardware
 from ppl._target import LogDensity, Point, Target
+from ppl._utils.blas import one_blas_thread
+from ppl._utils.errors import ModelError, brief, warn
+from ppl._utils.memory import require_memory
 from ppl.ad import Backend
 from ppl.ad._backends import is_compiled
 from ppl.ad._selection import resolve

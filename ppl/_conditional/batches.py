@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ppl._conditional.joint import Joint, Programs
-from ppl._threads import cores
+from ppl._utils.threads import cores
 
 Result = TypeVar("Result")
 

@@ -9,9 +9,9 @@ from ppl._conditional.joint import Joint, Programs, log_sum
 from ppl._conditional.proposal import Proposal, survey
 from ppl._conditional.units import Units
 from ppl._conditional.unknowns import too_large
-from ppl._errors import ModelError, some
 from ppl._fit.replaying import Arrays
-from ppl._memory import require_memory
+from ppl._utils.errors import ModelError, some
+from ppl._utils.memory import require_memory
 
 _TOLERANCE = 0.002  # in total variation, between a unit's draws and its conditional
 _MIN_EFFECTIVE = 12  # proposals, for their weights to be judged by

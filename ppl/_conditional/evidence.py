@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from ppl._conditional.unknowns import Unknowns
-from ppl._errors import ModelError
-from ppl._model.interpreter import Site
+from ppl._language.interpreter import Site
+from ppl._utils.errors import ModelError
 
 
 def present_events(site: Site) -> np.ndarray:

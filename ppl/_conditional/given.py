@@ -10,11 +10,11 @@ from ppl._conditional.drawing import conditional_draws
 from ppl._conditional.evidence import evidence_weights, present_events
 from ppl._conditional.units import Units, components
 from ppl._conditional.unknowns import Unknowns
-from ppl._errors import ModelError, some
 from ppl._fit.replaying import Arrays
+from ppl._language.interpreter import Site, along_first
+from ppl._language.replay import Flags
 from ppl._matching.matching import Matched
-from ppl._model.interpreter import Site, along_first
-from ppl._model.replay import Flags
+from ppl._utils.errors import ModelError, some
 
 Given = str | Sequence[str] | None
 

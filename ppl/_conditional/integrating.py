@@ -21,7 +21,7 @@ from ppl._conditional.proposal import Proposal, Survey, survey
 from ppl._conditional.units import Units, linked
 from ppl._conditional.unknowns import Unknowns, too_large
 from ppl._fit.replaying import Arrays
-from ppl._model.replay import is_partial
+from ppl._language.replay import is_partial
 
 _KOROBOV = 17797  # generates a lattice that is good at every power of 2 (Hickernell, Hong, L'Ecuyer and Lemieux 2000)
 _MIN_NODES, _MAX_NODES, _CHUNK = 8, 2048, 4

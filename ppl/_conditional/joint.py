@@ -15,13 +15,13 @@ from jax import Array, random
 
 from ppl._conditional.units import Units
 from ppl._conditional.unknowns import Substitute
-from ppl._errors import ModelError
 from ppl._fit.replaying import Arrays, draw_key, sites_of
 from ppl._graph.cache import staged
 from ppl._graph.epochs import library_code
 from ppl._graph.vectorising import vectorised
-from ppl._model.interpreter import Site
-from ppl._model.replay import is_partial
+from ppl._language.interpreter import Site
+from ppl._language.replay import is_partial
+from ppl._utils.errors import ModelError
 from ppl.distributions._family import constrained
 from ppl.distributions._vector_supports import entry_support
 

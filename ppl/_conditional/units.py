@@ -5,9 +5,9 @@ from __future__ import annotations  # SciPy loads its parts on first use
 import numpy as np
 import scipy
 
-from ppl._arrays import is_traced
 from ppl._conditional.unknowns import Unknowns, too_large
-from ppl._model.interpreter import along_first
+from ppl._language.interpreter import along_first
+from ppl._utils.arrays import is_traced
 
 MAX_DIMENSION = 200  # the continuous coordinates of a unit
 _MAX_STATES, _MAX_MIXED_STATES = 2**14, 2**8  # of a group, in a unit without continuous coordinates and with them

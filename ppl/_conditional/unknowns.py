@@ -13,15 +13,15 @@ import numpy as np
 import scipy
 from jax import Array, random
 
-from ppl._errors import ModelError
 from ppl._fit.replaying import sites_of, some_draws
 from ppl._graph import host
 from ppl._graph.dependence import Dependence, Read
 from ppl._graph.graph import WRAPPERS, Graph
 from ppl._graph.tracing import trace_afresh
+from ppl._language.interpreter import Site
+from ppl._language.replay import Flags, Replay
 from ppl._matching.matching import Matched
-from ppl._model.interpreter import Site
-from ppl._model.replay import Flags, Replay
+from ppl._utils.errors import ModelError
 
 _MAX_READS = 5 * 10**7  # pairs of a term and an entry
 _SCORED = ("param", "observe", "draw", "fixed", "factor")

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ppl._errors import element, some
 from ppl._graph import host
-from ppl._model.layout import Layout
+from ppl._language.layout import Layout
 from ppl._target import Centring, Target
+from ppl._utils.errors import element, some
 
 _COST = 18  # in log density, which is 6 sds of a normal. With less, a chain can cross to the other mode
 _COMPARED = 4  # chains, at most

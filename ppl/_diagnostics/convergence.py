@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ppl._arviz import is_version_1
-from ppl._errors import element
 from ppl._fit.fit import SAMPLE
 from ppl._fit.record import Record
-from ppl._warnings import filters_lock
+from ppl._utils.arviz import is_version_1
+from ppl._utils.errors import element
+from ppl._utils.warnings import filters_lock
 
 if TYPE_CHECKING:
     from xarray import Dataset

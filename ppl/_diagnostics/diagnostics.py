@@ -11,9 +11,9 @@ import numpy as np
 from ppl._diagnostics.causes import cause_of
 from ppl._diagnostics.convergence import MIN_DRAWS, Element, Elements
 from ppl._diagnostics.tails import heavy_tailed
-from ppl._errors import printable, some
 from ppl._fit.fit import SAMPLE, Fit, groups_of
-from ppl._warnings import leaving_filters_as_found
+from ppl._utils.errors import printable, some
+from ppl._utils.warnings import leaving_filters_as_found
 
 if TYPE_CHECKING:
     from xarray import Dataset

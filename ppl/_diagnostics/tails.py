@@ -5,8 +5,8 @@ The mean of their draws then converges slowly or never, and its Monte Carlo erro
 
 import numpy as np
 
-from ppl._arviz import pareto_smoothed
 from ppl._diagnostics.convergence import Element, Elements
+from ppl._utils.arviz import pareto_smoothed
 
 _INFINITE_VARIANCE = 0.5
 _LEAST_PARETO_K = 0.35  # one and a half of its standard errors below that

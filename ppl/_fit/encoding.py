@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ppl._errors import ModelError
-from ppl._labels import of_coordinate
+from ppl._utils.errors import ModelError
+from ppl._utils.labels import of_coordinate
 
 if TYPE_CHECKING:
     from xarray import Dataset, Variable

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from ppl._arviz import container
-from ppl._errors import ModelError
-from ppl._labels import as_coordinate, positions
-from ppl._model.interpreter import Site
-from ppl._model.layout import Layout
+from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
+from ppl._utils.arviz import container
+from ppl._utils.errors import ModelError
+from ppl._utils.labels import as_coordinate, positions
 from ppl._version import __version__
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppl._fit.fit import DATA, FITTED, SAMPLE, WITH_GAPS, Groups, as_listed, dataset, with_data
-from ppl._model.interpreter import Site, along_first
-from ppl._model.layout import Layout
+from ppl._language.interpreter import Site, along_first
+from ppl._language.layout import Layout
 
 if TYPE_CHECKING:
     from xarray import Dataset

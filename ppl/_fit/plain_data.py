@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl._arrays import to_numpy
 from ppl._fit.record import Json
+from ppl._utils.arrays import to_numpy
 
 
 def as_plain(value: Any) -> Json:

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ppl._fit.fit import SAMPLE, Groups, fitted_groups
-from ppl._labels import of_coordinate
-from ppl._model.frozen import Frozen, Order
+from ppl._language.frozen import Frozen, Order
+from ppl._utils.labels import of_coordinate
 
 if TYPE_CHECKING:
     from xarray import Dataset

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._decorator import Model
-from ppl._errors import ModelError
 from ppl._fit.fit import SAMPLE
 from ppl._graph.cache import staged
 from ppl._graph.callbacks import running_model
 from ppl._graph.epochs import fresh_traces, library_code
 from ppl._graph.vectorising import vectorised
-from ppl._memory import require_memory
-from ppl._model.elimination import Plan
-from ppl._model.interpreter import Handler, Site
-from ppl._model.layout import Layout
+from ppl._language.elimination import Plan
+from ppl._language.interpreter import Handler, Site
+from ppl._language.layout import Layout
+from ppl._model import Model
 from ppl._rewrites.enumeration import tabulate
+from ppl._utils.errors import ModelError
+from ppl._utils.memory import require_memory
 
 if TYPE_CHECKING:
     from xarray import Dataset

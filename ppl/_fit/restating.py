@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl._arrays import Numbers, as_float, broadcasts_to
-from ppl._errors import ModelError
 from ppl._fit.fit import SAMPLE, axes
-from ppl._model.layout import Layout
-from ppl._model.restatement import Restatement
+from ppl._language.layout import Layout
+from ppl._language.restatement import Restatement
+from ppl._utils.arrays import Numbers, as_float, broadcasts_to
+from ppl._utils.errors import ModelError
 
 if TYPE_CHECKING:
     from xarray import Dataset

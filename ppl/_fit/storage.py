@@ -11,12 +11,12 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from ppl._errors import ModelError
 from ppl._fit.encoding import decoded, encoded, plain_attrs, restored_attrs
 from ppl._fit.fit import Fit, as_fit, groups_of
 from ppl._fit.migration import with_untilted_correlations
 from ppl._fit.sealing import has_broken_seal, seal
-from ppl._warnings import leaving_filters_as_found
+from ppl._utils.errors import ModelError
+from ppl._utils.warnings import leaving_filters_as_found
 from ppl.inference._runtime.checkpoint import is_checkpoint
 
 FORMAT = 4

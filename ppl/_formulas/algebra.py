@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from ppl._errors import ModelError
 from ppl._formulas.syntax import split_sum, summands
+from ppl._utils.errors import ModelError
 
 _MAX_TERMS = 2000  # a design this wide takes some seconds to orthonormalise, and the time grows as the cube
 _MAX_PAIRS = 100_000  # of terms crossed in all, many of which may come to the same: a third of a second

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Tensor
-from ppl._errors import ModelError, label_text, quoted
 from ppl._formulas.algebra import FormulaVariable, Product, term_label
 from ppl._formulas.columns import moderate
 from ppl._formulas.contrasts import ColumnBlock, VariableSize, column_blocks, margin_that_r_omits, require_few_columns
 from ppl._formulas.factors import Levels
 from ppl._formulas.variables import ImputedColumn, Predictor, Variables
-from ppl._memory import require_memory
-from ppl._model.kept import is_under_a_fit
+from ppl._language.kept import is_under_a_fit
+from ppl._utils.arrays import Tensor
+from ppl._utils.errors import ModelError, label_text, quoted
+from ppl._utils.memory import require_memory
 
 _MAX_LEVELS = 2000  # of a term. A factor with more is nearly always an identifier, or numbers that were read as text
 

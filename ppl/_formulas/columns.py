@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ppl._arrays import is_traced, numbers, to_numpy
-from ppl._errors import ModelError, brief, some, whole_number
-from ppl._labels import categories
-from ppl._model import checks
+from ppl._language import checks
+from ppl._utils.arrays import is_traced, numbers, to_numpy
+from ppl._utils.errors import ModelError, brief, some, whole_number
+from ppl._utils.labels import categories
 
 Native: TypeAlias = Any  # a table or a column as the user holds it: of pandas, polars, NumPy or plain Python
 Scalar: TypeAlias = bool | int | float | str | None

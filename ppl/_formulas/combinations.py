@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ppl._errors import ModelError, label_text, quoted
 from ppl._formulas.algebra import Product, term_label
 from ppl._formulas.columns import Native
 from ppl._formulas.names import as_name
 from ppl._formulas.variables import Variables
-from ppl._labels import Labels, factorized, folded, in_order, positions
-from ppl._model.kept import fitted_labels, is_under_a_fit
-from ppl._model.statements import dim
+from ppl._language.kept import fitted_labels, is_under_a_fit
+from ppl._language.statements import dim
+from ppl._utils.errors import ModelError, label_text, quoted
+from ppl._utils.labels import Labels, factorized, folded, in_order, positions
 
 
 def group_labels(factor: Product, variables: Variables) -> Native:

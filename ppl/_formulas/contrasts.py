@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ppl._errors import ModelError
+from ppl._utils.errors import ModelError
 
 _MAX_COLUMNS = 4000  # room for two factors of the most levels that a term may have
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._arrays import Tensor, namespace
-from ppl._errors import ModelError
 from ppl._formulas.coding import DesignMatrix
 from ppl._formulas.names import restate
 from ppl._formulas.priors import lower_root, orthonormalising
-from ppl._model.kept import kept
-from ppl._model.statements import deterministic, dim, param
+from ppl._language.kept import kept
+from ppl._language.statements import deterministic, dim, param
+from ppl._utils.arrays import Tensor, namespace
+from ppl._utils.errors import ModelError
 from ppl.distributions import LKJ, Distribution, HalfStudentT, LKJCholesky
 from ppl.distributions._vector_supports import correlation_factor
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._errors import ModelError, at, first, quoted, some
 from ppl._formulas.columns import Column, ColumnKind, Scalar, Value, as_column, as_switch, finite_floats
 from ppl._formulas.names import as_name
-from ppl._labels import Labels, as_labels, categories, factorized, in_order, is_ordered, kind_of, positions
-from ppl._model import checks
-from ppl._model.kept import fitted_labels, is_under_a_fit
-from ppl._model.statements import dim
+from ppl._language import checks
+from ppl._language.kept import fitted_labels, is_under_a_fit
+from ppl._language.statements import dim
+from ppl._utils.errors import ModelError, at, first, quoted, some
+from ppl._utils.labels import Labels, as_labels, categories, factorized, in_order, is_ordered, kind_of, positions
 
 
 class Levels(NamedTuple):

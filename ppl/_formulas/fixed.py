@@ -11,14 +11,14 @@ from functools import cache, partial
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._arrays import Tensor
 from ppl._formulas.algebra import Product, term_label
 from ppl._formulas.coding import DesignMatrix, design_matrix
 from ppl._formulas.names import as_name, declare_terms, restate
 from ppl._formulas.priors import Priors, lower_root, orthonormalising
 from ppl._formulas.variables import Variables
-from ppl._model.kept import kept
-from ppl._model.statements import deterministic, param
+from ppl._language.kept import kept
+from ppl._language.statements import deterministic, param
+from ppl._utils.arrays import Tensor
 from ppl.distributions import Distribution, Normal
 
 

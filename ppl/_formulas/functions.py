@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from ppl._errors import ModelError
 from ppl._formulas import factors, transforms
 from ppl._formulas.columns import Column, ColumnKind, Scalar, Value, as_floats, as_value, finite_floats
+from ppl._utils.errors import ModelError
 
 Function = Callable[..., Value]
 Result = TypeVar("Result")

@@ -6,8 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from ppl._arrays import Tensor
-from ppl._errors import ModelError
 from ppl._formulas.algebra import GroupTerm, term_label
 from ppl._formulas.coding import design_matrix
 from ppl._formulas.combinations import group_labels
@@ -15,8 +13,10 @@ from ppl._formulas.covariance import DEGREES, group_covariance, report_covarianc
 from ppl._formulas.names import as_name, declare_terms, restate
 from ppl._formulas.priors import Priors
 from ppl._formulas.variables import Variables
-from ppl._model.kept import kept
-from ppl._model.statements import deterministic, index, param
+from ppl._language.kept import kept
+from ppl._language.statements import deterministic, index, param
+from ppl._utils.arrays import Tensor
+from ppl._utils.errors import ModelError
 from ppl.distributions import HalfStudentT, MultivariateNormal, Normal
 
 _MAX_EFFECTS = 100  # of one level. So many have about 5,000 correlations

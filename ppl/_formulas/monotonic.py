@@ -3,17 +3,17 @@
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._arrays import Tensor
-from ppl._errors import ModelError, at, first, quoted
 from ppl._formulas.algebra import FormulaVariable
 from ppl._formulas.columns import Column, ColumnKind, Value, as_column, finite_floats
 from ppl._formulas.factors import codes_among, order_of, ranks_in
 from ppl._formulas.names import as_name
 from ppl._formulas.priors import Priors
 from ppl._formulas.variables import Variables, within
-from ppl._labels import Labels, as_labels
-from ppl._model.kept import fitted_labels
-from ppl._model.statements import dim, param
+from ppl._language.kept import fitted_labels
+from ppl._language.statements import dim, param
+from ppl._utils.arrays import Tensor
+from ppl._utils.errors import ModelError, at, first, quoted
+from ppl._utils.labels import Labels, as_labels
 from ppl.distributions import Dirichlet, Normal
 from ppl.distributions._vector_supports import simplex
 

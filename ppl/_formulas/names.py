@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ppl._errors import ModelError, some
-from ppl._model.interpreter import current
-from ppl._model.kept import fitted_labels, own_site
-from ppl._model.restatement import Report, Restatement
-from ppl._model.statements import dim
+from ppl._language.interpreter import current
+from ppl._language.kept import fitted_labels, own_site
+from ppl._language.restatement import Report, Restatement
+from ppl._language.statements import dim
+from ppl._utils.errors import ModelError, some
 
 
 def as_name(text: str) -> str:

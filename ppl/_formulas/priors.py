@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ppl._arrays import Numbers, Tensor, as_float, is_traced
-from ppl._errors import ModelError, brief, some
 from ppl._formulas.names import as_name
+from ppl._utils.arrays import Numbers, Tensor, as_float, is_traced
+from ppl._utils.errors import ModelError, brief, some
 from ppl.distributions import Distribution
 
 _ALIASED = 1e-11  # the share of a column's size below which what the earlier ones leave of it is rounding

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ppl._arrays import Tensor, dates, positions_in_space
-from ppl._errors import ModelError
 from ppl._fit.fit import SAMPLE
 from ppl._formulas.algebra import FormulaVariable
 from ppl._formulas.columns import Column, ColumnKind, Value, as_column, as_count, finite_floats
@@ -17,10 +15,12 @@ from ppl._formulas.names import as_name, restate
 from ppl._formulas.priors import Priors
 from ppl._formulas.transforms import distinct_texts
 from ppl._formulas.variables import Variables, within
-from ppl._model.inputs import require_fitted_kind
-from ppl._model.kept import fit_keeps, is_under_a_fit, kept, own_site
+from ppl._language.inputs import require_fitted_kind
+from ppl._language.kept import fit_keeps, is_under_a_fit, kept, own_site
 from ppl._spline.bases import MAX_KNOTS, SmoothBasis, curve_basis, cyclic_basis, surface_basis, tensor_basis
 from ppl._spline.statement import penalised
+from ppl._utils.arrays import Tensor, dates, positions_in_space
+from ppl._utils.errors import ModelError
 
 if TYPE_CHECKING:
     from xarray import DataArray, Dataset

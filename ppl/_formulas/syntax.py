@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ppl._errors import ModelError
+from ppl._utils.errors import ModelError
 
 _MAX_LENGTH = 100_000  # characters: room for as many terms as a formula may have, and read within half a second
 _MAX_DEPTH = 100  # of a tree, which is walked by recursion within Python's limit of 1,000 frames

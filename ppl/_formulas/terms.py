@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl._arrays import Numbers, Tensor
-from ppl._errors import ModelError, brief
 from ppl._formulas.algebra import Formula, parse
 from ppl._formulas.columns import Value, finite_floats
 from ppl._formulas.fixed import fixed_effects
@@ -15,9 +13,11 @@ from ppl._formulas.monotonic import monotonic_effect
 from ppl._formulas.priors import Priors
 from ppl._formulas.smooths import smooth
 from ppl._formulas.variables import Variables, within
-from ppl._model.dimensions import check_name
-from ppl._model.interpreter import current
-from ppl._warnings import filters_lock
+from ppl._language.dimensions import check_name
+from ppl._language.interpreter import current
+from ppl._utils.arrays import Numbers, Tensor
+from ppl._utils.errors import ModelError, brief
+from ppl._utils.warnings import filters_lock
 from ppl.distributions import Distribution
 
 if TYPE_CHECKING:

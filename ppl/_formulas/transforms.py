@@ -9,8 +9,6 @@ from functools import cache
 
 import numpy as np
 
-from ppl._arrays import Numbers
-from ppl._errors import ModelError, at, first
 from ppl._formulas.columns import (
     Column,
     ColumnKind,
@@ -21,7 +19,9 @@ from ppl._formulas.columns import (
     finite_floats,
     listed_floats,
 )
-from ppl._model.kept import kept
+from ppl._language.kept import kept
+from ppl._utils.arrays import Numbers
+from ppl._utils.errors import ModelError, at, first
 
 _MAX_DEGREE = 25  # about where R's poly gives up, as the powers can no longer be told apart
 _MAX_PIECES = 500  # of a spline or a cut: the limit on the knots of ppl.spline

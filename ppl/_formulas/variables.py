@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._errors import ModelError
 from ppl._formulas import factors
 from ppl._formulas.algebra import FormulaVariable
 from ppl._formulas.columns import (
@@ -41,10 +40,11 @@ from ppl._formulas.functions import (
 )
 from ppl._formulas.names import as_name
 from ppl._formulas.transforms import Learnt
-from ppl._labels import factorized
-from ppl._model import checks
-from ppl._model.interpreter import current
-from ppl._model.kept import fitted_labels, is_under_a_fit
+from ppl._language import checks
+from ppl._language.interpreter import current
+from ppl._language.kept import fitted_labels, is_under_a_fit
+from ppl._utils.errors import ModelError
+from ppl._utils.labels import factorized
 
 
 class ImputedColumn(NamedTuple):

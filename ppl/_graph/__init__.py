@@ -1,1 +1,1 @@
-"""Turn a Python function into compiled programs that do not depend on the values of its data."""
+"""The graph of a traced function, its analyses, and the caches of what is compiled from it."""

@@ -13,7 +13,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from ppl._graph import internals
 from ppl._graph.recent import traced
 from ppl._graph.tracing import lift
-from ppl._warnings import warnings_ignored, warnings_raised
+from ppl._utils.warnings import warnings_ignored, warnings_raised
 
 _DISK_SETTINGS = {
     "jax_compilation_cache_max_size": (-1, 2**29),

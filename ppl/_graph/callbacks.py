@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from ppl._errors import SamplingError
+from ppl._utils.errors import SamplingError
 
 _FRAMES = re.compile(r'.*Traceback \(most recent call last\):\n(  File ".*\n)*')
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl._arrays import Shape, compact
 from ppl._graph import host
 from ppl._graph.graph import WRAPPERS, Equation, Graph, scan_counts
 from ppl._graph.propagation import Domain
+from ppl._utils.arrays import Shape, compact
 
 _MAX_READS = 16  # of one source by one value; any more count as reading all of it
 _COMPILED = (

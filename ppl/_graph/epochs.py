@@ -19,7 +19,7 @@ from types import FrameType
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from ppl._arrays import PyTree
+from ppl._utils.arrays import PyTree
 
 _SHORT_LIFE = 32  # epochs, or about ten calls. Watching doubles the time of a trace, so a script is spared it
 _MOST_KEPT = 256  # epochs, whose traces take about 25 MB

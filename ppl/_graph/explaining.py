@@ -10,8 +10,8 @@ from pathlib import Path
 
 import jax
 
-from ppl._errors import ModelError
 from ppl._graph.internals import drop_footer, is_library_file
+from ppl._utils.errors import ModelError
 
 _TABLES = ("pandas", "polars", "xarray", "pyarrow")
 _SHOWS_A_TABLE = r"\b(Series|DataFrame|DataArray|MaskedArray|masked arrays)\b|\n(Name|Length): .*dtype: "

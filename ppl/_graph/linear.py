@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._arrays import Shape, namespace
 from ppl._graph import host
 from ppl._graph.dependence import Dependence, Read
 from ppl._graph.expression import Values
 from ppl._graph.graph import Equation
 from ppl._graph.propagation import Domain
+from ppl._utils.arrays import Shape, namespace
 
 _MAX_TERMS = 256
 _MAX_NESTED_WIDTH = 64  # of a sum within a sum, whose arrays are repeated for it

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ppl._arrays import Shape
 from ppl._graph.dependence import Dependence
 from ppl._graph.expression import Expression, Values
 from ppl._graph.graph import WRAPPERS, Equation, Graph, is_program, programs_of
 from ppl._graph.linear import RULES, Linear, Term, is_identity
+from ppl._utils.arrays import Shape
 
 _SIZES = ("shape", "new_sizes", "limit_indices", "slice_sizes")  # the parameters of equations that can hold a length
 

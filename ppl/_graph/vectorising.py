@@ -11,8 +11,8 @@ import jax
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
-from ppl._arrays import PyTree
 from ppl._graph.graph import Graph
+from ppl._utils.arrays import PyTree
 
 
 def vectorised(function: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from ppl._arrays import Shape, digest, to_numpy
-from ppl._decorator import Model
-from ppl._labels import column_names
+from ppl._model import Model
+from ppl._utils.arrays import Shape, digest, to_numpy
+from ppl._utils.labels import column_names
 
 Value: TypeAlias = Any  # whatever a user passed: an array, a column, a table, a setting
 Change: TypeAlias = Callable[[str, Value], Value]  # of a variable's name and its value

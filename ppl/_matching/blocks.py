@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ppl._graph import host
-from ppl._model.layout import Layout
+from ppl._language.layout import Layout
 
 
 def row_counts(layout: Layout) -> list[int]:

@@ -8,10 +8,12 @@ from numbers import Real
 import narwhals as nw
 import numpy as np
 
-from ppl._decorator import Model
-from ppl._errors import ModelError
 from ppl._fit.record import Json, Record
-from ppl._labels import (
+from ppl._matching import arguments
+from ppl._matching.arguments import Value
+from ppl._model import Model
+from ppl._utils.errors import ModelError
+from ppl._utils.labels import (
     as_labels,
     categories,
     column_names,
@@ -22,8 +24,6 @@ from ppl._labels import (
     time_zone,
     with_column_order,
 )
-from ppl._matching import arguments
-from ppl._matching.arguments import Value
 
 
 def note_types(record: Record, columns: dict[str, Value]) -> None:

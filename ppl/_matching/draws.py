@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl._errors import ModelError, some
 from ppl._fit.fit import SAMPLE, axes
 from ppl._fit.record import FIRST, ROWS
+from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
 from ppl._matching.fitted_rows import Comparison
 from ppl._matching.probing import Axis, followed, labelled_axes, leading
-from ppl._model.interpreter import Site
-from ppl._model.layout import Layout
+from ppl._utils.errors import ModelError, some
 
 if TYPE_CHECKING:
     from xarray import Dataset

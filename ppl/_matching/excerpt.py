@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from ppl._decorator import Model
 from ppl._fit.plain_data import as_plain, from_plain
 from ppl._fit.record import Extent, Json, Record
 from ppl._matching import arguments
@@ -18,6 +17,7 @@ from ppl._matching.blocks import block_starts
 from ppl._matching.column_types import with_fitted_types
 from ppl._matching.probing import BodyError, Probe
 from ppl._matching.trials import Cut, runs, with_cuts
+from ppl._model import Model
 
 _ROWS = 12  # an edit that changes one row in four then shows nearly always
 _MAX_NUMBERS = 20_000  # of one argument, which makes some hundreds of kilobytes

@@ -6,16 +6,16 @@ from functools import cached_property
 
 import numpy as np
 
-from ppl._decorator import Model
 from ppl._fit.fit import Groups, fitted_data
 from ppl._fit.record import Record, Signature, Verdict
-from ppl._labels import Labels, are_same
+from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
 from ppl._matching import arguments
 from ppl._matching.probing import Probe
 from ppl._matching.recording import body_digest, signatures
 from ppl._matching.trials import Cut, with_cuts
-from ppl._model.interpreter import Site
-from ppl._model.layout import Layout
+from ppl._model import Model
+from ppl._utils.labels import Labels, are_same
 
 
 @dataclass

@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from ppl._decorator import Model
-from ppl._errors import ModelError, at, first
 from ppl._fit.record import Record
-from ppl._labels import categories
 from ppl._matching import arguments
 from ppl._matching.arguments import Value
 from ppl._matching.probing import VALUE, BodyError, Probe
+from ppl._model import Model
+from ppl._utils.errors import ModelError, at, first
+from ppl._utils.labels import categories
 
 _FAR = 1e30  # beyond any threshold, and within single precision
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppl._errors import ModelError
 from ppl._fit.record import Extent, Verdict
-from ppl._labels import as_labels, positions, spare_labels
+from ppl._language.dimensions import Dimension
+from ppl._language.frozen import Order
 from ppl._matching import arguments
 from ppl._matching.probing import Probe
 from ppl._matching.trials import MAX_ROWS, Cut, members_of, runs, trial, with_cuts, with_orders
-from ppl._model.dimensions import Dimension
-from ppl._model.frozen import Order
+from ppl._utils.errors import ModelError
+from ppl._utils.labels import as_labels, positions, spare_labels
 
 
 def presentation(probe: Probe, extents: Sequence[Extent]) -> dict[str, Order]:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ppl._decorator import Model
-from ppl._errors import ModelError
 from ppl._fit.fit import Groups
 from ppl._fit.record import ROWS, Record, Verdict
 from ppl._fit.replaying import Arrays
 from ppl._fit.restating import with_parameters
+from ppl._language.layout import Layout
+from ppl._language.replay import Flags
 from ppl._matching.column_types import other_orders, with_fitted_types
 from ppl._matching.draws import along_fit, draws_of, in_new_order, keeps_rows
 from ppl._matching.fitted_rows import Comparison
@@ -34,8 +34,8 @@ from ppl._matching.probing import BodyError, probe_at
 from ppl._matching.recording import outline, value_at_point
 from ppl._matching.rows import examine, examine_again
 from ppl._matching.trials import runs, trial, with_orders
-from ppl._model.layout import Layout
-from ppl._model.replay import Flags
+from ppl._model import Model
+from ppl._utils.errors import ModelError
 
 if TYPE_CHECKING:
     from xarray import Dataset

@@ -5,15 +5,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ppl._errors import ModelError, quoted, some
 from ppl._fit.record import Verdict
-from ppl._labels import Labels, folded, positions
+from ppl._language.dimensions import Dimension
+from ppl._language.frozen import unseen_labels
+from ppl._language.hierarchy import has_learnt_prior
+from ppl._language.layout import Layout
+from ppl._language.times import skips_times
 from ppl._matching.probing import Axis
-from ppl._model.dimensions import Dimension
-from ppl._model.frozen import unseen_labels
-from ppl._model.hierarchy import has_learnt_prior
-from ppl._model.layout import Layout
-from ppl._model.times import skips_times
+from ppl._utils.errors import ModelError, quoted, some
+from ppl._utils.labels import Labels, folded, positions
 
 NewLevels: TypeAlias = str | Mapping[str, str]
 Along: TypeAlias = Mapping[str, list[Axis | None]]  # what each axis of each parameter follows

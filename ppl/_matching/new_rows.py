@@ -9,17 +9,17 @@
 
 from collections.abc import Collection, Mapping
 
-from ppl._errors import ModelError, quoted, some
 from ppl._fit.record import Cause, Causes, Extent
-from ppl._labels import are_same, positions
+from ppl._language.interpreter import Site
+from ppl._language.times import are_regular, skips_times
 from ppl._matching.fitted_rows import Comparison
 from ppl._matching.levels import changed_by_new_levels
 from ppl._matching.new_levels import Unseen, are_appended
 from ppl._matching.probing import VALUE, WEIGHTS, site_of
 from ppl._matching.rows import worse
 from ppl._matching.trials import lengths_of
-from ppl._model.interpreter import Site
-from ppl._model.times import are_regular, skips_times
+from ppl._utils.errors import ModelError, quoted, some
+from ppl._utils.labels import are_same, positions
 
 _REFUSALS: dict[Cause, str] = {
     "in order": "depends on the rows before each, as a series does, and these rows are not known to start where the "

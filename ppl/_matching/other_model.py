@@ -6,20 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._decorator import Model
-from ppl._errors import ModelError, some
 from ppl._fit.fit import SAMPLE
 from ppl._fit.replaying import Arrays
 from ppl._graph import host
 from ppl._graph.tracing import trace_afresh
+from ppl._language.density import Density
+from ppl._language.interpreter import Site
 from ppl._matching.excerpt import density_keys, on_excerpt
 from ppl._matching.fitted_rows import Comparison
 from ppl._matching.probing import BodyError, Probe, site_of
 from ppl._matching.recording import family
 from ppl._matching.trials import with_orders
-from ppl._model.density import Density
-from ppl._model.interpreter import Site
+from ppl._model import Model
 from ppl._rewrites.joint import log_joint
+from ppl._utils.errors import ModelError, some
 
 _COMPARED_DRAWS = 7  # an odd number, for a median that one overflow does not move
 _DRIFT = 1e-7  # what another processor or version of JAX may change of a signature

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._decorator import Model
 from ppl._fit.record import FIRST, ROWS, Signature, Verdict
 from ppl._fit.replaying import Arrays
 from ppl._graph import host
 from ppl._graph.graph import Graph
-from ppl._labels import Labels, positions
-from ppl._model.discovery import Variation
-from ppl._model.interpreter import Site
-from ppl._model.layout import Layout
-from ppl._warnings import callback_errors_unlogged, warnings_ignored
+from ppl._language.discovery import Variation
+from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
+from ppl._model import Model
+from ppl._utils.labels import Labels, positions
+from ppl._utils.warnings import callback_errors_unlogged, warnings_ignored
 
 VALUE = "/value"  # after an outcome's name, for its data in place of its distribution
 WEIGHTS = "/weights"

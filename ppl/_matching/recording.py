@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl._arrays import digest
-from ppl._decorator import Model
 from ppl._fit.record import Record, Signature
-from ppl._labels import Labels, column_names
+from ppl._language.frozen import Frozen
+from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
 from ppl._matching import arguments, excerpt
 from ppl._matching.arguments import Value
 from ppl._matching.column_types import note_types
 from ppl._matching.levels import unused_categories
 from ppl._matching.probing import VALUE, Probe, leading, lined_up, probe_at
 from ppl._matching.rows import examine
-from ppl._model.frozen import Frozen
-from ppl._model.interpreter import Site
-from ppl._model.layout import Layout
+from ppl._model import Model
+from ppl._utils.arrays import digest
+from ppl._utils.labels import Labels, column_names
 
 if TYPE_CHECKING:
     from xarray import Dataset

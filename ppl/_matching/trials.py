@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._decorator import Model
 from ppl._fit.record import FIRST, ROWS, Extent, Members, Verdict
-from ppl._labels import column_names
+from ppl._language.frozen import Order
 from ppl._matching import arguments
 from ppl._matching.arguments import Value
 from ppl._matching.blocks import row_counts
@@ -23,7 +22,8 @@ from ppl._matching.probing import (
     lined_up,
     site_of,
 )
-from ppl._model.frozen import Order
+from ppl._model import Model
+from ppl._utils.labels import column_names
 
 MAX_ROWS = 200  # of a trial: enough to show a statistic, and as quick to trace as one row
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from jax import Array, random
 
-from ppl._decorator import Model
-from ppl._errors import ModelError, warn
 from ppl._fit.replaying import Arrays, draw_key, for_each_draw, sites_of, some_draws
 from ppl._graph import host
 from ppl._graph.tracing import trace_afresh
-from ppl._model.interpreter import Site
-from ppl._model.layout import Layout
-from ppl._model.replay import Flags, Replay
+from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
+from ppl._language.replay import Flags, Replay
+from ppl._model import Model
 from ppl._rewrites.composition import marginalisation
+from ppl._utils.errors import ModelError, warn
 
 _DERIVED = 2  # the seed's stream; 0 is for the starts and 1 for the transitions
 _CHECKED_DRAWS = 21

@@ -8,16 +8,16 @@ from functools import partial
 
 import numpy as np
 
-from ppl._decorator import Model
-from ppl._errors import ModelError
 from ppl._graph import host
+from ppl._language.frozen import Frozen
+from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
 from ppl._matching import arguments
 from ppl._matching.arguments import Value
 from ppl._matching.matching import Matched
 from ppl._matching.probing import VALUE, BodyError, Probe, brief_layout
-from ppl._model.frozen import Frozen
-from ppl._model.interpreter import Site
-from ppl._model.layout import Layout
+from ppl._model import Model
+from ppl._utils.errors import ModelError
 
 _REMEDY = "write the series with AR or StateSpace, or with its innovations as parameters"
 

@@ -8,24 +8,24 @@ import numpy as np
 from jax import Array
 
 from ppl._conditional.given import Conditioning, Given, Known
-from ppl._decorator import Model, as_model
-from ppl._errors import ModelError, resolve_seed, some, warn, whole_number
 from ppl._fit.fit import Fit, as_fit, as_listed, dataset, fitted_groups, groups_of, with_data, with_groups
 from ppl._fit.pairing import holds, paired_with_data, with_predictions, without_gaps
 from ppl._fit.replaying import Arrays, by_chain, count_draws, for_each_draw, like, sites_of
 from ppl._fit.restating import as_reported
-from ppl._labels import as_coordinate
+from ppl._language.alignment import class_dimension
+from ppl._language.discovery import require_steady
+from ppl._language.layout import Layout
+from ppl._language.notices import notify
+from ppl._language.replay import Simulate
 from ppl._matching.matching import Matched, explained, match, with_constants
 from ppl._matching.new_levels import NewLevels
-from ppl._memory import require_memory
-from ppl._model.alignment import class_dimension
-from ppl._model.discovery import require_steady
-from ppl._model.layout import Layout
-from ppl._model.notices import notify
-from ppl._model.replay import Simulate
+from ppl._model import Model, as_model
 from ppl._prediction.derived import failed_checks, report_checks
 from ppl._prediction.own_outcomes import check_predicted, check_simulated
-from ppl._warnings import leaving_filters_as_found
+from ppl._utils.errors import ModelError, resolve_seed, some, warn, whole_number
+from ppl._utils.labels import as_coordinate
+from ppl._utils.memory import require_memory
+from ppl._utils.warnings import leaving_filters_as_found
 
 if TYPE_CHECKING:
     from xarray import Dataset

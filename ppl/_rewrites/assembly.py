@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree
-from ppl._errors import warn
-from ppl._graph.blocks import Hardware, RowSum, count_parts
 from ppl._graph.expression import Expression, with_expressions
 from ppl._graph.graph import PLAIN_CALLS, Graph, trace
 from ppl._graph.rows import Rows
-from ppl._memory import release_copies
-from ppl._model.interpreter import Site
+from ppl._language.interpreter import Site
 from ppl._rewrites.composition import SURROGATE, rewritten_total
 from ppl._rewrites.large_site import LargeSite
 from ppl._rewrites.likelihood.lookups import folded
+from ppl._speedups.blocks import Hardware, RowSum, count_parts
 from ppl._target import Notes, Rewritten, Wanted
+from ppl._utils.arrays import PyTree
+from ppl._utils.errors import warn
+from ppl._utils.memory import release_copies
 from ppl.distributions._base import Reduction
 
 MIN_ROWS = 2000  # with fewer, the rewriting takes longer than it saves

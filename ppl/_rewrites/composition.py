@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ppl._model.layout import Layout
+from ppl._language.layout import Layout
 from ppl._rewrites.centring.autoregressive import Autoregressive
 from ppl._rewrites.centring.correlated import Correlated
 from ppl._rewrites.centring.elementwise import Elementwise

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import PyTree, compact
-from ppl._errors import ModelError
 from ppl._graph import host
-from ppl._graph.broadcasting import unbroadcast
 from ppl._graph.graph import PLAIN_CALLS, trace
 from ppl._graph.vectorising import vectorised
-from ppl._model.elimination import Plan, Scope, by_pattern, flat, neighbours, units_of
-from ppl._model.interpreter import Site
-from ppl._model.layout import Layout
+from ppl._language.elimination import Plan, Scope, by_pattern, flat, neighbours, units_of
+from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
 from ppl._rewrites.interfaces import Given, Marginalisation
+from ppl._speedups.broadcasting import unbroadcast
+from ppl._utils.arrays import PyTree, compact
+from ppl._utils.errors import ModelError
 from ppl.special import logsumexp
 from ppl.special._elementary import times
 

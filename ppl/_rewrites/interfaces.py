@@ -6,13 +6,13 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree, Shape
 from ppl._graph import host
-from ppl._graph.blocks import RowSum
 from ppl._graph.expression import Expression
-from ppl._model.layout import Layout
+from ppl._language.layout import Layout
 from ppl._rewrites.large_site import LargeSite
+from ppl._speedups.blocks import RowSum
 from ppl._target import Correction
+from ppl._utils.arrays import PyTree, Shape
 from ppl.distributions import Distribution
 
 Parameters = dict[

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Numbers, PyTree, is_traced
-from ppl._errors import ModelError
-from ppl._model.density import Density
-from ppl._model.interpreter import ModelTrace, Site
-from ppl._model.layout import Interpret, Layout
+from ppl._language.density import Density
+from ppl._language.interpreter import ModelTrace, Site
+from ppl._language.layout import Interpret, Layout
 from ppl._rewrites.composition import marginalisation
 from ppl._target import LogDensity
+from ppl._utils.arrays import Numbers, PyTree, is_traced
+from ppl._utils.errors import ModelError
 
 
 def marginalised(

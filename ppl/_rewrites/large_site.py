@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Shape
-from ppl._graph.blocks import Hardware, RowSum, row_sum
-from ppl._graph.cells import Cells, find_cells
 from ppl._graph.expression import Expression
 from ppl._graph.linear import MOVE_RULES, PRODUCT_RULES, Form, Term, value_of
 from ppl._graph.rows import RowFunction, Rows
+from ppl._speedups.blocks import Hardware, RowSum, row_sum
+from ppl._speedups.cells import Cells, find_cells
 from ppl._target import Wanted
+from ppl._utils.arrays import Shape
 from ppl.distributions._base import Reduction, Squares
 from ppl.special._elementary import times
 

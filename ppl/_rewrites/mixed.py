@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import digest, is_traced
 from ppl._graph import host
 from ppl._graph.dependence import Dependence
 from ppl._graph.graph import PLAIN_CALLS, Graph
 from ppl._graph.linear import MOVE_RULES, PRODUCT_RULES, Form, Linear, Lookup, Term, value_of
 from ppl._graph.tracing import trace_afresh
+from ppl._language.density import Density, total
+from ppl._language.interpreter import Site
+from ppl._language.layout import Interpret, Layout
 from ppl._mixed_model import Factor, Hyper, Loading, MixedModel, NotMixed
-from ppl._model.density import Density, total
-from ppl._model.interpreter import Site
-from ppl._model.layout import Interpret, Layout
 from ppl._rewrites.assembly import Declared, declared
+from ppl._utils.arrays import digest, is_traced
 from ppl.distributions import Cauchy, Flat, Normal, StudentT
 from ppl.distributions._base import Scaled, ScaledVectors, Squares
 from ppl.distributions._family import constrained, log_density_at

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree
-from ppl._model.density import Density, total
-from ppl._model.interpreter import ModelTrace, Site
-from ppl._model.layout import Interpret, Layout
+from ppl._language.density import Density, total
+from ppl._language.interpreter import ModelTrace, Site
+from ppl._language.layout import Interpret, Layout
 from ppl._rewrites.interfaces import Reparameterisation, RunState, Transformed
 from ppl._target import Centring, Record
+from ppl._utils.arrays import PyTree
 from ppl.distributions._family import constrained
 
 _MAX_RUNS = 4

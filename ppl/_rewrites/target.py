@@ -11,25 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree
-from ppl._errors import ModelError, at, first, some, warn
 from ppl._graph import host
-from ppl._graph.blocks import Hardware
 from ppl._graph.cache import staged
 from ppl._graph.graph import WRAPPERS, trace
 from ppl._graph.tracing import lift
-from ppl._model.density import total
-from ppl._model.discovery import require_steady
-from ppl._model.indexing import check_indices
-from ppl._model.interpreter import ModelTrace, Site
-from ppl._model.layout import Interpret, Layout
-from ppl._model.starting import greatest_widths, start_box
+from ppl._language.density import total
+from ppl._language.discovery import require_steady
+from ppl._language.indexing import check_indices
+from ppl._language.interpreter import ModelTrace, Site
+from ppl._language.layout import Interpret, Layout
+from ppl._language.starting import greatest_widths, start_box
 from ppl._rewrites.assembly import Declared, Traced, declared, is_large, rewrite_rows
 from ppl._rewrites.composition import marginalisation, reparameterisations
 from ppl._rewrites.joint import dimension, marginalised
 from ppl._rewrites.polar import Polar
 from ppl._rewrites.reparameterising import Reparameterisations, Reparameterised
+from ppl._speedups.blocks import Hardware
 from ppl._target import Centring, Record, Reference, Target, Wanted
+from ppl._utils.arrays import PyTree
+from ppl._utils.errors import ModelError, at, first, some, warn
 
 
 class Form(NamedTuple):

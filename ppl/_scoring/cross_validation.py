@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ppl._arrays import Numbers
-from ppl._decorator import Model, as_model
-from ppl._errors import ModelError, resolve_seed, whole_number
-from ppl._model.notices import notify
+from ppl._language.notices import notify
+from ppl._model import Model, as_model
 from ppl._scoring.folds import k_fold
 from ppl._scoring.future import leave_future_out
 from ppl._scoring.outcome import scored_site
-from ppl._warnings import leaving_filters_as_found
+from ppl._utils.arrays import Numbers
+from ppl._utils.errors import ModelError, resolve_seed, whole_number
+from ppl._utils.warnings import leaving_filters_as_found
 
 
 @leaving_filters_as_found()

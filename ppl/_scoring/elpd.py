@@ -4,8 +4,8 @@ from typing import Literal
 
 import numpy as np
 
-from ppl._arviz import elpd_object
 from ppl._scoring.outcome import ScoredOutcome
+from ppl._utils.arviz import elpd_object
 
 
 def elpd_data(

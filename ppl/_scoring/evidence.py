@@ -8,16 +8,16 @@ from numpy.typing import DTypeLike
 
 from ppl._api.sample import sample
 from ppl._api.source import Source
-from ppl._decorator import Model
 from ppl._diagnostics.convergence import Elements
-from ppl._errors import ModelError, resolve_seed, some, warn
 from ppl._fit.fit import SAMPLE, Fit, Groups, groups_of
+from ppl._language.layout import Layout
 from ppl._matching.matching import match
-from ppl._model.layout import Layout
+from ppl._model import Model
 from ppl._rewrites.target import Form
 from ppl._scoring.terms import unconstrained
 from ppl._target import LogDensity
-from ppl._warnings import leaving_filters_as_found
+from ppl._utils.errors import ModelError, resolve_seed, some, warn
+from ppl._utils.warnings import leaving_filters_as_found
 from ppl.ad import Backend
 from ppl.inference._approximate.bridge import bridge
 from ppl.inference._compiled import CompiledTarget

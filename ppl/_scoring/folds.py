@@ -4,19 +4,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ppl._arrays import Numbers
 from ppl._conditional.units import ranks
-from ppl._decorator import Model
-from ppl._errors import ModelError, quoted, whole_number
-from ppl._labels import Labels, as_labels, axes_of, in_order, positions
-from ppl._model.interpreter import Site, along_first
-from ppl._model.layout import Layout
+from ppl._language.interpreter import Site, along_first
+from ppl._language.layout import Layout
+from ppl._model import Model
 from ppl._scoring.held_out import HeldOutScores, mean_density
 from ppl._scoring.leaks import ByFolds, check_no_leak
 from ppl._scoring.outcome import ScoredOutcome, weights_by_entry
 from ppl._scoring.refits import Refits
 from ppl._scoring.shuffling import Shuffler
 from ppl._scoring.tally import Tally, fold_scores
+from ppl._utils.arrays import Numbers
+from ppl._utils.errors import ModelError, quoted, whole_number
+from ppl._utils.labels import Labels, as_labels, axes_of, in_order, positions
 
 _MAX_SINGLE_FOLDS = 1000  # of about one row each; so many fits take the best part of an hour, and `loo` seconds
 

@@ -10,13 +10,12 @@ from functools import cached_property
 import numpy as np
 from jax import Array
 
-from ppl._decorator import Model
-from ppl._errors import ModelError
 from ppl._fit.replaying import Arrays, in_batches, sites_of
-from ppl._model.density import total
-from ppl._model.interpreter import Site
-from ppl._model.layout import Layout
-from ppl._model.replay import Replay
+from ppl._language.density import total
+from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
+from ppl._language.replay import Replay
+from ppl._model import Model
 from ppl._scoring.averages import Averages, RunningMeans
 from ppl._scoring.held_out import HeldOutScores, mean_density
 from ppl._scoring.leaks import ByTimes, check_no_leak
@@ -26,6 +25,7 @@ from ppl._scoring.smoothing import good_k, relative_efficiency, smoothed
 from ppl._scoring.tally import Tally, fold_scores
 from ppl._scoring.terms import density_of
 from ppl._scoring.timeline import Timeline, timeline_of
+from ppl._utils.errors import ModelError
 
 _MAX_REUSED_ERROR = 0.05  # of a score from an earlier fit; a few times that of a fit of its own
 _KEPT_NUMBERS = 2**24  # of densities that are kept to be used again; 128 MiB

@@ -14,15 +14,15 @@ import numpy as np
 from jax import Array
 
 from ppl._conditional.rows import over_held_out
-from ppl._errors import ModelError
 from ppl._fit.pairing import left_out
 from ppl._fit.replaying import ForOneDraw, in_batches, sites_of
-from ppl._model.replay import Replay
+from ppl._language.replay import Replay
 from ppl._scoring.averages import Averages, RunningMeans, averaged
 from ppl._scoring.evidence import Evidence
 from ppl._scoring.outcome import ScoredOutcome, copies_of
 from ppl._scoring.refits import Refit, Refits
 from ppl._scoring.terms import TOLERANCE, density_of, pointwise
+from ppl._utils.errors import ModelError
 
 SETTLED_ERROR = 0.1  # of a mean over draws that needs no bridge, as about 100 of them then carry it
 MAX_ERROR = 0.25  # of a score that is trusted; a mean with more rests on a dozen draws, and is biased too

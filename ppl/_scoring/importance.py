@@ -7,13 +7,13 @@ import numpy as np
 
 from ppl._conditional.integrating import Round
 from ppl._conditional.rows import over_own
-from ppl._errors import ModelError
 from ppl._scoring.averages import log_sum_errors
 from ppl._scoring.outcome import ScoredOutcome
 from ppl._scoring.shared_values import has_shared_values
 from ppl._scoring.smoothing import is_light, smoothed
 from ppl._scoring.table import DensityTable
 from ppl._scoring.terms import TOLERANCE
+from ppl._utils.errors import ModelError
 
 _FEW_ROWS = 1000  # ArviZ smooths so many in a fifth of a second
 _CHUNK = 2**20  # numbers that are smoothed at once; ArviZ makes several copies

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._decorator import Model
-from ppl._errors import ModelError
 from ppl._fit.replaying import Arrays
-from ppl._model.interpreter import Site
+from ppl._language.interpreter import Site
+from ppl._model import Model
 from ppl._scoring.shuffling import Changes, Shuffler
+from ppl._utils.errors import ModelError
 
 _TRIALS = 8  # of each kind; a leak that half of them would show then slips by once in 256 times
 _MAX_SUSPECTS = 8  # columns that are examined; those of a wide table are all read alike

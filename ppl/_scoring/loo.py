@@ -5,13 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl._blas import one_blas_thread
-from ppl._decorator import Model, as_model
-from ppl._errors import ModelError, resolve_seed, warn, whole_number
 from ppl._fit.fit import Fit, groups_of
 from ppl._fit.replaying import count_draws
+from ppl._language.layout import Layout
 from ppl._matching.matching import match
-from ppl._model.layout import Layout
+from ppl._model import Model, as_model
 from ppl._scoring.elpd import elpd_data
 from ppl._scoring.evidence import Evidence
 from ppl._scoring.held_out import MAX_ERROR, SETTLED_ERROR, HeldOutScores, bridge_rows, held_out_scores
@@ -22,7 +20,9 @@ from ppl._scoring.outcome import ScoredOutcome, scored_site, weights_by_entry
 from ppl._scoring.refits import Refits
 from ppl._scoring.smoothing import good_k, relative_efficiency
 from ppl._scoring.table import DensityTable
-from ppl._warnings import leaving_filters_as_found
+from ppl._utils.blas import one_blas_thread
+from ppl._utils.errors import ModelError, resolve_seed, warn, whole_number
+from ppl._utils.warnings import leaving_filters_as_found
 
 if TYPE_CHECKING:
     from xarray import Dataset

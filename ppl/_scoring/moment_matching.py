@@ -16,8 +16,8 @@ from jax import Array
 from ppl._graph.cache import staged
 from ppl._graph.tracing import library_code
 from ppl._graph.vectorising import vectorised
-from ppl._model.density import Density
-from ppl._model.layout import Layout
+from ppl._language.density import Density
+from ppl._language.layout import Layout
 from ppl._rewrites.joint import log_joint
 from ppl._scoring.averages import log_sum_errors
 from ppl._scoring.shared_values import has_shared_values

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl._errors import ModelError, label_text, some
 from ppl._fit.fit import dataset
 from ppl._fit.pairing import left_out, without_missing
-from ppl._memory import require_memory
-from ppl._model.interpreter import Site, along_first
-from ppl._model.layout import Layout
+from ppl._language.interpreter import Site, along_first
+from ppl._language.layout import Layout
+from ppl._utils.errors import ModelError, label_text, some
+from ppl._utils.memory import require_memory
 
 if TYPE_CHECKING:
     from xarray import DataArray

@@ -13,15 +13,15 @@ from rich.progress import track
 from ppl._api.sample import fitted, sample
 from ppl._api.settings import Settings
 from ppl._api.source import Source
-from ppl._decorator import Model
 from ppl._diagnostics.diagnostics import suspected_problems
-from ppl._errors import ModelError, some
 from ppl._fit.fit import groups_of
 from ppl._fit.replaying import Arrays, count_draws
 from ppl._matching.matching import Matched, match_fitted
+from ppl._model import Model
 from ppl._scoring.evidence import Evidence, UnusableDrawsError, log_normaliser
 from ppl._scoring.outcome import ScoredOutcome
 from ppl._scoring.terms import unconstrained
+from ppl._utils.errors import ModelError, some
 from ppl.inference import NUTS
 from ppl.inference._placement import place
 

@@ -5,17 +5,17 @@ from collections.abc import Collection
 import numpy as np
 
 from ppl._conditional.rows import over_unseen
-from ppl._decorator import Model, as_model
-from ppl._errors import ModelError, resolve_seed, warn
 from ppl._fit.fit import Fit, dataset, groups_of, with_groups
 from ppl._fit.pairing import left_out, paired_with_data, without_missing
 from ppl._fit.replaying import Arrays, by_chain, count_draws, for_each_draw, like
+from ppl._language.hierarchy import is_effect
 from ppl._matching.matching import Matched, explained, match
 from ppl._matching.new_levels import NewLevels
-from ppl._model.hierarchy import is_effect
+from ppl._model import Model, as_model
 from ppl._prediction.derived import failed_checks, report_checks
 from ppl._scoring.terms import TOLERANCE, given_the_others
-from ppl._warnings import leaving_filters_as_found
+from ppl._utils.errors import ModelError, resolve_seed, warn
+from ppl._utils.warnings import leaving_filters_as_found
 
 _MAX_ERROR = 0.1  # in the log of an integral; five times what is aimed at
 

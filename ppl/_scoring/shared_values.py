@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._errors import ModelError, some
 from ppl._fit.replaying import ForOneDraw, sites_of, tables_of
+from ppl._language.layout import Layout
+from ppl._language.replay import Replay
 from ppl._matching.matching import Matched
-from ppl._model.layout import Layout
-from ppl._model.replay import Replay
 from ppl._rewrites.enumeration import with_and_without
 from ppl._scoring.outcome import copies_of
+from ppl._utils.errors import ModelError, some
 from ppl.special import logsumexp
 
 

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ppl._arrays import Numbers
-from ppl._decorator import Model
 from ppl._graph import host
+from ppl._language.frozen import Frozen
+from ppl._language.interpreter import Site, along_first
+from ppl._language.layout import Layout
 from ppl._matching import arguments
-from ppl._model.frozen import Frozen
-from ppl._model.interpreter import Site, along_first
-from ppl._model.layout import Layout
+from ppl._model import Model
 from ppl._scoring.columns import MovableColumn, is_movable
-from ppl._warnings import warnings_ignored
+from ppl._utils.arrays import Numbers
+from ppl._utils.warnings import warnings_ignored
 
 # A relative change that is far more than the order of a sum can make, in double and in single precision.
 _DOUBLE_ROUNDING = 1e-10

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._arviz import pareto_smoothed
 from ppl._fit.replaying import Arrays
-from ppl._warnings import warnings_ignored
+from ppl._utils.arviz import pareto_smoothed
+from ppl._utils.warnings import warnings_ignored
 
 _MIN_TAIL = 5  # draws; ArviZ fits no shorter tail
 _SMALL_SHARE = 1 / 400  # of the total weight; smoothing a tail below that moves a score by a few thousandths

@@ -13,11 +13,11 @@ from ppl._graph.cache import staged
 from ppl._graph.tracing import library_code
 from ppl._graph.vectorising import vectorised
 from ppl._matching.matching import Matched
-from ppl._memory import free_memory
 from ppl._scoring.averages import block_of_draw, deviations_of
 from ppl._scoring.outcome import ScoredOutcome
 from ppl._scoring.terms import given_the_others
-from ppl._threads import side_by_side
+from ppl._utils.memory import free_memory
+from ppl._utils.threads import side_by_side
 
 _MAX_PIECE = 2**30  # bytes; each piece costs a pass over the draws, so they are as large as is harmless
 _MAX_GROUP = 20  # draws that are evaluated at once; larger groups were no quicker, and take longer to compile

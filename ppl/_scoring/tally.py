@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
-from ppl._errors import some, warn
 from ppl._scoring.elpd import elpd_data
 from ppl._scoring.evidence import Evidence
 from ppl._scoring.held_out import MAX_ERROR, SETTLED_ERROR, HeldOutScores, bridge_rows, held_out_scores
 from ppl._scoring.outcome import ScoredOutcome, weights_by_entry
 from ppl._scoring.refits import Refit, Refits
+from ppl._utils.errors import some, warn
 
 _MAX_BRIDGED = 3  # rows of one fit, each of which costs a further fit; more mean too few draws, and no outlier
 

@@ -6,15 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._errors import ModelError
 from ppl._fit.replaying import ForOneDraw, for_each_draw, sites_of, tables_of
+from ppl._language.density import Density
+from ppl._language.interpreter import Site
+from ppl._language.replay import Replay
 from ppl._matching.matching import Matched
-from ppl._model.density import Density
-from ppl._model.interpreter import Site
-from ppl._model.replay import Replay
 from ppl._rewrites.enumeration import Sum
 from ppl._scoring.outcome import copies_of
 from ppl._scoring.shared_values import SharedValues
+from ppl._utils.errors import ModelError
 from ppl.distributions._supports import Circle
 
 TOLERANCE = 0.02  # in the log of an integral; about the error that 4,000 draws leave in a score

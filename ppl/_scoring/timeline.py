@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._decorator import Model
-from ppl._errors import ModelError, some
 from ppl._graph import host
-from ppl._labels import Labels, as_labels
+from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
+from ppl._language.times import as_times
 from ppl._matching.arguments import columns_of
-from ppl._model.interpreter import Site
-from ppl._model.layout import Layout
-from ppl._model.times import as_times
+from ppl._model import Model
 from ppl._scoring.shuffling import Shuffler
+from ppl._utils.errors import ModelError, some
+from ppl._utils.labels import Labels, as_labels
 
 
 class Timeline(NamedTuple):

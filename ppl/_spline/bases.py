@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._errors import ModelError
-from ppl._memory import require_memory
-from ppl._model.kept import kept
+from ppl._language.kept import kept
 from ppl._spline.splines import CyclicSpline, NaturalSpline, Spline, ThinPlateSpline, modes
-from ppl._warnings import warnings_ignored
+from ppl._utils.errors import ModelError
+from ppl._utils.memory import require_memory
+from ppl._utils.warnings import warnings_ignored
 
 MAX_KNOTS = 500  # the shapes of more are too rough for a float to tell their penalties apart
 _NEAREST = 2e-4  # of the range; the prior of the bends between two nearer knots is all but a point

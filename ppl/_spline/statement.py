@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._arrays import Numbers, Tensor, as_float, is_traced, positions_in_space
-from ppl._errors import ModelError, whole_number
-from ppl._model.inputs import require_fitted_kind
-from ppl._model.statements import Dims, deterministic, index, param
+from ppl._language.inputs import require_fitted_kind
+from ppl._language.statements import Dims, deterministic, index, param
 from ppl._spline.bases import MAX_KNOTS, SmoothBasis, curve_basis
+from ppl._utils.arrays import Numbers, Tensor, as_float, is_traced, positions_in_space
+from ppl._utils.errors import ModelError, whole_number
 from ppl.distributions import Distribution, HalfStudentT, Normal
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ppl._errors import ModelError, whole_number
+from ppl._utils.errors import ModelError, whole_number
 
 Scalar = Callable[[Array], Array]
 ValueAndGradient = Callable[[Array], tuple[Array, Array]]

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Numbers
-from ppl._errors import ModelError
 from ppl._graph.callbacks import call_numpy
+from ppl._utils.arrays import Numbers
+from ppl._utils.errors import ModelError
 
 
 def external(value_and_grad: Callable[[np.ndarray], tuple[Numbers, Numbers]]) -> Callable[[Numbers], Array]:

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from ppl._arrays import broadcasts_to
-from ppl._errors import ModelError
 from ppl._graph.cache import staged
 from ppl._graph.explaining import explained_errors
 from ppl._target import LogDensity
+from ppl._utils.arrays import broadcasts_to
+from ppl._utils.errors import ModelError
 from ppl.ad._backends import Backend, is_compiled
 from ppl.ad._selection import resolve
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from ppl._errors import ModelError
+from ppl._utils.errors import ModelError
 from ppl.ad._backends import Auto, Backend, Forward, Reverse
 
 _NAMED: dict[str, Backend] = {"auto": Auto(), "forward": Forward(), "reverse": Reverse()}

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Numbers, Shape, as_float, is_traced
-from ppl._errors import ModelError, at, first
+from ppl._utils.arrays import Numbers, Shape, as_float, is_traced
+from ppl._utils.errors import ModelError, at, first
 from ppl.distributions._quantiles import quantile
 from ppl.distributions._supports import Support, Value
 from ppl.special import log1mexp

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from ppl._arrays import Numbers, Shape
+from ppl._utils.arrays import Numbers, Shape
 from ppl.distributions._family import NON_NEGATIVE, POSITIVE, REAL, Family, log1m_of, log_of
 from ppl.distributions._generators import beta_logit, von_mises
 from ppl.distributions._supports import Interval, Support, Value, circle, unit

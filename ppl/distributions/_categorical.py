@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Numbers, Shape
+from ppl._utils.arrays import Numbers, Shape
 from ppl.distributions import _generators as generators
 from ppl.distributions._base import Reduction, Sufficient
 from ppl.distributions._family import COUNT, REAL, SIMPLEX, Domain, Family

@@ -9,8 +9,8 @@ from jax import Array, random
 from jax.scipy.special import gammaln
 from scipy import special
 
-from ppl._arrays import Numbers, Shape, Tensor, namespace
-from ppl._errors import ModelError
+from ppl._utils.arrays import Numbers, Shape, Tensor, namespace
+from ppl._utils.errors import ModelError
 from ppl.distributions import _generators as generators
 from ppl.distributions._base import Canonical, Reduction, Sufficient
 from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family

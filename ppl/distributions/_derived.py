@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._arrays import Shape, broadcasts_to, is_traced
-from ppl._errors import ModelError, brief, whole_number
+from ppl._utils.arrays import Shape, broadcasts_to, is_traced
+from ppl._utils.errors import ModelError, brief, whole_number
 from ppl.distributions._base import Distribution, Standardised
 from ppl.distributions._family import Family
 from ppl.distributions._generators import by_rejection

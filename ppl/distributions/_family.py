@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Numbers, Shape, as_float, broadcasts_to, is_traced, snapshot
-from ppl._errors import InvalidArgumentError, ModelError, at, first
 from ppl._graph.epochs import library_code
+from ppl._utils.arrays import Numbers, Shape, as_float, broadcasts_to, is_traced, snapshot
+from ppl._utils.errors import InvalidArgumentError, ModelError, at, first
 from ppl.distributions._base import Distribution, check_terms
 from ppl.distributions._supports import Interval, Support, Value, counts, ends
 from ppl.distributions._vector_supports import simplex

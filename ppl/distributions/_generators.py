@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Shape
 from ppl._graph.callbacks import call_numpy, has_cpu
+from ppl._utils.arrays import Shape
 from ppl.special._rules import floats
 
 _NORMAL_FROM, _POISSON_BELOW = 1e8, 1e-8  # past these NumPy's rounding is larger than the error of the limit

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Numbers, Shape, as_float, namespace
-from ppl._errors import ModelError, whole_number
+from ppl._utils.arrays import Numbers, Shape, as_float, namespace
+from ppl._utils.errors import ModelError, whole_number
 from ppl.distributions._base import Distribution
 from ppl.distributions._family import SIMPLEX, Domain
 from ppl.distributions._mixtures import Choice, Mixture, leading, mix

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from ppl._arrays import PyTree
+from ppl._utils.arrays import PyTree
 from ppl.distributions._linear import cholesky, semidefinite_root, solve_lower
 from ppl.special._elementary import LOG_2PI
 

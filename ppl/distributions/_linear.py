@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._arrays import namespace
+from ppl._utils.arrays import namespace
 from ppl.distributions._vector_supports import diagonal, is_symmetric
 
 _UNROLLED = 12  # many matrices up to this size are factored quicker a column at a time than by LAPACK

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import Numbers, Shape
-from ppl._errors import whole_number
+from ppl._utils.arrays import Numbers, Shape
+from ppl._utils.errors import whole_number
 from ppl.distributions._family import POSITIVE, Family
 from ppl.distributions._generators import beta_logit
 from ppl.distributions._multivariate import COVARIANCE, solve_lower

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import Numbers, Shape, as_float, is_traced, namespace
-from ppl._errors import ModelError
+from ppl._utils.arrays import Numbers, Shape, as_float, is_traced, namespace
+from ppl._utils.errors import ModelError
 from ppl.distributions._base import Distribution
 from ppl.distributions._derived import distribution
 from ppl.distributions._family import SIMPLEX, Family

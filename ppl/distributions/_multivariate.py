@@ -9,8 +9,8 @@ from jax import Array, random
 from jax.nn import softmax
 from jax.scipy.special import gammaln
 
-from ppl._arrays import Numbers, Shape
-from ppl._errors import ModelError, whole_number
+from ppl._utils.arrays import Numbers, Shape
+from ppl._utils.errors import ModelError, whole_number
 from ppl.distributions._base import Scaled, ScaledVectors
 from ppl.distributions._family import POSITIVE, REAL, Domain, Family, log_of
 from ppl.distributions._linear import cholesky, solve_by_lapack, solve_lower, times_vector

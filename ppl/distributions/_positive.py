@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, random
 from jax.scipy.special import erf, gammaln
 
-from ppl._arrays import Numbers, Shape
+from ppl._utils.arrays import Numbers, Shape
 from ppl.distributions._base import Reduction, Scaled, Squares, Sufficient
 from ppl.distributions._family import POSITIVE, REAL, Family, log_of
 from ppl.distributions._real import Flat, Normal, student_logpdf, student_variance

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import Numbers, Shape
+from ppl._utils.arrays import Numbers, Shape
 from ppl.distributions._base import Reduction, Scaled, Squares
 from ppl.distributions._family import POSITIVE, REAL, Family
 from ppl.distributions._supports import Value, real

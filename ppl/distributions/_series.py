@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Numbers, Shape, Tensor, as_float, namespace
-from ppl._errors import ModelError, at, first, whole_number
+from ppl._utils.arrays import Numbers, Shape, Tensor, as_float, namespace
+from ppl._utils.errors import ModelError, at, first, whole_number
 from ppl.distributions._base import Distribution, ScaledInnovations, ScaledSteps
 from ppl.distributions._derived import Derived
 from ppl.distributions._family import POSITIVE, REAL, REAL_VECTOR, Family

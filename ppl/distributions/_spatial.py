@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import Numbers, Shape, is_traced, namespace, numbers
-from ppl._errors import ModelError, at, first, whole_number
+from ppl._utils.arrays import Numbers, Shape, is_traced, namespace, numbers
+from ppl._utils.errors import ModelError, at, first, whole_number
 from ppl.distributions._base import Scaled
 from ppl.distributions._family import POSITIVE, Family
 from ppl.distributions._supports import Support, Value

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Numbers, PyTree, Shape, as_float, is_traced, namespace, snapshot
-from ppl._errors import InvalidArgumentError, ModelError, whole_number
-from ppl._labels import column_names
+from ppl._utils.arrays import Numbers, PyTree, Shape, as_float, is_traced, namespace, snapshot
+from ppl._utils.errors import InvalidArgumentError, ModelError, whole_number
+from ppl._utils.labels import column_names
 from ppl.distributions import _kalman as kalman
 from ppl.distributions._base import Distribution
 from ppl.distributions._family import REAL, Domain, Family, compiled

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._arrays import Numbers, Shape, as_float, is_traced, namespace
-from ppl._errors import ModelError
+from ppl._utils.arrays import Numbers, Shape, as_float, is_traced, namespace
+from ppl._utils.errors import ModelError
 from ppl.special._elementary import LOG_2PI, log, log_sigmoid, sigmoid
 
 

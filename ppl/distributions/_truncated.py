@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._arrays import Numbers, Shape, namespace
-from ppl._errors import ModelError
+from ppl._utils.arrays import Numbers, Shape, namespace
+from ppl._utils.errors import ModelError
 from ppl.distributions._base import Distribution
 from ppl.distributions._derived import Derived
 from ppl.distributions._family import EXTENDED

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Shape, namespace
+from ppl._utils.arrays import Shape, namespace
 from ppl.distributions._supports import Support, Value, equals, real
 from ppl.special import logsumexp
 from ppl.special._elementary import log_sigmoid

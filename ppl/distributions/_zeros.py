@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._arrays import Numbers, Shape, namespace
+from ppl._utils.arrays import Numbers, Shape, namespace
 from ppl.distributions._base import Distribution
 from ppl.distributions._counts import Chance
 from ppl.distributions._derived import Derived

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._arrays import Numbers, Tensor, as_float, is_traced, namespace, positions_in_space
-from ppl._errors import ModelError, brief
-from ppl._memory import require_memory
+from ppl._utils.arrays import Numbers, Tensor, as_float, is_traced, namespace, positions_in_space
+from ppl._utils.errors import ModelError, brief
+from ppl._utils.memory import require_memory
 
 _REACH = {0.5: 12.7, 1.5: 5.37, 2.5: 4.16, math.inf: 2.75}  # the frequency × length that a basis must reach, by ν
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from ppl._arrays import Numbers, Tensor, is_traced
-from ppl._errors import ModelError, brief, whole_number
-from ppl._memory import require_memory
-from ppl._model.inputs import require_fitted_columns, require_fitted_kind
-from ppl._model.statements import Dims, check, constant, deterministic, draw, param, require
+from ppl._language.inputs import require_fitted_columns, require_fitted_kind
+from ppl._language.statements import Dims, check, constant, deterministic, draw, param, require
+from ppl._utils.arrays import Numbers, Tensor, is_traced
+from ppl._utils.errors import ModelError, brief, whole_number
+from ppl._utils.memory import require_memory
 from ppl.distributions import MultivariateNormal, Normal
 from ppl.gp._covariances import Basis, Covariance, Expansion, as_columns
 

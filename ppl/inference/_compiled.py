@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree, Tensor
 from ppl._graph.callbacks import running_model
 from ppl._graph.graph import Graph
 from ppl._graph.vectorising import safe_to_vectorise
 from ppl._target import Centring, Point, Record, Target
-from ppl._threads import side_by_side
+from ppl._utils.arrays import PyTree, Tensor
+from ppl._utils.threads import side_by_side
 from ppl.ad import Backend
 from ppl.ad._backends import is_compiled
 from ppl.inference import _programs as programs

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._arrays import PyTree
+from ppl._utils.arrays import PyTree
 
 _FUSED_SCALARS = 32
 

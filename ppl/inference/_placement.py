@@ -10,8 +10,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import DTypeLike
 
-from ppl._arrays import PyTree
-from ppl._errors import ModelError
+from ppl._utils.arrays import PyTree
+from ppl._utils.errors import ModelError
 
 # Threads are faster on a CPU even for hundreds of chains; `benchmarks.accelerator --layouts` compares the two.
 VECTORISE_ON_CPU = False

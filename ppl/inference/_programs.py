@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._arrays import PyTree, Tensor, row, with_row
-from ppl._errors import ModelError
 from ppl._graph.cache import lower
 from ppl._graph.epochs import fresh_traces, library_code
 from ppl._graph.explaining import explained_errors
 from ppl._graph.graph import Graph, trace
-from ppl._graph.hoisting import Hoisted, hoist
-from ppl._graph.peephole import rewritten
 from ppl._graph.recent import Recent, traced
+from ppl._speedups.hoisting import Hoisted, hoist
+from ppl._speedups.peephole import rewritten
 from ppl._target import Centring, Record, Target
+from ppl._utils.arrays import PyTree, Tensor, row, with_row
+from ppl._utils.errors import ModelError
 from ppl.ad import Backend
 from ppl.ad._backends import backend_key
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
-from ppl._errors import ModelError, whole_number
+from ppl._utils.errors import ModelError, whole_number
 from ppl.ad import Backend
 from ppl.ad._selection import resolve
 from ppl.inference._adaptation.mass_matrix import MASS_MATRICES

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ppl._errors import element, first, warn
 from ppl._graph import host
 from ppl._target import Centring
+from ppl._utils.errors import element, first, warn
 from ppl.inference._compiled import CompiledTarget
 
 _TOLERANCE = {np.dtype("float64"): 1e-8, np.dtype("float32"): 1e-3}

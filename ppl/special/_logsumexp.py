@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Numbers, is_traced
-from ppl._errors import ModelError, at, first, whole_number
+from ppl._utils.arrays import Numbers, is_traced
+from ppl._utils.errors import ModelError, at, first, whole_number
 from ppl.special._elementary import times
 from ppl.special._rules import floats
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ppl
-from ppl import _memory
+from ppl._utils import memory
 from tests.helpers import UNIT, run_python
 
 KERNEL, MANY = ppl.gp.ExpQuad(1, 1), np.arange(100_000.0)
@@ -20,7 +20,7 @@ KERNEL, MANY = ppl.gp.ExpQuad(1, 1), np.arange(100_000.0)
     ],
 )
 def test_sizes_that_cannot_work_are_refused(body, message, monkeypatch):
-    monkeypatch.setattr(_memory, "free_memory", lambda: 2**33)
+    monkeypatch.setattr(memory, "free_memory", lambda: 2**33)
     with pytest.raises(ppl.ModelError, match=message):
         ppl.sample(ppl.model(body)())
 
@@ -28,7 +28,7 @@ def test_sizes_that_cannot_work_are_refused(body, message, monkeypatch):
 def test_a_cap_on_the_address_space_counts_as_memory():
     code = """
         import psutil, resource
-        from ppl._memory import free_memory
+        from ppl._utils.memory import free_memory
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**28, -1))
         print(free_memory())
     """

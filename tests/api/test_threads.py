@@ -8,8 +8,8 @@ import threadpoolctl
 
 import ppl
 from ppl import distributions as dist
-from ppl._blas import one_blas_thread
-from ppl._warnings import warnings_ignored
+from ppl._utils.blas import one_blas_thread
+from ppl._utils.warnings import warnings_ignored
 
 
 def test_warnings_that_one_thread_ignores_are_still_shown_in_others_and_afterwards():

@@ -12,8 +12,8 @@ from scipy import special, stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._errors import InvalidArgumentError
 from ppl._fit.fit import as_fit, dataset, with_data
+from ppl._utils.errors import InvalidArgumentError
 from tests.families import EDGES, ar_covariance, dense
 from tests.helpers import assert_follows, assert_normal, empty_fit, given, sample, warnings_of
 

@@ -13,7 +13,7 @@ from ppl._fit.record import Record
 from ppl._formulas.algebra import parse
 from ppl._formulas.coding import design_matrix
 from ppl._formulas.variables import Variables
-from ppl._model.interpreter import Context, Handler, interpret
+from ppl._language.interpreter import Context, Handler, interpret
 from tests.helpers import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures"

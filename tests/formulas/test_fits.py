@@ -17,7 +17,7 @@ import ppl
 from ppl import distributions as dist
 from ppl._fit.fit import as_fit, groups_of
 from ppl._fit.restating import restated_start
-from ppl._model.interpreter import Context, Handler, interpret
+from ppl._language.interpreter import Context, Handler, interpret
 from tests.formulas import format_3
 from tests.formulas.helpers import FIXTURES, TABLE, N, as_posterior, regression
 from tests.helpers import assert_mean, sample

@@ -10,9 +10,9 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl._graph import host
-from ppl._graph.batching import run_batched
 from ppl._graph.graph import trace
 from ppl._rewrites.target import Form, model_target
+from ppl._speedups.batching import run_batched
 from tests.helpers import UNIT, assert_mean, sample
 
 TURNS = 24
@@ -60,7 +60,7 @@ def test_a_loop_over_groups_keeps_its_density_gradient_and_record(body):
         return jax.value_and_grad(target.log_density)(*arguments), target.record(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ppl._graph.batching._LEAST_SAVED", np.inf)
+        patch.setattr("ppl._speedups.batching._LEAST_SAVED", np.inf)
         one_by_one = trace(everything, *arguments)
     together = trace(everything, *arguments)
     assert len(together.only(together.outputs[0]).equations) < len(one_by_one.only(one_by_one.outputs[0]).equations) / 2

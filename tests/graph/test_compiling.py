@@ -11,9 +11,9 @@ import ppl
 from ppl import distributions as dist
 from ppl._graph import epochs, host
 from ppl._graph.graph import trace
-from ppl._graph.hoisting import hoist
-from ppl._graph.peephole import rewritten
 from ppl._graph.tracing import trace_afresh
+from ppl._speedups.hoisting import hoist
+from ppl._speedups.peephole import rewritten
 from ppl.inference._placement import Placement
 from ppl.inference._programs import for_each_row
 from tests.helpers import Y, assert_conjugate, assert_follows, compilations, conjugate, made_up_fit, run_python, sample

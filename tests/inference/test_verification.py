@@ -11,11 +11,12 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._graph import host, peephole
+from ppl._graph import host
 from ppl._graph.graph import trace
 from ppl._graph.recent import Recent
 from ppl._rewrites.centring import elementwise
 from ppl._rewrites.target import Form, model_target
+from ppl._speedups import peephole
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import place
 from tests.helpers import Y, assert_follows, sample, warnings_of

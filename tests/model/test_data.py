@@ -14,7 +14,7 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._model.notices import notify
+from ppl._language.notices import notify
 from tests.helpers import (
     Y,
     assert_conjugate,

@@ -10,7 +10,7 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._model.notices import notify
+from ppl._language.notices import notify
 from tests.helpers import UNIT, assert_follows, assert_mean, made_up_fit
 
 pytestmark = [pytest.mark.filterwarnings("error::ppl.SamplingWarning"), pytest.mark.usefixtures("unoptimised")]

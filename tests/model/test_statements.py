@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import ppl
-from ppl import _memory
 from ppl import distributions as dist
+from ppl._utils import memory
 from tests.helpers import Y, assert_follows, conjugate, sample, warnings_of
 
 UNIT = dist.Normal(0, 1)
@@ -224,9 +224,9 @@ def test_free_memory_honours_a_cgroup(membership, files, tmp_path, monkeypatch):
     for name, text in (files | {"own": membership, "a/b/memory.max": "max"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))
-    monkeypatch.setattr(_memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(_memory, "_MEMBERSHIP", tmp_path / "own")
-    assert _memory.free_memory() == 1500
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "own")
+    assert memory.free_memory() == 1500
 
 
 def test_ordinary_indexing_is_left_alone():

@@ -16,8 +16,8 @@ from ppl import distributions as dist
 from ppl._fit.fit import as_fit, dataset, with_data
 from ppl._graph import host
 from ppl._graph.graph import trace
+from ppl._language import elimination
 from ppl._matching.recording import record_of
-from ppl._model import elimination
 from tests.helpers import (
     ARVIZ_1,
     assert_follows,

@@ -12,9 +12,9 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl._graph import blocks
-from ppl._graph.cells import find_cells
 from ppl._rewrites.target import Form, model_target
+from ppl._speedups import blocks
+from ppl._speedups.cells import find_cells
 from tests.helpers import (
     assert_as_written,
     assert_follows,
@@ -212,7 +212,7 @@ def test_a_merged_fit_is_right_stays_by_row_and_serves_other_data():
 
 
 def test_a_wrong_reduction_is_caught_before_the_run(monkeypatch):
-    monkeypatch.setattr("ppl._graph.cells.Cells.total", lambda cells, values: np.ones(cells.count))
+    monkeypatch.setattr("ppl._speedups.cells.Cells.total", lambda cells, values: np.ones(cells.count))
     fit, said = warnings_of(rates(COUNT, G), draws=1, warmup=0)
     assert "differs from the model as written" in said
     assert fit.posterior.attrs["rewritten_rows"] == "{}"

@@ -11,9 +11,9 @@ from scipy.special import expit, log_expit
 
 import ppl
 from ppl import distributions as dist
-from ppl._graph import logarithms
 from ppl._rewrites.likelihood.surrogate import quadratic, rewrite
 from ppl._rewrites.target import Form, model_target
+from ppl._speedups import logarithms
 from ppl._target import Wanted
 from ppl.inference._adaptation.optimised_starts import where_starts_lead
 from ppl.inference._compiled import CompiledTarget

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree, Tensor
 from ppl._graph.epochs import library_code
 from ppl._rewrites.centring.partial import (
     Draw,
@@ -18,6 +17,7 @@ from ppl._rewrites.centring.partial import (
     regressed,
 )
 from ppl._rewrites.interfaces import Parameters, RunState, Transformed
+from ppl._utils.arrays import PyTree, Tensor
 from ppl.distributions import Distribution
 from ppl.distributions._base import Scaled
 

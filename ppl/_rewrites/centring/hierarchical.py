@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree, Shape, Tensor, namespace
-from ppl._model.layout import Layout
+from ppl._language.layout import Layout
 from ppl._rewrites.centring.nested import Nested
 from ppl._rewrites.centring.nesting import find_nesting
 from ppl._rewrites.centring.partial import Mapped, is_beyond_rounding, moments, regressed
 from ppl._rewrites.interfaces import Parameters, Reparameterisation, RunState, Transformed
 from ppl._rewrites.reparameterising import final_after_each_run
+from ppl._utils.arrays import PyTree, Shape, Tensor, namespace
 from ppl.distributions import Distribution
 
 

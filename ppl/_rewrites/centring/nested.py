@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Shape
 from ppl._rewrites.centring.elementwise import Elementwise, with_least_scale
 from ppl._rewrites.interfaces import Parameters, RunState, Transformed
+from ppl._utils.arrays import Shape
 from ppl.distributions import Distribution
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl._graph.linear import Linear, parents
-from ppl._model.layout import Layout
+from ppl._language.layout import Layout
 from ppl.distributions._base import Scaled
 
 Codes = dict[str, np.ndarray]  # by site, one of its elements for each element of another array

@@ -18,10 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree, Shape, Tensor, namespace
 from ppl._graph.epochs import library_code
-from ppl._model.layout import Layout
+from ppl._language.layout import Layout
 from ppl._rewrites.interfaces import Parameters, Reparameterisation, RunState, Transformed
+from ppl._utils.arrays import PyTree, Shape, Tensor, namespace
 from ppl.distributions import Distribution
 from ppl.distributions._family import log_density_at
 from ppl.distributions._supports import Value

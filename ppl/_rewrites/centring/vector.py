@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree, Tensor
 from ppl._graph import host
 from ppl._graph.graph import trace
 from ppl._graph.recent import traced
 from ppl._rewrites.centring.partial import Draw, PartialCentring, regressed
 from ppl._rewrites.interfaces import Parameters
+from ppl._utils.arrays import PyTree, Tensor
 
 
 class VectorCentring(PartialCentring):

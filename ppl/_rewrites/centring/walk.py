@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree, Tensor, namespace
 from ppl._rewrites.centring.elementwise import Elementwise
 from ppl._rewrites.centring.partial import Mapped, moments
 from ppl._rewrites.interfaces import Parameters, RunState, Transformed
+from ppl._utils.arrays import PyTree, Tensor, namespace
 from ppl.distributions import Distribution
 from ppl.distributions._base import ScaledSteps
 from ppl.distributions._series import steps_of

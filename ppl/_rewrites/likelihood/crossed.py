@@ -20,14 +20,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._graph.blocks import with_gradients
 from ppl._graph.expression import Expression, Values
 from ppl._graph.linear import parents
-from ppl._graph.runs import Runs, by_run, taken
 from ppl._rewrites.design import Design, Table, canonical_regression
 from ppl._rewrites.interfaces import LikelihoodRewrite, Total
 from ppl._rewrites.large_site import GAIN, LargeSite
 from ppl._rewrites.likelihood.sufficient import total_of_parts
+from ppl._speedups.blocks import with_gradients
+from ppl._speedups.runs import Runs, by_run, taken
 from ppl.distributions._base import Canonical
 
 _MIN_LEVELS, _MAX_COLUMNS, _MAX_TABLES = 32, 16, 16

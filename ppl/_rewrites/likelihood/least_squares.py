@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import Shape
-from ppl._graph.cells import Cells
 from ppl._graph.expression import Expression, Values
 from ppl._graph.linear import Form, Term, value_of
 from ppl._graph.rows import Rows
 from ppl._rewrites.interfaces import LikelihoodRewrite, Total
 from ppl._rewrites.large_site import GAIN, LargeSite
+from ppl._speedups.cells import Cells
+from ppl._utils.arrays import Shape
 
 _QR_NUMBERS = 2**17  # in a block of rows
 

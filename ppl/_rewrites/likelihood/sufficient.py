@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from ppl._graph.blocks import RowSum
-from ppl._graph.cells import Cells
 from ppl._graph.expression import Expression, Values
 from ppl._graph.rows import RowFunction
 from ppl._rewrites.interfaces import LikelihoodRewrite, Total
 from ppl._rewrites.large_site import GAIN, LargeSite
+from ppl._speedups.blocks import RowSum
+from ppl._speedups.cells import Cells
 from ppl.distributions._base import Sufficient
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ppl._errors import ModelError, SamplingError
 from ppl._target import START_RADIUS, Point
+from ppl._utils.errors import ModelError, SamplingError
 from ppl.ad._selection import is_safe
 from ppl.inference._compiled import CompiledTarget
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._arrays import PyTree
 from ppl._target import Centring
+from ppl._utils.arrays import PyTree
 from ppl.inference._adaptation.floor import Floor
 from ppl.inference._adaptation.mass_matrix import Correlation
 from ppl.inference._adaptation.step_size import StepSize

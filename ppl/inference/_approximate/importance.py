@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from ppl._arviz import pareto_smoothed
-from ppl._errors import SamplingError
 from ppl._target import Point
+from ppl._utils.arviz import pareto_smoothed
+from ppl._utils.errors import SamplingError
 from ppl.inference._approximate.normal import NormalApproximation
 from ppl.inference._curvature import Evaluate
 

@@ -6,7 +6,7 @@ of two of each.
 
 import numpy as np
 
-from ppl._graph.cells import find_cells
+from ppl._speedups.cells import find_cells
 from ppl.inference._gibbs.dense import is_diagonal
 from ppl.inference._gibbs.sweep import REJECTIONS, Plan
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._graph.runs import taken
+from ppl._speedups.runs import taken
 from ppl.inference._gibbs.design import Dense
 
 

@@ -13,8 +13,8 @@ from jax import Array, lax
 from scipy import sparse
 
 from ppl._graph.linear import parents
-from ppl._graph.runs import Runs, taken
 from ppl._mixed_model import Factor, MixedModel, NotMixed
+from ppl._speedups.runs import Runs, taken
 
 _SMALL = 150  # effects of a factor
 _MAX_COLUMNS = 8  # of a factor in a tree

@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._graph.runs import taken
 from ppl._mixed_model import Hyper, NotMixed
+from ppl._speedups.runs import taken
 from ppl.inference._gibbs.dense import Loadings
 from ppl.inference._gibbs.design import Design
 from ppl.inference._gibbs.slice_sampling import UNIFORMS, slice_sample

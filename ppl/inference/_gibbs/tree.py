@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._graph.runs import taken
 from ppl._mixed_model import Factor, Hyper
+from ppl._speedups.runs import taken
 from ppl.inference._gibbs.design import Tree
 
 

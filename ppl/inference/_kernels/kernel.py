@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 from jax import Array, lax
 
-from ppl._arrays import PyTree
 from ppl._target import Point
+from ppl._utils.arrays import PyTree
 from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR, Phase
 
 

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ppl._arrays import row, with_row
 from ppl._target import Point
+from ppl._utils.arrays import row, with_row
 from ppl.inference._kernels.hamiltonian import Phase, diverges
 from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ppl._arrays import PyTree, row, with_row
 from ppl._target import Point
+from ppl._utils.arrays import PyTree, row, with_row
 from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._kernels.hamiltonian import (
     MAX_ENERGY_ERROR,

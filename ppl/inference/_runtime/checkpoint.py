@@ -22,9 +22,9 @@ from typing import Any
 import filelock
 import numpy as np
 
-from ppl._errors import ModelError, some, warn
 from ppl._graph import host
 from ppl._target import Target
+from ppl._utils.errors import ModelError, some, warn
 from ppl.inference._runtime import schema
 from ppl.inference._runtime.run import Arrays, Run
 from ppl.inference._runtime.schema import FORMAT

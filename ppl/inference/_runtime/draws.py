@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl._memory import require_memory
+from ppl._utils.memory import require_memory
 
 STATISTICS: dict[str, type] = {
     "lp": float,

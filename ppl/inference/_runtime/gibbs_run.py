@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._arrays import PyTree, row, with_row
 from ppl._graph import host
 from ppl._graph.callbacks import running_model
 from ppl._graph.graph import trace
 from ppl._target import Centring
-from ppl._threads import cores, side_by_side
+from ppl._utils.arrays import PyTree, row, with_row
+from ppl._utils.threads import cores, side_by_side
 from ppl.inference._adaptation.starts import Init, start_generator, start_groups
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._gibbs.sweep import Chain, Draw, Plan, Sweep

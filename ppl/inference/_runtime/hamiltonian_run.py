@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl._errors import SamplingError, warn
 from ppl._target import Centring, Point
+from ppl._utils.errors import SamplingError, warn
 from ppl.ad._selection import is_safe
 from ppl.inference._adaptation.adaptor import Adaptor
 from ppl.inference._adaptation.mass_matrix import Correlation

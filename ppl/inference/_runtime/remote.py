@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ppl._arrays import PyTree, digest
-from ppl._blas import one_blas_thread
-from ppl._errors import ModelError, SamplingError
 from ppl._graph.cache import lower, use_disk_cache
 from ppl._graph.recent import Recent
+from ppl._utils.arrays import PyTree, digest
+from ppl._utils.blas import one_blas_thread
+from ppl._utils.errors import ModelError, SamplingError
 from ppl.inference._placement import Placement
 from ppl.inference._programs import compiler_options
 from ppl.inference._runtime.block import Noise

@@ -26,8 +26,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ppl._arrays import PyTree
 from ppl._target import Centring, Point, Target
+from ppl._utils.arrays import PyTree
 from ppl.inference._adaptation.floor import Floor
 from ppl.inference._adaptation.mass_matrix import Correlation
 from ppl.inference._adaptation.state import Adaptation, WindowDraws

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree
+from ppl._utils.arrays import PyTree
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._kernels.hamiltonian import leapfrog
 from ppl.inference._kernels.kernel import Kernel

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._arrays import PyTree
-from ppl._errors import ModelError
 from ppl._graph.callbacks import running_model
 from ppl._target import Point
-from ppl._threads import cores
+from ppl._utils.arrays import PyTree
+from ppl._utils.errors import ModelError
+from ppl._utils.threads import cores
 from ppl.inference._compiled import MAX_SHARING, CompiledTarget, Probe
 from ppl.inference._kernels.kernel import Info, Kernel
 from ppl.inference._packing import Packing

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ppl._arrays import PyTree
+from ppl._utils.arrays import PyTree
 from ppl.inference._runtime.block import Noise
 from ppl.inference._runtime.noise import device_noise, host_noise
 

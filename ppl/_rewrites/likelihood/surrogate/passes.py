@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._graph.blocks import aligned_empty
 from ppl._graph.cache import lower
-from ppl._graph.cells import Cells, find_cells
 from ppl._graph.graph import WRAPPERS, Graph, trace
-from ppl._graph.logarithms import log, with_quick_logs
 from ppl._graph.recent import traced
 from ppl._graph.rows import is_resizable, resized, resized_inputs
 from ppl._rewrites.likelihood.surrogate.regression import Regression
-from ppl._threads import side_by_side
+from ppl._speedups.blocks import aligned_empty
+from ppl._speedups.cells import Cells, find_cells
+from ppl._speedups.logarithms import log, with_quick_logs
+from ppl._utils.threads import side_by_side
 
 BLOCK = 2**13  # rows
 TERM_COST = 12  # of a row's term, in columns

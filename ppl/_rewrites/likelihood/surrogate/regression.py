@@ -12,9 +12,9 @@ from jax import Array, lax
 
 from ppl._graph.expression import Expression, Values
 from ppl._graph.linear import RULES
-from ppl._graph.runs import taken
 from ppl._rewrites.design import Design, canonical_regression, design_of
 from ppl._rewrites.large_site import LargeSite
+from ppl._speedups.runs import taken
 from ppl.distributions._base import Canonical
 from ppl.special._elementary import log_sigmoid
 

@@ -5,11 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from ppl._graph import host
-from ppl._graph.blocks import with_gradients
-from ppl._graph.cells import find_cells
 from ppl._graph.expression import Expression
-from ppl._graph.logarithms import with_quick_logs
-from ppl._graph.runs import taken
 from ppl._rewrites.interfaces import LikelihoodRewrite, Total
 from ppl._rewrites.large_site import LargeSite
 from ppl._rewrites.likelihood.least_squares import has_rows
@@ -17,6 +13,10 @@ from ppl._rewrites.likelihood.surrogate.mode import Mode, common_mode, concave_m
 from ppl._rewrites.likelihood.surrogate.passes import TERM_COST, Kernels, Passes, Table
 from ppl._rewrites.likelihood.surrogate.quadratic import Quadratic, Remainder, fitted
 from ppl._rewrites.likelihood.surrogate.regression import Regression, regression_of
+from ppl._speedups.blocks import with_gradients
+from ppl._speedups.cells import find_cells
+from ppl._speedups.logarithms import with_quick_logs
+from ppl._speedups.runs import taken
 from ppl._target import START_RADIUS
 
 MIN_WORK = 10**6  # rows × (columns + what a row's term costs), below which plain NUTS takes only seconds

@@ -1,0 +1,393 @@
+"""The statements that a model's body is written in."""
+
+import datetime
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ppl._language import alignment, checks
+from ppl._language.dimensions import Dimension, as_names, check_name
+from ppl._language.imputing import Imputed
+from ppl._language.interpreter import ModelTrace, Site, current
+from ppl._utils import arrays
+from ppl._utils.arrays import Numbers, Shape, Tensor, is_traced
+from ppl._utils.errors import ModelError, at, first, quoted, whole_number
+from ppl._utils.labels import are_inexact, are_same, as_labels, categories, factorized, in_order, positions
+from ppl._utils.memory import require_memory
+from ppl.distributions import Distribution
+from ppl.distributions._derived import distribution
+
+Dims = str | Sequence[str] | None
+
+
+def param(
+    name: str, dist: Distribution, *, shape: int | Shape | None = None, dims: Dims = None, centered: bool | str = "auto"
+) -> Tensor:
+    """An unknown with the prior `dist`. `shape` or `dims` gives its full shape, event axes included.
+
+    `centered` decides the coordinates that a sampler moves in, never the result. By default warm-up chooses
+    for each element of a location-scale prior whose scale is itself unknown.
+
+    Args:
+        name: unique within the model.
+        dist: a continuous distribution, or a discrete one of finite support, which is summed out while sampling.
+        shape: an integer or a tuple.
+        dims: the name of a dimension for each axis.
+        centered: "auto", True for the prior as written, or False for its non-centred form.
+
+    Returns:
+        Its value, a JAX array.
+
+    Example:
+        >>> ppl.model(lambda: ppl.param("b", dist.Normal(0, 1), shape=3))()
+        Model <lambda>
+          param  b  (3)  Normal(loc=0, scale=1)
+    """
+    run = current("param")
+    name, where = run.claim(name, "param")
+    names = as_names(dims, where)
+    family = alignment.aligned_arguments(distribution(dist, f"{where}: the prior"), names, run, where)
+    size = checks.declared_shape(family, shape, names, run.dimensions, where)
+    family = checks.fitted(family, size, where, "the site")
+    if not isinstance(centered, bool | np.bool_) and centered != "auto":
+        raise ModelError(f'{where}: centered must be True, False or "auto", not {centered!r}')
+    return _unknown(run, Site(name, "param", size, names, distribution=family, centered=centered))
+
+
+def _unknown(run: ModelTrace, site: Site) -> Tensor:
+    family = site.distribution
+    if site.name in run.fixed:
+        kept = run.frozen.kept(site.name) if run.frozen else None
+        given = run.dimensions.align(run.fixed[site.name], site.dims, site.where, kept, is_parameter=True).value
+        site.kind, site.value = "fixed", checks.shaped(given, site.shape, site.where)
+        if not is_traced(run.add(site).value):
+            checks.check_support(site)
+        return site.value.astype(int) if family.support.is_discrete and not is_traced(site.value) else site.value
+    if family.support.is_discrete:
+        checks.discrete_bounds(site)
+    elif family._has_atoms:
+        raise ModelError(
+            f"{site.where}: {family!r} is discrete in part, and gradients cannot move such a parameter; "
+            "write it as a Bernoulli parameter times a continuous one, or use ppl.observe if it is data"
+        )
+    elif not site.centered and family._standardised() is None:
+        raise ModelError(f"{site.where}: centered=False needs a location-scale prior, which {family!r} is not")
+    site.value = run.handler.param(run.add(site))
+    return site.value
+
+
+def observe(
+    name: str,
+    dist: Distribution,
+    value: Numbers | None,
+    *,
+    dims: Dims = None,
+    weights: Numbers | None = None,
+    impute: bool = False,
+) -> Tensor:
+    """A term of the likelihood. Returns the value, or a draw in its place when simulating.
+
+    Missing values are left out. Only the predictive functions accept `value=None`.
+
+    Args:
+        name: unique within the model.
+        dist: the distribution of the value.
+        value: numbers in a list, an array or a column.
+        dims: the name of a dimension for each axis.
+        weights: what each row's term is multiplied by. A whole number stands for so many copies of the row.
+        impute: for a predictor. Its missing entries become the unknowns `name_imputed`.
+
+    Returns:
+        The value as a NumPy array with NaN in its gaps, or the draw. With `impute`, the data with its gaps filled.
+
+    Example:
+        >>> ppl.model(lambda: ppl.observe("y", dist.Poisson(2), [1, None, 4]))()
+        Model <lambda>
+          observe  y  (3)  Poisson(rate=2)
+    """
+    run = current("observe")
+    name, where = run.claim(name, "observe")
+    site = Site(name, "observe", (), as_names(dims, where), is_likelihood=True)
+    family = alignment.aligned_arguments(distribution(dist, f"{where}: the second argument"), site.dims, run, where)
+    value = alignment.class_codes(run.handler.known(name, value), family, name, run)
+    if value is None:
+        site.shape = checks.declared_shape(family, None, site.dims, run.dimensions, where)
+    else:
+        value = jnp.asarray(value) if is_traced(value) else alignment.aligned_data(value, site, run).copy()
+        site.shape, site.value = value.shape, value
+    site.distribution = checks.fitted(family, site.shape, where, "the data")
+    run.add(site)
+    if isinstance(value, np.ndarray):
+        checks.find_missing(site, impute, run.kept.get(name))
+        site.is_inside = not run.is_shuffled and checks.check_support(site)
+    weighted_dims = site.dims and weights is not None and site.dims[: np.ndim(weights)]
+    weights = run.dimensions.align(weights, weighted_dims or None, f"{where}: weights").value
+    site.weights = checks.weights_of(weights, site, run.kept.get(name))
+    if impute and isinstance(value, np.ndarray):
+        site.completed = (
+            _imputed(run, site)
+            if site.absent.any()
+            else value.astype(int if family.support.is_discrete else value.dtype)
+        )
+    found = run.handler.observe(site)
+    if run.is_simulated and isinstance(found, np.ndarray) and site.absent.any():
+        return site.filled.astype(int if family.support.is_discrete else float)
+    return found
+
+
+def _imputed(run: ModelTrace, site: Site) -> Tensor:
+    prior, dim = Imputed(site), f"{site.name}_missing"
+    name = run.claim(f"{site.name.removeprefix(run.prefix)}_imputed", "param")[0]
+    run.dimensions[dim] = prior.dimension(run.dimensions)
+    shape = prior.batch_shape + prior.event_shape
+    dims = (dim, *(f"{name}_dim_{axis}" for axis in range(1, len(shape))))
+    return prior.completed(jnp.asarray(_unknown(run, Site(name, "param", shape, dims, None, prior, imputes=site.name))))
+
+
+def draw(name: str, dist: Distribution, *, dims: Dims = None) -> Tensor:
+    """A random quantity that is made for each stored draw, after the fact. No density that is fitted may read it.
+
+    Args:
+        name: unique within the model.
+        dist: any distribution that can be simulated.
+        dims: the name of a dimension for each axis.
+
+    Returns:
+        Its value, a JAX array.
+
+    Example:
+        >>> model = ppl.model(lambda: ppl.draw("next", dist.Bernoulli(ppl.param("p", dist.Beta(1, 1)))))()
+        >>> list(ppl.prior_predictive(model, seed=1).prior.data_vars)
+        ['p', 'next']
+    """
+    run = current("draw")
+    name, where = run.claim(name, "draw")
+    names = as_names(dims, where)
+    family = alignment.aligned_arguments(distribution(dist, f"{where}: the second argument"), names, run, where)
+    size = checks.declared_shape(family, None, names, run.dimensions, where)
+    site = run.add(Site(name, "draw", size, names, distribution=checks.fitted(family, size, where, "the site")))
+    site.value, site.columns = run.handler.draw(site), list(getattr(family, "_columns", ())) or None
+    return site.value
+
+
+def constant(name: str, value: Numbers) -> np.ndarray:
+    """The value when fitting. The fit keeps it, and every later call with that fit gets the kept one.
+
+    Args:
+        name: unique within the model.
+        value: numbers or dates, worked out from the data. If it has the labels of a dimension, it follows them.
+
+    Returns:
+        A NumPy array, or a single number. A single date, period or time with a zone keeps its type.
+
+    Example:
+        >>> model = ppl.model(lambda x: ppl.factor("sum", x - ppl.constant("centre", x.mean())))
+        >>> print(model(np.array([1, 2, 6])).logp({}))
+        0.0
+    """
+    run = current("constant")
+    name, where = run.claim(name, "constant")
+    if is_traced(value):
+        raise ModelError(f"{where}: the value is traced; compute it from the data with NumPy")
+    site = Site(name, "constant", ())
+    if run.frozen is not None:
+        site.value = run.frozen.constant(name, value, run.dimensions)
+    elif (dates := arrays.dates(value)) is not None:
+        site.value = dates
+    else:
+        site.value = alignment.aligned_data(value, site, run)
+    if run.frozen is None and np.isnan(site.value).any():
+        raise ModelError(f"{where}: the value is missing; leave the gaps out, as np.nanmean does")
+    site.shape, site.value = site.value.shape, site.value.copy()
+    return _like_time(run.add(site).value.copy()[()], value)
+
+
+def _like_time(kept: Any, given: Any) -> Any:
+    """A kept time in the type that it was given in, where a column could not subtract NumPy's."""
+    import pandas as pd
+
+    if not isinstance(kept, np.datetime64):
+        return kept
+    if isinstance(given, pd.Period):
+        return pd.Period(kept, given.freq)
+    if zone := getattr(given, "tzinfo", None):
+        return pd.Timestamp(kept, tz="UTC").tz_convert(zone)
+    if type(given) is datetime.date:
+        return pd.Timestamp(kept).date()
+    return pd.Timestamp(kept).to_pydatetime() if type(given) is datetime.datetime else kept
+
+
+def check(name: str, holds: Numbers, message: str) -> None:
+    """Warn, after a fit or a prediction, if a condition fails in most of the draws.
+
+    Args:
+        name: unique within the model.
+        holds: flags made from parameters and data, which should all be true.
+        message: what is wrong if they are not, and what to do.
+
+    Example:
+        >>> ppl.model(lambda: ppl.check("small", ppl.param("x", dist.Normal(0, 1)) < 9, "x is too large"))()
+        Model <lambda>
+          param  x      ()  Normal(loc=0, scale=1)
+          check  small  ()                          reads x
+    """
+    run = current("check")
+    name, where = run.claim(name, "check")
+    flags = jnp.asarray(holds) if is_traced(holds) else arrays.numbers(holds, where)
+    run.add(Site(name, "check", (), value=flags.all(), message=str(message)))
+
+
+def require(name: str, holds: Numbers, message: str) -> None:
+    """A `check` that refuses to simulate, and to fit if it fails whatever the parameters."""
+    check(name, holds, message)
+    run = current("check")
+    run.sites[run.prefix + name].is_strict = True
+
+
+def deterministic(name: str, value: Numbers, *, dims: Dims = None) -> Tensor:
+    """Store a derived quantity with each draw, and return it.
+
+    Args:
+        name: unique within the model.
+        value: any function of parameters and data.
+        dims: the name of a dimension for each axis.
+
+    Returns:
+        The value.
+
+    Example:
+        >>> model = ppl.model(lambda: ppl.deterministic("sd", ppl.param("var", dist.Gamma(2, 1)) ** 0.5))()
+        >>> list(ppl.prior_predictive(model, seed=1).prior.data_vars)
+        ['var', 'sd']
+    """
+    run = current("deterministic")
+    name, where = run.claim(name, "deterministic")
+    names = as_names(dims, where)
+    value = run.dimensions.align(value, names, where).value if names else value
+    value = jnp.asarray(value) if is_traced(value) else arrays.numbers(value, where)
+    run.add(Site(name, "deterministic", value.shape, names, arrays.snapshot(value)))
+    return value
+
+
+def factor(name: str, log_weight: Numbers, *, dims: Dims = None, likelihood: bool = False) -> None:
+    """Add the sum of `log_weight` to the log joint.
+
+    Args:
+        name: unique within the model.
+        log_weight: a number or an array.
+        dims: the name of a dimension for each axis.
+        likelihood: whether its elements are pointwise terms of the likelihood, for `log_likelihood` and LOO.
+
+    Example:
+        >>> model = ppl.model(lambda: ppl.factor("penalty", -(ppl.param("x", dist.Flat()) ** 2)))()
+        >>> print(model.logp({"x": 3}))
+        -9.0
+    """
+    run = current("factor")
+    name, where = run.claim(name, "factor")
+    if log_weight is None:
+        raise ModelError(f"{where}: log_weight is None; pass a number or an array of them")
+    value = arrays.snapshot(arrays.as_float(log_weight, where))
+    site = run.add(Site(name, "factor", value.shape, as_names(dims, where), value, is_likelihood=bool(likelihood)))
+    site.weights = checks.weights_of(None, site, run.kept.get(name))
+
+
+def data(name: str, value: Numbers, *, dims: Dims = None) -> np.ndarray:
+    """A list, array or column as a NumPy array with nothing missing, which the fit keeps in `constant_data`.
+
+    Args:
+        name: unique within the model.
+        value: numbers in a list, an array, a column or a table.
+        dims: the name of a dimension for each axis.
+
+    Returns:
+        The array, which can meet a parameter in arithmetic.
+
+    Example:
+        >>> ppl.model(lambda: ppl.data("x", [1, 2, 3], dims="row"))()
+        Model <lambda>
+          data  x  (row: 3)
+    """
+    run = current("data")
+    name, where = run.claim(name, "data")
+    if is_traced(value):
+        raise ModelError(f"{where}: the value is traced; compute it with NumPy, or use ppl.deterministic")
+    if value is None:
+        raise ModelError(f"{where}: the value is None; check the column's name")
+    site = Site(name, "data", (), as_names(dims, where))
+    site.value = checks.complete(alignment.aligned_data(value, site, run), where)
+    site.shape = site.value.shape
+    return run.handler.data(run.add(site))
+
+
+def dim(name: str, labels_or_size: Numbers) -> None:
+    """Declare a dimension by its labels, in order, or by its size.
+
+    Args:
+        name: of the dimension.
+        labels_or_size: distinct labels, or a whole number.
+
+    Example:
+        >>> ppl.model(lambda: (ppl.dim("g", ["u", "v"]), ppl.param("a", dist.Flat(), dims="g")))()
+        Model <lambda>
+          param  a  (g: 2)  Flat()
+    """
+    run, where = current("dim"), f'dim("{name}")'
+    check_name(name, "ppl.dim: a dimension's")
+    if isinstance(labels_or_size, Integral):
+        new = Dimension(whole_number(f"{where}: the size", labels_or_size, 0))
+    else:
+        codes, labels = factorized(labels_or_size, where)
+        if len(labels) < len(codes):
+            raise ModelError(
+                f"{where}: the label {quoted(labels[np.bincount(codes) > 1])[0]} is repeated; list each label once, "
+                "or use ppl.index for a column of group labels"
+            )
+        new = run.dimension(name, labels)._replace(is_declared=True)
+    old = run.dimensions.setdefault(name, new)
+    if old.size != new.size or not (old.labels is None or new.labels is None or are_same(old.labels, new.labels)):
+        raise ModelError(f"{where}: it was declared before, with other labels or another size; declare it once")
+    if old.labels is None:
+        run.dimensions[name] = new
+
+
+def index(name: str, labels: Numbers) -> np.ndarray:
+    """The integer code of each row's label along a dimension, which is declared here if it is new.
+
+    Labels take the order of an earlier `dim`, else that of the column's categories, else sorted order.
+
+    Args:
+        name: of the dimension.
+        labels: one for each row.
+
+    Returns:
+        A NumPy array of codes, counted from 0.
+
+    Example:
+        >>> model = ppl.model(lambda: ppl.factor("sum", ppl.index("g", ["v", "u", "v"])))()
+        >>> print(model.logp({}))
+        2.0
+    """
+    run, where = current("index"), f'index("{name}")'
+    check_name(name, "ppl.index: a dimension's")
+    rows, distinct = factorized(labels, where)
+    checks.check_exact_labels(distinct, where)
+    if (known := run.dimensions.get(name)) is None:
+        listed = categories(labels)
+        checks.check_distinct_labels(distinct, name)
+        known = run.dimension(name, in_order(distinct) if listed is None else as_labels(listed, where), distinct, rows)
+    elif known.labels is None:
+        require_memory(8 * known.size, f"{where}: its labels", "check the size given to ppl.dim")
+        known = known._replace(labels=as_labels(np.arange(known.size), where))
+    codes = positions(distinct, known.labels, where if are_inexact(known.labels) else None)[rows]
+    if (codes < 0).any():
+        row = first(codes < 0)
+        raise ModelError(
+            f"{where}: the label {quoted(distinct[rows[codes < 0]])[0]}{at(row)} is not in that dimension; "
+            f'declare every label first with ppl.dim("{name}", labels)'
+        )
+    run.dimensions[name] = known._replace(codes=(*known.codes, codes))
+    return codes.copy()

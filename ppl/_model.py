@@ -1,0 +1,257 @@
+"""The `model` decorator and the `Model` that a decorated function returns."""
+
+import functools
+import html
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, ParamSpec
+
+import jax.numpy as jnp
+from jax import Array
+
+from ppl._language.density import total
+from ppl._language.dimensions import check_name
+from ppl._language.discovery import Variation, discover
+from ppl._language.frozen import Frozen
+from ppl._language.interpreter import Context, Handler, ModelTrace, current, interpret, running
+from ppl._language.layout import Layout
+from ppl._language.missing import check_missing
+from ppl._language.picture import ModelGraph, distribution_text, parents
+from ppl._language.replay import Replay
+from ppl._rewrites.composition import marginalisation
+from ppl._rewrites.joint import ModelDensity
+from ppl._target import LogDensity
+from ppl._utils.arrays import Numbers
+from ppl._utils.errors import ModelError, brief, printable, some
+
+Arguments = ParamSpec("Arguments")
+
+
+class Model:
+    """A model function with its arguments bound. Its body is run again, on them, for each use.
+
+    Example:
+        >>> coin([1, 0, 1])
+        Model coin
+          param    p      ()   Beta(a=1, b=1)
+          observe  heads  (3)  Bernoulli(p=p)  reads p
+    """
+
+    def __init__(self, name: str, body: functools.partial[Any], context: Context) -> None:
+        self._name, self._body, self._context = name, body, context
+
+    def logp(self, values: Mapping[str, Numbers]) -> Array:
+        """The log joint density at a dict of constrained values, with no Jacobian.
+
+        Args:
+            values: one for every continuous parameter, by name. Discrete ones that have none are summed out.
+
+        Returns:
+            One number, which JAX can differentiate.
+
+        Example:
+            >>> print(round(float(coin([1]).logp({"p": 0.5})), 3))
+            -0.693
+        """
+        layout = self._fitted_layout()
+        values = layout.check_names(values, "logp", complete=True)
+        marginal = marginalisation(layout, given=values)
+        coupled = marginal.readers if marginal else ()
+
+        def given(removed: dict[str, Array]) -> tuple[list[Array], dict[str, Array]]:
+            run = self._interpret(Replay(layout, values | removed), eager=True)
+            layout.check_same_run(run)
+            sites = run.of_kind("param", "observe", "fixed", "factor")
+            plain = [site.weighted(site.terms()) for site in sites if site.name not in coupled]
+            return plain, {name: run.sites[name].terms() for name in coupled}
+
+        with layout.current_traces():
+            terms, log_marginal = marginal.log_marginal(given) if marginal else (given({})[0], 0.0)
+        terms.append(jnp.asarray(log_marginal))
+        # A value outside its own support is impossible, whatever NaN it then causes further down.
+        impossible = total([(term == -jnp.inf).astype(float) for term in terms]) > 0
+        return jnp.where(impossible, -jnp.inf, total(terms))
+
+    def condition(self, values: Mapping[str, Numbers]) -> "Model":
+        """A new model in which these parameters are fixed. Their priors stay in the log joint.
+
+        Args:
+            values: for some parameters, by name.
+
+        Returns:
+            The new `Model`.
+
+        Example:
+            >>> print(round(float(coin([1]).condition({"p": 0.5}).logp({})), 3))
+            -0.693
+        """
+        if not isinstance(values, Mapping):
+            raise ModelError(f"condition takes a dict of values by parameter name, not {type(values).__name__}")
+        conditioned = self._under(fixed={**self._context.fixed, **values})
+        if not running():  # within another model, that model's own discovery checks the names
+            conditioned._layout()
+        return conditioned
+
+    def log_density(self) -> LogDensity:
+        """The density on a flat unconstrained vector, Jacobian included.
+
+        Returns:
+            A `LogDensity`.
+
+        Example:
+            >>> coin([1]).log_density()
+            LogDensity(dim=1)
+        """
+        return ModelDensity(self._interpret, self._fitted_layout)
+
+    def graph(self) -> ModelGraph:
+        """The sites and what each reads, with plates for dimensions. A notebook shows it as a picture.
+
+        Returns:
+            An object whose `source` is DOT text, and whose `svg()` is the picture. Drawing needs Graphviz.
+
+        Example:
+            >>> "n0 -> n1" in coin([1]).graph().source
+            True
+        """
+        layout = self._layout(traceable=True)
+        return ModelGraph(layout, parents(self._interpret, layout))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds a function by its name, which the decorator has given to its wrapper."""
+        body, named = self._body, sys.modules.get(getattr(self._body.func, "__module__", ""))
+        for part in getattr(body.func, "__qualname__", "").split("."):
+            named = getattr(named, part, None)
+        if getattr(named, "__wrapped__", None) is not body.func:
+            return Model, (self._name, body, self._context)
+        return _unpickled, (named, body.args, body.keywords, self._context)
+
+    def _interpret(self, handler: Handler, *, eager: bool = False) -> ModelTrace:
+        return interpret(self._body, self._context, handler, eager=eager)
+
+    @property
+    def _frozen(self) -> Frozen:
+        """What the fit hands to a model that runs under a fit."""
+        assert self._context.frozen is not None
+        return self._context.frozen
+
+    def _under(self, **changes: Any) -> "Model":
+        """The same call of the body, with these parts of its context replaced."""
+        return Model(self._name, self._body, replace(self._context, **changes))
+
+    def _layout(self, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
+        return discover(self._interpret, variation, traceable=traceable)
+
+    def _scored_layout(self, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
+        """The layout of a model whose outcomes are to be scored, and so must be there."""
+        layout = self._layout(variation, traceable=traceable)
+        layout.require_outcomes()
+        check_missing(self._interpret, layout, variation or Variation())
+        return layout
+
+    def _fitted_layout(self, *, traceable: bool | None = None) -> Layout:
+        """The layout of a model whose density is to be taken."""
+        layout = self._scored_layout(traceable=traceable)
+        layout.require_fittable()
+        return layout
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        def shape(site: Any) -> str:
+            named = zip(site.dims or [""] * len(site.shape), site.shape, strict=True)
+            return f"({', '.join(f'{dim}: {size}' if dim else str(size) for dim, size in named)})"
+
+        layout = self._layout()
+        reads = {name: f"reads {some(each, 12)}" for name, each in parents(self._interpret, layout).items() if each}
+        return [
+            (s.kind, s.name, shape(s), distribution_text(layout, s.name), reads.get(s.name, ""))
+            for s in layout.sites.values()
+        ]
+
+    def __repr__(self) -> str:
+        try:
+            rows = [list(map(printable, cells)) for cells in self._rows()]
+        except Exception as error:  # a repr is shown unasked, by debuggers and tracebacks too
+            return f"Model {self._name}, which fails to run: {error}"
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([f"Model {self._name}", *lines])
+
+    def _repr_html_(self) -> str:
+        def row(cells: Any, tag: str) -> str:
+            return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
+
+        header = row(("statement", "name", "shape", "distribution", ""), "th")
+        body = "".join(row(map(printable, cells), "td") for cells in self._rows())
+        return f"<table><caption>Model {html.escape(self._name)}</caption>{header}{body}</table>"
+
+
+def _unpickled(decorated: Any, args: tuple[Any, ...], keywords: dict[str, Any], context: Context) -> Model:
+    return Model(decorated.__name__, functools.partial(decorated.__wrapped__, *args, **keywords), context)
+
+
+def model(function: Callable[Arguments, Any]) -> Callable[Arguments, Model]:
+    """Decorate a function made of `ppl` statements. Calling it binds its arguments and returns a `Model`.
+
+    Args:
+        function: the body, which may take any arguments.
+
+    Returns:
+        A function of the same arguments that returns a `Model`.
+
+    Example:
+        >>> @ppl.model
+        ... def coin(tosses):
+        ...     ppl.observe("heads", dist.Bernoulli(ppl.param("p", dist.Beta(1, 1))), tosses)
+        >>> print(coin([1, 0, 1]).logp({"p": 0.5}).round(3))
+        -2.079
+    """
+    if not callable(function):
+        raise ModelError(f"@ppl.model decorates a function, not {function!r}")
+    name = getattr(function, "__name__", "model")
+
+    @functools.wraps(function)
+    def bind(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Model:
+        inspect.signature(function).bind(*args, **kwargs)
+        body = functools.partial(function, *args, **kwargs)
+        if run := running():
+            run.unused.append(body)
+        return Model(name, body, Context())
+
+    return bind
+
+
+def submodel(name: str, model: Model) -> Any:
+    """Run a bound model with its sites prefixed `name.`, and return what it returns. Dimensions are shared.
+
+    Args:
+        name: the prefix.
+        model: a model called with its arguments.
+
+    Returns:
+        What its body returns.
+
+    Example:
+        >>> ppl.model(lambda: ppl.submodel("left", coin([1])))()
+        Model <lambda>
+          param    left.p      ()   Beta(a=1, b=1)
+          observe  left.heads  (1)  Bernoulli(p=left.p)  reads left.p
+    """
+    run = current("submodel")
+    check_name(name, "ppl.submodel: the")
+    inner = as_model(model, f'submodel("{name}")')
+    return run.enter(inner._body, inner._context.fixed, f"{name}.")
+
+
+def as_model(value: Any, where: str) -> Model:
+    if isinstance(value, Model):
+        return value
+    if isinstance(value, str):
+        remedy = f"inside a model, declare an unknown with ppl.param({value!r}, prior) and data with ppl.observe"
+    elif inspect.isfunction(value):
+        decorate = "" if hasattr(value, "__wrapped__") else "decorate it with @ppl.model and "
+        remedy = f"{decorate}call it with its data first: {value.__name__}(…)"
+    else:
+        remedy = "call a function decorated with @ppl.model, and pass what it returns"
+    raise ModelError(f"{where} takes a model, not {brief(value)}; {remedy}")
