@@ -22,6 +22,7 @@ from ppl._language.statements import (
     observe,
     param,
 )
+from ppl._log_density import LogDensity
 from ppl._model import Model, model, submodel
 from ppl._prediction.predictive import posterior_predictive, predict, prior_predictive
 from ppl._scoring.cross_validation import cross_validate
@@ -29,7 +30,6 @@ from ppl._scoring.evidence import log_evidence
 from ppl._scoring.loo import loo
 from ppl._scoring.scoring import log_likelihood, log_prior
 from ppl._spline.statement import spline
-from ppl._target import LogDensity
 from ppl._utils.errors import ModelError, SamplingError, SamplingWarning
 from ppl._version import __version__
 from ppl.inference import HMC, NUTS, ChEES, Gibbs

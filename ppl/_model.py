@@ -20,9 +20,9 @@ from ppl._language.layout import Layout
 from ppl._language.missing import check_missing
 from ppl._language.picture import ModelGraph, distribution_text, parents
 from ppl._language.replay import Replay
+from ppl._log_density import LogDensity
 from ppl._rewrites.composition import marginalisation
 from ppl._rewrites.joint import ModelDensity
-from ppl._target import LogDensity
 from ppl._utils.arrays import Numbers
 from ppl._utils.errors import ModelError, brief, printable, some
 

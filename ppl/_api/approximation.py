@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from ppl._api.source import Source
 from ppl._diagnostics.diagnostics import approximation_problem
 from ppl._fit.fit import Fit, dataset
+from ppl._log_density import LogDensity
 from ppl._model import Model
 from ppl._rewrites.target import Form
-from ppl._target import Centring, LogDensity, Point, Record
+from ppl._target import Centring, Point, Record
 from ppl._utils.errors import ModelError, SamplingError, resolve_seed, some, warn, whole_number
 from ppl._utils.memory import require_memory
 from ppl._utils.warnings import leaving_filters_as_found

@@ -14,8 +14,8 @@ from ppl._api.settings import Settings
 from ppl._api.source import Source
 from ppl._diagnostics.diagnostics import suspected_problems
 from ppl._fit.fit import Fit, Groups, dataset
+from ppl._log_density import LogDensity
 from ppl._model import Model
-from ppl._target import LogDensity
 from ppl._utils.errors import ModelError, resolve_seed, warn
 from ppl._utils.memory import release_copies
 from ppl._utils.warnings import leaving_filters_as_found

@@ -15,13 +15,14 @@ from ppl._graph.epochs import fresh_traces, library_code
 from ppl._graph.tracing import precision, trace_afresh
 from ppl._language.layout import Layout
 from ppl._language.notices import notify
+from ppl._log_density import LogDensity
 from ppl._matching.recording import record_of
 from ppl._model import Model, as_model
 from ppl._prediction.derived import derived, failed_checks
 from ppl._prediction.predictive import Keep, chosen
 from ppl._rewrites.target import Form, model_target
 from ppl._speedups.blocks import Hardware
-from ppl._target import LogDensity, Point, Target
+from ppl._target import Point, Target
 from ppl._utils.blas import one_blas_thread
 from ppl._utils.errors import ModelError, brief, warn
 from ppl._utils.memory import require_memory

@@ -9,8 +9,8 @@ from jax import Array
 from ppl._language.density import Density
 from ppl._language.interpreter import ModelTrace, Site
 from ppl._language.layout import Interpret, Layout
+from ppl._log_density import LogDensity
 from ppl._rewrites.composition import marginalisation
-from ppl._target import LogDensity
 from ppl._utils.arrays import Numbers, PyTree, is_traced
 from ppl._utils.errors import ModelError
 

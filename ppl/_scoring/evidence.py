@@ -11,11 +11,11 @@ from ppl._api.source import Source
 from ppl._diagnostics.convergence import Elements
 from ppl._fit.fit import SAMPLE, Fit, Groups, groups_of
 from ppl._language.layout import Layout
+from ppl._log_density import LogDensity
 from ppl._matching.matching import match
 from ppl._model import Model
 from ppl._rewrites.target import Form
 from ppl._scoring.terms import unconstrained
-from ppl._target import LogDensity
 from ppl._utils.errors import ModelError, resolve_seed, some, warn
 from ppl._utils.warnings import leaving_filters_as_found
 from ppl.ad import Backend

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ppl._graph.cache import staged
-from ppl._target import LogDensity
+from ppl._log_density import LogDensity
 from ppl._utils.errors import ModelError, element, some, warn
 from ppl.ad._backends import Backend, is_compiled
 from ppl.ad._selection import resolve

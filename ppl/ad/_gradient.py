@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from ppl._graph.cache import staged
 from ppl._graph.explaining import explained_errors
-from ppl._target import LogDensity
+from ppl._log_density import LogDensity
 from ppl._utils.arrays import broadcasts_to
 from ppl._utils.errors import ModelError
 from ppl.ad._backends import Backend, is_compiled
