@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from decimal import Decimal
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,23 @@ from numpy.typing import ArrayLike
 
 from ppl._utils.errors import ModelError, at, first
 
-Shape = tuple[int, ...]
-Numbers = ArrayLike | jax.Array  # as a user holds them: a number, a list, an array, a column
-Tensor = np.ndarray | jax.Array  # known, or traced
-PyTree = Any  # containers of arrays, nested in any way
+# The types of what the package passes around. Where a value is of one library, write `np.ndarray` or `jax.Array`.
 
+# The length of each axis of an array.
+Shape: TypeAlias = tuple[int, ...]
+
+# A NumPy array if the value is known, or a JAX array if it is traced or on a device.
+Tensor: TypeAlias = np.ndarray | jax.Array
+
+# Such an array or a single number: whatever arithmetic and `jax.numpy` take as it is.
+Numeric: TypeAlias = Tensor | np.number | np.bool_ | float
+
+# Numbers as a user holds them, before they are converted: a number, a list, an array or a table's column.
+Numbers: TypeAlias = ArrayLike | jax.Array
+
+# Arrays in tuples, dicts and registered classes, nested in any way. JAX lets any class be such a container, so no
+# narrower type is true. Use it only for what goes through `jax.tree`, and name the container where it is known.
+PyTree: TypeAlias = Any
 
 # Set while a body runs on concrete parameter values, which are then JAX arrays and not tracers.
 running_eagerly = ContextVar("running_eagerly", default=False)
