@@ -185,6 +185,6 @@ def _given_names(init: Init) -> list[set[str]]:
 
 def _is_large(layout: Layout) -> bool:
     outcome = max(layout.of_kind("observe").values(), key=lambda site: math.prod(site.shape), default=None)
-    if outcome is None or not outcome.distribution.startswith(("Normal(", "LogNormal(")):
+    if outcome is None or outcome.family not in ("Normal", "LogNormal"):
         return False
     return any(layout.coordinates.dim >= dim and math.prod(outcome.shape) >= rows for dim, rows in _WORTH_GIBBS)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ppl._conditional.batches import in_batches, pilot
-from ppl._conditional.joint import Joint, Programs, log_sum
+from ppl._conditional.joint import Programs, UnitDensity, log_sum
 from ppl._conditional.proposal import Proposal, survey
 from ppl._conditional.units import Units
 from ppl._conditional.unknowns import too_large
@@ -18,7 +18,7 @@ _MIN_EFFECTIVE = 12  # proposals, for their weights to be judged by
 _PROPOSALS = (32, 128, 512)
 
 
-def _steps_needed(joint: Joint, proposal: Proposal, generator: np.random.Generator) -> tuple[int, float]:
+def _steps_needed(joint: UnitDensity, proposal: Proposal, generator: np.random.Generator) -> tuple[int, float]:
     """How many Metropolis steps are needed, and the distance that is left after them.
 
     A point of normalised weight w > 1 starts short of mass by w − 1, and each step makes up 1 / w of what it lacks.
@@ -55,7 +55,7 @@ def conditional_draws(units: Units, count: int, seed: Any) -> tuple[Arrays, floa
         if units.dimension:
             steps, error = _steps_needed(first, Proposal(first, modes), np.random.default_rng(seed))
 
-    def work(joint: Joint, generator: np.random.Generator) -> Arrays:
+    def work(joint: UnitDensity, generator: np.random.Generator) -> Arrays:
         proposal = Proposal(joint, modes)
         position = np.zeros((joint.size, *units.is_real.shape))
         weight = np.full(position.shape[:2], -np.inf) if units.dimension else joint(position)

@@ -19,7 +19,7 @@ from ppl._utils.errors import ModelError, some
 Given = str | Sequence[str] | None
 
 
-class Known(NamedTuple):
+class Conditioned(NamedTuple):
     """What a simulation starts from."""
 
     values: Arrays  # by draw: the fit's, and those that were inferred
@@ -122,7 +122,7 @@ class Conditioning:
                 f'name those to hold, as in given="{names[0]}", or pass given=() to draw them all afresh'
             )
 
-    def known(self, events: Flags, seed: Any) -> Known:
+    def known(self, events: Flags, seed: Any) -> Conditioned:
         """With the unknowns that these events depend on drawn given them."""
         matched, sites = self._matched, self._matched.layout.sites
         events = {name: flags for name, flags in events.items() if flags.any()}
@@ -132,17 +132,17 @@ class Conditioning:
             if name in self._outcomes and sites[name].kind == "observe"
         }
         if not events or not self._may_be_linked:
-            return Known(matched.values, matched.unseen, held)
+            return Conditioned(matched.values, matched.unseen, held)
         unknowns = self._unknowns.only(~self._unknowns.by_entry(held))
         weights = evidence_weights(unknowns, events)
         units = Units(unknowns, weights, weights > 0)
         if not units.count:
-            return Known(matched.values, matched.unseen, held)
+            return Conditioned(matched.values, matched.unseen, held)
         values, error = conditional_draws(units, self._count, seed)
         inferred = {name: flags for name, flags in unknowns.by_site(units.needed).items() if flags.any()}
         unseen = {name: flags & ~inferred.get(name, np.False_) for name, flags in matched.unseen.items()}
         held |= {name: flags | held.get(name, False) for name, flags in inferred.items() if name not in unseen}
-        return Known(matched.values | values, unseen, held, error)
+        return Conditioned(matched.values | values, unseen, held, error)
 
 
 def _present(site: Site) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 import scipy
 
 from ppl._conditional.batches import in_batches, pilot
-from ppl._conditional.joint import Joint, Programs, log_sum
+from ppl._conditional.joint import Programs, UnitDensity, log_sum
 from ppl._conditional.proposal import Proposal, Survey, survey
 from ppl._conditional.units import Units, linked
 from ppl._conditional.unknowns import Unknowns, too_large
@@ -30,7 +30,7 @@ _ROUND_COST = 100  # in nodes
 _MAX_WORK, _MAX_ROUNDS = 2e11, 1000  # the first counts evaluations of a term
 _HOPELESS = 0.5  # an error in the log of an integral
 
-Work = Callable[[Joint, np.random.Generator], tuple[np.ndarray, np.ndarray]]
+Work = Callable[[UnitDensity, np.random.Generator], tuple[np.ndarray, np.ndarray]]
 
 
 class Integrals(NamedTuple):
@@ -54,7 +54,7 @@ def _node(number: int, dimension: int, shift: np.ndarray) -> np.ndarray:
     return scipy.special.ndtri(((steps + shift) % 1).clip(1e-12, 1 - 1e-12))
 
 
-def _weighed(joint: Joint, proposal: Proposal, normal: np.ndarray, rows: Rows | None) -> list[np.ndarray]:
+def _weighed(joint: UnitDensity, proposal: Proposal, normal: np.ndarray, rows: Rows | None) -> list[np.ndarray]:
     """At one node, the logs of an integrand and of its normaliser.
 
     For a unit that is the normal density, which makes the rule exact for a normal conditional. For rows it is the
@@ -80,7 +80,7 @@ def _weighed(joint: Joint, proposal: Proposal, normal: np.ndarray, rows: Rows | 
 
 
 def _ladder(
-    joint: Joint, modes: Survey, generator: np.random.Generator, rows: Rows | None = None
+    joint: UnitDensity, modes: Survey, generator: np.random.Generator, rows: Rows | None = None
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Ever more nodes; with the log integrals, of the units or the rows, and their errors."""
     proposal, shape = Proposal(joint, modes, _WIDTH), (joint.size, *joint.units.is_real.shape)
@@ -185,7 +185,7 @@ class Marginal:
                 break
         rows = Rows(places[is_served], groups[is_served])
 
-        def work(joint: Joint, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        def work(joint: UnitDensity, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
             return next(each[1:] for each in _ladder(joint, modes, generator, rows) if each[0] == nodes)
 
         batches = in_batches(programs, work, self.seed) if nodes else ()
@@ -212,7 +212,7 @@ class Round:
         programs.batch = batch or programs.batch
         touched = marginal.touched(self.places, units.unit_of_entry)
 
-        def work(joint: Joint, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        def work(joint: UnitDensity, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
             for _, logs, errors in _ladder(joint, modes, generator):  # noqa: B007
                 if errors.max() <= self._tolerance:
                     break

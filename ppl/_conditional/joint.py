@@ -167,7 +167,7 @@ class Programs:
         return np.asarray(flat)[:, : self.units.is_real.size].reshape(self.batch, *self.units.is_real.shape)
 
 
-class Joint:
+class UnitDensity:
     """The joint density at some draws of the fit.
 
     A position is by draw, unit and coordinate, and a log density by draw and unit.
@@ -181,7 +181,7 @@ class Joint:
             (np.ones(len(states)), (self.units.unit_of_group, np.arange(len(states))))
         )
 
-    def in_states(self, states: np.ndarray) -> Joint:
+    def in_states(self, states: np.ndarray) -> UnitDensity:
         """With every group held in one state for each draw."""
         held = copy.copy(self)
         held._is_allowed = np.arange(len(self._is_allowed))[:, None, None] == states[:, None] % self.units.states

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._conditional.joint import Joint, Programs
+from ppl._conditional.joint import Programs, UnitDensity
 from ppl._conditional.unknowns import too_large
 
 _STARTS, _MAX_MODES, _MAX_ITERATIONS, _MAX_TRIALS = 32, 4, 60, 30
@@ -28,7 +28,7 @@ def times(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
     return np.einsum("...ij,...j->...i", matrix, vector)
 
 
-def _curvature(joint: Joint, mode: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _curvature(joint: UnitDensity, mode: np.ndarray, root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Eigenvalues and eigenvectors, in the root's units, from gradients one unit to each side.
 
     That is steadier than the Hessian at the mode, and is defined at a kink.
@@ -47,7 +47,12 @@ def _curvature(joint: Joint, mode: np.ndarray, root: np.ndarray) -> tuple[np.nda
 
 
 def _line_search(
-    joint: Joint, mode: np.ndarray, step: np.ndarray, log_density: np.ndarray, slope: np.ndarray, is_active: np.ndarray
+    joint: UnitDensity,
+    mode: np.ndarray,
+    step: np.ndarray,
+    log_density: np.ndarray,
+    slope: np.ndarray,
+    is_active: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each unit's multiple of its step, and the height there. It shrinks until it gains, and grows while it does."""
     best, top, length = np.zeros(log_density.shape), log_density, np.ones(log_density.shape)
@@ -63,7 +68,7 @@ def _line_search(
     return best, top
 
 
-def newton(joint: Joint, start: LaplaceFit, tolerance: float) -> LaplaceFit:
+def newton(joint: UnitDensity, start: LaplaceFit, tolerance: float) -> LaplaceFit:
     """Newton's method from a start that broadcasts over the draws, until each step is under so many standard
     deviations.
     """
@@ -103,7 +108,7 @@ def find_modes(programs: Programs) -> tuple[list[LaplaceFit], LaplaceFit]:
     directions = np.nan_to_num(directions / np.linalg.norm(directions, axis=-1, keepdims=True))
     offsets = np.linspace(_REACH, 2, far)[:, None, None] * directions * scale
     found = broad._replace(mode=np.concatenate([centre + offsets, centre - offsets, starts[2 * far :]]))
-    joint = Joint(programs, np.full(len(found.mode), row))
+    joint = UnitDensity(programs, np.full(len(found.mode), row))
     if units.states.max() > 1:  # each state may have a mode of its own
         found = newton(joint.in_states(np.arange(joint.size)), found, 0.3)
     found = newton(joint, found, 0.1)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl._conditional.batches import pilot
-from ppl._conditional.joint import Joint, Programs, log_sum
+from ppl._conditional.joint import Programs, UnitDensity, log_sum
 from ppl._conditional.laplace import LaplaceFit, find_modes, newton, times
 
 _BROAD_SHARE = 0.25
@@ -47,7 +47,7 @@ class Proposal:
     In many dimensions the noise must stay near the normal, so its stretch and its extra `width` fade as they grow.
     """
 
-    def __init__(self, joint: Joint, found: Survey, width: float = 0) -> None:
+    def __init__(self, joint: UnitDensity, found: Survey, width: float = 0) -> None:
         self._is_real = joint.units.is_real
         self.parts = [newton(joint, each, 1) if joint.units.dimension else each for each in found.modes]
         log_densities = [joint(each.mode) for each in self.parts] if len(self.parts) > 1 else 0

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ppl._fit.fit import SAMPLE
-from ppl._fit.record import Record
+from ppl._fit.record import FitRecord
 from ppl._utils.arviz import is_version_1
 from ppl._utils.errors import element
 from ppl._utils.warnings import filters_lock
@@ -64,7 +64,7 @@ class Elements:
 
     @cached_property
     def _parameters(self) -> list[str]:
-        return Record.read(self.posterior).parameters
+        return FitRecord.read(self.posterior).parameters
 
     def is_parameter(self, which: Element) -> bool:
         """Whether an element is a parameter's, as far as the fit says."""

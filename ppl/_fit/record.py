@@ -54,7 +54,7 @@ class Verdict:
 
 
 @dataclass
-class Record:
+class FitRecord:
     """A fit of format 1 has none of this, and one of format 2 the first four fields."""
 
     families: dict[str, str] = field(default_factory=dict)  # of each parameter and outcome
@@ -79,7 +79,7 @@ class Record:
     rows: dict[str, tuple[int, str]] = field(default_factory=dict)  # a column's length and form/fingerprint
 
     @classmethod
-    def read(cls, posterior: "Dataset | None") -> "Record":
+    def read(cls, posterior: "Dataset | None") -> "FitRecord":
         stored = json.loads("{}" if posterior is None else posterior.attrs.get(_ATTRIBUTE, "{}"))
         if "parameters" not in stored:
             stored = _migrated(stored)

@@ -13,7 +13,7 @@ from ppl._graph.cache import staged
 from ppl._graph.callbacks import running_model
 from ppl._graph.epochs import fresh_traces, library_code
 from ppl._graph.vectorising import vectorised
-from ppl._language.elimination import Plan
+from ppl._language.elimination import EliminationPlan
 from ppl._language.interpreter import Handler, Site
 from ppl._language.layout import Layout
 from ppl._model import Model
@@ -36,7 +36,9 @@ def sites_of(model: Model, layout: Layout, handler: Handler) -> dict[str, Site]:
     return run.sites
 
 
-def tables_of(plan: Plan, layout: Layout, run: Callable[[dict[str, Array]], dict[str, Site]]) -> dict[str, Array]:
+def tables_of(
+    plan: EliminationPlan, layout: Layout, run: Callable[[dict[str, Array]], dict[str, Site]]
+) -> dict[str, Array]:
     """The terms that read a plan's sites, at each of their states. `run` gives the sites at some discrete values."""
 
     def given(discrete: dict[str, Array]) -> tuple[tuple[()], dict[str, Array]]:

@@ -33,7 +33,7 @@ def declared_shape(
     return natural_shape(dist) if dims is None else dimensions.shape(dims, natural_shape(dist), where)
 
 
-def fitted(dist: Distribution, shape: Shape, where: str, what: str) -> Distribution:
+def fitted(dist: Distribution, shape: Shape, where: str, *, has_data: bool = False) -> Distribution:
     """The distribution for values of this shape. It may broadcast up to them, never they up to it."""
     require_memory(8 * math.prod(shape), f"{where}: a value of shape {shape}", "check its shape= or dims=")
     dist = dist._sized(shape)
@@ -41,7 +41,8 @@ def fitted(dist: Distribution, shape: Shape, where: str, what: str) -> Distribut
     ends_in_event = len(shape) >= dist.support.event_ndim and shape[len(shape) - len(event) :] == event
     if ends_in_event and broadcasts_to(natural, shape):
         return dist
-    if what == "the site":
+    what = "the data" if has_data else "the site"
+    if not has_data:
         remedy = "shape= or dims= gives the full shape, event axes included"
     elif dist._time_axis and len(natural) > len(shape) and shape[-1:] != (1,):
         remedy = "each argument has one entry for each series, and cannot vary with time"

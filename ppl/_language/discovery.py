@@ -101,7 +101,7 @@ class _Discover(Handler):
         return self.variation.outcomes.get(name, value)
 
     def outputs(self, site: Site) -> SiteVariables:
-        variables, dist = self.variables.get(site.name, SiteVariables()), site.distribution
+        variables, dist = self.variables.get(site.name, SiteVariables()), site.live_distribution
         variables = variables._replace(value=site.value) if variables.value is None else variables
         if dist is None:
             return variables._replace(terms=site.value if site.kind == "factor" else None)
@@ -215,8 +215,9 @@ def _layout(run: ModelTrace, handler: _Discover, discrete: frozenset[str], graph
             site,
             value=value,
             completed=None if site.completed is None else ...,
-            distribution=site.distribution and repr(site.distribution),
-            template=_template(site.distribution) if site.distribution else "",
+            live_distribution=None,
+            description=repr(site.distribution) if site.live_distribution else "",
+            template=_template(site.distribution) if site.live_distribution else "",
         )
 
     if unknown := [name for name in run.fixed if name not in run.sites or run.sites[name].kind != "fixed"]:

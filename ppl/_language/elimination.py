@@ -1,4 +1,4 @@
-"""Plan the sum over discrete parameters, from which terms read which of their elements.
+"""EliminationPlan the sum over discrete parameters, from which terms read which of their elements.
 
 The elements of a site that some term reads together form a *unit*, whose joint values are its *states*. All the units
 of a site step through their states at once, so the cost is the states times the terms that read them. Sites are then
@@ -56,7 +56,7 @@ class Variable(NamedTuple):
         ).all(-1)
 
 
-class Plan(NamedTuple):
+class EliminationPlan(NamedTuple):
     variables: dict[str, Variable]
     scopes: dict[str, Scope]  # of the sites that read any, in arrays that broadcast to their terms
     order: list[tuple[str, ...]]  # the sites of a group number their units alike, and are summed out together
@@ -201,12 +201,12 @@ class Reading:
             )
         return name not in self._looked_up
 
-    def together(self, names: Sequence[str]) -> Plan:
+    def together(self, names: Sequence[str]) -> EliminationPlan:
         """The plan for sites that are summed out as one, given the others."""
         variables = self.variables(names)
-        return Plan(variables, self.scopes(variables), [tuple(names)], tuple(names), tuple(names), 0)
+        return EliminationPlan(variables, self.scopes(variables), [tuple(names)], tuple(names), tuple(names), 0)
 
-    def jointly(self, plan: Plan) -> Plan | None:
+    def jointly(self, plan: EliminationPlan) -> EliminationPlan | None:
         """A plan for all of a plan's sites as one; or if that is too large, given those whose one unit ties the rest
         together.
 
@@ -222,7 +222,7 @@ class Reading:
                 return joint._replace(largest=cells)
         return None
 
-    def plan(self, names: Sequence[str]) -> Plan:
+    def plan(self, names: Sequence[str]) -> EliminationPlan:
         row_level = tuple(name for name in names if self._is_row_level(name))
         row_level = row_level if len(row_level) < 2 or self.are_apart(row_level) else ()
         copied = tuple(name for name in names if name in row_level or self._is_copied(name))
@@ -232,7 +232,7 @@ class Reading:
             variables = {name: each for group in groups for name, each in self.variables(group).items()}
             scopes = self.scopes(variables)
             if found := self._ordered(groups, variables, scopes, first=copied if groups is singly else ()):
-                return Plan(variables, scopes, found[0], row_level, copied, found[1])
+                return EliminationPlan(variables, scopes, found[0], row_level, copied, found[1])
         raise AssertionError("sites that share their units can always be summed out")
 
     def _ordered(

@@ -14,7 +14,7 @@ import numpy as np
 from ppl._graph import host
 from ppl._graph.graph import Equation, Graph, trace
 from ppl._language.lookups import LOOPS, has_lookups, lookups, out_of_range
-from ppl._language.loop_indexing import Run
+from ppl._language.loop_indexing import LoopRun
 from ppl._utils.errors import ModelError, at, first
 
 _FAR = 1e6  # for a parameter on the whole line: beyond the length of an array that it could index
@@ -110,7 +110,7 @@ def _is_masked(graph: Graph, lookup: Equation, wrong: np.ndarray) -> bool:
 
 def _check_loop(graph: Graph, loop: Equation, known: host.Known, name: str | None) -> None:
     operands = list(map(known, loop.inputs))
-    search = trace(lambda operands: Run().equation(loop, operands)[1], operands)
+    search = trace(lambda operands: LoopRun().equation(loop, operands)[1], operands)
     index, size, may_be_reached = host.evaluate(search.only(search.outputs), operands)
     if not size:
         return
@@ -119,7 +119,9 @@ def _check_loop(graph: Graph, loop: Equation, known: host.Known, name: str | Non
         def apply(equation: Equation, *operands: Any) -> Any:
             if equation is not loop:
                 return host.apply(equation, *operands)
-            return host.evaluate(trace(lambda *each: Run(shift).equation(loop, list(each))[0], *operands), *operands)
+            return host.evaluate(
+                trace(lambda *each: LoopRun(shift).equation(loop, list(each))[0], *operands), *operands
+            )
 
         return host.evaluate(graph, point, apply=apply)
 

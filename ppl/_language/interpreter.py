@@ -32,7 +32,8 @@ class Site:
     shape: Shape
     dims: tuple[str, ...] | None = None
     value: Any = None
-    distribution: Any = None
+    live_distribution: Distribution | None = None  # a layout has none, since its arrays may be traced
+    description: str = ""  # kept for a layout: its distribution, as text
     template: str = ""  # kept for a layout: its distribution, with each array's place among its arguments between NULs
     centered: bool | str = "auto"
     missing: np.ndarray | None = None  # the events of an outcome that were not observed
@@ -69,8 +70,19 @@ class Site:
         )
 
     @property
+    def distribution(self) -> Distribution:
+        """The distribution of a random site, in the run that made it."""
+        assert self.live_distribution is not None
+        return self.live_distribution
+
+    @property
+    def family(self) -> str:
+        """The name of the distribution of a layout's site, such as "Normal"."""
+        return self.description.partition("(")[0]
+
+    @property
     def batch_ndim(self) -> int:
-        is_live = isinstance(self.distribution, Distribution)
+        is_live = self.live_distribution is not None
         return len(self.shape) - (self.distribution.support.event_ndim if is_live else self.event_ndim)
 
     @property

@@ -16,7 +16,7 @@ from ppl._graph.dependence import Dependence
 from ppl._graph.epochs import fresh_traces, in_epoch
 from ppl._graph.graph import Graph
 from ppl._language.dimensions import Dimensions
-from ppl._language.elimination import Plan, Reading
+from ppl._language.elimination import EliminationPlan, Reading
 from ppl._language.indexing import check_indices
 from ppl._language.interpreter import Handler, ModelTrace, Site
 from ppl._target import Coordinates, fixed_numbers
@@ -91,7 +91,7 @@ class Layout:
         return reading
 
     @cached_property
-    def plan(self) -> Plan:
+    def plan(self) -> EliminationPlan:
         return self.reading.plan(self.summed)
 
     @cached_property

@@ -25,7 +25,7 @@ def _body(equation: Equation, name: str) -> Graph:
     return Graph.of(equation.params[name], inline=WRAPPERS)
 
 
-class Run:
+class LoopRun:
     """`shift` is added to whatever an index out of range fetches, which shows whether that is thrown away."""
 
     def __init__(self, shift: float = 0) -> None:

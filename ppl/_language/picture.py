@@ -74,7 +74,7 @@ def distribution_text(layout: Layout, name: str) -> str:
     """A site's distribution, with the arguments that are short constants or other sites written out."""
     site, graph = layout.sites[name], layout.graph
     if not (site.template and layout.is_traceable):
-        return site.distribution or ""
+        return site.description
     names = {variables.value: each for each, variables in reversed(graph.outputs.items())}
 
     def show(match: re.Match[str]) -> str:
@@ -122,7 +122,7 @@ class ModelGraph:
         sites = layout.of_kind(*_STYLES)
         nodes, plates = {name: f"n{place}" for place, name in enumerate(sites)}, dict[str, list[str]]()
         for name, site in sites.items():
-            family = [f"~ {site.distribution.partition('(')[0]}"] if site.distribution else []
+            family = [f"~ {site.family}"] if site.family else []
             plates.setdefault(_plate(site), []).append(
                 f"{nodes[name]} [label={_quoted(name, *family)}, {_STYLES[site.kind]}]"
             )

@@ -51,10 +51,10 @@ def param(
     names = as_names(dims, where)
     family = alignment.aligned_arguments(distribution(dist, f"{where}: the prior"), names, run, where)
     size = checks.declared_shape(family, shape, names, run.dimensions, where)
-    family = checks.fitted(family, size, where, "the site")
+    family = checks.fitted(family, size, where)
     if not isinstance(centered, bool | np.bool_) and centered != "auto":
         raise ModelError(f'{where}: centered must be True, False or "auto", not {centered!r}')
-    return _unknown(run, Site(name, "param", size, names, distribution=family, centered=centered))
+    return _unknown(run, Site(name, "param", size, names, live_distribution=family, centered=centered))
 
 
 def _unknown(run: ModelTrace, site: Site) -> Tensor:
@@ -118,7 +118,7 @@ def observe(
     else:
         value = jnp.asarray(value) if is_traced(value) else alignment.aligned_data(value, site, run).copy()
         site.shape, site.value = value.shape, value
-    site.distribution = checks.fitted(family, site.shape, where, "the data")
+    site.live_distribution = checks.fitted(family, site.shape, where, has_data=True)
     run.add(site)
     if isinstance(value, np.ndarray):
         checks.find_missing(site, impute, run.kept.get(name))
@@ -168,7 +168,7 @@ def draw(name: str, dist: Distribution, *, dims: Dims = None) -> Tensor:
     names = as_names(dims, where)
     family = alignment.aligned_arguments(distribution(dist, f"{where}: the second argument"), names, run, where)
     size = checks.declared_shape(family, None, names, run.dimensions, where)
-    site = run.add(Site(name, "draw", size, names, distribution=checks.fitted(family, size, where, "the site")))
+    site = run.add(Site(name, "draw", size, names, live_distribution=checks.fitted(family, size, where)))
     site.value, site.columns = run.handler.draw(site), list(getattr(family, "_columns", ())) or None
     return site.value
 

@@ -8,7 +8,7 @@ from numbers import Real
 import narwhals as nw
 import numpy as np
 
-from ppl._fit.record import Json, Record
+from ppl._fit.record import FitRecord, Json
 from ppl._matching import arguments
 from ppl._matching.arguments import Value
 from ppl._model import Model
@@ -26,7 +26,7 @@ from ppl._utils.labels import (
 )
 
 
-def note_types(record: Record, columns: dict[str, Value]) -> None:
+def note_types(record: FitRecord, columns: dict[str, Value]) -> None:
     for name, column in columns.items():
         if (zone := _zone_of(column)) is not None:
             record.zones[name] = zone
@@ -38,7 +38,7 @@ def note_types(record: Record, columns: dict[str, Value]) -> None:
             record.categories[name] = _plain_categories(column), is_ordered(column)
 
 
-def with_fitted_types(model: Model, record: Record) -> Model:
+def with_fitted_types(model: Model, record: FitRecord) -> Model:
     def in_fitted_order(name: str, value: Value) -> Value:
         return (
             with_column_order(value, record.columns.get(f"the argument {name}", ()))
@@ -57,7 +57,7 @@ def with_fitted_types(model: Model, record: Record) -> Model:
     return arguments.with_columns(model, listed)
 
 
-def other_orders(model: Model, record: Record) -> dict[str, Model]:
+def other_orders(model: Model, record: FitRecord) -> dict[str, Model]:
     """For each list of names that is not as it was fitted, the model with that list reversed.
 
     Those are a column's categories, a table's columns, and a list that picks some of them.

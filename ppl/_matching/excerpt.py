@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from ppl._fit.plain_data import as_plain, from_plain
-from ppl._fit.record import Extent, Json, Record
+from ppl._fit.record import Extent, FitRecord, Json
 from ppl._matching import arguments
 from ppl._matching.arguments import Value
 from ppl._matching.blocks import block_starts
@@ -116,7 +116,7 @@ def density_keys(probe: Probe) -> list[str]:
     return [key for key in probe.keys([*probe.values, *probe.layout.of_kind("factor")]) if key not in derived]
 
 
-def excerpt_of(model: Model, record: Record, probe_of: ProbeOf) -> Json:
+def excerpt_of(model: Model, record: FitRecord, probe_of: ProbeOf) -> Json:
     """The model's arguments with its signatures on them, or an empty dict if it does not run on what can be kept."""
     lengths = {name: shape[0] for name, shape in arguments.shapes(model).items()}
     reduced = _without(model, record.unread)
@@ -138,7 +138,7 @@ def excerpt_of(model: Model, record: Record, probe_of: ProbeOf) -> Json:
         return {}
 
 
-def on_excerpt(model: Model, record: Record, excerpt: Json, with_own_columns: bool) -> Model:
+def on_excerpt(model: Model, record: FitRecord, excerpt: Json, with_own_columns: bool) -> Model:
     """A model on the rows and the settings that were kept. Its other arrays repeat their own rows, to be as long."""
     variables = arguments.variables(model)
     renamed = zip(variables, excerpt["names"], strict=False)

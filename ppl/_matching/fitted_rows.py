@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 
 import numpy as np
 
 from ppl._fit.fit import Groups, fitted_data
-from ppl._fit.record import Record, Signature, Verdict
+from ppl._fit.record import FitRecord, Signature, Verdict
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._matching import arguments
@@ -18,17 +19,31 @@ from ppl._model import Model
 from ppl._utils.labels import Labels, are_same
 
 
+class Purpose(Enum):
+    """What a call wants a fit's draws for, which decides how far the model may differ from the fitted one."""
+
+    PREDICT = auto()  # outcomes at any inputs and settings; an outcome that is None belongs to a new row
+    REPLICATE = auto()  # the outcomes again; one that is None stands for the fitted one
+    SCORE = auto()  # the likelihood of any rows, with their weights
+    EVALUATE = auto()  # the density that was fitted, or a part of it
+
+    @property
+    def simulates(self) -> bool:
+        """Whether outcomes are drawn, so that the model may fix a parameter or leave an outcome out."""
+        return self in (Purpose.PREDICT, Purpose.REPLICATE)
+
+
 @dataclass
 class Comparison:
     """A model's data beside a fit's."""
 
     probe: Probe
     layout: Layout
-    record: Record
+    record: FitRecord
     groups: Groups
     verdict: Verdict  # the fit's, with what this data adds
     probe_of: Callable[[Model], Probe]  # another model, at the same point
-    where: str  # the call
+    purpose: Purpose
     alone: bool
 
     def __post_init__(self) -> None:
@@ -59,7 +74,7 @@ class Comparison:
     @cached_property
     def is_fitted(self) -> bool:
         """An outcome that is None stands for the fitted one only where the fitted rows are what is asked for."""
-        is_given = self.where != "predict" or all(site.value is not None for site in self.outcomes)
+        is_given = self.purpose is not Purpose.PREDICT or all(site.value is not None for site in self.outcomes)
         return is_given and not self.alone and self.may_be_fitted
 
     @cached_property

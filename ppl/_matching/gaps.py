@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ppl._fit.record import Record
+from ppl._fit.record import FitRecord
 from ppl._matching import arguments
 from ppl._matching.arguments import Value
 from ppl._matching.probing import VALUE, BodyError, Probe
@@ -17,7 +17,7 @@ from ppl._utils.labels import categories
 _FAR = 1e30  # beyond any threshold, and within single precision
 
 
-def check_gaps(probe: Probe, record: Record, probe_of: Callable[[Model], Probe]) -> None:
+def check_gaps(probe: Probe, record: FitRecord, probe_of: Callable[[Model], Probe]) -> None:
     """A column that the density reads, and that had no gap in the fit, may have one only if it is an outcome.
 
     The body may also fill a missing number itself. It then tells it from one far above, and from one far below.

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ppl._fit.fit import Groups
-from ppl._fit.record import ROWS, Record, Verdict
+from ppl._fit.record import ROWS, FitRecord, Verdict
 from ppl._fit.replaying import Arrays
 from ppl._fit.restating import with_parameters
 from ppl._language.layout import Layout
 from ppl._language.replay import Flags
 from ppl._matching.column_types import other_orders, with_fitted_types
 from ppl._matching.draws import along_fit, draws_of, in_new_order, keeps_rows
-from ppl._matching.fitted_rows import Comparison
+from ppl._matching.fitted_rows import Comparison, Purpose
 from ppl._matching.gaps import check_gaps
 from ppl._matching.new_levels import (
     Along,
@@ -55,6 +55,7 @@ def match(
     model: Model,
     groups: Groups,
     where: str,
+    purpose: Purpose,
     *,
     new_levels: NewLevels = "error",
     scored: bool = False,
@@ -62,7 +63,7 @@ def match(
     alone: bool = False,
 ) -> Matched:
     """`scored` says that the outcomes must be there. `wanted` names the derived values that count; None is for all."""
-    record = Record.read(groups["posterior"])
+    record = FitRecord.read(groups["posterior"])
     with explained(where):
         if not isinstance(alone, bool | np.bool_):
             raise ModelError(f"alone must be True or False, not {alone!r}")
@@ -80,7 +81,7 @@ def match(
         point = {name: each[0] for name, each in draws.items() if each is not None and not layout.sites[name].imputes}
         point |= _point(record, model, posterior, point)
         probe_of = partial(probe_at, point, verdict)
-        comparison = Comparison(probe_of(model, layout), layout, record, groups, verdict, probe_of, where, alone)
+        comparison = Comparison(probe_of(model, layout), layout, record, groups, verdict, probe_of, purpose, alone)
         _compare(comparison, model, draws)
         if alone:  # of a fit of an earlier format, only the new rows show which labels those are
             _disown_labels(verdict)
@@ -109,7 +110,7 @@ def match_fitted(model: Model, layout: Layout, groups: Groups) -> Matched:
 
 def with_constants(model: Model, groups: Groups, where: str) -> tuple[Model, Layout]:
     """The match for a model that takes nothing from a fit but its constants, and the levels that those go with."""
-    model = model._under(frozen=Record.read(groups.get("posterior")).frozen(groups))
+    model = model._under(frozen=FitRecord.read(groups.get("posterior")).frozen(groups))
     with explained(where), _explained_body():
         return model, model._layout()
 
@@ -149,7 +150,7 @@ def _disown_labels(verdict: Verdict) -> None:
             verdict.orders[dim] = "given"
 
 
-def _point(record: Record, model: Model, posterior: "Dataset", first: Arrays) -> Arrays:
+def _point(record: FitRecord, model: Model, posterior: "Dataset", first: Arrays) -> Arrays:
     """The value of the fitted parameters at which the fit was tested, with those that it fixed."""
     point = {name: model._frozen.arrays[name] for name in model._context.fixed if name in model._frozen.arrays}
     for name in (name for name in record.point if name in posterior):

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 from ppl._fit.record import Cause, Causes, Extent
 from ppl._language.interpreter import Site
 from ppl._language.times import are_regular, skips_times
-from ppl._matching.fitted_rows import Comparison
+from ppl._matching.fitted_rows import Comparison, Purpose
 from ppl._matching.levels import changed_by_new_levels
 from ppl._matching.new_levels import Unseen, are_appended
 from ppl._matching.probing import VALUE, WEIGHTS, site_of
@@ -63,7 +63,7 @@ def check_new_rows(
     for key in sorted(keys, key=lambda key: (causes[key] == "in order", key not in comparison.layout.likelihoods)):
         site = comparison.layout.sites[site_of(key)]
         if not has_first_rows or not _is_as_fitted(comparison, site, key, bool(kept)):
-            takes_alone = comparison.where in ("predict", "log_likelihood")
+            takes_alone = comparison.purpose in (Purpose.PREDICT, Purpose.SCORE)
             alone = "pass alone=True" if takes_alone else "call predict with alone=True"
             hint = "; or leave it out with keep=" if site.kind in ("deterministic", "draw") else ""
             raise ModelError(f"{site.where} {_REFUSALS[causes[key]].format(alone=alone)}{hint}")
@@ -87,7 +87,7 @@ def _counts(
     if site is None or site.kind == "fixed" or (key.endswith(VALUE) and site.value is None):
         return False
     if key.endswith(WEIGHTS):
-        return comparison.where == "log_likelihood"
+        return comparison.purpose is Purpose.SCORE
     if site.kind == "param":
         return key in parameters and not site.imputes
     if site.kind == "observe" and site.name not in comparison.observed and site.name not in comparison.record.families:

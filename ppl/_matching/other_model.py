@@ -13,9 +13,8 @@ from ppl._graph.tracing import trace_afresh
 from ppl._language.density import Density
 from ppl._language.interpreter import Site
 from ppl._matching.excerpt import density_keys, on_excerpt
-from ppl._matching.fitted_rows import Comparison
+from ppl._matching.fitted_rows import Comparison, Purpose
 from ppl._matching.probing import BodyError, Probe, site_of
-from ppl._matching.recording import family
 from ppl._matching.trials import with_orders
 from ppl._model import Model
 from ppl._rewrites.joint import log_joint
@@ -24,7 +23,6 @@ from ppl._utils.errors import ModelError, some
 _COMPARED_DRAWS = 7  # an odd number, for a median that one overflow does not move
 _DRIFT = 1e-7  # what another processor or version of JAX may change of a signature
 _SINGLE_DRIFT = 1e-3  # and what single precision may, over a long recursion
-_SIMULATING = ("predict", "posterior_predictive")
 
 
 def check_same_model(comparison: Comparison, model: Model, draws: Mapping[str, np.ndarray | None]) -> None:
@@ -39,7 +37,7 @@ def _other_parameters(comparison: Comparison) -> str | None:
     """A model that predicts may fix a parameter, or leave one out with its outcome or with its group's rows."""
     layout = comparison.layout
     record = comparison.record
-    is_simulating = comparison.where in _SIMULATING
+    is_simulating = comparison.purpose.simulates
     present = [*layout.of_kind("param", *["fixed"] * is_simulating), *record.verdict.optional]
     present += [f"{name}_imputed" for name in layout.of_kind("observe")]
     lacking = [name for name in record.parameters if name not in present]
@@ -52,8 +50,8 @@ def _other_parameters(comparison: Comparison) -> str | None:
 def _other_families(comparison: Comparison) -> str | None:
     fitted = comparison.record.families
     sites = comparison.layout.of_kind("param", "observe").items()
-    others = [(site, fitted[name]) for name, site in sites if fitted.get(name, family(site)) != family(site)]
-    return some(f"{site.where} is {family(site)} here but was {old}" for site, old in others) or None
+    others = [(site, fitted[name]) for name, site in sites if fitted.get(name, site.family) != site.family]
+    return some(f"{site.where} is {site.family} here but was {old}" for site, old in others) or None
 
 
 def _edit(comparison: Comparison) -> str | None:
@@ -129,9 +127,9 @@ def _is_comparable(comparison: Comparison, draws: Mapping[str, np.ndarray | None
     if not all(comparison.has_fitted_values(site) for site in outcomes.values()):
         return False
     # Another setting of the fitted body, such as a dose, is what `predict` is for.
-    if comparison.where == "predict" and (comparison.is_same_code or comparison.record.excerpt):
+    if comparison.purpose is Purpose.PREDICT and (comparison.is_same_code or comparison.record.excerpt):
         return False
-    return comparison.has_fitted_arrays() if comparison.record.inputs else comparison.where not in _SIMULATING
+    return comparison.has_fitted_arrays() if comparison.record.inputs else not comparison.purpose.simulates
 
 
 def _has_other_density(comparison: Comparison, model: Model, draws: Mapping[str, np.ndarray | None]) -> bool:

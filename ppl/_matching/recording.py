@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl._fit.record import Record, Signature
+from ppl._fit.record import FitRecord, Signature
 from ppl._language.frozen import Frozen
-from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._matching import arguments, excerpt
 from ppl._matching.arguments import Value
@@ -30,14 +29,14 @@ _MAX_ARRAYS = 2000  # whose fingerprints are kept, at a dozen bytes each
 _POINT_SIZE = 128  # how many elements of each parameter are kept; the others repeat them
 
 
-def record_of(model: Model, layout: Layout, posterior: "Dataset") -> Record:
+def record_of(model: Model, layout: Layout, posterior: "Dataset") -> FitRecord:
     parameters = layout.of_kind("param")
     variables = arguments.variables(model)
     columns = arguments.columns_of(model)
     tables = {f"the argument {name}": column_names(variables[name]) for name in arguments.shapes(model)}
     tables |= {site.where: site.columns for site in layout.of_kind("data", "observe").values()}
-    record = Record(
-        families={name: family(site) for name, site in layout.of_kind("param", "observe").items()},
+    record = FitRecord(
+        families={name: site.family for name, site in layout.of_kind("param", "observe").items()},
         constants={name: list(site.aligned) for name, site in layout.sites.items() if any(site.aligned)},
         columns={name: names for name, names in tables.items() if names},
         inputs=sorted(set(map(arguments.fingerprint, columns.values()))) if len(columns) <= _MAX_ARRAYS else None,
@@ -55,7 +54,7 @@ def record_of(model: Model, layout: Layout, posterior: "Dataset") -> Record:
     return record
 
 
-def _add_tests(record: Record, model: Model, layout: Layout) -> None:
+def _add_tests(record: FitRecord, model: Model, layout: Layout) -> None:
     """Run the body under the fit that is being made, at one of its draws."""
     data = layout.of_kind("data", "fixed", "constant")
     arrays = {name: site.value for name, site in data.items() if isinstance(site.value, np.ndarray)}
@@ -81,14 +80,10 @@ def _add_tests(record: Record, model: Model, layout: Layout) -> None:
             record.rows[name] = size, "/".join(arguments.leading_fingerprint(column, size))
 
 
-def value_at_point(record: Record, name: str, shape: Sequence[int]) -> np.ndarray:
+def value_at_point(record: FitRecord, name: str, shape: Sequence[int]) -> np.ndarray:
     """A value like one of the posterior's, at which the model's numbers are of their usual sizes."""
     kept = np.array(record.point[name])
     return lined_up(kept, [leading(len(kept), math.prod(shape))]).reshape(shape)
-
-
-def family(site: Site) -> str:
-    return site.distribution.partition("(")[0]
 
 
 def outline(labels: Labels) -> str:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppl._fit.record import FIRST, Causes, Extent, Record, Verdict
+from ppl._fit.record import FIRST, Causes, Extent, FitRecord, Verdict
 from ppl._matching import arguments
 from ppl._matching.blocks import block_starts, lookup_codes, row_counts
 from ppl._matching.levels import examine_levels, presentation
@@ -40,7 +40,7 @@ def examine(probe: Probe, verdict: Verdict) -> None:
     verdict.groups = examine_levels(probe, verdict)
 
 
-def examine_again(probe: Probe, verdict: Verdict, record: Record) -> None:
+def examine_again(probe: Probe, verdict: Verdict, record: FitRecord) -> None:
     """Add what new rows show, which may have gaps or values that the fit lacked. Arguments keep their roles."""
     counts = row_counts(probe.layout)
     for extent in (each for each in verdict.extents if each.is_rows and each.members):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array
 
-from ppl._conditional.given import Conditioning, Given, Known
+from ppl._conditional.given import Conditioned, Conditioning, Given
 from ppl._fit.fit import Fit, as_fit, as_listed, dataset, fitted_groups, groups_of, with_data, with_groups
 from ppl._fit.pairing import holds, paired_with_data, with_predictions, without_gaps
 from ppl._fit.replaying import Arrays, by_chain, count_draws, for_each_draw, like, sites_of
@@ -17,6 +17,7 @@ from ppl._language.discovery import require_steady
 from ppl._language.layout import Layout
 from ppl._language.notices import notify
 from ppl._language.replay import Simulate
+from ppl._matching.fitted_rows import Purpose
 from ppl._matching.matching import Matched, explained, match, with_constants
 from ppl._matching.new_levels import NewLevels
 from ppl._model import Model, as_model
@@ -111,7 +112,7 @@ def posterior_predictive(
         (4, 1000, 3)
     """
     with explained("posterior_predictive"):
-        return _predict(model, fit, "posterior_predictive", "error", None, seed, keep, draws)
+        return _predict(model, fit, "posterior_predictive", Purpose.REPLICATE, "error", None, seed, keep, draws)
 
 
 @leaving_filters_as_found()
@@ -158,7 +159,7 @@ def predict(
         (4, 1000)
     """
     with explained("predict"):
-        return _predict(model, fit, "predict", new_levels, given, seed, keep, draws, alone)
+        return _predict(model, fit, "predict", Purpose.PREDICT, new_levels, given, seed, keep, draws, alone)
 
 
 def chosen(keep: Keep, names: Collection[str]) -> list[str]:
@@ -175,6 +176,7 @@ def _predict(
     model: Model,
     fit: Fit,
     where: str,
+    purpose: Purpose,
     new_levels: NewLevels,
     given: Given,
     seed: int | None,
@@ -184,25 +186,28 @@ def _predict(
 ) -> Fit:
     model, groups, seed = as_model(model, where), groups_of(fit, where, needs="posterior"), resolve_seed(seed)
     posterior = groups["posterior"]
+    is_prediction = purpose is Purpose.PREDICT
     if draws is not None:
         if whole_number("draws", draws, 1) > (there := posterior.sizes.get("draw", 0)):
             raise ModelError(f"draws={draws} is for each chain, and the fit's have only {there}")
         posterior = posterior.isel(draw=np.arange(draws) * there // draws)
-    wanted = () if where != "predict" else [keep] if isinstance(keep, str) else keep
-    matched = match(model, groups | {"posterior": posterior}, where, new_levels=new_levels, wanted=wanted, alone=alone)
+    wanted = () if not is_prediction else [keep] if isinstance(keep, str) else keep
+    matched = match(
+        model, groups | {"posterior": posterior}, where, purpose, new_levels=new_levels, wanted=wanted, alone=alone
+    )
     model, layout = matched.model, matched.layout
-    if not (sites := layout.of_kind("observe", *["deterministic", "draw"] * (where == "predict"))):
+    if not (sites := layout.of_kind("observe", *["deterministic", "draw"] * is_prediction)):
         raise ModelError("the model has no ppl.observe site, so there is nothing to compute")
-    parameters = layout.of_kind("param") if where == "predict" and keep is not None else {}
+    parameters = layout.of_kind("param") if is_prediction and keep is not None else {}
     names = chosen(keep, parameters | sites)
     count = count_draws(posterior)
     notify(layout, is_fitted=False)
     report_checks(where, failed_checks(model, layout, matched.values, count, matched.unseen), matched.is_fitted)
     is_wholly_missing = (site.value is None or site.absent.all() for site in layout.of_kind("observe").values())
-    given = given if where == "predict" or any(is_wholly_missing) else ()
-    check_predicted(matched, names, is_replicate=where != "predict")
+    given = given if is_prediction or any(is_wholly_missing) else ()
+    check_predicted(matched, names, is_replicate=not is_prediction)
     conditioning = Conditioning(matched, count)
-    events, named = conditioning.events(given, may_ask=where == "predict"), conditioning.named(given)
+    events, named = conditioning.events(given, may_ask=is_prediction), conditioning.named(given)
     known = conditioning.known(events, [seed, _INFERRED])
     arrays = _simulate_from(matched, known, count, seed, names)
     # An entry that was held only for the sake of others is drawn again, without them.
@@ -213,18 +218,20 @@ def _predict(
         arrays |= {
             name: np.where(known.held[name] & ~layout.sites[name].absent, fresh[name], arrays[name]) for name in again
         }
-    if where == "predict" and not alone:
+    if is_prediction and not alone:
         arrays |= _with_later_times(matched, known, arrays, [name for name in names if name not in named], seed)
     result = _with_classes(like(dataset(by_chain(arrays, posterior), layout), posterior), layout)
     result = as_listed(result, layout).assign_attrs(
         seed=seed, **{"conditional_error": known.error} if known.error else {}
     )
-    if where == "predict":
+    if is_prediction:
         return with_groups(fit, with_predictions(groups, {"predictions": result}, layout))
-    return with_groups(fit, paired_with_data(groups, {where: result}, layout, matched.is_fitted))
+    return with_groups(fit, paired_with_data(groups, {"posterior_predictive": result}, layout, matched.is_fitted))
 
 
-def _with_later_times(matched: Matched, known: Known, arrays: Arrays, names: Collection[str], seed: int) -> Arrays:
+def _with_later_times(
+    matched: Matched, known: Conditioned, arrays: Arrays, names: Collection[str], seed: int
+) -> Arrays:
     """Each series that has present outcomes after the fitted times, with those forecast from the fitted ones."""
     assert matched.comparison is not None
     found = {}
@@ -251,7 +258,7 @@ def _with_classes(result: "Dataset", layout: Layout) -> "Dataset":
     return result
 
 
-def _simulate_from(matched: Matched, known: Known, count: int, seed: Any, names: Collection[str]) -> Arrays:
+def _simulate_from(matched: Matched, known: Conditioned, count: int, seed: Any, names: Collection[str]) -> Arrays:
     handler = partial(Simulate, matched.layout, unseen=known.unseen, typical=matched.typical, held=known.held)
     layout = matched.layout
     whole = [name for name in names if name in known.held and known.held[name].all() and name not in known.values]
@@ -283,7 +290,7 @@ def _simulate(
         if name in layout.discrete and array.size and array.min() > -(2.0**63) and array.max() < 2.0**63:
             arrays[name] = array.astype(np.int64, copy=False)
         elif failed := np.sum(np.isnan(array) if array.dtype.kind == "f" else array == -(2**63)):
-            is_ordered = site.distribution.startswith("Ordered(")
+            is_ordered = site.family == "Ordered"
             cause = (
                 "elements that too seldom fall in order by chance, or " if is_ordered else ""
             ) + "invalid parameters there"

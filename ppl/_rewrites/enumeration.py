@@ -1,4 +1,4 @@
-"""The marginalisation of discrete parameters: sum them out by a `Plan`, and draw them given the rest."""
+"""The marginalisation of discrete parameters: sum them out by a `EliminationPlan`, and draw them given the rest."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from jax import Array, random
 from ppl._graph import host
 from ppl._graph.graph import PLAIN_CALLS, trace
 from ppl._graph.vectorising import vectorised
-from ppl._language.elimination import Plan, Scope, by_pattern, flat, neighbours, units_of
+from ppl._language.elimination import EliminationPlan, Scope, by_pattern, flat, neighbours, units_of
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._rewrites.interfaces import Given, Marginalisation
@@ -25,7 +25,7 @@ from ppl.special._elementary import times
 
 
 class Enumeration(Marginalisation):
-    def __init__(self, plan: Plan, sites: Mapping[str, Site]) -> None:
+    def __init__(self, plan: EliminationPlan, sites: Mapping[str, Site]) -> None:
         self._plan, self._sites = plan, sites
         self.readers = plan.scopes.keys()
 
@@ -82,7 +82,7 @@ class Factor(NamedTuple):
     weights: np.ndarray | None = None  # still to be applied
 
 
-def tabulate(plan: Plan, sites: Mapping[str, Site], given: Given) -> tuple[PyTree, dict[str, Array]]:
+def tabulate(plan: EliminationPlan, sites: Mapping[str, Site], given: Given) -> tuple[PyTree, dict[str, Array]]:
     """The first result of `given`; and its terms, each at every state of the sites that it reads."""
     anywhere = {name: np.broadcast_to(each.low, sites[name].shape) for name, each in plan.variables.items()}
     graph = trace(given, anywhere, inline=PLAIN_CALLS)
@@ -119,7 +119,7 @@ def tabulate(plan: Plan, sites: Mapping[str, Site], given: Given) -> tuple[PyTre
 class Sum:
     """The sum over all the states, of tables from `tabulate`."""
 
-    def __init__(self, plan: Plan, sites: Mapping[str, Site], tables: Mapping[str, Array]) -> None:
+    def __init__(self, plan: EliminationPlan, sites: Mapping[str, Site], tables: Mapping[str, Array]) -> None:
         self._plan, self._sites = plan, sites
         self.factors = [factor for name, table in tables.items() for factor in self._factors(name, table)]
         for name, variable in plan.variables.items():
@@ -238,7 +238,7 @@ class Sum:
 
 
 def with_and_without(
-    plan: Plan, sites: Mapping[str, Site], tables: Mapping[str, Array], name: str
+    plan: EliminationPlan, sites: Mapping[str, Site], tables: Mapping[str, Array], name: str
 ) -> tuple[Array, Array, np.ndarray]:
     """By state and term of a likelihood, the log weight of the term's unit with that term and without it; and which
     terms read any unit. The plan has one group of sites, and nothing copied.

@@ -12,6 +12,7 @@ from ppl._diagnostics.convergence import Elements
 from ppl._fit.fit import SAMPLE, Fit, Groups, groups_of
 from ppl._language.layout import Layout
 from ppl._log_density import LogDensity
+from ppl._matching.fitted_rows import Purpose
 from ppl._matching.matching import match
 from ppl._model import Model
 from ppl._rewrites.target import Form
@@ -123,7 +124,7 @@ def _positions(source: Source, groups: Groups, generator: np.random.Generator) -
         if draws is None or draws.shape[2:] != (source.dim,):
             raise ModelError(f'log_evidence: the fit has no draws "x" of length {source.dim}; fit this LogDensity')
         return draws.transpose(*SAMPLE, ...).values.astype(float)
-    matched = match(source.model, groups, "log_evidence", scored=True)
+    matched = match(source.model, groups, "log_evidence", Purpose.EVALUATE, scored=True)
     source.model = matched.model
     source.layout = matched.layout
     _check_normalised(matched.layout)

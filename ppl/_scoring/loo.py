@@ -8,6 +8,7 @@ import numpy as np
 from ppl._fit.fit import Fit, groups_of
 from ppl._fit.replaying import count_draws
 from ppl._language.layout import Layout
+from ppl._matching.fitted_rows import Purpose
 from ppl._matching.matching import match
 from ppl._model import Model, as_model
 from ppl._scoring.elpd import elpd_data
@@ -69,7 +70,7 @@ def loo(
     posterior = groups["posterior"]
     seed = resolve_seed(seed)
     limit = whole_number("refits", refits, 0)
-    matched = match(model, groups, "loo", scored=True)
+    matched = match(model, groups, "loo", Purpose.EVALUATE, scored=True)
     if not matched.is_fitted or matched.unseen:
         raise ModelError("loo takes the data that was fitted; to score other rows, use ppl.log_likelihood")
     outcome = _outcome(matched.layout, var_name)

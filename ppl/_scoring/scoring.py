@@ -9,6 +9,7 @@ from ppl._fit.fit import Fit, dataset, groups_of, with_groups
 from ppl._fit.pairing import left_out, paired_with_data, without_missing
 from ppl._fit.replaying import Arrays, by_chain, count_draws, for_each_draw, like
 from ppl._language.hierarchy import is_effect
+from ppl._matching.fitted_rows import Purpose
 from ppl._matching.matching import Matched, explained, match
 from ppl._matching.new_levels import NewLevels
 from ppl._model import Model, as_model
@@ -52,7 +53,7 @@ def log_likelihood(
         >>> ppl.log_likelihood(coin([1, 0, 1]), fit).log_likelihood["heads"].shape
         (4, 1000, 3)
     """
-    return _score(model, fit, "log_likelihood", new_levels, by_entry, seed, alone)
+    return _score(model, fit, "log_likelihood", Purpose.SCORE, new_levels, by_entry, seed, alone)
 
 
 @leaving_filters_as_found()
@@ -74,7 +75,7 @@ def log_prior(model: Model, fit: Fit) -> Fit:
         >>> ppl.log_prior(coin([1, 0, 1]), fit).log_prior["p"].shape
         (4, 1000)
     """
-    result = _score(model, fit, "log_prior")
+    result = _score(model, fit, "log_prior", Purpose.EVALUATE)
     for name, terms in groups_of(result, "log_prior")["log_prior"].variables.items():
         if "draw" in terms.dims and not np.isfinite(terms.values).all():
             raise ModelError(
@@ -115,6 +116,7 @@ def _score(
     model: Model,
     fit: Fit,
     group: str,
+    purpose: Purpose,
     new_levels: NewLevels = "error",
     by_entry: bool = False,
     seed: int | None = 0,
@@ -122,13 +124,14 @@ def _score(
 ) -> Fit:
     model = as_model(model, group)
     groups = groups_of(fit, group, needs="posterior")
-    matched = match(model, groups, group, new_levels=new_levels, scored=group == "log_likelihood", alone=alone)
+    is_likelihood = purpose is Purpose.SCORE
+    matched = match(model, groups, group, purpose, new_levels=new_levels, scored=is_likelihood, alone=alone)
     layout = matched.layout
     posterior = groups["posterior"]
-    sites = layout.likelihoods if group == "log_likelihood" else layout.of_kind("param")
+    sites = layout.likelihoods if is_likelihood else layout.of_kind("param")
     sites = {name: site for name, site in sites.items() if not site.imputes}
     if not sites:
-        lacking = "ppl.observe site or factor(…, likelihood=True)" if group == "log_likelihood" else "ppl.param site"
+        lacking = "ppl.observe site or factor(…, likelihood=True)" if is_likelihood else "ppl.param site"
         raise ModelError(f"the model has no {lacking}, so there is nothing to compute")
     failed = failed_checks(matched.model, layout, matched.values, count_draws(posterior), matched.unseen)
     report_checks(group, [site for site in failed if site.is_strict and not matched.is_fitted], False)
