@@ -11,7 +11,7 @@ from ppl._formulas.variables import Variables
 from ppl._language.kept import fitted_labels, is_under_a_fit
 from ppl._language.statements import dim
 from ppl._utils.errors import ModelError, label_text, quoted
-from ppl._utils.labels import Labels, factorized, folded, in_order, positions
+from ppl._utils.labels import Labels, checked_positions, factorized, folded, in_order
 
 
 def group_labels(factor: Product, variables: Variables) -> Native:
@@ -42,7 +42,7 @@ def _texts(labels: Labels, fitted: "Labels | None", where: str) -> list[str]:
     """Each label of one part as text. One that was fitted reads as it did then."""
     if fitted is None:
         return list(map(_text, labels))
-    places = positions(labels, fitted, f"the fit, for {where},")
+    places = checked_positions(labels, fitted, f"the fit, for {where},")
     known = set(folded(fitted))
     new = labels[places < 0]
     if (is_alike := np.array([label in known for label in folded(new)], bool)).any():

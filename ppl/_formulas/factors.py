@@ -12,7 +12,17 @@ from ppl._language import checks
 from ppl._language.kept import fitted_labels, is_under_a_fit
 from ppl._language.statements import dim
 from ppl._utils.errors import ModelError, at, first, quoted, some
-from ppl._utils.labels import Labels, as_labels, categories, factorized, in_order, is_ordered, kind_of, positions
+from ppl._utils.labels import (
+    Labels,
+    as_labels,
+    categories,
+    checked_positions,
+    factorized,
+    in_order,
+    is_ordered,
+    kind_of,
+    positions,
+)
 
 
 class Levels(NamedTuple):
@@ -82,7 +92,7 @@ def codes_among(column: Column, labels: Labels, complaint: str, where: str | Non
     """Each row's place among some labels. `complaint` ends the refusal of a row that has none of them."""
     where = where or column.where
     rows, distinct = factorized(column.values, where)
-    codes = positions(distinct, labels, where)[rows]
+    codes = checked_positions(distinct, labels, where)[rows]
     if (is_absent := codes < 0).any():
         level = quoted(distinct[rows[is_absent]])[0]
         raise ModelError(f"{where} has the level {level}{at(first(is_absent))}, which {complaint}")
@@ -92,7 +102,7 @@ def codes_among(column: Column, labels: Labels, complaint: str, where: str | Non
 def is_among(column: Column, wanted: tuple[Scalar, ...]) -> np.ndarray:
     """Whether each row has one of these labels."""
     rows, distinct = factorized(column.values, column.where)
-    places = positions(as_labels(wanted, "the labels").unique(), distinct, column.where)
+    places = checked_positions(as_labels(wanted, "the labels").unique(), distinct, column.where)
     return np.isin(rows, places)
 
 
@@ -100,7 +110,7 @@ def are_equal(one: Column, other: Column) -> np.ndarray:
     """Whether each row has the same label in both."""
     rows, distinct = factorized(one.values, one.where)
     other_rows, other_distinct = factorized(other.values, other.where)
-    return positions(other_distinct, distinct, one.where)[other_rows] == rows
+    return checked_positions(other_distinct, distinct, one.where)[other_rows] == rows
 
 
 def order_of(column: Column, name: str) -> Labels:

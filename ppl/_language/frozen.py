@@ -8,7 +8,16 @@ import numpy as np
 
 from ppl._language.dimensions import Dimension, Dimensions, Kept
 from ppl._utils.errors import ModelError, at, first, quoted, some
-from ppl._utils.labels import Labels, are_same, axes_of, column_names, joined, positions, with_column_order
+from ppl._utils.labels import (
+    Labels,
+    are_same,
+    axes_of,
+    checked_positions,
+    column_names,
+    joined,
+    positions,
+    with_column_order,
+)
 
 # The levels of a dimension within the body: the fitted ones and then the new, or just those that the data gives.
 Order = Literal["fitted", "given"]
@@ -47,7 +56,7 @@ class Frozen:
             return Dimension(len(given), given)
         if rows is not None:
             given = given[positions(given, rows) >= 0]  # a column may list categories that no row has
-        is_new = positions(given, fitted, f'the fit\'s dimension "{name}"') < 0
+        is_new = checked_positions(given, fitted, f'the fit\'s dimension "{name}"') < 0
         if rows is not None and is_new.any() and self.open is not None and name not in self.open:
             raise unseen_labels(name, given[is_new], rows[codes])
         if order != "fitted":

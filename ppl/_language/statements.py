@@ -15,7 +15,16 @@ from ppl._language.interpreter import ModelTrace, Site, current
 from ppl._utils import arrays
 from ppl._utils.arrays import Numbers, Shape, Tensor, is_traced
 from ppl._utils.errors import ModelError, at, first, quoted, whole_number
-from ppl._utils.labels import are_inexact, are_same, as_labels, categories, factorized, in_order, positions
+from ppl._utils.labels import (
+    are_inexact,
+    are_same,
+    as_labels,
+    categories,
+    checked_positions,
+    factorized,
+    in_order,
+    positions,
+)
 from ppl._utils.memory import require_memory
 from ppl.distributions import Distribution
 from ppl.distributions._derived import distribution
@@ -382,7 +391,10 @@ def index(name: str, labels: Numbers) -> np.ndarray:
     elif known.labels is None:
         require_memory(8 * known.size, f"{where}: its labels", "check the size given to ppl.dim")
         known = known._replace(labels=as_labels(np.arange(known.size), where))
-    codes = positions(distinct, known.labels, where if are_inexact(known.labels) else None)[rows]
+    if are_inexact(known.labels):
+        codes = checked_positions(distinct, known.labels, where)[rows]
+    else:
+        codes = positions(distinct, known.labels)[rows]
     if (codes < 0).any():
         row = first(codes < 0)
         raise ModelError(

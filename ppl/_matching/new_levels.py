@@ -13,7 +13,7 @@ from ppl._language.layout import Layout
 from ppl._language.times import skips_times
 from ppl._matching.probing import Axis
 from ppl._utils.errors import ModelError, quoted, some
-from ppl._utils.labels import Labels, folded, positions
+from ppl._utils.labels import Labels, checked_positions, folded, positions
 
 NewLevels: TypeAlias = str | Mapping[str, str]
 Along: TypeAlias = Mapping[str, list[Axis | None]]  # what each axis of each parameter follows
@@ -66,7 +66,7 @@ def typical_dimensions(
         needed = [n for n in users[dim] if is_indexed or not (n in layout.discrete or layout.sites[n].imputes)]
         if dim not in fitted or dim in numbered or not (needed or is_indexed):
             continue
-        places = positions(labels, fitted[dim], f'the fit\'s dimension "{dim}"')
+        places = checked_positions(labels, fitted[dim], f'the fit\'s dimension "{dim}"')
         new = labels[((places < 0) | np.isin(places, unused.get(dim, ()))) & layout.dimensions[dim].is_used]
         if not len(new):
             continue

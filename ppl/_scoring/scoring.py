@@ -149,9 +149,9 @@ def _score(
                 f"{error:.2g} at each draw; average its density over the draws, or fit the new rows too"
             )
     result = like(result, posterior)
-    if group == "log_prior":
+    if not is_likelihood:
         result = result.set_coords([name for name in sites if is_effect(layout, name)])
     added = {group: result}
     return with_groups(
-        fit, groups | added if group == "log_prior" else paired_with_data(groups, added, layout, matched.is_fitted)
+        fit, groups | added if not is_likelihood else paired_with_data(groups, added, layout, matched.is_fitted)
     )

@@ -151,48 +151,75 @@ def are_inexact(labels: Labels) -> bool:
     return labels.dtype.kind == "f" and bool((abs(labels) >= 2.0 ** (np.finfo(labels.dtype).nmant + 1)).any())
 
 
-def positions(labels: Labels, among: Labels, where: str | None = None) -> np.ndarray:
-    """Where each label stands among distinct others, or −1. With `where`, ones that cannot be compared are refused."""
+def positions(labels: Labels, among: Labels) -> np.ndarray:
+    """Where each label stands among distinct others, or −1."""
     if not len(labels) or not len(among):
         return np.full(len(labels), -1)
-    kind, wanted = kind_of(labels), kind_of(among)
-    if wanted == "text" and kind in ("tuples", "periods", "intervals"):  # as fits of formats 1 and 2 hold them
+    if _were_stored_as_text(labels, among):
         return _objects(_texts(among)).get_indexer(_texts(labels))
-    if kind != wanted and where:
+    kind = kind_of(labels)
+    if kind != kind_of(among):
+        return np.full(len(labels), -1)
+    if kind == "tuples":
+        return _positions_by_part(labels, among)
+    if kind == "times":
+        labels = in_zone(labels, among.tz)
+    if labels.dtype.kind == among.dtype.kind == "f":
+        return _nearest(labels, among)
+    if labels.dtype != among.dtype and kind != "times":  # pandas would compare numbers as floats
+        labels = _objects(labels.tolist())
+        among = _objects(among.tolist())
+    return among.get_indexer(labels) if kind != "intervals" else _objects(among).get_indexer(_objects(labels))
+
+
+def checked_positions(labels: Labels, among: Labels, where: str) -> np.ndarray:
+    """The `positions` of labels, which are refused if their type keeps them from being compared with the others."""
+    _require_comparable(labels, among, where)
+    return positions(labels, among)
+
+
+def _require_comparable(labels: Labels, among: Labels, where: str) -> None:
+    if not len(labels) or not len(among) or _were_stored_as_text(labels, among):
+        return
+    kind = kind_of(labels)
+    if kind != kind_of(among):
         raise ModelError(
             f"{where} has labels like {quoted(among)[0]}, but the data has {quoted(labels)[0]}; "
             "convert the column to that type, and give any new level a label of that type too"
         )
-    if kind != wanted:
-        return np.full(len(labels), -1)
-    if kind == "tuples":
-        return _positions_by_part(labels, among, where)
-    if kind == "times":
-        labels = in_zone(labels, among.tz)
-    if kind == "numbers" and labels.dtype != among.dtype and where and (are_inexact(labels) or are_inexact(among)):
+    if kind == "numbers" and labels.dtype != among.dtype and (are_inexact(labels) or are_inexact(among)):
         raise ModelError(
             f"{where}: whole-number labels meet floats too large to hold every digit; read both columns as "
             "integers or as text"
         )
-    if labels.dtype.kind == among.dtype.kind == "f":
-        return _nearest(labels, among)
-    if labels.dtype != among.dtype and kind != "times":  # pandas would compare numbers as floats
-        labels, among = _objects(labels.tolist()), _objects(among.tolist())
-    return among.get_indexer(labels) if kind != "intervals" else _objects(among).get_indexer(_objects(labels))
+    if kind == "tuples":
+        for number, (part, known_part) in enumerate(_paired_parts(labels, among, where), 1):
+            _require_comparable(part, known_part, f"part {number} of {where}")
 
 
-def _positions_by_part(labels: Labels, among: Labels, where: str | None) -> np.ndarray:
+def _were_stored_as_text(labels: Labels, among: Labels) -> bool:
+    """Whether the others are the text that fits of formats 1 and 2 hold in place of such labels."""
+    return kind_of(among) == "text" and kind_of(labels) in ("tuples", "periods", "intervals")
+
+
+def _paired_parts(labels: Labels, among: Labels, where: str) -> list[tuple[Labels, Labels]]:
+    """Each part of some combinations beside that of others. There are none unless all have as many parts."""
+    parts = _parts(labels, where)
+    known_parts = _parts(among, where)
+    return list(zip(parts, known_parts, strict=True)) if len(parts) == len(known_parts) else []
+
+
+def _positions_by_part(labels: Labels, among: Labels) -> np.ndarray:
     """Two combinations are the same if each of their parts is the same label."""
-    parts = _parts(labels, where or "")
-    known_parts = _parts(among, where or "")
-    if not parts or len(parts) != len(known_parts):
+    pairs = _paired_parts(labels, among, "the labels")
+    if not pairs:
         return among.get_indexer(labels)
     codes = []
     known_codes = []
-    for number, (part, known_part) in enumerate(zip(parts, known_parts, strict=True), 1):
+    for part, known_part in pairs:
         known, distinct = factorized(known_part, "")
         known_codes.append(known.tolist())
-        codes.append(positions(part, distinct, where and f"part {number} of {where}").tolist())
+        codes.append(positions(part, distinct).tolist())
     return _objects(zip(*known_codes, strict=True)).get_indexer(_objects(zip(*codes, strict=True)))
 
 
