@@ -24,7 +24,8 @@ from ppl._language.statements import (
 )
 from ppl._log_density import LogDensity
 from ppl._model import Model, model, submodel
-from ppl._prediction.predictive import posterior_predictive, predict, prior_predictive
+from ppl._prediction.predictive import posterior_predictive, predict
+from ppl._prediction.prior import prior_predictive
 from ppl._scoring.cross_validation import cross_validate
 from ppl._scoring.evidence import log_evidence
 from ppl._scoring.loo import loo

@@ -18,7 +18,8 @@ from ppl._language.notices import notify
 from ppl._log_density import LogDensity
 from ppl._matching.recording import record_of
 from ppl._model import Model, as_model
-from ppl._prediction.derived import derived, failed_checks
+from ppl._prediction.derived import derived
+from ppl._prediction.model_checks import failed_checks
 from ppl._prediction.predictive import Keep, chosen
 from ppl._rewrites.target import Form, model_target
 from ppl._speedups.blocks import Hardware

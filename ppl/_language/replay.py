@@ -111,7 +111,7 @@ def _centre(site: Site, is_part: bool) -> Array:
     dist = site.distribution
     standardised = dist._standardised()
     if (is_part and not isinstance(dist, Independent)) or site.time_axis or dist.support.is_discrete:
-        raise ModelError(f'{site.where}: {dist!r} has no typical value for a new level; use new_levels="sample"')
+        raise ModelError(f'{site.where}: {dist!r} has no typical value for a new level; ask for "sample"')
     if standardised is None or not isinstance(standardised.noise, LocationScale | MultivariateStudentT):
         return dist.mean
     return dist.support.constrain(jnp.broadcast_to(standardised.loc, dist.support.unconstrained_shape(site.shape)))[0].x

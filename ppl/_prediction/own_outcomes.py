@@ -13,7 +13,6 @@ from ppl._language.frozen import Frozen
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._matching import arguments
-from ppl._matching.arguments import Value
 from ppl._matching.matching import Matched
 from ppl._matching.probing import VALUE, BodyError, Probe, brief_layout
 from ppl._model import Model
@@ -32,104 +31,139 @@ def check_simulated(model: Model, layout: Layout, names: Collection[str], remedy
             )
 
 
-def check_predicted(matched: Matched, names: Collection[str], is_replicate: bool) -> None:
-    """Such a model predicts each row from the observed ones before it, so it takes no what-if, and one step."""
+def check_replicated(matched: Matched, names: Collection[str]) -> None:
+    """`check_simulated` under a fit, whose test of rows has cleared the outcomes with rows that are apart."""
+    remedy = f"for each row's prediction from the observed ones before it use ppl.predict, or {_REMEDY}"
+    check_simulated(matched.model, matched.layout, _linked_sites(matched).intersection(names), remedy)
+
+
+def check_predicted(matched: Matched) -> None:
+    """Allow such a model only to predict each row from the observed ones before it: no what-if, and one step ahead."""
+    model = matched.model
+    layout = matched.layout
     comparison = matched.comparison
     assert comparison is not None
-    linked = {key for extent in comparison.verdict.extents for key in extent.causes}
-    outcomes = [site for name, site in matched.layout.of_kind("observe").items() if name in linked]
-    if is_replicate:
-        remedy = f"for each row's prediction from the observed ones before it use ppl.predict, or {_REMEDY}"
-        check_simulated(matched.model, matched.layout, linked.intersection(names), remedy)
-        return
-    for site in outcomes:
-        fitted = comparison.observed.get(site.name, np.zeros(0))
-        is_new_gap = site.absent.copy()
-        if not comparison.alone and fitted.ndim == len(site.shape):
-            start = tuple(map(slice, np.minimum(fitted.shape, site.shape)))
-            is_new_gap[start] &= ~np.isnan(fitted[start])
-        if is_new_gap.any() and _reads_gaps(matched.model, matched.layout, site, is_new_gap):
+    linked = _linked_sites(matched)
+    for site in layout.of_kind("observe").values():
+        if site.name not in linked:
+            continue
+        new_gaps = site.absent if comparison.alone else _new_gaps(site, comparison.observed.get(site.name))
+        if new_gaps.any() and _reads_gaps(model, layout, site, new_gaps):
             raise ModelError(
                 f"{site.where}: a new row's distribution is worked out from an outcome that is missing, as a lag is "
                 f"after the first step; predict one step at a time, or {_REMEDY}"
             )
-        if not comparison.begins_as_fitted(site.name) and not (comparison.alone and is_new_gap.any()):
-            remedy = (
-                f"keep the fitted inputs, or for the next row of another series pass NaN and alone=True, or {_REMEDY}"
-            )
-            check_simulated(matched.model, matched.layout, [site.name], remedy)
+        is_next_step_of_another_series = comparison.alone and new_gaps.any()
+        if not comparison.begins_as_fitted(site.name) and not is_next_step_of_another_series:
+            remedy = "keep the fitted inputs, or for the next row of another series pass NaN and alone=True"
+            check_simulated(model, layout, [site.name], f"{remedy}, or {_REMEDY}")
+
+
+def reads_own_values(model: Model, layout: Layout, site: Site) -> bool:
+    """Whether an outcome's distribution changes when its values trade rows."""
+    for name, values in _outcome_columns(model, layout, [site]).items():
+        if _changes(model, layout, site, name, np.roll(values, 1), np.ones(site.shape, bool)):
+            return True
+    return False
+
+
+def _linked_sites(matched: Matched) -> set[str]:
+    """The sites whose rows are not apart."""
+    assert matched.comparison is not None
+    return {key for extent in matched.comparison.verdict.extents for key in extent.causes}
+
+
+def _new_gaps(site: Site, fitted: np.ndarray | None) -> np.ndarray:
+    """The entries of an outcome that are missing, but for those that were missing in the fit too."""
+    gaps = site.absent.copy()
+    if fitted is not None and fitted.ndim == len(site.shape):
+        shared = tuple(map(slice, np.minimum(fitted.shape, site.shape)))
+        gaps[shared] &= ~np.isnan(fitted[shared])
+    return gaps
 
 
 def _reads_other_rows(model: Model, layout: Layout, site: Site) -> bool:
-    """Move the outcomes about among half of the events, and then among the rest. The other events must not notice.
+    """Whether an event's distribution changes when the outcomes of other events trade places.
 
-    That keeps the mean and the spread of the outcomes, so a body may scale by those.
+    Half of the events trade, and then the rest. That keeps the outcomes' mean and spread, so a body may scale by those.
     """
     if not site.batch_ndim:
         return False
-    sources = [each for each in layout.of_kind("observe").values() if each.shape[1:] == site.shape[1:] and each.shape]
-    for name, column in _outcome_columns(model, layout, sources).items():
-        values = arguments.as_array(column)
-        event_axes = tuple(range(site.batch_ndim, len(site.shape)))
-        events = values.reshape(-1, *site.shape[site.batch_ndim :])
-        for half in np.array_split(np.random.default_rng(0).permutation(len(events)), 2):
-            places = np.arange(len(events))
-            places[half] = np.roll(half, 1)
-            moved = events[places].reshape(values.shape)
-            has_stayed = (moved == values)[-site.shape[0] :].all(event_axes)  # a lag leaves out the first rows
-            if has_stayed.shape == site.batch_shape and _changes(model, layout, site, name, moved, has_stayed):
+    event_shape = site.shape[site.batch_ndim :]
+    event_axes = tuple(range(site.batch_ndim, len(site.shape)))
+    outcomes = [each for each in layout.of_kind("observe").values() if each.shape and each.shape[1:] == site.shape[1:]]
+    for name, values in _outcome_columns(model, layout, outcomes).items():
+        events = values.reshape(-1, *event_shape)
+        shuffled = np.random.default_rng(0).permutation(len(events))
+        for half in np.array_split(shuffled, 2):
+            order = np.arange(len(events))
+            order[half] = np.roll(half, 1)
+            traded = events[order].reshape(values.shape)
+            has_stayed = _rows_of(site, traded == values).all(event_axes)
+            if has_stayed.shape == site.batch_shape and _changes(model, layout, site, name, traded, has_stayed):
                 return True
     return False
 
 
 def _reads_gaps(model: Model, layout: Layout, site: Site, gaps: np.ndarray) -> bool:
-    for name, column in _outcome_columns(model, layout, [site]).items():
-        filled = arguments.as_array(column).astype(float)
-        filled[len(filled) - len(gaps) :][gaps] = np.nanmax(np.append(filled, 1))
+    """Whether an outcome's distribution changes when these of its gaps are filled."""
+    for name, values in _outcome_columns(model, layout, [site]).items():
+        filled = values.astype(float)
+        _rows_of(site, filled)[gaps] = np.nanmax(np.append(filled, 1))
         if _changes(model, layout, site, name, filled, np.ones(site.shape, bool)):
             return True
     return False
 
 
-def _changes(model: Model, layout: Layout, site: Site, name: str, values: np.ndarray, where: np.ndarray) -> bool:
-    """Whether the distribution of the flagged entries of a site changes when a column has other values."""
+def _rows_of(site: Site, column: np.ndarray) -> np.ndarray:
+    """A view of the rows of a column that an outcome has. Those are the last, since a lag leaves out the first."""
+    return column[-site.shape[0] :]
+
+
+def _changes(model: Model, layout: Layout, site: Site, name: str, values: np.ndarray, watched: np.ndarray) -> bool:
+    """Whether the distribution of the watched entries of a site changes when the named column has these values."""
     before = _probe(model, layout)([site.name])[site.name]
     try:
         after = _probe(_with_values(model, name, values), layout)([site.name])[site.name]
-    except BodyError:  # it has not been seen to stay
+    except BodyError:  # a test that could not run has not passed
         return True
     for old, new in zip(before, after, strict=True):
         if old.shape != new.shape:
             return True
-        is_other = ~np.isclose(old, new, equal_nan=True)
-        by_entry = is_other.shape[: where.ndim] == where.shape
-        if is_other[where].any() if by_entry else is_other.any() and where.any():
+        differs = ~np.isclose(old, new, equal_nan=True)
+        if differs.shape[: watched.ndim] == watched.shape:
+            differs = differs[watched]
+        if differs.any() and watched.any():
             return True
     return False
 
 
-def _outcome_columns(model: Model, layout: Layout, sites: list[Site]) -> dict[str, Value]:
-    """The columns that these outcomes are made from: an outcome ends as they do, by rank, and changes with them."""
-    found = {}
-    for name, column in arguments.columns_of(model).items():
-        values = arguments.as_array(column)
-        for site in sites if values.dtype.kind in "biuf" and values.size else ():
-            end = values[-site.shape[0] :]
-            if not isinstance(site.value, np.ndarray) or end.shape != site.shape:
-                continue
-            is_equal = np.array_equal(end, site.value, equal_nan=True)
-            is_alike = np.array_equal(_ranks(end), _ranks(site.value))
-            if is_equal or (is_alike and _feeds(model, layout, name, values, site)):
-                found[name] = column
-    return found
+def _outcome_columns(model: Model, layout: Layout, outcomes: list[Site]) -> dict[str, np.ndarray]:
+    """The values of the columns that these outcomes are made from, by name."""
+    columns = {name: arguments.as_array(column) for name, column in arguments.columns_of(model).items()}
+    return {
+        name: values
+        for name, values in columns.items()
+        if any(_is_made_from(model, layout, site, name, values) for site in outcomes)
+    }
 
 
-def _feeds(model: Model, layout: Layout, name: str, values: np.ndarray, site: Site) -> bool:
+def _is_made_from(model: Model, layout: Layout, site: Site, name: str, values: np.ndarray) -> bool:
+    """Whether an outcome equals a column, or has its ranks and changes with it, as its logarithm does."""
+    if values.dtype.kind not in "biuf" or not values.size or not isinstance(site.value, np.ndarray):
+        return False
+    rows = _rows_of(site, values)
+    if rows.shape != site.shape:
+        return False
+    if np.array_equal(rows, site.value, equal_nan=True):
+        return True
+    if not np.array_equal(_ranks(rows), _ranks(site.value)):
+        return False
     try:
-        other = _probe(_with_values(model, name, np.roll(values, 1)), layout)
+        rolled = _probe(_with_values(model, name, np.roll(values, 1)), layout)
     except BodyError:  # as a solver refuses times that are out of order
         return False
-    return not other.agrees(_probe(model, layout), site.name + VALUE)
+    return not rolled.agrees(_probe(model, layout), site.name + VALUE)
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
@@ -141,11 +175,12 @@ def _with_values(model: Model, name: str, values: np.ndarray) -> Model:
 
 
 def _probe(model: Model, layout: Layout) -> Probe:
-    """At a point within the parameters' supports, which is the same for the same layout, as are the constants."""
+    """The model under the layout's constants, at a point within its supports that depends on the layout alone."""
     graph = layout.graph
     generator = np.random.default_rng(0)
     point = [generator.uniform(-1, 1, graph.types[variable].shape) for variable in graph.inputs]
-    values = host.evaluate(graph.only({name: graph.outputs[name].value for name in layout.coordinates}), point)
+    parameters = {name: graph.outputs[name].value for name in layout.coordinates}
+    values = host.evaluate(graph.only(parameters), point)
     constants = {name: site.value for name, site in layout.of_kind("constant").items()}
     frozen = model._context.frozen or Frozen(layout.dimensions.labels, constants, {}, {})
     model = model._under(frozen=frozen, is_shuffled=True)

@@ -13,7 +13,7 @@ from ppl._matching.fitted_rows import Purpose
 from ppl._matching.matching import Matched, explained, match
 from ppl._matching.new_levels import NewLevels
 from ppl._model import Model, as_model
-from ppl._prediction.derived import failed_checks, report_checks
+from ppl._prediction.model_checks import failed_checks, report_checks
 from ppl._scoring.terms import TOLERANCE, given_the_others
 from ppl._utils.errors import ModelError, resolve_seed, warn
 from ppl._utils.warnings import leaving_filters_as_found

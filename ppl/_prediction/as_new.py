@@ -1,0 +1,102 @@
+"""`as_new=`: set aside what a fit has learnt of each level of a dimension."""
+
+from collections.abc import Collection, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from ppl._fit.fit import Groups
+from ppl._language.hierarchy import is_effect
+from ppl._language.layout import Layout
+from ppl._matching.fitted_rows import Purpose
+from ppl._matching.matching import Matched, match
+from ppl._matching.new_levels import NewLevels
+from ppl._model import Model
+from ppl._utils.errors import ModelError, brief, some
+
+AsNew: TypeAlias = Mapping[str, str] | None  # "typical" or "sample", by dimension
+
+
+def match_as_new(
+    model: Model,
+    groups: Groups,
+    where: str,
+    new_levels: NewLevels,
+    as_new: AsNew,
+    wanted: Collection[str] | None,
+    alone: bool,
+) -> Matched:
+    """The match for a prediction, in which every level of the dimensions of `as_new` counts as unseen."""
+    as_new = {} if as_new is None else as_new
+    if not isinstance(as_new, Mapping) or not all(map(_is_mode, as_new.values())):
+        raise ModelError(
+            f'as_new must be a dict of "typical" or "sample" by dimension, such as {{"subject": "typical"}}, not '
+            f"{brief(as_new)}"
+        )
+    # Those dimensions may have labels that really are new, too.
+    opened = {dim: mode for dim, mode in as_new.items() if dim in groups["posterior"].dims}
+    if isinstance(new_levels, Mapping):
+        new_levels = {**new_levels, **opened}
+    elif opened and new_levels == "error":
+        new_levels = opened
+    matched = match(model, groups, where, Purpose.PREDICT, new_levels=new_levels, wanted=wanted, alone=alone)
+    by_mode: dict[str, list[str]] = {"typical": [], "sample": []}
+    for dim, mode in as_new.items():
+        by_mode[mode] += _parameters_along(matched.layout, dim)
+    return without_draws_of(matched, by_mode["sample"], by_mode["typical"]) if as_new else matched
+
+
+def without_draws_of(matched: Matched, sampled: Collection[str], typical: Collection[str] = ()) -> Matched:
+    """The match with these parameters wholly drawn from their priors, or put at their priors' centres."""
+    layout = matched.layout
+    replaced = [*sampled, *typical]
+    _check_nothing_else_holds_them(layout, replaced)
+
+    def flags(known: Mapping[str, np.ndarray], whole: Collection[str]) -> dict[str, np.ndarray]:
+        kept = {name: each for name, each in known.items() if name not in replaced}
+        return kept | {name: np.ones(layout.sites[name].shape, bool) for name in whole}
+
+    unseen = flags(matched.unseen, sampled)
+    return matched._replace(unseen=unseen, typical=flags(matched.typical, typical), is_fitted=False)
+
+
+def _is_mode(mode: object) -> bool:
+    return isinstance(mode, str) and mode in ("typical", "sample")
+
+
+def _parameters_along(layout: Layout, dim: str) -> list[str]:
+    """The parameters that have an entry for each level of a dimension."""
+    parameters = [site for site in layout.of_kind("param").values() if not site.imputes]
+    names = [site.name for site in parameters if dim in (site.dims or ())]
+    if not names:
+        dims = dict.fromkeys(each for site in parameters for each in site.dims or ())
+        raise ModelError(
+            f"as_new names {dim!r}, but no parameter has that among its dims=; they have "
+            f"{some(map(repr, dims), 20) or 'none'}"
+        )
+    for site in parameters:
+        if site.dims is None and layout.dimensions[dim].size in site.shape and is_effect(layout, site.name):
+            raise ModelError(
+                f'{site.where} may have an entry for each "{dim}", which as_new would miss; give it dims=, which '
+                "needs no new fit"
+            )
+    return names
+
+
+def _check_nothing_else_holds_them(layout: Layout, replaced: Collection[str]) -> None:
+    """Refuse if a factor is part of these parameters' prior, or if one that keeps its draws was centred on them."""
+    others = [site for name, site in layout.of_kind("param").items() if name not in replaced and not site.imputes]
+    for name in replaced:
+        for site in layout.prior_factors():
+            if not layout.is_traceable or layout.reading_any([name], [site.name]):
+                raise ModelError(
+                    f"{site.where} may be part of the prior of {layout.sites[name].where}, which so cannot be taken "
+                    "as new; write the whole prior as a distribution, or mark a term of the likelihood with "
+                    "likelihood=True"
+                )
+        for site in others:
+            if layout.is_traceable and layout.reading_any([name], [site.name], "terms"):
+                raise ModelError(
+                    f"{layout.sites[name].where} is taken as new, but the prior of {site.where} reads it, and that "
+                    "would keep its fitted draws; name a dimension of that parameter in as_new too"
+                )

@@ -1,0 +1,35 @@
+"""The expected value of an outcome: its mean, or the probability of each of its classes."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._language.interpreter import Site
+from ppl._utils.errors import ModelError
+
+
+def expected_value(site: Site, remedy: str) -> Array:
+    """That of an outcome in a running body. It has the site's shape, and then an axis for the classes if there are any.
+
+    It is NaN wherever the distribution's parameters are invalid.
+    """
+    distribution = site.distribution
+    classes = distribution._classes
+    if not distribution._is_normalised:
+        raise ModelError(f"{site.where}: {distribution!r} is improper, so it has no mean; {remedy}")
+    try:
+        value = distribution.mean if classes is None else distribution.probabilities
+    except ModelError as error:
+        raise ModelError(f"{site.where}: {error}; {remedy}") from error
+    shape = site.shape if classes is None else (*site.shape, classes)
+    is_valid = jnp.expand_dims(distribution._is_valid(), range(site.batch_ndim - len(shape), 0))
+    return jnp.broadcast_to(jnp.where(is_valid, value, jnp.nan), shape)
+
+
+def require_finite(site: Site, expected: np.ndarray, remedy: str) -> None:
+    """Refuse a mean that does not exist, such as Cauchy's, or Student's with 1 degree of freedom or less."""
+    if not np.isfinite(expected).all():
+        raise ModelError(
+            f"{site.where}: {site.family or 'it'} has no finite mean at some draws or rows, as when its tails are too "
+            f"heavy, a parameter is invalid or an input is missing; {remedy}"
+        )
