@@ -23,6 +23,7 @@ from ppl._language.replay import Replay
 from ppl._log_density import LogDensity
 from ppl._rewrites.composition import marginalisation
 from ppl._rewrites.joint import ModelDensity
+from ppl._trees import by_leaf
 from ppl._utils.arrays import Numbers
 from ppl._utils.errors import ModelError, brief, printable, some
 
@@ -90,9 +91,10 @@ class Model:
         if not isinstance(values, Mapping):
             raise ModelError(f"condition takes a dict of values by parameter name, not {type(values).__name__}")
         conditioned = self._under(fixed={**self._context.fixed, **values})
-        if not running():  # within another model, that model's own discovery checks the names
-            conditioned._layout()
-        return conditioned
+        if running():  # within another model, that model's own discovery checks the names
+            return conditioned
+        sites = conditioned._layout().sites
+        return self._under(fixed=by_leaf(conditioned._context.fixed, sites))
 
     def log_density(self) -> LogDensity:
         """The density on a flat unconstrained vector, Jacobian included.

@@ -2,10 +2,10 @@
 
 import math
 import time
+from collections.abc import Callable
 
 from ppl._api.settings import MAX_TRANSITIONS, Settings
 from ppl._diagnostics.conflicts import far_from_their_priors
-from ppl._diagnostics.convergence import has_converged
 from ppl._fit.fit import Groups, dataset
 from ppl._language.layout import Layout
 from ppl._utils.errors import warn
@@ -16,9 +16,12 @@ from ppl.inference._runtime.progress import Progress
 from ppl.inference._runtime.run import Run
 
 _MAX_EXTENSION = 50  # how many times `draws` a run may take to reach `min_ess`
+StoppingRule = Callable[[Groups, float], bool]  # whether the draws so far reach a `min_ess`
 
 
-def complete(run: Run, settings: Settings, layout: Layout | None, saved: Checkpoint | None) -> Groups:
+def complete(
+    run: Run, settings: Settings, layout: Layout | None, saved: Checkpoint | None, has_converged: StoppingRule
+) -> Groups:
     started, draws, compiling = time.perf_counter(), settings.draws, run.compile_time
     progress, interrupted = Progress() if settings.progress else None, False
     if saved:
@@ -32,7 +35,7 @@ def complete(run: Run, settings: Settings, layout: Layout | None, saved: Checkpo
 
     try:
         run.until(draws, after_block)
-        while further := _extension(run, settings, layout, draws):
+        while further := _extension(run, settings, layout, draws, has_converged):
             run.until(draws := further, after_block)
     except KeyboardInterrupt:
         if not run.draws.rows(run.status.transitions):
@@ -61,9 +64,11 @@ def complete(run: Run, settings: Settings, layout: Layout | None, saved: Checkpo
     return groups
 
 
-def _extension(run: Run, settings: Settings, layout: Layout | None, draws: int) -> int | None:
+def _extension(
+    run: Run, settings: Settings, layout: Layout | None, draws: int, has_converged: StoppingRule
+) -> int | None:
     """How many draws to sample on to, if `min_ess` asks for that."""
-    if settings.min_ess is None or has_converged(_groups(run, settings, layout, draws)["posterior"], settings.min_ess):
+    if settings.min_ess is None or has_converged(_groups(run, settings, layout, draws), settings.min_ess):
         return None
     further = min(MAX_TRANSITIONS - run.warmup, _MAX_EXTENSION * settings.draws, math.ceil(1.5 * draws))
     if further > draws and fits_in_memory(run.draws.size(run.warmup + further)):

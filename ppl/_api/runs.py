@@ -11,7 +11,9 @@ from ppl._api.completion import complete
 from ppl._api.settings import Settings
 from ppl._api.source import Source
 from ppl._diagnostics.conflicts import far_from_their_priors
-from ppl._fit.fit import Groups
+from ppl._diagnostics.convergence import has_converged
+from ppl._diagnostics.diagnostics import judged_part
+from ppl._fit.fit import Groups, groups_of
 from ppl._language.layout import Layout
 from ppl._mixed_model import NotMixed
 from ppl._model import Model
@@ -58,7 +60,7 @@ class Launcher:
         notes = self.saved.hand_overs if self.saved else {}
 
         def completed_by(run: Run, sampler: str) -> Groups:
-            groups = complete(run, settings, self.source.layout, self.saved)
+            groups = complete(run, settings, self.source.layout, self.saved, self._has_converged)
             groups["posterior"].attrs.update(notes, seed=self.seed, sampler=sampler)
             return groups
 
@@ -83,6 +85,14 @@ class Launcher:
             except PoorSurrogate as reason:
                 hand_over("surrogate", reason)
                 surrogate = None if reason.centre is None else Wanted(self._bulk, reason.centre)
+
+    def _has_converged(self, groups: Groups, min_ess: float) -> bool:
+        """Whether the draws so far are enough. A variable that `diagnose` names may be made only with the fit."""
+        posterior = groups["posterior"]
+        if self.settings.diagnose is not None:
+            fit = self.source.fit({"posterior": posterior}, self.wanted, self.seed)
+            posterior = judged_part(groups_of(fit, "sample")["posterior"], self.settings.diagnose)
+        return has_converged(posterior, min_ess)
 
     def _wanted_surrogate(self) -> Wanted | None:
         """A checkpoint goes on as it began. An accelerator takes a gradient as quickly as the host scores a draw."""

@@ -46,6 +46,7 @@ def sample(
     rescue: bool = True,
     rewrite: bool = True,
     shard: str = "chains",
+    diagnose: str | Sequence[str] | None = None,
 ) -> Fit:
     """Draw from a model's posterior.
 
@@ -70,6 +71,8 @@ def sample(
         rescue: whether warm-up may restart a chain that is caught in a mode of negligible mass.
         rewrite: whether a likelihood of many rows may take a quicker way to the same posterior.
         shard: what a list of devices splits among them, "chains" or "rows".
+        diagnose: the only variables whose R-hat and ESS count, for warnings and for `min_ess`. It is for a model with
+            symmetries, such as a network. Divergences always count.
 
     Returns:
         A fit that ArviZ reads, with the groups `posterior` and `sample_stats`, and the data.
@@ -86,7 +89,7 @@ def sample(
         draws,
         warmup,
         chains,
-        init,
+        source.named(init),
         progress,
         thin,
         keep,
@@ -95,13 +98,14 @@ def sample(
         executor,
         rescue,
         rewrite,
+        diagnose,
         is_automatic,
     )
     fit = fitted(source, settings, place(device, dtype, settings.chains, sampler._in_lockstep, shard), seed, checkpoint)
     size = sum(array.nbytes for array in source.layout.graph.constants.values()) if source.layout else 0
     del source
     release_copies(size)
-    for problem in suspected_problems(fit):
+    for problem in suspected_problems(fit, diagnose):
         warn(problem)
     return fit
 
@@ -122,6 +126,7 @@ def fitted(
         settings.check_size(source.dim)
         settings = replace(settings, init=source.restated(settings.init))
         wanted = source.wanted(settings.keep)
+        source.check_judged(settings.diagnose, wanted)
         if source.layout and source.layout.summed and not source.dim:
             return source.fit(_independent(settings, seed), wanted, seed)
         groups = Launcher(source, settings, seed, wanted, saved, stack).completed()

@@ -13,6 +13,7 @@ import numpy as np
 
 from ppl._language.layout import Layout
 from ppl._target import Target
+from ppl._trees import Selection
 from ppl._utils.arrays import as_float, digest
 from ppl._utils.errors import ModelError, brief, warn, whole_number
 from ppl._utils.labels import Labels, in_zone, kind_of
@@ -44,6 +45,7 @@ class Settings:
     executor: Executor | None
     rescue: bool
     rewrite: bool
+    diagnose: Selection
     is_automatic: bool  # whether the user named no sampler, so that Gibbs may take the place of NUTS
 
     def __post_init__(self) -> None:

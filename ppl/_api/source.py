@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from ppl._fit.fit import Fit, Groups, as_fit, dataset, with_data
-from ppl._fit.restating import as_reported, reported_names, restated_start, with_checksum, with_parameters
+from ppl._fit.restating import as_reported, reported_names, restated_start, shown_names, with_checksum, with_parameters
 from ppl._graph.cache import use_disk_cache
 from ppl._graph.epochs import fresh_traces, library_code
 from ppl._graph.tracing import precision, trace_afresh
@@ -20,10 +20,10 @@ from ppl._matching.recording import record_of
 from ppl._model import Model, as_model
 from ppl._prediction.derived import derived
 from ppl._prediction.model_checks import failed_checks
-from ppl._prediction.predictive import Keep, chosen
 from ppl._rewrites.target import Form, model_target
 from ppl._speedups.blocks import Hardware
 from ppl._target import Point, Target
+from ppl._trees import Selection, selected
 from ppl._utils.blas import one_blas_thread
 from ppl._utils.errors import ModelError, brief, warn
 from ppl._utils.memory import require_memory
@@ -64,7 +64,7 @@ class Source:
                     list(self.layout.of_kind("param", "deterministic", "draw")),
                 )
             else:
-                self.dim, self.names = self.model.dim, ["x"]
+                self.dim, self.names = self.model.dim, list(self.model._parts)
             yield
 
     def placed_by_size(self) -> Placement:
@@ -113,6 +113,7 @@ class Source:
 
     def started(self, form: Form, count: int, init: Init, seed: int) -> tuple[CompiledTarget, Point]:
         """A sound program, and so many starting points."""
+        init = self.named(init)
         if init is not None and not isinstance(init, Mapping):
             raise ModelError(f"init must be a dict of values by parameter name, not {brief(init)}")
         require_memory(800 * self.dim, f"working in {self.dim:,} dimensions", "check the shape of each parameter")
@@ -124,6 +125,10 @@ class Source:
 
         return self.sound(self.target(form), form, start)
 
+    def named(self, init: Init) -> Init:
+        """`init` by the names of variables. That of a `LogDensity` may come as whole pytrees."""
+        return self.model._named(init) if isinstance(self.model, LogDensity) else init
+
     def restated(self, init: Init) -> Init:
         """`init`, which may have the names that a fit shows, by those of the parameters."""
         if init is None or self.layout is None:
@@ -132,11 +137,16 @@ class Source:
             return [restated_start(each, self.layout) for each in init]
         return restated_start(init, self.layout)
 
-    def wanted(self, keep: Keep) -> list[str]:
+    def wanted(self, keep: Selection) -> list[str]:
         """The sites that `keep` asks for, by their own names or by those that a fit shows."""
         reported = reported_names(self.layout) if self.layout else {}
-        asked = chosen(keep, dict.fromkeys([*self.names, *reported.values()]))
+        asked = selected(keep, dict.fromkeys([*self.names, *reported.values()]), "keep")
         return [name for name in self.names if name in asked or reported.get(name) in asked]
+
+    def check_judged(self, diagnose: Selection, wanted: Collection[str]) -> None:
+        """Refuse to judge convergence by a variable that the fit will not hold."""
+        shown = shown_names(wanted, self.layout) if self.layout else wanted
+        selected(diagnose, shown, "ppl.sample: of the variables that are kept, diagnose")
 
     def recorded(self, wanted: Collection[str]) -> list[str]:
         """What the run must store for these variables. Checks, and those made after it, need every parameter."""

@@ -1,4 +1,8 @@
-"""Look in the draws for why chains disagree or mix slowly, so that a warning can name a remedy that works."""
+"""Look in the draws for why chains disagree or mix slowly, so that a warning can name a remedy that works.
+
+A cause only words the advice of a warning that is given anyway. So the thresholds here are judgements, set so that
+only a plain case is named.
+"""
 
 from typing import NamedTuple
 
@@ -6,18 +10,26 @@ import numpy as np
 
 from ppl._diagnostics.convergence import Element, Elements
 
-_RIDGE = 0.98  # the rank correlation within chains from which two parameters count as one
-_EXAMINED, _MAX_NUMBERS = 4, 2**22
+_MIN_DRAWS = 50  # in a chain, for its mean and its quantiles to say anything
+_EXAMINED = 4  # of the worst elements, which are those that the warning names
+_MAX_COMPONENTS = 50  # a longer variable is hardly the components of a mixture
+_RIDGE = 0.98  # the rank correlation from which two parameters count as one: each leaves a fifth of the other's sd
+# Ranks take a sort. Beyond so many numbers, a ridge is sought among the first elements of the short variables alone.
+_MAX_NUMBERS = 2**22
+_SHORT = 20
+_MAX_PARTNERS = 200
 
 
 class Cause(NamedTuple):
+    """Why the chains mix badly, and what to do about it."""
+
     finding: str
     advice: str
 
 
 def cause_of(elements: Elements, worst: list[Element], log_densities: np.ndarray | None) -> Cause | None:
-    """`worst` lists the elements at fault, the worst first."""
-    if elements.draws < 50:
+    """The first cause that the draws show. `worst` lists the elements at fault, the worst first."""
+    if elements.draws < _MIN_DRAWS:
         return None
     worst = worst[:_EXAMINED]
     return (
@@ -28,21 +40,23 @@ def cause_of(elements: Elements, worst: list[Element], log_densities: np.ndarray
     )
 
 
-def _spread(draws: np.ndarray) -> np.ndarray:
-    """Within chains, by element."""
-    return np.sqrt(np.median(draws.var(1), 0))
-
-
 def _switched_labels(elements: Elements, log_densities: np.ndarray | None) -> Cause | None:
-    """Only modes of equal density can be one mode with its labels exchanged."""
-    if log_densities is not None and np.ptp(log_densities.mean(1)) > 1 + 0.5 * np.median(log_densities.std(1)):
+    """A variable whose means differ between chains, but agree once each chain's are sorted."""
+    if elements.chains == 1:
         return None
+    if log_densities is not None:
+        # Only modes of equal density can be one mode with its labels exchanged.
+        by_chance = 1 + 0.5 * np.median(log_densities.std(1))
+        if np.ptp(log_densities.mean(1)) > by_chance:
+            return None
     for name, table in elements.tables.items():
-        if not (2 <= table.shape[-1] <= 50 and elements.chains > 1 and table.dtype.kind == "f"):
+        if not 2 <= table.shape[-1] <= _MAX_COMPONENTS or table.dtype.kind != "f":
             continue
         means = table.mean(1)
-        apart, once_sorted = (np.ptp(each, 0).max() for each in (means, np.sort(means, 1)))
-        if apart > 3 * _spread(table).min() and once_sorted < apart / 5:
+        distance = np.ptp(means, 0).max()
+        distance_once_sorted = np.ptp(np.sort(means, 1), 0).max()
+        spreads_within_chains = np.sqrt(np.median(table.var(1), 0))
+        if distance > 3 * spreads_within_chains.min() and distance_once_sorted < distance / 5:
             return Cause(
                 f"the chains hold the same values of {name} in different orders, which is label switching",
                 f"Give {name} an Ordered prior, or otherwise tell its components apart",
@@ -51,60 +65,67 @@ def _switched_labels(elements: Elements, log_densities: np.ndarray | None) -> Ca
 
 
 def _separate_modes(elements: Elements, worst: list[Element]) -> Cause | None:
-    if elements.chains > 1 and elements.groups is None:
-        for which in worst:
-            x = elements.values(which)
-            order, halves = np.argsort(x.mean(1)), np.array_split(x, 2, axis=1)
-            bottoms: np.ndarray = np.quantile(x, 0.01, axis=1)
-            tops: np.ndarray = np.quantile(x, 0.99, axis=1)
-            gaps = bottoms[order[1:]] - tops[order[:-1]]
-            is_still = (np.abs(halves[0].mean(1) - halves[1].mean(1)) < 0.7 * x.std(1)).all()
-            if is_still and gaps.max() > 0:
-                low, high = (np.sort(part) for part in np.split(order, [gaps.argmax() + 1]))
-                return Cause(
-                    f"chains {low.tolist()} and {high.tolist()} sit in separate modes, with {elements.label(which)} "
-                    "near "
-                    f"{x[low].mean():.3g} and {x[high].mean():.3g}",
-                    "More draws will not join them. Compare their lp; start every chain in the mode that you mean with "
-                    "init=, or rule the other out with a prior",
-                )
+    """An element in which no chain drifts, and the central 98% of two sets of chains do not overlap."""
+    if elements.chains == 1 or elements.superchains is not None:
+        return None
+    for which in worst:
+        draws = elements.values(which)
+        first_half, second_half = np.array_split(draws, 2, axis=1)
+        drifts = np.abs(first_half.mean(1) - second_half.mean(1))
+        is_still = (drifts < 0.7 * draws.std(1)).all()  # the halves of a steady drift lie 1.7 sds apart
+        order = np.argsort(draws.mean(1))
+        bottoms: np.ndarray = np.quantile(draws, 0.01, axis=1)
+        tops: np.ndarray = np.quantile(draws, 0.99, axis=1)
+        gaps = bottoms[order[1:]] - tops[order[:-1]]
+        if is_still and gaps.max() > 0:
+            split = gaps.argmax() + 1
+            low = sorted(order[:split].tolist())
+            high = sorted(order[split:].tolist())
+            return Cause(
+                f"chains {low} and {high} sit in separate modes, with {elements.label(which)} near "
+                f"{draws[low].mean():.3g} and {draws[high].mean():.3g}",
+                "More draws will not join them. Compare their lp; start every chain in the mode that you mean with "
+                "init=, or rule the other out with a prior",
+            )
     return None
 
 
 def _ridge(elements: Elements, worst: list[Element]) -> Cause | None:
-    """Among the parameters alone, as a derived quantity follows its own closely."""
+    """Two parameters that move as one within chains. A derived quantity is left out, as it follows its own closely."""
     from scipy.stats import rankdata
 
-    def ranks(draws: np.ndarray) -> np.ndarray:
-        centred = rankdata(draws, axis=1) - (draws.shape[1] + 1) / 2
-        return centred / np.sqrt(np.sum(centred**2, (0, 1)))
-
-    others = [which for which in elements if elements.is_parameter(which)]
+    partners = [which for which in elements if elements.is_parameter(which)]
     if elements.count * elements.chains * elements.draws > _MAX_NUMBERS:
-        others = [which for which in others if elements.tables[which.variable].shape[-1] <= 20][:200]
-    if not (suspects := [which for which in worst if which in others]):
+        short = [which for which in partners if elements.tables[which.variable].shape[-1] <= _SHORT]
+        partners = short[:_MAX_PARTNERS]
+    suspects = [which for which in worst if which in partners]
+    if not suspects:
         return None
+    draws = np.stack([elements.values(which) for which in partners], -1)
     with np.errstate(all="ignore"):
-        table = np.nan_to_num(ranks(np.stack([elements.values(which) for which in others], -1)))
+        ranks = rankdata(draws, axis=1) - (elements.draws + 1) / 2
+        ranks = np.nan_to_num(ranks / np.sqrt(np.sum(ranks**2, (0, 1))))
     for which in suspects:
-        correlations = np.einsum("cd,cde->e", table[..., others.index(which)], table)
+        correlations = np.einsum("cd,cde->e", ranks[..., partners.index(which)], ranks)
         # An element follows itself exactly, and its twin in a simplex or a symmetric matrix.
-        is_own = np.array([other.variable == which.variable for other in others])
+        is_own = np.array([other.variable == which.variable for other in partners])
         correlations[is_own & (np.abs(correlations) > 1 - 1e-9)] = 0
-        if abs(correlations[partner := int(np.abs(correlations).argmax())]) > _RIDGE:
-            pair = f"{elements.label(which)} and {elements.label(others[partner])}"
+        closest = int(np.abs(correlations).argmax())
+        if abs(correlations[closest]) > _RIDGE:
             return Cause(
-                f"{pair} lie on a ridge (rank correlation {correlations[partner]:.3f}), so the data tells only a "
-                "combination of them",
+                f"{elements.label(which)} and {elements.label(partners[closest])} lie on a ridge (rank correlation "
+                f"{correlations[closest]:.3f}), so the data tells only a combination of them",
                 "Give one of them a firmer prior, fix it, or make that combination the parameter",
             )
     return None
 
 
 def _unsettled(elements: Elements) -> Cause | None:
-    if elements.posterior.attrs.get("warmup_settled", 1):
+    """A warm-up that ended while the chains still drifted."""
+    notes = elements.posterior.attrs
+    if notes.get("warmup_settled", 1):
         return None
-    length = int(elements.posterior.attrs["tuning_steps"])
+    length = int(notes["tuning_steps"])
     return Cause(
         f"warm-up had not settled after {length} transitions",
         f"Try warmup={max(1000, 3 * length)}; if the chains still drift, look for an improper posterior",

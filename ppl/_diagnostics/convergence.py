@@ -1,9 +1,9 @@
-"""R-hat and effective sample sizes, element by element. ArviZ computes them; this chooses where to look."""
+"""R-hat and effective sample sizes (ESS), element by element. ArviZ computes them; this file chooses where to look."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,51 +16,76 @@ from ppl._utils.warnings import filters_lock
 if TYPE_CHECKING:
     from xarray import Dataset
 
-MAX_RHAT = 1.01
+MAX_RHAT = 1.01  # as Vehtari et al. (2021) advise
 MIN_DRAWS = 4  # ArviZ needs this many in a chain
-_FALSE_ALARMS = 0.001  # how often nested R-hat may flag a converged run
-_TAIL = 0.05  # of tail ESS (Vehtari et al. 2021)
-_BATCHES, _QUANTILE_DRAWS = 40, 400  # of the screen
-_CLEARED = 0.5  # the share of each limit within which the screen clears an element
-_AFTER_FAILURE = 12
-# Each series of the screen, as weights on the flags for being below each quantile.
-_SERIES = np.array([[1, 0.75, 0.65, 0.75, 1], [1.3, 1.3, 0, -1.3, -1.3], [1, 0, 0, 0, 0], [0, 0, 0, 0, 1]])
-_CHUNK = 2**22  # numbers
+_TAIL = 0.05  # the share of the draws in each tail, for the tail ESS of Vehtari et al. (2021)
+_FALSE_ALARMS = 0.001  # how often nested R-hat may flag a converged run: seldom enough that a warning is believed
+_CONSTANT = 1e-14  # the range, relative to the values, that some dozens of roundings in float64 can make
+_CHUNK = 2**22  # numbers that are scored at once, which is 32 MB
+
+# The screen estimates each variance from this many batch means, to about a quarter; and quantiles from so many draws.
+_BATCHES = 40
+_QUANTILE_DRAWS = 400
+_CLEARED = 0.5  # the share of each limit within which the screen clears an element, which leaves room for that error
+_AFTER_FAILURE = 12  # elements that are measured once one has failed: enough to name the worst in a warning
+_QUANTILES = np.array([_TAIL, 0.25, 0.5, 0.75, 1 - _TAIL])
+# The series that the screen reads, as weights on the flags for being below each of those quantiles.
+_SERIES = np.array(
+    [
+        [1, 0.75, 0.65, 0.75, 1],  # normal scores, for the bulk
+        [1.3, 1.3, 0, -1.3, -1.3],  # those of the distance from the median, for folded R-hat
+        [1, 0, 0, 0, 0],  # the lower tail
+        [0, 0, 0, 0, 1],  # the upper tail
+    ]
+)
 
 
 class Element(NamedTuple):
+    """One scalar of a variable, by its place in the flattened variable."""
+
     variable: str
     column: int
 
 
 class Measures(NamedTuple):
+    """How well the chains of one element have mixed."""
+
     rhat: float  # NaN if it could not be checked
     rhat_limit: float
     ess_bulk: float
     ess_tail: float
 
 
-@dataclass
 class Elements:
-    """The scalars of a posterior. `groups` says which chains started together, if there are many."""
+    """The scalars of a posterior.
 
-    posterior: "Dataset"
+    Attributes:
+        tables: the draws of each numeric variable, by chain, draw and element.
+        superchains: by chain, which group it started with. It is None unless there are many chains.
+    """
 
-    def __post_init__(self) -> None:
-        self.chains, self.draws = (self.posterior.sizes[dim] for dim in SAMPLE)
-        groups = self.posterior.coords.get("superchain")
-        self.groups = None if groups is None else np.unique(groups.values, return_inverse=True)[1]
+    def __init__(self, posterior: "Dataset") -> None:
+        self.posterior = posterior
+        self.chains = posterior.sizes["chain"]
+        self.draws = posterior.sizes["draw"]
+        self.superchains: np.ndarray | None = None
+        if "superchain" in posterior.coords:
+            self.superchains = np.unique(posterior["superchain"].values, return_inverse=True)[1]
         self._variables = {
             str(name): variable.transpose(*SAMPLE, ...)
-            for name, variable in self.posterior.data_vars.items()
+            for name, variable in posterior.data_vars.items()
             if set(SAMPLE) <= set(variable.dims) and variable.dtype.kind in "biuf" and variable.size
         }
-        self.tables = {name: v.values.reshape(self.chains, self.draws, -1) for name, v in self._variables.items()}
-        self._measures: dict[Element, Measures | None] = {}
+        self.tables = {
+            name: variable.values.reshape(self.chains, self.draws, -1) for name, variable in self._variables.items()
+        }
         self.count = sum(table.shape[-1] for table in self.tables.values())
+        self._measures: dict[Element, Measures | None] = {}
 
     def __iter__(self) -> Iterator[Element]:
-        return (Element(name, column) for name, table in self.tables.items() for column in range(table.shape[-1]))
+        for name, table in self.tables.items():
+            for column in range(table.shape[-1]):
+                yield Element(name, column)
 
     @cached_property
     def _parameters(self) -> list[str]:
@@ -71,25 +96,28 @@ class Elements:
         return not self._parameters or which.variable in self._parameters
 
     def label(self, which: Element) -> str:
+        """An element as a summary shows it, such as effect[north]."""
         variable = self._variables[which.variable]
         index = np.unravel_index(which.column, variable.shape[2:])
-        return element(
-            which.variable, [variable[dim].values[i] for dim, i in zip(variable.dims[2:], index, strict=True)]
-        )
+        labels = [variable[dim].values[place] for dim, place in zip(variable.dims[2:], index, strict=True)]
+        return element(which.variable, labels)
 
     def values(self, which: Element) -> np.ndarray:
+        """An element's draws, by chain and draw."""
         return self.tables[which.variable][..., which.column].astype(float)
 
-    def scores(self, score: Any) -> np.ndarray:
-        """`score(draws)` for every element, in order, where draws are indexed by chain, draw and element."""
+    def scores(self, score: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """A number for every element, in order. `score` gives them for draws by chain, draw and element."""
         width = max(1, _CHUNK // (self.chains * self.draws))
-        chunks = (t[..., start : start + width] for t in self.tables.values() for start in range(0, t.shape[-1], width))
+        found = [np.zeros(0)]
         with np.errstate(all="ignore"):
-            return np.concatenate(
-                [score(chunk.astype(float, copy=False)) for chunk in chunks] or [np.zeros(0)], axis=-1
-            )
+            for table in self.tables.values():
+                for start in range(0, table.shape[-1], width):
+                    found.append(score(table[..., start : start + width].astype(float, copy=False)))
+        return np.concatenate(found)
 
-    def pick(self, positions: Any) -> list[Element]:
+    def pick(self, positions: Iterable[int]) -> list[Element]:
+        """The elements at these places in the order of `scores`."""
         every = list(self)
         return [every[position] for position in positions]
 
@@ -97,91 +125,119 @@ class Elements:
         """The elements that ArviZ must see, the worst first; and whether the list was cut, once one had failed."""
         if self.draws < 2 * MIN_DRAWS:
             return list(self)[:_AFTER_FAILURE], self.count > _AFTER_FAILURE
-        scores = self.scores(lambda x: _screen(x, self.groups, min_ess))
-        suspects = self.pick(np.argsort(-scores)[: (scores > _CLEARED).sum()])
-        if self.groups is not None and not suspects:  # one shows whether nested R-hat can be had
-            suspects = self.pick(np.argsort(-scores)[:1])
-        failure = next(
-            (place for place, which in enumerate(suspects) if not self.passes(which, min_ess)), len(suspects)
-        )
-        return suspects[: failure + _AFTER_FAILURE], failure + _AFTER_FAILURE < len(suspects)
+        scores = self.scores(lambda draws: _screen(draws, self.superchains, min_ess))
+        count = (scores > _CLEARED).sum()
+        if self.superchains is not None:  # one element shows whether nested R-hat can be had at all
+            count = max(count, 1)
+        suspects = self.pick(np.argsort(-scores)[:count])
+        for place, which in enumerate(suspects):
+            if not self.passes(which, min_ess):
+                end = place + _AFTER_FAILURE
+                return suspects[:end], end < len(suspects)
+        return suspects, False
 
     def passes(self, which: Element, min_ess: float) -> bool:
+        """Whether an element has both sample sizes at `min_ess`, and no R-hat above its limit."""
         found = self.measure(which)
-        return found is None or (min(found.ess_bulk, found.ess_tail) >= min_ess and not found.rhat > found.rhat_limit)
+        if found is None:
+            return True
+        return min(found.ess_bulk, found.ess_tail) >= min_ess and not found.rhat > found.rhat_limit
 
     def measure(self, which: Element) -> Measures | None:
-        """None for an element that is constant, as the diagonal of a correlation matrix is, or not finite."""
+        """ArviZ's measures. There are none for an element that is not finite, or is constant as a unit diagonal is."""
         if which not in self._measures:
-            self._measures[which] = self._measured(which)
+            with np.errstate(all="ignore"), filters_lock:
+                self._measures[which] = self._measured(self.values(which))
         return self._measures[which]
 
-    def _measured(self, which: Element) -> Measures | None:
+    def _measured(self, draws: np.ndarray) -> Measures | None:
         import arviz
 
-        x = self.values(which)
-        if not np.isfinite(x).all() or np.ptp(x) <= 1e-14 * np.abs(x).max():
+        if not np.isfinite(draws).all() or np.ptp(draws) <= _CONSTANT * np.abs(draws).max():
             return None
-        with np.errstate(all="ignore"), filters_lock:
-            bulk = tail = np.nan
-            if self.draws >= MIN_DRAWS:
-                bulk, tail = float(arviz.ess(x)), float(arviz.ess(x, method="tail", prob=(_TAIL, 1 - _TAIL)))
-            if self.groups is not None:
-                return Measures(*self._nested_rhat(x, bulk), bulk, tail)
-            # One chain can only be compared with itself.
-            halves = x if self.chains > 1 else x[0, self.draws % 2 :].reshape(2, -1)
-            return Measures(float(arviz.rhat(halves)) if halves.shape[1] >= MIN_DRAWS else np.nan, MAX_RHAT, bulk, tail)
+        bulk = tail = np.nan
+        if self.draws >= MIN_DRAWS:
+            bulk = float(arviz.ess(draws))
+            tail = float(arviz.ess(draws, method="tail", prob=(_TAIL, 1 - _TAIL)))
+        if self.superchains is not None:
+            rhat, limit = self._nested_rhat(draws, self.superchains, bulk)
+            return Measures(rhat, limit, bulk, tail)
+        if self.chains == 1:  # it can only be compared with itself, half against half
+            draws = draws[0, self.draws % 2 :].reshape(2, -1)
+        rhat = float(arviz.rhat(draws)) if draws.shape[1] >= MIN_DRAWS else np.nan
+        return Measures(rhat, MAX_RHAT, bulk, tail)
 
-    def _nested_rhat(self, x: np.ndarray, ess: float) -> tuple[float, float]:
+    def _nested_rhat(self, draws: np.ndarray, superchains: np.ndarray, ess: float) -> tuple[float, float]:
         """Nested R-hat (Margossian et al. 2024), and its limit: 1.01, plus what chance adds for short chains."""
         import arviz
         from scipy.special import chdtri
 
-        assert self.groups is not None
-        sizes = np.bincount(self.groups)
+        sizes = np.bincount(superchains)
         if not is_version_1() or len(sizes) < 2:
             return np.nan, MAX_RHAT
-        equal = np.concatenate([np.flatnonzero(self.groups == group)[: sizes.min()] for group in range(len(sizes))])
-        ids = list(self.groups[equal])
-        # ArviZ wants a few draws in a chain. Repeating a single one changes nothing in the unsplit form.
-        short = self.draws < MIN_DRAWS
-        value = arviz.rhat_nested(
-            np.repeat(x[equal], MIN_DRAWS if short else 1, axis=1),
-            superchain_ids=ids,
-            method="identity" if short else "rank",
-        )
-        chance = chdtri(len(sizes) - 1, _FALSE_ALARMS / self.count) / (len(sizes) - 1)
-        return float(value), float(np.sqrt(MAX_RHAT**2 + chance / (sizes.min() * np.fmax(1, ess / self.chains))))
+        size = sizes.min()  # ArviZ wants as many chains in each superchain
+        used = np.concatenate([np.flatnonzero(superchains == group)[:size] for group in range(len(sizes))])
+        table = draws[used]
+        method = "rank"
+        if self.draws < MIN_DRAWS:  # ArviZ wants a few draws, and repeating them changes nothing in the unsplit form
+            table = np.repeat(table, MIN_DRAWS, axis=1)
+            method = "identity"
+        rhat = arviz.rhat_nested(table, superchain_ids=list(superchains[used]), method=method)
+
+        degrees = len(sizes) - 1
+        by_chance = chdtri(degrees, _FALSE_ALARMS / self.count) / degrees
+        superchain_ess = size * np.fmax(1, ess / self.chains)
+        return float(rhat), float(np.sqrt(MAX_RHAT**2 + by_chance / superchain_ess))
 
 
-def _screen(x: np.ndarray, groups: np.ndarray | None, min_ess: float) -> np.ndarray:
+def _screen(draws: np.ndarray, superchains: np.ndarray | None, min_ess: float) -> np.ndarray:
     """For each element, a quick estimate of how near R-hat or a sample size comes to its limit, which is 1.
 
-    They are made of four series: normal scores, those of the distance from the median, and flags for each tail. Here
-    the first two are coarsened to a few quantiles, so that no sort is needed, and all are averaged by batch.
+    A series of unit variance has a mean whose variance is 1 / ESS. Its means by part of a chain vary by R-hat² − 1.
     """
-    chains, draws, count = x.shape
-    parts = 1 if groups is not None else 4 if chains == 1 else 2  # that R-hat splits a chain into
-    batches = min(-(-_BATCHES // (chains * parts)), draws // parts)
-    sample = np.sort(x.reshape(-1, count)[:: max(1, chains * draws // _QUANTILE_DRAWS) | 1], 0)
-    edges = sample[(len(sample) * np.array([_TAIL, 0.25, 0.5, 0.75, 1 - _TAIL])).astype(int)]
-    x = x[:, : draws - draws % (parts * batches)].reshape(chains * parts * batches, -1, count)
-    flags = (x < edges[0], x < edges[1], x <= edges[2], x <= edges[3], x <= edges[4])
-    below = np.stack([each.sum(1, dtype=np.int32) for each in flags]) / x.shape[1]
+    chains, length, count = draws.shape
+    parts = 2 if chains > 1 else 4  # that R-hat splits a chain into
+    if superchains is not None:
+        parts = 1
+    batches = min(math.ceil(_BATCHES / (chains * parts)), length // parts)  # in each part
+    by_batch = _batch_means(draws, parts * batches)
+    by_part = by_batch.reshape(len(_SERIES), -1, batches, count).mean(2)
+
+    from_batches = by_batch.var(1, ddof=1) / by_batch.shape[1]
+    from_parts = by_part.var(1, ddof=1) / by_part.shape[1]
+    ess_scores = np.maximum(from_batches, from_parts) * min_ess
+
+    if superchains is not None:
+        by_part = np.stack([by_part[:, superchains == group].mean(1) for group in np.unique(superchains)], 1)
+    rhat_scores = by_part[:2].var(1, ddof=1) / (MAX_RHAT**2 - 1)
+    return np.nan_to_num(np.concatenate([ess_scores, rhat_scores]), nan=0, posinf=0).max(0)
+
+
+def _batch_means(draws: np.ndarray, batches: int) -> np.ndarray:
+    """The means of `_SERIES`, each scaled to unit variance, by series, batch and element. Each chain has `batches`.
+
+    The series are those that R-hat and ESS are made of, coarsened to a few quantiles so that no full sort is needed.
+    """
+    chains, length, count = draws.shape
+    stride = max(1, chains * length // _QUANTILE_DRAWS) | 1  # odd, since draws may alternate between two sides
+    sample = np.sort(draws.reshape(-1, count)[::stride], 0)
+    edges = sample[(len(sample) * _QUANTILES).astype(int)]
+
+    batched = draws[:, : length - length % batches].reshape(chains * batches, -1, count)
+    # A discrete value that ties with an edge counts as being on the median's side of it.
+    flags = [batched < edge for edge in edges[:2]] + [batched <= edge for edge in edges[2:]]
+    below = np.stack([each.sum(1, dtype=np.int32) for each in flags]) / batched.shape[1]
+
     shares = below.mean(1)
-    variances = np.minimum(shares[:, None], shares) - shares[:, None] * shares
-    series = np.einsum("sq,qbe->sbe", _SERIES, below)
-    series /= np.sqrt(np.einsum("sq,qre,sr->se", _SERIES, variances, _SERIES))[:, None]
-    by_part = series.reshape(len(series), -1, batches, count).mean(2)
-    by_ess = np.maximum(series.var(1, ddof=1) / series.shape[1], by_part.var(1, ddof=1) / by_part.shape[1]) * min_ess
-    if groups is not None:
-        by_part = np.stack([by_part[:, groups == group].mean(1) for group in np.unique(groups)], 1)
-    by_rhat = by_part[:2].var(1, ddof=1) / (MAX_RHAT**2 - 1)
-    return np.nan_to_num(np.concatenate([by_ess, by_rhat]), nan=0, posinf=0).max(0)
+    covariances = np.minimum(shares[:, None], shares) - shares[:, None] * shares  # of the flags
+    variances = np.einsum("sq,qre,sr->se", _SERIES, covariances, _SERIES)
+    return np.einsum("sq,qbe->sbe", _SERIES, below) / np.sqrt(variances)[:, None]
 
 
 def has_converged(posterior: "Dataset", min_ess: float) -> bool:
     """Whether every element has both sample sizes at `min_ess` and R-hat within its limit."""
     elements = Elements(posterior)
-    likeliest = elements.screened(min_ess)[0]
-    return elements.draws >= 2 * MIN_DRAWS and all(elements.passes(each, min_ess) for each in [*likeliest, *elements])
+    if elements.draws < 2 * MIN_DRAWS:
+        return False
+    suspects, _ = elements.screened(min_ess)  # these go first, since one failure settles it
+    return all(elements.passes(each, min_ess) for each in [*suspects, *elements])

@@ -9,23 +9,30 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ppl._diagnostics.causes import cause_of
-from ppl._diagnostics.convergence import MIN_DRAWS, Element, Elements
+from ppl._diagnostics.convergence import MIN_DRAWS, Element, Elements, Measures
 from ppl._diagnostics.tails import heavy_tailed
 from ppl._fit.fit import SAMPLE, Fit, groups_of
+from ppl._trees import Selection, selected
 from ppl._utils.errors import printable, some
 from ppl._utils.warnings import leaving_filters_as_found
 
 if TYPE_CHECKING:
     from xarray import Dataset
 
+# Vehtari et al. (2021) advise an ESS of 100 for each chain. More than four chains need no more than four do.
+_MIN_ESS_PER_CHAIN = 100
 _MIN_ESS = 400
-_MIN_ENERGY_FRACTION = 0.3
-_MILD_RHAT = 1.05
-_NAMED = 4
+_MIN_ENERGY_FRACTION = 0.3  # as Betancourt (2016) advises
+_MIN_ENERGY_DRAWS = 100  # with fewer, a sound chain's energy fraction is too noisy to judge
+_MILD_RHAT = 1.05  # the older, looser limit: below it the chains overlap, and more draws will do
+_MAX_CAPPED_SHARE = 0.01  # fewer trajectories than this can be cut short with no loss that shows
+_NAMED = 4  # the elements that one line of a warning has room for
 
 
 @dataclass(frozen=True)
 class Problem:
+    """One doubt about a fit."""
+
     kind: str
     finding: str
     advice: str
@@ -57,11 +64,13 @@ class Diagnosis:
 
 
 @leaving_filters_as_found()
-def diagnose(fit: Fit) -> Diagnosis:
+def diagnose(fit: Fit, *, var_names: Selection = None) -> Diagnosis:
     """Check every element of a fit for divergences, R-hat, sample size, tree depth and energy.
 
     Args:
         fit: from `sample`, `approximate` or `load`.
+        var_names: the only variables whose R-hat, sample size and tails count, as for a model with symmetries.
+            The other checks, such as that of divergences, are of the whole fit.
 
     Returns:
         A report with `ok`, `summary` and `problems`, each of which has `kind`, `finding` and `advice`.
@@ -72,53 +81,90 @@ def diagnose(fit: Fit) -> Diagnosis:
         Checked 1 values in 4 chains of 1000 draws: no problems found.
     """
     groups = groups_of(fit, "diagnose", needs="posterior")
-    elements = Elements(groups["posterior"])
-    problems = tuple(_problems(elements, list(elements), groups.get("sample_stats")))
+    posterior = groups["posterior"]
+    judged = Elements(judged_part(posterior, var_names))
+    problems = tuple(_problems(posterior, groups.get("sample_stats"), judged, list(judged)))
     found = {0: "no problems found", 1: "1 problem"}.get(len(problems), f"{len(problems)} problems")
-    summary = f"Checked {elements.count} values in {elements.chains} chains of {elements.draws} draws: {found}."
-    if moved := _rescued(groups["posterior"], negligible=True):
+    summary = f"Checked {judged.count} values in {judged.chains} chains of {judged.draws} draws: {found}."
+    if moved := _rescued_chains(posterior, negligible=True):
         summary += f" Warm-up restarted chain {moved} from another chain, out of a mode of negligible mass."
     return Diagnosis(problems, summary)
 
 
-def approximation_problem(posterior: "Dataset") -> Problem | None:
-    doubt = json.loads(posterior.attrs.get("doubt", "null"))
-    return doubt and Problem("approximation", f"The approximation is poor: {doubt}", "Use ppl.sample")
-
-
-def _rescued(posterior: "Dataset", *, negligible: bool) -> str:
-    moves = json.loads(posterior.attrs.get("rescues", "[]"))
-    return some(sorted({move["chain"] for move in moves if move["negligible"] == negligible}))
-
-
-def suspected_problems(fit: Fit) -> Iterator[str]:
-    """The same checks, on the elements that a quick screen does not clear."""
+def suspected_problems(fit: Fit, var_names: Selection = None) -> Iterator[str]:
+    """The warnings of a new fit. They are the checks of `diagnose`, on the elements that a screen does not clear."""
     groups = groups_of(fit, "sample")
-    elements, statistics = Elements(groups["posterior"]), groups["sample_stats"]
-    checked, is_cut = elements.screened(_least_ess(elements))
-    for problem in _problems(elements, checked, statistics):
+    judged = Elements(judged_part(groups["posterior"], var_names))
+    suspects, is_cut = judged.screened(_least_ess(judged))
+    for problem in _problems(groups["posterior"], groups["sample_stats"], judged, suspects):
         may_have_more = is_cut and problem.kind in ("rhat", "ess")
         yield f"{problem} There may be more; ppl.diagnose(fit) lists all." if may_have_more else str(problem)
 
 
+def judged_part(posterior: "Dataset", var_names: Selection) -> "Dataset":
+    """The variables whose convergence counts."""
+    if var_names is None:
+        return posterior
+    return posterior[selected(var_names, list(map(str, posterior.data_vars)), "diagnose: var_names")]
+
+
+def approximation_problem(posterior: "Dataset") -> Problem | None:
+    """The doubt that `approximate` noted about its draws, if it had any."""
+    doubt = json.loads(posterior.attrs.get("doubt", "null"))
+    return Problem("approximation", f"The approximation is poor: {doubt}", "Use ppl.sample") if doubt else None
+
+
+def _rescued_chains(posterior: "Dataset", *, negligible: bool) -> str:
+    """The chains that warm-up restarted, out of a region whose mass was, or was not, shown to be negligible."""
+    moves = json.loads(posterior.attrs.get("rescues", "[]"))
+    return some(sorted({move["chain"] for move in moves if move["negligible"] == negligible}))
+
+
 def _least_ess(elements: Elements) -> int:
-    return min(_MIN_ESS, 100 * elements.chains)
+    return min(_MIN_ESS, _MIN_ESS_PER_CHAIN * elements.chains)
 
 
-def _problems(elements: Elements, checked: list[Element], statistics: "Dataset | None") -> Iterator[Problem]:
-    if elements.posterior.attrs.get("partial"):
+def _problems(
+    posterior: "Dataset", statistics: "Dataset | None", judged: Elements, measured: list[Element]
+) -> Iterator[Problem]:
+    """Every problem of a fit. Of the elements that are `judged`, R-hat and ESS are taken for those `measured`."""
+    yield from _noted_problems(posterior)
+    if not judged.draws:
+        return
+    if "pareto_k" in posterior.attrs:  # an approximation's draws are no chain, so there is no mixing to check
+        measured = []
+        statistics = None
+    every = Elements(posterior)
+    log_densities = None
+    if statistics is not None:
+        statistics = statistics.transpose(*SAMPLE, ...)
+        log_densities = statistics["lp"].values if "lp" in statistics else None
+        yield from _sampler_problems(every, statistics)
+    is_broken = every.scores(lambda draws: ~np.isfinite(draws).all((0, 1)))
+    if broken := every.pick(np.flatnonzero(is_broken)):
+        yield Problem(
+            "not finite",
+            f"Some draws of {some(dict.fromkeys(which.variable for which in broken))} are NaN or infinite",
+            "Look for an overflow, an improper prior, or a function outside its domain",
+        )
+    yield from _Mixing(judged, measured, log_densities).problems()
+
+
+def _noted_problems(posterior: "Dataset") -> Iterator[Problem]:
+    """The problems that the run itself noted in the posterior's attributes."""
+    notes = posterior.attrs
+    if notes.get("partial"):
         yield Problem(
             "partial",
-            f"The run was interrupted, so the fit is partial: {elements.draws} draws a chain",
+            f"The run was interrupted, so the fit is partial: {posterior.sizes['draw']} draws a chain",
             "Run it again for the rest; with checkpoint= it goes on from here",
         )
-    if "pareto_k" in elements.posterior.attrs:  # these draws are no chain, so there is no mixing to check
-        yield from filter(None, [approximation_problem(elements.posterior)])
-        checked, statistics = [], None
-    for message in json.loads(elements.posterior.attrs.get("failed_checks", "[]")):
+    if problem := approximation_problem(posterior):
+        yield problem
+    for message in json.loads(notes.get("failed_checks", "[]")):
         finding, _, advice = message.rstrip(".").partition("; ")
         yield Problem("check", finding, advice[:1].upper() + advice[1:] or "Look at the model's ppl.check")
-    if moved := _rescued(elements.posterior, negligible=False):
+    if moved := _rescued_chains(posterior, negligible=False):
         yield Problem(
             "rescue",
             f"Warm-up restarted chain {moved} from another chain, out of a region of far lower density whose mass "
@@ -126,115 +172,118 @@ def _problems(elements: Elements, checked: list[Element], statistics: "Dataset |
             "R-hat cannot see a mode that was there. If there may be several, start chains in each with init=, "
             "which are never moved",
         )
-    if lost := json.loads(elements.posterior.attrs.get("lost_mode", "{}")):
+    if lost := json.loads(notes.get("lost_mode", "{}")):
         yield Problem(
             "lost mode",
             f"In warm-up chain {lost['chain']} left a separate mode, with about {lost['share']:.0%} of the mass by "
             "its curvature, and no draw lies in it",
             "Remove a symmetry with Ordered, or a spurious mode with a firmer prior; or fit each mode apart",
         )
-    if far := elements.posterior.attrs.get("far_from_prior"):
+    if far := notes.get("far_from_prior"):
         yield Problem(
             "prior conflict",
             f"The posterior of {far} lies far outside its own prior, so a mode with more mass may lie nearer to the "
             "prior, where no chain went",
             "Put the prior on the scale of the data; or if it is meant, try init= at its centre, and compare lp",
         )
-    if statistics is not None and elements.draws:
-        yield from _sampler_problems(elements, statistics.transpose(*SAMPLE, ...))
-    if elements.draws:
-        lp = statistics["lp"].transpose(*SAMPLE).values if statistics is not None and "lp" in statistics else None
-        yield from _mixing_problems(elements, checked, lp)
 
 
-def _mixing_problems(elements: Elements, checked: list[Element], lp: np.ndarray | None) -> Iterator[Problem]:
-    def worst(values: dict[Element, float], digits: int, sign: int) -> str:
-        order = sorted(values, key=lambda which: sign * values[which])
-        rest = f" and {len(order) - _NAMED} more" if len(order) > _NAMED else ""
-        return ", ".join(f"{elements.label(which)} ({values[which]:.{digits}f})" for which in order[:_NAMED]) + rest
+class _Mixing:
+    """The problems that R-hat, the sample sizes and the tails of some elements show."""
 
-    def explained(kind: str, finding: str, advice: str, at_fault: list[Element]) -> Problem:
-        cause = cause_of(elements, at_fault, lp) if at_fault else None
-        return Problem(kind, f"{finding}; {cause.finding}", cause.advice) if cause else Problem(kind, finding, advice)
+    def __init__(self, elements: Elements, measured: list[Element], log_densities: np.ndarray | None) -> None:
+        self._elements = elements
+        self._log_densities = log_densities
+        self._is_nested = elements.superchains is not None
+        self._measures: dict[Element, Measures] = {}
+        for which in measured:
+            if found := elements.measure(which):
+                self._measures[which] = found
+        self._high_rhats = {which: each.rhat for which, each in self._measures.items() if each.rhat > each.rhat_limit}
+        self._is_mild = all(rhat < _MILD_RHAT for rhat in self._high_rhats.values())
 
-    if broken := elements.pick(np.flatnonzero(elements.scores(lambda x: ~np.isfinite(x).all((0, 1))))):
-        yield Problem(
-            "not finite",
-            f"Some draws of {some(dict.fromkeys(which.variable for which in broken))} are NaN or infinite",
-            "Look for an overflow, an improper prior, or a function outside its domain",
-        )
-    measures = {which: found for which in checked if (found := elements.measure(which)) is not None}
-    nested = elements.groups is not None
-    if high := {which: found.rhat for which, found in measures.items() if found.rhat > found.rhat_limit}:
-        limit = min(measures[which].rhat_limit for which in high)
-        advice = (
-            "Raise draws, or pass min_ess=400: by so little, they only mix slowly"
-            if max(high.values()) < _MILD_RHAT
-            else "Raise warmup and draws; if it stays, look for an improper posterior, separate modes, or parameters "
-            "that the data cannot tell apart"
-        )
-        finding = (
-            f"{'Nested ' if nested else ''}R-hat is above {limit:.2f} for {worst(high, 3, -1)}, so the chains disagree"
-        )
-        yield explained("rhat", finding, advice, sorted(high, key=lambda which: -high[which]))
-    elif heavy := heavy_tailed(elements):
-        yield Problem(
-            "heavy tail",
-            f"The tail index is above 0.5 for {worst(heavy, 2, -1)}, so the tail seems too heavy for a mean or an sd",
-            "Report quantiles, or the logarithm, or use a prior with a lighter tail",
-        )
-    if elements.draws < (1 if nested else 2 * MIN_DRAWS):
-        yield Problem("unchecked", f"{elements.draws} draws a chain are too few to check R-hat or ESS", "Raise draws")
-    elif nested and any(np.isnan(found.rhat) for found in measures.values()):
-        yield Problem("unchecked", "Nested R-hat was not checked", "It needs ArviZ 1, and so Python 3.12 or later")
-    sizes = {which: np.floor(np.fmin(found.ess_bulk, found.ess_tail)) for which, found in measures.items()}
-    if low := {which: size for which, size in sizes.items() if size < _least_ess(elements)}:
-        finding = f"The effective sample size (ESS) is low for {worst(low, 0, 1)}"
-        if high and max(high.values()) >= _MILD_RHAT:
-            yield Problem("ess", finding, "Mend the chains' disagreement first")
+    def problems(self) -> Iterator[Problem]:
+        if self._high_rhats:
+            yield self._disagreement()
+        elif heavy := heavy_tailed(self._elements):
+            listed = self._listed(heavy, _highest_first(heavy), digits=2)
+            yield Problem(
+                "heavy tail",
+                f"The tail index is above 0.5 for {listed}, so the tail seems too heavy for a mean or an sd",
+                "Report quantiles, or the logarithm, or use a prior with a lighter tail",
+            )
+        draws = self._elements.draws
+        if not self._is_nested and draws < 2 * MIN_DRAWS:
+            yield Problem("unchecked", f"{draws} draws a chain are too few to check R-hat or ESS", "Raise draws")
+        if self._is_nested and any(np.isnan(each.rhat) for each in self._measures.values()):
+            yield Problem("unchecked", "Nested R-hat was not checked", "It needs ArviZ 1, and so Python 3.12 or later")
+        sizes = {which: np.floor(np.fmin(each.ess_bulk, each.ess_tail)) for which, each in self._measures.items()}
+        if low := {which: size for which, size in sizes.items() if size < _least_ess(self._elements)}:
+            yield self._small_samples(low)
+
+    def _disagreement(self) -> Problem:
+        worst = _highest_first(self._high_rhats)
+        limit = min(self._measures[which].rhat_limit for which in worst)
+        statistic = "Nested R-hat" if self._is_nested else "R-hat"
+        listed = self._listed(self._high_rhats, worst, digits=3)
+        if self._is_mild:
+            advice = f"Raise draws, or pass min_ess={_MIN_ESS}: by so little, they only mix slowly"
         else:
-            advice = f"Raise draws, or pass min_ess={_MIN_ESS}"
-            yield explained("ess", finding, advice, [] if high else sorted(low, key=low.__getitem__))
+            advice = (
+                "Raise warmup and draws; if it stays, look for an improper posterior, separate modes, or parameters "
+                "that the data cannot tell apart"
+            )
+        finding = f"{statistic} is above {limit:.2f} for {listed}, so the chains disagree"
+        return self._with_cause(Problem("rhat", finding, advice), worst)
+
+    def _small_samples(self, sizes: dict[Element, float]) -> Problem:
+        worst = sorted(sizes, key=sizes.__getitem__)
+        finding = f"The effective sample size (ESS) is low for {self._listed(sizes, worst, digits=0)}"
+        if not self._is_mild:
+            return Problem("ess", finding, "Mend the chains' disagreement first")
+        problem = Problem("ess", finding, f"Raise draws, or pass min_ess={_MIN_ESS}")
+        return problem if self._high_rhats else self._with_cause(problem, worst)
+
+    def _with_cause(self, problem: Problem, worst: list[Element]) -> Problem:
+        """The problem with the cause that the draws show, and that cause's advice, if they show one."""
+        cause = cause_of(self._elements, worst, self._log_densities)
+        return Problem(problem.kind, f"{problem.finding}; {cause.finding}", cause.advice) if cause else problem
+
+    def _listed(self, values: dict[Element, float], worst: list[Element], digits: int) -> str:
+        return some((f"{self._elements.label(which)} ({values[which]:.{digits}f})" for which in worst), _NAMED)
+
+
+def _highest_first(values: dict[Element, float]) -> list[Element]:
+    return sorted(values, key=lambda which: -values[which])
 
 
 def _sampler_problems(elements: Elements, statistics: "Dataset") -> Iterator[Problem]:
+    """The problems that the sampler's own statistics show. A sampler need not keep every one of those."""
     import arviz
 
-    def column(name: str) -> np.ndarray:
+    def statistic(name: str) -> np.ndarray:
         return statistics[name].values if name in statistics else np.zeros((elements.chains, elements.draws), bool)
 
-    diverging, total = column("diverging"), elements.chains * elements.draws
-    thinned_out = int(elements.posterior.attrs.get("unstored_divergences", 0))
-    if diverging.any() or thinned_out:
-        others = f", as did {thinned_out} transitions that thinning dropped" if thinned_out else ""
-        yield Problem(
-            "divergences",
-            f"{diverging.sum()} of {total} draws ended in a divergence{others}{_gathering(elements, diverging)}",
-            "The sampler may miss part of the posterior. "
-            + (
-                "Steps were already refined, so look for a place where the density is NaN, −inf or jumps, and let the "
-                "prior's support keep the parameters from it"
-                if elements.posterior.attrs.get("refined")
-                else "Try NUTS(refine=True), which shortens steps where they are too long"
-            ),
-        )
-    if (capped := column("reached_max_treedepth")).mean() > 0.01:
+    if problem := _divergences(elements, statistic("diverging")):
+        yield problem
+    capped = statistic("reached_max_treedepth")
+    if capped.mean() > _MAX_CAPPED_SHARE:
         yield Problem(
             "tree depth",
-            f"{capped.sum()} of {total} trajectories were cut off at the maximum tree depth or length",
+            f"{capped.sum()} of {capped.size} trajectories were cut off at the maximum tree depth or length",
             "That slows mixing. Try a longer warmup or NUTS(max_depth=12), and check that the posterior is proper",
         )
     if "lp" in statistics and elements.draws >= 2 * MIN_DRAWS:
-        still = (np.ptp(column("lp"), axis=1) == 0) & (column("acceptance_rate").mean(1) < 0.5)
-        if still.any():
-            yield Problem(
-                "stuck", f"Chain {some(np.flatnonzero(still))} never moved", "Lengthen warmup, or lower step_size"
-            )
-    if "energy" in statistics and elements.draws >= 100:
+        # On a flat density lp is constant too, but there most proposals are accepted.
+        is_stuck = (np.ptp(statistic("lp"), axis=1) == 0) & (statistic("acceptance_rate").mean(1) < 0.5)
+        if is_stuck.any():
+            chains = some(np.flatnonzero(is_stuck))
+            yield Problem("stuck", f"Chain {chains} never moved", "Lengthen warmup, or lower step_size")
+    if "energy" in statistics and elements.draws >= _MIN_ENERGY_DRAWS:
         with np.errstate(all="ignore"):
-            fractions = np.atleast_1d(arviz.bfmi(column("energy")))
+            fractions = np.atleast_1d(arviz.bfmi(statistic("energy")))
         # Among many chains a few are low by chance.
-        fraction = np.min(fractions) if elements.groups is None else np.median(fractions)
+        fraction = np.min(fractions) if elements.superchains is None else np.median(fractions)
         if fraction < _MIN_ENERGY_FRACTION:
             yield Problem(
                 "energy",
@@ -243,20 +292,45 @@ def _sampler_problems(elements: Elements, statistics: "Dataset") -> Iterator[Pro
             )
 
 
-def _gathering(elements: Elements, diverging: np.ndarray) -> str:
-    """The elements whose values at divergences are the least like their values elsewhere."""
-    if not 1 <= diverging.sum() <= diverging.size / 2:
-        return ""
+def _divergences(elements: Elements, diverging: np.ndarray) -> Problem | None:
+    notes = elements.posterior.attrs
+    thinned_out = int(notes.get("unstored_divergences", 0))
+    if not diverging.any() and not thinned_out:
+        return None
+    finding = f"{diverging.sum()} of {diverging.size} draws ended in a divergence"
+    if thinned_out:
+        finding += f", as did {thinned_out} transitions that thinning dropped"
+    if places := _where_divergences_gather(elements, diverging):
+        finding += f"; they gather where {' and '.join(places)}"
+    if notes.get("refined"):
+        remedy = (
+            "Steps were already refined, so look for a place where the density is NaN, −inf or jumps, and let the "
+            "prior's support keep the parameters from it"
+        )
+    else:
+        remedy = "Try NUTS(refine=True), which shortens steps where they are too long"
+    return Problem("divergences", finding, f"The sampler may miss part of the posterior. {remedy}")
+
+
+def _where_divergences_gather(elements: Elements, diverging: np.ndarray) -> list[str]:
+    """A phrase for each of up to three elements whose values at divergences are least like their values elsewhere."""
     count = diverging.sum()
-    # The share of all draws below the median divergent one. By chance it is ½ ± ½/√n.
-    shares = elements.scores(
-        lambda x: np.where(np.ptp(x, (0, 1)) > 0, (x < np.median(x[diverging], 0)).mean((0, 1)), 0.5)
-    )
-    order = np.argsort(-np.abs(shares - 0.5))[:3]
-    order = order[np.abs(shares[order] - 0.5) > max(0.2, min(0.4, 1.5 / np.sqrt(count)) if count > 2 else 0.49)]
-    places = [
-        f"{elements.label(which)} is {'low' if shares[position] < 0.5 else 'high'} "
-        f"(near {np.median(elements.values(which)[diverging]):.3g})"
-        for position, which in zip(order, elements.pick(order), strict=True)
-    ]
-    return f"; they gather where {' and '.join(places)}" if places else ""
+    if not 1 <= count <= diverging.size / 2:
+        return []
+
+    def share_below(draws: np.ndarray) -> np.ndarray:
+        """The share of all the draws that lie below the median divergent one, or ½ for a constant."""
+        share = (draws < np.median(draws[diverging], 0)).mean((0, 1))
+        return np.where(np.ptp(draws, (0, 1)) > 0, share, 0.5)
+
+    # By chance a share is ½ ± ½/√count. One counts from three such errors out, kept within bounds at which it is
+    # worth a mention and can be reached. One or two divergences tell something only at the very edge.
+    least_distance = np.clip(1.5 / np.sqrt(count), 0.2, 0.4) if count > 2 else 0.49
+    shares = elements.scores(share_below)
+    distances = np.abs(shares - 0.5)
+    farthest = [position for position in np.argsort(-distances)[:3] if distances[position] > least_distance]
+    places = []
+    for position, which in zip(farthest, elements.pick(farthest), strict=True):
+        side = "low" if shares[position] < 0.5 else "high"
+        places.append(f"{elements.label(which)} is {side} (near {np.median(elements.values(which)[diverging]):.3g})")
+    return places

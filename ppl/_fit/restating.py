@@ -5,7 +5,7 @@ Any other constant gives the draws their meaning, so each chain carries a checks
 """
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from ppl._fit.fit import SAMPLE, axes
 from ppl._language.layout import Layout
 from ppl._language.restatement import Restatement
+from ppl._trees import by_leaf
 from ppl._utils.arrays import Numbers, as_float, broadcasts_to
 from ppl._utils.errors import ModelError
 
@@ -36,9 +37,17 @@ def reported_names(layout: Layout) -> dict[str, str]:
     return {name: source for name, source in sources.items() if source not in layout.sites}
 
 
+def shown_names(names: Collection[str], layout: Layout) -> list[str]:
+    """The variables that a fit of these sites holds."""
+    reported = reported_names(layout)
+    hidden = _restatements(layout).keys() - reported.keys()
+    return [reported.get(name, name) for name in names if name not in hidden]
+
+
 def restated_start(init: Mapping[str, Numbers], layout: Layout) -> dict[str, Numbers]:
     """A start in the terms of a fit, as one in those of the sampler. A parameter that it names itself is left so."""
     reported = reported_names(layout).values()
+    init = by_leaf(init, [*layout.of_kind("param", "deterministic", "draw"), *reported])
     start = {name: value for name, value in init.items() if name not in reported}
     for name, (sources, recover, _) in _restatements(layout).items():
         if name in init or init.keys().isdisjoint(sources):

@@ -20,6 +20,7 @@ from ppl._language.elimination import EliminationPlan, Reading
 from ppl._language.indexing import check_indices
 from ppl._language.interpreter import Handler, ModelTrace, Site
 from ppl._target import Coordinates, fixed_numbers
+from ppl._trees import by_leaf
 from ppl._utils.arrays import is_traced
 from ppl._utils.errors import ModelError, some
 
@@ -196,7 +197,9 @@ class Layout:
         """The entries of a user's dict that are parameters. Derived quantities may come along."""
         if not isinstance(values, Mapping):
             raise ModelError(f"{what} must be a dict of values by parameter name, not {type(values).__name__}")
-        if unknown := [name for name in values if name not in self.of_kind("param", "deterministic", "draw")]:
+        stored = self.of_kind("param", "deterministic", "draw")
+        values = by_leaf(values, stored)
+        if unknown := [name for name in values if name not in stored]:
             raise ModelError(
                 f"{what}: no parameter is named {some(map(repr, unknown))}; there are {some(self.coordinates)}"
             )

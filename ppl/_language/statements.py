@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +12,9 @@ from ppl._language import alignment, checks
 from ppl._language.dimensions import Dimension, as_names, check_name
 from ppl._language.imputing import Imputed
 from ppl._language.interpreter import ModelTrace, Site, current
+from ppl._trees import TreeTemplate, by_leaf
 from ppl._utils import arrays
-from ppl._utils.arrays import Numbers, Shape, Tensor, is_traced
+from ppl._utils.arrays import Numbers, PyTree, Shape, Tensor, is_traced
 from ppl._utils.errors import ModelError, at, first, quoted, whole_number
 from ppl._utils.labels import (
     are_inexact,
@@ -30,11 +31,28 @@ from ppl.distributions import Distribution
 from ppl.distributions._derived import distribution
 
 Dims = str | Sequence[str] | None
+Tree = TypeVar("Tree")
+
+
+@overload
+def param(
+    name: str, dist: Distribution, *, shape: int | Shape | None = None, dims: Dims = None, centered: bool | str = "auto"
+) -> Tensor: ...
+
+
+@overload
+def param(name: str, dist: Distribution, *, centered: bool | str = "auto", like: Tree) -> Tree: ...
 
 
 def param(
-    name: str, dist: Distribution, *, shape: int | Shape | None = None, dims: Dims = None, centered: bool | str = "auto"
-) -> Tensor:
+    name: str,
+    dist: Distribution,
+    *,
+    shape: int | Shape | None = None,
+    dims: Dims = None,
+    centered: bool | str = "auto",
+    like: PyTree = None,
+) -> PyTree:
     """An unknown with the prior `dist`. `shape` or `dims` gives its full shape, event axes included.
 
     `centered` decides the coordinates that a sampler moves in, never the result. By default warm-up chooses
@@ -46,24 +64,37 @@ def param(
         shape: an integer or a tuple.
         dims: the name of a dimension for each axis.
         centered: "auto", True for the prior as written, or False for its non-centred form.
+        like: in place of `shape`, a pytree of arrays, such as a network. Each array becomes an unknown of its shape
+            with the prior `dist`, and is named by its path, such as "name.layers.0.weight".
 
     Returns:
-        Its value, a JAX array.
+        Its value, a JAX array; or with `like`, a pytree of them.
 
     Example:
         >>> ppl.model(lambda: ppl.param("b", dist.Normal(0, 1), shape=3))()
         Model <lambda>
           param  b  (3)  Normal(loc=0, scale=1)
+        >>> ppl.model(lambda: ppl.param("net", dist.Normal(0, 1), like={"w": np.zeros((2, 3)), "b": 0.0}))()
+        Model <lambda>
+          param  net.b  ()      Normal(loc=0, scale=1)
+          param  net.w  (2, 3)  Normal(loc=0, scale=1)
     """
     run = current("param")
-    name, where = run.claim(name, "param")
+    full_name, where = run.claim(name, "param")
+    if like is not None:
+        if shape is not None or dims is not None:
+            raise ModelError(f"{where}: like gives the shapes, so leave out shape and dims")
+        template = TreeTemplate(like, name, where)
+        run.fixed = by_leaf(run.fixed, [run.prefix + leaf for leaf in template.shapes])
+        leaves = [param(leaf, dist, shape=size, centered=centered) for leaf, size in template.shapes.items()]
+        return template.filled(leaves)
     names = as_names(dims, where)
     family = alignment.aligned_arguments(distribution(dist, f"{where}: the prior"), names, run, where)
     size = checks.declared_shape(family, shape, names, run.dimensions, where)
     family = checks.fitted(family, size, where)
     if not isinstance(centered, bool | np.bool_) and centered != "auto":
         raise ModelError(f'{where}: centered must be True, False or "auto", not {centered!r}')
-    return _unknown(run, Site(name, "param", size, names, live_distribution=family, centered=centered))
+    return _unknown(run, Site(full_name, "param", size, names, live_distribution=family, centered=centered))
 
 
 def _unknown(run: ModelTrace, site: Site) -> Tensor:

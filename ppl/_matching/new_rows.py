@@ -18,6 +18,7 @@ from ppl._matching.new_levels import Unseen, are_appended
 from ppl._matching.probing import VALUE, WEIGHTS, site_of
 from ppl._matching.rows import worse
 from ppl._matching.trials import lengths_of
+from ppl._trees import is_selected
 from ppl._utils.errors import ModelError, quoted, some
 from ppl._utils.labels import are_same, positions
 
@@ -92,7 +93,7 @@ def _counts(
         return key in parameters and not site.imputes
     if site.kind == "observe" and site.name not in comparison.observed and site.name not in comparison.record.families:
         return cause in ("changes", "levels")  # the fit never had it, so it has no fitted rows to go on from
-    return site.is_likelihood or wanted is None or key in wanted
+    return site.is_likelihood or wanted is None or is_selected(key, wanted)
 
 
 def _has_moved(comparison: Comparison, extent: Extent) -> bool:

@@ -24,7 +24,8 @@ from ppl._prediction.own_outcomes import check_predicted, check_replicated
 from ppl._prediction.results import labelled, thinned, with_class_labels
 from ppl._prediction.simulation import simulate
 from ppl._prediction.streams import Stream
-from ppl._utils.errors import ModelError, resolve_seed, some
+from ppl._trees import selected
+from ppl._utils.errors import ModelError, resolve_seed
 from ppl._utils.memory import require_memory
 from ppl._utils.warnings import leaving_filters_as_found
 
@@ -145,16 +146,6 @@ def predict(
         return with_groups(fit, with_predictions(groups, {"predictions": result}, layout))
 
 
-def chosen(keep: Keep, names: Collection[str]) -> list[str]:
-    """The variables that `keep` asks for, in the model's order."""
-    if keep is None:
-        return list(names)
-    wanted = _as_list(keep)
-    if not wanted or any(name not in names for name in wanted):
-        raise ModelError(f"keep must name some of {some(map(repr, names), 20)}, not {keep!r}")
-    return [name for name in names if name in wanted]
-
-
 def _as_list(keep: str | Sequence[str]) -> list[str]:
     return [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
 
@@ -162,7 +153,7 @@ def _as_list(keep: str | Sequence[str]) -> list[str]:
 def _names_to_compute(keep: Keep, available: Collection[str]) -> list[str]:
     if not available:
         raise ModelError("the model has no ppl.observe site, so there is nothing to compute")
-    return chosen(keep, available)
+    return selected(keep, available, "keep")
 
 
 @dataclass

@@ -120,10 +120,14 @@ def log_normaliser(source: Source, positions: np.ndarray, generator: np.random.G
 def _positions(source: Source, groups: Groups, generator: np.random.Generator) -> np.ndarray:
     """The draws in the model's own unconstrained coordinates, once the fit is known to be its fit."""
     if isinstance(source.model, LogDensity):
-        draws = groups["posterior"].get("x")
-        if draws is None or draws.shape[2:] != (source.dim,):
-            raise ModelError(f'log_evidence: the fit has no draws "x" of length {source.dim}; fit this LogDensity')
-        return draws.transpose(*SAMPLE, ...).values.astype(float)
+        leaves = []
+        for name, shape in source.model._parts.shapes.items():
+            draws = groups["posterior"].get(name)
+            if draws is None or draws.shape[2:] != shape:
+                raise ModelError(f'log_evidence: the fit has no draws "{name}" of shape {shape}; fit this LogDensity')
+            values = draws.transpose(*SAMPLE, ...).values
+            leaves.append(values.reshape(*values.shape[:2], -1))
+        return np.concatenate(leaves, -1, dtype=float)
     matched = match(source.model, groups, "log_evidence", Purpose.EVALUATE, scored=True)
     source.model = matched.model
     source.layout = matched.layout

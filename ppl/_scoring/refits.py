@@ -76,7 +76,7 @@ class Refits:
             model = model._under(kept=others)
             layout = model._layout()
         matched = match_fitted(model, layout, groups)
-        problems = list(suspected_problems(fit))
+        problems = list(suspected_problems(fit, self._settings.diagnose))
         return Refit(kept, matched, posterior.sizes["chain"], count_draws(posterior), stream, problems)
 
     def can_bridge(self) -> bool:

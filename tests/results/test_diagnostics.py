@@ -130,3 +130,52 @@ def test_so_is_one_far_outside_a_prior_whose_scale_is_learnt_but_not_an_outlier_
 
     assert "lies far outside" in warnings_of(learnt(np.full(40, 1000.0)), draws=50)[1]
     assert "lies far outside" not in warnings_of(learnt(100.0 * (np.arange(40) == 0)), draws=50)[1]
+
+
+def test_only_the_named_variables_must_converge_but_divergences_always_count():
+    draws = np.random.default_rng(0).normal(size=(4, 1000))
+    apart = draws + 9 * np.arange(4)[:, None]
+    posterior = dataset({"net.w": apart, "net.b": draws, "curve": draws}, None)
+    fit = as_fit({"posterior": posterior})
+    assert ppl.diagnose(fit, var_names=["curve", "net.b"]).ok
+    assert ppl.diagnose(fit, var_names="net").problems[0].kind == ppl.diagnose(fit).problems[0].kind == "rhat"
+    diverged = as_fit({"posterior": posterior, "sample_stats": dataset({"diverging": draws > 3}, None)})
+    assert [problem.kind for problem in ppl.diagnose(diverged, var_names="curve").problems] == ["divergences"]
+    for wrong in "cruve", ["curve", "ne"], [], 3:
+        with pytest.raises(ppl.ModelError, match=r"^diagnose: var_names must name some of 'net\.w'"):
+            ppl.diagnose(fit, var_names=wrong)
+
+
+@ppl.model
+def mirrored():
+    square = ppl.deterministic("square", ppl.param("root", dist.Normal(0, 3)) ** 2)
+    ppl.draw("next", dist.Normal(square, 0.1))
+    ppl.observe("y", dist.Normal(square, 0.1), [4.0])
+
+
+def test_a_name_that_the_fit_will_not_hold_is_refused_before_the_run():
+    for options in {"diagnose": "sqare"}, {"diagnose": "square", "keep": "root"}:
+        with pytest.raises(ppl.ModelError, match="diagnose must name some of 'root'"):
+            ppl.sample(mirrored(), draws=10**9, **options)
+
+
+@pytest.mark.parametrize("name", ["square", pytest.param("next", marks=pytest.mark.slow)])
+def test_a_run_goes_on_until_the_named_variables_converge(name):
+    init = [{"root": root} for root in (2, -2, 2, -2)]
+    fit, said = warnings_of(mirrored(), init=init, draws=100, min_ess=600, diagnose=name)
+    assert "R-hat" not in said
+    assert 100 < fit.posterior.sizes["draw"] < 5000
+    assert az.ess(fit.posterior[name].values) >= 600
+    assert "root" in str(ppl.diagnose(fit))
+
+
+@pytest.mark.slow
+def test_a_formula_is_judged_by_the_names_that_its_fit_shows():
+    x = np.linspace(0, 1, 30)
+    table = pd.DataFrame({"x": x, "z": np.cos(40 * x), "y": np.sin(4 * x)})
+    model = ppl.model(lambda df: ppl.observe("y", dist.Normal(ppl.terms("mu", "z + s(x)", df, scale=1), 1), df.y))
+    names = ["mu.b", "mu.s(x).values"]
+    fit = sample(model(table), draws=50, min_ess=400, diagnose=names)
+    assert float(az.ess(fit, var_names=names[1])[names[1]].min()) >= 400
+    with pytest.raises(ppl.ModelError, match="diagnose must name"):
+        sample(model(table), diagnose="mu.standard_b")
