@@ -78,6 +78,13 @@ def hurdle(d, p):
     )
 
 
+def zero_one_inflated(d, p, share):
+    return law(
+        lambda x: np.log(np.select([x == 0, x == 1], [p * (1 - share), p * share], (1 - p) * d.pdf(x))),
+        lambda x: np.where(x >= 1, 1, p * (1 - share) + (1 - p) * d.cdf(x)),
+    )
+
+
 def categorical(p):
     return stats.rv_discrete(values=(np.arange(len(p)), p))()
 
@@ -144,11 +151,20 @@ SCALAR = [
     Row("LogNormal", dist.LogNormal, (0.5, 0.4), lambda m, s: stats.lognorm(s, 0, np.exp(m))),
     Row("Exponential", dist.Exponential, (2.0,), lambda r: stats.expon(0, 1 / r)),
     Row("Gamma", dist.Gamma, (2.5, 3.0), lambda a, r: stats.gamma(a, 0, 1 / r)),
+    Row(
+        "Gamma-mean",
+        lambda m, a: dist.Gamma(mean=m, concentration=a),
+        (3.0, 2.5),
+        lambda m, a: stats.gamma(a, 0, m / a),
+    ),
     Row("InverseGamma", dist.InverseGamma, (9.5, 3.0), lambda a, s: stats.invgamma(a, 0, s)),
     Row("Weibull", dist.Weibull, (1.7, 3.0), lambda k, s: stats.weibull_min(k, 0, s)),
     Row("Pareto", dist.Pareto, (9.5, 3.0), lambda a, s: stats.pareto(a, 0, s)),
     Row("Uniform", dist.Uniform, (-1.0, 3.0), lambda a, b: stats.uniform(a, b - a)),
     Row("Beta", dist.Beta, (2.5, 4.0), stats.beta),
+    Row(
+        "Beta-mean", lambda m, s: dist.Beta(mean=m, precision=s), (0.3, 7.0), lambda m, s: stats.beta(m * s, s - m * s)
+    ),
     Row("VonMises", dist.VonMises, (2.5, 1.5), lambda m, k: law(stats.vonmises(k, m).logpdf), False),
     Row("Bernoulli", dist.Bernoulli, (0.3,), stats.bernoulli),
     Row("Bernoulli-logit", lambda v: dist.Bernoulli(logit=v), (0.7,), lambda v: stats.bernoulli(special.expit(v))),
@@ -238,6 +254,12 @@ COMBINED = [
         lambda m, p: dist.Hurdle(dist.LogNormal(m, 0.5), p),
         (0.3, 0.2),
         lambda m, p: hurdle(stats.lognorm(0.5, 0, np.exp(m)), p),
+    ),
+    Row(
+        "ZeroOneInflated",
+        lambda a, p, share: dist.ZeroOneInflated(dist.Beta(a, 3), p, share),
+        (1.5, 0.3, 0.4),
+        lambda a, p, share: zero_one_inflated(stats.beta(a, 3), p, share),
     ),
     Row(
         "Transformed",

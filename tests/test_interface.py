@@ -28,7 +28,7 @@ def interface():
             )
     families = (getattr(ppl.distributions, name) for name in ("Distribution", "HMM", "Mixture", "StateSpace"))
     for owner in (ppl.Model, ppl.LogDensity, ppl.ad.Backend, *families):
-        for name in vars(owner):
+        for name in dir(owner):
             if not name.startswith("_") and (member := getattr(owner, name)) is not None:
                 found[f"{owner.__name__}.{name}"] = signature(member) if callable(member) else ""
     return found

@@ -30,9 +30,11 @@ def prior_bulk(dist: Distribution) -> tuple[Any, Any, Any] | None:
         return standard.loc, standard.scale, False
     with contextlib.suppress(ModelError):  # it has no moments in closed form
         if support is real_vector:
-            return dist.mean, jnp.sqrt(dist.variance), False
+            spread = jnp.sqrt(dist.variance)  # first, as a mean by quadrature would be traced in vain
+            return dist.mean, spread, False
         if isinstance(support, Interval):
-            mean, spread = dist.mean, jnp.sqrt(dist.variance)
+            spread = jnp.sqrt(dist.variance)
+            mean = dist.mean
             room = (abs(mean - bound) for bound in (support.low, support.high) if bound is not None)
             slope = sum(1 / each for each in room) if support.low is not None or support.high is not None else 1
             return support.unconstrain(mean), spread * slope, support.low is None or support.high is None

@@ -8,7 +8,7 @@ from jax import Array
 
 from ppl._rewrites.interfaces import Reparameterisation, RunState, Transformed
 from ppl.distributions import Distribution, Normal
-from ppl.distributions._truncated import log_mass
+from ppl.distributions._tails import log_mass
 
 _EDGE = 0.7  # the sd of the window's edges, in radians, which leaves under 1e-5 of the mass to the next turn
 

@@ -35,7 +35,7 @@ from ppl.distributions._series import AR, RandomWalk
 from ppl.distributions._spatial import ICAR
 from ppl.distributions._state_space import StateSpace
 from ppl.distributions._truncated import Censored, IntervalCensored, Truncated
-from ppl.distributions._zeros import Hurdle, ZeroInflated
+from ppl.distributions._zeros import Hurdle, ZeroInflated, ZeroOneInflated
 
 __all__ = [
     "AR",
@@ -91,6 +91,7 @@ __all__ = [
     "Weibull",
     "Wishart",
     "ZeroInflated",
+    "ZeroOneInflated",
     "ZeroSumNormal",
     "supports",
 ]

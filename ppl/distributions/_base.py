@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._utils.arrays import Numbers, Shape, as_float, is_traced
+from ppl._utils.arrays import Numbers, Numeric, Shape, as_float, is_traced
 from ppl._utils.errors import ModelError, at, first
-from ppl.distributions._quantiles import quantile
+from ppl.distributions._quadrature import partial_mean
 from ppl.distributions._supports import Support, Value
+from ppl.distributions._tails import quantile
 from ppl.special import log1mexp
 from ppl.special._incomplete import LogCdfSf
 
@@ -203,7 +204,10 @@ class Distribution(RemembersCall):
         return self._quantile(jnp.asarray(p))
 
     def _quantile(self, p: Array) -> Array:
-        return quantile(self, p)
+        x = quantile(self, p)
+        for atom in self._atoms:
+            x = jnp.where(x == atom, atom, x)  # so that it has the atom's derivatives
+        return jnp.where(self._is_valid(), x, np.nan)
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
         """Draws of shape `shape + batch_shape + event_shape`.
@@ -223,13 +227,46 @@ class Distribution(RemembersCall):
 
     @property
     def mean(self) -> Array:
-        """The mean of each element, in the shape of one draw.
+        """The mean of each element, in the shape of one draw. It can be differentiated.
+
+        Where there is none it raises `ModelError`, or is NaN if that depends on a model's parameters.
 
         Example:
             >>> print(dist.Gamma(3, 2).mean)
             1.5
         """
-        raise self._lacks("mean in closed form")
+        mean = jnp.broadcast_to(self._mean(), (*self.batch_shape, *self.event_shape))
+        mean = jnp.where(jnp.expand_dims(self._is_valid(), self.support._axes), mean, jnp.nan)
+        if not is_traced(mean) and np.isnan(mean).any():
+            raise ModelError(
+                f"{self!r} has no mean{at(first(np.isnan(mean)))}, or none that quadrature can find, as when its tails "
+                "are too heavy; use its median, icdf(0.5), or its draws"
+            )
+        return mean
+
+    def _mean(self) -> Numeric:
+        """The mean wherever `_is_valid`, in any shape that broadcasts to that of a draw."""
+        if self.support.event_ndim or not self._has_cdf or not self._is_normalised:
+            raise self._lacks("mean that can be worked out; use its draws, or subclass it with a property `mean`")
+        return Distribution._partial_mean(self, -np.inf, np.inf, 0.0)
+
+    def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
+        """E[X; low ≤ X ≤ high] / exp(log_divisor). Dividing here keeps a window far in a tail from underflowing."""
+        return partial_mean(self, low, high, log_divisor)
+
+    @property
+    def probabilities(self) -> Array:
+        """The probability of each class of a categorical or ordinal outcome, on a new last axis.
+
+        Example:
+            >>> print(dist.OrderedLogistic(0, [0]).probabilities)
+            [0.5 0.5]
+        """
+        if self._classes is None or self.support.event_ndim:
+            raise self._lacks("classes, and so no probabilities of them; use its mean")
+        classes = np.arange(self._classes).reshape(-1, *[1] * len(self.batch_shape))
+        probabilities = jnp.where(self._is_valid(), jnp.exp(self.logpdf(classes)), jnp.nan)
+        return jnp.moveaxis(probabilities, 0, -1)
 
     @property
     def variance(self) -> Array:
@@ -239,6 +276,9 @@ class Distribution(RemembersCall):
             >>> print(dist.Gamma(3, 2).variance)
             0.75
         """
+        return jnp.broadcast_to(self._variance(), (*self.batch_shape, *self.event_shape)).astype(float)
+
+    def _variance(self) -> Numeric:
         raise self._lacks("variance in closed form")
 
     def __repr__(self) -> str:

@@ -6,14 +6,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from ppl._utils.arrays import Numbers, Shape
-from ppl.distributions._family import NON_NEGATIVE, POSITIVE, REAL, Family, log1m_of, log_of
+from ppl._utils.arrays import Numbers, Numeric, Shape
+from ppl._utils.errors import ModelError
+from ppl.distributions._family import NON_NEGATIVE, POSITIVE, REAL, Domain, Family, log1m_of, log_of
 from ppl.distributions._generators import beta_logit, von_mises
 from ppl.distributions._supports import Interval, Support, Value, circle, unit
 from ppl.special._elementary import LOG_2PI, sigmoid
 from ppl.special._incomplete import LogCdfSf, beta_log_cdf_sf, orient
 from ppl.special._rules import polynomial, with_partials
 from ppl.special._saddle import beta_density
+
+PROPORTION = Domain("above 0 and below 1", lambda x: (x > 0) & (x < 1))
 
 
 class Uniform(Family):
@@ -49,49 +52,72 @@ class Uniform(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.low + (self.high - self.low) * random.uniform(key, batch)
 
-    @property
-    def mean(self) -> Array:
-        return self._filled((self.low + self.high) / 2)
+    def _mean(self) -> Numeric:
+        return (self.low + self.high) / 2
 
-    @property
-    def variance(self) -> Array:
-        return self._filled((self.high - self.low) ** 2 / 12)
+    def _variance(self) -> Numeric:
+        return (self.high - self.low) ** 2 / 12
 
 
 class Beta(Family):
     """Density ∝ x^(a − 1) (1 − x)^(b − 1).
 
     Args:
-        a, b: both positive. The mean is a / (a + b).
+        a, b: both positive.
+        mean, precision: in place of those two, a / (a + b) and a + b.
 
     Example:
-        >>> print(dist.Beta(2, 3).logpdf(0.5).round(3))
-        0.405
+        >>> print(dist.Beta(2, 3).logpdf(0.5).round(3), dist.Beta(mean=0.4, precision=5).logpdf(0.5).round(3))
+        0.405 0.405
     """
 
     support = unit
 
-    def __init__(self, a: Numbers, b: Numbers) -> None:
-        self.a = self._bind("a", a, POSITIVE)
-        self.b = self._bind("b", b, POSITIVE)
+    def __init__(
+        self,
+        a: Numbers | None = None,
+        b: Numbers | None = None,
+        *,
+        mean: Numbers | None = None,
+        precision: Numbers | None = None,
+    ) -> None:
+        self._is_by_mean = mean is not None or precision is not None
+        if not self._is_by_mean:
+            self.a = self._bind("a", a, POSITIVE)
+            self.b = self._bind("b", b, POSITIVE)
+        elif a is None and b is None:
+            self.mean_ = self._bind("mean_", mean, PROPORTION)
+            self.precision = self._bind("precision", precision, POSITIVE)
+        else:
+            raise ModelError("Beta: give either a and b, or mean= and precision=")
+
+    @property
+    def _shapes(self) -> tuple[Array, Array]:
+        """The parameters a and b."""
+        if self._is_by_mean:
+            return self.mean_ * self.precision, (1 - self.mean_) * self.precision
+        return self.a, self.b
 
     def _logpdf(self, value: Value) -> Array:
         rest = 1 - value.x if value.log_1mx is None else jnp.exp(value.log_1mx)
-        return beta_density(self.a, self.b, value.x, rest, log_of(value), log1m_of(value))
+        return beta_density(*self._shapes, value.x, rest, log_of(value), log1m_of(value))
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
-        return beta_log_cdf_sf(self.a, self.b, x, 1 - x, jnp.log(x), jnp.log1p(-x))
+        return beta_log_cdf_sf(*self._shapes, x, 1 - x, jnp.log(x), jnp.log1p(-x))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        return sigmoid(beta_logit(key, self.a, self.b, batch))
+        return sigmoid(beta_logit(key, *self._shapes, batch))
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self.a / (self.a + self.b))
+    def _size_biased(self) -> Family:
+        a, b = self._shapes
+        return Beta(a + 1, b)
 
-    @property
-    def variance(self) -> Array:
-        return self.mean * self.b / (self.a + self.b) / (self.a + self.b + 1)
+    def _mean(self) -> Numeric:
+        return self.mean_ if self._is_by_mean else self.a / (self.a + self.b)
+
+    def _variance(self) -> Numeric:
+        a, b = self._shapes
+        return self._mean() * b / (a + b) / (a + b + 1)
 
 
 def _circular_variance(kappa: Array) -> Array:
@@ -130,13 +156,11 @@ class VonMises(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return _wrap(self.loc + von_mises(key, jnp.broadcast_to(self.kappa, batch)))
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(_wrap(self.loc))
+    def _mean(self) -> Numeric:
+        return _wrap(self.loc)
 
-    @property
-    def variance(self) -> Array:
-        return self._filled(_circular_variance(jnp.asarray(self.kappa)))
+    def _variance(self) -> Numeric:
+        return _circular_variance(jnp.asarray(self.kappa))
 
 
 def _wrap(angle: Array) -> Array:

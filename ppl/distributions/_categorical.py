@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._utils.arrays import Numbers, Shape
+from ppl._utils.arrays import Numbers, Numeric, Shape
 from ppl.distributions import _generators as generators
 from ppl.distributions._base import Reduction, Sufficient
 from ppl.distributions._family import COUNT, REAL, SIMPLEX, Domain, Family
@@ -85,17 +85,16 @@ class _Categories(Family):
         log_p = self._log_p
         return jnp.where(jnp.isnan(log_p).any(-1), jnp.nan, random.categorical(key, log_p, shape=batch))
 
-    @property
-    def probabilities(self) -> Array:
-        """The probability of each category, on a new last axis."""
-        return jnp.broadcast_to(jnp.exp(self._log_p), (*self.batch_shape, self._size))
+    def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
+        classes = np.arange(self._size)
+        is_inside = (classes >= jnp.expand_dims(low, -1)) & (classes <= jnp.expand_dims(high, -1))
+        log_shares = jnp.where(is_inside, self._log_p - jnp.expand_dims(log_divisor, -1), -jnp.inf)
+        return jnp.sum(jnp.exp(log_shares) * classes, -1)
 
-    @property
-    def mean(self) -> Array:
+    def _mean(self) -> Numeric:
         return jnp.sum(jnp.exp(self._log_p) * np.arange(self._size), -1)
 
-    @property
-    def variance(self) -> Array:
+    def _variance(self) -> Numeric:
         return jnp.sum(jnp.exp(self._log_p) * (np.arange(self._size) - self.mean[..., None]) ** 2, -1)
 
 
@@ -167,13 +166,11 @@ class Multinomial(_Probabilities):
         counts = lax.scan(take, jnp.broadcast_to(self.n, batch), (random.split(key, self._size), p, later))[1]
         return jnp.moveaxis(counts, 0, -1)
 
-    @property
-    def mean(self) -> Array:
+    def _mean(self) -> Numeric:
         return self.n[..., None] * jnp.exp(self._log_p)
 
-    @property
-    def variance(self) -> Array:
-        return self.mean * -jnp.expm1(self._log_p)
+    def _variance(self) -> Numeric:
+        return self._mean() * -jnp.expm1(self._log_p)
 
 
 class _Ordinal(_Categories):

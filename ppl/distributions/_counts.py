@@ -9,12 +9,13 @@ from jax import Array, random
 from jax.scipy.special import gammaln
 from scipy import special
 
-from ppl._utils.arrays import Numbers, Shape, Tensor, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, namespace
 from ppl._utils.errors import ModelError
 from ppl.distributions import _generators as generators
 from ppl.distributions._base import Canonical, Reduction, Sufficient
 from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family
 from ppl.distributions._supports import Integers, Support, Value, counts
+from ppl.distributions._tails import log_window
 from ppl.special import log1mexp, log_beta, xlog1py
 from ppl.special._elementary import exp, log, log1m, log_share, log_sigmoid, sigmoid, times
 from ppl.special._incomplete import LogCdfSf, beta_log_cdf_sf, gamma_log_cdf_sf
@@ -136,13 +137,14 @@ class Binomial(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return generators.binomial(key, jnp.broadcast_to(self.n, batch), self._chance.p, self._chance.q)
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self.n * self._chance.p)
+    def _size_biased(self) -> Family:
+        return Binomial(jnp.maximum(self.n - 1, 0), self.p, logit=self.logit)
 
-    @property
-    def variance(self) -> Array:
-        return self.mean * self._chance.q
+    def _mean(self) -> Numeric:
+        return self.n * self._chance.p
+
+    def _variance(self) -> Numeric:
+        return self._mean() * self._chance.q
 
 
 class Bernoulli(Binomial):
@@ -226,13 +228,14 @@ class Poisson(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return generators.poisson(key, jnp.broadcast_to(self._mean_and_log[0], batch))
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self._mean_and_log[0])
+    def _size_biased(self) -> Family:
+        return self
 
-    @property
-    def variance(self) -> Array:
-        return self.mean
+    def _mean(self) -> Numeric:
+        return self._mean_and_log[0]
+
+    def _variance(self) -> Numeric:
+        return self._mean()
 
 
 class NegativeBinomial(Family):
@@ -263,7 +266,7 @@ class NegativeBinomial(Family):
         if given == (True, True, False, False):
             self.r, self.p = self._bind("r", r, POSITIVE), self._bind("p", p, SUCCESS)
         elif given == (False, False, True, True):
-            self._mean, self.p = self._bind("_mean", mean, NON_NEGATIVE), None
+            self.mean_, self.p = self._bind("mean_", mean, NON_NEGATIVE), None
             self.dispersion = self._bind("dispersion", dispersion, POSITIVE)
         else:
             raise ModelError("NegativeBinomial: give either r and p, or mean= and dispersion=")
@@ -276,7 +279,7 @@ class NegativeBinomial(Family):
     def _chance(self) -> Chance:
         if self.p is not None:
             return Chance.of(self.p)
-        r, mean = self._r, self._mean
+        r, mean = self._r, self.mean_
         return Chance(r / (r + mean), mean / (r + mean), log_share(r, mean), log_share(mean, r))
 
     def _logpdf(self, value: Value) -> Array:
@@ -291,8 +294,8 @@ class NegativeBinomial(Family):
             return own._if_valid(count * r * own._chance.log_p + times(total, own._chance.log_q))
 
         by_outcome = Sufficient((self._r, y), lambda _: (0.0, 1), coefficient)
-        by_chance = Sufficient((self._r, self._mean if self.p is None else self.p), lambda _: (0.0, 1, y), powers)
-        canonical = [Canonical((self._mean, self._r), "log", True, y, y, lambda: 0.0, 1)] if self.p is None else []
+        by_chance = Sufficient((self._r, self.mean_ if self.p is None else self.p), lambda _: (0.0, 1, y), powers)
+        canonical = [Canonical((self.mean_, self._r), "log", True, y, y, lambda: 0.0, 1)] if self.p is None else []
         return [by_outcome, by_chance, *canonical] if _are_moderate(y) else []
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
@@ -301,15 +304,18 @@ class NegativeBinomial(Family):
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         rate_key, count_key = random.split(key)
-        return generators.poisson(count_key, random.gamma(rate_key, self._r, batch) * (self.mean / self._r))
+        return generators.poisson(
+            count_key, random.gamma(rate_key, self._r, batch) * (NegativeBinomial._mean(self) / self._r)
+        )
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self._mean if self.p is None else self._r * (1 - self.p) / self.p)
+    def _size_biased(self) -> Family:
+        return NegativeBinomial(mean=self._mean() * (1 + 1 / self._r), dispersion=self._r + 1)
 
-    @property
-    def variance(self) -> Array:
-        return self.mean + self.mean**2 / self._r
+    def _mean(self) -> Numeric:
+        return self.mean_ if self.p is None else self._r * (1 - self.p) / self.p
+
+    def _variance(self) -> Numeric:
+        return self._mean() + self._mean() ** 2 / self._r
 
 
 class BetaBinomial(Family):
@@ -341,14 +347,12 @@ class BetaBinomial(Family):
         logit = generators.beta_logit(chance_key, self.a, self.b, batch)
         return generators.binomial(count_key, jnp.broadcast_to(self.n, batch), sigmoid(logit), sigmoid(-logit))
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self.n * self.a / (self.a + self.b))
+    def _mean(self) -> Numeric:
+        return self.n * self.a / (self.a + self.b)
 
-    @property
-    def variance(self) -> Array:
+    def _variance(self) -> Numeric:
         total = self.a + self.b
-        return self.mean * self.b / total * (total + self.n) / (total + 1)
+        return self._mean() * self.b / total * (total + self.n) / (total + 1)
 
 
 class Geometric(Family):
@@ -378,13 +382,14 @@ class Geometric(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return jnp.floor(random.exponential(key, batch) / -jnp.log1p(-self.p))
 
-    @property
-    def mean(self) -> Array:
-        return self._filled((1 - self.p) / self.p)
+    def _size_biased(self) -> Family:
+        return NegativeBinomial(2, self.p)
 
-    @property
-    def variance(self) -> Array:
-        return self.mean / self.p
+    def _mean(self) -> Numeric:
+        return (1 - self.p) / self.p
+
+    def _variance(self) -> Numeric:
+        return self._mean() / self.p
 
 
 class DiscreteUniform(Family):
@@ -422,10 +427,12 @@ class DiscreteUniform(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return jnp.minimum(self.low + jnp.floor(random.uniform(key, batch) * self._count), self.high)
 
-    @property
-    def mean(self) -> Array:
-        return self._filled((self.low + self.high) / 2)
+    def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
+        middle = (jnp.clip(jnp.ceil(low), self.low, self.high) + jnp.clip(jnp.floor(high), self.low, self.high)) / 2
+        return middle * jnp.exp(log_window(self, low, high) - log_divisor)
 
-    @property
-    def variance(self) -> Array:
-        return self._filled((self._count**2 - 1) / 12)
+    def _mean(self) -> Numeric:
+        return (self.low + self.high) / 2
+
+    def _variance(self) -> Numeric:
+        return (self._count**2 - 1) / 12

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._utils.arrays import Shape, broadcasts_to, is_traced
+from ppl._utils.arrays import Numeric, Shape, broadcasts_to, is_traced
 from ppl._utils.errors import ModelError, brief, whole_number
 from ppl.distributions._base import Distribution, Standardised
 from ppl.distributions._family import Family
 from ppl.distributions._generators import by_rejection
-from ppl.distributions._supports import Interval, Support, Value, ends, on_line
-from ppl.distributions._vector_supports import Increasing, Repeated
+from ppl.distributions._quadrature import expectation
+from ppl.distributions._supports import Interval, Support, Value, circle, ends, on_line
+from ppl.distributions._vector_supports import Increasing, Repeated, entry_support
+from ppl.special import log_beta
+from ppl.special._elementary import times
 from ppl.special._incomplete import LogCdfSf
 
 
@@ -30,6 +33,13 @@ def distribution(value: Any, where: str) -> Distribution:
     if not isinstance(getattr(value, "support", None), Support):
         raise ModelError(f"{where}: {value!r} needs a `support` from ppl.distributions.supports")
     return value
+
+
+def mean_on_line(d: Distribution) -> Array:
+    """The mean of d, to be averaged with others or added up, which an angle's circular mean cannot be."""
+    if entry_support(d.support) is circle:
+        raise ModelError(f"{d!r} has only a circular mean, which cannot be combined with others; use draws")
+    return d.mean
 
 
 class Derived(Family):
@@ -124,6 +134,21 @@ class Ordered(Derived):
             return jnp.sort(self.base._draws(key, batch + self.event_shape))
         return by_rejection(key, propose, batch + self.event_shape, rounds=10_000)
 
+    def _mean(self) -> Numeric:
+        if not (self._is_alike and self.base._has_cdf):
+            return super()._mean()
+        size = self.event_shape[0]
+        below = np.arange(size)
+        above = below[::-1]
+        log_orders = -log_beta(below + 1, above + 1)
+
+        def weighted(x: Array) -> Array:
+            """x times the ratio of each order statistic's density to that of one draw."""
+            log_cdf, log_sf = self.base._masked_log_cdf_sf(x)
+            return x * jnp.exp(log_orders + times(below, log_cdf) + times(above, log_sf))
+
+        return expectation(self.base, weighted)
+
 
 class Independent(Derived):
     """`d`, with its last `ndim` batch axes as one event, so that a whole row can be mixed or zero-inflated.
@@ -187,13 +212,16 @@ class Independent(Derived):
     def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
         return self.base._logpdf_by_entry(x, missing_mask)
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self.base.mean)
+    def _mean(self) -> Numeric:
+        return self.base.mean
+
+    def _variance(self) -> Numeric:
+        return self.base.variance
 
     @property
-    def variance(self) -> Array:
-        return self._filled(self.base.variance)
+    def probabilities(self) -> Array:
+        probabilities = self.base.probabilities
+        return jnp.broadcast_to(probabilities, self.batch_shape + self.event_shape + probabilities.shape[-1:])
 
 
 class Transform(Protocol):
@@ -314,3 +342,8 @@ class Transformed(Derived):
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.transform.forward(self.base._draws(key, batch))
+
+    def _mean(self) -> Numeric:
+        if self.event_shape or not self._has_cdf:
+            return super()._mean()
+        return expectation(self.base, self.transform.forward)

@@ -17,10 +17,11 @@ import numpy as np
 from jax import Array
 
 from ppl._graph.epochs import library_code
-from ppl._utils.arrays import Numbers, Shape, as_float, broadcasts_to, is_traced, snapshot
+from ppl._utils.arrays import Numbers, Numeric, Shape, as_float, broadcasts_to, is_traced, snapshot
 from ppl._utils.errors import InvalidArgumentError, ModelError, at, first
 from ppl.distributions._base import Distribution, check_terms
 from ppl.distributions._supports import Interval, Support, Value, counts, ends
+from ppl.distributions._tails import log_window
 from ppl.distributions._vector_supports import simplex
 from ppl.special._elementary import log, log1m
 from ppl.special._incomplete import LogCdfSf
@@ -52,7 +53,16 @@ REAL_VECTOR = REAL.vector()
 
 
 _SHORTCUTS = {
-    "logpdf": ("_logpdf_at", "_standardised", "_check_missing", "_logpdf_present", "_logpdf_by_entry"),
+    "logpdf": (
+        "_logpdf_at",
+        "_standardised",
+        "_check_missing",
+        "_logpdf_present",
+        "_logpdf_by_entry",
+        "_mean",
+        "_partial_mean",
+        "_variance",
+    ),
     "logcdf": ("_masked_log_cdf_sf", "_has_cdf"),
     "logsf": ("_masked_log_cdf_sf",),
     "sample": ("_draws", "_replicates"),
@@ -82,7 +92,7 @@ def compiled(method: Method) -> Method:
 def _keep_to_own_support(cls: type["Family"]) -> None:
     """A subclass may have narrowed its support, which our ways to un-centre it and to draw from it know nothing of."""
     ours = next(parent for parent in cls.__mro__ if parent.__module__.startswith("ppl.") and issubclass(parent, Family))
-    inherited = cls._standardised, cls._draw
+    inherited = cls._standardised, cls._draw, cls._mean
 
     def is_narrowed(dist: "Family") -> bool:
         own: Any = getattr(ours, "support", dist.support)
@@ -96,6 +106,10 @@ def _keep_to_own_support(cls: type["Family"]) -> None:
             raise dist._lacks("sample method for its own support; write one, or use Truncated")
         return inherited[1](dist, key, batch)
 
+    def mean(dist: "Family") -> Numeric:
+        return Distribution._mean(dist) if is_narrowed(dist) else inherited[2](dist)
+
+    cls._mean = mean  # type: ignore[assignment, method-assign]
     cls._reduction = Distribution._reduction  # type: ignore[method-assign]
     cls._standardised = standardised  # type: ignore[assignment, method-assign]
     if cls.logpdf is Family.logpdf:
@@ -134,7 +148,7 @@ class Family(Distribution):
 
     def _bind(self, name: str, value: Any, domain: Domain) -> Any:
         """Check a parameter, widen the batch to fit it, and return it as a float array."""
-        where = f"{type(self).__name__}: {name.lstrip('_')}"
+        where = f"{type(self).__name__}: {name.strip('_')}"
         if value is None or isinstance(value, Distribution):
             hint = "" if value is None else "; give it a site with ppl.param and pass what that returns"
             raise ModelError(f"{where} must be {domain.description}, not {value!r}{hint}")
@@ -156,7 +170,7 @@ class Family(Distribution):
         array = self._bind(name, value, REAL)
         own, self.batch_shape = array.shape[max(0, array.ndim - len(event)) :], batch
         self._require(
-            broadcasts_to(own, event), f"{name.lstrip('_')} has shape {array.shape}, which does not end in {event}"
+            broadcasts_to(own, event), f"{name.strip('_')} has shape {array.shape}, which does not end in {event}"
         )
         self._widen(name, array.shape[: array.ndim - len(own)])
         return array
@@ -196,7 +210,7 @@ class Family(Distribution):
             return show_array(value) if hasattr(value, "shape") else repr(value)
 
         parts = [show(getattr(self, name)) for name in self._parts]
-        parameters = [f"{name.lstrip('_')}={show(getattr(self, name))}" for name, _ in self._domains]
+        parameters = [f"{name.strip('_')}={show(getattr(self, name))}" for name, _ in self._domains]
         return f"{type(self).__name__}({', '.join(parts + parameters)})"
 
     # What a family writes
@@ -209,6 +223,10 @@ class Family(Distribution):
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         raise ModelError(f"{self!r} is improper, so it cannot be simulated; use a proper distribution")
+
+    def _size_biased(self) -> "Family | None":
+        """The distribution with the density x f(x) / mean, less 1 if it is of counts. It gives partial means."""
+        return None
 
     def _for_data(self, y: np.ndarray) -> "Family":
         """The same distribution, with a quicker formula if these outcomes allow one."""
@@ -248,9 +266,12 @@ class Family(Distribution):
     def _if_valid(self, terms: Array) -> Array:
         return jnp.where(self._is_valid(), terms, -jnp.inf)
 
-    def _filled(self, x: Any) -> Array:
-        """A moment, broadcast to the shape of a draw."""
-        return jnp.broadcast_to(x, self.batch_shape + self.event_shape)
+    def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
+        biased = self._size_biased()
+        if biased is None:
+            return super()._partial_mean(low, high, log_divisor)
+        shift = int(self.support.is_discrete)
+        return self._mean() * jnp.exp(log_window(biased, low - shift, high - shift) - log_divisor)
 
     def _spread(self, flags: Any) -> Any:
         """Flags for each event, shaped to broadcast against its elements."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._utils.arrays import Numbers, Shape, as_float, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, as_float, namespace
 from ppl._utils.errors import ModelError, whole_number
 from ppl.distributions._base import Distribution
 from ppl.distributions._family import SIMPLEX, Domain
@@ -169,10 +169,12 @@ class HMM(Choice):
         weights = jnp.moveaxis(lax.scan(step, start, length=self._sized(()).event_shape[0])[1], 0, -2)
         return Mixture(weights, self.components if self._listed else self.components[0])
 
-    @property
-    def mean(self) -> Array:
+    def _mean(self) -> Numeric:
         return self._marginal().mean
 
-    @property
-    def variance(self) -> Array:
+    def _variance(self) -> Numeric:
         return self._marginal().variance
+
+    @property
+    def probabilities(self) -> Array:
+        return self._marginal().probabilities

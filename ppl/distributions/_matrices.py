@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._utils.arrays import Numbers, Shape
+from ppl._utils.arrays import Numbers, Numeric, Shape
 from ppl._utils.errors import whole_number
 from ppl.distributions._family import POSITIVE, Family
 from ppl.distributions._generators import beta_logit
@@ -60,17 +60,15 @@ class LKJCholesky(Family):
         total = self.eta[..., None, None] + (size - 1) / 2
         return (np.tri(size, k=-1) / 2 + np.eye(size) * (total - np.arange(size) / 2)) / total
 
-    @property
-    def mean(self) -> Array:
+    def _mean(self) -> Numeric:
         size = self.event_shape[0]
         spent = np.arange(1, size) / 2
         own = self.eta[..., None] + (size - 1) / 2 - spent
         later = jnp.exp(log_beta(own + 0.5, spent) - log_beta(own, spent))
         return jnp.concatenate([jnp.ones_like(later[..., :1]), later], -1)[..., None] * np.eye(size)
 
-    @property
-    def variance(self) -> Array:
-        return self._second_moments() - self.mean**2
+    def _variance(self) -> Numeric:
+        return self._second_moments() - self._mean() ** 2
 
 
 class LKJ(LKJCholesky):
@@ -91,13 +89,11 @@ class LKJ(LKJCholesky):
         known = value.log_x
         return self._matrix_logpdf(jnp.log(diagonal(jnp.linalg.cholesky(value.x))) if known is None else known)
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(np.eye(self.event_shape[0]))
+    def _mean(self) -> Numeric:
+        return np.eye(self.event_shape[0])
 
-    @property
-    def variance(self) -> Array:
-        return (1 - self.mean) / (2 * self.eta[..., None, None] + self.event_shape[0] - 1)
+    def _variance(self) -> Numeric:
+        return (1 - self._mean()) / (2 * self.eta[..., None, None] + self.event_shape[0] - 1)
 
 
 class Wishart(Family):
@@ -147,11 +143,9 @@ class Wishart(Family):
         factor = jnp.linalg.cholesky(self.scale) @ a
         return factor @ factor.mT
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self.df[..., None, None] * self.scale)
+    def _mean(self) -> Numeric:
+        return self.df[..., None, None] * self.scale
 
-    @property
-    def variance(self) -> Array:
+    def _variance(self) -> Numeric:
         spread = diagonal(self.scale)
-        return self._filled(self.df[..., None, None] * (self.scale**2 + spread[..., None] * spread[..., None, :]))
+        return self.df[..., None, None] * (self.scale**2 + spread[..., None] * spread[..., None, :])

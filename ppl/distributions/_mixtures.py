@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._utils.arrays import Numbers, Shape, as_float, is_traced, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, as_float, is_traced, namespace
 from ppl._utils.errors import ModelError
 from ppl.distributions._base import Distribution
-from ppl.distributions._derived import distribution
+from ppl.distributions._derived import distribution, mean_on_line
 from ppl.distributions._family import SIMPLEX, Family
 from ppl.distributions._supports import Integers, Interval, Support, Value, ends, on_line
 from ppl.special._elementary import log, times
@@ -93,7 +93,8 @@ class Choice(Family):
 
     @property
     def _classes(self) -> int | None:
-        return self.components[0]._classes
+        counts = {component._classes for component in self.components}
+        return counts.pop() if len(counts) == 1 else None
 
     @property
     def _is_ordinal(self) -> bool:
@@ -243,11 +244,14 @@ class Mixture(Choice):
         ndim = 1 + len(self.batch_shape + self.event_shape)
         return times(leading(self._spread(self._weights), ndim), leading(values, ndim)).sum(0)
 
-    @property
-    def mean(self) -> Array:
-        return self._average(self._stacked(lambda d: d.mean))
+    def _mean(self) -> Numeric:
+        return self._average(self._stacked(mean_on_line))
 
-    @property
-    def variance(self) -> Array:
+    def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
+        parts = self._each(lambda d, arguments: d._partial_mean(*arguments), (low, high, log_divisor))
+        ndim = max(parts.ndim, self.weights.ndim)
+        return times(leading(self._weights, ndim), leading(parts, ndim)).sum(0)
+
+    def _variance(self) -> Numeric:
         means = leading(self._stacked(lambda d: d.mean), 1 + self.mean.ndim)
         return self._average(self._stacked(lambda d: d.variance)) + self._average((means - self.mean) ** 2)

@@ -9,7 +9,7 @@ from jax import Array, random
 from jax.nn import softmax
 from jax.scipy.special import gammaln
 
-from ppl._utils.arrays import Numbers, Shape
+from ppl._utils.arrays import Numbers, Numeric, Shape
 from ppl._utils.errors import ModelError, whole_number
 from ppl.distributions._base import Scaled, ScaledVectors
 from ppl.distributions._family import POSITIVE, REAL, Domain, Family, log_of
@@ -183,13 +183,11 @@ class MultivariateNormal(_Elliptical):
     def _standardised(self) -> ScaledVectors:
         return ScaledVectors(self.loc, self._chol, Normal(0, 1))
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self.loc)
+    def _mean(self) -> Numeric:
+        return self.loc
 
-    @property
-    def variance(self) -> Array:
-        return self._filled(jnp.sum(self._chol**2, -1))
+    def _variance(self) -> Numeric:
+        return jnp.sum(self._chol**2, -1)
 
 
 class MultivariateStudentT(_Elliptical):
@@ -230,13 +228,11 @@ class MultivariateStudentT(_Elliptical):
         normal_key, scale_key = random.split(key)
         return self.loc + self._stretch(scale_key, batch) * self._normal_draw(normal_key, batch)
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(jnp.where(self.df[..., None] > 1, self.loc, jnp.nan))
+    def _mean(self) -> Numeric:
+        return jnp.where(self.df[..., None] > 1, self.loc, jnp.nan)
 
-    @property
-    def variance(self) -> Array:
-        return self._filled(jnp.sum(self._chol**2, -1) * student_variance(self.df)[..., None])
+    def _variance(self) -> Numeric:
+        return jnp.sum(self._chol**2, -1) * student_variance(self.df)[..., None]
 
 
 class Dirichlet(Family):
@@ -262,13 +258,11 @@ class Dirichlet(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return softmax(random.loggamma(key, self.alpha, batch + self.event_shape))
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self.alpha / self.alpha.sum(-1, keepdims=True))
+    def _mean(self) -> Numeric:
+        return self.alpha / self.alpha.sum(-1, keepdims=True)
 
-    @property
-    def variance(self) -> Array:
-        return self.mean * (1 - self.mean) / (self.alpha.sum(-1, keepdims=True) + 1)
+    def _variance(self) -> Numeric:
+        return self._mean() * (1 - self._mean()) / (self.alpha.sum(-1, keepdims=True) + 1)
 
 
 class ZeroSumNormal(Family):
@@ -300,10 +294,8 @@ class ZeroSumNormal(Family):
     def _standardised(self) -> Scaled:
         return Scaled(np.zeros(()), self.scale[..., None], Normal(0, 1))
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(0.0)
+    def _mean(self) -> Numeric:
+        return 0.0
 
-    @property
-    def variance(self) -> Array:
-        return self._filled(self.scale[..., None] ** 2 * (1 - 1 / self.event_shape[0]))
+    def _variance(self) -> Numeric:
+        return self.scale[..., None] ** 2 * (1 - 1 / self.event_shape[0])

@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array, random
 from jax.scipy.special import erf, gammaln
 
-from ppl._utils.arrays import Numbers, Shape
+from ppl._utils.arrays import Numbers, Numeric, Shape
 from ppl.distributions._base import Reduction, Scaled, Squares, Sufficient
 from ppl.distributions._family import POSITIVE, REAL, Family, log_of
 from ppl.distributions._real import Flat, Normal, student_logpdf, student_variance
 from ppl.distributions._supports import Interval, Support, Value, positive
+from ppl.distributions._tails import log_window
 from ppl.special import log1mexp, log_beta, log_ndtr, xlogy
 from ppl.special._elementary import LOG_2PI, exp, log1p_square
 from ppl.special._incomplete import (
@@ -53,13 +54,11 @@ class HalfNormal(_Scaled):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale * jnp.abs(random.normal(key, batch))
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self.scale * math.sqrt(2 / math.pi))
+    def _mean(self) -> Numeric:
+        return self.scale * math.sqrt(2 / math.pi)
 
-    @property
-    def variance(self) -> Array:
-        return self._filled(self.scale**2 * (1 - 2 / math.pi))
+    def _variance(self) -> Numeric:
+        return self.scale**2 * (1 - 2 / math.pi)
 
 
 class HalfCauchy(_Scaled):
@@ -84,13 +83,11 @@ class HalfCauchy(_Scaled):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale * jnp.abs(random.cauchy(key, batch))
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(np.inf)
+    def _mean(self) -> Numeric:
+        return np.inf
 
-    @property
-    def variance(self) -> Array:
-        return self._filled(np.inf)
+    def _variance(self) -> Numeric:
+        return np.inf
 
 
 class HalfStudentT(_Scaled):
@@ -117,14 +114,12 @@ class HalfStudentT(_Scaled):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale * jnp.abs(random.t(key, self.df, batch))
 
-    @property
-    def mean(self) -> Array:
+    def _mean(self) -> Numeric:
         standard = 2 * jnp.sqrt(self.df) * jnp.exp(-log_beta(self.df / 2, 0.5)) / (self.df - 1)
-        return self._filled(jnp.where(self.df > 1, self.scale * standard, jnp.inf))
+        return jnp.where(self.df > 1, self.scale * standard, jnp.inf)
 
-    @property
-    def variance(self) -> Array:
-        return jnp.where(self.df > 2, self.scale**2 * student_variance(self.df) - self.mean**2, jnp.inf)
+    def _variance(self) -> Numeric:
+        return jnp.where(self.df > 2, self.scale**2 * student_variance(self.df) - self._mean() ** 2, jnp.inf)
 
 
 class HalfFlat(Flat):
@@ -172,13 +167,14 @@ class LogNormal(Family):
     def _standardised(self) -> Scaled:
         return Scaled(self.loc, self.scale, Normal(0, 1))
 
-    @property
-    def mean(self) -> Array:
+    def _size_biased(self) -> Family:
+        return LogNormal(self.loc + self.scale**2, self.scale)
+
+    def _mean(self) -> Numeric:
         return jnp.exp(self.loc + self.scale**2 / 2)
 
-    @property
-    def variance(self) -> Array:
-        return self.mean**2 * jnp.expm1(self.scale**2)
+    def _variance(self) -> Numeric:
+        return self._mean() ** 2 * jnp.expm1(self.scale**2)
 
 
 class Exponential(Family):
@@ -212,13 +208,14 @@ class Exponential(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return random.exponential(key, batch) / self.rate
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(1 / self.rate)
+    def _size_biased(self) -> Family:
+        return Gamma(2, self.rate)
 
-    @property
-    def variance(self) -> Array:
-        return self.mean**2
+    def _mean(self) -> Numeric:
+        return 1 / self.rate
+
+    def _variance(self) -> Numeric:
+        return self._mean() ** 2
 
 
 class Gamma(Family):
@@ -226,21 +223,30 @@ class Gamma(Family):
 
     Args:
         concentration, rate: both positive. The mean is their ratio.
+        mean: positive, in place of `rate`.
 
     Example:
-        >>> print(dist.Gamma(3, 2).logpdf(1).round(3))
-        -0.614
+        >>> print(dist.Gamma(3, 2).logpdf(1).round(3), dist.Gamma(mean=1.5, concentration=3).logpdf(1).round(3))
+        -0.614 -0.614
     """
 
     support = positive
 
-    def __init__(self, concentration: Numbers, rate: Numbers) -> None:
+    def __init__(
+        self, concentration: Numbers | None = None, rate: Numbers | None = None, *, mean: Numbers | None = None
+    ) -> None:
         self.concentration = self._bind("concentration", concentration, POSITIVE)
-        self.rate = self._bind("rate", rate, POSITIVE)
+        by_mean = self._one_of(rate=rate, mean=mean) == "mean"
+        self.rate = None if by_mean else self._bind("rate", rate, POSITIVE)
+        self.mean_ = self._bind("mean_", mean, POSITIVE) if by_mean else None
+
+    @property
+    def _rate(self) -> Array:
+        return self.concentration / self.mean_ if self.rate is None else self.rate
 
     def _logpdf(self, value: Value) -> Array:
-        log_rate = jnp.log(self.rate)
-        return log_rate + gamma_density(self.concentration, self.rate * value.x, log_rate + log_of(value))
+        log_rate = jnp.log(self._rate)
+        return log_rate + gamma_density(self.concentration, self._rate * value.x, log_rate + log_of(value))
 
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
         def log_density(rate: Array, concentration: Array, count: Array, total: Array, logs: Array) -> Array:
@@ -251,21 +257,22 @@ class Gamma(Family):
         def statistics(factor: Any) -> tuple[Any, ...]:
             return np.log(factor), 1, factor * y, np.log(factor * y)
 
-        return [Sufficient((self.rate, self.concentration), statistics, log_density, "rate")] if y.all() else []
+        return [Sufficient((self._rate, self.concentration), statistics, log_density, "rate")] if y.all() else []
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
-        return gamma_log_cdf_sf(self.concentration, self.rate * x, jnp.log(self.rate) + jnp.log(x))
+        return gamma_log_cdf_sf(self.concentration, self._rate * x, jnp.log(self._rate) + jnp.log(x))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        return random.gamma(key, self.concentration, batch) / self.rate
+        return random.gamma(key, self.concentration, batch) / self._rate
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self.concentration / self.rate)
+    def _size_biased(self) -> Family:
+        return Gamma(self.concentration + 1, self._rate)
 
-    @property
-    def variance(self) -> Array:
-        return self.mean / self.rate
+    def _mean(self) -> Numeric:
+        return self.concentration / self.rate if self.mean_ is None else self.mean_
+
+    def _variance(self) -> Numeric:
+        return self._mean() / self._rate
 
 
 class _Shaped(Family):
@@ -302,13 +309,11 @@ class InverseGamma(_Shaped):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale / random.gamma(key, self.concentration, batch)
 
-    @property
-    def mean(self) -> Array:
+    def _mean(self) -> Numeric:
         return self.scale / jnp.maximum(self.concentration - 1, 0)
 
-    @property
-    def variance(self) -> Array:
-        return self.mean**2 / jnp.maximum(self.concentration - 2, 0)
+    def _variance(self) -> Numeric:
+        return self._mean() ** 2 / jnp.maximum(self.concentration - 2, 0)
 
 
 class Weibull(_Shaped):
@@ -335,14 +340,21 @@ class Weibull(_Shaped):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale * random.exponential(key, batch) ** (1 / self.concentration)
 
-    @property
-    def mean(self) -> Array:
+    def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
+        def hazard(x: Numeric) -> Array:
+            """The cumulative hazard, which has a gamma distribution once X is weighted by its size."""
+            is_inside = (x > 0) & (x < np.inf)
+            return jnp.where(is_inside, (jnp.where(is_inside, x, 1) / self.scale) ** self.concentration, x)
+
+        log_biased = log_window(Gamma(1 + 1 / self.concentration, 1), hazard(low), hazard(high))
+        return self._mean() * jnp.exp(log_biased - log_divisor)
+
+    def _mean(self) -> Numeric:
         return self.scale * jnp.exp(gammaln(1 + 1 / self.concentration))
 
-    @property
-    def variance(self) -> Array:
+    def _variance(self) -> Numeric:
         step = 1 / self.concentration
-        return self.mean**2 * jnp.expm1(gammaln(1 + 2 * step) - 2 * gammaln(1 + step))
+        return self._mean() ** 2 * jnp.expm1(gammaln(1 + 2 * step) - 2 * gammaln(1 + step))
 
 
 class Pareto(_Shaped):
@@ -370,10 +382,8 @@ class Pareto(_Shaped):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale * jnp.exp(random.exponential(key, batch) / self.concentration)
 
-    @property
-    def mean(self) -> Array:
+    def _mean(self) -> Numeric:
         return self.scale * self.concentration / jnp.maximum(self.concentration - 1, 0)
 
-    @property
-    def variance(self) -> Array:
-        return self.mean**2 / (self.concentration * jnp.maximum(self.concentration - 2, 0))
+    def _variance(self) -> Numeric:
+        return self._mean() ** 2 / (self.concentration * jnp.maximum(self.concentration - 2, 0))

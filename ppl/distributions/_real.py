@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._utils.arrays import Numbers, Shape
+from ppl._utils.arrays import Numbers, Numeric, Shape
 from ppl.distributions._base import Reduction, Scaled, Squares
 from ppl.distributions._family import POSITIVE, REAL, Family
 from ppl.distributions._supports import Value, real
+from ppl.distributions._tails import log_window
 from ppl.special import log_beta, log_ndtr
-from ppl.special._elementary import LOG_2PI, exp, log1p_square, log_sigmoid
+from ppl.special._elementary import LOG_2PI, exp, exprel, log1p_square, log_sigmoid
 from ppl.special._incomplete import LogCdfSf, exponential_log_cdf_sf, orient, skew_normal_log_cdf_sf, student_log_cdf_sf
 
 
@@ -52,16 +53,39 @@ class LocationScale(Family):
         noise.loc, noise.scale = np.zeros(()), np.ones(())
         return Scaled(self.loc, self.scale, noise)
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self.loc + self.scale * self._standard_moments()[0])
+    def _mean(self) -> Numeric:
+        return self.loc + self.scale * self._standard_moments()[0]
 
-    @property
-    def variance(self) -> Array:
-        return self._filled(self.scale**2 * self._standard_moments()[1])
+    def _variance(self) -> Numeric:
+        return self.scale**2 * self._standard_moments()[1]
 
 
-class Normal(LocationScale):
+class _Symmetric(LocationScale):
+    """A family whose Z has an even density f, and a closed form for ∫ z f(z) dz."""
+
+    def _moment_between(self, near: Array, far: Array) -> Array:
+        """∫ z f(z) dz / f(near), from |near| to |far|, which is no less."""
+        raise NotImplementedError
+
+    def _moment_beyond(self, near: Array) -> Numeric:
+        """The same, up to infinity."""
+        raise NotImplementedError
+
+    def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
+        # The part of the window that is symmetric about `loc` adds nothing to the mean of Z.
+        leans_left = high - self.loc < self.loc - low
+        near = jnp.where(leans_left, high, low)
+        far = jnp.where(leans_left, low, high)
+        near_z = (jnp.where(jnp.isinf(near), self.loc, near) - self.loc) / self.scale
+        far_z = (jnp.where(jnp.isinf(far), self.loc + self.scale * near_z, far) - self.loc) / self.scale
+        moment = jnp.where(jnp.isinf(far), self._moment_beyond(near_z), self._moment_between(near_z, far_z))
+        # On the whole line the two tails cancel. If they are infinite, the product with 0 is rightly NaN.
+        sign = jnp.where(jnp.isinf(near), 0, jnp.where(leans_left, -1, 1))
+        shift = sign * moment * jnp.exp(self._standard_logpdf(near_z) - log_divisor)
+        return self.loc * jnp.exp(log_window(self, low, high) - log_divisor) + self.scale * shift
+
+
+class Normal(_Symmetric):
     """The normal distribution with mean `loc` and standard deviation `scale`.
 
     Args:
@@ -87,6 +111,12 @@ class Normal(LocationScale):
     def _standard_moments(self) -> tuple[Any, Any]:
         return 0, 1
 
+    def _moment_between(self, near: Array, far: Array) -> Array:
+        return -jnp.expm1((near - far) * (near + far) / 2)
+
+    def _moment_beyond(self, near: Array) -> Numeric:
+        return 1.0
+
 
 def student_logpdf(df: Array, z: Array) -> Array:
     return -log_beta(df / 2, 0.5) - 0.5 * jnp.log(df) - (df + 1) / 2 * log1p_square(z / jnp.sqrt(df))
@@ -96,7 +126,7 @@ def student_variance(df: Array) -> Array:
     return jnp.where(df > 2, df / jnp.where(df > 2, df - 2, 1), jnp.where(df > 1, jnp.inf, jnp.nan))
 
 
-class StudentT(LocationScale):
+class StudentT(_Symmetric):
     """Student's t distribution with `df` degrees of freedom: density ∝ (1 + z²/df)^(−(df + 1)/2).
 
     Args:
@@ -124,6 +154,15 @@ class StudentT(LocationScale):
     def _standard_moments(self) -> tuple[Any, Any]:
         return jnp.where(self.df > 1, 0, jnp.nan), student_variance(self.df)
 
+    def _moment_between(self, near: Array, far: Array) -> Array:
+        spread = self.df + near**2
+        log_growth = jnp.log1p((far - near) * (far + near) / spread)
+        return spread / 2 * log_growth * exprel((1 - self.df) / 2 * log_growth)
+
+    def _moment_beyond(self, near: Array) -> Numeric:
+        has_mean = self.df > 1
+        return jnp.where(has_mean, (self.df + near**2) / jnp.where(has_mean, self.df - 1, 1), jnp.inf)
+
 
 class Cauchy(LocationScale):
     """The Cauchy distribution: density ∝ 1 / (1 + z²).
@@ -146,7 +185,10 @@ class Cauchy(LocationScale):
         return random.cauchy(key, batch)
 
     def _standard_moments(self) -> tuple[Any, Any]:
-        return np.nan, np.nan
+        raise self._lacks("mean or variance, as its tails are too heavy; use its median, which is loc, or its draws")
+
+    def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
+        return StudentT(1, self.loc, self.scale)._partial_mean(low, high, log_divisor)
 
 
 class Laplace(LocationScale):

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._utils.arrays import Numbers, Shape, Tensor, as_float, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, as_float, namespace
 from ppl._utils.errors import ModelError, at, first, whole_number
 from ppl.distributions._base import Distribution, ScaledInnovations, ScaledSteps
-from ppl.distributions._derived import Derived
+from ppl.distributions._derived import Derived, mean_on_line
 from ppl.distributions._family import POSITIVE, REAL, REAL_VECTOR, Family
 from ppl.distributions._real import Normal
 from ppl.distributions._state_space import StateSpace
@@ -102,6 +102,7 @@ class RandomWalk(Derived, _Filtered):
     """
 
     _time_axis = -1
+    _classes = None  # a sum of classes' numbers is no class
     drift: Any = None
 
     def __init__(self, step: Distribution, length: int, start: Numbers = 0, *, drift: Numbers | None = None) -> None:
@@ -185,13 +186,11 @@ class RandomWalk(Derived, _Filtered):
         loc = step.loc[..., None] if self.drift is None else step.loc[..., None] + self.drift
         return ScaledSteps(loc, step.scale[..., None], noise, self.start[..., None])
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self._baseline + self.base.mean[..., None] * np.arange(1, self.event_shape[0] + 1))
+    def _mean(self) -> Numeric:
+        return self._baseline + mean_on_line(self.base)[..., None] * np.arange(1, self.event_shape[0] + 1)
 
-    @property
-    def variance(self) -> Array:
-        return self._filled(self.base.variance[..., None] * np.arange(1, self.event_shape[0] + 1))
+    def _variance(self) -> Numeric:
+        return self.base.variance[..., None] * np.arange(1, self.event_shape[0] + 1)
 
 
 class AR(_Filtered):
@@ -211,7 +210,7 @@ class AR(_Filtered):
 
     support = real_vector
     start: Any = None
-    _mean: Any = 0.0
+    mean_: Any = 0.0
 
     def __init__(
         self,
@@ -235,7 +234,7 @@ class AR(_Filtered):
         elif start is not None:
             self.start = self._bind_entries("start", start, self.coefficients.shape[-1:])
         if not (isinstance(mean, int) and mean == 0):
-            self._mean = self._bind_entries("_mean", mean, self.event_shape)
+            self.mean_ = self._bind_entries("mean_", mean, self.event_shape)
 
     def _shorter_orders(self) -> tuple[Any, Any]:
         """The best predictors from 0, 1, … lags, and their variances for unit noise, by Levinson's recursion."""
@@ -261,7 +260,7 @@ class AR(_Filtered):
             rows, variances = self._shorter_orders()
             which = np.minimum(np.arange(self.event_shape[0]), self.coefficients.shape[-1])
             coefficients, scale = rows[..., which, :], scale * variances[..., which] ** 0.5
-        loc = self._mean if self.start is None else self._mean + self._respond(coefficients, self.start)
+        loc = self.mean_ if self.start is None else self.mean_ + self._respond(coefficients, self.start)
         return ScaledInnovations(namespace(loc).asarray(loc), scale, Normal(0, 1), coefficients)
 
     def _logpdf(self, value: Value) -> Array:
@@ -297,10 +296,8 @@ class AR(_Filtered):
         companion = first[:, None] * self.coefficients[..., None, :] + np.eye(order, k=-1)
         return self._narrow(companion, shocks, first, 0, 0, initial, mean=self._standardised().loc)
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(self._standardised().loc)
+    def _mean(self) -> Numeric:
+        return self._standardised().loc
 
-    @property
-    def variance(self) -> Array:
-        return self._filled(self._state_space().variance)
+    def _variance(self) -> Numeric:
+        return self._state_space().variance

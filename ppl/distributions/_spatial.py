@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._utils.arrays import Numbers, Shape, is_traced, namespace, numbers
+from ppl._utils.arrays import Numbers, Numeric, Shape, is_traced, namespace, numbers
 from ppl._utils.errors import ModelError, at, first, whole_number
 from ppl.distributions._base import Scaled
 from ppl.distributions._family import POSITIVE, Family
@@ -160,13 +160,11 @@ class ICAR(Family):
         centred = x - areas._totals(x) / np.bincount(areas.part)[areas.part]
         return self.scale[..., None] * centred / areas.weights[areas.part] ** 0.5
 
-    @property
-    def mean(self) -> Array:
-        return self._filled(0.0)
+    def _mean(self) -> Numeric:
+        return 0.0
 
-    @property
-    def variance(self) -> Array:
-        return self._filled(self.scale[..., None] ** 2 * self.support.variances)
+    def _variance(self) -> Numeric:
+        return self.scale[..., None] ** 2 * self.support.variances
 
 
 def _log_density(areas: Map, x: Array, scale: Any) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._utils.arrays import Numbers, PyTree, Shape, as_float, is_traced, namespace, snapshot
+from ppl._utils.arrays import Numbers, Numeric, PyTree, Shape, as_float, is_traced, namespace, snapshot
 from ppl._utils.errors import InvalidArgumentError, ModelError, whole_number
 from ppl._utils.labels import column_names
 from ppl.distributions import _kalman as kalman
@@ -90,7 +90,7 @@ class StateSpace(Family):
         ]
         own = np.shape(mean := as_float(mean, "StateSpace: mean"))
         times = own[-1 - len(self._entry)] if len(own) > len(self._entry) else 1
-        self._mean = self._bind_entries("_mean", mean, (times, *self._entry))
+        self.mean_ = self._bind_entries("mean_", mean, (times, *self._entry))
         self._times = times
         if length is not None or times > 1:
             self._set_length(times if length is None else length)
@@ -261,7 +261,7 @@ class StateSpace(Family):
     @compiled
     def _filtered(self, x: Array, missing_mask: Any) -> Array:
         terms = self._for_each(
-            lambda *given: kalman.run_filter(*given)[0], self.batch_shape, x - self._mean, missing_mask
+            lambda *given: kalman.run_filter(*given)[0], self.batch_shape, x - self.mean_, missing_mask
         )
         return jnp.where(self._is_valid() & ~jnp.isnan(terms), terms, -jnp.inf)
 
@@ -283,7 +283,7 @@ class StateSpace(Family):
                 "forecast, or give initial_mean= and initial_cov="
             )
         simulate = partial(kalman.simulate, length=self._sized(()).event_shape[0])
-        return self._mean + self._as_series(self._for_each(simulate, batch, key=key)[1])
+        return self.mean_ + self._as_series(self._for_each(simulate, batch, key=key)[1])
 
     def _replicates(self, key: Array, batch: Shape, data: np.ndarray) -> Array:
         def from_smoothed_start(system: kalman.System, key: Array, y: Array, missing_mask: Array) -> Array:
@@ -293,18 +293,18 @@ class StateSpace(Family):
 
         if not self._is_diffuse:
             return self._draws(key, batch)
-        series = np.nan_to_num(data) - self._mean, self._compact(np.isnan(data))
-        return self._mean + self._as_series(self._for_each(from_smoothed_start, batch, *series, key=key))
+        series = np.nan_to_num(data) - self.mean_, self._compact(np.isnan(data))
+        return self.mean_ + self._as_series(self._for_each(from_smoothed_start, batch, *series, key=key))
 
     def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
         drawn = self._for_each(
-            kalman.draw_given, self.batch_shape, x - self._mean, self._compact(missing_mask), key=key
+            kalman.draw_given, self.batch_shape, x - self.mean_, self._compact(missing_mask), key=key
         )[1]
-        return jnp.where(missing_mask, self._mean + self._as_series(drawn), x)
+        return jnp.where(missing_mask, self.mean_ + self._as_series(drawn), x)
 
     def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
         return self._as_series(
-            self._for_each(kalman.by_entry, self.batch_shape, x - self._mean, self._compact(missing_mask))
+            self._for_each(kalman.by_entry, self.batch_shape, x - self.mean_, self._compact(missing_mask))
         )
 
     def states(self, y: Numbers) -> Distribution:
@@ -335,12 +335,10 @@ class StateSpace(Family):
             raise self._lacks("moments, with a diffuse first state")
         return jax.tree.map(self._as_series, self._for_each(one, self.batch_shape))
 
-    @property
-    def mean(self) -> Array:
-        return self._mean + self._moments()[0]
+    def _mean(self) -> Numeric:
+        return self.mean_ + self._moments()[0]
 
-    @property
-    def variance(self) -> Array:
+    def _variance(self) -> Numeric:
         return self._moments()[1]
 
 
@@ -389,7 +387,7 @@ class _States(Family):
 
     @property
     def _series(self) -> tuple[Array, Array]:
-        return jnp.nan_to_num(self.y) - self.system._mean, jnp.isnan(self.y)
+        return jnp.nan_to_num(self.y) - self.system.mean_, jnp.isnan(self.y)
 
     def _logpdf(self, value: Value) -> Array:
         raise ModelError("StateSpace.states can only be drawn from; pass it to ppl.draw")
@@ -397,6 +395,5 @@ class _States(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.system._for_each(kalman.draw_given, batch, *self._series, key=key)[0]
 
-    @property
-    def mean(self) -> Array:
+    def _mean(self) -> Numeric:
         return self.system._for_each(kalman.smooth, self.batch_shape, *self._series)[0]

@@ -6,30 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._utils.arrays import Numbers, Shape, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, namespace
 from ppl._utils.errors import ModelError
 from ppl.distributions._base import Distribution
 from ppl.distributions._derived import Derived
-from ppl.distributions._family import EXTENDED
-from ppl.distributions._generators import bisect, by_rejection, least_count
+from ppl.distributions._family import EXTENDED, compiled
+from ppl.distributions._generators import by_rejection
 from ppl.distributions._supports import Integers, Interval, Support, Value, ends
-from ppl.special._elementary import log_diff_exp
+from ppl.distributions._tails import log_cdf_sf_at, log_cdf_sf_before, log_mass, log_window, quantile_in_window
 from ppl.special._incomplete import LogCdfSf, orient
-
-# The tails at a point beyond every value, on either side.
-_BOTTOM: Any = (-np.inf, 0.0)
-_TOP: Any = (0.0, -np.inf)
-
-
-def log_mass(start: LogCdfSf, stop: LogCdfSf) -> Array:
-    """The log probability between two points, from whichever tails are the smaller."""
-    upper = start[1] < stop[0]
-    return log_diff_exp(jnp.where(upper, start[1], stop[0]), jnp.where(upper, stop[1], start[0]))
-
-
-def _log_cdf_sf_before(d: Distribution, x: Array) -> LogCdfSf:
-    """log P(X < x) and log P(X ≥ x)."""
-    return d._masked_log_cdf_sf(jnp.ceil(x) - 1 if d.support.is_discrete else x)
 
 
 def draw_between(d: Distribution, key: Array, batch: Shape, low: Any, high: Any) -> Array:
@@ -44,22 +29,9 @@ def draw_between(d: Distribution, key: Array, batch: Shape, low: Any, high: Any)
         return by_rejection(reject_key, propose, batch, rounds=10_000)
 
     def invert(state: tuple[bool, Array]) -> tuple[bool, Array]:
-        start, stop = _log_cdf_sf_before(d, jnp.asarray(low, float)), d._masked_log_cdf_sf(jnp.asarray(high, float))
-        upper = start[1] < stop[0]
-        share = log_mass(start, stop) - random.exponential(invert_key, batch)
-        goal = jnp.logaddexp(jnp.where(upper, stop[1], start[0]), share)
-
-        def reached(x: Array) -> Array:
-            cdf, sf = d._masked_log_cdf_sf(x)
-            return jnp.where(upper, sf <= goal, cdf >= goal)
-
-        if d.support.is_discrete:
-            is_wanted = jnp.isnan(state[1]) & (share > -jnp.inf)
-            x = least_count(reached, jnp.asarray(low, float), jnp.asarray(high, float), is_wanted)
-        else:
-            x = bisect(reached, batch)
-        x = jnp.where(share > -jnp.inf, jnp.clip(x, low, high), jnp.nan)
-        return True, jnp.where(jnp.isnan(state[1]), x, state[1])
+        is_missing = jnp.isnan(state[1])
+        inverted = quantile_in_window(d, low, high, -random.exponential(invert_key, batch), is_missing)
+        return True, jnp.where(is_missing, inverted, state[1])
 
     # Each round draws every element again, so rejection goes on only for about as long as inverting would take.
     # A loop of at most one turn: unlike `lax.cond`, it is still skipped under `vmap`.
@@ -92,6 +64,11 @@ class _Bounded(Derived):
         kind = Integers if base.is_discrete else Interval
         return kind(tighter(self.low, base.low, "maximum", "ceil"), tighter(self.high, base.high, "minimum", "floor"))
 
+    @property
+    def _bounds(self) -> tuple[Numeric, Numeric]:
+        """`low` and `high`, with infinities in place of None."""
+        return -np.inf if self.low is None else self.low, np.inf if self.high is None else self.high
+
     def _has_room(self) -> Any:
         low, high = ends(self.support)
         return low <= high if self.support.is_discrete else low < high
@@ -112,27 +89,19 @@ class Truncated(_Bounded):
         -0.726
     """
 
-    def _window(self) -> tuple[LogCdfSf, LogCdfSf]:
-        start = _BOTTOM if self.low is None else _log_cdf_sf_before(self.base, self.low)
-        return start, _TOP if self.high is None else self.base._masked_log_cdf_sf(self.high)
-
-    def _log_window(self) -> Array:
-        if self.low is None or self.high is None:
-            start, stop = self._window()
-            return start[1] + stop[0]
-        # One call for both ends halves the code to compile.
-        low, high = jnp.broadcast_arrays(self.low, self.high, jnp.empty(self.batch_shape))[:2]
-        cdf, sf = self.base._masked_log_cdf_sf(
-            jnp.stack([jnp.ceil(low) - 1 if self.support.is_discrete else low, high])
-        )
-        return log_mass((cdf[0], sf[0]), (cdf[1], sf[1]))
-
     def _logpdf(self, value: Value) -> Array:
-        log_window = self._log_window()
-        return jnp.where(log_window == -jnp.inf, -jnp.inf, self.base._logpdf_at(value) - log_window)
+        log_kept = log_window(self.base, *self._bounds)
+        return jnp.where(log_kept == -jnp.inf, -jnp.inf, self.base._logpdf_at(value) - log_kept)
+
+    @compiled
+    def _mean(self) -> Numeric:
+        return self.base._partial_mean(*self._bounds, log_window(self.base, *self._bounds))
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
-        (start, stop), here = self._window(), self.base._masked_log_cdf_sf(x)
+        low, high = self._bounds
+        start = log_cdf_sf_before(self.base, low)
+        here = self.base._masked_log_cdf_sf(x)
+        stop = log_cdf_sf_at(self.base, high)
         below, above = log_mass(start, here), log_mass(here, stop)
         return orient(below < above, jnp.where(below < above, below, above) - log_mass(start, stop))
 
@@ -166,7 +135,7 @@ class Censored(_Bounded):
 
     @property
     def _atoms(self) -> tuple[Any, ...]:
-        return -np.inf if self.low is None else self.low, np.inf if self.high is None else self.high
+        return self._bounds
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -202,6 +171,13 @@ class Censored(_Bounded):
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return jnp.clip(self.base._draws(key, batch), self.low, self.high)
+
+    @compiled
+    def _mean(self) -> Numeric:
+        low, high = self._bounds
+        piled_low = jnp.where(jnp.isinf(low), 0, low) * jnp.exp(log_cdf_sf_before(self.base, low)[0])
+        piled_high = jnp.where(jnp.isinf(high), 0, high) * jnp.exp(log_cdf_sf_at(self.base, high)[1])
+        return piled_low + self.base._partial_mean(low, high, 0.0) + piled_high
 
 
 class _Intervals(Support):
@@ -257,8 +233,11 @@ class IntervalCensored(Derived):
         low, high = value.x[..., 0], value.x[..., 1]
         exact = self.base.logpdf(jnp.where(low == high, low, self.base.support.interior(())))
         return jnp.where(
-            low == high, exact, log_mass(_log_cdf_sf_before(self.base, low), self.base._masked_log_cdf_sf(high))
+            low == high, exact, log_mass(log_cdf_sf_before(self.base, low), self.base._masked_log_cdf_sf(high))
         )
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return jnp.repeat(self.base._draws(key, batch)[..., None], 2, -1)
+
+    def _mean(self) -> Numeric:
+        return self.base.mean[..., None]

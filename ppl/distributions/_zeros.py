@@ -1,4 +1,4 @@
-"""Distributions with extra probability at zero."""
+"""Distributions with extra probability at 0, or at 0 and 1."""
 
 import copy
 from typing import Any
@@ -7,16 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._utils.arrays import Numbers, Shape, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, namespace
 from ppl.distributions._base import Distribution
 from ppl.distributions._counts import Chance
-from ppl.distributions._derived import Derived
+from ppl.distributions._derived import Derived, mean_on_line
 from ppl.distributions._family import EXTENDED, PROBABILITY
 from ppl.distributions._generators import by_rejection
 from ppl.distributions._mixtures import AnyOf, mix
-from ppl.distributions._supports import Integers, Interval, Support, Value, ends
-from ppl.distributions._truncated import draw_between, log_mass
+from ppl.distributions._supports import Integers, Interval, Support, Value, ends, unit
+from ppl.distributions._tails import log_mass
+from ppl.distributions._truncated import draw_between
 from ppl.special import log1mexp, logsumexp
+from ppl.special._elementary import log, log1m, times
 from ppl.special._incomplete import LogCdfSf
 
 
@@ -127,12 +129,13 @@ class ZeroInflated(Derived):
         """What the moments of d about 0 are multiplied by."""
         return self._spread(self._chance.q)
 
-    @property
-    def mean(self) -> Array:
-        return self._weight * self.base.mean
+    def _mean(self) -> Numeric:
+        return times(self._weight, mean_on_line(self.base))
 
-    @property
-    def variance(self) -> Array:
+    def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
+        return times(self._weight, self.base._partial_mean(low, high, log_divisor))
+
+    def _variance(self) -> Numeric:
         return self._weight * (self.base.variance + (1 - self._weight) * self.base.mean**2)
 
 
@@ -185,3 +188,58 @@ class Hurdle(ZeroInflated):
     @property
     def _weight(self) -> Array:
         return self._spread(self._chance.q * jnp.exp(-self._log_nonzero()))
+
+
+class ZeroOneInflated(Derived):
+    """A proportion that is exactly 0 or 1 with probability `p_edge`, and otherwise a draw of `d`.
+
+    With a `Beta` this is brms's `zero_one_inflated_beta`, whose `zoi` is `p_edge` and whose `coi` is `share_of_ones`.
+
+    Args:
+        d: a continuous distribution within 0 and 1.
+        p_edge: the probability of 0 and that of 1, together.
+        share_of_ones: the probability of 1, given one of the two. With 0 there are no ones, and with 1 no zeros.
+
+    Example:
+        >>> print(np.exp(dist.ZeroOneInflated(dist.Beta(2, 2), 0.2, 0.25).logpdf([0, 0.5, 1])).round(3))
+        [0.15 1.2  0.05]
+    """
+
+    support = unit
+    _has_atoms = True
+    _atoms = (0.0, 1.0)
+
+    def __init__(self, d: Distribution, p_edge: Numbers, share_of_ones: Numbers) -> None:
+        super().__init__(d, continuous=True)
+        low, high = ends(d.support)
+        self._require((low >= 0) & (high <= 1), f"{d!r} is not within 0 and 1; use Beta, or Truncated(d, 0, 1)")
+        self.p_edge = self._bind("p_edge", p_edge, PROBABILITY)
+        self.share_of_ones = self._bind("share_of_ones", share_of_ones, PROBABILITY)
+
+    def _logpdf(self, value: Value) -> Array:
+        is_edge = (value.x == 0) | (value.x == 1)
+        on_edge = log(self.p_edge) + jnp.where(value.x == 1, log(self.share_of_ones), log1m(self.share_of_ones))
+        inside = log1m(self.p_edge) + self.base.logpdf(jnp.where(is_edge, self.base.support.interior(()), value.x))
+        return jnp.where(is_edge, on_edge, inside)
+
+    def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        def with_atom(share: Array, log_tail: Array) -> Array:
+            weights = jnp.broadcast_arrays(self.p_edge * share, 1 - self.p_edge)
+            return mix(jnp.stack(weights), jnp.stack([jnp.zeros_like(log_tail), log_tail]))
+
+        cdf, sf = self.base._masked_log_cdf_sf(x)
+        return with_atom(1 - self.share_of_ones, cdf), with_atom(self.share_of_ones, sf)
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        edge_key, value_key = random.split(key)
+        uniform = random.uniform(edge_key, batch)
+        is_one = uniform < self.p_edge * self.share_of_ones
+        return jnp.where(uniform < self.p_edge, is_one, self.base._draws(value_key, batch))
+
+    def _mean(self) -> Numeric:
+        return self.p_edge * self.share_of_ones + (1 - self.p_edge) * self.base.mean
+
+    def _variance(self) -> Numeric:
+        gap = self.share_of_ones - self.base.mean
+        on_edge = self.share_of_ones * (1 - self.share_of_ones)
+        return self.p_edge * on_edge + (1 - self.p_edge) * (self.base.variance + self.p_edge * gap**2)

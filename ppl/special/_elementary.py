@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from ppl.special._rules import with_partials
+from ppl.special._rules import polynomial, with_partials
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -120,3 +120,11 @@ def log_diff_exp(a: Array, b: Array) -> Array:
     """log(eᵃ − eᵇ), or −inf where that is not positive."""
     empty = b >= a
     return jnp.where(empty, -jnp.inf, a + log1mexp(jnp.where(empty, -1, b - a)))
+
+
+def exprel(x: Array) -> Array:
+    """(eˣ − 1) / x, which is 1 at 0."""
+    is_small = jnp.abs(x) < 1e-3  # below this the series is exact to rounding, and the quotient's slope would cancel
+    series = polynomial(x, [1, 1 / 2, 1 / 6, 1 / 24, 1 / 120])
+    safe = jnp.where(is_small, 1, x)
+    return jnp.where(is_small, series, jnp.expm1(safe) / safe)
