@@ -13,60 +13,70 @@ from jax.experimental.compilation_cache import compilation_cache
 from ppl._graph import internals
 from ppl._graph.recent import traced
 from ppl._graph.tracing import lift
+from ppl._utils.arrays import PyTree
 from ppl._utils.warnings import warnings_ignored, warnings_raised
 
+# JAX's default for each setting, and ours: a folder of at most 512 MiB, and every program that is slower to compile
+# than to load.
 _DISK_SETTINGS = {
     "jax_compilation_cache_max_size": (-1, 2**29),
     "jax_persistent_cache_min_compile_time_secs": (1.0, 0.05),
 }
 
 
-def lower(name: str, function: Callable[..., Any], examples: Any, **options: Any) -> Callable[..., Any]:
-    """Trace and lower now. The function returned compiles, given XLA's options, and does not hold the GIL.
+def lower(name: str, function: Callable[..., PyTree], examples: PyTree, **options: Any) -> Callable[..., Any]:
+    """Trace and lower a function at these example arguments now, with these options of `jax.jit`.
+
+    The function that is returned compiles it, given XLA's settings, and does not hold the GIL while it does.
 
     JAX never replaces an entry of its disk cache that it cannot read. So the program is named, which lets its
     entries be found and removed, and JAX's warning about one of ours is made an error, which says when.
     """
 
-    def named(*arguments: Any) -> Any:
+    def named(*arguments: PyTree) -> PyTree:
         return function(*arguments)
 
-    def compile_with(settings: dict[str, Any] | None = None) -> Any:
-        for _ in range(2):
+    named.__name__ = f"ppl_{name}"
+    lowered = jax.jit(named, **options).lower(*examples)
+
+    def compile_with(settings: dict[str, str | bool] | None = None) -> jax.stages.Compiled:
+        for _ in range(2):  # the second time without the damaged entries
             try:
                 with warnings_raised(internals.UNREADABLE_ENTRY):
                     return lowered.compile(settings)
             except UserWarning as warning:
-                if not internals.is_about_a_cache_entry(warning):
+                if not str(warning).startswith(internals.UNREADABLE_ENTRY):
                     raise
             internals.remove_cache_entries(named.__name__)
         with warnings_ignored():  # the cache cannot be mended from here
             return lowered.compile(settings)
 
-    named.__name__ = f"ppl_{name}"
-    lowered = jax.jit(named, **options).lower(*examples)
     return compile_with
 
 
-def staged(function: Callable[..., Any], *examples: Any, runs_once: bool = False) -> Callable[..., Any]:
-    """Like `jax.jit`, but traced now and afresh, and compiled only if that trace is a new one."""
-    options = {"xla_backend_optimization_level": 0} if runs_once else None
+def staged(function: Callable[..., PyTree], *examples: PyTree, runs_once: bool = False) -> Callable[..., PyTree]:
+    """Like `jax.jit`, but traced now and afresh, and compiled only if that trace is a new one.
+
+    The function's data becomes arguments of the program, so other data of the same shapes shares it. With
+    `runs_once`, it is compiled quickly and without optimising.
+    """
+    settings = {"xla_backend_optimization_level": 0} if runs_once else None
     graph, data = lift(function, *examples)
+    data = jax.device_put(data)
     # Containers can compare equal and still differ, so only their leaves pass through a shared program.
     variables, structure = jax.tree.flatten(graph.outputs)
-    flat, data = replace(graph, outputs=variables), jax.device_put(data)
+    flat = replace(graph, outputs=variables)
+    graph_key = flat.key
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: PyTree) -> PyTree:
         leaves = jax.tree.leaves((data, arguments))
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return jax.tree.unflatten(structure, flat(leaves))
-        places = tuple(leaf.sharding if getattr(leaf, "committed", False) else None for leaf in leaves)
-        program = traced.get(
-            (key, places, jax.config.jax_default_device), lambda: lower("staged", flat, leaves)(options)
-        )
+        shardings = tuple(leaf.sharding if getattr(leaf, "committed", False) else None for leaf in leaves)
+        key = graph_key, runs_once, shardings, jax.config.jax_default_device
+        program = traced.get(key, lambda: lower("staged", flat, leaves)(settings))
         return jax.tree.unflatten(structure, program(*leaves))
 
-    key = flat.key, runs_once
     return run
 
 

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
 
+from ppl._utils.arrays import PyTree
 from ppl._utils.errors import SamplingError
 
 _FRAMES = re.compile(r'.*Traceback \(most recent call last\):\n(  File ".*\n)*')
@@ -16,7 +16,7 @@ _FRAMES = re.compile(r'.*Traceback \(most recent call last\):\n(  File ".*\n)*')
 
 @contextmanager
 def running_model() -> Iterator[None]:
-    """Pass on all that an error within a compiled program says, without the list of JAX's frames before it."""
+    """A context that turns an error within a compiled program into a `SamplingError`, without JAX's list of frames."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # after a program's first call, JAX raises the second
@@ -39,22 +39,26 @@ def has_cpu() -> bool:
         return False
 
 
-def call_numpy(function: Callable[..., Any], results: Any, *arguments: Array, vmap_method: str) -> Any:
-    """`jax.pure_callback`, with doubles passed as their bits: its thread may be one in which JAX would round them."""
+def call_numpy(function: Callable[..., PyTree], result_types: PyTree, *arguments: Array, vmap_method: str) -> PyTree:
+    """`jax.pure_callback`, with each float64 passed as a pair of 32-bit words along a new last axis.
 
-    def is_double(value: Any) -> bool:
-        return value.dtype == np.float64
+    A callback may run in a thread in which 64-bit types are off, and JAX would round the numbers there.
+    """
+    are_doubles = [argument.dtype == np.float64 for argument in arguments]
 
-    def on_host(*given: Any) -> Any:
-        arrays = (np.asarray(each) for each in given)
-        pairs = zip(arrays, doubles, strict=True)
-        found = function(*(np.ascontiguousarray(a).view(np.float64)[..., 0] if flag else a for a, flag in pairs))
-        return jax.tree.map(lambda a: np.ascontiguousarray(a[..., None]).view(np.uint32) if is_double(a) else a, found)
+    def from_words(given: Array, is_double: bool) -> np.ndarray:
+        array = np.asarray(given)
+        return np.ascontiguousarray(array).view(np.float64)[..., 0] if is_double else array
 
-    def as_bits(kind: Any) -> Any:
-        return jax.ShapeDtypeStruct((*kind.shape, 2), np.uint32) if is_double(kind) else kind
+    def to_words(array: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(array[..., None]).view(np.uint32) if array.dtype == np.float64 else array
 
-    doubles = list(map(is_double, arguments))
-    passed = (lax.bitcast_convert_type(each, np.uint32) if is_double(each) else each for each in arguments)
-    found = jax.pure_callback(on_host, jax.tree.map(as_bits, results), *passed, vmap_method=vmap_method)
-    return jax.tree.map(lambda a, kind: lax.bitcast_convert_type(a, kind.dtype), found, results)
+    def on_host(*given: Array) -> PyTree:
+        return jax.tree.map(to_words, function(*map(from_words, given, are_doubles)))
+
+    def type_in_words(own: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*own.shape, 2), np.uint32) if own.dtype == np.float64 else own
+
+    passed = [lax.bitcast_convert_type(each, np.uint32) if each.dtype == np.float64 else each for each in arguments]
+    returned = jax.pure_callback(on_host, jax.tree.map(type_in_words, result_types), *passed, vmap_method=vmap_method)
+    return jax.tree.map(lambda words, own: lax.bitcast_convert_type(words, own.dtype), returned, result_types)

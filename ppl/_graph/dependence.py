@@ -6,21 +6,25 @@ A rule says what the result of an equation reads of one operand. An equation wit
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ppl._graph import host
 from ppl._graph.graph import WRAPPERS, Equation, Graph, scan_counts
 from ppl._graph.propagation import Domain
-from ppl._utils.arrays import Shape, compact
+from ppl._utils.arrays import PyTree, Shape, compact
 
-_MAX_READS = 16  # of one source by one value; any more count as reading all of it
-_COMPILED = (
+# Of one source by one value. An unrolled loop adds one at each step, so more count as reading all of the source.
+_MAX_READS = 16
+_WITHOUT_NUMPY_RULES = (
     "acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cbrt clamp cosh erf_inv igamma igammac polygamma sinh"
 )
-ELEMENTWISE = {*host.ELEMENTWISE, *_COMPILED.split(), "integer_pow", "reduce_precision", "round", "zeta"}
-_INDICES = {"gather": slice(1, 2), "scatter": slice(1, 2), "dynamic_slice": slice(1, None)}  # among the operands
+ELEMENTWISE = {*host.ELEMENTWISE, *_WITHOUT_NUMPY_RULES.split(), "integer_pow", "reduce_precision", "round", "zeta"}
+# The positions of the operands that are indices.
+_INDICES = {"gather": slice(1, 2), "scatter": slice(1, 2), "dynamic_slice": slice(1, None)}
+
+Place = int | np.ndarray | None
 
 
 class Read(NamedTuple):
@@ -28,36 +32,57 @@ class Read(NamedTuple):
 
     `axes` has an entry for each axis of the other: None for all of that axis, a number j for the element's own
     position along its axis j, or an array of positions. `where` flags the elements that read anything.
+
+    So `a.sum(0)` reads a matrix a as `Read((None, 0))`, and `a[codes]` reads a vector as `Read((codes,))`.
     """
 
-    axes: tuple[int | np.ndarray | None, ...]
+    axes: tuple[Place, ...]
     where: np.ndarray = np.array(True)
 
-    def places(self, shape: tuple[int, ...]) -> list[np.ndarray | None]:
+    def places(self, shape: Shape) -> list[np.ndarray | None]:
         """`axes` with each number spelt out as positions, for a value of this shape."""
-        return [host.positions(shape[i], i, len(shape)) if isinstance(i, int) else i for i in self.axes]
+        return [host.positions(shape[j], j, len(shape)) if isinstance(j, int) else j for j in self.axes]
 
     def through(self, outer: "Read", shape: Shape) -> "Read":
-        """What a result of this shape reads, if `outer` is how it reads the value."""
-        is_elementwise = all(isinstance(place, int) and place == axis for axis, place in enumerate(outer.axes))
-        if is_elementwise and len(shape) == len(outer.axes):
+        """The composition of two reads: what a result of this shape reads, if `outer` is how it reads the value."""
+        keeps_axes = all(isinstance(place, int) and place == axis for axis, place in enumerate(outer.axes))
+        if keeps_axes and len(shape) == len(outer.axes):
             return Read(self.axes, self.where & outer.where)
         places = outer.places(shape)
-        whole = tuple(axis for axis, place in enumerate(places) if place is None)
+        whole_axes = tuple(axis for axis, place in enumerate(places) if place is None)
 
         def look_up(table: np.ndarray) -> np.ndarray | None:
-            if not table.size or any(table.shape[axis] > 1 for axis in whole if table.ndim):
+            """A table by the value's elements, as one by the result's; or None if an element reads several entries."""
+            if not table.size or any(table.shape[axis] > 1 for axis in whole_axes if table.ndim):
                 return None
-            found = table[tuple(0 if size == 1 else place for size, place in zip(table.shape, places, strict=False))]
-            return np.asarray(found) if np.ndim(found) else np.reshape(found, (1,) * len(shape))
+            index = tuple(0 if size == 1 else place for size, place in zip(table.shape, places, strict=False))
+            found = np.asarray(table[index])
+            return found if found.ndim else found.reshape((1,) * len(shape))
 
-        index = tuple(i if i is None else outer.axes[i] if isinstance(i, int) else look_up(i) for i in self.axes)
-        where = look_up(self.where.any(whole, keepdims=True) if self.where.ndim else self.where)
-        return Read(index, outer.where if where is None else where & outer.where)
+        def composed(place: Place) -> Place:
+            if place is None:
+                return None
+            return outer.axes[place] if isinstance(place, int) else look_up(place)
+
+        reads_anything = self.where.any(whole_axes, keepdims=True) if self.where.ndim else self.where
+        where = look_up(np.asarray(reads_anything))
+        return Read(tuple(map(composed, self.axes)), outer.where if where is None else where & outer.where)
 
     def equals(self, other: "Read") -> bool:
         pairs = zip((*self.axes, self.where), (*other.axes, other.where), strict=True)
-        return all(a is b or (type(a) is type(b) and np.array_equal(a, b)) for a, b in pairs)  # type: ignore[arg-type]
+        return all(_is_same(one, another) for one, another in pairs)
+
+
+def _is_same(one: Place, other: Place) -> bool:
+    """An axis's number never equals an array of positions."""
+    if one is other:
+        return True
+    return type(one) is type(other) and np.array_equal(np.asarray(one), np.asarray(other))
+
+
+def _everything(ndim: int) -> Read:
+    """Each element reads all of an array with so many axes."""
+    return Read((None,) * ndim)
 
 
 Reads = dict[int, list[Read]]  # by source; their union holds all that each element depends on
@@ -71,9 +96,9 @@ class Dependence(Domain[Reads]):
         self.known = host.Known(graph)
         equations = [equation for equation in graph.equations if self.sources.isdisjoint(equation.outputs)]
         self._live = replace(graph, equations=equations).depending_on(self.sources)
-        self._reads: dict[tuple[int, int], Read] = {}
+        self._reads: dict[tuple[int, int], Read] = {}  # by an operand's position and a result's variable
 
-    def sources_of(self, variables: Any) -> set[int]:
+    def sources_of(self, variables: PyTree) -> set[int]:
         """The sources that any of these variables depends on."""
         return set(self.graph.only(variables).cut(self.sources).inputs)
 
@@ -81,17 +106,19 @@ class Dependence(Domain[Reads]):
         """Which elements of a value read any of the flagged elements of a source."""
         shape = self.graph.types[variable].shape
         found = np.zeros(shape, bool)
+        flagged = Read((), np.asarray(flags))
         for read in self(variable).get(source, ()):
-            found |= Read((), np.asarray(flags)).through(read, shape).where
+            found |= flagged.through(read, shape).where
         return found
 
     def read(self, equation: Equation, position: int, output: int) -> Read:
         """What a result of an equation reads of one of its operands."""
         if (position, output) not in self._reads:
-            shape, result = (self.graph.types[each].shape for each in (equation.inputs[position], output))
+            shape = self.graph.types[equation.inputs[position]].shape
+            operand = _Operand(self, equation, position, output, shape, self.graph.types[output].shape)
             rule = self.rule_of(equation)
-            read = rule and rule(_Operand(self, equation, position, output, shape, result))
-            self._reads[position, output] = Read((None,) * len(shape)) if read is None else read
+            read = rule(operand) if rule else None
+            self._reads[position, output] = _everything(len(shape)) if read is None else read
         return self._reads[position, output]
 
     def leaf(self, variable: int) -> Reads | None:
@@ -100,125 +127,161 @@ class Dependence(Domain[Reads]):
         return None if variable in self._live else {}
 
     def transfer(self, equation: Equation, output: int) -> Reads:
+        shape = self.graph.types[output].shape
         found: Reads = defaultdict(list)
         for position, operand in enumerate(equation.inputs):
-            for source, reads in self(operand).items():
+            for source, inner_reads in self(operand).items():
                 outer = self.read(equation, position, output)
-                for read in (read.through(outer, self.graph.types[output].shape) for read in reads):
+                for inner in inner_reads:
+                    read = inner.through(outer, shape)
                     if read.where.any() and not any(map(read.equals, found[source])):
                         found[source].append(read)
-        return {
-            source: reads if len(reads) <= _MAX_READS else [Read((None,) * self.graph.types[source].ndim)]
-            for source, reads in found.items()
-        }
+        for source, reads in found.items():
+            if len(reads) > _MAX_READS:
+                found[source] = [_everything(self.graph.types[source].ndim)]
+        return dict(found)
 
 
 class _Operand(NamedTuple):
-    """What a rule is asked about: one operand and one result of an equation."""
+    """What a rule is asked about: one operand and one result of an equation. A rule that cannot tell returns None."""
 
     dependence: Dependence
     equation: Equation
-    position: int
-    output: int
-    shape: Shape  # of the operand
-    result: Shape
+    position: int  # among the operands
+    output: int  # the result's variable
+    shape: Shape
+    result_shape: Shape
 
-    def along(self, *whole: int) -> Read:
-        """Each element reads its own place in the operand, but all of these axes."""
-        axes = range(len(self.shape))
-        return Read(tuple(None if axis in whole or axis - len(axes) in whole else axis for axis in axes))
+    def whole_along(self, *whole_axes: int) -> Read:
+        """Each element reads all of these axes, which may count from the end, and its own place on the others."""
+        axes: list[Place] = list(range(len(self.shape)))
+        for axis in whole_axes:
+            axes[axis] = None
+        return Read(tuple(axes))
 
-
-def _aligned(operand: _Operand, axes: Iterable[int]) -> Read:
-    """The read of an operand whose axes become these axes of the result. One of length 1 may be broadcast."""
-    first = np.zeros((1,) * len(operand.result), int)
-    return Read(tuple(j if n == operand.result[j] else first for n, j in zip(operand.shape, axes, strict=True)))
+    def aligned(self, result_axes: Iterable[int]) -> Read:
+        """The operand's axes become these axes of the result. One of length 1 may be broadcast."""
+        zero = np.zeros((1,) * len(self.result_shape), int)
+        pairs = zip(self.shape, result_axes, strict=True)
+        return Read(tuple(axis if size == self.result_shape[axis] else zero for size, axis in pairs))
 
 
 def _elementwise(operand: _Operand) -> Read:
-    return _aligned(operand, range(len(operand.shape)))
+    return operand.aligned(range(len(operand.shape)))
 
 
 def _select(operand: _Operand) -> Read:
-    which = operand.dependence.known(operand.equation.inputs[0]) if operand.position else None
+    """A case is read only where it is chosen, if the choice is known."""
     read = _elementwise(operand)
-    return read if which is None else read._replace(where=compact(np.asarray(which == operand.position - 1)))
+    case = operand.position - 1  # the first operand chooses
+    chosen = operand.dependence.known(operand.equation.inputs[0]) if case >= 0 else None
+    return read if chosen is None else read._replace(where=compact(np.asarray(chosen == case)))
+
+
+def _keeping(subscripts: Iterable[int], result_subscripts: list[int]) -> Read:
+    """The read of a sum over the axes whose subscripts the result lacks."""
+    return Read(tuple(result_subscripts.index(each) if each in result_subscripts else None for each in subscripts))
 
 
 def _dot_general(operand: _Operand) -> Read:
     ndims = tuple(operand.dependence.graph.types[variable].ndim for variable in operand.equation.inputs)
-    *factors, kept = host.product_axes(ndims, operand.equation.params["dimension_numbers"])
-    return Read(tuple(kept.index(axis) if axis in kept else None for axis in factors[operand.position]))
+    *factors, result = host.product_axes(ndims, operand.equation.params["dimension_numbers"])
+    return _keeping(factors[operand.position], result)
 
 
 def _reduction(operand: _Operand) -> Read:
     axes = range(len(operand.shape))
-    kept = [axis for axis in axes if axis not in operand.equation.params["axes"]]
-    return Read(tuple(kept.index(axis) if axis in kept else None for axis in axes))
+    return _keeping(axes, [axis for axis in axes if axis not in operand.equation.params["axes"]])
+
+
+def _cumulative(operand: _Operand) -> Read:
+    return operand.whole_along(operand.equation.params["axis"])
 
 
 def _triangular_solve(operand: _Operand) -> Read:
+    """Each element reads all of the matrix, and one column or row of the right-hand side."""
     if operand.position == 0:
-        return operand.along(-2, -1)
-    return operand.along(-2 if operand.equation.params["left_side"] else -1)
+        return operand.whole_along(-2, -1)
+    return operand.whole_along(-2 if operand.equation.params["left_side"] else -1)
 
 
 def _scatter(operand: _Operand) -> Read | None:
+    """The operands are a table, an index and the updates. Only updates that overwrite can be followed."""
     if operand.position == 0:
-        return operand.along()
-    is_set = operand.equation.name == "scatter" and not operand.equation.params["update_jaxpr"]
-    return _move(operand) if is_set and operand.position == 2 else None
+        return _elementwise(operand)
+    overwrites = operand.equation.name == "scatter" and not operand.equation.params["update_jaxpr"]
+    return _move(operand) if overwrites and operand.position == 2 else None
 
 
 def _gather(operand: _Operand) -> Read | None:
-    """What a gather reads of its index; or of its table, wherever an unknown index points."""
-    dependence, equation, position, _, shape, result = operand
-    if not position and dependence.known(equation.inputs[1]) is not None:
+    """The operands are a table and an index. An unknown index may point anywhere along the axes that it indexes."""
+    dependence, equation, position, _, shape, result_shape = operand
+    is_table = position == 0
+    if is_table and dependence.known(equation.inputs[1]) is not None:
         return _move(operand)
     numbers = equation.params["dimension_numbers"]
-    rows = [axis for axis in range(len(result)) if axis not in numbers.offset_dims]
-    if position:
-        return Read((*rows, None))
-    batched = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True))
-    sliced = [axis for axis in range(len(shape)) if axis not in (*numbers.collapsed_slice_dims, *batched)]
-    places = {axis: j for axis, j in zip(sliced, numbers.offset_dims, strict=True) if shape[axis] == result[j]}
-    return Read(tuple(rows[batched[axis]] if axis in batched else places.get(axis) for axis in range(len(shape))))
+    row_axes = [axis for axis in range(len(result_shape)) if axis not in numbers.offset_dims]
+    if not is_table:
+        return Read((*row_axes, None))
+    axes: list[Place] = [None] * len(shape)
+    for axis, index_axis in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True):
+        axes[axis] = row_axes[index_axis]
+    unsliced_axes = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    sliced_axes = [axis for axis in range(len(shape)) if axis not in unsliced_axes]
+    for axis, result_axis in zip(sliced_axes, numbers.offset_dims, strict=True):
+        if shape[axis] == result_shape[result_axis]:  # the slice is the whole axis, wherever it starts
+            axes[axis] = result_axis
+    return Read(tuple(axes))
 
 
 def _move(operand: _Operand) -> Read | None:
-    """Run the equation on the positions of the operand's elements, to see where they go."""
-    dependence, equation, position, output, shape, result = operand
-    operands: list[Any] = [np.broadcast_to(-1, dependence.graph.types[each].shape) for each in equation.inputs]
-    indices = _INDICES.get(equation.name, slice(0))
-    operands[indices] = map(dependence.known, equation.inputs[indices])
-    if 0 in shape + result or position in range(len(operands))[indices] or any(each is None for each in operands):
+    """Run the equation on the positions of the operand's elements, to see where they go. All else holds −1."""
+    dependence, equation, position, output, shape, result_shape = operand
+    index_positions = range(len(equation.inputs))[_INDICES.get(equation.name, slice(0))]
+    if 0 in shape + result_shape or position in index_positions:
         return None
-    parameters = equation.params | ({"fill_value": -1} if equation.name == "gather" else {})
+    operands = [np.broadcast_to(-1, dependence.graph.types[variable].shape) for variable in equation.inputs]
+    for index_position in index_positions:
+        index = dependence.known(equation.inputs[index_position])
+        if index is None:
+            return None
+        operands[index_position] = index
+    is_gather = equation.name == "gather"
+    parameters = equation.params | {"fill_value": -1} if is_gather else equation.params
 
-    def run(marks: np.ndarray) -> np.ndarray:
+    def moved(marks: np.ndarray) -> np.ndarray:
         operands[position] = np.broadcast_to(marks, shape)
-        moved = host.RULES[equation.name](*operands, **parameters)
-        moved = moved[equation.outputs.index(output)] if equation.primitive.multiple_results else moved
-        return compact(np.broadcast_to(moved, result))
+        result = host.RULES[equation.name](*operands, **parameters)
+        if equation.primitive.multiple_results:
+            result = result[equation.outputs.index(output)]
+        return compact(np.broadcast_to(result, result_shape))
 
-    where = np.asarray(run(np.array(0)) == 0)
-    axes: list[int | np.ndarray] = []
+    where = np.asarray(moved(np.array(0)) == 0)
+    # A lookup lines two axes up only by the accident of its data, which other data need not share.
+    looked_up_axes = equation.params["dimension_numbers"].start_index_map if is_gather else ()
+    axes: list[Place] = []
     for axis, size in enumerate(shape):
-        # A lookup lines two axes up only by the accident of its data, which other data need not share.
-        is_looked_up = equation.name == "gather" and axis in equation.params["dimension_numbers"].start_index_map
-        table = run(host.positions(size, axis, len(shape)))
-        same = (
-            j
-            for j, length in enumerate(result)
-            if length == size > 1 and ((table == host.positions(size, j, len(result))) | ~where).all()
-        )
-        axes.append(np.maximum(table, 0) if is_looked_up else next(same, np.maximum(table, 0)))
+        origins = moved(host.positions(size, axis, len(shape)))
+        same_axis = None if axis in looked_up_axes else _axis_in_step(origins, where, size, result_shape)
+        axes.append(np.maximum(origins, 0) if same_axis is None else same_axis)
     return Read(tuple(axes), where)
 
 
+def _axis_in_step(origins: np.ndarray, where: np.ndarray, size: int, result_shape: Shape) -> int | None:
+    """The first axis of a result along which each element's own position is the one that it came from."""
+    for axis, length in enumerate(result_shape):
+        if length == size > 1:
+            is_in_place = origins == host.positions(size, axis, len(result_shape))
+            if (is_in_place | ~where).all():
+                return axis
+    return None
+
+
 def _scan(operand: _Operand) -> Read | None:
-    body = Graph.of(operand.equation.params["jaxpr"], inline=WRAPPERS)
-    if (len(body.inputs), len(body.outputs)) != (len(operand.equation.inputs), len(operand.equation.outputs)):
+    """A loop keeps apart the series of a batch. Along any other axis, each element may read everything."""
+    equation = operand.equation
+    body = Graph.of(equation.params["jaxpr"], inline=WRAPPERS)
+    if len(body.inputs) != len(equation.inputs) or len(body.outputs) != len(equation.outputs):
         return None
     inner = Dependence(body, body.inputs)
     return Read(tuple(_batch_axis(operand, inner, axis) for axis in range(len(operand.shape))))
@@ -227,28 +290,40 @@ def _scan(operand: _Operand) -> Read | None:
 def _batch_axis(operand: _Operand, inner: Dependence, axis: int) -> int | None:
     """The axis of a scan's result along which each element reads only its own place on this axis of the operand."""
     body = inner.graph
-    fixed, count = scan_counts(operand.equation, body)
-    carried = body.inputs[fixed : fixed + count]
-    axis -= operand.position >= fixed + count  # what is scanned has one axis more than the body sees
-    batch_axes: dict[int, int | None] = {body.inputs[operand.position]: axis if axis >= 0 else None}
+    fixed_count, carried_count = scan_counts(operand.equation, body)
+    carried = body.inputs[fixed_count : fixed_count + carried_count]
+    is_scanned = operand.position >= fixed_count + carried_count
+    axis_in_body = axis - 1 if is_scanned else axis  # the body does not see the axis of time
+    # By each input of the body that reads the operand: its axis that follows the operand's, or None if none does.
+    batch_axes = {body.inputs[operand.position]: axis_in_body if axis_in_body >= 0 else None}
 
-    def followed(variable: int) -> set[int | None]:
-        reads = ((batch_axes[source], read) for source in batch_axes for read in inner(variable).get(source, ()))
-        places = (None if batch_axis is None else read.axes[batch_axis] for batch_axis, read in reads)
-        return {place if isinstance(place, int) else None for place in places}
+    def axes_followed(variable: int) -> set[int | None]:
+        """What each way from the operand to this variable makes of the batch axis."""
+        found: set[int | None] = set()
+        for source, batch_axis in batch_axes.items():
+            for read in inner(variable).get(source, ()):
+                place = None if batch_axis is None else read.axes[batch_axis]
+                found.add(place if isinstance(place, int) else None)
+        return found
 
     before = None
-    while batch_axes != before:
+    while batch_axes != before:  # until one more step of the loop changes nothing
         before = dict(batch_axes)
         for start, end in zip(carried, body.outputs, strict=False):
-            if found := followed(end) | ({batch_axes[start]} if start in batch_axes else set()):
-                batch_axes[start] = found.pop() if len(found) == 1 else None
+            found = axes_followed(end)
+            if start in batch_axes:
+                found.add(batch_axes[start])
+            if found:
+                batch_axes[start] = _only_one(found)
     result = operand.equation.outputs.index(operand.output)
-    if result < count:
+    if result < carried_count:
         return batch_axes.get(carried[result])
-    found = followed(body.outputs[result])
-    only = found.pop() if len(found) == 1 else None
-    return None if only is None else only + 1
+    axis_of_step = _only_one(axes_followed(body.outputs[result]))
+    return None if axis_of_step is None else axis_of_step + 1  # the steps are stacked along a first axis
+
+
+def _only_one(axes: set[int | None]) -> int | None:
+    return next(iter(axes)) if len(axes) == 1 else None
 
 
 _RULES = {
@@ -256,17 +331,14 @@ _RULES = {
     **dict.fromkeys(host.MOVES, _move),
     **{f"reduce_{name}": _reduction for name in ("and", "max", "min", "or", "prod", "sum", "xor")},
     **dict.fromkeys(["argmax", "argmin"], _reduction),
-    **{
-        f"cum{name}": lambda o: o.along(o.equation.params["axis"])
-        for name in ("logsumexp", "max", "min", "prod", "sum")
-    },
+    **{f"cum{name}": _cumulative for name in ("logsumexp", "max", "min", "prod", "sum")},
     **{f"scatter{name}": _scatter for name in ("", "-add", "-max", "-min", "-mul", "-sub", "_max", "_min", "_mul")},
-    "broadcast_in_dim": lambda operand: _aligned(operand, operand.equation.params["broadcast_dimensions"]),
-    "cholesky": lambda operand: operand.along(-2, -1),
+    "broadcast_in_dim": lambda operand: operand.aligned(operand.equation.params["broadcast_dimensions"]),
+    "cholesky": lambda operand: operand.whole_along(-2, -1),
     "dot_general": _dot_general,
     "gather": _gather,
     "scan": _scan,
     "select_n": _select,
-    "sort": lambda operand: operand.along(operand.equation.params["dimension"]),
+    "sort": lambda operand: operand.whole_along(operand.equation.params["dimension"]),
     "triangular_solve": _triangular_solve,
 }

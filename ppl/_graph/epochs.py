@@ -1,7 +1,8 @@
 """Keep JAX from reusing a stale trace of a user's function, in bounded memory.
 
 JAX reuses the trace of a function that it has met before, under `jit` or as the body of a `scan`, even if a global
-that the function reads has changed since. It reuses none from another epoch, so the plain way is an epoch for each.
+that the function reads has changed since. An epoch is a number that JAX takes into the key of each trace. It reuses
+none from another epoch, so the plain way is an epoch for each.
 
 But JAX then traces its own functions again too, and keeps those traces for good: 0.1 MB for each epoch. So a process
 that has lived long shares one epoch among its traces, and watches for the user's code to run in a trace that JAX
@@ -33,15 +34,17 @@ _own_traces: ContextVar[list[object] | None] = ContextVar("traces that JAX does 
 
 @contextmanager
 def in_epoch(epoch: Hashable) -> Iterator[None]:
+    """A context in which JAX reuses only the traces of this epoch, with the settings that every trace needs."""
     # Left to itself, a GPU rounds the factors of a float32 product to 10 bits, and a TPU to 7. A CPU never does, and
     # asking it for the highest precision can make a product ten times as slow.
-    wanted = None if jax.config.jax_enable_x64 and jax.default_backend() == "cpu" else "highest"
-    products = jax.default_matmul_precision(jax.config.jax_default_matmul_precision or wanted)
-    with _epoch(epoch), products, jax.numpy_rank_promotion("allow"):
+    is_exact = jax.config.jax_enable_x64 and jax.default_backend() == "cpu"
+    precision = jax.config.jax_default_matmul_precision or (None if is_exact else "highest")
+    with _epoch(epoch), jax.default_matmul_precision(precision), jax.numpy_rank_promotion("allow"):
         yield
 
 
 def fresh_traces() -> AbstractContextManager[None]:
+    """A context in which JAX reuses no earlier trace."""
     return in_epoch(_new_epoch())
 
 
@@ -80,7 +83,7 @@ def note_own_trace() -> None:
 
 
 def _watch(frame: FrameType, event: str, _result: object) -> None:
-    """Stops at the first call of a user's function in a trace that JAX may keep."""
+    """A profiling hook, which takes itself off at the first call of a user's function in a trace that JAX may keep."""
     if event != "call" or _is_library(frame.f_globals.get("__name__")):
         return
     with suppress(AssertionError):  # a finaliser may run while JAX is between two traces
@@ -90,12 +93,13 @@ def _watch(frame: FrameType, event: str, _result: object) -> None:
 
 
 def _is_library(module: str | None) -> bool:
-    """The constructor of a named tuple has a module of its own."""
+    """Whether a module holds no code of the user's. The constructor of a named tuple has a module of its own."""
     package = (module or "").partition(".")[0]
     return package in _LIBRARIES or package.startswith("namedtuple_")
 
 
 def _new_epoch() -> int:
+    """An unused epoch. As the process ages, this also starts the sharing and drops old traces."""
     global _shared
     number = next(_numbers)
     if number == _SHORT_LIFE:
@@ -106,8 +110,9 @@ def _new_epoch() -> int:
 
 
 def _drop_library_traces() -> None:
-    """`jax.clear_caches` would have the user's own programs compiled again too."""
+    """Clear the caches of JAX's functions and ours. `jax.clear_caches` would clear the user's too."""
     jitted: type = type(jax.jit(abs))
     for function in gc.get_referrers(jitted):
-        if type(function) is jitted and str(function.__module__).startswith(("jax.", "ppl.")):
+        is_jitted = type(function) is jitted
+        if is_jitted and str(function.__module__).startswith(("jax.", "ppl.")):
             function.clear_cache()

@@ -14,9 +14,16 @@ from ppl._graph.internals import drop_footer, is_library_file
 from ppl._utils.errors import ModelError
 
 _TABLES = ("pandas", "polars", "xarray", "pyarrow")
+# What an error's text has if it names or prints a column or a table.
 _SHOWS_A_TABLE = r"\b(Series|DataFrame|DataArray|MaskedArray|masked arrays)\b|\n(Name|Length): .*dtype: "
 _STATEMENTS = ("param", "observe", "deterministic", "factor", "data", "index", "draw", "latent", "spline")
 TOO_LARGE = "look for a column of shape (n, 1) that meets one of shape (n,), and flatten it"
+_BRANCH = (
+    "Python needs the value of a traced quantity, for `if`, `while`, `float`, `math` or a list's index. Use "
+    "jnp.where and jax.numpy, or the slower NUTS(ad=ppl.ad.Reverse(compiled=False)), which lets Python "
+    "branch. Every jax.numpy result is traced, even one of data alone: compute those with NumPy"
+)
+# By a pattern in the text of an error from JAX or NumPy, what to say.
 _REMEDIES = {
     "non-tuple sequence for multidimensional indexing": "an array is indexed by a list; pass np.asarray(codes), or "
     "let ppl.index make them",
@@ -37,82 +44,106 @@ class BranchError(ModelError):
 def explained_errors(
     last_site: Callable[[], str | None] | None = None, diagnose: Callable[[Exception], str | None] = lambda error: None
 ) -> Iterator[None]:
-    """`last_site` places an error that arises outside any statement. `diagnose` explains those that it knows."""
+    """A context that raises a `ModelError`, with a place and a remedy, for each error whose cause it can tell.
+
+    `last_site` gives the last statement that ran, to place an error outside any statement. `diagnose` gives the
+    caller's own explanation of an error, or None.
+    """
     try:
         yield
     except ModelError as error:
         drop_footer(error)
-        if re.match(r"[A-Z][\w.]+[: (]", str(error)) and last_site is not None:  # a distribution's, made for some site
-            error.args = (_place(traceback.extract_tb(error.__traceback__), last_site(), quoted=False) + str(error),)
+        is_from_a_distribution = re.match(r"[A-Z][\w.]+[: (]", str(error))  # which does not know its site
+        if is_from_a_distribution and last_site is not None:
+            frames = _user_frames(error)
+            statement = _statement_among(frames)
+            place = f"{statement}: " if statement else _place(frames, last_site())
+            error.args = (f"{place}{error}",)
         raise
     except (TypeError, ValueError, IndexError, NotImplementedError, MemoryError) as error:
-        if (explained := _explain(error, last_site() if last_site else None, diagnose(error))) is None:
+        problem = _problem_of(error) or diagnose(error)
+        if not problem:
             raise
+        place = _place(_user_frames(error), last_site() if last_site else None)
         drop_footer(error)
-        raise explained from error
+        error_type = BranchError if problem == _BRANCH else ModelError
+        raise error_type(place + problem) from error
+
+
+def _user_frames(error: Exception) -> list[traceback.FrameSummary]:
+    """The frames of the user's own code that an error passed through, the outermost first."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if not is_library_file(frame.filename, installed=True)]
 
 
 def _statement_at(frame: traceback.FrameSummary) -> str | None:
-    """The statement whose arguments were being worked out, which has not run yet and so is known only as text."""
+    """The statement whose arguments a frame was working out. It has not run yet, so it is read from the source."""
     try:
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(frame.filename))))
+        tree = ast.parse("".join(linecache.getlines(frame.filename)))
     except SyntaxError:
         return None
-    found, start = None, (frame.lineno or 0, frame.colno or 0)
-    for node in nodes:  # the outer ones come first
+    position = frame.lineno or 0, frame.colno or 0
+    innermost = None
+    for node in ast.walk(tree):  # the outer ones come first
         match node:
-            case ast.Call(ast.Attribute(attr=kind) | ast.Name(id=kind), [ast.Constant(str(name)), *_]):
+            case ast.Call(ast.Attribute(attr=function) | ast.Name(id=function), [ast.Constant(str(name)), *_]):
+                start = node.lineno, node.col_offset
                 end = node.end_lineno or 0, node.end_col_offset or 0
-                if kind in _STATEMENTS and (node.lineno, node.col_offset) <= start <= end:
-                    found = f'{kind}("{name}")'
-    return found
+                if function in _STATEMENTS and start <= position <= end:
+                    innermost = f'{function}("{name}")'
+    return innermost
 
 
-def _place(frames: list[traceback.FrameSummary], last_site: str | None, quoted: bool = True) -> str:
-    users = [frame for frame in frames if not is_library_file(frame.filename, installed=True)]
-    site = next(filter(None, map(_statement_at, reversed(users))), None) or (last_site and f"after {last_site}")
-    if site and not quoted and not site.startswith("after"):
-        return f"{site}: "
-    line = f"in `{users[-1].line}` (line {users[-1].lineno})" if users and users[-1].line else None
-    return f"{', '.join(filter(None, (site, line)))}: " if site or line else ""
+def _statement_among(frames: list[traceback.FrameSummary]) -> str | None:
+    """The statement of the innermost frame that has one."""
+    statements = map(_statement_at, reversed(frames))
+    return next(filter(None, statements), None)
 
 
-def _has_traced_operand(error: Exception) -> bool:
-    """Whether the error came from code that was handed a traced value."""
+def _place(frames: list[traceback.FrameSummary], last_site: str | None) -> str:
+    """The start of a message: the statement or the last site, and the user's line, as far as they are known."""
+    parts = []
+    statement = _statement_among(frames)
+    if statement or last_site:
+        parts.append(statement or f"after {last_site}")
+    if frames and frames[-1].line:
+        parts.append(f"in `{frames[-1].line}` (line {frames[-1].lineno})")
+    return f"{', '.join(parts)}: " if parts else ""
+
+
+def _table_met_a_tracer(error: Exception) -> bool:
+    """Whether JAX was given a table, or a table's code was given a traced value."""
+    if re.search(_SHOWS_A_TABLE, str(error)):
+        return True
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if _is_table_code(frame.f_code.co_filename)]
-    return any(isinstance(value, jax.core.Tracer) for frame in frames for value in frame.f_locals.values())
+    names_a_tracer = "Tracer" in f"{type(error).__name__} {error}"
+    holds_a_tracer = any(isinstance(value, jax.core.Tracer) for frame in frames for value in frame.f_locals.values())
+    return bool(frames) and (names_a_tracer or holds_a_tracer)
 
 
 def _is_table_code(filename: str) -> bool:
     return any(table in Path(filename).parts for table in _TABLES)
 
 
-def _explain(error: Exception, last_site: str | None, problem: str | None) -> ModelError | None:
-    frames, text = traceback.extract_tb(error.__traceback__), str(error)
-    from_table = any(_is_table_code(frame.filename) for frame in frames)
-    kind = ModelError
-    if re.search(_SHOWS_A_TABLE, text) or (
-        from_table and ("Tracer" in f"{type(error).__name__} {error}" or _has_traced_operand(error))
-    ):
-        problem = (
+def _problem_of(error: Exception) -> str | None:
+    """What went wrong and what to do, if the error is of a kind that models often raise."""
+    text = str(error)
+    if _table_met_a_tracer(error):
+        return (
             'a column or table met a parameter; turn it into an array first: x = ppl.data("x", df["x"]), '
             "or ppl.index for group labels. A table cannot hold an imputed predictor, so give ppl.terms a dict"
         )
-    elif isinstance(error, MemoryError):
-        problem = f"an array is too large for the memory that is free ({text}); {TOO_LARGE}"
-    elif isinstance(error, jax.errors.TracerArrayConversionError):
-        problem = (
+    if isinstance(error, MemoryError):
+        return f"an array is too large for the memory that is free ({text}); {TOO_LARGE}"
+    if isinstance(error, jax.errors.TracerArrayConversionError):
+        return (
             "NumPy or SciPy was given a value that depends on a parameter; use jax.numpy (jnp.exp for "
             "np.exp, jnp.asarray(table)[i] for table[i]), pass columns through ppl.data, or wrap NumPy code "
             "in ppl.ad.external"
         )
-    elif isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerIntegerConversionError):
-        kind = BranchError
-        problem = (
-            "Python needs the value of a traced quantity, for `if`, `while`, `float`, `math` or a list's index. Use "
-            "jnp.where and jax.numpy, or the slower NUTS(ad=ppl.ad.Reverse(compiled=False)), which lets Python "
-            "branch. Every jax.numpy result is traced, even one of data alone: compute those with NumPy"
-        )
-    elif remedy := next((remedy for sign, remedy in _REMEDIES.items() if re.search(sign, text)), None):
-        problem = remedy.format(error=text.splitlines()[0].rstrip(". "))
-    return kind(_place(frames, last_site) + problem) if problem else None
+    if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerIntegerConversionError):
+        return _BRANCH
+    for pattern, remedy in _REMEDIES.items():
+        if re.search(pattern, text):
+            return remedy.format(error=text.splitlines()[0].rstrip(". "))
+    return None

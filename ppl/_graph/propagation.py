@@ -16,7 +16,9 @@ class Domain(Generic[Value]):
     """
 
     def __init__(self, graph: Graph, sources: Iterable[int], rules: Mapping[str, Callable[..., Any]]) -> None:
-        self.graph, self.sources, self.rules = graph, set(sources), rules
+        self.graph = graph
+        self.sources = set(sources)
+        self.rules = rules
         self._values: dict[int, Value] = {}
 
     def __call__(self, variable: int) -> Value:
@@ -25,14 +27,16 @@ class Domain(Generic[Value]):
             current = pending.pop()
             if current in self._values:
                 continue
-            if (value := self.leaf(current)) is not None:
+            value = self.leaf(current)
+            if value is not None:
                 self._values[current] = value
                 continue
             equation = self.graph.producers[current]
-            if unseen := [operand for operand in equation.inputs if operand not in self._values]:
-                pending += [current, *unseen]
-                continue
-            self._values[current] = self.transfer(equation, current)
+            unseen = [operand for operand in equation.inputs if operand not in self._values]
+            if unseen:
+                pending += [current, *unseen]  # it is met again after its operands
+            else:
+                self._values[current] = self.transfer(equation, current)
         return self._values[variable]
 
     def rule_of(self, equation: Equation) -> Callable[..., Any] | None:

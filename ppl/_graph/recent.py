@@ -12,10 +12,12 @@ class Recent(Generic[Item]):
     """The most recently used items, each built once however many threads ask for it."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._lock = size, threading.RLock()
+        self._size = size
+        self._lock = threading.RLock()
         self._items: OrderedDict[Hashable, Item] = OrderedDict()
 
     def get(self, key: Hashable, build: Callable[[], Item]) -> Item:
+        """The item of this key, which is built if it is not there. The one used longest ago may then be dropped."""
         with self._lock:
             item = self._items.pop(key) if key in self._items else build()
             self._items[key] = item
@@ -32,4 +34,5 @@ class Recent(Generic[Item]):
             self._items.clear()
 
 
-traced: Recent[Any] = Recent(128)  # whatever holds on to a trace, by what it computes
+# Whatever holds on to a trace, by what it computes. A call adds a few items, so there is room for some dozens of calls.
+traced: Recent[Any] = Recent(128)

@@ -4,7 +4,6 @@ import gc
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,57 +12,67 @@ from ppl._graph.epochs import library_code, never_stale
 from ppl._graph.explaining import explained_errors
 from ppl._graph.graph import CALLS, Graph, trace
 from ppl._graph.recent import traced
+from ppl._utils.arrays import PyTree
 
-_single_traces = threading.Event()  # whether some may live on, which their caller still held when its float32 run ended
-_user_traces = threading.Event()  # whether JAX may keep a float32 trace of a `jit` or a loop that a model called
+# Set after a float32 run, whose caller may still have held some of its traces when it ended.
+_float32_traces_remain = threading.Event()
+# Set once JAX may keep a float32 trace of a `jit` or a loop that a model called.
+_jax_keeps_user_traces = threading.Event()
 
 
 def _drop_traces() -> None:
-    """While any trace holds on to a NumPy array, JAX reuses what it first converted that array to, in either mode.
+    """Forget every trace that may hold a float32 copy of the user's data.
 
-    A float32 copy would then stand in for float64 data, or for data that has changed since. JAX's own caches can only
-    be cleared whole, so they are left alone unless the model itself has put a trace there.
+    While any trace holds on to a NumPy array, JAX reuses what it first converted that array to, in either precision.
+    The copy would then stand in for float64 data, or for data that has changed since. JAX's own caches can only be
+    cleared whole, so they are left alone unless the model itself has put a trace there.
     """
     traced.clear()
-    if _user_traces.is_set():
-        _user_traces.clear()
+    if _jax_keeps_user_traces.is_set():
+        _jax_keeps_user_traces.clear()
         jax.clear_caches()
     gc.collect()
 
 
 @contextmanager
 def precision(*, double: bool) -> Iterator[None]:
-    """Trace in float64 or in float32, and let no float32 copy of an array pass in or out."""
-    drop = _drop_traces if not (double and jax.config.jax_enable_x64) else lambda: None
-    drop()
+    """A context that traces in float64 or in float32, and lets no float32 copy of an array pass in or out."""
+    involves_float32 = not (double and jax.config.jax_enable_x64)
+    if involves_float32:
+        _drop_traces()
     try:
         with jax.enable_x64(double), library_code():
             yield
     finally:
-        drop()
+        if involves_float32:
+            _drop_traces()
         if not double:
-            _single_traces.set()
+            _float32_traces_remain.set()
 
 
-def trace_afresh(function: Callable[..., Any], *arguments: Any, inline: Collection[str] = CALLS) -> Graph:
-    def once() -> Graph:
+def trace_afresh(function: Callable[..., PyTree], *arguments: PyTree, inline: Collection[str] = CALLS) -> Graph:
+    """The graph of a function that runs the user's code, as that code and its data are now."""
+
+    def trace_once() -> Graph:
         with library_code(), explained_errors():
             return trace(never_stale(function), *arguments, inline=inline)
 
-    if jax.config.jax_enable_x64 and _single_traces.is_set():
-        _single_traces.clear()
+    is_double = jax.config.jax_enable_x64
+    if is_double and _float32_traces_remain.is_set():
+        _float32_traces_remain.clear()
         _drop_traces()
-    graph = once()
-    if jax.config.jax_enable_x64 or not graph.calls_user_code:
+    graph = trace_once()
+    if is_double or not graph.calls_user_code:
         return graph
-    del graph  # it too holds on to the copies
-    _user_traces.set()
+    # An earlier trace in JAX's caches may have lent this one a stale copy, so drop them all and trace again.
+    del graph
+    _jax_keeps_user_traces.set()
     _drop_traces()
-    _user_traces.set()
-    return once()
+    _jax_keeps_user_traces.set()
+    return trace_once()
 
 
-def lift(function: Callable[..., Any], *arguments: Any) -> tuple[Graph, tuple[Any, ...]]:
+def lift(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[Graph, tuple[PyTree, ...]]:
     """A graph of `(data, *arguments)` and its data: the arrays and float scalars that the function used.
 
     Scalars inside a compiled call, such as the coefficients in a density, stay literal. So do exponents,

@@ -16,7 +16,7 @@ from ppl._utils.arrays import PyTree
 
 
 def vectorised(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`jax.vmap` over the first axis of every argument."""
+    """`jax.vmap` over the first axis of every argument, or a compiled loop where that fails."""
 
     def mapped(*arguments: PyTree) -> PyTree:
         with suppress(Exception):
@@ -28,8 +28,7 @@ def vectorised(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
 def safe_to_vectorise(graph: Graph) -> Callable[..., PyTree]:
     """The graph as a function that `jax.vmap` can take. It cannot be differentiated again."""
-    kinds = graph.shapes(graph.inputs)
-    batches = [jax.ShapeDtypeStruct((2, *kind.shape), kind.dtype) for kind in kinds]
+    batches = [jax.ShapeDtypeStruct((2, *each.shape), each.dtype) for each in graph.shapes(graph.inputs)]
     with suppress(Exception):
         jax.eval_shape(jax.vmap(graph.__call__), batches)
         return graph

@@ -1,4 +1,4 @@
-"""Turn numbers, however a user holds them, into NumPy arrays."""
+"""The types of arrays, and how numbers become arrays however a user holds them."""
 
 import datetime
 import hashlib
@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from decimal import Decimal
 from numbers import Real
-from typing import Any, TypeAlias
+from types import ModuleType
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -34,156 +35,196 @@ Numbers: TypeAlias = ArrayLike | jax.Array
 # narrower type is true. Use it only for what goes through `jax.tree`, and name the container where it is known.
 PyTree: TypeAlias = Any
 
+Value = TypeVar("Value")
+
 # Set while a body runs on concrete parameter values, which are then JAX arrays and not tracers.
 running_eagerly = ContextVar("running_eagerly", default=False)
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     """Whether the value may depend on parameters, and so cannot be checked or read on the host."""
     if isinstance(value, list | tuple):
         return any(is_traced(item) for item in value)
-    return isinstance(value, jax.Array if running_eagerly.get() else jax.core.Tracer)
+    traced_type = jax.Array if running_eagerly.get() else jax.core.Tracer
+    return isinstance(value, traced_type)
 
 
-def namespace(*values: Any) -> Any:
-    """NumPy for known values, where JAX would compile or trace; `jax.numpy` for the rest."""
+def namespace(*values: object) -> ModuleType:
+    """`jax.numpy` if any of the values is traced, and otherwise NumPy, which needs no compiling."""
     return jnp if is_traced(values) else np
 
 
-def as_float(value: Any, where: str) -> Any:
-    """A float array: NumPy if the value is known, JAX if it is traced."""
+def as_float(value: object, where: str) -> Any:
+    """A float array: NumPy's if the value is known, and JAX's if it is traced. `where` names it in a refusal."""
     if is_traced(value):
         return jnp.asarray(value, dtype=float)
     return numbers(value, where).astype(float, copy=False)
 
 
-def snapshot(value: Any) -> Any:
-    """The value as it is now. Densities are worked out after the body has run, and it may reuse an array."""
+def snapshot(value: Value) -> Value:
+    """A copy of a NumPy array, which the body may overwrite before its density is worked out. Other values pass."""
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    """Whether an array of this shape can be broadcast to the target shape."""
     pairs = zip(shape[::-1], target[::-1], strict=False)
     return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
 
 
 def compact(table: np.ndarray) -> np.ndarray:
-    """With length 1 along each axis that it does not vary along."""
-    if table.size:
-        for axis in range(table.ndim):
-            front = table.take([0], axis)
-            table = front if (table == front).all() else table
+    """The smallest array that broadcasts to this one: it has length 1 along each axis where nothing varies."""
+    if not table.size:
+        return table
+    for axis in range(table.ndim):
+        front = table.take([0], axis)
+        if (table == front).all():
+            table = front
     return table
 
 
-def digest(arrays: Iterable[Any]) -> str:
-    """A hash of the arrays' bytes."""
+def digest(arrays: Iterable[object]) -> str:
+    """The SHA-256 hash of the arrays' contents."""
     hasher = hashlib.sha256()
-    for array in arrays:
-        array = np.asarray(array)
-        hasher.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+    for array in map(np.asarray, arrays):
+        if array.dtype == object:  # whose bytes are only addresses
+            hasher.update(repr(array.tolist()).encode())
+        else:
+            hasher.update(array.tobytes())
     return hasher.hexdigest()
 
 
-def numbers(value: Any, where: str) -> np.ndarray:
+def numbers(value: object, where: str) -> np.ndarray:
     """A bool, integer or float array, in which whatever marked a missing value has become NaN."""
+    import pandas as pd
+
     array = to_numpy(value, where)
     if array.dtype.kind in "biuf":
         return array
     if array.dtype.kind == "c":
         raise ModelError(f"{where} holds complex numbers; pass the real and imaginary parts apart")
-    if array.dtype.kind in "mM" or isinstance(next(array.flat, 0), datetime.date | datetime.timedelta):
+    first_item = next(array.flat, None)
+    if array.dtype.kind in "mM" or isinstance(first_item, datetime.date | datetime.timedelta):
         raise ModelError(
             f"{where} holds dates or durations, which have no one numeric scale; divide by a unit, as in "
             '(dates - start) / np.timedelta64(1, "D"), or use them as labels with ppl.dim or ppl.index'
         )
-    array = np.where(_missing(array), np.nan, array.astype(object))
-    is_number = np.vectorize(lambda item: isinstance(item, Real | Decimal | np.bool_), otypes=[bool])(array)
-    if not is_number.all():
-        index = first(~is_number)
-        if re.match("categor|enum", str(getattr(value, "dtype", "")), re.IGNORECASE):
-            raise ModelError(
-                f"{where} holds categories, such as {array[index]!r}, not numbers; for an outcome pass their codes "
-                "(.cat.codes in pandas, .to_physical() in polars), and for groups pass the column to ppl.index"
-            )
-        found = "the text" if isinstance(array[index], str | bytes) else "the object"
-        raise ModelError(
-            f"{where} holds {found} {array[index]!r}{at(index)}, not a number; convert the column first "
-            '(read_csv takes decimal=",", thousands= and na_values=), or pass group labels to ppl.index'
-        )
-    plain = np.array(array.tolist())
+    items = np.where(pd.isna(array), np.nan, array.astype(object))
+    _require_numbers(items, value, where)
+    inferred = np.array(items.tolist())
+    if inferred.dtype.kind in "biuf":
+        return inferred
     try:
-        return plain if plain.dtype.kind in "biuf" else array.astype(float)
+        return items.astype(float)  # decimals, fractions, and integers of more than 64 bits
     except OverflowError:
         raise ModelError(f"{where} holds a number above 1e308, too large for a float; take its logarithm") from None
 
 
-def dates(value: Any) -> np.ndarray | None:
-    """Dates or times as zoneless NumPy ones, or None if the value holds something else."""
+def _require_numbers(items: np.ndarray, column: object, where: str) -> None:
+    """Refuse the first of a column's items that is no number."""
+    is_number = np.vectorize(lambda item: isinstance(item, Real | Decimal | np.bool_), otypes=[bool])(items)
+    if is_number.all():
+        return
+    index = first(~is_number)
+    item = items[index]
+    type_name = str(getattr(column, "dtype", ""))
+    if re.match("categor|enum", type_name, re.IGNORECASE):
+        raise ModelError(
+            f"{where} holds categories, such as {item!r}, not numbers; for an outcome pass their codes "
+            "(.cat.codes in pandas, .to_physical() in polars), and for groups pass the column to ppl.index"
+        )
+    found = "the text" if isinstance(item, str | bytes) else "the object"
+    raise ModelError(
+        f"{where} holds {found} {item!r}{at(index)}, not a number; convert the column first "
+        '(read_csv takes decimal=",", thousands= and na_values=), or pass group labels to ppl.index'
+    )
+
+
+def dates(value: object) -> np.ndarray | None:
+    """Dates, times or periods as NumPy's times, which are in UTC; or None if the value holds something else."""
     import pandas as pd
 
     array = np.asarray(value)
-    row = array[0] if array.ndim == 2 and array.size else array.flat[:1]
-    if array.dtype.kind == "O" and array.size and all(isinstance(item, datetime.date | pd.Period) for item in row):
-        item = row[0]
-        times = pd.PeriodIndex(array.ravel()).to_timestamp() if isinstance(item, pd.Period) else array.ravel()
-        return pd.to_datetime(times, utc=True).tz_localize(None).to_numpy().reshape(array.shape)
-    return array if array.dtype.kind == "M" else None
+    if array.dtype.kind == "M":
+        return array
+    if array.dtype != object or not array.size:
+        return None
+    first_row = array[0] if array.ndim == 2 else array.flat[:1]
+    if not all(isinstance(item, datetime.date | pd.Period) for item in first_row):
+        return None
+    times = array.ravel()
+    if isinstance(first_row[0], pd.Period):
+        times = pd.PeriodIndex(times).to_timestamp()
+    in_utc = pd.to_datetime(times, utc=True).tz_localize(None)
+    return in_utc.to_numpy().reshape(array.shape)
 
 
-def columns_apart(value: Any) -> list[Any]:
-    """The columns of a table whose columns may have types of their own, or none for anything else."""
+def columns_apart(value: Any) -> list[Numbers]:
+    """The columns of a table, or of a matrix of objects, which may each have their own type. Others have none."""
     if hasattr(value, "columns"):
-        return [
-            value.iloc[:, place] if hasattr(value, "iloc") else value[name] for place, name in enumerate(value.columns)
-        ]
-    array = to_numpy(value, "the inputs") if isinstance(value, list | tuple | np.ndarray) else np.zeros(0)
+        if hasattr(value, "iloc"):  # the names of pandas columns may repeat
+            return [value.iloc[:, place] for place in range(len(value.columns))]
+        return [value[name] for name in value.columns]
+    if not isinstance(value, list | tuple | np.ndarray):
+        return []
+    array = to_numpy(value, "the inputs")
     return list(array.T) if array.dtype == object and array.ndim == 2 else []
 
 
-def positions_in_space(value: Any, where: str) -> Any:
-    """Finite floats, with dates and durations in days."""
+def positions_in_space(value: object, where: str) -> Any:
+    """The inputs of a smooth function as finite floats. Dates count in days since 1970, and durations in days."""
     if is_traced(value):
         return jnp.asarray(value, float)
     if columns := columns_apart(value):
         return np.column_stack([positions_in_space(column, where) for column in columns])
+    durations = _durations(value)
+    positions = as_float(value, where) if durations is None else durations / np.timedelta64(1, "D")
+    is_wrong = ~np.isfinite(positions)
+    if is_wrong.any():
+        raise ModelError(f"{where}: the input{at(first(is_wrong))} is missing or infinite; drop those rows")
+    return positions
+
+
+def _durations(value: object) -> np.ndarray | None:
+    """Durations, or the times since 1970 of dates, in NumPy's type; or None if the value holds something else."""
     times = dates(value)
-    times = np.asarray(value) if times is None else times - np.datetime64(0, "D")
-    if times.dtype.kind == "O" and times.size and isinstance(times.flat[0], datetime.timedelta):
-        times = times.astype("m8[us]")
-    array = times / np.timedelta64(1, "D") if times.dtype.kind == "m" else as_float(value, where)
-    if (wrong := ~np.isfinite(array)).any():
-        raise ModelError(f"{where}: the input{at(first(wrong))} is missing or infinite; drop those rows")
-    return array
+    if times is not None:
+        return times - np.datetime64(0, "D")
+    array = np.asarray(value)
+    if array.dtype.kind == "m":
+        return array
+    return array.astype("m8[us]") if isinstance(next(array.flat, None), datetime.timedelta) else None
 
 
-def to_numpy(value: Any, where: str) -> np.ndarray:
-    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
-        kind = float if value.dtype.kind in "biuf" else object
-        return np.ma.filled(value.astype(kind), np.nan)
+def to_numpy(value: object, where: str) -> np.ndarray:
+    """`np.asarray`, except that masked entries become NaN and ragged rows are refused."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        dtype = float if value.dtype.kind in "biuf" else object
+        return np.ma.filled(value.astype(dtype), np.nan)
     try:
-        if _holds_masks(value):  # NumPy would drop them
+        if isinstance(value, list | tuple) and _holds_masks(value):
             return np.array([to_numpy(row, where) for row in value])
         return np.asarray(value)
     except ValueError as error:
         raise ModelError(f"{where} is not a rectangular array: its rows differ in length") from error
 
 
-def _holds_masks(value: Any) -> bool:
-    kinds = set(map(type, value)) if isinstance(value, list | tuple) else set()
-    is_nested = bool(kinds & {list, tuple})
-    return any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) or (is_nested and any(map(_holds_masks, value)))
-
-
-def _missing(array: np.ndarray) -> np.ndarray:
-    import pandas as pd
-
-    return np.asarray(pd.isna(array))
+def _holds_masks(value: object) -> bool:
+    """Whether nested lists hold a masked array, whose mask `np.asarray` would drop."""
+    if not isinstance(value, list | tuple):
+        return False
+    types = set(map(type, value))  # so that a long list of numbers takes one quick pass
+    if any(issubclass(each, np.ma.MaskedArray) for each in types):
+        return True
+    is_nested = list in types or tuple in types
+    return is_nested and any(map(_holds_masks, value))
 
 
 def row(table: jax.Array, index: jax.Array | int) -> jax.Array:
+    """`table[index]`, for an index that is not negative, which spares the compiled code a test."""
     return jax.lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
 
 
 def with_row(table: jax.Array, index: jax.Array | int, value: jax.Array) -> jax.Array:
+    """`table.at[index].set(value)`, for an index that is not negative."""
     return jax.lax.dynamic_update_index_in_dim(table, value, index, 0, allow_negative_indices=False)

@@ -1,4 +1,7 @@
-"""All that differs between ArviZ 1 and ArviZ 0.23, which is what Python 3.11 installs. Each imports it when called."""
+"""All that differs between ArviZ 1 and ArviZ 0.23, which is what Python 3.11 installs.
+
+ArviZ is imported only when it is needed, since that takes a second.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,8 +19,8 @@ def is_version_1() -> bool:
     return not arviz.__version__.startswith("0.")
 
 
-def container(groups: Mapping[str, "Dataset"], attrs: Mapping[str, Any] | None) -> Any:
-    """The object that ArviZ takes for a fit."""
+def container(groups: Mapping[str, "Dataset"], attrs: Mapping[str, object] | None) -> Any:
+    """The object that ArviZ takes for a fit: an `xarray.DataTree`, or under ArviZ 0.23 an `InferenceData`."""
     import arviz
     import xarray
 
@@ -27,7 +30,7 @@ def container(groups: Mapping[str, "Dataset"], attrs: Mapping[str, Any] | None) 
 
 
 def pareto_smoothed(log_weights: np.ndarray, efficiency: float = 1) -> tuple[np.ndarray, np.ndarray]:
-    """The smoothed log weights along the last axis, which sum to 1, and their Pareto k.
+    """The smoothed log weights along the last axis, whose weights sum to 1, and their Pareto k.
 
     `efficiency` is the effective sample size of the draws over their count.
     """
@@ -41,24 +44,45 @@ def pareto_smoothed(log_weights: np.ndarray, efficiency: float = 1) -> tuple[np.
 
 
 def elpd_object(
-    kind: Literal["loo", "kfold", "lfo"], elpd: "DataArray", penalty: "DataArray", fields: Mapping[str, Any]
+    kind: Literal["loo", "kfold", "lfo"], elpd: "DataArray", penalty: "DataArray", fields: Mapping[str, object]
 ) -> object:
-    """ArviZ's result of this kind, with the standard error that ArviZ gives it. `fields` are named as in ArviZ 1."""
+    """ArviZ's result of this kind, with the standard error that ArviZ gives it.
+
+    `elpd` is each row's score, and `penalty` its share of the effective number of parameters. The other `fields` are
+    named as in ArviZ 1.
+    """
     import arviz
 
-    ddof = int(kind == "loo" and is_version_1())  # its other estimators divide the variance by n
-    total = float(elpd.values.sum())
+    ddof = 1 if kind == "loo" and is_version_1() else 0  # its other estimators divide the variance by n
     with np.errstate(invalid="ignore"):  # a score may be −∞
         standard_error = float(np.sqrt(elpd.size * elpd.values.var(ddof=ddof)))
-    p = float(penalty.values.sum())
-    if not is_version_1():  # which compares only LOO and WAIC, and prints the first three entries by position
-        entries = {"elpd_loo": total, "se": standard_error, "p_loo": p, "n_samples": fields["n_samples"]}
-        entries |= {"n_data_points": elpd.size, "warning": fields["warning"], "loo_i": elpd.rename("loo_i")}
-        entries |= {"scale": "log"} | {name: fields[name] for name in ("pareto_k", "good_k") if name in fields}
-        return arviz.ELPDData(data=list(entries.values()), index=list(entries))
-    from arviz_stats.utils import ELPDDataLFO, ELPDDataLOO, ELPDDataLOOKFold
+    total = float(elpd.values.sum())
+    total_penalty = float(penalty.values.sum())
 
-    result = {"loo": ELPDDataLOO, "kfold": ELPDDataLOOKFold, "lfo": ELPDDataLFO}[kind]
-    entries = {"elpd": total, "se": standard_error, "p": p, "n_data_points": elpd.size, "scale": "log"}
-    entries |= {"elpd_i": elpd.rename("elpd_i"), f"p_{kind}_i": penalty, "good_k": None}
-    return result(**{**entries, **fields})
+    if is_version_1():
+        from arviz_stats.utils import ELPDDataLFO, ELPDDataLOO, ELPDDataLOOKFold
+
+        result_type = {"loo": ELPDDataLOO, "kfold": ELPDDataLOOKFold, "lfo": ELPDDataLFO}[kind]
+        return result_type(
+            elpd=total,
+            se=standard_error,
+            p=total_penalty,
+            n_data_points=elpd.size,
+            scale="log",
+            elpd_i=elpd.rename("elpd_i"),
+            **{f"p_{kind}_i": penalty, "good_k": None, **fields},
+        )
+
+    # ArviZ 0.23 compares only LOO and WAIC, and prints the first three entries by their position.
+    entries = {
+        "elpd_loo": total,
+        "se": standard_error,
+        "p_loo": total_penalty,
+        "n_samples": fields["n_samples"],
+        "n_data_points": elpd.size,
+        "warning": fields["warning"],
+        "loo_i": elpd.rename("loo_i"),
+        "scale": "log",
+        **{name: fields[name] for name in ("pareto_k", "good_k") if name in fields},
+    }
+    return arviz.ELPDData(data=list(entries.values()), index=list(entries))

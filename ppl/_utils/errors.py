@@ -10,13 +10,19 @@ import warnings
 from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ppl._utils.warnings import drop_stray_filters, filters_lock
 
-# Those that a terminal acts on or that XML forbids, and those that turn the direction of text.
+if TYPE_CHECKING:
+    import pandas as pd
+
+_LONGEST_REPR = 100  # characters of a value in a message: about one line
+
+# The characters that a terminal acts on or that XML forbids, and those that turn the direction of text.
 _CONTROL_CHARACTERS = re.compile("[\\x00-\\x1f\\x7f-\\x9f\\u2028-\\u202e\\u2066-\\u2069\\ud800-\\udfff\\ufffe\\uffff]")
 
 
@@ -26,6 +32,7 @@ def printable(text: str) -> str:
 
 
 def printable_lines(text: str) -> str:
+    """`printable`, for text that keeps its line breaks."""
     return "\n".join(map(printable, text.split("\n")))
 
 
@@ -72,62 +79,70 @@ class SamplingWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `SamplingWarning` that points at the nearest line outside this package."""
-    package = f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
+    own_files = f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__  # the second wraps each public call
+    frame = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_code.co_filename.startswith(own_files):
+        frame = frame.f_back
+        level += 1
     with filters_lock:
         drop_stray_filters()
         warnings.warn(printable_lines(message), SamplingWarning, stacklevel=level)
 
 
-def whole_number(name: str, value: Any, minimum: int) -> int:
+def whole_number(name: str, value: object, minimum: int) -> int:
+    """The setting `name` as an int. Anything but an integer of at least `minimum` is refused."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ModelError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
     return int(value)
 
 
-def resolve_seed(seed: Any) -> int:
+def resolve_seed(seed: object) -> int:
     """The user's seed, or a new one to be recorded."""
     return secrets.randbits(32) if seed is None else whole_number("seed", seed, 0)
 
 
-def first(mask: Any) -> tuple[int, ...]:
+def first(mask: ArrayLike) -> tuple[int, ...]:
     """The index of the first true entry."""
-    return tuple(int(i) for i in np.unravel_index(np.argmax(mask), np.shape(mask)))
+    index = np.unravel_index(np.argmax(mask), np.shape(mask))
+    return tuple(map(int, index))
 
 
 def at(index: Sequence[int]) -> str:
-    """Where in an array, as a phrase to append; nothing for a scalar."""
+    """A phrase such as " at row 3", to append to a message. It is empty for a scalar."""
     if not index:
         return ""
     return f" at row {index[0]}" if len(index) == 1 else f" at index {tuple(index)}"
 
 
-def element(name: str, index: Collection[Any]) -> str:
+def element(name: str, index: Collection[object]) -> str:
+    """The name of one element of a variable, such as "theta[2, north]"."""
     return f"{name}[{', '.join(map(label_text, index))}]" if len(index) else name
 
 
-def label_text(label: Any) -> str:
+def label_text(label: object) -> str:
     """A label as text. A time at midnight is just its date."""
     if isinstance(label, np.datetime64):
         return str(np.datetime_as_string(label, "auto"))
-    return str(label).removesuffix(" 00:00:00") if isinstance(label, datetime.datetime) else str(label)
+    if isinstance(label, datetime.datetime):
+        return str(label).removesuffix(" 00:00:00")
+    return str(label)
 
 
-def quoted(labels: Any) -> list[str]:
-    """An array of labels, each as a user would type it."""
+def quoted(labels: "pd.Index | np.ndarray") -> list[str]:
+    """Each label as a user would type it: numbers and tuples bare, and the rest in quotes."""
     return [repr(label if isinstance(label, int | float | tuple) else label_text(label)) for label in labels.tolist()]
 
 
-def brief(value: Any) -> str:
-    """A value that should not have been passed, or its type if it is as long as a table or a fit."""
+def brief(value: object) -> str:
+    """A value for a message: its `repr`, or just its type if that is long, as a table's or a fit's is."""
     text = repr(value)
-    return text if len(text) <= 100 and "\n" not in text else f"a {type(value).__name__}"
+    is_short = len(text) <= _LONGEST_REPR and "\n" not in text
+    return text if is_short else f"a {type(value).__name__}"
 
 
-def some(items: Iterable[Any], limit: int = 6) -> str:
-    """A comma-separated list that stays short."""
+def some(items: Iterable[object], limit: int = 6) -> str:
+    """The first few items with commas between, and a count of the rest."""
     texts = list(map(label_text, items))
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest

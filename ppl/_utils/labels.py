@@ -1,8 +1,10 @@
 """Labels are a `pandas.Index`, in their own order and type. `positions` is the one way to find some among others."""
 
 import contextlib
+import datetime
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import narwhals as nw
@@ -15,48 +17,53 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Labels: TypeAlias = "pd.Index"
+Zone: TypeAlias = datetime.tzinfo | str | None
 
-_NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
-_KINDS = {"M": "times", "m": "durations"} | dict.fromkeys("biuf", "numbers")
+_INFERRED_NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean")  # as pandas' `infer_dtype` names them
+_KINDS = {"M": "times", "m": "durations"} | dict.fromkeys("biuf", "numbers")  # by the letter of a NumPy type
 
 
-def as_labels(value: Any, where: str) -> Labels:
-    """A column of labels, however a user holds it."""
+def as_labels(value: object, where: str) -> Labels:
+    """A column of labels, however a user holds it. `where` names it in a refusal."""
     codes, distinct = factorized(value, where)
     return distinct[codes]
 
 
-def factorized(value: Any, where: str) -> tuple[np.ndarray, Labels]:
+def factorized(value: object, where: str) -> tuple[np.ndarray, Labels]:
     """Each row's code, and the distinct labels that the codes stand for, in their order of appearance."""
-    column = _column(value, where)
-    codes = column.factorize()[0]
-    if (missing := codes < 0).any():
+    column = _as_index(value, where)
+    codes, _ = column.factorize()
+    is_missing = codes < 0
+    if is_missing.any():
         raise ModelError(
-            f"{where}: the label{at(first(missing))} is missing ({missing.sum()} in all); "
+            f"{where}: the label{at(first(is_missing))} is missing ({is_missing.sum()} in all); "
             'drop those rows, or give them a label such as "unknown"'
         )
-    rows = np.empty(codes.max(initial=-1) + 1, int)
-    rows[codes[::-1]] = np.arange(len(codes))[::-1]  # the first of each
-    distinct = column[rows]
+    first_rows = np.empty(codes.max(initial=-1) + 1, int)
+    first_rows[codes[::-1]] = np.arange(len(codes))[::-1]  # the last write to each code stands, and no sort is needed
     # Objects that differ can be the same label, as two notations of one time are.
-    labels = _typed(distinct, where)
+    labels = _canonical(column[first_rows], where)
     merged = labels.unique()
     return merged.get_indexer(labels)[codes], merged
 
 
-def _objects(items: Any) -> Labels:
+def _objects(items: Iterable[object]) -> Labels:
+    """An index of these very objects, which pandas would otherwise convert."""
     import pandas as pd
 
     return pd.Index(np.fromiter(items, object), dtype=object, tupleize_cols=False)
 
 
-def _column(value: Any, where: str) -> Labels:
+def _as_index(value: object, where: str) -> Labels:
+    """A user's column as an unnamed index, with its values as they came."""
     import pandas as pd
 
     if isinstance(value, set | frozenset):
         raise ModelError(f"{where}: a set has no order; pass sorted(labels)")
-    if isinstance(value, list | tuple) and not any(isinstance(item, list | np.ndarray) for item in value[:1]):
-        return _objects(value)
+    if isinstance(value, list | tuple):
+        is_nested = len(value) > 0 and isinstance(value[0], list | np.ndarray)
+        if not is_nested:
+            return _objects(value)
     if isinstance(value, pd.MultiIndex):
         return _objects(value)
     if isinstance(value, pd.Index | pd.Series | pd.api.extensions.ExtensionArray):
@@ -64,14 +71,14 @@ def _column(value: Any, where: str) -> Labels:
     array = to_numpy(value, where)
     if array.ndim != 1:
         raise ModelError(f"{where}: labels must be one column, but these have shape {array.shape}")
-    if array.dtype.kind not in _KINDS or array.dtype == np.float16:
+    if array.dtype.kind not in _KINDS or array.dtype == np.float16:  # pandas has no index of those
         return pd.Index(array.astype(object), dtype=object, tupleize_cols=False)
     zone = time_zone(value)
     return pd.Index(array) if zone is None else pd.DatetimeIndex(array, tz="UTC").tz_convert(zone)
 
 
-def _typed(distinct: Labels, where: str) -> Labels:
-    """Distinct labels in the one form that each kind has."""
+def _canonical(distinct: Labels, where: str) -> Labels:
+    """Distinct labels in the one type that their kind has, whichever library they came from."""
     import pandas as pd
 
     if isinstance(distinct, pd.CategoricalIndex):
@@ -80,52 +87,58 @@ def _typed(distinct: Labels, where: str) -> Labels:
         return distinct
     if isinstance(distinct.dtype, np.dtype) and distinct.dtype != object:
         return distinct
-    items = [_plain(item) for item in distinct]
+    items = [_in_python(item) for item in distinct]
     kind = pd.api.types.infer_dtype(_objects(items))
     if kind in ("date", "datetime", "datetime64"):
-        zone = getattr(items[0], "tzinfo", None)
-        return pd.to_datetime(items, utc=True).tz_convert(zone)
+        return pd.to_datetime(items, utc=True).tz_convert(time_zone(items))
     if kind in ("timedelta", "timedelta64", "period", "interval"):
         return pd.Index(items)
-    if kind in _NUMBERS:
-        return _exact([_plain_decimal(item) for item in items] if kind == "decimal" else items)
+    if kind == "decimal":
+        return _exact_numbers([_int_or_float(item) for item in items])
+    if kind in _INFERRED_NUMBERS:
+        return _exact_numbers(items)
     if kind == "mixed-integer":
         raise ModelError(f"{where}: the labels mix numbers and text; make them all text with .astype(str)")
     if kind == "string" and any(item.endswith("\0") for item in items):
         raise ModelError(f"{where}: a label ends in a NUL character, which NumPy would drop; strip it first")
     if all(isinstance(item, tuple) for item in items):
-        parts = _parts(items, where)
-        return _objects(zip(*(part.tolist() for part in parts), strict=True) if parts else items)
+        parts = [part.tolist() for part in _parts(items, where)]
+        return _objects(zip(*parts, strict=True) if parts else items)
     return _objects(item.decode() if isinstance(item, bytes) else str(item) for item in items)
 
 
-def _parts(combinations: "list[Any] | Labels", where: str) -> list[Labels]:
+def _parts(combinations: "list[tuple[Hashable, ...]] | Labels", where: str) -> list[Labels]:
     """The columns of labels that tuples are made of. Tuples of several lengths have none."""
-    if len(set(map(len, combinations))) != 1:
+    lengths = set(map(len, combinations))
+    if len(lengths) != 1:
         return []
     return [as_labels(_objects(part), where) for part in zip(*combinations, strict=True)]
 
 
-def _plain(item: Any) -> Any:
-    """A label in Python's own types."""
-    if isinstance(item, tuple):
-        return tuple(map(_plain, item))
-    if isinstance(item, np.float32):
-        return float(str(item))
-    return item.item() if isinstance(item, np.number | np.bool_ | np.str_) and item.dtype.kind != "m" else item
+def _in_python(label: object) -> Any:
+    """A label with NumPy's numbers and text as Python's own."""
+    if isinstance(label, tuple):
+        return tuple(map(_in_python, label))
+    if isinstance(label, np.float32):
+        return float(str(label))  # so that 0.1 stays 0.1
+    if isinstance(label, np.number | np.bool_ | np.str_) and not isinstance(label, np.timedelta64):
+        return label.item()
+    return label
 
 
-def _plain_decimal(item: Any) -> int | float:
-    return int(item) if item == int(item) else float(item)
+def _int_or_float(number: Decimal) -> int | float:
+    return int(number) if number == int(number) else float(number)
 
 
-def _exact(items: list[Any]) -> Labels:
-    """Numbers in the plainest type that changes none of them."""
+def _exact_numbers(numbers: list[int | float]) -> Labels:
+    """Numbers in a NumPy type if one changes none of them, and otherwise as objects."""
     import pandas as pd
 
-    plain = np.array(items)
-    is_exact = plain.tolist() == items and (plain.dtype.kind != "f" or float in map(type, items))
-    return pd.Index(plain) if plain.dtype != object and is_exact else _objects(items)
+    array = np.array(numbers)
+    integers_became_floats = array.dtype.kind == "f" and float not in map(type, numbers)
+    if array.dtype == object or integers_became_floats or array.tolist() != numbers:
+        return _objects(numbers)
+    return pd.Index(array)
 
 
 def in_order(labels: Labels) -> Labels:
@@ -147,12 +160,15 @@ def kind_of(labels: Labels) -> str:
 
 
 def are_inexact(labels: Labels) -> bool:
-    """Whether they are floats beyond the range in which each whole number has one of its own."""
-    return labels.dtype.kind == "f" and bool((abs(labels) >= 2.0 ** (np.finfo(labels.dtype).nmant + 1)).any())
+    """Whether they are floats so large that two whole numbers may have been rounded to the same one."""
+    if labels.dtype.kind != "f":
+        return False
+    limit = 2.0 ** (np.finfo(labels.dtype).nmant + 1)
+    return bool((abs(labels) >= limit).any())
 
 
 def positions(labels: Labels, among: Labels) -> np.ndarray:
-    """Where each label stands among distinct others, or −1."""
+    """Where each label stands among distinct others, or −1 if it is not there."""
     if not len(labels) or not len(among):
         return np.full(len(labels), -1)
     if _were_stored_as_text(labels, among):
@@ -163,13 +179,12 @@ def positions(labels: Labels, among: Labels) -> np.ndarray:
     if kind == "tuples":
         return _positions_by_part(labels, among)
     if kind == "times":
-        labels = in_zone(labels, among.tz)
+        return among.get_indexer(in_zone(labels, among.tz))
     if labels.dtype.kind == among.dtype.kind == "f":
-        return _nearest(labels, among)
-    if labels.dtype != among.dtype and kind != "times":  # pandas would compare numbers as floats
-        labels = _objects(labels.tolist())
-        among = _objects(among.tolist())
-    return among.get_indexer(labels) if kind != "intervals" else _objects(among).get_indexer(_objects(labels))
+        return _positions_of_floats(labels, among)
+    if labels.dtype != among.dtype or kind == "intervals":  # pandas would compare as floats, and intervals by overlap
+        return _objects(among.tolist()).get_indexer(_objects(labels.tolist()))
+    return among.get_indexer(labels)
 
 
 def checked_positions(labels: Labels, among: Labels, where: str) -> np.ndarray:
@@ -179,6 +194,7 @@ def checked_positions(labels: Labels, among: Labels, where: str) -> np.ndarray:
 
 
 def _require_comparable(labels: Labels, among: Labels, where: str) -> None:
+    """Refuse labels of another kind than the others, which `where` names, and numbers that may have lost digits."""
     if not len(labels) or not len(among) or _were_stored_as_text(labels, among):
         return
     kind = kind_of(labels)
@@ -210,7 +226,7 @@ def _paired_parts(labels: Labels, among: Labels, where: str) -> list[tuple[Label
 
 
 def _positions_by_part(labels: Labels, among: Labels) -> np.ndarray:
-    """Two combinations are the same if each of their parts is the same label."""
+    """`positions` for tuples, two of which are the same if each of their parts is the same label."""
     pairs = _paired_parts(labels, among, "the labels")
     if not pairs:
         return among.get_indexer(labels)
@@ -220,14 +236,16 @@ def _positions_by_part(labels: Labels, among: Labels) -> np.ndarray:
         known, distinct = factorized(known_part, "")
         known_codes.append(known.tolist())
         codes.append(positions(part, distinct).tolist())
-    return _objects(zip(*known_codes, strict=True)).get_indexer(_objects(zip(*codes, strict=True)))
+    known_tuples = _objects(zip(*known_codes, strict=True))
+    return known_tuples.get_indexer(_objects(zip(*codes, strict=True)))
 
 
-def _nearest(labels: Labels, among: Labels) -> np.ndarray:
-    """Floats are the same label if they differ only by the rounding of the coarser type."""
+def _positions_of_floats(labels: Labels, among: Labels) -> np.ndarray:
+    """`positions` for floats. Two fractions are the same label if they differ only by the coarser type's rounding."""
     rounding = max(np.finfo(labels.dtype).eps, np.finfo(among.dtype).eps)
     order = np.argsort(among.to_numpy())
-    wanted, known = labels.astype(float), among[order].astype(float)
+    wanted = labels.astype(float)
+    known = among[order].astype(float)
     nearest = known.get_indexer(wanted, method="nearest")
     are_whole = (wanted % 1 == 0) & (known[nearest] % 1 == 0)
     is_same = np.isclose(known[nearest], wanted, rtol=np.where(are_whole, 0, 2 * rounding), atol=0)
@@ -236,34 +254,35 @@ def _nearest(labels: Labels, among: Labels) -> np.ndarray:
 
 def _texts(labels: Labels) -> list[str]:
     """Labels as text, in which equal tuples read alike: (1,), (1.0,) and (np.int64(1),)."""
-    texts = (re.sub(r"np\.(True|False)_", r"\1", str(label)) for label in labels)
-    texts = (re.sub(r"np\.\w+\(('[^']*'|[^()]*)\)", r"\1", text) for text in texts)
-    return [re.sub(r"(?<=\d)\.0(?=[,)\]])", "", text) for text in texts]
+
+    def text_of(label: Hashable) -> str:
+        text = re.sub(r"np\.(True|False)_", r"\1", str(label))  # np.True_ is True
+        text = re.sub(r"np\.\w+\(('[^']*'|[^()]*)\)", r"\1", text)  # np.int64(1) is 1
+        return re.sub(r"(?<=\d)\.0(?=[,)\]])", "", text)  # 1.0 is 1
+
+    return list(map(text_of, labels))
 
 
 def joined(*parts: Labels) -> Labels:
     """Labels of one kind, end to end."""
-    if kind_of(parts[0]) == "text":
-        return _objects(str(label) for part in parts for label in part)
-    if kind_of(parts[0]) == "times":
-        return parts[0].append([in_zone(part, parts[0].tz) for part in parts[1:] if len(part)])
-    return _typed(_objects(label for part in parts for label in part), "")
+    head, *rest = parts
+    if kind_of(head) == "times":
+        return head.append([in_zone(part, head.tz) for part in rest if len(part)])
+    labels = _objects(label for part in parts for label in part)
+    return _objects(map(str, labels)) if kind_of(head) == "text" else _canonical(labels, "")
 
 
 def spare_labels(labels: Labels, count: int) -> Labels:
-    """Labels of the same kind that are none of these."""
+    """So many new labels of the same kind, which go on from the last of these."""
     last = in_order(labels)[-1]
     kind = kind_of(labels)
     if kind == "tuples":
-        firsts = as_labels([label[0] for label in labels], "")
-        return _objects((first, *last[1:]) for first in spare_labels(firsts, count).tolist())
-    steps: dict[str, Any] = {
-        "text": "~",
-        "times": np.timedelta64(1, "D"),
-        "durations": np.timedelta64(1, "D"),
-    }
+        heads = as_labels([label[0] for label in labels], "")
+        return _objects((head, *last[1:]) for head in spare_labels(heads, count).tolist())
+    day = np.timedelta64(1, "D")
+    steps: dict[str, Any] = {"text": "~", "times": day, "durations": day}
     step = last.length if kind == "intervals" else steps.get(kind, 1)
-    return _typed(_objects(last + step * (1 + place) for place in range(count)), "")
+    return _canonical(_objects(last + step * number for number in range(1, count + 1)), "")
 
 
 def are_same(labels: Labels, others: Labels) -> bool:
@@ -282,7 +301,7 @@ def folded(labels: Labels) -> list[Hashable]:
     return list(map(fold, labels))
 
 
-def as_coordinate(labels: Labels) -> Any:
+def as_coordinate(labels: Labels) -> "np.ndarray | Labels":
     """The labels as xarray keeps them. ArviZ can read periods, intervals and times with a zone only as objects."""
     if kind_of(labels) == "text":
         return np.array(labels.tolist(), str)
@@ -290,21 +309,21 @@ def as_coordinate(labels: Labels) -> Any:
 
 
 def of_coordinate(index: Labels) -> Labels:
-    """The labels that a coordinate holds."""
-    is_boxed = index.dtype == object and kind_of(index) in ("periods", "intervals", "timestamps")
-    return _typed(index, "") if is_boxed else index
+    """The labels that a coordinate holds: the inverse of `as_coordinate`."""
+    were_made_objects = index.dtype == object and kind_of(index) in ("periods", "intervals", "timestamps")
+    return _canonical(index, "") if were_made_objects else index
 
 
-def time_zone(value: Any) -> Any:
-    """The zone of a column of times, or None."""
-    dtype = getattr(value, "dtype", None)
+def time_zone(value: object) -> Zone:
+    """The zone of a list of times or of a pandas or polars column of them, or None."""
     if isinstance(value, list | tuple) and value:
         return getattr(value[0], "tzinfo", None)
+    dtype = getattr(value, "dtype", None)
     return getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None)
 
 
-def in_zone(times: Any, zone: Any) -> Any:
-    """A `DatetimeIndex` in a zone. Times that have none are read in it, and for no zone others become UTC."""
+def in_zone(times: "pd.DatetimeIndex", zone: Zone) -> "pd.DatetimeIndex":
+    """The times in a zone. Those that have none are read as its local time. With no zone, the others become UTC."""
     if times.tz is not None:
         return times.tz_convert(zone)
     return times if zone is None else times.tz_localize(zone)
@@ -312,21 +331,25 @@ def in_zone(times: Any, zone: Any) -> Any:
 
 def is_ordered(column: Any) -> bool:
     """Whether the order of a column's categories is the user's own, as that of a polars enum always is."""
-    return bool(getattr(column.dtype, "ordered", "enum" in str(column.dtype).lower()))
+    is_enum = "enum" in str(column.dtype).lower()
+    return bool(getattr(column.dtype, "ordered", is_enum))
 
 
 def categories(value: Any) -> Any:
-    """The categories of a column that fixes their order, else None."""
+    """The categories of a pandas categorical or a polars enum, in order; or None for any other value.
+
+    pandas keeps an order even for unordered categories. A polars `Categorical` has none of its own.
+    """
     import pandas as pd
 
     column = nw.from_native(value, series_only=True, pass_through=True)
     if isinstance(column, nw.Series) and isinstance(column.dtype, nw.Enum):
         return list(column.dtype.categories)
-    # pandas keeps an order even for unordered categories; a polars Categorical has none of its own.
-    return value.dtype.categories if isinstance(getattr(value, "dtype", None), pd.CategoricalDtype) else None
+    is_categorical = isinstance(getattr(value, "dtype", None), pd.CategoricalDtype)
+    return value.dtype.categories if is_categorical else None
 
 
-def axes_of(value: Any) -> list[tuple[Any, "Labels | None"]]:
+def axes_of(value: object) -> list[tuple[Any, "Labels | None"]]:
     """The name and the labels of each axis of a pandas, polars or xarray value. Other values have none.
 
     An axis has no labels if they repeat, or only count from 0 and have no name.
@@ -334,29 +357,34 @@ def axes_of(value: Any) -> list[tuple[Any, "Labels | None"]]:
     import pandas as pd
 
     if isinstance(value, pd.Series | pd.DataFrame):
-        axes = [(index.name, index) for index in value.axes]
-    elif hasattr(value, "dims") and hasattr(value, "indexes"):
-        axes = [(None if re.search(r"dim_\d+$", str(dim)) else dim, value.indexes.get(dim)) for dim in value.dims]
-    else:
-        axes = [(None, None), (None, pd.Index(names))] if (names := column_names(value)) else []
-    return [(name, _axis_labels(index, name)) for name, index in axes]
+        return [(index.name, _axis_labels(index, index.name)) for index in value.axes]
+    if hasattr(value, "dims") and hasattr(value, "indexes"):
+        axes = []
+        for dim in value.dims:
+            is_default_name = re.search(r"dim_\d+$", str(dim))
+            name = None if is_default_name else dim
+            axes.append((name, _axis_labels(value.indexes.get(dim), name)))
+        return axes
+    names = column_names(value)
+    return [(None, None), (None, _axis_labels(pd.Index(names), None))] if names else []
 
 
-def _axis_labels(index: Any, name: Any) -> "Labels | None":
-    if index is None or (name is None and index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))):
+def _axis_labels(index: "pd.Index | None", name: Hashable) -> "Labels | None":
+    """The labels of an index, if they tell its entries apart and are more than row numbers."""
+    if index is None:
         return None
-    with contextlib.suppress(ModelError, TypeError):
-        return index if index.dtype.kind in "iu" and index.is_unique else _distinct_labels(index)
+    if index.dtype.kind in "iu":
+        are_row_numbers = name is None and np.array_equal(index, np.arange(len(index)))
+        return index if index.is_unique and not are_row_numbers else None
+    with contextlib.suppress(ModelError, TypeError):  # some are missing, or cannot be hashed
+        _, distinct = factorized(index, "")
+        if len(distinct) == len(index):
+            return distinct
     return None
 
 
-def _distinct_labels(index: Any) -> "Labels | None":
-    distinct = factorized(index, "")[1]
-    return distinct if len(distinct) == len(index) else None
-
-
 def column_names(value: Any) -> list[str] | None:
-    """The names of the columns of a table, or of a labelled matrix, if each has its own."""
+    """The names of the columns of a table or of an xarray matrix, if each has its own."""
     import pandas as pd
 
     is_matrix = hasattr(value, "indexes") and getattr(value, "ndim", 0) == 2
@@ -364,15 +392,17 @@ def column_names(value: Any) -> list[str] | None:
     if not isinstance(columns, list | pd.Index) or isinstance(columns, pd.RangeIndex):
         return None
     names = [str(name) for name in columns]
-    return names if names and len(set(names)) == len(names) else None
+    are_distinct = len(set(names)) == len(names)
+    return names if names and are_distinct else None
 
 
-def with_column_order(table: Any, order: Any) -> Any:
+def with_column_order(table: Any, order: Iterable[str]) -> Any:
     """The table with those of its columns that are listed put in that order, in the places that they held."""
-    own = {name: place for place, name in enumerate(column_names(table) or ())}
-    shared = [own[name] for name in order if name in own]
-    if shared == sorted(shared):
+    place_of = {name: place for place, name in enumerate(column_names(table) or ())}
+    listed = [place_of[name] for name in order if name in place_of]
+    if listed == sorted(listed):
         return table
-    places = np.arange(len(own))
-    places[sorted(shared)] = shared
-    return getattr(table, "iloc", table)[:, places.tolist()]
+    places = np.arange(len(place_of))
+    places[sorted(listed)] = listed
+    by_position = getattr(table, "iloc", table)
+    return by_position[:, places.tolist()]

@@ -10,8 +10,10 @@ import psutil
 
 from ppl._utils.errors import ModelError
 
-_SMALL = 2**24  # bytes, not worth asking the system about
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_SMALL = 2**24  # bytes; so little is not worth asking the system about, nor collecting
+_USABLE_SHARE = 0.8  # of the free memory, which leaves room for the work that goes with a result
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 # By controller, for versions 2 and 1: the limit, the use, and the line of memory.stat for what can be reclaimed.
 _FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
@@ -20,49 +22,63 @@ _FILES = {
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """What each control group above this process still allows. A container sees its host's memory otherwise."""
-    if _MEMBERSHIP.exists():
-        for line in _MEMBERSHIP.read_text().splitlines():
-            _, controller, path = line.split(":", 2)
-            own = Path(path.lstrip("/"))
-            if controller in _FILES:
-                for group in (own, *own.parents):
-                    folder, (limit, used, cached) = _CGROUPS / controller / group, _FILES[controller]
-                    with contextlib.suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
-                        room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                        with contextlib.suppress(OSError):
-                            room += int(
-                                dict(map(str.split, (folder / "memory.stat").read_text().splitlines())).get(cached, 0)
-                            )
-                        yield max(room, 0)
+    """The bytes that each control group above this process still allows. A container sees its host's otherwise."""
+    lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
+    for line in lines:
+        _, controller, path = line.split(":", 2)
+        if controller not in _FILES:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # it is not mounted here, or its limit is "max"
+                yield _room_in_cgroup(_CGROUPS / controller / group, *_FILES[controller])
+
+
+def _room_in_cgroup(folder: Path, limit_file: str, use_file: str, reclaimable_key: str) -> int:
+    room = int((folder / limit_file).read_text()) - int((folder / use_file).read_text())
+    with contextlib.suppress(OSError):
+        lines = (folder / "memory.stat").read_text().splitlines()
+        statistics = dict(map(str.split, lines))
+        room += int(statistics.get(reclaimable_key, 0))
+    return max(room, 0)
 
 
 def _room_in_limits() -> Iterator[int]:
-    """What `ulimit` still allows this process."""
+    """The bytes that each `ulimit` still allows this process."""
     process = psutil.Process()
-    if hasattr(process, "rlimit"):
-        for name, kind in (("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")):
-            if (limit := process.rlimit(getattr(psutil, name))[0]) != psutil.RLIM_INFINITY:
-                yield max(limit - getattr(process.memory_info(), kind), 0)
+    if not hasattr(process, "rlimit"):
+        return
+    for resource, measure in ((psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data")):
+        soft_limit, _ = process.rlimit(resource)
+        if soft_limit != psutil.RLIM_INFINITY:
+            used = getattr(process.memory_info(), measure)
+            yield max(soft_limit - used, 0)
 
 
 def free_memory() -> int:
+    """The bytes that this process may still take, under every limit that it has."""
     return min([psutil.virtual_memory().available, *_room_in_cgroups(), *_room_in_limits()])
 
 
 def fits_in_memory(size: int) -> bool:
-    return size <= _SMALL or size <= 0.8 * free_memory()
+    """Whether there is room for so many bytes."""
+    return size <= _SMALL or size <= _USABLE_SHARE * free_memory()
 
 
 def release_copies(size: int) -> None:
-    """Copies of data of so many bytes. Traces hold them in cycles, and Python's collector counts objects, not bytes."""
+    """Free the spent copies of data of so many bytes, if that is a lot.
+
+    Traces hold them in cycles, and Python's collector would wait, since it counts objects and not bytes.
+    """
     if size > _SMALL:
         gc.collect()
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:
-    if not fits_in_memory(size):
-        amount = format(Decimal(int(size)) / 2**30, ",.1f" if size < 2**60 else ".1e")
-        raise ModelError(
-            f"{what} would take {amount} GiB of memory, and {free_memory() / 2**30:,.1f} GiB is free; {remedy}"
-        )
+    """Refuse `what`, and give the remedy, if there is no room for its `size` in bytes."""
+    if fits_in_memory(size):
+        return
+    gibibytes = Decimal(int(size)) / 2**30  # the size may be beyond a float
+    amount = format(gibibytes, ",.1f" if size < 2**60 else ".1e")
+    free = free_memory() / 2**30
+    raise ModelError(f"{what} would take {amount} GiB of memory, and {free:,.1f} GiB is free; {remedy}")

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 
 def cores() -> int:
+    """How many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

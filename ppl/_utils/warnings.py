@@ -22,7 +22,7 @@ _STRAY = {("ignore", None, category, None, 0) for category in (Warning, RuntimeW
 filters_lock = threading.RLock()  # held by our own warnings, and by calls of ArviZ that ignore every warning
 _calling_threads: list[int] = []  # one for each public call under way
 _wanted: set[object] = set()  # the filters that there were when the first of those began
-_has_overlapped = False
+_has_overlapped = False  # whether two threads have had calls under way since then
 _users: Counter[type] = Counter()  # by category, the contexts that have asked for it
 _in_force: ContextVar[type | None] = ContextVar("the category in force", default=None)
 _is_unlogged = ContextVar("whether the errors of callbacks go unlogged", default=False)
@@ -44,16 +44,18 @@ class _Raised(Warning, metaclass=_Contextual):
 
 
 def warnings_ignored() -> AbstractContextManager[None]:
+    """A context in which this thread shows no warning."""
     return _filtered("ignore", _Ignored, "")
 
 
 def warnings_raised(start_of_message: str) -> AbstractContextManager[None]:
+    """A context in which this thread raises the warnings that begin with this text."""
     return _filtered("error", _Raised, re.escape(start_of_message))
 
 
 @contextmanager
 def callback_errors_unlogged() -> Iterator[None]:
-    """JAX logs the traceback of a callback's error besides raising it, which is noise if the error is expected."""
+    """A context in which JAX raises a callback's error without also logging it, for where the error is expected."""
     logging.getLogger("jax._src.callback").addFilter(_is_logged)
     token = _is_unlogged.set(True)
     try:
@@ -68,11 +70,12 @@ def _is_logged(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def _filtered(action: Literal["ignore", "error"], category: type[Warning], pattern: str) -> Iterator[None]:
+    """Put a contextual category in force, with its filter ahead of every ordinary one."""
     with filters_lock:
         _users[category] += 1
-        categories = [entry[2] for entry in warnings.filters]
-        ahead_of_all_others = itertools.takewhile(lambda each: isinstance(each, _Contextual), categories)
-        if category not in ahead_of_all_others:
+        categories = [each for _, _, each, _, _ in warnings.filters]
+        leading = itertools.takewhile(lambda each: isinstance(each, _Contextual), categories)
+        if category not in leading:
             warnings.filterwarnings(action, pattern, category)
     token = _in_force.set(category)
     try:
@@ -87,7 +90,7 @@ def _filtered(action: Literal["ignore", "error"], category: type[Warning], patte
 
 @contextmanager
 def leaving_filters_as_found() -> Iterator[None]:
-    """Decorates each public call."""
+    """Decorate a public call, so that it removes the filters that other libraries leave on when threads overlap."""
     global _wanted, _has_overlapped
     with filters_lock:
         if not _calling_threads:
@@ -104,7 +107,7 @@ def leaving_filters_as_found() -> Iterator[None]:
 
 
 def drop_stray_filters() -> None:
-    """Call this with `filters_lock` held."""
+    """Remove what overlapping calls have left on. The caller must hold `filters_lock`."""
     if _calling_threads and _has_overlapped:
         _remove(_STRAY - _wanted)
 

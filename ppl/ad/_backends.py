@@ -10,10 +10,10 @@ from jax import Array, lax
 
 from ppl._utils.errors import ModelError, whole_number
 
-Scalar = Callable[[Array], Array]
+ScalarFunction = Callable[[Array], Array]
 ValueAndGradient = Callable[[Array], tuple[Array, Array]]
 
-_default_chunk_size = 40
+_default_chunk_size = 40  # directions; memory grows with them, and most models that need forward mode have fewer
 
 
 @runtime_checkable
@@ -28,7 +28,7 @@ class Backend(Protocol):
         6.0
     """
 
-    def value_and_grad(self, f: Scalar) -> ValueAndGradient:
+    def value_and_grad(self, f: ScalarFunction) -> ValueAndGradient:
         """The function `x -> (f(x), gradient)`, for a vector x.
 
         Args:
@@ -44,6 +44,7 @@ class Backend(Protocol):
 
 
 def is_compiled(backend: Backend) -> bool:
+    """Whether the backend's function may be traced, or must run in Python at each call."""
     return getattr(backend, "compiled", True)
 
 
@@ -78,13 +79,14 @@ class Forward:
         if self.chunk_size is not None:
             whole_number("Forward: chunk_size", self.chunk_size, 1)
 
-    def value_and_grad(self, f: Scalar) -> ValueAndGradient:
+    def value_and_grad(self, f: ScalarFunction) -> ValueAndGradient:
         @jax.jit
         def evaluate(x: Array) -> tuple[Array, Array]:
             chunk = max(1, min(self.chunk_size or _default_chunk_size, x.size))
             value, slope_along = jax.linearize(f, x)
 
             def one_pass(start: Array) -> Array:
+                """The slopes along the next `chunk` coordinates. Any beyond the last coordinate are 0."""
                 directions = jax.nn.one_hot(start + jnp.arange(chunk), x.size, dtype=x.dtype)
                 return jax.vmap(slope_along)(directions.reshape(chunk, *x.shape))
 
@@ -123,7 +125,7 @@ class Reverse:
 
     compiled: bool = True
 
-    def value_and_grad(self, f: Scalar) -> ValueAndGradient:
+    def value_and_grad(self, f: ScalarFunction) -> ValueAndGradient:
         evaluate = jax.jit(jax.value_and_grad(f)) if self.compiled else jax.value_and_grad(f)
 
         def explained(x: Array) -> tuple[Array, Array]:
@@ -143,19 +145,21 @@ class Reverse:
 class Auto:
     """Reverse mode, unless the function has a loop that only forward mode can differentiate."""
 
-    def value_and_grad(self, f: Scalar) -> ValueAndGradient:
-        choice = [Reverse().value_and_grad(f)]
+    def value_and_grad(self, f: ScalarFunction) -> ValueAndGradient:
+        chosen = Reverse().value_and_grad(f)
 
         def evaluate(x: Array) -> tuple[Array, Array]:
+            nonlocal chosen
             try:
-                return choice[0](x)
+                return chosen(x)
             except _LoopError:
-                choice[0] = Forward().value_and_grad(f)
-                return choice[0](x)
+                chosen = Forward().value_and_grad(f)
+                return chosen(x)
 
         return evaluate
 
 
 def backend_key(backend: Backend) -> Hashable:
     """Equal for two backends only if they write the same gradient; None for one of the user's own."""
-    return (backend, _default_chunk_size) if type(backend) in (Auto, Forward, Reverse) else None  # type: ignore[return-value]
+    is_ours = type(backend) in (Auto, Forward, Reverse)
+    return (repr(backend), _default_chunk_size) if is_ours else None

@@ -1,24 +1,28 @@
 """Checks that a gradient is finite, and that it is the gradient of its function."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import numpy as np
 
 from ppl._graph.cache import staged
 from ppl._log_density import LogDensity
+from ppl._utils.arrays import PyTree
 from ppl._utils.errors import ModelError, element, some, warn
 from ppl.ad._backends import Backend, is_compiled
 from ppl.ad._selection import resolve
 
-_TOLERANCE = 1e-5
-_POINTS = 3
+_TOLERANCE = 1e-5  # relative; central differences of a smooth density are far nearer, and a wrong formula far further
+_POINTS = 3  # so that a gradient which is right at one point by chance still shows
+_CANDIDATES = 100  # points that are tried, to find those at which the density is finite
 _ELEMENTS = 20  # of a larger site, this many are checked alone and the rest together
+_STEPS = (1e-5, 1e-3, 1e-7)  # the best for a density of size 1, then one for a noisy density and one for a sharp one
 
 
-def verify_gradient(g: Any) -> bool:
+def verify_gradient(g: PyTree) -> bool:
     """Whether every entry of an array or pytree is finite. If not, a warning names those that are not.
 
     Args:
@@ -31,11 +35,11 @@ def verify_gradient(g: Any) -> bool:
         >>> ppl.ad.verify_gradient({"a": np.ones(2)})
         True
     """
-    faults = [
-        f"{element('gradient' + jax.tree_util.keystr(path), index)} is {np.asarray(leaf)[tuple(index)]}"
-        for path, leaf in jax.tree.leaves_with_path(g)
-        for index in np.argwhere(~np.isfinite(leaf))
-    ]
+    faults = []
+    for path, leaf in jax.tree.leaves_with_path(g):
+        name = "gradient" + jax.tree_util.keystr(path)
+        array = np.asarray(leaf)
+        faults += [f"{element(name, index)} is {array[tuple(index)]}" for index in np.argwhere(~np.isfinite(array))]
     if faults:
         warn(f"the gradient is not finite: {some(faults)}")
     return not faults
@@ -86,47 +90,69 @@ def check_gradient(
     """
     if not isinstance(model, LogDensity) and not hasattr(model, "log_density"):
         raise ModelError(f"check_gradient takes a model called with its data, or a LogDensity, not {model!r}")
-    chosen, rng = resolve(backend), np.random.default_rng(seed)
+    chosen = resolve(backend)
+    generator = np.random.default_rng(seed)
     with jax.enable_x64(True):  # differences in float32 would be all noise
         density = model if isinstance(model, LogDensity) else model.log_density()
-        evaluate: Callable[..., Any] = chosen.value_and_grad(density)
-        evaluate = staged(evaluate, np.zeros(density.dim)) if is_compiled(chosen) else evaluate
-        errors: dict[str, list[float]] = {name: [] for name in density._coordinates}
-        candidates = (rng.uniform(-1, 1, density.dim) for _ in range(100))
-        finite = (x for x in candidates if np.isfinite(evaluate(x)[0]))
-        points = [x for _, x in zip(range(_POINTS), finite, strict=False)]
-        if not points:
-            raise ModelError(
-                "check_gradient: the density is not finite at any of 100 points; ppl.sample names the cause"
-            )
-        for x in points:
-            gradients = np.asarray(evaluate(x)[1])
-            for name, part in density._coordinates.items():
-                for index, weights in _directions(part, rng):
-                    direction = np.zeros(density.dim)
-                    direction[index] = weights
-                    claimed = float(np.sum(gradients[index] * weights))
-                    errors[name].append(_error(lambda x: float(evaluate(x)[0]), x, direction, claimed))
-    report = GradientReport({name: float(np.max(found, initial=0)) for name, found in errors.items()})
+        evaluate = chosen.value_and_grad(density)
+        if is_compiled(chosen):
+            evaluate = staged(evaluate, np.zeros(density.dim))
+        report = GradientReport(_errors_by_site(density, evaluate, generator))
     if not report:
         warn(f"the gradient disagrees with finite differences:\n{report}")
     return report
 
 
-def _directions(part: slice, rng: np.random.Generator) -> list[tuple[Any, Any]]:
-    order = rng.permutation(np.arange(part.start, part.stop))
+def _errors_by_site(
+    density: LogDensity, evaluate: Callable[..., tuple[jax.Array, jax.Array]], generator: np.random.Generator
+) -> dict[str, float]:
+    """The worst error in each site's part of the gradient, over some random points."""
+
+    def value_at(x: np.ndarray) -> float:
+        return float(evaluate(x)[0])
+
+    candidates = (generator.uniform(-1, 1, density.dim) for _ in range(_CANDIDATES))
+    points = list(itertools.islice((x for x in candidates if np.isfinite(value_at(x))), _POINTS))
+    if not points:
+        raise ModelError(
+            f"check_gradient: the density is not finite at any of {_CANDIDATES} points; ppl.sample names the cause"
+        )
+    errors = dict.fromkeys(density._coordinates, 0.0)
+    for x in points:
+        gradient = np.asarray(evaluate(x)[1])
+        for name, part in density._coordinates.items():
+            for direction in _directions(part, density.dim, generator):
+                is_moved = direction != 0  # another site's NaN must not be blamed on this one
+                claimed = float(gradient[is_moved] @ direction[is_moved])
+                errors[name] = max(errors[name], _error(value_at, x, direction, claimed))
+    return errors
+
+
+def _directions(part: slice, dim: int, generator: np.random.Generator) -> Iterator[np.ndarray]:
+    """Unit vectors along some coordinates of a site, and then one that mixes the rest with random signs."""
+    order = generator.permutation(np.arange(part.start, part.stop))
+    for coordinate in order[:_ELEMENTS]:
+        yield 1.0 * (np.arange(dim) == coordinate)
     rest = order[_ELEMENTS:]
-    together = [(rest, rng.choice([-1, 1], len(rest)) / np.sqrt(len(rest)))] if len(rest) else []
-    return [(index, 1.0) for index in order[:_ELEMENTS]] + together
+    if len(rest):
+        mixed = np.zeros(dim)
+        mixed[rest] = generator.choice([-1, 1], len(rest)) / np.sqrt(len(rest))
+        yield mixed
 
 
 def _error(f: Callable[[np.ndarray], float], x: np.ndarray, direction: np.ndarray, claimed: float) -> float:
-    """How far a gradient is from central differences, beyond their rounding, at the step that suits best."""
+    """How far a claimed slope is from central differences, beyond their rounding, at the step that suits best.
+
+    It is infinite if the slope is NaN.
+    """
     best = np.inf
-    for step in (1e-5, 1e-3, 1e-7):
-        above, below = f(x + step * direction), f(x - step * direction)
-        gradient, rounding = (above - below) / (2 * step), 4 * np.spacing(abs(above)) / step
-        best = np.fmin(best, np.maximum(abs(gradient - claimed) - rounding, 0) / max(1, abs(gradient)))
+    for step in _STEPS:
+        above = f(x + step * direction)
+        below = f(x - step * direction)
+        slope = (above - below) / (2 * step)
+        rounding = 4 * np.spacing(abs(above)) / step
+        excess = np.maximum(abs(slope - claimed) - rounding, 0)
+        best = np.fmin(best, excess / max(1, abs(slope)))
         if best <= _TOLERANCE / 10:
             break
-    return best
+    return float(best)

@@ -1,7 +1,6 @@
 """NumPy code with a hand-written gradient, as a function that JAX can trace and differentiate."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +29,9 @@ def external(value_and_grad: Callable[[np.ndarray], tuple[Numbers, Numbers]]) ->
     """
     name = getattr(value_and_grad, "__name__", "the function")
 
-    def on_host(x: Any) -> tuple[np.ndarray, np.ndarray]:
-        value, gradient = (np.asarray(part, x.dtype) for part in value_and_grad(np.array(x)))
+    def on_host(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        results = value_and_grad(x.copy())  # JAX's array is read-only
+        value, gradient = (np.asarray(result, x.dtype) for result in results)
         if value.shape or gradient.shape != x.shape:
             raise ModelError(
                 f"external: {name} must return one number and a gradient of shape {x.shape}, "

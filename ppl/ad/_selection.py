@@ -22,6 +22,7 @@ def resolve(backend: Backend | str | None) -> Backend:
 
 
 def _given(backend: Backend | str) -> Backend:
+    """The backend that a user has named or passed."""
     if isinstance(backend, str) and backend in _NAMED:
         return _NAMED[backend]
     if isinstance(backend, Backend) and not isinstance(backend, type):
@@ -95,4 +96,5 @@ def set_safe(flag: bool) -> None:
 
 
 def is_safe() -> bool:
+    """Whether `set_safe` is on."""
     return _safe
