@@ -24,6 +24,8 @@ from ppl._language.statements import (
 )
 from ppl._log_density import LogDensity
 from ppl._model import Model, model, submodel
+from ppl._prediction.effects.effect import effect
+from ppl._prediction.effects.plot import plot_effect
 from ppl._prediction.predictive import posterior_predictive, predict
 from ppl._prediction.prior import prior_predictive
 from ppl._scoring.cross_validation import cross_validate
@@ -60,6 +62,7 @@ __all__ = [
     "dim",
     "distributions",
     "draw",
+    "effect",
     "factor",
     "gp",
     "index",
@@ -73,6 +76,7 @@ __all__ = [
     "observe",
     "optimize",
     "param",
+    "plot_effect",
     "posterior_predictive",
     "predict",
     "prior_predictive",

@@ -48,7 +48,7 @@ def tables_of(
     return tabulate(plan, layout.sites, given)[1]
 
 
-def draw_key(seed: Any, number: Array) -> Array:
+def draw_key(seed: Any, number: Array | int) -> Array:
     """A random key that depends on the seed and on the draw's number alone."""
     words = np.random.SeedSequence(seed).generate_state(2)
     return random.fold_in(random.wrap_key_data(jnp.asarray(words), impl="threefry2x32"), number)
@@ -61,12 +61,14 @@ def some_draws(values: Arrays, count: int, wanted: int) -> list[Arrays]:
 
 
 def in_batches(
-    one: ForOneDraw, values: Arrays, count: int, layout: Layout, seed: Any = 0, cells: int = 1
+    one: ForOneDraw, values: Arrays, count: int, layout: Layout, seed: Any = 0, cells: int = 1, repeats: int = 1
 ) -> Iterator[Arrays]:
     """Small enough to bound the working memory.
 
-    `cells` is the size of the largest array that `one` makes besides the model's own.
+    `cells` is the size of the largest array that `one` makes besides the model's own. Each draw comes `repeats` times
+    in a row, with another random key each time.
     """
+    count *= repeats
     largest = max(layout.graph.largest(), layout.largest_table, cells)
     batch = int(np.clip(_BATCH_NUMBERS // largest, 1, min(count, _MAX_BATCH))) if layout.is_traceable else 1
 
@@ -75,7 +77,7 @@ def in_batches(
 
     def inputs(start: int) -> tuple[Arrays, np.ndarray]:
         rows = np.minimum(np.arange(start, start + batch), count - 1).astype(np.uint32)  # the last batch is padded
-        return {name: array[rows] for name, array in values.items()}, rows
+        return {name: array[rows // repeats] for name, array in values.items()}, rows
 
     def in_python(values: Arrays, rows: np.ndarray) -> dict[str, Any]:
         found = numbered({name: array[0] for name, array in values.items()}, jnp.asarray(rows[0]))

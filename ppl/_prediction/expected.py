@@ -11,7 +11,7 @@ from ppl._utils.errors import ModelError
 def expected_value(site: Site, remedy: str) -> Array:
     """That of an outcome in a running body. It has the site's shape, and then an axis for the classes if there are any.
 
-    It is NaN wherever the distribution's parameters are invalid.
+    It is NaN wherever the parameters are invalid, or leave the distribution no mean.
     """
     distribution = site.distribution
     classes = distribution._classes
@@ -21,9 +21,7 @@ def expected_value(site: Site, remedy: str) -> Array:
         value = distribution.mean if classes is None else distribution.probabilities
     except ModelError as error:
         raise ModelError(f"{site.where}: {error}; {remedy}") from error
-    shape = site.shape if classes is None else (*site.shape, classes)
-    is_valid = jnp.expand_dims(distribution._is_valid(), range(site.batch_ndim - len(shape), 0))
-    return jnp.broadcast_to(jnp.where(is_valid, value, jnp.nan), shape)
+    return jnp.broadcast_to(value, site.shape if classes is None else (*site.shape, classes))
 
 
 def require_finite(site: Site, expected: np.ndarray, remedy: str) -> None:

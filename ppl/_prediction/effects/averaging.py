@@ -1,0 +1,98 @@
+"""The weighted average over the rows of a site, within each level of a column."""
+
+import math
+
+import numpy as np
+import scipy
+
+from ppl._language.interpreter import Site, along_first
+from ppl._language.layout import Layout
+from ppl._matching.matching import Matched
+from ppl._prediction.effects.column import ModelInput
+from ppl._utils.errors import ModelError, at, first, some
+from ppl._utils.labels import as_labels, positions
+
+
+class RowAverage:
+    """Averages arrays of a site's shape along their first axis, within each group of rows. Other axes stay.
+
+    `weights` has the site's shape. `groups` has a code for each row, from 0 up with none skipped.
+    """
+
+    def __init__(self, weights: np.ndarray, groups: np.ndarray) -> None:
+        self.weights = weights
+        self.groups = groups
+        self.shape = (groups.max() + 1, *weights.shape[1:])
+        width = math.prod(weights.shape[1:])
+        cells = (groups[:, None] * width + np.arange(width)).ravel()
+        totals = np.bincount(cells, weights.ravel())
+        self.has_empty_cell = bool((totals == 0).any())
+        entries = np.flatnonzero(weights)  # what has no weight may be NaN
+        shares = weights.ravel()[entries] / totals[cells[entries]]
+        self._matrix = scipy.sparse.csr_array((shares, (cells[entries], entries)), (len(totals), weights.size))
+
+    def __call__(self, batch: np.ndarray) -> np.ndarray:
+        """From an array by draw, the site's axes and any classes, to one with groups in place of the rows."""
+        classes = batch.shape[1 + self.weights.ndim :]
+        by_entry = batch.reshape(len(batch), self.weights.size, -1).swapaxes(0, 1)
+        by_cell = self._matrix @ by_entry.reshape(self.weights.size, -1)
+        by_draw = by_cell.reshape(len(by_cell), len(batch), -1).swapaxes(0, 1)
+        return by_draw.reshape(len(batch), *self.shape, *classes)
+
+
+def row_average(matched: Matched, site: Site, by: ModelInput | None) -> RowAverage:
+    """The average over a site's rows, in which each counts as often as its frequency weight says."""
+    layout = matched.layout
+    if not math.prod(site.shape):
+        raise ModelError(f"{site.where} has no rows to average over; call the model with some")
+    if site.dims and layout.dimensions[site.dims[0]].given is not None:
+        raise ModelError(
+            f'{site.where} has a row for each fitted "{site.dims[0]}", and the data lists other levels; pass every '
+            "fitted level, in the fitted order, and mark those of interest in a column for by="
+        )
+    weights = np.broadcast_to(along_first(_frequencies(layout, site), len(site.shape)), site.shape)
+    groups = np.zeros(site.shape[:1] or 1, int) if by is None else _groups(matched, site, by)
+    average = RowAverage(weights, groups)
+    if average.has_empty_cell:
+        raise ModelError(f"{site.where}: all the rows of an average have the weight 0; leave those rows out")
+    return average
+
+
+def _frequencies(layout: Layout, site: Site) -> np.ndarray:
+    """An outcome's own weights. A deterministic site takes those of the outcomes that have its rows."""
+    with_its_rows = [each for each in layout.likelihoods.values() if each.shape[:1] == site.shape[:1]]
+    outcomes = [site] if site.kind == "observe" else with_its_rows
+    weighted = {each.where: each.weights for each in outcomes if each.weights is not None}
+    if not weighted:
+        return np.ones(())
+    weights, *others = (np.asarray(each, float) for each in weighted.values())
+    are_shared = all(np.array_equal(weights, other) for other in others)
+    if not are_shared or weights.shape != site.shape[: weights.ndim]:
+        raise ModelError(
+            f"{site.where} has the rows of {some(weighted)}, but no one weight for each of its entries; name an "
+            "outcome as var_name"
+        )
+    return weights
+
+
+def _groups(matched: Matched, site: Site, by: ModelInput) -> np.ndarray:
+    """Each row's place among the levels of `by`."""
+    if not site.shape or by.values.shape != site.shape[:1]:
+        raise ModelError(
+            f"by={by.name!r} has the shape {by.values.shape}, but it needs one value for each row of {site.where}, "
+            f"whose shape is {site.shape}; filter or reshape the table outside the model"
+        )
+    if not by.is_present.all():
+        raise ModelError(
+            f"by={by.name!r} is missing{at(first(~by.is_present))}; drop those rows, or give them a label such as "
+            '"unknown"'
+        )
+    assert matched.comparison is not None
+    causes = {extent.causes.get(site.name) for extent in matched.comparison.verdict.extents if extent.is_rows}
+    follows_labels = any(0 in each.moved for each in matched.layout.sites.values() if each.shape[:1] == site.shape[:1])
+    if follows_labels or not causes <= {None, "in order"}:
+        raise ModelError(
+            f"the rows of {site.where} may not be in the order of by={by.name!r}, since the body sorts them or works "
+            "something out from all of them; sort the table outside the model, and keep a statistic with ppl.constant"
+        )
+    return positions(as_labels(by.values, by.name), by.levels)

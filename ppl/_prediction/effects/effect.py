@@ -1,0 +1,220 @@
+"""`ppl.effect`: set a column in every row, and average the expected outcome."""
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ppl._fit.fit import Fit, groups_of
+from ppl._fit.replaying import Arrays, by_chain, count_draws, like
+from ppl._language.interpreter import Site, along_first
+from ppl._matching.matching import Matched, explained
+from ppl._matching.new_levels import NewLevels
+from ppl._model import Model, as_model
+from ppl._prediction.as_new import AsNew, match_as_new
+from ppl._prediction.effects.averaging import RowAverage, row_average
+from ppl._prediction.effects.column import ModelInput
+from ppl._prediction.effects.labelling import as_dataset
+from ppl._prediction.effects.noise import without_noise
+from ppl._prediction.effects.slope import FiniteDifference, finite_difference
+from ppl._prediction.effects.statistics import check_no_statistic
+from ppl._prediction.effects.what_if import WITHOUT_A_MEAN, ChangedModel, WhatIf, changed_model
+from ppl._prediction.model_checks import failed_checks, report_checks
+from ppl._prediction.own_outcomes import check_replicated, reads_own_values
+from ppl._prediction.results import thinned
+from ppl._utils.arrays import Numbers
+from ppl._utils.errors import ModelError, quoted, resolve_seed, some
+from ppl._utils.labels import Labels
+from ppl._utils.memory import require_memory
+from ppl._utils.warnings import leaving_filters_as_found
+
+if TYPE_CHECKING:
+    from xarray import Dataset
+
+
+@leaving_filters_as_found()
+def effect(
+    model: Model,
+    fit: Fit,
+    of: str,
+    *,
+    at: Numbers | Sequence[Hashable] | None = None,
+    by: str | None = None,
+    var_name: str | None = None,
+    new_levels: NewLevels = "error",
+    as_new: AsNew = None,
+    alone: bool = False,
+    draws: int | None = None,
+    seed: int | None = None,
+) -> "Dataset":
+    """The average expected outcome of a model's rows, had a column had each of some values in all of them.
+
+    The other columns keep their values, and each row counts as often as its weight says. An outcome that has classes
+    gives their probabilities, and any other its mean.
+
+    Args:
+        model: a model called with the rows to average over; outcomes may be None.
+        fit: from `sample`, `approximate` or `load`, with every parameter kept.
+        of: the name of a column of the model's table, or of one of its arguments.
+        at: the values to set it to; by default a factor's levels, or a grid over a number's range.
+        by: the name of a column, within each level of which to average.
+        var_name: the outcome, if there are several; or a deterministic site that has a value for each row.
+        new_levels, alone: as for `predict`, if the rows are not the fitted ones.
+        as_new: by dimension, "typical" to put its effects at their prior's centre, or "sample" to average over their
+            population.
+        draws: how many of each chain to use, evenly spread.
+        seed: fixes whatever is drawn afresh.
+
+    Returns:
+        An `xarray.Dataset` by chain and draw, with dimensions named after `of` and `by`. `expected` is the average at
+        each value, and `contrast` is that less the average at the first. If the outcome has a derivative in the
+        column, `slope` is the average of that at each row's own value.
+
+    Example:
+        >>> @ppl.model
+        ... def line(x, y):
+        ...     ppl.observe("y", dist.Normal(ppl.param("b", dist.Normal(0, 5)) * ppl.data("x", x), 1), y)
+        >>> model = line([1.0, 2.0, 4.0], [2.1, 3.9, 8.2])
+        >>> ppl.effect(model, ppl.sample(model, seed=1, progress=False), "x", at=[0, 1])["contrast"].shape
+        (4, 1000, 2)
+    """
+    # The body meets values of our choosing, and a result that is not finite is refused.
+    with explained("effect"), np.errstate(all="ignore"):
+        model = as_model(model, "effect")
+        groups = groups_of(fit, "effect", needs="posterior")
+        posterior = thinned(groups["posterior"], draws)
+        count = count_draws(posterior)
+        seed = resolve_seed(seed)
+        wanted = [var_name] if isinstance(var_name, str) else []
+        matched = match_as_new(model, groups | {"posterior": posterior}, "effect", new_levels, as_new, wanted, alone)
+        site = _site_to_average(matched, var_name)
+        column = _column_to_set(matched, site, of)
+        groups_by = None if by is None else ModelInput(matched.model, by, "by")
+        average = row_average(matched, site, groups_by)
+
+        assert matched.comparison is not None
+        is_continuous = column.is_number and _takes_any_number(matched, column)
+        if at is None:
+            values = column.default_values(is_continuous)
+        else:
+            values = column.checked_values(at, has_every_level=matched.comparison.may_be_fitted)
+        cells = count * len(values) * int(np.prod(average.shape))
+        require_memory(64 * cells, "the result", "use fewer draws, fewer values in at, or a by with fewer levels")
+        arrays = _estimates(matched, site, column, values, average, is_continuous, count, seed)
+
+        is_factor = column.is_whole and not is_continuous
+        is_curve = len(values) > 2 and (column.is_time or column.is_number) and not is_factor
+        result = as_dataset(by_chain(arrays, posterior), site, matched.layout, column, values, groups_by, is_curve)
+        return like(result, posterior).assign_attrs(seed=seed)
+
+
+def _site_to_average(matched: Matched, var_name: str | None) -> Site:
+    """The named site, or else the one outcome that is not an imputed predictor."""
+    layout = matched.layout
+    outcomes = [name for name, site in layout.of_kind("observe").items() if site.completed is None]
+    allowed = list(layout.of_kind("observe", "deterministic"))
+    if var_name is None and len(outcomes) == 1:
+        var_name = outcomes[0]
+    if var_name not in allowed:
+        choices = some(map(repr, dict.fromkeys(outcomes + allowed)), 20)
+        raise ModelError(f"var_name must name the outcome or deterministic site to average: one of {choices}")
+    site = layout.sites[var_name]
+    check_replicated(matched, layout.of_kind("observe"))
+    if site.family == "VonMises":
+        raise ModelError(f"{site.where} is an angle, and angles have no plain average; {WITHOUT_A_MEAN}")
+    if site.family == "Censored" and reads_own_values(matched.model, layout, site):
+        raise ModelError(
+            f"{site.where} is censored at bounds that are made from its own values, as survival times are, so its mean "
+            f"would depend on which rows were cut short; call the model with no row censored, or {WITHOUT_A_MEAN}"
+        )
+    return site
+
+
+def _column_to_set(matched: Matched, site: Site, name: str) -> ModelInput:
+    column = ModelInput(matched.model, name, "of")
+    if column.values.ndim > 1 and column.values.shape != site.shape:
+        raise ModelError(
+            f"of={name!r} has the shape {column.values.shape}, so it may hold several predictors; pass the model a "
+            "table with named columns, and name one of those"
+        )
+    return column
+
+
+def _takes_any_number(matched: Matched, column: ModelInput) -> bool:
+    """Whether the body runs with a row moved a little towards the others, as it does not if they are labels."""
+    own = column.levels[np.isfinite(column.levels)].to_numpy(float)
+    gap = own[1] - own[0] if len(own) > 1 else abs(own[0]) or 1.0
+    between = own[0] + gap / np.pi  # which is no whole number, and no likely label
+    try:
+        changed_model(matched, column, np.where(column.values == own[0], between, column.values))
+    except ModelError:
+        return False
+    return True
+
+
+def _estimates(
+    matched: Matched,
+    site: Site,
+    column: ModelInput,
+    values: Labels,
+    average: RowAverage,
+    is_continuous: bool,
+    count: int,
+    seed: int,
+) -> Arrays:
+    """The variables of the result, by draw, by value but for the slope, and then as `average` gives them."""
+
+    def model_at(place: int) -> ChangedModel:
+        value = values[[place]]
+        try:
+            changed = changed_model(matched, column, column.filled_with(value))
+        except ModelError as error:
+            raise ModelError(
+                f"with {column.name!r} set to {quoted(value)[0]} in every row, {error}. List values that the model "
+                "can take with at=, or call it with its outcomes left out"
+            ) from error
+        failed = failed_checks(changed.model, changed.layout, matched.values, count, matched.unseen)
+        report_checks("effect", failed, is_fitted=False)
+        return changed
+
+    # Only the models at the two ends are kept, since each holds arrays as long as the rows.
+    ends = {place: model_at(place) for place in {0, len(values) - 1}}
+    what_if = WhatIf(matched, site, column, list(ends.values()), count, seed)
+    for place in ends:
+        check_no_statistic(what_if, column.filled_with(values[[place]]))
+    slope = _slope_plan(what_if, average) if is_continuous else None
+
+    def estimate(repeats: int, number: int) -> Arrays:
+        models = (ends.get(place) or model_at(place) for place in range(len(values)))
+        expected = np.stack([what_if.averages(each, average, repeats, number) for each in models], axis=1)
+        arrays = {"expected": expected, "contrast": expected - expected[:, :1]}
+        if slope is not None:
+            difference, over_present = slope
+            lower = what_if.averages(what_if.changed(difference.lower), over_present, repeats, number)
+            upper = what_if.averages(what_if.changed(difference.upper), over_present, repeats, number)
+            arrays["slope"] = (upper - lower) / difference.width
+        return arrays
+
+    arrays = without_noise(estimate) if what_if.drawn else estimate(1, 0)
+    if len(values) > 1 and slope is None and not arrays["contrast"].any():
+        raise ModelError(
+            f"{site.where} is the same at every value of {column.name!r}, so the body does not read it there, or only "
+            "through ppl.constant; name a column that it reads, and work out any square or dummy of it in the model"
+        )
+    return arrays
+
+
+def _slope_plan(what_if: WhatIf, average: RowAverage) -> tuple[FiniteDifference, RowAverage] | None:
+    """How to take the slope, and its average over the rows that have a value of their own; or None if there is none."""
+    column = what_if.column
+    if not column.is_present.all():
+        if column.values.shape != average.weights.shape[: column.values.ndim]:
+            return None
+        average = RowAverage(average.weights * along_first(column.is_present, average.weights.ndim), average.groups)
+    if average.has_empty_cell or not what_if.has_smooth_draws:
+        return None
+    difference = finite_difference(what_if, average)
+    if difference is None:
+        return None
+    check_no_statistic(what_if, difference.upper)
+    return difference, average
