@@ -13,9 +13,9 @@ from scipy.special import expit, log_expit
 
 import ppl
 from ppl import distributions as dist
-from ppl._rewrites.likelihood.surrogate import quadratic, rewrite
 from ppl.inference._runtime.gibbs_run import GibbsRun
 from ppl.inference._runtime.surrogate_run import SurrogateRun
+from ppl.inference._surrogate import costs, quadratic, request
 
 BATCH = 10  # replications in one fit
 ERRORS = np.array([0.1, 0.3, 1.0, 3.0])
@@ -186,7 +186,11 @@ def tall(seed):
 
     truth = {"beta": rng.normal(0, 0.3, (1, 2))}
     y = rng.random(len(PREDICTOR)) < expit(predictor(truth)[0])
-    with patch.multiple(rewrite, MIN_WORK=1000, fitted=_spoilt), patch.object(SurrogateRun, "_judge", lambda *_: None):
+    with (
+        patch.object(costs, "MIN_WORK", 1000),
+        patch.object(request, "fitted", _spoilt),
+        patch.object(SurrogateRun, "_judge", lambda *_: None),
+    ):
         fit = ppl.sample(_logistic(y), chains=2, warmup=60, draws=100, thin=10, seed=seed, progress=False)
     assert "surrogate_acceptance" in fit.posterior.attrs
     draws = _by_replication(fit, truth, 1)

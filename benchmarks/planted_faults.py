@@ -35,9 +35,9 @@ FAULTS = {
         "default=-np.inf) < np.inf",
     ),
     "a rewrite drops a copy": (
-        "_speedups/peephole.py",
-        "mode=mode).sum(",
-        "mode=mode)[1:].sum(",
+        "_speedups/devices.py",
+        "tables.sum(",
+        "tables[1:].sum(",
     ),
     "literals left out of the cache key": (
         "_graph/graph.py",

@@ -25,6 +25,11 @@ def million():
     return x, (rng.random(len(x)) < expit(predictor - 0.5)).astype(float)
 
 
+def wide():
+    rng, x, predictor = _design(40_000, 700)
+    return x, (rng.random(len(x)) < expit(predictor - 0.5)).astype(float)
+
+
 def counts():
     rng, x, predictor = _design(300_000, 10)
     return x, rng.negative_binomial(3, 3 / (3 + np.exp(1 + predictor / 2)))
@@ -86,4 +91,5 @@ MODELS = {
     "negative binomial": (counts, negative_binomial),
     "Student-t": (heavy_tails, student),
     "rare events": (rare_events, logistic),
+    "700 predictors": (wide, logistic),
 }

@@ -103,14 +103,6 @@ class Correction(Protocol):
         """The spread of the log weights over some draws, and why the surrogate will not do, if so."""
 
 
-class Wanted(NamedTuple):
-    """A request for a surrogate: about the likelihood's mode, unless it has a centre or was stored."""
-
-    bulk: Callable[[], np.ndarray]  # the positions that the chains' starts lead to on the exact density, in rows
-    centre: np.ndarray | None = None
-    stored: Mapping[str, np.ndarray] | None = None
-
-
 class Rewritten(NamedTuple):
     """A log density whose large likelihoods take a quicker way. It is the sum of the graph over the parts."""
 

@@ -15,11 +15,11 @@ from ppl._diagnostics.convergence import has_converged
 from ppl._diagnostics.diagnostics import judged_part
 from ppl._fit.fit import Groups, groups_of
 from ppl._language.layout import Layout
-from ppl._mixed_model import NotMixed
 from ppl._model import Model
+from ppl._regression.normal_prior import NotMixed
 from ppl._rewrites.mixed import mixed_model
 from ppl._rewrites.target import Form
-from ppl._target import Target, Wanted
+from ppl._target import Target
 from ppl._utils.errors import ModelError
 from ppl._utils.memory import require_memory
 from ppl.ad import Reverse
@@ -38,6 +38,7 @@ from ppl.inference._runtime.gibbs_run import GibbsRun, Sweeps
 from ppl.inference._runtime.hamiltonian_run import HamiltonianRun
 from ppl.inference._runtime.run import HandOver, Run
 from ppl.inference._runtime.surrogate_run import PoorSurrogate, SurrogateRun
+from ppl.inference._surrogate.request import Wanted
 
 # Gibbs repays its longer compiling from so many coordinates and rows: many of either, and some of the other.
 _WORTH_GIBBS = (500, 1000), (100, 20_000)
@@ -126,7 +127,7 @@ class Launcher:
         layout = self.source.layout
         assert layout is not None
         affordable = math.inf if is_asked else costs.sweeps_for_a_draw_of_nuts(plan, layout.graph.operations())
-        can_start = plan.design.model.can_start_from(_given_names(settings.init))
+        can_start = plan.design.prior.can_start_from(_given_names(settings.init))
         if not (is_asked or began or (plan.design.trees and can_start and affordable >= 1)):
             return None
         settings = replace(settings, sampler=Gibbs())

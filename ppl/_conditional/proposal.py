@@ -7,7 +7,8 @@ import numpy as np
 
 from ppl._conditional.batches import pilot
 from ppl._conditional.joint import Programs, UnitDensity, log_sum
-from ppl._conditional.laplace import LaplaceFit, find_modes, newton, times
+from ppl._conditional.laplace import LaplaceFit, find_modes, newton
+from ppl.inference._curvature import times
 
 _BROAD_SHARE = 0.25
 _SURVEYED = 32  # proposals at each draw of the pilot

@@ -4,36 +4,33 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ppl._graph.graph import Equation, Graph
+from ppl._utils.arrays import PyTree
 
-Values = Mapping[int, Any]  # by variable
+Values = Mapping[int, Any]  # by variable: NumPy's arrays on the host, and JAX's in a trace
 
 
 class Expression(NamedTuple):
+    """A function, with the variables whose values it must be given."""
+
     variables: tuple[int, ...]
-    of: Callable[[Values], Any]
+    of: Callable[[Values], PyTree]
 
     @classmethod
     def at(cls, variable: int) -> "Expression":
+        """The value of one variable."""
         return cls((variable,), operator.itemgetter(variable))
 
     @classmethod
-    def made(cls, function: Callable[..., Any], *parts: "Expression") -> "Expression":
+    def made(cls, function: Callable[..., PyTree], *parts: "Expression") -> "Expression":
+        """A function of the values of other expressions."""
         variables = tuple(variable for part in parts for variable in part.variables)
         return cls(variables, lambda values: function(*(part.of(values) for part in parts)))
 
+    @classmethod
+    def added(cls, *parts: "Expression") -> "Expression":
+        """The sum of other expressions."""
+        return cls.made(lambda first=0.0, *others: sum(others, first), *parts)
 
+
+ZERO = Expression((), lambda _: 0.0)
 ONE = Expression((), lambda _: 1.0)
-
-
-def with_expressions(graph: Graph, expressions: Mapping[int, Expression]) -> Callable[..., Any]:
-    """The graph as a function, in which these variables take their values from expressions of earlier ones."""
-    values = dict(graph.literals)
-
-    def apply(equation: Equation, *operands: Any) -> Any:
-        values.update(zip(equation.inputs, operands, strict=True))
-        for output in expressions.keys() & set(equation.outputs):
-            return expressions[output].of(values)
-        return equation.bind(*operands)
-
-    return lambda *arguments: graph.run(apply, arguments)

@@ -10,10 +10,11 @@ Every array of a term broadcasts to the value's shape followed by the term's wid
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,25 +24,27 @@ from ppl._graph.dependence import Dependence, Read
 from ppl._graph.expression import Values
 from ppl._graph.graph import Equation
 from ppl._graph.propagation import Domain
-from ppl._utils.arrays import Shape, namespace
+from ppl._utils.arrays import Shape, Tensor, namespace
 
+# Beyond these bounds a value is left whole. They keep the analysis itself quick, since products multiply its terms.
 _MAX_TERMS = 256
 _MAX_NESTED_WIDTH = 64  # of a sum within a sum, whose arrays are repeated for it
 
 
 class Lookup(NamedTuple):
-    """`function(variable.ravel()[codes])`."""
+    """The elements `function(variable.ravel()[codes])`."""
 
     variable: int
-    codes: Any
+    codes: np.ndarray  # or traced, in a function of some of the rows
     function: str | None = None  # "log" or "reciprocal"
 
-    def value(self, values: Values) -> Any:
+    def value(self, values: Values) -> Tensor:
         table = values[self.variable]
         xp = namespace(table)
-        if isinstance(self.codes, np.ndarray) and is_identity(self.codes, xp.size(table)):
+        has_known_codes = isinstance(self.codes, np.ndarray)
+        if has_known_codes and is_identity(self.codes, xp.size(table)):
             taken = xp.reshape(table, self.codes.shape)
-        elif xp is np and isinstance(self.codes, np.ndarray):
+        elif has_known_codes and xp is np:
             taken = np.ravel(table)[self.codes]
         else:
             taken = jnp.ravel(table).at[self.codes].get(mode="promise_in_bounds", wrap_negative_indices=False)
@@ -49,15 +52,21 @@ class Lookup(NamedTuple):
 
 
 class Term(NamedTuple):
-    known: tuple[Any, ...] = ()  # the factors of its coefficient, kept apart so that no large array is copied
+    """The product of known arrays and of lookups, summed over their last axis."""
+
+    known: tuple[np.ndarray, ...] = ()  # the factors of its coefficient, kept apart so that no large array is copied
     lookups: tuple[Lookup, ...] = ()  # a term with none is part of the offset
-    width: int = 1
+    width: int = 1  # the length of that axis
 
     @property
-    def coefficient(self) -> Any:
+    def coefficient(self) -> np.ndarray:
         return functools.reduce(operator.mul, self.known) if self.known else np.ones(1)
 
-    def mapped(self, function: Callable[[Any], Any]) -> "Term":
+    @property
+    def variables(self) -> tuple[int, ...]:
+        return tuple(lookup.variable for lookup in self.lookups)
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Term":
         """The term with each of its arrays passed through a function."""
         lookups = tuple(lookup._replace(codes=function(lookup.codes)) for lookup in self.lookups)
         return Term(tuple(map(function, self.known)), lookups, self.width)
@@ -70,25 +79,32 @@ class Term(NamedTuple):
 
         return [column(place)._replace(width=1) for place in range(self.width)]
 
-    def unknown(self, values: Values) -> Any:
-        """The product of its lookups, not yet summed over its width."""
-        factors = [lookup.value(values) for lookup in self.lookups]
-        return functools.reduce(operator.mul, factors) if factors else np.ones(1)
+    def product(self, values: Values) -> Tensor:
+        """Its value, not yet summed over its width."""
+        return functools.reduce(operator.mul, [*self.known, *(lookup.value(values) for lookup in self.lookups)])
 
-    def value(self, values: Values) -> Any:
-        coefficient, unknown = self.coefficient, self.unknown(values)
+    def value(self, values: Values) -> Tensor:
         if self.width == 1:
-            return (coefficient * unknown if self.known else unknown)[..., 0]
-        xp = namespace(coefficient[..., :1] * unknown[..., :1])
-        return xp.vecdot(*(xp.broadcast_to(each, (*each.shape[:-1], self.width)) for each in (coefficient, unknown)))
+            return self.product(values)[..., 0]
+        unknown = self._replace(known=()).product(values) if self.lookups else np.ones(1)
+        factors = self.coefficient, unknown
+        xp = namespace(*factors)
+        return xp.vecdot(*(xp.broadcast_to(each, (*each.shape[:-1], self.width)) for each in factors))
 
 
 Form = tuple[Term, ...]
+Rule = Callable[["Linear", Equation, int], Form | None]  # the form of an equation's result, or None to leave it whole
 
 
-def value_of(form: Iterable[Term], values: Values) -> Any:
-    terms = [term.value(values) for term in form]
-    return functools.reduce(operator.add, terms) if terms else 0.0
+def offset_of(form: Form) -> np.ndarray:
+    """The sum of the terms that are known."""
+    terms = [term.value({}) for term in form if not term.lookups]
+    return np.asarray(functools.reduce(operator.add, terms) if terms else 0.0)
+
+
+def has_rows(array: np.ndarray, rows: int) -> bool:
+    """Whether an array of a term differs along the axis of this length."""
+    return rows in array.shape[:-1]
 
 
 def is_identity(codes: np.ndarray, size: int) -> bool:
@@ -96,18 +112,10 @@ def is_identity(codes: np.ndarray, size: int) -> bool:
     return codes.size == size and np.array_equal(codes.ravel(), np.arange(size))
 
 
-def parents(fine: np.ndarray, coarse: np.ndarray, levels: int) -> np.ndarray | None:
-    """The test of nesting: the coarse code of each of the fine levels, or None if some level has several."""
-    fine, coarse = np.broadcast_arrays(fine, coarse)
-    table = np.zeros(levels, coarse.dtype)
-    table[fine] = coarse
-    return table if np.array_equal(table[fine], coarse) else None
-
-
 class Linear(Domain[Form]):
     """The linear form of each variable. Fewer `rules` give a coarser one, in which more is left whole."""
 
-    def __init__(self, dependence: Dependence, sources: Iterable[int], rules: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, dependence: Dependence, sources: Iterable[int], rules: Mapping[str, Rule] | None = None) -> None:
         super().__init__(dependence.graph, sources, RULES if rules is None else rules)
         self.dependence = dependence
 
@@ -120,11 +128,14 @@ class Linear(Domain[Form]):
     def leaf(self, variable: int) -> Form | None:
         if getattr(getattr(self.graph.types[variable], "dtype", None), "kind", "") != "f":
             return ()  # an index or a condition, which no rule reads the form of
-        if variable not in self.sources and (known := self.dependence.known(variable)) is not None:
+        if variable in self.sources:
+            return self.whole(variable)
+        if (known := self.dependence.known(variable)) is not None:
             unrepeated = known[tuple(slice(None) if stride else slice(1) for stride in known.strides)]
-            return () if unrepeated.size == 1 and not unrepeated.any() else (Term((unrepeated[..., None],)),)
+            is_zero = unrepeated.size == 1 and not unrepeated.any()
+            return () if is_zero else (Term((unrepeated[..., None],)),)
         equation = self.graph.producers.get(variable)
-        if variable in self.sources or equation is None or self.rule_of(equation) is None:
+        if equation is None or self.rule_of(equation) is None:
             return self.whole(variable)
         return None
 
@@ -143,10 +154,12 @@ class Linear(Domain[Form]):
         equation = self.graph.producers.get(lookup.variable)
         if equation is None or equation.name != primitive or lookup.function or lookup.variable in self.sources:
             return None
-        shape, codes = self.graph.types[lookup.variable].shape, lookup.codes[..., 0]
+        form = self(equation.inputs[0])
+        shape = self.graph.types[lookup.variable].shape
+        codes = lookup.codes[..., 0]
         if codes.shape == shape and is_identity(codes, codes.size):
-            return self(equation.inputs[0])
-        return _moved(self(equation.inputs[0]), Read(np.unravel_index(codes, shape) if shape else ()), codes.shape)
+            return form
+        return _moved(form, Read(np.unravel_index(codes, shape) if shape else ()), codes.shape)
 
     def exponent(self, lookup: Lookup) -> Form | None:
         """The form of the logarithm of a lookup, if that is an exponential or the reciprocal of one."""
@@ -159,7 +172,8 @@ class Linear(Domain[Form]):
         """The form of the logarithm of a positive product, as `log(hours) + eta` is of `hours * exp(eta)`."""
         if len(form) != 1 or form[0].width > 1 or not (form[0].coefficient > 0).all():
             return None
-        terms, others = [Term((np.log(form[0].coefficient),))] if form[0].known else [], []
+        terms = [Term((np.log(form[0].coefficient),))] if form[0].known else []
+        others = []
         for lookup in form[0].lookups:
             if (exponent := self.exponent(lookup)) is None:
                 others.append(lookup)
@@ -171,8 +185,9 @@ class Linear(Domain[Form]):
 
     def checked(self, variable: int) -> Form:
         """The form of a variable if it gives the graph's own numbers at an arbitrary point, or else the whole."""
-        form, generator = self(variable), np.random.default_rng(0)
-        unknowns = {lookup.variable: lookup.variable for term in form for lookup in term.lookups}
+        form = self(variable)
+        generator = np.random.default_rng(0)
+        unknowns = {each: each for term in form for each in term.variables}
         part = self.graph.only((variable, unknowns)).cut([*self.sources, *self.graph.inputs])
         point = [generator.uniform(0.5, 1, kind.shape).astype(kind.dtype) for kind in part.shapes(part.inputs)]
         expected, values = host.evaluate(part, point)
@@ -189,10 +204,12 @@ def _moved(form: Form, read: Read, shape: Shape) -> Form:
 
     def move(array: np.ndarray) -> np.ndarray:
         long = {axis: place for axis, place in enumerate(read.axes) if array.shape[axis] > 1}
-        if not all(isinstance(place, int) for place in long.values()):
+        new_axes = {axis: place for axis, place in long.items() if isinstance(place, int)}
+        if len(new_axes) < len(long):
             return array[tuple(places[axis] if axis in long else 0 for axis in range(len(places)))]
-        sizes = {place: array.shape[axis] for axis, place in long.items()}
-        order = sorted(range(len(places)), key=lambda axis: long.get(axis, -1))  # type: ignore[arg-type, return-value]
+        # The axes only change places, which needs no copy.
+        sizes = {place: array.shape[axis] for axis, place in new_axes.items()}
+        order = sorted(range(len(places)), key=lambda axis: new_axes.get(axis, -1))
         view = array.transpose(*order, len(places))
         return view.reshape(*(sizes.get(axis, 1) for axis in range(len(shape))), array.shape[-1])
 
@@ -212,19 +229,23 @@ def _merged_axes(term: Term, sizes: Shape, place: Callable[[np.ndarray], np.ndar
 
     def merge(array: np.ndarray) -> np.ndarray:
         array = place(array)
-        head, tail = array.shape[: -len(sizes)], array.shape[-len(sizes) :]
-        return (array if math.prod(tail) == 1 else np.broadcast_to(array, head + sizes)).reshape(*head, -1)
+        head = array.shape[: -len(sizes)]
+        if math.prod(array.shape[-len(sizes) :]) > 1:
+            array = np.broadcast_to(array, head + sizes)
+        return array.reshape(*head, -1)
 
     return term.mapped(merge)._replace(width=math.prod(sizes))
 
 
 def _product(left: Form, right: Form) -> Form | None:
+    """The form of a product, multiplied out; or None if that is too large."""
     if len(left) * len(right) > _MAX_TERMS:
         return None
     terms = []
-    for a, b in ((a, b) for a in left for b in right):
-        if a.width > 1 and b.width > 1:
-            if math.prod(widths := (a.width, b.width)) > _MAX_NESTED_WIDTH:
+    for a, b in itertools.product(left, right):
+        widths = a.width, b.width
+        if min(widths) > 1:
+            if math.prod(widths) > _MAX_NESTED_WIDTH:
                 return None
             a = _merged_axes(a, widths, lambda array: array[..., None])
             b = _merged_axes(b, widths, lambda array: array[..., None, :])
@@ -278,7 +299,8 @@ def _logarithm(linear: Linear, equation: Equation, output: int) -> Form | None:
 
 
 def _reduce_sum(linear: Linear, equation: Equation, output: int) -> Form | None:
-    shape, summed = linear.graph.types[equation.inputs[0]].shape, list(equation.params["axes"])
+    shape = linear.graph.types[equation.inputs[0]].shape
+    summed = list(equation.params["axes"])
     order = [axis for axis in range(len(shape)) if axis not in summed] + summed
     read = Read(tuple(map(order.index, range(len(shape)))))
     form = _moved(linear(equation.inputs[0]), read, tuple(shape[axis] for axis in order))
@@ -302,7 +324,7 @@ def _dot_general(linear: Linear, equation: Equation, output: int) -> Form | None
 
 def _move(linear: Linear, equation: Equation, output: int) -> Form | None:
     """A lookup, a slice, a join or a choice by known conditions: each element is one element of one operand."""
-    types, terms = linear.graph.types, list[Term]()
+    types = linear.graph.types
     reads: dict[int, Read] = {}
     for position, operand in enumerate(equation.inputs):
         if types[operand].dtype == types[output].dtype:
@@ -315,27 +337,30 @@ def _move(linear: Linear, equation: Equation, output: int) -> Form | None:
         reads[0] = reads[0]._replace(where=~reads[2].where)
     if not np.all(sum(read.where.astype(np.int8) for read in reads.values()) == 1):
         return None  # some element is filled in, as one out of range is
+    terms: list[Term] = []
     for position, read in reads.items():
         form = _moved(linear(equation.inputs[position]), read, types[output].shape)
         if read.where.all():
             terms += form
         elif read.where.any():
-            if not all(each.variable in linear.sources and not each.function for t in form for each in t.lookups):
+            lookups = [lookup for term in form for lookup in term.lookups]
+            if any(each.function or each.variable not in linear.sources for each in lookups):
                 return None  # what is left out may not be finite, and 0 times that is not 0
             terms += [term._replace(known=(np.where(read.where[..., None], term.coefficient, 0),)) for term in form]
     return tuple(terms)
 
 
-MOVE_RULES = {
+# These leave every sum whole, so they find the factors of a product.
+PRODUCT_RULES: dict[str, Rule] = {
     **dict.fromkeys(["broadcast_in_dim", "convert_element_type", "copy", "name"], _same),
     **dict.fromkeys([*host.MOVES, "scatter", "select_n"], _move),
+    "mul": _multiply,
+    "div": _divide,
 }
-SUM_RULES = {"add": _add, "add_any": _add}
-PRODUCT_RULES = {"mul": _multiply, "div": _divide}
-RULES = {
-    **MOVE_RULES,
-    **SUM_RULES,
+RULES: dict[str, Rule] = {
     **PRODUCT_RULES,
+    "add": _add,
+    "add_any": _add,
     "sub": _subtract,
     "neg": _negate,
     "log": _logarithm,

@@ -15,34 +15,38 @@ import numpy as np
 from ppl._graph.dependence import Dependence
 from ppl._graph.expression import Expression, Values
 from ppl._graph.graph import WRAPPERS, Equation, Graph, is_program, programs_of
-from ppl._graph.linear import RULES, Linear, Term, is_identity
-from ppl._utils.arrays import Shape
+from ppl._graph.linear import RULES, Linear, Rule, Term, has_rows, is_identity
+from ppl._utils.arrays import PyTree, Shape, Tensor
 
 _SIZES = ("shape", "new_sizes", "limit_indices", "slice_sizes")  # the parameters of equations that can hold a length
 
 
 class RowFunction(NamedTuple):
+    """A part of a graph that works on each row by itself."""
+
     graph: Graph  # of (*shared, *data)
     shared: list[int]  # the variables without rows that it reads
     data: list[int]  # those with rows, which are all known
 
 
-class Rows:
+class RowGraph:
     """A graph whose inputs are its parameters, seen along the axis of this length."""
 
     def __init__(self, graph: Graph, size: int) -> None:
-        self.graph, self.size, self.dependence = (
-            replace(graph, constants=dict(graph.constants)),
-            size,
-            Dependence(graph, graph.inputs),
-        )
+        self.graph = replace(graph, constants=dict(graph.constants))  # a copy, as `expression` adds to them
+        self.size = size
+        self.dependence = Dependence(graph, graph.inputs)
         self.live = graph.depending_on(graph.inputs)
 
     def axis(self, variable: int) -> int | None:
+        """The axis of a variable that holds the rows, if it has one."""
         shape = getattr(self.graph.types[variable], "shape", ())
         return shape.index(self.size) if self.size in shape else None
 
-    def linear_in(self, rules: Mapping[str, Any]) -> Linear:
+    def any_has_rows(self, variables: Iterable[int]) -> bool:
+        return any(self.axis(variable) is not None for variable in variables)
+
+    def linear_in(self, rules: Mapping[str, Rule]) -> Linear:
         """Linear forms by these rules, in the unknowns that have no rows."""
         return Linear(self.dependence, (variable for variable in self.live if self.axis(variable) is None), rules)
 
@@ -50,28 +54,27 @@ class Rows:
     def linear(self) -> Linear:
         return self.linear_in(RULES)
 
-    def has_rows(self, array: Any) -> bool:
-        """Whether an array of a term differs by row."""
-        return self.size in np.shape(array)[:-1]
-
-    def expression(self, term: Term, method: Callable[[Term, Values], Any] = Term.value) -> Expression:
-        """A term's value, or its `unknown`. Its arrays that have rows become data of the graph, as `function` needs."""
-        variables = {id(array): self.graph.add_constant(array) for array in term.known if self.has_rows(array)}
+    def expression(self, term: Term, method: Callable[[Term, Values], Tensor] = Term.value) -> Expression:
+        """A term's value, or another of its methods. Its arrays that have rows become data of the graph."""
+        arrays = list(term.known)
         for variable, codes, _ in term.lookups:
             is_whole = self.axis(variable) is not None and is_identity(codes, self.graph.types[variable].size)
-            if self.has_rows(codes) and not is_whole:
-                variables[id(codes)] = self.graph.add_constant(codes)
+            if not is_whole:
+                arrays.append(codes)
+        variables = {id(array): self.graph.add_constant(array) for array in arrays if has_rows(array, self.size)}
 
-        def value(values: Values) -> Any:
+        def value(values: Values) -> Tensor:
             given = {identity: values[variable] for identity, variable in variables.items()}
             return method(term.mapped(lambda array: given.get(id(array), array)), values)
 
-        return Expression((*variables.values(), *(lookup.variable for lookup in term.lookups)), value)
+        return Expression((*variables.values(), *term.variables), value)
 
     def total(self, form: Iterable[Term]) -> Expression:
-        return Expression.made(lambda *terms: sum(terms, 0.0), *map(self.expression, form))
+        """The sum of some terms."""
+        return Expression.added(*map(self.expression, form))
 
     def known(self, variable: int) -> np.ndarray:
+        """The value of a variable that depends on no parameter."""
         value = self.graph.constants[variable] if variable in self.graph.constants else self.dependence.known(variable)
         assert value is not None
         return np.asarray(value)
@@ -80,27 +83,26 @@ class Rows:
         """Known data, with its rows first."""
         return np.moveaxis(self.known(variable), self.axis(variable) or 0, 0)
 
-    def function(self, outputs: Any, given: Collection[int] = ()) -> RowFunction | None:
+    def function(self, outputs: PyTree, given: Collection[int] = ()) -> RowFunction | None:
         """What makes these variables of shared values and each row's data. None if rows have unknowns of their own.
 
         The `given` variables count as data.
         """
-        shared, data, seen, pending = [], [], set(), jax.tree.leaves(outputs)
+        shared: list[int] = []
+        data: list[int] = []
+        seen = set(self.graph.literals)
+        pending = jax.tree.leaves(outputs)
         while pending:
-            if (variable := pending.pop()) in seen or variable in self.graph.literals:
+            variable = pending.pop()
+            if variable in seen:
                 continue
             seen.add(variable)
-            equation = self.graph.producers.get(variable)
             if self.axis(variable) is None:
                 shared.append(variable)
             elif variable in given:
                 data.append(variable)
-            elif (
-                equation
-                and (variable in self.live or equation.name == "broadcast_in_dim")
-                and self.is_row_wise(equation)
-            ):
-                pending += equation.inputs
+            elif self._is_made_by_row(variable):
+                pending += self.graph.producers[variable].inputs
             elif variable in self.live or self.graph.types[variable].shape.count(self.size) > 1:
                 return None
             else:
@@ -108,52 +110,57 @@ class Rows:
         part = replace(self.graph, outputs=outputs).cut(shared + data)
         return RowFunction(replace(part, inputs=shared + data), shared, data)
 
-    def is_row_wise(self, equation: Equation) -> bool:
-        shapes = [
-            self.graph.types[variable].shape
-            for variable in equation.inputs + equation.outputs
-            if self.axis(variable) is not None
-        ]
-        if equation.effects or any(sum(n >= self.size for n in shape) > 1 for shape in shapes):
+    def _is_made_by_row(self, variable: int) -> bool:
+        """Whether a row function should compute a variable. What is known it takes as data, unless that is repeated."""
+        equation = self.graph.producers.get(variable)
+        if equation is None:
+            return False
+        return (variable in self.live or equation.name == "broadcast_in_dim") and self._is_row_wise(equation)
+
+    def _is_row_wise(self, equation: Equation) -> bool:
+        variables = [each for each in equation.inputs + equation.outputs if self.axis(each) is not None]
+        long_axes = [sum(length >= self.size for length in self.graph.types[each].shape) for each in variables]
+        if equation.effects or max(long_axes, default=0) > 1:
             return False
         if programs := programs_of(equation.eqn):
             is_over_rows = equation.name == "while" or equation.params.get("length") == self.size
-            return not is_over_rows and all(Rows(Graph.of(each), self.size)._is_all_row_wise() for each in programs)
-        return not shapes or all(self._keeps_rows(equation, output) for output in equation.outputs)
+            return not is_over_rows and all(RowGraph(Graph.of(each), self.size)._is_all_row_wise() for each in programs)
+        return not variables or all(self._keeps_rows(equation, output) for output in equation.outputs)
 
     def _is_all_row_wise(self) -> bool:
-        return all(self.axis(variable) is None for variable in self.graph.constants) and all(
-            map(self.is_row_wise, self.graph.equations)
-        )
+        return not self.any_has_rows(self.graph.constants) and all(map(self._is_row_wise, self.graph.equations))
 
     def _keeps_rows(self, equation: Equation, output: int) -> bool:
+        """Whether each row of a result reads only the same row of each operand."""
         row_axis = self.axis(output)
         if row_axis is None or equation.name.startswith("scatter"):
             return False
-        axes = {
-            position: axis
-            for position, variable in enumerate(equation.inputs)
-            if (axis := self.axis(variable)) is not None
-        }
-        if not axes:
-            return equation.name == "broadcast_in_dim" or (
-                equation.name == "iota" and equation.params["dimension"] != row_axis
-            )
-        places = (self.dependence.read(equation, position, output).axes[axis] for position, axis in axes.items())
-        return all(isinstance(place, int) and place == row_axis for place in places)
+        if not self.any_has_rows(equation.inputs):
+            counts_another_axis = equation.name == "iota" and equation.params["dimension"] != row_axis
+            return counts_another_axis or equation.name == "broadcast_in_dim"
+        for position, axis in enumerate(map(self.axis, equation.inputs)):
+            if axis is not None:
+                place = self.dependence.read(equation, position, output).axes[axis]
+                if not (isinstance(place, int) and place == row_axis):
+                    return False
+        return True
 
 
-def with_length(shape: Iterable[int], old: int, new: int) -> Shape:
+def _with_length(shape: Iterable[int], old: int, new: int) -> Shape:
     return tuple(new if length == old else length for length in shape)
 
 
 def resized_inputs(graph: Graph, old: int, new: int) -> list[jax.ShapeDtypeStruct]:
+    """The types of a graph's inputs, for `new` rows in place of `old`."""
     kinds = (graph.types[variable] for variable in graph.inputs)
-    return [jax.ShapeDtypeStruct(with_length(k.shape, old, new), k.dtype, weak_type=k.weak_type) for k in kinds]
+    return [jax.ShapeDtypeStruct(_with_length(k.shape, old, new), k.dtype, weak_type=k.weak_type) for k in kinds]
 
 
 def is_resizable(graph: Graph, size: int) -> bool:
-    """A derivative rule of the user's own may hold data, or flatten the rows together with another axis."""
+    """Whether a graph can run on another number of rows.
+
+    It cannot if a derivative rule of the user's own holds data, or flattens the rows together with another axis.
+    """
     flattens = any(
         equation.name == "reshape"
         and size in graph.types[equation.inputs[0]].shape
@@ -163,7 +170,7 @@ def is_resizable(graph: Graph, size: int) -> bool:
     return not flattens and not any(size in np.shape(value) for value in graph.constants.values())
 
 
-def resized(graph: Graph, old: int, new: int) -> Callable[..., Any]:
+def resized(graph: Graph, old: int, new: int) -> Callable[..., PyTree]:
     """The graph for `new` rows. It must have been differentiated already, since a custom rule cannot be resized."""
 
     def changed(name: str, value: Any) -> Any:
@@ -172,10 +179,10 @@ def resized(graph: Graph, old: int, new: int) -> Callable[..., Any]:
             return jax.make_jaxpr(resized(inner, old, new))(*resized_inputs(inner, old, new))
         if name == "branches":
             return tuple(changed("", branch) for branch in value)
-        return with_length(value, old, new) if name in _SIZES and value is not None else value
+        return _with_length(value, old, new) if name in _SIZES and value is not None else value
 
-    def apply(equation: Equation, *operands: Any) -> Any:
-        primitive, parameters = equation.primitive, equation.params
-        return primitive.bind(*operands, **primitive.get_bind_params({n: changed(n, v) for n, v in parameters.items()}))
+    def apply(equation: Equation, *operands: Tensor) -> PyTree:
+        parameters = {name: changed(name, value) for name, value in equation.params.items()}
+        return equation.primitive.bind(*operands, **equation.primitive.get_bind_params(parameters))
 
     return lambda *arguments: graph.run(apply, arguments)

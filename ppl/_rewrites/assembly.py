@@ -1,6 +1,6 @@
 """Offer each site of many rows to the likelihood rewrites, and put the log density together again."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,25 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._graph.expression import Expression, with_expressions
+from ppl._graph.expression import Expression
 from ppl._graph.graph import PLAIN_CALLS, Graph, trace
-from ppl._graph.rows import Rows
+from ppl._graph.rows import RowGraph
 from ppl._language.interpreter import Site
-from ppl._rewrites.composition import SURROGATE, rewritten_total
+from ppl._rewrites.composition import rewritten_total
+from ppl._rewrites.interfaces import Total
 from ppl._rewrites.large_site import LargeSite
-from ppl._rewrites.likelihood.lookups import folded
-from ppl._speedups.blocks import Hardware, RowSum, count_parts
-from ppl._target import Notes, Rewritten, Wanted
-from ppl._utils.arrays import PyTree
+from ppl._rewrites.likelihood.surrogate import SurrogateRequest, surrogate_total
+from ppl._speedups.blocks import Hardware, count_parts
+from ppl._target import Notes, Rewritten
+from ppl._utils.arrays import PyTree, Tensor
 from ppl._utils.errors import warn
 from ppl._utils.memory import release_copies
 from ppl.distributions._base import Reduction
 
 MIN_ROWS = 2000  # with fewer, the rewriting takes longer than it saves
-_WIDE = 2**16
+_WIDE = 2**16  # the numbers in an array of data from which a quarter of those rows will do: 500 rows by about 130
 
 
-class Traced(NamedTuple):
+class SiteArrays(NamedTuple):
     """The traced arrays of a large site; in a graph, their variables."""
 
     total: Any
@@ -43,71 +44,69 @@ class Declared(NamedTuple):
     reductions: list[Reduction]
 
 
+class Pieces(NamedTuple):
+    """A model's log density, with its large sites apart; in a graph, their variables."""
+
+    small: Any  # the total of all the other sites
+    large: dict[str, SiteArrays]
+    unconstrained: dict[str, Any]  # each parameter's own coordinates
+
+
 def is_large(site: Site, largest: int) -> bool:
-    """`largest` is the size of the model's largest array of data. Fewer rows count as many if they may be that wide."""
+    """Whether a site is worth rewriting, in a model whose largest array of data has so many numbers."""
     return max(site.batch_shape, default=0) >= (MIN_ROWS // 4 if largest >= _WIDE else MIN_ROWS)
 
 
-def declared(site: Site) -> tuple[Traced, Declared]:
+def declared(site: Site) -> tuple[SiteArrays, Declared]:
+    """What a rewrite needs of a site, as the body runs."""
     terms, total = site.terms_and_total()
-    is_plain = not (site.completed is not None and site.absent.any())
+    is_imputed = site.completed is not None and site.absent.any()
     weights = np.ones(()) if site.weights is None else site.weights
-    weights = weights * ~site.missing if site.missing is not None and is_plain else weights
+    if site.missing is not None and not is_imputed:
+        weights = weights * ~site.missing
     reductions = []
-    if site.is_inside and is_plain and terms.shape[0] == max(terms.shape):
+    if site.is_inside and not is_imputed and terms.shape[0] == max(terms.shape):
         y = site.value if site.missing is None else np.nan_to_num(site.value, nan=1)
         reductions = site.distribution._reduction(y.astype(float, copy=False))
     arguments = [tuple(map(jnp.asarray, part.arguments)) for part in reductions]
-    return Traced(total, terms, arguments), Declared(max(terms.shape), weights, reductions)
-
-
-def with_data(graph: Graph, data: Sequence[Any]) -> Graph:
-    """The graph with its first inputs fixed at these arrays."""
-    pairs = zip(graph.inputs, data, strict=False)
-    known = {variable: np.asarray(array, graph.types[variable].dtype) for variable, array in pairs}
-    return replace(graph, inputs=graph.inputs[len(data) :], constants=graph.constants | known)
+    return SiteArrays(total, terms, arguments), Declared(max(terms.shape), weights, reductions)
 
 
 def rewrite_rows(
     graph: Graph,
-    data: tuple[Any, ...],
+    data: tuple[Tensor, ...],
     arguments: PyTree,
     sites: Mapping[str, Declared],
     hardware: Hardware,
     merges: bool,
-    surrogate: Wanted | None,
+    request: SurrogateRequest | None,
 ) -> Rewritten | None:
-    """Rewrite a graph from `(data, *arguments)` to three things.
-
-    They are the log density of the small sites, a `Traced` for each large one, and the unconstrained parameters.
-    """
+    """Rewrite a graph from `(data, *arguments)` to `Pieces`. It gives None if no rewrite suits any of its sites."""
     graph = trace(graph, data, *arguments, inline=PLAIN_CALLS)
-
-    def site_in(graph: Graph, name: str) -> LargeSite:
-        (size, weights, reductions), traced = sites[name], graph.outputs[1][name]
-        reductions = [each._replace(arguments=given) for each, given in zip(reductions, traced.arguments, strict=True)]
-        model = hardware, set(graph.outputs[2].values()), jax.tree.leaves(arguments), surrogate
-        return LargeSite(Rows(with_data(graph, data), size), traced.terms, weights, reductions, *model)
-
+    pieces = graph.outputs
     largest = max(sites, key=lambda name: sites[name].rows)
-    with np.errstate(all="ignore"):
-        cheap = SURROGATE.total(site_in(graph, largest)) if surrogate else None
-    if merges and not cheap:  # a surrogate is better for having each factor's own effects
-        graph = _with_folded_lookups(graph, data, arguments, {site.rows for site in sites.values()})
-    small, variables, _ = graph.outputs
-    expressions, sums, notes = [Expression.at(small)], list[RowSum](), Notes()
-    for name, (size, *_) in sites.items():
+    totals = [Total(rest=Expression.at(pieces.small))]
+    notes = Notes()
+    features = Expression((), lambda _: ())
+    surrogate = None
+    for name, (size, weights, reductions) in sites.items():
+        variables = pieces.large[name]
+        reductions = [each._replace(arguments=own) for each, own in zip(reductions, variables.arguments, strict=True)]
+        site = LargeSite(RowGraph(_with_data(graph, data), size), variables.terms, weights, reductions, hardware)
         with np.errstate(all="ignore"):
-            found = (
-                (SURROGATE.name, cheap) if cheap and name == largest else rewritten_total(site_in(graph, name), merges)
-            )
-        if found:
-            method, total = found
+            found = None
+            if request and name == largest:
+                found = surrogate_total(site, request, set(pieces.unconstrained.values()), jax.tree.leaves(arguments))
+            if found:
+                total, features, surrogate = found
+            rewrite = ("surrogate", total) if found else rewritten_total(site, merges)
+        del site  # it holds copies of the data
+        if rewrite:
+            method, total = rewrite
             notes[name] = {"method": method, "rows": size, "cells": total.cells}
-            expressions += [total.rest] if total.rest else []
-            sums += total.sums
+            totals.append(total)
             continue
-        expressions.append(Expression.at(variables[name].total))
+        totals.append(Total(rest=Expression.at(variables.total)))
         if hardware.devices > 1:
             warn(
                 f'shard="rows": the rows of "{name}" read each other or have unknowns of their own, so each '
@@ -116,45 +115,38 @@ def rewrite_rows(
     if not notes:
         return None
     release_copies(sum(array.nbytes for array in data))
-    features, remainder = (cheap and cheap.correction) or (Expression((), lambda _: ()), None)
-    return Rewritten(*_assembled(graph, data, arguments, expressions, sums, hardware, features), notes, remainder)
+    return Rewritten(*_assembled(graph, data, arguments, totals, hardware, features), notes, surrogate)
 
 
-def _with_folded_lookups(graph: Graph, data: PyTree, arguments: PyTree, sizes: Iterable[int]) -> Graph:
-    quicker: dict[int, Expression] = {}
-    for size in sizes:
-        quicker |= folded(Rows(with_data(graph, data), size))
-    if not quicker:
-        return graph
-    graph = trace(with_expressions(graph, quicker), data, *arguments, inline=PLAIN_CALLS)
-    return graph.only(graph.outputs, effects=True)
+def _with_data(graph: Graph, data: Sequence[Tensor]) -> Graph:
+    """The graph with its first inputs fixed at these arrays."""
+    pairs = zip(graph.inputs, data, strict=False)
+    known = {variable: np.asarray(array, graph.types[variable].dtype) for variable, array in pairs}
+    return replace(graph, inputs=graph.inputs[len(data) :], constants=graph.constants | known)
 
 
 def _assembled(
-    graph: Graph,
-    data: PyTree,
-    arguments: PyTree,
-    expressions: list[Expression],
-    sums: list[RowSum],
-    hardware: Hardware,
-    features: Expression,
-) -> tuple[Graph, tuple[Any, ...], list[Any]]:
+    graph: Graph, data: PyTree, arguments: PyTree, totals: list[Total], hardware: Hardware, features: Expression
+) -> tuple[Graph, tuple[Tensor, ...], list[tuple[np.ndarray, ...]]]:
+    """The graph that adds up the totals over one part of the rows, its constants, and the arrays of each part."""
+    sums = [each for total in totals for each in total.sums]
     is_sharded = hardware.devices > 1
-    count = hardware.devices if is_sharded else count_parts(sums) if hardware.on_cpu else 1
-    split = [each for each in sums if count > 1 and each.blocks >= count]
-    expressions = expressions + [
-        Expression(each.variables, each.whole()) for each in sums if count == 1 or each.blocks < count
-    ]
-    readers: list[Expression | RowSum] = [*expressions, *split, features]
-    variables = [variable for each in readers for variable in each.variables]
+    count = count_parts(sums) if hardware.on_cpu and not is_sharded else hardware.devices
+    split = [each for each in sums if 1 < count <= each.blocks]
+    unsplit = [each.whole() for each in sums if not 1 < count <= each.blocks]
+    common = Expression.added(*(total.rest for total in totals), *unsplit)
+    variables = [*common.variables, *(variable for each in split for variable in each.variables), *features.variables]
     shared = graph.only({variable: variable for variable in variables}, effects=True)
     tables, structure = jax.tree.flatten([each.data(count) for each in split])
-    parts = [tuple(t.swapaxes(0, 1) for t in tables)] if is_sharded else list(zip(*tables, strict=True)) or [()]
+    parts = list(zip(*tables, strict=True)) or [()]
+    if is_sharded:  # one part, whose arrays are by block and device
+        parts = [tuple(table.swapaxes(0, 1) for table in tables)]
 
-    def log_density(data: PyTree, part: list[Array], *arguments: Any) -> tuple[Array, Any]:
-        values, add = shared(data, arguments), RowSum.sharded if is_sharded else RowSum.part
-        common = sum((expression.of(values) for expression in expressions[1:]), expressions[0].of(values))
-        pairs = zip(split, jax.tree.unflatten(structure, part), strict=True)
-        return sum((add(each, values, blocks) for each, blocks in pairs), common / len(parts)), features.of(values)
+    def log_density(data: PyTree, part: list[Array], *arguments: PyTree) -> tuple[Array, PyTree]:
+        values = shared(data, arguments)
+        total = common.of(values) / len(parts)
+        for each, blocks in zip(split, jax.tree.unflatten(structure, part), strict=True):
+            total += each.sharded(values, blocks) if is_sharded else each.part(values, blocks)
+        return total, features.of(values)
 
     return *trace(log_density, data, parts[0], *arguments, inline=()).lifted(), parts

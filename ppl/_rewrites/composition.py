@@ -16,10 +16,8 @@ from ppl._rewrites.likelihood.equal_rows import EqualRows
 from ppl._rewrites.likelihood.in_blocks import InBlocks, SumOfSquares
 from ppl._rewrites.likelihood.least_squares import LeastSquares
 from ppl._rewrites.likelihood.sufficient import SufficientStatistics
-from ppl._rewrites.likelihood.surrogate.rewrite import Surrogate
 
 REPARAMETERISATIONS: list[type[Reparameterisation]] = [Hierarchical, Elementwise, Walk, Correlated, Autoregressive]
-SURROGATE = Surrogate()  # tried first, on the largest site, if the sampler can correct it
 LIKELIHOOD_REWRITES: list[LikelihoodRewrite] = [
     LeastSquares(),
     Crossed(),
@@ -43,10 +41,12 @@ def reparameterisations(layout: Layout) -> dict[str, Reparameterisation]:
 def rewritten_total(site: LargeSite, merges: bool) -> tuple[str, Total] | None:
     """The name and the result of the first likelihood rewrite that suits a site."""
     for rewrite in LIKELIHOOD_REWRITES:
-        if (merges or not rewrite.merges) and (total := rewrite.total(site)) is not None:
+        total = rewrite.total(site) if merges or not rewrite.merges else None
+        if total is not None:
             return rewrite.name, total
     return None
 
 
 def marginalisation(layout: Layout, given: Collection[str] = ()) -> Marginalisation | None:
+    """The first that suits a model in which these sites have values, if any has something to remove."""
     return next(filter(None, (kind.find(layout, given) for kind in MARGINALISATIONS)), None)

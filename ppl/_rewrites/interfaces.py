@@ -7,24 +7,21 @@ import numpy as np
 from jax import Array
 
 from ppl._graph import host
-from ppl._graph.expression import Expression
+from ppl._graph.expression import ZERO, Expression
 from ppl._language.layout import Layout
 from ppl._rewrites.large_site import LargeSite
 from ppl._speedups.blocks import RowSum
-from ppl._target import Correction
 from ppl._utils.arrays import PyTree, Shape
 from ppl.distributions import Distribution
 
-Parameters = dict[
-    str, Any
-]  # the arrays that warm-up tunes in one reparameterisation, under their names in a checkpoint
+Parameters = dict[str, Any]  # the arrays that warm-up tunes in one reparameterisation, by their names in a checkpoint
 
 
 class Transformed(NamedTuple):
     """What a reparameterisation makes of the sampler's coordinates for a site."""
 
     unconstrained: Array  # the site's own unconstrained coordinates
-    log_jacobian: Any  # of the map, in terms that are summed
+    log_jacobian: Array | float  # of the map, in terms that are summed
     draw: PyTree = None  # the arrays that `refit` and `move` need
     log_prior: Array | None = None  # of the sampler's coordinates, if that is steadier than the site's prior would be
 
@@ -46,7 +43,8 @@ class Reparameterisation:
     is_standardised = False  # whether u is about standard normal under the prior, so that chains may start there
 
     def __init__(self, name: str, shape: Shape) -> None:
-        self.name, self.shape = name, shape
+        self.name = name
+        self.shape = shape
 
     @classmethod
     def find(cls, layout: Layout) -> Sequence["Reparameterisation"]:
@@ -54,12 +52,15 @@ class Reparameterisation:
         raise NotImplementedError
 
     def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+        """The site's own coordinates at u."""
         raise NotImplementedError
 
     def inverse(self, prior: Distribution, unconstrained: Array, state: RunState) -> Array:
+        """The u at which the site has these coordinates of its own."""
         raise NotImplementedError
 
     def initial(self) -> Parameters:
+        """The parameters that warm-up starts from. It has none if there is nothing to tune."""
         return {}
 
     def trial(self) -> Parameters:
@@ -81,10 +82,8 @@ class Total(NamedTuple):
     """A site's log density, as sums over blocks of rows and an expression that reads no rows."""
 
     sums: Sequence[RowSum] = ()
-    rest: Expression | None = None
+    rest: Expression = ZERO
     cells: int = 1  # how many rows are left
-    # If that is a surrogate: the vector of features that the exact density reads, and what that adds to it.
-    correction: tuple[Expression, Correction] | None = None
 
 
 class LikelihoodRewrite:

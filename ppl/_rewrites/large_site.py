@@ -1,38 +1,35 @@
 """A site of many rows, as a likelihood rewrite sees it."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ppl._graph.expression import Expression
-from ppl._graph.linear import MOVE_RULES, PRODUCT_RULES, Form, Term, value_of
-from ppl._graph.rows import RowFunction, Rows
+from ppl._graph.linear import PRODUCT_RULES, Form, Term, offset_of
+from ppl._graph.rows import RowFunction, RowGraph
+from ppl._rewrites.predictor import LinearPredictor
 from ppl._speedups.blocks import Hardware, RowSum, row_sum
 from ppl._speedups.cells import Cells, find_cells
-from ppl._target import Wanted
 from ppl._utils.arrays import Shape
-from ppl.distributions._base import Reduction, Squares
+from ppl.distributions._base import Canonical, Reduction, Squares
 from ppl.special._elementary import times
 
-GAIN = 2  # the least by which merging rows must divide the work
+GAIN = 2  # the least by which merging rows must divide the work, as less would not repay the merging
 _MAX_OFFSET = 30  # so that its exponential, and that of the rest, stay far from overflow
 
 
 @dataclass
 class LargeSite:
-    rows: Rows  # the model's graph, along this site's rows
+    rows: RowGraph  # the model's graph, along this site's rows
     terms: int  # the variable that holds its log density, before any weights
     weights: np.ndarray  # which broadcast to the terms, with 0 for a missing one
     reductions: list[Reduction]  # that its family declares, with variables for their arguments
     hardware: Hardware
-    parameters: Collection[int]  # the variables that hold each parameter's own unconstrained value
-    example: Sequence[np.ndarray]  # of the graph's inputs: a position, and the arrays of a centring
-    surrogate: Wanted | None  # None unless the sampler can correct one
 
     @property
     def shape(self) -> Shape:
@@ -42,6 +39,40 @@ class LargeSite:
     def squares(self) -> Squares | None:
         """The family's reduction, if that is to a normal density."""
         return next((each for each in self.reductions if isinstance(each, Squares)), None)
+
+    @cached_property
+    def canonical(self) -> tuple[Canonical, LinearPredictor] | None:
+        """The family and η, if this is a regression of counts or binary outcomes whose rows have one dispersion."""
+        family = next((each for each in self.reductions if isinstance(each, Canonical)), None)
+        if family is None or len(self.shape) != 1:
+            return None
+        if any(self.rows.graph.types[dispersion].size > 1 for dispersion in family.arguments[1:]):
+            return None
+        form = self._before_link(family)
+        predictor = self.regression_predictor(form) if form else None
+        return (family, predictor) if predictor else None
+
+    def _before_link(self, family: Canonical) -> Form | None:
+        """The form of η, where the family's argument may have been made of it by an inverse link written by hand."""
+        linear = self.rows.linear
+        form = linear.checked(family.arguments[0])
+        if family.link == "log":
+            return linear.logarithm(form)
+        if family.link == "logit":
+            is_one_lookup = len(form) == 1 and not form[0].known and len(form[0].lookups) == 1
+            return linear.argument(form[0].lookups[0], "logistic") if is_one_lookup else None
+        return form
+
+    def regression_predictor(self, form: Form) -> LinearPredictor | None:
+        """A vector's form as a predictor, if its data is finite and its coefficients are few beside the rows.
+
+        They are not if a row has an unknown of its own, or multiplies two that it looks up.
+        """
+        predictor = LinearPredictor(form, self.rows.size)
+        if self.rows.any_has_rows(predictor.variables) or any(each.groupings > 1 for each in predictor.grouped):
+            return None
+        arrays = [predictor.offset, *(each.data for each in predictor.summands if each.data is not None)]
+        return predictor if all(np.isfinite(array.sum()) for array in arrays) else None
 
     def cells(self, function: RowFunction, most: float) -> Cells | None:
         """The groups of rows in which a function has the same data, or None if there are more than `most`."""
@@ -61,40 +92,50 @@ class LargeSite:
         """Σ terms(the function's outputs, *arrays) over the rows, or over one row of each cell."""
         return row_sum(self.rows, function, terms, arrays, cells.examples if cells else None, self.hardware)
 
+    @property
+    def weights_by_row(self) -> np.ndarray:
+        """The weight of each term, with the rows first."""
+        return np.moveaxis(np.broadcast_to(self.weights, self.shape), self.rows.axis(self.terms) or 0, 0)
+
     def weighted(self, terms: Array, weights: Array | None = None) -> Array:
         """The terms times weights that have their rows first."""
         return terms if weights is None else times(jnp.moveaxis(weights, 0, self.rows.axis(self.terms) or 0), terms)
 
-    def constant(self, by_row: Any) -> Expression:
+    def constant(self, by_row: np.ndarray | float) -> Expression:
         """A weighted sum. It is held as an array, which is data, where a number would be part of the program."""
         weighted = np.where(self.weights == 0, 0, self.weights * by_row)
         total = np.array([np.sum(np.broadcast_to(weighted, self.shape))])
         return Expression((), lambda _: jnp.sum(total))
 
-    def without_offset(self, variable: int) -> tuple[Any, Expression]:
+    def without_offset(self, variable: int) -> tuple[np.ndarray, Expression]:
         """The known part of a sum that differs by row, or 0; and the rest."""
-        return self._split_offset(self.rows.linear.checked(variable)) or (0.0, Expression.at(variable))
+        return self._split_offset(self.rows.linear.checked(variable)) or (np.zeros(()), Expression.at(variable))
 
-    def without_factor(self, variable: int) -> tuple[Any, Expression]:
+    def without_factor(self, variable: int) -> tuple[np.ndarray, Expression]:
         """The known, positive factor of a product that differs by row, or 1; and the rest."""
         rows = self.rows
-        form = rows.linear_in(MOVE_RULES | PRODUCT_RULES).checked(variable)
+        whole = np.ones(()), Expression.at(variable)
+        form = rows.linear_in(PRODUCT_RULES).checked(variable)
         if len(form) != 1:
-            return 1.0, Expression.at(variable)
-        known, factors = form[0].coefficient[..., 0], []
+            return whole
+        known = form[0].coefficient[..., 0]
+        factors = []
         for lookup in form[0].lookups:
-            exponent = rows.linear.exponent(lookup)
-            if split := exponent and self._split_offset(exponent):
-                known = known * np.exp(split[0])
-                factors.append(Expression.made(jnp.exp, split[1]))
+            split = self._split_offset(rows.linear.exponent(lookup) or ())
+            if split:
+                offset, exponent = split
+                known = known * np.exp(offset)
+                factors.append(Expression.made(jnp.exp, exponent))
             else:
                 factors.append(rows.expression(Term(lookups=(lookup,))))
-        if rows.size not in known.shape or not np.abs(np.log(known)).max() < _MAX_OFFSET:
-            return 1.0, Expression.at(variable)
+        if not self._is_usable(np.log(known)):
+            return whole
         return known, Expression.made(lambda *parts: math.prod(parts, start=1.0), *factors)
 
     def _split_offset(self, form: Form) -> tuple[np.ndarray, Expression] | None:
-        offset = value_of((term for term in form if not term.lookups), {})
-        if self.rows.size not in np.shape(offset) or not np.abs(offset).max() < _MAX_OFFSET:
-            return None
-        return offset, self.rows.total(term for term in form if term.lookups)
+        offset = offset_of(form)
+        return (offset, self.rows.total(term for term in form if term.lookups)) if self._is_usable(offset) else None
+
+    def _is_usable(self, offset: np.ndarray) -> bool:
+        """Whether an offset differs by row, and is small enough to be taken out."""
+        return self.rows.size in offset.shape and np.abs(offset).max() < _MAX_OFFSET

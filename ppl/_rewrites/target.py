@@ -21,14 +21,14 @@ from ppl._language.indexing import check_indices
 from ppl._language.interpreter import ModelTrace, Site
 from ppl._language.layout import Interpret, Layout
 from ppl._language.starting import greatest_widths, start_box
-from ppl._rewrites.assembly import Declared, Traced, declared, is_large, rewrite_rows
+from ppl._rewrites.assembly import Declared, Pieces, SiteArrays, declared, is_large, rewrite_rows
 from ppl._rewrites.composition import marginalisation, reparameterisations
 from ppl._rewrites.joint import dimension, marginalised
+from ppl._rewrites.likelihood.surrogate import SurrogateRequest
 from ppl._rewrites.polar import Polar
 from ppl._rewrites.reparameterising import Reparameterisations, Reparameterised
 from ppl._speedups.blocks import Hardware
-from ppl._target import Centring, Record, Reference, Target, Wanted
-from ppl._utils.arrays import PyTree
+from ppl._target import Centring, Record, Reference, Target
 from ppl._utils.errors import ModelError, at, first, some, warn
 
 
@@ -41,13 +41,13 @@ class Form(NamedTuple):
     fixed_priors: bool = True  # whether a parameter that `condition` fixed keeps its prior term
     rewrite: bool = True  # whether large likelihoods may be rewritten
     hardware: Hardware = Hardware()
-    surrogate: Wanted | None = None  # only for a sampler that corrects one
+    surrogate: SurrogateRequest | None = None  # only for a sampler that corrects one
     angles: Mapping[str, np.ndarray] | None = None  # the centres about which these are unrolled
 
 
 def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool = False) -> Target:
     """The target of a model. With `plain` it is the sum of each site's `logpdf`, and takes no quicker way to that."""
-    joint = _Joint(interpret, layout, form, plain)
+    joint = _JointDensity(interpret, layout, form, plain)
     maps, zeros = joint.maps, np.zeros(dimension(layout))
     target = Target(
         log_density=lambda x, data, centring: joint.outputs(x, centring)[0],
@@ -73,7 +73,7 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
     target = target.traced(graph, data, joint.as_written, plain)
     if not joint.large:
         return target
-    pieces = graph.only((*graph.outputs[3], graph.outputs[2]), effects=True)
+    pieces = graph.only(graph.outputs[-1], effects=True)
     try:
         rewritten = rewrite_rows(pieces, data, arguments, joint.large, form.hardware, form.rewrite, form.surrogate)
     except ModelError:  # of the starts, which a surrogate looks at
@@ -84,7 +84,7 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
     return target.with_rows(rewritten) if rewritten else target
 
 
-class _Joint:
+class _JointDensity:
     """One form of a model's joint density, and the ways to and from its coordinates."""
 
     def __init__(self, interpret: Interpret, layout: Layout, form: Form, plain: bool) -> None:
@@ -100,11 +100,11 @@ class _Joint:
         self._with_jacobian = list(layout.coordinates) if form.jacobian else layout.angles
         self.large: dict[str, Declared] = {}  # filled in as it is traced
 
-    def outputs(self, x: Array, centring: Centring) -> tuple[Array, Record, dict[str, Array], PyTree]:
+    def outputs(self, x: Array, centring: Centring) -> tuple[Array, Record, dict[str, Array], Pieces]:
         """The log density, the record, the model's own coordinates, and the pieces that `rewrite_rows` takes."""
         handler = Reparameterised(self.maps, centring, x)
 
-        def pieces(run: ModelTrace) -> tuple[Array, dict[str, Traced], Record, dict[str, Array]]:
+        def pieces(run: ModelTrace) -> tuple[Array, dict[str, SiteArrays], Record, dict[str, Array]]:
             large = self._large_sites(run) if self._is_rewritten else {}
             if self._is_plain:
                 terms = [each for name, each in handler.terms(run).items() if name in self._scored]
@@ -117,9 +117,10 @@ class _Joint:
         small, large, record, unconstrained = computed
         if log_marginal is not None:
             small += log_marginal
-        return sum((each.total for each in large.values()), small), record, unconstrained, (small, large)
+        log_density = sum((each.total for each in large.values()), small)
+        return log_density, record, unconstrained, Pieces(small, large, unconstrained)
 
-    def _large_sites(self, run: ModelTrace) -> dict[str, Traced]:
+    def _large_sites(self, run: ModelTrace) -> dict[str, SiteArrays]:
         traced, largest = {}, max(map(np.size, self._layout.graph.constants.values()), default=0)
         for site in run.of_kind("observe", "factor"):
             if is_large(site, largest) and site.name not in self._layout.coupled:

@@ -8,23 +8,29 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import DTypeLike
 
 from ppl._graph.expression import ONE, Expression, Values
 from ppl._graph.graph import WRAPPERS, Graph, trace
-from ppl._graph.rows import RowFunction, Rows, is_resizable, resized, resized_inputs
+from ppl._graph.rows import RowFunction, RowGraph, is_resizable, resized, resized_inputs
+from ppl._speedups.devices import suited_to_device
 from ppl._speedups.hoisting import Hoisted, hoist
-from ppl._speedups.peephole import rewritten
 from ppl._utils.arrays import PyTree, Shape
 
-_BLOCK_NUMBERS, _BLOCK_ROWS = 2**15, 2**12
-_PART_OPERATIONS, _MIN_PARTS, _MAX_PARTS = 2**22, 4, 16
-_ALIGNMENT = 64  # bytes
+_BLOCK_NUMBERS = 2**15  # of a block's data: 256 kB, which leaves room in a core's own cache
+_BLOCK_ROWS = 2**12  # so that a few temporary vectors fit there too
+_PART_OPERATIONS = 2**22  # about a millisecond, beside which a call from Python is cheap
+_MIN_PARTS = 4  # with less work than that, a core for each of the four chains does as well
+_MAX_PARTS = 16  # more would only add calls on the usual machine
+_ALIGNMENT = 64  # bytes, as XLA wants of memory that it shares
+
+BlockFunction = Callable[[PyTree], PyTree]  # from a block's data, to its value and gradients
 
 
 class Hardware(NamedTuple):
@@ -33,8 +39,10 @@ class Hardware(NamedTuple):
 
 
 class RowSum(NamedTuple):
-    block: Hoisted  # its value and gradients, of (its data, the shared values)
-    data_of: Callable[[int], PyTree]  # a block, by number
+    """A sum over rows, as a function of the variables that they share."""
+
+    block: Hoisted  # one block's value and gradients, of its data and the shared values
+    data_of: Callable[[int], PyTree]  # a block's data, by its number
     blocks: int
     operations: float
     shared: list[int]
@@ -47,19 +55,19 @@ class RowSum(NamedTuple):
 
     def data(self, parts: int) -> PyTree:
         """Every block's arrays, by part and block."""
-        shape = parts, -(-self.blocks // parts)
-
+        shape = parts, math.ceil(self.blocks / parts)
         tables = jax.tree.map(lambda like: aligned_empty((*shape, *like.shape), like.dtype), self.data_of(0))
         for number, place in enumerate(np.ndindex(shape)):
-            for table, array in zip(*map(jax.tree.leaves, (tables, self.data_of(number))), strict=True):
+            for table, array in zip(jax.tree.leaves(tables), jax.tree.leaves(self.data_of(number)), strict=True):
                 table[place] = array
         return tables
 
-    def whole(self) -> Callable[[Values], Array]:
+    def whole(self) -> Expression:
+        """The sum over all the blocks, which holds their data."""
         if self.blocks == 1:
-            return lambda values: self._value(values, lambda one: one(self.data_of(0)))
+            return Expression(self.variables, lambda values: self._value(values, lambda one: one(self.data_of(0))))
         data = jax.tree.map(operator.itemgetter(0), self.data(1))
-        return lambda values: self.part(values, data)
+        return Expression(self.variables, lambda values: self.part(values, data))
 
     def part(self, values: Values, data: PyTree) -> Array:
         """The sum over some blocks."""
@@ -69,98 +77,111 @@ class RowSum(NamedTuple):
         """The sum, from arrays by block and device."""
         return self._value(values, lambda one: jax.tree.map(lambda sums: sums.sum(0), _summed(jax.vmap(one), data)))
 
-    def _value(self, values: Values, over_blocks: Callable[[Callable[[PyTree], PyTree]], PyTree]) -> Array:
+    def _value(self, values: Values, over_blocks: Callable[[BlockFunction], PyTree]) -> Array:
         shared = [lax.stop_gradient(values[variable]) for variable in self.shared]
         value, gradients = over_blocks(lambda data: self.block.rest(self.block.unpack(data), shared))
-        return self.factor.of(values) * with_gradients(
-            value, gradients, [values[variable] for variable in self.varying]
-        )
+        unknowns = [values[variable] for variable in self.varying]
+        return self.factor.of(values) * with_gradients(value, gradients, unknowns)
 
 
-def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
-    """An array that a CPU device shares, where it would copy another."""
+def aligned_empty(shape: Shape, dtype: DTypeLike) -> np.ndarray:
+    """An empty array whose memory a CPU device can share, so that it makes no copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def count_parts(sums: Sequence[RowSum]) -> int:
     """How many parts suit the cores of a CPU: a power of 2, and each long enough to be worth a call of its own."""
-    parts = 2 ** int(max((each.operations / _PART_OPERATIONS for each in sums), default=0)).bit_length() // 2
-    return min(parts, _MAX_PARTS) if parts >= _MIN_PARTS else 1
+    parts = max((each.operations for each in sums), default=0) / _PART_OPERATIONS
+    return min(2 ** int(math.log2(parts)), _MAX_PARTS) if parts >= _MIN_PARTS else 1
 
 
 def row_sum(
-    rows: Rows,
+    rows: RowGraph,
     function: RowFunction,
     terms: Callable[..., Array],
     statistics: Sequence[np.ndarray],
     chosen: np.ndarray | None,
     hardware: Hardware,
 ) -> RowSum | None:
-    """Σ terms(the function's outputs, *statistics) over the chosen rows, for which the statistics are, rows first."""
-    types, count = rows.graph.types, rows.size if chosen is None else len(chosen)
+    """Σ terms(the function's outputs, *statistics) over the chosen rows, or over all.
+
+    The statistics have a first axis for those rows. It gives None if the function cannot run on fewer rows.
+    """
+    types = rows.graph.types
     varying = [variable for variable in function.shared if variable in rows.live and types[variable].dtype.kind == "f"]
 
-    def total(
-        unknowns: list[Array], data: list[Array], by_row: list[Array], is_real: Array, shared: list[Array]
-    ) -> Array:
-        values = dict(zip(function.shared, shared, strict=True)) | dict(zip(varying, unknowns, strict=True))
-        found = terms(function.graph(list(values.values()), data), *by_row)
-        return jnp.sum(jnp.where(is_real, found.sum([a for a, n in enumerate(found.shape) if n != rows.size]), 0))
+    def value_and_grad(data: list[Array], by_row: list[Array], is_real: Array, shared: list[Array]) -> PyTree:
+        values = dict(zip(function.shared, shared, strict=True))
 
-    def value_and_grad(data: list[Array], by_row: list[Array], is_real: Array, shared: list[Array]) -> Any:
-        unknowns = [shared[function.shared.index(variable)] for variable in varying]
-        return jax.value_and_grad(total)(unknowns, data, by_row, is_real, shared)
+        def total(unknowns: list[Array]) -> Array:
+            arguments = values | dict(zip(varying, unknowns, strict=True))
+            found = terms(function.graph(list(arguments.values()), data), *by_row)
+            other_axes = [axis for axis, length in enumerate(found.shape) if length != rows.size]
+            return jnp.sum(jnp.where(is_real, found.sum(other_axes), 0))
 
-    by_row = [jax.ShapeDtypeStruct((rows.size, *each.shape[1:]), jnp.result_type(float)) for each in statistics]
-    examples = rows.graph.shapes(function.data), by_row, jax.ShapeDtypeStruct((rows.size,), bool)
-    whole = trace(value_and_grad, *examples, rows.graph.shapes(function.shared), inline=WRAPPERS)
+        return jax.value_and_grad(total)([values[variable] for variable in varying])
+
+    dtype = jnp.result_type(float)
+    by_row = [jax.ShapeDtypeStruct((rows.size, *each.shape[1:]), dtype) for each in statistics]
+    data = rows.graph.shapes(function.data)
+    is_real = jax.ShapeDtypeStruct((rows.size,), bool)
+    whole = trace(value_and_grad, data, by_row, is_real, rows.graph.shapes(function.shared), inline=WRAPPERS)
     if not varying or not is_resizable(whole, rows.size):
         return None
-    width = sum(each.size for each in jax.tree.leaves(examples[:2])) // rows.size
-    tables = sum(types[variable].size for variable in varying)
-    room = count if chosen is None else _rounded_up(count)
-    # Each block adds to the gradient of every table, so it must be long beside those.
-    longest = max(min(_BLOCK_ROWS, _BLOCK_NUMBERS // width), 4 * tables, 64) if hardware.on_cpu else room
-    blocks = hardware.devices * -(-room // (hardware.devices * longest))
-    length = 8 * -(-room // (8 * blocks))
-    block = _for_block(whole, rows.size, length, len(function.shared), hardware.on_cpu)
-
-    # Additions into one place wait for each other, so rows that were sorted by group are dealt out of order.
-    start = int(count * 0.618) if any(equation.name == "scatter-add" for equation in whole.equations) else 1
-    stride = next(stride for stride in itertools.count(start) if math.gcd(stride, count) == 1)
+    count = rows.size if chosen is None else len(chosen)
+    blocks, length = _blocks_and_length(
+        rows=count if chosen is None else _rounded_up(count),
+        width=sum(each.size for each in data + by_row) // rows.size,
+        unknowns=sum(types[variable].size for variable in varying),
+        hardware=hardware,
+    )
+    examples = resized_inputs(whole, rows.size, length)
+    graph = trace(resized(whole.only(whole.outputs), rows.size, length), *examples)
+    block = hoist(suited_to_device(graph, hardware.on_cpu, *examples), varying=len(function.shared))
+    stride = _stride(whole, count)
 
     def data_of(number: int) -> PyTree:
         places = number * length + np.arange(length)
         taken = places * stride % count  # the padding repeats real rows, on which nothing can go wrong
         sources = taken if chosen is None else chosen[taken]
-        data = [
-            rows.known(variable)[(slice(None),) * (rows.axis(variable) or 0) + (sources,)] for variable in function.data
-        ]
-        data += [*(each[taken].astype(by_row[0].dtype) for each in statistics), places < count]
-        return block.prepare(data)
+        arrays = [np.moveaxis(rows.by_row(each)[sources], 0, rows.axis(each) or 0) for each in function.data]
+        return block.prepare([*arrays, *(each[taken].astype(dtype) for each in statistics), places < count])
 
     return RowSum(block, data_of, blocks, blocks * block.rest.operations(), function.shared, varying)
+
+
+def _blocks_and_length(rows: int, width: int, unknowns: int, hardware: Hardware) -> tuple[int, int]:
+    """How many blocks hold so many rows of `width` numbers, and the rows of each, which fill whole vectors of 8."""
+    longest = rows
+    if hardware.on_cpu:  # each block adds to the gradient of every unknown, so it must be long beside those
+        longest = max(min(_BLOCK_ROWS, _BLOCK_NUMBERS // width), 4 * unknowns, 64)
+    blocks = hardware.devices * math.ceil(rows / (hardware.devices * longest))
+    return blocks, 8 * math.ceil(rows / (8 * blocks))
 
 
 def _rounded_up(count: int) -> int:
     """The count rounded up to one of four sizes in each doubling, so that other data seldom needs another program."""
     unit = max(8, 2 ** (count.bit_length() - 3))
-    return -(-count // unit) * unit
+    return unit * math.ceil(count / unit)
 
 
-def _for_block(whole: Graph, old: int, new: int, shared: int, on_cpu: bool) -> Hoisted:
-    examples = resized_inputs(whole, old, new)
-    graph = trace(resized(whole.only(whole.outputs), old, new), *examples)
-    return hoist(
-        trace(quicker, *examples) if (quicker := rewritten(graph, on_cpu, is_shuffled=True)) else graph, varying=shared
-    )
+def _stride(graph: Graph, count: int) -> int:
+    """The step between the rows that a block takes in turn. It shares no factor with their count, so it meets each.
+
+    Additions into one place wait for each other, so where there are any, the golden section scatters sorted rows.
+    """
+    if all(equation.name != "scatter-add" for equation in graph.equations):
+        return 1
+    return next(stride for stride in itertools.count(int(count * 0.618)) if math.gcd(stride, count) == 1)
 
 
-def _summed(one: Callable[[PyTree], PyTree], blocks: PyTree) -> PyTree:
+def _summed(one: BlockFunction, blocks: PyTree) -> PyTree:
+    """The sum of a function over the first axis of some arrays."""
     one = jax.jit(one, inline=True)  # so that it is traced once
-    kinds = jax.eval_shape(one, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), blocks))
+    kinds = jax.eval_shape(one, jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[1:], array.dtype), blocks))
     zeros = jax.tree.map(lambda kind: jnp.zeros(kind.shape, kind.dtype), kinds)
     return lax.scan(lambda sums, data: (jax.tree.map(jnp.add, sums, one(data)), None), zeros, blocks)[0]
 
@@ -172,7 +193,7 @@ def with_gradients(value: Array, gradients: list[Array], unknowns: list[Array]) 
 
 
 @with_gradients.defjvp
-def _by_gradients(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
-    return primals[0], sum(
-        jnp.sum(gradient * tangent) for gradient, tangent in zip(primals[1], tangents[2], strict=True)
-    )
+def _by_gradients(primals: PyTree, tangents: PyTree) -> PyTree:
+    value, gradients, _ = primals
+    _, _, moves = tangents
+    return value, sum(jnp.sum(gradient * move) for gradient, move in zip(gradients, moves, strict=True))

@@ -11,26 +11,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_LONGEST = 8
+from ppl._utils.arrays import Tensor
+
+_LENGTHS = 1, 2, 4, 8  # that a run may have. Its places are unrolled, so longer ones would take long to compile
+_COST_OF_A_RUN = 3  # in rows, beyond its own
 
 
 class Runs(NamedTuple):
-    rows: np.ndarray  # by place in a run, and run. The padding repeats a row of the same level
-    is_real: np.ndarray
+    """The rows of a table, laid out by place in a run and by run."""
+
+    rows: np.ndarray  # the padding repeats a row of the same level
+    is_real: np.ndarray  # false in the padding
     codes: np.ndarray  # the level of each run
     levels: int
 
     @classmethod
     def of(cls, codes: np.ndarray, levels: int) -> "Runs":
+        """The runs of the cheapest length, for rows that have these levels."""
         counts = np.bincount(codes, minlength=levels)
-        lengths = 2 ** np.arange(_LONGEST.bit_length())
-        # A run costs about as much as three more rows.
-        length = int(min(lengths, key=lambda length: np.sum(-(-counts // length)) * (length + 3)))
-        runs = -(-counts // length)
-        of_run = np.repeat(np.arange(levels, dtype=np.int32), runs)
-        within = (np.arange(len(of_run)) - (np.cumsum(runs) - runs)[of_run]) * length + np.arange(length)[:, None]
-        places = (np.cumsum(counts) - counts)[of_run] + np.minimum(within, counts[of_run] - 1)
-        return cls(np.argsort(codes, kind="stable")[places], within < counts[of_run], of_run, levels)
+        length = min(_LENGTHS, key=lambda length: _divided_up(counts, length).sum() * (length + _COST_OF_A_RUN))
+        runs = _divided_up(counts, length)
+        level_of_run = np.repeat(np.arange(levels, dtype=np.int32), runs)
+        first_run = np.cumsum(runs) - runs
+        first_row = np.cumsum(counts) - counts
+        run_in_level = np.arange(len(level_of_run)) - first_run[level_of_run]
+        row_in_level = run_in_level * length + np.arange(length)[:, None]
+        places = first_row[level_of_run] + np.minimum(row_in_level, counts[level_of_run] - 1)
+        return cls(np.argsort(codes, kind="stable")[places], row_in_level < counts[level_of_run], level_of_run, levels)
 
     def totals(self, values: Array) -> Array:
         """By level, the sum of values that are laid out as `rows` is."""
@@ -38,12 +45,18 @@ class Runs(NamedTuple):
         return jax.ops.segment_sum(sums, self.codes, self.levels, indices_are_sorted=True, mode="promise_in_bounds")
 
 
+def _divided_up(counts: np.ndarray, length: int) -> np.ndarray:
+    """The quotients, rounded up."""
+    return (counts + length - 1) // length
+
+
 def by_run(values: Array) -> Array:
     """The sum of each run, as additions of vectors: XLA fuses those with what makes them, and not a reduction."""
-    return sum(jnp.unstack(values)[1:], values[0])
+    first, *others = jnp.unstack(values)
+    return sum(others, first)
 
 
-def taken(table: Array, codes: np.ndarray | Array) -> Array:
+def taken(table: Tensor, codes: Tensor) -> Array:
     """Elements of the last axis, by codes that are known to be in range."""
     if table.ndim > 1:  # XLA gathers quickly from vectors alone
         return jnp.stack([taken(part, codes) for part in table])

@@ -1,6 +1,7 @@
-"""Weigh a mode by its curvature: Newton's method, with a Laplace estimate of the mass at each step."""
+"""Damped Newton's method, for one problem or for many side by side; and the weight of a mode, by its curvature."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -8,33 +9,53 @@ import numpy as np
 from ppl._target import Point
 
 Evaluate = Callable[[np.ndarray], Point]  # at positions with any leading axes
+OfPosition = Callable[[np.ndarray], np.ndarray]
 
-_NEWTON_STEPS = 25
-_ELBO_DRAWS = 32
+_NEWTON_STEPS = 25  # from afar it takes about ten, so this allows for much damping
+_TRIALS = 30  # of a line search, which can then shrink a step by 10¹⁸
+_NO_GAIN = 1e-3  # in log density, which moves a normal by a twentieth of its sd: no step is shortened below that
+_GROWS = 1.2  # a step that gains so much more than its quadratic foretold is tried longer too
+_FLATTEST = 1e-12  # the least curvature of a direction, which widens it a millionfold at most
+_ELBO_DRAWS = 32  # enough for an error that is small beside the margins that the bound is used with
 _NEAR_THE_TOP = 0.5  # in log density; a typical draw is half the dimension below it
 
 
+def times(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """A matrix times a vector, where both may have leading axes."""
+    return np.einsum("...ij,...j->...i", matrix, vector)
+
+
 class Quadratic(NamedTuple):
-    """The log density near a point, with the curvature of a saddle turned downwards."""
+    """The log density near a point, with the curvature of a saddle turned downwards. It may have leading axes."""
 
     point: Point
     root: np.ndarray  # of the covariance
-    is_concave: bool
+    curvatures: np.ndarray  # the eigenvalues that it was made of, in the units of an earlier root
+
+    @property
+    def is_concave(self) -> bool:
+        return bool(self.curvatures.min() > 0)
+
+    @property
+    def _whitened_gradient(self) -> np.ndarray:
+        return np.nan_to_num(times(self.root.swapaxes(-1, -2), self.point.gradient), posinf=0, neginf=0)
 
     @property
     def newton_step(self) -> np.ndarray:
-        return self.root @ (self.point.gradient @ self.root)
+        return times(self.root, self._whitened_gradient)
 
     @property
-    def rise(self) -> float:
-        return 0.5 * float(self.point.gradient @ self.newton_step)
+    def rise(self) -> np.ndarray:
+        """How far its top lies above the point."""
+        return np.sum(self._whitened_gradient**2, -1) / 2
 
     @property
     def log_volume(self) -> float:
-        return np.linalg.slogdet(self.root)[1] + len(self.root) / 2 * np.log(2 * np.pi)
+        return np.linalg.slogdet(self.root)[1] + self.root.shape[-1] / 2 * np.log(2 * np.pi)
 
     @property
     def log_mass(self) -> float:
+        """Laplace's estimate, as if the point were the mode."""
         return self.point.log_density + self.log_volume
 
     def holds(self, positions: np.ndarray) -> np.ndarray:
@@ -43,19 +64,80 @@ class Quadratic(NamedTuple):
         return np.sum(whitened**2, 0) < 10 + 3 * len(self.root)
 
 
-def quadratic(evaluate: Evaluate, x: np.ndarray, root: np.ndarray, spacing: float) -> Quadratic | None:
-    """A quadratic, by central differences along the columns of an earlier root, in which the curvature is nearly the
-    identity.
+def curvature_along(gradients_at: OfPosition, position: np.ndarray, root: np.ndarray, spacing: float) -> np.ndarray:
+    """The negative Hessian in a root's units, by central differences along its columns.
+
+    `gradients_at` is given positions with one more leading axis.
     """
-    steps = spacing * root.T
-    near = evaluate(np.concatenate([x[None], x + steps, x - steps]))
-    above, below = np.split(near.gradient[1:], 2)
-    curvature = (below - above) @ root / (2 * spacing)
-    if not (np.isfinite(curvature).all() and np.isfinite(near.log_density[0])):
+    steps = spacing * np.moveaxis(root, -1, 0)
+    above, below = np.split(gradients_at(np.concatenate([position + steps, position - steps])), 2)
+    curvature = np.moveaxis(below - above, 0, -2) @ root / (2 * spacing)
+    return (curvature + curvature.swapaxes(-1, -2)) / 2
+
+
+def whitening(curvature: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
+    """A root of a curvature's inverse, with each eigenvalue taken by its size and as `least` or more; and those."""
+    values, vectors = np.linalg.eigh(curvature)
+    return vectors / np.sqrt(np.maximum(abs(values), least)), values
+
+
+def newton_iterates(
+    measure: Callable[[np.ndarray, np.ndarray], Quadratic | None],
+    log_density: OfPosition,
+    position: np.ndarray,
+    root: np.ndarray,
+    *,
+    least_rise: float = _NO_GAIN,
+    longest: float = np.inf,
+) -> Iterator[tuple[Quadratic, np.ndarray]]:
+    """The quadratic at each step on the way up, and what the step to it gained. The caller says when to stop.
+
+    `measure` makes a quadratic at a position, given the last one's root, or ends the climb with None. A point whose
+    quadratic rises by less than `least_rise` stays where it is. Any other's step is shortened until it gains, or
+    lengthened while it does, up to `longest` times.
+    """
+    gain = np.array(np.inf)
+    while here := measure(position, root):
+        yield here, gain
+        position, gain = _line_search(log_density, here, least_rise, longest)
+        root = here.root
+
+
+def _line_search(
+    log_density: OfPosition, here: Quadratic, least_rise: float, longest: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The best position that is found along each Newton step, and the gain there."""
+    position, _, start = here.point
+    step = here.newton_step
+    rise = here.rise
+    length = np.ones(rise.shape)
+    best = np.zeros(rise.shape)
+    top = np.zeros(rise.shape)
+    is_active = np.isfinite(start) & (rise >= least_rise)
+    for _ in range(_TRIALS):
+        with np.errstate(invalid="ignore"):
+            gain = log_density(position + length[..., None] * step) - start
+        is_better = is_active & (gain > top)
+        is_promising = (length > 1) | ((length == 1) & (gain > _GROWS * rise))
+        grows = is_better & is_promising & (length < longest)
+        shrinks = is_active & ~is_better & (best == 0) & (length * rise > min(least_rise, _NO_GAIN))
+        best = np.where(is_better, length, best)
+        top = np.where(is_better, gain, top)
+        length = np.where(grows, 2 * length, length / 4)
+        is_active = grows | shrinks
+        if not is_active.any():
+            break
+    return position + best[..., None] * step, top
+
+
+def quadratic(evaluate: Evaluate, x: np.ndarray, root: np.ndarray, spacing: float) -> Quadratic | None:
+    """The quadratic at x, by differences along an earlier root, or None if it is not finite."""
+    point = evaluate(x)
+    curvature = curvature_along(lambda near: evaluate(near).gradient, x, root, spacing)
+    if not (np.isfinite(curvature).all() and np.isfinite(point.log_density)):
         return None
-    values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
-    widths = np.maximum(np.abs(values), 1e-12) ** -0.5
-    return Quadratic(Point(*(part[0] for part in near)), root @ (vectors * widths), bool(values.min() > 0))
+    change, curvatures = whitening(curvature, _FLATTEST)
+    return Quadratic(point, root @ change, curvatures)
 
 
 def spacing_of(dtype: np.dtype) -> float:
@@ -66,21 +148,27 @@ def spacing_of(dtype: np.dtype) -> float:
 def newton_path(
     evaluate: Evaluate, x: np.ndarray, scale: np.ndarray, dtype: np.dtype, tolerance: float = _NEAR_THE_TOP
 ) -> tuple[list[Quadratic], bool]:
-    """The approximations on the way up from x, and whether they end at a mode."""
-    path: list[Quadratic] = []
-    root, spacing = np.diag(scale), spacing_of(dtype)
-    while len(path) < _NEWTON_STEPS and (here := quadratic(evaluate, x, root, spacing)):
+    """The quadratics on the way up from x, and whether they end at a mode.
+
+    No step is lengthened, since that could leap over the place of most mass.
+    """
+    near_the_top = tolerance * (1 + len(x) / 50)
+    iterates = newton_iterates(
+        lambda x, root: quadratic(evaluate, x, root, spacing_of(dtype)),
+        lambda x: evaluate(x).log_density,
+        x,
+        np.diag(scale),
+        least_rise=near_the_top,
+        longest=1,
+    )
+    path = []
+    for here, gain in islice(iterates, _NEWTON_STEPS):
         path.append(here)
-        root = here.root
-        if here.rise < tolerance * (1 + len(x) / 50):
-            if len(path) > 1:
-                return path, here.is_concave
-            continue  # measure it again, along better axes
-        tried = evaluate(x + np.geomspace(1, 1e-6, 14)[:, None] * here.newton_step)
-        best = np.nan_to_num(tried.log_density, nan=-np.inf).argmax()
-        if tried.log_density[best] > here.point.log_density:
-            x = tried.position[best]
-        elif len(path) > 1:
+        if len(path) == 1:  # its axes were only a guess, so it is always measured again
+            continue
+        if here.rise < near_the_top:
+            return path, here.is_concave
+        if not gain and len(path) > 2:
             break
     return path, False
 
@@ -88,10 +176,12 @@ def newton_path(
 def least_mass(evaluate: Evaluate, path: list[Quadratic]) -> float:
     """A lower bound on the log mass: the best ELBO about either end of a climb, less three standard errors."""
     bounds = [-np.inf]
-    for each in path[:1] + path[1:][-1:]:
+    ends = [path[0], path[-1]] if len(path) > 1 else path
+    for each in ends:
         noise = np.random.default_rng(0).normal(size=(_ELBO_DRAWS, len(each.root)))
-        for width in (1.0, 0.3):
-            logs = evaluate(each.point.position + width * noise @ each.root.T).log_density + 0.5 * np.sum(noise**2, 1)
+        for width in (1.0, 0.3):  # a narrower normal gives the better bound beside a steep wall
+            draws = each.point.position + width * noise @ each.root.T
+            logs = evaluate(draws).log_density + 0.5 * np.sum(noise**2, 1)
             volume = each.log_volume + len(each.root) * np.log(width)
             bounds.append(logs.mean() - 3 * logs.std() / _ELBO_DRAWS**0.5 + volume)
     return np.nanmax(bounds)

@@ -15,8 +15,8 @@ from ppl._graph.epochs import fresh_traces, library_code
 from ppl._graph.explaining import explained_errors
 from ppl._graph.graph import Graph, trace
 from ppl._graph.recent import Recent, traced
+from ppl._speedups.devices import suited_to_device
 from ppl._speedups.hoisting import Hoisted, hoist
-from ppl._speedups.peephole import rewritten
 from ppl._target import Centring, Record, Target
 from ppl._utils.arrays import PyTree, Tensor, row, with_row
 from ppl._utils.errors import ModelError
@@ -74,15 +74,15 @@ def split(target: Target, backend: Backend, x: np.ndarray, centring: Centring, o
             if target.plain_log_density and not target.correction:
                 by_row = gradient_function(replace(target, log_density=target.plain_log_density), backend)
                 gradients = (gradients := trace(by_row, target.data, x, centring)).only(gradients.outputs[1])
-        if quicker := not plain and rewritten(graph, on_cpu):
-            graph = trace(quicker, target.data, x, centring)
-        graph, constants = graph.lifted()
+        quicker = graph if plain else suited_to_device(graph, on_cpu, target.data, x, centring)
+        is_rewritten = quicker is not graph
+        graph, constants = quicker.lifted()
         hoisted = hoist(graph, varying=len(jax.tree.leaves((x, centring))), at_all=not plain)
         gradient, record = hoisted.rest.outputs
         taken = {
             "centring": target.reparameteriser,
             "hoisting": hoisted.once.equations,
-            "rewrites": quicker,
+            "rewrites": is_rewritten,
             "rows": target.rewritten,
         }
         parts = hoisted.rest.only(gradient, effects=True), hoisted.rest.only(record)

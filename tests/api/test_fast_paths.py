@@ -5,7 +5,7 @@ import pytest
 from scipy import optimize, stats
 
 from benchmarks import fast_paths
-from ppl._rewrites.likelihood.surrogate import rewrite
+from ppl.inference._surrogate import costs
 from tests.helpers import sample
 
 ROWS = 6000
@@ -13,7 +13,7 @@ ROWS = 6000
 
 @pytest.fixture(autouse=True)
 def for_few_rows(monkeypatch):
-    monkeypatch.setattr(rewrite, "MIN_WORK", 1000)
+    monkeypatch.setattr(costs, "MIN_WORK", 1000)
 
 
 @pytest.mark.parametrize("start", [fast_paths.TRUTH, fast_paths.FLAT], ids=["the dominant mode", "the minor mode"])

@@ -17,7 +17,9 @@ from tests.helpers import assert_mean, sample
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("unoptimised")]
 INF = np.inf
 QUICK = ("Normal", "Poisson")
-CLOSED = "StudentT Cauchy LogNormal Exponential Gamma Weibull Beta Binomial-logit NegativeBinomial Geometric OrderedProbit"
+CLOSED = (
+    "StudentT Cauchy LogNormal Exponential Gamma Weibull Beta Binomial-logit NegativeBinomial Geometric OrderedProbit"
+)
 BY_QUADRATURE = "Laplace Pareto"  # one has a kink, and the other a heavy tail and a bound that moves
 CUT = [
     pytest.param(row, id=row.name, marks=[] if row.name in QUICK else [pytest.mark.slow])

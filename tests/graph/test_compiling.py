@@ -12,8 +12,8 @@ from ppl import distributions as dist
 from ppl._graph import epochs, host
 from ppl._graph.graph import trace
 from ppl._graph.tracing import trace_afresh
+from ppl._speedups.devices import suited_to_device
 from ppl._speedups.hoisting import hoist
-from ppl._speedups.peephole import rewritten
 from ppl.inference._placement import Placement
 from ppl.inference._programs import for_each_row
 from tests.helpers import Y, assert_conjugate, assert_follows, compilations, conjugate, made_up_fit, run_python, sample
@@ -142,8 +142,10 @@ def test_data_only_arithmetic_leaves_the_gradient():
 def test_rewrites_keep_the_gradient(on_cpu):
     rng = np.random.default_rng(0)
     data = rng.normal(size=(100, 3)), rng.integers(0, 3, 100), rng.normal(size=3)
-    gradient = jax.value_and_grad(lambda x, group, b: jnp.sin(x @ b + b[group]).sum(), 2)
-    quicker = rewritten(trace(gradient, *data), on_cpu)
+    gradient = jax.value_and_grad(lambda x, group, b: jnp.sin(jnp.dot(x, b, precision="highest") + b[group]).sum(), 2)
+    graph = trace(gradient, *data)
+    quicker = suited_to_device(graph, on_cpu, *data)
+    assert quicker is not graph
     np.testing.assert_allclose(np.hstack(quicker(*data)), np.hstack(gradient(*data)), rtol=1e-12)
 
 

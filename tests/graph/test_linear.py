@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose
 from ppl._graph import host, linear
 from ppl._graph.dependence import Dependence
 from ppl._graph.graph import WRAPPERS, trace
-from ppl._graph.linear import Linear, parents, value_of
+from ppl._graph.linear import Linear
+from ppl._speedups.cells import Cells
 from tests.graph.programs import EXACT, SAFE, generated
 
 rng = np.random.default_rng(0)
@@ -21,6 +22,10 @@ ARITHMETIC = [
     lambda x, y, rng: jnp.tensordot(x, x, (0, 0)),
     lambda x, y, rng: x.at[rng.integers(len(x) + 2, size=3)].get(mode="fill", fill_value=5),
 ]
+
+
+def value_of(form, values):
+    return sum(term.value(values) for term in form)
 
 
 def analysed(function, *inputs):
@@ -74,5 +79,5 @@ def test_a_wrong_rule_is_caught_by_the_numbers(monkeypatch):
 
 
 def test_nesting_is_that_one_code_determines_another():
-    assert parents(np.array([2, 0, 2, 1]), np.array([1, 0, 1, 1]), 3).tolist() == [0, 1, 1]
-    assert parents(np.array([2, 0, 2]), np.array([1, 0, 0]), 3) is None
+    assert Cells(np.array([2, 0, 2, 1]), 3).parents(Cells(np.array([1, 0, 1, 1]), 2)).tolist() == [0, 1, 1]
+    assert Cells(np.array([2, 0, 2]), 3).parents(Cells(np.array([1, 0, 0]), 2)) is None

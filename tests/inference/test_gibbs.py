@@ -226,6 +226,18 @@ def test_any_other_model_is_refused_with_the_site(message):
         ppl.sample(ppl.model(OTHERS[message])(), ppl.Gibbs())
 
 
+def test_a_dense_block_is_limited_by_memory_and_not_by_its_size(monkeypatch):
+    x = np.random.default_rng(1).normal(size=(N, 610)) / 25
+    model = ppl.model(lambda: ppl.observe("y", dist.Normal(x @ ppl.param("b", UNIT, shape=610), 1), Y))()
+    covariance = np.linalg.inv(x.T @ x + np.eye(610))
+    draws = sample(model, ppl.Gibbs(), chains=1, warmup=0, draws=4).posterior["b"].values[0]
+    whitened = np.linalg.solve(np.linalg.cholesky(covariance), (draws - covariance @ x.T @ Y).T)
+    assert stats.kstest(whitened.ravel(), "norm").pvalue > 1e-4
+    monkeypatch.setattr("ppl._utils.memory.free_memory", lambda: 2**24)
+    with pytest.raises(ppl.ModelError, match=r'param\("b"\) has too many effects .* memory'):
+        sample(model, ppl.Gibbs())
+
+
 def test_float32_is_refused():
     with pytest.raises(ppl.ModelError, match="float64"):
         ppl.sample(schools(), ppl.Gibbs(), dtype="float32")

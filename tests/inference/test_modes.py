@@ -64,9 +64,8 @@ def test_a_chain_leaves_a_negligible_mode_on_record_unless_it_was_put_there():
 
 def test_a_region_with_no_mode_is_not_called_negligible():
     def evaluate(x):  # a normal mode, and far below it a ledge that ends at a wall
-        on_ledge = x[:, 0] > 50
-        value = np.where(on_ledge, np.where(x[:, 0] < 60, x[:, 0] - 1e4, -np.inf), -0.5 * x[:, 0] ** 2)
-        return Point(x, np.where(on_ledge[:, None], 1, -x), value)
+        value = np.where(x > 50, np.where(x < 60, x - 1e4, -np.inf), -0.5 * x**2)
+        return Point(x, np.where(x > 50, 1, -x), value[..., 0])
 
     found = rescues(evaluate, evaluate(np.array([[0.3], [55.0]])), np.ones((2, 1)), np.ones(2, bool), np.dtype(float))
     assert found == [Move(1, 0, False)]
@@ -83,8 +82,8 @@ def test_a_mode_that_every_chain_leaves_is_reported():
 
 @pytest.mark.parametrize(("height", "is_part"), [(0, True), (10, False)])
 def test_a_narrower_top_in_the_bulk_of_a_visited_mode_is_part_of_it_unless_it_is_a_spike(height, is_part):
-    visited = Quadratic(Point(np.zeros(2), np.zeros(2), 0.0), np.eye(2), True)
-    top = Quadratic(Point(np.ones(2), np.zeros(2), height), np.diag([0.1, 1]), True)
+    visited = Quadratic(Point(np.zeros(2), np.zeros(2), 0.0), np.eye(2), np.ones(2))
+    top = Quadratic(Point(np.ones(2), np.zeros(2), height), np.diag([0.1, 1]), np.ones(2))
     assert _is_part_of(top, visited) == is_part
 
 

@@ -16,7 +16,6 @@ from ppl._graph.graph import trace
 from ppl._graph.recent import Recent
 from ppl._rewrites.centring import elementwise
 from ppl._rewrites.target import Form, model_target
-from ppl._speedups import peephole
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import place
 from tests.helpers import Y, assert_follows, sample, warnings_of
@@ -139,8 +138,13 @@ def wrong_centring(monkeypatch):
 
 
 def wrong_rewrite(monkeypatch):
-    right = peephole._dealt_out
-    monkeypatch.setattr(peephole, "_dealt_out", lambda *arguments: 1.01 * right(*arguments))
+    def with_wrong_scatters(graph, on_cpu, *examples):
+        def apply(equation, *operands):
+            return 1.01 * equation.bind(*operands) if equation.name == "scatter-add" else equation.bind(*operands)
+
+        return trace(lambda *arguments: graph.run(apply, arguments), *examples)
+
+    monkeypatch.setattr("ppl.inference._programs.suited_to_device", with_wrong_scatters)
 
 
 def wrong_key(monkeypatch):

@@ -11,14 +11,12 @@ from scipy.special import expit, log_expit
 
 import ppl
 from ppl import distributions as dist
-from ppl._rewrites.likelihood.surrogate import quadratic, rewrite
 from ppl._rewrites.target import Form, model_target
-from ppl._speedups import logarithms
-from ppl._target import Wanted
 from ppl.inference._adaptation.optimised_starts import where_starts_lead
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import place
 from ppl.inference._runtime.surrogate_run import SurrogateRun
+from ppl.inference._surrogate import costs, quadratic, request
 from tests.helpers import (
     UNIT,
     assert_lp_is_exact,
@@ -40,7 +38,7 @@ COUNT, GAPS = rng.negative_binomial(2, 2 / (2 + HOURS * np.exp(ETA))), np.where(
 
 @pytest.fixture
 def for_few_rows(monkeypatch):
-    monkeypatch.setattr(rewrite, "MIN_WORK", 1000)
+    monkeypatch.setattr(costs, "MIN_WORK", 1000)
 
 
 @pytest.fixture(params=[1, 2])
@@ -53,7 +51,7 @@ def with_surrogate(model):
     """The model's target in its own coordinates, with a surrogate if one suits."""
     target = model_target(model._interpret, model._layout(), Form(centring=None, rewrite=False))
     placement = place(None, None, 4, False)
-    wanted = Wanted(lambda: where_starts_lead(CompiledTarget(target, ppl.ad.Reverse(), placement), 4, None, 1))
+    wanted = request.Wanted(lambda: where_starts_lead(CompiledTarget(target, ppl.ad.Reverse(), placement), 4, None, 1))
     return model_target(model._interpret, model._layout(), Form(centring=None, surrogate=wanted))
 
 
@@ -144,7 +142,7 @@ def test_with_a_bad_surrogate_the_draws_still_match_quadrature(transitions_in_a_
         bad = good._replace(information=good.information / 2, slope=good.slope + np.diag(good.information) ** 0.5 / 2)
         return quadratic.Remainder(passes, bad._replace(spread=np.array(1.0)))
 
-    monkeypatch.setattr(rewrite, "fitted", spoilt)
+    monkeypatch.setattr(request, "fitted", spoilt)
     monkeypatch.setattr(SurrogateRun, "_judge", lambda *_: None)
     model, grid = slope(X[:, 0], YES), np.linspace(0.2, 0.8, 600)
     fit = sample(model)
@@ -177,7 +175,7 @@ def test_its_draws_do_not_depend_on_the_look_ahead_on_pauses_or_on_workers(tmp_p
         assert_same_draws(sample(model, executor=pool, **options), whole)
     assert method(sample(model, draws=5, rewrite=False)) is None
     with monkeypatch.context() as patch:
-        patch.setattr(rewrite, "MIN_WORK", np.inf)
+        patch.setattr(costs, "MIN_WORK", np.inf)
         sample(model, draws=5, checkpoint=tmp_path / "plain")
     assert method(sample(model, draws=10, checkpoint=tmp_path / "plain")) is None
 
@@ -255,21 +253,25 @@ def test_the_series_is_taken_only_where_it_gives_the_plain_pass(origin):
         assert_allclose(remainder._totals(points, 64), remainder._passes.totals(points, 16), 1e-12)
 
 
-@pytest.mark.usefixtures("for_few_rows")
-def test_rows_with_the_same_effects_take_them_once():
-    model = regression("weights")
-    remainder = with_surrogate(model).correction
-    block, points = remainder._passes._blocks(4096)[0], rng.normal(size=(8, 4))
-    assert block._cells[0].shape == (5, 5)
-    assert_allclose(block.predictors(points, np.empty((4096, 4))), X[:4096] @ points[1:3] + points[3:][GROUP[:4096]])
+@ppl.model
+def wide(x, y):
+    eta = x @ ppl.param("b", UNIT, shape=x.shape[1])
+    if y.max() == 1:
+        ppl.observe("y", dist.Bernoulli(logit=eta), y)
+    else:
+        ppl.observe("y", dist.OrderedLogistic(eta, ppl.param("cuts", dist.Ordered(UNIT, y.max()))), y)
 
 
-def test_quick_logarithms_are_those_of_numpy():
-    x = np.concatenate([np.exp(rng.uniform(-700, 700, 1000)), 1 + rng.normal(0, 1e-5, 100), [0, -1, np.inf, np.nan]])
-    near = np.concatenate([rng.choice([-1, 1], 1000) * np.exp(rng.uniform(-50, 0, 1000)), x, [-2]])
-    with np.errstate(all="ignore"):
-        assert_allclose(logarithms.log(jnp.asarray(x)), np.log(x), 1e-15)
-        assert_allclose(logarithms.log1p(jnp.asarray(near)), np.log1p(near), 1e-15)
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "columns", "cuts"), [(20_000, 610, 1), (80_000, 2, 14)])
+def test_no_count_of_coefficients_or_of_shared_values_rules_a_surrogate_out(rows, columns, cuts):
+    generator = np.random.default_rng(5)
+    x = generator.standard_normal((rows, columns))
+    model = wide(x, np.digitize(generator.logistic(x[:, 0] / 2), np.linspace(0, 2, cuts)))
+    target = with_surrogate(model)
+    point = generator.uniform(-0.1, 0.1, target.coordinates.dim)
+    weight = target.correction.log_weights(np.asarray(target.record(point, target.data, ()).features))
+    assert_allclose(target.log_density(point, target.data, ()) + weight, model.log_density()(point), 1e-9)
 
 
 def hard_case(case):
@@ -293,10 +295,10 @@ def hard_case(case):
 @pytest.mark.parametrize("case", ["separation", "rare events", "leverage", "horseshoe"])
 def test_hard_cases_agree_with_plain_nuts(case, monkeypatch):
     model = ppl.model(hard_case)(case)
-    monkeypatch.setattr(rewrite, "MIN_WORK", 1000)
+    monkeypatch.setattr(costs, "MIN_WORK", 1000)
     fit = sample(model, draws=1500)
     assert method(fit) == "surrogate"
-    monkeypatch.setattr(rewrite, "MIN_WORK", np.inf)
+    monkeypatch.setattr(costs, "MIN_WORK", np.inf)
     assert_same_posterior(fit, sample(model, draws=1500))
 
 
@@ -304,7 +306,7 @@ SHARDED = """
 import jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 2)
 from tests.rewrites.test_surrogate import *
-rewrite.MIN_WORK = 1000
+costs.MIN_WORK = 1000
 model, grid = slope(X[:, 0], YES), np.linspace(0.2, 0.8, 600)
 fit = sample(model, device=jax.devices(), shard="rows")
 assert method(fit) == "surrogate"

@@ -11,8 +11,8 @@ from scipy.interpolate import CubicSpline, RBFInterpolator
 
 import ppl
 from ppl import distributions as dist
-from ppl._rewrites.likelihood.surrogate import rewrite
 from ppl._spline.splines import CyclicSpline, NaturalSpline, ThinPlateSpline, modes
+from ppl.inference._surrogate import costs
 from tests.formulas.helpers import BY_R, TABLE, as_posterior, prior_of, regression
 from tests.helpers import assert_mean, sample
 
@@ -109,7 +109,7 @@ def test_gibbs_takes_every_kind():
 
 @pytest.mark.slow
 def test_so_does_the_surrogate(monkeypatch):
-    monkeypatch.setattr(rewrite, "MIN_WORK", 1000)
+    monkeypatch.setattr(costs, "MIN_WORK", 1000)
     generator = np.random.default_rng(0)
     table = pd.concat([DATED] * 100).assign(x=generator.normal(size=100 * len(DATED)))
     y = generator.random(len(table)) < table["k"].to_numpy() / 4

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._graph.linear import Linear, parents
+from ppl._graph.linear import Linear
 from ppl._language.layout import Layout
+from ppl._rewrites.predictor import LinearPredictor
+from ppl._speedups.cells import Cells
 from ppl.distributions._base import Scaled
 
 Codes = dict[str, np.ndarray]  # by site, one of its elements for each element of another array
@@ -24,29 +26,31 @@ class Nesting(NamedTuple):
 
 
 def find_nesting(layout: Layout) -> Nesting:
+    """A batch is a vector whose centring is tuned. An intercept is a number or a vector that is sampled as written."""
     sites = [site for name, site in layout.of_kind("param").items() if name in layout.unconstrained]
     tuned = [site for site in sites if site.name in layout.tunable and layout.prior_types[site.name] is Scaled]
-    if not (sizes := {site.name: site.shape[0] for site in tuned if len(site.shape) == 1}):
+    sizes = {site.name: site.shape[0] for site in tuned if len(site.shape) == 1}
+    if not sizes:
         return Nesting({}, {})
     fixed = [site.name for site in sites if site.name not in layout.tunable and site.centered and len(site.shape) < 2]
     pairs: dict[tuple[str, str], np.ndarray | None] = {}  # by child and parent, the parent's element for each child
     intercepts: dict[str, InterceptElements] = {}
-    for codes in _sums(layout, [*sizes, *fixed]):
-        batches = [name for name in codes if name in sizes]
+    for added in _sums(layout, [*sizes, *fixed]):
+        batches = [name for name in added if name in sizes]
         for child, parent in permutations(batches, 2):
             if sizes[child] > sizes[parent] and (child, parent) not in pairs:
-                pairs[child, parent] = parents(codes[child], codes[parent], sizes[child])
-        for batch, name in product(batches, (name for name in codes if name not in sizes)):
-            if sizes[batch] > 1 and (batch not in intercepts or intercepts[batch].name != name):
-                shape = layout.sites[name].shape
-                elements = np.bincount(codes[name], minlength=np.prod(shape, dtype=int)).reshape(shape) > 0
-                if batch not in intercepts or elements.sum() < intercepts[batch].elements.sum():
-                    intercepts[batch] = InterceptElements(name, elements)
+                pairs[child, parent] = added[child].parents(added[parent])
+        for batch, name in product(batches, (name for name in added if name not in sizes)):
+            elements = np.bincount(added[name].codes, minlength=added[name].count) > 0
+            known = intercepts.get(batch)
+            is_better = known is None or (known.name != name and elements.sum() < known.elements.sum())
+            if sizes[batch] > 1 and is_better:
+                intercepts[batch] = InterceptElements(name, elements.reshape(layout.sites[name].shape))
     return Nesting(_lines({pair: table for pair, table in pairs.items() if table is not None}, sizes), intercepts)
 
 
-def _sums(layout: Layout, names: Collection[str]) -> Iterator[Codes]:
-    """Each vector of the model that adds up elements of several of these sites, with a coefficient of 1."""
+def _sums(layout: Layout, names: Collection[str]) -> Iterator[dict[str, Cells]]:
+    """Each predictor in the model that has several of these sites as intercepts; by site, the element of each row."""
     graph = layout.graph
     sites = {graph.outputs[name].value: name for name in names}
     linear = Linear(layout.dependence, layout.dependence.sources)
@@ -55,15 +59,11 @@ def _sums(layout: Layout, names: Collection[str]) -> Iterator[Codes]:
     for output in (equation.outputs[0] for equation in body.equations if equation.name == "add"):
         if output not in live or graph.types[output].ndim > 1:
             continue
-        found: Codes = {}
-        for term in linear(output):
-            is_plain = len(term.lookups) == 1 and not term.lookups[0].function and (term.known or term.width == 1)
-            if is_plain and (name := sites.get(term.lookups[0].variable)):
-                is_one = np.broadcast_to(np.atleast_2d(term.coefficient == 1).all(0), term.width)
-                if is_one.any():
-                    found[name] = np.broadcast_to(term.lookups[0].codes, (graph.types[output].size, term.width))[
-                        :, is_one.argmax()
-                    ]
+        predictor = LinearPredictor(linear(output), graph.types[output].size)
+        found = {
+            sites[variable]: Cells(codes, graph.types[variable].size)
+            for variable, codes in predictor.intercepts(among=sites)
+        }
         if len(found) > 1:
             yield found
 

@@ -1,7 +1,7 @@
 """Merge the rows that share a distribution, but for a known exposure, by their sufficient statistics."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -12,7 +12,7 @@ from ppl._rewrites.interfaces import LikelihoodRewrite, Total
 from ppl._rewrites.large_site import GAIN, LargeSite
 from ppl._speedups.blocks import RowSum
 from ppl._speedups.cells import Cells
-from ppl.distributions._base import Sufficient
+from ppl.distributions._base import Reduction, Sufficient
 
 
 class _Grouped(NamedTuple):
@@ -20,53 +20,68 @@ class _Grouped(NamedTuple):
 
     part: Sufficient
     arguments: list[Expression]
-    exposure: Any
+    exposure: np.ndarray
     function: RowFunction
-    cells: Cells | None
+    cells: Cells | None  # None if too few rows would merge
 
 
 class SufficientStatistics(LikelihoodRewrite):
     name = "sufficient statistics"
 
     def total(self, site: LargeSite) -> Total | None:
-        return total_of_parts(site, [part for part in site.reductions if isinstance(part, Sufficient)], must_merge=True)
+        return total_of_parts(site, site.reductions, must_merge=True)
 
 
-def total_of_parts(site: LargeSite, reductions: Sequence[Any], *, must_merge: bool) -> Total | None:
-    """The sum of some parts of a family's reduction, each by its own cells if it has any."""
-    found = [_grouped(site, part) for part in reductions]
-    parts = [part for part in found if part]
-    if len(parts) < len(found) or (must_merge and not any(part.cells for part in parts)):
+def total_of_parts(site: LargeSite, reductions: Sequence[Reduction], *, must_merge: bool) -> Total | None:
+    """The sum of those parts of a family's reduction that have statistics, each by its own cells if it has any."""
+    parts = []
+    for reduction in reductions:
+        if isinstance(reduction, Sufficient):
+            grouped = _grouped(site, reduction)
+            if grouped is None:
+                return None
+            parts.append(grouped)
+    if must_merge and not any(part.cells for part in parts):
         return None
-    summed = [_summed(site, part) for part in parts]
-    sums = [each for each, _ in summed if each]
+    sums = []
+    constants = []
+    for grouped in parts:
+        constant, *statistics = grouped.part.statistics(grouped.exposure)
+        summed = _summed(site, grouped, statistics)
+        if summed is None:
+            return None
+        sums.append(summed)
+        constants.append(constant)
     cells = max((part.cells.count if part.cells else site.rows.size for part in parts), default=0)
-    return (
-        Total(sums, site.constant(sum(constant for _, constant in summed)), cells) if len(sums) == len(parts) else None
-    )
+    return Total(sums, site.constant(sum(constants)), cells)
 
 
 def _grouped(site: LargeSite, part: Sufficient) -> _Grouped | None:
-    arguments, exposure = list(map(Expression.at, part.arguments)), 1.0
+    """The part with any known exposure taken out of its first argument. None if its rows do not stand apart."""
+    arguments = list(map(Expression.at, part.arguments))
+    exposure = np.ones(())
     if part.exposure == "rate":
         exposure, arguments[0] = site.without_factor(part.arguments[0])
     elif part.exposure == "log":
         offset, arguments[0] = site.without_offset(part.arguments[0])
         exposure = np.exp(offset)
-    if (function := site.function(arguments)) is None:
+    function = site.function(arguments)
+    if function is None:
         return None
     return _Grouped(part, arguments, exposure, function, site.cells(function, site.rows.size / GAIN / part.cost))
 
 
-def _summed(site: LargeSite, grouped: _Grouped) -> tuple[RowSum | None, Any]:
-    """The sum over the cells, and by row the part of the density that is constant."""
-    part, arguments, exposure, function, cells = grouped
-    constant, *statistics = part.statistics(exposure)
+def _summed(site: LargeSite, grouped: _Grouped, statistics: Sequence[np.ndarray]) -> RowSum | None:
+    """The sum of a part's log density over its cells, from each row's statistics."""
+    part, arguments, _, function, cells = grouped
     weights = np.broadcast_to(site.weights, site.shape)
-    by_row = (weights.reshape(weights.shape + (1,) * (np.ndim(each) - weights.ndim)) * each for each in statistics)
-    totals = [cells.total(each) if cells else each for each in by_row]
+    totals = []
+    for statistic in statistics:
+        further_axes = (1,) * (np.ndim(statistic) - weights.ndim)
+        weighted = weights.reshape(weights.shape + further_axes) * statistic
+        totals.append(cells.total(weighted) if cells else weighted)
 
     def terms(values: Values, *totals: Array) -> Array:
         return part.log_density(*(argument.of(values) for argument in arguments), *totals)
 
-    return site.summed(function, terms, totals, cells), constant
+    return site.summed(function, terms, totals, cells)

@@ -1,47 +1,117 @@
-"""The matrix R that makes the dense block's effects of its noise, at one value of θ."""
+"""The dense block: the effects that are drawn together by one Cholesky factorisation. Its design is D."""
+
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl._regression.normal_prior import FactorPrior
+from ppl._regression.regression import Regression
 from ppl._speedups.runs import taken
-from ppl.inference._gibbs.design import Dense
+from ppl._utils.arrays import Tensor
 
 
-def is_diagonal(dense: Dense) -> bool:
-    """Whether each effect is its own element of the noise times a scale, plus any constant."""
-    rows, columns = dense.entries
-    in_order = np.arange(len(dense.noise))
-    has_noise = columns < len(in_order)
-    is_square = len(dense.first_fit) == len(in_order)
-    return is_square and np.array_equal(rows[has_noise], in_order) and np.array_equal(columns[has_noise], in_order)
+class DenseBlock:
+    """Its effects are R(θ) (ε, 1). They are taken about a first least-squares fit, so no sum of squares cancels."""
+
+    def __init__(self, regression: Regression, priors: list[FactorPrior], degrees: np.ndarray) -> None:
+        self.regression = regression
+        self.size = regression.size
+        self.reads = np.any([factor.reads for factor in priors], 0)
+        # Its places in x, in the order of the effects. Noise that is not normal is here even if no row reads it.
+        noise = np.concatenate([*(factor.noise.ravel() for factor in priors), np.flatnonzero(degrees < np.inf)])
+        _, first_seen = np.unique(noise, return_index=True)
+        noise = noise[np.sort(first_seen)]
+        self.noise = noise[noise >= 0]
+        column_of = np.full(len(degrees) + 1, len(self.noise))  # the constant, at place −1, is the last column
+        column_of[self.noise] = np.arange(len(self.noise))
+        depth = max((len(each.places) for factor in priors for each in factor.loadings), default=1)
+        # For each summand of R: its row, its column, its number, and by multiplicand its places in the pool.
+        summands = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros((depth, 0), int))]
+        start = 0
+        for factor in priors:
+            for column, element, number, multiplicands in factor.loadings:
+                rows = start + column * factor.levels + np.arange(factor.levels)
+                places = np.zeros((depth, factor.levels), int)  # the pool's first element is 1
+                places[: len(multiplicands)] = multiplicands
+                summands.append((rows, column_of[factor.noise[element]], np.full(factor.levels, number), places))
+            start += factor.size
+        self.rows, self.columns, self.numbers, self.places = map(np.hstack, zip(*summands, strict=True))
+
+    @cached_property
+    def is_diagonal(self) -> bool:
+        """Whether each effect is its own element of the noise times a scale, plus any constant."""
+        in_order = np.arange(self.size)
+        has_noise = self.columns < len(self.noise)
+        is_in_order = all(np.array_equal(each[has_noise], in_order) for each in (self.rows, self.columns))
+        return is_in_order and len(self.noise) == self.size
+
+    @cached_property
+    def gram(self) -> np.ndarray:
+        """DᵀD."""
+        return self.regression.gram(self.regression.weights)
+
+    @cached_property
+    def first_fit(self) -> np.ndarray:
+        """Least squares on the dense columns alone. A second pass takes out the rounding of the first."""
+        regression = self.regression
+        own = slice(regression.first_effect)
+        lengths = np.sqrt(np.diag(self.gram)[own])
+        scales = np.outer(lengths, lengths)
+        inverse = np.linalg.pinv(self.gram[own, own] / scales, 1e-13, hermitian=True) / scales
+        fit = np.zeros(self.size)
+        for _ in range(2):
+            fit[own] += inverse @ regression.transposed(regression.weights * self._residuals(fit))[own]
+        return fit
+
+    def _residuals(self, effects: np.ndarray) -> np.ndarray:
+        return self.regression.data[0] - self.regression.predictor(effects)
+
+    @cached_property
+    def weighted_residuals(self) -> np.ndarray:
+        """The residuals of the first fit, times the weights. Those residuals are the y of every product."""
+        return self.regression.weights * self._residuals(self.first_fit)
+
+    @cached_property
+    def response(self) -> np.ndarray:
+        """Dᵀy."""
+        return self.regression.transposed(self.weighted_residuals)
+
+    @cached_property
+    def squares(self) -> np.ndarray:
+        """yᵀy, as an array of one element. That is data, where a number would be part of the program."""
+        return np.array([self.weighted_residuals @ self._residuals(self.first_fit)])
 
 
-class Loadings:
-    """As a rule each effect is one element of the noise times a scale, and R needs no matrix product."""
+class DenseLoadings:
+    """R at one value of θ. As a rule it is diagonal, and is then held as a vector."""
 
-    def __init__(self, dense: Dense, pool: Array) -> None:
-        (rows, columns), size = dense.entries, len(dense.noise)
+    def __init__(self, dense: DenseBlock, pool: Array) -> None:
         summands = dense.numbers * taken(pool, dense.places).prod(0)
-        is_constant, self._means = columns == size, -jnp.asarray(dense.first_fit)
+        rows = dense.rows
+        is_constant = dense.columns == len(dense.noise)
+        self._means = -jnp.asarray(dense.first_fit)
         if is_constant.any():
             self._means = self._means.at[rows[is_constant]].add(summands[is_constant])
-            rows, columns, summands = rows[~is_constant], columns[~is_constant], summands[~is_constant]
-        self._is_diagonal = is_diagonal(dense)
-        self._matrix = (
-            summands if self._is_diagonal else jnp.zeros((len(self._means), size)).at[rows, columns].add(summands)
-        )
+            rows = rows[~is_constant]
+            summands = summands[~is_constant]
+        self._is_diagonal = dense.is_diagonal
+        self._matrix = summands
+        if not dense.is_diagonal:
+            empty = jnp.zeros((dense.size, len(dense.noise)))
+            self._matrix = empty.at[rows, dense.columns[~is_constant]].add(summands)
 
     def effects(self, noise: Array) -> Array:
         """The effects, less the first least-squares fit."""
         return self._means + (self._matrix * noise if self._is_diagonal else self._matrix @ noise)
 
-    def transposed(self, vector: Array | np.ndarray, power: int = 1) -> Array:
+    def transposed(self, vector: Tensor, power: int = 1) -> Array:
         """Rᵀ times a vector, with each entry of R raised to a power."""
         return self._matrix**power * vector if self._is_diagonal else vector @ self._matrix**power
 
-    def around(self, gram: Array | np.ndarray) -> Array:
+    def around(self, gram: Tensor) -> Array:
         """Rᵀ G R."""
-        return (
-            self._matrix[:, None] * gram * self._matrix if self._is_diagonal else self._matrix.T @ (gram @ self._matrix)
-        )
+        if self._is_diagonal:
+            return self._matrix[:, None] * gram * self._matrix
+        return self._matrix.T @ (gram @ self._matrix)

@@ -11,7 +11,9 @@ _TRIES = 30  # after so many a coordinate stays where it is, which is reversible
 UNIFORMS = _TRIES + 2  # for each coordinate: its level, the place of its window, and its tries
 
 
-class _Search(NamedTuple):
+class _Shrinking(NamedTuple):
+    """The state of the loop, which takes one evaluation of the density at each step."""
+
     turn: Array  # which of the coordinates is being moved; −1 while the density at the start is found
     tries: Array
     x: Array
@@ -26,9 +28,10 @@ def slice_sample(
 ) -> tuple[Array, Array]:
     """x with these coordinates moved, each within a window of its width; and how many tries each had rejected."""
 
-    def step(now: _Search) -> _Search:
+    def step(now: _Shrinking) -> _Shrinking:
         turn = jnp.maximum(now.turn, 0)
-        is_first, own = now.turn < 0, uniforms[turn]
+        is_first = now.turn < 0
+        own = uniforms[turn]
         low = jnp.where(now.tries == 0, -own[1] * widths[turn], now.low)
         high = jnp.where(now.tries == 0, low + widths[turn], now.high)
         move = jnp.where(is_first, 0, low + own[2 + now.tries] * (high - low))
@@ -36,7 +39,7 @@ def slice_sample(
         found = jnp.nan_to_num(log_density(proposal), nan=-jnp.inf, posinf=-jnp.inf, neginf=-jnp.inf)
         is_accepted = is_first | (found > now.log_density + jnp.log(own[0]))
         is_done = is_accepted | (now.tries == _TRIES - 1)
-        return _Search(
+        return _Shrinking(
             turn=now.turn + is_done,
             tries=jnp.where(is_done, 0, now.tries + 1),
             x=jnp.where(is_accepted, proposal, now.x),
@@ -47,6 +50,6 @@ def slice_sample(
         )
 
     zero = jnp.zeros(())
-    start = _Search(jnp.int32(-1), jnp.int32(0), x, zero, zero, zero, jnp.zeros(len(widths)))
+    start = _Shrinking(jnp.int32(-1), jnp.int32(0), x, zero, zero, zero, jnp.zeros(len(widths)))
     end = lax.while_loop(lambda now: now.turn < len(coordinates), step, start)
     return end.x, end.rejections

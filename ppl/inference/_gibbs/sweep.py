@@ -10,7 +10,6 @@ several blocks share are updated before all this, with the dense block alone int
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,17 +17,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._mixed_model import Hyper, NotMixed
+from ppl._regression.normal_prior import Hyper, NotMixed
 from ppl._speedups.runs import taken
-from ppl.inference._gibbs.dense import Loadings
+from ppl._utils.arrays import Tensor
+from ppl.inference._gibbs.dense import DenseLoadings
 from ppl.inference._gibbs.design import Design
 from ppl.inference._gibbs.slice_sampling import UNIFORMS, slice_sample
 from ppl.inference._gibbs.tree import Elimination, log_prior_of, summarised, times
 
-REJECTIONS, _MAX_WIDTH = 3.0, 10.0  # that warm-up tunes each window towards, and within
+REJECTIONS = 3.0  # that warm-up tunes each window towards: it is then several times as wide as its slice
+_FIRST_WIDTH = 2.0  # of a window, in unconstrained coordinates, as the starts' own range is ±2
+_MAX_WIDTH = 10.0  # a factor of 20,000 in a scale
 
 
-class Chain(NamedTuple):
+class GibbsChain(NamedTuple):
+    """The state of one chain, on the host or traced. The fields' names are part of the checkpoint format."""
+
     theta: Any
     widths: Any  # of the window of each update of a hyperparameter
     noise: Any  # of the dense block
@@ -36,7 +40,9 @@ class Chain(NamedTuple):
     effects: list[Any]  # of each tree
 
 
-class Draw(NamedTuple):
+class GibbsDraw(NamedTuple):
+    """What a sweep reports, on the host or traced."""
+
     position: Any  # in the model's own coordinates
     log_density: Any
     least_pivot: Any  # the least share of its diagonal that a pivot of the dense block kept
@@ -47,88 +53,105 @@ class Plan:
     """Which hyperparameters each step updates, and how many random numbers a sweep takes."""
 
     def __init__(self, design: Design) -> None:
-        self.design, model, trees = design, design.model, design.trees
-        by_trees = sum((tree.reads.astype(int) for tree in trees), np.zeros(len(model.scale_reads), int))
-        in_dense, is_left = design.dense.reads, np.ones(len(by_trees), bool)
-        self.dense, self.trees = list[np.ndarray](), list[np.ndarray]()
+        self.design = design
+        prior = design.prior
+        trees = design.trees
+        readers = sum((tree.reads for tree in trees), np.zeros(len(prior.scale_reads), int))  # among the trees
+        is_left = np.ones(len(readers), bool)
+        self.dense: list[np.ndarray] = []  # for each tree, those of step 1
+        self.trees: list[np.ndarray] = []  # and those of step 3
         # The dense block's scales move with the coarsest tree integrated out, as that can stand in for it best.
-        coarsest = min(range(len(trees)), key=lambda number: trees[number].factors[-1].levels, default=None)
-        for number, tree in enumerate(trees):
-            is_dense = in_dense & ~model.scale_reads & (by_trees == 0) & (number == coarsest)
-            is_tree = ~in_dense & (by_trees == tree.reads) & (tree.reads | (number == 0))
+        coarsest = min(trees, key=lambda tree: tree.factors[-1].levels, default=None)
+        for tree in trees:
+            is_dense = design.dense.reads & ~prior.scale_reads & (readers == 0) & (tree is coarsest)
+            # Those that no effects read, such as the outcome's scale, go with the first tree.
+            is_tree = ~design.dense.reads & (readers == tree.reads) & (tree.reads | (tree is trees[0]))
             self.dense.append(np.flatnonzero(is_dense))
             self.trees.append(np.flatnonzero(is_tree))
             is_left &= ~(is_dense | is_tree)
         self.shared = np.flatnonzero(is_left)
         for factor in (factor for tree in trees for factor in tree.factors if tree.reads[self.shared].any()):
-            if len(factor.columns) > len(factor.noise):
+            if factor.width > len(factor.noise):
                 raise NotMixed(f"{factor.site} has several loadings, and shares their parameters with other effects")
         self.updates = len(self.shared) + sum(map(len, self.dense + self.trees))
-        self.degrees = model.degrees[design.dense.noise]
-        self.normals = len(model.degrees) + (len(trees) + 1) * len(self.degrees)
+        self.degrees = prior.degrees[design.dense.noise]
+        self.normals = len(prior.degrees) + (len(trees) + 1) * len(self.degrees)
         self.uniforms = UNIFORMS * self.updates + len(self.degrees)
 
-    def start(self, x: np.ndarray) -> Chain:
-        """From θ and the noise, laid out as the model's coordinates are. A sweep draws each tree afresh."""
-        theta = x[np.isnan(self.design.model.degrees)]
-        effects = [np.zeros(tree.response.shape) for tree in self.design.trees]
+    def start(self, x: np.ndarray) -> GibbsChain:
+        """A chain at θ and the noise, laid out as the model's coordinates are. A sweep draws each tree afresh."""
+        theta = x[np.isnan(self.design.prior.degrees)]
+        effects = [np.zeros(tree.shape) for tree in self.design.trees]
         noise = x[self.design.dense.noise]
         mixing = np.where(self.degrees > 0, 1 / (1 + noise**2 / np.maximum(self.degrees, 1)), 0)
-        return Chain(theta, np.full(self.updates, 2.0), noise, mixing, effects)
+        return GibbsChain(theta, np.full(self.updates, _FIRST_WIDTH), noise, mixing, effects)
 
 
 class Sweep:
-    """A sweep as it is traced. `gain` is the rate at which the windows are tuned."""
+    """A sweep as it is traced. `run` is a pure function of these arguments. `gain` is the rate of tuning the windows.
 
-    def __init__(self, plan: Plan, chain: Chain, normals: Array, uniforms: Array, gain: Array) -> None:
-        self._plan, self._design, self._model = plan, plan.design, plan.design.model
-        self._hyper = jax.jit(self._model.hyper, inline=True)  # so that it is traced once
-        self._normals, self._uniforms, self._gain = _Stream(normals), _Stream(uniforms), gain
-        self._old_widths, self._widths = _Stream(chain.widths), [jnp.zeros(0)]
-        self._theta, self._noise, self._effects = chain.theta, chain.noise, list(chain.effects)
+    A block's pull is its design, transposed, times the response less the effects that are taken as given.
+    """
+
+    def __init__(self, plan: Plan, chain: GibbsChain, normals: Array, uniforms: Array, gain: Array) -> None:
+        self._plan = plan
+        self._design = plan.design
+        self._prior = plan.design.prior
+        self._hyper = jax.jit(self._prior.hyper, inline=True)  # so that it is traced once
+        self._normals = _Stream(normals)
+        self._uniforms = _Stream(uniforms)
+        self._gain = gain
+        self._old_widths = _Stream(chain.widths)
+        self._widths = [jnp.zeros(0)]
+        self._theta = chain.theta
+        self._noise = chain.noise
+        self._effects = list(chain.effects)
         self._mixing = self._mixed(chain.mixing)
         self._products: dict[tuple[int, int], Array] = {}  # ZₖᵀZₗ uₗ
         self._pivots: list[Array] = []
         self._parts: list[tuple[np.ndarray, Array]] = []  # places in x, and their values
 
-    def run(self) -> tuple[Chain, Draw]:
-        design, plan = self._design, self._plan
-        if len(plan.shared) or not design.trees:
+    def run(self) -> tuple[GibbsChain, GibbsDraw]:
+        design = self._design
+        if len(self._plan.shared) or not design.trees:
             self._update_shared()
         for number in range(len(design.trees)):
             self._update_dense(number)
             self._update_tree(number)
         hyper = self._hyper(self._theta)
         self._parts += [
-            (np.flatnonzero(np.isnan(self._model.degrees)), self._theta),
+            (np.flatnonzero(np.isnan(self._prior.degrees)), self._theta),
             (design.dense.noise, self._noise),
             (design.idle, self._normals.take(len(design.idle))),
         ]
         places, values = zip(*self._parts, strict=True)
         x = taken(jnp.concatenate(values), np.argsort(np.concatenate(places)).astype(np.int32))
-        position, log_prior = self._model.unconstrained(x)
+        position, log_prior = self._prior.unconstrained(x)
         squares = self._residual_squares(self._dense_effects(hyper), None)
-        log_density = log_prior + self._log_likelihood(squares, hyper.scale) + jnp.asarray(self._model.totals)[1]
-        chain = Chain(self._theta, jnp.concatenate(self._widths), self._noise, self._mixing, self._effects)
-        return chain, Draw(position, log_density, jnp.min(jnp.stack(self._pivots)), self._theta)
+        log_density = log_prior + self._log_likelihood(squares, hyper.scale) + jnp.asarray(self._prior.totals)[1]
+        chain = GibbsChain(self._theta, jnp.concatenate(self._widths), self._noise, self._mixing, self._effects)
+        return chain, GibbsDraw(position, log_density, jnp.min(jnp.stack(self._pivots)), self._theta)
 
     def _update_shared(self) -> None:
-        dense, coordinates = self._design.dense, self._plan.shared
-        pull, squares = self._dense_pull(None), self._residual_squares(jnp.zeros(len(dense.response)), None)
-        moved = [number for number, tree in enumerate(self._design.trees) if tree.reads[coordinates].any()]
+        """Update the hyperparameters that several blocks read, and draw the dense block, given all the trees."""
+        dense = self._design.dense
+        pull = self._dense_pull(None)
+        squares = self._residual_squares(jnp.zeros(dense.size), None)
+        pairs = zip(self._design.trees, self._effects, strict=True)
+        readers = [(tree, effects) for tree, effects in pairs if tree.reads[self._plan.shared].any()]
 
         def log_density(hyper: Hyper) -> Array:
-            priors = sum(log_prior_of(self._design.trees[each], hyper.pool, self._effects[each]) for each in moved)
+            priors = sum(log_prior_of(tree, hyper.pool, effects) for tree, effects in readers)
             return priors + self._log_likelihood(squares, hyper.scale) + self._dense_normal(dense.gram, pull, hyper)[0]
 
-        self._update(coordinates, log_density)
+        self._update(self._plan.shared, log_density)
         self._draw_dense(dense.gram, pull)
 
     def _update_dense(self, number: int) -> None:
         """Steps 1 and 2."""
-        tree, hyper = self._design.trees[number], self._hyper(self._theta)
-        elimination = Elimination(tree, hyper)
-        mean = elimination.draw(self._tree_pull(number), [0.0] * len(tree.factors))[0]
+        tree = self._design.trees[number]
+        elimination = Elimination(tree, self._hyper(self._theta))
+        mean, _ = elimination.draw(self._tree_pull(number), [0.0] * len(tree.factors))
         gram = self._design.dense.gram - elimination.explained_gram()
         pull = self._dense_pull(number) - tree.to_dense(mean.ravel())
         self._update(self._plan.dense[number], lambda hyper: self._dense_normal(gram, pull, hyper)[0])
@@ -136,9 +159,11 @@ class Sweep:
 
     def _update_tree(self, number: int) -> None:
         """Steps 3 and 4."""
-        tree, dense_effects = self._design.trees[number], self._dense_effects(self._hyper(self._theta))
-        residuals = self._tree_pull(number) - tree.from_dense(dense_effects).reshape(tree.response.shape)
-        squares, summary = self._residual_squares(dense_effects, number), summarised(tree, residuals)
+        tree = self._design.trees[number]
+        dense_effects = self._dense_effects(self._hyper(self._theta))
+        residuals = self._tree_pull(number) - tree.from_dense(dense_effects).reshape(tree.shape)
+        squares = self._residual_squares(dense_effects, number)
+        summary = summarised(tree, residuals)
 
         def log_density(hyper: Hyper) -> Array:
             return self._log_likelihood(squares, hyper.scale) + Elimination(tree, hyper).log_marginal(summary)
@@ -147,7 +172,8 @@ class Sweep:
         normals = [self._normals.take(factor.noise.size).reshape(factor.noise.shape) for factor in tree.factors]
         self._effects[number], noises = Elimination(tree, self._hyper(self._theta)).draw(residuals, normals)
         self._products = {pair: product for pair, product in self._products.items() if pair[1] != number}
-        self._parts += [(f.noise.ravel(), noise.ravel()) for f, noise in zip(tree.factors, noises, strict=True)]
+        for factor, noise in zip(tree.factors, noises, strict=True):
+            self._parts.append((factor.noise.ravel(), noise.ravel()))
 
     def _update(self, coordinates: np.ndarray, log_density: Callable[[Hyper], Array]) -> None:
         """Slice-sample some hyperparameters, given the terms of their density besides their prior."""
@@ -164,9 +190,10 @@ class Sweep:
         self._widths.append(jnp.minimum(widths * jnp.exp(self._gain * (REJECTIONS - rejections)), _MAX_WIDTH))
 
     def _log_likelihood(self, squares: Array, scale: Array) -> Array:
-        return -jnp.asarray(self._model.totals)[0] * jnp.log(scale) - squares / (2 * scale**2)
+        return -jnp.asarray(self._prior.totals)[0] * jnp.log(scale) - squares / (2 * scale**2)
 
     def _product(self, one: int, other: int) -> Array:
+        """ZₖᵀZₗ times the effects of tree l, which is kept until those change."""
         if (one, other) not in self._products:
             product = self._design.crossed[one, other](self._effects[other].ravel())
             self._products[one, other] = product.reshape(self._effects[one].shape)
@@ -187,52 +214,54 @@ class Sweep:
 
     def _residual_squares(self, dense_effects: Array, without: int | None) -> Array:
         """The sum of squares of the response less the dense block and every tree but one."""
-        design = self._design
-        total = design.squares + dense_effects @ (design.dense.gram @ dense_effects - 2 * self._dense_pull(without))
+        dense = self._design.dense
+        total = dense.squares + dense_effects @ (dense.gram @ dense_effects - 2 * self._dense_pull(without))
         for number in self._others(without):
-            tree, effects = design.trees[number], self._effects[number]
+            tree = self._design.trees[number]
+            effects = self._effects[number]
             gram = tree.gram if tree.classes is None else tree.gram[..., tree.classes]
             earlier = sum(self._product(number, other) for other in self._others(without) if other < number)
             total += jnp.sum(effects * (times(gram, effects) + 2 * earlier - 2 * tree.response))
         return total[0]
 
     def _dense_effects(self, hyper: Hyper) -> Array:
-        return Loadings(self._design.dense, hyper.pool).effects(self._noise)
+        return DenseLoadings(self._design.dense, hyper.pool).effects(self._noise)
 
-    def _dense_normal(self, gram: Array | np.ndarray, pull: Array, hyper: Hyper) -> tuple[Array, Array, Array]:
+    def _dense_normal(self, gram: Tensor, pull: Array, hyper: Hyper) -> tuple[Array, Array, Array]:
         """The log marginal of the dense block, the Cholesky factor of its precision, and its whitened gradient.
 
         All is expanded about the current noise, which is near the mode however far that is from the prior's centre.
         """
-        loadings, variance = Loadings(self._design.dense, hyper.pool), hyper.scale**2
+        loadings = DenseLoadings(self._design.dense, hyper.pool)
+        variance = hyper.scale**2
         effects = loadings.effects(self._noise)
         fitted = jnp.sum(gram * effects, 1)
         root = lax.linalg.cholesky(jnp.diag(self._mixing) + loadings.around(gram) / variance, symmetrize_input=False)
         whitened = _solved(root, loadings.transposed(pull - fitted) / variance - self._mixing * self._noise)
-        here = jnp.sum(effects * (pull - fitted / 2)) / variance
-        return (
-            here + jnp.sum(whitened**2 / 2 - self._mixing * self._noise**2 / 2 - jnp.log(jnp.diag(root))),
-            root,
-            whitened,
-        )
+        log_likelihood = jnp.sum(effects * (pull - fitted / 2)) / variance
+        by_element = whitened**2 / 2 - self._mixing * self._noise**2 / 2 - jnp.log(jnp.diag(root))
+        return log_likelihood + jnp.sum(by_element), root, whitened
 
-    def _draw_dense(self, gram: Array | np.ndarray, pull: Array) -> None:
-        hyper, dense = self._hyper(self._theta), self._design.dense
+    def _draw_dense(self, gram: Tensor, pull: Array) -> None:
+        hyper = self._hyper(self._theta)
+        dense = self._design.dense
         _, root, whitened = self._dense_normal(gram, pull, hyper)
-        before = Loadings(dense, hyper.pool).transposed(np.diag(dense.gram), power=2) / hyper.scale**2
-        self._pivots.append(jnp.min(jnp.diag(root) ** 2 / (self._mixing + before), initial=1.0))
-        self._noise += _solved(root, whitened + self._normals.take(len(whitened)), transpose_a=True)
+        diagonal = DenseLoadings(dense, hyper.pool).transposed(np.diag(dense.gram), power=2) / hyper.scale**2
+        self._pivots.append(jnp.min(jnp.diag(root) ** 2 / (self._mixing + diagonal), initial=1.0))
+        self._noise += _solved(root, whitened + self._normals.take(len(whitened)), transpose=True)
 
     def _mixed(self, old: Array) -> Array:
-        """A Student-t is a normal whose precision is a gamma. One try of Marsaglia and Tsang's method draws that.
+        """The noise's new precisions. A Student-t is a normal whose precision is a gamma.
 
-        Whether a try is accepted does not depend on the chain, so a precision may stay as it is if not.
+        One try of Marsaglia and Tsang's method draws that. Whether a try is accepted does not depend on the chain, so
+        a precision may stay as it is if not.
         """
         is_student = (self._plan.degrees > 0) & (self._plan.degrees < np.inf)
         if not is_student.any():
             return old
         degrees = np.where(is_student, self._plan.degrees, 1)
-        shape, normals = (degrees + 1) / 2 - 1 / 3, self._normals.take(len(old))
+        shape = (degrees + 1) / 2 - 1 / 3
+        normals = self._normals.take(len(old))
         cube = (1 + normals / np.sqrt(9 * shape)) ** 3
         is_accepted = jnp.log(self._uniforms.take(len(old))) < normals**2 / 2 + shape * (1 - cube + jnp.log(cube))
         return jnp.where(is_student & is_accepted, 2 * shape * cube / (degrees + self._noise**2), old)
@@ -245,10 +274,11 @@ class _Stream:
         self._numbers = numbers
 
     def take(self, count: int) -> Array:
-        taken, self._numbers = self._numbers[:count], self._numbers[count:]
-        return taken
+        first = self._numbers[:count]
+        self._numbers = self._numbers[count:]
+        return first
 
 
-def _solved(root: Array, vector: Array, transpose_a: bool = False) -> Array:
-    solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True, transpose_a=transpose_a)
-    return solve(root, vector[:, None])[:, 0]
+def _solved(root: Array, vector: Array, transpose: bool = False) -> Array:
+    """The inverse of a lower triangular matrix, or of its transpose, times a vector."""
+    return lax.linalg.triangular_solve(root, vector[:, None], left_side=True, lower=True, transpose_a=transpose)[:, 0]

@@ -20,7 +20,7 @@ from ppl._utils.arrays import PyTree, row, with_row
 from ppl._utils.threads import cores, side_by_side
 from ppl.inference._adaptation.starts import Init, start_generator, start_groups
 from ppl.inference._compiled import CompiledTarget
-from ppl.inference._gibbs.sweep import Chain, Draw, Plan, Sweep
+from ppl.inference._gibbs.sweep import GibbsChain, GibbsDraw, Plan, Sweep
 from ppl.inference._packing import Packing
 from ppl.inference._placement import Placement
 from ppl.inference._programs import compile_once
@@ -57,10 +57,10 @@ class Sweeps:
 
     def __init__(self, plan: Plan, placement: Placement, seed: int, executor: Executor | None) -> None:
         self.plan, self.seed = plan, seed
-        theta, dim = np.zeros(len(plan.design.model.scale_reads)), len(plan.design.model.degrees)
+        theta, dim = np.zeros(len(plan.design.prior.scale_reads)), len(plan.design.prior.degrees)
         self.chains, self._draws = (
             Packing(plan.start(np.zeros(dim))),
-            Packing(Draw(np.zeros(dim), np.zeros(()), np.zeros(()), theta)),
+            Packing(GibbsDraw(np.zeros(dim), np.zeros(()), np.zeros(()), theta)),
         )
         self.capacity = int(np.clip(_PAGE_NUMBERS // plan.normals, 1, _MAX_PAGE))
         noise = Noise(*(np.empty((1, self.capacity, width)) for width in (plan.normals, plan.uniforms + 1)))
@@ -85,7 +85,7 @@ class Sweeps:
     def _block(self, control: Array, chains: Array, noise: Noise) -> tuple[Array, Array]:
         start, length, gain = control[0].astype(np.int32), control[1].astype(np.int32), control[2]
 
-        def sweep(index: Array, state: tuple[Chain, Array]) -> tuple[Chain, Array]:
+        def sweep(index: Array, state: tuple[GibbsChain, Array]) -> tuple[GibbsChain, Array]:
             normals, uniforms = (row(page[0], start + index) for page in noise)
             chain, draw = Sweep(self.plan, state[0], normals, uniforms, gain).run()
             return chain, with_row(state[1], index, self._draws.pack(draw, xp=jnp))
@@ -94,7 +94,9 @@ class Sweeps:
         chain, rows = lax.fori_loop(np.int32(0), length, sweep, (self.chains.unpack(chains[0]), empty))
         return self.chains.pack(chain, xp=jnp)[None], rows[None]
 
-    def __call__(self, chains: np.ndarray, first: int, count: int, every: int, gain: float) -> tuple[np.ndarray, Draw]:
+    def __call__(
+        self, chains: np.ndarray, first: int, count: int, every: int, gain: float
+    ) -> tuple[np.ndarray, GibbsDraw]:
         """The chains after `count` sweeps, of which the first has this number; and the last draw of each `every`."""
         done, pages = 0, []
         while done < count:
@@ -145,7 +147,7 @@ class GibbsRun(Run):
         self._most_sweeps = min(_MAX_SWEEPS, _SLOW_FOR_NUTS * affordable)
         self._seconds_per_sweep = _BLOCK_SECONDS / 10
         starts = self._starts(init)
-        model = sweeps.plan.design.model
+        model = sweeps.plan.design.prior
         is_theta = np.isnan(model.degrees)
         points = model.heavy_tailed_noise(starts) if init else np.where(is_theta, starts, 0)
         chains = np.stack([sweeps.chains.pack(sweeps.plan.start(x)) for x in points])
@@ -207,7 +209,7 @@ class GibbsRun(Run):
             list(side_by_side.map(partial(self._store, int(self.draws.rows(first)), draws, kept), range(len(chains))))
         self._state = state
 
-    def _store(self, start: int, draws: Draw, kept: slice, chain: int) -> None:
+    def _store(self, start: int, draws: GibbsDraw, kept: slice, chain: int) -> None:
         lp, values = (
             draws.log_density[chain, None, kept],
             self.target.record(draws.position[chain, None, kept], ()).values,
@@ -285,7 +287,7 @@ class GibbsRun(Run):
 
     def resume(self, arrays: Mapping[str, np.ndarray]) -> None:
         effects = [arrays[f"gibbs/effects/{number}"] for number in range(len(self._sweeps.plan.design.trees))]
-        parts = [arrays[f"gibbs/{name}"] for name in Chain._fields[:-1]]
+        parts = [arrays[f"gibbs/{name}"] for name in GibbsChain._fields[:-1]]
         self._state = _State(
             transitions=int(arrays["transitions"]),
             chains=self._sweeps.chains.pack((parts, effects), (len(arrays["position"]),)),

@@ -1,0 +1,172 @@
+"""Trace a model in terms of its latent noise, and find which sites its outcome's mean is linear in."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._graph import host
+from ppl._graph.dependence import Dependence
+from ppl._graph.graph import PLAIN_CALLS
+from ppl._graph.linear import Linear
+from ppl._graph.tracing import trace_afresh
+from ppl._language.density import Density, total
+from ppl._language.interpreter import Site
+from ppl._language.layout import Interpret, Layout
+from ppl._regression.normal_prior import NotMixed
+from ppl._rewrites.assembly import declared
+from ppl._utils.arrays import Tensor, is_traced
+from ppl.distributions import Cauchy, Distribution, Flat, Normal, StudentT
+from ppl.distributions._base import Scaled, ScaledVectors, Squares
+from ppl.distributions._family import constrained, log_density_at
+from ppl.distributions._supports import Value, real
+from ppl.distributions._vector_supports import diagonal, real_vector, zero_sum
+
+Degrees = np.ndarray | float  # of freedom: infinite for a normal, and 0 for a flat prior
+
+
+class _Outputs(NamedTuple):
+    """What the non-centred model gives; in its graph, the variables."""
+
+    loc: Any
+    scale: Any
+    hyper_values: dict[str, Any]
+    hyper_terms: Any  # every term but those of the outcome and of the latent sites
+    prior_scales: list[Any]  # of the latent sites
+    log_prior: Any  # every term but the outcome's, in the model's own coordinates
+    unconstrained: Any
+
+
+class _NonCentred(Density):
+    """The input of a latent site is its noise. A site is latent if its prior allows that, unless it is `demoted`."""
+
+    def __init__(self, layout: Layout, inputs: dict[str, Array], demoted: Collection[str]) -> None:
+        super().__init__(layout, jnp.zeros(0))
+        self._inputs = inputs
+        self._demoted = demoted
+        self.degrees: dict[str, Degrees] = {}  # of each latent site
+        self.prior_scales: list[Array] = []
+        self.latent_terms: list[Array] = []
+
+    def param(self, site: Site) -> Tensor:
+        name = site.name
+        noise = self._inputs[name]
+        degrees = None if name in self._demoted else _degrees_of_freedom(site.distribution)
+        if degrees is None:
+            return self.scored(site, noise)
+        self.degrees[name] = degrees
+        self.unconstrained[name] = noise
+        prior = site.distribution._standardised()
+        if prior is not None:  # a flat one has no scale
+            is_matrix = isinstance(prior, ScaledVectors)
+            deviation = jnp.sum(prior.scale * noise[..., None, :], -1) if is_matrix else prior.scale * noise
+            widths = jnp.asarray(diagonal(prior.scale) if is_matrix else prior.scale)
+            self.unconstrained[name] = prior.loc + deviation
+            self.prior_scales.append(jnp.asarray(prior.scale))
+            self.latent_terms.append(log_density_at(prior.noise, Value(noise))[1])
+            self.latent_terms.append(-jnp.broadcast_to(jnp.log(widths), noise.shape))
+            self.log_priors[name] = jnp.where(jnp.all(widths > 0), 0.0, -jnp.inf)
+        return constrained(site.distribution.support, self.unconstrained[name])[0].x
+
+
+class _HeavyTailedNoise(Density):
+    """Its `position` has the noise of each Student-t site, and 0 for the other latent ones.
+
+    Given θ, only a heavy tail can give the effects several modes, so only there does their start matter.
+    """
+
+    def __init__(self, layout: Layout, x: Array, degrees: Mapping[str, Degrees]) -> None:
+        super().__init__(layout, x)
+        self._degrees = degrees
+
+    def param(self, site: Site) -> Tensor:
+        value = super().param(site)
+        degrees = self._degrees.get(site.name)
+        if degrees is None:
+            return value
+        self.unconstrained[site.name] = jnp.zeros_like(self.unconstrained[site.name])
+        prior = site.distribution._standardised()
+        if prior is not None and np.any((degrees > 0) & (degrees < np.inf)):
+            self.unconstrained[site.name] = (value - prior.loc) / prior.scale
+        return value
+
+
+def _degrees_of_freedom(dist: Distribution) -> Degrees | None:
+    """The degrees of freedom of a prior that is normal, flat or Student-t in its noise; otherwise None."""
+    if type(dist) is Flat:
+        return 0.0
+    prior = dist._standardised()
+    is_linear = any(dist.support is support for support in (real, real_vector, zero_sum))
+    if not (is_linear and isinstance(prior, Scaled | ScaledVectors)):
+        return None
+    if type(prior.noise) is StudentT and not is_traced(prior.noise.df) and np.all(prior.noise.df >= 1):
+        return prior.noise.df
+    return {Normal: np.inf, Cauchy: 1.0}.get(type(prior.noise))
+
+
+class NonCentredGraph:
+    """The graph of a model with some sites latent, and the linear form of its outcome's mean."""
+
+    def __init__(self, interpret: Interpret, layout: Layout, outcome: Site, demoted: Collection[str]) -> None:
+        self._interpret = interpret
+        self.layout = layout
+        self.outcome = outcome
+
+        def outputs(inputs: list[Array]) -> _Outputs:
+            handler = _NonCentred(layout, dict(zip(layout.coordinates, inputs, strict=True)), demoted)
+            run = handler.run(interpret, eager=False)
+            arrays, (_, weights, reductions) = declared(run.sites[outcome.name])
+            if not (reductions and isinstance(reductions[0], Squares)):
+                raise NotMixed(f"{outcome.where} is not Normal or LogNormal, with all its rows given")
+            self.degrees = handler.degrees
+            self.weights = weights
+            self.response = reductions[0].response
+            others = [name for name in layout.of_kind("observe", "fixed", "factor") if name != outcome.name]
+            hyper_terms = handler.total(run, others)
+            values = {name: point.x for name, point in handler.points.items()}
+            log_prior = hyper_terms + total(handler.latent_terms)
+            loc, scale = arrays.arguments[0]
+            return _Outputs(loc, scale, values, hyper_terms, handler.prior_scales, log_prior, handler.position())
+
+        shapes = layout.coordinates.shapes
+        self.graph = trace_afresh(outputs, [np.zeros(shape) for shape in shapes.values()], inline=PLAIN_CALLS)
+        self.inputs = dict(zip(shapes, self.graph.inputs, strict=True))
+        self.latent = {variable: name for name, variable in self.inputs.items() if name in self.degrees}
+        self.dependence = Dependence(self.graph, self.graph.inputs)
+        self.sources = [*self.latent, *self.graph.outputs.hyper_values.values()]
+        self.mean = Linear(self.dependence, self.sources).checked(self.graph.outputs.loc)
+
+    def heavy_tailed_noise(self, positions: np.ndarray) -> np.ndarray:
+        """From rows of the model's own coordinates, x with θ and the noise of each Student-t."""
+
+        def noise(x: Array) -> Array:
+            handler = _HeavyTailedNoise(self.layout, x, self.degrees)
+            handler.run(self._interpret, eager=False)
+            return handler.position()
+
+        graph = trace_afresh(noise, positions[0])
+        return np.array([host.evaluate(graph.only(graph.outputs), x) for x in positions])
+
+    def not_linear(self) -> set[str]:
+        """The latent sites that the model reads other than linearly in its mean."""
+        outputs = self.graph.outputs
+        read = [outputs.scale, outputs.hyper_terms, outputs.prior_scales]
+        found: set[int] = set()
+        for term in self.mean:
+            noises = [each.variable for each in term.lookups if each.variable in self.latent and not each.function]
+            read += [each.variable for each in term.lookups if each.variable not in self.latent or each.function]
+            noises.sort(key=lambda variable: self.graph.types[variable].size)
+            found.update(noises[:-1])  # of a product of noises, only the largest can stay latent
+        return {self.latent[each] for each in found | self.dependence.sources_of(read) if each in self.latent}
+
+    def reads(self, variable: int) -> np.ndarray:
+        """Whether each element of a variable depends on each hyperparameter, with the hyperparameters first."""
+        flags = [
+            self.dependence.reading(variable, source, one.reshape(self.graph.types[source].shape)).ravel()
+            for source in self.graph.inputs
+            if source not in self.latent
+            for one in np.eye(self.graph.types[source].size, dtype=bool)
+        ]
+        return np.array(flags, bool).reshape(len(flags), self.graph.types[variable].size)

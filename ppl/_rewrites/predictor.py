@@ -1,0 +1,110 @@
+"""Recognise a regression in a linear form. This is the one place where that is done."""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl._graph.expression import Values
+from ppl._graph.linear import Form, Term, has_rows, offset_of
+from ppl._regression.regression import Factor, Regression
+from ppl._speedups.cells import joint_cells
+
+
+class Summand(NamedTuple):
+    """A term of a predictor, as columns of data times their unknown coefficients."""
+
+    data: np.ndarray | None  # the known part that differs by row, if any, with the columns last
+    unknown: Term  # the rest
+    groupings: int  # how many of its lookups differ by row, as that of `a[group]` does
+
+
+class Effects(NamedTuple):
+    """One column of a summand, as a factor."""
+
+    factor: Factor
+    unknown: Term  # its arrays are by level, in place of by row
+
+
+class LinearPredictor:
+    """The summands of a linear form along an axis of rows, and the `Regression` that they make if it is a vector.
+
+    In `level + X @ b + a[group]` the first is the regression's constant, the second is dense, and the third a factor.
+    """
+
+    def __init__(self, form: Form, rows: int) -> None:
+        self.form = form
+        self.rows = rows
+        self.summands = [self._summand(term) for term in form if term.lookups]
+        shared = [each for each in self.summands if not each.groupings]
+        self.level = [each.unknown for each in shared if each.data is None]
+        self.dense = [each for each in shared if each.data is not None]
+        self.grouped = [each for each in self.summands if each.groupings]
+
+    def _summand(self, term: Term) -> Summand:
+        data = tuple(array for array in term.known if has_rows(array, self.rows))
+        constants = tuple(array for array in term.known if not has_rows(array, self.rows))
+        groupings = sum(has_rows(lookup.codes, self.rows) for lookup in term.lookups)
+        return Summand(Term(data).coefficient if data else None, term._replace(known=constants), groupings)
+
+    @cached_property
+    def offset(self) -> np.ndarray:
+        return offset_of(self.form)
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        """The variables of the graph that the coefficients are made of."""
+        return tuple(variable for term in self.form for variable in term.variables)
+
+    def columns(self, summand: Summand) -> np.ndarray:
+        """A summand's data, by row and column."""
+        return np.broadcast_to(1.0 if summand.data is None else summand.data, (self.rows, summand.unknown.width))
+
+    def by_level(self, summand: Summand) -> Iterator[Effects]:
+        """Each column of a summand. Its levels are the combinations of elements that the rows look up."""
+        for column, unknown in zip(self.columns(summand).T, summand.unknown.columns(), strict=True):
+            codes = [lookup.codes[:, 0] for lookup in unknown.lookups if has_rows(lookup.codes, self.rows)]
+            cells = joint_cells(codes, self.rows)
+            lookups = tuple(
+                lookup._replace(codes=lookup.codes[cells.examples]) if has_rows(lookup.codes, self.rows) else lookup
+                for lookup in unknown.lookups
+            )
+            yield Effects(Factor(cells.codes, cells.count, [column]), unknown._replace(lookups=lookups))
+
+    @cached_property
+    def effects(self) -> list[Effects]:
+        """The regression's factors, which have one column each."""
+        return [effects for summand in self.grouped for effects in self.by_level(summand)]
+
+    def regression(self, weights: np.ndarray) -> Regression:
+        """The design. Its first column is that of the level, and is 0 if there is none."""
+        matrices = [self.columns(each) for each in self.dense] or [np.zeros((self.rows, 0))]
+        dense = matrices[0] if len(matrices) == 1 else np.hstack(matrices)  # one matrix may be too large to copy
+        return Regression(
+            offset=np.broadcast_to(self.offset, self.rows),
+            constants=np.array([1.0 if self.level else 0.0]),
+            dense=np.asarray(dense, float),
+            factors=[each.factor for each in self.effects],
+            weights=np.broadcast_to(weights, self.rows).astype(float),
+        )
+
+    def coefficients(self, values: Values) -> list[Array]:
+        """The regression's β, in parts: the level, the dense columns' coefficients, and each factor's effects."""
+        level = sum((jnp.ravel(term.value(values)) for term in self.level), jnp.zeros(1))
+        dense = [jnp.broadcast_to(jnp.ravel(term.product(values)), term.width) for _, term, _ in self.dense]
+        effects = [jnp.ravel(each.unknown.value(values)) for each in self.effects]
+        return [level, jnp.concatenate([jnp.zeros(0), *dense]), *effects]
+
+    def intercepts(self, among: Collection[int]) -> Iterator[tuple[int, np.ndarray]]:
+        """Each of these variables whose elements are added to the rows as they are, and the element of each row."""
+        for data, (known, lookups, width), _ in self.summands:
+            if len(lookups) != 1 or lookups[0].function or lookups[0].variable not in among:
+                continue
+            factors = known if data is None else (data, *known)
+            if factors or width == 1:  # and not a plain sum of several elements
+                is_one = np.atleast_2d(Term(factors).coefficient == 1).all(0)  # by column
+                if is_one.any():
+                    yield lookups[0].variable, np.broadcast_to(lookups[0].codes, (self.rows, width))[:, is_one.argmax()]

@@ -1,0 +1,57 @@
+"""Replace the equations of a gradient that a kind of device runs far too slowly, by others with the same result."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ppl._graph.graph import Equation, Graph, trace
+from ppl._utils.arrays import PyTree
+
+_ROWS_PER_PLACE = 4  # in each copy of a table. With fewer, summing the copies costs more than they save
+_MAX_COPIES = 1024  # the threads of one block of a GPU
+
+
+def suited_to_device(graph: Graph, on_cpu: bool, *examples: PyTree) -> Graph:
+    """A quicker graph, traced at these arguments; or the same one if it has nothing to replace."""
+
+    def is_slow(equation: Equation) -> bool:
+        return _asks_for_precision(equation) if on_cpu else _copies(graph, equation) > 1
+
+    def apply(equation: Equation, *operands: Array) -> PyTree:
+        if not is_slow(equation):
+            return equation.bind(*operands)
+        if on_cpu:
+            return lax.dot_general_p.bind(*operands, **equation.params | {"precision": None})
+        return _dealt_out(equation, _copies(graph, equation), *operands)
+
+    if not any(map(is_slow, graph.equations)):
+        return graph
+    return trace(lambda *arguments: graph.run(apply, arguments), *examples)
+
+
+def _asks_for_precision(equation: Equation) -> bool:
+    """Whether it is a product at the highest precision. A CPU gives that unasked, and is far slower if it is asked."""
+    return equation.name == "dot_general" and equation.params["precision"] == (lax.Precision.HIGHEST,) * 2
+
+
+def _copies(graph: Graph, equation: Equation) -> int:
+    """How many copies of its table an equation that adds rows into one could keep busy. It is 0 for any other."""
+    if equation.name != "scatter-add" or equation.params["dimension_numbers"].operand_batching_dims:
+        return 0
+    table, index, updates = (graph.types[variable] for variable in equation.inputs)
+    if (index.ndim, updates.ndim) != (2, 1) or index.dtype.itemsize < 4:  # a narrower index cannot number the copies
+        return 0
+    return min(updates.size // (_ROWS_PER_PLACE * max(1, table.size)), _MAX_COPIES)
+
+
+def _dealt_out(equation: Equation, copies: int, table: Array, index: Array, updates: Array) -> Array:
+    """The gradient of `a[group]`, which adds many rows into few places.
+
+    On a GPU, additions into one place wait for each other. Dealing the rows out over copies of the table frees them.
+    """
+    copy_of_row = (jnp.arange(len(index)) % copies).astype(index.dtype)
+    axes = equation.params["dimension_numbers"].scatter_dims_to_operand_dims
+    numbers = lax.ScatterDimensionNumbers((), tuple(range(table.ndim + 1)), (0, *(axis + 1 for axis in axes)))
+    empty = jnp.zeros((copies, *table.shape), table.dtype)
+    places = jnp.column_stack([copy_of_row, index])
+    tables = lax.scatter_add(empty, places, updates, numbers, mode=equation.params["mode"])
+    return table + tables.sum(0, table.dtype)

@@ -1,0 +1,183 @@
+"""Fit the quadratic, choose the rows that stay exact, and judge the result by its weights."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl._speedups.blocks import with_gradients
+from ppl._speedups.runs import taken
+from ppl._utils.arrays import Tensor
+from ppl.inference._surrogate import series
+from ppl.inference._surrogate.costs import row_cost
+from ppl.inference._surrogate.mode import WIDTH, Peak
+from ppl.inference._surrogate.passes import Passes
+
+# The rows that stay exact are few, or else many. Two sizes make only two programs, and the many keep a gradient cheap.
+_FEW_EXACT_ROWS = 256
+_MANY_EXACT_ROWS = 4096
+_MAX_EXACT_SHARE = 1 / 8
+_WORTH_MORE_ROWS = 0.75  # the many are taken if they leave at most this share of the spread
+# The spread is the sd of the log weights. At 0.35 about 80% of draws are accepted; much beyond that the chains stick,
+# and plain NUTS is better. At 0.05 it is 97%, which leaves nothing to gain.
+_MAX_SPREAD = 0.35
+_GOOD_SPREAD = 0.05
+_DRAWS = 48  # that the spread is estimated from, to about a tenth
+_PROBE_SDS = 4  # how far out the tails are probed, which is as far as some thousands of draws go
+_MAX_PROBE = 2.5  # the most that a log weight may rise there. A chain would stay for about exp of that many draws
+_NODE = 3**0.5  # of Gauss and Hermite's rule, in sds
+_ROUNDING = 1e-13  # of the log likelihood, as a share: what a sum of very many rows loses anyway
+_WIDTH_AT_UNIT_SPREAD = 4  # one draw for each of the usual four chains
+
+
+class QuadraticLikelihood(NamedTuple):
+    """The surrogate for all but the exact rows. The fields' names are part of the checkpoint format."""
+
+    centre: np.ndarray
+    value: np.ndarray
+    slope: np.ndarray
+    information: np.ndarray
+    exact_rows: np.ndarray
+    probes: np.ndarray  # moves far out into the tails
+    spread: np.ndarray  # of the log weights, as expected
+    is_recentred: np.ndarray  # whether the centre is the posterior's, and not the likelihood's
+
+    def at(self, features: Tensor) -> Tensor:
+        """The value at one point, which may be traced."""
+        gap = features - self.centre
+        rise = gap @ (self.slope - self.information @ gap / 2)
+        return (self.value + rise)[0]  # a scalar of the data would be compiled in, so each fit would compile again
+
+
+class Remainder:
+    """A surrogate, and the exact log likelihood less that: the log of a draw's weight."""
+
+    def __init__(self, passes: Passes, quadratic: QuadraticLikelihood) -> None:
+        self.quadratic = quadratic
+        self.exact_rows = quadratic.exact_rows
+        self._exact = passes.regression.subset(self.exact_rows)
+        self._passes = passes.without(self.exact_rows)
+
+    def log_likelihood(self, features: Array) -> Array:
+        """The surrogate in a trace: the quadratic, and the terms of the exact rows."""
+        exact = self._exact
+        sizes = [1, exact.dense.shape[1], *(factor.count for factor in exact.factors)]
+        level, coefficients, *effects, shared = jnp.split(features, np.cumsum(sizes))
+        eta = level + exact.offset + exact.dense @ coefficients
+        for factor, table in zip(exact.factors, effects, strict=True):
+            eta += taken(table, factor.codes) * factor.columns[0]
+        kernel = self._passes.kernels.for_rows(exact.rows)
+        terms, *slopes = kernel(lax.stop_gradient((eta, shared)), exact.weights, exact.data)
+        return with_gradients(terms.sum(), slopes, [eta, shared]) + self.quadratic.at(features)
+
+    @property
+    def width(self) -> int:
+        """How many draws are best scored together. That shares a pass's overhead, but wastes what follows a rejection.
+
+        The waste grows with the width times the spread, so the best width goes as one over the spread's root.
+        """
+        best = _WIDTH_AT_UNIT_SPREAD / np.sqrt(self.quadratic.spread + 1e-9)
+        return 2 ** round(np.log2(np.clip(best, _WIDTH_AT_UNIT_SPREAD, series.WIDTH)))
+
+    @property
+    def cost(self) -> float:
+        """The price of scoring a draw, in operations."""
+        regression = self._passes.regression
+        return regression.rows * row_cost(regression, len(self.quadratic.centre))
+
+    @property
+    def stored(self) -> Mapping[str, np.ndarray]:
+        return self.quadratic._asdict()
+
+    @cached_property
+    def _series(self) -> series.BinarySeries | None:
+        """A series, if the rows suit one and it gives the plain pass's numbers. Columns far from 0 lose its digits."""
+        if not self._passes.kernels.is_binary or self.width < series.WIDTH:
+            return None
+        quick = series.BinarySeries(self._passes, self.quadratic.centre)
+        points = self.quadratic.centre + self.quadratic.probes[:WIDTH]
+        plain = self._passes.totals(points, WIDTH)
+        return quick if (abs(quick.totals(points) - plain) < _ROUNDING * abs(plain)).all() else None
+
+    def _totals(self, points: np.ndarray, width: int) -> np.ndarray:
+        """The exact log likelihood of the rows that the quadratic stands for."""
+        if self._series is None:
+            return self._passes.totals(points, width)
+        found = self._series.totals(points)
+        is_far = np.isnan(found)
+        if is_far.any():
+            found[is_far] = self._passes.totals(points[is_far], WIDTH)
+        return found
+
+    def log_weights(self, features: np.ndarray, width: int = WIDTH) -> np.ndarray:
+        """The log weight of each point, for features with any leading axes."""
+        points = features.reshape(-1, features.shape[-1])
+        with np.errstate(all="ignore"):
+            found = self._totals(points, width) - [self.quadratic.at(point) for point in points]
+        return np.where(np.isnan(found), -np.inf, found).reshape(features.shape[:-1])
+
+    def judged(self, draws: np.ndarray, centre: np.ndarray) -> tuple[float, str | None]:
+        """The spread of the log weights over some draws, and why the surrogate will not do, if so."""
+        inside, outside = np.split(self.log_weights(np.vstack([draws, centre + self.quadratic.probes])), [len(draws)])
+        spread = float(inside.std()) if np.isfinite(inside).all() else np.inf
+        if spread > _MAX_SPREAD:
+            return spread, f"its log weights have an sd of {spread:.2g}"
+        if outside.max() > inside.mean() + _MAX_PROBE:
+            return spread, "its tails are too light"
+        return spread, None
+
+
+def fitted(passes: Passes, peak: Peak, is_recentred: bool) -> Remainder | None:
+    """The surrogate about a point, with the fewest exact rows that do; or None if none would."""
+    regression = passes.regression
+    root, projection = peak.approximation(regression.size)
+    row_sds = passes.norms(root)
+    shared_sds = np.linalg.norm(root[regression.size :], axis=1)
+    steps = np.maximum(_NODE * row_sds, 1e-300), _NODE * shared_sds
+    misfits = passes.expansion(peak.point, *steps).misfits
+    worst_first = np.argsort(-np.nan_to_num(misfits, nan=np.inf), kind="stable")
+    draws = peak.point + np.random.default_rng(0).normal(size=(_DRAWS, len(root))) @ root.T
+    best = None
+    most = min(_MANY_EXACT_ROWS, int(_MAX_EXACT_SHARE * regression.rows))
+    for count in sorted({min(_FEW_EXACT_ROWS, most), most}):
+        exact_rows = np.sort(worst_first[:count])
+        others = passes.without(exact_rows)
+        expansion = others.expansion(peak.point, *steps)
+        if not expansion.is_finite:
+            continue
+        trial = QuadraticLikelihood(
+            centre=peak.point,
+            value=np.array([expansion.value]),
+            slope=expansion.slope @ projection,
+            information=_concave(projection.T @ expansion.information @ projection, peak.units),
+            exact_rows=exact_rows,
+            probes=_probes(others, root, row_sds),
+            spread=np.array(np.inf),
+            is_recentred=np.array(is_recentred),
+        )
+        spread, fault = Remainder(passes, trial).judged(draws, peak.point)
+        if not fault and (best is None or spread < _WORTH_MORE_ROWS * best.spread):
+            best = trial._replace(spread=np.array(spread))
+        if best and best.spread < _GOOD_SPREAD:
+            break
+    return best and Remainder(passes, best)
+
+
+def _concave(information: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """The nearest information with no negative eigenvalue, so that the sampler cannot run away."""
+    values, vectors = np.linalg.eigh(information * np.outer(units, units))
+    vectors = vectors / units[:, None]
+    return information - (vectors * np.minimum(values, 0)) @ vectors.T
+
+
+def _probes(passes: Passes, root: np.ndarray, row_sds: np.ndarray) -> np.ndarray:
+    """The likeliest moves that take far out each shared value, and η of the least certain rows and of some others."""
+    regression = passes.regression
+    least_certain_first = np.argsort(np.where(regression.weights == 0, 0, -row_sds), kind="stable")
+    ranks = 2 ** np.arange(int(np.log2(np.count_nonzero(regression.weights)))) - 1
+    directions = np.vstack([regression.subset(least_certain_first[ranks]).times(root), root[regression.size :]])
+    moves = _PROBE_SDS * (directions / np.linalg.norm(directions, axis=1, keepdims=True)) @ root.T
+    return np.vstack([moves, -moves])
