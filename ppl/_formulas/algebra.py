@@ -5,6 +5,7 @@ Where R would drop something that was typed, as it does the square in `x + x^2`,
 
 import ast
 import itertools
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -33,6 +34,7 @@ class FormulaVariable:
 
     @property
     def where(self) -> str:
+        """The variable as a message names it."""
         return f"the {'column' if isinstance(self.node, ast.Name) else 'term'} {self.label!r}"
 
 
@@ -48,6 +50,8 @@ class GroupTerm(NamedTuple):
 
 
 class Formula(NamedTuple):
+    """The terms of a formula, by kind. `smooths` has the calls of `mo` too."""
+
     fixed: tuple[Product, ...]
     groups: tuple[GroupTerm, ...]
     smooths: tuple[FormulaVariable, ...]
@@ -55,21 +59,25 @@ class Formula(NamedTuple):
 
 
 def term_label(term: Product) -> str:
+    """A term as the fit names it, such as "x:arm"."""
     return ":".join(variable.label for variable in term) or "Intercept"
 
 
 @lru_cache(256)
 def parse(text: str) -> Formula:
+    """The terms that a formula's text expands to."""
     whole = _Expander(text).total(summands(text))
     terms = whole.in_order()
-    smooths = tuple(term[0] for term in terms if term and term[0].function in SMOOTHS)
+    leading = [term[0] for term in terms if term]  # a special one is refused below unless it stands alone
+    smooths = tuple(variable for variable in leading if variable.function in SMOOTHS)
     if len(whole.groups) + len(smooths) > _MAX_PENALISED:
         raise ModelError(f"the formula has more than {_MAX_PENALISED} group terms and smooths; leave some out")
-    if len(whole.groups) > len(distinct := dict.fromkeys(whole.groups)):
-        repeated = next(group for group in distinct if whole.groups.count(group) > 1)
-        raise ModelError(f"a group term of {term_label(repeated.factor)!r} is there twice; leave one out")
+    for group, count in Counter(whole.groups).items():
+        if count > 1:
+            raise ModelError(f"a group term of {term_label(group.factor)!r} is there twice; leave one out")
     in_groups = [term for group in whole.groups for term in (*group.terms, group.factor)]
-    for term in (*in_groups, *(term for term in terms if len(term) > 1)):
+    interactions = [term for term in terms if len(term) > 1]
+    for term in in_groups + interactions:
         if _is_special(term):
             raise ModelError(
                 f"in {term_label(term)!r}, s(), te(), mo() and offset() must stand alone; write s(x, by=g) for a curve "
@@ -79,17 +87,18 @@ def parse(text: str) -> Formula:
         fixed=tuple(term for term in terms if not _is_special(term)),
         groups=tuple(whole.groups),
         smooths=smooths,
-        offsets=tuple(term[0] for term in terms if term and term[0].function == "offset"),
+        offsets=tuple(variable for variable in leading if variable.function == "offset"),
     )
 
 
 def _is_special(term: Product) -> bool:
+    """Whether a term has a smooth or an offset, neither of which goes into a design matrix."""
     return any(variable.function in (*SMOOTHS, "offset") for variable in term)
 
 
 @dataclass
-class _Total:
-    """What a sum comes to."""
+class _TermSum:
+    """The distinct terms that a sum comes to."""
 
     terms: dict[frozenset[FormulaVariable], Product] = field(default_factory=dict)  # a:b and b:a are one term
     groups: list[GroupTerm] = field(default_factory=list)
@@ -101,11 +110,12 @@ class _Total:
             self.require_few()
 
     def require_few(self) -> None:
+        """Refuse the sum as soon as it has too many terms."""
         if len(self.terms) + len(self.groups) > _MAX_TERMS:
             raise _too_many_terms()
 
     def in_order(self) -> tuple[Product, ...]:
-        """The intercept unless it was taken away, then the main effects, and so on."""
+        """The terms: the intercept unless it was taken away, then the main effects, then pairs, and so on."""
         intercept: list[Product] = [] if self.has_intercept is False else [()]
         return (*intercept, *sorted(self.terms.values(), key=len))
 
@@ -117,16 +127,20 @@ def _too_many_terms() -> ModelError:
 
 
 def _joined(*terms: Product) -> Product:
+    """The interaction of some terms, in which each variable stands once."""
     return tuple(dict.fromkeys(itertools.chain(*terms)))
 
 
 def _distinct(terms: Iterable[Product]) -> list[Product]:
-    total = _Total()
+    """Each term once, however its variables are ordered."""
+    total = _TermSum()
     total.add(terms)
     return list(total.terms.values())
 
 
 class _Expander:
+    """Expands the trees of one formula, whose text it quotes in refusals."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._variables: dict[str, FormulaVariable] = {}  # by their trees, which tell log(x) from a column of that name
@@ -135,9 +149,9 @@ class _Expander:
     def _quoted(self, node: ast.expr) -> str:
         return repr(self._text[node.col_offset : node.end_col_offset][:200])
 
-    def total(self, parts: Iterable[ast.expr]) -> _Total:
-        """The parts take effect from left to right."""
-        total = _Total()
+    def total(self, parts: Iterable[ast.expr]) -> _TermSum:
+        """What the parts of a sum come to. They take effect from left to right."""
+        total = _TermSum()
         for part in parts:
             match part:
                 case ast.Constant(0 | 1 as number) | ast.UnaryOp(ast.UAdd(), ast.Constant(0 | 1 as number)):
@@ -152,13 +166,15 @@ class _Expander:
                     inner = self.total(split_sum(part))
                     total.groups += inner.groups
                     total.add(inner.terms.values())
-                    total.has_intercept = total.has_intercept if inner.has_intercept is None else inner.has_intercept
+                    if inner.has_intercept is not None:
+                        total.has_intercept = inner.has_intercept
                 case _:
                     total.add(self._terms(part))
             total.require_few()
         return total
 
-    def _remove(self, total: _Total, node: ast.expr) -> None:
+    def _remove(self, total: _TermSum, node: ast.expr) -> None:
+        """Take away from a sum the terms that follow a minus sign."""
         for term in self._terms(node):
             if term[0].function == "offset":
                 raise ModelError(f"{self._quoted(node)} cannot follow a minus sign; write + offset(-x) to subtract x")
@@ -169,6 +185,7 @@ class _Expander:
                 )
 
     def _groups(self, node: ast.BinOp) -> list[GroupTerm]:
+        """The group terms of `(effects | factors)`. There are several if the factors nest, as in `a / b`."""
         effects = self.total(split_sum(node.left))
         if effects.groups or not effects.in_order():
             raise ModelError(f"{self._quoted(node)} needs terms before its bar and a column after it, as in (1 | g)")
@@ -201,6 +218,7 @@ class _Expander:
         )
 
     def _bracketed(self, node: ast.expr) -> list[Product]:
+        """The terms of a sum that is an operand, as in `(a + b):x`."""
         total = self.total(split_sum(node))
         if total.groups:
             raise ModelError(
@@ -214,7 +232,9 @@ class _Expander:
         return list(total.terms.values())
 
     def _crossed(self, node: ast.expr, operator: ast.AST, left: list[Product], right: list[Product]) -> list[Product]:
-        if len(right) == 1 and all(set(right[0]) <= set(term) for term in left):
+        """The terms of `left:right`, `left * right`, `left / right`, or else `left %in% right`."""
+        adds_nothing = len(right) == 1 and all(set(right[0]) <= set(term) for term in left)
+        if adds_nothing:
             raise self._repeats_a_term(node)
         match operator:
             case ast.MatMult():
@@ -226,7 +246,7 @@ class _Expander:
         return self._interactions(left, [_joined(*right)])
 
     def _interactions(self, left: list[Product], right: list[Product]) -> list[Product]:
-        """They are counted before they are made."""
+        """The interaction of each term on the left with each on the right. They are counted before they are made."""
         self._pairs += len(left) * len(right)
         if self._pairs > _MAX_PAIRS:
             raise _too_many_terms()

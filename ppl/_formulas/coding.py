@@ -11,7 +11,14 @@ from jax import Array
 
 from ppl._formulas.algebra import FormulaVariable, Product, term_label
 from ppl._formulas.columns import moderate
-from ppl._formulas.contrasts import ColumnBlock, VariableSize, column_blocks, margin_that_r_omits, require_few_columns
+from ppl._formulas.contrasts import (
+    ColumnBlock,
+    VariableSize,
+    block_width,
+    column_blocks,
+    margin_that_r_omits,
+    require_few_columns,
+)
 from ppl._formulas.factors import Levels
 from ppl._formulas.variables import ImputedColumn, Predictor, Variables
 from ppl._language.kept import is_under_a_fit
@@ -19,10 +26,13 @@ from ppl._utils.arrays import Tensor
 from ppl._utils.errors import ModelError, label_text, quoted
 from ppl._utils.memory import require_memory
 
+_BYTES_FOR_A_CELL = 24  # a float in the columns, in the matrix, and in its centred copy
 _MAX_LEVELS = 2000  # of a term. A factor with more is nearly always an identifier, or numbers that were read as text
 
 
 class DesignMatrix(NamedTuple):
+    """The columns of some terms, each of which gets one coefficient."""
+
     values: np.ndarray  # by row and column, with a stand-in for each imputed predictor
     labels: list[str]
     terms: list[Product]  # of each column
@@ -30,7 +40,7 @@ class DesignMatrix(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """One column of one variable."""
+    """One column of one variable. If it is imputed, `known` is its stand-in."""
 
     label: str
     known: np.ndarray
@@ -42,62 +52,79 @@ class _Piece(NamedTuple):
 
 
 def design_matrix(terms: Sequence[Product], variables: Variables) -> DesignMatrix:
-    """A factor has contrasts wherever its dummies would repeat what earlier columns span."""
+    """The columns of some terms. A factor has contrasts wherever its dummies would repeat what earlier columns span."""
     listed = list(dict.fromkeys(itertools.chain(*terms)))
     predictors = list(_predictors(listed, variables))
-    blocks_by_term = _blocks(terms, listed, predictors)
-    widths = (len(list(_cells(block, predictors))) for blocks in blocks_by_term for block in blocks)
-    require_memory(24 * variables.rows * sum(widths), "its design matrix", "use a group term for a large factor")
+    if not is_under_a_fit():
+        _require_several_levels(listed, predictors)
+    sizes = tuple(map(_size, predictors))
+    blocks_by_term = _blocks(terms, listed, sizes)
+    width = sum(block_width(block, sizes) for blocks in blocks_by_term for block in blocks)
+    require_memory(
+        _BYTES_FOR_A_CELL * variables.rows * width, "its design matrix", "use a group term for a large factor"
+    )
+
+    def pieces_by_column(blocks: list[ColumnBlock]) -> Iterator[list[_Piece]]:
+        for block in blocks:
+            for cell in _cells(block, sizes):
+                yield [
+                    _piece(listed[variable].label, predictors[variable], has_contrasts, cell[variable])
+                    for variable, has_contrasts in block
+                ]
+
     labels: list[str] = []
     owners: list[Product] = []
     columns: list[np.ndarray] = []
     corrections = {}
     for term, blocks in zip(terms, blocks_by_term, strict=True):
-        for pieces in (each for block in blocks for each in _pieces_by_column(block, listed, predictors)):
+        for pieces in pieces_by_column(blocks):
             known = _product(pieces, variables.rows, term)
             if any(piece.imputed is not None for piece in pieces):
                 corrections[len(columns)] = math.prod(piece.actual for piece in pieces) - known
             labels.append(":".join(piece.label for piece in pieces) or "Intercept")
             owners.append(term)
             columns.append(known)
-    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
-        raise ModelError(f"two of its coefficients would be named {repeated[0]!r}; rename a column")
-    return DesignMatrix(np.reshape(columns, (len(columns), variables.rows)).T, labels, owners, corrections)
+    for label, count in Counter(labels).items():
+        if count > 1:
+            raise ModelError(f"two of its coefficients would be named {label!r}; rename a column")
+    values = np.reshape(columns, (width, variables.rows)).T
+    return DesignMatrix(values, labels, owners, corrections)
 
 
 def _product(pieces: list[_Piece], rows: int, term: Product) -> np.ndarray:
+    """One column of a term: the product of one column of each of its variables."""
     with np.errstate(all="ignore"):
         product = math.prod((piece.known for piece in pieces), start=np.ones(rows))
     return moderate(product, f"the term {term_label(term)!r}")
 
 
 def _predictors(listed: list[FormulaVariable], variables: Variables) -> Iterator[Predictor]:
-    """Each numeric column has a coefficient at least, so too many show before all are worked out."""
+    """The value of each variable. Each numeric column has a coefficient, so too many are refused along the way."""
     numeric_columns = 0
     for variable in listed:
         predictor = variables.predictor(variable)
-        numeric_columns += 0 if isinstance(predictor, Levels) else _size(predictor).width
+        if not isinstance(predictor, Levels):
+            numeric_columns += _size(predictor).width
         require_few_columns(numeric_columns)
         yield predictor
 
 
 def _blocks(
-    terms: Sequence[Product], listed: list[FormulaVariable], predictors: list[Predictor]
+    terms: Sequence[Product], listed: list[FormulaVariable], sizes: tuple[VariableSize, ...]
 ) -> list[list[ColumnBlock]]:
-    """The blocks of each term, once the terms are seen to be sound and few enough."""
-    numbers = {variable: number for number, variable in enumerate(listed)}
-    numbered = tuple(tuple(numbers[variable] for variable in term) for term in terms)
-    sizes = tuple(map(_size, predictors))
-    if not is_under_a_fit():
-        _require_several_levels(listed, predictors)
-    for term, own in zip(terms, numbered, strict=True):
-        if (count := math.prod(sizes[number].width for number in own)) > _MAX_LEVELS:
+    """The blocks of each term, once the terms are seen to be sound and few enough. `sizes` are those of `listed`."""
+    number_of = {variable: number for number, variable in enumerate(listed)}
+    numbered = tuple(tuple(number_of[variable] for variable in term) for term in terms)
+    for term, numbers in zip(terms, numbered, strict=True):
+        levels = math.prod(sizes[number].width for number in numbers)
+        if levels > _MAX_LEVELS:
             raise ModelError(
-                f"the term {term_label(term)!r} has {count:,} levels, and the limit is {_MAX_LEVELS:,}; make it a "
+                f"the term {term_label(term)!r} has {levels:,} levels, and the limit is {_MAX_LEVELS:,}; make it a "
                 "group term, as in (1 | g). If it should be a number, convert its column"
             )
     blocks = column_blocks(numbered, sizes)
-    if not is_under_a_fit() and (omitted := margin_that_r_omits(numbered, sizes)):
+    omitted = None if is_under_a_fit() else margin_that_r_omits(numbered, sizes)
+    if omitted:
         margin = term_label(tuple(listed[number] for number in omitted))
         raise ModelError(f"its interactions need the term {margin!r}, which R would leave out; add it to the formula")
     return blocks
@@ -111,32 +138,28 @@ def _size(predictor: Predictor) -> VariableSize:
 
 
 def _require_several_levels(listed: list[FormulaVariable], predictors: list[Predictor]) -> None:
+    """Refuse a factor that has fewer than two levels."""
     for variable, predictor in zip(listed, predictors, strict=True):
         if isinstance(predictor, Levels) and len(predictor.labels) < 2:
             only = "".join(quoted(predictor.labels)) or "no level"
             raise ModelError(f"{variable.where} has {only} in every row, so it has no effect to learn; leave it out")
 
 
-def _cells(block: ColumnBlock, predictors: list[Predictor]) -> Iterator[dict[int, int]]:
+def _cells(block: ColumnBlock, sizes: Sequence[VariableSize]) -> Iterator[dict[int, int]]:
     """For each column of a block, which column it takes of each variable.
 
     The columns of a polynomial or a spline stay together. Among factors the first varies fastest, as in R.
     """
-    factors = [part for part in block if isinstance(predictors[part.variable], Levels)]
-    slowest_first = [*reversed(factors), *(part for part in block if part not in factors)]
-    counts = {variable: _size(predictors[variable]).width - has_contrasts for variable, has_contrasts in slowest_first}
-    for places in itertools.product(*map(range, counts.values())):
-        yield dict(zip(counts, places, strict=True))
-
-
-def _pieces_by_column(
-    block: ColumnBlock, listed: list[FormulaVariable], predictors: list[Predictor]
-) -> Iterator[list[_Piece]]:
-    for cell in _cells(block, predictors):
-        yield [_piece(listed[each].label, predictors[each], has_contrasts, cell[each]) for each, has_contrasts in block]
+    factors = [part for part in block if sizes[part.variable].is_factor]
+    numbers = [part for part in block if not sizes[part.variable].is_factor]
+    slowest_first = [*reversed(factors), *numbers]
+    ranges = {part.variable: range(block_width((part,), sizes)) for part in slowest_first}
+    for places in itertools.product(*ranges.values()):
+        yield dict(zip(ranges, places, strict=True))
 
 
 def _piece(name: str, predictor: Predictor, has_contrasts: bool, place: int) -> _Piece:
+    """The column of a variable at this place among its own, with its label."""
     if isinstance(predictor, ImputedColumn):
         return _Piece(name, predictor.stand_in, predictor.values)
     if not isinstance(predictor, Levels):

@@ -54,10 +54,11 @@ class Column:
 
     @property
     def where(self) -> str:
+        """The column as a message names it."""
         return "its value" if self.name is None else f"the column {self.name!r}"
 
     def refusal(self) -> ModelError:
-        """For when numbers are needed."""
+        """The error for a column of this kind that stands where numbers are needed."""
         return ModelError(f"{self.where} holds {self.kind.value}; {_WAYS_TO_NUMBERS[self.kind]}")
 
 
@@ -65,13 +66,14 @@ Value: TypeAlias = Column | Scalar | tuple[Scalar, ...]  # of an expression
 
 
 def as_value(array: np.ndarray) -> Value:
-    """The result of a calculation."""
+    """The result of a calculation, as a number or as a column with no name."""
     if not np.ndim(array):
         return np.asarray(array).item()
     return Column(array, ColumnKind.FLAGS if array.dtype == bool else ColumnKind.NUMBERS)
 
 
 def as_column(value: Value) -> Column:
+    """The value, which is refused unless it is a column."""
     if not isinstance(value, Column):
         raise ModelError(f"{brief(value)} stands where a column is needed; name one, without quotes")
     return value
@@ -97,11 +99,12 @@ def as_floats(value: Value) -> np.ndarray:
 def finite_floats(value: Value) -> np.ndarray:
     """A finite number for each row."""
     column = as_column(value)
-    return moderate(checks.complete(as_floats(column), column.where), column.where)
+    floats = checks.complete(as_floats(column), column.where)
+    return moderate(floats, column.where)
 
 
 def moderate(array: np.ndarray, where: str) -> np.ndarray:
-    """The array, once it is seen that a float can hold the sum of its squares."""
+    """The array, which is refused if a float could not hold the sum of its squares."""
     largest = max(array.max(initial=0), -array.min(initial=0))
     if largest and not 1 / _LARGEST < largest < _LARGEST:
         raise ModelError(f"{where} is as far from 0 as {largest:.3g}, whose square is beyond a float; use other units")
@@ -109,7 +112,7 @@ def moderate(array: np.ndarray, where: str) -> np.ndarray:
 
 
 def listed_floats(value: Value, what: str) -> np.ndarray:
-    """One number, or those of `c(…)`."""
+    """The numbers of an argument that is one number or a list made by `c(…)`."""
     items = value if isinstance(value, tuple) else (value,)
     if not all(isinstance(item, int | float) and not np.isnan(item) for item in items):
         raise ModelError(f"{what} must be numbers, as in c(10, 20)")
@@ -117,6 +120,7 @@ def listed_floats(value: Value, what: str) -> np.ndarray:
 
 
 def as_count(value: Value, what: str, least: int, most: int) -> int:
+    """An argument that must be a whole number from `least` to `most`."""
     count = whole_number(what, "a column" if isinstance(value, Column) else value, least)
     if count > most:
         raise ModelError(f"{what} must be at most {most}, not {count:,}")
@@ -124,6 +128,7 @@ def as_count(value: Value, what: str, least: int, most: int) -> int:
 
 
 def as_switch(value: Value, what: str) -> bool:
+    """An argument that must be TRUE or FALSE."""
     if not isinstance(value, bool):
         raise ModelError(f"{what} must be TRUE or FALSE")
     return value
@@ -155,10 +160,12 @@ class TableColumns:
         return self._read[name]
 
     def _values_of(self, name: str) -> Native:
+        """A column as the user holds it, once it is seen to have a value for each row."""
         if self._names.count(name) != 1:
             problem = "has several columns named" if name in self else "has no column"
             raise ModelError(f"the data {problem} {name!r}; its columns are {some(map(repr, self._keys), 20)}")
-        values = self._table[self._keys[self._names.index(name)]]
+        key = self._keys[self._names.index(name)]  # which may be a number
+        values = self._table[key]
         if not _is_sequence(values) or getattr(values, "ndim", 1) != 1:
             raise ModelError(f"the column {name!r} must have one value for each row, but it is {brief(values)}")
         if len(values) != self.rows:
@@ -173,12 +180,14 @@ class TableColumns:
 
 
 def _is_sequence(values: Native) -> bool:
+    """Whether something could be a column: it has a length and can be indexed, and is no text or dict."""
     has_axis = getattr(values, "ndim", 1) > 0
     is_indexable = hasattr(values, "__len__") and hasattr(values, "__getitem__")
     return has_axis and is_indexable and not isinstance(values, str | bytes | Mapping)
 
 
 def _are_in_other_orders(one: Native, other: Native) -> bool:
+    """Whether two pandas columns have the same index in different orders, so that their rows would be mispaired."""
     import pandas as pd
 
     if not (isinstance(one, pd.Series) and isinstance(other, pd.Series)) or one.index.equals(other.index):
@@ -187,6 +196,7 @@ def _are_in_other_orders(one: Native, other: Native) -> bool:
 
 
 def _kind_of(values: Native, where: str) -> ColumnKind:
+    """What a column holds, by its values and not by how they are stored."""
     import pandas as pd
 
     if is_traced(values):

@@ -15,7 +15,7 @@ from ppl._utils.labels import Labels, checked_positions, factorized, folded, in_
 
 
 def group_labels(factor: Product, variables: Variables) -> Native:
-    """A label for each row."""
+    """The label of each row's group, which is one variable or a combination of several."""
     import pandas as pd
 
     if len(factor) == 1:
@@ -35,6 +35,7 @@ def group_labels(factor: Product, variables: Variables) -> Native:
 
 
 def _joined(texts: Sequence[list[str]], cell: Sequence[int]) -> str:
+    """The text of one combination, from the code of each of its parts."""
     return ":".join(own[code] for own, code in zip(texts, cell, strict=True))
 
 
@@ -45,7 +46,8 @@ def _texts(labels: Labels, fitted: "Labels | None", where: str) -> list[str]:
     places = checked_positions(labels, fitted, f"the fit, for {where},")
     known = set(folded(fitted))
     new = labels[places < 0]
-    if (is_alike := np.array([label in known for label in folded(new)], bool)).any():
+    is_alike = np.array([label in known for label in folded(new)], bool)
+    if is_alike.any():
         raise ModelError(
             f"{quoted(new[is_alike])[0]} in {where} differs from a fitted label only by case or outer spaces; "
             "correct it"
@@ -55,6 +57,6 @@ def _texts(labels: Labels, fitted: "Labels | None", where: str) -> list[str]:
 
 
 def _text(label: object) -> str:
-    """Whole floats read as integers do, and a colon is quoted, so that equal text means the same combination."""
+    """A label as text. Whole floats read as integers, and a colon is quoted, so that equal text means equal labels."""
     text = label_text(int(label) if isinstance(label, float) and label.is_integer() else label)
     return repr(text) if ":" in text or text.startswith(("'", '"')) else text

@@ -16,6 +16,8 @@ _MAX_COLUMNS = 4000  # room for two factors of the most levels that a term may h
 
 
 class VariableSize(NamedTuple):
+    """All that the choice of contrasts needs to know of a variable."""
+
     width: int  # its levels, or its columns if it is numeric
     is_factor: bool
 
@@ -27,13 +29,13 @@ class Coded(NamedTuple):
     has_contrasts: bool
 
 
-Numbered = tuple[int, ...]  # a term
-ColumnBlock = tuple[Coded, ...]
+Numbered = tuple[int, ...]  # a term, as the numbers of its variables
+ColumnBlock = tuple[Coded, ...]  # the product of each column of each of these variables with each of the others'
 
 
 @lru_cache(256)
 def column_blocks(terms: tuple[Numbered, ...], sizes: tuple[VariableSize, ...]) -> list[list[ColumnBlock]]:
-    """The blocks of each term. Their columns are counted before any is made."""
+    """For each term, the blocks of columns that it supplies. Their columns are counted before any is made."""
     spanned: set[frozenset[Coded]] = set()
     margins_by_term = []
     columns = 0
@@ -41,12 +43,13 @@ def column_blocks(terms: tuple[Numbered, ...], sizes: tuple[VariableSize, ...]) 
         margins = [margin for margin in _margins(term, sizes) if frozenset(margin) not in spanned]
         spanned.update(map(frozenset, margins))
         margins_by_term.append(margins)
-        columns += sum(_width(margin, sizes) for margin in margins)
+        columns += sum(block_width(margin, sizes) for margin in margins)
         require_few_columns(columns)
     return [_merged(margins) for margins in margins_by_term]
 
 
 def require_few_columns(count: int) -> None:
+    """Refuse a design of too many columns."""
     if count > _MAX_COLUMNS:
         raise ModelError(
             f"the formula has more than {_MAX_COLUMNS:,} coefficients; make a large factor a group term, as in "
@@ -54,29 +57,34 @@ def require_few_columns(count: int) -> None:
         )
 
 
-def _width(block: ColumnBlock, sizes: Sequence[VariableSize]) -> int:
+def block_width(block: ColumnBlock, sizes: Sequence[VariableSize]) -> int:
+    """How many columns a block has. A factor has one contrast fewer than it has levels."""
     return math.prod(sizes[variable].width - has_contrasts for variable, has_contrasts in block)
 
 
 def _margins(term: Numbered, sizes: Sequence[VariableSize]) -> Iterator[ColumnBlock]:
-    """Each factor is there by its contrasts, or is left out. A numeric variable is always there."""
+    """The margins of a term. Each has a factor by its contrasts or not at all, and has every numeric variable."""
     choices = [(Coded(each, True), None) if sizes[each].is_factor else (Coded(each, False),) for each in term]
     for chosen in itertools.product(*choices):
         yield tuple(part for part in chosen if part)
 
 
 def _merged(blocks: Sequence[ColumnBlock]) -> list[ColumnBlock]:
-    """Fewer blocks of the same span: a block, and that block by a factor's contrasts, make it by every level."""
+    """Fewer blocks of the same span.
+
+    A block, and its partner that also has a factor's contrasts, make one block with every level of that factor. So the
+    intercept and the contrasts of a become a's dummies.
+    """
     merged: dict[frozenset[Coded], ColumnBlock] = {}
     for block in sorted(blocks, key=len):
-        whole = frozenset(block)
-        partners = {whole - {part}: part for part in block if part.has_contrasts}
-        if merged.keys().isdisjoint(partners):
-            merged[whole] = block
+        # By each block that this one could merge with, the factor that it lacks.
+        lacking = {frozenset(block) - {part}: part for part in block if part.has_contrasts}
+        if merged.keys().isdisjoint(lacking):
+            merged[frozenset(block)] = block
             continue
-        partner = next(each for each in merged if each in partners)
-        del merged[partner]
-        widened = tuple(Coded(part.variable, False) if part == partners[partner] else part for part in block)
+        smaller = next(each for each in merged if each in lacking)
+        del merged[smaller]
+        widened = tuple(Coded(part.variable, False) if part == lacking[smaller] else part for part in block)
         merged = {frozenset(each): each for each in _merged([*merged.values(), widened])}
     return list(merged.values())
 
@@ -100,5 +108,8 @@ def margin_that_r_omits(terms: tuple[Numbered, ...], sizes: tuple[VariableSize, 
             takes_every_level = False
         in_r.update(frozenset(margin) for margin in _margins(term, sizes) if contrasted.issubset(margin))
         earlier.append(set(term))
-    omitted = (margin for term in terms for margin in _margins(term, sizes) if frozenset(margin) not in in_r)
-    return next((tuple(part.variable for part in margin) for margin in omitted), None)
+    for term in terms:
+        for margin in _margins(term, sizes):
+            if frozenset(margin) not in in_r:
+                return tuple(part.variable for part in margin)
+    return None

@@ -27,6 +27,8 @@ _SIMULATED = 20_000  # rows of Cholesky factors drawn from the default prior; fo
 
 
 class GroupCovariance(NamedTuple):
+    """The covariance of one level's effects."""
+
     root: Tensor  # the Cholesky factor, for the effects of `columns @ transform`
     transform: np.ndarray
 
@@ -76,13 +78,14 @@ def _prior_of_a_root(prior: Distribution, size: int) -> Distribution:
 
 
 def _leanings(root: Tensor) -> Tensor:
-    """Unbounded coordinates of the correlations of a Cholesky factor. For two effects, the one is Fisher's z."""
+    """The leanings of a Cholesky factor: unbounded coordinates of its correlations. For two effects, Fisher's z."""
     xp = namespace(root)
     diagonal = xp.diagonal(root, axis1=-2, axis2=-1)
     return xp.arcsinh(xp.tril(root / diagonal[..., None], -1))
 
 
 def _root_with(leanings: Tensor) -> Tensor:
+    """The Cholesky factor of the correlations that have these leanings: the inverse of `_leanings`."""
     xp = namespace(leanings)
     rows = np.eye(leanings.shape[-1]) + xp.sinh(leanings)
     return rows / xp.linalg.norm(rows, axis=-1, keepdims=True)
@@ -107,26 +110,37 @@ def _scaling_to_default_sds(columns: np.ndarray) -> np.ndarray:
 
 def _tilt_to_default(columns: np.ndarray) -> np.ndarray:
     """The shift and the stretch that give the leanings of uniform correlations their default median and spread."""
-    standard, own = (np.quantile(_leanings(roots), [0.1, 0.5, 0.9], axis=0) for roots in _default_roots(columns))
+    standard_roots, own_roots = _default_roots(columns)
+    standard_median, standard_spread = _median_and_spread(_leanings(standard_roots))
+    own_median, own_spread = _median_and_spread(_leanings(own_roots))
     is_used = np.tri(columns.shape[1], k=-1, dtype=bool)
-    stretch = np.divide(own[2] - own[0], standard[2] - standard[0], out=np.ones(is_used.shape), where=is_used)
-    return np.stack([own[1] - stretch * standard[1], stretch])
+    stretch = np.divide(own_spread, standard_spread, out=np.ones(is_used.shape), where=is_used)
+    return np.stack([own_median - stretch * standard_median, stretch])
+
+
+def _median_and_spread(draws: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The spread is the width of the central 80%."""
+    low, median, high = np.quantile(draws, [0.1, 0.5, 0.9], axis=0)
+    return median, high - low
 
 
 def _standard_root(transform: np.ndarray, sd: np.ndarray, corr: np.ndarray) -> np.ndarray:
     """Draws of the Cholesky factor for `columns @ transform`. Rounding may have left `corr` singular."""
     variances, directions = np.linalg.eigh(np.nan_to_num(corr))
     lengths = np.sqrt(np.maximum(variances, np.finfo(float).eps))
-    return lower_root(np.linalg.inv(transform) @ (sd[..., None] * directions * lengths[..., None, :]))
+    reported_root = sd[..., None] * directions * lengths[..., None, :]  # of the covariance, though not triangular
+    return lower_root(np.linalg.inv(transform) @ reported_root)
 
 
 def _recovered_sd(transform: np.ndarray, sd: np.ndarray, corr: np.ndarray) -> np.ndarray:
+    """The draws of `standard_sd`, from the reported standard deviations and correlations."""
     return np.linalg.norm(_standard_root(transform, sd, corr), axis=-1)
 
 
 def _recovered_root(
     transform: np.ndarray, shift_and_stretch: np.ndarray | None, sd: np.ndarray, corr: np.ndarray
 ) -> np.ndarray:
+    """The draws of `standard_root`, from the reported standard deviations and correlations."""
     leanings = _leanings(_standard_root(transform, sd, corr))
     if shift_and_stretch is not None:
         shift, stretch = shift_and_stretch

@@ -44,12 +44,12 @@ def as_factor(x: Value) -> Column:
 
 
 def _are_hashable(column: Column) -> bool:
-    """Tuples, intervals and identifiers can be labels. Lists cannot."""
+    """Whether a column's items can be labels, as tuples, intervals and identifiers can, and lists cannot."""
     return all(isinstance(item, Hashable) for item in column.values)
 
 
 def contrasted(x: Value, reference: Value = None, *, contrasts: Value = "treatment") -> Column:
-    """`C(x)`."""
+    """`C(x)`: a factor with a chosen reference, or with sum contrasts."""
     if contrasts not in ("treatment", "sum"):
         raise ModelError('contrasts must be "treatment" or "sum"; for polynomial ones write poly(as.numeric(f), 2)')
     if reference is not None and contrasts == "sum":
@@ -59,6 +59,7 @@ def contrasted(x: Value, reference: Value = None, *, contrasts: Value = "treatme
 
 
 def relevel(x: Value, ref: Value) -> Column:
+    """`relevel(x, ref)`: a factor with this level first."""
     if type(ref) in (int, float):
         raise ModelError(f'to R, ref={ref} is a place among the levels; name the level in quotes, as in ref="{ref}"')
     return _with_reference(x, ref)
@@ -71,6 +72,7 @@ def _with_reference(x: Value, ref: Value) -> Column:
 
 
 def factor(x: Value, levels: Value = None, *, ordered: Value = False) -> Column:
+    """`factor(x)`: a column as labels, with its levels in the order given."""
     import pandas as pd
 
     column = as_factor(x)
@@ -85,6 +87,7 @@ def factor(x: Value, levels: Value = None, *, ordered: Value = False) -> Column:
 
 
 def ordered(x: Value, levels: Value) -> Column:
+    """`ordered(x, levels)`: a factor whose levels can be compared."""
     return factor(x, levels, ordered=True)
 
 
@@ -93,7 +96,8 @@ def codes_among(column: Column, labels: Labels, complaint: str, where: str | Non
     where = where or column.where
     rows, distinct = factorized(column.values, where)
     codes = checked_positions(distinct, labels, where)[rows]
-    if (is_absent := codes < 0).any():
+    is_absent = codes < 0
+    if is_absent.any():
         level = quoted(distinct[rows[is_absent]])[0]
         raise ModelError(f"{where} has the level {level}{at(first(is_absent))}, which {complaint}")
     return codes
@@ -129,10 +133,12 @@ def order_of(column: Column, name: str) -> Labels:
 
 
 def order_dimension(formula_name: str, column_name: str) -> str:
+    """The name of the dimension under which a fit keeps a column's order."""
     return as_name(f"{formula_name}.{column_name}.order")
 
 
 def _listed_order(column: Column) -> Labels:
+    """The levels of a column that is itself an ordered category."""
     listed = categories(column.values)
     if listed is None or not is_ordered(column.values):
         raise ModelError(
@@ -154,7 +160,7 @@ def ranks_in(order: Labels, value: Value) -> np.ndarray:
 
 
 def levels_of(column: Column, dimension: str, where: str) -> Levels:
-    """A factor's levels are those that some fitted row has. The fit keeps them as a dimension."""
+    """A column as a factor. Its levels are those that some fitted row has, which the fit keeps as this dimension."""
     labels = fitted_labels(dimension)
     if labels is None:
         if is_under_a_fit():
@@ -167,7 +173,7 @@ def levels_of(column: Column, dimension: str, where: str) -> Levels:
 
 
 def _levels_in_order(column: Column, where: str) -> Labels:
-    """In the order of the column's categories, or else sorted, with any reference first."""
+    """The levels that occur: in the order of the column's categories or else sorted, with any reference first."""
     distinct = factorized(column.values, where)[1]
     checks.check_exact_labels(distinct, where)
     checks.check_distinct_labels(distinct, str(column.name))
@@ -178,8 +184,10 @@ def _levels_in_order(column: Column, where: str) -> Labels:
         return labels
     reference = column.reference
     if kind_of(labels) == "numbers":  # R names such a level in quotes
-        reference = {str(label).removesuffix(".0"): label for label in labels}.get(str(reference), reference)
+        by_text = {str(label).removesuffix(".0"): label for label in labels}
+        reference = by_text.get(str(reference), reference)
     (place,) = positions(as_labels([reference], where), labels)
     if place < 0:
         raise ModelError(f"{where} has no level {column.reference!r}; its levels are {some(quoted(labels))}")
-    return labels[[place, *np.delete(np.arange(len(labels)), place)]]
+    others = np.delete(np.arange(len(labels)), place)
+    return labels[[place, *others]]

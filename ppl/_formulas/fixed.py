@@ -27,12 +27,15 @@ def fixed_effects(terms: Sequence[Product], variables: Variables, priors: Priors
     name = variables.name
     design = design_matrix(terms, variables)
     dimension = declare_terms(name, design.labels)
-    keys = dict.fromkeys([*design.labels, *map(term_label, terms)])
-    given = {key: prior for key in keys if (prior := priors.of(key, shown_as=f"{name}.b[{key}]"))}
+    given = {}
+    for key in dict.fromkeys([*design.labels, *map(term_label, terms)]):
+        prior = priors.of(key, shown_as=f"{name}.b[{key}]")
+        if prior:
+            given[key] = prior
     named = _places_by_prior(design, given)
-    unnamed = np.setdiff1d(np.arange(len(design.labels)), [place for places in named.values() for place in places])
-    has_default_intercept = not design.terms[0] and 0 in unnamed
-    is_first = np.arange(len(design.labels)) == 0
+    named_places = [place for places in named.values() for place in places]
+    unnamed = np.setdiff1d(np.arange(len(design.labels)), named_places)
+    has_default_intercept = _has_intercept(design) and 0 in unnamed
     means = kept(f"{name}.means", lambda: _means(design) * has_default_intercept, only_shapes_priors=True)
     columns = design.values - means
     coefficients = []  # of the centred columns, block by block
@@ -44,20 +47,23 @@ def fixed_effects(terms: Sequence[Product], variables: Variables, priors: Priors
         standard = param(f"{name}.standard_b", Normal(priors.centre * level, priors.scale))
         restate(f"{name}.standard_b", [f"{name}.b"], partial(_standardised, means, unnamed, transform))
         coefficients.append(transform @ standard)
-        parts.append(((columns[:, unnamed] if named else columns) @ transform) @ standard)
+        unnamed_columns = columns[:, unnamed] if named else columns  # which spares a copy
+        parts.append((unnamed_columns @ transform) @ standard)
     for key, places in named.items():
         site = as_name(f"{name}.b.{key}")
         coefficients.append(param(site, given[key], shape=len(places)))
         restate(site, [f"{name}.b"], partial(np.take, indices=places, axis=-1))
         parts.append(columns[:, places] @ coefficients[-1])
-    centred = jnp.concatenate(coefficients)[np.argsort(np.concatenate([unnamed, *named.values()]))]
+    in_design_order = np.argsort(np.concatenate([unnamed, *named.values()]))
+    centred = jnp.concatenate(coefficients)[in_design_order]
+    is_first = np.arange(len(design.labels)) == 0  # the intercept takes up the means, which are 0 if there is none
     deterministic(f"{name}.b", centred - is_first * (means @ centred), dims=dimension)
     parts += [correction * centred[place] for place, correction in design.corrections.items()]
     return sum(parts[1:], parts[0])
 
 
 def _places_by_prior(design: DesignMatrix, given: Mapping[str, Distribution]) -> dict[str, list[int]]:
-    """The columns that each of the user's priors is for. That of a coefficient comes before that of its term."""
+    """By the key of each of the user's priors, its columns. A coefficient's own prior comes before that of its term."""
     places: dict[str, list[int]] = {}
     for place, (label, term) in enumerate(zip(design.labels, design.terms, strict=True)):
         key = label if label in given else term_label(term)
@@ -66,16 +72,20 @@ def _places_by_prior(design: DesignMatrix, given: Mapping[str, Distribution]) ->
     return places
 
 
+def _has_intercept(design: DesignMatrix) -> bool:
+    return design.terms[0] == ()
+
+
 def _means(design: DesignMatrix) -> np.ndarray:
     """What to take from each column to centre it. That is nothing for the intercept, or where there is none."""
     means = np.zeros(len(design.labels))
-    if not design.terms[0] and len(design.values):
+    if _has_intercept(design) and len(design.values):
         means[1:] = design.values[:, 1:].mean(0)
     return means
 
 
 def _default_prior(design: DesignMatrix, unnamed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """T and m, such that the unnamed coefficients are T u, for u ~ Normal(centre × m, scale)."""
+    """The default prior's T and m: the unnamed coefficients are T u, for u ~ Normal(centre × m, scale)."""
     from scipy.linalg import solve_triangular
 
     columns = design.values - _means(design)
@@ -89,7 +99,7 @@ def _default_prior(design: DesignMatrix, unnamed: np.ndarray) -> tuple[np.ndarra
 
 
 def _standardised(means: np.ndarray, unnamed: np.ndarray, transform: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The draws of u, from those of the coefficients."""
+    """The draws of u in `_default_prior`, from those of the coefficients b."""
     from scipy.linalg import solve_triangular
 
     centred = b.reshape(-1, len(means)).copy()

@@ -19,6 +19,7 @@ _MAX_DIGITS = 15  # that a float holds
 
 
 def elementwise(function: np.ufunc, *arguments: Value) -> Value:
+    """A NumPy function of numbers and columns of numbers."""
     if len(arguments) != function.nin:
         raise ModelError(f"{function.__name__} takes {function.nin} argument{'s' * (function.nin > 1)}")
     result = function(*map(as_floats, arguments))
@@ -30,11 +31,12 @@ def elementwise(function: np.ufunc, *arguments: Value) -> Value:
 
 
 def _identity(x: Value) -> Value:
+    """`I(x)`, whose brackets only keep arithmetic from being read as terms."""
     return x
 
 
 def _combine(*items: Value) -> Value:
-    """`c(…)`."""
+    """`c(…)`: a list of numbers or texts, with any lists among them spliced in."""
     combined: list[Scalar] = []
     for item in items:
         if isinstance(item, Column):
@@ -61,11 +63,12 @@ def _clip(x: Value, low: Value, high: Value) -> Value:
 
 
 def is_textual(value: Value) -> bool:
+    """Whether a value is a text or a column of labels."""
     return isinstance(value, str) or (isinstance(value, Column) and value.kind is ColumnKind.LABELS)
 
 
 def _ifelse(test: Value, yes: Value, no: Value) -> Value:
-    """Text if both branches are text, flags if both are flags, and otherwise numbers."""
+    """`yes` where the test holds, and else `no`: as text or flags if both are such, and else as numbers."""
     is_true = finite_floats(test) != 0
     if is_textual(yes) and is_textual(no):
         texts = [np.asarray(each.values if isinstance(each, Column) else each, object) for each in (yes, no)]
@@ -78,13 +81,15 @@ def _is_flag(value: Value) -> bool:
     return isinstance(value, bool) or (isinstance(value, Column) and value.kind is ColumnKind.FLAGS)
 
 
-_UFUNCS = {
-    f"np.{name}": function
-    for name, function in vars(np).items()
-    if isinstance(function, np.ufunc)
-    and function.signature is None  # which leaves out matmul and its kin
-    and {"d" * function.nin + "->d", "d" * function.nin + "->?"} & set(function.types)
-}
+def _takes_floats_elementwise(function: object) -> bool:
+    """Whether it is a NumPy function from floats to one float or flag. One with a signature, like matmul, is not."""
+    if not isinstance(function, np.ufunc) or function.signature is not None:
+        return False
+    floats = "d" * function.nin
+    return f"{floats}->d" in function.types or f"{floats}->?" in function.types
+
+
+_UFUNCS = {f"np.{name}": function for name, function in vars(np).items() if _takes_floats_elementwise(function)}
 _NAMED_ALIKE_IN_R = (
     "abs sign sqrt exp expm1 log2 log10 log1p floor trunc sin cos tan asin acos atan atan2 sinh cosh tanh"
 )
@@ -172,6 +177,7 @@ _REMEDIES = CONTRASTS | {name: remedy for remedy, names in _NAMES_BY_REMEDY.item
 
 
 def unknown_function(name: str) -> ModelError:
+    """The refusal of a function that is not in the table, with what to write in its place if that is known."""
     usual_remedy = (
         "a formula has arithmetic, comparisons, NumPy's elementwise functions and R's usual ones, so work this out "
         "as a column of the data"
@@ -182,7 +188,7 @@ def unknown_function(name: str) -> ModelError:
 def called(
     name: str, function: Callable[..., Result], arguments: Sequence[Value], keywords: Mapping[str, Value]
 ) -> Result:
-    """Call a function of the table, or say what it takes."""
+    """The result of a function of the table. Arguments that it does not take are refused, with those that it does."""
     signature = inspect.signature(function)
     try:
         signature.bind(*arguments, **keywords)

@@ -33,11 +33,16 @@ def group_effects(groups: Sequence[GroupTerm], variables: Variables, priors: Pri
 
 
 def _group_effect(group: GroupTerm, key: str, variables: Variables, priors: Priors) -> Tensor:
+    """Declare the parameters of one group term under this key, and return what it adds to each row.
+
+    Correlated effects are sampled for transformed columns, and reported for the columns as they are.
+    """
     prefix = as_name(f"{variables.name}.{key}")
     level_dim = as_name(term_label(group.factor))
     codes = index(level_dim, group_labels(group.factor, variables))
     sd_prior = priors.of(f"{key}.sd")
-    if group.terms == ((),):
+    is_intercept_alone = group.terms == ((),)
+    if is_intercept_alone:
         sd = param(f"{prefix}.sd", sd_prior or HalfStudentT(DEGREES, priors.scale))
         return param(f"{prefix}.effect", Normal(0, sd), dims=level_dim)[codes]
     design = design_matrix(group.terms, variables)
@@ -60,16 +65,18 @@ def _group_effect(group: GroupTerm, key: str, variables: Variables, priors: Prio
         columns = design.values
         sizes = kept(f"{prefix}.sizes", lambda: _root_mean_squares(columns), only_shapes_priors=True)
         sd = param(f"{prefix}.sd", sd_prior or HalfStudentT(DEGREES, priors.scale / sizes), dims=term_dim)
-        effects = sampled = param(f"{prefix}.effect", Normal(0, sd), dims=(level_dim, term_dim))
+        effects = param(f"{prefix}.effect", Normal(0, sd), dims=(level_dim, term_dim))
+        sampled = effects
     parts = [sampled[codes, place] * column for place, column in enumerate(columns.T)]
     parts += [effects[codes, place] * correction for place, correction in design.corrections.items()]
     return sum(parts[1:], parts[0])
 
 
 def _root_mean_squares(columns: np.ndarray) -> np.ndarray:
-    """1 for a column of zeros."""
+    """The root mean square of each column, or 1 for a column of zeros."""
     return np.where(columns.any(0), np.mean(columns**2, 0) ** 0.5, 1)
 
 
 def _standardised(transform: np.ndarray, effects: np.ndarray) -> np.ndarray:
+    """The draws of the sampled effects, from those that are reported."""
     return effects @ np.linalg.inv(transform).T

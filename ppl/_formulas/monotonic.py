@@ -21,20 +21,25 @@ _MAX_STEPS = 200  # with more, a uniform prior on their shares leaves little but
 
 
 def _mo(x: Value) -> Column:
+    """`mo(x)`, which takes one column."""
     return as_column(x)
 
 
 def monotonic_effect(variable: FormulaVariable, variables: Variables, priors: Priors) -> Tensor:
-    """It is 0 at the lowest level and `total` at the highest. Each step between takes a share of that."""
+    """Declare the parameters of `mo(x)`, and return what it adds to each row.
+
+    That is 0 at the lowest level and `total` at the highest. Each step between takes a share of the total.
+    """
     name = as_name(f"{variables.name}.{variable.label}")
     with within(variable):
         column = variables.call(_mo, variable.node)
         levels = fitted_labels(f"{name}.level")
-        levels = _levels(column, variables.name) if levels is None else levels
+        if levels is None:
+            levels = _levels(column, variables.name)
         lowest, highest = quoted(levels[[0, -1]])
         codes = codes_among(column, levels, f"was not fitted; the effect is known from {lowest} to {highest}")
     dim(f"{name}.level", levels)
-    default = Normal(0, 2 * priors.scale)  # as is that of the difference between two equal groups
+    default = Normal(0, 2 * priors.scale)  # which a factor gives the difference between two equal groups
     total = param(f"{name}.total", priors.of(f"{variable.label}.total") or default)
     if len(levels) == 2:
         return total * codes.astype(float)
@@ -50,23 +55,25 @@ def _levels(column: Column, formula_name: str) -> Labels:
     """Every level from the lowest that some row has to the highest."""
     if column.kind is ColumnKind.LABELS:
         order = order_of(column, formula_name)
-        ranks = _with_some_steps(ranks_in(order, column))
+        ranks = ranks_in(order, column)
+        _require_some_steps(ranks)
         return order[ranks.min() : ranks.max() + 1]
     numbers = finite_floats(column)
-    if (is_fraction := numbers % 1 != 0).any():
+    is_fraction = numbers % 1 != 0
+    if is_fraction.any():
         raise ModelError(
             f"{column.where} is {numbers[is_fraction][0]:g}{at(first(is_fraction))}, but mo() takes whole numbers or "
             "an ordered category; write mo(cut(x, 5)), or s(x) for any smooth curve"
         )
-    _with_some_steps(numbers)
+    _require_some_steps(numbers)
     return as_labels(range(int(numbers.min()), int(numbers.max()) + 1), column.where)
 
 
-def _with_some_steps(ranks: np.ndarray) -> np.ndarray:
+def _require_some_steps(ranks: np.ndarray) -> None:
+    """Refuse ranks that span no step, or too many."""
     steps = np.ptp(ranks) if len(ranks) else 0
     if not 0 < steps <= _MAX_STEPS:
         raise ModelError(
             f"it has {steps:,.0f} steps from its lowest level to its highest, and needs 1 to {_MAX_STEPS}; leave out "
             "a column that does not vary, and for a wide range write mo(cut(x, 5)) or s(x)"
         )
-    return ranks

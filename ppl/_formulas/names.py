@@ -12,7 +12,7 @@ from ppl._utils.errors import ModelError, some
 
 
 def as_name(text: str) -> str:
-    """Text as the name of a site or a dimension, which a netCDF file could not hold with a slash."""
+    """Text as the name of a site or a dimension. A netCDF file can hold no slash, and a fit has a chain and a draw."""
     return f"{text}_" if text in ("chain", "draw") else text.replace("/", "_")
 
 
@@ -29,7 +29,10 @@ def declare_terms(prefix: str, labels: list[str]) -> str:
 def restate(
     name: str, sources: Sequence[str], recover: Callable[..., np.ndarray], report: Report | None = None
 ) -> None:
-    """Leave a parameter out of the fit, since `recover` gives its draws from those of some other variables."""
+    """Leave a parameter out of the fit, since `recover` gives its draws from those of the variables in `sources`.
+
+    `report` makes those variables from the draws, if the body does not.
+    """
     site = own_site(name)
     if not site.distribution.support.is_discrete:
         prefix = current("terms").prefix

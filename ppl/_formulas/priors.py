@@ -27,7 +27,7 @@ class Priors:
         self._used: set[str] = set()
 
     def of(self, key: str, shown_as: str | None = None) -> Distribution | None:
-        """The prior of a quantity, each of which is asked about once. It may also go by its name in the fit."""
+        """The user's prior of a quantity, or None. Each quantity asks once. It may also go by its name in the fit."""
         self._offered.append(key)
         spellings = (key, shown_as or as_name(f"{self._name}.{key}"))
         typed = [each for each in spellings if each in self._given]
@@ -44,11 +44,14 @@ class Priors:
         return prior
 
     def require_all_used(self) -> None:
-        if unknown := [key for key in self._given if key not in self._used]:
+        """Refuse a key of `priors` that no quantity has asked for."""
+        unknown = [key for key in self._given if key not in self._used]
+        if unknown:
             raise ModelError(f"priors names {unknown[0]!r}, but it can name only {some(map(repr, self._offered), 20)}")
 
 
 def _one_number(value: Numbers, what: str, least: float) -> Tensor:
+    """An argument that must be one finite number above `least`. It may depend on a parameter."""
     number = as_float(value, what)
     if number.ndim or not (is_traced(number) or least < number < np.inf):
         raise ModelError(f"{what} must be one {'positive' if least == 0 else 'finite'} number, not {brief(value)}")
@@ -65,17 +68,19 @@ def orthonormalising(columns: np.ndarray) -> np.ndarray:
     blocks = [np.linalg.qr(columns[start : start + _BLOCK], "r") for start in range(0, rows, _BLOCK)]
     condensed = np.vstack([np.zeros((0, count)), *blocks]) / max(1, rows) ** 0.5  # with the same inner products
     transform = np.eye(count)
-    found = np.zeros_like(condensed)
+    found = np.zeros_like(condensed)  # the orthonormal columns so far
     for place, column in enumerate(condensed.T):
         size = np.linalg.norm(column)
         for _ in range(2):  # Gram and Schmidt's step. The second time takes out what rounding left
             overlaps = found.T @ column
             column = column - found @ overlaps
             transform[:, place] -= transform @ overlaps
-        left = np.linalg.norm(column)
-        is_aliased = left <= _ALIASED * size
-        transform[:, place] /= (size or 1) if is_aliased else left
-        found[:, place] = 0 if is_aliased else column / left
+        remainder = np.linalg.norm(column)
+        if remainder <= _ALIASED * size:
+            transform[:, place] /= size or 1
+        else:
+            transform[:, place] /= remainder
+            found[:, place] = column / remainder
     return transform
 
 

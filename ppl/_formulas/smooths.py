@@ -40,6 +40,8 @@ _REMEDIES_BY_BASIS: dict[Value, str] = {
 
 
 class SmoothTerm(NamedTuple):
+    """The arguments of a call of `s()` or `te()`, once they are checked."""
+
     inputs: list[Column]
     sizes: list[int]  # one for each input of a tensor product, and otherwise one in all
     by: Column | None
@@ -49,21 +51,26 @@ class SmoothTerm(NamedTuple):
 def _s(
     *inputs: Value, by: Value = None, size: Value = None, k: Value = None, period: Value = None, bs: Value = "tp"
 ) -> SmoothTerm:
+    """`s(x)` for a curve, or `s(x, z)` for a surface."""
     if len(inputs) not in (1, 2):
         raise ModelError("s() takes one column for a curve, or two for a surface; for three write te(x, z, w)")
-    if period is not None and not (len(inputs) == 1 and isinstance(period, int | float) and 0 < period < np.inf):
+    is_curve = len(inputs) == 1
+    is_a_length = isinstance(period, int | float) and 0 < period < np.inf
+    if period is not None and not (is_curve and is_a_length):
         raise ModelError("period must be one positive number, in days for dates, and is for a curve of one column")
     # In one dimension a thin plate spline is a cubic one.
-    if bs not in (("tp", "cr") if period is None else ("tp", "cc")):
+    allowed_bases = ("tp", "cr") if period is None else ("tp", "cc")
+    if bs not in allowed_bases:
         remedy = _REMEDIES_BY_BASIS.get(bs, "leave it out, for a cubic or thin plate spline")
         raise ModelError(f"there is no such basis as this bs=; {remedy}")
-    is_curve = len(inputs) == 1
     count = _size(size, k, _CURVE_SIZE if is_curve else _SURFACE_SIZE)
-    sizes = [as_count(count, "size", 3 if is_curve else 4, MAX_KNOTS)]
+    least = 3 if is_curve else 4  # one more than a line or a plane has coefficients
+    sizes = [as_count(count, "size", least, MAX_KNOTS)]
     return SmoothTerm(list(map(as_column, inputs)), sizes, None if by is None else as_column(by), period)
 
 
 def _te(*inputs: Value, by: Value = None, size: Value = None, k: Value = None, bs: Value = "cr") -> SmoothTerm:
+    """`te(x, z)` for a tensor product of curves."""
     given = _size(size, k, _MARGIN_SIZE)
     counts: tuple[Value, ...] = given if isinstance(given, tuple) else (given,) * len(inputs)
     if not inputs or len(counts) != len(inputs):
@@ -77,7 +84,7 @@ def _te(*inputs: Value, by: Value = None, size: Value = None, k: Value = None, b
 
 
 def _size(size: Value, k: Value, default: int) -> Value:
-    """`k` is mgcv's name for it."""
+    """The count of knots, which mgcv calls `k`."""
     if size is not None and k is not None:
         raise ModelError("size= and k= are the same thing; give one")
     return next(each for each in (size, k, default) if each is not None)
@@ -102,9 +109,11 @@ def smooth(variable: FormulaVariable, variables: Variables, priors: Priors, main
 
 
 def _basis(name: str, term: SmoothTerm) -> SmoothBasis:
+    """The basis functions of a smooth, at the rows and at its knots."""
     x = np.column_stack([_positions(column) for column in term.inputs])
     for place, column in enumerate(term.inputs):
-        require_fitted_kind(name if len(term.inputs) == 1 else f"{name}.{place + 1}", column.values, column.where)
+        input_name = name if len(term.inputs) == 1 else f"{name}.{place + 1}"
+        require_fitted_kind(input_name, column.values, column.where)
     if len(term.sizes) > 1:
         return tensor_basis(name, x, term.sizes)
     if len(term.inputs) > 1:
@@ -149,7 +158,7 @@ def _multiplied(name: str, basis: SmoothBasis, by: Column, has_level: bool) -> S
 
 
 def _knot_labels(knots: np.ndarray, inputs: list[Column]) -> np.ndarray:
-    """A curve's knots are numbers or times. Those of a surface are text, such as "1.5, 20"."""
+    """The label of each knot: a number or a time for a curve, and text such as "1.5, 20" for a surface."""
     columns = []
     for days_or_numbers, column in zip(knots.T, inputs, strict=True):
         if column.kind is ColumnKind.TIMES and dates(column.values) is not None:
@@ -165,12 +174,13 @@ def _knot_labels(knots: np.ndarray, inputs: list[Column]) -> np.ndarray:
 
 
 def _report_values(name: str, basis: SmoothBasis, knots: np.ndarray, by_dims: tuple[str, ...]) -> None:
-    """The fit holds a smooth as its values at the knots, in place of the coefficients of its basis."""
+    """Have the fit hold a smooth as its values at the knots, in place of the coefficients of its basis."""
     slope_site = own_site(f"{name}.slope").name if basis.line_count else None
     weights_site = own_site(f"{name}.weights").name
     prefix = weights_site.removesuffix(".weights")
 
     def report(draws: "Dataset") -> dict[str, "DataArray"]:
+        """The values at the knots, from the draws of the coefficients."""
         import xarray
 
         if slope_site and slope_site not in draws:
@@ -183,6 +193,7 @@ def _report_values(name: str, basis: SmoothBasis, knots: np.ndarray, by_dims: tu
         return {f"{prefix}.values": xarray.DataArray(coefficients @ basis.at_knots.T, {dims[-1]: knots}, dims)}
 
     def recover(functions: int | slice, values: np.ndarray) -> np.ndarray:
+        """The coefficients of these basis functions, from the values at the knots."""
         if values.shape[-1] != len(knots):
             raise ModelError(f"{prefix}.values must have a value for each of its {len(knots)} knots")
         return values @ np.linalg.pinv(basis.at_knots)[functions].T

@@ -69,14 +69,14 @@ _USUAL_REMEDY = "join terms with +, put arithmetic and comparisons in I(), and p
 
 
 class _Token(NamedTuple):
-    kind: str
+    kind: str  # the name of its group in `_TOKEN`
     text: str
     start: int
     end: int
 
 
 def summands(formula: str) -> list[ast.expr]:
-    """The parts that a formula adds up. One that it subtracts has a minus sign."""
+    """The trees of the parts that a formula adds up. One that it subtracts has a minus sign."""
     if len(formula) > _MAX_LENGTH:
         raise ModelError(f"the formula has {len(formula):,} characters, and the limit is {_MAX_LENGTH:,}; shorten it")
     tree = _Parser(formula).whole()
@@ -88,14 +88,19 @@ def split_sum(node: ast.expr) -> list[ast.expr]:
     """`a + b - c` as a, b and −c."""
     parts: list[ast.expr] = []
     while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
-        is_added = isinstance(node.op, ast.Add)
-        parts.append(node.right if is_added else ast.copy_location(ast.UnaryOp(ast.USub(), node.right), node.right))
+        part = node.right
+        if isinstance(node.op, ast.Sub):
+            part = ast.copy_location(ast.UnaryOp(ast.USub(), part), part)
+        parts.append(part)
         node = node.left
     return [node, *reversed(parts)]
 
 
 def _operands(node: ast.AST) -> Iterable[ast.AST]:
-    """The parts of a sum of terms are all at one depth, since they are taken in a loop."""
+    """The children of a node, for measuring depth. The parts of a sum of terms are taken in a loop, so are one level.
+
+    What stands inside a call or a comparison is walked by recursion, sums too, so it is measured by itself.
+    """
     if isinstance(node, ast.Call | ast.Compare):
         _require_shallow(node, ast.iter_child_nodes)
         return ()
@@ -105,6 +110,7 @@ def _operands(node: ast.AST) -> Iterable[ast.AST]:
 
 
 def _require_shallow(node: ast.AST, children: Callable[[ast.AST], Iterable[ast.AST]]) -> None:
+    """Refuse a tree that is too deep for recursion. It is itself walked level by level."""
     generation = [node]
     for _ in range(_MAX_DEPTH):
         generation = [child for each in generation for child in children(each)]
@@ -128,6 +134,7 @@ class _Parser:
         self._depth = 0
 
     def whole(self) -> ast.expr:
+        """The tree of the whole formula."""
         self._takes("~")  # as R writes a formula with no outcome
         tree = self._expression(_SUM)
         self._require("")
@@ -137,39 +144,48 @@ class _Parser:
     def _next(self) -> _Token:
         return self._tokens[self._place]
 
+    @property
+    def _next_tightness(self) -> int:
+        """How tightly the next token binds, or −1 if it is no binary operator."""
+        return _BINARY[self._next.text][0] if self._next.text in _BINARY else -1
+
     def _takes(self, symbol: str) -> bool:
         """Move past a symbol, if it comes next."""
         is_next = self._next.text == symbol
-        self._place += is_next
+        if is_next:
+            self._place += 1
         return is_next
 
     def _require(self, symbol: str) -> None:
+        """Move past a symbol that must come next. The empty one marks the end."""
         if not self._takes(symbol):
             raise self._unreadable()
 
     def _unreadable(self) -> ModelError:
+        """The refusal of the next token, with the text around it and a remedy."""
         token = self._next
         nearby = self._formula[max(0, token.start - 40) : token.end + 20]
         place = repr(token.text[:40]) if token.text else "its end"
         return ModelError(f"{nearby!r} cannot be read at {place}; {_REMEDIES.get(token.text, _USUAL_REMEDY)}")
 
     def _located(self, node: ast.expr, start: int) -> ast.expr:
+        """The node, marked as running from `start` to the end of the last token that was read."""
         node.col_offset = start
         node.end_col_offset = self._tokens[self._place - 1].end
         return node
 
     def _expression(self, loosest: int = _OR) -> ast.expr:
-        """As much as is joined by operators that bind at least so tightly."""
+        """Read the longest expression whose operators all bind at least as tightly as `loosest`."""
         self._depth += 1
         if self._depth > _MAX_DEPTH:
             raise _too_deep()
         start = self._next.start
         left = self._located(self._operand(), start)
-        while self._next.text in _BINARY and _BINARY[self._next.text][0] >= loosest:
+        while self._next_tightness >= loosest:
             tightness, operator = _BINARY[self._next.text]
             self._place += 1
             right = self._expression(_POWER if tightness == _POWER else tightness + 1)  # a^b^c is a^(b^c)
-            if tightness == _COMPARISON and self._next.text in _BINARY and _BINARY[self._next.text][0] == tightness:
+            if tightness == self._next_tightness == _COMPARISON:
                 raise ModelError("comparisons cannot be chained; write I(0 < x & x < 1)")
             if isinstance(operator, ast.cmpop):
                 left = self._located(ast.Compare(left, [operator], [right]), start)
@@ -179,6 +195,7 @@ class _Parser:
         return left
 
     def _operand(self) -> ast.expr:
+        """Read a word, a signed expression or one in brackets. `[…]` stands for `c(…)`, and `{…}` for `I(…)`."""
         if self._next.kind != "symbol":
             return self._word()
         for symbol, (tightness, operator) in _UNARY.items():
@@ -194,7 +211,8 @@ class _Parser:
         return inner
 
     def _word(self) -> ast.expr:
-        kind, text = self._next[:2]
+        """Read a number, a text, a name or a call."""
+        kind, text, _, _ = self._next
         self._place += 1
         if kind == "number":
             digits = text.removesuffix("L")
@@ -209,6 +227,7 @@ class _Parser:
         return ast.Constant(_WORDS[text]) if text in _WORDS else ast.Name(text, ast.Load())
 
     def _call(self, function: str, closing: str) -> ast.Call:
+        """Read a call's arguments, whose opening bracket has been read, and its closing one."""
         call = ast.Call(ast.Name(function, ast.Load()), [], [])
         while not self._takes(closing):
             if self._next.kind == "name" and self._tokens[self._place + 1].text == "=":

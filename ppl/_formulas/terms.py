@@ -88,4 +88,5 @@ def _parts(formula: Formula, variables: Variables, priors: Priors) -> Iterator[T
 
 
 def _offset(x: Value) -> np.ndarray:
+    """What `offset(x)` adds to each row. It is a copy, since the user's body may change the result in place."""
     return finite_floats(x).copy()

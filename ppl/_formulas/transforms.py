@@ -28,27 +28,32 @@ _MAX_PIECES = 500  # of a spline or a cut: the limit on the knots of ppl.spline
 
 
 class Learnt:
-    """What the functions of one formula have learnt. The constants are numbered as they are met."""
+    """What the functions of one formula learn from the fitted rows. The constants are numbered as they are met."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._numbers = itertools.count(1)
 
     def __call__(self, what: str, work_out: Callable[[], Numbers]) -> np.ndarray:
+        """The next constant: the result of `work_out` when fitting, and the fit's own afterwards."""
         return kept(f"{self._name}.{what}_{next(self._numbers)}", work_out)
 
 
 def _to_learn_from(x: np.ndarray) -> np.ndarray:
+    """The fitted rows of a column, which are refused if they do not vary."""
     if len(x) < 2 or x.min() == x.max():
         raise ModelError("it is the same in every row; leave it out")
     return x
 
 
 def sd(x: np.ndarray) -> np.ndarray:
+    """The sample standard deviation, as in R."""
     return x.std(ddof=1)
 
 
 def statistic(function: Callable[[np.ndarray], Numbers]) -> Callable[[Learnt, Value], Value]:
+    """A formula's function for one number that sums up the fitted rows, such as their mean."""
+
     def of_the_fitted_rows(learnt: Learnt, x: Value) -> Value:
         values = finite_floats(x)
         return float(learnt(function.__name__, lambda: function(_to_learn_from(values))))
@@ -57,6 +62,7 @@ def statistic(function: Callable[[np.ndarray], Numbers]) -> Callable[[Learnt, Va
 
 
 def quantile(learnt: Learnt, x: Value, probs: Value = (0, 0.25, 0.5, 0.75, 1)) -> Value:
+    """The quantiles of the fitted rows: one number, or a list of them."""
     values = finite_floats(x)
     shares = listed_floats(probs, "probs")
     if ((shares < 0) | (shares > 1)).any():
@@ -66,16 +72,18 @@ def quantile(learnt: Learnt, x: Value, probs: Value = (0, 0.25, 0.5, 0.75, 1)) -
 
 
 def center(learnt: Learnt, x: Value) -> Value:
+    """The column less its fitted mean."""
     return scale(learnt, x, scale=False)
 
 
 def scale(learnt: Learnt, x: Value, center: Value = True, scale: Value = True) -> Value:
-    """With `center=FALSE`, R divides by the root mean square."""
+    """The column less its fitted mean, over its standard deviation. With `center=FALSE`, over its root mean square."""
     values = finite_floats(x)
     is_centred = as_switch(center, "center")
 
     def spread() -> np.ndarray:
-        deviations = _to_learn_from(values) - is_centred * values.mean()
+        fitted = _to_learn_from(values)
+        deviations = fitted - fitted.mean() if is_centred else fitted
         return np.sqrt(deviations @ deviations / (len(values) - 1))
 
     divisor = learnt("scale", spread) if as_switch(scale, "scale") else 1
@@ -101,6 +109,7 @@ def poly(learnt: Learnt, x: Value, degree: Value = 1, raw: Value = False) -> Val
 def _next_polynomial(
     x: np.ndarray, polynomials: list[np.ndarray], shifts: np.ndarray, squared_norms: np.ndarray
 ) -> np.ndarray:
+    """One step of the recurrence pₖ₊₁ = (x − shiftₖ) pₖ − (‖pₖ‖² / ‖pₖ₋₁‖²) pₖ₋₁."""
     last = len(polynomials) - 1
     overlap = squared_norms[last] / squared_norms[last - 1] * polynomials[last - 1] if last else 0
     return (x - shifts[last]) * polynomials[last] - overlap
@@ -138,9 +147,10 @@ def ns(learnt: Learnt, x: Value, df: Value = None, knots: Value = None, *, bound
     breaks = learnt("knots", lambda: _breaks(values, df, knots, boundary_knots, 1))
     ends = breaks[[0, -1]]
     inside = values.clip(*ends)
-    splines = _b_splines(breaks, 3, inside) + (values - inside)[:, None] * _b_splines(breaks, 3, inside, derivative=1)
+    slopes = _b_splines(breaks, 3, inside, derivative=1)
+    splines = _b_splines(breaks, 3, inside) + (values - inside)[:, None] * slopes
     bends = _b_splines(breaks, 3, ends, derivative=2)
-    combinations = np.linalg.qr(bends.T, "complete").Q[:, 2:]
+    combinations = np.linalg.qr(bends.T, "complete").Q[:, 2:]  # the null space of the two bends
     return as_value(splines @ combinations)
 
 
@@ -149,11 +159,12 @@ def _breaks(x: np.ndarray, df: Value, knots: Value, boundary: Value, least_df: i
     if df is not None and knots is not None:
         raise ModelError("it takes df= or knots=, not both")
     ends = np.quantile(_to_learn_from(x), [0, 1]) if boundary is None else listed_floats(boundary, "Boundary.knots")
-    if len(ends) != 2 or not (is_inside := (x >= ends[0]) & (x <= ends[1])).any():
+    inside = x[(x >= ends[0]) & (x <= ends[1])] if len(ends) == 2 else x[:0]
+    if not len(inside):
         raise ModelError("Boundary.knots must be a low and a high number, with some rows between them")
     if knots is None:
         count = 0 if df is None else as_count(df, "df", least_df, _MAX_PIECES) - least_df
-        inner = np.quantile(x[is_inside], np.linspace(0, 1, count + 2)[1:-1])
+        inner = np.quantile(inside, np.linspace(0, 1, count + 2)[1:-1])
     else:
         inner = np.sort(listed_floats(knots, "knots"))
     breaks = np.concatenate([ends[:1], inner, ends[1:]])
@@ -163,7 +174,7 @@ def _breaks(x: np.ndarray, df: Value, knots: Value, boundary: Value, least_df: i
 
 
 def _b_splines(breaks: np.ndarray, degree: int, x: np.ndarray, derivative: int = 0) -> np.ndarray:
-    """By row and function. The first is left out, since with it they would sum to the intercept."""
+    """The B-splines at x, by row and function. The first is left out, since with it they would sum to the intercept."""
     from scipy.interpolate import BSpline
 
     coefficients = np.eye(len(breaks) + degree - 1)[:, 1:]
@@ -191,7 +202,8 @@ def cut(
     if is_closed:
         codes[values == edges[0]] = 0
         codes[values == edges[-1]] = len(names) - 1
-    if (is_outside := (codes < 0) | (codes >= len(names))).any():
+    is_outside = (codes < 0) | (codes >= len(names))
+    if is_outside.any():
         raise ModelError(
             f"the value {values[is_outside][0]:g}{at(first(is_outside))} lies in no interval; give breaks that cover "
             "it, as c(-Inf, 0, Inf) does, or include.lowest=TRUE for a value on the outer one"
@@ -200,12 +212,14 @@ def cut(
 
 
 def _equal_intervals(x: np.ndarray, count: int) -> np.ndarray:
+    """The edges of so many equal intervals that cover x."""
     edges = np.linspace(x.min(), x.max(), count + 1)
     edges[[0, -1]] += np.array([-1, 1]) * np.ptp(x) / 1000  # as R does, so that the least and the greatest lie inside
     return edges
 
 
 def _interval_names(edges: np.ndarray, is_right: bool, is_closed: bool) -> tuple[str, ...]:
+    """R's names for the intervals, such as "(0,18]"."""
     texts = distinct_texts(edges, 3)  # as R shows them
     if len(set(texts)) < len(texts):
         raise ModelError("its breaks must all differ")

@@ -59,7 +59,7 @@ Predictor = np.ndarray | Levels | ImputedColumn  # an array is by row, and by co
 
 @contextmanager
 def within(variable: FormulaVariable) -> Iterator[None]:
-    """A refusal names the term that it is about. One about a plain column does so by itself."""
+    """A context in which a refusal is made to name this variable. One about a plain column does so by itself."""
     try:
         with np.errstate(all="ignore"):  # what is not finite is refused where it is used
             yield
@@ -70,7 +70,7 @@ def within(variable: FormulaVariable) -> Iterator[None]:
 
 
 class Variables:
-    """The variables of the formula `name` in a table."""
+    """Works out the variables of the formula `name` from a table."""
 
     def __init__(self, name: str, table: Native) -> None:
         self.name = name
@@ -89,7 +89,8 @@ class Variables:
         """A variable as a design matrix takes it."""
         if variable not in self._predictors:
             with within(variable):
-                self._predictors[variable] = self._as_predictor(variable, as_column(self._value(variable.node)))
+                column = as_column(self._value(variable.node))
+                self._predictors[variable] = self._as_predictor(variable, column)
         return self._predictors[variable]
 
     def labels(self, variable: FormulaVariable) -> Native:
@@ -109,7 +110,7 @@ class Variables:
         return called(ast.unparse(node.func), function, arguments, keywords)
 
     def _as_predictor(self, variable: FormulaVariable, column: Column) -> Predictor:
-        """Under a fit, flags may stand for a column that was fitted as 0 and 1, and the other way round."""
+        """A column as a factor or as numbers. Under a fit it is taken as it was fitted, so flags may be 0 and 1."""
         dimension = as_name(f"{self.name}.{variable.label}.level")
         if column.kind is ColumnKind.UNKNOWNS:
             return _imputed(column)
@@ -121,6 +122,7 @@ class Variables:
         return as_floats(column)
 
     def _value(self, node: ast.expr) -> Value:
+        """The value of an expression."""
         match node:
             case ast.Constant(bool() | int() | float() | str() | None as literal):
                 return literal
@@ -141,6 +143,7 @@ class Variables:
         raise ModelError(": and || cannot stand inside a function; write c(1, 2, 3) for a range, and | for or")
 
     def _named(self, name: str) -> Value:
+        """The column of this name, or else a constant such as `pi`. One fitted as ordered is taken as labels."""
         if name not in self._columns and name in CONSTANTS:
             return CONSTANTS[name]
         if name not in self._columns and name in CONTRASTS:
@@ -149,6 +152,7 @@ class Variables:
         return factors.as_factor(self._columns[name]) if was_ordered else self._columns[name]
 
     def _compared(self, comparison: ast.cmpop, left: Value, right: Value) -> Value:
+        """The flags of a comparison. Only the labels of an ordered category can be less or greater."""
         compare = OPERATORS[type(comparison)]
         labelled = [each for each in (left, right) if isinstance(each, Column) and each.kind is ColumnKind.LABELS]
         if not labelled:
@@ -164,12 +168,13 @@ class Variables:
             is_equal = factors.are_equal(column, factors.as_factor(other))
         else:
             is_equal = factors.is_among(column, (other,))
-        return as_value(compare(is_equal, True))
+        return as_value(is_equal if isinstance(comparison, ast.Eq) else ~is_equal)
 
     def _as_numeric(self, x: Value) -> Value:
-        """As in R, an ordered category gives its ranks, counted from 1."""
+        """`as.numeric(x)`. As in R, an ordered category gives its ranks, counted from 1."""
         if is_textual(x):
-            return as_value(factors.ranks_in(factors.order_of(as_column(x), self.name), x) + 1.0)
+            order = factors.order_of(as_column(x), self.name)
+            return as_value(factors.ranks_in(order, x) + 1.0)
         return as_value(as_floats(x))
 
     def _as_integer(self, x: Value) -> Value:
@@ -177,6 +182,7 @@ class Variables:
 
 
 def _is_in(column: Column, wanted: Value) -> Value:
+    """`column %in% wanted`: whether each row has one of these labels or numbers."""
     if isinstance(wanted, Column):
         raise ModelError('%in% needs a list on its right, as in f %in% c("a", "b")')
     if column.kind is ColumnKind.LABELS:
@@ -185,7 +191,10 @@ def _is_in(column: Column, wanted: Value) -> Value:
 
 
 def _imputed(column: Column) -> ImputedColumn:
-    """The default priors need the entries that were observed, so the column must be just what `observe` returned."""
+    """A column that depends on parameters, with its stand-in.
+
+    That needs the entries that were observed, so the column must be just what `observe` returned.
+    """
     if is_under_a_fit():
         return ImputedColumn(jnp.asarray(column.values), np.zeros(len(column.values)))
     run = current("terms")

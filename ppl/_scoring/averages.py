@@ -1,7 +1,6 @@
 """The log of a density's mean over a fit's draws, with its Monte Carlo error."""
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +9,15 @@ _BLOCKS = 20  # of consecutive draws, which are long enough to be taken as indep
 
 
 def block_of_draw(count: int) -> np.ndarray:
+    """For each of so many draws, the block that it falls in."""
     return np.arange(count) * min(_BLOCKS, count) // count
 
 
 def deviations_of(shares: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """From each block's share of a sum over the draws, by block and row, and the share that its draws should have.
+    """What each block adds to the relative error of a sum over the draws, by the method of batch means.
+
+    `shares` has each block's share of the sum, by block and row, and `expected` the share that each should have. The
+    squares of a row's deviations add up to the variance of the log of its sum.
 
     A sum that rests on one block gets an error of about 1, as does one that is 0.
     """
@@ -26,11 +29,15 @@ def deviations_of(shares: np.ndarray, expected: np.ndarray) -> np.ndarray:
 def log_sum_errors(weights: np.ndarray) -> np.ndarray:
     """The Monte Carlo error of the log of each row's sum, from weights by row and draw."""
     sizes = np.bincount(block_of_draw(weights.shape[1]))
-    sums = np.add.reduceat(weights, np.cumsum(sizes) - sizes, axis=1).T
-    return np.linalg.norm(deviations_of(sums / sums.sum(0), sizes / sizes.sum()), axis=0)
+    starts = np.cumsum(sizes) - sizes
+    sums = np.add.reduceat(weights, starts, axis=1).T
+    deviations = deviations_of(sums / sums.sum(0), sizes / sizes.sum())
+    return np.linalg.norm(deviations, axis=0)
 
 
 class Averages(NamedTuple):
+    """The log mean density of some rows."""
+
     logs: np.ndarray  # by row
     deviations: np.ndarray  # by block and row; the sum of their squares is the row's variance
 
@@ -40,12 +47,12 @@ class Averages(NamedTuple):
 
 
 class RunningMeans:
-    """Means of densities over `count` draws, by row and by block. The draws may have weights, which sum to 1."""
+    """Gathers the mean density of some rows over `count` draws. The draws may have weights, which sum to 1."""
 
     def __init__(self, rows: int, count: int, log_weights: np.ndarray | None = None) -> None:
         self._block_of_draw = block_of_draw(count)
         self._log_weights = np.full(count, -math.log(count)) if log_weights is None else log_weights
-        self._sums = np.full((self._block_of_draw[-1] + 1, rows), -np.inf)
+        self._log_sums = np.full((self._block_of_draw[-1] + 1, rows), -np.inf)  # by block and row
 
     def add(self, draws: slice, rows: np.ndarray | slice, logs: np.ndarray) -> None:
         """Take in the log densities of these rows, by draw and row."""
@@ -54,21 +61,13 @@ class RunningMeans:
         blocks = self._block_of_draw[draws]
         logs = logs + self._log_weights[draws, None]
         for block in np.unique(blocks):
-            self._sums[block, rows] = np.logaddexp(self._sums[block, rows], logsumexp(logs[blocks == block], 0))
+            added = logsumexp(logs[blocks == block], 0)
+            self._log_sums[block, rows] = np.logaddexp(self._log_sums[block, rows], added)
 
     def averages(self) -> Averages:
-        logs = np.logaddexp.reduce(self._sums)
+        """The result, once every draw of every row has been added."""
+        logs = np.logaddexp.reduce(self._log_sums)
         with np.errstate(invalid="ignore"):
-            shares = np.exp(self._sums - logs)
+            shares = np.exp(self._log_sums - logs)
         expected = np.bincount(self._block_of_draw, np.exp(self._log_weights))
         return Averages(logs, deviations_of(shares, expected))
-
-
-def averaged(batches: Iterable[np.ndarray], rows: int, count: int, log_weights: np.ndarray | None = None) -> Averages:
-    """From log densities by draw and row, a few draws at a time."""
-    means = RunningMeans(rows, count, log_weights)
-    start = 0
-    for batch in batches:
-        means.add(slice(start, start + len(batch)), slice(None), batch)
-        start += len(batch)
-    return means.averages()

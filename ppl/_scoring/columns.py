@@ -14,8 +14,9 @@ def is_movable(value: object) -> bool:
 
 
 class MovableColumn:
-    """A cell is a position in the flattened array. A move gives, for each cell, the cell whose value it takes.
+    """One of a model's arguments or a column of one, with the moves that can be made of it.
 
+    A cell is a position in the flattened array. A move gives, for each cell, the cell whose value it takes.
     Missing values stay where they are. In an array of several axes, values move along the longest alone, so each of
     its columns keeps its own values.
     """
@@ -29,7 +30,7 @@ class MovableColumn:
 
     @cached_property
     def cells(self) -> np.ndarray:
-        """Those that are not missing."""
+        """The cells that are not missing."""
         import pandas as pd
 
         is_masked = np.ma.getmaskarray(self.original).ravel() if np.ma.isMaskedArray(self.original) else False
@@ -37,18 +38,19 @@ class MovableColumn:
 
     @cached_property
     def _lanes(self) -> np.ndarray:
-        """A number for each cell, which those along the longest axis share."""
+        """The lane of each cell: a number that the cells along the longest axis share. Values stay in their lane."""
         longest = int(np.argmax(self.shape))
         firsts = np.arange(self.values.size).reshape(self.shape).take([0], longest)
         return np.broadcast_to(firsts, self.shape).ravel()
 
     def shuffle(self, cells: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        """The move in which each of these cells takes the value of another of them."""
+        """The move in which these cells pass their values round one random cycle in each lane."""
         cells = generator.permutation(cells)
         cells = cells[np.argsort(self._lanes[cells], kind="stable")]
         lanes = self._lanes[cells]
         is_last = np.diff(lanes, append=-1) != 0
-        following = np.where(is_last, np.searchsorted(lanes, lanes), np.arange(len(cells)) + 1)
+        first_of_lane = np.searchsorted(lanes, lanes)
+        following = np.where(is_last, first_of_lane, np.arange(len(cells)) + 1)
         move = np.arange(self.values.size)
         move[cells] = cells[following]
         return move
@@ -56,7 +58,8 @@ class MovableColumn:
     def pair(self, cells: np.ndarray, generator: np.random.Generator, first: int | None = None) -> np.ndarray:
         """Two of these cells whose values differ and can be swapped; or one, if it has no such partner."""
         first = generator.choice(cells) if first is None else first
-        partners = cells[(self._lanes[cells] == self._lanes[first]) & (self.values[cells] != self.values[first])]
+        is_in_lane = self._lanes[cells] == self._lanes[first]
+        partners = cells[is_in_lane & (self.values[cells] != self.values[first])]
         return np.append(first, generator.permutation(partners)[:1])
 
     def changed_by(self, move: np.ndarray) -> np.ndarray:
@@ -65,7 +68,7 @@ class MovableColumn:
         flags[self.cells] = self.values[move[self.cells]] != self.values[self.cells]
         return flags
 
-    def moved(self, move: np.ndarray) -> Any:
+    def moved(self, move: np.ndarray) -> object:
         """The column after a move, of its own type and with its labels in place."""
         column = self.original
         values = self.values[move].reshape(self.shape)
@@ -73,7 +76,7 @@ class MovableColumn:
             return values.tolist()
         if hasattr(column, "dims"):  # xarray
             return column.copy(data=values)
-        if hasattr(column, "iloc"):
+        if hasattr(column, "iloc"):  # pandas
             if len(self.shape) == 1:
                 return column.iloc[move].set_axis(column.index)
             return type(column)(values, column.index, column.columns)
@@ -91,5 +94,6 @@ class MovableColumn:
         numbers = pd.Series(self.values[cells]).infer_objects().to_numpy()
         if numbers.dtype.kind not in "biuf":
             return False
-        ranks = np.unique(numbers, return_inverse=True)[1]
-        return bool(ranks.any()) and np.array_equal(ranks, np.unique(outcome.ravel()[cells], return_inverse=True)[1])
+        _, ranks = np.unique(numbers, return_inverse=True)
+        _, outcome_ranks = np.unique(outcome.ravel()[cells], return_inverse=True)
+        return bool(ranks.any()) and np.array_equal(ranks, outcome_ranks)

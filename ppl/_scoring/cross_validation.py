@@ -49,7 +49,8 @@ def cross_validate(
     """
     model = as_model(model, "ppl.cross_validate")
     seed = resolve_seed(seed)
-    if future is not None and (np.ndim(folds) or folds != 10):
+    has_own_folds = np.ndim(folds) or folds != 10
+    if future is not None and has_own_folds:
         raise ModelError("cross_validate takes folds= or future=, not both")
     if future is None and time is not None:
         raise ModelError("cross_validate takes time= only with future=, the count of last times to score")

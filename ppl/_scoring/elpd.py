@@ -18,7 +18,11 @@ def elpd_data(
     total_error: float,
     **fields: object,
 ) -> object:
-    """The arrays are by copy. `fitted_logs` are the scores under a fit of all the rows. `fields` are ArviZ's."""
+    """The result of `loo` or `cross_validate`.
+
+    The arrays are by copy: the scores, those under a fit of all the rows, and the scores' Monte Carlo errors.
+    `total_error` is that of their sum. The other `fields` are ArviZ's.
+    """
     elpd = outcome.labelled(logs).assign_coords(mcse=outcome.labelled(errors).variable)
     penalty = outcome.labelled(fitted_logs - logs)
     return elpd_object(kind, elpd.assign_attrs(monte_carlo_error=total_error), penalty, fields)

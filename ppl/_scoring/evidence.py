@@ -1,7 +1,7 @@
 """`log_evidence`: the marginal likelihood of a model, from its fit."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -24,7 +24,11 @@ from ppl.inference._approximate.bridge import bridge
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import Device, place
 
+if TYPE_CHECKING:
+    from xarray import Dataset
+
 _MIN_DRAWS = 40  # with fewer, half of them cannot place the normal distribution that the others are bridged to
+_MIN_CHAIN = 8  # draws; each half of a chain needs 4 for its effective size
 _MAX_ERROR = 0.3  # the formula of the error is first-order, and understates a larger one
 _MAX_RHAT = 1.05  # beyond which chains differ by more than noise
 
@@ -34,6 +38,8 @@ class UnusableDrawsError(ModelError):
 
 
 class Evidence(NamedTuple):
+    """A log marginal likelihood, and its standard error."""
+
     estimate: float
     error: float
 
@@ -74,20 +80,25 @@ def log_evidence(
     if "pareto_k" in posterior.attrs:
         raise ModelError("log_evidence needs draws of the posterior itself, not an approximate fit; use ppl.sample")
     chains, draws = (posterior.sizes.get(dim, 0) for dim in SAMPLE)
-    if draws < 8 or chains * draws < _MIN_DRAWS:
+    if draws < _MIN_CHAIN or chains * draws < _MIN_DRAWS:
         raise ModelError(f"log_evidence: {chains} chains of {draws} draws are too few; it needs thousands in all")
     with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"):
         positions = _positions(source, groups, generator).reshape(chains, draws, -1)
         evidence = log_normaliser(source, positions, generator)
-    elements = Elements(posterior)
-    measures = map(elements.measure, elements.screened(0)[0])
-    if any(each and each.rhat > max(_MAX_RHAT, each.rhat_limit) for each in measures):
+    if _chains_disagree(posterior):
         warn("log_evidence: the chains disagree, so the estimate may be off by more than its error; see ppl.diagnose")
     if evidence.error > _MAX_ERROR:
         warn(
             f"log_evidence: the error of {evidence.error:.2g} is too large to be relied on itself; fit with more draws"
         )
     return evidence
+
+
+def _chains_disagree(posterior: "Dataset") -> bool:
+    """Whether any element's R-hat is higher than noise explains."""
+    elements = Elements(posterior)
+    measures = map(elements.measure, elements.screened(0)[0])
+    return any(each and each.rhat > max(_MAX_RHAT, each.rhat_limit) for each in measures)
 
 
 def log_normaliser(source: Source, positions: np.ndarray, generator: np.random.Generator) -> Evidence:
@@ -111,7 +122,9 @@ def log_normaliser(source: Source, positions: np.ndarray, generator: np.random.G
             "another model, or a draw was rounded onto the boundary of its support"
         )
     half = positions.shape[1] // 2
-    if recentred := compiled.recentred(moved[:, :half], points.gradient[:, :half], centring):
+    # The posterior is nearer to normal, and so bridges better, in the coordinates that warm-up would have chosen.
+    recentred = compiled.recentred(moved[:, :half], points.gradient[:, :half], centring)
+    if recentred:
         centring = recentred[1]
         points = compiled.evaluate(compiled.target.from_unconstrained(positions, centring), centring)
     return Evidence(*bridge(partial(compiled.evaluate, centring=centring), points, generator))
@@ -138,19 +151,22 @@ def _positions(source: Source, groups: Groups, generator: np.random.Generator) -
 
 
 def _sampled_again(model: Model, positions: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """A draw that was rounded onto a boundary has lost its coordinates, so the chains go on in those."""
+    """As many new unconstrained draws, for when some have lost their coordinates by being rounded onto a boundary."""
     usable = [chain[np.isfinite(chain).all(-1)] for chain in positions]
     if not all(map(len, usable)):
         raise UnusableDrawsError("log_evidence: every draw of a chain is on the boundary of a support, or outside it")
     density = model.log_density()
     init = [{"x": chain[-1]} for chain in usable]
-    options: dict[str, Any] = {"chains": len(init), "draws": positions.shape[1], "init": init, "progress": False}
-    fit = sample(LogDensity(density, density.dim), seed=int(generator.integers(2**31)), **options)
+    seed = int(generator.integers(2**31))
+    plain = LogDensity(density, density.dim)  # whose fit holds the coordinates themselves
+    fit = sample(plain, chains=len(init), draws=positions.shape[1], init=init, seed=seed, progress=False)
     return fit["posterior"]["x"].values
 
 
 def _check_normalised(layout: Layout) -> None:
-    if improper := [site.where for site in layout.of_kind("param", "observe").values() if not site.is_normalised]:
+    """Refuse a model whose density does not integrate to 1 over its parameters and outcomes."""
+    improper = [site.where for site in layout.of_kind("param", "observe").values() if not site.is_normalised]
+    if improper:
         raise ModelError(
             f"log_evidence: the distribution of {some(improper)} is improper or not normalised, so the evidence is "
             "not defined; use a proper prior"

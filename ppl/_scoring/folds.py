@@ -24,7 +24,7 @@ _MAX_SINGLE_FOLDS = 1000  # of about one row each; so many fits take the best pa
 def k_fold(
     model: Model, layout: Layout, site: Site, folds: int | Numbers, seed: int, options: Mapping[str, object]
 ) -> object:
-    """A fold takes whole entries of the outcome's first axis."""
+    """ArviZ's result for these folds, which are a count or a label for each row of the outcome's first axis."""
     if not site.batch_shape:
         raise ModelError(
             f"cross_validate: {site.where} is a single event, so it has no rows to leave out; for a series pass "
@@ -41,15 +41,16 @@ def k_fold(
         fold_of_row = positions(given, labels)
         fold_of_copy = fold_of_row[row_of_copy]
     else:
-        labels = as_labels(np.arange(_dealt_count(folds, len(row_of_copy), site)), "cross_validate: folds")
-        fold_of_row = np.arange(site.shape[0])  # as any two rows may be parted
-        fold_of_copy = _dealt(len(labels), row_of_copy, ranks(tally.place_of_copy), seed, site)
+        count = whole_number("folds", folds, 2)
+        fold_of_copy = _dealt(count, row_of_copy, ranks(tally.place_of_copy), seed, site)
+        labels = as_labels(np.arange(count), "cross_validate: folds")
+        fold_of_row = np.arange(site.shape[0])  # for the test of leaks, since any two rows may be parted
     fold_of_entry = np.broadcast_to(along_first(fold_of_row, len(site.shape)), site.shape)
     check_no_leak(model, ByFolds(site, fold_of_entry), "cross_validate")
 
     def scored(fold: int) -> HeldOutScores:
         held = np.bincount(tally.place_of_copy[fold_of_copy == fold], minlength=outcome.copies.size)
-        refit = refits.fit({site.name: outcome.without(held)}, 1 + fold)
+        refit = refits.fit({site.name: outcome.weights_without(held)}, 1 + fold)
         return fold_scores(refits, refit, np.flatnonzero(held))
 
     for fold, scores in enumerate(refits.map(scored, range(len(labels)))):
@@ -60,6 +61,7 @@ def k_fold(
 
 
 def _check_count(folds: int, rows: int, site: Site) -> None:
+    """Refuse too few folds, and too many to fit."""
     if folds < 2:
         raise ModelError("cross_validate: folds must have at least two different labels")
     if folds > max(_MAX_SINGLE_FOLDS, rows / 2):
@@ -69,24 +71,22 @@ def _check_count(folds: int, rows: int, site: Site) -> None:
         )
 
 
-def _dealt_count(folds: object, rows: int, site: Site) -> int:
-    count = whole_number("folds", folds, 2)
-    _check_count(min(count, max(rows, 2)), rows, site)
-    if count > rows:
-        raise ModelError(f"cross_validate: folds={count} is more than the {rows} rows of {site.where}")
-    return count
-
-
 def _dealt(count: int, row_of_copy: np.ndarray, number_of_copy: np.ndarray, seed: int, site: Site) -> np.ndarray:
-    """Each copy's fold, at random. The copies of a weighted row are dealt apart, as repeated rows would be."""
-    cards, card_of_copy = np.unique(row_of_copy * (number_of_copy.max() + 1) + number_of_copy, return_inverse=True)
+    """Each copy's fold, at random, in folds as equal as can be.
+
+    The terms of one row stay together, but the copies of a weighted row are dealt apart, as repeated rows would be.
+    """
+    pair_of_copy = row_of_copy * (number_of_copy.max(initial=0) + 1) + number_of_copy
+    cards, card_of_copy = np.unique(pair_of_copy, return_inverse=True)
     if count > len(cards):
         raise ModelError(f"cross_validate: folds={count} is more than the {len(cards)} rows of {site.where}")
-    return (np.random.default_rng(seed).permutation(len(cards)) % count)[card_of_copy]
+    _check_count(count, len(row_of_copy), site)
+    fold_of_card = np.random.default_rng(seed).permutation(len(cards)) % count
+    return fold_of_card[card_of_copy]
 
 
 def _in_order_of_rows(folds: Numbers, model: Model, outcome: ScoredOutcome) -> Labels:
-    """The label of each row of the outcome, which may not be in the order in which the model was given it."""
+    """The fold of each row of the outcome. The body may have put those rows in another order than the folds have."""
     site = outcome.site
     given = as_labels(folds, "cross_validate: folds")
     places = _places_by_label(folds, outcome)
@@ -96,10 +96,11 @@ def _in_order_of_rows(folds: Numbers, model: Model, outcome: ScoredOutcome) -> L
         raise ModelError(f"cross_validate: folds has {len(given)} labels, but {site.where} has {site.shape[0]} rows")
     shuffler = Shuffler(model, [site.name])
     origins = shuffler.origins_of_rows()
-    is_moved = 0 in site.moved or ((origins >= 0) & (origins != np.arange(len(origins)))).any()
-    if not is_moved:
+    is_traced_back = origins >= 0
+    is_displaced = is_traced_back & (origins != np.arange(len(origins)))
+    if 0 not in site.moved and not is_displaced.any():
         return given
-    if (origins >= 0).all() and shuffler.goes_with_rows(folds):
+    if is_traced_back.all() and shuffler.goes_with_rows(folds):
         return given[origins]
     raise ModelError(
         f"cross_validate: the model puts the rows of {site.where} in another order than it is given them, so folds "
@@ -110,18 +111,22 @@ def _in_order_of_rows(folds: Numbers, model: Model, outcome: ScoredOutcome) -> L
 def _places_by_label(folds: Numbers, outcome: ScoredOutcome) -> np.ndarray | None:
     """Where each row of the outcome stands among the folds, or None if the two have no labels in common."""
     site = outcome.site
-    name, own = next(iter(axes_of(folds)), (None, None))
-    if own is None:
+    index_name, index = next(iter(axes_of(folds)), (None, None))
+    if index is None:
         return None
-    may_be_row_numbers = name is None and own.dtype.kind in "iu"
-    labels = site.axes[0][1] if len(site.axes) == len(site.shape) and 0 not in site.moved else None
+    may_be_row_numbers = index_name is None and index.dtype.kind in "iu"
+    # The rows are known by the labels of their dimension if the folds use those, and else by their data's own index.
     dim = next(iter(site.dims or site.aligned), None)
-    if dim in outcome.layout.dimensions.labels and not may_be_row_numbers:
-        declared = outcome.layout.dimensions.labels[dim]
-        labels = declared if (positions(declared, own) >= 0).any() else labels
+    declared = outcome.layout.dimensions.labels.get(dim or "")
+    if declared is not None and not may_be_row_numbers and (positions(declared, index) >= 0).any():
+        labels = declared
+    elif len(site.axes) == len(site.shape) and 0 not in site.moved:
+        _, labels = site.axes[0]
+    else:
+        return None
     if labels is None or len(labels) != site.shape[0]:
         return None
-    places = positions(labels, own)
+    places = positions(labels, index)
     if (places >= 0).all():
         return places
     if (places < 0).all() or may_be_row_numbers:

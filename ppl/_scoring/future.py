@@ -6,11 +6,12 @@ between. The model is fitted again when those weights can no longer be trusted.
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
-from ppl._fit.replaying import Arrays, in_batches, sites_of
+from ppl._fit.replaying import in_batches, sites_of
 from ppl._language.density import total
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
@@ -52,7 +53,7 @@ def leave_future_out(
     times = np.unique(time_of_scored).tolist()
     tally = Tally(outcome)
     pareto_k = np.zeros(len(outcome.places))
-    cuts: list[int] = []
+    cuts: list[int] = []  # the times at which a fit was made
     forecaster = None
     for time in refits.tracked(times, len(times), "times"):
         is_now = time_of_scored == time
@@ -80,6 +81,7 @@ def leave_future_out(
 
 
 def _time_of_place(timeline: Timeline, site: Site, ndim: int) -> np.ndarray:
+    """The time of each term along the outcome's first `ndim` axes."""
     return timeline.times[site.name].reshape(*site.shape[:ndim], -1)[..., 0]
 
 
@@ -87,13 +89,22 @@ def _fitted_logs(last: "_Forecaster", refits: Refits, timeline: Timeline) -> np.
     """The log mean density of every scored place given all the times: by the last fit if it serves, or by one more."""
     end = len(timeline.labels)
     places = refits.outcome.places
-    if reused := last.reused(end, places):
-        return reused[0].logs
+    reused = last.reused(end, places)
+    if reused:
+        scores, _ = reused
+        return scores.logs
     return _Forecaster(refits, timeline, end).mean_density(places).logs
 
 
+class _Past(NamedTuple):
+    """By draw, the log density of what came before some time."""
+
+    total: np.ndarray  # of all the outcomes that have times
+    by_event: np.ndarray  # of one copy of each scored series. It is empty unless the times are parts of events
+
+
 class _Forecaster:
-    """A fit of the times before a cut."""
+    """A fit of the times before a cut, which can also stand in for fits up to later cuts."""
 
     def __init__(self, refits: Refits, timeline: Timeline, cut: int) -> None:
         self._model = refits.model
@@ -105,14 +116,17 @@ class _Forecaster:
         kept = {name: weights_by_entry(sites[name]) * (times < cut) for name, times in self._times.items()}
         self.refit: Refit = refits.fit(kept, cut)
         self._efficiency = relative_efficiency(self.refit.matched.values, self.refit.chains)
-        self._known: dict[int, Arrays] = {}  # the latest results of `_before`
+        self._recent: dict[int, _Past] = {}  # the latest results of `_before`
 
     def reused(self, cut: int, places: np.ndarray) -> tuple[HeldOutScores, float] | None:
-        """The scores of these places as by a fit up to a later cut, and the Pareto k; or None if it takes that fit."""
+        """The scores that a fit up to a later cut would give these places, and the Pareto k of the draws' weights.
+
+        Returns None if the weights cannot be trusted, so that it takes such a fit.
+        """
         layout = self._outcome.layout
         if layout.summed and any(layout.sites[name].has_copies for name in self._times):
             return None  # a draw holds the discrete values of one copy alone
-        log_ratios = self._before(cut)["total"] - self._total_at_cut
+        log_ratios = self._before(cut).total - self._total_at_cut
         (log_weights,), (pareto_k,) = smoothed(log_ratios[None], self._efficiency)
         if pareto_k > good_k(self.refit.draws):
             return None
@@ -122,39 +136,42 @@ class _Forecaster:
         return HeldOutScores.of(places, averages, self.refit), pareto_k
 
     def mean_density(self, places: np.ndarray, log_weights: np.ndarray | None = None) -> Averages:
-        """Of each of these places over the draws. An entry of a series is taken given those before it."""
+        """The mean density of each of these places over the draws. That of a series' entry is given those before it."""
         if not self._outcome.splits_events:
             return mean_density(self.refit, self._outcome, places, log_weights)
         means = RunningMeans(len(places), self.refit.draws, log_weights)
         times = self._time_of_place[places]
         for time in np.unique(times).tolist():
-            earlier = self._before(time)["events"]
-            gains = self._before(time + 1)["events"] - earlier
+            earlier = self._before(time).by_event
+            gains = self._before(time + 1).by_event - earlier
             rows = np.flatnonzero(times == time)
             means.add(slice(None), rows, gains[:, self._outcome.events_of(places[rows])])
         return means.averages()
 
     @cached_property
     def _total_at_cut(self) -> np.ndarray:
-        return self._before(self._cut)["total"]
+        return self._before(self._cut).total
 
-    def _before(self, time: int) -> Arrays:
-        """By draw, the log density of all the outcomes before a time; and that of each scored series by itself."""
+    def _before(self, time: int) -> _Past:
+        """The densities of the outcomes before a time. The last few are kept, since each is wanted twice."""
+        if time not in self._recent:
+            past = self._densities_before(time)
+            self._recent[time] = past
+            room = max(2, _KEPT_NUMBERS // (past.total.size + past.by_event.size))
+            if len(self._recent) > room:
+                del self._recent[next(iter(self._recent))]
+        return self._recent[time]
+
+    def _densities_before(self, time: int) -> _Past:
         layout = self._outcome.layout
-        name = self._outcome.site.name
+        scored = self._outcome.site.name
 
-        def one(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
+        def at_one_draw(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
             sites = sites_of(self._model, layout, Replay(layout, values, key))
-            terms = {each: density_of(sites[each], times < time) for each, times in self._times.items()}
-            found = {"total": total(list(terms.values()))}
-            if self._outcome.splits_events:
-                found["events"] = (terms[name] / copies_of(sites[name], terms[name].ndim)).ravel()
-            return found
+            terms = {name: density_of(sites[name], times < time) for name, times in self._times.items()}
+            by_event = (terms[scored] / copies_of(sites[scored], terms[scored].ndim)).ravel()
+            wanted = by_event if self._outcome.splits_events else by_event[:0]
+            return {"total": total(list(terms.values())), "by_event": wanted}
 
-        if time not in self._known:
-            batches = list(in_batches(one, self.refit.matched.values, self.refit.draws, layout))
-            self._known[time] = {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
-            size = sum(each.size for each in self._known[time].values())
-            if len(self._known) > max(2, _KEPT_NUMBERS // size):
-                del self._known[next(iter(self._known))]
-        return self._known[time]
+        batches = list(in_batches(at_one_draw, self.refit.matched.values, self.refit.draws, layout))
+        return _Past(*(np.concatenate([batch[field] for batch in batches]) for field in _Past._fields))

@@ -1,7 +1,7 @@
 """Each row's leave-one-out score from the draws of the whole fit, by importance sampling."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,10 +23,10 @@ _STRETCH = 1.5  # of the draws about their mean, which carries some just past th
 
 @dataclass
 class LooScores:
-    """By place."""
+    """The leave-one-out scores of an outcome, by place. Each repair overwrites some."""
 
     logs: np.ndarray
-    errors: np.ndarray  # Monte Carlo
+    errors: np.ndarray  # their Monte Carlo errors
     pareto_k: np.ndarray
     fitted_logs: np.ndarray  # the log mean density under the whole fit
     is_edge: np.ndarray  # whether the row rules out parameters that the others allow
@@ -38,14 +38,17 @@ class LooScores:
 
 
 def importance_sampled(table: DensityTable, outcome: ScoredOutcome, efficiency: float, seed: int) -> LooScores:
-    """Only rows that need it are smoothed, and only rows that need it have their own unknowns integrated out."""
+    """Score every place. `efficiency` is the effective sample size of the draws over their count.
+
+    A large table first gets a quick pass with raw weights, and then only the rows with a heavy weight are smoothed.
+    """
     size = outcome.copies.size
     scores = LooScores(np.zeros(size), np.zeros(size), np.zeros(size), np.zeros(size), np.zeros(size, bool))
     places = outcome.places
     is_compiled = table.matched.layout.is_traceable and bool(table.matched.values)
     if len(places) > _FEW_ROWS and is_compiled:
         raw = table.raw_weights()
-        scores.logs, scores.errors, scores.fitted_logs, _ = raw
+        scores = replace(scores, logs=raw.logs, errors=raw.errors, fitted_logs=raw.fitted_logs)
         is_settled = np.isfinite(raw.logs) & np.isfinite(raw.fitted_logs) & is_light(raw.largest_share, table.count)
         places = places[~is_settled[places]]
     for piece in table.pieces(places):
@@ -64,7 +67,8 @@ def _score_smoothed(scores: LooScores, places: np.ndarray, terms: np.ndarray, ef
 
     draws = terms.shape[1]
     log_means = np.empty(len(places))
-    for rows in np.array_split(np.arange(len(places)), min(len(places), 1 + terms.size // _CHUNK)):
+    chunk_count = min(len(places), 1 + terms.size // _CHUNK)
+    for rows in np.array_split(np.arange(len(places)), chunk_count):
         chunk = np.ascontiguousarray(terms[rows])
         log_weights, pareto_k = smoothed(-chunk, efficiency)
         scores.logs[places[rows]] = logsumexp(log_weights + chunk, 1)
@@ -82,23 +86,28 @@ def _has_moving_support(outcome: ScoredOutcome) -> bool:
 def _integrate_own_unknowns(
     scores: LooScores, table: DensityTable, outcome: ScoredOutcome, efficiency: float, seed: int
 ) -> list[int]:
-    """Score again the rows that have unknowns of their own, if any of them is in doubt. Returns their places."""
+    """Score again the rows that have unknowns of their own, with those integrated out, if any of them is in doubt.
+
+    Returns the places that were scored again.
+    """
     layout = outcome.layout
     site = outcome.site
     is_in_doubt = (scores.pareto_k > _FINITE_VARIANCE) | _has_moving_support(outcome)
     done: list[int] = []
     if outcome.splits_events or has_shared_values(layout) or not is_in_doubt.any():
         return done
-    single = outcome.places if site.weights is None else np.flatnonzero(site.weights == 1)
+    unweighted = outcome.places if site.weights is None else np.flatnonzero(site.weights == 1)
     with contextlib.suppress(ModelError):  # an integral that is out of reach leaves the row to its Pareto k
         marginal = over_own(table.matched, site.name, outcome.places, table.count, [seed])
         if marginal is None:
             return done
-        places = marginal.reading(np.intersect1d(single, outcome.places))
-        for piece in table.pieces(places) if is_in_doubt[places].any() else ():
+        places = marginal.reading(np.intersect1d(unweighted, outcome.places))
+        if not is_in_doubt[places].any():
+            return done
+        for piece in table.pieces(places):
             terms = np.empty((table.count, len(piece)))
-            for each in Round(marginal, piece, TOLERANCE).integrals():
-                terms[each.draws] = each.logs
+            for integrals in Round(marginal, piece, TOLERANCE).integrals():
+                terms[integrals.draws] = integrals.logs
             _score_smoothed(scores, piece, terms.T, efficiency)
             done += piece.tolist()
     return done
@@ -117,7 +126,9 @@ def _edges(table: DensityTable) -> np.ndarray:
     is_edge: np.ndarray = np.zeros(1, bool)
     if not table.matched.layout.is_traceable:  # a body that runs in Python refuses a scale stretched below 0
         return is_edge
-    for terms in table.batches({name: stretched(each) for name, each in table.matched.values.items()}):
+    beyond = {name: stretched(draws) for name, draws in table.matched.values.items()}
+    for terms in table.batches(beyond):
         is_impossible = terms == -np.inf
-        is_edge = is_edge | is_impossible[is_impossible.sum(1) == 1].any(0)
+        has_one_cause = is_impossible.sum(1) == 1  # by draw
+        is_edge = is_edge | is_impossible[has_one_cause].any(0)
     return is_edge

@@ -2,6 +2,9 @@
 
 The outcomes are shuffled where they come in, among the model's arguments, and the body is run again to see whose
 distribution changes. A shuffle keeps the mean and the spread of all the outcomes, so those may set a scale.
+
+A cell is one value of a column among the arguments, and an entry one value of an outcome. A way of holding rows out,
+`ByFolds` or `ByTimes`, says which entries to shuffle, and which changes would be a leak.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,6 +30,7 @@ class ByFolds(NamedTuple):
 
     @property
     def names(self) -> list[str]:
+        """The outcomes that are held out."""
         return [self.site.name]
 
     def sets_to_shuffle(self, generator: np.random.Generator) -> Iterator[np.ndarray]:
@@ -36,12 +40,15 @@ class ByFolds(NamedTuple):
         yield np.ones(len(folds), bool)
         for label in generator.permutation(labels)[:_TRIALS]:
             yield folds == label
-        for _ in range(_TRIALS if len(labels) > 3 else 0):
-            yield np.isin(folds, generator.permutation(labels)[::2])
+        if len(labels) > 3:  # with fewer, a half is hardly more than a single fold
+            for _ in range(_TRIALS):
+                yield np.isin(folds, generator.permutation(labels)[::2])
 
     def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
+        """What a distribution must have read, if changing the flagged entries had an effect that it may not."""
         folds = self.folds.ravel()
-        if (changes.readers & ~np.isin(folds, folds[is_touched])).any():
+        is_in_other_fold = ~np.isin(folds, folds[is_touched])
+        if (changes.readers & is_in_other_fold).any():
             return (
                 "the outcomes of other rows, as with a lag or a group's mean, so those would not be left out; model "
                 "that quantity with a parameter. For a lag, pass cross_validate future=, or folds= of whole series"
@@ -64,9 +71,11 @@ class ByTimes(NamedTuple):
 
     @property
     def names(self) -> list[str]:
+        """The outcomes that are held out."""
         return list(self.times)
 
     def _flat(self) -> np.ndarray:
+        """The time of each entry of the outcomes, flattened and joined."""
         return np.concatenate([each.ravel() for each in self.times.values()])
 
     def sets_to_shuffle(self, generator: np.random.Generator) -> Iterator[np.ndarray]:
@@ -77,6 +86,7 @@ class ByTimes(NamedTuple):
             yield times >= cut
 
     def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
+        """What a distribution must have read, if changing the flagged entries had an effect that it may not."""
         times = self._flat()
         earliest = times[is_touched].min()
         is_scored = np.arange(len(times)) < np.prod(self.site.shape)
@@ -98,100 +108,127 @@ def check_no_leak(model: Model, split: Split, where: str) -> None:
     shuffler = Shuffler(model, split.names)
     outcome = shuffler.sites[0].value
     is_data = split.site.kind == "observe" and isinstance(outcome, np.ndarray)
+    # The columns that are the outcome, or rise with it as the argument of a log does.
     alike = [name for name, column in shuffler.columns.items() if is_data and column.ranks_like(outcome)]
     if len(split.names) == 1 and alike and _is_plain_outcome(shuffler, alike):
         return
-    if leak := _leak_of_sources(shuffler, split, alike) or _leak_of_copies(shuffler, split, alike):
+    leak = _leak_of_sources(shuffler, split, alike) or _leak_of_copies(shuffler, split, alike)
+    if leak:
         raise ModelError(f"{where}: {leak}")
 
 
 def _is_read(changes: Changes) -> bool:
+    """Whether a trial changed any distribution."""
     return bool(changes.readers.any() or changes.prior)
 
 
 def _is_plain_outcome(shuffler: Shuffler, names: list[str]) -> bool:
     """Whether these columns give the outcome and nothing reads them, which settles most models in one run."""
     column = shuffler.columns[names[0]]
-    changes = shuffler.trial(dict.fromkeys(names, column.shuffle(column.cells, shuffler.generator)))
+    changes = shuffler.trial_together(names, column.shuffle(column.cells, shuffler.generator))
     return changes is not None and bool(changes.values.any()) and not _is_read(changes)
 
 
 def _leak_of_sources(shuffler: Shuffler, split: Split, alike: list[str]) -> str | None:
-    """Examine each column that an outcome is made from.
+    """The leak, if any, through the columns that the outcomes are made from, each taken by itself.
 
     What is worked out from an outcome changes with every such column. So if one of them is not read, the others are
     predictors or keys, as the first reading is in a change from one reading to the next.
     """
-    is_cleared = np.zeros(shuffler.entries, bool)
-    leaks: list[tuple[np.ndarray, str]] = []
+    is_cleared = np.zeros(shuffler.entries, bool)  # the entries that come from a column with no leak
+    leaks: list[tuple[np.ndarray, str]] = []  # each with the entries that come from its column
     examined = 0
     for names, changes in shuffler.search(_is_read):
         if changes is None:
-            leaks += [(np.ones_like(is_cleared), _untested(split, names))] if names[0] in alike else []
+            if names[0] in alike:
+                leaks.append((np.ones_like(is_cleared), _untested(split, names)))
         elif not _is_read(changes):
             is_cleared |= changes.values
         elif not shuffler.chooses_rows(names[0]):
-            if leak := _leak_of(shuffler, split, names, may_read_itself=False):
+            leak = _leak_of(shuffler, split, names, may_read_itself=False)
+            if leak:
                 leaks.append((changes.values, leak))
             else:
                 is_cleared |= changes.values
-            if (examined := examined + 1) == _MAX_SUSPECTS:
+            examined += 1
+            if examined == _MAX_SUSPECTS:
                 break
     for is_made, leak in leaks:
         # Shuffles change other entries where values are tied, so the two sets need only overlap and be of a size.
-        if not (is_made & is_cleared).any() or 2 * is_cleared.sum() < is_made.sum():
+        has_clear_source = (is_made & is_cleared).any() and 2 * is_cleared.sum() >= is_made.sum()
+        if not has_clear_source:
             return leak
     return None
 
 
 def _leak_of_copies(shuffler: Shuffler, split: Split, alike: list[str]) -> str | None:
-    """Examine together the columns that hold the outcome more than once, as `y` and `log_y` do.
+    """The leak, if any, through columns that hold the outcome more than once, as `y` and `log_y` do.
 
     A predictor can rise with the outcome by chance, so a row may read its own, and sorted columns do not count.
     """
-    outcome = shuffler.sites[0].value
-    if len(alike) < 2 or (np.diff(outcome.ravel()) >= 0).all() or (np.diff(outcome.ravel()) <= 0).all():
+    if len(alike) < 2:
         return None
-    return _leak_of(shuffler, split, alike, may_read_itself=True)
+    steps = np.diff(shuffler.sites[0].value.ravel())
+    is_sorted = (steps >= 0).all() or (steps <= 0).all()
+    return None if is_sorted else _leak_of(shuffler, split, alike, may_read_itself=True)
 
 
 def _leak_of(shuffler: Shuffler, split: Split, names: Sequence[str], may_read_itself: bool) -> str | None:
     """What is wrong with how the model reads these columns, which move together; or None."""
     column = shuffler.columns[names[0]]
-    generator = shuffler.generator
     entry_of_cell = shuffler.entry_of_cell(names)
-    traced = column.cells[entry_of_cell[column.cells] >= 0]
-    aimed = [traced[flags[entry_of_cell[traced]]] for flags in split.sets_to_shuffle(generator)]
-    aimed += [column.pair(aimed[0], generator) for _ in range(_TRIALS) if len(aimed[0])]
-    # Where the held-out values are all tied, or cannot be traced to their cells, others stand in for them.
-    pools = (traced if len(traced) else shuffler.inner_cells(names), column.cells)
-    blind = [[column.pair(cells, generator) for _ in range(2 * _TRIALS)] for cells in pools]
-    results: set[str] = set()
-    for sets in (aimed, *blind):
+    has_failed = False
+    for sets in _rounds(shuffler, split, names, entry_of_cell):
+        has_run = False
         for cells in sets:
-            move = column.shuffle(cells, generator)
+            move = column.shuffle(cells, shuffler.generator)
             is_changed = column.changed_by(move)
             if not is_changed.any():
                 continue
-            changes = shuffler.trial(dict.fromkeys(names, move))
+            changes = shuffler.trial_together(names, move)
             if changes is None:
-                results.add("failed")
+                has_failed = True
             elif changes.values.any():
-                results.add("ran")
-                is_touched = changes.values.copy()
+                has_run = True
+                is_touched = changes.values.copy()  # and those whose cell changed, though they came out the same
                 is_touched[entry_of_cell[is_changed & (entry_of_cell >= 0)]] = True
-                if leak := _described(split, changes, is_touched, may_read_itself):
+                leak = _described(split, changes, is_touched, may_read_itself)
+                if leak:
                     return leak
-        if "ran" in results:
+        if has_run:
             return None
-    return _untested(split, names) if "failed" in results else None
+    return _untested(split, names) if has_failed else None
+
+
+def _rounds(
+    shuffler: Shuffler, split: Split, names: Sequence[str], entry_of_cell: np.ndarray
+) -> list[list[np.ndarray]]:
+    """Rounds of sets of cells to shuffle. A later round is for when no shuffle of an earlier one changed an outcome.
+
+    The first aims at what is held out. Where those values are all tied, or cannot be traced to their cells, pairs of
+    other cells stand in for them: of those that make outcomes, and at last of any.
+    """
+    column = shuffler.columns[names[0]]
+    generator = shuffler.generator
+
+    def pairs_among(cells: np.ndarray, count: int) -> list[np.ndarray]:
+        return [column.pair(cells, generator) for _ in range(count)]
+
+    traced = column.cells[entry_of_cell[column.cells] >= 0]
+    aimed = [traced[flags[entry_of_cell[traced]]] for flags in split.sets_to_shuffle(generator)]
+    widest = aimed[0]
+    if len(widest):
+        aimed += pairs_among(widest, _TRIALS)
+    making_outcomes = traced if len(traced) else shuffler.inner_cells(names)
+    return [aimed, pairs_among(making_outcomes, 2 * _TRIALS), pairs_among(column.cells, 2 * _TRIALS)]
 
 
 def _described(split: Split, changes: Changes, is_touched: np.ndarray, may_read_itself: bool) -> str | None:
-    """The leak that one trial shows, if any."""
+    """The message for the leak that one trial shows, if it shows one."""
     if may_read_itself and not changes.readers[~is_touched].any():
         changes = changes._replace(predicted=np.zeros_like(is_touched))
-    if cause := split.leak(changes, is_touched):
+    cause = split.leak(changes, is_touched)
+    if cause:
         return f"the distribution of a row of {split.site.where} is worked out from {cause}"
     if changes.prior:
         return (
@@ -202,6 +239,7 @@ def _described(split: Split, changes: Changes, is_touched: np.ndarray, may_read_
 
 
 def _untested(split: Split, names: Sequence[str]) -> str:
+    """The message for a column that could not be shuffled."""
     return (
         f"the body fails when the values of {names[0]} change places, so it cannot be tested for reading held-out "
         f"outcomes; check and prepare the outcome of {split.site.where} outside the model, and pass it in as it is"

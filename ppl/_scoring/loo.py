@@ -12,13 +12,12 @@ from ppl._matching.fitted_rows import Purpose
 from ppl._matching.matching import match
 from ppl._model import Model, as_model
 from ppl._scoring.elpd import elpd_data
-from ppl._scoring.evidence import Evidence
 from ppl._scoring.held_out import MAX_ERROR, SETTLED_ERROR, HeldOutScores, bridge_rows, held_out_scores
 from ppl._scoring.importance import LooScores, importance_sampled
 from ppl._scoring.leaks import ByFolds, check_no_leak
 from ppl._scoring.moment_matching import MomentMatcher, can_match
 from ppl._scoring.outcome import ScoredOutcome, scored_site, weights_by_entry
-from ppl._scoring.refits import Refits
+from ppl._scoring.refits import Normaliser, Refits
 from ppl._scoring.smoothing import good_k, relative_efficiency
 from ppl._scoring.table import DensityTable
 from ppl._utils.blas import one_blas_thread
@@ -74,7 +73,8 @@ def loo(
     if not matched.is_fitted or matched.unseen:
         raise ModelError("loo takes the data that was fitted; to score other rows, use ppl.log_likelihood")
     outcome = _outcome(matched.layout, var_name)
-    check_no_leak(model, ByFolds(outcome.site, outcome.by_entry(np.arange(outcome.copies.size))), "loo")
+    place_of_entry = outcome.by_entry(np.arange(outcome.copies.size))
+    check_no_leak(model, ByFolds(outcome.site, place_of_entry), "loo")  # each term is a fold of its own
     options = {"draws": max(posterior.sizes["draw"], _MIN_REFIT_DRAWS), "progress": progress}
     fits = Refits(matched.model, outcome, "loo", seed, options)
 
@@ -92,26 +92,28 @@ def loo(
         _match_moments(scores, in_doubt(), table, posterior, efficiency, seed)
     unmatched = in_doubt()
     _refit(scores, unmatched[:limit], fits)
-    if len(left := in_doubt()):
+    unrepaired = in_doubt()
+    if len(unrepaired):
         remedy = "raise refits=" if len(unmatched) > limit else "fit with more draws"
         warn(
-            f"loo: {len(left)} rows of {outcome.site.where} were not repaired, and still have a Pareto k above "
-            f"{good_k(table.count):.2g}, so their scores may be far off: {outcome.named(left)}; {remedy}, or "
-            "use ppl.cross_validate"
+            f"loo: {len(unrepaired)} rows of {outcome.site.where} were not repaired, and still have a Pareto k above "
+            f"{good_k(table.count):.2g}, so their scores may be far off: {outcome.named(unrepaired)}; {remedy}, "
+            "or use ppl.cross_validate"
         )
 
     def by_copy(values: np.ndarray) -> np.ndarray:
         return outcome.by_copy(values[outcome.places])
 
+    errors_of_sums = scores.errors * outcome.copies  # the copies of a row share their error
     return elpd_data(
         "loo",
         outcome,
         logs=by_copy(scores.logs),
         fitted_logs=by_copy(scores.fitted_logs),
         errors=by_copy(scores.errors),
-        total_error=float(np.linalg.norm((scores.errors * outcome.copies)[outcome.places])),
+        total_error=float(np.linalg.norm(errors_of_sums[outcome.places])),
         n_samples=table.count,
-        warning=bool(len(left)),
+        warning=bool(len(unrepaired)),
         good_k=good_k(table.count),
         pareto_k=outcome.labelled(by_copy(scores.pareto_k)),
         influence_pareto_k=outcome.labelled(by_copy(influence)),
@@ -119,8 +121,10 @@ def loo(
 
 
 def _outcome(layout: Layout, name: str | None) -> ScoredOutcome:
+    """The terms to leave out: the entries of a series or of a single vector, and otherwise whole events."""
     site = scored_site(layout, name, "loo")
-    by_entry = site.takes_missing and site.completed is None and (bool(site.time_axis) or not site.batch_shape)
+    can_have_gaps = site.takes_missing and site.completed is None
+    by_entry = can_have_gaps and (bool(site.time_axis) or not site.batch_shape)
     outcome = ScoredOutcome(site, layout, len(site.shape) if by_entry else site.batch_ndim, "loo")
     if outcome.copies[outcome.places].sum() < 2:
         raise ModelError(f"loo: {site.where} has a single term, so it has no rows to leave out")
@@ -130,10 +134,10 @@ def _outcome(layout: Layout, name: str | None) -> ScoredOutcome:
 def _match_moments(
     scores: LooScores, places: np.ndarray, table: DensityTable, posterior: "Dataset", efficiency: float, seed: int
 ) -> None:
-    """Repair these places, the mildest first. The draws of an approximate fit cannot give a ratio of constants."""
+    """Repair what moment matching can of these places. They come the worst first, and are tried the mildest first."""
     chains = posterior.sizes["chain"]
     places = places[~scores.is_edge[places]]
-    is_approximate = "pareto_k" in posterior.attrs
+    is_approximate = "pareto_k" in posterior.attrs  # its draws cannot give a ratio of normalising constants
     if not len(places) or is_approximate or not can_match(table.matched.layout, chains, posterior.sizes["draw"]):
         return
     matcher = MomentMatcher(table, chains, efficiency, seed)
@@ -143,7 +147,9 @@ def _match_moments(
         if found and found.error <= MAX_ERROR:
             scores.set(place, *found)
             failures = 0
-        elif (failures := failures + 1) == _MAX_FAILURES:
+        else:
+            failures += 1
+        if failures == _MAX_FAILURES:
             return
 
 
@@ -155,24 +161,24 @@ def _refit(scores: LooScores, places: np.ndarray, fits: Refits) -> None:
         places = places[outcome.copies[places] == 1]
 
     @cache
-    def with_every_row() -> tuple[Evidence, list[str]]:
-        whole = fits.fit({site.name: weights_by_entry(site)}, 0)
-        return fits.log_normaliser(whole), whole.problems
+    def with_every_row() -> Normaliser:
+        return fits.normaliser(fits.fit({site.name: weights_by_entry(site)}, 0))
 
     def refitted(place: int) -> HeldOutScores:
         held = np.arange(outcome.copies.size) == place
-        refit = fits.fit({site.name: outcome.without(held)}, 1 + place)
+        refit = fits.fit({site.name: outcome.weights_without(held)}, 1 + place)
         found = held_out_scores(refit, outcome, np.array([place]))
-        bridge_rows(found, np.flatnonzero(found.errors > SETTLED_ERROR), fits, refit, lambda _: with_every_row())
+        noisy_rows = np.flatnonzero(found.errors > SETTLED_ERROR)
+        bridge_rows(found, noisy_rows, fits, refit, lambda _: with_every_row())
         return found
 
     unconverged = {}
     for place, found in zip(places, fits.map(refitted, places.tolist()), strict=True):
-        is_repaired = found.errors[0] <= MAX_ERROR and not found.problems
-        if found.errors[0] <= MAX_ERROR:
-            scores.set(place, found.logs[0], found.errors[0], 0 if is_repaired else scores.pareto_k[place])
         if found.problems:
             unconverged[place] = " ".join(found.problems)
+        if found.errors[0] <= MAX_ERROR:
+            pareto_k = scores.pareto_k[place] if found.problems else 0
+            scores.set(place, found.logs[0], found.errors[0], pareto_k)
     if unconverged:
         problems = next(iter(unconverged.values()))
         rows = outcome.named(np.array(list(unconverged)))

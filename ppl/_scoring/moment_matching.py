@@ -33,16 +33,21 @@ _MAX_STEPS = 40  # each moves the draws by about one standard deviation
 _MAX_FULL_STEPS = 4  # with no tempering, after which the map has settled
 _DRAWS_FOR_A_COORDINATE = 4  # of a half; with fewer, the noise of the means alone makes the weights uneven
 _LEAST_VARIANCE = 0.1  # to which one step may shrink a direction; tempered weights ask for less only by chance
+_COOLING = 0.8  # the power by which weights are tempered at a time; a finer search would gain little
 _MIN_DRAWS = 200  # of a half; fewer say little of evenness
 
+_SHAPING, _JUDGING = 0, 1  # the two halves of the draws
 
-class Matching(NamedTuple):
+
+class MatchedScore(NamedTuple):
+    """One row's leave-one-out score, from the moved draws."""
+
     log: float
     error: float
     pareto_k: float
 
 
-class _Map(NamedTuple):
+class _AffineMap(NamedTuple):
     """From a whitened draw z to the point `mean + z @ root`."""
 
     mean: np.ndarray
@@ -51,6 +56,7 @@ class _Map(NamedTuple):
 
 
 def can_match(layout: Layout, chains: int, draws: int) -> bool:
+    """Whether moments can be matched for this model, from chains of so many draws."""
     half = chains * (draws // 2)
     has_enough = half >= max(_MIN_DRAWS, _DRAWS_FOR_A_COORDINATE * layout.coordinates.dim)
     return layout.is_traceable and not has_shared_values(layout) and layout.coordinates.dim > 0 and has_enough
@@ -62,67 +68,72 @@ class MomentMatcher:
     def __init__(self, table: DensityTable, chains: int, efficiency: float, seed: int) -> None:
         positions = unconstrained(table.matched, np.random.default_rng(seed))
         positions = positions.reshape(chains, -1, positions.shape[-1])
-        half = positions.shape[1] // 2
-        halves = np.stack([positions[:, :half], positions[:, -half:]]).reshape(2, chains * half, -1)
+        length = positions.shape[1] // 2
+        halves = np.stack([positions[:, :length], positions[:, -length:]]).reshape(2, chains * length, -1)
         halves = np.nan_to_num(halves, posinf=0, neginf=0)  # a draw that was rounded onto a boundary
-        mean = halves[0].mean(0)
-        root = np.linalg.qr((halves[0] - mean) / np.sqrt(chains * half), "r")  # of a covariance that may be singular
-        self._start = _Map(mean, root, 0)
+        mean = halves[_SHAPING].mean(0)
+        deviations = (halves[_SHAPING] - mean) / np.sqrt(chains * length)
+        root = np.linalg.qr(deviations, "r")  # of their covariance, which may be singular
+        self._start = _AffineMap(mean, root, 0)
         self._whitened = (halves - mean) @ np.linalg.pinv(root)
         self._efficiency = efficiency
-        self._evaluate = _compiled(table, halves[0])
+        self._evaluate = _compiled(table, halves[_SHAPING])
         self._log_joints = [self._evaluate(points, 0)[0] for points in halves]
 
-    def score(self, place: int) -> Matching | None:
+    def score(self, place: int) -> MatchedScore | None:
         """The row's score, or None if the moved draws do not show it to be right."""
         from scipy.special import logsumexp
 
         with np.errstate(all="ignore"):
-            log_weights = self._log_weights(self._fitted_map(place), 1, place)
-        if not _evenness(log_weights) >= _MIN_EVENNESS:
+            log_weights = self._log_weights(self._fitted_map(place), _JUDGING, place)
+        if _evenness(log_weights) < _MIN_EVENNESS:
             return None
         count = len(log_weights)
         pareto_k = smoothed(log_weights[None], self._efficiency).pareto_k[0]
-        error = log_sum_errors(np.exp(log_weights - log_weights.max())[None])[0]
-        log_ratio = logsumexp(log_weights) - np.log(count)
-        return Matching(-log_ratio, float(error), pareto_k) if pareto_k <= good_k(count) else None
+        if pareto_k > good_k(count):
+            return None
+        weights = np.exp(log_weights - log_weights.max())
+        log_ratio = logsumexp(log_weights) - np.log(count)  # of the constant without the row to that with it
+        return MatchedScore(-log_ratio, float(log_sum_errors(weights[None])[0]), pareto_k)
 
-    def _log_weights(self, moved: _Map, half: int, place: int) -> np.ndarray:
-        """The density without the row at each moved draw, over the density from which that was drawn."""
+    def _log_weights(self, moved: _AffineMap, half: int, place: int) -> np.ndarray:
+        """The log of the density without the row at each moved draw of a half, over that from which it was drawn."""
         log_joints, terms = self._evaluate(moved.mean + self._whitened[half] @ moved.root, place)
         log_weights = log_joints - terms + moved.log_stretch - self._log_joints[half]
         return np.where(np.isfinite(log_weights), log_weights, -np.inf)
 
-    def _fitted_map(self, place: int) -> _Map:
+    def _fitted_map(self, place: int) -> _AffineMap:
+        """Move the shaping half step by step, until its weights are even or no step can help."""
         moved = self._start
         full_steps = 0
         for _ in range(_MAX_STEPS):
-            log_weights = self._log_weights(moved, 0, place)
+            log_weights = self._log_weights(moved, _SHAPING, place)
             evenness = _evenness(log_weights)
             full_steps += evenness >= _STEP_EVENNESS
-            is_lost = np.isfinite(log_weights).mean() <= _STEP_EVENNESS
+            is_lost = np.isfinite(log_weights).mean() <= _STEP_EVENNESS  # then no tempering makes them even
             if is_lost or evenness >= _EVEN_ENOUGH or full_steps > _MAX_FULL_STEPS:
                 break
-            moved = _stepped(moved, self._whitened[0], _tempered(log_weights))
+            moved = _stepped(moved, self._whitened[_SHAPING], _tempered(log_weights))
         return moved
 
 
 def _compiled(table: DensityTable, points: np.ndarray) -> Callable[[np.ndarray, int], np.ndarray]:
-    """A function of so many unconstrained points and a place: the log joint at each, and that place's term."""
+    """A function of as many unconstrained points as these, and of a place.
+
+    It gives two rows: the log joint at each point, and that place's term there.
+    """
     model = table.matched.model
     layout = table.matched.layout
-    any_draw = {name: each[0] for name, each in table.matched.values.items()}  # for values that are summed out
-
-    groups = -(-len(points) // table.draws_at_once)
-    shape = groups, -(-len(points) // groups), points.shape[1]
+    any_draw = {name: draws[0] for name, draws in table.matched.values.items()}  # for values that are summed out
+    shape = *table.grouping(len(points)), points.shape[1]
 
     def at_each(points: Array, place: Array) -> tuple[Array, Array]:
-        def one(x: Array) -> tuple[Array, Array]:
+        def at_one(x: Array) -> tuple[Array, Array]:
             sites = model._interpret(Density(layout, x)).sites
             values = any_draw | {name: sites[name].value for name in layout.coordinates}
             return log_joint(Density(layout, x), model._interpret, eager=False), table.at(values)[place]
 
-        return jax.lax.map(vectorised(one), points)
+        return jax.lax.map(vectorised(at_one), points)
 
     program = staged(at_each, np.resize(points, shape), np.int32(0))
 
@@ -135,6 +146,7 @@ def _compiled(table: DensityTable, points: np.ndarray) -> Callable[[np.ndarray, 
 
 
 def _evenness(log_weights: np.ndarray) -> float:
+    """The effective sample size of some weights over their count: 1 if they are equal."""
     if not np.isfinite(log_weights.max()):
         return 0.0
     weights = np.exp(log_weights - log_weights.max())
@@ -146,11 +158,11 @@ def _tempered(log_weights: np.ndarray) -> np.ndarray:
     from scipy.special import softmax
 
     while _evenness(log_weights) < _STEP_EVENNESS:
-        log_weights = 0.8 * log_weights
+        log_weights = _COOLING * log_weights
     return softmax(log_weights)
 
 
-def _stepped(moved: _Map, whitened: np.ndarray, weights: np.ndarray) -> _Map:
+def _stepped(moved: _AffineMap, whitened: np.ndarray, weights: np.ndarray) -> _AffineMap:
     """The map that gives the draws the moments that they now have under these weights.
 
     It stretches only the directions whose variance changes by more than noise, which for one row are few.
@@ -163,4 +175,4 @@ def _stepped(moved: _Map, whitened: np.ndarray, weights: np.ndarray) -> _Map:
     noise = 2 * np.sqrt(size * (weights @ weights - 1 / count))  # the edge of Wigner's semicircle
     stretches = np.where(abs(np.log(variances)) > noise, np.sqrt(variances), 1)
     root = (directions * stretches) @ directions.T @ moved.root
-    return _Map(moved.mean + shift @ moved.root, root, moved.log_stretch + np.log(stretches).sum())
+    return _AffineMap(moved.mean + shift @ moved.root, root, moved.log_stretch + np.log(stretches).sum())

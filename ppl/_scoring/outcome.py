@@ -1,5 +1,6 @@
 """The outcome that is left out and scored: which of its terms count, and how many copies each stands for."""
 
+import math
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -22,14 +23,16 @@ _MAX_NAMED = 20  # rows in a warning, which then still fits on a screen
 def scored_site(layout: Layout, name: str | None, where: str) -> Site:
     """The outcome of this name, or else the only one. An imputed predictor counts only if it is named."""
     names = [key for key, site in layout.likelihoods.items() if site.completed is None or key == name]
-    if name not in names and (name is not None or len(names) != 1):
-        there = f"pass var_name= for one of {some(map(repr, names))}" if names else "it has no outcome"
-        raise ModelError(f"{where} leaves out the rows of one outcome of the model; {there}")
-    return layout.sites[name or names[0]]
+    if name is None and len(names) == 1:
+        name = names[0]
+    if name is None or name not in names:
+        remedy = f"pass var_name= for one of {some(map(repr, names))}" if names else "it has no outcome"
+        raise ModelError(f"{where} leaves out the rows of one outcome of the model; {remedy}")
+    return layout.sites[name]
 
 
 def copies_of(site: Site, ndim: int) -> np.ndarray:
-    """How many copies each term of this rank stands for: its weight if that is a whole number, and otherwise 1."""
+    """How many copies each term along the first `ndim` axes stands for: its weight if that is whole, and else 1."""
     weights = np.ones(()) if site.weights is None else site.weights
     copies = np.where((weights >= 1) & (weights % 1 == 0), weights, 1)
     return np.broadcast_to(along_first(copies, ndim), site.shape[:ndim])
@@ -43,7 +46,8 @@ def weights_by_entry(site: Site) -> np.ndarray:
 class ScoredOutcome:
     """The terms of a site along its first `ndim` axes, which are its events or else parts of those.
 
-    A place is a position among all the terms, flattened. `places` lists those that are scored.
+    A place is a position among all the terms, flattened. `places` lists those that are scored: all but those that
+    are missing, have no weight or are flagged in `skipped`. A whole weight makes a term stand for so many copies.
     """
 
     def __init__(self, site: Site, layout: Layout, ndim: int, where: str, skipped: np.ndarray | bool = False) -> None:
@@ -62,12 +66,13 @@ class ScoredOutcome:
         )
 
     def by_copy(self, values: np.ndarray) -> np.ndarray:
-        """Numbers for the scored places, repeated for each copy."""
+        """Given a value for each scored place, one for each copy."""
         return np.repeat(values, self.copies[self.places].astype(int))
 
     def by_entry(self, values: np.ndarray) -> np.ndarray:
-        """Numbers for every place, repeated for each entry of the site."""
-        return np.broadcast_to(along_first(values.reshape(self.shape), len(self.site.shape)), self.site.shape)
+        """Given a value for every place, scored or not, one for each entry of the site."""
+        by_term = along_first(values.reshape(self.shape), len(self.site.shape))
+        return np.broadcast_to(by_term, self.site.shape)
 
     def entries_of(self, places: np.ndarray | int) -> np.ndarray:
         """Flags for the entries of the site that make up these terms."""
@@ -76,35 +81,39 @@ class ScoredOutcome:
         return self.by_entry(flags)
 
     def events_of(self, places: np.ndarray) -> np.ndarray:
-        """The position of each of these terms' events, flattened."""
-        return places // int(np.prod(self.shape[self.site.batch_ndim :]))
+        """The flattened position of the event that each of these terms is a part of."""
+        terms_in_an_event = math.prod(self.shape[self.site.batch_ndim :])
+        return places // terms_in_an_event
 
-    def without(self, held: np.ndarray) -> np.ndarray:
+    def weights_without(self, held: np.ndarray) -> np.ndarray:
         """The weight of each entry in a fit that holds out so many copies at each place."""
-        return np.where(self.by_entry(held > 0), self.by_entry(self.copies - held), weights_by_entry(self.site))
+        remaining = self.by_entry(self.copies - held)
+        return np.where(self.by_entry(held > 0), remaining, weights_by_entry(self.site))
 
     def labelled(self, values: np.ndarray) -> "DataArray":
-        """Numbers for each copy, labelled as in `log_likelihood`."""
+        """A value for each copy, with the dimensions and labels that `log_likelihood` gives."""
         return self._template.copy(data=values.reshape(self._template.shape))
 
     @cached_property
     def _template(self) -> "DataArray":
+        """Zeros with those labels. If any term is dropped or repeated, they lie along one dimension."""
         name = self.site.name
-        repeats = self.by_copy(np.arange(len(self.places)))
-        has_copies = len(repeats) > len(self.places)
+        term_of_copy = self.by_copy(np.arange(len(self.places)))
+        has_copies = len(term_of_copy) > len(self.places)
         group = dataset({name: np.zeros(self.shape)}, self.layout, ())
         if has_copies or self._is_dropped.any():
             group = without_missing(group, name, self._is_dropped, self.layout)
-        return group[name][repeats] if has_copies else group[name]
+        return group[name][term_of_copy] if has_copies else group[name]
 
     def named(self, places: np.ndarray) -> str:
-        """These terms for a message, each by its labels or else by its position."""
+        """A list of these terms for a message, each by its labels or else by its position."""
         dims = self.site.dims or [""] * len(self.shape)
-        labels = [self.layout.dimensions.labels.get(dim, range(n)) for dim, n in zip(dims, self.shape, strict=False)]
+        declared = self.layout.dimensions.labels
+        labels_by_axis = [declared.get(dim, range(size)) for dim, size in zip(dims, self.shape, strict=False)]
 
-        def name(place: int) -> str:
+        def name_of(place: int) -> str:
             index = np.unravel_index(place, self.shape)
-            text = ", ".join(label_text(each[number]) for each, number in zip(labels, index, strict=True))
+            text = ", ".join(label_text(labels[at]) for labels, at in zip(labels_by_axis, index, strict=True))
             return text if len(index) == 1 else f"({text})"
 
-        return some(map(name, np.unique(places)), _MAX_NAMED)
+        return some(map(name_of, np.unique(places)), _MAX_NAMED)

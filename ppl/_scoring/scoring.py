@@ -1,6 +1,7 @@
 """The log density of each outcome or parameter, at each draw of a fit."""
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from ppl._fit.fit import Fit, dataset, groups_of, with_groups
 from ppl._fit.pairing import left_out, paired_with_data, without_missing
 from ppl._fit.replaying import Arrays, by_chain, count_draws, for_each_draw, like
 from ppl._language.hierarchy import is_effect
+from ppl._language.layout import Layout
 from ppl._matching.fitted_rows import Purpose
 from ppl._matching.matching import Matched, explained, match
 from ppl._matching.new_levels import NewLevels
@@ -17,6 +19,9 @@ from ppl._prediction.model_checks import failed_checks, report_checks
 from ppl._scoring.terms import TOLERANCE, given_the_others
 from ppl._utils.errors import ModelError, resolve_seed, warn
 from ppl._utils.warnings import leaving_filters_as_found
+
+if TYPE_CHECKING:
+    from xarray import Dataset
 
 _MAX_ERROR = 0.1  # in the log of an integral; five times what is aimed at
 
@@ -53,7 +58,29 @@ def log_likelihood(
         >>> ppl.log_likelihood(coin([1, 0, 1]), fit).log_likelihood["heads"].shape
         (4, 1000, 3)
     """
-    return _score(model, fit, "log_likelihood", Purpose.SCORE, new_levels, by_entry, seed, alone)
+    model = as_model(model, "log_likelihood")
+    groups = groups_of(fit, "log_likelihood", needs="posterior")
+    posterior = groups["posterior"]
+    matched = match(model, groups, "log_likelihood", Purpose.SCORE, new_levels=new_levels, scored=True, alone=alone)
+    layout = matched.layout
+    names = [name for name, site in layout.likelihoods.items() if not site.imputes]
+    if not names:
+        raise ModelError(
+            "the model has no ppl.observe site or factor(…, likelihood=True), so there is nothing to compute"
+        )
+    seed = resolve_seed(seed)
+    terms = _terms_by_draw(matched, names, posterior, "log_likelihood", seed, by_entry)
+    with explained("log_likelihood"):
+        errors = _integrate_unseen(terms, matched, seed)
+    group = _as_group(terms, layout, posterior)
+    for name, error in errors.items():
+        group[name].attrs["integration_error"] = error
+        if error > _MAX_ERROR:
+            warn(
+                f"log_likelihood: with the new unknowns integrated out, a term of {layout.sites[name].where} has an "
+                f"error of {error:.2g} at each draw; average its density over the draws, or fit the new rows too"
+            )
+    return with_groups(fit, paired_with_data(groups, {"log_likelihood": group}, layout, matched.is_fitted))
 
 
 @leaving_filters_as_found()
@@ -75,83 +102,72 @@ def log_prior(model: Model, fit: Fit) -> Fit:
         >>> ppl.log_prior(coin([1, 0, 1]), fit).log_prior["p"].shape
         (4, 1000)
     """
-    result = _score(model, fit, "log_prior", Purpose.EVALUATE)
-    for name, terms in groups_of(result, "log_prior")["log_prior"].variables.items():
-        if "draw" in terms.dims and not np.isfinite(terms.values).all():
+    model = as_model(model, "log_prior")
+    groups = groups_of(fit, "log_prior", needs="posterior")
+    posterior = groups["posterior"]
+    matched = match(model, groups, "log_prior", Purpose.EVALUATE)
+    layout = matched.layout
+    names = [name for name, site in layout.of_kind("param").items() if not site.imputes]
+    if not names:
+        raise ModelError("the model has no ppl.param site, so there is nothing to compute")
+    terms = _terms_by_draw(matched, names, posterior, "log_prior")
+    group = _as_group(terms, layout, posterior)
+    for name in names:
+        if not np.isfinite(group[name].values).all():
             raise ModelError(
                 f'log_prior: the density of param("{name}") is not finite at some draws, which were rounded onto the '
                 "edge of its support; give it a prior with less mass so near that edge, or make its log the parameter"
             )
-    return result
+    effects = [name for name in names if is_effect(layout, name)]
+    return with_groups(fit, groups | {"log_prior": group.set_coords(effects)})
 
 
-def scored_terms(
-    matched: Matched, names: Collection[str], count: int, seed: int, by_entry: bool = False
-) -> tuple[Arrays, dict[str, float]]:
-    """The terms by draw; and for each site that needed integrals, the largest error of one."""
+def _terms_by_draw(
+    matched: Matched, names: Collection[str], posterior: "Dataset", where: str, seed: int = 0, by_entry: bool = False
+) -> Arrays:
+    """The log density of each term of these sites, by draw. New data that fails a strict check is refused."""
+    count = count_draws(posterior)
+    if not matched.is_fitted:
+        failed = failed_checks(matched.model, matched.layout, matched.values, count, matched.unseen)
+        report_checks(where, [site for site in failed if site.is_strict], is_fitted=False)
+    with explained(where):
+        at_one_draw, cells = given_the_others(matched, names, by_entry=by_entry)
+        return for_each_draw(at_one_draw, matched.values, count, matched.layout, names, seed, cells)
+
+
+def _integrate_unseen(terms: Arrays, matched: Matched, seed: int) -> dict[str, float]:
+    """Overwrite each term that reads an unknown which the fit lacks with its integral over that unknown.
+
+    Returns, for each site that has such terms, the largest error of one.
+    """
     layout = matched.layout
-    likelihoods = [name for name in names if layout.sites[name].is_likelihood]
-    one, cells = given_the_others(matched, names, by_entry=by_entry)
-    arrays = for_each_draw(one, matched.values, count, layout, names, seed, cells)
     errors: dict[str, float] = {}
-    if not likelihoods or matched.unseen.keys() <= set(layout.plan.row_level if layout.summed else ()):
-        return arrays, errors
-    for name in likelihoods:
+    already_summed = layout.plan.row_level if layout.summed else ()
+    if all(name in already_summed for name in matched.unseen):
+        return errors
+    for name, table in terms.items():
         site = layout.sites[name]
+        count = len(table)
         marginal = over_unseen(matched, name, count, [seed])
         places = marginal.reading(np.flatnonzero(~left_out(site, site.batch_ndim)))
-        if len(places) and arrays[name].shape[1:] != site.batch_shape:
+        if len(places) and table.shape[1:] != site.batch_shape:
             raise ModelError(
                 f"{site.where} reads unknowns that the fit lacks, which cannot be integrated out entry by entry; leave "
                 "out by_entry=True, or fit the new rows too"
             )
-        for each in marginal.integrals(places, TOLERANCE):
-            weights = 1 if site.weights is None else site.weights.ravel()[each.places]
-            arrays[name].reshape(count, -1)[each.draws, each.places] = weights * each.logs
-            errors[name] = max(errors.get(name, 0), float(each.errors.max()))
-    return arrays, errors
+        by_place = table.reshape(count, -1)  # a view
+        for integrals in marginal.integrals(places, TOLERANCE):
+            weights = 1 if site.weights is None else site.weights.ravel()[integrals.places]
+            by_place[integrals.draws, integrals.places] = weights * integrals.logs
+            errors[name] = max(errors.get(name, 0), float(integrals.errors.max()))
+    return errors
 
 
-def _score(
-    model: Model,
-    fit: Fit,
-    group: str,
-    purpose: Purpose,
-    new_levels: NewLevels = "error",
-    by_entry: bool = False,
-    seed: int | None = 0,
-    alone: bool = False,
-) -> Fit:
-    model = as_model(model, group)
-    groups = groups_of(fit, group, needs="posterior")
-    is_likelihood = purpose is Purpose.SCORE
-    matched = match(model, groups, group, purpose, new_levels=new_levels, scored=is_likelihood, alone=alone)
-    layout = matched.layout
-    posterior = groups["posterior"]
-    sites = layout.likelihoods if is_likelihood else layout.of_kind("param")
-    sites = {name: site for name, site in sites.items() if not site.imputes}
-    if not sites:
-        lacking = "ppl.observe site or factor(…, likelihood=True)" if is_likelihood else "ppl.param site"
-        raise ModelError(f"the model has no {lacking}, so there is nothing to compute")
-    failed = failed_checks(matched.model, layout, matched.values, count_draws(posterior), matched.unseen)
-    report_checks(group, [site for site in failed if site.is_strict and not matched.is_fitted], False)
-    with explained(group):
-        arrays, errors = scored_terms(matched, sites, count_draws(posterior), resolve_seed(seed), by_entry)
-    result = dataset(by_chain(arrays, posterior), layout)
-    for name, site in sites.items():
-        if (missing := left_out(site, arrays[name].ndim - 1)).any():
-            result = without_missing(result, name, missing, layout)
-    for name, error in errors.items():
-        result[name].attrs["integration_error"] = error
-        if error > _MAX_ERROR:
-            warn(
-                f"log_likelihood: with the new unknowns integrated out, a term of {sites[name].where} has an error of "
-                f"{error:.2g} at each draw; average its density over the draws, or fit the new rows too"
-            )
-    result = like(result, posterior)
-    if not is_likelihood:
-        result = result.set_coords([name for name in sites if is_effect(layout, name)])
-    added = {group: result}
-    return with_groups(
-        fit, groups | added if not is_likelihood else paired_with_data(groups, added, layout, matched.is_fitted)
-    )
+def _as_group(terms: Arrays, layout: Layout, posterior: "Dataset") -> "Dataset":
+    """Terms by draw as a group of a fit, without those that are missing or have no weight."""
+    group = dataset(by_chain(terms, posterior), layout)
+    for name, table in terms.items():
+        is_dropped = left_out(layout.sites[name], table.ndim - 1)
+        if is_dropped.any():
+            group = without_missing(group, name, is_dropped, layout)
+    return like(group, posterior)

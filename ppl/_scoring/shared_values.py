@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from ppl._fit.replaying import ForOneDraw, sites_of, tables_of
+from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._language.replay import Replay
 from ppl._matching.matching import Matched
@@ -25,49 +26,52 @@ def has_shared_values(layout: Layout) -> bool:
     return bool(layout.summed) and set(layout.summed) != set(layout.plan.row_level)
 
 
-class SharedValues:
-    """The discrete values that rows of these likelihoods share. `cells` is the size of their largest table."""
+def with_shared_values_summed(
+    pointwise: ForOneDraw, matched: Matched, names: Collection[str], *, by_entry: bool, by_copy: bool
+) -> tuple[ForOneDraw, int]:
+    """A function like `pointwise`, in which a row that reads a shared value has its density given the other rows.
 
-    def __init__(self, matched: Matched, names: Collection[str], by_entry: bool) -> None:
-        layout = matched.layout
-        self._matched = matched
-        self._shared = [name for name in layout.summed if name not in layout.plan.row_level]
-        readers = [n for n in names if n in layout.coupled and layout.plan.scopes[n].keys() & self._shared]
-        readers = [name for name in readers if not by_entry or layout.reading.shapes[name] == layout.sites[name].shape]
-        self._plan = layout.reading.jointly(layout.plan) if readers else None
-        self._readers = [name for name in readers if self._plan is None or name in self._plan.scopes]
-        self.cells = self._plan.largest if self._plan else 1
+    With `by_copy`, those include the row's own further copies. Also returns the size of the largest table of states.
+    """
+    layout = matched.layout
+    shared = [name for name in layout.summed if name not in layout.plan.row_level]
 
-    def summed_out(self, pointwise: ForOneDraw, by_copy: bool) -> ForOneDraw:
-        """Each row's density given the others, in place of that given the draw.
+    def reads_shared(name: str) -> bool:
+        if name not in layout.coupled or layout.plan.scopes[name].keys().isdisjoint(shared):
+            return False
+        return not by_entry or layout.reading.shapes[name] == layout.sites[name].shape
 
-        With `by_copy`, the others include the row's own further copies.
-        """
-        plan = self._plan
-        model = self._matched.model
-        layout = self._matched.layout
-        if not self._readers:
-            return pointwise
-        if plan is None:
-            raise ModelError(
-                f"rows share values of {some(map(repr, self._shared))}, which cannot be summed out row by row, as "
-                "there are too many joint values, or weighted rows with values of their own; use ppl.cross_validate"
-            )
+    readers = list(filter(reads_shared, names))
+    if not readers:
+        return pointwise, 1
+    plan = layout.reading.jointly(layout.plan)
+    if plan is None:
+        raise ModelError(
+            f"rows share values of {some(map(repr, shared))}, which cannot be summed out row by row, as "
+            "there are too many joint values, or weighted rows with values of their own; use ppl.cross_validate"
+        )
+    readers = [name for name in readers if name in plan.scopes]
 
-        def one(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
-            terms = pointwise(values, key)
-            tables = tables_of(plan, layout, lambda given: sites_of(model, layout, Replay(layout, {**values, **given})))
-            for name in self._readers:
-                every, rest, reads = with_and_without(plan, layout.sites, tables, name)
-                if by_copy:
-                    rest = _less_one_copy(every, rest, copies_of(layout.sites[name], reads.ndim))
-                terms[name] = jnp.where(reads, logsumexp(every, 0) - logsumexp(rest, 0), terms[name])
-            return terms
+    def at_one_draw(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
+        def sites_given(discrete: dict[str, Array]) -> dict[str, Site]:
+            return sites_of(matched.model, layout, Replay(layout, {**values, **discrete}))
 
-        return one
+        terms = pointwise(values, key)
+        tables = tables_of(plan, layout, sites_given)
+        for name in readers:
+            # By state of the shared values and by row: the log weight of the state with the row, and without it.
+            with_row, without_row, is_reader = with_and_without(plan, layout.sites, tables, name)
+            if by_copy:
+                without_row = _less_one_copy(with_row, without_row, copies_of(layout.sites[name], is_reader.ndim))
+            given_the_others = logsumexp(with_row, 0) - logsumexp(without_row, 0)
+            terms[name] = jnp.where(is_reader, given_the_others, terms[name])
+        return terms
+
+    return (at_one_draw if readers else pointwise), plan.largest
 
 
-def _less_one_copy(every: Array, rest: Array, copies: np.ndarray) -> Array:
+def _less_one_copy(with_all: Array, with_none: Array, copies: np.ndarray) -> Array:
     """The log weight of each state without one copy of a row, from those with all its copies and with none."""
-    between = jnp.where(every == -jnp.inf, -jnp.inf, every + (rest - every) / copies)
-    return jnp.where(copies > 1, between, rest)
+    one_copy = (with_all - with_none) / copies
+    with_the_rest = jnp.where(with_all == -jnp.inf, -jnp.inf, with_all - one_copy)
+    return jnp.where(copies > 1, with_the_rest, with_none)

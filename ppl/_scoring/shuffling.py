@@ -1,4 +1,8 @@
-"""Run a body with the values of some columns moved about, and see which outcomes and distributions change."""
+"""Run a body with the values of some columns moved about, and see which outcomes and distributions change.
+
+A cell is one value of a column among the model's arguments, and an entry one value of an outcome. A move gives, for
+each cell of a column, the cell whose value it takes. A trial is one run of the body after some moves.
+"""
 
 import math
 import re
@@ -16,7 +20,7 @@ from ppl._language.layout import Layout
 from ppl._matching import arguments
 from ppl._model import Model
 from ppl._scoring.columns import MovableColumn, is_movable
-from ppl._utils.arrays import Numbers
+from ppl._utils.arrays import Numbers, broadcasts_to
 from ppl._utils.warnings import warnings_ignored
 
 # A relative change that is far more than the order of a sum can make, in double and in single precision.
@@ -32,7 +36,7 @@ _MAY_BE_KNOWN = {"n", "low", "high", "scale", "df", "cov", "chol", "precision", 
 
 
 class Changes(NamedTuple):
-    """Flags for the entries of the outcomes, flattened and joined."""
+    """What a trial changed. The flags are for the entries of the outcomes, flattened and joined."""
 
     values: np.ndarray  # whose value changed
     readers: np.ndarray  # whose distribution changed
@@ -41,12 +45,14 @@ class Changes(NamedTuple):
 
 
 class _Snapshot(NamedTuple):
+    """One run of the body."""
+
     layout: Layout
     arguments: dict[str, list[np.ndarray]]  # of each site's distribution, at one fixed point
 
 
 class Shuffler:
-    """Trials on a model's columns, which watch these outcomes. The user's constants are worked out afresh."""
+    """Runs trials on a model's columns, and watches the outcomes of these names. Constants are worked out afresh."""
 
     def __init__(self, model: Model, names: Sequence[str]) -> None:
         self._model = model._under(is_shuffled=True)
@@ -61,6 +67,7 @@ class Shuffler:
         self._rounding = _DOUBLE_ROUNDING if jax.config.jax_enable_x64 and not is_single else _SINGLE_ROUNDING
 
     def _snapshot(self, layout: Layout) -> _Snapshot:
+        """The arguments of the outcomes' and the parameters' distributions, at one arbitrary point."""
         graph = layout.graph
         generator = np.random.default_rng(0)
         point = [generator.uniform(0.1, 1.5, graph.types[variable].shape) for variable in graph.inputs]
@@ -68,7 +75,7 @@ class Shuffler:
         return _Snapshot(layout, host.evaluate(graph.only(watched), point))
 
     def _layout_after(self, moves: Mapping[str, np.ndarray]) -> Layout | None:
-        """None if the body fails on such data, as one that needs sorted times or distinct keys does."""
+        """The layout after these moves; or None if the body then fails, as one that needs sorted times does."""
 
         def moved(name: str, _: object) -> object:
             return self.columns[name].moved(moves[name])
@@ -81,7 +88,7 @@ class Shuffler:
             return None
 
     def _with_first_codings(self, model: Model) -> Layout:
-        """Its layout, with the means, bases and knots that the unshuffled rows gave to any formula or spline.
+        """A model's layout, with the means, bases and knots that the unshuffled rows gave a formula or spline.
 
         Those are statistics of whole predictors. If one is a lag they change with any outcome, and so would every row.
         """
@@ -95,9 +102,11 @@ class Shuffler:
         return model._under(frozen=frozen)._layout(traceable=first.is_traceable)
 
     def _has_same_sites(self, layout: Layout) -> bool:
-        watched = [self._first.layout.sites[name] for name in self._first.arguments]
-        has_all = all(site.name in layout.sites and layout.sites[site.name].shape == site.shape for site in watched)
-        return has_all and layout.sites.keys() == self._first.layout.sites.keys()
+        """Whether a run made the sites that the first did, with the watched ones in their shapes."""
+        first = self._first.layout.sites
+        if layout.sites.keys() != first.keys():
+            return False
+        return all(layout.sites[name].shape == first[name].shape for name in self._first.arguments)
 
     def trial(self, moves: Mapping[str, np.ndarray]) -> Changes | None:
         """What these moves of these columns change; or None if the body then fails, or makes other sites."""
@@ -111,42 +120,46 @@ class Shuffler:
         prior = next((name for name in priors if self._prior_changed(name, after)), None)
         return Changes(values, readers, predicted, prior)
 
-    def shuffled(self, names: Sequence[str]) -> Changes | None:
-        """The trial in which each of these columns is shuffled whole."""
-        return self.trial(
-            {name: self.columns[name].shuffle(self.columns[name].cells, self.generator) for name in names}
-        )
+    def trial_together(self, names: Sequence[str], move: np.ndarray) -> Changes | None:
+        """The trial in which these columns all make the same move."""
+        return self.trial(dict.fromkeys(names, move))
 
     def _differs(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """Flags for the elements that differ by more than rounding; or one flag, if the shapes differ."""
         if old.shape != new.shape:
             return np.ones((), bool)
         old = old.astype(float)
         scale = np.abs(old[np.isfinite(old)]).max(initial=0)
-        tolerance = self._rounding * (scale if old.size > 1 else max(scale, 1))  # a mean may be 0 but for rounding
-        return ~np.isclose(old, new.astype(float), rtol=0, atol=tolerance, equal_nan=True)
+        if old.size <= 1:
+            scale = max(scale, 1)  # a mean may be 0 but for rounding
+        return ~np.isclose(old, new.astype(float), rtol=0, atol=self._rounding * scale, equal_nan=True)
 
     def _changes_of(self, site: Site, after: _Snapshot) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One outcome's part of the three sets of flags in `Changes`."""
         values = np.zeros(site.shape, bool)
-        readers = np.zeros(site.shape, bool)
-        predicted = np.zeros(site.shape, bool)
-        value = after.layout.sites[site.name].value
         if site.kind == "observe" and isinstance(site.value, np.ndarray):
-            values |= self._differs(site.value, value)
-        graph = self._first.layout.graph
-        live = graph.depending_on(graph.inputs)
-        old = self._first.arguments[site.name]
-        new = after.arguments[site.name]
-        readers |= len(old) != len(new)
-        named = re.findall(r"(\w+)=\x00(\d+)", site.template)
-        predicting = {int(place) for name, place in named if name not in _MAY_BE_KNOWN}
-        variables = graph.outputs[site.name].arguments or []
-        for place, (variable, *pair) in enumerate(zip(variables, old, new, strict=False)):
-            flags = _by_entry(self._differs(*pair), site)
+            values |= self._differs(site.value, after.layout.sites[site.name].value)
+        old_arguments = self._first.arguments[site.name]
+        new_arguments = after.arguments[site.name]
+        readers = np.full(site.shape, len(old_arguments) != len(new_arguments))
+        predicted = np.zeros(site.shape, bool)
+        for old, new, predicts in zip(old_arguments, new_arguments, self._predicting(site), strict=False):
+            flags = _by_entry(self._differs(old, new), site)
             readers |= flags
-            predicted |= flags & (variable in live or place in predicting)
+            predicted |= flags & predicts
         return values.ravel(), readers.ravel(), predicted.ravel()
 
+    def _predicting(self, site: Site) -> list[bool]:
+        """For each argument of a site's distribution, whether it is more than a known total, bound or error."""
+        graph = self._first.layout.graph
+        reads_parameters = graph.depending_on(graph.inputs)
+        named = re.findall(r"(\w+)=\x00(\d+)", site.template)  # which has a NUL and its place for each argument
+        never_known = {int(place) for name, place in named if name not in _MAY_BE_KNOWN}
+        variables = graph.outputs[site.name].arguments or []
+        return [variable in reads_parameters or place in never_known for place, variable in enumerate(variables)]
+
     def _prior_changed(self, name: str, after: _Snapshot) -> bool:
+        """Whether an argument of a parameter's prior changed in more than a single number, however often repeated."""
         pairs = zip(self._first.arguments[name], after.arguments[name], strict=False)
         return any(np.unique(old[self._differs(old, new)]).size > 1 for old, new in pairs)
 
@@ -158,11 +171,13 @@ class Shuffler:
         waiting = [list(self.columns)] if self.columns else []
         while waiting:
             names = waiting.pop()
-            changes = self.shuffled(names)
+            columns = {name: self.columns[name] for name in names}
+            changes = self.trial({name: each.shuffle(each.cells, self.generator) for name, each in columns.items()})
             if changes is not None and not changes.values.any():
                 continue
             if len(names) > 1 and (changes is None or is_worth_splitting(changes)):
-                waiting += [names[len(names) // 2 :], names[: len(names) // 2]]
+                half = len(names) // 2
+                waiting += [names[half:], names[:half]]
             else:
                 yield names, changes
 
@@ -171,7 +186,7 @@ class Shuffler:
         column = self.columns[name]
         for source in column.pair(column.cells, self.generator):
             move = np.arange(column.values.size)
-            move[column.cells[::2]] = source
+            move[column.cells[::2]] = source  # a shuffle would keep the count of each value, so half get one value
             layout = self._layout_after({name: move})
             if layout is not None and any(layout.sites.get(each.name, each).shape != each.shape for each in self.sites):
                 return True
@@ -184,51 +199,55 @@ class Shuffler:
         """
         column = self.columns[names[0]]
         size = column.values.size
-        of_cells = np.zeros(size, np.uint64)  # one bit for each trial: whether it changed
-        of_entries = np.zeros(self.entries, np.uint64)
-        for number in range(min(2 * size.bit_length() + _SPARE_TRIALS, 64)):
+        # A history has one bit for each trial: whether the cell or the entry changed in it.
+        cell_histories = np.zeros(size, np.uint64)
+        entry_histories = np.zeros(self.entries, np.uint64)
+        trials = min(2 * size.bit_length() + _SPARE_TRIALS, 64)
+        for number in range(1, trials + 1):
             half = self.generator.permutation(column.cells)[: max(2, len(column.cells) // 2)]
             move = column.shuffle(half, self.generator)
-            if (changes := self.trial(dict.fromkeys(names, move))) is not None:
-                of_cells = 2 * of_cells + column.changed_by(move)
-                of_entries = 2 * of_entries + changes.values
-            is_in_place = size == self.entries and not (of_entries & ~of_cells).any()
-            has_seen_enough = np.count_nonzero(of_entries) >= min(size, _IN_PLACE_ENTRIES)
-            if is_in_place and has_seen_enough and number + 1 >= _IN_PLACE_TRIALS:
+            changes = self.trial_together(names, move)
+            if changes is not None:
+                cell_histories = 2 * cell_histories + column.changed_by(move)
+                entry_histories = 2 * entry_histories + changes.values
+            is_in_place = size == self.entries and not (entry_histories & ~cell_histories).any()
+            has_seen_enough = np.count_nonzero(entry_histories) >= min(size, _IN_PLACE_ENTRIES)
+            if is_in_place and has_seen_enough and number >= _IN_PLACE_TRIALS:
                 return np.arange(size)
-        order = np.argsort(of_entries, kind="stable")
-        entries = order[np.searchsorted(of_entries[order], of_cells).clip(max=len(order) - 1)]
-        _, kinds, counts = np.unique(of_cells, return_inverse=True, return_counts=True)
-        return np.where((of_entries[entries] == of_cells) & (of_cells > 0) & (counts[kinds] == 1), entries, -1)
+        return _matching_histories(cell_histories, entry_histories)
 
     def inner_cells(self, names: Sequence[str]) -> np.ndarray:
         """Some of the cells that go into most entries. The first values of a differenced series go into fewer."""
         column = self.columns[names[0]]
         cells = self.generator.permutation(column.cells)[:_PROBED]
-        counts = []
-        for cell in cells:
+        counts = np.zeros(len(cells), int)  # of the entries that each one changes
+        for number, cell in enumerate(cells):
             move = np.arange(column.values.size)
             move[cell] = column.pair(column.cells, self.generator, cell)[-1]
-            changes = self.trial(dict.fromkeys(names, move))
-            counts.append(0 if changes is None else changes.values.sum())
-        return cells[np.array(counts) >= min(sorted(counts)[-_MIN_CHOSEN:])]
+            changes = self.trial_together(names, move)
+            if changes is not None:
+                counts[number] = changes.values.sum()
+        highest = np.sort(counts)[-_MIN_CHOSEN:]
+        return cells[counts >= highest.min()]
 
     def origins_of_rows(self) -> np.ndarray:
         """For each row of the first outcome, the row of the data that it comes from, or −1 if that is unknown."""
         shape = self.sites[0].shape
         origins = np.full(shape[0], -1)
         for (name,), changes in self.search(lambda _: True):
-            if changes is not None and self.columns[name].shape[0] == shape[0]:
-                entries = self.entry_of_cell([name])
-                cells = np.flatnonzero(entries >= 0)
-                if len(cells):
-                    rows = np.unravel_index(cells, self.columns[name].shape)[0]
-                    origins[np.unravel_index(entries[cells], shape)[0]] = rows
-                    break
+            column = self.columns[name]
+            if changes is None or column.shape[0] != shape[0]:
+                continue
+            entries = self.entry_of_cell([name])
+            cells = np.flatnonzero(entries >= 0)
+            if len(cells):
+                outcome_rows = np.unravel_index(entries[cells], shape)[0]
+                origins[outcome_rows] = np.unravel_index(cells, column.shape)[0]
+                break
         return origins
 
     def goes_with_rows(self, other: Numbers) -> bool:
-        """Whether a column is one of the model's, or has the index of one that is no mere count."""
+        """Whether a column is in the order of the model's table: it equals one of its columns, or shares its index."""
         index = getattr(other, "index", None) if hasattr(other, "iloc") else None
         values = np.asarray(other)
         for column in self.columns.values():
@@ -239,12 +258,24 @@ class Shuffler:
         return False
 
 
+def _matching_histories(of_cells: np.ndarray, of_entries: np.ndarray) -> np.ndarray:
+    """For each cell, an entry with the same history; or −1 if it has none, never changed, or is like another cell."""
+    order = np.argsort(of_entries, kind="stable")
+    nearest = np.searchsorted(of_entries[order], of_cells).clip(max=len(order) - 1)
+    entries = order[nearest]
+    _, kinds, counts = np.unique(of_cells, return_inverse=True, return_counts=True)
+    is_matched = (of_entries[entries] == of_cells) & (of_cells > 0) & (counts[kinds] == 1)
+    return np.where(is_matched, entries, -1)
+
+
 def _by_entry(flags: np.ndarray, site: Site) -> np.ndarray:
-    """Flags in the shape of an argument, for the entries that read them. It may have last axes of its own."""
+    """Given flags in the shape of a distribution's argument, flags for the site's entries that read those.
+
+    An argument may have last axes of its own, as the probabilities of classes do. As few as will do are taken so.
+    """
     for own_axes in range(flags.ndim + 1):
         leading = flags.any(tuple(range(flags.ndim - own_axes, flags.ndim)))
         for shape in (site.shape, site.batch_shape):
-            sizes = zip(leading.shape[::-1], shape[::-1], strict=False)
-            if leading.ndim <= len(shape) and all(own in (1, size) for own, size in sizes):
+            if broadcasts_to(leading.shape, shape):
                 return along_first(np.broadcast_to(leading, shape), len(site.shape))
     raise AssertionError("a single flag fits any shape")

@@ -13,11 +13,13 @@ _MIN_TAIL = 5  # draws; ArviZ fits no shorter tail
 _SMALL_SHARE = 1 / 400  # of the total weight; smoothing a tail below that moves a score by a few thousandths
 _NEAR_EQUAL = 1.5  # times the mean weight, which stands for that share when the draws are few
 _PROBED = 20  # elements of the posterior, whose mean efficiency stands for all
+_PROBED_OF_EACH = 5  # elements of one variable, so that a large one does not crowd out the rest
+_FLAT = 1e-9  # a spread of log weights that is only rounding
 
 
 class Smoothed(NamedTuple):
     log_weights: np.ndarray  # by row and draw; each row's weights sum to 1
-    pareto_k: np.ndarray
+    pareto_k: np.ndarray  # by row
 
 
 def good_k(draws: int) -> float:
@@ -34,35 +36,41 @@ def relative_efficiency(values: Arrays, chains: int) -> float:
     """The effective sample size of a fit's draws over their count, which sets the length of a tail."""
     import arviz
 
-    flat = [element for each in values.values() for element in each.reshape(len(each), -1).T[:5]]
-    elements = [each.reshape(chains, -1).astype(float) for each in flat if each.min() < each.max()][:_PROBED]
+    elements = []
+    for draws in values.values():
+        columns = draws.reshape(len(draws), -1).T[:_PROBED_OF_EACH]
+        elements += [column.reshape(chains, -1).astype(float) for column in columns if column.min() < column.max()]
     if not elements or elements[0].shape[1] < 4:  # ArviZ takes no shorter chain
         return 1.0
-    return float(np.mean([arviz.ess(each, method="mean") / each.size for each in elements]))
+    return float(np.mean([arviz.ess(each, method="mean") / each.size for each in elements[:_PROBED]]))
 
 
 def smoothed(log_weights: np.ndarray, efficiency: float) -> Smoothed:
-    """Weights by row and draw, smoothed where they have a tail to fit.
+    """Weights by row and draw, smoothed where they have a tail to fit, with each row's Pareto k.
 
     ArviZ's k is noisy: it passes one row in ten whose true k is 1. Hill's (1975) estimate from the same tail has half
-    that noise, so it takes the place of a k that would pass when it does not.
+    that noise, so it takes the place of a k that would pass when it does not. A row whose weights are all light is
+    harmless whatever its tail, and gets 0 in place of a high k.
     """
     from scipy.special import logsumexp
 
     draws = log_weights.shape[1]
-    length = int(min(draws / 5, 3 * math.sqrt(draws / efficiency)))
+    tail_length = int(min(draws / 5, 3 * math.sqrt(draws / efficiency)))  # as in the paper
     with warnings_ignored(), np.errstate(all="ignore"):
         log_weights = log_weights - logsumexp(log_weights, 1, keepdims=True)
         is_harmless = is_light(np.exp(log_weights.max(1)), draws)
-        if length < _MIN_TAIL:
+        if tail_length < _MIN_TAIL:
             return Smoothed(log_weights, np.where(is_harmless, 0, np.inf))
-        top = np.partition(log_weights, draws - length - 1, axis=1)[:, -length - 1 :]
-        tail = top[:, 1:]
-        hill = np.nan_to_num(tail.mean(1) - top[:, 0], nan=np.inf, posinf=np.inf)
-        pareto_k = hill.copy()
-        has_tail = np.isfinite(hill) & (np.ptp(tail, axis=1) > 1e-9)  # ArviZ fails on a flat one
+        cut = draws - tail_length - 1
+        partitioned = np.partition(log_weights, cut, axis=1)
+        tail = partitioned[:, cut + 1 :]
+        hill_k = np.nan_to_num(tail.mean(1) - partitioned[:, cut], nan=np.inf, posinf=np.inf)
+        pareto_k = hill_k.copy()
+        has_tail = np.isfinite(hill_k) & (np.ptp(tail, axis=1) > _FLAT)  # ArviZ fails on a flat one
         if has_tail.any():
             log_weights[has_tail], pareto_k[has_tail] = pareto_smoothed(log_weights[has_tail], efficiency)
     limit = good_k(draws)
-    pareto_k = np.where(np.isnan(pareto_k) | ((pareto_k <= limit) & (hill > limit)), hill, pareto_k)
-    return Smoothed(log_weights, np.where(is_harmless & (pareto_k > limit), 0, pareto_k))
+    passes_in_error = (pareto_k <= limit) & (hill_k > limit)
+    pareto_k = np.where(np.isnan(pareto_k) | passes_in_error, hill_k, pareto_k)
+    pareto_k[is_harmless & (pareto_k > limit)] = 0
+    return Smoothed(log_weights, pareto_k)

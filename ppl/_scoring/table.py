@@ -1,5 +1,6 @@
 """The log density of each row at each draw of a fit. It may be too large to hold, so it is read in pieces."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -21,16 +22,27 @@ from ppl._utils.threads import side_by_side
 
 _MAX_PIECE = 2**30  # bytes; each piece costs a pass over the draws, so they are as large as is harmless
 _MAX_GROUP = 20  # draws that are evaluated at once; larger groups were no quicker, and take longer to compile
-_GROUP_NUMBERS = 2**22  # what the largest array of a group may hold
+_GROUP_NUMBERS = 2**22  # in the largest array of a group: 32 MiB, so that every core can hold a group
 
 
 class RawWeights(NamedTuple):
-    """By place, what importance sampling gives with no smoothing. It is not finite where a weight overflowed."""
+    """What leave-one-out by importance sampling gives with no smoothing, by place.
 
-    logs: np.ndarray
-    errors: np.ndarray
+    A draw's weight is the reciprocal of the row's density there. Where a weight overflowed, the results are not finite.
+    """
+
+    logs: np.ndarray  # the score
+    errors: np.ndarray  # its Monte Carlo error
     fitted_logs: np.ndarray  # the log mean density
-    largest_share: np.ndarray  # of one draw in the weights
+    largest_share: np.ndarray  # of one draw in the sum of the weights
+
+
+class _WeightSums(NamedTuple):
+    """By place, over some draws. The weights are relative to that of one draw, so that few overflow."""
+
+    weights: Array
+    reciprocals: Array
+    largest: Array
 
 
 class DensityTable:
@@ -40,20 +52,24 @@ class DensityTable:
         self.matched = matched
         self.count = count
         self._name = outcome.site.name
-        self._one, self._cells = given_the_others(matched, [self._name], by_entry=outcome.splits_events, by_copy=True)
+        self._at_one_draw, self._cells = given_the_others(
+            matched, [self._name], by_entry=outcome.splits_events, by_copy=True
+        )
 
     def at(self, values: Mapping[str, Array]) -> Array:
         """Every place's term at one draw. No fitted density reads a random number, so any key will do."""
-        return self._one(values, random.key(0))[self._name].ravel()
+        return self._at_one_draw(values, random.key(0))[self._name].ravel()
 
     def batches(self, values: Arrays) -> Iterator[np.ndarray]:
         """The terms by draw and place, a few of these draws at a time."""
-        for batch in in_batches(self._one, values, self.count, self.matched.layout, cells=self._cells):
-            yield batch[self._name].reshape(len(batch[self._name]), -1)
+        for batch in in_batches(self._at_one_draw, values, self.count, self.matched.layout, cells=self._cells):
+            terms = batch[self._name]
+            yield terms.reshape(len(terms), -1)
 
     def pieces(self, places: np.ndarray) -> list[np.ndarray]:
         """These places, in sets whose `terms` fit in memory."""
-        size = max(1, min(_MAX_PIECE, free_memory() // 4) // (8 * self.count))
+        room = min(_MAX_PIECE, free_memory() // 4)  # smoothing makes copies
+        size = max(1, room // (8 * self.count))
         return [places[start : start + size] for start in range(0, len(places), size)]
 
     def terms(self, places: np.ndarray) -> np.ndarray:
@@ -65,55 +81,62 @@ class DensityTable:
             start += len(batch)
         return found.T
 
-    @property
-    def draws_at_once(self) -> int:
+    def grouping(self, draws: int) -> tuple[int, int]:
+        """How many groups so many draws are evaluated in, and the size of each. The last may need filling up."""
         layout = self.matched.layout
         largest = max(layout.graph.largest(), layout.largest_table, self._cells)
-        return int(np.clip(_GROUP_NUMBERS // largest, 1, _MAX_GROUP))
+        most = int(np.clip(_GROUP_NUMBERS // largest, 1, _MAX_GROUP))
+        groups = math.ceil(draws / most)
+        return groups, math.ceil(draws / groups)
 
     def raw_weights(self) -> RawWeights:
-        """One compiled pass over the draws, block by block on every core, which stores no term."""
+        """Every place's raw result, from one compiled pass that stores no term. Blocks of draws run on every core."""
+        values = self.matched.values
         blocks = block_of_draw(self.count)
         sizes = np.bincount(blocks)
-        groups = -(-sizes.max() // self.draws_at_once)
-        shape = groups, -(-sizes.max() // groups)
-        middle = {name: each[self.count // 2] for name, each in self.matched.values.items()}
+        shape = self.grouping(sizes.max())
+        middle = {name: draws[self.count // 2] for name, draws in values.items()}
 
         def inputs(block: int) -> tuple[Arrays, Arrays, np.ndarray]:
-            draws = np.resize(np.flatnonzero(blocks == block), shape)
-            is_real = np.arange(draws.size).reshape(shape) < sizes[block]  # the others fill the last group
-            return middle, {name: each[draws] for name, each in self.matched.values.items()}, is_real
+            rows = np.resize(np.flatnonzero(blocks == block), shape)
+            is_counted = np.arange(rows.size).reshape(shape) < sizes[block]  # the others fill up the last group
+            return middle, {name: draws[rows] for name, draws in values.items()}, is_counted
+
+        program = staged(self._sums, *inputs(0))
 
         def summed(block: int) -> np.ndarray:
             with library_code():
                 return np.array(program(*inputs(block)))
 
-        program = staged(self._sums, *inputs(0))
-        by_block = np.stack([summed(0), *side_by_side.map(summed, range(1, len(sizes)))], axis=1)
-        reference, weights, reciprocals, largest = by_block
+        first = summed(0)  # by itself, since it compiles
+        by_block = np.stack([first, *side_by_side.map(summed, range(1, len(sizes)))], axis=1)
+        references, weights, reciprocals, largest = by_block
+        reference = references[0]
         total = weights.sum(0)
         with np.errstate(all="ignore"):
             return RawWeights(
-                logs=reference[0] - np.log(total / self.count),
+                logs=reference - np.log(total / self.count),
                 errors=np.linalg.norm(deviations_of(weights / total, sizes / self.count), axis=0),
-                fitted_logs=reference[0] + np.log(reciprocals.sum(0) / self.count),
+                fitted_logs=reference + np.log(reciprocals.sum(0) / self.count),
                 largest_share=largest.max(0) / total,
             )
 
-    def _sums(self, middle: Mapping[str, Array], groups: Mapping[str, Array], is_real: Array) -> tuple[Array, ...]:
-        """The terms at one draw; and of the weights over that draw's: their sum, their inverses', and the largest."""
+    def _sums(self, middle: Mapping[str, Array], groups: Mapping[str, Array], is_counted: Array) -> tuple[Array, ...]:
+        """The terms at the middle draw, and then the fields of `_WeightSums` over some groups of draws."""
         reference = self.at(middle)
 
-        def add(sums: tuple[Array, ...], group: tuple[Mapping[str, Array], Array]) -> tuple[tuple[Array, ...], None]:
-            values, are_counted = group
+        def add_group(sums: _WeightSums, group: tuple[Mapping[str, Array], Array]) -> tuple[_WeightSums, None]:
+            values, counts = group
             # Single precision is quicker, and within one group its rounding is far below the Monte Carlo error.
             log_weights = (reference - vectorised(self.at)(values)).astype(np.float32)
             weights = reciprocals = largest = jnp.zeros(reference.shape, np.float32)
-            for weight, is_counted in zip(jnp.exp(log_weights), are_counted, strict=True):
-                weights += is_counted * weight
-                reciprocals += is_counted / weight
+            for weight, count in zip(jnp.exp(log_weights), counts, strict=True):  # quicker than sums along an axis
+                weights += count * weight
+                reciprocals += count / weight
                 largest = jnp.where(weight > largest, weight, largest)
-            return (sums[0] + weights, sums[1] + reciprocals, jnp.maximum(sums[2], largest)), None
+            largest = jnp.maximum(sums.largest, largest)
+            return _WeightSums(sums.weights + weights, sums.reciprocals + reciprocals, largest), None
 
-        zeros: tuple[Array, ...] = (jnp.zeros_like(reference),) * 3
-        return reference, *jax.lax.scan(add, zeros, (groups, is_real))[0]
+        zeros = jnp.zeros_like(reference)
+        sums, _ = jax.lax.scan(add_group, _WeightSums(zeros, zeros, zeros), (groups, is_counted))
+        return reference, *sums

@@ -6,10 +6,9 @@ from typing import Literal
 import numpy as np
 
 from ppl._scoring.elpd import elpd_data
-from ppl._scoring.evidence import Evidence
 from ppl._scoring.held_out import MAX_ERROR, SETTLED_ERROR, HeldOutScores, bridge_rows, held_out_scores
 from ppl._scoring.outcome import ScoredOutcome, weights_by_entry
-from ppl._scoring.refits import Refit, Refits
+from ppl._scoring.refits import Normaliser, Refit, Refits
 from ppl._utils.errors import some, warn
 
 _MAX_BRIDGED = 3  # rows of one fit, each of which costs a further fit; more mean too few draws, and no outlier
@@ -20,11 +19,11 @@ def fold_scores(refits: Refits, refit: Refit, places: np.ndarray) -> HeldOutScor
     outcome = refits.outcome
     name = outcome.site.name
 
-    def with_row(place: int) -> tuple[Evidence, list[str]]:
+    def with_place(place: int) -> Normaliser:
         one_copy = weights_by_entry(outcome.site) / outcome.by_entry(outcome.copies)
         kept = refit.kept | {name: refit.kept[name] + one_copy * outcome.entries_of(place)}
-        fuller = refits.fit(kept, refit.stream[-1], 1 + place)
-        return refits.log_normaliser(fuller), fuller.problems
+        fold_number = refit.stream[-1]
+        return refits.normaliser(refits.fit(kept, fold_number, 1 + place))
 
     scores = held_out_scores(refit, outcome, places)
     is_noisy = scores.errors > SETTLED_ERROR
@@ -32,13 +31,14 @@ def fold_scores(refits: Refits, refit: Refit, places: np.ndarray) -> HeldOutScor
         is_noisy = scores.errors > MAX_ERROR
     if outcome.splits_events:  # no weights make a fit in which just one copy of a series is longer
         is_noisy &= outcome.copies[places] == 1
-    noisiest = np.argsort(-scores.errors, kind="stable")
-    bridge_rows(scores, noisiest[is_noisy[noisiest]][:_MAX_BRIDGED], refits, refit, with_row)
+    noisy = np.flatnonzero(is_noisy)
+    noisiest_first = noisy[np.argsort(-scores.errors[noisy], kind="stable")]
+    bridge_rows(scores, noisiest_first[:_MAX_BRIDGED], refits, refit, with_place)
     return scores
 
 
 class Tally:
-    """Scores by copy, filled in fold by fold."""
+    """The score of each copy of each scored term, filled in fold by fold."""
 
     def __init__(self, outcome: ScoredOutcome) -> None:
         self._outcome = outcome
@@ -63,7 +63,8 @@ class Tally:
     def result(self, kind: Literal["kfold", "lfo"], fitted_logs: np.ndarray, **fields: object) -> object:
         """ArviZ's object, after any warnings. `fitted_logs` are by scored place, from a fit of all the rows."""
         outcome = self._outcome
-        for label, problems in list(self._unconverged.items())[:1]:
+        if self._unconverged:
+            label, problems = next(iter(self._unconverged.items()))
             warn(
                 f"cross_validate: the fit without fold {some(self._unconverged)} did not converge, so those rows' "
                 f"scores are in doubt. Of fold {some([label])}: {' '.join(problems)}"
@@ -71,8 +72,9 @@ class Tally:
         variance = self._bridge_variance + sum(np.sum(each**2) for each in self._deviations.values())
         total_error = float(np.sqrt(variance))
         noisy = self.place_of_copy[self._errors > MAX_ERROR]
-        # An error of a quarter of the standard error widens that by 3%.
-        is_noisy = len(noisy) > 0 or total_error > max(1, np.sqrt(len(self._logs)) * self._logs.std() / 4)
+        standard_error = np.sqrt(len(self._logs)) * self._logs.std()
+        # An error under 1 decides no comparison, and one of a quarter of the standard error widens that by 3%.
+        is_noisy = len(noisy) > 0 or total_error > max(1, standard_error / 4)
         if is_noisy:
             rows = f", and these rows' scores rest on few draws and are likely too low: {outcome.named(noisy)}"
             warn(

@@ -9,11 +9,12 @@ from jax import Array
 from ppl._fit.replaying import ForOneDraw, for_each_draw, sites_of, tables_of
 from ppl._language.density import Density
 from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
 from ppl._language.replay import Replay
 from ppl._matching.matching import Matched
 from ppl._rewrites.enumeration import Sum
 from ppl._scoring.outcome import copies_of
-from ppl._scoring.shared_values import SharedValues
+from ppl._scoring.shared_values import with_shared_values_summed
 from ppl._utils.errors import ModelError
 from ppl.distributions._supports import Circle
 
@@ -21,15 +22,14 @@ TOLERANCE = 0.02  # in the log of an integral; about the error that 4,000 draws 
 
 
 def pointwise(matched: Matched, names: Collection[str], *, by_entry: bool = False, by_copy: bool = False) -> ForOneDraw:
-    """The weighted terms of these sites, with the discrete values that are their rows' own summed out.
+    """A function of one draw that gives the weighted log density of each term of these sites.
 
-    With `by_copy`, a row of a whole weight gives the term of one of its copies.
+    A discrete value that only one row reads is summed out of that row. With `by_entry`, each entry of a vector gets
+    its density given the vector's others. With `by_copy`, a row of a whole weight gives the term of one copy.
     """
-    model = matched.model
     layout = matched.layout
-    is_scored = layout.summed and any(layout.sites[each].is_likelihood for each in names)
-    own = list(layout.plan.row_level) if is_scored else []
-    plan = layout.reading.together(own) if own else None
+    own_values = list(layout.plan.row_level) if layout.summed and _likelihoods(layout, names) else []
+    plan = layout.reading.together(own_values) if own_values else None
 
     def terms_of(site: Site) -> Array:
         if not by_entry or site.batch_shape == site.shape or site.completed is not None:
@@ -43,54 +43,65 @@ def pointwise(matched: Matched, names: Collection[str], *, by_entry: bool = Fals
         terms = site.weighted(terms)
         return terms / copies_of(site, terms.ndim) if by_copy and site.has_copies else terms
 
-    def one(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
-        def run(discrete: dict[str, Array]) -> dict[str, Site]:
+    def at_one_draw(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
+        def sites_given(discrete: dict[str, Array]) -> dict[str, Site]:
             unseen = {name: flags for name, flags in matched.unseen.items() if name not in discrete}
-            return sites_of(model, layout, Replay(layout, {**values, **discrete}, key, unseen, matched.typical))
+            handler = Replay(layout, {**values, **discrete}, key, unseen, matched.typical)
+            return sites_of(matched.model, layout, handler)
 
-        sites = run({})
+        sites = sites_given({})
         terms = {name: terms_of(sites[name]) for name in names}
         if plan:
-            summed = Sum(plan, layout.sites, tables_of(plan, layout, run))
-            shared = [name for name in names if name in plan.scopes and terms[name].shape == sites[name].batch_shape]
-            terms |= {name: summed.pointwise(name, terms[name]) for name in shared}
-        return {name: weighted(sites[name], each) for name, each in terms.items()}
+            summed = Sum(plan, layout.sites, tables_of(plan, layout, sites_given))
+            for name in names:
+                if name in plan.scopes and terms[name].shape == sites[name].batch_shape:
+                    terms[name] = summed.pointwise(name, terms[name])
+        return {name: weighted(sites[name], terms[name]) for name in names}
 
-    return one
+    return at_one_draw
 
 
 def given_the_others(
     matched: Matched, names: Collection[str], *, by_entry: bool = False, by_copy: bool = False
 ) -> tuple[ForOneDraw, int]:
-    """`pointwise`, with the discrete values that fitted rows share summed out too; and the cells that takes."""
-    layout = matched.layout
-    one = pointwise(matched, names, by_entry=by_entry, by_copy=by_copy)
-    likelihoods = [name for name in names if layout.sites[name].is_likelihood]
-    if not (matched.is_fitted and likelihoods and layout.summed):
-        return one, 1
-    shared = SharedValues(matched, likelihoods, by_entry)
-    return shared.summed_out(one, by_copy), shared.cells
+    """`pointwise`, with the discrete values that fitted rows share summed out too, given the other rows.
+
+    Also returns the size of the largest table that this takes at one draw.
+    """
+    at_one_draw = pointwise(matched, names, by_entry=by_entry, by_copy=by_copy)
+    likelihoods = _likelihoods(matched.layout, names)
+    if not (matched.is_fitted and likelihoods and matched.layout.summed):
+        return at_one_draw, 1
+    return with_shared_values_summed(at_one_draw, matched, likelihoods, by_entry=by_entry, by_copy=by_copy)
+
+
+def _likelihoods(layout: Layout, names: Collection[str]) -> list[str]:
+    return [name for name in names if layout.sites[name].is_likelihood]
 
 
 def density_of(site: Site, flags: np.ndarray) -> Array:
     """The weighted log density of just the flagged entries of a running site, event by event."""
     by_event = flags.reshape(*site.batch_shape, -1)
-    if (by_event == by_event[..., :1]).all() and not site.time_axis:
+    are_events_whole = (by_event == by_event[..., :1]).all()
+    if are_events_whole and not site.time_axis:
         return site.weighted(jnp.where(by_event[..., 0], site.terms(), 0))
     return site.weighted(site.distribution._logpdf_present(site.filled, site.absent | ~flags))
 
 
 def unconstrained(matched: Matched, generator: np.random.Generator) -> np.ndarray:
-    """Each draw in the model's own unconstrained coordinates. An angle's spare radius is drawn afresh."""
+    """The draws in the model's own unconstrained coordinates, by draw and coordinate.
+
+    An angle is sampled as a point in the plane. The fit does not keep its radius, so that is drawn afresh.
+    """
     layout = matched.layout
     count = len(next(iter(matched.values.values())))
 
-    def one(values: Mapping[str, Array], _: Array) -> dict[str, Array]:
+    def at_one_draw(values: Mapping[str, Array], _: Array) -> dict[str, Array]:
         handler = Density(layout, jnp.zeros(layout.coordinates.dim), given=values)
         matched.model._interpret(handler, eager=not layout.is_traceable)
         return handler.unconstrained
 
-    parts = for_each_draw(one, matched.values, count, layout, layout.coordinates)
+    parts = for_each_draw(at_one_draw, matched.values, count, layout, layout.coordinates)
     for name in layout.angles:
         log_radius = Circle.SPREAD * generator.normal(size=(*parts[name].shape[:-1], 1))
         parts[name] = parts[name] * np.exp(log_radius)

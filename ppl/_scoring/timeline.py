@@ -18,14 +18,16 @@ from ppl._utils.labels import Labels, as_labels
 
 
 class Timeline(NamedTuple):
-    axis: int  # of the scored outcome
+    """The times of a forecast's outcomes."""
+
+    axis: int  # of the scored outcome, along which time runs
     labels: Sequence[object]  # by time
     positions: np.ndarray  # by time, its position along that axis
     times: dict[str, np.ndarray]  # by outcome, in its shape; the scored one comes first
 
 
 def timeline_of(model: Model, site: Site, layout: Layout, dim: str | None) -> Timeline:
-    """The times of this outcome, and of every other that has them too."""
+    """The times of this outcome, and of every other that has them too. `dim` is the user's `time=`."""
     axis = _time_axis(site, layout, dim)
     length = site.shape[axis]
     labels = _labels_of(site, axis, layout)
@@ -38,25 +40,23 @@ def timeline_of(model: Model, site: Site, layout: Layout, dim: str | None) -> Ti
     for other in layout.likelihoods.values():
         if other.name != site.name and other.completed is None:
             found = _times_of_other(other, _dim_of(site, axis), time_of_position, layout)
-            times |= {} if found is None else {other.name: found}
+            if found is not None:
+                times[other.name] = found
     return Timeline(axis, range(length) if labels is None else list(labels[order]), order, times)
 
 
 def _check_oldest_first(model: Model, site: Site) -> None:
     """Refuse rows that are taken in the order given, if the arguments have dates and none are in that order."""
-    dated = {}
-    for name, column in columns_of(model).items():
-        index = column.index if hasattr(column, "iloc") else ()
-        for where, values in ((name, column), (f"the index of {name}", index)):
-            with contextlib.suppress(ModelError, TypeError):  # what cannot be labels is no time
-                if len(values) == site.shape[0] and _are_dates(labels := as_labels(values, where)):
-                    dated[where] = np.asarray(as_times(labels))
-    if not dated:
+    columns = _date_columns(model, site.shape[0])
+    if not columns:
         return
     origins = Shuffler(model, [site.name]).origins_of_rows()
     rows = origins[origins >= 0]
-    steps = {where: np.diff(dates[rows]).astype(float) for where, dates in dated.items()}
-    is_in_order = {where: (each >= 0).all() for where, each in steps.items() if each.any()}
+    is_in_order = {}
+    for where, dates in columns.items():
+        steps = np.diff(dates[rows]).astype(float)
+        if steps.any():  # a single date says nothing of the order
+            is_in_order[where] = (steps >= 0).all()
     if is_in_order and not any(is_in_order.values()):
         raise ModelError(
             f"cross_validate: the rows of {site.where} have no labels of time, and the dates in "
@@ -65,11 +65,30 @@ def _check_oldest_first(model: Model, site: Site) -> None:
         )
 
 
+def _date_columns(model: Model, length: int) -> dict[str, np.ndarray]:
+    """By name, the columns and the indices among a model's arguments that hold so many dates."""
+    candidates = {}
+    for name, column in columns_of(model).items():
+        candidates[name] = column
+        if hasattr(column, "iloc"):
+            candidates[f"the index of {name}"] = column.index
+    found = {}
+    for where, values in candidates.items():
+        with contextlib.suppress(ModelError, TypeError):  # what cannot be labels is no time
+            labels = as_labels(values, where) if len(values) == length else None
+            if _are_dates(labels):
+                found[where] = np.asarray(as_times(labels))
+    return found
+
+
 def _along(values: np.ndarray, axis: int, site: Site) -> np.ndarray:
-    return np.broadcast_to(values[host.positions(len(values), axis, len(site.shape))], site.shape)
+    """A value for each position along one axis of a site, broadcast to its shape."""
+    index = host.positions(len(values), axis, len(site.shape))
+    return np.broadcast_to(values[index], site.shape)
 
 
 def _dim_of(site: Site, axis: int) -> str | None:
+    """The dimension of one of a site's axes, if it was declared or inferred."""
     dims = site.dims or site.aligned
     return dims[axis] if len(dims) == len(site.shape) else None
 
@@ -80,25 +99,29 @@ def _are_dates(labels: "Labels | None") -> bool:
 
 
 def _labels_of(site: Site, axis: int, layout: Layout) -> "Labels | None":
-    """Those of the axis's dimension, or else the dates that its data came with."""
+    """The labels of an axis: those of its dimension, or else any dates that its data came with."""
     declared = layout.dimensions.labels.get(_dim_of(site, axis) or "")
     own = site.axes[axis][1] if len(site.axes) == len(site.shape) else None
     return own if declared is None and _are_dates(own) else declared
 
 
 def _time_axis(site: Site, layout: Layout, dim: str | None) -> int:
-    """A vector that is no series, such as a row of correlated outcomes, stays whole unless `dim` names its axis."""
+    """The axis along which time runs: that of `dim`, else of the series, else the only one of dates, else the last.
+
+    A vector that is no series, such as a row of correlated outcomes, stays whole unless `dim` names its axis.
+    """
     if not site.shape:
         raise ModelError(f"cross_validate: {site.where} is a single number, so it has no times to score")
     axes = range(site.batch_ndim or len(site.shape))
     dated = [axis for axis in axes if _are_dates(_labels_of(site, axis, layout))]
     if dim is not None:
-        if dim not in (site.dims or ()):
+        dims = list(site.dims or ())
+        if dim not in dims:
             raise ModelError(
                 f"cross_validate: time={dim!r} is not among the dims= of {site.where}, which has "
-                f"{some(map(repr, site.dims or ())) or 'none'}"
+                f"{some(map(repr, dims)) or 'none'}"
             )
-        axis = list(site.dims or ()).index(dim)
+        axis = dims.index(dim)
     elif site.time_axis:
         axis = len(site.shape) + site.time_axis
     else:
@@ -112,17 +135,27 @@ def _time_axis(site: Site, layout: Layout, dim: str | None) -> int:
 
 
 def _times_of_other(other: Site, dim: str | None, time_of_position: np.ndarray, layout: Layout) -> np.ndarray | None:
-    """It has the times if it lies along their dimension, or looks them up by `index`; or, unnamed, by its length."""
+    """The time of each entry of another outcome, or None if it has no times. `dim` is the dimension of time.
+
+    It has them if it lies along that dimension, or if its rows look it up by `ppl.index`. If either outcome has no
+    named dimensions, an axis of the same length counts too.
+    """
     axes = range(len(other.shape))
-    for axis in axes:
-        if dim is not None and _dim_of(other, axis) == dim:
-            return _along(time_of_position, axis, other)
-    lookups = [codes for codes in layout.dimensions[dim].codes if codes.shape == other.shape[:1]] if dim else []
-    alike = [axis for axis in axes if other.shape[axis] == len(time_of_position) and not (dim and other.dims)]
-    if other.time_axis and len(other.shape) + other.time_axis in alike:
-        alike = [len(other.shape) + other.time_axis]
-    options = [_along(time_of_position[codes], 0, other) for codes in lookups]
-    options = options or [_along(time_of_position, axis, other) for axis in alike]
+    lookups = []
+    if dim is not None:
+        for axis in axes:
+            if _dim_of(other, axis) == dim:
+                return _along(time_of_position, axis, other)
+        lookups = [codes for codes in layout.dimensions[dim].codes if codes.shape == other.shape[:1]]
+    if lookups:
+        options = [_along(time_of_position[codes], 0, other) for codes in lookups]
+    elif dim and other.dims:
+        return None
+    else:
+        as_long = [axis for axis in axes if other.shape[axis] == len(time_of_position)]
+        own_time_axis = len(other.shape) + other.time_axis if other.time_axis else None
+        chosen = [axis for axis in as_long if axis == own_time_axis] or as_long
+        options = [_along(time_of_position, axis, other) for axis in chosen]
     if any(not np.array_equal(each, options[0]) for each in options):
         raise ModelError(
             f"cross_validate: the times of {other.where} could be read in several ways, so its future cannot be left "
