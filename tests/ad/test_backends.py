@@ -52,16 +52,17 @@ def test_selection_and_its_scope():
 
 def test_a_users_backend_needs_no_registration_and_a_samplers_choice_wins():
     class Differences:
-        calls = 0
-
         def value_and_grad(self, f):
-            self.calls += 1
             return lambda x: (f(x), jax.vmap(lambda e: (f(x + e) - f(x - e)) / 2e-6)(1e-6 * jnp.eye(len(x))))
 
-    default, own = Differences(), Differences()
-    with ad.using(default):
-        assert_conjugate(sample(conjugate(), ppl.NUTS(ad=own)))
-    assert (default.calls, own.calls) == (0, 1)
+    class Unusable:
+        def value_and_grad(self, f):
+            raise ZeroDivisionError
+
+    with ad.using(Unusable()):
+        assert_conjugate(sample(conjugate(), ppl.NUTS(ad=Differences())))
+        with pytest.raises(ZeroDivisionError):
+            sample(conjugate())
 
 
 def test_auto_takes_forward_mode_for_a_while_loop():
@@ -113,6 +114,7 @@ def test_numpy_code_with_its_own_gradient(backend):
     assert (value, gradient.tolist()) == (72, [6, 24, 54])
 
 
+@pytest.mark.slow
 def test_sampling_through_numpy_code():
     fit = sample(ppl.LogDensity(ad.external(lambda x: (-0.5 * x @ x, -x)), 1), warmup=100, draws=400)
     assert_follows(fit.posterior["x"][..., 0], stats.norm())
@@ -169,7 +171,8 @@ def test_a_dihedral_angle_compiles_with_no_host_transfer(backend, dtype, toleran
     assert_allclose(gradient.ravel(), truth, atol=tolerance)
 
 
-@every_backend
+@pytest.mark.usefixtures("unoptimised")
+@pytest.mark.parametrize("backend", BACKENDS[:3], ids=repr)
 def test_derivative_rules(backend):
     def slopes(make, x, *parameters):
         return ad.gradient(lambda p: make(*p).logpdf(x), parameters, backend)[1]

@@ -9,7 +9,7 @@ import polars as pl
 import ppl
 from ppl import distributions as dist
 from ppl._fit.fit import as_fit, dataset, groups_of, with_data
-from ppl._fit.record import Record
+from ppl._fit.record import FitRecord
 from ppl._formulas.algebra import parse
 from ppl._formulas.coding import design_matrix
 from ppl._formulas.variables import Variables
@@ -63,7 +63,7 @@ def design_of(df, formula, fitted=None):
     frozen = None
     if fitted is not None:
         layout = ppl.model(body)(fitted)._layout()
-        frozen = Record().frozen(with_data({"posterior": dataset({"none": np.zeros((1, 1))}, None)}, layout))
+        frozen = FitRecord().frozen(with_data({"posterior": dataset({"none": np.zeros((1, 1))}, None)}, layout))
     interpret(lambda: body(df), Context(frozen=frozen), Handler())
     return pd.DataFrame(designs[-1].values, columns=designs[-1].labels)
 

@@ -161,7 +161,7 @@ def is_within(columns, others):
 
 
 @pytest.mark.parametrize("library", TABLES)
-@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 800), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 800), marks=pytest.mark.slow)], ids=str)
 def test_each_design_spans_what_it_should_or_is_refused(library, seeds):
     accepted = []
     for seed in seeds:

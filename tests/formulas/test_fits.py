@@ -92,6 +92,7 @@ def imputed_tables():
     return [TABLE.assign(x=TABLE["x"].mask(TABLE.index < 40, generator.normal(50, 10, N))) for _ in range(2)]
 
 
+@pytest.mark.usefixtures("unoptimised")
 def test_fits_to_imputed_tables_join_by_chain():
     pooled = joined([sample(regression(table, "x + z"), **SHORT) for table in imputed_tables()])
     assert list(pooled.posterior.data_vars) == ["mu.b", "mean", "sigma"]

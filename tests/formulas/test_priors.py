@@ -75,7 +75,7 @@ def assert_same_quantile(draws, reference, share):
 
 
 @pytest.mark.usefixtures("unoptimised")
-@pytest.mark.parametrize("family", [dist.LKJ, dist.LKJCholesky])
+@pytest.mark.parametrize("family", [dist.LKJ, pytest.param(dist.LKJCholesky, marks=pytest.mark.slow)])
 def test_a_prior_of_correlations_is_that_of_corr(family, default_group):
     prior = prior_of(TABLE, "(x | g)", draws=4000, priors={"g.corr": family(2, 5)})
     assert stats.kstest(prior["mu.g.corr"][:, 0, 1], stats.beta(5, 5, -1, 2).cdf).pvalue > 1e-4

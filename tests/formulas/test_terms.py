@@ -9,9 +9,10 @@ from numpy.testing import assert_allclose
 
 import ppl
 from ppl import distributions as dist
-from tests.formulas.helpers import TABLE, N, prior_of, regression
+from tests.formulas.helpers import TABLE, N, design_of, prior_of, regression
 from tests.helpers import assert_as_written, assert_mean, made_up_fit, run_python, sample
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 rng = np.random.default_rng(0)
 
 
@@ -28,10 +29,10 @@ rng = np.random.default_rng(0)
     ],
 )
 def test_the_design_matrix_is_that_of_statsmodels(formula):
-    prior, expected = prior_of(TABLE, formula), patsy.dmatrix(formula, TABLE, return_type="dataframe")
-    labels = prior["mu.term"].values.tolist()
-    assert sorted(labels) == sorted(expected.columns)
-    assert_allclose(prior["mu.b"].values @ expected[labels].to_numpy().T, prior["mean"], atol=1e-8)
+    design = design_of(TABLE, formula)
+    expected = patsy.dmatrix(formula, TABLE, return_type="dataframe")
+    assert sorted(design.columns) == sorted(expected.columns)
+    assert_allclose(design, expected[design.columns], atol=1e-8)
 
 
 def test_an_offset_has_no_coefficient():
@@ -55,6 +56,7 @@ def test_group_terms_add_effects_in_the_units_of_the_data():
     assert_mean(standard[..., 0] * standard[..., 1] - prior["mu.g.corr"].values[None, :, 0, 1], 0)
 
 
+@pytest.mark.slow
 def test_a_combination_that_no_row_has_keeps_its_prior():
     table = TABLE[(TABLE["arm"] != "low") | ~TABLE["flag"]]
     fit = sample(regression(table, "arm * flag"))
@@ -87,7 +89,7 @@ def fit():
     ("subset", "held"),
     [
         ("one", lambda df: df.to_dict("list")),
-        ("repeated", lambda df: df),
+        pytest.param("repeated", lambda df: df, marks=pytest.mark.slow),
         ("levels", lambda df: pl.DataFrame(df.to_dict("list"))),
     ],
 )
@@ -134,21 +136,25 @@ def test_flags_may_stand_for_a_column_fitted_as_0_and_1():
     assert np.array_equal(by_flag, by_number)
 
 
+def labels_of(table, formula):
+    return regression(table, formula)._layout().dimensions.labels
+
+
 def test_names_and_levels_stay_text():
     names = ["km/h", "it's", "Sepal.Length", "class", "s", "a + b | c"]
     table = {name: rng.gamma(3, size=9) for name in names} | {"a:b": ["x]:[y", "__import__('os')", "T.1"] * 3}
     formula = "`km/h` + log(`it's`) + sqrt(Sepal.Length) + class + log(s) + `a + b | c` + `a:b` + (1 | `km/h`)"
-    labels = prior_of(table, formula)["mu.term"].values.tolist()
+    labels = labels_of(table, formula)["mu.term"].tolist()
     expected = ["km/h", "log(it's)", "sqrt(Sepal.Length)", "class", "log(s)", "a + b | c"]
     assert labels == ["Intercept", *expected, "a:b[T.__import__('os')]", "a:b[T.x]:[y]"]
     pairs = {"a": ["x:y", "x"], "b": ["z", "y:z"]}
-    assert prior_of(pairs, "(1 | a:b)").sizes["a:b"] == 2
+    assert len(labels_of(pairs, "(1 | a:b)")["a:b"]) == 2
 
 
 def test_factor_is_taken_as_r_takes_it():
-    by_r, by_c = (prior_of(TABLE, formula) for formula in ("factor(k)", "C(k)"))
-    assert by_r["mu.term"].values.tolist() == ["Intercept", "factor(k)[T.2]", "factor(k)[T.3]"]
-    assert np.array_equal(by_r["mean"], by_c["mean"])
+    by_r = design_of(TABLE, "factor(k)")
+    assert by_r.columns.tolist() == ["Intercept", "factor(k)[T.2]", "factor(k)[T.3]"]
+    assert np.array_equal(by_r, design_of(TABLE, "C(k)"))
 
 
 @ppl.model
@@ -194,7 +200,9 @@ def test_posteriors_agree_with_lme4(table):
         assert (abs((posterior[name].values < estimate).mean((0, 1)) - 0.5) < 0.25).all(), name
 
 
-@pytest.mark.parametrize("formula", ["x * arm + (1 + x | g) + (1 | size/k)", "s(x) + (z || g)"])
+@pytest.mark.parametrize(
+    "formula", [pytest.param("x * arm + (1 + x | g) + (1 | size/k)", marks=pytest.mark.slow), "s(x) + (z || g)"]
+)
 def test_gibbs_takes_its_models(formula):
     assert sample(regression(TABLE, formula), ppl.Gibbs(), draws=5).posterior.attrs["sampler"] == "Gibbs"
 

@@ -104,6 +104,7 @@ def test_nor_is_it_stale_in_a_process_that_shares_its_traces(helper, monkeypatch
         assert host.evaluate(trace_afresh(helper, 1.0), 1.0) == 1 + shift
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("long_life")
 def test_repeated_predictions_leave_nothing_behind():
     fit = made_up_fit(conjugate())
@@ -181,6 +182,7 @@ def test_the_disk_cache_is_shared_bounded_and_harmless_when_damaged_or_unwritabl
     assert run_python(FIT, env=env | {"XDG_CACHE_HOME": str(tmp_path / "blocked")}).split()[:2] == cold[:2]
 
 
+@pytest.mark.slow
 def test_the_users_settings_win(tmp_path):
     code = """
     import jax, ppl

@@ -157,7 +157,13 @@ def leaks(model, split):
     return False
 
 
-@pytest.mark.parametrize("name", BODIES)
+# These take many trials, and each has a near relative among the others.
+COSTLY = {"a sorted mean", "a mean in a formula", "a constant in a formula", "its own total", "a lagged difference"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in COSTLY else name for name in BODIES]
+)
 def test_each_body_leaks_just_where_it_should(name):
     body, *data, expected = BODIES[name]
     model = ppl.model(body)(*data or [TABLE])

@@ -9,18 +9,14 @@ from scipy import special, stats
 import ppl
 from benchmarks.outliers import student_scores, unknown_noise
 from ppl import distributions as dist
-from ppl._scoring import importance, table
+from ppl._scoring import table
 from ppl._scoring.smoothing import Smoothed, good_k, smoothed
 from tests.helpers import ARVIZ_1, UNIT, made_up_fit, sample
 from tests.scoring.exact import DRAWS, QUIET, assert_scores, drawn_on, exact_fit, exact_loo, penalty, pointwise
 
 pytestmark = [pytest.mark.filterwarnings("error::ppl.SamplingWarning"), pytest.mark.usefixtures("unoptimised")]
+TOO_FEW_TO_MATCH = 380  # draws, with which a row goes straight to a refit
 GRID = np.linspace(-10, 10, 20_001)
-
-
-@pytest.fixture
-def no_matching(monkeypatch):
-    monkeypatch.setattr("ppl._scoring.loo.can_match", lambda *_: False)
 
 
 @ppl.model
@@ -59,9 +55,9 @@ def test_a_large_table_is_read_in_pieces(monkeypatch):
     result = ppl.loo(level(y), fit)
     assert_scores(result, stats.norm.logpdf(y, (y.sum() - y) / len(y), (1 + 1 / len(y)) ** 0.5))
     assert np.flatnonzero(result.pareto_k).tolist() == [1200, 1201, 1202]
-    monkeypatch.undo()
-    monkeypatch.setattr(importance, "_FEW_ROWS", 2000)
-    assert_allclose(penalty(ppl.loo(level(y), fit)), penalty(result), atol=0.01)
+    densities = stats.norm.logpdf(y[:, None], fit.posterior["mu"].values.ravel())
+    fitted_logs = special.logsumexp(densities, axis=1) - np.log(3989)
+    assert_allclose(penalty(result), np.sum(fitted_logs - pointwise(result).values), atol=0.01)
 
 
 def test_weights_of_infinite_mean_are_seldom_passed():
@@ -94,16 +90,17 @@ def test_a_row_whose_likelihood_is_flat_is_scored(kind):
     assert_scores(result, special.logsumexp(joint) - special.logsumexp(joint - terms, axis=1))
 
 
-def slipped(rows, columns, outlier):
+def slipped(rows, columns, outlier, draws=DRAWS):
     """A regression with one slipped decimal point, and exact draws of its posterior."""
     rng = np.random.default_rng(0)
     x = np.column_stack([np.ones(rows), rng.normal(size=(rows, columns - 1))])
     y = np.append(outlier, rng.normal(size=rows - 1))
     slopes, squares = np.linalg.lstsq(x, y)[:2]
-    sigma = np.sqrt(squares / rng.chisquare(rows - columns, DRAWS))
-    noise = rng.multivariate_normal(np.zeros(columns), np.linalg.inv(x.T @ x), DRAWS)
+    sigma = np.sqrt(squares / rng.chisquare(rows - columns, draws))
+    noise = rng.multivariate_normal(np.zeros(columns), np.linalg.inv(x.T @ x), draws)
     model = unknown_noise(x, y)
-    return model, exact_fit(model, b=slopes + sigma[:, None] * noise, log_sigma=np.log(sigma)), student_scores(x, y)
+    fit = made_up_fit(model, draws, b=slopes + sigma[:, None] * noise, log_sigma=np.log(sigma))
+    return model, fit, student_scores(x, y)
 
 
 @pytest.mark.parametrize("case", [(40, 12, 50), (100, 8, 40)])
@@ -126,19 +123,17 @@ def test_a_cloud_that_stops_short_is_reported_as_not_repaired(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_matching")
 def test_a_refitted_outlier_gets_the_ratio_of_normalising_constants():
-    model, fit, expected = slipped(100, 8, 40)
+    model, fit, expected = slipped(100, 8, 40, TOO_FEW_TO_MATCH)
     result = ppl.loo(model, fit, **QUIET)
     assert_scores(result, expected)
     assert result.pareto_k[0] == 0
 
 
-@pytest.mark.usefixtures("no_matching")
 def test_a_refit_leaves_out_one_copy():
     y = np.array([0.0, 9])
     weights = np.array([1, 2])
-    result = ppl.loo(level(y, weights), level_fit(y, weights), **QUIET)
+    result = ppl.loo(level(y, weights), level_fit(y, weights, TOO_FEW_TO_MATCH), **QUIET)
     assert_scores(result, exact_loo(y.repeat(weights), 1 + np.eye(3)))
     assert result.pareto_k.values.tolist() == [0, 0, 0]
 
