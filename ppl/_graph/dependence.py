@@ -12,7 +12,7 @@ import numpy as np
 
 from ppl._graph import host
 from ppl._graph.graph import WRAPPERS, Equation, Graph, scan_counts
-from ppl._graph.propagation import Domain
+from ppl._graph.propagation import AbstractDomain
 from ppl._utils.arrays import PyTree, Shape, compact
 
 # Of one source by one value. An unrolled loop adds one at each step, so more count as reading all of the source.
@@ -88,7 +88,7 @@ def _everything(ndim: int) -> Read:
 Reads = dict[int, list[Read]]  # by source; their union holds all that each element depends on
 
 
-class Dependence(Domain[Reads]):
+class Dependence(AbstractDomain[Reads]):
     """What each variable reads of the sources."""
 
     def __init__(self, graph: Graph, sources: Iterable[int]) -> None:

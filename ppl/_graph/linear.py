@@ -23,7 +23,7 @@ from ppl._graph import host
 from ppl._graph.dependence import Dependence, Read
 from ppl._graph.expression import Values
 from ppl._graph.graph import Equation
-from ppl._graph.propagation import Domain
+from ppl._graph.propagation import AbstractDomain
 from ppl._utils.arrays import Shape, Tensor, namespace
 
 # Beyond these bounds a value is left whole. They keep the analysis itself quick, since products multiply its terms.
@@ -112,7 +112,7 @@ def is_identity(codes: np.ndarray, size: int) -> bool:
     return codes.size == size and np.array_equal(codes.ravel(), np.arange(size))
 
 
-class Linear(Domain[Form]):
+class Linear(AbstractDomain[Form]):
     """The linear form of each variable. Fewer `rules` give a coarser one, in which more is left whole."""
 
     def __init__(self, dependence: Dependence, sources: Iterable[int], rules: Mapping[str, Rule] | None = None) -> None:

@@ -8,7 +8,7 @@ from ppl._graph.graph import Equation, Graph
 Value = TypeVar("Value")
 
 
-class Domain(Generic[Value]):
+class AbstractDomain(Generic[Value]):
     """An abstract value for each variable of a graph, worked out once, when it is asked for.
 
     The analysis goes back as far as its `sources`, which count as given whatever made them. A primitive that has no
