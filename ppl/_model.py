@@ -14,18 +14,19 @@ from jax import Array
 from ppl._language.density import total
 from ppl._language.dimensions import check_name
 from ppl._language.discovery import Variation, discover
+from ppl._language.fittable import require_fittable, require_outcomes
 from ppl._language.frozen import Frozen
-from ppl._language.interpreter import Context, Handler, ModelTrace, current, interpret, running
-from ppl._language.layout import Layout
+from ppl._language.interpreter import Body, Context, Handler, ModelTrace, current, interpret, running
+from ppl._language.layout import SCORED, Layout
 from ppl._language.missing import check_missing
-from ppl._language.picture import ModelGraph, distribution_text, parents
+from ppl._language.picture import ModelGraph, parents, table_of_sites
 from ppl._language.replay import Replay
 from ppl._log_density import LogDensity
 from ppl._rewrites.composition import marginalisation
 from ppl._rewrites.joint import ModelDensity
 from ppl._trees import by_leaf
 from ppl._utils.arrays import Numbers
-from ppl._utils.errors import ModelError, brief, printable, some
+from ppl._utils.errors import ModelError, brief
 
 Arguments = ParamSpec("Arguments")
 
@@ -40,8 +41,10 @@ class Model:
           observe  heads  (3)  Bernoulli(p=p)  reads p
     """
 
-    def __init__(self, name: str, body: functools.partial[Any], context: Context) -> None:
-        self._name, self._body, self._context = name, body, context
+    def __init__(self, name: str, body: Body, context: Context) -> None:
+        self._name = name
+        self._body = body
+        self._context = context
 
     def logp(self, values: Mapping[str, Numbers]) -> Array:
         """The log joint density at a dict of constrained values, with no Jacobian.
@@ -61,16 +64,19 @@ class Model:
         marginal = marginalisation(layout, given=values)
         coupled = marginal.readers if marginal else ()
 
-        def given(removed: dict[str, Array]) -> tuple[list[Array], dict[str, Array]]:
-            run = self._interpret(Replay(layout, values | removed), eager=True)
+        def terms_at(discrete: dict[str, Array]) -> tuple[list[Array], dict[str, Array]]:
+            """The terms that read no parameter which is summed out; and by site, those that do."""
+            run = self._interpret(Replay(layout, {**values, **discrete}), eager=True)
             layout.check_same_run(run)
-            sites = run.of_kind("param", "observe", "fixed", "factor")
-            plain = [site.weighted(site.terms()) for site in sites if site.name not in coupled]
+            plain = [site.weighted(site.terms()) for site in run.of_kind(*SCORED) if site.name not in coupled]
             return plain, {name: run.sites[name].terms() for name in coupled}
 
         with layout.current_traces():
-            terms, log_marginal = marginal.log_marginal(given) if marginal else (given({})[0], 0.0)
-        terms.append(jnp.asarray(log_marginal))
+            if marginal:
+                terms, log_marginal = marginal.log_marginal(terms_at)
+                terms.append(log_marginal)
+            else:
+                terms, _ = terms_at({})
         # A value outside its own support is impossible, whatever NaN it then causes further down.
         impossible = total([(term == -jnp.inf).astype(float) for term in terms]) > 0
         return jnp.where(impossible, -jnp.inf, total(terms))
@@ -121,16 +127,18 @@ class Model:
         layout = self._layout(traceable=True)
         return ModelGraph(layout, parents(self._interpret, layout))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle finds a function by its name, which the decorator has given to its wrapper."""
-        body, named = self._body, sys.modules.get(getattr(self._body.func, "__module__", ""))
-        for part in getattr(body.func, "__qualname__", "").split("."):
+    def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[object, ...]]:
+        """Pickle finds a function by its name, which the decorator has given to its wrapper. So that is sent."""
+        function = self._body.func
+        named: object = sys.modules.get(getattr(function, "__module__", ""))
+        for part in getattr(function, "__qualname__", "").split("."):
             named = getattr(named, part, None)
-        if getattr(named, "__wrapped__", None) is not body.func:
-            return Model, (self._name, body, self._context)
-        return _unpickled, (named, body.args, body.keywords, self._context)
+        if getattr(named, "__wrapped__", None) is not function:
+            return Model, (self._name, self._body, self._context)
+        return _unpickled, (named, self._body.args, self._body.keywords, self._context)
 
     def _interpret(self, handler: Handler, *, eager: bool = False) -> ModelTrace:
+        """Run the body under an effect handler."""
         return interpret(self._body, self._context, handler, eager=eager)
 
     @property
@@ -140,40 +148,29 @@ class Model:
         return self._context.frozen
 
     def _under(self, **changes: Any) -> "Model":
-        """The same call of the body, with these parts of its context replaced."""
+        """The same call of the body, with these fields of its `Context` replaced."""
         return Model(self._name, self._body, replace(self._context, **changes))
 
     def _layout(self, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
+        """The model's sites, dimensions and graph, found afresh."""
         return discover(self._interpret, variation, traceable=traceable)
 
     def _scored_layout(self, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
         """The layout of a model whose outcomes are to be scored, and so must be there."""
         layout = self._layout(variation, traceable=traceable)
-        layout.require_outcomes()
+        require_outcomes(layout)
         check_missing(self._interpret, layout, variation or Variation())
         return layout
 
     def _fitted_layout(self, *, traceable: bool | None = None) -> Layout:
         """The layout of a model whose density is to be taken."""
         layout = self._scored_layout(traceable=traceable)
-        layout.require_fittable()
+        require_fittable(layout)
         return layout
-
-    def _rows(self) -> list[tuple[str, ...]]:
-        def shape(site: Any) -> str:
-            named = zip(site.dims or [""] * len(site.shape), site.shape, strict=True)
-            return f"({', '.join(f'{dim}: {size}' if dim else str(size) for dim, size in named)})"
-
-        layout = self._layout()
-        reads = {name: f"reads {some(each, 12)}" for name, each in parents(self._interpret, layout).items() if each}
-        return [
-            (s.kind, s.name, shape(s), distribution_text(layout, s.name), reads.get(s.name, ""))
-            for s in layout.sites.values()
-        ]
 
     def __repr__(self) -> str:
         try:
-            rows = [list(map(printable, cells)) for cells in self._rows()]
+            rows = table_of_sites(self._interpret, self._layout())
         except Exception as error:  # a repr is shown unasked, by debuggers and tracebacks too
             return f"Model {self._name}, which fails to run: {error}"
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -181,19 +178,21 @@ class Model:
         return "\n".join([f"Model {self._name}", *lines])
 
     def _repr_html_(self) -> str:
-        def row(cells: Any, tag: str) -> str:
-            return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
+        def row(cells: list[str], tag: str) -> str:
+            items = "".join(f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in cells)
+            return f"<tr>{items}</tr>"
 
-        header = row(("statement", "name", "shape", "distribution", ""), "th")
-        body = "".join(row(map(printable, cells), "td") for cells in self._rows())
+        header = row(["statement", "name", "shape", "distribution", ""], "th")
+        body = "".join(row(cells, "td") for cells in table_of_sites(self._interpret, self._layout()))
         return f"<table><caption>Model {html.escape(self._name)}</caption>{header}{body}</table>"
 
 
-def _unpickled(decorated: Any, args: tuple[Any, ...], keywords: dict[str, Any], context: Context) -> Model:
+def _unpickled(decorated: Any, args: tuple[object, ...], keywords: dict[str, object], context: Context) -> Model:
+    """The model that `Model.__reduce__` took apart."""
     return Model(decorated.__name__, functools.partial(decorated.__wrapped__, *args, **keywords), context)
 
 
-def model(function: Callable[Arguments, Any]) -> Callable[Arguments, Model]:
+def model(function: Callable[Arguments, object]) -> Callable[Arguments, Model]:
     """Decorate a function made of `ppl` statements. Calling it binds its arguments and returns a `Model`.
 
     Args:
@@ -215,7 +214,7 @@ def model(function: Callable[Arguments, Any]) -> Callable[Arguments, Model]:
 
     @functools.wraps(function)
     def bind(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Model:
-        inspect.signature(function).bind(*args, **kwargs)
+        inspect.signature(function).bind(*args, **kwargs)  # a wrong argument fails here, and not at the first use
         body = functools.partial(function, *args, **kwargs)
         if run := running():
             run.unused.append(body)
@@ -246,7 +245,8 @@ def submodel(name: str, model: Model) -> Any:
     return run.enter(inner._body, inner._context.fixed, f"{name}.")
 
 
-def as_model(value: Any, where: str) -> Model:
+def as_model(value: object, where: str) -> Model:
+    """What a user passed as a model, or a refusal that says how to make one of it."""
     if isinstance(value, Model):
         return value
     if isinstance(value, str):

@@ -34,6 +34,7 @@ class TreeTemplate:
             raise ModelError(f"{where}: like is not a pytree that JAX can take apart: {error}") from error
         _refuse_floats_of_layers(like, root, where)
         self.shapes: dict[str, Shape] = {}
+        self.leaves: dict[str, object] = {}
         self._settings = [leaf if _is_setting(leaf) else None for _, leaf in leaves]
         for path, leaf in leaves:
             if _is_setting(leaf):
@@ -42,6 +43,7 @@ class TreeTemplate:
             if name in self.shapes:
                 raise ModelError(f'{where}: two leaves of like have the path "{name}"; rename a key of one')
             self.shapes[name] = _shape_of_unknown(leaf, name, where)
+            self.leaves[name] = leaf
         if not self.shapes:
             raise ModelError(f"{where}: like has no arrays; pass a pytree with an array of floats for each unknown")
 

@@ -1,7 +1,7 @@
 """Named dimensions, and the one function that aligns a value to their labels."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -9,27 +9,31 @@ from ppl._utils.arrays import Shape, numbers
 from ppl._utils.errors import ModelError, quoted, some
 from ppl._utils.labels import Labels, are_same, axes_of, kind_of, positions
 
-Names = Sequence[str | None]  # for each axis of a value, its dimension if it has one
-_REMEMBERED = 16  # columns that a new one is compared with; a loop over groups makes any number
+Names: TypeAlias = Sequence[str | None]  # for each axis of a value, its dimension if it has one
+OwnAxis: TypeAlias = tuple[Hashable, "Labels | None"]  # the name and the labels that an axis of a value came with
+_REMEMBERED = 16  # earlier columns that a new one is compared with, since a loop over groups makes any number
 
 
 class Dimension(NamedTuple):
+    """A named axis, such as the groups of a hierarchy. Its entries are *levels*."""
+
     size: int
     labels: "Labels | None" = None
-    codes: tuple[np.ndarray, ...] = ()  # that each `index` of it handed out
+    codes: tuple[np.ndarray, ...] = ()  # that each `index` of it handed out: a level for each row
     given: "Labels | None" = None  # the labels that the data lists, where a fit's have taken their place
     is_declared: bool = False  # by `dim`
 
     @property
     def is_indexed(self) -> bool:
+        """Whether rows look its levels up, through `index`."""
         return bool(self.codes)
 
     @property
     def is_used(self) -> np.ndarray:
-        """Which levels some row looks up. Without rows, all count."""
-        return (
-            np.bincount(np.concatenate(self.codes), minlength=self.size) > 0 if self.codes else np.ones(self.size, bool)
-        )
+        """Flags for the levels that some row looks up. If it is not indexed, all count."""
+        if not self.codes:
+            return np.ones(self.size, bool)
+        return np.bincount(np.concatenate(self.codes), minlength=self.size) > 0
 
     @property
     def listed(self) -> Labels:
@@ -37,13 +41,15 @@ class Dimension(NamedTuple):
         assert self.labels is not None
         if not self.codes:
             return self.labels
-        return self.labels[self.codes[0][np.sort(np.unique(self.codes[0], return_index=True)[1])]]
+        codes = self.codes[0]
+        _, first_rows = np.unique(codes, return_index=True)
+        return self.labels[codes[np.sort(first_rows)]]
 
     @property
     def is_shuffled(self) -> bool:
-        """Whether it has one row for each label, in another order, so that a column could be in either."""
-        whole = (codes for codes in self.codes if len(codes) == self.size and (np.diff(codes) < 0).any())
-        return any(len(np.unique(codes)) == self.size for codes in whole)
+        """Whether it has one row for each label, in another order, so that a column could be in either order."""
+        unsorted = (codes for codes in self.codes if len(codes) == self.size and (np.diff(codes) < 0).any())
+        return any(len(np.unique(codes)) == self.size for codes in unsorted)
 
 
 class Kept(NamedTuple):
@@ -54,42 +60,52 @@ class Kept(NamedTuple):
 
 
 class Aligned(NamedTuple):
-    value: Any  # as it was given, unless something had to move
+    """A value in the order of its dimensions."""
+
+    value: Any  # as it was given, unless something had to move; then a NumPy array
     dims: Names = ()
     moved: Sequence[int] = ()  # the axes whose entries changed places
 
 
-def check_name(name: Any, what: str) -> str:
-    if not isinstance(name, str) or not name or "/" in name or name in ("chain", "draw"):
-        raise ModelError(
-            f'{what} name must be a non-empty string without "/", other than "chain" and "draw", not {name!r}'
-        )
-    return name
-
-
-def as_names(dims: Any, where: str) -> tuple[str, ...] | None:
-    if dims is None:
-        return None
-    names = tuple(dims) if isinstance(dims, Sequence) and not isinstance(dims, str) else (dims,)
-    for name in names:
-        check_name(name, f"{where}: a dimension's")
-    if len(set(names)) < len(names):
-        raise ModelError(f"{where}: dims {names} repeat a name; declare a second dimension with the same labels")
-    return names
-
-
-class _Column(NamedTuple):
-    """The labels of a value's rows, where no dimension has labels for it to follow."""
+class _UnmatchedRows(NamedTuple):
+    """The labels of a value's rows, where no dimension has labels for them to follow, so that they go by position."""
 
     where: str
     dim: str | None
     labels: Labels
 
 
+def check_name(name: object, whose: str) -> str:
+    """The name of a site or a dimension, once it is seen to be one that a fit can hold."""
+    if not isinstance(name, str) or not name or "/" in name or name in ("chain", "draw"):
+        raise ModelError(
+            f'{whose} name must be a non-empty string without "/", other than "chain" and "draw", not {name!r}'
+        )
+    return name
+
+
+def as_names(dims: str | Sequence[str] | None, where: str) -> tuple[str, ...] | None:
+    """A statement's `dims` as a tuple of distinct names."""
+    if dims is None:
+        return None
+    is_list = isinstance(dims, Sequence) and not isinstance(dims, str)
+    names = tuple(check_name(name, f"{where}: a dimension's") for name in (dims if is_list else [dims]))
+    if len(set(names)) < len(names):
+        raise ModelError(f"{where}: dims {names} repeat a name; declare a second dimension with the same labels")
+    return names
+
+
 class Dimensions(dict[str, Dimension]):
+    """The dimensions of a model, by name."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._by_position: list[_Column] = []
+        self._unmatched: list[_UnmatchedRows] = []
+
+    @property
+    def labels(self) -> dict[str, Labels]:
+        """The labels of the dimensions that have any."""
+        return {name: each.labels for name, each in self.items() if each.labels is not None}
 
     def fit(self, names: tuple[str, ...] | None, shape: Shape, where: str) -> None:
         """Check a value's shape against its dimensions. A new one takes its size from the value."""
@@ -106,36 +122,32 @@ class Dimensions(dict[str, Dimension]):
                 )
 
     def shape(self, names: tuple[str, ...], natural: Shape, where: str) -> Shape:
-        """The shape that these dimensions give. One not yet declared takes its size from `natural`."""
-        sizes = dict(zip(names[::-1], natural[::-1], strict=False))
-        if unknown := [name for name in names if name not in self and name not in sizes]:
+        """The shape that these dimensions give. One that is new takes its size from the end of `natural`."""
+        natural_sizes = dict(zip(reversed(names), reversed(natural), strict=False))
+        if unknown := [name for name in names if name not in self and name not in natural_sizes]:
             raise ModelError(
                 f"{where}: the size of dimension {some(map(repr, unknown))} is unknown; "
                 "declare it first with ppl.dim or ppl.index, or pass shape="
             )
-        return tuple(self[name].size if name in self else sizes[name] for name in names)
+        return tuple(self[name].size if name in self else natural_sizes[name] for name in names)
 
-    @property
-    def labels(self) -> dict[str, Labels]:
-        """The labels of the dimensions that have any."""
-        return {name: each.labels for name, each in self.items() if each.labels is not None}
-
-    def matching(self, name: Any, labels: "Labels | None", among: Sequence[str]) -> str | None:
+    def matching(self, axis: OwnAxis, among: Sequence[str]) -> str | None:
         """Which of these dimensions an axis runs over: the one of its name, or else the one with its labels."""
+        name, labels = axis
         if name in among:
-            return name
+            return str(name)
         if labels is None or _may_be_row_numbers(name, labels):
             return None
         for dim in among:
             known = self.get(dim, Dimension(0))
             listed = known.labels if known.given is None else known.given
-            if listed is not None and len(listed) == len(labels) and (positions(labels, listed) >= 0).all():
+            if listed is not None and _has_all_of(labels, listed):
                 return dim
         return None
 
     def align(
         self,
-        value: Any,
+        value: object,
         names: Sequence[str] | None,
         where: str,
         kept: Kept | None = None,
@@ -145,112 +157,148 @@ class Dimensions(dict[str, Dimension]):
     ) -> Aligned:
         """A value with its axes in the order of `names`, and its entries in the order of their dimensions' labels.
 
-        Without names, each axis follows any dimension that it matches. The argument of a distribution may have axes
-        that are none of its site's. `kept` supplies the entries of fitted labels that the value lacks.
+        Args:
+            value: anything. One of pandas, polars or xarray has labels of its own to go by.
+            names: the dimensions of its site. Without them, each axis follows any dimension that it matches.
+            where: the statement, for messages.
+            kept: the fit's value of the same site, which supplies the entries of fitted labels that this one lacks.
+            is_argument: whether it is a distribution's argument, which may have axes that are none of its site's.
+            is_parameter: whether it is a parameter's value, whose entries belong to levels and not to rows.
         """
-        axes = axes_of(value)
+        axes: list[OwnAxis] = list(axes_of(value))
         if not axes and names and kept is not None:
-            axes = [(None, None)] * np.ndim(value)
+            axes = [(None, None)] * np.ndim(value)  # type: ignore[arg-type]
         if not axes or (names and len(axes) > len(names) and not is_argument):
             return Aligned(value)
         dims = self._dimensions_of(axes, names, is_argument)
         if dims[0] not in self.labels and not is_parameter:
-            self._check_paired(*axes[0], dims[0], where)
-        order = [dims.index(name) for name in names or () if name in dims]
-        is_transposed = len(order) == len(dims) and order != sorted(order)
-        is_spread = len(order) == len(dims) and set(dims) != set((names or ())[-len(dims) :])
-        array, moved = value, []
-        for axis, (dim, (name, own)) in enumerate(zip(dims, axes, strict=True)):
+            self._check_paired(axes[0], dims[0], where)
+
+        names = names or ()
+        order = [dims.index(name) for name in names if name in dims]
+        are_all_named = len(order) == len(dims)
+        is_transposed = are_all_named and order != sorted(order)
+        lacks_later_axes = are_all_named and set(dims) != set(names[-len(dims) :])  # so it would broadcast wrongly
+        if is_transposed and kept is not None:
+            kept = kept._replace(labels=[None] * len(kept.labels))  # its axes are not the value's, so it is no source
+
+        array = value
+        moved = []
+        for axis, dim in enumerate(dims):
             if dim is None or dim not in self.labels:
                 continue
-            if own is not None and self._goes_by_label(name, own, axis, dim, where, is_parameter):
-                listed = own
+            own = axes[axis][1]
+            if own is not None and self._goes_by_label(axes[axis][0], own, axis, dim, where, is_parameter):
+                may_have_blanks = kept is not None and self[dim].given is not None
             elif kept is not None and len(kept.labels) == len(dims) and not is_transposed:
-                listed = self._labels_by_position(numbers(array, where), axis, dim, kept)
+                own = self._implied_labels(numbers(array, where), axis, dim, kept)
+                may_have_blanks = False
             else:
                 continue
-            if not are_same(listed, self.labels[dim]) or (kept and listed is own and self[dim].given is not None):
-                array = self._taken(numbers(array, where), listed, axis, dim, where, None if is_transposed else kept)
-                moved += [] if are_same(listed, self.labels[dim]) else [axis]
-        if names and (is_transposed or is_spread):
-            lacking = [place for place, name in enumerate(names) if name not in dims]
-            array = np.expand_dims(numbers(array, where).transpose(order), lacking)
-            return Aligned(array, names, [list(names).index(str(dims[axis])) for axis in moved])
-        return Aligned(array, dims, moved)
+            is_in_order = are_same(own, self.labels[dim])
+            if not is_in_order:
+                moved.append(axis)
+            if not is_in_order or may_have_blanks:
+                array = self._taken(numbers(array, where), own, axis, dim, where, kept)
 
-    def _check_paired(self, name: Any, labels: "Labels | None", dim: str | None, where: str) -> None:
+        if not is_transposed and not lacks_later_axes:
+            return Aligned(array, dims, moved)
+        lacking = [place for place, name in enumerate(names) if name not in dims]
+        array = np.expand_dims(numbers(array, where).transpose(order), lacking)
+        return Aligned(array, names, [names.index(dims[axis]) for axis in moved])
+
+    def _dimensions_of(self, axes: list[OwnAxis], names: Sequence[str] | None, is_argument: bool) -> list[str | None]:
+        """The dimension that each axis of a value runs over."""
+        if names is None:  # a column that has a label for each row is not moved, though the labels are a dimension's
+            labelled = [name for name in self.labels if not self[name].is_shuffled]
+            return [self.matching(axis, labelled) for axis in axes]
+        if is_argument:
+            return [self.matching(axis, names) for axis in axes]
+        found: list[str | None] = []
+        for axis, usual in zip(axes, names[-len(axes) :], strict=True):
+            free = [name for name in (usual, *names) if name not in found]
+            found.append(self.matching(axis, free))
+        # The axes that match nothing take the last of the dimensions that are left, as in broadcasting.
+        left = [name for name in names if name not in found]
+        spare = iter(left[len(left) - found.count(None) :])
+        return [dim or next(spare) for dim in found]
+
+    def _check_paired(self, axis: OwnAxis, dim: str | None, where: str) -> None:
         """Rows that go by position must not meet others that have the same labels in another order."""
+        name, labels = axis
         if labels is None or _may_be_row_numbers(name, labels):
             return
-        for other in self._by_position:
-            is_apart = dim and other.dim and dim != other.dim
-            if is_apart or len(labels) != len(other.labels) or labels.equals(other.labels):
+        for other in self._unmatched:
+            is_other_dimension = dim and other.dim and dim != other.dim
+            if is_other_dimension or labels.equals(other.labels):
                 continue
-            if (positions(labels, other.labels) >= 0).all() and not are_same(labels, other.labels):
+            if _has_all_of(labels, other.labels) and not are_same(labels, other.labels):
                 raise ModelError(
                     f"{where} has the labels of {other.where} in another order, and they would be paired by position; "
                     "put both in one order with .loc, or declare the labels first with ppl.dim and give both dims="
                 )
-        if not any(dim == other.dim and labels.equals(other.labels) for other in self._by_position[-1:]):
-            self._by_position = [*self._by_position[-_REMEMBERED:], _Column(where, dim, labels)]
+        last = self._unmatched[-1] if self._unmatched else None
+        if last is None or dim != last.dim or not labels.equals(last.labels):
+            self._unmatched = [*self._unmatched[-_REMEMBERED:], _UnmatchedRows(where, dim, labels)]
 
-    def _dimensions_of(self, axes: list[Any], names: Sequence[str] | None, is_argument: bool) -> list[str | None]:
-        if names is None:  # a column that has a label for each row is not moved, though the labels are a dimension's
-            among = [name for name, each in self.items() if each.labels is not None and not each.is_shuffled]
-            return [self.matching(name, labels, among) for name, labels in axes]
-        if is_argument:
-            return [self.matching(name, labels, names) for name, labels in axes]
-        found: list[str | None] = []
-        for (name, labels), usual in zip(axes, names[-len(axes) :], strict=True):
-            free = [each for each in (usual, *names) if each not in found]
-            found.append(self.matching(name, labels, free))
-        rest = [name for name in names if name not in found]
-        return [dim or rest.pop(-found[axis:].count(None)) for axis, dim in enumerate(found)]
-
-    def _goes_by_label(self, name: Any, own: Labels, axis: int, dim: str, where: str, is_parameter: bool) -> bool:
+    def _goes_by_label(self, name: Hashable, own: Labels, axis: int, dim: str, where: str, is_parameter: bool) -> bool:
         """Whether an axis's labels are the dimension's. If only some are, a column of rows goes by position."""
         places = positions(self.labels[dim], own)
-        is_in_place = len(own) == len(places) and ((places < 0) | (places == np.arange(len(places)))).all()
-        is_by_group = is_parameter or self[dim].is_indexed
-        if (places < 0).all() and name != dim:
+        is_found = places >= 0
+        if not is_found.any() and name != dim:
             return False
-        if axis == 0 and _may_be_row_numbers(name, own):
-            if is_by_group and not is_in_place and len(own) == len(places) and (places >= 0).all():
-                raise ModelError(
-                    f'{where}: its index has the labels of "{dim}" in another order, but no name, so it may be row '
-                    f'numbers; name it with .rename_axis("{dim}"), or pass .to_numpy() to go by position'
-                )
-            return False
-        return bool((places >= 0).all()) or (is_by_group and not is_in_place)
+        is_as_long = len(own) == len(places)
+        is_in_place = is_as_long and (places == np.arange(len(places)))[is_found].all()
+        is_moved_group = (is_parameter or self[dim].is_indexed) and not is_in_place
+        if axis > 0 or not _may_be_row_numbers(name, own):
+            return bool(is_found.all() or is_moved_group)
+        if is_moved_group and is_as_long and is_found.all():
+            raise ModelError(
+                f'{where}: its index has the labels of "{dim}" in another order, but no name, so it may be row '
+                f'numbers; name it with .rename_axis("{dim}"), or pass .to_numpy() to go by position'
+            )
+        return False
 
-    def _labels_by_position(self, array: np.ndarray, axis: int, dim: str, kept: Kept) -> Labels:
-        """The labels of an axis that has none: the fitted ones if it holds the fitted values, else those given."""
-        labels, given, fitted = self.labels[dim], self[dim].given, kept.labels[axis]
-        is_repeated = array.shape == kept.values.shape and np.array_equal(array, kept.values, equal_nan=True)
-        if fitted is not None and is_repeated and self[dim].is_indexed:
+    def _implied_labels(self, array: np.ndarray, axis: int, dim: str, kept: Kept) -> Labels:
+        """The labels of an axis that has none: the fitted ones if it holds the fitted values, else the data's."""
+        dimension = self[dim]
+        fitted = kept.labels[axis]
+        if fitted is not None and dimension.is_indexed and np.array_equal(array, kept.values, equal_nan=True):
             return fitted
-        return given if given is not None and array.shape[axis] == len(given) else labels
+        if dimension.given is not None and array.shape[axis] == len(dimension.given):
+            return dimension.given
+        return self.labels[dim]
 
     def _taken(self, array: np.ndarray, own: Labels, axis: int, dim: str, where: str, kept: Kept | None) -> np.ndarray:
         """The entries of a dimension's labels: from the array, or from the fit for a label that no row now has."""
-        labels, given = self.labels[dim], self[dim].given
+        labels = self.labels[dim]
+        given = self[dim].given
         places = positions(labels, own)
-        fitted = None if kept is None else kept.labels[axis]
+        fitted = kept.labels[axis] if kept is not None and axis < len(kept.labels) else None
         if kept is not None and fitted is not None and given is not None:
             # A summary by a categorical column has NaN for the categories that no row has.
-            is_blank = np.isnan(array).all(tuple(each for each in range(array.ndim) if each != axis))
-            is_unused = ((places < 0) | np.isin(places, np.flatnonzero(is_blank))) & (positions(labels, given) < 0)
-            places = np.where(is_unused, len(own) + np.maximum(positions(labels, fitted), 0), places)
-            if np.delete(array.shape, axis).tolist() == np.delete(kept.values.shape, axis).tolist():
+            other_axes = tuple(each for each in range(array.ndim) if each != axis)
+            blanks = np.flatnonzero(np.isnan(array).all(other_axes))
+            has_no_value = (places < 0) | np.isin(places, blanks)
+            has_no_row = positions(labels, given) < 0
+            places_in_fit = np.maximum(positions(labels, fitted), 0)
+            places = np.where(has_no_value & has_no_row, len(own) + places_in_fit, places)
+            if np.array_equal(np.delete(array.shape, axis), np.delete(kept.values.shape, axis)):
                 array = np.concatenate([array, kept.values], axis)
-        if (lacking := (places < 0) | (places >= array.shape[axis])).any():
+        is_lacking = (places < 0) | (places >= array.shape[axis])
+        if is_lacking.any():
             raise ModelError(
-                f'{where}: its value lacks {some(quoted(labels[lacking]))} of "{dim}"; give one for every label, '
+                f'{where}: its value lacks {some(quoted(labels[is_lacking]))} of "{dim}"; give one for every label, '
                 "as in a Series with those labels"
             )
         return array.take(places, axis)
 
 
-def _may_be_row_numbers(name: Any, labels: Labels) -> bool:
-    """An unnamed index of integers is what sorting or filtering leaves of a table's row numbers."""
+def _has_all_of(labels: Labels, others: Labels) -> bool:
+    """Whether two lists have the same labels, in any order."""
+    return len(labels) == len(others) and bool((positions(labels, others) >= 0).all())
+
+
+def _may_be_row_numbers(name: Hashable, labels: Labels) -> bool:
+    """Whether an index is unnamed integers, which is what sorting or filtering leaves of a table's row numbers."""
     return name is None and kind_of(labels) == "numbers" and labels.dtype.kind in "iu"

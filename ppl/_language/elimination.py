@@ -1,14 +1,16 @@
-"""EliminationPlan the sum over discrete parameters, from which terms read which of their elements.
+"""Plan the sum over discrete parameters, from which terms read which of their elements.
 
 The elements of a site that some term reads together form a *unit*, whose joint values are its *states*. All the units
 of a site step through their states at once, so the cost is the states times the terms that read them. Sites are then
 summed out one after another, each when none of its units meets more than one unit of any other (variable elimination).
+
+A *scope* says, for some terms and by site, which unit each term reads, or −1 if it reads none.
 """
 
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,76 +18,95 @@ from ppl._graph import host
 from ppl._graph.dependence import Dependence, Read
 from ppl._graph.graph import Graph
 from ppl._language.interpreter import Site
+from ppl._language.reads import connected, numbered, ranks, slabs
+from ppl._utils.arrays import Numeric
 from ppl._utils.errors import ModelError, some
 
-MAX_STATES = 2**16  # of elements that are coupled
-MAX_CELLS = 2**27  # states times terms
-_JOINT_CELLS = 2**23  # that scoring may take, if sampling took fewer
-Scope = dict[str, np.ndarray]  # by site, the unit that each term reads, or −1
-Bounds = tuple[np.ndarray, np.ndarray]
+MAX_STATES = 2**16  # of elements that are coupled: 16 binary ones. Beyond that, a model wants another form, like an HMM
+MAX_CELLS = 2**27  # states times terms in one table, which is 1 GB
+_JOINT_CELLS = 2**23  # that scoring may take at each draw, if sampling took fewer: 64 MB
+
+Scope: TypeAlias = dict[str, np.ndarray]
+Bounds: TypeAlias = tuple[np.ndarray, np.ndarray]
+Group: TypeAlias = tuple[str, ...]  # sites that number their units alike, and are summed out together
 
 
-class Variable(NamedTuple):
-    low: np.ndarray  # these four broadcast to the site's shape
+class DiscreteVariable(NamedTuple):
+    """A discrete site, split into units. A state is a number with one digit for each element of a unit.
+
+    The four arrays broadcast to the site's shape.
+    """
+
+    low: np.ndarray
     high: np.ndarray
     unit: np.ndarray
-    rank: np.ndarray  # within its unit
+    rank: np.ndarray  # of an element within its unit, which is the place of its digit
     units: int
 
     @property
     def base(self) -> int:
+        """The most values that any element has."""
         return int(np.max(self.high - self.low, initial=0)) + 1
 
     @property
     def states(self) -> int:
-        return self.base ** min(int(self.rank.max(initial=0)) + 1, 64)
+        """How many states the largest unit has. Beyond 64 digits it only matters that they are too many."""
+        digits = int(self.rank.max(initial=0)) + 1
+        return self.base ** min(digits, 64)
 
-    def value(self, state: Any) -> Any:
-        """The value of each element. One state for all the units gives as small an array as will do."""
+    def value(self, state: Numeric) -> Any:
+        """The value of each element in a state. One state for all the units gives as small an array as will do."""
         digit = state // self.base**self.rank % self.base if self.rank.any() else state
-        return (self.low + digit).clip(max=self.high) if np.ptp(self.high - self.low) else self.low + digit
+        value = self.low + digit
+        has_short_ranges = np.ptp(self.high - self.low) > 0
+        return value.clip(max=self.high) if has_short_ranges else value
 
     def allowed(self) -> np.ndarray | None:
-        """Flags by state and unit, whether there is such a state; None if there always is."""
-        counts = np.ones((self.units, int(self.rank.max()) + 1), int)
+        """Flags by state and unit, for whether the unit has such a state; or None if every unit has every state."""
+        places = np.arange(int(self.rank.max()) + 1)
+        counts = np.ones((self.units, len(places)), int)  # of the values of each digit, by unit
         counts[self.unit, self.rank] = self.high - self.low + 1
         if (counts == self.base).all():
             return None
-        return (
-            np.arange(self.states)[:, None, None] // self.base ** np.arange(counts.shape[1]) % self.base < counts
-        ).all(-1)
+        digits = np.arange(self.states)[:, None, None] // self.base**places % self.base
+        return (digits < counts).all(-1)
 
 
 class EliminationPlan(NamedTuple):
-    variables: dict[str, Variable]
+    """How some discrete sites are summed out."""
+
+    variables: dict[str, DiscreteVariable]
     scopes: dict[str, Scope]  # of the sites that read any, in arrays that broadcast to their terms
-    order: list[tuple[str, ...]]  # the sites of a group number their units alike, and are summed out together
-    row_level: tuple[str, ...]  # those that have a value for each row of the likelihood
-    copied: tuple[str, ...]  # those of which each copy of a weighted row has a value of its own
-    largest: int  # the cells of a table
+    order: list[Group]
+    row_level: Group  # the sites that have a value for each row of the likelihood
+    copied: Group  # those of which each copy of a weighted row has a value of its own
+    largest: int  # the cells of the largest table
 
 
 class Reading:
-    """Which elements of the discrete sites each term reads. Elements are numbered through all the sites."""
+    """Which elements of the discrete sites each term reads, and the plans that follow from it.
+
+    Elements are numbered through all the sites. A *reader* is a site that has terms.
+
+    Attributes:
+        shapes: of each reader's terms.
+        bounds: the least and the greatest value of the elements of each discrete site.
+    """
 
     def __init__(self, graph: Graph, sites: Mapping[str, Site], names: Sequence[str]) -> None:
-        self.sites, self._outputs = sites, graph.outputs
-        dependence = Dependence(graph, [self._outputs[name].value for name in names])
-        starts = np.cumsum([0, *(math.prod(sites[name].shape) for name in names)])
-        self.elements = {n: np.arange(*starts[i : i + 2]).reshape(sites[n].shape) for i, n in enumerate(names)}
-        self.count = int(starts[-1])
-        self.shapes = {
-            n: graph.types[output.terms].shape for n, output in self._outputs.items() if output.terms is not None
-        }
-        self.reads: dict[str, dict[str, list[np.ndarray]]] = {}  # an element for each term, or −1
-        self.links: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {name: [] for name in names}
+        outputs = graph.outputs
+        dependence = Dependence(graph, [outputs[name].value for name in names])
+        self.sites = sites
+        self.shapes = {name: graph.types[each.terms].shape for name, each in outputs.items() if each.terms is not None}
+        self._elements, self._count = numbered({name: np.ones(sites[name].shape, bool) for name in names})
+        self._reads: dict[str, dict[str, list[np.ndarray]]] = {}  # by reader and site: an element for each term, or −1
+        self._links: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {name: [] for name in names}
         self._looked_up: set[str] = set()  # the sites that rows find by a code, and not by their own position
         for reader, name in itertools.product(self.shapes, names):
-            for read in dependence(self._outputs[reader].terms).get(self._outputs[name].value, ()):
-                self.reads.setdefault(reader, {}).setdefault(name, []).append(self._element(read, name, reader))
-                is_coded = (
-                    any(isinstance(place, np.ndarray) for place in read.axes[:1]) and len(self.elements[name]) > 1
-                )
+            for read in dependence(outputs[reader].terms).get(outputs[name].value, ()):
+                of_reader = self._reads.setdefault(reader, {})
+                of_reader.setdefault(name, []).append(self._element(read, name, reader))
+                is_coded = bool(read.axes) and isinstance(read.axes[0], np.ndarray) and sites[name].shape[0] > 1
                 if is_coded and sites[reader].is_likelihood and not sites[name].imputes:
                     self._looked_up.add(name)
         self.bounds: dict[str, Bounds] = {}
@@ -93,207 +114,259 @@ class Reading:
             self.bounds[name] = self._bounds(dependence, name)
 
     def _element(self, read: Read, name: str, reader: str) -> np.ndarray:
-        """A term that reads a whole axis stands for it by its first element, to which the rest are linked."""
-        table, places = self.elements[name], read.places(self.shapes[reader])
-        found = np.where(read.where, table[tuple(0 if place is None else place for place in places)], -1)
-        firsts = np.broadcast_to(table[tuple(slice(1 if place is None else None) for place in places)], table.shape)
-        if any(place is None for place in places):
-            is_read = np.isin(firsts, found)
-            self.links[name].append((table[is_read], firsts[is_read]))
-        return found.reshape((1,) * (len(self.shapes[reader]) - found.ndim) + found.shape)
+        """The element that each term reads, or −1. For a whole slab it is the first, to which the rest are linked."""
+        elements = self._elements[name]
+        start = elements.min() if elements.size else 0
+        of_term, of_element = slabs(read, self.shapes[reader], elements.shape)
+        if any(axis is None for axis in read.axes):
+            is_read = np.isin(of_element, of_term)
+            self._links[name].append((elements[is_read], start + of_element[is_read]))
+        return np.where(of_term >= 0, start + of_term, -1)
 
     def _bounds(self, dependence: Dependence, name: str) -> Bounds:
-        """A site's bounds, which may depend on single elements of earlier discrete sites, as a second change point does
-        on the first.
+        """The widest bounds of a site's elements.
+
+        They may depend on single elements of earlier discrete sites, as a second change point does on the first.
         """
-        variables, sources = self._outputs[name].bounds, {self._outputs[other].value: other for other in self.bounds}
-        part = dependence.graph.only(variables).cut([*sources, *dependence.graph.inputs])
-        reads = [each for variable in variables for each in dependence(variable).values()]
-        if not sources.keys() >= set(part.inputs) or any(
-            len(r) > 1 or any(a is None for a in r[0].axes) for r in reads
-        ):
+        graph = dependence.graph
+        variables = graph.outputs[name].bounds
+        earlier = {graph.outputs[other].value: other for other in self.bounds}
+        part = graph.only(variables).cut([*earlier, *graph.inputs])
+        by_source = [reads for variable in variables for reads in dependence(variable).values()]
+        reads_several = any(len(reads) > 1 or any(axis is None for axis in reads[0].axes) for reads in by_source)
+        if reads_several or not earlier.keys() >= set(part.inputs):
             raise ModelError(
                 f"{self.sites[name].where}: the bounds of a discrete parameter must be known, so that its values "
                 "can be listed; give it fixed bounds, and rule values out with ppl.factor"
             )
-        ranges = [(self.bounds[sources[variable]], self.sites[sources[variable]].shape) for variable in part.inputs]
-        values = [
-            [np.broadcast_to(np.minimum(low + step, high), shape) for step in range(np.max(high - low) + 1)]
-            for (low, high), shape in ranges
-        ]
-        lows, highs = zip(*(host.evaluate(part, each) for each in itertools.product(*values)), strict=True)
+        choices = [self._every_value(earlier[variable]) for variable in part.inputs]
+        lows, highs = zip(*(host.evaluate(part, values) for values in itertools.product(*choices)), strict=True)
         return np.min(lows, 0).astype(int), np.max(highs, 0).astype(int)
 
-    def variables(self, names: Collection[str]) -> dict[str, Variable]:
-        """The variables for sites that are to share their units."""
-        from scipy import sparse
-        from scipy.sparse.csgraph import connected_components
+    def _every_value(self, name: str) -> list[np.ndarray]:
+        """Values of a whole site, among which each element takes each value of its range."""
+        low, high = self.bounds[name]
+        steps = range(np.max(high - low) + 1)
+        return [np.broadcast_to(np.minimum(low + step, high), self.sites[name].shape) for step in steps]
 
-        links = [link for name in names for link in self.links[name]]
-        for reads in self.reads.values():
-            found = np.broadcast_arrays(*(each for name in names for each in reads.get(name, ())))
-            links += [(each[each >= 0], np.max(found, 0)[each >= 0]) for each in found if len(found) > 1]
-        ends = tuple(np.concatenate([np.zeros(0, int), *(link[end] for link in links)]) for end in (0, 1))
-        labels = connected_components(sparse.coo_array((np.ones(len(ends[0])), ends), (self.count,) * 2), False)[1]
-        used = np.unique(np.concatenate([labels[self.elements[name]].ravel() for name in names]))
+    def _variables(self, names: Collection[str]) -> dict[str, DiscreteVariable]:
+        """Split into units some sites that are to share them. Elements that one term reads are in one unit."""
+        links = [(np.zeros(0, int), np.zeros(0, int))]
+        for name in names:
+            links += self._links[name]
+        for reads in self._reads.values():
+            elements = np.broadcast_arrays(*(each for name in names for each in reads.get(name, ())))
+            if len(elements) > 1:
+                last = np.max(elements, 0)
+                links += [(each[each >= 0], last[each >= 0]) for each in elements]
+        starts, ends = map(np.concatenate, zip(*links, strict=True))
+        components = connected(starts, ends, self._count)
+        used = np.unique(np.concatenate([components[self._elements[name]].ravel() for name in names]))
+        variables = {}
+        for name in names:
+            unit = np.asarray(np.searchsorted(used, components[self._elements[name]]))
+            rank = ranks(unit.ravel()).reshape(unit.shape)
+            variables[name] = DiscreteVariable(*self.bounds[name], unit, rank, len(used))
+        return variables
 
-        def variable(name: str) -> Variable:
-            unit = np.searchsorted(used, labels[self.elements[name]])
-            order, rank = np.argsort(unit, None, "stable"), np.empty(unit.size, int)
-            rank[order] = np.arange(unit.size) - np.searchsorted(unit.ravel()[order], unit.ravel()[order])
-            return Variable(*self.bounds[name], np.asarray(unit), rank.reshape(unit.shape), len(used))
+    def _scopes(self, variables: Mapping[str, DiscreteVariable]) -> dict[str, Scope]:
+        """The scope of each site that reads any of these variables."""
+        scopes: dict[str, Scope] = {}
+        for reader, reads in self._reads.items():
+            for name in (name for name in reads if name in variables):
+                element = _any_of(reads[name])
+                place = np.maximum(element - self._elements[name].min(), 0)
+                scopes.setdefault(reader, {})[name] = np.where(element < 0, -1, variables[name].unit.ravel()[place])
+        return scopes
 
-        return {name: variable(name) for name in names}
-
-    def scopes(self, variables: Mapping[str, Variable]) -> dict[str, Scope]:
-        def units(name: str, reads: list[np.ndarray]) -> np.ndarray:
-            element = np.max(np.broadcast_arrays(*reads), 0)
-            return np.where(
-                element < 0, -1, variables[name].unit.ravel()[np.maximum(element - self.elements[name].min(), 0)]
-            )
-
-        scopes = {
-            r: {n: units(n, each) for n, each in reads.items() if n in variables} for r, reads in self.reads.items()
-        }
-        return {reader: scope for reader, scope in scopes.items() if scope}
+    def _units_by_term(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        """By reader, the unit that each term reads of some sites that share their units, or −1."""
+        scopes = self._scopes(self._variables(names))
+        return {name: np.broadcast_to(_any_of(scope.values()), self.shapes[name]) for name, scope in scopes.items()}
 
     def _units_read(self, names: Collection[str]) -> Iterator[np.ndarray]:
-        """The units read by the events of each likelihood."""
-        for reader, scope in self.scopes(self.variables(names)).items():
-            if (site := self.sites[reader]).is_likelihood:
-                units = np.broadcast_to(np.max(np.broadcast_arrays(*scope.values()), 0), self.shapes[reader])
-                yield units[(units >= 0) & (True if site.missing is None else ~site.missing)]
+        """For each likelihood, the units that its observed events read."""
+        for reader, units in self._units_by_term(names).items():
+            site = self.sites[reader]
+            if site.is_likelihood:
+                is_observed = True if site.missing is None else ~site.missing
+                yield units[(units >= 0) & is_observed]
 
-    def are_apart(self, names: Collection[str]) -> bool:
+    def _are_apart(self, names: Collection[str]) -> bool:
         """Whether no unit of theirs is read by two events of one likelihood."""
         return all(len(np.unique(units)) == len(units) for units in self._units_read(names))
 
     def _is_row_level(self, name: str) -> bool:
+        """Whether a site has a value for each row, and not for each group of rows. A scalar is no row's own."""
         if self.sites[name].is_grouped or name in self._looked_up:
             return False
-        least = 1 if self.sites[name].shape else 2
-        return self.are_apart([name]) and any(len(units) >= least for units in self._units_read([name]))
+        least_rows = 1 if self.sites[name].shape else 2
+        return self._are_apart([name]) and any(len(units) >= least_rows for units in self._units_read([name]))
 
     def _are_copied(self, names: Collection[str]) -> bool:
         """Whether each unit is read within one row of a weighted table, whose events then share their weight."""
-        scopes = self.scopes(self.variables(names))
-        if not (weighted := [reader for reader in scopes if self.sites[reader].weights is not None]):
+        by_reader = self._units_by_term(names)
+        weighted = [reader for reader in by_reader if self.sites[reader].weights is not None]
+        has_scalars = not all(self.sites[name].shape for name in names) or not all(map(self.shapes.get, weighted))
+        if not weighted or has_scalars:
             return False
-        for reader in (reader for reader in scopes if self.sites[reader].is_likelihood and self.shapes[reader]):
-            units = np.broadcast_to(np.max(np.broadcast_arrays(*scopes[reader].values()), 0), self.shapes[reader])
-            rows, weights = np.nonzero(units >= 0)[0], self.sites[reader].weights
-            is_apart = len(np.unique(units[units >= 0] * len(units) + rows)) == len(np.unique(units[units >= 0]))
-            table = np.zeros((1, 1)) if weights is None else weights.reshape(len(units), -1)
-            if not is_apart or ((table != table.max(1, keepdims=True)) & (table > 0)).any():
+        for reader, units in by_reader.items():
+            site = self.sites[reader]
+            if not site.is_likelihood or not units.ndim:
+                continue
+            read = units[units >= 0]
+            rows = np.nonzero(units >= 0)[0]
+            if len(np.unique(read * len(units) + rows)) > len(np.unique(read)):  # some unit is read in two rows
                 return False
-        return all(self.sites[name].shape for name in names) and all(self.shapes[reader] for reader in weighted)
+            if site.weights is not None:
+                by_row = site.weights.reshape(len(units), -1)
+                if ((by_row > 0) & (by_row < by_row.max(1, keepdims=True))).any():
+                    return False
+        return True
 
     def _is_copied(self, name: str) -> bool:
-        """A value belongs to its group, however many rows read it."""
+        """Whether each copy of a weighted row has a value of its own. A group's value is shared, even by one row."""
         if self.sites[name].is_grouped or not self._are_copied([name]):
             return False
-        readers = [self.sites[reader] for reader, reads in self.reads.items() if name in reads]
-        if name in self._looked_up and any(site.has_copies for site in readers):
+        if name not in self._looked_up:
+            return True
+        if any(self.sites[reader].has_copies for reader, reads in self._reads.items() if name in reads):
             raise ModelError(
                 f"{self.sites[name].where} is looked up by weighted rows, one for each of its values, so the copies of "
                 "a row may share a value or each have their own; for a group's value give it dims= from ppl.index, and "
                 "for a row's own give it one entry for each row, with no lookup"
             )
-        return name not in self._looked_up
+        return False
 
     def together(self, names: Sequence[str]) -> EliminationPlan:
         """The plan for sites that are summed out as one, given the others."""
-        variables = self.variables(names)
-        return EliminationPlan(variables, self.scopes(variables), [tuple(names)], tuple(names), tuple(names), 0)
+        group = tuple(names)
+        variables = self._variables(group)
+        return EliminationPlan(variables, self._scopes(variables), [group], row_level=group, copied=group, largest=0)
 
     def jointly(self, plan: EliminationPlan) -> EliminationPlan | None:
-        """A plan for all of a plan's sites as one; or if that is too large, given those whose one unit ties the rest
-        together.
+        """A plan that sums out all of another plan's sites as one, for scoring.
 
-        None if that is too large as well, or if the copies of a weighted row have values of their own.
+        If that is too large, it leaves out the sites whose one unit ties the rest together. It is None if that is too
+        large as well, or if the copies of a weighted row have values of their own.
         """
-        local = [name for name, each in plan.variables.items() if each.units > 1]
-        for names in filter(None, (list(plan.variables), local)):
-            joint = self.together(names)._replace(copied=())
-            states = math.prod(each.states for each in joint.variables.values())
+        with_several_units = [name for name, variable in plan.variables.items() if variable.units > 1]
+        for names in filter(None, (list(plan.variables), with_several_units)):
+            joint = self.together(names)
+            states = math.prod(variable.states for variable in joint.variables.values())
             cells = states * max(math.prod(self.shapes[reader]) for reader in joint.scopes)
             has_copies = plan.copied and any(self.sites[reader].weights is not None for reader in joint.scopes)
             if cells <= max(_JOINT_CELLS, plan.largest) and not has_copies:
-                return joint._replace(largest=cells)
+                return joint._replace(copied=(), largest=cells)
         return None
 
     def plan(self, names: Sequence[str]) -> EliminationPlan:
+        """The plan for summing out these sites: one by one where that can be done, and otherwise all as one."""
         row_level = tuple(name for name in names if self._is_row_level(name))
-        row_level = row_level if len(row_level) < 2 or self.are_apart(row_level) else ()
+        if len(row_level) > 1 and not self._are_apart(row_level):
+            row_level = ()
         copied = tuple(name for name in names if name in row_level or self._is_copied(name))
-        copied = copied if copied == row_level or self._are_copied(copied) else row_level
-        singly = [*([copied] if copied else []), *((name,) for name in names if name not in copied)]
-        for groups in singly, [tuple(names)]:
-            variables = {name: each for group in groups for name, each in self.variables(group).items()}
-            scopes = self.scopes(variables)
-            if found := self._ordered(groups, variables, scopes, first=copied if groups is singly else ()):
-                return EliminationPlan(variables, scopes, found[0], row_level, copied, found[1])
-        raise AssertionError("sites that share their units can always be summed out")
+        if copied != row_level and not self._are_copied(copied):
+            copied = row_level
 
-    def _ordered(
-        self,
-        groups: list[tuple[str, ...]],
-        variables: Mapping[str, Variable],
-        by_site: Mapping[str, Scope],
-        first: tuple[str, ...],
-    ) -> tuple[list[tuple[str, ...]], int] | None:
-        def cells(names: Iterable[str], count: int) -> int:
-            return math.prod(variables[name].states for name in names) * count
-
-        tables = [(list(scope), math.prod(self.shapes[reader])) for reader, scope in by_site.items()]
-        scopes = [part for scope in by_site.values() for _, part in by_pattern(flat(scope))]
-        order, left = list[tuple[str, ...]](), list(groups)
-        while left:
-            options = {group: neighbours(group, scopes, variables[group[0]].units) for group in left}
-            able = {g: met for g, met in options.items() if met is not None and (order or not first or g == first)}
-            if not able:
+        def planned(groups: list[Group], first: Group) -> EliminationPlan | None:
+            variables = {name: each for group in groups for name, each in self._variables(group).items()}
+            scopes = self._scopes(variables)
+            steps = _elimination_steps(groups, variables, scopes, first)
+            if steps is None:
                 return None
-            group = min(able, key=lambda group: cells([*group, *able[group]], variables[group[0]].units))
-            tables.append(([*group, *able[group]], variables[group[0]].units))
-            scopes = [s for s in scopes if s.keys().isdisjoint(group)] + [part for _, part in by_pattern(able[group])]
-            order.append(group)
-            left.remove(group)
-        for names, count in tables:
-            is_coupled = len(names) > 1 or variables[names[0]].rank.any()
-            if (is_coupled and cells(names, 1) > MAX_STATES) or cells(names, count) > MAX_CELLS:
-                raise ModelError(
-                    f"{some(self.sites[name].where for name in names)}: summing out would take over "
-                    f"{MAX_STATES:,} joint values, or over {MAX_CELLS:,} terms in all, since terms read several of its "
-                    "elements together or it has many values. Write a chain as an HMM, and a choice among many "
-                    "predictors with a continuous prior such as the horseshoe; narrow a count with Truncated"
-                )
-        return order, max(itertools.starmap(cells, tables), default=1)
+            tables = [(list(scope), math.prod(self.shapes[reader])) for reader, scope in scopes.items()]
+            tables += [([*group, *met], variables[group[0]].units) for group, met in steps.items()]
+            largest = max((self._checked_cells(variables, *table) for table in tables), default=1)
+            return EliminationPlan(variables, scopes, list(steps), row_level, copied, largest)
+
+        # A row's own values go first, since its weight applies to their sum.
+        groups = [copied] if copied else []
+        groups += [(name,) for name in names if name not in copied]
+        plan = planned(groups, first=copied) or planned([tuple(names)], first=())
+        assert plan is not None, "sites that share their units can always be summed out"
+        return plan
+
+    def _checked_cells(self, variables: Mapping[str, DiscreteVariable], names: list[str], count: int) -> int:
+        """The size of a table of so many terms at every state of these sites. One that is too large is refused."""
+        states = _states(variables, names)
+        is_coupled = len(names) > 1 or variables[names[0]].rank.any()
+        if (is_coupled and states > MAX_STATES) or states * count > MAX_CELLS:
+            raise ModelError(
+                f"{some(self.sites[name].where for name in names)}: summing out would take over "
+                f"{MAX_STATES:,} joint values, or over {MAX_CELLS:,} terms in all, since terms read several of its "
+                "elements together or it has many values. Write a chain as an HMM, and a choice among many "
+                "predictors with a continuous prior such as the horseshoe; narrow a count with Truncated"
+            )
+        return states * count
+
+
+def _states(variables: Mapping[str, DiscreteVariable], names: Iterable[str]) -> int:
+    return math.prod(variables[name].states for name in names)
+
+
+def _any_of(numbers: Iterable[np.ndarray]) -> np.ndarray:
+    """For each term, one of several numbers that is not −1, if it has one."""
+    return np.max(np.broadcast_arrays(*numbers), 0)
+
+
+def _elimination_steps(
+    groups: list[Group], variables: Mapping[str, DiscreteVariable], by_reader: Mapping[str, Scope], first: Group
+) -> dict[Group, Scope] | None:
+    """The groups in the order in which to sum them out, each with its `neighbours` then; or None if there is none.
+
+    After any group that must be `first`, each step takes the one whose table is the smallest.
+    """
+    scopes = [part for scope in by_reader.values() for _, part in by_pattern(flat(scope))]
+    steps: dict[Group, Scope] = {}
+    while len(steps) < len(groups):
+        candidates = [first] if first and not steps else [group for group in groups if group not in steps]
+        options = []
+        for group in candidates:
+            units = variables[group[0]].units
+            met = neighbours(group, scopes, units)
+            if met is not None:
+                options.append((units * _states(variables, [*group, *met]), group, met))
+        if not options:
+            return None
+        _, group, met = min(options, key=lambda option: option[0])
+        steps[group] = met
+        # The terms that read the group give way to one for each of its units, which reads the neighbours.
+        scopes = [scope for scope in scopes if scope.keys().isdisjoint(group)]
+        scopes += [part for _, part in by_pattern(met)]
+    return steps
 
 
 def flat(scope: Scope) -> Scope:
-    return dict(zip(scope, (each.ravel() for each in np.broadcast_arrays(*scope.values())), strict=True))
+    """A scope with its terms in one vector."""
+    return {name: units.ravel() for name, units in zip(scope, np.broadcast_arrays(*scope.values()), strict=True)}
 
 
-def by_pattern(scope: Scope) -> list[tuple[Any, Scope]]:
-    """The terms, grouped by which of the sites they read at all."""
+def by_pattern(scope: Scope) -> list[tuple[slice | np.ndarray, Scope]]:
+    """The terms of a flat scope, grouped by which sites they read at all: their places, and their scope."""
     if all((units >= 0).all() for units in scope.values()):
         return [(slice(None), scope)]
-    patterns = sum((units >= 0).astype(int) << place for place, units in enumerate(scope.values()))
-    groups = (np.flatnonzero(patterns == pattern) for pattern in np.unique(patterns))
-    return [(terms, {name: units[terms] for name, units in scope.items() if units[terms[0]] >= 0}) for terms in groups]
+    patterns = sum((units >= 0).astype(int) << bit for bit, units in enumerate(scope.values()))
+    parts: list[tuple[slice | np.ndarray, Scope]] = []
+    for pattern in np.unique(patterns):
+        terms = np.flatnonzero(patterns == pattern)
+        parts.append((terms, {name: units[terms] for name, units in scope.items() if units[terms[0]] >= 0}))
+    return parts
 
 
 def units_of(group: Collection[str], scope: Scope) -> Any:
-    """None if the scope has none of the group."""
+    """The unit of a group that each term reads, or None if the scope has none of the group's sites."""
     return next((scope[name] for name in group if name in scope), None)
 
 
 def neighbours(group: Collection[str], scopes: Sequence[Scope], count: int) -> Scope | None:
-    """The unit of each other site that each of the group's meets, or None if one meets several."""
-    pairs = [(units, s) for s in scopes if (units := units_of(group, s)) is not None]
+    """By other site, the unit that each of a group's `count` units meets in some term; or None if one meets several."""
+    meetings = []
+    for scope in scopes:
+        own = units_of(group, scope)
+        if own is not None:
+            meetings += [(name, own, theirs) for name, theirs in scope.items() if name not in group]
     met: Scope = {}
-    for units, scope in pairs:
-        for name in (name for name in scope if name not in group):
-            met.setdefault(name, np.full(count, -1))[units] = scope[name]
-    is_single = all((met[name][units] == scope[name]).all() for units, scope in pairs for name in scope if name in met)
-    return met if is_single else None
+    for name, own, theirs in meetings:
+        met.setdefault(name, np.full(count, -1))[own] = theirs
+    return met if all((met[name][own] == theirs).all() for name, own, theirs in meetings) else None

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ppl._graph import host
 from ppl._language.layout import Layout
 
-_MOVES = (*host.MOVES, "broadcast_in_dim", "convert_element_type", "name")
+_MOVES = (*host.MOVES, "broadcast_in_dim", "convert_element_type", "name")  # equations that change no value
 _PRODUCTS = ("mul", "div", "dot_general")
 
 
@@ -16,23 +16,32 @@ def has_learnt_prior(layout: Layout, name: str, scales: Collection[str]) -> bool
         return False
     graph = layout.graph
     parameters = {graph.outputs[each].value: each for each in layout.of_kind("param")}
-    if layout.dependence.sources_of(graph.outputs[name].arguments) & parameters.keys():
+
+    def parameters_read_by(variables: list[int]) -> set[str]:
+        return {parameters[source] for source in layout.dependence.sources_of(variables) if source in parameters}
+
+    if parameters_read_by(graph.outputs[name].arguments):
         return True
-    moved = {graph.outputs[name].value}
-    for equation in (equation for equation in graph.equations if not moved.isdisjoint(equation.inputs)):
+    copies = {graph.outputs[name].value}  # the parameter as it is, rearranged, or multiplied by data
+    for equation in graph.equations:
+        if copies.isdisjoint(equation.inputs):
+            continue
         if equation.name in _MOVES:
-            moved.update(equation.outputs)
+            copies.update(equation.outputs)
         elif equation.name in _PRODUCTS:
-            read = layout.dependence.sources_of([variable for variable in equation.inputs if variable not in moved])
-            factors = {parameters[variable] for variable in read & parameters.keys()}
-            if factors and factors.issubset(scales):
+            factors = parameters_read_by([variable for variable in equation.inputs if variable not in copies])
+            if not factors:
+                copies.update(equation.outputs)
+            elif factors.issubset(scales):
                 return True
-            moved.update(() if factors else equation.outputs)
     return False
 
 
 def is_effect(layout: Layout, name: str) -> bool:
-    """Whether a parameter lies below the top of a hierarchy. The scales of real effects are fewer, and constrained."""
+    """Whether a parameter lies below the top of a hierarchy.
+
+    Only one on the whole line can be so by being multiplied, and then by a parameter that is smaller and constrained.
+    """
     sizes = {each: math.prod(site.shape) for each, site in layout.of_kind("param").items()}
     scales = [each for each in sizes if sizes[each] < sizes[name] and each not in layout.unconstrained]
     return has_learnt_prior(layout, name, scales if name in layout.unconstrained else ())

@@ -1,75 +1,79 @@
 """The missing entries of an outcome as a parameter. Its prior is the outcome's own density, so it adds none."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ppl._language.dimensions import Dimension, Dimensions
 from ppl._language.interpreter import Site
-from ppl._utils.arrays import Numbers, Shape, namespace
+from ppl._utils.arrays import Numbers, Shape, Tensor, namespace
 from ppl._utils.errors import ModelError
 from ppl._utils.labels import as_labels
 from ppl.distributions import Distribution
 from ppl.distributions._series import Walks
-from ppl.distributions._supports import Integers, Interval
+from ppl.distributions._supports import Integers, Interval, Value
 from ppl.distributions._vector_supports import entry_support
 
 
 class Imputed(Distribution):
-    """The prior of missing entries, whose values are single entries where the support allows that, and otherwise whole
-    events.
+    """A flat prior over the gaps of an outcome, within its support.
+
+    A gap is a single entry where the support allows that, and otherwise a whole event. Gaps lie along the first axis.
     """
 
-    def __init__(self, site: Site) -> None:
-        dist, self._site = site.distribution, site
+    def __init__(self, outcome: Site) -> None:
+        dist = outcome.distribution
         support = entry_support(dist.support) or dist.support
-        if (
-            (dist._has_atoms and not support.is_discrete)
-            or isinstance(support, Walks)
-            or (support.event_ndim and site.missing_mask is not None)
-        ):
+        is_discrete_in_part = dist._has_atoms and not support.is_discrete
+        has_partial_events = support.event_ndim and outcome.missing_mask is not None
+        if is_discrete_in_part or has_partial_events or isinstance(support, Walks):
             raise ModelError(
-                f"{site.where}: the gaps of {dist!r} cannot be imputed, as they have no density of their own; "
+                f"{outcome.where}: the gaps of {dist!r} cannot be imputed, as they have no density of their own; "
                 "impute the quantity that it is made from, or drop those rows"
             )
-        ndim = len(site.shape) - support.event_ndim
-        self.flags = site.absent.all(tuple(range(ndim, len(site.shape))))
-        self.batch_shape, self.event_shape = (int(self.flags.sum()),), site.shape[ndim:]
-        bounds = [self._at_missing(bound) if np.ndim(bound) else bound for bound in (support.low, support.high)]
-        is_by_row = not support.event_ndim and any(map(np.ndim, bounds))
-        self.support = (Integers if support.is_discrete else Interval)(*bounds) if is_by_row else support
+        self._outcome = outcome
+        self._is_gap = outcome.absent.all(support._axes)
+        self.batch_shape = (int(self._is_gap.sum()),)
+        self.event_shape = outcome.shape[self._is_gap.ndim :]
+        self.support = support
+        bounds = [support.low, support.high]
+        if not support.event_ndim and any(map(np.ndim, bounds)):  # each gap has the bounds of its own row
+            kind = Integers if support.is_discrete else Interval
+            self.support = kind(*(self._at_gaps(bound) if np.ndim(bound) else bound for bound in bounds))
 
     def __repr__(self) -> str:
-        return repr(self._site.distribution)
+        return repr(self._outcome.distribution)
 
-    def _at_missing(self, array: Any) -> Any:
-        return namespace(array).broadcast_to(array, self._site.shape)[
-            np.nonzero(self.flags) if self.flags.ndim else None
-        ]
+    def _at_gaps(self, array: Tensor) -> Tensor:
+        """The entries at the gaps, of an array that broadcasts to the outcome's shape."""
+        whole = namespace(array).broadcast_to(array, self._outcome.shape)
+        return whole[np.nonzero(self._is_gap)] if self._is_gap.ndim else whole[None]
 
     def logpdf(self, x: Numbers) -> Array:
         return jnp.where(self.support.contains(jnp.asarray(x, float)), 0.0, -jnp.inf)
 
-    def _logpdf_at(self, value: Any) -> Array:
+    def _logpdf_at(self, value: Value) -> Array:
         return jnp.zeros(self.batch_shape)
 
     def _draws(self, key: Array, batch: Shape) -> Array:
-        dist, missing_mask = self._site.distribution, self._site.absent
-        dist._check_missing(missing_mask)
-        return self._at_missing(dist._draw_missing(key, self._site.filled, missing_mask))
+        """The gaps, drawn from the outcome's distribution given its other entries."""
+        outcome = self._outcome
+        outcome.distribution._check_missing(outcome.absent)
+        return jnp.asarray(self._at_gaps(outcome.distribution._draw_missing(key, outcome.filled, outcome.absent)))
 
     def completed(self, values: Array) -> Array:
-        """The outcome with these in its gaps. A lookup, unlike a scatter, shows which entry reads which."""
-        places = np.maximum(np.cumsum(self.flags) - 1, 0).reshape(self.flags.shape)
-        data = np.nan_to_num(self._site.value).astype(int if self.support.is_discrete else float)
-        return jnp.where(self._site.absent, values[places], data)
+        """The outcome with these values in its gaps."""
+        # A lookup, unlike a scatter, lets the analysis of dependence see which entry reads which.
+        latest_gap = np.maximum(np.cumsum(self._is_gap) - 1, 0).reshape(self._is_gap.shape)
+        data = np.nan_to_num(self._outcome.value).astype(int if self.support.is_discrete else float)
+        return jnp.where(self._outcome.absent, values[latest_gap], data)
 
     def dimension(self, dimensions: Dimensions) -> Dimension:
-        """Labelled as the rows are, or by their numbers. The label of an entry of a table is that of a pair."""
-        own = [dimensions[dim].labels for dim in self._site.dims] if self._site.dims else [None] * len(self._site.shape)
-        places = np.nonzero(np.atleast_1d(self.flags))
-        labels = [each if known is None else known[each] for known, each in zip(own or [None], places, strict=False)]
-        entries = labels[0] if len(labels) == 1 else list(zip(*labels, strict=True))
-        return Dimension(len(places[0]), as_labels(entries, self._site.where))
+        """The dimension of the gaps. Each has its row's label or number; in a table, a tuple of one for each axis."""
+        dims = self._outcome.dims
+        by_axis = []
+        for axis, places in enumerate(np.nonzero(np.atleast_1d(self._is_gap))):
+            labels = dimensions[dims[axis]].labels if dims else None
+            by_axis.append(places if labels is None else labels[places])
+        entries = by_axis[0] if len(by_axis) == 1 else list(zip(*by_axis, strict=True))
+        return Dimension(self.batch_shape[0], as_labels(entries, self._outcome.where))

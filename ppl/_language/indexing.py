@@ -4,9 +4,10 @@ It goes by the values that the data gives the index, or that parameters can give
 One whose result is thrown away, as by `jnp.where`, is allowed.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,131 +16,170 @@ from ppl._graph import host
 from ppl._graph.graph import Equation, Graph, trace
 from ppl._language.lookups import LOOPS, has_lookups, lookups, out_of_range
 from ppl._language.loop_indexing import LoopRun
+from ppl._utils.arrays import PyTree
 from ppl._utils.errors import ModelError, at, first
 
 _FAR = 1e6  # for a parameter on the whole line: beyond the length of an array that it could index
 _NEAR_END = 15  # in a logit or a logarithm: within 1e-6 of a bound, which single precision still tells from it
 
 
-def check_indices(graph: Graph, among: Sequence[Equation] | None = None) -> None:
-    """Check the lookups of a graph, or just those of some of its equations."""
-    known, names = host.Known(graph), dict[int, str]()  # the parameter that each variable came from
-    for equation in graph.equations:
-        name = next((names[variable] for variable in equation.inputs if variable in names), None)
-        if name := equation.params["name"] if equation.name == "name" else name:
-            names.update(dict.fromkeys(equation.outputs, name))
-        if among is not None and not any(equation is each for each in among):
-            continue
-        if equation.name in LOOPS and has_lookups(equation):
-            _check_loop(graph, equation, known, name)
-        for variable, size in lookups(graph, equation):
-            if (index := known(variable)) is None or not (wrong := out_of_range(index, size)).any():
-                continue
-            if not _is_masked(graph, equation, wrong):
-                raise _refusal(
-                    index, size, names.get(equation.inputs[0]), is_update=equation.name.startswith("scatter")
-                )
+class _BadIndex(NamedTuple):
+    """An index that leaves its array, in the words of a refusal."""
+
+    finding: str
+    advice: str
+
+
+def check_indices(graph: Graph, given: Mapping[int, np.ndarray] | None = None) -> None:
+    """Refuse a graph in which a known index leaves its array. Some of its inputs may be `given` values."""
+    if bad := _first_bad_index(_with_constants(graph, given or {}), graph.equations):
+        raise ModelError(f"{bad.finding}. {bad.advice}")
 
 
 def check_computed_indices(graph: Graph, inputs: Mapping[str, int], unbounded: Collection[str]) -> None:
     """Refuse an index that is worked out from these parameters, if it leaves its array at the ends of their range."""
     inputs = {name: variable for name, variable in inputs.items() if variable in graph.inputs}
     live = graph.depending_on(inputs.values())
-    picking = [equation for equation in graph.equations if _may_pick_by(graph, equation, live)]
-    if not picking:
+    suspects = [equation for equation in graph.equations if _may_pick_by(graph, equation, live)]
+    if not suspects:
         return
     generator = np.random.default_rng(0)
-    for ends in ([-1], [1], [-1, 1], [-1, 1]):
+    for sides in ([-1], [1], [-1, 1], [-1, 1]):  # every element low, every element high, and twice each at random
         point = {}
         for name, variable in inputs.items():
-            kind = graph.types[variable]
-            point[variable] = generator.choice(ends, kind.shape).astype(kind.dtype) * (
-                _FAR if name in unbounded else _NEAR_END
-            )
-        others = [variable for variable in graph.inputs if variable not in point]
-        try:
-            check_indices(replace(graph, inputs=others, constants=graph.constants | point), picking)
-        except ModelError as error:
+            array_type = graph.types[variable]
+            distance = _FAR if name in unbounded else _NEAR_END
+            point[variable] = distance * generator.choice(sides, array_type.shape).astype(array_type.dtype)
+        if bad := _first_bad_index(_with_constants(graph, point), suspects):
             raise ModelError(
                 "an index that is worked out from a parameter can leave its array, where JAX would take another "
-                f"entry in silence: at the end of that parameter's range, {str(error).partition('. ')[0]}. Give the "
+                f"entry in silence: at the end of that parameter's range, {bad.finding}. Give the "
                 "parameter a prior with bounds, or say what is meant there with jnp.clip(index, 0, size - 1)"
-            ) from None
+            )
+
+
+def _with_constants(graph: Graph, values: Mapping[int, np.ndarray]) -> Graph:
+    """The graph with some of its inputs held at these values."""
+    inputs = [variable for variable in graph.inputs if variable not in values]
+    return replace(graph, inputs=inputs, constants={**graph.constants, **values})
 
 
 def _may_pick_by(graph: Graph, equation: Equation, live: set[int]) -> bool:
-    """Whether an equation has a lookup whose index may be one of these variables, or be rounded from them."""
+    """Whether an equation has a lookup whose index is one of these variables, or within a scan is made from one."""
     if equation.name != "scan":
-        return any(variable in live for variable, _ in lookups(graph, equation))
+        return any(index in live for index, _ in lookups(graph, equation))
     body = Graph.of(equation.params["jaxpr"])
-    inner = body.depending_on(own for own, outer in zip(body.inputs, equation.inputs, strict=True) if outer in live)
-    return any(variable in inner for each in body.equations for variable, _ in lookups(body, each))
+    live_inputs = [own for own, outer in zip(body.inputs, equation.inputs, strict=True) if outer in live]
+    live_within = body.depending_on(live_inputs)
+    return any(index in live_within for inner in body.equations for index, _ in lookups(body, inner))
+
+
+def _first_bad_index(graph: Graph, equations: Sequence[Equation]) -> _BadIndex | None:
+    """The first index of these equations that leaves its array, to an effect on the graph's outputs."""
+    known = host.Known(graph)
+    for equation in equations:
+        if equation.name in LOOPS and has_lookups(equation) and (bad := _bad_index_in_loop(graph, equation, known)):
+            return bad
+        for variable, size in lookups(graph, equation):
+            index = known(variable)
+            if index is None:
+                continue
+            is_wrong = np.asarray(out_of_range(index, size))
+            if is_wrong.any() and not _is_masked(graph, equation, is_wrong):
+                array = _array_name(graph, equation.inputs[:1])
+                return _described(array, index, size, is_update=equation.name.startswith("scatter"))
+    return None
+
+
+def _is_masked(graph: Graph, lookup: Equation, is_wrong: np.ndarray) -> bool:
+    """Whether the wrong indices add only zeros, or fetch what is thrown away: `jnp.where(code >= 0, a[code], 0)`."""
+    point = _some_point(graph)
+    if lookup.name not in ("gather", "scatter-add") or point is None:
+        return False
+    rows = graph.types[lookup.inputs[1]].shape[:-1]
+    if is_wrong.size != math.prod(rows):
+        return False
+    window_axes = lookup.params["dimension_numbers"][0]  # those of the slice that each index fetches or adds
+    flags = np.expand_dims(is_wrong.reshape(rows), window_axes)
+    if lookup.name == "scatter-add":
+        updates = host.evaluate(graph.only(lookup.inputs[2]), point)
+        return not np.where(flags, updates, 0).any()
+
+    def shifted_lookup(shift: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+        return host.apply(lookup, *operands) + shift
+
+    if not _changes_outputs(graph, point, lookup, shifted_lookup, ~flags):
+        return False  # the right indices have no effect either, so this point shows nothing
+    return not _changes_outputs(graph, point, lookup, shifted_lookup, flags)
+
+
+def _bad_index_in_loop(graph: Graph, loop: Equation, known: host.Known) -> _BadIndex | None:
+    operands = list(map(known, loop.inputs))
+    search = trace(lambda operands: LoopRun().equation(loop, operands)[1], operands)
+    index, size, depends_on_parameters = host.evaluate(search.only(search.outputs), operands)
+    if not size:
+        return None
+
+    def shifted_loop(shift: float, *operands: np.ndarray) -> list[np.ndarray]:
+        program = trace(lambda *values: LoopRun(shift).equation(loop, list(values))[0], *operands)
+        return host.evaluate(program, *operands)
+
+    point = _some_point(graph)
+    can_be_tried = not depends_on_parameters and not loop.effects
+    if can_be_tried and point is not None and not _changes_outputs(graph, point, loop, shifted_loop, 1):
+        return None
+    array = _array_name(graph, loop.inputs)
+    return _described(array, np.asarray(index), int(size), place=" within a loop or a branch")
 
 
 def _some_point(graph: Graph) -> list[np.ndarray] | None:
+    """Arbitrary inputs for a graph, or None if it cannot be evaluated because its data is traced."""
     if any(isinstance(value, jax.core.Tracer) for value in graph.constants.values()):
         return None
     generator = np.random.default_rng(0)
     return [generator.uniform(-1, 1, graph.types[variable].shape) for variable in graph.inputs]
 
 
-def _are_same(arrays: Any, others: Any) -> bool:
-    pairs = zip(jax.tree.leaves(arrays), jax.tree.leaves(others), strict=True)
-    return all(np.array_equal(one, other, equal_nan=True) for one, other in pairs)
+def _changes_outputs(
+    graph: Graph, point: list[np.ndarray], tried: Equation, shifted: Callable[..., PyTree], shift: np.ndarray | float
+) -> bool:
+    """Whether a graph's outputs move with a shift, when one equation is computed by `shifted(shift, *operands)`."""
+
+    def outputs(shift: np.ndarray | float) -> list[np.ndarray]:
+        def apply(equation: Equation, *operands: np.ndarray) -> PyTree:
+            return shifted(shift, *operands) if equation is tried else host.apply(equation, *operands)
+
+        return jax.tree.leaves(host.evaluate(graph, point, apply=apply))
+
+    pairs = zip(outputs(0), outputs(shift), strict=True)
+    return not all(np.array_equal(plain, moved, equal_nan=True) for plain, moved in pairs)
 
 
-def _is_masked(graph: Graph, lookup: Equation, wrong: np.ndarray) -> bool:
-    """Whether these indices add only zeros; or fetch what is thrown away, as in `jnp.where(code >= 0, a[code], 0)`."""
-    if lookup.name not in ("gather", "scatter-add") or (point := _some_point(graph)) is None:
-        return False
-    if wrong.size != np.prod(rows := graph.types[lookup.inputs[1]].shape[:-1]):
-        return False
-    flags = np.expand_dims(wrong.reshape(rows), lookup.params["dimension_numbers"][0])
-    if lookup.name == "scatter-add":
-        return not np.where(flags, host.evaluate(graph.only(lookup.inputs[2]), point), 0).any()
+def _array_name(graph: Graph, variables: Sequence[int]) -> str:
+    """How a message refers to one of these arrays: by the parameter that it came from, as discovery named it."""
+    sources: dict[int, str] = {}
 
-    def outputs(shift: Any) -> Any:
-        def apply(equation: Equation, *operands: Any) -> Any:
-            return host.apply(equation, *operands) + shift if equation is lookup else host.apply(equation, *operands)
+    def source_among(variables: Sequence[int]) -> str | None:
+        return next((sources[variable] for variable in variables if variable in sources), None)
 
-        return host.evaluate(graph, point, apply=apply)
-
-    plain = outputs(0)
-    return not _are_same(plain, outputs(~flags)) and _are_same(plain, outputs(flags))
+    for equation in graph.equations:
+        name = equation.params["name"] if equation.name == "name" else source_among(equation.inputs)
+        if name:
+            sources.update(dict.fromkeys(equation.outputs, name))
+    name = source_among(variables)
+    return "an array" if name is None else f'param("{name}"), or an array computed from it,'
 
 
-def _check_loop(graph: Graph, loop: Equation, known: host.Known, name: str | None) -> None:
-    operands = list(map(known, loop.inputs))
-    search = trace(lambda operands: LoopRun().equation(loop, operands)[1], operands)
-    index, size, may_be_reached = host.evaluate(search.only(search.outputs), operands)
-    if not size:
-        return
-
-    def outputs(shift: float) -> Any:
-        def apply(equation: Equation, *operands: Any) -> Any:
-            if equation is not loop:
-                return host.apply(equation, *operands)
-            return host.evaluate(
-                trace(lambda *each: LoopRun(shift).equation(loop, list(each))[0], *operands), *operands
-            )
-
-        return host.evaluate(graph, point, apply=apply)
-
-    point = _some_point(graph)
-    if may_be_reached or point is None or loop.effects or not _are_same(outputs(0), outputs(1)):
-        raise _refusal(np.asarray(index), int(size), name, place=" within a loop or a branch")
-
-
-def _refusal(index: np.ndarray, size: int, name: str | None, is_update: bool = False, place: str = "") -> ModelError:
-    what = "an array" if name is None else f'param("{name}"), or an array computed from it,'
-    if (beyond := (index >= size) | (index < -size)).any():
-        row = first(beyond)
-        to_drop = ". To drop such updates, give the array a spare entry for them and slice it off" if is_update else ""
-        return ModelError(
-            f"{what} has {size} entries but is indexed by {index[row]}{at(row)}{place}. The likely cause is codes that "
-            f"count from 1: subtract 1, or let ppl.index make them{to_drop}"
+def _described(array: str, index: np.ndarray, size: int, is_update: bool = False, place: str = "") -> _BadIndex:
+    is_beyond = (index >= size) | (index < -size)
+    if not is_beyond.any():
+        return _BadIndex(
+            f"{array} is indexed by -1{at(first(index == -1))}{place}",
+            "That is pandas' code for a missing label, and would wrap to the last group: drop those rows or label "
+            f"them, or write {size - 1} if you mean the last",
         )
-    return ModelError(
-        f"{what} is indexed by -1{at(first(index == -1))}{place}. That is pandas' code for a missing label, and "
-        f"would wrap to the last group: drop those rows or label them, or write {size - 1} if you mean the last"
-    )
+    row = first(is_beyond)
+    advice = "The likely cause is codes that count from 1: subtract 1, or let ppl.index make them"
+    if is_update:
+        advice += ". To drop such updates, give the array a spare entry for them and slice it off"
+    return _BadIndex(f"{array} has {size} entries but is indexed by {index[row]}{at(row)}{place}", advice)

@@ -1,4 +1,4 @@
-"""The inputs of a smooth function, which may be dates."""
+"""Check that the inputs of a smooth function are of the kind that was fitted. The fit keeps that in constants."""
 
 import zlib
 
@@ -11,14 +11,19 @@ from ppl._utils.labels import column_names
 
 
 def require_fitted_kind(name: str, x: Numbers, where: str) -> None:
+    """Refuse dates where numbers were fitted, and the reverse."""
     is_dated = any(dates(column) is not None for column in columns_apart(x) or [x])
-    if constant(f"{name}.dated", np.array(is_dated)) != is_dated:
-        given, fitted = ("dates", "numbers") if is_dated else ("numbers", "dates")
+    was_dated = constant(f"{name}.dated", np.array(is_dated))
+    if is_dated != was_dated:
+        given = "dates" if is_dated else "numbers"
+        fitted = "dates" if was_dated else "numbers"
         raise ModelError(f"{where}: x holds {given}, but {fitted} were fitted; pass those")
 
 
 def require_fitted_columns(name: str, x: Numbers, count: int, where: str) -> None:
-    """A constant holds numbers, so it is a checksum of each name that the fit keeps."""
+    """Refuse a table that has the fitted columns in another order."""
+    # A constant holds numbers, so the fit keeps a checksum of each name, short enough for a signed 32-bit integer.
     own = [zlib.crc32(column.encode(errors="replace")) >> 1 for column in column_names(x) or [""] * count]
-    if (fitted := constant(f"{name}.columns", own).tolist()) != own and sorted(fitted) == sorted(own):
+    fitted = constant(f"{name}.columns", own).tolist()
+    if fitted != own and sorted(fitted) == sorted(own):
         raise ModelError(f"{where}: the columns of x are not in the order that was fitted; put them in that order")

@@ -11,6 +11,7 @@ from ppl._utils.labels import Labels
 
 
 def is_under_a_fit() -> bool:
+    """Whether the running body takes its constants from a fit, as it does to predict."""
     return current("constant").frozen is not None
 
 

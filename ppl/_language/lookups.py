@@ -1,33 +1,33 @@
 """Which equations of a graph pick entries by an index, and where that index stood before JAX wrapped and stacked it."""
 
-from typing import Any
-
 from jax.lax import GatherScatterMode
 
 from ppl._graph.graph import Equation, Graph, programs_of
+from ppl._utils.arrays import Tensor
 
 LOOPS = ("scan", "while", "cond")
 _RESHAPES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
 
 
 def lookups(graph: Graph, equation: Equation) -> list[tuple[int, int]]:
-    """The index's variable and the size, for each axis along which an equation picks entries that must exist."""
-    parameters = equation.params
+    """For each axis along which an equation picks entries that must exist: the index's variable, and the size."""
     if equation.name == "gather":
-        axes, variables = parameters["dimension_numbers"].start_index_map, equation.inputs[1:2]
+        operands = equation.inputs[1:2]
+        axes = equation.params["dimension_numbers"].start_index_map
     elif equation.name.startswith("scatter"):
-        axes, variables = parameters["dimension_numbers"].scatter_dims_to_operand_dims, equation.inputs[1:2]
+        operands = equation.inputs[1:2]
+        axes = equation.params["dimension_numbers"].scatter_dims_to_operand_dims
     elif equation.name in ("dynamic_slice", "dynamic_update_slice"):
-        variables = equation.inputs[1 + (equation.name == "dynamic_update_slice") :]
-        axes = range(len(variables))
+        operands = equation.inputs[1:] if equation.name == "dynamic_slice" else equation.inputs[2:]
+        axes = range(len(operands))
     else:
         return []
-    found, shape = (
-        [each for variable in variables for each in _indices(graph, variable)],
-        graph.types[equation.inputs[0]].shape,
-    )
-    pairs = zip(found, axes, strict=True) if len(axes) == len(found) and not _says_what_to_do(graph, equation) else ()
-    return [(variable, shape[axis]) for variable, axis in pairs if _takes_one(graph, equation, axis)]
+    indices = [index for operand in operands for index in _as_written(graph, operand)]
+    if len(indices) != len(axes) or _allows_out_of_range(graph, equation):
+        return []
+    shape = graph.types[equation.inputs[0]].shape
+    pairs = zip(indices, axes, strict=True)
+    return [(index, shape[axis]) for index, axis in pairs if _takes_single_entries(graph, equation, axis)]
 
 
 def has_lookups(equation: Equation) -> bool:
@@ -36,49 +36,54 @@ def has_lookups(equation: Equation) -> bool:
     return any(lookups(graph, inner) or has_lookups(inner) for graph in graphs for inner in graph.equations)
 
 
-def out_of_range(index: Any, size: int, is_row: bool = False) -> Any:
-    """A −1 among codes stands for a missing label, but one by itself for the last entry."""
-    return (index >= size) | (index < -size) | ((index == -1) & (is_row or index.ndim > 0))
+def out_of_range(index: Tensor, size: int, is_row: bool = False) -> Tensor:
+    """Flags for the indices that point outside an array.
+
+    A −1 by itself means the last entry. Among codes, or as one row of them, it is pandas' code for a missing label.
+    """
+    is_among_codes = is_row or index.ndim > 0
+    return (index >= size) | (index < -size) | ((index == -1) & is_among_codes)
 
 
-def _indices(graph: Graph, variable: int) -> list[int]:
+def _as_written(graph: Graph, variable: int) -> list[int]:
+    """The indices that the user wrote, one for each axis, from the operand that JAX made of them."""
     equation = graph.producers.get(variable)
-    if equation is not None and equation.name in _RESHAPES:
-        return _indices(graph, equation.inputs[0])
-    if equation is not None and _is_wrap(equation, graph.producers):
-        return _indices(graph, equation.inputs[1])
-    if (
-        equation is not None
-        and equation.name == "concatenate"
-        and all(graph.types[s].shape[-1] == 1 for s in equation.inputs)
-    ):
-        return [index for part in equation.inputs for index in _indices(graph, part)]
+    if equation is None:
+        return [variable]
+    if equation.name in _RESHAPES:
+        return _as_written(graph, equation.inputs[0])
+    if _is_wrap(graph, equation):
+        return _as_written(graph, equation.inputs[1])
+    if equation.name == "concatenate" and all(graph.types[part].shape[-1] == 1 for part in equation.inputs):
+        return [index for part in equation.inputs for index in _as_written(graph, part)]
     return [variable]
 
 
-def _is_wrap(equation: Equation, producers: dict[int, Equation]) -> bool:
+def _is_wrap(graph: Graph, equation: Equation) -> bool:
     """Whether this is JAX's `where(i < 0, i + size, i)`."""
-    shifted = producers.get(equation.inputs[-1]) if equation.name == "select_n" else None
+    shifted = graph.producers.get(equation.inputs[-1]) if equation.name == "select_n" else None
     return shifted is not None and shifted.name == "add" and equation.inputs[1] in shifted.inputs
 
 
-def _takes_one(graph: Graph, equation: Equation, axis: int) -> bool:
+def _takes_single_entries(graph: Graph, equation: Equation, axis: int) -> bool:
     """Whether an index picks single entries along this axis, and is not the start of a slice."""
-    parameters = equation.params
     if equation.name == "dynamic_update_slice":
         return graph.types[equation.inputs[1]].shape[axis] == 1
-    if "slice_sizes" in parameters:
-        return parameters["slice_sizes"][axis] == 1
-    return axis in parameters["dimension_numbers"].inserted_window_dims
+    if "slice_sizes" in equation.params:
+        return equation.params["slice_sizes"][axis] == 1
+    return axis in equation.params["dimension_numbers"].inserted_window_dims
 
 
-def _says_what_to_do(graph: Graph, equation: Equation) -> bool:
-    """Out of range: by `mode="clip"`, or by a value to fill in. `mode="drop"` leaves the same trace as no mode."""
-    parameters = equation.params
+def _allows_out_of_range(graph: Graph, equation: Equation) -> bool:
+    """Whether a lookup says what to do out of range, by `mode="clip"` or a value to fill in.
+
+    `mode="drop"` leaves the same trace as no mode, so it cannot count.
+    """
+    is_clipped = equation.params.get("mode") == GatherScatterMode.CLIP
     if equation.name.startswith("scatter"):
         is_counting = graph.types[equation.inputs[0]].dtype.kind in "iub"  # as within jnp.repeat and jnp.unique
-        return is_counting or parameters["mode"] == GatherScatterMode.CLIP
-    if parameters.get("mode") == GatherScatterMode.CLIP:  # `vmap` makes a clipped slice of a[i], which keeps its axis
-        return bool(parameters["dimension_numbers"].collapsed_slice_dims)
-    fill = parameters.get("fill_value")
+        return is_counting or is_clipped
+    if is_clipped:  # `vmap` makes a clipped slice of a plain a[i], but that keeps its axis
+        return bool(equation.params["dimension_numbers"].collapsed_slice_dims)
+    fill = equation.params.get("fill_value")
     return fill is not None and abs(fill) < 2**31 - 1  # the defaults are NaN and the extreme integers

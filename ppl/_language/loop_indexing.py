@@ -3,8 +3,9 @@
 A value that depends on a parameter is None here. The run is traced, so a long loop costs no Python.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,101 +14,140 @@ from jax import Array, lax
 from ppl._graph.graph import WRAPPERS, Equation, Graph, scan_counts
 from ppl._language.lookups import LOOPS, has_lookups, lookups, out_of_range
 
-Values = list[Any]
+Values: TypeAlias = list[Any]  # arrays, and None for each that depends on a parameter
 
 
-def _either(offence: Array, other: Array) -> Array:
-    """An offence is an index and its array's size, or 0 for none; and whether a parameter decides if it is reached."""
-    return jnp.where(offence[1] > 0, offence, other)
+class Offence(NamedTuple):
+    """The first index that is out of range, in traced integers. A size of 0 says that there is none."""
+
+    value: Array
+    size: Array  # of its array
+    depends_on_parameters: Array  # whether a parameter decides if it is reached
+
+    @staticmethod
+    def of(value: Array | int = 0, size: Array | int = 0) -> "Offence":
+        return Offence(jnp.asarray(value, int), jnp.asarray(size, int), jnp.zeros((), bool))
+
+    def or_else(self, later: "Offence") -> "Offence":
+        return jax.tree.map(lambda own, other: jnp.where(self.size > 0, own, other), self, later)
+
+    def in_doubt(self) -> "Offence":
+        """This offence, where a parameter decides if it is reached."""
+        return self._replace(depends_on_parameters=jnp.ones((), bool))
 
 
-def _body(equation: Equation, name: str) -> Graph:
-    return Graph.of(equation.params[name], inline=WRAPPERS)
+LoopState: TypeAlias = tuple[Values, Offence]
 
 
 class LoopRun:
-    """`shift` is added to whatever an index out of range fetches, which shows whether that is thrown away."""
+    """An interpreter that gives the results of equations, together with their first offence.
+
+    `shift` is added to whatever an index out of range fetches, which shows whether that is thrown away.
+    """
 
     def __init__(self, shift: float = 0) -> None:
         self._shift = shift
 
-    def graph(self, graph: Graph, inputs: Sequence[Any], columns: Sequence[int] = ()) -> tuple[Values, Array]:
-        """A graph's outputs and its first offence. `columns` are the inputs that are one row of an array."""
-        values = graph.constants | graph.literals | dict(zip(graph.inputs, inputs, strict=True))
-        offence = jnp.zeros(3, int)
-        for equation in graph.equations:
-            results, found = self.equation(equation, [values[variable] for variable in equation.inputs])
-            for variable, size in lookups(graph, equation):
-                if values[variable] is None or not (index := jnp.asarray(values[variable])).size:
-                    continue
-                wrong = out_of_range(index, size, variable in columns).ravel()
-                offence = _either(offence, wrong.any() * jnp.array([index.ravel()[wrong.argmax()], size, 0], int))
-                if self._shift and results[0] is not None:
-                    results[0] = (results[0] + self._shift * wrong.any()).astype(results[0].dtype)
-            values.update(zip(equation.outputs, results, strict=True))
-            offence = offence if found is None else _either(offence, found)
-        return [values[variable] for variable in jax.tree.leaves(graph.outputs)], offence
-
-    def equation(self, equation: Equation, operands: Values) -> tuple[Values, Any]:
+    def equation(self, equation: Equation, operands: Values) -> tuple[Values, Offence | None]:
+        """The results of an equation; and if it is a loop or a branch that has lookups, their first offence."""
         if equation.name in LOOPS and has_lookups(equation):
-            return {"scan": self._scan, "while": self._while, "cond": self._cond}[equation.name](equation, operands)
-        if equation.effects or any(each is None for each in operands):
-            return [None] * len(equation.outputs), None
+            rule = {"scan": self._scan, "while": self._while, "cond": self._cond}[equation.name]
+            return rule(equation, operands)
+        if equation.effects or _has_unknowns(operands):
+            return _unknown_results(equation), None
         result = equation.bind(*operands)
         return list(result) if equation.primitive.multiple_results else [result], None
 
-    @staticmethod
-    def _settled(body: Graph, inputs: Values, first: int, count: int) -> Values:
-        """The inputs of a loop's body, less the carried ones that come to depend on a parameter."""
-        inputs = list(inputs)
-        while True:
-            unknown = body.depending_on(
-                variable for variable, each in zip(body.inputs, inputs, strict=True) if each is None
-            )
-            lost = [first + k for k in range(count) if body.outputs[k] in unknown and inputs[first + k] is not None]
-            if not lost:
-                return inputs
-            inputs = [None if place in lost else each for place, each in enumerate(inputs)]
+    def _graph(self, graph: Graph, inputs: Values, rows: Sequence[int] = ()) -> LoopState:
+        """A graph's outputs and its first offence. `rows` are the inputs that are one row of a scanned array."""
+        values = graph.constants | graph.literals | dict(zip(graph.inputs, inputs, strict=True))
+        offence = Offence.of()
+        for equation in graph.equations:
+            results, within = self.equation(equation, [values[variable] for variable in equation.inputs])
+            if within is not None:
+                offence = offence.or_else(within)
+            for variable, size in lookups(graph, equation):
+                if values[variable] is None or not jnp.size(values[variable]):
+                    continue
+                index = jnp.asarray(values[variable])
+                is_wrong = out_of_range(index, size, is_row=variable in rows).ravel()
+                offence = offence.or_else(Offence.of(index.ravel()[is_wrong.argmax()], is_wrong.any() * size))
+                if self._shift and results[0] is not None:
+                    results[0] = (results[0] + self._shift * is_wrong.any()).astype(results[0].dtype)
+            values.update(zip(equation.outputs, results, strict=True))
+        return [values[variable] for variable in jax.tree.leaves(graph.outputs)], offence
 
-    @staticmethod
-    def _like(carry: Values, outputs: Values) -> Values:
-        return [None if old is None else new for old, new in zip(carry, outputs, strict=False)]
+    def _turn(
+        self, body: Graph, constants: Values, state: LoopState, rows: Sequence[Any] = ()
+    ) -> tuple[LoopState, Values]:
+        """One turn of a loop: its next state, and the outputs that it does not carry."""
+        carry, offence = state
+        row_variables = body.inputs[len(constants) + len(carry) :]
+        outputs, found = self._graph(body, [*constants, *carry, *rows], row_variables)
+        next_carry = [None if old is None else new for old, new in zip(carry, outputs, strict=False)]
+        return (next_carry, offence.or_else(found)), outputs[len(carry) :]
 
-    def _scan(self, equation: Equation, operands: Values) -> tuple[Values, Array]:
-        body, parameters = _body(equation, "jaxpr"), equation.params
-        fixed, carried = scan_counts(equation, body)
-        inputs = self._settled(body, operands, fixed, carried)
-
-        def turn(state: tuple[Values, Array], rows: Values) -> tuple[tuple[Values, Array], Values]:
-            outputs, found = self.graph(body, [*inputs[:fixed], *state[0], *rows], body.inputs[fixed + carried :])
-            return (self._like(state[0], outputs), _either(state[1], found)), outputs[carried:]
-
-        start, scanned = (inputs[fixed : fixed + carried], jnp.zeros(3, int)), inputs[fixed + carried :]
-        (carry, offence), stacked = lax.scan(turn, start, scanned, parameters["length"], parameters["reverse"])
+    def _scan(self, equation: Equation, operands: Values) -> LoopState:
+        body = Graph.of(equation.params["jaxpr"], inline=WRAPPERS)
+        constant_count, carry_count = scan_counts(equation, body)
+        constants = operands[:constant_count]
+        scanned = operands[constant_count + carry_count :]
+        start = _known_carry(body, constants, operands[constant_count : constant_count + carry_count], scanned)
+        (carry, offence), stacked = lax.scan(
+            lambda state, rows: self._turn(body, constants, state, rows),
+            (start, Offence.of()),
+            scanned,
+            length=equation.params["length"],
+            reverse=equation.params["reverse"],
+        )
         return [*carry, *stacked], offence
 
-    def _while(self, equation: Equation, operands: Values) -> tuple[Values, Array]:
-        test, body = _body(equation, "cond_jaxpr"), _body(equation, "body_jaxpr")
-        tested, fixed = equation.params["cond_nconsts"], equation.params["body_nconsts"]
-        inputs = self._settled(body, operands[tested:], fixed, len(equation.outputs))
+    def _while(self, equation: Equation, operands: Values) -> LoopState:
+        test = Graph.of(equation.params["cond_jaxpr"], inline=WRAPPERS)
+        body = Graph.of(equation.params["body_jaxpr"], inline=WRAPPERS)
+        test_end = equation.params["cond_nconsts"]
+        body_end = test_end + equation.params["body_nconsts"]
+        constants = operands[test_end:body_end]
 
-        def goes_on(state: tuple[Values, Array]) -> Any:
-            return self.graph(test, [*operands[:tested], *state[0]])[0][0]
+        def goes_on(state: LoopState) -> Any:
+            (flag,), _ = self._graph(test, [*operands[:test_end], *state[0]])
+            return flag
 
-        def turn(state: tuple[Values, Array]) -> tuple[Values, Array]:
-            outputs, found = self.graph(body, [*inputs[:fixed], *state[0]])
-            return self._like(state[0], outputs), _either(state[1], found)
+        def turn(state: LoopState) -> LoopState:
+            return self._turn(body, constants, state)[0]
 
-        start = inputs[fixed:], jnp.zeros(3, int)
+        start = _known_carry(body, constants, operands[body_end:], []), Offence.of()
         if goes_on(start) is None:  # a parameter decides how long it runs, so only its first turn is known
-            return [None] * len(equation.outputs), turn(start)[1].at[2].set(1)
+            _, offence = turn(start)
+            return _unknown_results(equation), offence.in_doubt()
         return lax.while_loop(goes_on, turn, start)
 
-    def _cond(self, equation: Equation, operands: Values) -> tuple[Values, Array]:
+    def _cond(self, equation: Equation, operands: Values) -> LoopState:
+        chosen, *arguments = operands
         branches = [Graph.of(each, inline=WRAPPERS) for each in equation.params["branches"]]
-        outputs, offences = zip(*(self.graph(each, operands[1:]) for each in branches), strict=True)
-        if (chosen := operands[0]) is None:
-            return [None] * len(equation.outputs), jnp.stack(offences)[jnp.stack(offences)[:, 1].argmax()].at[2].set(1)
-        options = zip(*outputs, strict=True)
-        results = [None if any(each is None for each in cases) else lax.select_n(chosen, *cases) for cases in options]
-        return results, lax.select_n(chosen, *offences)
+        outputs, offences = zip(*(self._graph(branch, arguments) for branch in branches), strict=True)
+        if chosen is None:
+            return _unknown_results(equation), functools.reduce(Offence.or_else, offences).in_doubt()
+        results = [
+            None if _has_unknowns(cases) else lax.select_n(chosen, *cases) for cases in zip(*outputs, strict=True)
+        ]
+        return results, jax.tree.map(lambda *cases: lax.select_n(chosen, *cases), *offences)
+
+
+def _has_unknowns(values: Sequence[Any]) -> bool:
+    return any(value is None for value in values)
+
+
+def _unknown_results(equation: Equation) -> Values:
+    return [None] * len(equation.outputs)
+
+
+def _known_carry(body: Graph, constants: Values, carry: Values, scanned: Values) -> Values:
+    """What a loop starts with, less each value that comes to depend on a parameter in some turn."""
+    while True:
+        inputs = zip(body.inputs, [*constants, *carry, *scanned], strict=True)
+        unknown = body.depending_on(variable for variable, value in inputs if value is None)
+        ends = list(zip(carry, body.outputs, strict=False))
+        if not any(value is not None and output in unknown for value, output in ends):
+            return carry
+        carry = [None if output in unknown else value for value, output in ends]

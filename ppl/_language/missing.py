@@ -12,50 +12,57 @@ import numpy as np
 
 from ppl._language.discovery import Variation, discover
 from ppl._language.interpreter import Site
-from ppl._language.layout import Interpret, Layout
+from ppl._language.layout import SCORED, Interpret, Layout
 from ppl._utils.errors import ModelError, at, first
 
-_FILLINGS = 5
+_FILLINGS = 5  # values of the data that are tried: its quartiles and its ends. Each takes a run of the body
+_FAR = 1000 * np.pi  # times the size of the data: beyond any threshold in the body, and equal to no code
 
 
 def check_missing(interpret: Interpret, layout: Layout, variation: Variation) -> None:
-    scored = list(layout.of_kind("param", "observe", "fixed", "factor").values())
+    """Refuse a model in which a term takes the gaps of an earlier outcome for numbers."""
+    scored = list(layout.of_kind(*SCORED).values())
     for position, site in enumerate(scored[:-1]):
         if not site.absent.any() or site.completed is not None:
             continue
-        present = np.unique(
-            np.append(site.value[~np.isnan(site.value)], [0, 1] if site.name in layout.discrete else [])
-        )
-        if not present.size:
-            present = np.array([0.5, 1.0])
-        inside = present[np.unique(np.linspace(0, len(present) - 1, _FILLINGS).astype(int))]
-        far = np.pi * 1e3 * (1 + np.abs(present).max())
-        found = {}
-        for fill in (*inside, -far, far):
+        usual, far = _fillings(site, layout)
+        by_filling = {}
+        for filling in [*usual, *far]:
             with contextlib.suppress(ValueError, IndexError):  # no distribution or table need take every filling
-                filled = replace(variation, fills={site.name: fill})
-                found[fill] = discover(interpret, filled, traceable=layout.is_traceable).terms_somewhere()
-        plain = layout.terms_somewhere()
+                filled = replace(variation, fills={site.name: filling})
+                by_filling[filling] = discover(interpret, filled, traceable=layout.is_traceable).terms_somewhere()
+        unfilled = layout.terms_somewhere()
         for later in scored[position + 1 :]:
-            if (unfilled := plain.get(later.name)) is None:
-                continue
-            terms = {
-                fill: t[later.name]
-                for fill, t in found.items()
-                if later.name in t and t[later.name].shape == unfilled.shape
-            }
-            if terms:
-                _refuse_if_blind(site, later, unfilled, list(terms.values()), [terms.get(-far), terms.get(far)])
+            if later.name in unfilled:
+                own = {filling: terms[later.name] for filling, terms in by_filling.items() if later.name in terms}
+                _refuse_if_blind(site, later, unfilled[later.name], own, far)
+
+
+def _fillings(site: Site, layout: Layout) -> tuple[list[float], list[float]]:
+    """Values to put in an outcome's gaps: some like its own, and one far out on each side."""
+    present = site.value[~np.isnan(site.value)]
+    if site.name in layout.discrete:
+        present = np.append(present, [0, 1])
+    values = np.unique(present) if present.size else np.array([0.5, 1.0])
+    places = np.unique(np.linspace(0, len(values) - 1, _FILLINGS).astype(int))
+    far = _FAR * (1 + np.abs(values).max())
+    return list(values[places]), [-far, far]
 
 
 def _refuse_if_blind(
-    site: Site, later: Site, unfilled: np.ndarray, filled: list[np.ndarray], far: list[object]
+    site: Site, later: Site, unfilled: np.ndarray, by_filling: dict[float, np.ndarray], far: list[float]
 ) -> None:
-    is_finite = np.isfinite(np.stack(filled))
-    reads = (is_finite & (filled != unfilled)).any(0)
-    blind = np.isnan(unfilled) | np.any([unfilled == terms for terms in far if terms is not None], 0)
-    if (reads & blind).any():
+    """Refuse a term of a later site that changes with the filling, but does not tell NaN from a far one."""
+    is_reading = np.zeros(unfilled.shape, bool)
+    is_blind = np.isnan(unfilled)
+    for filling, terms in by_filling.items():
+        if terms.shape == unfilled.shape:
+            is_reading |= np.isfinite(terms) & (terms != unfilled)
+            if filling in far:
+                is_blind |= terms == unfilled
+    is_wrong = is_reading & is_blind
+    if is_wrong.any():
         raise ModelError(
-            f"{later.where}{at(first(reads & blind))} reads a missing value of {site.where} as if it were a number; "
+            f"{later.where}{at(first(is_wrong))} reads a missing value of {site.where} as if it were a number; "
             "drop those rows, or find them with np.isnan and sum the value out, with Mixture or ppl.factor"
         )

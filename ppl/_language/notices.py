@@ -8,16 +8,16 @@ _RESERVED = {"sample": "az.extract and some plots", "group": "some plots", "colu
 
 
 def notify(layout: Layout, *, is_fitted: bool = True) -> None:
-    """Some of it matters only if the data is to be fitted."""
-    if is_fitted:
-        for site in layout.of_kind("observe").values():
-            if 0 in site.shape:
-                warn(f"{site.where} has no rows, so it tells the fit nothing; check any filter on the data")
-            if site.missing is not None and site.completed is None:
-                warn(
-                    f"{site.where}: {site.missing.sum()} of {site.missing.size} values are missing and are left "
-                    "out of the likelihood; ppl.predict fills them in"
-                )
+    """Warn of names that ArviZ reserves; and if the data is to be fitted, of outcomes that are empty or have gaps."""
+    outcomes = layout.of_kind("observe") if is_fitted else {}
+    for site in outcomes.values():
+        if 0 in site.shape:
+            warn(f"{site.where} has no rows, so it tells the fit nothing; check any filter on the data")
+        if site.missing is not None and site.completed is None:
+            warn(
+                f"{site.where}: {site.missing.sum()} of {site.missing.size} values are missing and are left "
+                "out of the likelihood; ppl.predict fills them in"
+            )
     stored = layout.of_kind("param", "observe", "deterministic", "draw")
     names = {*stored, *(dim for site in stored.values() for dim in site.dims or ())}
     for name in sorted(names & _RESERVED.keys()):

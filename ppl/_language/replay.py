@@ -1,9 +1,9 @@
-"""Run a body on given parameter values, drawing whatever is not given."""
+"""Effect handlers that run a body on given parameter values, and draw whatever is not given."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,19 +12,18 @@ from jax import Array, random
 from ppl._language import checks
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout, WithLayout
-from ppl._utils.arrays import is_traced
+from ppl._utils.arrays import Numbers, Tensor, is_traced
 from ppl._utils.errors import ModelError
 from ppl.distributions import Independent, MultivariateStudentT
 from ppl.distributions._family import as_counts
 from ppl.distributions._real import LocationScale
 
-Flags = Mapping[str, np.ndarray]  # for some entries of some sites, each in the shape of its site
+Flags: TypeAlias = Mapping[str, np.ndarray]  # for some entries of some sites, each in the shape of its site
 
 
 def is_partial(flags: np.ndarray, site: Site) -> bool:
     """Whether some event of a site has both entries that are flagged and ones that are not."""
-    axes = tuple(range(site.batch_ndim, len(site.shape)))
-    return bool((flags.any(axes) & ~flags.all(axes)).any())
+    return bool((flags.any(site.event_axes) & ~flags.all(site.event_axes)).any())
 
 
 class Replay(WithLayout):
@@ -37,108 +36,132 @@ class Replay(WithLayout):
     def __init__(
         self,
         layout: Layout,
-        values: Mapping[str, Any],
+        values: Mapping[str, Numbers],
         key: Array | None = None,
         unseen: Flags | None = None,
         typical: Flags | None = None,
     ) -> None:
         super().__init__(layout)
-        self.values, self.key, self.unseen, self.typical = values, key, unseen or {}, typical or {}
+        self.values = values
+        self.key = key
+        self.unseen = unseen or {}
+        self.typical = typical or {}
 
-    def _random(self, site: Site, method: Callable[..., Array], *arguments: Any) -> Array:
-        self.layout.check_same(site)
-        assert self.key is not None
-        try:
-            return method(random.fold_in(self.key, list(self.layout.sites).index(site.name)), *arguments)
-        except ModelError as error:
-            raise ModelError(f"{site.where}: {error}") from error
-
-    def _typed(self, site: Site, value: Array) -> Array:
-        return as_counts(value) if site.name in self.layout.discrete and value.dtype.kind == "f" else value
-
-    def draw(self, site: Site) -> Any:
-        if self.key is None:
-            return super().draw(site)
-        return self._typed(site, self._random(site, site.distribution._draws, site.batch_shape))
-
-    def param(self, site: Site) -> Any:
+    def param(self, site: Site) -> Tensor:
         self.layout.check_same(site)
         if site.name not in self.values:
             return self.draw(site)
-        given = self.values[site.name]
-        is_ready = (
-            is_traced(given)
-            and jnp.shape(given) == site.shape
-            and given.dtype.kind == "i"
-            and site.name in self.layout.discrete
-        )
-        value = given if is_ready else jnp.asarray(checks.shaped(given, site.shape, site.where))
-        if site.name in self.layout.discrete and not is_ready and not is_traced(given):
-            checks.check_support(replace(site, value=checks.shaped(given, site.shape, site.where)))
+        value = self._given(site)
         if site.name in self.typical:
-            value = jnp.where(self.typical[site.name], _centre(site, is_partial(self.typical[site.name], site)), value)
+            flags = self.typical[site.name]
+            value = jnp.where(flags, _centre(site, flags), value)
         if site.name in self.unseen and self.unseen[site.name].any():
             value = self._random(site, partial(_completed, site, value, self.unseen[site.name]))
         return self._typed(site, value)
 
+    def draw(self, site: Site) -> Tensor:
+        if self.key is None:
+            return super().draw(site)
+        return self._typed(site, self._random(site, partial(_afresh, site)))
 
-def _afresh(site: Site, key: Array) -> Array:
-    if isinstance(site.value, np.ndarray):
-        return site.distribution._replicates(key, site.batch_shape, site.value)
-    return site.distribution._draws(key, site.batch_shape)
+    def _given(self, site: Site) -> Array:
+        """A parameter's value in its shape. A discrete one that is known must lie in its support."""
+        given = self.values[site.name]
+        is_discrete = site.name in self.layout.discrete
+        is_traced_integers = is_traced(given) and isinstance(given, Array) and given.dtype.kind == "i"
+        if is_discrete and is_traced_integers and jnp.shape(given) == site.shape:
+            return jnp.asarray(given)  # as summing out passes them, with no way round through floats
+        value = checks.shaped(given, site)
+        if is_discrete and not is_traced(given):
+            checks.check_support(replace(site, value=value))
+        return jnp.asarray(value)
 
+    def _random(self, site: Site, sampler: Callable[[Array], Array]) -> Array:
+        """What a sampler draws with the site's own key. Its refusals name the site."""
+        self.layout.check_same(site)
+        assert self.key is not None
+        number = list(self.layout.sites).index(site.name)
+        try:
+            return sampler(random.fold_in(self.key, number))
+        except ModelError as error:
+            raise ModelError(f"{site.where}: {error}") from error
 
-def _completed(site: Site, value: Array, missing_mask: np.ndarray, key: Array) -> Array:
-    """The value with its gaps drawn, given the other entries of their events."""
-    dist = site.distribution
-    if not is_partial(missing_mask, site):
-        return jnp.where(missing_mask, _afresh(site, key), value)
-    try:
-        dist._check_missing(missing_mask)
-    except ModelError:
-        raise ModelError(
-            f"{dist!r} ties its levels together, so a new one cannot be drawn alone; declare every level with ppl.dim "
-            "before fitting"
-        ) from None
-    is_whole = missing_mask.all(dist.support._axes, keepdims=True)
-    drawn = dist._draw_missing(random.fold_in(key, 1), value, missing_mask & ~is_whole)
-    drawn = jnp.where(is_whole, _afresh(site, key), drawn) if is_whole.any() else drawn
-    return jnp.where(missing_mask, drawn, value)
-
-
-def _centre(site: Site, is_part: bool) -> Array:
-    """The location of a location-scale prior, which is its median; the mean of any other."""
-    dist = site.distribution
-    standardised = dist._standardised()
-    if (is_part and not isinstance(dist, Independent)) or site.time_axis or dist.support.is_discrete:
-        raise ModelError(f'{site.where}: {dist!r} has no typical value for a new level; ask for "sample"')
-    if standardised is None or not isinstance(standardised.noise, LocationScale | MultivariateStudentT):
-        return dist.mean
-    return dist.support.constrain(jnp.broadcast_to(standardised.loc, dist.support.unconstrained_shape(site.shape)))[0].x
+    def _typed(self, site: Site, value: Array) -> Array:
+        """A value as the body gets it: in integers if the site is discrete."""
+        return as_counts(value) if site.name in self.layout.discrete and value.dtype.kind == "f" else value
 
 
 class Simulate(Replay):
-    """Outcomes are drawn afresh, but for the entries that are `held`. Imputed predictors stay as they are.
+    """As `Replay`, but outcomes are drawn afresh, except for the entries that are `held`. Imputed predictors stay.
 
     A held entry has its value among `values` if its site is there, and otherwise in the data.
     """
 
-    def __init__(self, *arguments: Any, held: Flags | None = None, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(
+        self,
+        layout: Layout,
+        values: Mapping[str, Numbers],
+        key: Array,
+        unseen: Flags | None = None,
+        typical: Flags | None = None,
+        held: Flags | None = None,
+    ) -> None:
+        super().__init__(layout, values, key, unseen, typical)
         self.held = held or {}
+
+    def draw(self, site: Site) -> Tensor:
+        return self._typed(site, self._random(site, partial(self._drawn, site)))
+
+    def observe(self, site: Site) -> Tensor:
+        # The site keeps floats, in which a failed or overflowing draw of a count still shows.
+        site.value = self._random(site, partial(self._drawn, site))
+        return self._typed(site, site.value) if site.completed is None else site.completed
 
     def _drawn(self, site: Site, key: Array) -> Array:
         if site.name not in self.held:
             fresh = _afresh(site, key)
             return fresh if site.completed is None else jnp.where(site.absent, site.completed, fresh)
+        is_held = self.held[site.name]
         inferred = self.values.get(site.name)
         known = jnp.asarray(site.filled if inferred is None else inferred, float)
-        return known if self.held[site.name].all() else _completed(site, known, ~self.held[site.name], key)
+        return known if is_held.all() else _completed(site, known, ~is_held, key)
 
-    def draw(self, site: Site) -> Any:
-        return self._typed(site, self._random(site, partial(self._drawn, site)))
 
-    def observe(self, site: Site) -> Any:
-        # The site keeps floats, in which a failed or overflowing draw of a count still shows.
-        site.value = self._random(site, partial(self._drawn, site))
-        return self._typed(site, site.value) if site.completed is None else site.completed
+def _afresh(site: Site, key: Array) -> Array:
+    """A new draw of a whole site. Some distributions take part of it from the data, such as a series' start."""
+    if site.has_data:
+        return site.distribution._replicates(key, site.batch_shape, site.value)
+    return site.distribution._draws(key, site.batch_shape)
+
+
+def _completed(site: Site, value: Array, is_missing: np.ndarray, key: Array) -> Array:
+    """The value with its missing entries drawn, given the other entries of their events."""
+    dist = site.distribution
+    if not is_partial(is_missing, site):
+        return jnp.where(is_missing, _afresh(site, key), value)
+    try:
+        dist._check_missing(is_missing)
+    except ModelError:
+        raise ModelError(
+            f"{dist!r} ties its levels together, so a new one cannot be drawn alone; declare every level with ppl.dim "
+            "before fitting"
+        ) from None
+    is_wholly_missing = is_missing.all(site.event_axes, keepdims=True)
+    drawn = dist._draw_missing(random.fold_in(key, 1), value, is_missing & ~is_wholly_missing)
+    if is_wholly_missing.any():
+        drawn = jnp.where(is_wholly_missing, _afresh(site, key), drawn)
+    return jnp.where(is_missing, drawn, value)
+
+
+def _centre(site: Site, flags: np.ndarray) -> Array:
+    """The typical value for the flagged entries: the median of a location-scale prior, and the mean of any other."""
+    dist = site.distribution
+    is_tied_to_fitted_entries = is_partial(flags, site) and not isinstance(dist, Independent)
+    if is_tied_to_fitted_entries or dist.support.is_discrete:
+        raise ModelError(f'{site.where}: {dist!r} has no typical value for a new level; ask for "sample"')
+    standardised = dist._standardised()
+    if standardised is None or not isinstance(standardised.noise, LocationScale | MultivariateStudentT):
+        return dist.mean
+    location = jnp.broadcast_to(standardised.loc, dist.support.unconstrained_shape(site.shape))
+    point, _ = dist.support.constrain(location)
+    return point.x

@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl._language import alignment, checks
 from ppl._language.dimensions import Dimension, as_names, check_name
+from ppl._language.frozen import RowLabels
 from ppl._language.imputing import Imputed
 from ppl._language.interpreter import ModelTrace, Site, current
 from ppl._trees import TreeTemplate, by_leaf
@@ -84,39 +85,60 @@ def param(
     if like is not None:
         if shape is not None or dims is not None:
             raise ModelError(f"{where}: like gives the shapes, so leave out shape and dims")
-        template = TreeTemplate(like, name, where)
-        run.fixed = by_leaf(run.fixed, [run.prefix + leaf for leaf in template.shapes])
-        leaves = [param(leaf, dist, shape=size, centered=centered) for leaf, size in template.shapes.items()]
-        return template.filled(leaves)
-    names = as_names(dims, where)
-    family = alignment.aligned_arguments(distribution(dist, f"{where}: the prior"), names, run, where)
-    size = checks.declared_shape(family, shape, names, run.dimensions, where)
-    family = checks.fitted(family, size, where)
+        return _tree_of_params(run, TreeTemplate(like, name, where), dist, centered)
+    site = Site(full_name, "param", (), as_names(dims, where), centered=centered)
+    _declare(run, site, distribution(dist, f"{where}: the prior"), shape)
     if not isinstance(centered, bool | np.bool_) and centered != "auto":
         raise ModelError(f'{where}: centered must be True, False or "auto", not {centered!r}')
-    return _unknown(run, Site(full_name, "param", size, names, live_distribution=family, centered=centered))
+    return _parameter_value(run, site)
 
 
-def _unknown(run: ModelTrace, site: Site) -> Tensor:
-    family = site.distribution
+def _tree_of_params(run: ModelTrace, template: TreeTemplate, prior: Distribution, centered: bool | str) -> PyTree:
+    """Make a parameter for each array of a pytree, and return the tree of their values."""
+    run.fixed = by_leaf(run.fixed, [run.prefix + name for name in template.shapes])
+    values = []
+    for name, shape in template.shapes.items():
+        values.append(param(name, prior, shape=shape, centered=centered))
+        run.sites[run.prefix + name].like = template.leaves[name]
+    return template.filled(values)
+
+
+def _declare(run: ModelTrace, site: Site, dist: Distribution, shape: int | Shape | None = None) -> None:
+    """Give a site that has no data its shape, and its distribution in that shape."""
+    dist = alignment.aligned_arguments(dist, site.dims, run, site.where)
+    site.shape = checks.declared_shape(dist, shape, site.dims, run.dimensions, site.where)
+    site.live_distribution = checks.sized(dist, site.shape, site.where)
+
+
+def _parameter_value(run: ModelTrace, site: Site) -> Tensor:
+    """Add a parameter to the run. Its value comes from `condition`, or else from the handler."""
     if site.name in run.fixed:
-        kept = run.frozen.kept(site.name) if run.frozen else None
-        given = run.dimensions.align(run.fixed[site.name], site.dims, site.where, kept, is_parameter=True).value
-        site.kind, site.value = "fixed", checks.shaped(given, site.shape, site.where)
-        if not is_traced(run.add(site).value):
-            checks.check_support(site)
-        return site.value.astype(int) if family.support.is_discrete and not is_traced(site.value) else site.value
-    if family.support.is_discrete:
+        return _fixed_value(run, site)
+    prior = site.distribution
+    if prior.support.is_discrete:
         checks.discrete_bounds(site)
-    elif family._has_atoms:
+    elif prior._has_atoms:
         raise ModelError(
-            f"{site.where}: {family!r} is discrete in part, and gradients cannot move such a parameter; "
+            f"{site.where}: {prior!r} is discrete in part, and gradients cannot move such a parameter; "
             "write it as a Bernoulli parameter times a continuous one, or use ppl.observe if it is data"
         )
-    elif not site.centered and family._standardised() is None:
-        raise ModelError(f"{site.where}: centered=False needs a location-scale prior, which {family!r} is not")
-    site.value = run.handler.param(run.add(site))
+    elif not site.centered and prior._standardised() is None:
+        raise ModelError(f"{site.where}: centered=False needs a location-scale prior, which {prior!r} is not")
+    run.add(site)
+    site.value = run.handler.param(site)
     return site.value
+
+
+def _fixed_value(run: ModelTrace, site: Site) -> Tensor:
+    kept = run.frozen.kept(site.name) if run.frozen else None
+    given = run.dimensions.align(run.fixed[site.name], site.dims, site.where, kept, is_parameter=True)
+    site.kind = "fixed"
+    site.value = checks.shaped(given.value, site)
+    run.add(site)
+    if is_traced(site.value):
+        return site.value
+    checks.check_support(site)
+    return site.value.astype(int) if site.distribution.support.is_discrete else site.value
 
 
 def observe(
@@ -151,40 +173,45 @@ def observe(
     run = current("observe")
     name, where = run.claim(name, "observe")
     site = Site(name, "observe", (), as_names(dims, where), is_likelihood=True)
-    family = alignment.aligned_arguments(distribution(dist, f"{where}: the second argument"), site.dims, run, where)
-    value = alignment.class_codes(run.handler.known(name, value), family, name, run)
+    dist = alignment.aligned_arguments(distribution(dist, f"{where}: the second argument"), site.dims, run, where)
+    value = alignment.class_codes(run.handler.known(name, value), dist, site, run)
     if value is None:
-        site.shape = checks.declared_shape(family, None, site.dims, run.dimensions, where)
+        site.shape = checks.declared_shape(dist, None, site.dims, run.dimensions, where)
     else:
-        value = jnp.asarray(value) if is_traced(value) else alignment.aligned_data(value, site, run).copy()
-        site.shape, site.value = value.shape, value
-    site.live_distribution = checks.fitted(family, site.shape, where, has_data=True)
+        site.value = jnp.asarray(value) if is_traced(value) else alignment.aligned_data(value, site, run).copy()
+        site.shape = site.value.shape
+    site.live_distribution = checks.sized(dist, site.shape, where, is_outcome=True)
     run.add(site)
-    if isinstance(value, np.ndarray):
-        checks.find_missing(site, impute, run.kept.get(name))
-        site.is_inside = not run.is_shuffled and checks.check_support(site)
-    weighted_dims = site.dims and weights is not None and site.dims[: np.ndim(weights)]
-    weights = run.dimensions.align(weights, weighted_dims or None, f"{where}: weights").value
-    site.weights = checks.weights_of(weights, site, run.kept.get(name))
-    if impute and isinstance(value, np.ndarray):
-        site.completed = (
-            _imputed(run, site)
-            if site.absent.any()
-            else value.astype(int if family.support.is_discrete else value.dtype)
-        )
-    found = run.handler.observe(site)
-    if run.is_simulated and isinstance(found, np.ndarray) and site.absent.any():
-        return site.filled.astype(int if family.support.is_discrete else float)
-    return found
+
+    kept = run.context.kept.get(name)
+    if site.has_data:
+        checks.find_missing(site, impute, kept)
+        site.is_inside = not run.context.is_shuffled and checks.check_support(site)
+    if weights is not None:
+        weighted_dims = site.dims[: np.ndim(weights)] if site.dims else ()
+        weights = run.dimensions.align(weights, weighted_dims or None, f"{where}: weights").value
+    site.weights = checks.weights_of(weights, site, kept)
+    if impute and site.has_data:
+        site.completed = _completed(run, site)
+
+    result = run.handler.observe(site)
+    if run.context.is_simulated and isinstance(result, np.ndarray) and site.absent.any():
+        return site.filled.astype(int if dist.support.is_discrete else float)
+    return result
 
 
-def _imputed(run: ModelTrace, site: Site) -> Tensor:
-    prior, dim = Imputed(site), f"{site.name}_missing"
-    name = run.claim(f"{site.name.removeprefix(run.prefix)}_imputed", "param")[0]
-    run.dimensions[dim] = prior.dimension(run.dimensions)
+def _completed(run: ModelTrace, outcome: Site) -> Tensor:
+    """An outcome's data, with a new parameter in its gaps if it has any."""
+    if not outcome.absent.any():
+        return outcome.value.astype(int if outcome.distribution.support.is_discrete else outcome.value.dtype)
+    prior = Imputed(outcome)
+    name, _ = run.claim(f"{outcome.name.removeprefix(run.prefix)}_imputed", "param")
+    gaps_dim = f"{outcome.name}_missing"
+    run.dimensions[gaps_dim] = prior.dimension(run.dimensions)
     shape = prior.batch_shape + prior.event_shape
-    dims = (dim, *(f"{name}_dim_{axis}" for axis in range(1, len(shape))))
-    return prior.completed(jnp.asarray(_unknown(run, Site(name, "param", shape, dims, None, prior, imputes=site.name))))
+    event_dims = [f"{name}_dim_{axis}" for axis in range(1, len(shape))]
+    site = Site(name, "param", shape, (gaps_dim, *event_dims), live_distribution=prior, imputes=outcome.name)
+    return prior.completed(jnp.asarray(_parameter_value(run, site)))
 
 
 def draw(name: str, dist: Distribution, *, dims: Dims = None) -> Tensor:
@@ -205,11 +232,11 @@ def draw(name: str, dist: Distribution, *, dims: Dims = None) -> Tensor:
     """
     run = current("draw")
     name, where = run.claim(name, "draw")
-    names = as_names(dims, where)
-    family = alignment.aligned_arguments(distribution(dist, f"{where}: the second argument"), names, run, where)
-    size = checks.declared_shape(family, None, names, run.dimensions, where)
-    site = run.add(Site(name, "draw", size, names, live_distribution=checks.fitted(family, size, where)))
-    site.value, site.columns = run.handler.draw(site), list(getattr(family, "_columns", ())) or None
+    site = Site(name, "draw", (), as_names(dims, where))
+    _declare(run, site, distribution(dist, f"{where}: the second argument"))
+    run.add(site)
+    site.value = run.handler.draw(site)
+    site.columns = list(getattr(site.distribution, "_columns", ())) or None
     return site.value
 
 
@@ -234,23 +261,23 @@ def constant(name: str, value: Numbers) -> np.ndarray:
         raise ModelError(f"{where}: the value is traced; compute it from the data with NumPy")
     site = Site(name, "constant", ())
     if run.frozen is not None:
-        site.value = run.frozen.constant(name, value, run.dimensions)
-    elif (dates := arrays.dates(value)) is not None:
-        site.value = dates
+        array = run.frozen.constant(name, value, run.dimensions)
     else:
-        site.value = alignment.aligned_data(value, site, run)
-    if run.frozen is None and np.isnan(site.value).any():
-        raise ModelError(f"{where}: the value is missing; leave the gaps out, as np.nanmean does")
-    site.shape, site.value = site.value.shape, site.value.copy()
-    return _like_time(run.add(site).value.copy()[()], value)
+        dates = arrays.dates(value)
+        array = alignment.aligned_data(value, site, run) if dates is None else dates
+        if np.isnan(array).any():
+            raise ModelError(f"{where}: the value is missing; leave the gaps out, as np.nanmean does")
+    site.value = array.copy()
+    site.shape = array.shape
+    run.add(site)
+    result = array.copy() if array.ndim else array[()]
+    return _like_time(result, value) if isinstance(result, np.datetime64) else result
 
 
-def _like_time(kept: Any, given: Any) -> Any:
-    """A kept time in the type that it was given in, where a column could not subtract NumPy's."""
+def _like_time(kept: np.datetime64, given: Numbers) -> Any:
+    """A kept time in the type that it was given in, since some columns cannot subtract NumPy's."""
     import pandas as pd
 
-    if not isinstance(kept, np.datetime64):
-        return kept
     if isinstance(given, pd.Period):
         return pd.Period(kept, given.freq)
     if zone := getattr(given, "tzinfo", None):
@@ -306,10 +333,11 @@ def deterministic(name: str, value: Numbers, *, dims: Dims = None) -> Tensor:
     run = current("deterministic")
     name, where = run.claim(name, "deterministic")
     names = as_names(dims, where)
-    value = run.dimensions.align(value, names, where).value if names else value
-    value = jnp.asarray(value) if is_traced(value) else arrays.numbers(value, where)
-    run.add(Site(name, "deterministic", value.shape, names, arrays.snapshot(value)))
-    return value
+    if names:
+        value = run.dimensions.align(value, names, where).value
+    array = jnp.asarray(value) if is_traced(value) else arrays.numbers(value, where)
+    run.add(Site(name, "deterministic", array.shape, names, arrays.snapshot(array)))
+    return array
 
 
 def factor(name: str, log_weight: Numbers, *, dims: Dims = None, likelihood: bool = False) -> None:
@@ -332,7 +360,7 @@ def factor(name: str, log_weight: Numbers, *, dims: Dims = None, likelihood: boo
         raise ModelError(f"{where}: log_weight is None; pass a number or an array of them")
     value = arrays.snapshot(arrays.as_float(log_weight, where))
     site = run.add(Site(name, "factor", value.shape, as_names(dims, where), value, is_likelihood=bool(likelihood)))
-    site.weights = checks.weights_of(None, site, run.kept.get(name))
+    site.weights = checks.weights_of(None, site, run.context.kept.get(name))
 
 
 def data(name: str, value: Numbers, *, dims: Dims = None) -> np.ndarray:
@@ -360,7 +388,8 @@ def data(name: str, value: Numbers, *, dims: Dims = None) -> np.ndarray:
     site = Site(name, "data", (), as_names(dims, where))
     site.value = checks.complete(alignment.aligned_data(value, site, run), where)
     site.shape = site.value.shape
-    return run.handler.data(run.add(site))
+    run.add(site)
+    return run.handler.data(site)
 
 
 def dim(name: str, labels_or_size: Numbers) -> None:
@@ -375,7 +404,8 @@ def dim(name: str, labels_or_size: Numbers) -> None:
         Model <lambda>
           param  a  (g: 2)  Flat()
     """
-    run, where = current("dim"), f'dim("{name}")'
+    run = current("dim")
+    where = f'dim("{name}")'
     check_name(name, "ppl.dim: a dimension's")
     if isinstance(labels_or_size, Integral):
         new = Dimension(whole_number(f"{where}: the size", labels_or_size, 0))
@@ -388,7 +418,8 @@ def dim(name: str, labels_or_size: Numbers) -> None:
             )
         new = run.dimension(name, labels)._replace(is_declared=True)
     old = run.dimensions.setdefault(name, new)
-    if old.size != new.size or not (old.labels is None or new.labels is None or are_same(old.labels, new.labels)):
+    have_other_labels = old.labels is not None and new.labels is not None and not are_same(old.labels, new.labels)
+    if old.size != new.size or have_other_labels:
         raise ModelError(f"{where}: it was declared before, with other labels or another size; declare it once")
     if old.labels is None:
         run.dimensions[name] = new
@@ -411,26 +442,30 @@ def index(name: str, labels: Numbers) -> np.ndarray:
         >>> print(model.logp({}))
         2.0
     """
-    run, where = current("index"), f'index("{name}")'
+    run = current("index")
+    where = f'index("{name}")'
     check_name(name, "ppl.index: a dimension's")
-    rows, distinct = factorized(labels, where)
+    rows, distinct = factorized(labels, where)  # each row's place among the distinct labels, and those
     checks.check_exact_labels(distinct, where)
-    if (known := run.dimensions.get(name)) is None:
-        listed = categories(labels)
+    dimension = run.dimensions.get(name)
+    if dimension is None:
         checks.check_distinct_labels(distinct, name)
-        known = run.dimension(name, in_order(distinct) if listed is None else as_labels(listed, where), distinct, rows)
-    elif known.labels is None:
-        require_memory(8 * known.size, f"{where}: its labels", "check the size given to ppl.dim")
-        known = known._replace(labels=as_labels(np.arange(known.size), where))
-    if are_inexact(known.labels):
-        codes = checked_positions(distinct, known.labels, where)[rows]
+        listed = categories(labels)
+        levels = in_order(distinct) if listed is None else as_labels(listed, where)
+        dimension = run.dimension(name, levels, RowLabels(rows, distinct))
+    elif dimension.labels is None:  # it was declared by its size, so its labels are 0, 1, 2 and so on
+        require_memory(8 * dimension.size, f"{where}: its labels", "check the size given to ppl.dim")
+        dimension = dimension._replace(labels=as_labels(np.arange(dimension.size), where))
+
+    if are_inexact(dimension.labels):
+        codes = checked_positions(distinct, dimension.labels, where)[rows]
     else:
-        codes = positions(distinct, known.labels)[rows]
-    if (codes < 0).any():
-        row = first(codes < 0)
+        codes = positions(distinct, dimension.labels)[rows]
+    is_unknown = codes < 0
+    if is_unknown.any():
         raise ModelError(
-            f"{where}: the label {quoted(distinct[rows[codes < 0]])[0]}{at(row)} is not in that dimension; "
-            f'declare every label first with ppl.dim("{name}", labels)'
+            f"{where}: the label {quoted(distinct[rows[is_unknown]])[0]}{at(first(is_unknown))} is not in that "
+            f'dimension; declare every label first with ppl.dim("{name}", labels)'
         )
-    run.dimensions[name] = known._replace(codes=(*known.codes, codes))
+    run.dimensions[name] = dimension._replace(codes=(*dimension.codes, codes))
     return codes.copy()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ppl._fit.record import FitRecord, Signature
-from ppl._language.frozen import Frozen
+from ppl._language.frozen import Frozen, table_key
 from ppl._language.layout import Layout
 from ppl._matching import arguments, excerpt
 from ppl._matching.arguments import Value
@@ -34,7 +34,7 @@ def record_of(model: Model, layout: Layout, posterior: "Dataset") -> FitRecord:
     variables = arguments.variables(model)
     columns = arguments.columns_of(model)
     tables = {f"the argument {name}": column_names(variables[name]) for name in arguments.shapes(model)}
-    tables |= {site.where: site.columns for site in layout.of_kind("data", "observe").values()}
+    tables |= {table_key(site.kind, site.name): site.columns for site in layout.of_kind("data", "observe").values()}
     record = FitRecord(
         families={name: site.family for name, site in layout.of_kind("param", "observe").items()},
         constants={name: list(site.aligned) for name, site in layout.sites.items() if any(site.aligned)},
