@@ -1,32 +1,36 @@
-"""Work through a fit's draws in batches, on every core. No result depends on how many there are."""
+"""Work through a fit's draws in batches, on every core. No result depends on how many cores there are."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from ppl._conditional.joint import Programs, UnitDensity
+from ppl._fit.replaying import batch_numbers
 from ppl._utils.threads import cores
 
 Result = TypeVar("Result")
+_PILOT_DRAWS = 64  # enough to average an error over, and a small part of a fit of thousands
 
 
 def pilot(programs: Programs) -> UnitDensity:
-    """A few draws from all over the fit, on which to settle how much work the others need."""
-    return UnitDensity(programs, np.linspace(0, programs.count - 1, min(programs.batch, 64)).astype(int))
+    """The density at a few draws from all over the fit, on which to settle how much work the others need."""
+    return UnitDensity(programs, np.linspace(0, programs.count - 1, min(programs.batch, _PILOT_DRAWS)).astype(int))
 
 
-def in_batches(
-    programs: Programs, work: Callable[[UnitDensity, np.random.Generator], Result], seed: Any
+def over_all_draws(
+    programs: Programs, work: Callable[[UnitDensity, np.random.Generator], Result]
 ) -> Iterator[tuple[slice, Result]]:
-    def one(start: int) -> tuple[slice, Result]:
-        rows = np.arange(start, min(start + programs.batch, programs.count))
+    """For each batch in turn, its draws and the result of some work on the density at those."""
+
+    def one(numbers: np.ndarray) -> tuple[slice, Result]:
+        generator = np.random.default_rng([*programs.seed, numbers[0]])
         with np.errstate(all="ignore"):
-            return slice(start, rows[-1] + 1), work(UnitDensity(programs, rows), np.random.default_rng([*seed, start]))
+            return slice(numbers[0], numbers[-1] + 1), work(UnitDensity(programs, numbers), generator)
 
     threads = ThreadPoolExecutor(cores())
     try:
-        yield from threads.map(one, range(0, programs.count, programs.batch))
+        yield from threads.map(one, batch_numbers(programs.count, programs.batch))
     finally:
         threads.shutdown(cancel_futures=True)

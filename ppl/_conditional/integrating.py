@@ -7,230 +7,296 @@ whose likelihood is too narrow for those gets nodes of its own, in a round of ro
 
 from __future__ import annotations  # SciPy loads its parts on first use
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy
 
-from ppl._conditional.batches import in_batches, pilot
+from ppl._conditional.batches import over_all_draws, pilot
 from ppl._conditional.joint import Programs, UnitDensity, log_sum
 from ppl._conditional.proposal import Proposal, Survey, survey
 from ppl._conditional.units import Units, linked
-from ppl._conditional.unknowns import Unknowns, too_large
-from ppl._fit.replaying import Arrays
+from ppl._conditional.unknowns import Unknowns, sparse_flags, too_large
 from ppl._language.replay import is_partial
 
 _KOROBOV = 17797  # generates a lattice that is good at every power of 2 (Hickernell, Hong, L'Ecuyer and Lemieux 2000)
-_MIN_NODES, _MAX_NODES, _CHUNK = 8, 2048, 4
+_MIN_NODES = 8  # with fewer, two halves could agree by chance
+_MAX_NODES = 2048  # each is a run of the body at every draw, so with more a refit is cheaper
+_CHUNK = 4  # nodes that are held at once before they are summed, which bounds the memory
 _WIDTH = 0.4  # by which the proposal is widened, so that the integrand fades at the ends
-_ROUND_COST = 100  # in nodes
-_MAX_WORK, _MAX_ROUNDS = 2e11, 1000  # the first counts evaluations of a term
-_HOPELESS = 0.5  # an error in the log of an integral
-
-Work = Callable[[UnitDensity, np.random.Generator], tuple[np.ndarray, np.ndarray]]
+_ROUND_COST = 100  # in nodes, and roughly: a round finds its own modes, and takes two integrals
+_MAX_ROUNDS = 1000  # each compiles programs of its own, so this many take a good part of an hour
+_MAX_WORK = 2e11  # evaluations of a term, which take about as long
+_HOPELESS = 0.5  # an error in the log of an integral at which it is not even known to within a half
+_UNKNOWN_ERROR = 1e3  # stands for an error that is infinite or NaN, so that it can be averaged
 
 
 class Integrals(NamedTuple):
+    """The scores of some rows at some draws of the fit."""
+
     places: np.ndarray  # among the site's terms, flattened
     draws: slice
     logs: np.ndarray  # by draw and place
     errors: np.ndarray  # by place: the root mean square over these draws
 
 
-class Rows(NamedTuple):
+class _Estimate(NamedTuple):
+    """The log integrals of the units, or of some rows, from so many nodes."""
+
+    nodes: int
+    logs: np.ndarray  # by draw and by unit or row
+    errors: np.ndarray  # the root mean square over the draws
+
+
+class _SimpleRows(NamedTuple):
     """Terms that each read one unit, and at most one of its groups."""
 
     places: np.ndarray
     groups: np.ndarray
 
 
-def _node(number: int, dimension: int, shift: np.ndarray) -> np.ndarray:
-    """A quadrature node, in the order in which each power of 2 of them is a lattice, as standard normal numbers."""
+def _node(number: int, shift: np.ndarray) -> np.ndarray:
+    """A node of the shifted lattice, as standard normal numbers. The first 2, 4, 8 and so on are each a lattice."""
+    modulus = 2**16
     reversed_bits = int(f"{number:016b}"[::-1], 2)
-    steps = np.array([reversed_bits * pow(_KOROBOV, axis, 2**16) % 2**16 for axis in range(dimension)]) / 2**16
-    return scipy.special.ndtri(((steps + shift) % 1).clip(1e-12, 1 - 1e-12))
+    steps = np.array([reversed_bits * pow(_KOROBOV, axis, modulus) % modulus for axis in range(shift.shape[-1])])
+    uniform = (steps / modulus + shift) % 1
+    return scipy.special.ndtri(uniform.clip(1e-12, 1 - 1e-12))
 
 
-def _weighed(joint: UnitDensity, proposal: Proposal, normal: np.ndarray, rows: Rows | None) -> list[np.ndarray]:
-    """At one node, the logs of an integrand and of its normaliser.
+def _at_node(density: UnitDensity, proposal: Proposal, normal: np.ndarray, rows: _SimpleRows | None) -> np.ndarray:
+    """The logs of an integrand and of its normaliser at one node, stacked. An estimate is the ratio of their sums.
 
-    For a unit that is the normal density, which makes the rule exact for a normal conditional. For rows it is the
-    unit's density without them.
+    A unit's normaliser is the normal density, which makes the rule exact for a normal conditional. A row's is its
+    unit's density without it.
     """
-    z, found = proposal.noise(normal), []
-    log_noise = proposal.log_noise_density(z)
+    z = proposal.noise(normal)
+    by_part = []
     for part, log_share in zip(proposal.parts, proposal.log_shares, strict=True):
         position = proposal.point(part, z)
         log_weight = log_share - proposal.log_density(position, z)
         if rows is None:
-            log_normal = -((z**2 + math.log(2 * math.pi)) * joint.units.is_real).sum(-1) / 2
-            found.append([log_weight + joint(position), log_share + log_normal - log_noise])
-            continue
-        table, terms = joint.tables(position)
-        by_group = log_sum(table)
-        log_weight = (log_weight + joint.by_unit(by_group))[:, joint.units.unit_of_group[rows.groups]]
-        own = np.stack([np.asarray(each).reshape(len(each), -1)[: joint.size, rows.places] for each in terms])
-        if len(table) > 1:
-            own = np.where(table[..., rows.groups] > -np.inf, own + (table - by_group)[..., rows.groups], -np.inf)
-        found.append([np.fmax(log_weight + log_sum(own), -np.inf), log_weight])
-    return [log_sum(np.stack(each)) if len(each) > 1 else each[0] for each in zip(*found, strict=True)]
+            log_normal = -((z**2 + math.log(2 * math.pi)) * density.units.is_real).sum(-1) / 2
+            log_normaliser = log_share + log_normal - proposal.log_noise_density(z)
+            by_part.append(np.broadcast_arrays(log_weight + density(position), log_normaliser))
+        else:
+            by_part.append(_of_rows(density, position, log_weight, rows))
+    return log_sum(np.array(by_part))
 
 
-def _ladder(
-    joint: UnitDensity, modes: Survey, generator: np.random.Generator, rows: Rows | None = None
-) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Ever more nodes; with the log integrals, of the units or the rows, and their errors."""
-    proposal, shape = Proposal(joint, modes, _WIDTH), (joint.size, *joint.units.is_real.shape)
-    shift = generator.uniform(size=shape)
-    if not joint.units.dimension:
-        logs = np.subtract(*_weighed(joint, proposal, shift, rows))
-        yield 1, logs, np.zeros(logs.shape[1])
-        return
+def _of_rows(
+    density: UnitDensity, position: np.ndarray, log_weight: np.ndarray, rows: _SimpleRows
+) -> tuple[np.ndarray, np.ndarray]:
+    """The log of each row's unit's weighted density at a position: with the row's own term, and without it."""
+    table, terms = density.tables(position)
+    by_group = log_sum(table)
+    without = (log_weight + density.by_unit(by_group))[:, density.units.unit_of_group[rows.groups]]
+    own = np.stack([np.asarray(each).reshape(len(each), -1)[: density.size, rows.places] for each in terms])
+    if len(table) > 1:  # the term is averaged over the states of its group
+        log_shares = (table - by_group)[..., rows.groups]
+        own = np.where(table[..., rows.groups] > -np.inf, own + log_shares, -np.inf)
+    return np.fmax(without + log_sum(own), -np.inf), without
+
+
+def _estimates(
+    density: UnitDensity, modes: Survey, generator: np.random.Generator, rows: _SimpleRows | None = None
+) -> Iterator[_Estimate]:
+    """Estimates from ever more nodes, of the units' integrals or else of these rows' scores."""
+    proposal = Proposal(density, modes, _WIDTH)
+    shift = generator.uniform(size=(density.size, *density.units.is_real.shape))
+
+    def log_ratio(sums: np.ndarray) -> np.ndarray:
+        return sums[0] - sums[1]
 
     def summed(start: int, stop: int) -> np.ndarray:
-        total: Any = -np.inf
-        for first in range(start, stop, _CHUNK):
-            nodes = (_node(number, shape[-1], shift) for number in range(first, first + _CHUNK))
-            chunk = [_weighed(joint, proposal, node, rows) for node in nodes]
-            total = log_sum(np.array(chunk if first == start else [total, *chunk]))
-        return total
+        """The sum of `_at_node` over these nodes, in logs."""
+        held: list[np.ndarray] = []
+        for number in range(start, stop):
+            held.append(_at_node(density, proposal, _node(number, shift), rows))
+            if len(held) > _CHUNK:
+                held = [log_sum(np.array(held))]
+        return log_sum(np.array(held))
 
-    count, old = _MIN_NODES // 2, summed(0, _MIN_NODES // 2)
+    if not density.units.dimension:  # the sum over states is exact
+        logs = log_ratio(summed(0, 1))
+        yield _Estimate(1, logs, np.zeros(logs.shape[1]))
+        return
+    count = _MIN_NODES // 2
+    old = summed(0, count)
     while count < _MAX_NODES:
         new = summed(count, 2 * count)
-        missing_mask = np.nan_to_num(np.subtract(*old) - np.subtract(*new), nan=0 if rows is None else 1e3).clip(
-            -1e3, 1e3
-        )
-        count, old = 2 * count, log_sum(np.array([old, new]))
-        yield count, np.subtract(*old), np.sqrt((missing_mask**2).mean(0)) / 2
+        # Where both halves are 0, a unit is impossible; but a row's narrow likelihood may lie between the nodes.
+        difference = np.nan_to_num(log_ratio(old) - log_ratio(new), nan=0 if rows is None else _UNKNOWN_ERROR)
+        difference = difference.clip(-_UNKNOWN_ERROR, _UNKNOWN_ERROR)
+        count *= 2
+        old = log_sum(np.array([old, new]))
+        yield _Estimate(count, log_ratio(old), np.sqrt((difference**2).mean(0)) / 2)
 
 
-def _rounds(touched: scipy.sparse.csr_array) -> Iterator[np.ndarray]:
-    """Sets of rows, of which no two touch the same unit."""
-    left = np.arange(touched.shape[0])
+def _rounds(units_read: scipy.sparse.csr_array) -> Iterator[np.ndarray]:
+    """Sets of rows, of which no two read the same unit. Each takes the rows that come first in all of their units."""
+    left = np.arange(units_read.shape[0])
     while len(left):
-        links = touched[left].tocoo()
-        first = np.full(touched.shape[1], len(left))
-        np.minimum.at(first, links.col, links.row)
-        waits = np.zeros(len(left), bool)
-        waits[links.row[first[links.col] < links.row]] = True
-        yield left[~waits]
-        left = left[waits]
+        links = units_read[left].tocoo()
+        first_row = np.full(units_read.shape[1], len(left))
+        np.minimum.at(first_row, links.col, links.row)
+        must_wait = np.zeros(len(left), bool)
+        must_wait[links.row[first_row[links.col] < links.row]] = True
+        yield left[~must_wait]
+        left = left[must_wait]
 
 
+def _round_count(units_read: scipy.sparse.csr_array) -> int:
+    """About how many rounds these rows take: the most that read one unit."""
+    return int(units_read.sum(0).max())
+
+
+@dataclass
 class Marginal:
-    """The terms of one site, under evidence of these `weights` by term, at `count` draws."""
+    """The terms of one site with the unknowns integrated out, at each of a fit's `count` draws.
 
-    def __init__(self, unknowns: Unknowns, name: str, weights: np.ndarray, count: int, seed: Any) -> None:
-        self.unknowns, self._name, self.weights, self.count, self.seed = unknowns, name, weights, count, seed
-        self._terms = unknowns.terms[name].ravel()
+    A row is given by its place among the site's terms, flattened.
+    """
 
-    def flags(self, places: np.ndarray) -> np.ndarray:
-        flags = np.zeros(self.unknowns.term_count, bool)
-        flags[self._terms[places]] = True
-        return flags
+    unknowns: Unknowns
+    name: str
+    weights: np.ndarray  # of the evidence, by term
+    count: int
+    seed: Sequence[int]
 
-    def touched(self, places: np.ndarray, label_of_entry: np.ndarray) -> scipy.sparse.csr_array:
-        """Flags by row, which labels the entries that it reads have."""
-        reads = self.unknowns.parents[self._terms[places]].tocoo()
-        rows, labels = reads.row[label_of_entry[reads.col] >= 0], label_of_entry[reads.col]
-        shape = len(places), label_of_entry.max(initial=0) + 1
-        return scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, labels[labels >= 0])), shape)
-
-    def units_read(self, places: np.ndarray) -> scipy.sparse.csr_array:
-        return self.touched(places, linked(self.unknowns, self.weights > 0, self.flags(places))[1])
+    def _reads(self, places: np.ndarray) -> scipy.sparse.csr_array:
+        """Flags by row and entry."""
+        return self.unknowns.parents[self.unknowns.terms[self.name].ravel()[places]]
 
     def reading(self, places: np.ndarray) -> np.ndarray:
-        """The rows that read any unknown."""
-        return places[self.unknowns.parents[self._terms[places]] @ np.ones(self.unknowns.count, bool)]
+        """Those of these rows that read any unknown."""
+        return places[self._reads(places).sum(1) > 0]
+
+    def labels_read(self, places: np.ndarray, label_of_entry: np.ndarray) -> scipy.sparse.csr_array:
+        """Flags by row and label, such as a unit's number, for whether the row reads an entry that has the label."""
+        reads = self._reads(places).tocoo()
+        labels = label_of_entry[reads.col]
+        shape = len(places), label_of_entry.max(initial=0) + 1
+        return sparse_flags(reads.row[labels >= 0], labels[labels >= 0], shape)
+
+    def units_read(self, places: np.ndarray) -> scipy.sparse.csr_array:
+        """Flags by row and unit."""
+        is_evidence = self.weights > 0
+        needed = self.unknowns.ancestors(is_evidence | self.unknowns.terms_at(self.name, places))
+        return self.labels_read(places, linked(self.unknowns, is_evidence, needed).of_entry)
 
     def integrals(self, places: np.ndarray, tolerance: float) -> Iterator[Integrals]:
-        """The integrals of rows that read some unknown, each to within this error in its log where that can be had."""
+        """The scores of rows that read some unknown, each to within this error in its log where that can be had."""
         if not len(places):
             return
-        touched = self.units_read(places)
+        units_read = self.units_read(places)
         with np.errstate(all="ignore"):
-            is_shared, shared = self._on_shared_nodes(places, touched, tolerance)
-        rounds = int(touched[~is_shared].sum(0).max())
-        if rounds > _MAX_ROUNDS or rounds * _ROUND_COST * self.count * len(self._terms) > _MAX_WORK:
-            sites = self.unknowns.sites_of(self.unknowns.parents.T @ self.flags(places))
+            is_served, served = self._on_shared_nodes(places, units_read, tolerance)
+        rounds = _round_count(units_read[~is_served])
+        work = rounds * _ROUND_COST * self.count * self.unknowns.terms[self.name].size
+        if rounds > _MAX_ROUNDS or work > _MAX_WORK:
+            sites = self.unknowns.sites_of(self._reads(places).sum(0) > 0)
             raise too_large(sites, f"{rounds:,} rows of one unit would each need an integral over all the rows")
-        yield from shared
-        for chosen in _rounds(touched[~is_shared]):
-            yield from Round(self, places[~is_shared][chosen], tolerance).integrals()
+        yield from served
+        for chosen in _rounds(units_read[~is_served]):
+            yield from Round(self, places[~is_served][chosen], tolerance).integrals()
 
     def _on_shared_nodes(
-        self, places: np.ndarray, touched: scipy.sparse.csr_array, tolerance: float
+        self, places: np.ndarray, units_read: scipy.sparse.csr_array, tolerance: float
     ) -> tuple[np.ndarray, Iterator[Integrals]]:
-        """Which rows those serve, and their integrals. Nodes are added while they cost less than the rounds left."""
-        units, is_served = Units(self.unknowns, self.weights, self.flags(places)), np.zeros(len(places), bool)
-        own_units, own_groups = (self.touched(places, each) for each in (units.unit_of_entry, units.group_of_entry))
-        is_simple = (own_units.sum(1) == 1) & (own_groups.sum(1) <= 1)
-        if units.size_problem() or not is_simple.any() or (units.dimension and touched.sum(0).max() == 1):
+        """Flags for the rows that their units' own nodes serve, and their scores.
+
+        The count of nodes is the one that costs least, together with the rounds for the rows that it leaves.
+        """
+        units = Units(self.unknowns, self.weights, self.unknowns.terms_at(self.name, places))
+        is_simple, groups = self._simple_rows(places, units)
+        is_served = np.zeros(len(places), bool)
+        takes_one_round = units.dimension and _round_count(units_read) == 1
+        if units.size_problem() or not is_simple.any() or takes_one_round:
             return is_served, iter(())
-        last_groups = len(units.states) - units.count + own_units @ np.arange(own_units.shape[1])
-        groups = np.where(own_groups.sum(1), own_groups @ np.arange(own_groups.shape[1]), last_groups)
-        programs = Programs(units, self.count, self.seed, self._name)
-        modes, rows = survey(programs, self.seed), Rows(places[is_simple], groups[is_simple])
-        nodes, least = 0, _ROUND_COST * touched.sum(0).max()
-        for count, _, errors in _ladder(pilot(programs), modes, np.random.default_rng(self.seed), rows):
-            flags = is_simple.copy()
-            flags[is_simple] = errors <= tolerance
-            if (cost := count + _ROUND_COST * touched[~flags].sum(0).max()) < least:
-                nodes, least, is_served = count, cost, flags
-            if 2 * count >= least:
+
+        programs = Programs(units, self.count, self.seed, self.name)
+        modes = survey(programs)
+        rows = _SimpleRows(places[is_simple], groups[is_simple])
+        nodes = 0
+        least_cost = _ROUND_COST * _round_count(units_read)
+        for estimate in _estimates(pilot(programs), modes, np.random.default_rng(self.seed), rows):
+            is_accurate = is_simple.copy()
+            is_accurate[is_simple] = estimate.errors <= tolerance
+            cost = estimate.nodes + _ROUND_COST * _round_count(units_read[~is_accurate])
+            if cost < least_cost:
+                nodes = estimate.nodes
+                least_cost = cost
+                is_served = is_accurate
+            if 2 * estimate.nodes >= least_cost:
                 break
-        rows = Rows(places[is_served], groups[is_served])
+        rows = _SimpleRows(places[is_served], groups[is_served])
 
-        def work(joint: UnitDensity, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-            return next(each[1:] for each in _ladder(joint, modes, generator, rows) if each[0] == nodes)
+        def work(density: UnitDensity, generator: np.random.Generator) -> _Estimate:
+            return next(each for each in _estimates(density, modes, generator, rows) if each.nodes == nodes)
 
-        batches = in_batches(programs, work, self.seed) if nodes else ()
-        return is_served, (Integrals(rows.places, draws, *found) for draws, found in batches)
+        batches = over_all_draws(programs, work) if nodes else ()
+        return is_served, (Integrals(rows.places, draws, found.logs, found.errors) for draws, found in batches)
+
+    def _simple_rows(self, places: np.ndarray, units: Units) -> tuple[np.ndarray, np.ndarray]:
+        """Flags for the rows that read one unit and at most one group; and for those, the group that each is in."""
+        units_read = self.labels_read(places, units.unit_of_entry)
+        groups_read = self.labels_read(places, units.group_of_entry)
+        is_simple = (units_read.sum(1) == 1) & (groups_read.sum(1) <= 1)
+        unit = units_read @ np.arange(units_read.shape[1])
+        group = groups_read @ np.arange(groups_read.shape[1])
+        last_group_of_unit = len(units.states) - units.count + unit
+        return is_simple, np.where(groups_read.sum(1), group, last_group_of_unit)
 
 
 class Round:
     """Rows that share no unit. The score of each is the ratio of its units' integral with it to that without."""
 
     def __init__(self, marginal: Marginal, places: np.ndarray, tolerance: float) -> None:
-        self._marginal, self.places, self._tolerance = marginal, places, tolerance
-        unknowns, weights, wanted = marginal.unknowns, marginal.weights, marginal.flags(places)
-        without = Units(unknowns, weights, wanted)
-        is_continued = any(
-            is_partial(flags, unknowns.sites[n]) for n, flags in unknowns.by_site(without.needed).items()
-        )
-        self._with = self._prepared(Units(unknowns, weights + wanted, wanted))
-        batch = self._with[0].batch
-        self._without = self._prepared(without, batch) if without.has_evidence or is_continued else None
+        self._marginal = marginal
+        self._places = places
+        self._tolerance = tolerance
+        unknowns = marginal.unknowns
+        wanted = unknowns.terms_at(marginal.name, places)
+        self._with = Units(unknowns, marginal.weights + wanted, wanted)
+        self._without = Units(unknowns, marginal.weights, wanted)
 
-    def _prepared(self, units: Units, batch: int | None = None) -> tuple[Programs, Work]:
+    def integrals(self) -> Iterator[Integrals]:
+        """The scores of the rows, a batch of draws at a time."""
         marginal = self._marginal
-        programs = Programs(units, marginal.count, marginal.seed)
-        programs.batch = batch or programs.batch
-        touched = marginal.touched(self.places, units.unit_of_entry)
+        programs = Programs(self._with, marginal.count, marginal.seed)
+        numerators = self._log_integrals(programs)
+        if self._is_normalised_without():
+            yield from numerators
+            return
+        others = Programs(self._without, marginal.count, marginal.seed)
+        others.batch = programs.batch
+        for above, below in zip(numerators, self._log_integrals(others), strict=True):
+            yield above._replace(logs=above.logs - below.logs, errors=np.hypot(above.errors, below.errors))
 
-        def work(joint: UnitDensity, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-            for _, logs, errors in _ladder(joint, modes, generator):  # noqa: B007
-                if errors.max() <= self._tolerance:
+    def _is_normalised_without(self) -> bool:
+        """Whether the units without the rows integrate to 1: they have no evidence, and no known entry in an event."""
+        unknowns = self._marginal.unknowns
+        needed = unknowns.by_site(self._without.needed)
+        continues_an_event = any(is_partial(flags, unknowns.sites[name]) for name, flags in needed.items())
+        return not self._without.has_evidence and not continues_an_event
+
+    def _log_integrals(self, programs: Programs) -> Iterator[Integrals]:
+        """For each row, the log integral of the units that it reads. Units that the rule cannot take are refused."""
+        units_read = self._marginal.labels_read(self._places, programs.units.unit_of_entry)
+
+        def work(density: UnitDensity, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+            for estimate in _estimates(density, modes, generator):
+                if estimate.errors.max() <= self._tolerance:
                     break
-            return (touched @ logs.T).T, np.sqrt(touched @ errors**2)
+            return (units_read @ estimate.logs.T).T, np.sqrt(units_read @ estimate.errors**2)
 
         with np.errstate(all="ignore"):
-            modes = survey(programs, marginal.seed)
-            if work(pilot(programs), np.random.default_rng(marginal.seed))[1].max() > _HOPELESS:
-                raise too_large(marginal.unknowns.sites_of(units.needed), "their conditional is far from normal")
-        return programs, work
-
-    def integrals(self, values: Arrays | None = None) -> Iterator[Integrals]:
-        """The integrals at the fit's draws, or at these in their place."""
-
-        def batches(programs: Programs, work: Work) -> Iterator[tuple[slice, tuple[np.ndarray, np.ndarray]]]:
-            programs.values = values or programs.matched.values
-            return in_batches(programs, work, self._marginal.seed)
-
-        below = batches(*self._without) if self._without else itertools.repeat((None, (0, 0)))
-        for (draws, (logs, errors)), (_, (divisors, more)) in zip(batches(*self._with), below, strict=False):
-            yield Integrals(self.places, draws, logs - divisors, np.hypot(errors, more))
+            modes = survey(programs)
+            _, errors = work(pilot(programs), np.random.default_rng(programs.seed))
+        if errors.max() > _HOPELESS:
+            raise programs.units.refusal("their conditional is far from normal")
+        return (Integrals(self._places, draws, *found) for draws, found in over_all_draws(programs, work))

@@ -1,7 +1,7 @@
 """Propose the unknowns from a mixture: a Laplace fit at each mode, and the prior's breadth where those fall short."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,74 +10,97 @@ from ppl._conditional.joint import Programs, UnitDensity, log_sum
 from ppl._conditional.laplace import LaplaceFit, find_modes, newton
 from ppl.inference._curvature import times
 
-_BROAD_SHARE = 0.25
-_SURVEYED = 32  # proposals at each draw of the pilot
-_THIN, _TOLERATED = 8, 0.003  # the weight at which a proposal is too thin, and the mass that may lie there
+_BROAD_SHARE = 0.25  # enough to reach a far tail, while most proposals stay near the modes
+_SURVEYED = 32  # proposals at each draw of the pilot, which makes some two thousand for each unit
+_THIN = 8  # the importance weight from which a proposal counts as too thin at a point
+_TOLERATED = 0.003  # the mass that may lie at such points, which is about the error allowed in a unit's draws
+_STRETCH = 0.45  # of the noise in one dimension: it doubles a normal number of 4.8, and adds 3% to one of 1
 
 
 class Survey(NamedTuple):
-    """What one draw of the fit tells of every other."""
+    """What a few draws of the fit tell of every other: where the modes lie, and which units need a broad part."""
 
     modes: list[LaplaceFit]
     broad: LaplaceFit | None = None
-    broad_shares: Any = 0  # by unit
+    broad_shares: np.ndarray | float = 0  # by unit
 
 
-def survey(programs: Programs, seed: Any) -> Survey:
-    """A unit keeps the broad part if much of its mass lies where the others are thin, as beside an outlier."""
-    units, joint, generator = programs.units, pilot(programs), np.random.default_rng(seed)
+def survey(programs: Programs) -> Survey:
+    """Find the modes. A unit keeps the broad part if much mass lies where the others are thin, as beside an outlier."""
+    units = programs.units
+    density = pilot(programs)
     if not units.dimension:
-        joint(np.zeros((joint.size, units.count, 0)))  # compile once, before any threads start
-        return Survey([LaplaceFit(*(np.zeros((1, units.count, *[0] * ndim)) for ndim in (1, 2, 0)))])
+        shape = 1, units.count
+        density(np.zeros((density.size, units.count, 0)))  # compile once, before any threads start
+        return Survey([LaplaceFit(np.zeros((*shape, 0)), np.zeros((*shape, 0, 0)), np.zeros(shape))])
+
     modes, broad = find_modes(programs)
-    proposal, weights, narrow_weights = Proposal(joint, Survey(modes, broad, 0.5)), [], []
+    half_broad = Proposal(density, Survey(modes, broad, 0.5))
+    generator = np.random.default_rng(programs.seed)
+    log_weights = []
+    narrow_log_weights = []  # as they would be under the modes' parts alone
     for _ in range(_SURVEYED):
-        position, log_proposal = proposal.draw(generator)
-        log_joint = joint(position)
-        weights.append(log_joint - log_proposal)
-        narrow_weights.append(log_joint - log_sum(proposal.log_parts(position)[:-1]) - math.log(2))
-    log_total = log_sum(np.array(weights))
-    is_thin = narrow_weights - log_total > math.log(_THIN / _SURVEYED)
-    is_kept = np.nan_to_num(np.exp(weights - log_total) * is_thin).sum(0).mean(0) > _TOLERATED
-    return Survey(modes, broad, _BROAD_SHARE * is_kept) if is_kept.any() else Survey(modes)
+        position, log_proposal = half_broad.draw(generator)
+        log_joint = density(position)
+        log_narrow = log_sum(half_broad.log_parts(position)[:-1]) + math.log(2)
+        log_weights.append(log_joint - log_proposal)
+        narrow_log_weights.append(log_joint - log_narrow)
+    log_total = log_sum(np.array(log_weights))
+    is_thin = narrow_log_weights - log_total > math.log(_THIN / _SURVEYED)
+    thin_mass = np.nan_to_num(np.exp(log_weights - log_total) * is_thin).sum(0)
+    needs_broad = thin_mass.mean(0) > _TOLERATED
+    return Survey(modes, broad, _BROAD_SHARE * needs_broad) if needs_broad.any() else Survey(modes)
 
 
 class Proposal:
-    """A mixture whose noise is the sinh of a normal, whose tails are heavier than any exponential's.
+    """A mixture for each draw and unit. A point of a part is `mode + root @ z`.
 
-    In many dimensions the noise must stay near the normal, so its stretch and its extra `width` fade as they grow.
+    The noise z is the sinh of a normal, whose tails are heavier than any exponential's. In many dimensions it must stay
+    near the normal, so its stretch and its extra `width` fade as they grow.
+
+    Attributes:
+        parts: a Laplace fit at each mode, and then the broad one if there is one.
+        log_shares: by part, draw and unit.
     """
 
-    def __init__(self, joint: UnitDensity, found: Survey, width: float = 0) -> None:
-        self._is_real = joint.units.is_real
-        self.parts = [newton(joint, each, 1) if joint.units.dimension else each for each in found.modes]
-        log_densities = [joint(each.mode) for each in self.parts] if len(self.parts) > 1 else 0
-        masses = np.maximum(np.add(log_densities, [each.log_volume for each in self.parts]), -1e300)
-        shares = np.exp(masses - masses.max(0))
-        shares = list(shares / shares.sum(0) * (1 - found.broad_shares))
+    def __init__(self, density: UnitDensity, found: Survey, width: float = 0) -> None:
+        self._is_real = density.units.is_real
+        self.parts = [newton(density, mode, 1) if density.units.dimension else mode for mode in found.modes]
+        log_masses = np.array([part.log_volume for part in self.parts])
+        if len(self.parts) > 1:
+            log_masses = log_masses + [density(part.mode) for part in self.parts]
+        log_masses = np.maximum(log_masses, -1e300)  # so that modes which all have no mass share alike
+        masses = np.exp(log_masses - log_masses.max(0))
+        shares = list(masses / masses.sum(0) * (1 - found.broad_shares))
         if found.broad is not None:
             self.parts.append(found.broad)
             shares.append(np.broadcast_to(found.broad_shares, shares[0].shape))
         self.log_shares = np.log(shares)
-        self._inverses = [_inverse(each.root) for each in self.parts] if len(self.parts) > 1 else []
-        sizes = np.maximum(self._is_real.sum(-1, keepdims=True), 1)
-        self._stretch, self._spread = 0.45 / sizes**0.25, 1 + width / sizes
+        self._inverses = [_inverse(part.root) for part in self.parts] if len(self.parts) > 1 else []
+        dimensions = np.maximum(self._is_real.sum(-1, keepdims=True), 1)
+        self._stretch = _STRETCH / dimensions**0.25
+        self._spread = 1 + width / dimensions
 
     def noise(self, normal: np.ndarray) -> np.ndarray:
+        """The noise z that standard normal numbers make."""
         return np.sinh(self._stretch * self._spread * normal) / self._stretch * self._is_real
 
     def log_noise_density(self, z: np.ndarray) -> np.ndarray:
         normal = np.arcsinh(self._stretch * z) / (self._stretch * self._spread)
-        terms = normal**2 + np.log((1 + (self._stretch * z) ** 2) * (2 * math.pi * self._spread**2))
+        squared_slope = self._spread**2 * (1 + (self._stretch * z) ** 2)  # of z in the normal number
+        terms = normal**2 + np.log(2 * math.pi * squared_slope)
         return -(terms * self._is_real).sum(-1) / 2
 
     def point(self, part: LaplaceFit, z: np.ndarray) -> np.ndarray:
         return part.mode + times(part.root, z)
 
     def log_parts(self, position: np.ndarray) -> np.ndarray:
-        """The density of each part, times its share."""
-        pairs = zip(self.parts, self._inverses, strict=True)
-        return self.log_shares + [self.log_noise_density(times(m, position - p.mode)) - p.log_volume for p, m in pairs]
+        """The log of each part's density times its share, for a mixture of several."""
+        log_densities = [
+            self.log_noise_density(times(inverse, position - part.mode)) - part.log_volume
+            for part, inverse in zip(self.parts, self._inverses, strict=True)
+        ]
+        return self.log_shares + log_densities
 
     def log_density(self, position: np.ndarray, z: np.ndarray) -> np.ndarray:
         """The log density at a position that was made from this noise."""
@@ -88,12 +111,15 @@ class Proposal:
     def draw(self, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """A position, and its log density."""
         z = self.noise(generator.standard_normal(self.parts[0].mode.shape))
-        position = self.point(self.parts[0], z)
-        if len(self.parts) > 1:
-            chosen = (np.exp(self.log_shares[:-1]).cumsum(0) < generator.uniform(size=z.shape[:2])).sum(0)
-            position = np.choose(chosen[..., None], [self.point(each, z) for each in self.parts])
+        points = [self.point(part, z) for part in self.parts]
+        position = points[0]
+        if len(points) > 1:
+            ends = np.exp(self.log_shares[:-1]).cumsum(0)
+            chosen = (ends < generator.uniform(size=z.shape[:2])).sum(0)
+            position = np.choose(chosen[..., None], points)
         return position, self.log_density(position, z)
 
 
 def _inverse(root: np.ndarray) -> np.ndarray:
+    """The inverses of a stack of matrices. NumPy's own is slow for many of size 1."""
     return 1 / root if root.shape[-1] == 1 else np.linalg.inv(root)

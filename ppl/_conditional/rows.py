@@ -1,4 +1,10 @@
-"""Choose what to integrate out of a row's score: what the fit lacks, or what only the scored rows tell of."""
+"""Choose what to integrate out of a row's score: what the fit lacks, or what only the scored rows tell of.
+
+Each function takes the name of the scored site, the count of the fit's draws and a seed. Rows are given by their
+places among that site's terms, flattened.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,24 +14,38 @@ from ppl._conditional.unknowns import Unknowns
 from ppl._matching.matching import Matched
 
 
-def _marginal(unknowns: Unknowns, name: str, count: int, seed: list[int]) -> Marginal:
-    """Given every term that reads the unknowns, other than their own priors and the scored site's."""
-    others = {
-        other: present_events(site) if site.kind == "observe" else np.ones(unknowns.terms[other].shape, bool)
-        for other, site in unknowns.sites.items()
-        if other in unknowns.terms and other != name
-    }
-    weights = evidence_weights(unknowns, others)
-    is_prior = unknowns.priors @ np.ones(unknowns.count, bool)
-    is_imputing = unknowns.by_term({other: 1 for other in others if unknowns.sites[other].completed is not None}) > 0
-    return Marginal(unknowns, name, np.where(is_prior & ~is_imputing, 0, weights), count, seed)
-
-
-def over_unseen(matched: Matched, name: str, count: int, seed: list[int]) -> Marginal:
-    """Over the entries that the fit lacks, and the discrete values that are rows' own."""
+def over_unseen(matched: Matched, name: str, count: int, seed: Sequence[int]) -> Marginal:
+    """The marginal over the entries that the fit lacks, and over the discrete values that are rows' own."""
     layout = matched.layout
-    own = {each: np.ones(layout.sites[each].shape, bool) for each in (layout.plan.row_level if layout.summed else ())}
+    row_level = layout.plan.row_level if layout.summed else ()
+    own = {each: np.ones(layout.sites[each].shape, bool) for each in row_level}
     return _marginal(Unknowns(matched, {**matched.unseen, **own}), name, count, seed)
+
+
+def over_held_out(
+    matched: Matched, name: str, is_kept: np.ndarray, rows: np.ndarray, count: int, seed: Sequence[int]
+) -> Marginal:
+    """The marginal over the entries that these rows depend on, and that no row which a refit kept does."""
+    unknowns = _every_parameter(matched)
+    of_scored = unknowns.ancestors(unknowns.terms_at(name, rows))
+    of_fitted = unknowns.ancestors(unknowns.by_term({name: is_kept}) > 0)
+    return _marginal(unknowns.only(of_scored & ~of_fitted), name, count, seed)
+
+
+def over_own(matched: Matched, name: str, rows: np.ndarray, count: int, seed: Sequence[int]) -> Marginal | None:
+    """The marginal over the entries that just one of these rows reads, and no prior. None if none is continuous."""
+    unknowns = _every_parameter(matched)
+    is_prior = unknowns.by_term(dict.fromkeys(unknowns.flags, 1)) > 0
+    readers = unknowns.parents[unknowns.terms_at(name, rows)].sum(0)
+    is_own = (readers == 1) & ~(unknowns.parents.T @ is_prior)
+
+    # The entries of a series or a process are tied to those of other rows by their prior, and so are left out.
+    units_read = _marginal(unknowns.only(is_own), name, count, seed).units_read(rows)
+    shares_a_unit = units_read @ (units_read.sum(0) > 1)
+    is_own &= ~(unknowns.parents.T @ unknowns.terms_at(name, rows[shares_a_unit]))
+    if all(site.name in matched.layout.discrete for site in unknowns.sites_of(is_own)):
+        return None
+    return _marginal(unknowns.only(is_own), name, count, seed)
 
 
 def _every_parameter(matched: Matched) -> Unknowns:
@@ -33,28 +53,13 @@ def _every_parameter(matched: Matched) -> Unknowns:
     return Unknowns(matched, {name: np.ones(site.shape, bool) for name, site in sites.items()})
 
 
-def over_held_out(
-    matched: Matched, name: str, is_kept: np.ndarray, rows: np.ndarray, count: int, seed: list[int]
-) -> Marginal:
-    """Over the entries that these rows depend on, and none of the rows that were fitted."""
-    unknowns = _every_parameter(matched)
-    scored = np.zeros(unknowns.term_count, bool)
-    scored[unknowns.terms[name].ravel()[rows]] = True
-    fitted = unknowns.by_term({name: is_kept}) > 0
-    return _marginal(unknowns.only(unknowns.ancestors(scored) & ~unknowns.ancestors(fitted)), name, count, seed)
-
-
-def over_own(matched: Matched, name: str, rows: np.ndarray, count: int, seed: list[int]) -> Marginal | None:
-    """Over the entries that one of these rows reads, and no other row or prior. None if none is continuous."""
-    unknowns = _every_parameter(matched)
-    priors = unknowns.by_term(dict.fromkeys(unknowns.flags, 1)) > 0
-    readers = unknowns.parents[unknowns.terms[name].ravel()[rows]].sum(0)
-    is_own = (readers == 1) & ~(unknowns.parents.T @ priors)
-    marginal = _marginal(unknowns.only(is_own), name, count, seed)
-    # The entries of a series or a process are tied to those of other rows.
-    touched = marginal.units_read(rows)
-    is_tied = touched @ (touched.sum(0) > 1)
-    is_own &= ~unknowns.parents[unknowns.terms[name].ravel()[rows[is_tied]]].sum(0).astype(bool)
-    if all(site.name in matched.layout.discrete for site in unknowns.sites_of(is_own)):
-        return None
-    return _marginal(unknowns.only(is_own), name, count, seed)
+def _marginal(unknowns: Unknowns, name: str, count: int, seed: Sequence[int]) -> Marginal:
+    """The marginal whose evidence is every term, other than the unknowns' own priors and the scored site's."""
+    others = [unknowns.sites[each] for each in unknowns.terms if each != name]
+    flags = {site.name: np.ones(unknowns.terms[site.name].shape, bool) for site in others}
+    flags |= {site.name: present_events(site) for site in others if site.kind == "observe"}
+    weights = evidence_weights(unknowns, flags)
+    # The density of an imputed predictor is the prior of its gaps, and also evidence from its other entries.
+    is_predictor = unknowns.by_term({site.name: 1 for site in others if site.completed is not None}) > 0
+    is_only_prior = (unknowns.priors.sum(1) > 0) & ~is_predictor
+    return Marginal(unknowns, name, np.where(is_only_prior, 0, weights), count, seed)

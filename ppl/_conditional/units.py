@@ -1,119 +1,140 @@
 """Split the unknowns into independent units, and the discrete ones of a unit into groups that are summed apart."""
 
-from __future__ import annotations  # SciPy loads its parts on first use
+from typing import NamedTuple
 
 import numpy as np
-import scipy
 
 from ppl._conditional.unknowns import Unknowns, too_large
 from ppl._language.interpreter import along_first
+from ppl._language.reads import connected, ranks
 from ppl._utils.arrays import is_traced
+from ppl._utils.errors import ModelError
 
+# Each limit keeps the work at one draw of the fit to some thousands of runs of the body. A curvature takes two
+# gradients for each coordinate, and every density or gradient takes one run for each state.
 MAX_DIMENSION = 200  # the continuous coordinates of a unit
-_MAX_STATES, _MAX_MIXED_STATES = 2**14, 2**8  # of a group, in a unit without continuous coordinates and with them
+_MAX_STATES = 2**14  # of a group, where there are no continuous coordinates
+_MAX_MIXED_STATES = 2**8  # and where there are
 
 
-def components(
-    reads: scipy.sparse.csr_array, terms: np.ndarray, entries: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Number the sets of these entries that these terms connect: by term, by entry, and in all. The rest have −1."""
-    links = reads[terms][:, entries].tocoo()
-    rows, size = links.shape[0], sum(links.shape)
-    labels = scipy.sparse.csgraph.connected_components(
-        scipy.sparse.coo_array((links.data, (links.row, rows + links.col)), (size, size)), False
-    )[1]
-    used = np.unique(labels[rows:])
-    numbers = np.full(size, -1)
-    numbers[used] = np.arange(len(used))
-    by_term, by_entry = np.full(len(terms), -1), np.full(len(entries), -1)
-    by_term[terms], by_entry[entries] = numbers[labels[:rows]], numbers[labels[rows:]]
-    return by_term, by_entry, len(used)
+class Components(NamedTuple):
+    """Sets of entries that terms connect, numbered from 0. A term or an entry that is in none has −1."""
+
+    of_term: np.ndarray
+    of_entry: np.ndarray
+    total: int
 
 
-def ranks(labels: np.ndarray) -> np.ndarray:
-    """How many equal labels come before each."""
-    order, found = np.argsort(labels, kind="stable"), np.empty(len(labels), int)
-    found[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return found
+def components(unknowns: Unknowns, terms: np.ndarray, entries: np.ndarray) -> Components:
+    """The sets of the flagged entries that the flagged terms connect."""
+    links = (unknowns.priors + unknowns.parents)[terms][:, entries].tocoo()
+    term_count, entry_count = links.shape
+    labels = connected(links.row, term_count + links.col, term_count + entry_count)  # terms are the first nodes
+    with_entries = np.unique(labels[term_count:])
+    numbers = np.full(len(labels), -1)
+    numbers[with_entries] = np.arange(len(with_entries))
+    of_term = np.full(len(terms), -1)
+    of_term[terms] = numbers[labels[:term_count]]
+    of_entry = np.full(len(entries), -1)
+    of_entry[entries] = numbers[labels[term_count:]]
+    return Components(of_term, of_entry, len(with_entries))
 
 
-def linked(unknowns: Unknowns, evidence: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-    """The `components` of the evidence and the priors, over what the evidence and the wanted terms depend on."""
-    needed = unknowns.ancestors(evidence | wanted)
-    return components(unknowns.priors + unknowns.parents, evidence | (unknowns.priors @ needed), needed)
+def linked(unknowns: Unknowns, evidence: np.ndarray, needed: np.ndarray) -> Components:
+    """The sets of the needed entries that their own priors and the evidence connect."""
+    return components(unknowns, evidence | (unknowns.priors @ needed), needed)
 
 
 class Units:
-    """The units that the `wanted` terms read, under evidence of these `weights` by term.
+    """The independent sets of unknowns that the `wanted` terms read, under evidence of these `weights` by term.
 
-    Each term belongs to one group. A unit has a last group, of one state, for the terms that read nothing discrete.
+    Within a unit, the discrete entries that terms connect form a *group*, whose joint values are its *states*. Each
+    term belongs to one group. The last `count` groups have one state, and hold each unit's other terms.
+
+    Attributes:
+        count: of the units.
+        needed: flags by entry, for those that are in some unit.
+        weights: by term, for the evidence and the priors of the units, and 0 for any other.
+        dimension: the most continuous coordinates that a unit has. A position is a table by unit and coordinate.
+        is_real: flags in that table, for the coordinates that are not padding.
+        places: by continuous site, the flat place in that table of each of its coordinates, or −1.
+        states: by group, how many it has.
     """
 
     def __init__(self, unknowns: Unknowns, weights: np.ndarray, wanted: np.ndarray) -> None:
-        self.unknowns, reads = unknowns, unknowns.priors + unknowns.parents
-        evidence = (weights > 0) & (unknowns.parents @ np.ones(unknowns.count, bool))
-        by_term, by_entry, _ = linked(unknowns, evidence, wanted)
-        kept = np.unique(by_entry[unknowns.parents.T @ wanted])
-        self.needed, is_active = np.isin(by_entry, kept), np.isin(by_term, kept)
-        self.unit_of_entry = np.where(self.needed, np.searchsorted(kept, by_entry), -1)
+        self.unknowns = unknowns
+        is_evidence = (weights > 0) & (unknowns.parents.sum(1) > 0)
+        every = linked(unknowns, is_evidence, unknowns.ancestors(is_evidence | wanted))
+        kept = np.unique(every.of_entry[unknowns.parents.T @ wanted])
+        is_active = np.isin(every.of_term, kept)
         self.count = len(kept)
-        self.weights = is_active * np.where(evidence, weights, 1)
-        self.has_evidence = bool((evidence & is_active).any())
+        self.needed = np.isin(every.of_entry, kept)
+        self.unit_of_entry = np.where(self.needed, np.searchsorted(kept, every.of_entry), -1)
+        self.weights = is_active * np.where(is_evidence, weights, 1)
+        self.has_evidence = bool((is_evidence & is_active).any())
 
-        discrete = {name: flags for name, flags in unknowns.flags.items() if name in unknowns.bounds}
-        self.is_discrete = unknowns.by_entry(discrete) & self.needed
-        groups, self.group_of_entry, summed = components(reads, is_active, self.is_discrete)
-        self.group_of_term = np.where(is_active & (groups < 0), summed + np.searchsorted(kept, by_term), groups)
-        self.unit_of_group = np.append(np.zeros(summed, int), np.arange(self.count))
-        self.unit_of_group[self.group_of_entry[self.is_discrete]] = self.unit_of_entry[self.is_discrete]
+        self.is_discrete = unknowns.entries_of(unknowns.bounds) & self.needed
+        groups = components(unknowns, is_active, self.is_discrete)
+        last_group_of_term = groups.total + np.searchsorted(kept, every.of_term)
+        self.group_of_term = np.where(is_active & (groups.of_term < 0), last_group_of_term, groups.of_term)
+        self.group_of_entry = groups.of_entry
+        self.unit_of_group = np.append(np.zeros(groups.total, int), np.arange(self.count))
+        self.unit_of_group[groups.of_entry[self.is_discrete]] = self.unit_of_entry[self.is_discrete]
         self._place_coordinates()
         self._list_states()
 
     def _place_coordinates(self) -> None:
-        """`places` has, for each continuous coordinate of a site, its place in a table by unit and rank, or −1."""
-        unknowns, units = self.unknowns, {}
+        """Set `dimension`, `is_real` and `places`."""
+        unknowns = self.unknowns
+        by_site = {}  # the unit of each coordinate, or −1
         for site in unknowns.sites_of(self.needed & ~self.is_discrete):
-            own = np.append(self.unit_of_entry, -1)[unknowns.entries[site.name]]
+            units = np.append(self.unit_of_entry, -1)[unknowns.entries[site.name]]
             shape = unknowns.matched.layout.coordinates.shapes.get(site.name, site.shape)
-            if shape != site.shape:
-                by_event = own.reshape(*site.batch_shape, -1).max(-1)
-                own = np.broadcast_to(along_first(np.asarray(by_event), len(shape)), shape)
-            units[site.name] = own
-        flat = np.concatenate([np.zeros(0, int), *(each.ravel() for each in units.values())])
+            if shape != site.shape:  # as for a simplex, whose coordinates belong to whole events
+                by_event = np.asarray(units.max(site.event_axes))
+                units = np.broadcast_to(along_first(by_event, len(shape)), shape)
+            by_site[site.name] = units
+        flat = np.concatenate([np.zeros(0, int), *(units.ravel() for units in by_site.values())])
         sizes = np.bincount(flat[flat >= 0], minlength=self.count)
         self.dimension = int(sizes.max(initial=0))
         self.is_real = np.arange(self.dimension) < sizes[:, None]
         places = np.where(flat < 0, -1, flat * self.dimension + ranks(flat))
-        parts = np.split(places, np.cumsum([each.size for each in units.values()]))
-        self.places = {name: part.reshape(units[name].shape) for name, part in zip(units, parts, strict=False)}
+        self.places = {}
+        for name, units in by_site.items():
+            self.places[name] = places[: units.size].reshape(units.shape)
+            places = places[units.size :]
 
     def _list_states(self) -> None:
-        """A group's state is a number whose digits are the values of its entries."""
-        unknowns, bounds = self.unknowns, np.zeros((2, self.unknowns.count + 1))
-        layout = unknowns.matched.layout
+        """Set `states`. A group's state is a number whose digits are the values of its entries."""
+        unknowns = self.unknowns
+        ends = np.zeros((2, unknowns.count + 1))  # the least and the greatest value by entry, and a place for −1
         for site in unknowns.sites_of(self.is_discrete):
-            own = layout.reading.bounds[site.name] if site.kind == "param" else unknowns.bounds[site.name]
-            for row, bound in zip(bounds, own, strict=True):
+            known = unknowns.matched.layout.reading.bounds if site.kind == "param" else unknowns.bounds
+            for row, bound in zip(ends, known[site.name], strict=True):
+                # A bound that is not known makes the count of states NaN, which is within no limit.
                 row[unknowns.entries[site.name]] = np.nan if bound is None or is_traced(bound) else bound
-        self.low, high = bounds[:, :-1][:, self.is_discrete]
-        self.base, self.groups = high - self.low + 1, self.group_of_entry[self.is_discrete]
-        self.stride, self.states = np.ones(len(self.low)), np.ones(len(self.unit_of_group))
-        rank = ranks(self.groups)
-        for digit in range(min(rank.max(initial=-1) + 1, 64)):
-            chosen = rank == digit
-            self.stride[chosen] = self.states[self.groups[chosen]]
-            self.states[self.groups[chosen]] *= self.base[chosen]
+        self._low, high = ends[:, :-1][:, self.is_discrete]
+        self._base = high - self._low + 1
+        self._groups = self.group_of_entry[self.is_discrete]
+        self._stride = np.ones(len(self._low))
+        self.states = np.ones(len(self.unit_of_group))
+        digits = ranks(self._groups)
+        for digit in range(min(digits.max(initial=-1) + 1, 64)):  # with more digits it is far too large anyway
+            chosen = digits == digit
+            self._stride[chosen] = self.states[self._groups[chosen]]
+            self.states[self._groups[chosen]] *= self._base[chosen]
 
     def discrete_values(self, states: np.ndarray) -> np.ndarray:
-        """The values of the discrete entries, where the last axis has each group's state."""
-        return self.low + states[..., self.groups] // self.stride % self.base
+        """The values of the discrete entries, from an array whose last axis has each group's state."""
+        return self._low + states[..., self._groups] // self._stride % self._base
 
     def size_problem(self) -> str | None:
+        """Why the units are too large to be worked with, if they are."""
         if self.dimension > MAX_DIMENSION:
             return f"{self.dimension:,} of them depend on each other, and the limit is {MAX_DIMENSION}"
         limit = _MAX_MIXED_STATES if self.dimension else _MAX_STATES
         return None if (self.states <= limit).all() else f"some have more than {limit:,} joint values"
 
-    def require_small(self) -> None:
-        if problem := self.size_problem():
-            raise too_large(self.unknowns.sites_of(self.needed), problem)
+    def refusal(self, cause: str) -> ModelError:
+        """The error that says why these unknowns cannot be inferred."""
+        return too_large(self.unknowns.sites_of(self.needed), cause)

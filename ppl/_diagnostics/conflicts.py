@@ -14,42 +14,48 @@ from ppl._target import Centring, Target
 from ppl._utils.errors import element, some
 
 _COST = 18  # in log density, which is 6 sds of a normal. With less, a chain can cross to the other mode
-_COMPARED = 4  # chains, at most
-_STEP = 0.05  # the share of the way to the prior's centre over which its pull is measured
+_COMPARED = 4  # chains, at most: the default number, since each takes a run of the model on the host
+_STEP = 0.05  # the share of the way to the prior's centre over which its pull is measured, small enough for a slope
 
 
 def far_from_their_priors(layout: Layout, target: Target, positions: np.ndarray, centring: Centring) -> str:
-    """The elements that are so wherever a chain stands. A body that runs in Python shows none."""
+    """The elements that lie far outside their prior in every chain, as text. A body that runs in Python shows none."""
     if target.unconstrained is None:
         return ""
-    unconstrained = [target.unconstrained(x, centring) for x in positions[:_COMPARED]]
+    draws = [target.unconstrained(position, centring) for position in positions[:_COMPARED]]
     found = []
     for name in layout.coordinates:
-        flags = np.all([_is_far(layout, name, draw) for draw in unconstrained], 0)
-        found += [element(name, index) for index in np.argwhere(flags)]
+        is_far = np.all([_is_far(layout, name, draw) for draw in draws], 0)
+        found += [element(name, index) for index in np.argwhere(is_far)]
     return some(found)
 
 
 def _is_far(layout: Layout, name: str, draw: Mapping[str, np.ndarray]) -> np.ndarray:
-    """A heavy tail may cost as much, but it hardly pulls, and so makes no other mode.
+    """Flags for the elements of a parameter that are far out in one draw, which is in unconstrained coordinates.
 
-    Under a prior that is learnt, one effect among many is only an outlier, so they must be as far on average.
+    An element must both cost much and be pulled hard. A heavy tail hardly pulls, and so makes no other mode.
     """
-    variables = layout.graph.outputs[name]
-    centre = variables.loc if variables.bulk is None else variables.bulk[0]
-    if centre is None or variables.terms is None:
+    graph = layout.graph
+    variables = graph.outputs[name]
+    is_learnt = variables.bulk is None
+    centre_variable = variables.loc if is_learnt else variables.bulk.centre
+    if centre_variable is None or variables.terms is None:
         return np.array(False)
-    names = {layout.graph.outputs[each].input: each for each in draw}
-    prior = layout.graph.only((variables.terms, centre)).cut(layout.graph.inputs)
-    if not names.keys() >= set(prior.inputs):  # it reads a discrete parameter
+    prior = graph.only((variables.terms, centre_variable)).cut(graph.inputs)
+    inputs = {graph.outputs[each].input: value for each, value in draw.items()}
+    if not inputs.keys() >= set(prior.inputs):  # it reads a discrete parameter
         return np.array(False)
 
-    def at(value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return host.evaluate(prior, [value if names[each] == name else draw[names[each]] for each in prior.inputs])
+    def log_prior_and_centre(value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        moved = inputs | {variables.input: value}
+        return host.evaluate(prior, [moved[variable] for variable in prior.inputs])
 
     with np.errstate(all="ignore"):
-        here, middle = at(draw[name])
-        nearer, at_centre = (at(draw[name] + share * (middle - draw[name]))[0] for share in (_STEP, 1))
+        here, centre = log_prior_and_centre(draw[name])
+        way = centre - draw[name]
+        nearer, _ = log_prior_and_centre(draw[name] + _STEP * way)
+        at_centre, _ = log_prior_and_centre(draw[name] + way)
         pull = (nearer - here) / (2 * _STEP)  # for a normal, as much as the cost
         cost = np.minimum(at_centre - here, pull)
-        return (cost > _COST) & (variables.bulk is not None or cost.sum() > _COST * cost.size)
+        # Under a prior that is learnt, one effect among many is only an outlier, so they must be as far on average.
+        return (cost > _COST) & (not is_learnt or cost.sum() > _COST * cost.size)

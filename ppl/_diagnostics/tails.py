@@ -13,11 +13,11 @@ _LEAST_PARETO_K = 0.35  # one and a half of its standard errors below that
 _TAIL = 0.05  # the share of the draws that Hill's estimate reads
 _LEAST_DRAWS = 400  # which leave 20 in the tail
 _WIDE = 15  # the range in interquartile ranges: about 6 for a normal, 8 for an exponential, and 50 at an index of ½
-_SAMPLED = 100  # draws, for the quartiles
+_SAMPLED = 100  # draws, which give the interquartile range to about an eighth
 
 
 def heavy_tailed(elements: Elements) -> dict[Element, float]:
-    """Their tail indices.
+    """The elements whose tails are too heavy for a variance, with their tail indices.
 
     Hill's estimate is steady, but is high for a skewed or a bounded law too. ArviZ's Pareto k tells those apart.
     """
@@ -31,16 +31,18 @@ def heavy_tailed(elements: Elements) -> dict[Element, float]:
         draws = elements.values(which)
         with np.errstate(all="ignore"):
             log_distances = np.sort(np.log(abs(draws - np.median(draws))), axis=None)
-            index = float(np.mean(log_distances[-length:] - log_distances[-length - 1]))
-            is_high = _INFINITE_VARIANCE + by_chance < index < np.inf
-            if is_high and pareto_smoothed(log_distances[count // 2 :] - log_distances[-1])[1] > _LEAST_PARETO_K:
-                found[which] = index
+            hill_index = float(np.mean(log_distances[-length:] - log_distances[-length - 1]))
+            if not _INFINITE_VARIANCE + by_chance < hill_index < np.inf:
+                continue
+            _, pareto_k = pareto_smoothed(log_distances[count // 2 :] - log_distances[-1])
+        if pareto_k > _LEAST_PARETO_K:
+            found[which] = hill_index
     return found
 
 
 def _is_wide(draws: np.ndarray) -> np.ndarray:
-    """A quick screen. Discrete values whose quartiles coincide do not pass."""
+    """A quick screen, for whether each element's range is many interquartile ranges. It is not if that is 0."""
     rows = draws.reshape(-1, draws.shape[-1])
-    some = np.sort(rows[:: len(rows) // _SAMPLED], 0)
-    spread = some[3 * len(some) // 4] - some[len(some) // 4]
+    sample = np.sort(rows[:: len(rows) // _SAMPLED], 0)
+    spread = sample[3 * len(sample) // 4] - sample[len(sample) // 4]
     return (spread > 0) & (np.ptp(rows, 0) > _WIDE * spread)

@@ -1,7 +1,7 @@
 """Build and take apart a fit, in whichever container the installed ArviZ takes."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -9,16 +9,19 @@ from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._utils.arviz import container
 from ppl._utils.errors import ModelError
-from ppl._utils.labels import as_coordinate, positions
+from ppl._utils.labels import Labels, as_coordinate, positions
 from ppl._version import __version__
 
 if TYPE_CHECKING:
     from xarray import Dataset
 
-Groups = dict[str, "Dataset"]
+Groups: TypeAlias = dict[str, "Dataset"]  # a fit taken apart, by the names of its groups
 SAMPLE = ("chain", "draw")
-DATA, FITTED = ("observed_data", "constant_data"), "fitted_"
+OBSERVED = "observed_data"
+CONSTANT = "constant_data"
+DATA = (OBSERVED, CONSTANT)
 WITH_GAPS = "observed_data_with_gaps"  # the outcomes as they were given, once `observed_data` is cut
+FITTED = "fitted_"  # starts the names of the fitted rows' groups, while other rows stand in their place
 
 
 class Fit(Protocol):
@@ -32,11 +35,13 @@ class Fit(Protocol):
     def __getattr__(self, name: str, /) -> Any: ...
 
 
-def as_fit(groups: Mapping[str, "Dataset"], attrs: Mapping[str, Any] | None = None) -> Fit:
+def as_fit(groups: Mapping[str, "Dataset"], attrs: Mapping[str, object] | None = None) -> Fit:
+    """A fit of these groups."""
     return container(groups, attrs)
 
 
 def groups_of(fit: Fit, where: str, *, needs: str | None = None) -> Groups:
+    """The groups of what a user passed as a fit. It is refused if it is none, or lacks the group that a call needs."""
     if hasattr(fit, "subtree"):
         if fit.data_vars:
             raise ModelError(f"{where} takes a whole fit, not one of its groups, such as fit.posterior")
@@ -51,59 +56,79 @@ def groups_of(fit: Fit, where: str, *, needs: str | None = None) -> Groups:
 
 
 def with_groups(fit: Fit, groups: Groups) -> Fit:
-    """A new fit with these groups and the old one's attributes, which shares their arrays."""
+    """A new fit with these groups, whose arrays it shares, and with the old fit's attributes."""
     return as_fit({name: group.copy() for name, group in groups.items()}, fit.attrs)
 
 
-def fitted_groups(groups: Groups) -> Groups:
-    """The data groups as they were fitted. They are set aside under other names while other rows take theirs."""
-    prefix = FITTED if any(FITTED + name in groups for name in DATA) else ""
+def fitted_prefix(groups: Groups) -> str:
+    """What the names of the fitted rows' groups start with: `FITTED` if they are set aside, and otherwise nothing."""
+    return FITTED if any(FITTED + name in groups for name in DATA) else ""
+
+
+def data_groups(groups: Groups, prefix: str = "") -> Groups:
+    """The two groups of data whose names have this prefix, with any gaps of the outcomes in their places."""
     found = {name: groups[prefix + name] for name in DATA if prefix + name in groups}
-    return found | ({DATA[0]: groups[prefix + WITH_GAPS]} if prefix + WITH_GAPS in groups else {})
+    if prefix + WITH_GAPS in groups:
+        found[OBSERVED] = groups[prefix + WITH_GAPS]
+    return found
 
 
-def fitted_data(groups: Groups) -> list[dict[Any, np.ndarray]]:
-    """The fitted outcomes, and the other fitted data, by site."""
-    fitted = fitted_groups(groups)
-    return [{key: array.values for key, array in fitted.get(name, {}).items()} for name in DATA]
+def fitted_groups(groups: Groups) -> Groups:
+    """The groups of data as they were fitted."""
+    return data_groups(groups, fitted_prefix(groups))
+
+
+def fitted_arrays(groups: Groups, name: str) -> dict[str, np.ndarray]:
+    """One group of the fitted data, as arrays by site."""
+    group = fitted_groups(groups).get(name)
+    return {} if group is None else {str(site): array.values for site, array in group.items()}
 
 
 def axes(name: str, ndim: int, layout: Layout | None) -> tuple[str, ...]:
-    dims = layout.sites[name].dims if layout is not None else None
+    """The names of a site's first axes: its dimensions, or else those that ArviZ would make up."""
+    dims = None if layout is None else layout.sites[name].dims
     return tuple(f"{name}_dim_{axis}" for axis in range(ndim)) if dims is None else dims[:ndim]
 
 
 def dataset(arrays: Mapping[str, np.ndarray], layout: Layout | None, leading: tuple[str, ...] = SAMPLE) -> "Dataset":
-    """Arrays named after sites, with the model's dimensions and labels."""
+    """A group of arrays that are named after sites, with the `leading` dimensions and then the model's."""
     import xarray
 
-    variables = {name: (leading + axes(name, a.ndim - len(leading), layout), a) for name, a in arrays.items()}
-    coords = {dim: np.arange(size) for dims, a in variables.values() for dim, size in zip(dims, a.shape, strict=True)}
-    coords |= {dim: labels for dim, labels in _labels(layout).items() if dim in coords}
+    labels = _coordinates(layout) if layout else {}
+    variables = {}
+    coords = {}
+    for name, array in arrays.items():
+        dims = leading + axes(name, array.ndim - len(leading), layout)
+        variables[name] = dims, array
+        for dim, size in zip(dims, array.shape, strict=True):
+            coords[dim] = labels[dim] if dim in labels else np.arange(size)
     return xarray.Dataset(variables, coords, {"inference_library": "ppl", "inference_library_version": __version__})
 
 
-def _labels(layout: Layout | None) -> dict[str, Any]:
-    return {} if layout is None else {dim: as_coordinate(each) for dim, each in layout.dimensions.labels.items()}
+def _coordinates(layout: Layout) -> dict[str, "np.ndarray | Labels"]:
+    return {dim: as_coordinate(labels) for dim, labels in layout.dimensions.labels.items()}
 
 
 def as_listed(result: "Dataset", layout: Layout) -> "Dataset":
-    """Cut to the labels that the user listed, along a dimension that they declared or gave data for."""
-    with_data = {dim for site in layout.of_kind("data", "observe").values() for dim in site.dims or ()}
-    for dim, (_, labels, _, given, is_declared) in layout.dimensions.items():
-        if labels is not None and given is not None and dim in result.dims and (is_declared or dim in with_data):
-            places = positions(given, labels)
+    """A result cut to the labels that the user listed, along each dimension that they declared or gave data for."""
+    dims_of_data = {dim for site in layout.of_kind("data", "observe").values() for dim in site.dims or ()}
+    for dim, labels in layout.dimensions.labels.items():
+        dimension = layout.dimensions[dim]
+        is_listed = dimension.is_declared or dim in dims_of_data
+        if is_listed and dimension.given is not None and dim in result.dims:
+            places = positions(dimension.given, labels)
             result = result.isel({dim: places[places >= 0]})
     return result
 
 
+def fits_in_integers(values: np.ndarray) -> bool:
+    """Whether whole numbers, which may be held as floats with NaN among them, can be held in 64-bit integers."""
+    return bool((np.abs(values.astype(float)) < 2**63).all())
+
+
 def _as_stored(site: Site, layout: Layout) -> np.ndarray:
-    """ArviZ tells counts from measurements by their type."""
-    are_counts = (
-        site.name in layout.discrete
-        and site.value.dtype.kind in "bf"
-        and (np.abs(site.value.astype(float)) < 2**63).all()
-    )
+    """A copy of a site's data. ArviZ tells counts from measurements by their type, so counts become integers."""
+    are_counts = site.name in layout.discrete and fits_in_integers(site.value)
     return site.value.astype(np.int64) if are_counts else site.value.copy()
 
 
@@ -112,10 +137,11 @@ def with_data(groups: Groups, layout: Layout | None) -> Groups:
     if layout is None:
         return groups
     groups = dict(groups)
-    for name, kinds in (("observed_data", ("observe",)), ("constant_data", ("data", "fixed", "constant"))):
-        sites = layout.of_kind(*kinds).values()
-        if known := {site.name: _as_stored(site, layout) for site in sites if isinstance(site.value, np.ndarray)}:
-            groups[name] = dataset(known, layout, ())
+    sites_by_group = {OBSERVED: layout.of_kind("observe"), CONSTANT: layout.of_kind("data", "fixed", "constant")}
+    for group, sites in sites_by_group.items():
+        if arrays := {name: _as_stored(site, layout) for name, site in sites.items() if site.has_data}:
+            groups[group] = dataset(arrays, layout, leading=())
     # ArviZ 0.23 drops a group that has only coordinates, so the labels go in one that has variables.
-    holder = next(name for name in ("constant_data", "observed_data", *groups) if name in groups)
-    return groups | {holder: groups[holder].assign_coords(_labels(layout))}
+    holder = next(name for name in (CONSTANT, OBSERVED, *groups) if name in groups)
+    groups[holder] = groups[holder].assign_coords(_coordinates(layout))
+    return groups

@@ -1,104 +1,144 @@
 """Add groups to a fit together with the data that they belong to, which ArviZ pairs with them by position."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl._fit.fit import DATA, FITTED, SAMPLE, WITH_GAPS, Groups, as_listed, dataset, with_data
+from ppl._fit.fit import (
+    CONSTANT,
+    DATA,
+    FITTED,
+    OBSERVED,
+    SAMPLE,
+    WITH_GAPS,
+    Groups,
+    as_listed,
+    data_groups,
+    dataset,
+    fits_in_integers,
+    fitted_prefix,
+    with_data,
+)
 from ppl._language.interpreter import Site, along_first
 from ppl._language.layout import Layout
 
 if TYPE_CHECKING:
-    from xarray import Dataset
+    from xarray import DataArray, Dataset
 
 _REPLICATES = ("posterior_predictive", "prior_predictive")
 _BY_ROW = (*DATA, WITH_GAPS, "posterior_predictive", "log_likelihood", "prior_predictive")
+_PREDICTORS = "predictions_constant_data"
 
 
 def paired_with_data(groups: Groups, added: Groups, layout: Layout, is_fitted: bool) -> Groups:
-    return without_gaps(_paired(groups, added, layout, is_fitted), layout)
+    """A fit's groups and some that were made for a model's rows, such that all which go by row have the same rows.
 
-
-def _paired(groups: Groups, added: Groups, layout: Layout, is_fitted: bool) -> Groups:
-    """While other rows stand in a fit, the groups of the fitted ones are set aside under names with a prefix."""
-    is_aside = any(FITTED + name in groups for name in DATA)
+    While other rows stand in a fit, the groups of the fitted ones are set aside under names with a prefix.
+    """
+    prefix = fitted_prefix(groups)
+    of_fitted_rows = {name: groups[prefix + name] for name in _BY_ROW if prefix + name in groups}
     rest = {name: group for name, group in groups.items() if name.removeprefix(FITTED) not in _BY_ROW}
-    prefix = FITTED if is_aside else ""
-    fitted = {name: groups[prefix + name] for name in _BY_ROW if prefix + name in groups}
-    if is_fitted or not any(name in fitted for name in DATA):
-        return rest | fitted | added
-    if is_aside and holds(groups, layout):
-        return groups | added
-    aside = {FITTED + name: group for name, group in fitted.items()}
-    return rest | aside | added | {name: group for name, group in with_data(added, layout).items() if name in DATA}
+    if is_fitted or of_fitted_rows.keys().isdisjoint(DATA):
+        paired = rest | of_fitted_rows | added
+    elif prefix and holds(groups, layout):  # these rows stand in it already
+        paired = groups | added
+    else:
+        set_aside = {FITTED + name: group for name, group in of_fitted_rows.items()}
+        paired = rest | set_aside | added | data_groups(with_data(added, layout))
+    return without_gaps(paired, layout)
 
 
 def with_predictions(groups: Groups, added: Groups, layout: Layout) -> Groups:
-    data = {name: site.value.copy() for name, site in layout.of_kind("data").items()}
-    groups = {name: group for name, group in groups.items() if name != "predictions_constant_data"} | added
-    return groups | ({"predictions_constant_data": as_listed(dataset(data, layout, ()), layout)} if data else {})
-
-
-def holds(data: Groups, layout: Layout) -> bool:
-    """Whether the data groups have this model's values and labels, and the shape of any outcome that is None."""
-    data = data | ({DATA[0]: data[WITH_GAPS]} if WITH_GAPS in data else {})
-    for group, kind in zip(DATA, ("observe", "data"), strict=True):
-        for name, site in layout.of_kind(kind).items():
-            stored = data[group].get(name) if group in data else None
-            if not isinstance(site.value, np.ndarray):
-                is_held = stored is None or stored.shape == site.shape
-            else:
-                own = dataset({name: site.value}, layout, ())[name]
-                is_held = stored is not None and np.array_equal(own, stored, equal_nan=True)
-                is_held = is_held and stored is not None and (own.dims != stored.dims or own.equals(stored))
-            if not is_held:
-                return False
-    return True
-
-
-def left_out(site: Site, ndim: int) -> np.ndarray:
-    """Which of a site's terms, of this rank, are missing or have no weight."""
-    flags = site.absent.all(tuple(range(ndim, len(site.shape))))
-    if site.completed is not None:
-        flags = site.absent.any(tuple(range(ndim, len(site.shape))))
-    return np.asarray(flags if site.weights is None else flags | along_first(site.weights == 0, ndim))
-
-
-def without_gaps(groups: Groups, layout: Layout) -> Groups:
-    """The outcomes and their replicates, cut to the entries that were observed. The whole data is kept beside them."""
-    whole, groups = groups.get(WITH_GAPS, groups.get(DATA[0])), dict(groups)
-    if whole is not None:
-        for name, site in layout.of_kind("observe").items():
-            if whole is None or name not in whole or whole[name].shape != site.shape:
-                continue
-            missing_mask = np.isnan(whole[name].values) | left_out(site, len(site.shape))
-            if missing_mask.any() and not missing_mask.all():
-                for key in (DATA[0], *_REPLICATES):
-                    variable = groups[key].get(name) if key in groups else None
-                    if (
-                        variable is not None
-                        and variable.shape[-missing_mask.ndim :] == missing_mask.shape
-                        and f"{name}_observed" not in variable.dims
-                    ):
-                        groups[key], groups[WITH_GAPS] = without_missing(groups[key], name, missing_mask, layout), whole
-            if WITH_GAPS in groups and name in layout.discrete and np.all(abs(groups[DATA[0]][name].values) < 2**63):
-                groups[DATA[0]] = groups[DATA[0]].assign({name: groups[DATA[0]][name].astype(np.int64)})
+    """A fit's groups and its new predictions, with the data that those were made from."""
+    groups = {name: group for name, group in groups.items() if name != _PREDICTORS} | added
+    if data := {name: site.value.copy() for name, site in layout.of_kind("data").items()}:
+        groups[_PREDICTORS] = as_listed(dataset(data, layout, leading=()), layout)
     return groups
 
 
+def holds(groups: Groups, layout: Layout) -> bool:
+    """Whether the groups of data have this model's values and labels."""
+    data = data_groups(groups)
+    for name, site in layout.of_kind("observe", "data").items():
+        group = data.get(OBSERVED if site.kind == "observe" else CONSTANT)
+        if not _is_stored(site, None if group is None else group.get(name), layout):
+            return False
+    return True
+
+
+def _is_stored(site: Site, stored: "DataArray | None", layout: Layout) -> bool:
+    """Whether a stored variable is a site's data. An outcome that has none only needs its shape."""
+    if not site.has_data:
+        return stored is None or stored.shape == site.shape
+    if stored is None or not np.array_equal(site.value, stored, equal_nan=True):
+        return False
+    own = dataset({site.name: site.value}, layout, leading=())[site.name]
+    return own.dims != stored.dims or own.equals(stored)
+
+
+def left_out(site: Site, ndim: int) -> np.ndarray:
+    """Flags for those of a site's terms, of this rank, that are missing, imputed in part, or have no weight."""
+    later_axes = tuple(range(ndim, len(site.shape)))
+    flags = site.absent.all(later_axes) if site.completed is None else site.absent.any(later_axes)
+    if site.weights is not None:
+        flags = flags | along_first(site.weights == 0, ndim)
+    return np.asarray(flags)
+
+
+def without_gaps(groups: Groups, layout: Layout) -> Groups:
+    """The groups with the outcomes and their replicates cut to the entries that were observed.
+
+    The whole data is then kept beside them, as `WITH_GAPS`.
+    """
+    groups = dict(groups)
+    whole = data_groups(groups).get(OBSERVED)
+    if whole is None:
+        return groups
+    for name, site in layout.of_kind("observe").items():
+        if name not in whole or whole[name].shape != site.shape:
+            continue
+        is_missing = np.isnan(whole[name].values) | left_out(site, len(site.shape))
+        if is_missing.any() and not is_missing.all():
+            for key in (OBSERVED, *_REPLICATES):
+                if key in groups and _is_uncut(groups[key], site):
+                    groups[key] = without_missing(groups[key], name, is_missing, layout)
+                    groups[WITH_GAPS] = whole
+        observed = groups[OBSERVED][name]
+        if WITH_GAPS in groups and name in layout.discrete and fits_in_integers(observed.values):
+            groups[OBSERVED] = groups[OBSERVED].assign({name: observed.astype(np.int64)})
+    return groups
+
+
+def _is_uncut(group: "Dataset", site: Site) -> bool:
+    """Whether a group has an outcome with all of its entries."""
+    if site.name not in group:
+        return False
+    variable = group[site.name]
+    return variable.shape[-len(site.shape) :] == site.shape and _observed_dim(site.name) not in variable.dims
+
+
+def _observed_dim(name: str) -> str:
+    return f"{name}_observed"
+
+
 def without_missing(group: "Dataset", name: str, missing: np.ndarray, layout: Layout) -> "Dataset":
-    """One variable cut down to its observed events. They keep their dimension if no other outcome has it."""
-    variable, others = group[name], group.drop_vars(name)
+    """A group with one variable cut down to the entries that are not missing.
+
+    A vector keeps its dimension if no other outcome has that. Otherwise the entries go along a new one.
+    """
+    variable = group[name]
     leading = tuple(dim for dim in SAMPLE if dim in variable.dims)
     dims = variable.dims[len(leading) :]
     shared = {dim for other, site in layout.likelihoods.items() if other != name for dim in site.dims or ()}
-    others = others.drop_dims([dim for dim in dims if dim not in shared and dim in others.dims])
+    rest = group.drop_vars(name).drop_dims([dim for dim in dims if dim not in shared], errors="ignore")
     if len(dims) == 1 and dims[0] not in shared:
-        return others.assign({name: variable.isel({dims[0]: ~missing})})
-    dim, places = f"{name}_observed", np.nonzero(~np.atleast_1d(missing))
-    labels = [variable[own].values[place] for own, place in zip(dims, places, strict=False)]
-    coords: dict[str, Any] = {dim: labels[0] if len(dims) == 1 else np.flatnonzero(~missing)}
-    coords |= {f"{dim}_{own}": (dim, each) for own, each in zip(dims, labels, strict=True) if len(dims) > 1}
-    return others.assign({name: ((*leading, dim), variable.values[..., ~missing], variable.attrs)}).assign_coords(
-        coords
-    )
+        return rest.assign({name: variable.isel({dims[0]: ~missing})})
+
+    new_dim = _observed_dim(name)
+    rest = rest.assign({name: ((*leading, new_dim), variable.values[..., ~missing], variable.attrs)})
+    places = np.nonzero(~np.atleast_1d(missing))
+    labels = {dim: variable[dim].values[place] for dim, place in zip(dims, places, strict=False)}
+    if len(dims) == 1:
+        return rest.assign_coords({new_dim: labels[dims[0]]})
+    by_axis = {f"{new_dim}_{dim}": (new_dim, own) for dim, own in labels.items()}
+    return rest.assign_coords({new_dim: np.flatnonzero(~missing), **by_axis})

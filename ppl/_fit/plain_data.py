@@ -9,10 +9,11 @@ import numpy as np
 
 from ppl._fit.record import Json
 from ppl._utils.arrays import to_numpy
+from ppl._utils.labels import Labels
 
 
 def as_plain(value: Any) -> Json:
-    """A setting, a list, an array, or a column or table of pandas, polars or xarray. None for anything else."""
+    """A setting, a list, an array, or a column or table of pandas, polars or xarray, as JSON. Else None."""
     import pandas as pd
 
     library = type(value).__module__.partition(".")[0]
@@ -40,6 +41,7 @@ def as_plain(value: Any) -> Json:
 
 
 def from_plain(plain: Json) -> Any:
+    """The reverse of `as_plain`. A table of polars comes back in pandas if the program has not imported polars."""
     import pandas as pd
     import xarray
 
@@ -54,7 +56,7 @@ def from_plain(plain: Json) -> Any:
             return table if ndim == 2 else table.iloc[:, 0]
         case {"polars": columns, "ndim": ndim}:
             library = sys.modules.get("polars", pd)
-            arrays = {each["name"]: _array(each) if each["numpy"] != "|O" else each["values"] for each in columns}
+            arrays = {column["name"]: _array_or_list(column) for column in columns}
             table = pd.DataFrame(arrays) if library is pd else library.DataFrame(arrays, nan_to_null=True)
             return table if ndim == 2 else table[columns[0]["name"]]
         case {"xarray": array, "dims": dims, "coords": coords}:
@@ -67,20 +69,19 @@ def from_plain(plain: Json) -> Any:
 
 
 def _plain_array(column: Any) -> Json:
-    array = to_numpy(column, "")
-    if array.dtype.kind in "biufU":
-        values = array
-    elif array.dtype.kind in "mM":
+    """The values of an array, a column or an index, with its name, NumPy's type for it and its own."""
+    values = array = to_numpy(column, "")
+    if array.dtype.kind in "mM":
         values = array.astype(np.int64)
-    else:
+    elif array.dtype.kind not in "biufU":
         array = array.astype(object)
         values = np.frompyfunc(_plain_item, 1, 1)(array)
     name = _plain_item(getattr(column, "name", None))
     return {"values": np.asarray(values).tolist(), "numpy": array.dtype.str, "dtype": str(column.dtype), "name": name}
 
 
-def _plain_item(item: Any) -> Json:
-    """Anything but a number, a flag or a gap is kept as its text."""
+def _plain_item(item: object) -> Json:
+    """An entry of an array of objects. Anything but a number, a flag or a gap is kept as its text."""
     import pandas as pd
 
     if pd.isna(item) is True:
@@ -94,8 +95,13 @@ def _array(plain: Json) -> np.ndarray:
     return np.array(plain["values"], plain["numpy"])
 
 
-def _index(plain: Json) -> Any:
-    """In pandas' own type, if it can read that back. Otherwise objects stay the text that they were kept as."""
+def _array_or_list(plain: Json) -> np.ndarray | list[object]:
+    """A `_plain_array` as polars takes it. That finds the type of a list of objects, but not of an array of them."""
+    return plain["values"] if plain["numpy"] == "|O" else _array(plain)
+
+
+def _index(plain: Json) -> Labels:
+    """A `_plain_array` as a pandas index, in its own type if pandas can read that back. Else objects stay text."""
     import pandas as pd
 
     index = pd.Index(_array(plain), name=plain["name"])

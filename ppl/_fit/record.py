@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from ppl._fit.fit import SAMPLE, Groups, fitted_groups
+from ppl._fit.fit import CONSTANT, SAMPLE, Groups, fitted_arrays, fitted_groups
 from ppl._language.frozen import Frozen, Order
 from ppl._utils.labels import of_coordinate
 
@@ -21,11 +21,14 @@ ROWS = "/rows"  # what an axis follows if it has an entry for each unlabelled ro
 FIRST = "/first"  # what one follows if the body sizes it by the largest code, so that it has the first entries
 
 # Why a site's rows are not apart. Each cause but the first means that they are not in order either.
+#   in order: a row depends on earlier ones        changes: on later ones, or on all
+#   raises: the body fails on some of the rows     untold: no argument has the site's rows
+#   levels: it depends on which levels a dimension has
 Cause: TypeAlias = Literal["in order", "changes", "raises", "untold", "levels"]
 Causes: TypeAlias = dict[str, Cause]  # by key of a probe
 Members: TypeAlias = dict[str, list[int]]  # some arguments, and the axes of each that run over the same things
 Signature: TypeAlias = list[tuple[Sequence[int], float, float]]  # of each array: shape, weighted sum, tolerance
-Json: TypeAlias = Any
+Json: TypeAlias = Any  # what `json.loads` gives
 
 
 @dataclass
@@ -55,7 +58,7 @@ class Verdict:
 
 @dataclass
 class FitRecord:
-    """A fit of format 1 has none of this, and one of format 2 the first four fields."""
+    """What a fit records. One of format 1 has none of this, and one of format 2 the first four fields."""
 
     families: dict[str, str] = field(default_factory=dict)  # of each parameter and outcome
     constants: dict[str, list[str | None]] = field(default_factory=dict)  # the dimensions of data that had labels
@@ -80,6 +83,7 @@ class FitRecord:
 
     @classmethod
     def read(cls, posterior: "Dataset | None") -> "FitRecord":
+        """The record of a posterior of any format, in today's terms."""
         stored = json.loads("{}" if posterior is None else posterior.attrs.get(_ATTRIBUTE, "{}"))
         if "parameters" not in stored:
             stored = _migrated(stored)
@@ -91,47 +95,55 @@ class FitRecord:
         return cls(**known)
 
     def write(self, posterior: "Dataset") -> None:
+        """Put the record in a posterior's attributes."""
         posterior.attrs[_ATTRIBUTE] = json.dumps(asdict(self), separators=(",", ":"))
 
     def frozen(self, groups: Groups) -> Frozen:
         """What the fit hands to a body that runs on other data."""
         fitted = fitted_groups(groups)
-        labelled = [*reversed(fitted.values()), groups.get("posterior", groups.get("prior"))]
-        indexes = {str(dim): index for group in labelled if group for dim, index in group.indexes.items()}
-        labels = {dim: of_coordinate(index) for dim, index in indexes.items() if dim not in SAMPLE}
-        data: Json = fitted.get("constant_data", {})
-        arrays = {name: array.values for name, array in data.items()}
-        dims = {name: list(array.dims) for name, array in data.items() if f"{name}_dim_0" not in array.dims}
+        draws = groups.get("posterior", groups.get("prior"))
+        labels = {}
+        for group in filter(None, [*reversed(fitted.values()), draws]):  # the draws' own labels have the last word
+            labels |= {str(dim): of_coordinate(index) for dim, index in group.indexes.items() if dim not in SAMPLE}
+        constants: Json = fitted.get(CONSTANT, {})
+        dims = {name: list(array.dims) for name, array in constants.items() if f"{name}_dim_0" not in array.dims}
+        arrays = fitted_arrays(groups, CONSTANT)
         return Frozen(labels, arrays, self.constants | dims, self.columns, self.verdict.orders)
 
 
 def _migrated(stored: Json) -> Json:
-    """A record of format 1, 2 or 3 in today's terms.
-
-    Those knew rows that were apart from all others. The others may be in order, which the test on new data settles.
-    """
-    old = stored.get("verdict") or {}
+    """A record of format 1, 2 or 3 in today's terms."""
+    old_verdict = stored.get("verdict") or {}
     follows = stored.get("carried", {})
     for name in stored.get("own", ()):  # the discrete parameters that have a value for each row
         follows[name][:1] = [dim or ROWS for dim in follows[name][:1]]
-    causes = {key: "raises" if cause == "raises" else "in order" for key, cause in old.get("failures", {}).items()}
-    extents = [
-        {"members": each, "size": 0, "has_companions": old["counts"], "causes": causes} for each in old.get("rows", ())
-    ]
-    extents = extents or [{"members": {}, "size": 0, "causes": dict.fromkeys(causes, "untold")}]
-    orders = {dim: "fitted" if order == "fitted" else "given" for dim, order in old.get("orders", {}).items()}
+    orders = {dim: "fitted" if order == "fitted" else "given" for dim, order in old_verdict.get("orders", {}).items()}
     groups = {}
-    for side in (side for side in old.get("sides", ()) if side["dim"] in orders):
+    for table in old_verdict.get("sides", ()):
+        dim = table["dim"]
+        if dim not in orders:
+            continue
+        if table["order"] == "fitted":
+            orders[dim] = "fitted"
         # A table of groups was judged under an order of its own. If that is not the rows', it must stay as it was.
-        orders[side["dim"]] = "fitted" if side["order"] == "fitted" else orders[side["dim"]]
-        failed = side["failures"] | side["reordered"] if side["order"] == orders[side["dim"]] else stored["signatures"]
-        groups[side["dim"]] = {
-            "members": side["members"],
-            "size": side["size"],
-            "causes": dict.fromkeys(failed, "levels"),
-        }
-    verdict = {"extents": extents, "groups": groups, "orders": orders, "follows": follows}
-    verdict |= {name: old[name] for name in ("numbered", "optional") if name in old}
-    # They have the index of a table once for each of its columns.
+        failed = table["failures"] | table["reordered"] if table["order"] == orders[dim] else stored["signatures"]
+        groups[dim] = {"members": table["members"], "size": table["size"], "causes": dict.fromkeys(failed, "levels")}
+    verdict = {"extents": _migrated_extents(old_verdict), "groups": groups, "orders": orders, "follows": follows}
+    verdict |= {name: old_verdict[name] for name in ("numbered", "optional") if name in old_verdict}
+    # Those formats have the index of a table once for each of its columns.
     rows = {re.sub(r"\[[^[]*\]\.index$", ".index", name): each for name, each in stored.get("rows", {}).items()}
-    return stored | {"rows": rows, "parameters": list(follows), "verdict": verdict, "body": old.get("body", "")}
+    return stored | {"rows": rows, "parameters": list(follows), "verdict": verdict, "body": old_verdict.get("body", "")}
+
+
+def _migrated_extents(old_verdict: Json) -> list[Json]:
+    """The extents of a verdict of format 3, which only knew whether rows were apart.
+
+    Rows that were not may be in order, which the test on new data then settles.
+    """
+    failures = old_verdict.get("failures", {})
+    causes = {key: "raises" if cause == "raises" else "in order" for key, cause in failures.items()}
+    extents = [
+        {"members": members, "size": 0, "has_companions": old_verdict["counts"], "causes": causes}
+        for members in old_verdict.get("rows", ())
+    ]
+    return extents or [{"members": {}, "size": 0, "causes": dict.fromkeys(causes, "untold")}]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ppl._fit.fit import SAMPLE, axes
-from ppl._language.layout import Layout
+from ppl._language.layout import STORED, Layout
 from ppl._language.restatement import Restatement
 from ppl._trees import by_leaf
 from ppl._utils.arrays import Numbers, as_float, broadcasts_to
@@ -28,6 +28,7 @@ _OF_THE_SIZE = 1e-6  # likewise, for one that does not vary: a few roundings of 
 
 
 def _restatements(layout: Layout) -> dict[str, Restatement]:
+    """By parameter, how a fit does without it."""
     return {name: site.restatement for name, site in layout.of_kind("param").items() if site.restatement}
 
 
@@ -47,7 +48,7 @@ def shown_names(names: Collection[str], layout: Layout) -> list[str]:
 def restated_start(init: Mapping[str, Numbers], layout: Layout) -> dict[str, Numbers]:
     """A start in the terms of a fit, as one in those of the sampler. A parameter that it names itself is left so."""
     reported = reported_names(layout).values()
-    init = by_leaf(init, [*layout.of_kind("param", "deterministic", "draw"), *reported])
+    init = by_leaf(init, [*layout.of_kind(*STORED), *reported])
     start = {name: value for name, value in init.items() if name not in reported}
     for name, (sources, recover, _) in _restatements(layout).items():
         if name in init or init.keys().isdisjoint(sources):
@@ -60,6 +61,7 @@ def restated_start(init: Mapping[str, Numbers], layout: Layout) -> dict[str, Num
 
 
 def _as_one_draw(value: Numbers, name: str, layout: Layout) -> np.ndarray:
+    """A user's start for a variable, as an array with a chain and a draw."""
     where = f"init: {name}"
     site = layout.sites.get(name)
     aligned = layout.dimensions.align(value, site.dims if site else None, where, is_parameter=True)
@@ -71,15 +73,19 @@ def _as_one_draw(value: Numbers, name: str, layout: Layout) -> np.ndarray:
 
 
 def as_reported(draws: "Dataset", layout: Layout) -> "Dataset":
-    """A group of draws, less each parameter that can be recovered from the rest."""
+    """A group of draws with the variables that are reported, and less each parameter that those recover."""
     restatements = {name: each for name, each in _restatements(layout).items() if name in draws}
     for restatement in restatements.values():
         if restatement.report:
             draws = draws.assign(restatement.report(draws))
-    recoverable = [name for name, each in restatements.items() if _has_all(draws, each.sources)]
-    inexact = [name for name in recoverable if not _comes_back(draws, name, layout)]
-    draws = draws.assign({name: draws[name].assign_attrs({_NEEDED: 1}) for name in inexact})
-    needless = [name for name in recoverable if name not in inexact]
+    needless = []
+    for name, restatement in restatements.items():
+        if not _has_all(draws, restatement.sources):
+            continue
+        if _comes_back(draws, name, layout):
+            needless.append(name)
+        else:
+            draws = draws.assign({name: draws[name].assign_attrs({_NEEDED: 1})})
     their_dims = {dim for name in needless for dim in draws[name].dims}
     draws = draws.drop_vars(needless)
     used_dims = {dim for variable in draws.values() for dim in variable.dims}
@@ -90,13 +96,15 @@ def _comes_back(draws: "Dataset", name: str, layout: Layout) -> bool:
     """Whether rounding has left enough of a parameter in its sources. In float32, powers of a year leave too little."""
     if not draws[name].size:
         return True
-    some = draws.isel(chain=[0], draw=slice(_COMPARED_DRAWS))
-    actual = _in_site_order(some, name, layout)
-    errors = abs(_recovered(some, name, layout) - actual).mean((0, 1))
-    return bool((errors <= _OF_THE_SPREAD * actual.std((0, 1)) + _OF_THE_SIZE * abs(actual).mean((0, 1))).all())
+    compared = draws.isel(chain=[0], draw=slice(_COMPARED_DRAWS))
+    actual = _in_site_order(compared, name, layout)
+    errors = abs(_recovered(compared, name, layout) - actual).mean((0, 1))
+    allowed = _OF_THE_SPREAD * actual.std((0, 1)) + _OF_THE_SIZE * abs(actual).mean((0, 1))
+    return bool((errors <= allowed).all())
 
 
 def _recovered(draws: "Dataset", name: str, layout: Layout) -> np.ndarray:
+    """A parameter's draws, worked out from those of its sources."""
     sources, recover, _ = _restatements(layout)[name]
     with np.errstate(all="ignore"):
         return recover(*(_in_site_order(draws, source, layout) for source in sources))
@@ -107,27 +115,28 @@ def with_parameters(posterior: "Dataset", layout: Layout) -> "Dataset":
     _require_same_constants(posterior)
     recovered = {}
     for name, restatement in _restatements(layout).items():
-        if _has_all(posterior, restatement.sources) and not _is_needed(posterior, name):
+        was_kept = name in posterior and _NEEDED in posterior[name].attrs
+        if _has_all(posterior, restatement.sources) and not was_kept:
             values = _recovered(posterior, name, layout)
-            recovered[name] = (*SAMPLE, *axes(name, values.ndim - len(SAMPLE), layout)), values
+            dims = SAMPLE + axes(name, values.ndim - len(SAMPLE), layout)
+            recovered[name] = dims, values
     return posterior.assign(recovered) if recovered else posterior
 
 
-def _is_needed(posterior: "Dataset", name: str) -> bool:
-    return name in posterior and _NEEDED in posterior[name].attrs
-
-
 def _has_all(draws: "Dataset", names: tuple[str, ...]) -> bool:
+    """Whether a group has these variables by chain and draw."""
     return all(name in draws and set(SAMPLE) <= set(draws[name].dims) for name in names)
 
 
 def _in_site_order(posterior: "Dataset", name: str, layout: Layout) -> np.ndarray:
+    """A variable's draws by chain, draw and its site's own axes, however the user has transposed the fit."""
     dims = layout.sites[name].dims if name in layout.sites else None
     return posterior[name].transpose(*SAMPLE, *(dims or ()), ...).values.astype(float, copy=False)
 
 
 def with_checksum(posterior: "Dataset", layout: Layout) -> "Dataset":
     """A posterior whose chains say which constants they were fitted with, if the model has any that matter."""
+    # A parameter that stays in the fit has its meaning from the constants that shape its prior, too.
     all_matter = any(name in posterior for name in _restatements(layout))
     sites = layout.of_kind("constant").values()
     constants = [site.value for site in sites if all_matter or not site.only_shapes_priors]
@@ -139,7 +148,7 @@ def with_checksum(posterior: "Dataset", layout: Layout) -> "Dataset":
 
 
 def _require_same_constants(posterior: "Dataset") -> None:
-    """A join keeps the attributes of its first fit, as it does that fit's constants."""
+    """Refuse chains that were fitted with other constants than the fit holds, which after a join are its first's."""
     if _CHECKSUM not in posterior.coords:
         return
     by_chain = np.ravel(posterior[_CHECKSUM])

@@ -1,4 +1,4 @@
-"""A digest of a whole HDF5 file, which follows its end. HDF5 reads no further than the length in its header."""
+"""A seal is a digest of a whole HDF5 file, put after its end. HDF5 reads no further than the length in its header."""
 
 import hashlib
 import io
@@ -6,12 +6,12 @@ from typing import BinaryIO
 
 _MARK = b"\nppl sha256 "
 _SIZE = len(_MARK) + hashlib.sha256().digest_size
-_PIECE = 2**22  # bytes
+_PIECE = 2**22  # bytes that are read at once
 _PLACE_OF_LENGTH = {0: 40, 1: 44, 2: 28, 3: 28}  # by the version of HDF5's superblock, which is its ninth byte
 
 
 def seal(content: bytes | memoryview) -> bytes:
-    """What is written after the content."""
+    """The seal that is written after this content."""
     return _MARK + hashlib.sha256(content).digest()
 
 
@@ -32,8 +32,11 @@ def has_broken_seal(file: BinaryIO) -> bool:
 
 
 def _stated_length(file: BinaryIO) -> int | None:
+    """The length that an HDF5 file's header gives it, or None if the header is of no known version."""
     file.seek(8)
-    if (place := _PLACE_OF_LENGTH.get(file.read(1)[0])) is None:
+    version = file.read(1)[0]
+    place = _PLACE_OF_LENGTH.get(version)
+    if place is None:
         return None
     file.seek(place)
     return int.from_bytes(file.read(8), "little")

@@ -1,7 +1,7 @@
 """Save a fit as netCDF that plain ArviZ opens, and load it whole.
 
 The root attribute `ppl_format` holds the format. Each format only adds to the one before: notes, which `encoding`
-lists, and fields of the model's record, which `provenance` does. From format 4 the file ends in a seal.
+lists, and fields of the model's record, which `record` lists. From format 4 the file ends in a seal.
 """
 
 import os
@@ -44,6 +44,11 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
         raise ModelError(f"save: {str(target)!r} is the checkpoint of a run, which would be lost; pass another path")
     # HDF5 can end the process when a disk fills under it, so it writes to memory and Python writes the file.
     content = xarray.DataTree.from_dict({"/": root, **groups}).to_netcdf(engine="h5netcdf")
+    _replace_file(target, content)
+
+
+def _replace_file(target: Path, content: bytes | memoryview) -> None:
+    """Write sealed content beside a file, and put it in the file's place only once all of it is on the disk."""
     temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
         temporary.touch(0o600 if target.exists() else 0o666, exist_ok=False)
@@ -60,7 +65,10 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
-    """Only root can keep another's ownership. A group that cannot be kept does not hand its rights to another."""
+    """Give a new file the owner, group and mode of an old one, as far as this user may.
+
+    Only root can keep another's ownership. A group that cannot be kept does not hand its rights to another.
+    """
     status = old.stat()
     if hasattr(os, "chown"):
         for owner in (-1, status.st_uid):
@@ -102,7 +110,10 @@ def load(path: str | os.PathLike[str]) -> Fit:
     except (AttributeError, KeyError, OSError, RuntimeError, ValueError) as error:
         raise ModelError(f"load: {str(source)!r} is damaged, or is not a whole netCDF file") from error
     attrs = dict(tree.attrs)
-    if (found := attrs.pop("ppl_format", FORMAT)) > FORMAT:
+    found = attrs.pop("ppl_format", FORMAT)
+    if found > FORMAT:
         raise ModelError(f"load: {str(source)!r} has format {found}, from a newer ppl; upgrade ppl to open it")
     groups = {name: decoded(group) for name, group in groups_of(tree, "load").items()}
-    return as_fit(with_untilted_correlations(groups) if found <= 3 else groups, restored_attrs(attrs))
+    if found <= 3:
+        groups = with_untilted_correlations(groups)
+    return as_fit(groups, restored_attrs(attrs))

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ppl._fit.fit import Groups, fitted_data
+from ppl._fit.fit import CONSTANT, OBSERVED, Groups, fitted_arrays
 from ppl._fit.record import FitRecord, Signature, Verdict
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
@@ -49,7 +49,8 @@ class Comparison:
     def __post_init__(self) -> None:
         self.model = self.probe.model
         self.labels = self.model._frozen.labels
-        self.observed, self._constant = fitted_data(self.groups)
+        self.observed = fitted_arrays(self.groups, OBSERVED)
+        self._constant = fitted_arrays(self.groups, CONSTANT)
         self.outcomes = [site for name, site in self.layout.of_kind("observe").items() if name in self.observed]
 
     @cached_property

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ppl._conditional.units import ranks
 from ppl._language.interpreter import Site, along_first
 from ppl._language.layout import Layout
+from ppl._language.reads import ranks
 from ppl._model import Model
 from ppl._scoring.held_out import HeldOutScores, mean_density
 from ppl._scoring.leaks import ByFolds, check_no_leak
