@@ -1,4 +1,8 @@
-"""The data that a model was called with: find it, change it, and tell whether it is the same as before."""
+"""The data that a model was called with: find it, change it, and tell whether it is the same as before.
+
+A *variable* is an argument, or an item of a dict, a tuple or a plain object among the arguments, with a name such as
+data['x']. A *column* is a variable that is an array, or one column of a variable that is a table.
+"""
 
 import contextlib
 import dataclasses
@@ -29,7 +33,8 @@ def shape_of(value: Value) -> Shape:
         return (len(value), *shape_of(value[0])) if len(value) else (0,)
     libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
     is_array = isinstance(value, jax.Array) or not libraries.isdisjoint(_LIBRARIES)
-    if not is_array and not hasattr(value, "tocsr"):
+    is_sparse = hasattr(value, "tocsr")
+    if not is_array and not is_sparse:
         return ()
     shape = tuple(value.sizes.values()) if hasattr(value, "data_vars") else getattr(value, "shape", ())
     return shape if isinstance(shape, tuple) else ()
@@ -38,13 +43,14 @@ def shape_of(value: Value) -> Shape:
 def _is_holder(value: Value) -> bool:
     """Whether it is a plain object that holds arrays."""
     is_plain = type(value).__new__ is object.__new__ or isinstance(value, types.SimpleNamespace)
-    if not is_plain or callable(value) or hasattr(value, "shape") or shape_of(value) or not hasattr(value, "__dict__"):
+    is_array = hasattr(value, "shape") or shape_of(value)
+    if not is_plain or is_array or callable(value) or not hasattr(value, "__dict__"):
         return False
     return dataclasses.is_dataclass(value) or any(map(shape_of, vars(value).values()))
 
 
 def _changed(name: str, value: Value, change: Change, order: Sequence[str] = ()) -> Value:
-    """A variable, or each of those that it holds, after a change. A dict that has the names of `order` takes that."""
+    """A copy of an argument with each variable in it changed. A dict's entries take any `order` listed for them."""
     if name.count("[") > _MAX_DEPTH:
         return value
     if type(value) is dict:
@@ -57,12 +63,14 @@ def _changed(name: str, value: Value, change: Change, order: Sequence[str] = ())
         return holder
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return type(value)(**_changed(name, value._asdict(), change, order))
-    if type(value) in (tuple, list) and any(getattr(item, "shape", ()) for item in value[:2]):
+    is_list_of_arrays = type(value) in (tuple, list) and any(getattr(item, "shape", ()) for item in value[:2])
+    if is_list_of_arrays:
         return type(value)(_changed(f"{name}[{place}]", item, change) for place, item in enumerate(value))
     return change(name, value)
 
 
 def codes_within(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A function's code, and that of each function which is defined inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -81,27 +89,34 @@ def captured(function: types.FunctionType) -> dict[str, Value]:
 
 def with_variables(model: Model, change: Change, order: Sequence[str] = ()) -> Model:
     """The model on changed arguments. A body that is passed no array has its data in the arrays that it captures."""
-    shapes = []
+    passed_shapes = []
 
     def of_argument(name: str, value: Value) -> Value:
-        shapes.append(shape_of(value))
+        passed_shapes.append(shape_of(value))
         return change(name, value)
-
-    def of_captured(name: str, value: Value) -> Value:
-        return change(name, value) if shape_of(value) or type(value) is int else value
 
     function = model._body.func
     call = inspect.signature(function).bind(*model._body.args, **model._body.keywords)
     call.apply_defaults()
     call.arguments.update({name: _changed(name, value, of_argument, order) for name, value in call.arguments.items()})
-    if not any(shapes) and isinstance(function, types.FunctionType):
-        values = {name: _changed(name, value, of_captured) for name, value in captured(function).items()}
-        cells = tuple(types.CellType(values.pop(name, None)) for name in function.__code__.co_freevars)
-        function = types.FunctionType(function.__code__, function.__globals__ | values, None, None, cells)
+    if not any(passed_shapes) and isinstance(function, types.FunctionType):
+        function = _with_captured(function, change)
     return Model(model._name, functools.partial(function, *call.args, **call.kwargs), model._context)
 
 
+def _with_captured(function: types.FunctionType, change: Change) -> types.FunctionType:
+    """A copy of a function that captures changed arrays and counts."""
+
+    def of_data(name: str, value: Value) -> Value:
+        return change(name, value) if shape_of(value) or type(value) is int else value
+
+    values = {name: _changed(name, value, of_data) for name, value in captured(function).items()}
+    cells = tuple(types.CellType(values.pop(name, None)) for name in function.__code__.co_freevars)
+    return types.FunctionType(function.__code__, function.__globals__ | values, closure=cells)
+
+
 def variables(model: Model) -> dict[str, Value]:
+    """Each variable of a model, by name."""
     found: dict[str, Value] = {}
     with_variables(model, found.setdefault)
     return found
@@ -109,10 +124,12 @@ def variables(model: Model) -> dict[str, Value]:
 
 def shapes(model: Model) -> dict[str, Shape]:
     """The shape of each variable that is an array or a table."""
-    return {name: shape for name, value in variables(model).items() if (shape := shape_of(value))}
+    every = {name: shape_of(value) for name, value in variables(model).items()}
+    return {name: shape for name, shape in every.items() if shape}
 
 
 def is_table(value: Value) -> bool:
+    """Whether a value is a table whose columns have distinct names."""
     return bool(shape_of(value)) and hasattr(value, "columns") and column_names(value) is not None
 
 
@@ -130,6 +147,12 @@ def columns_of(model: Model) -> dict[str, Value]:
         elif shape_of(value):
             found[name] = value
     return found
+
+
+def vectors_of(model: Model, size: int) -> list[np.ndarray]:
+    """The columns that have one entry for each of so many rows, as NumPy arrays."""
+    arrays = map(as_array, columns_of(model).values())
+    return [array for array in arrays if array.shape == (size,)]
 
 
 def belongs_to(column: str, among: Collection[str]) -> bool:
@@ -154,11 +177,20 @@ def with_columns(model: Model, changes: Mapping[str, Callable[[Value], Value]]) 
 
 
 def with_column(table: Value, name: Value, column: Value) -> Value:
+    """A table of pandas or polars, or a data set, with one column replaced or added."""
     if hasattr(table, "with_columns"):
         return table.with_columns(**{name: column})
     table = table.copy(deep=False)
     table[name] = column
     return table
+
+
+def is_polars(column: Value) -> bool:
+    return hasattr(column, "cast")
+
+
+def _is_xarray(value: Value) -> bool:
+    return hasattr(value, "isel")
 
 
 def like(column: Value, values: np.ndarray) -> Value:
@@ -171,9 +203,9 @@ def like(column: Value, values: np.ndarray) -> Value:
         return pd.DataFrame(values, column.index, column.columns)
     if isinstance(column, pd.Index):
         return pd.Index(values, name=column.name)
-    if hasattr(column, "isel"):
+    if _is_xarray(column):
         return column.copy(data=values)
-    if hasattr(column, "cast"):
+    if is_polars(column):
         made = type(column)(column.name, values.tolist() if values.dtype == object else values)
         return made.cast(column.dtype) if values.dtype.kind in "mM" else made
     return values.tolist() if isinstance(column, list | tuple) else values
@@ -188,17 +220,21 @@ def taken(value: Value, axes: Sequence[int], places: np.ndarray) -> Value:
         inner = [axis - 1 for axis in axes if axis]
         return [taken(item, inner, places) for item in items] if inner else items
     for axis in axes:
-        if hasattr(value, "isel"):
-            value = value.isel({list(value.sizes)[axis]: places})
-        elif hasattr(value, "tocsr"):
-            value = value.tocsr()[(*[slice(None)] * axis, places)].asformat(value.format)
-        else:
-            key = (*[slice(None)] * axis, places.tolist()) if axis else places
-            value = value.iloc[key] if hasattr(value, "iloc") else value[key]
+        value = _taken_along(value, axis, places)
     index = value if isinstance(value, pd.Index) else getattr(value, "index", None)
     if 0 in axes and isinstance(index, pd.Index) and not _has_labels(index):
         return pd.RangeIndex(len(value)) if value is index else value.reset_index(drop=True)
     return value
+
+
+def _taken_along(value: Value, axis: int, places: np.ndarray) -> Value:
+    earlier_axes = [slice(None)] * axis
+    if _is_xarray(value):
+        return value.isel({list(value.sizes)[axis]: places})
+    if hasattr(value, "tocsr"):
+        return value.tocsr()[(*earlier_axes, places)].asformat(value.format)
+    key = (*earlier_axes, places.tolist()) if axis else places
+    return getattr(value, "iloc", value)[key]
 
 
 def _has_labels(index: Value) -> bool:
@@ -229,8 +265,12 @@ def indexes_of(model: Model) -> dict[str, Value]:
     return {f"{name}.index": each.index for name, each in labelled.items() if _has_labels(each.index)}
 
 
+def columns_and_indexes_of(model: Model) -> dict[str, Value]:
+    return columns_of(model) | indexes_of(model)
+
+
 def fingerprint(value: Value) -> str:
-    """The same for the same numbers, whatever their type."""
+    """A short digest of an array, which is the same for the same numbers, whatever their type."""
     if hasattr(value, "tocsr"):
         value = value @ np.cos(np.arange(value.shape[-1]))
     array = as_array(value)
@@ -248,8 +288,12 @@ def is_fingerprinted(model: Model) -> bool:
     """Whether fingerprints cover all of a model's data. A function, or an object of another kind, may hide some."""
     others = [each for each in variables(model).values() if not shape_of(each)]
     are_settings = all(each is None or np.isscalar(each) or getattr(each, "shape", None) == () for each in others)
-    sizes = [(math.prod(shape_of(each)), each) for each in columns_of(model).values()]
-    return are_settings and all(size < _SAMPLED and (as_array(each).size or not size) for size, each in sizes)
+
+    def is_covered(column: Value) -> bool:
+        size = math.prod(shape_of(column))
+        return size == 0 or (size < _SAMPLED and as_array(column).size > 0)
+
+    return are_settings and all(map(is_covered, columns_of(model).values()))
 
 
 def leading_fingerprint(column: Value, size: int) -> tuple[str, str]:
@@ -260,11 +304,11 @@ def leading_fingerprint(column: Value, size: int) -> tuple[str, str]:
     import pandas as pd
 
     shape = shape_of(column)
-    rows = np.arange(0, min(size, shape[0]), 1 + size * math.prod(shape[1:]) // _SAMPLED)
-    first = taken(column, [0], rows)
+    stride = 1 + size * math.prod(shape[1:]) // _SAMPLED
+    first = taken(column, [0], np.arange(0, min(size, shape[0]), stride))
     missing = gaps(first).sum()
     form = f"{shape[1:]} {missing}" if shape[1:] or missing else ""
-    if as_array(first).ndim == 1:
+    if as_array(first).ndim == 1:  # one type for each kind of value, however the column holds it
         first = pd.Series(as_array(first)).infer_objects()
         first = first.dt.as_unit("us") if first.dtype.kind in "mM" else first
     return form, fingerprint(first)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ppl._graph import host
+from ppl._graph.graph import Equation, Graph
 from ppl._language.layout import Layout
 
 
@@ -15,24 +16,26 @@ def row_counts(layout: Layout) -> list[int]:
 
 
 def block_starts(layout: Layout, size: int) -> np.ndarray:
-    """Where the rows can be cut: not among consecutive ones that the model takes together, as in a choice.
+    """Where so many rows can be cut: not among consecutive ones that the model takes together, as in a choice.
 
     It does so by a sum over segments, by folding them into a table, or by having one outcome for several of them.
+    If that leaves no place to cut, every row is one.
     """
     graph = layout.graph
     known = host.Known(graph)
-    widths = [size // count for count in row_counts(layout)[:1] if not size % count]
+    widths = [size // count for count in row_counts(layout)[:1] if size % count == 0]
     is_start = np.ones(size, bool)
     for equation in graph.equations:
         if equation.name == "reshape" or equation.name.startswith(("reduce_", "scan")):
             shapes = [graph.types[variable].shape for variable in equation.inputs]
             widths += [shape[1] for shape in shapes if len(shape) > 1 and shape[0] > 1 and shape[0] * shape[1] == size]
-        is_by_row = equation.name.startswith("scatter") and graph.types[equation.inputs[1]].shape == (size, 1)
-        if is_by_row and (segments := known(equation.inputs[1])) is not None:
-            is_new = np.append(True, np.diff(segments[:, 0]) != 0)
-            if is_new.sum() == len(np.unique(segments)):  # each segment's rows are consecutive
-                is_start &= is_new
-    starts = np.flatnonzero(is_start & (np.arange(size) % math.lcm(*widths) == 0))
+        segments = _codes_by_row(known, graph, equation, size) if equation.name.startswith("scatter") else None
+        if segments is not None:
+            starts_segment = np.append(True, np.diff(segments) != 0)
+            if starts_segment.sum() == len(np.unique(segments)):  # each segment's rows are consecutive
+                is_start &= starts_segment
+    is_start &= np.arange(size) % math.lcm(*widths) == 0
+    starts = np.flatnonzero(is_start)
     return starts if len(starts) > 1 else np.arange(size)
 
 
@@ -41,11 +44,19 @@ def lookup_codes(layout: Layout, size: int) -> list[np.ndarray]:
     graph = layout.graph
     known = host.Known(graph)
     sums = [variable for each in graph.equations if each.name.startswith("scatter") for variable in each.outputs]
-    of_rows = graph.depending_on(sums)
+    made_of_rows = graph.depending_on(sums)
     found = []
     for equation in graph.equations:
-        if equation.name == "gather" and graph.types[equation.inputs[1]].shape == (size, 1):
-            table, index = equation.inputs
-            if table not in of_rows and known(table) is None and (codes := known(index)) is not None:
-                found.append(codes[:, 0])
+        codes = _codes_by_row(known, graph, equation, size) if equation.name == "gather" else None
+        if codes is not None:
+            table = equation.inputs[0]
+            if table not in made_of_rows and known(table) is None:
+                found.append(codes)
     return found
+
+
+def _codes_by_row(known: host.Known, graph: Graph, equation: Equation, size: int) -> np.ndarray | None:
+    """The index of a gather or a scatter, if the data decides it and it has one code for each of so many rows."""
+    index = equation.inputs[1]
+    codes = known(index) if graph.types[index].shape == (size, 1) else None
+    return None if codes is None else codes[:, 0]

@@ -6,6 +6,7 @@ A column that the body does not read is left out. If the body needs it to be the
 import math
 import re
 from collections.abc import Callable, Collection
+from typing import TypeAlias
 
 import numpy as np
 
@@ -22,7 +23,9 @@ from ppl._model import Model
 _ROWS = 12  # an edit that changes one row in four then shows nearly always
 _MAX_NUMBERS = 20_000  # of one argument, which makes some hundreds of kilobytes
 _MAX_RUNS = 64  # to find the columns that are not read: enough for 8 that are among 100
-ProbeOf = Callable[[Model], Probe]
+_MAX_SEARCHED = 100 * _MAX_NUMBERS  # numbers in all the arguments, beyond which those runs would take seconds
+
+ProbeOf: TypeAlias = Callable[[Model], Probe]  # the probe of any model, at one point
 
 
 def on_some_rows(whole: Probe, extents: list[Extent]) -> Model:
@@ -37,32 +40,39 @@ def _some_rows(whole: Probe, extent: Extent) -> np.ndarray:
     if extent.causes:
         ends = np.append(block_starts(whole.layout, extent.size), extent.size)
         return np.arange(ends[ends >= min(_ROWS, extent.size)][0])
-    columns = map(arguments.as_array, arguments.columns_of(whole.model).values())
-    numbers = [each for each in columns if each.shape == (extent.size,) and each.dtype.kind == "f"][:_ROWS]
+    numbers = [each for each in arguments.vectors_of(whole.model, extent.size) if each.dtype.kind == "f"][:_ROWS]
     extremes = [end(each) for each in numbers for end in (np.argmin, np.argmax)]
     return np.unique([*np.linspace(0, extent.size - 1, _ROWS).astype(int), *extremes])
 
 
 def unread_columns(model: Model, code: str, probe_of: ProbeOf) -> list[str]:
     """The columns without which the density is the same, of those that neither the code nor a setting names."""
-    text = code + " ".join(each for each in arguments.variables(model).values() if isinstance(each, str))
-    words = set(re.findall(r"\w+", text))
-    names = [name for name in arguments.columns_of(model) if not words.issuperset(re.findall(r"\w+", name)[1:])]
-    if not names or sum(map(math.prod, arguments.shapes(model).values())) > 100 * _MAX_NUMBERS:
+    settings = [each for each in arguments.variables(model).values() if isinstance(each, str)]
+    words = set(re.findall(r"\w+", code + " ".join(settings)))
+
+    def is_named(column: str) -> bool:
+        _table, *heading = re.findall(r"\w+", column)
+        return words.issuperset(heading)
+
+    candidates = [name for name in arguments.columns_of(model) if not is_named(name)]
+    if not candidates or sum(map(math.prod, arguments.shapes(model).values())) > _MAX_SEARCHED:
         return []
     base = probe_of(model)
     unread: list[str] = []
-    groups = [names]
-    for number, group in enumerate(groups):
-        if number > _MAX_RUNS:
+    waiting = [candidates]  # sets of columns to try without, of which one that is read is halved
+    for _ in range(_MAX_RUNS):
+        if not waiting:
             break
-        is_unread = _has_same_density(_without(model, [*unread, *group]), base, probe_of)
-        unread += group if is_unread else []
-        groups += [group[::2], group[1::2]] if not is_unread and len(group) > 1 else []
+        names = waiting.pop(0)
+        if _has_same_density(_without(model, [*unread, *names]), base, probe_of):
+            unread += names
+        elif len(names) > 1:
+            waiting += [names[::2], names[1::2]]
     return unread
 
 
 def _has_same_density(model: Model, base: Probe, probe_of: ProbeOf) -> bool:
+    """Whether a changed model runs, and all that its density is made of comes out as in the base."""
     keys = density_keys(base)
     try:
         probe = probe_of(model)
@@ -74,25 +84,28 @@ def _has_same_density(model: Model, base: Probe, probe_of: ProbeOf) -> bool:
 def _blanked(model: Model, kept: Collection[str], probe_of: ProbeOf) -> tuple[Model, list[str]]:
     """The model without the values of each index, text and column that its density does not read, and their names."""
     base = probe_of(model)
-    stored = {arguments.fingerprint(site.value) for site in base.layout.of_kind("data", "observe").values()}
-    columns = {name: each for name, each in arguments.columns_of(model).items() if arguments.belongs_to(name, kept)}
-    names = [name for name, each in columns.items() if arguments.fingerprint(each) not in stored]
-    names.sort(key=lambda name: arguments.as_array(columns[name]).dtype.kind == "f")  # what may name people is first
     variables = arguments.variables(model)
+    in_the_fit = {arguments.fingerprint(site.value) for site in base.layout.of_kind("data", "observe").values()}
+    columns = {name: each for name, each in arguments.columns_of(model).items() if arguments.belongs_to(name, kept)}
+    private = [name for name, column in columns.items() if arguments.fingerprint(column) not in in_the_fit]
+    private.sort(key=lambda name: arguments.as_array(columns[name]).dtype.kind == "f")  # what may name people is first
     texts = [name for name, each in variables.items() if isinstance(each, str)]
-    labelled = {name: _unlabelled for name in kept if hasattr(variables[name], "coords")}
-    groups = [dict.fromkeys(arguments.indexes_of(model), _blank) | labelled]
-    groups += [{name: _blank} for name in texts + names]
+    of_xarray = [name for name in kept if hasattr(variables[name], "coords")]
+
+    # The labels of all the arguments go together, since the body may align one with another.
+    of_labels = dict.fromkeys(arguments.indexes_of(model), _blank) | dict.fromkeys(of_xarray, _unlabelled)
+    attempts = [of_labels, *({name: _blank} for name in texts + private)]
     blanks: list[str] = []
-    for group in filter(None, groups[:_MAX_RUNS]):
-        blanked = arguments.with_columns(model, group)
+    for changes in filter(None, attempts[:_MAX_RUNS]):
+        blanked = arguments.with_columns(model, changes)
         if _has_same_density(blanked, base, probe_of):
             model = blanked
-            blanks += [name for name, change in group.items() if change is _blank]
+            blanks += [name for name, change in changes.items() if change is _blank]
     return model, blanks
 
 
 def _blank(value: Value) -> Value:
+    """A column that just counts its entries, or an empty text."""
     shape = arguments.shape_of(value)
     return arguments.like(value, 1 + np.arange(math.prod(shape)).reshape(shape)) if shape else ""
 
@@ -102,6 +115,8 @@ def _unlabelled(array: Value) -> Value:
 
 
 def _without(model: Model, names: Collection[str]) -> Model:
+    """The model with these columns dropped from its tables, and None for these other variables."""
+
     def changed(name: str, value: Value) -> Value:
         if arguments.is_table(value):
             return value[[column for column in value.columns if f"{name}[{column!r}]" not in names]]
@@ -113,25 +128,39 @@ def _without(model: Model, names: Collection[str]) -> Model:
 def density_keys(probe: Probe) -> list[str]:
     """The keys of all that the fitted density is made of."""
     derived = probe.layout.of_kind("deterministic", "draw")
-    return [key for key in probe.keys([*probe.values, *probe.layout.of_kind("factor")]) if key not in derived]
+    return [key for key in probe.every_key() if key not in derived]
 
 
 def excerpt_of(model: Model, record: FitRecord, probe_of: ProbeOf) -> Json:
-    """The model's arguments with its signatures on them, or an empty dict if it does not run on what can be kept."""
+    """The excerpt of a model on a few rows, or an empty dict if it does not run on what can be kept.
+
+    | Key | Holds |
+    |---|---|
+    | `names`, `lengths` | Each variable's name, and the length of each that is an array |
+    | `values` | Those that are small enough, and of a kind that JSON can hold |
+    | `blanks` | The columns that are there without their values |
+    | `is_whole` | Whether every variable that may be read has a value |
+    | `signatures` | Of the density on those values |
+    """
     lengths = {name: shape[0] for name, shape in arguments.shapes(model).items()}
     reduced = _without(model, record.unread)
     variables = arguments.variables(reduced)
     small = {name: each for name, each in variables.items() if math.prod(arguments.shape_of(each)) <= _MAX_NUMBERS}
     kept = [name for name, each in small.items() if name not in record.unread and as_plain(each)]
-    left = variables.keys() - {*kept, *record.unread}
-    if any(name in left for extent in record.verdict.extents if extent.is_rows for name in extent.members):
+    lost = variables.keys() - {*kept, *record.unread}
+    if any(lost.intersection(extent.members) for extent in record.verdict.extents if extent.is_rows):
         return {}
     try:
         blanked, blanks = _blanked(reduced, kept, probe_of)
         record.categories = {name: each for name, each in record.categories.items() if name not in blanks}
         values = {name: as_plain(each) for name, each in arguments.variables(blanked).items() if name in kept}
-        excerpt: Json = {"names": list(variables), "values": values, "blanks": blanks}
-        excerpt |= {"lengths": lengths, "is_whole": not left}
+        excerpt = {
+            "names": list(variables),
+            "values": values,
+            "blanks": blanks,
+            "lengths": lengths,
+            "is_whole": not lost,
+        }
         probe = probe_of(on_excerpt(model, record, excerpt, with_own_columns=False))
         return excerpt | {"signatures": probe.signatures(density_keys(probe))}
     except BodyError:
@@ -139,30 +168,45 @@ def excerpt_of(model: Model, record: FitRecord, probe_of: ProbeOf) -> Json:
 
 
 def on_excerpt(model: Model, record: FitRecord, excerpt: Json, with_own_columns: bool) -> Model:
-    """A model on the rows and the settings that were kept. Its other arrays repeat their own rows, to be as long."""
-    variables = arguments.variables(model)
-    renamed = zip(variables, excerpt["names"], strict=False)
-    fitted_name = {new: old for new, old in renamed if new not in excerpt["names"] and old not in variables}
-    shapes = arguments.shapes(model)
-    lengths = {name: excerpt["lengths"].get(fitted_name.get(name, name)) for name in shapes}
-    usual_length = {shapes[name][0]: length for name, length in reversed(lengths.items()) if length}
-    blanks = excerpt["blanks"]
+    """A model on the rows and the settings that were kept. Its other arrays repeat their own rows, to be as long.
+
+    With `with_own_columns`, the model also keeps its own columns in place of those that the excerpt lacks or blanked.
+    """
+    fitted_names = _fitted_names(list(arguments.variables(model)), excerpt["names"])
+    own_lengths = {name: shape[0] for name, shape in arguments.shapes(model).items()}
+    kept_lengths = {name: excerpt["lengths"].get(fitted_names[name]) for name in own_lengths}
+    # An array that the fit did not have goes with the first that is as long as it is.
+    by_own_length = {own_lengths[name]: length for name, length in reversed(kept_lengths.items()) if length}
 
     def recalled(name: str, value: Value) -> Value:
-        own = shapes.get(name, [0])[0]
-        if own and own != (length := lengths[name] or usual_length.get(own, own)):
-            value = arguments.taken(value, [0], np.arange(length) % own)
-        name = fitted_name.get(name, name)
-        if name not in excerpt["values"] or (with_own_columns and name in blanks):
+        own_length = own_lengths.get(name, 0)
+        if own_length:
+            length = kept_lengths[name] or by_own_length.get(own_length, own_length)
+            if length != own_length:
+                value = arguments.taken(value, [0], np.arange(length) % own_length)
+        name = fitted_names.get(name, name)
+        if name not in excerpt["values"] or (with_own_columns and name in excerpt["blanks"]):
             return value
         kept = from_plain(excerpt["values"][name])
-        if not (with_own_columns and own and type(kept) is type(value)):
-            return kept
-        if f"{name}.index" in blanks:
-            kept = kept.set_axis(value.index)
-        for column in value.columns if arguments.is_table(value) else ():
-            if column not in kept.columns or f"{name}[{column!r}]" in blanks:
-                kept = arguments.with_column(kept, column, getattr(value[column], "array", value[column]))
+        if with_own_columns and own_length and type(kept) is type(value):
+            return _with_own_columns(name, kept, value, excerpt["blanks"])
         return kept
 
     return with_fitted_types(arguments.with_variables(model, recalled), record)
+
+
+def _fitted_names(names: list[str], fitted: list[str]) -> dict[str, str]:
+    """By variable, its name in the fit. A new name in the place of one that is gone is taken for a renaming."""
+    renamed = {new: old for new, old in zip(names, fitted, strict=False) if new not in fitted and old not in names}
+    return {name: renamed.get(name, name) for name in names}
+
+
+def _with_own_columns(name: str, kept: Value, own: Value, blanks: Collection[str]) -> Value:
+    """A kept table, with the index and the columns that it lacks taken from another of the same length."""
+    if f"{name}.index" in blanks:
+        kept = kept.set_axis(own.index)
+    for column in own.columns if arguments.is_table(own) else ():
+        if column not in kept.columns or f"{name}[{column!r}]" in blanks:
+            values = getattr(own[column], "array", own[column])  # without its index, which pandas would align by
+            kept = arguments.with_column(kept, column, values)
+    return kept

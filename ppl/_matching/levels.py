@@ -16,27 +16,32 @@ from ppl._utils.labels import as_labels, positions, spare_labels
 
 
 def presentation(probe: Probe, extents: Sequence[Extent]) -> dict[str, Order]:
-    """A body gets every fitted level, unless it sizes arrays by the levels of its rows, and so cannot run with more."""
+    """By indexed dimension, which levels the body gets under a fit.
+
+    It gets every fitted level, unless it sizes arrays by the levels of its rows, and so cannot run with more.
+    """
     indexed = {dim: each for dim, each in probe.layout.dimensions.items() if each.is_indexed}
     given: dict[str, Order] = dict.fromkeys(indexed, "given")
     orders: dict[str, Order] = {}
     for dim, dimension in indexed.items():
         rows, groups = _without_a_level(probe, dimension, extents)
         part = with_cuts(probe.model, [*rows, groups] if dimension.is_declared else rows)
-        takes_more = runs(with_orders(part, given | {dim: "fitted"})) or not runs(with_orders(part, given))
-        orders[dim] = "fitted" if takes_more else "given"
+        needs_own_levels = not runs(with_orders(part, given | {dim: "fitted"})) and runs(with_orders(part, given))
+        orders[dim] = "given" if needs_own_levels else "fitted"
     return orders
 
 
 def examine_levels(probe: Probe, verdict: Verdict) -> dict[str, Extent]:
-    """By dimension, what changes without one of its levels, in the rows and in the arguments that go by level."""
+    """By dimension, the arguments that go by its levels, with the keys that change without one of those."""
     found = {}
     for dim, order in verdict.orders.items():
         rows, groups = _without_a_level(probe, probe.layout.dimensions[dim], verdict.extents)
-        if groups.extent.size > 1 and (groups.extent.members or order == "given"):
+        extent = groups.extent
+        if extent.size > 1 and (extent.members or order == "given"):
             part = trial(probe, verdict, probe.model, *rows, groups)
-            groups.extent.causes = dict.fromkeys(sorted(part.differing) if part else probe.keys(), "levels")
-            found[dim] = groups.extent
+            changed = sorted(part.differing) if part else probe.keys()
+            extent.causes = dict.fromkeys(changed, "levels")
+            found[dim] = extent
     return found
 
 
@@ -47,15 +52,19 @@ def _without_a_level(probe: Probe, dimension: Dimension, extents: Sequence[Exten
     """
     rows = []
     for extent in extents:
-        if looked_up := [codes > 0 for codes in dimension.codes if len(codes) == extent.size]:
-            places = np.flatnonzero(np.all(looked_up, 0))[: min(extent.size - 1, MAX_ROWS)]
-            rows += [Cut(extent, places)] if len(places) else []
+        has_later_level = [codes > 0 for codes in dimension.codes if len(codes) == extent.size]
+        if not has_later_level:
+            continue
+        places = np.flatnonzero(np.all(has_later_level, 0))[: min(extent.size - 1, MAX_ROWS)]
+        if len(places):
+            rows.append(Cut(extent, places))
     by_row = {name for cut in rows for name in cut.extent.members}
-    members = members_of(probe.model, dimension.size)
-    members = {name: axes for name, axes in members.items() if axes[0] == 0 and name not in by_row}
-    levels = _levels_of(probe, list(members), dimension)
+    as_long = members_of(probe.model, dimension.size)
+    tables = {name: axes for name, axes in as_long.items() if axes[0] == 0 and name not in by_row}
+    levels = _levels_of(probe, list(tables), dimension)
     kept = np.arange(1, dimension.size) if levels is None else np.flatnonzero(levels > 0)[::-1]
-    return rows, Cut(Extent(members if len(kept) else {}, dimension.size, is_rows=False), kept)
+    extent = Extent(tables if len(kept) else {}, dimension.size, is_rows=False)
+    return rows, Cut(extent, kept)
 
 
 def _levels_of(probe: Probe, members: list[str], dimension: Dimension) -> np.ndarray | None:
@@ -65,7 +74,9 @@ def _levels_of(probe: Probe, members: list[str], dimension: Dimension) -> np.nda
     variables = arguments.variables(probe.model)
     for value in (variables[name] for name in members):
         columns = [value[name] for name in value.columns] if arguments.is_table(value) else [value]
-        for column in [*columns, *([value.index] if isinstance(value, pd.Series | pd.DataFrame) else [])]:
+        if isinstance(value, pd.Series | pd.DataFrame):
+            columns.append(value.index)
+        for column in columns:
             try:
                 places = positions(as_labels(column, ""), dimension.labels)
             except (ModelError, TypeError):  # it holds no labels
@@ -76,33 +87,34 @@ def _levels_of(probe: Probe, members: list[str], dimension: Dimension) -> np.nda
 
 
 def unused_categories(probe: Probe) -> dict[str, list[int]]:
-    """The levels that only a column's categories list, and of which the fit has so learnt nothing."""
+    """By dimension, the levels that only a column's categories list, and of which the fit has so learnt nothing."""
     found = {}
     for dim, dimension in probe.layout.dimensions.items():
-        if not dimension.is_indexed or dimension.is_declared:
-            continue
         is_unused = ~dimension.is_used
-        if not is_unused.any():
+        if dimension.is_declared or not is_unused.any():
             continue
+        # The likelihood may read such a level all the same, as a reference level or in a mean. So they are moved.
         values = dict(probe.values)
         for name, value in probe.values.items():
             dims = probe.layout.sites[name].dims or ()
             if dim in dims:
-                values[name] = value + np.expand_dims(
-                    is_unused, [axis for axis, each in enumerate(dims) if each != dim]
-                )
-        changed = Probe(probe.model, probe.layout, values)
-        if all(changed.agrees(probe, name) for name in probe.layout.likelihoods):  # unlike a reference level
+                other_axes = [axis for axis, each in enumerate(dims) if each != dim]
+                values[name] = value + np.expand_dims(is_unused, other_axes)
+        moved = Probe(probe.model, probe.layout, values)
+        if all(moved.agrees(probe, name) for name in probe.layout.likelihoods):
             found[dim] = np.flatnonzero(is_unused).tolist()
     return found
 
 
 def changed_by_new_levels(probe: Probe, verdict: Verdict, dim: str, are_last: bool) -> list[str]:
-    """What changes with spare levels: one after the new ones shows a.mean(), and one before them cumsum(a)."""
+    """The keys that change when a dimension gets spare levels beside its new ones.
+
+    One after them shows a.mean(). One before them shows cumsum(a), which is right only if the new ones `are_last`.
+    """
+    spare = spare_labels(probe.layout.dimensions.labels[dim], 2)
+    before = spare[:0] if are_last else spare[:1]
+    after = spare[1:]
     frozen = probe.model._frozen
-    labels = probe.layout.dimensions.labels[dim]
-    spare = spare_labels(labels, 2)
-    around = spare[: 0 if are_last else 1], spare[1:]
-    frozen = replace(frozen, orders={**frozen.orders, dim: "fitted"}, spare={dim: around})
+    frozen = replace(frozen, orders={**frozen.orders, dim: "fitted"}, spare={dim: (before, after)})
     found = trial(probe, verdict, probe.model._under(frozen=frozen))
     return sorted(found.differing) if found else probe.keys()

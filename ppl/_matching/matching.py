@@ -16,17 +16,16 @@ from ppl._fit.restating import with_parameters
 from ppl._language.layout import Layout
 from ppl._language.replay import Flags
 from ppl._matching.column_types import other_orders, with_fitted_types
-from ppl._matching.draws import along_fit, draws_of, in_new_order, keeps_rows
+from ppl._matching.draws import FittedDraws, along_fit, draws_of, in_new_order, is_rows_own, keeps_rows
 from ppl._matching.fitted_rows import Comparison, Purpose
 from ppl._matching.gaps import check_gaps
 from ppl._matching.new_levels import (
     Along,
     NewLevels,
     check_new_entries,
-    entries,
+    new_entries,
     open_dimensions,
     typical_dimensions,
-    unseen_along,
 )
 from ppl._matching.new_rows import check_new_rows
 from ppl._matching.other_model import check_same_model
@@ -42,6 +41,8 @@ if TYPE_CHECKING:
 
 
 class Matched(NamedTuple):
+    """A model together with a fit's draws, which lie along the model's own axes."""
+
     model: Model  # with the fit's constants, levels and types
     layout: Layout
     values: Arrays  # of the parameters that the fit has, with chains and draws on one first axis
@@ -62,7 +63,17 @@ def match(
     wanted: Collection[str] | None = (),
     alone: bool = False,
 ) -> Matched:
-    """`scored` says that the outcomes must be there. `wanted` names the derived values that count; None is for all."""
+    """Match a model with a fit, or refuse.
+
+    Args:
+        model: called with any data.
+        groups: of the fit.
+        where: the user's call, which starts each refusal.
+        purpose: what the draws are wanted for.
+        new_levels, alone: as `predict` takes them.
+        scored: whether the outcomes must be there.
+        wanted: the derived values that must be right on this data, or None for all.
+    """
     record = FitRecord.read(groups["posterior"])
     with explained(where):
         if not isinstance(alone, bool | np.bool_):
@@ -70,54 +81,54 @@ def match(
         verdict = copy.deepcopy(record.verdict)
         if alone:
             _disown_labels(verdict)
+
+        # Run the body under the fit.
         frozen = replace(record.frozen(groups), orders=verdict.orders, open=open_dimensions(new_levels, verdict))
         model = with_fitted_types(model._under(frozen=frozen, is_simulated=not scored), record)
         if not record.body and not runs(model):  # formats 1 and 2 do not say which levels the body takes
             model = with_orders(model, dict.fromkeys(frozen.labels, "given"))
-        with _explained_body():
+        with _as_body_errors():
             layout = model._scored_layout() if scored else model._layout()
         posterior = with_parameters(groups["posterior"], layout)
         draws = draws_of(posterior, layout)
-        point = {name: each[0] for name, each in draws.items() if each is not None and not layout.sites[name].imputes}
-        point |= _point(record, model, posterior, point)
-        probe_of = partial(probe_at, point, verdict)
+
+        # Compare it with the fitted one, and test its rows.
+        probe_of = partial(probe_at, _tested_point(record, model, layout, posterior, draws), verdict)
         comparison = Comparison(probe_of(model, layout), layout, record, groups, verdict, probe_of, purpose, alone)
         _compare(comparison, model, draws)
         if alone:  # of a fit of an earlier format, only the new rows show which labels those are
             _disown_labels(verdict)
 
+        # Find each entry of each parameter in the fit, and refuse what the verdict does not allow.
         along = {name: along_fit(layout.sites[name], each, comparison) for name, each in draws.items()}
-        unseen = {name: flags for name, each in along.items() if (flags := unseen_along(each))}
-        typical = typical_dimensions(new_levels, layout, frozen.labels, along, verdict.numbered, record.unused)
-        check_new_entries(layout, frozen.labels, unseen, along)
+        typical = typical_dimensions(new_levels, comparison, along)
+        check_new_entries(comparison, along)
         kept = _kept_rows(comparison, along, may_be_new=alone or new_levels != "error")
-        check_new_rows(comparison, unseen, kept, wanted)
+        check_new_rows(comparison, along, kept, wanted)
+
     values = {name: in_new_order(each, along[name]) for name, each in draws.items() if each is not None}
-
-    def new_entries(is_typical: bool) -> Flags:
-        axes = {name: [a if a and (a.name in typical) == is_typical else None for a in along[name]] for name in unseen}
-        flags = {name: entries(unseen_along(each), layout.sites[name].shape) for name, each in axes.items()}
-        return {name: each for name, each in flags.items() if each.any()}
-
-    return Matched(model, layout, values, new_entries(False), new_entries(True), comparison.is_fitted, comparison)
+    unseen_entries = new_entries(layout, along, lambda dim: dim not in typical)
+    typical_entries = new_entries(layout, along, lambda dim: dim in typical)
+    return Matched(model, layout, values, unseen_entries, typical_entries, comparison.is_fitted, comparison)
 
 
 def match_fitted(model: Model, layout: Layout, groups: Groups) -> Matched:
     """The match for the very model that made the fit, whatever weights its rows had."""
     draws = draws_of(with_parameters(groups["posterior"], layout), layout)
-    return Matched(model, layout, {name: each for name, each in draws.items() if each is not None}, {}, {}, True)
+    values = {name: each for name, each in draws.items() if each is not None}
+    return Matched(model, layout, values, unseen={}, typical={}, is_fitted=True)
 
 
 def with_constants(model: Model, groups: Groups, where: str) -> tuple[Model, Layout]:
     """The match for a model that takes nothing from a fit but its constants, and the levels that those go with."""
     model = model._under(frozen=FitRecord.read(groups.get("posterior")).frozen(groups))
-    with explained(where), _explained_body():
+    with explained(where), _as_body_errors():
         return model, model._layout()
 
 
 @contextlib.contextmanager
 def explained(where: str) -> Iterator[None]:
-    """Start each refusal with the call that the user made."""
+    """Start each refusal with the call that the user made, and explain a failure of their body."""
     try:
         yield
     except ModelError as error:
@@ -133,7 +144,8 @@ def explained(where: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explained_body() -> Iterator[None]:
+def _as_body_errors() -> Iterator[None]:
+    """Turn the errors that new data can cause in a body into a `BodyError`. Our own refusals pass."""
     try:
         yield
     except ModelError:
@@ -143,61 +155,69 @@ def _explained_body() -> Iterator[None]:
 
 
 def _disown_labels(verdict: Verdict) -> None:
-    """For rows that are a series of their own, the labels of the fitted series name nothing."""
-    for dim in (dim for extent in verdict.extents if "in order" in extent.causes.values() for dim in extent.dims):
+    """Make the labels of each fitted series name nothing, as for rows that are a series of their own."""
+    series = [extent for extent in verdict.extents if "in order" in extent.causes.values()]
+    for dim in (dim for extent in series for dim in extent.dims):
         verdict.numbered.append(dim)
         if dim in verdict.orders:
             verdict.orders[dim] = "given"
 
 
-def _point(record: FitRecord, model: Model, posterior: "Dataset", first: Arrays) -> Arrays:
-    """The value of the fitted parameters at which the fit was tested, with those that it fixed."""
-    point = {name: model._frozen.arrays[name] for name in model._context.fixed if name in model._frozen.arrays}
-    for name in (name for name in record.point if name in posterior):
-        point[name] = value_at_point(record, name, first[name].shape if name in first else posterior[name].shape[2:])
-    return point
+def _tested_point(record: FitRecord, model: Model, layout: Layout, posterior: "Dataset", draws: FittedDraws) -> Arrays:
+    """The value of the fit's parameters, fixed ones included, at which it was tested; or else its first draw."""
+    point = {name: each[0] for name, each in draws.items() if each is not None and not layout.sites[name].imputes}
+    for name in record.point:
+        if name in posterior:
+            shape = point[name].shape if name in point else posterior[name].shape[2:]
+            point[name] = value_at_point(record, name, shape)
+    kept = model._frozen.arrays
+    return {name: kept[name] for name in model._context.fixed if name in kept} | point
 
 
-def _compare(comparison: Comparison, model: Model, draws: dict[str, np.ndarray | None]) -> None:
+def _compare(comparison: Comparison, model: Model, draws: FittedDraws) -> None:
     """Refuse another model, and data that the body misreads. Then take the verdict again, on this data."""
     record = comparison.record
     probe = comparison.probe
     _check_not_cut(comparison)
     for name, reordered in other_orders(probe.model, record).items():
         found = trial(probe, Verdict(), reordered)
-        if found is None or not found.differing.isdisjoint(probe.layout.likelihoods):
+        if found is None or found.differing.intersection(probe.layout.likelihoods):
             raise ModelError(
                 f"the body goes by the order of {name}, which does not list just what was fitted; pass the fitted "
                 "categories or columns, in their order, or use ppl.index for groups that may be new"
             )
-    if not record.body:
+    has_verdict = bool(record.body)  # formats 1 and 2 have none
+    if not has_verdict:
         examine(probe, comparison.verdict)
     check_same_model(comparison, model, draws)
     if not comparison.is_fitted:
         check_gaps(probe, record, comparison.probe_of)
-    if record.body and not (comparison.is_same_call and comparison.may_be_fitted):
+    if has_verdict and not comparison.is_fitted_call:
         examine_again(probe, comparison.verdict, record)
 
 
+def _check_not_cut(comparison: Comparison) -> None:
+    """Refuse a fit that was cut or sorted along a dimension which codes, constants or unnamed axes go with."""
+    record = comparison.record
+    relied_on = {dim for dims in (*record.verdict.follows.values(), *record.constants.values()) for dim in dims}
+    relied_on |= {dim for dim, each in comparison.layout.dimensions.items() if each.is_indexed}
+    for dim, fitted in record.dimensions.items():
+        if dim in relied_on and dim in comparison.labels and outline(comparison.labels[dim]) != fitted:
+            raise ModelError(f'the fit was cut or sorted along "{dim}"; pass the whole fit')
+
+
 def _kept_rows(comparison: Comparison, along: Along, may_be_new: bool) -> list[str]:
-    """The parameters that have an entry for each unlabelled row, and that keep the fitted entries."""
-    sites = comparison.layout.sites
-    own = [name for name, axes in along.items() if any(axis and axis.name == ROWS for axis in axes)]
-    own = [name for name in own if name not in comparison.layout.discrete and not sites[name].imputes]
-    kept = [name for name in own if keeps_rows(sites[name], comparison)]
-    if own and not kept and not may_be_new and comparison.may_be_fitted:
+    """The parameters that have an entry for each unlabelled row, and that keep the fitted entries.
+
+    Rows that could be the fitted ones or new ones are refused, unless the call says that they `may_be_new`.
+    """
+    layout = comparison.layout
+    by_row = [layout.sites[name] for name, axes in along.items() if any(axis and axis.name == ROWS for axis in axes)]
+    latents = [site for site in by_row if not is_rows_own(site, layout)]
+    kept = [site.name for site in latents if keeps_rows(site, comparison)]
+    if latents and not kept and not may_be_new and comparison.may_be_fitted:
         raise ModelError(
-            f"{sites[own[0]].where} has a value for each row, and these may be the fitted rows or new ones like "
+            f"{latents[0].where} has a value for each row, and these may be the fitted rows or new ones like "
             'them; pass the outcomes too for the fitted rows, or new_levels="sample" for new ones'
         )
     return kept
-
-
-def _check_not_cut(comparison: Comparison) -> None:
-    """Codes, constants and parameters with no dims= go with the fitted labels as a whole."""
-    record = comparison.record
-    carried = {dim for each in (*record.verdict.follows.values(), *record.constants.values()) for dim in each}
-    carried |= {dim for dim, each in comparison.layout.dimensions.items() if each.is_indexed}
-    for dim, fitted in record.dimensions.items():
-        if dim in carried and dim in comparison.labels and outline(comparison.labels[dim]) != fitted:
-            raise ModelError(f'the fit was cut or sorted along "{dim}"; pass the whole fit')

@@ -7,14 +7,14 @@
 | Neither | The fitted rows as they were, and rows after them that leave those as they were. |
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from ppl._fit.record import Cause, Causes, Extent
 from ppl._language.interpreter import Site
 from ppl._language.times import are_regular, skips_times
 from ppl._matching.fitted_rows import Comparison, Purpose
 from ppl._matching.levels import changed_by_new_levels
-from ppl._matching.new_levels import Unseen, are_appended
+from ppl._matching.new_levels import Along, are_appended, grown_axes
 from ppl._matching.probing import VALUE, WEIGHTS, site_of
 from ppl._matching.rows import worse
 from ppl._matching.trials import lengths_of
@@ -41,49 +41,63 @@ _REFUSALS: dict[Cause, str] = {
 }
 
 
-def check_new_rows(
-    comparison: Comparison, unseen: Mapping[str, Unseen], kept: Collection[str], wanted: Collection[str] | None
-) -> None:
+def check_new_rows(comparison: Comparison, along: Along, kept: Collection[str], wanted: Collection[str] | None) -> None:
     """Refuse unless the verdict on each site that counts allows this data.
 
-    `kept` names the parameters whose unlabelled entries were taken for the fitted rows' own.
+    `kept` names the parameters whose unlabelled entries were taken for the fitted rows' own. `wanted` names the derived
+    values that count, or is None for all.
     """
-    if comparison.is_same_call and comparison.may_be_fitted:
+    if comparison.is_fitted_call:
         return
     _check_declared(comparison)
-    causes = _of_levels(comparison, unseen)
-    for extent in comparison.verdict.extents:
-        if extent.is_rows or _has_moved(comparison, extent):
-            is_continued = comparison.alone or _goes_on(comparison, extent)
-            standing = {key: why for key, why in extent.causes.items() if why != "in order" or not is_continued}
-            causes = worse(causes, standing)
-    keys = [key for key in causes if _counts(comparison, key, causes[key], [*unseen, *kept], wanted)]
+    grown = {name: axes for name, axes in along.items() if grown_axes(axes)}
+    causes = _standing_causes(comparison, grown)
+    keys = [key for key in causes if _counts(comparison, key, causes[key], [*grown, *kept], wanted)]
     if not keys:
         return
-    has_first_rows = all(comparison.first_rows().values()) and (not kept or comparison.starts_as_fitted)
-    for key in sorted(keys, key=lambda key: (causes[key] == "in order", key not in comparison.layout.likelihoods)):
+    has_first_rows = all(comparison.first_rows.values()) and (not kept or comparison.starts_as_fitted)
+
+    def later_in_the_report(key: str) -> tuple[bool, bool]:
+        """A refusal names a cause that alone=True would not lift, if there is one; and an outcome, if it can."""
+        return causes[key] == "in order", key not in comparison.layout.likelihoods
+
+    for key in sorted(keys, key=later_in_the_report):
         site = comparison.layout.sites[site_of(key)]
-        if not has_first_rows or not _is_as_fitted(comparison, site, key, bool(kept)):
+        if not has_first_rows or not _is_as_fitted(comparison, site, key, has_latents=bool(kept)):
             takes_alone = comparison.purpose in (Purpose.PREDICT, Purpose.SCORE)
             alone = "pass alone=True" if takes_alone else "call predict with alone=True"
             hint = "; or leave it out with keep=" if site.kind in ("deterministic", "draw") else ""
             raise ModelError(f"{site.where} {_REFUSALS[causes[key]].format(alone=alone)}{hint}")
 
 
+def _standing_causes(comparison: Comparison, grown: Along) -> Causes:
+    """The causes that hold against this data, unless it starts with the fitted rows as they were."""
+    causes = _causes_of_levels(comparison, grown)
+    for extent in comparison.verdict.extents:
+        if not extent.is_rows and not _has_moved(comparison, extent):
+            continue
+        standing = extent.causes
+        if comparison.alone or _goes_on(comparison, extent):
+            standing = {key: cause for key, cause in standing.items() if cause != "in order"}
+        causes = worse(causes, standing)
+    return causes
+
+
 def _is_as_fitted(comparison: Comparison, site: Site, key: str, has_latents: bool) -> bool:
     """Whether a site starts as it did in the fit. One that was added since has only the others to go by."""
-    needs_outcomes = site.name in comparison.observed and (site.is_tied or key.endswith(VALUE) or has_latents)
+    is_data = key.endswith(VALUE)
+    needs_outcomes = site.name in comparison.observed and (site.is_tied or is_data or has_latents)
     if needs_outcomes and not comparison.starts_with_fitted_values(site):
         return False
     if not comparison.has_fitted_labels(site):
         return False
-    return key.endswith(VALUE) or comparison.begins_as_fitted(key) or comparison.may_be_fitted
+    return is_data or comparison.begins_as_fitted(key) or comparison.may_be_fitted
 
 
 def _counts(
     comparison: Comparison, key: str, cause: Cause, parameters: Collection[str], wanted: Collection[str] | None
 ) -> bool:
-    """Whether the result reads this part of a site."""
+    """Whether the result reads this part of a site. Of the priors, it reads those of these parameters."""
     site = comparison.layout.sites.get(site_of(key))
     if site is None or site.kind == "fixed" or (key.endswith(VALUE) and site.value is None):
         return False
@@ -91,15 +105,16 @@ def _counts(
         return comparison.purpose is Purpose.SCORE
     if site.kind == "param":
         return key in parameters and not site.imputes
-    if site.kind == "observe" and site.name not in comparison.observed and site.name not in comparison.record.families:
-        return cause in ("changes", "levels")  # the fit never had it, so it has no fitted rows to go on from
+    was_fitted = site.name in comparison.observed or site.name in comparison.record.families
+    if site.kind == "observe" and not was_fitted:
+        return cause in ("changes", "levels")  # it has no fitted rows to go on from
     return site.is_likelihood or wanted is None or is_selected(key, wanted)
 
 
 def _has_moved(comparison: Comparison, extent: Extent) -> bool:
     """Whether a later axis of the outcomes has another length or other labels, or a statistic along it other data."""
-    lengths = set(lengths_of(comparison.model, extent).values())
-    if lengths - {extent.size} or not comparison.moved.keys().isdisjoint(extent.dims):
+    has_other_length = any(length != extent.size for length in lengths_of(comparison.model, extent).values())
+    if has_other_length or any(dim in comparison.moved for dim in extent.dims):
         return True
     by_row = {name for each in comparison.verdict.extents if each.is_rows for name in each.members}
     return "changes" in extent.causes.values() and not comparison.has_fitted_arrays(extent.members.keys() - by_row)
@@ -108,18 +123,14 @@ def _has_moved(comparison: Comparison, extent: Extent) -> bool:
 def _goes_on(comparison: Comparison, extent: Extent) -> bool:
     """Whether an extent's labels start where the fitted ones did, and skip no time. New units start afresh."""
     dimensions = comparison.layout.dimensions
-    units = [dim for each in comparison.verdict.extents if each.is_rows for dim in each.dims if dim in comparison.moved]
-    are_new = any((positions(dimensions[dim].listed, comparison.labels[dim]) < 0).all() for dim in units)
-    if are_new and not extent.is_rows:
+    if not extent.is_rows and _has_only_new_units(comparison):
         return True
-    for site in (site for site in comparison.outcomes if site.is_tied and site.name in extent.causes):
-        is_longer = site.shape[site.batch_ndim :] > comparison.observed[site.name].shape[site.batch_ndim :]
-        if is_longer and (site.value is None or site.absent.all()):
-            return False  # it would be no forecast
+    if any(_is_longer_without_its_past(comparison, site) for site in comparison.outcomes if site.name in extent.causes):
+        return False
     dims = [dim for dim in extent.dims if dim in dimensions.labels and dim in comparison.labels]
-    if not dims:
-        keys = [is_same for name, is_same in comparison.first_rows().items() if name.endswith(".index")]
-        return extent.is_rows and bool(keys) and all(keys)
+    if not dims:  # the index of a table may label the rows instead
+        are_same_indexes = [is_same for name, is_same in comparison.first_rows.items() if name.endswith(".index")]
+        return extent.is_rows and bool(are_same_indexes) and all(are_same_indexes)
     for dim in dims:
         own = dimensions[dim].listed
         fitted = comparison.labels[dim]
@@ -133,26 +144,39 @@ def _goes_on(comparison: Comparison, extent: Extent) -> bool:
     return True
 
 
+def _has_only_new_units(comparison: Comparison) -> bool:
+    """Whether some dimension that labels the rows, such as the people of a panel, has none of the fitted labels."""
+    of_rows = [dim for extent in comparison.verdict.extents if extent.is_rows for dim in extent.dims]
+    listed = {dim: comparison.layout.dimensions[dim].listed for dim in of_rows if dim in comparison.moved}
+    return any((positions(labels, comparison.labels[dim]) < 0).all() for dim, labels in listed.items())
+
+
+def _is_longer_without_its_past(comparison: Comparison, site: Site) -> bool:
+    """Whether an outcome is a series with more steps than were fitted, and no values. That would be no forecast."""
+    is_longer = site.is_tied and site.event_shape > comparison.observed[site.name].shape[site.batch_ndim :]
+    return is_longer and (site.value is None or bool(site.absent.all()))
+
+
 def _check_declared(comparison: Comparison) -> None:
-    """The codes and the columns that go with a declared dimension are the user's, and cannot follow its labels."""
+    """Refuse a declared dimension in another order, if the codes or columns that go with it are the user's own."""
+    layout = comparison.layout
     along_outcomes = {dim for extent in comparison.verdict.extents for dim in extent.dims}
-    along_outcomes |= {dim for site in comparison.layout.likelihoods.values() for dim in site.dims or ()}
+    along_outcomes |= {dim for site in layout.likelihoods.values() for dim in site.dims or ()}
+    parameters = [site for site in layout.of_kind("param").values() if not site.imputes]
     for dim, own in comparison.moved.items():
-        fitted = comparison.labels[dim]
-        is_matched = dim in along_outcomes or comparison.layout.dimensions[dim].is_indexed
-        if is_matched or are_same(own[: len(fitted)], fitted):
+        if dim in along_outcomes or layout.dimensions[dim].is_indexed or comparison.starts_with_fitted_labels(dim):
             continue
-        parameters = [site for site in comparison.layout.of_kind("param").values() if not site.imputes]
+        # A parameter without dims= may lie along it if it has its length.
         if any(dim in site.dims if site.dims else len(own) in site.shape for site in parameters):
             raise ModelError(
-                f'dim("{dim}") lists {some(quoted(own))}, but {some(quoted(fitted))} were fitted, and no ppl.index '
-                "reads it, so the data cannot be matched to them; list the fitted labels first, in their order, and "
-                "put the codes or the columns that go with them in that order too"
+                f'dim("{dim}") lists {some(quoted(own))}, but {some(quoted(comparison.labels[dim]))} were fitted, and '
+                "no ppl.index reads it, so the data cannot be matched to them; list the fitted labels first, in their "
+                "order, and put the codes or the columns that go with them in that order too"
             )
 
 
-def _of_levels(comparison: Comparison, unseen: Mapping[str, Unseen]) -> Causes:
-    """What changes with the levels that this data has."""
+def _causes_of_levels(comparison: Comparison, grown: Along) -> Causes:
+    """The causes that come from the levels that this data has. `grown` has the parameters with new entries."""
     layout = comparison.layout
     verdict = comparison.verdict
     causes: Causes = {}
@@ -160,20 +184,19 @@ def _of_levels(comparison: Comparison, unseen: Mapping[str, Unseen]) -> Causes:
         is_sized_by_data = verdict.orders[dim] == "given" and dim in comparison.moved
         if is_sized_by_data or not comparison.has_fitted_arrays(groups.members):
             causes |= dict.fromkeys(groups.causes, "levels")
+
     along_rows = {dim for extent in verdict.extents for dim in extent.dims}
+    with_unknowns = {dim for name in grown for dim in layout.sites[name].dims or ()} - along_rows
     for dim, own in comparison.moved.items():
-        is_grown = (positions(own, comparison.labels[dim]) < 0).any()
-        has_unknowns = dim not in along_rows and any(dim in (layout.sites[name].dims or ()) for name in unseen)
-        if (
-            is_grown
-            and (has_unknowns or layout.dimensions[dim].is_indexed)
-            and verdict.orders.get(dim, "fitted") == "fitted"
-        ):
+        has_new_labels = (positions(own, comparison.labels[dim]) < 0).any()
+        is_of_groups = dim in with_unknowns or layout.dimensions[dim].is_indexed
+        if has_new_labels and is_of_groups and verdict.orders.get(dim) != "given":
             are_last = are_appended(layout.dimensions[dim], comparison.labels[dim])
             causes |= dict.fromkeys(changed_by_new_levels(comparison.probe, verdict, dim, are_last), "levels")
-    for name, flags in unseen.items():
+
+    for name, axes in grown.items():
         site = layout.sites[name]
-        has_longer_events = site.is_tied and max(flags) >= site.batch_ndim
+        has_longer_events = site.is_tied and max(grown_axes(axes)) >= site.batch_ndim
         if has_longer_events and not comparison.alone and not comparison.has_fitted_labels(site):
             causes[name] = "in order"  # the new entries of a process need the fitted ones
     return causes

@@ -21,11 +21,13 @@ _FAR = 10  # in ranges of the column: beyond a clip at some standard deviations,
 
 def outlying_trials(base: Probe, verdict: Verdict, extent: Extent, last: int, is_above: bool) -> Iterator[Trial]:
     """Runs with the rows from `last` on far above the others, or far below. Each compares the rows that stayed."""
-    by_rows = defaultdict(list)
-    for name, column in (arguments.columns_of(base.model) | arguments.indexes_of(base.model)).items():
-        if arguments.belongs_to(name.removesuffix(".index"), extent.members) and _is_measured(column, extent.size):
-            by_rows[tuple(_moving_rows(base, arguments.as_array(column), last))].append(name)
-    for flags, names in by_rows.items():
+    columns_by_moving_rows = defaultdict(list)
+    for name, column in arguments.columns_and_indexes_of(base.model).items():
+        is_member = arguments.belongs_to(name.removesuffix(".index"), extent.members)
+        if is_member and _is_measured(column, extent.size):
+            is_moved = _moving_rows(base, arguments.as_array(column), last)
+            columns_by_moving_rows[tuple(is_moved)].append(name)
+    for flags, names in columns_by_moving_rows.items():
         if any(flags):
             yield from _trials(base, verdict, names, np.array(flags), is_above)
 
@@ -40,29 +42,33 @@ def _is_measured(column: Value, size: int) -> bool:
 
 
 def _moving_rows(base: Probe, values: np.ndarray, last: int) -> np.ndarray:
-    """The last rows. A property of some groups moves in every row of the last group, and their labels in none."""
+    """Flags for the rows in which a column is put far out: those from `last` on.
+
+    A property of some groups moves in every row of the last group, and their labels move in none.
+    """
     is_moved = np.arange(len(values)) >= last
     for codes in (codes for each in base.layout.dimensions.values() for codes in each.codes):
-        _, firsts, groups = np.unique(codes, return_index=True, return_inverse=True)
-        if len(codes) == len(values) and np.array_equal(values, values[firsts][groups]):
-            if values.dtype.kind in "iu" and len(np.unique(values)) == len(firsts):
-                return np.zeros(len(values), bool)
-            is_moved |= codes == codes[-1]
+        _, first_rows, groups = np.unique(codes, return_index=True, return_inverse=True)
+        is_by_group = len(codes) == len(values) and np.array_equal(values, values[first_rows][groups])
+        if not is_by_group:
+            continue
+        may_be_labels = values.dtype.kind in "iu" and len(np.unique(values)) == len(first_rows)
+        if may_be_labels:
+            return np.zeros(len(values), bool)
+        is_moved |= codes == codes[-1]
     return is_moved
 
 
 def _trials(base: Probe, verdict: Verdict, names: list[str], is_moved: np.ndarray, is_above: bool) -> Iterator[Trial]:
-    """All the columns at once, or else by halves. A column that the body cannot take so far out gives it no number."""
+    """The trial with all these columns far out; or if the body fails on that, those of each half of them."""
     model = arguments.with_columns(base.model, dict.fromkeys(names, partial(_far_out, is_moved, is_above)))
     size = len(is_moved)
     axes = [Axis(ROWS, size, np.where(is_moved, -1, np.arange(size)))]
-    # An outcome that has fewer rows than the arguments is compared but for its last ones.
-    axes += [
-        leading(count - is_moved.sum(), count)._replace(size=count) for count in set(row_counts(base.layout)) - {size}
-    ]
+    for count in set(row_counts(base.layout)) - {size}:  # an outcome of other rows is compared but for its last ones
+        axes.append(leading(count - is_moved.sum(), count)._replace(size=count))
     if found := trial(base, verdict, model, axes=axes):
-        sites = base.layout.sites
-        by_row = {key for key in found.differing if any(axis.size in sites[site_of(key)].shape for axis in axes)}
+        lengths = {axis.size for axis in axes}
+        by_row = {key for key in found.differing if lengths.intersection(base.layout.sites[site_of(key)].shape)}
         yield Trial(found.probe, by_row)
     elif len(names) > 1:
         yield from _trials(base, verdict, names[::2], is_moved, is_above)
@@ -70,18 +76,23 @@ def _trials(base: Probe, verdict: Verdict, names: list[str], is_moved: np.ndarra
 
 
 def _far_out(is_moved: np.ndarray, is_above: bool, column: Value) -> Value:
-    """Whole numbers may be the sizes of arrays, so they go out by one range. Times go out by a day."""
+    """A column with the flagged rows far above the others, or far below. Positive numbers stay positive.
+
+    Whole numbers may be the sizes of arrays, so they go out by one range. Times go out by a day.
+    """
     values = arguments.as_array(column)
     kind = values.dtype.kind
-    values = values.astype({"i": int, "u": int, "f": float}.get(kind, values.dtype))
+    is_number = kind in "iuf"
+    widest = float if kind == "f" else int
+    values = values.astype(widest if is_number else values.dtype)
     present = values[~arguments.gaps(values)]
     low = present.min()
     high = present.max()
     with np.errstate(all="ignore"), contextlib.suppress(OverflowError):  # as for the last day of the year 9999
-        if kind in "iuf":
+        if is_number:
             distance = (high - low + 1) * (_FAR if kind == "f" else 1)
         else:
             distance = datetime.timedelta(1) if kind == "O" else np.timedelta64(1, "D")
-        below = low / _FAR if kind in "iuf" and low > 0 else low - distance
+        below = low / _FAR if is_number and low > 0 else low - distance
         values[is_moved] = high + distance if is_above else below
     return arguments.like(column, values)

@@ -14,7 +14,7 @@ from ppl._language.frozen import Frozen, table_key
 from ppl._language.layout import Layout
 from ppl._matching import arguments, excerpt
 from ppl._matching.arguments import Value
-from ppl._matching.column_types import note_types
+from ppl._matching.column_types import argument_key, note_types
 from ppl._matching.levels import unused_categories
 from ppl._matching.probing import VALUE, Probe, leading, lined_up, probe_at
 from ppl._matching.rows import examine
@@ -30,10 +30,11 @@ _POINT_SIZE = 128  # how many elements of each parameter are kept; the others re
 
 
 def record_of(model: Model, layout: Layout, posterior: "Dataset") -> FitRecord:
+    """The record for a new fit, with the results of the tests that are run at one of its draws."""
     parameters = layout.of_kind("param")
     variables = arguments.variables(model)
     columns = arguments.columns_of(model)
-    tables = {f"the argument {name}": column_names(variables[name]) for name in arguments.shapes(model)}
+    tables = {argument_key(name): column_names(variables[name]) for name in arguments.shapes(model)}
     tables |= {table_key(site.kind, site.name): site.columns for site in layout.of_kind("data", "observe").values()}
     record = FitRecord(
         families={name: site.family for name, site in layout.of_kind("param", "observe").items()},
@@ -47,17 +48,19 @@ def record_of(model: Model, layout: Layout, posterior: "Dataset") -> FitRecord:
         gaps=[name for name, column in columns.items() if arguments.gaps(column).any()],
         entries=[name for name in variables if "[" in name][:_MAX_ARRAYS],
     )
-    if all(name in posterior and posterior[name].size for name in parameters):  # or it cannot predict at all
-        for name in (name for name, site in parameters.items() if not site.imputes):
-            record.point[name] = posterior[name].values[0, -1].flat[:_POINT_SIZE].tolist()
+    can_predict = all(name in posterior and posterior[name].size for name in parameters)
+    if can_predict:
+        for name, site in parameters.items():
+            if not site.imputes:
+                record.point[name] = posterior[name].values[0, -1].flat[:_POINT_SIZE].tolist()
         _add_tests(record, model, layout)
     return record
 
 
 def _add_tests(record: FitRecord, model: Model, layout: Layout) -> None:
-    """Run the body under the fit that is being made, at one of its draws."""
+    """Run the body under the fit that is being made, at the record's point, and note what comes out."""
     data = layout.of_kind("data", "fixed", "constant")
-    arrays = {name: site.value for name, site in data.items() if isinstance(site.value, np.ndarray)}
+    arrays = {name: site.value for name, site in data.items() if site.has_data}
     dims = record.constants | {name: list(site.dims) for name, site in data.items() if site.dims}
     model = model._under(frozen=Frozen(layout.dimensions.labels, arrays, dims, record.columns))
     point = {name: value_at_point(record, name, layout.sites[name].shape) for name in record.point}
@@ -73,31 +76,33 @@ def _add_tests(record: FitRecord, model: Model, layout: Layout) -> None:
     note_types(record, arguments.columns_of(model))
     record.excerpt = excerpt.excerpt_of(few, record, probe_of)
 
-    sizes = {extent.size for extent in record.verdict.extents if extent.causes and extent.is_rows}
-    for name, column in (arguments.columns_of(model) | arguments.indexes_of(model)).items():
+    # Rows that are not apart can be gone on from only if their columns can be known again.
+    linked_sizes = {extent.size for extent in record.verdict.extents if extent.causes and extent.is_rows}
+    for name, column in arguments.columns_and_indexes_of(model).items():
         size = arguments.shape_of(column)[0]
-        if size in sizes and record.inputs is not None:
+        if size in linked_sizes and record.inputs is not None:
             record.rows[name] = size, "/".join(arguments.leading_fingerprint(column, size))
 
 
 def value_at_point(record: FitRecord, name: str, shape: Sequence[int]) -> np.ndarray:
-    """A value like one of the posterior's, at which the model's numbers are of their usual sizes."""
+    """A parameter's value at the record's point. It is like a draw, so the model's numbers have their usual sizes."""
     kept = np.array(record.point[name])
     return lined_up(kept, [leading(len(kept), math.prod(shape))]).reshape(shape)
 
 
 def outline(labels: Labels) -> str:
-    """Enough to show that a fit was cut or sorted along a dimension."""
-    return arguments.fingerprint([str(label) for label in labels[:: 1 + len(labels) // 16]] + [str(len(labels))])
+    """A fingerprint of some sixteen labels and their count: enough to show that a fit was cut or sorted along them."""
+    spread = labels[:: 1 + len(labels) // 16]
+    return arguments.fingerprint([*map(str, spread), str(len(labels))])
 
 
 def signatures(probe: Probe) -> dict[str, Signature]:
     """The signatures of every site. The outcomes' data needs none, as the fit holds it."""
-    keys = probe.keys([*probe.values, *probe.layout.of_kind("factor")])
-    return probe.signatures([key for key in keys if not key.endswith(VALUE)])
+    return probe.signatures([key for key in probe.every_key() if not key.endswith(VALUE)])
 
 
 def body_digest(model: Model) -> str:
+    """A digest that changes when the body's code does, or that of a function which it calls."""
     return digest([_code_of(model)])[:12]
 
 
@@ -106,6 +111,7 @@ def _code_of(model: Model) -> str:
     passed = arguments.variables(model)
 
     def described(value: Value, depth: int) -> str:
+        """A value as text. Functions and arrays are looked into only while some depth is left."""
         if depth and isinstance(value, types.FunctionType):
             function = inspect.unwrap(value)
             codes = [
@@ -118,4 +124,4 @@ def _code_of(model: Model) -> str:
             return arguments.fingerprint(value)
         return repr(value) if isinstance(value, int | float | str) else ""
 
-    return described(model._body.func, 2)
+    return described(model._body.func, depth=2)

@@ -35,29 +35,40 @@ class Cut(NamedTuple):
     places: np.ndarray
 
     def axis(self, length: int) -> Axis:
-        """The cut along an axis that has a whole number of entries for each of the extent's."""
-        each = length // self.extent.size
-        places = each * self.places[:, None] + np.arange(each)
+        """The cut along an axis that has a whole number of consecutive entries for each of the extent's."""
+        width = length // self.extent.size
+        places = width * self.places[:, None] + np.arange(width)
         return Axis(ROWS if self.extent.is_rows else "", length, places.ravel())
+
+    def counts(self, name: str, value: Value) -> bool:
+        """Whether an argument is a number that counts the extent's entries, and so must change with them."""
+        extent = self.extent
+        is_the_size = extent.has_companions and type(value) is int and value == extent.size
+        return is_the_size and (extent.counts is None or name in extent.counts)
 
 
 def with_cuts(model: Model, cuts: Sequence[Cut]) -> Model:
+    """The model on just these entries of its arguments."""
+
     def changed(name: str, value: Value) -> Value:
         for cut in cuts:
             if axes := cut.extent.members.get(name):
-                value = arguments.taken(value, axes, cut.axis(arguments.shape_of(value)[axes[0]]).places)
-            elif cut.extent.has_companions and type(value) is int and value == cut.extent.size:
-                return len(cut.places) if cut.extent.counts is None or name in cut.extent.counts else value
+                length = arguments.shape_of(value)[axes[0]]
+                value = arguments.taken(value, axes, cut.axis(length).places)
+            elif cut.counts(name, value):
+                return len(cut.places)
         return value
 
     return arguments.with_variables(model, changed)
 
 
 def with_orders(model: Model, orders: dict[str, Order]) -> Model:
+    """A model under a fit, which gets the levels of each dimension in these orders."""
     return model._under(frozen=replace(model._frozen, orders=orders))
 
 
 def runs(model: Model) -> bool:
+    """Whether the body takes its arguments without failing."""
     try:
         brief_layout(model)
     except BodyError:
@@ -66,18 +77,20 @@ def runs(model: Model) -> bool:
 
 
 def members_of(model: Model, size: int, is_rows: bool = True) -> Members:
-    """The arguments that have an axis of this length. Only a symmetric array or a table of pairs has two."""
+    """The arguments that have an axis of this length, with that axis. The columns of a table are never rows."""
     found = {}
     for name, value in arguments.variables(model).items():
         axes = [axis for axis, length in enumerate(arguments.shape_of(value)) if length == size]
-        if axes[1:] and not _is_of_pairs(value):
+        if len(axes) > 1 and not _is_of_pairs(value):
             axes = axes[:1]
-        if axes and not (is_rows and axes[0] and hasattr(value, "columns")):
+        are_columns = hasattr(value, "columns") and 0 not in axes
+        if axes and not (is_rows and are_columns):
             found[name] = axes
     return found
 
 
 def _is_of_pairs(value: Value) -> bool:
+    """Whether two axes run over the same things, as in a symmetric array or a table of distances."""
     if hasattr(value, "columns"):
         return column_names(value) == list(map(str, getattr(value, "index", ())))
     return isinstance(value, np.ndarray) and np.array_equal(value, value.T)
@@ -86,7 +99,8 @@ def _is_of_pairs(value: Value) -> bool:
 def lengths_of(model: Model, extent: Extent) -> dict[str, int]:
     """The length along an extent of each of its members that a model has."""
     shapes = arguments.shapes(model)
-    return {name: shapes[name][axes[0]] for name, axes in extent.members.items() if shapes.get(name, ())[axes[0] :]}
+    first_axes = {name: axes[0] for name, axes in extent.members.items()}
+    return {name: shapes[name][axis] for name, axis in first_axes.items() if axis < len(shapes.get(name, ()))}
 
 
 class Trial(NamedTuple):
@@ -97,17 +111,17 @@ class Trial(NamedTuple):
 
 
 def trial(base: Probe, verdict: Verdict, model: Model, *cuts: Cut, axes: Sequence[Axis] = ()) -> Trial | None:
-    """Run a variant of the base's model, or return None if the body fails on it.
+    """Run a variant of the base's model with these cuts, or return None if the body fails on it.
 
     `axes` are further ways in which entries may match. The verdict notes what the parameters' axes were seen to follow.
     """
-    along = [*axes, *(cut.axis(length) for cut in cuts for length in set(lengths_of(model, cut.extent).values()))]
+    of_cuts = [cut.axis(length) for cut in cuts for length in set(lengths_of(model, cut.extent).values())]
     model = with_cuts(model, cuts)
     try:
         layout = brief_layout(model, base.layout.is_traceable)
     except BodyError:
         return None
-    along = labelled_axes(layout, base.layout.dimensions.labels, verdict.numbered) + along
+    along = [*labelled_axes(layout, base.layout.dimensions.labels, verdict.numbered), *axes, *of_cuts]
     sites = {name: site for name, site in layout.sites.items() if name in base.layout.sites}
     if cuts and np.array_equal(cuts[0].places, np.arange(len(cuts[0].places))):
         # Whatever the first rows give comes first, even if a lag or a filter leaves it fewer entries than they are.
@@ -115,23 +129,19 @@ def trial(base: Probe, verdict: Verdict, model: Model, *cuts: Cut, axes: Sequenc
             sizes = zip(base.layout.sites[name].shape, sites[name].shape, strict=False)
             along += [leading(old, new) for old, new in sizes if new < old]
 
-    verdict.optional = sorted({*verdict.optional, *base.values.keys() - sites.keys()})
+    verdict.optional = sorted({*verdict.optional, *(base.values.keys() - sites.keys())})
     values = {}
-    for name in [name for name in base.values if name in sites]:
-        value = base.values[name]
+    for name, value in base.values.items():
+        if name not in sites:
+            continue
         if value.ndim != len(sites[name].shape):
             return None
-        own = axes_of_parameter(sites[name], value.shape, along, verdict)
-        values[name] = lined_up(value, own)
+        own_axes = axes_of_parameter(sites[name], value.shape, along, verdict)
+        values[name] = lined_up(value, own_axes)
         if cuts and sites[name].shape != value.shape:
-            along += own
-            known = verdict.follows.get(name, [None] * len(own))
-            pairs = zip(own, known, strict=True)
-            verdict.follows[name] = [FIRST if axis.name == FIRST else old or axis.name or None for axis, old in pairs]
+            along += own_axes
+            _note_followed(verdict, name, own_axes)
 
-    # A derived value may sum over the rows, or over fitted and new levels, and is then taken over those that there are.
-    summed = [*row_counts(base.layout), *(cut.extent.size for cut in cuts if cut.extent.is_rows)]
-    summed += [each.size for dim, each in base.layout.dimensions.items() if verdict.orders.get(dim) == "fitted"]
     priors = [name for name in values if sites[name].dims or sites[name].shape != base.values[name].shape]
     try:
         probe = Probe(model, layout, values)
@@ -140,6 +150,20 @@ def trial(base: Probe, verdict: Verdict, model: Model, *cuts: Cut, axes: Sequenc
         base(keys)
     except BodyError:
         return None
-    return Trial(
-        probe, {key for key in keys if not probe.agrees(base, key, along) and not base.is_summary(key, summed)}
-    )
+    summed = _summed_lengths(base, verdict, cuts)
+    differing = {key for key in keys if not probe.agrees(base, key, along) and not base.is_summary(key, summed)}
+    return Trial(probe, differing)
+
+
+def _note_followed(verdict: Verdict, name: str, axes: list[Axis]) -> None:
+    """Note what a parameter's axes follow. The first finding stands, unless the body now sizes one by a code."""
+    known = verdict.follows.get(name, [None] * len(axes))
+    pairs = zip(axes, known, strict=True)
+    verdict.follows[name] = [FIRST if axis.name == FIRST else (old or axis.name or None) for axis, old in pairs]
+
+
+def _summed_lengths(base: Probe, verdict: Verdict, cuts: Sequence[Cut]) -> set[int]:
+    """The lengths that a derived value may sum over, and is then taken over what there is: of rows, and of levels."""
+    rows = [cut.extent.size for cut in cuts if cut.extent.is_rows]
+    levels = [each.size for dim, each in base.layout.dimensions.items() if verdict.orders.get(dim) == "fitted"]
+    return {*row_counts(base.layout), *rows, *levels}
