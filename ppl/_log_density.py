@@ -193,7 +193,7 @@ class LogDensity:
 def _root_of(like: PyTree) -> str:
     """What the names start with: nothing if the tree's own keys are names, and "x" if it is an array or a sequence."""
     is_sequence = isinstance(like, list | tuple) and not hasattr(like, "_fields")
-    is_array = hasattr(like, "dtype") or isinstance(like, float)
+    is_array = isinstance(like, float | np.ndarray | np.generic | Array | jax.ShapeDtypeStruct)
     return "x" if is_sequence or is_array else ""
 
 
