@@ -56,7 +56,7 @@ def tables_of(
     return tables
 
 
-def draw_key(seed: Seed, number: Array) -> Array:
+def draw_key(seed: Seed, number: Array | int) -> Array:
     """A random key that depends on the seed and on the draw's number alone."""
     words = np.random.SeedSequence(seed).generate_state(2)
     return random.fold_in(random.wrap_key_data(jnp.asarray(words), impl="threefry2x32"), number)
