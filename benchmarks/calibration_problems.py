@@ -13,8 +13,8 @@ from scipy.special import expit, log_expit
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference._runtime.gibbs_run import GibbsRun
-from ppl.inference._runtime.surrogate_run import SurrogateRun
+from ppl._api.engines.gibbs import GibbsEngine
+from ppl._api.engines.surrogate import SurrogateEngine
 from ppl.inference._surrogate import costs, quadratic, request
 
 BATCH = 10  # replications in one fit
@@ -150,7 +150,7 @@ def mixed(seed):
         return values["level"] + values["slope"] * X + values["a"][..., A] + values["b"][..., B]
 
     y = rng.normal(mean(truth), truth["sigma"])[0]
-    with patch.object(GibbsRun, "_sweeps_for_a_draw", lambda *_: 1):
+    with patch.object(GibbsEngine, "_sweeps_for_a_draw", lambda *_: 1):
         fit = ppl.sample(_crossed(y), ppl.Gibbs(), chains=2, draws=400, thin=20, seed=seed, progress=False)
     assert fit.posterior.attrs["sampler"] == "Gibbs"
     draws = _by_replication(fit, truth, 1)
@@ -189,7 +189,7 @@ def tall(seed):
     with (
         patch.object(costs, "MIN_WORK", 1000),
         patch.object(request, "fitted", _spoilt),
-        patch.object(SurrogateRun, "_judge", lambda *_: None),
+        patch.object(SurrogateEngine, "_judge", lambda *_: None),
     ):
         fit = ppl.sample(_logistic(y), chains=2, warmup=60, draws=100, thin=10, seed=seed, progress=False)
     assert "surrogate_acceptance" in fit.posterior.attrs

@@ -50,7 +50,7 @@ FAULTS = {
         "self._update_tree(number)\n            self._update_dense(number)",
     ),
     "the surrogate accepts every draw": (
-        "inference/_runtime/surrogate_run.py",
+        "_api/engines/surrogate.py",
         "< np.diff(log_weights)",
         "< np.diff(0 * log_weights)",
     ),
@@ -60,9 +60,9 @@ FAULTS = {
         "found = joint(proposed)\n            is_accepted",
     ),
     "adaptation left running": (
-        "inference/_runtime/hamiltonian_run.py",
-        "step_size is None else 0,",
-        "step_size is None else 20 * (not window),",
+        "_api/engines/hamiltonian.py",
+        "step_size is None else 0)",
+        "step_size is None else 20 * (not window))",
     ),
 }
 CHECKS = ("quick tests", "accuracy", "calibration")

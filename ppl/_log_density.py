@@ -116,6 +116,15 @@ class LogDensity:
             return [self._given(start) for start in init]
         return self._given(init)
 
+    def _from_values(self, values: Mapping[str, np.ndarray], seed: int) -> np.ndarray:
+        """The position of each row of values. There is no prior, so what is absent or NaN is a standard normal's."""
+        count = len(next(iter(values.values())))
+        positions = np.random.default_rng(seed).normal(size=(count, self.dim))
+        for name, rows in values.items():
+            rows = rows.reshape(count, -1)
+            np.copyto(positions[:, self._parts[name]], rows, where=~np.isnan(rows))
+        return positions
+
     def _is_tree(self, value: PyTree) -> bool:
         """Whether a value is a whole pytree of the kind that `fn` takes, and not a bare array."""
         structure = self._template.structure
@@ -181,6 +190,7 @@ class LogDensity:
             record=lambda x, data, centring: record(x),
             coordinates=self._parts,
             placer=self._placer,
+            from_values=lambda values, centring, seed: self._from_values(values, seed),
             explain=lambda x, centring: f"the log density is {self(x)} at x = {x}",
             require_steady=require_steady,
         )

@@ -56,6 +56,11 @@ class Point(NamedTuple):
     gradient: Any
     log_density: Any
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether every density and gradient is, on the host."""
+        return bool(np.isfinite(self.log_density).all() and np.isfinite(self.gradient).all())
+
 
 class Record(NamedTuple):
     """What is kept of a position."""
@@ -155,6 +160,8 @@ class Target:
     placer: Callable[[Mapping[str, Any]], Callable[[np.ndarray], np.ndarray]]
     explain: Callable[[np.ndarray, Centring], str]  # the site at fault, and the parameters, at a bad (x, centring)
     require_steady: Callable[[], None]  # refuses a function of the user's that gives other numbers from run to run
+    # Of (values by parameter and row, centring, seed), the position of each row. What is absent or NaN is drawn.
+    from_values: Callable[[Mapping[str, np.ndarray], Centring, int], np.ndarray]
     data: tuple[Tensor, ...] = ()
     reparameteriser: Reparameteriser | None = None
     from_unconstrained: Callable[[np.ndarray, Centring], np.ndarray] = lambda unconstrained, centring: (

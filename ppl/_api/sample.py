@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ppl._api.runs import Launcher
+from ppl._api.engines.choice import sampled
+from ppl._api.engines.request import Request
 from ppl._api.settings import Settings
 from ppl._api.source import Source
 from ppl._diagnostics.diagnostics import suspected_problems
@@ -33,7 +34,7 @@ def sample(
     warmup: int | None = None,
     chains: int = 4,
     seed: int | None = None,
-    init: Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]] | None = None,
+    init: Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]] | Fit | None = None,
     progress: bool | str = "auto",
     thin: int = 1,
     keep: str | Sequence[str] | None = None,
@@ -54,19 +55,21 @@ def sample(
 
     Args:
         model: a model called with its data, or a `LogDensity`.
-        sampler: without one, `Gibbs()` for a large linear mixed model and `NUTS()` for any other.
+        sampler: without one, `Gibbs()` for a large linear mixed model and `NUTS()` for any other, which may give way
+            to a fixed length if the posterior is large and nearly normal.
         draws, thin: each chain's transitions after warm-up, of which `draws // thin` are stored.
         warmup: each chain's transitions of tuning; None takes 215 to 1,000, until the chains have settled.
         chains: how many, in parallel.
         seed: fixes the draws. Without one, the seed that was used is in `fit.posterior.attrs`.
-        init: constrained values of some or all parameters, or a list of such dicts, one for each chain.
+        init: constrained values of some or all parameters, or a list of such dicts, one for each chain. Or an
+            earlier fit, whose draws and tuning the chains then start from, so that warm-up is short.
         progress: False to show none.
         keep: the names of the variables to store.
         save_warmup: whether to store the draws of warm-up too.
         min_ess: sample on until every bulk and tail ESS reaches this and R-hat is at most 1.01.
         checkpoint: a file to save the run in as it goes; the same call goes on from there.
         device, dtype: "cpu", "gpu", "tpu", or JAX devices; "float32" or "float64". None follows JAX,
-            except that a small model stays on the CPU.
+            except that a model stays on the CPU if that is priced as quicker.
         executor: a `concurrent.futures.Executor` to run the chains on.
         rescue: whether warm-up may restart a chain that is caught in a mode of negligible mass.
         rewrite: whether a likelihood of many rows may take a quicker way to the same posterior.
@@ -129,7 +132,7 @@ def fitted(
         source.check_judged(settings.diagnose, wanted)
         if source.layout and source.layout.summed and not source.dim:
             return source.fit(_independent(settings, seed), wanted, seed)
-        groups = Launcher(source, settings, seed, wanted, saved, stack).completed()
+        groups = sampled(Request(source, settings, seed, wanted, saved))
         return source.fit(groups, wanted, seed)
 
 

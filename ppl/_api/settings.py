@@ -20,7 +20,9 @@ from ppl._utils.labels import Labels, in_zone, kind_of
 from ppl._utils.memory import require_memory
 from ppl.ad._selection import resolve
 from ppl.inference._adaptation.adaptor import Adaptor
+from ppl.inference._adaptation.earlier_fit import EarlierFit
 from ppl.inference._adaptation.mass_matrix import MASS_MATRICES
+from ppl.inference._adaptation.rotation import is_worth_rotating
 from ppl.inference._adaptation.starts import Init
 from ppl.inference._adaptation.windows import DEFAULT_WARMUP, MIN_WARMUP
 from ppl.inference._compiled import CompiledTarget
@@ -78,10 +80,10 @@ class Settings:
         return DEFAULT_WARMUP if self.warmup is None else self.warmup
 
     def _check_init(self) -> None:
-        if self.init is None or isinstance(self.init, Mapping):
+        if self.init is None or isinstance(self.init, Mapping | EarlierFit):
             return
         if not (isinstance(self.init, list | tuple) and all(isinstance(each, Mapping) for each in self.init)):
-            raise ModelError(f"init must be a dict of values by parameter name, or a list of them, not {self.init!r}")
+            raise ModelError(f"init must be a fit, a dict of values by name or a list of them, not {self.init!r}")
         if len(self.init) != self.chains:
             raise ModelError(
                 f"init has {len(self.init)} entries for {self.chains} chains; give one for each, or a single dict"
@@ -103,42 +105,47 @@ class Settings:
                 "a chain can make; lower them, and use more chains for more draws"
             )
 
-    def adaptor(self, target: CompiledTarget, seed: int) -> Adaptor:
-        if self.planned_warmup < MIN_WARMUP and self.sampler.step_size is None:
+    def adaptor(self, sampler: Sampler, target: CompiledTarget, seed: int) -> Adaptor:
+        """The warm-up of a Hamiltonian sampler under these settings."""
+        if self.planned_warmup < MIN_WARMUP and sampler.step_size is None:
             warn(
                 f"warmup={self.warmup} is too short to tune the step size; use at least {MIN_WARMUP}, or fix step_size"
             )
-        if self.sampler.refine is True and target.split is None:
-            raise ModelError("NUTS: refine=True needs a compiled gradient backend")
+        mass_matrix = MASS_MATRICES[sampler.metric]
+        wants_rotation = is_worth_rotating(target) if sampler.rotate == "auto" else sampler.rotate
         return Adaptor(
             target=target,
-            kernel=self.sampler._kernel,
-            refined_kernel=self.sampler._refined_kernel,
-            mass_matrix=MASS_MATRICES[self.sampler.metric],
+            kernel=sampler._kernel,
+            mass_matrix=mass_matrix,
             chains=self.chains,
             warmup=self.warmup,
             seed=seed,
             init=self.init,
-            target_accept=self.sampler.target_accept,
-            step_size=self.sampler.step_size,
-            floor=self.sampler.floor,
-            refine=self.sampler.refine if target.split else False,
+            target_accept=sampler.target_accept,
+            step_size=sampler.step_size,
+            floor=sampler.floor,
+            refine=sampler.refine,
             rescue=self.rescue,
+            may_rotate=bool(wants_rotation) and mass_matrix.adapts and sampler.step_size is None,
+            may_leave_tree=self.is_automatic,
         )
 
-    def identity(self, target: Target, placement: Placement, seed: int, layout: Layout | None) -> dict[str, Any]:
+    def identity(
+        self, sampler: Sampler, target: Target, placement: Placement, seed: int, layout: Layout | None
+    ) -> dict[str, Any]:
         """All that a checkpoint must share with this run. Its names are part of the checkpoint format."""
-        options = {name: value for name, value in vars(self.sampler).items() if name != "ad"}
-        inits = [self.init or {}] if not isinstance(self.init, Sequence) else self.init
+        options = {name: value for name, value in vars(sampler).items() if name != "ad"}
+        init = self.init.values if isinstance(self.init, EarlierFit) else self.init
+        inits = init if isinstance(init, Sequence) else [init or {}]
         sites = [] if layout is None else layout.of_kind("observe", "data", "fixed").values()
         by_dim = {} if layout is None else layout.dimensions.labels
         labels = [each for dim, each in by_dim.items() if not dim.endswith(".part")]  # a:b's own labels hold its parts
         return {
             "versions": [_source_digest(), jax.__version__],
-            "ad": type(resolve(self.sampler.ad)).__name__.replace("Auto", "Reverse"),
+            "ad": type(resolve(sampler.ad)).__name__.replace("Auto", "Reverse"),
             "seed": seed,
             "sampler": [
-                type(self.sampler).__name__,
+                type(sampler).__name__,
                 {k: float(v) if isinstance(v, Real) else v for k, v in options.items()},
             ],
             "warmup": self.warmup,
@@ -146,7 +153,7 @@ class Settings:
             "thin": self.thin,
             "save_warmup": bool(self.save_warmup),
             "dtype": placement.dtype.name,
-            "device layout": "vectorised" if placement.vectorised else "threads",
+            "device": placement.platform,
             "init": [
                 {name: digest([as_float(value, f"init: {name}")]) for name, value in each.items()} for each in inits
             ],

@@ -4,10 +4,12 @@ import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
+from ppl._api.warm_start import earlier_fit, is_fit
 from ppl._fit.fit import Fit, Groups, as_fit, dataset, with_data
 from ppl._fit.restating import as_reported, reported_names, restated_start, shown_names, with_checksum, with_parameters
 from ppl._graph.cache import use_disk_cache
@@ -24,6 +26,7 @@ from ppl._rewrites.target import Form, model_target
 from ppl._speedups.blocks import Hardware
 from ppl._target import Point, Target
 from ppl._trees import Selection, selected
+from ppl._utils.arrays import Shape
 from ppl._utils.blas import one_blas_thread
 from ppl._utils.errors import ModelError, brief, warn
 from ppl._utils.memory import require_memory
@@ -32,7 +35,8 @@ from ppl.ad._backends import is_compiled
 from ppl.ad._selection import resolve
 from ppl.inference._adaptation.starts import Init, find_starts
 from ppl.inference._compiled import CompiledTarget
-from ppl.inference._placement import Placement
+from ppl.inference._placement import Placement, explaining_lack_of_memory
+from ppl.inference._prices import Work, nuts_seconds
 from ppl.inference._verification import check_program
 
 Result = TypeVar("Result")
@@ -50,11 +54,13 @@ class Source:
     @contextmanager
     def opened(self, ad: Backend | str | None, placement: Placement) -> Iterator[None]:
         """Find the model's sites, and trace in the precision of the run."""
-        self._backend, self.placement = resolve(ad), placement
+        self._backend = resolve(ad)
         is_traced = is_compiled(self._backend)
+        self.placement = placement
+        self.placements = placement.choices if is_traced else placement.choices[:1]  # Python runs on the CPU
         use_disk_cache()
         traces = library_code() if is_traced else fresh_traces()
-        with precision(double=placement.dtype == np.float64), traces, one_blas_thread():
+        with precision(double=placement.dtype == np.float64), traces, one_blas_thread(), explaining_lack_of_memory():
             if isinstance(self.model, Model):
                 self.layout = self.model._fitted_layout(traceable=is_traced)
                 if not self._is_fold:
@@ -67,14 +73,22 @@ class Source:
                 self.dim, self.names = self.model.dim, list(self.model._parts)
             yield
 
+    @cached_property
+    def work(self) -> Work:
+        """What a gradient of the model as written takes, as far as that matters to a choice."""
+        if not is_compiled(self._backend):
+            return Work(0)
+        if self.layout is not None:
+            return Work.of(self.layout.graph)
+        return Work.of(trace_afresh(self.model, np.zeros(self.dim))) if len(self.placements) > 1 else Work(0)
+
+    def cheapest_placement(self, work: Work) -> Placement:
+        """Where gradients that take this work are priced lowest."""
+        return min(self.placements, key=lambda placement: nuts_seconds(work, self.dim, placement))
+
     def placed_by_size(self) -> Placement:
-        """Move a small model to the CPU, if its placement allows."""
-        if self.placement.fallback and not is_compiled(self._backend):
-            self.placement = self.placement.fallback
-        elif self.placement.fallback:
-            model = self.model
-            graph = trace_afresh(model, np.zeros(self.dim)) if isinstance(model, LogDensity) else self.layout.graph  # type: ignore[union-attr]
-            self.placement = self.placement.for_gradients_of(graph.operations())
+        """Take the placement that is cheapest for the model as written."""
+        self.placement = self.cheapest_placement(self.work)
         return self.placement
 
     def compiled(self, target: Target, *, plain: bool = False) -> CompiledTarget:
@@ -127,15 +141,23 @@ class Source:
 
     def named(self, init: Init) -> Init:
         """`init` by the names of variables. That of a `LogDensity` may come as whole pytrees."""
-        return self.model._named(init) if isinstance(self.model, LogDensity) else init
+        return self.model._named(init) if isinstance(self.model, LogDensity) and not is_fit(init) else init
 
     def restated(self, init: Init) -> Init:
         """`init`, which may have the names that a fit shows, by those of the parameters."""
+        if is_fit(init):
+            return earlier_fit(init, self._shapes(), self.layout)
         if init is None or self.layout is None:
             return init
         if isinstance(init, Sequence):
             return [restated_start(each, self.layout) for each in init]
         return restated_start(init, self.layout)
+
+    def _shapes(self) -> dict[str, Shape]:
+        """The shape of each continuous parameter's value."""
+        if self.layout is None:
+            return self.model._parts.shapes
+        return {name: self.layout.sites[name].shape for name in self.layout.coordinates}
 
     def wanted(self, keep: Selection) -> list[str]:
         """The sites that `keep` asks for, by their own names or by those that a fit shows."""

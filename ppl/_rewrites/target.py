@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ from ppl._rewrites.polar import Polar
 from ppl._rewrites.reparameterising import Reparameterisations, Reparameterised
 from ppl._speedups.blocks import Hardware
 from ppl._target import Centring, Record, Reference, Target
+from ppl._utils.arrays import PyTree
 from ppl._utils.errors import ModelError, at, first, some, warn
 
 
@@ -59,6 +61,7 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
         reparameteriser=maps if maps.initial else None,
         from_unconstrained=joint.from_unconstrained,
         from_prior=joint.from_prior,
+        from_values=joint.from_values,
         greatest_widths=greatest_widths(layout),
         start_box=start_box(layout, [name for name, each in maps.by_site.items() if each.is_standardised]),
     )
@@ -146,7 +149,7 @@ class _JointDensity:
     @cached_property
     def _prior_program(self) -> Callable[..., Array]:
         def draw(x: Array, seed: Array) -> Array:
-            return self._position(_FromPrior(self.maps, jnp.asarray(x), seed))
+            return self._position(_FromPrior(self.maps, self.maps.initial, jnp.asarray(x), seed, {}))
 
         return draw if self._is_eager else staged(draw, np.zeros(self._layout.coordinates.dim), np.uint32(0))
 
@@ -154,6 +157,26 @@ class _JointDensity:
         with jax.enable_x64(self._is_double):
             drawn = np.asarray(self._prior_program(x, np.uint32(seed)))
         return np.where(np.isfinite(drawn), drawn, x)
+
+    def from_values(self, values: Mapping[str, np.ndarray], centring: Centring, seed: int) -> np.ndarray:
+        """The position of each row of values. What is absent or NaN is drawn from its prior, or else is 0."""
+        count = len(next(iter(values.values())))
+        seeds = np.random.SeedSequence(seed).generate_state(count)
+
+        def convert(centring: Centring, row: tuple[Mapping[str, Array], Array]) -> Array:
+            known, seed = row
+            origin = jnp.zeros(self._layout.coordinates.dim)
+            return self._position(_FromPrior(self.maps, centring, origin, seed, known))
+
+        def convert_all(centring: Centring, rows: PyTree) -> Array:
+            return jax.lax.map(partial(convert, centring), rows)
+
+        rows = dict(values), seeds
+        if self._is_eager:
+            positions = [convert(centring, jax.tree.map(itemgetter(row), rows)) for row in range(count)]
+        else:
+            positions = staged(convert_all, centring, rows)(centring, rows)
+        return np.nan_to_num(np.array(positions, float), posinf=0, neginf=0)
 
     def placer(self, init: Mapping[str, Any]) -> Callable[[np.ndarray], np.ndarray]:
         given = self._layout.check_names(init, "init")
@@ -215,15 +238,24 @@ class _JointDensity:
 
 
 class _FromPrior(Reparameterised):
-    """Draws each parameter whose prior can be simulated, and writes it into x."""
+    """Writes into x each parameter's known values, and for the rest a draw of its prior, if that can be simulated."""
 
-    def __init__(self, maps: Reparameterisations, x: Array, seed: Array) -> None:
-        super().__init__(maps, maps.initial, x)
+    def __init__(
+        self, maps: Reparameterisations, centring: Centring, x: Array, seed: Array, known: Mapping[str, Array]
+    ) -> None:
+        super().__init__(maps, centring, x)
         self._key = jax.random.key(seed)
+        self._known = known
 
     def param(self, site: Site) -> Any:
         self._key, key = jax.random.split(self._key)
+        if site.name not in self.layout.coordinates:
+            return super().param(site)
+        value = self._known.get(site.name)
         with contextlib.suppress(ModelError):
-            if site.name in self.layout.coordinates:
-                self.given = {site.name: site.distribution._draws(key, site.batch_shape)}
+            drawn = site.distribution._draws(key, site.batch_shape)
+            event_axes = tuple(range(len(site.batch_shape), drawn.ndim))
+            value = drawn if value is None else jnp.where(jnp.isnan(value).any(event_axes, keepdims=True), drawn, value)
+        if value is not None:
+            self.given = {site.name: jnp.nan_to_num(value)}
         return super().param(site)

@@ -2,56 +2,80 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import DTypeLike
 
-from ppl._utils.arrays import PyTree
+from ppl._utils.arrays import Numeric, PyTree, Shape, Tensor
 
-_FUSED_SCALARS = 32
+_FUSED_SCALARS = 32  # a longer chain of selects compiles more slowly than a kernel of its own
+_FUSED_COLUMNS = 32  # a matrix with more goes to a library call, which no slice fuses with
 
 
 class Packing:
     """The packing of trees like this example, whose leaves are carried in `dtype`.
 
-    Leading axes that they share are kept.
+    Leading axes that the leaves share are kept.
     """
 
-    def __init__(self, example: PyTree, dtype: Any = np.float64) -> None:
+    def __init__(self, example: PyTree, dtype: DTypeLike = np.float64) -> None:
         leaves, self._structure = jax.tree.flatten(example)
-        self._types, self._dtype = tuple((leaf.shape, leaf.dtype) for leaf in leaves), dtype
-        self._ends = np.cumsum([math.prod(shape) for shape, _ in self._types]).tolist()
-        self.size, self.key = self._ends[-1], (self._structure, self._types)
+        self._types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        self._dtype = dtype
+        self._bounds = [0, *itertools.accumulate(math.prod(leaf.shape) for leaf in leaves)]
+        self.size = self._bounds[-1]
+        self.key = self._structure, self._types
 
-    def pack(self, tree: PyTree, leading: tuple[int, ...] = (), xp: Any = np) -> Any:
+    def pack(self, tree: PyTree, leading: Shape = (), xp: ModuleType = np) -> Tensor:
+        """The leaves along one last axis. `xp` is NumPy or `jax.numpy`."""
         leaves = jax.tree.leaves(tree)
         if leading:
             return xp.concatenate([xp.asarray(leaf, self._dtype).reshape(*leading, -1) for leaf in leaves], axis=-1)
-        return joined(leaves, self._dtype) if xp is jnp else np.concatenate(leaves, axis=None, dtype=self._dtype)
+        if xp is jnp:
+            return joined(leaves, self._dtype)
+        return np.concatenate(leaves, axis=None, dtype=self._dtype)
 
-    def unpack(self, flat: Any, *, typed: bool = True) -> PyTree:
-        """With `typed=False` every leaf stays in the type that it was carried in."""
+    def unpack(self, flat: Tensor, *, typed: bool = True) -> PyTree:
+        """The tree again. With `typed=False` every leaf stays in the type that it was carried in."""
         leaves = []
-        for start, end, (shape, dtype) in zip([0, *self._ends], self._ends, self._types, strict=False):
+        for (start, end), (shape, dtype) in zip(itertools.pairwise(self._bounds), self._types, strict=True):
             leaf = flat[..., start:end].reshape(flat.shape[:-1] + shape)
             leaves.append(leaf.astype(dtype) if typed else leaf)
+        return self.of_leaves(leaves)
+
+    def of_leaves(self, leaves: Sequence[object]) -> PyTree:
         return jax.tree.unflatten(self._structure, leaves)
 
+    def unpacker(self, flat: Array) -> Callable[[], PyTree]:
+        """A function that unpacks `flat` within a loop. Large matrices are taken out now, to be copied only once."""
+        outside = self.unpack(flat)
 
-def joined(parts: Sequence[Any], dtype: Any) -> Array:
+        def choose(outer: Array, inner: Array) -> Array:
+            is_large = outer.ndim == 2 and outer.shape[1] > _FUSED_COLUMNS
+            return outer if is_large else inner
+
+        return lambda: jax.tree.map(choose, outside, self.unpack(flat))
+
+
+def joined(parts: Sequence[Numeric], dtype: DTypeLike) -> Array:
     """Arrays concatenated, in a form that XLA fuses: it does not if there are more than eight operands."""
+    arrays = [jnp.asarray(part, dtype) for part in parts]
     vectors = []
-    for is_scalar, run in itertools.groupby((jnp.asarray(part, dtype) for part in parts), lambda part: part.size == 1):
-        own = [part.reshape(() if is_scalar else -1) for part in run]
-        vectors += [_stacked(own)] if is_scalar else own
+    for is_scalar, run in itertools.groupby(arrays, lambda array: array.size == 1):
+        if is_scalar:
+            vectors.append(_stacked([array.reshape(()) for array in run]))
+        else:
+            vectors.extend(array.reshape(-1) for array in run)
     return jnp.concatenate(vectors)
 
 
 def _stacked(scalars: list[Array]) -> Array:
+    """`jnp.stack`, as a chain of selects that fuses."""
     if len(scalars) > _FUSED_SCALARS:
         return jnp.stack(scalars)
     places = lax.iota(np.int32, len(scalars))

@@ -1,9 +1,9 @@
 """Where the chains run: on which devices, in what precision, and whether as threads or as one vector."""
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -11,11 +11,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import DTypeLike
 
 from ppl._utils.arrays import PyTree
-from ppl._utils.errors import ModelError
+from ppl._utils.errors import ModelError, SamplingError
 
 # Threads are faster on a CPU even for hundreds of chains; `benchmarks.accelerator --layouts` compares the two.
 VECTORISE_ON_CPU = False
-_WORTH_AN_ACCELERATOR = 2**22  # operations in one step of all the chains
 _TO_INSTALL = {
     "gpu": 'install JAX with CUDA, pip install "ppl-hmc[cuda]", on a machine with an NVIDIA GPU',
     "tpu": 'pip install "jax[tpu]" on a TPU machine',
@@ -26,20 +25,27 @@ Device: TypeAlias = "str | jax.Device | Sequence[jax.Device] | None"
 
 @dataclass(frozen=True)
 class Placement:
-    devices: tuple[Any, ...]
+    """The devices of a run, its precision, and how its chains are laid out."""
+
+    devices: tuple[jax.Device, ...]
     dtype: np.dtype
     chains: int
     vectorised: bool
     shards_rows: bool = False  # over the devices, in place of the chains
     fallback: "Placement | None" = None  # the CPU, if the user chose no device and JAX's default is an accelerator
 
-    def for_gradients_of(self, operations: float) -> "Placement":
-        """An accelerator waits for each of a step's many small kernels, so a CPU is quicker until they have work."""
-        return self.fallback if self.fallback and self.chains * operations < _WORTH_AN_ACCELERATOR else self
+    @property
+    def choices(self) -> list["Placement"]:
+        """Where the run may go, the CPU first."""
+        return [self.fallback, replace(self, fallback=None)] if self.fallback else [self]
+
+    @property
+    def platform(self) -> str:
+        return self.devices[0].platform
 
     @property
     def on_cpu(self) -> bool:
-        return self.devices[0].platform == "cpu"
+        return self.platform == "cpu"
 
     @property
     def shared(self) -> Sharding:
@@ -68,27 +74,45 @@ class Placement:
         return NamedSharding(Mesh(np.array(self.devices), ("devices",)), PartitionSpec(*axes))
 
     def __str__(self) -> str:
-        device = self.devices[0]
-        name = device.platform if self.on_cpu else f"{device.platform} ({device.device_kind})"
+        name = self.platform if self.on_cpu else f"{self.platform} ({self.devices[0].device_kind})"
         return name if len(self.devices) == 1 else f"{len(self.devices)} × {name}"
 
 
 def place(device: Device, dtype: DTypeLike | None, chains: int, in_lockstep: bool, shard: str = "chains") -> Placement:
+    """The placement that a user's arguments ask for."""
     devices = _devices(device)
     if not isinstance(shard, str) or shard not in ("chains", "rows"):
         raise ModelError(f'shard must be "chains" or "rows", not {shard!r}')
     if shard == "chains" and chains % len(devices):
         raise ModelError(f"chains={chains} cannot be split evenly over {len(devices)} devices; use a multiple")
-    vectorised = in_lockstep or len(devices) > 1 or devices[0].platform != "cpu" or VECTORISE_ON_CPU
+    is_accelerator = devices[0].platform != "cpu"
+    vectorised = in_lockstep or len(devices) > 1 or is_accelerator or VECTORISE_ON_CPU
     fallback = None
-    if device is None and jax.config.jax_default_device is None and devices[0].platform != "cpu" and not in_lockstep:
+    if is_accelerator and device is None and jax.config.jax_default_device is None:
         with contextlib.suppress(ModelError):  # JAX_PLATFORMS may leave the CPU out
             fallback = place("cpu", dtype, chains, in_lockstep)
     return Placement(devices, _dtype(dtype), chains, vectorised, shard == "rows" and len(devices) > 1, fallback)
 
 
-def _devices(device: Any) -> tuple[Any, ...]:
-    device = jax.config.jax_default_device if device is None else device
+@contextlib.contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    """Turn XLA's error for a device that is out of memory into one that gives the remedy."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError, SamplingError) as error:
+        _, found, details = str(error).partition("RESOURCE_EXHAUSTED: ")
+        if not found:
+            raise
+        raise SamplingError(
+            f"the device ran out of memory ({details.splitlines()[0]}). Use fewer chains, store fewer variables with "
+            'keep=, or pass dtype="float32". On an accelerator, stop whatever else holds its memory, split the rows '
+            'over several with shard="rows", or pass device="cpu"'
+        ) from error
+
+
+def _devices(device: Device) -> tuple[jax.Device, ...]:
+    if device is None:
+        device = jax.config.jax_default_device
     if device is None:
         return (jax.local_devices()[0],)
     if isinstance(device, str) and device in _TO_INSTALL:
@@ -97,7 +121,8 @@ def _devices(device: Any) -> tuple[Any, ...]:
         except RuntimeError as error:
             raise ModelError(f'device="{device}": JAX finds none; {_TO_INSTALL[device]}') from error
     devices = tuple(device) if isinstance(device, list | tuple) else (device,)
-    if not all(isinstance(d, jax.Device) for d in devices) or len({d.platform for d in devices}) != 1:
+    are_devices = all(isinstance(each, jax.Device) for each in devices)
+    if not are_devices or len({each.platform for each in devices}) != 1:
         raise ModelError(
             f'device must be "cpu", "gpu", "tpu", a JAX device or a list of one kind of them, not {device!r}'
         )
@@ -106,12 +131,11 @@ def _devices(device: Any) -> tuple[Any, ...]:
     return devices
 
 
-def _dtype(dtype: Any) -> np.dtype:
+def _dtype(dtype: DTypeLike | None) -> np.dtype:
     if dtype is None:
         return np.dtype(jax.dtypes.canonicalize_dtype(float))
-    for allowed in map(np.dtype, ("float32", "float64")):
-        if isinstance(dtype, str) and dtype != allowed.name:
-            continue
-        if isinstance(dtype, str | type | np.dtype) and allowed == dtype:
+    for allowed in np.dtype("float32"), np.dtype("float64"):
+        is_named = isinstance(dtype, str) and dtype == allowed.name
+        if is_named or (isinstance(dtype, type | np.dtype) and allowed == dtype):
             return allowed
     raise ModelError(f'dtype must be "float32" or "float64", not {dtype!r}')

@@ -12,7 +12,6 @@ from ppl.inference._kernels.chees import CheesKernel
 from ppl.inference._kernels.hmc import FixedSteps, JitteredLength
 from ppl.inference._kernels.kernel import Kernel
 from ppl.inference._kernels.nuts import NutsKernel
-from ppl.inference._kernels.refinement import RefinedNutsKernel
 
 
 class Sampler:
@@ -24,16 +23,12 @@ class Sampler:
     ad: Backend | str | None = None
     floor: bool = True
     refine: bool | str = False
+    rotate: bool | str = False
     _in_lockstep = False  # whether its chains must all take the same steps
 
     @property
     def _kernel(self) -> Kernel:
         raise NotImplementedError
-
-    @property
-    def _refined_kernel(self) -> Kernel:
-        """The same with steps that adapt within a trajectory, for a sampler that offers `refine`."""
-        return self._kernel
 
     def __post_init__(self) -> None:
         name = type(self).__name__
@@ -44,6 +39,9 @@ class Sampler:
             raise ModelError(f"{name}: metric must be one of {kinds}, not {self.metric!r}")
         if self.floor not in (True, False):
             raise ModelError(f"{name}: floor must be True or False, not {self.floor!r}")
+        for option, value in ("refine", self.refine), ("rotate", self.rotate):
+            if value not in ("auto", True, False):
+                raise ModelError(f'{name}: {option} must be "auto", True or False, not {value!r}')
         _check_length(f"{name}: step_size", self.step_size)
         resolve(self.ad)
 
@@ -65,6 +63,8 @@ class NUTS(Sampler):
         max_depth: a trajectory has at most 2 to this power states.
         floor: whether warm-up may set a least length for trajectories, which textbook NUTS has not.
         refine: whether a step is split where the curvature needs that; "auto" does so if warm-up finds divergences.
+        rotate: whether steps may follow the normal that warm-up has fitted exactly, where warm-up finds that safe.
+            "auto" allows it if the gradient is dear enough for that to save time.
 
     Example:
         >>> ppl.sample(coin([1, 0, 1]), ppl.NUTS(target_accept=0.9), progress=False).posterior.attrs["sampler"]
@@ -78,21 +78,16 @@ class NUTS(Sampler):
     ad: Backend | str | None = None
     floor: bool = True
     refine: bool | str = "auto"
+    rotate: bool | str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.refine not in ("auto", True, False):
-            raise ModelError(f'NUTS: refine must be "auto", True or False, not {self.refine!r}')
         if whole_number("NUTS: max_depth", self.max_depth, 1) > 24:
             raise ModelError(f"NUTS: max_depth must be at most 24, or 16 million steps a draw, not {self.max_depth}")
 
     @property
     def _kernel(self) -> Kernel:
         return NutsKernel(int(self.max_depth))
-
-    @property
-    def _refined_kernel(self) -> Kernel:
-        return RefinedNutsKernel(int(self.max_depth))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +101,7 @@ class HMC(Sampler):
         metric: the mass matrix: "auto", "unit", "diag", "low_rank" or "dense".
         step_size: one to use as it is, untuned.
         ad: the gradient backend.
+        rotate: as for `NUTS`.
 
     Example:
         >>> ppl.HMC(num_steps=8).num_steps
@@ -118,6 +114,7 @@ class HMC(Sampler):
     metric: str = "auto"
     step_size: float | None = None
     ad: Backend | str | None = None
+    rotate: bool | str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -140,15 +137,16 @@ class ChEES(Sampler):
     """HMC for hundreds or thousands of chains, which all take the same steps.
 
     Args:
-        metric, ad: as for `NUTS`.
+        metric, ad, rotate: as for `NUTS`.
 
     Example:
         >>> ppl.ChEES(metric="diag")
-        ChEES(metric='diag', ad=None)
+        ChEES(metric='diag', ad=None, rotate='auto')
     """
 
     metric: str = "auto"
     ad: Backend | str | None = None
+    rotate: bool | str = "auto"
 
     _in_lockstep = True
     target_accept = 0.651  # of the harmonic mean over chains

@@ -10,7 +10,6 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl.distributions import _generators
-from ppl.inference._placement import Placement
 from tests.helpers import assert_mean, conjugate, run_python, sample
 
 
@@ -63,11 +62,3 @@ def test_counts_are_drawn_without_a_cpu(monkeypatch):
         for z in np.moveaxis((np.asarray(draws) - law.mean()) / law.std(), -1, 0):
             assert_mean(z, 0)
             assert_mean(z**2, 1)
-
-
-def test_every_call_chooses_its_device_by_the_size_of_the_model(monkeypatch):
-    fit, asked = sample(conjugate()), []
-    monkeypatch.setattr(Placement, "fallback", property(lambda self: self, lambda *_: None))
-    monkeypatch.setattr(Placement, "for_gradients_of", lambda self, operations: asked.append(operations) or self)
-    ppl.optimize(conjugate()), ppl.approximate(conjugate()), ppl.log_evidence(conjugate(), fit)
-    assert len(asked) == 3

@@ -11,8 +11,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference._runtime import transitions
-from ppl.inference._runtime.hamiltonian_run import HamiltonianRun
+from ppl.inference._runtime import program
+from ppl.inference._runtime.runner import Runner
 from tests.helpers import (
     ARVIZ_1,
     Y,
@@ -51,8 +51,8 @@ def test_the_result_is_what_arviz_expects(fit):
 
 def test_draws_depend_on_the_seed_and_on_nothing_else(monkeypatch):
     first = sample(schools(), draws=300)
-    monkeypatch.setattr(transitions, "cores", lambda: 1)
-    monkeypatch.setattr(HamiltonianRun, "_length", lambda self, first, stop: min(7, stop - first, 256 - first % 256))
+    monkeypatch.setattr(program, "cores", lambda: 1)
+    monkeypatch.setattr(Runner, "_length", lambda self, first, stop: min(7, stop - first))
     assert_same_draws(first, sample(schools(), draws=300))
     assert len(np.unique(first.posterior["mu"][:, -1])) == 4
 
@@ -263,7 +263,7 @@ def test_an_interrupt_during_warm_up_returns_only_what_was_stored(save_warmup, m
             raise KeyboardInterrupt
         return 5
 
-    monkeypatch.setattr(HamiltonianRun, "_length", length)
+    monkeypatch.setattr(Runner, "_length", length)
     if save_warmup:
         fit, said = warnings_of(conjugate(), save_warmup=True)
         assert (fit.warmup_posterior.sizes["draw"], fit.posterior.sizes["draw"]) == (10, 0)
@@ -283,6 +283,6 @@ def test_progress_is_live_in_a_terminal(capsys, monkeypatch):
 @pytest.mark.parametrize("model", [ppl.LogDensity(lambda x: jnp.sum(x - jnp.exp(x)), 1), schools()], ids=["one", "ten"])
 def test_where_blocks_end_changes_no_draw(model, monkeypatch):
     whole = [sample(model, draws=20, seed=seed) for seed in range(4)]
-    monkeypatch.setattr(HamiltonianRun, "_length", lambda *_: 1)
+    monkeypatch.setattr(Runner, "_length", lambda *_: 1)
     for seed, fit in enumerate(whole):
         assert_same_draws(sample(model, draws=20, seed=seed), fit)

@@ -14,8 +14,8 @@ from ppl._graph.graph import trace
 from ppl._graph.tracing import trace_afresh
 from ppl._speedups.devices import suited_to_device
 from ppl._speedups.hoisting import hoist
+from ppl.inference._batches import chunk_for, for_each_row
 from ppl.inference._placement import Placement
-from ppl.inference._programs import for_each_row
 from tests.helpers import Y, assert_conjugate, assert_follows, compilations, conjugate, made_up_fit, run_python, sample
 
 SHIFT = 0.0
@@ -27,22 +27,8 @@ def test_a_first_fit_compiles_two_programs_and_new_data_none():
         sample(conjugate(y))
     with compilations() as second:
         fit = sample(conjugate(y + 3, prior_scale=1), draws=1500, warmup=200, seed=2)
-    assert (len(first), len(second)) == (2, 0)
+    assert (len(first), len(second)) == (3, 0)
     assert_conjugate(fit, y=y + 3, prior_scale=1)
-
-
-@pytest.mark.parametrize("dim", [2, 100])  # under a metric that is a matrix, and one that is chosen at run time
-def test_the_samplers_program_gives_the_gradient_at_any_points(dim, monkeypatch):
-    def checked(run):
-        found = run.target.probe(x, ())
-        np.testing.assert_allclose(found[0], np.where(x[:, 0] > 2, -np.inf, -0.5 * np.sum(x**2, 1)))
-        np.testing.assert_allclose(found[1], np.where(x[:, :1] > 2, 0, -x))
-        raise InterruptedError
-
-    x = np.random.default_rng(0).normal(size=(300, dim))  # more than one call takes
-    monkeypatch.setattr("ppl.inference._runtime.hamiltonian_run.HamiltonianRun.start", checked)
-    with pytest.raises(InterruptedError):
-        sample(ppl.LogDensity(lambda x: jnp.where(x[0] > 2, -jnp.inf, -0.5 * x @ x), dim))
 
 
 def step(total, _):
@@ -237,11 +223,13 @@ def test_no_product_asks_a_cpu_for_the_precision_that_slows_it(monkeypatch):
 
 
 def test_draws_are_recorded_in_chunks_on_an_accelerator():
-    def program(data, positions, largest=10**6):
-        return for_each_row(lambda x: jnp.sin(x * data).sum(), positions, None, largest)
+    def program(data, positions, chunk):
+        return for_each_row(lambda x: jnp.sin(x * data).sum(), positions, jnp.int32(5), chunk)
 
-    assert trace(program, np.ones(10**6), np.ones((1024, 1))).largest() <= 2**24
-    assert np.allclose(program(np.ones(2), np.arange(5.0)[:, None], 2**23), 2 * np.sin(range(5)))
+    data = np.ones(10**6)
+    chunk = chunk_for(trace(lambda x: jnp.sin(x * data).sum(), np.ones(1)), 1024)
+    assert 2**23 < trace(lambda *given: program(*given, chunk), data, np.ones((1024, 1))).largest() <= 2**24
+    assert np.allclose(program(np.ones(2), np.arange(8.0)[:, None], 2)[:5], 2 * np.sin(range(5)))
 
 
 def test_no_float64_is_cast_to_its_bits_as_a_tpu_cannot():

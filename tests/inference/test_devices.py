@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import _placement
 from ppl.inference._runtime import remote
-from ppl.inference._runtime.hamiltonian_run import HamiltonianRun
+from ppl.inference._runtime.runner import Runner
 from tests.helpers import (
     ARVIZ_1,
     Y,
@@ -34,17 +35,16 @@ from tests.helpers import (
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sampler", [ppl.NUTS(), ppl.HMC()], ids=["NUTS", "HMC"])
-def test_staggered_chains_draw_what_chains_in_lockstep_do(sampler, monkeypatch):
+@pytest.mark.parametrize("kind", [ppl.NUTS, ppl.HMC, partial(ppl.NUTS, refine=True)], ids=["NUTS", "HMC", "refined"])
+def test_vectorised_chains_draw_what_threads_do(kind, monkeypatch):
+    options = {"warmup": 0, "draws": 300, "thin": 7}
+    threads = sample(conjugate(), kind(step_size=0.4), **options)
     monkeypatch.setattr(_placement, "VECTORISE_ON_CPU", True)
-    assert_conjugate(sample(conjugate(), sampler))
-    fixed = type(sampler)(step_size=0.2)
-    staggered = sample(conjugate(), fixed, warmup=0, draws=50)
-    monkeypatch.setattr(type(fixed._kernel), "in_lockstep", True)
     with compilations() as compiled:
-        in_lockstep = sample(conjugate(), fixed, warmup=0, draws=50)
+        vectorised = sample(conjugate(), kind(step_size=0.4), **options)
     assert compiled, "the same program would be compared with itself"
-    np.testing.assert_allclose(staggered.posterior["mu"], in_lockstep.posterior["mu"], atol=1e-9)
+    np.testing.assert_allclose(vectorised.posterior["mu"], threads.posterior["mu"], atol=1e-6)
+    assert_conjugate(sample(conjugate(), kind()))
 
 
 def test_chees_with_many_short_chains_raises_no_false_alarm():
@@ -66,22 +66,6 @@ def test_chees_learns_the_length_that_the_widest_direction_needs():
     fit = sample(gaussian([1, 1, 8]), ppl.ChEES(metric="unit"), chains=128, draws=100)
     assert 8 < (fit.sample_stats["n_steps"] * fit.sample_stats["step_size"]).max() < 40
     assert_follows(fit.posterior["x"][..., 2], stats.norm(0, 8))
-
-
-def test_a_small_model_stays_on_the_cpu_unless_the_accelerator_was_asked_for(monkeypatch):
-    class Card:
-        platform = "gpu"
-
-    real = jax.local_devices
-    monkeypatch.setattr(jax, "local_devices", lambda backend=None: real() if backend == "cpu" else [Card()])
-    assert_conjugate(fit := sample(conjugate()))
-    assert (
-        fit.posterior.attrs["device"]
-        == sample(ppl.LogDensity(lambda x: -x @ x, 2), draws=1).posterior.attrs["device"]
-        == "cpu"
-    )
-    stays = [(None, 4, False, 1e7), (None, 1024, False, 1e4), ("gpu", 4, False, 1), (None, 4, True, 1)]
-    assert not any(_placement.place(device, None, *rest).for_gradients_of(size).on_cpu for device, *rest, size in stays)
 
 
 def test_float32_is_right_and_says_when_it_cannot_be():
@@ -194,14 +178,14 @@ def test_the_target_travels_only_to_a_worker_that_lacks_it():
 
 def kill_after(monkeypatch, transitions, find_worker):
     """Kill a worker at the first block past so many transitions."""
-    length, pending = HamiltonianRun._length, [find_worker]
+    length, pending = Runner._length, [find_worker]
 
     def killing(self, first, stop):
         if first >= transitions and pending:
             os.kill(pending.pop()(), signal.SIGKILL)
         return length(self, first, stop)
 
-    monkeypatch.setattr(HamiltonianRun, "_length", killing)
+    monkeypatch.setattr(Runner, "_length", killing)
     return pending
 
 

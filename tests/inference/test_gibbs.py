@@ -12,7 +12,7 @@ from scipy.special import softmax
 import ppl
 from ppl import distributions as dist
 from ppl.inference._gibbs import design
-from ppl.inference._runtime.gibbs_run import GibbsRun
+from ppl.inference._runtime.runner import Runner
 from tests.helpers import (
     UNIT,
     assert_follows,
@@ -180,17 +180,17 @@ def test_barely_connected_halves_get_more_sweeps_or_nuts(error, sampler, tmp_pat
 
 def test_its_draws_do_not_depend_on_pauses_cores_or_workers(tmp_path, monkeypatch):
     model, options = crossed(Y), {"draws": 300, "thin": 3, "save_warmup": True, "keep": ["spread", "mean"]}
-    whole, advance = sample(model, ppl.Gibbs(), **options), GibbsRun.advance
+    whole, advance = sample(model, ppl.Gibbs(), **options), Runner._advance
     assert dict(whole.posterior.sizes) == {"chain": 4, "draw": 100, "mean_dim_0": N}
 
     def interrupted(run, stop):
-        if run.status.transitions >= 200:
+        if run.now.transitions >= 200:
             raise KeyboardInterrupt
         advance(run, min(stop, 200))
 
     with monkeypatch.context() as patch:
-        patch.setattr(GibbsRun, "advance", interrupted)
-        patch.setattr("ppl.inference._runtime.gibbs_run.cores", lambda: 1)
+        patch.setattr(Runner, "_advance", interrupted)
+        patch.setattr("ppl.inference._runtime.program.cores", lambda: 1)
         assert sample(model, ppl.Gibbs(), checkpoint=tmp_path / "run", **options).posterior.attrs["partial"]
     assert_same_draws(sample(model, checkpoint=tmp_path / "run", **options), whole)
     with pytest.raises(ppl.ModelError, match="differs in data"):
@@ -205,7 +205,7 @@ def test_only_a_large_mixed_model_gets_it_unasked(monkeypatch, tmp_path):
         return sample(crossed(Y), *arguments, draws=5, **options).posterior.attrs["sampler"]
 
     assert sampler_of(checkpoint=tmp_path / "run") == "NUTS"
-    monkeypatch.setattr("ppl._api.runs._WORTH_GIBBS", [(20, N)])
+    monkeypatch.setattr("ppl._api.engines.gibbs._EXTRA_SECONDS", 0)
     assert [sampler_of(), sampler_of(ppl.NUTS()), sampler_of(checkpoint=tmp_path / "run")] == ["Gibbs", "NUTS", "NUTS"]
 
 
@@ -279,16 +279,16 @@ def precise(y):
 
 
 def test_a_fit_too_near_perfect_is_handed_over_and_resumes_before_that_or_after(tmp_path, monkeypatch):
-    model, advance = precise(W[A]), GibbsRun.advance
+    model, advance = precise(W[A]), Runner._advance
     whole = sample(model, ppl.Gibbs(), draws=6)
 
     def interrupted(run, stop):
-        if run.status.transitions:
+        if run.now.transitions:
             raise KeyboardInterrupt
         advance(run, stop)
 
     with monkeypatch.context() as patch:
-        patch.setattr(GibbsRun, "advance", interrupted)
+        patch.setattr(Runner, "_advance", interrupted)
         with pytest.raises(KeyboardInterrupt):
             sample(model, ppl.Gibbs(), draws=5, checkpoint=tmp_path / "run")
     for draws in (5, 6):

@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +7,10 @@ from scipy import stats
 
 import ppl
 from ppl._target import Point
-from ppl.inference._kernels.hamiltonian import CorrelationRoot, Phase, leapfrog
+from ppl.inference._kernels.hamiltonian import CorrelationRoot, Dynamics, Rotation
 from ppl.inference._kernels.kernel import TransitionInput
 from ppl.inference._kernels.nuts import MIN_LENGTH, NutsKernel
-from ppl.inference._kernels.refinement import TOLERANCE, refined_step
+from ppl.inference._kernels.refinement import TOLERANCE, StepSearch
 from tests.helpers import assert_conjugate, assert_follows, conjugate, gaussian, sample
 
 SCALES, DEPTH = np.array([1.0, 0.3, 2.5]), 6
@@ -22,8 +20,12 @@ def quartic(x):
     return -0.5 * ((x / SCALES) ** 2).sum() - 0.1 * (x**4).sum(), -x / SCALES**2 - 0.4 * x**3
 
 
-def phase_at(x, momentum):
-    return Phase(Point(x, *quartic(x)[::-1]), momentum)
+PLAIN = Dynamics(1.0, CorrelationRoot())
+
+
+def phase_at(x, momentum, dynamics=PLAIN):
+    log_density, gradient = quartic(x)
+    return dynamics.phase(Point(x, dynamics.root(dynamics.scale * gradient), log_density), momentum)
 
 
 def recursive_transition(x, momentum, step, uniforms, floor_width):
@@ -69,19 +71,18 @@ def recursive_transition(x, momentum, step, uniforms, floor_width):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_iterative_tree_is_the_recursive_one():
-    kernel = NutsKernel(DEPTH)
+@pytest.mark.parametrize("is_vectorised", [False, True])
+def test_the_iterative_tree_is_the_recursive_one(is_vectorised):
+    kernel = NutsKernel(DEPTH, is_vectorised)
 
     @jax.jit
     def transition(x, momentum, step, uniforms, floor_width):
-        point = phase_at(x, momentum).point
-        start = (
-            kernel.begin(point, TransitionInput(momentum, uniforms, step, 1000, floor_width, 0, ())),
-            kernel.scratch(point),
-        )
+        origin = phase_at(x, momentum)
+        tree = kernel.begin(origin, TransitionInput(uniforms, step, 1000, floor_width, 0, ()))
+        start = tree, kernel.scratch(origin.point)
 
         def advance(now):
-            return kernel.arrive(*now, leapfrog(quartic, 1.0, CorrelationRoot(), *kernel.departure(now[0])))
+            return kernel.arrive(*now, PLAIN.step(quartic, *kernel.departure(now[0])))
 
         return kernel.finish(*jax.lax.while_loop(lambda now: ~now[0].done, advance, start))
 
@@ -104,7 +105,14 @@ def test_the_iterative_tree_is_the_recursive_one():
 
 def test_a_refined_step_is_the_coarsest_accurate_one_and_retraces_itself():
     def step(phase, size):
-        return leapfrog(quartic, 1.0, CorrelationRoot(), phase, size)
+        return PLAIN.step(quartic, phase, size)
+
+    @jax.jit
+    def refined(start, size):
+        def small_step(search):
+            return search.after(step(search.now, search.size / search.small_steps))
+
+        return jax.lax.while_loop(lambda search: ~search.done, small_step, StepSearch.starting(start, size))
 
     def error(phase, size, level):
         end = phase
@@ -115,7 +123,7 @@ def test_a_refined_step_is_the_coarsest_accurate_one_and_retraces_itself():
     def numpy_energy(phase):
         return phase.momentum @ phase.momentum / 2 - phase.point.log_density
 
-    refined, rng, endings = jax.jit(partial(refined_step, step)), np.random.default_rng(0), set()
+    rng, endings = np.random.default_rng(0), set()
     for _ in range(300):
         start, size = phase_at(2 * rng.normal(size=3), rng.normal(size=3)), rng.choice([0.3, 0.6, 1.5])
         with np.errstate(all="ignore"):
@@ -124,9 +132,9 @@ def test_a_refined_step_is_the_coarsest_accurate_one_and_retraces_itself():
             is_reversible = all(error(end, -size, coarser)[0] > TOLERANCE for coarser in range(level))
         found = refined(start, size)
         assert found.is_reversible == is_reversible
-        assert_allclose(found.end.point.position, end.point.position, atol=1e-8)
+        assert_allclose(found.origin.point.position, end.point.position, atol=1e-8)
         if is_reversible:
-            assert_allclose(refined(found.end, -size).end.point.position, start.point.position, atol=1e-6)
+            assert_allclose(refined(found.origin, -size).origin.point.position, start.point.position, atol=1e-6)
         endings.add((min(level, 2), is_reversible))
     assert len(endings) == 5
 
@@ -137,14 +145,16 @@ def test_refined_nuts_is_exact_when_most_steps_are_refined():
     assert_follows(fit.posterior["x"][..., 0], stats.norm())
 
 
-def test_leapfrog_is_reversible_and_of_second_order():
-    root, scale = CorrelationRoot(matrix=np.eye(3) + 0.2), np.array([1.0, 0.5, 2.0])
-    start = phase_at(np.array([0.5, -0.2, 1.0]), np.array([0.3, 0.8, -0.5]))
-    start = start._replace(point=start.point._replace(gradient=root(scale * start.point.gradient)))
+@pytest.mark.parametrize("rotates", [None, [False] * 3, [True, False, True]])
+def test_the_integrator_is_reversible_and_of_second_order(rotates):
+    matrix = np.eye(3) + 0.2
+    rotation = rotates and Rotation(np.ones(3), np.array(rotates), CorrelationRoot(matrix=np.linalg.inv(matrix)))
+    dynamics = Dynamics(np.array([1.0, 0.5, 2.0]), CorrelationRoot(matrix=matrix), rotation)
+    start = phase_at(np.array([0.5, -0.2, 1.0]), np.array([0.3, 0.8, -0.5]), dynamics)
 
     @jax.jit
     def travel(phase, step, count):
-        return jax.lax.fori_loop(0, count, lambda _, now: leapfrog(quartic, scale, root, now, step), phase)
+        return jax.lax.fori_loop(0, count, lambda _, now: dynamics.step(quartic, now, step), phase)
 
     back = travel(travel(start, 0.05, 20), -0.05, 20)
     assert_allclose([back.point.position, back.momentum], [start.point.position, start.momentum], atol=1e-12)

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference._runtime import hamiltonian_run
+from ppl.inference._runtime import runner
 from tests.helpers import sample, start_python
 
 
@@ -32,8 +32,8 @@ def test_an_adaptive_solver_is_spared_wild_positions():
 
 STALLING = """
 import jax, ppl
-from ppl.inference._runtime import hamiltonian_run
-hamiltonian_run._STALL_SECONDS = 0.5
+from ppl.inference._runtime import runner
+runner._STALL_SECONDS = 0.5
 
 def crawl(x):  # for ever, beyond 2.5
     endless = jax.lax.while_loop(lambda n: (n < 1) | (x[0] > 2.5), lambda n: n + 1.0, 0.0)
@@ -60,15 +60,15 @@ def test_a_stall_is_reported_and_ctrl_c_gives_control_back():
 def test_a_stall_is_reported_while_a_model_waits_in_python(monkeypatch):
     reported, blocks = threading.Event(), []
 
-    def patience(self, control):
-        blocks.append(control.first)
+    def patience(self, length):
+        blocks.append(length)
         return 0.01
 
     def crawl(x):
         assert not blocks or reported.wait(10)
         return -0.5 * x @ x
 
-    monkeypatch.setattr(hamiltonian_run.HamiltonianRun, "_patience", patience)
-    monkeypatch.setattr(hamiltonian_run, "warn", lambda message: "stalled" in message and reported.set())
+    monkeypatch.setattr(runner.Runner, "_patience", patience)
+    monkeypatch.setattr(runner, "warn", lambda message: "stalled" in message and reported.set())
     sample(ppl.LogDensity(crawl, 1), ppl.NUTS(ad=ppl.ad.Reverse(compiled=False)), warmup=0, draws=1, chains=1)
     assert reported.is_set()

@@ -155,7 +155,7 @@ def wrong_key(monkeypatch):
 
 @pytest.mark.parametrize("plant", [wrong_centring, wrong_rewrite, wrong_key])
 def test_a_faulty_shortcut_is_caught_and_the_plain_model_is_run(plant, monkeypatch):
-    monkeypatch.setattr("ppl.inference._programs.traced", Recent(9))
+    monkeypatch.setattr("ppl.inference._differentiation.traced", Recent(9))
     plant(monkeypatch)
     fit, said = warnings_of(two_groups(shift=0.5))
     assert said.count("differs from the model as written") == 1

@@ -25,7 +25,7 @@ from ppl._fit.fit import as_fit, groups_of
 from ppl._graph.recent import Recent
 from ppl.inference import _programs
 from ppl.inference._runtime import checkpoint, schema
-from ppl.inference._runtime.hamiltonian_run import HamiltonianRun
+from ppl.inference._runtime.runner import Runner
 from tests.helpers import (
     ROOT,
     Y,
@@ -243,14 +243,14 @@ def test_a_checkpoint_of_another_run_is_refused_and_left_intact(model, options, 
 
 def during_a_run(monkeypatch, act):
     """Call `act` once, between two saves, some way into sampling."""
-    length, pending = HamiltonianRun._length, [act]
+    length, pending = Runner._length, [act]
 
     def acting(self, first, stop):
         if first > 600 and pending:
             pending.pop()()
         return length(self, first, stop)
 
-    monkeypatch.setattr(HamiltonianRun, "_length", acting)
+    monkeypatch.setattr(Runner, "_length", acting)
     monkeypatch.setattr(checkpoint.Checkpoint, "_due", property(lambda _: 0, lambda *_: None), raising=False)
     return pending
 
@@ -266,7 +266,7 @@ def test_a_checkpoint_that_is_lost_in_mid_run_is_written_again_whole(replacement
     )
     sample(conjugate(), checkpoint=path)
     assert not pending
-    monkeypatch.setattr(HamiltonianRun, "_block", None)  # it must all be read, and none of it drawn again
+    monkeypatch.setattr(Runner, "_advance", None)  # it must all be read, and none of it drawn again
     assert_same_draws(sample(conjugate(), checkpoint=path), whole)
 
 
@@ -293,15 +293,15 @@ def test_a_checkpoint_has_one_writer_and_no_gaps(tmp_path, monkeypatch):
 SLOW_RUN = """
 import sys, time, ppl
 from ppl.inference._runtime import checkpoint
-from ppl.inference._runtime.hamiltonian_run import HamiltonianRun
+from ppl.inference._runtime.runner import Runner
 from tests.helpers import schools
 
 def slowly(self, first, stop):
     print(first, flush=True)
     time.sleep(0.01)
-    return min(7, stop - first, 256 - first % 256)
+    return min(7, stop - first)
 
-HamiltonianRun._length, checkpoint._SECONDS = slowly, 0
+Runner._length, checkpoint._SECONDS = slowly, 0
 fit = ppl.sample(schools(), seed=1, draws=10**6, progress=False, checkpoint=sys.argv[1])
 ppl.save(fit, sys.argv[1] + ".nc")
 """

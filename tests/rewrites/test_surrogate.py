@@ -11,11 +11,12 @@ from scipy.special import expit, log_expit
 
 import ppl
 from ppl import distributions as dist
+from ppl._api.engines.surrogate import SurrogateEngine
 from ppl._rewrites.target import Form, model_target
 from ppl.inference._adaptation.optimised_starts import where_starts_lead
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import place
-from ppl.inference._runtime.surrogate_run import SurrogateRun
+from ppl.inference._runtime.runner import Runner
 from ppl.inference._surrogate import costs, quadratic, request
 from tests.helpers import (
     UNIT,
@@ -143,7 +144,7 @@ def test_with_a_bad_surrogate_the_draws_still_match_quadrature(transitions_in_a_
         return quadratic.Remainder(passes, bad._replace(spread=np.array(1.0)))
 
     monkeypatch.setattr(request, "fitted", spoilt)
-    monkeypatch.setattr(SurrogateRun, "_judge", lambda *_: None)
+    monkeypatch.setattr(SurrogateEngine, "_judge", lambda *_: None)
     model, grid = slope(X[:, 0], YES), np.linspace(0.2, 0.8, 600)
     fit = sample(model)
     assert 0.3 < fit.posterior.attrs["surrogate_acceptance"] < 0.75
@@ -156,19 +157,19 @@ def test_with_a_bad_surrogate_the_draws_still_match_quadrature(transitions_in_a_
 @pytest.mark.usefixtures("for_few_rows", "transitions_in_a_proposal")
 def test_its_draws_do_not_depend_on_the_look_ahead_on_pauses_or_on_workers(tmp_path, monkeypatch):
     model, options = slope(X[:, 0], YES), {"draws": 300, "save_warmup": True}
-    whole, advance = sample(model, **options), SurrogateRun.advance
+    whole, advance = sample(model, **options), Runner._advance
     assert (method(whole), "surrogate_handed_over" in whole.posterior.attrs) == ("surrogate", False)
     assert not whole.sample_stats["surrogate_accepted"].all()
     assert_lp_is_exact(model, whole)
     for pause in (100, whole.posterior.attrs["tuning_steps"] + 100):
 
         def one_at_a_time(run, stop, pause=pause):
-            if run.status.transitions >= pause:
+            if run.now.transitions >= pause:
                 raise KeyboardInterrupt
-            advance(run, run.status.transitions + 1)
+            advance(run, run.now.transitions + 1)
 
         with monkeypatch.context() as patch:
-            patch.setattr(SurrogateRun, "advance", one_at_a_time)
+            patch.setattr(Runner, "_advance", one_at_a_time)
             assert sample(model, checkpoint=tmp_path / "run", **options).posterior.attrs["partial"]
     assert_same_draws(sample(model, checkpoint=tmp_path / "run", **options), whole)
     with ThreadPoolExecutor(2) as pool:

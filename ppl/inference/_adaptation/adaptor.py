@@ -3,7 +3,6 @@
 Only dual averaging happens elsewhere: it acts after every transition, so the compiled block applies `StepSize.updated`.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -12,7 +11,8 @@ import numpy as np
 
 from ppl._target import Point
 from ppl.inference._adaptation import trail
-from ppl.inference._adaptation.floor import FOR_NORMAL, Floor, fitting_step, floor_for
+from ppl.inference._adaptation.earlier_fit import EarlierFit, EarlierTuning
+from ppl.inference._adaptation.floor import FOR_NORMAL, Floor, fitting_step, floor_for, stretch_for
 from ppl.inference._adaptation.mass_matrix import (
     MASS_MATRICES,
     Correlation,
@@ -24,42 +24,51 @@ from ppl.inference._adaptation.mass_matrix import (
 from ppl.inference._adaptation.optimised_starts import into_the_bulk
 from ppl.inference._adaptation.rescue import rescues
 from ppl.inference._adaptation.ridges import ridge_span
-from ppl.inference._adaptation.starts import Init, count_starts, find_starts, start_groups
-from ppl.inference._adaptation.state import Adaptation, WindowDraws
+from ppl.inference._adaptation.rotation import STUCK, FittedNormal, fitted_normal, have_settled, is_unsafe, likeness
+from ppl.inference._adaptation.starts import Init, count_starts, find_starts, inits_by_chain, start_groups
+from ppl.inference._adaptation.state import Adaptation, HamiltonianState, WindowDraws
 from ppl.inference._adaptation.step_size import StepSize
-from ppl.inference._adaptation.windows import DEFAULT_WARMUP, MAX_WARMUP, Window, is_drifting, schedule
+from ppl.inference._adaptation.windows import (
+    DEFAULT_WARMUP,
+    MAX_WARMUP,
+    WARM_SKIP,
+    WARM_SKIP_UNTUNED,
+    WARM_WINDOWS,
+    Window,
+    is_drifting,
+    schedule,
+)
 from ppl.inference._compiled import CompiledTarget
+from ppl.inference._kernels.hamiltonian import CorrelationRoot, Rotation
+from ppl.inference._kernels.hmc import QuarterTurn
 from ppl.inference._kernels.kernel import Info, Kernel
 from ppl.inference._kernels.nuts import NutsKernel
+from ppl.inference._kernels.refinement import RefinedNutsKernel
 
-_FIRST_STEP = 0.25
-_TOLERATED, _MANY = 0.002, 0.02  # shares of late warm-up's transitions that come near to diverging
+_FIRST_STEP = 0.25  # what a whitened normal of some hundreds of dimensions takes
+# Shares of late warm-up's transitions that come near to diverging: one in a default window, and one that would spoil
+# a fit.
+_TOLERATED = 0.002
+_MANY = 0.02
 _A_FEW = 8  # as many as may come together by chance, from one visit to a tail
-_REFINED_ACCEPT = {False: 0.85, True: 0.95}  # by whether there were many
+_REFINED_ACCEPT = {False: 0.85, True: 0.95}  # the target with refined steps, by whether there were many
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
-# The share of any coordinate's gradient, by variance, that its position does not explain.
-_NORMAL, _NEARLY_NORMAL = 0.1, 0.3
-_CENTRING_DRAWS, _CENTRING_NUMBERS = 200, 2**23
-
-
-def _whitened(positions: np.ndarray, state: Adaptation) -> np.ndarray:
-    return state.correlation.apply(positions / state.scale[:, None], -1)
-
-
-def _misfit(state: Adaptation) -> float:
-    """How far the window's gradients are from a standard normal's, under a metric that was fitted before it."""
-    positions, gradients = (part - part.mean((0, 1)) for part in state.window[:2])
-    misfit = np.mean((_whitened(positions, state) + gradients) ** 2, (0, 1)).max()
-    return np.inf if state.window.divergences else float(misfit)
+# The share of any coordinate's gradient, by variance, that its position does not explain. Below the first, more
+# warm-up would change nothing; below the second, trajectories still turn as in a normal.
+_NORMAL = 0.1
+_NEARLY_NORMAL = 0.3
+# A centring is fitted to so many draws, which estimate a slope to 7%, unless their records would take over 64 MB.
+_CENTRING_DRAWS = 200
+_CENTRING_NUMBERS = 2**23
+_LONGEST_FIXED = 2.5  # the stretch of a fixed length, beyond which the tree does as well and is safer
 
 
 @dataclass(frozen=True)
 class Adaptor:
-    """The chains' points come and go with their gradients whitened, as the kernels hold them."""
+    """The settings of a warm-up. The chains' points come and go with their gradients whitened, as kernels hold them."""
 
     target: CompiledTarget
     kernel: Kernel
-    refined_kernel: Kernel
     mass_matrix: MassMatrix
     chains: int
     warmup: int | None  # None goes on until it has settled
@@ -70,174 +79,378 @@ class Adaptor:
     floor: bool
     refine: bool | str
     rescue: bool
+    may_rotate: bool
+    may_leave_tree: bool
 
     @cached_property
     def _windows(self) -> list[Window]:
         return schedule(DEFAULT_WARMUP if self.warmup is None else self.warmup)
 
     @property
-    def has_given_start(self) -> np.ndarray:
-        inits = self.init if isinstance(self.init, Sequence) else [self.init] * self.chains
-        return np.array([bool(each) for each in inits])
+    def _has_given_start(self) -> np.ndarray:
+        return np.array([bool(each) for each in inits_by_chain(self.init, self.chains)])
 
     def length(self, state: Adaptation) -> int:
         """The length of warm-up, as far as is known yet."""
         return (self._windows[-1].stop if self._windows else 0) + state.delay
 
     def window_at(self, state: Adaptation, transition: int) -> Window | None:
-        window = next((window for window in self._windows if window.stop + state.delay > transition), None)
-        return window and window._replace(start=window.start + state.delay, stop=window.stop + state.delay)
+        """The window that a transition lies in, or None after warm-up."""
+        for window in self._windows:
+            if window.stop + state.delay > transition:
+                return window._replace(start=window.start + state.delay, stop=window.stop + state.delay)
+        return None
 
-    def start(self) -> tuple[Point, Adaptation]:
-        groups = start_groups(self.chains, self.init)
-        groups = np.arange(self.chains) if groups is None else groups
-        point = find_starts(self.target, count_starts(self.chains, self.init), self.init, self.seed)
-        scale = initial_scale(point.gradient)
-        if self._windows:
-            point, scale = into_the_bulk(self.target, point, scale, ~self.has_given_start[: len(scale)])
-        point = Point(*(part[groups] for part in point))
-        scale = scale[groups] if self._windows and self.mass_matrix.adapts else np.ones_like(point.position)
-        return point._replace(gradient=scale * point.gradient), Adaptation(
+    def kernel_of(self, state: Adaptation) -> Kernel:
+        """The kernel that warm-up has come to."""
+        if state.is_refined:
+            assert isinstance(self.kernel, NutsKernel)
+            return RefinedNutsKernel(self.kernel)
+        return QuarterTurn() if state.is_fixed_length else self.kernel
+
+    def root(self, correlation: Correlation) -> CorrelationRoot:
+        """A correlation's root as the program takes it. That of vectorised chains has no branch to wait for."""
+        root = self.mass_matrix.root(correlation)
+        if root.form is None or not self.target.placement.vectorised:
+            return root
+        return root._replace(form=None) if root.matrix is None else MASS_MATRICES["dense"].root(correlation)
+
+    def rotation(self, state: Adaptation) -> Rotation | None:
+        """The rotation as the program takes it, or None for a program that will never have one."""
+        if not self.may_rotate:
+            return None
+        inverse = state.correlation._replace(variances=1 / state.correlation.variances)
+        return Rotation(state.normal.centre, state.normal.rotates, self.root(inverse))
+
+    def untuned(self) -> Adaptation:
+        """The tuning before any draw, with unit scales."""
+        shape = self.chains, self.target.dim
+        return Adaptation(
             step=StepSize.starting_at(np.full(self.chains, float(self.step_size or _FIRST_STEP))),
             target_accept=self.target_accept,
-            scale=scale,
+            scale=np.ones(shape),
             correlation=Correlation.none(self.target.dim),
             centring=self.target.target.centring,
+            normal=FittedNormal.none(self.target.dim, self.may_rotate),
             floor=Floor(0.0),
             learnt=jax.tree.map(lambda value: np.full(self.chains, value, float), self.kernel.unlearnt()),
             is_refined=self.refine is True,
+            is_fixed_length=False,
             delay=0,
             has_settled=True,
-            window=WindowDraws.none(self.chains, self.target.dim),
+            window=WindowDraws.none(*shape),
             rescues=np.zeros((0, 4), int),
-            trail=trail.empty_trail(point.position),
+            trail=np.zeros((self.chains, 0, 0)),
+        )
+
+    def start(self) -> HamiltonianState:
+        """Find each chain's start, and its first tuning."""
+        before = self.target.evaluations
+        with np.errstate(all="ignore"):
+            found = self._warm_start(self.init) if isinstance(self.init, EarlierFit) else None
+        point, state = found or self._cold_start()
+        groups = start_groups(self.chains, self.init)
+        if groups is not None:
+            point, scale = jax.tree.map(lambda part: part[groups], (point, state.scale))
+            state = state._replace(scale=scale)
+        state = state._replace(trail=trail.empty_trail(point.position))
+        return HamiltonianState(point, state, self.target.evaluations - before)
+
+    def _cold_start(self) -> tuple[Point, Adaptation]:
+        """A point and a scale for each distinct start, which is taken into the bulk unless the user gave it."""
+        point = find_starts(self.target, count_starts(self.chains, self.init), self.init, self.seed)
+        scale = initial_scale(point.gradient)
+        if self._windows:
+            point, scale = into_the_bulk(self.target, point, scale, ~self._has_given_start[: len(scale)])
+        if not (self._windows and self.mass_matrix.adapts):
+            scale = np.ones_like(scale)
+        return point._replace(gradient=scale * point.gradient), self.untuned()._replace(scale=scale)
+
+    def _warm_start(self, earlier: EarlierFit) -> tuple[Point, Adaptation] | None:
+        """Tune by an earlier fit's draws, as if they were two windows. None if the model rules some of them out.
+
+        Their gradients are the present model's. So the centring and the metric suit its data, new levels included.
+        """
+        starts = count_starts(self.chains, self.init)
+        state = self.untuned()._replace(scale=np.ones((starts, self.target.dim)))
+        for window in WARM_WINDOWS:
+            draws = max(2, len(window.kept(1, self.target.dim)) // starts)
+            positions = earlier.positions(self.target.target, state.centring, starts, draws, self.seed)
+            points = self.target.evaluate(positions, state.centring)
+            if not points.is_finite:
+                return None
+            if window.fits_centring and self.mass_matrix.adapts:
+                spread = positions.std((0, 1))
+                state = state._replace(scale=state.scale * np.where(spread > 0, spread, 1))
+            whitened = state.correlation.apply(state.scale[:, None] * points.gradient)
+            seen = WindowDraws(points.position, whitened, points.log_density, 0, 0, 0)
+            point, state = self._refit(Point(*(part[:, -1] for part in points)), state._replace(window=seen), window)
+        state = state._replace(window=WindowDraws.none(self.chains, self.target.dim))
+        return point, self._with_earlier_tuning(state, earlier.tuning)
+
+    def _with_earlier_tuning(self, state: Adaptation, tuning: EarlierTuning | None) -> Adaptation:
+        """Take over what the earlier warm-up chose and this sampler allows, and skip the windows that chose it."""
+        if tuning is None or not tuning.rotates:
+            state = state._replace(normal=FittedNormal.none(self.target.dim, self.may_rotate and tuning is None))
+        is_fixed_length = self.may_leave_tree and bool(state.normal.rotates.any())
+        if self.warmup is None:
+            state = state._replace(delay=-(WARM_SKIP if tuning else WARM_SKIP_UNTUNED))
+        if tuning is None or self.step_size is not None:
+            return state._replace(is_fixed_length=is_fixed_length)
+        return state._replace(
+            step=StepSize.starting_at(np.full(self.chains, tuning.step_size)),
+            target_accept=max(self.target_accept, tuning.target_accept),
+            floor=Floor(tuning.floor_width if self.floor and self.mass_matrix.adapts else 0.0),
+            is_refined=state.is_refined or (tuning.is_refined and self.refine == "auto"),
+            is_fixed_length=is_fixed_length and tuning.is_fixed_length,
         )
 
     def observe(self, state: Adaptation, first: int, points: Point, info: Info) -> Adaptation:
         """Take in a block of draws, which lies within one window or after the last."""
         state = state._replace(trail=trail.extended(state, first, points.position, self.length(state), self.target))
-        if (window := self.window_at(state, first)) is None:
+        window = self.window_at(state, first)
+        if window is None:
             return state
-        kept, old = window.kept(self.chains, self.target.dim) - first, state.window
+        kept = window.kept(self.chains, self.target.dim) - first
         kept = kept[(kept >= 0) & (kept < points.position.shape[1])]
-        pairs = zip(old[:3], points, strict=True)
-        joined = (np.concatenate([before, new[:, kept]], axis=1) for before, new in pairs)
-        x, g, logs = map(np.ascontiguousarray, joined)  # or the rounding of their sums would depend on the blocks
-        counts = old.divergences + int(info.diverging.sum()), old.steps + int(info.n_steps.sum())
-        return state._replace(window=WindowDraws(x, g, logs, *counts))
 
+        def joined(before: np.ndarray, new: np.ndarray) -> np.ndarray:
+            # In one layout, or the rounding of their sums would depend on the blocks.
+            return np.ascontiguousarray(np.concatenate([before, np.asarray(new)[:, kept]], axis=1))
+
+        seen = state.window
+        seen = WindowDraws(
+            positions=joined(seen.positions, points.position),
+            gradients=joined(seen.gradients, points.gradient),
+            log_densities=joined(seen.log_densities, points.log_density),
+            divergences=seen.divergences + int(info.diverging.sum()),
+            steps=seen.steps + int(info.n_steps.sum()),
+            stuck=seen.stuck + int(np.sum(info.acceptance_rate < STUCK)),
+        )
+        return state._replace(window=seen)
+
+    @np.errstate(all="ignore")
     def end_window(self, point: Point, state: Adaptation, window: Window) -> tuple[Point, Adaptation]:
-        old, draws = state, state.window
-        gradients = state.correlation.apply(draws.gradients, -1) / state.scale[:, None]
-        steps = draws.steps / (self.chains * (window.stop - window.start))
-        step_size = float(np.exp(np.median(state.step.log_average)))
-        with np.errstate(all="ignore"):
-            if window.fits_metric:
-                point, state = self._refit(point, state, window, gradients)
-            if window.fits_length and self.floor and self.mass_matrix.adapts:
-                state = state._replace(floor=floor_for(_whitened(draws.positions, state), steps, step_size))
-            if window.tries_floor and not state.is_refined:
-                state = state._replace(floor=state.floor.if_it_pays(_whitened(draws.positions, state), steps))
-            if self.step_size is None:
-                state = self._restart_step_size(state, window, old.scale)
-            if window.rescues and self.rescue:
-                point, state = self._rescue(point, state, window)
-            if window.must_settle:
-                state = self._repeated_if_drifting(state, window, gradients, old.scale)
-            has_settled = state.has_settled and state.delay == old.delay
-            ends = window.may_end and self.warmup is None and has_settled and _misfit(old) < _NORMAL
-            if ends:
-                state = state._replace(delay=window.stop - self._windows[-1].start)
-            if self._may_cut(state) and (ends or (window.fits_length and _misfit(old) < _NEARLY_NORMAL)):
-                state = state._replace(floor=FOR_NORMAL)
-            if state.floor.width == FOR_NORMAL.width and state.is_refined:
-                state = state._replace(floor=Floor(0.0))
-            if state.floor.width == FOR_NORMAL.width and window.stop == self.length(state):
-                state = state._replace(step=StepSize.starting_at(fitting_step(state.step.size)))
+        """Refit what this window is for. The tuning that its draws were made with is called `used`."""
+        used = state
+        if window.fits_metric:
+            point, state = self._refit(point, state, window)
+        state = self._with_floor(state, window)
+        if self.step_size is None:
+            state = self._restart_step_size(state, used, window)
+        if window.rescues and self.rescue:
+            point, state = self._rescue(point, state, window)
+        if window.start == 0 and used.delay < 0 and self._is_drifting(used):  # the earlier fit was no guide
+            return point, self._started_afresh(state, window)
+        if window.must_settle:
+            state = self._repeated_if_drifting(state, used, window)
+        state = self._with_kernel(state, used, window)
+        state = self._for_a_normal(state, used, window)
         return point, state._replace(window=WindowDraws.none(self.chains, self.target.dim))
 
-    def _may_cut(self, state: Adaptation) -> bool:
-        is_tuned = self.floor and self.mass_matrix.adapts and self.step_size is None
-        return is_tuned and isinstance(self.kernel, NutsKernel) and not state.floor.width
-
-    def _repeated_if_drifting(
-        self, state: Adaptation, window: Window, gradients: np.ndarray, scale: np.ndarray
-    ) -> Adaptation:
-        draws, length = state.window, window.stop - window.start
-        # A new centring has new scales, so the old are judged in the coordinates that they were used in.
-        better = (
-            MASS_MATRICES["diag"].fit(draws.positions, gradients, scale, 0)[0] if self.mass_matrix.adapts else scale
-        )
-        if not is_drifting(draws.positions, draws.log_densities, scale, better):
-            return state._replace(has_settled=True)
-        # The early window may take half of the room, so that the later one has some.
-        room = (MAX_WARMUP - DEFAULT_WARMUP) // (1 if window.finds_ridges else 2) if self.warmup is None else 0
-        is_repeated = state.delay + length <= room
-        return state._replace(delay=state.delay + length * is_repeated, has_settled=is_repeated)
-
-    def lost_mode(self, state: Adaptation) -> tuple[int, float] | None:
-        """After sampling: a chain that left a mode which no chain is in, and that mode's share of the mass."""
+    def lost_mode(self, state: Adaptation) -> trail.LostMode | None:
+        """After sampling: a chain that left a mode which no chain is in."""
         with np.errstate(all="ignore"):
-            return trail.lost_mode(state, self.target, self.has_given_start, self.seed)
+            return trail.lost_mode(state, self.target, self._has_given_start, self.seed)
 
-    def _refit(
-        self, point: Point, state: Adaptation, window: Window, gradients: np.ndarray
-    ) -> tuple[Point, Adaptation]:
-        """A new centring and mass matrix. The window's last draw is the chains' current point."""
-        positions = state.window.positions
+    def _refit(self, point: Point, used: Adaptation, window: Window) -> tuple[Point, Adaptation]:
+        """A new centring, mass matrix and rotation. The window's last draw is the chains' current point."""
+        state = used
+        positions = used.window.positions
+        gradients = _plain_gradients(used)
         if window.fits_centring and self.target.target.reparameteriser is not None:
-            wanted = min(_CENTRING_DRAWS, _CENTRING_NUMBERS / self.target.record_size)
-            stride = max(1, min(positions.shape[1] // 5, round(positions.shape[1] * self.chains / wanted)))
-            positions, gradients = (part[:, (part.shape[1] - 1) % stride :: stride] for part in (positions, gradients))
-            if recentred := self.target.recentred(positions, gradients, state.centring):
+            positions, gradients = self._thinned_for_centring(positions, gradients)
+            if recentred := self.target.recentred(positions, gradients, used.centring):
                 (positions, gradients, log_densities), centring = recentred
                 point = Point(positions[:, -1], point.gradient, log_densities[:, -1])
                 state = state._replace(centring=centring)
         if self.mass_matrix.adapts:
-            scale, correlation = self.mass_matrix.fit(positions, gradients, state.scale, self.target.gradient_cost)
+            scale, correlation = self.mass_matrix.fit(positions, gradients, used.scale, self.target.gradient_cost)
             state = state._replace(scale=scale, correlation=correlation)
-            has_few_draws = self.chains * positions.shape[1] < 2 * self.target.dim or self.target.dim > 256
-            if window.finds_ridges and self.mass_matrix.takes_ridges and has_few_draws and correlation.kind != "dense":
-                evaluate = partial(self.target.evaluate, centring=state.centring)
-                x, g = positions / scale[:, None], gradients * scale[:, None]
-                if len(ridges := ridge_span(evaluate, point, scale, g, self.target.placement.dtype)):
-                    correlation = with_ridges(correlation, ridges, x, g, self.target.gradient_cost)
-                    state = state._replace(correlation=correlation)
+            if window.finds_ridges:
+                state = self._with_ridges(point, state, positions, gradients)
+        if window.fits_rotation:
+            state = self._with_rotation(state, used, positions, gradients)
         return point._replace(gradient=state.correlation.apply(state.scale * gradients[:, -1])), state
 
-    def _restart_step_size(self, state: Adaptation, window: Window, old_scale: np.ndarray) -> Adaptation:
-        log_step, count = state.step.log_average, self.chains * (window.stop - window.start)
-        if (agrees := agreement(log_step)).any():
+    def _thinned_for_centring(self, positions: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As many draws as a centring needs, since each costs a gradient. The last is kept, and five of each chain."""
+        draws = positions.shape[1]
+        wanted = min(_CENTRING_DRAWS, _CENTRING_NUMBERS / self.target.record_size)
+        stride = max(1, min(draws // 5, round(draws * self.chains / wanted)))
+        kept = slice((draws - 1) % stride, None, stride)
+        return positions[:, kept], gradients[:, kept]
+
+    def _with_ridges(self, point: Point, state: Adaptation, positions: np.ndarray, gradients: np.ndarray) -> Adaptation:
+        """The metric with the ridges that the draws are too few to show."""
+        dim = self.target.dim
+        has_few_draws = self.chains * positions.shape[1] < 2 * dim or dim > 256
+        if not (self.mass_matrix.takes_ridges and has_few_draws) or state.correlation.kind == "dense":
+            return state
+        evaluate = partial(self.target.evaluate, centring=state.centring)
+        x = positions / state.scale[:, None]
+        g = gradients * state.scale[:, None]
+        ridges = ridge_span(evaluate, point, state.scale, g, self.target.placement.dtype)
+        if not len(ridges):
+            return state
+        return state._replace(correlation=with_ridges(state.correlation, ridges, x, g, self.target.gradient_cost))
+
+    def _with_rotation(
+        self, state: Adaptation, used: Adaptation, positions: np.ndarray, gradients: np.ndarray
+    ) -> Adaptation:
+        """The normal to follow under a new metric. Rotating throws about any chain that is still far off."""
+        seen = used.window
+        if used.is_refined or not used.normal.is_allowed:
+            return state
+        if not have_settled(seen.log_densities, self.target.dim):
+            return state._replace(normal=FittedNormal.none(self.target.dim, is_allowed=True))
+        # The draws are judged under the metric that they were made with, which was not fitted to them.
+        alike = likeness(used.whitened(seen.positions), seen.gradients)
+        return state._replace(normal=fitted_normal(positions, gradients, state.scale, state.correlation, alike))
+
+    def _with_kernel(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
+        """Leave the tree while the chains rotate, unless a fixed length has been found to mix slowly."""
+        if not (self.may_leave_tree and state.normal.rotates.any()):
+            return state._replace(is_fixed_length=False)
+        if not used.is_fixed_length:  # only at the start of a rotation, so never after the tree was taken back
+            is_early = not (window.fits_length or used.normal.rotates.any())
+            return state._replace(is_fixed_length=is_early)
+        if not window.fits_length:
+            return state
+        stretch = stretch_for(used.whitened(used.window.positions), stride=window.stride(self.chains, self.target.dim))
+        if stretch > _LONGEST_FIXED:
+            return state._replace(is_fixed_length=False)
+        return state._replace(floor=Floor(stretch))
+
+    def _with_floor(self, state: Adaptation, window: Window) -> Adaptation:
+        """Set the trajectory floor, or judge the one that this window has tried."""
+        steps = state.window.steps / (self.chains * window.length)
+        if window.fits_length and self.floor and self.mass_matrix.adapts:
+            step_size = float(np.exp(np.median(state.step.log_average)))
+            return state._replace(floor=floor_for(state.whitened(state.window.positions), steps, step_size))
+        if window.tries_floor and not state.is_refined:
+            return state._replace(floor=state.floor.if_it_pays(state.whitened(state.window.positions), steps))
+        return state
+
+    def _restart_step_size(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
+        """Start dual averaging again from its estimate, which the chains that agree share."""
+        log_step = np.asarray(used.step.log_average)
+        agrees = agreement(log_step)
+        if agrees.any():
             log_step = np.where(agrees, log_step[agrees].mean(), log_step)
+        step = np.exp(log_step)
         # A step that suited a very different mass matrix says nothing about this one.
-        changed = np.abs(np.log(state.scale / old_scale)).max() > np.log(10)
-        step = np.maximum(np.exp(log_step), _FIRST_STEP if changed else 0)
-        # A smaller step is tried first, since refining takes a new program and nearly twice the gradients.
-        found = state.window.divergences * window.heeds_divergences
-        cautions = round(np.log2((1 - self.target_accept) / (1 - state.target_accept)))  # each halves the rejections
-        diverged = found > max(_TOLERATED * count, not cautions)
-        are_many = bool(found > _MANY * count)
-        is_serious = (are_many and found > _A_FEW) or (cautions and found + cautions > 2)
-        if diverged and is_serious and self.refine == "auto" and not state.is_refined:
-            # The step size has to be tuned again, so the last window is repeated for it, if warm-up may grow.
-            more = (window.stop - window.start) * (window.stop == self.length(state))
-            if not more or (self.warmup is None and window.stop + more <= MAX_WARMUP):
-                target_accept, diverged = max(self.target_accept, _REFINED_ACCEPT[are_many]), False
-                state = state._replace(is_refined=True, target_accept=target_accept, delay=state.delay + more)
+        if np.abs(np.log(state.scale / used.scale)).max() > np.log(10):
+            step = np.maximum(step, _FIRST_STEP)
+        state = state._replace(step=StepSize.starting_at(step), learnt=self.kernel.settle(state.learnt))
+        if used.normal.rotates.any():
+            return self._judged_rotation(state, window)
+        return self._heeding_divergences(state, window) if window.heeds_divergences else state
+
+    def _judged_rotation(self, state: Adaptation, window: Window) -> Adaptation:
+        """Give up the rotation for good if its long steps have met a place that they do not suit."""
+        seen = state.window
+        if not (window.is_steady and is_unsafe(seen.divergences, seen.stuck, self.chains * window.length)):
+            return state
         return state._replace(
-            step=StepSize.starting_at(step * (_LAST_RESORT if diverged and window.stop == self.length(state) else 1)),
-            learnt=self.kernel.settle(state.learnt),
-            target_accept=(1 + state.target_accept) / 2 if diverged else state.target_accept,
+            normal=FittedNormal.none(self.target.dim, is_allowed=False),
+            step=StepSize.starting_at(np.asarray(state.step.size) / 2),  # about what leapfrog takes
+            delay=state.delay + (self._room_to_tune_again(state, window) or 0),
         )
 
+    def _heeding_divergences(self, state: Adaptation, window: Window) -> Adaptation:
+        """A smaller step is tried first, since refining takes a new program and nearly twice the gradients."""
+        found = state.window.divergences
+        count = self.chains * window.length
+        cautions = round(np.log2((1 - self.target_accept) / (1 - state.target_accept)))  # each halves the rejections
+        if found <= max(_TOLERATED * count, 0 if cautions else 1):
+            return state
+        state = state._replace(normal=FittedNormal.none(self.target.dim, is_allowed=False))
+        are_many = found > _MANY * count
+        is_serious = (are_many and found > _A_FEW) or (cautions and found + cautions > 2)
+        more = self._room_to_tune_again(state, window)
+        if is_serious and self.refine == "auto" and not state.is_refined and more is not None:
+            target_accept = max(self.target_accept, _REFINED_ACCEPT[are_many])
+            return state._replace(is_refined=True, target_accept=target_accept, delay=state.delay + more)
+        if window.stop == self.length(state):
+            state = state._replace(step=StepSize.starting_at(_LAST_RESORT * np.asarray(state.step.size)))
+        return state._replace(target_accept=(1 + state.target_accept) / 2)
+
+    def _room_to_tune_again(self, state: Adaptation, window: Window) -> int | None:
+        """The transitions to add so that a window follows this one, or None if warm-up may not grow by them."""
+        if window.stop < self.length(state):
+            return 0
+        may_grow = self.warmup is None and window.stop + window.length <= MAX_WARMUP
+        return window.length if may_grow else None
+
     def _rescue(self, point: Point, state: Adaptation, window: Window) -> tuple[Point, Adaptation]:
+        """Restart each chain that is caught in a negligible mode as a copy of the best one."""
         evaluate = partial(self.target.evaluate, centring=state.centring)
-        moves = rescues(evaluate, point, state.scale, ~self.has_given_start, self.target.placement.dtype)
+        moves = rescues(evaluate, point, state.scale, ~self._has_given_start, self.target.placement.dtype)
         sources = np.arange(self.chains)
         for move in moves:
             sources[move.chain] = move.source
-        point, scale, step, learnt = jax.tree.map(
-            lambda part: part[sources], (point, state.scale, state.step, state.learnt)
+        by_chain = point, state.scale, state.step, state.learnt
+        point, scale, step, learnt = jax.tree.map(lambda part: part[sources], by_chain)
+        rows = [*state.rescues, *((window.stop, *move) for move in moves)]
+        return point, state._replace(scale=scale, step=step, learnt=learnt, rescues=np.array(rows, int).reshape(-1, 4))
+
+    def _is_drifting(self, used: Adaptation) -> bool:
+        seen = used.window
+        # A new centring has new scales, so the old are judged in the coordinates that they were used in.
+        better = used.scale
+        if self.mass_matrix.adapts:
+            better, _ = MASS_MATRICES["diag"].fit(seen.positions, _plain_gradients(used), used.scale, 0)
+        return is_drifting(seen.positions, seen.log_densities, used.scale, better)
+
+    def _started_afresh(self, state: Adaptation, window: Window) -> Adaptation:
+        """After the first window of a warm start, go through the whole of warm-up from where the chains stand."""
+        return self.untuned()._replace(
+            scale=state.scale,
+            correlation=state.correlation,
+            centring=state.centring,
+            delay=window.stop,
+            trail=state.trail,
         )
-        record = np.array([*state.rescues, *((window.stop, *move) for move in moves)], int).reshape(-1, 4)
-        return point, state._replace(scale=scale, step=step, learnt=learnt, rescues=record)
+
+    def _repeated_if_drifting(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
+        if not self._is_drifting(used):
+            return state._replace(has_settled=True)
+        room = MAX_WARMUP - DEFAULT_WARMUP if self.warmup is None else 0
+        if not window.may_end:  # the early window may take half, so that the later one has some
+            room //= 2
+        if state.delay + window.length > room:
+            return state._replace(has_settled=False)
+        return state._replace(delay=state.delay + window.length, has_settled=True)
+
+    def _for_a_normal(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
+        """In a posterior that is all but normal, skip to the last window, and cut NUTS's trees short."""
+        has_settled = state.has_settled and state.delay == used.delay
+        ends = window.may_end and self.warmup is None and has_settled and _misfit(used) < _NORMAL
+        if ends:
+            state = state._replace(delay=window.stop - self._windows[-1].start)
+        is_tuned = self.floor and self.mass_matrix.adapts and self.step_size is None
+        may_cut = is_tuned and isinstance(self.kernel, NutsKernel) and not state.floor.width
+        if may_cut and (ends or (window.fits_length and _misfit(used) < _NEARLY_NORMAL)):
+            state = state._replace(floor=FOR_NORMAL)
+        if state.floor.width != FOR_NORMAL.width or state.is_fixed_length:
+            return state
+        if state.is_refined:
+            return state._replace(floor=Floor(0.0))
+        if window.stop == self.length(state):
+            return state._replace(step=StepSize.starting_at(fitting_step(np.asarray(state.step.size))))
+        return state
+
+
+def _plain_gradients(used: Adaptation) -> np.ndarray:
+    """The window's gradients in the sampler's own coordinates, and not whitened."""
+    return used.correlation.apply(used.window.gradients, -1) / used.scale[:, None]
+
+
+def _misfit(used: Adaptation) -> float:
+    """How far the window's gradients are from a standard normal's, under a metric that was fitted before it."""
+    seen = used.window
+    if seen.divergences:
+        return np.inf
+    residuals = used.whitened(seen.positions - seen.positions.mean((0, 1))) + seen.gradients
+    return float(residuals.var((0, 1)).max())

@@ -14,6 +14,7 @@ _MAX_WIDTH = 4.0  # a heavy tail has no width to cross, so what it can add to a 
 _CHEAP = 2.5  # one more doubling goes unjudged: it pays by the long lags, which one window cannot measure
 _BEST_LENGTH = 3.6  # of a tree in a standard normal, for the smaller of bulk and tail ESS
 _ENOUGH = 0.15  # effective draws for a draw; below this a default fit would end with a warning
+_LAGS = 8  # which take in most of the autocorrelation time of a coordinate that a fixed length can still serve
 
 
 class Floor(NamedTuple):
@@ -45,14 +46,44 @@ def _speed(draws: np.ndarray, width: float, steps: float) -> float:
     return float(jump / (2 - jump) / steps)
 
 
-def floor_for(whitened: np.ndarray, steps: float, step_size: float) -> Floor:
-    """The floor, from the widest of the coordinates whose successive draws are clearly alike."""
+def _autocovariance(centred: np.ndarray, lag: int) -> np.ndarray:
+    """Of each coordinate, from draws by chain."""
+    return np.mean(centred[:, lag:] * centred[:, : centred.shape[1] - lag], (0, 1))
+
+
+def _by_chance(whitened: np.ndarray) -> float:
+    """The largest of all the coordinates' autocorrelations at one lag, if their draws were independent."""
     chains, draws, dim = whitened.shape
-    x = whitened - whitened.mean(1, keepdims=True)
-    variance, lagged = np.mean(x * x, (0, 1)), np.mean(x[:, 1:] * x[:, :-1], (0, 1))
-    by_chance = np.sqrt(2 * np.log(2 * dim) / (chains * draws))  # the largest of so many correlations
-    widths = np.sqrt(np.where(lagged > by_chance * variance, variance, 0))
-    width, widest = min(float(widths.max()), _MAX_WIDTH), int(widths.argmax())
+    return np.sqrt(2 * np.log(2 * dim) / (chains * draws))
+
+
+def _slow_widths(whitened: np.ndarray) -> np.ndarray:
+    """The spread of each coordinate whose successive draws are clearly alike, and 0 for the others."""
+    centred = whitened - whitened.mean(1, keepdims=True)
+    variance = _autocovariance(centred, 0)
+    is_slow = _autocovariance(centred, 1) > _by_chance(whitened) * variance
+    return np.sqrt(np.where(is_slow, variance, 0))
+
+
+def floor_for(whitened: np.ndarray, steps: float, step_size: float) -> Floor:
+    """The floor, from the widest of the slow coordinates. A transition has so far taken so many steps."""
+    widths = _slow_widths(whitened)
+    widest = int(widths.argmax())
+    width = min(float(widths[widest]), _MAX_WIDTH)
     if MAX_LENGTH * width <= steps * step_size:  # trajectories are longer than that as it is
         return Floor(0.0)
     return Floor(width, widest, _speed(whitened[..., widest], width, steps), steps)
+
+
+def stretch_for(whitened: np.ndarray, stride: int) -> float:
+    """How much longer a fixed length must be for its slowest coordinate, from every `stride`th draw that it made.
+
+    A coordinate may be slow for its own long tail, which shows in its variance. Or it lies along a ridge, where a chain
+    diffuses: its autocorrelation time then falls as the square of the length.
+    """
+    centred = whitened - whitened.mean((0, 1))
+    lags = range(1, min(_LAGS, whitened.shape[1] // 2) + 1)
+    correlations = sum(_autocovariance(centred, lag) for lag in lags) / _autocovariance(centred, 0)
+    time = 1 + 2 * stride * np.max(correlations)
+    usual = 1 + 2 * stride * np.sqrt(len(lags)) * _by_chance(whitened)
+    return float(np.nanmax([1, np.sqrt(time / usual), _slow_widths(whitened).max() ** 2]))

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ppl._target import START_RADIUS, Point
+from ppl._target import START_RADIUS, Point, Target
 from ppl._utils.errors import ModelError, SamplingError
 from ppl.ad._selection import is_safe
+from ppl.inference._adaptation.earlier_fit import EarlierFit
 from ppl.inference._compiled import CompiledTarget
 
-Init = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+Init = Mapping[str, Any] | Sequence[Mapping[str, Any]] | EarlierFit | None
 
 # Each try is uniform within a radius, of which the first fills the target's box; or for None a draw from the prior.
 _RADII = [2.0] * 10 + [0.5, None, 0.1, 5.0, None, 10.0, 30.0] * 15
@@ -34,13 +35,40 @@ def start_generator(seed: int, group: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(0, group)))
 
 
+def inits_by_chain(init: Init, chains: int) -> Sequence[Mapping[str, Any]]:
+    """The values that each chain's start is given, which may be none."""
+    if isinstance(init, Sequence):
+        return init
+    return [init if isinstance(init, Mapping) else {}] * chains
+
+
+def _placers(target: Target, init: Init, count: int) -> list[Callable[[np.ndarray], np.ndarray]]:
+    """For each start, a function that writes its given values into a position."""
+    if isinstance(init, Sequence):
+        return [target.placer(values) if values else np.asarray for values in init]
+    return [target.placer(init) if init and isinstance(init, Mapping) else np.asarray] * count
+
+
+def first_tries(target: Target, chains: int, init: Init, seed: int) -> np.ndarray:
+    """For each chain, the first position that `find_starts` would try."""
+    groups = start_groups(chains, init)
+    groups = np.arange(chains) if groups is None else groups
+    if isinstance(init, EarlierFit):
+        return init.positions(target, target.centring, count_starts(chains, init), 1, seed)[groups, 0]
+    generators = [start_generator(seed, int(group)) for group in groups]
+    positions = [generator.uniform(*target.start_box, target.coordinates.dim) for generator in generators]
+    return np.stack([place(x) for place, x in zip(_placers(target, init, chains), positions, strict=True)])
+
+
 def find_starts(compiled: CompiledTarget, count: int, init: Init, seed: int) -> Point:
     """A number of starts, apart from each other. `init` is one dict for all of them, or a list with one for each."""
-    target, generators = compiled.target, [start_generator(seed, number) for number in range(count)]
-    if isinstance(init, Sequence):
-        placers = [target.placer(values) if values else np.asarray for values in init]
-    else:
-        placers = [target.placer(init) if init else np.asarray] * count
+    target = compiled.target
+    if isinstance(init, EarlierFit):
+        starts = compiled.evaluate(init.positions(target, target.centring, count, 1, seed)[:, 0], target.centring)
+        if starts.is_finite:
+            return starts
+    generators = [start_generator(seed, number) for number in range(count)]
+    placers = _placers(target, init, count)
     tries, found = np.zeros((count, len(_SHRINKAGE), compiled.dim)), np.zeros(count, bool)
     best: tuple[int, np.ndarray] | None = None
     for radius in _RADII:

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._target import Centring
+from ppl._target import Centring, Point
 from ppl._utils.arrays import PyTree
 from ppl.inference._adaptation.floor import Floor
 from ppl.inference._adaptation.mass_matrix import Correlation
+from ppl.inference._adaptation.rotation import FittedNormal
 from ppl.inference._adaptation.step_size import StepSize
 
 
@@ -19,23 +20,40 @@ class WindowDraws(NamedTuple):
     log_densities: np.ndarray
     divergences: int
     steps: int
+    stuck: int  # the transitions that had next to no chance to move
 
     @classmethod
     def none(cls, chains: int, dim: int) -> "WindowDraws":
-        return cls(np.zeros((chains, 0, dim)), np.zeros((chains, 0, dim)), np.zeros((chains, 0)), 0, 0)
+        return cls(np.zeros((chains, 0, dim)), np.zeros((chains, 0, dim)), np.zeros((chains, 0)), 0, 0, 0)
 
 
 class Adaptation(NamedTuple):
+    """The tuning of a Hamiltonian sampler."""
+
     step: StepSize
     target_accept: float
     scale: np.ndarray  # with `correlation`, the inverse mass matrix: diag(scale) C diag(scale)
     correlation: Correlation
-    centring: Centring  # the target's centring
+    centring: Centring
+    normal: FittedNormal
     floor: Floor
     learnt: PyTree  # what the kernel tunes for itself
     is_refined: bool  # whether steps adapt within a trajectory
+    is_fixed_length: bool  # whether a jittered fixed length has taken the place of NUTS's tree
     delay: int  # the transitions that repeated windows have added to warm-up, less those of skipped ones
     has_settled: bool  # false if more would have been repeated, had that been allowed
     window: WindowDraws
     rescues: np.ndarray  # a row for each move: the transition, and then a `Move`
     trail: np.ndarray  # where each chain stood at a few fixed transitions; NaN where that is not known
+
+    def whitened(self, positions: np.ndarray) -> np.ndarray:
+        """Positions or their differences, by chain and draw, in the units of the metric."""
+        return self.correlation.apply(positions / self.scale[:, None], -1)
+
+
+class HamiltonianState(NamedTuple):
+    """Everything that a Hamiltonian run needs to go on from where it stands, as NumPy arrays on the host."""
+
+    point: Point  # by chain, with the gradient whitened
+    adaptation: Adaptation
+    gradient_evaluations: int

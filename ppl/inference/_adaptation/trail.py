@@ -1,5 +1,7 @@
 """Where each chain stood at a few fixed transitions, kept to find a mode that warm-up visited and the draws lack."""
 
+from typing import NamedTuple
+
 import jax
 import numpy as np
 
@@ -12,6 +14,13 @@ _EARLY = np.array([0, 5, 10, 15, 20, 30, 40, 60, 80, 120, 180, 280])  # transiti
 _LATE = 20 * np.arange(1, 51)  # and after it
 _MAX_DIM, _MAX_CHAINS = 200, 32
 _NEAR_A_START = 0.1
+
+
+class LostMode(NamedTuple):
+    """A mode that no chain is in."""
+
+    chain: int  # that left it
+    share: float  # of the mass
 
 
 def empty_trail(starts: np.ndarray) -> np.ndarray:
@@ -31,11 +40,11 @@ def extended(state: Adaptation, first: int, positions: np.ndarray, warmup: int, 
     if not all(np.array_equal(*pair) for pair in first_and_now):
         kept[: len(_EARLY)] = False
     trail = state.trail.copy()
-    trail[:, kept] = positions[:, rows[kept]]
+    trail[:, kept] = np.asarray(positions)[:, rows[kept]]
     return trail
 
 
-def lost_mode(state: Adaptation, compiled: CompiledTarget, is_given: np.ndarray, seed: int) -> tuple[int, float] | None:
+def lost_mode(state: Adaptation, compiled: CompiledTarget, is_given: np.ndarray, seed: int) -> LostMode | None:
     """A chain that left a mode which no chain is in, and that mode's share of the mass."""
     if not state.trail.size:
         return None
@@ -59,4 +68,4 @@ def lost_mode(state: Adaptation, compiled: CompiledTarget, is_given: np.ndarray,
     found = abandoned_mode(
         lambda x: compiled.evaluate(x, target.centring), early[has_settled], late, scale, compiled.placement.dtype
     )
-    return found and (int(chains[found[0]]), found[1])
+    return found and LostMode(int(chains[found[0]]), found[1])

@@ -20,15 +20,14 @@ def sweeps_for_a_draw_of_nuts(plan: Plan, operations: float) -> float:
     """How many sweeps cost as much as an effective draw of NUTS, where the log density takes these operations."""
     regression = plan.design.regression
     prior = plan.design.prior
-    sweep = _sweep_cost(plan)
-    if draw_of_nuts(len(prior.degrees), prior.hyper_cost) < sweep:  # then it matters how far NUTS can merge the rows
-        cells = find_cells([factor.codes for factor in regression.factors], regression.rows, regression.rows / 2)
-        if cells:
-            operations *= cells.count / regression.rows
-    return draw_of_nuts(len(prior.degrees), prior.hyper_cost + operations) / sweep
+    cells = find_cells([factor.codes for factor in regression.factors], regression.rows, regression.rows / 2)
+    if cells:  # NUTS merges the rows that have the same levels
+        operations *= cells.count / regression.rows
+    return draw_of_nuts(len(prior.degrees), prior.hyper_cost + operations) / sweep_cost(plan)
 
 
-def _sweep_cost(plan: Plan) -> float:
+def sweep_cost(plan: Plan) -> float:
+    """The operations of one sweep."""
     design = plan.design
     size = max(len(design.dense.noise), design.dense.size)
     factoring = _FOR_FACTORING * size**3 * (1 if design.dense.is_diagonal else _WITH_PRODUCTS)

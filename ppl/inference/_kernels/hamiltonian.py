@@ -1,38 +1,52 @@
-"""Hamiltonian dynamics. The mass matrix is a change of variables, so momenta are always standard normal.
+"""Hamiltonian dynamics, and the one integrator that every kernel uses.
 
-A move of v in whitened space is a move of `scale × (W v)` in position, where W is symmetric: the inverse mass
-matrix is diag(scale) W² diag(scale). Positions are kept as they are; gradients and momenta are kept whitened.
+The mass matrix is a change of variables, so momenta are always standard normal. A move of v in whitened space is a move
+of `scale × (W v)` in position, where W is symmetric: the inverse mass matrix is diag(scale) W² diag(scale). Positions
+are kept as they are; gradients and momenta are kept whitened.
+
+The integrator is split (Shahbaba, Lan, Johnson and Neal 2014). In whitened space the normal that warm-up has fitted is
+standard, and its flow is a rotation. So a coordinate z that is nearly normal can rotate exactly, and be kicked only by
+g + z, the part of the gradient that the normal does not explain. Any other coordinate drifts, and is kicked by g. If no
+coordinate rotates, this is leapfrog. It is reversible and keeps volume whatever the normal, so a poor one costs only
+time.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ppl._target import Point
+from ppl._utils.arrays import Numeric, Tensor
 
-MAX_ENERGY_ERROR = 1000.0
+MAX_ENERGY_ERROR = 1000.0  # beyond this a state has diverged, as in Stan
 SMALL = 32  # up to this size, multiply-and-sum fuses with its neighbours and beats a library call
+
+ValueAndGradient = Callable[[Array], tuple[Array, Array]]
 
 
 class Phase(NamedTuple):
+    """A state of the dynamics."""
+
     point: Point
     momentum: Array
+    offset: Array  # z where a coordinate rotates, and else 0; empty if the program has no rotation
 
     @property
     def energy(self) -> Array:
         return 0.5 * jnp.sum(self.momentum**2) - self.point.log_density
 
 
-def diverges(start_energy: Array, energy: Array, limit: Array | float = MAX_ENERGY_ERROR) -> Array:
+def diverges(start_energy: Array, energy: Array, limit: Numeric = MAX_ENERGY_ERROR) -> Array:
     """Whether a state is to be given up. So is any whose density or gradient is not finite."""
     return ~(jnp.isfinite(energy) & (energy - start_energy < limit))
 
 
-def leaves_trust_region(start: Any, end: Any, scale: Any = 0) -> Any:
+def leaves_trust_region(start: Tensor, end: Tensor, scale: Numeric = 0) -> Tensor:
     """Whether a move leaps so far that an adaptive solver could crawl there: e⁴ times a rate, and more."""
-    return ~(abs(end - start) <= 4 + abs(start) / 2 + 10 * scale).all(-1)
+    is_near = abs(end - start) <= 4 + abs(start) / 2 + 10 * scale
+    return ~is_near.all(-1)
 
 
 class CorrelationRoot(NamedTuple):
@@ -41,29 +55,65 @@ class CorrelationRoot(NamedTuple):
     A form that is None is left out of the program, and a `form` of None means the last one there is.
     """
 
-    form: Any = None
-    directions: Any = None
-    gains: Any = None
-    matrix: Any = None
+    form: Numeric | None = None
+    directions: Tensor | None = None  # U
+    gains: Tensor | None = None
+    matrix: Tensor | None = None
 
     def __call__(self, v: Array) -> Array:
         forms: list[Callable[[Array], Array]] = [lambda v: v]
         if self.directions is not None:
-            forms.append(lambda v: v + (self.gains * (self.directions @ v)) @ self.directions)
+            forms.append(lambda v: v + (self.gains * (v @ jnp.transpose(self.directions))) @ self.directions)
         if self.matrix is not None:
-            forms.append(lambda v: jnp.sum(self.matrix * v, axis=1) if len(v) <= SMALL else self.matrix @ v)
-        return forms[-1](v) if self.form is None else lax.switch(self.form, forms, v)
+            forms.append(lambda v: jnp.sum(v * self.matrix, axis=1) if len(v) <= SMALL else jnp.dot(self.matrix, v))
+        if self.form is None:
+            return forms[-1](v)
+        return lax.switch(self.form, forms, v)
 
 
-def leapfrog(
-    value_and_grad: Callable[[Array], tuple[Array, Array]],
-    scale: Array,
-    root: CorrelationRoot,
-    start: Phase,
-    step: Array,
-) -> Phase:
-    momentum = start.momentum + step / 2 * start.point.gradient
-    position = start.point.position + step * scale * root(momentum)
-    log_density, gradient = value_and_grad(position)
-    gradient = root(scale * gradient)
-    return Phase(Point(position, gradient, log_density), momentum + step / 2 * gradient)
+class Rotation(NamedTuple):
+    """The normal whose flow is followed exactly. Its covariance is the inverse mass matrix."""
+
+    centre: Tensor  # a position
+    rotates: Tensor  # a flag for each whitened coordinate
+    inverse_root: CorrelationRoot  # W⁻¹
+
+
+class Dynamics(NamedTuple):
+    """A chain's mass matrix and rotation. A program that is compiled with no rotation takes plain leapfrog steps."""
+
+    scale: Array
+    root: CorrelationRoot
+    rotation: Rotation | None = None
+
+    def phase(self, point: Point, momentum: Array) -> Phase:
+        """The state from which a trajectory starts."""
+        if self.rotation is None:
+            return Phase(point, momentum, momentum[:0])
+        whitened = self.rotation.inverse_root((point.position - self.rotation.centre) / self.scale)
+        return Phase(point, momentum, jnp.where(self.rotation.rotates, whitened, 0))
+
+    def step(self, value_and_grad: ValueAndGradient, start: Phase, size: Array) -> Phase:
+        """One step of a signed size, which takes one gradient: half a kick, the flow, and half a kick."""
+        momentum = start.momentum + size / 2 * self._force(start.point.gradient, start.offset)
+        move, momentum, offset = self._flow(momentum, start.offset, size)
+        position = start.point.position + self.scale * self.root(move)
+        log_density, gradient = value_and_grad(position)
+        gradient = self.root(self.scale * gradient)
+        momentum = momentum + size / 2 * self._force(gradient, offset)
+        return Phase(Point(position, gradient, log_density), momentum, offset)
+
+    def _force(self, gradient: Array, offset: Array) -> Array:
+        """The part of the gradient that the flow leaves to the kicks."""
+        return gradient if self.rotation is None else gradient + offset
+
+    def _flow(self, momentum: Array, offset: Array, time: Array) -> tuple[Array, Array, Array]:
+        """The whitened move, the momentum and the offset after so much time with no kick."""
+        drift = time * momentum
+        if self.rotation is None:
+            return drift, momentum, offset
+        rotates = self.rotation.rotates
+        turned_offset = offset * jnp.cos(time) + momentum * jnp.sin(time)
+        turned_momentum = momentum * jnp.cos(time) - offset * jnp.sin(time)
+        move = jnp.where(rotates, turned_offset - offset, drift)
+        return move, jnp.where(rotates, turned_momentum, momentum), jnp.where(rotates, turned_offset, 0)

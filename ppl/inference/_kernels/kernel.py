@@ -1,14 +1,16 @@
-"""What a kernel is: one transition, cut at its leapfrog steps."""
+"""What a kernel is: one transition of a Hamiltonian sampler, cut at the steps of its integrator."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from ppl._target import Point
-from ppl._utils.arrays import PyTree
-from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR, Phase
+from ppl._utils.arrays import Numeric, PyTree
+from ppl.inference._kernels.hamiltonian import MAX_ENERGY_ERROR, Dynamics, Phase
+
+Same = TypeVar("Same")
 
 
 class Info(NamedTuple):
@@ -18,75 +20,73 @@ class Info(NamedTuple):
     acceptance_rate: Array
     step_size: Array
     n_steps: Array
-    tree_depth: Array | int
+    tree_depth: Array
     diverging: Array
     reached_max_treedepth: Array
 
 
 class TransitionInput(NamedTuple):
-    """What a transition starts from, besides its point."""
+    """What a transition is given, besides the phase that it starts from."""
 
-    momentum: Array
     uniforms: Array
     step_size: Array
     max_steps: Array  # warm-up's limit, on top of the kernel's own
     floor_width: Array  # the whitened spread of a coordinate that warm-up found to mix slowly, or 0
     number: Array  # of the transition, which all chains share
-    learnt: PyTree
-    max_energy_error: Array | float = MAX_ENERGY_ERROR  # late warm-up is stricter, to see trouble that is rare
-
-
-Leapfrog = Callable[[Phase, Array], Phase]  # one step, of a signed size
+    learnt: PyTree  # what the kernel tunes for itself
+    max_energy_error: Numeric = MAX_ENERGY_ERROR  # late warm-up is stricter, to see trouble that is rare
 
 
 class Kernel:
-    """One transition, cut at its leapfrog steps: `begin`, then `departure` and `arrive` until done, then `finish`.
+    """One transition: `begin`, then `departure` and `arrive` around each step until done, then `finish`.
 
-    The driver takes the steps, so a program holds the model once, and vectorised chains need not wait for
-    each other. A trajectory is any pytree with a flag `done`. Subclasses are frozen dataclasses: two that
-    are equal share compiled programs.
+    The caller takes the steps, so a program holds the model once, and vectorised chains need not wait for each other.
+    A trajectory is any pytree with a flag `done`. Subclasses are frozen dataclasses: two that are equal share compiled
+    programs.
     """
-
-    in_lockstep: ClassVar[bool] = False  # whether `learn` looks across chains, on the axis named "chains"
 
     @property
     def uniforms(self) -> int:
         """How many uniform numbers a transition uses."""
         raise NotImplementedError
 
-    def scratch(self, point: Point) -> Any:
+    def for_vectorised_chains(self) -> "Kernel":
+        """The same kernel in a form whose steps have no loop of their own."""
+        return self
+
+    def scratch(self, point: Point) -> PyTree:
         """Working memory, whose contents need not outlive a transition."""
         return ()
 
-    def begin(self, point: Point, given: TransitionInput) -> Any:
+    def begin(self, origin: Phase, given: TransitionInput) -> PyTree:
+        """A trajectory that has taken no step. The origin's momentum is fresh."""
         raise NotImplementedError
 
     def departure(self, trajectory: PyTree) -> tuple[Phase, Array]:
         """Where the next step starts, and its signed size. Once done, where the last step ended."""
         raise NotImplementedError
 
-    def arrive(self, trajectory: PyTree, scratch: PyTree, phase: Phase) -> tuple[Any, Any]:
+    def arrive(self, trajectory: PyTree, scratch: PyTree, phase: Phase) -> tuple[PyTree, PyTree]:
+        """The trajectory and the scratch, after a step that ended in this phase."""
         raise NotImplementedError
-
-    def advance(self, trajectory: PyTree, scratch: PyTree, leapfrog: Leapfrog) -> tuple[PyTree, PyTree]:
-        """One step. A kernel that takes several for it must do so in a loop, or the model is compiled for each."""
-        return self.arrive(trajectory, scratch, leapfrog(*self.departure(trajectory)))
 
     def finish(self, trajectory: PyTree, scratch: PyTree) -> tuple[Point, Info]:
+        """The draw, and its statistics."""
         raise NotImplementedError
 
-    def unlearnt(self) -> Any:
+    def unlearnt(self) -> PyTree:
         """The start of whatever the kernel tunes for itself."""
         return ()
 
-    def learn(self, learnt: PyTree, trajectory: PyTree, info: Info, scale: Array, root: Any) -> tuple[Any, Array]:
+    def learn(self, learnt: PyTree, trajectory: PyTree, info: Info, dynamics: Dynamics) -> tuple[PyTree, Array]:
         """The kernel's tuning after one more transition, and the acceptance rate to steer the step size by."""
         return learnt, info.acceptance_rate
 
-    def settle(self, learnt: PyTree) -> Any:
+    def settle(self, learnt: PyTree) -> PyTree:
         """The kernel's tuning as it is to be frozen. Runs on the host, on all chains at once."""
         return learnt
 
 
-def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
-    return jax.tree.map(lambda a, b: lax.select(condition, a, b), chosen, otherwise)
+def select(condition: Array | np.bool_, chosen: Same, otherwise: Same) -> Same:
+    """One of two pytrees of the same shapes, by a traced flag."""
+    return jax.tree.map(lambda one, other: lax.select(condition, one, other), chosen, otherwise)

@@ -11,9 +11,11 @@ spans too short to cross it are not tested. The test can miss a span that has go
 times that length counts as turned. Both rules depend on a span's size alone, so the chain stays reversible.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -56,28 +58,18 @@ class Span(NamedTuple):
 
 def turns(earlier: Span, later: Span) -> Array:
     """Whether the union turns back on itself, or either span does with the nearest state of the other."""
-    tests = [
+    sums_and_ends = [
         (earlier.momentum_sum + later.momentum_sum, earlier.left, later.right),
         (earlier.momentum_sum + later.left, earlier.left, later.left),
         (later.momentum_sum + earlier.right, earlier.right, later.right),
     ]
-    return jnp.stack([total * end for total, *ends in tests for end in ends]).sum(1).min() <= 0
+    products = [total * end for total, *ends in sums_and_ends for end in ends]
+    return jnp.stack(products).sum(1).min() <= 0
 
 
-def join(old: Span, new: Span, forward: Array, is_doubling: Array, uniform: Array) -> tuple[Span, Array]:
-    """The union of two spans, and whether it turns.
+class NutsTree(NamedTuple):
+    """A trajectory of NUTS, but for the spans that are on its stack."""
 
-    Within a subtree the draw is in proportion to weight. A doubling favours the new half, to move further.
-    """
-    weight = old.weight + new.weight
-    take_new = uniform * jnp.where(is_doubling, old.weight, weight) < new.weight
-    draw, energy = select(take_new, (new.draw, new.draw_energy), (old.draw, old.draw_energy))
-    earlier, later = select(forward, (old, new), (new, old))
-    union = Span(earlier.left, later.right, old.momentum_sum + new.momentum_sum, draw, energy, weight)
-    return union, turns(earlier, later)
-
-
-class Tree(NamedTuple):
     ends: Array  # the earliest and the latest state, packed
     latest: Array  # the span that the last state ended up in, packed; it is not yet on the stack
     level: Array  # its row
@@ -108,90 +100,104 @@ class Tree(NamedTuple):
     @property
     def forward(self) -> Array:
         """Which end is growing, or grew last."""
-        return row(self.uniforms, jnp.where(self.done, self.doubling, self.depth)) < 0.5
+        doubling = jnp.where(self.done, self.doubling, self.depth)
+        return row(self.uniforms, doubling) < 0.5
+
+    def has_partner(self, level: Array) -> Array:
+        """Whether a span of this level awaits the one that the next state ends: that bit of its number is 1."""
+        return ((self.steps + 1) >> level) & 1 == 1
 
 
 def _pack(phase: Phase) -> Array:
     position, gradient, log_density = phase.point
-    return jnp.concatenate([position, gradient, phase.momentum, log_density[None]])
+    return jnp.concatenate([position, gradient, phase.momentum, phase.offset, log_density[None]])
 
 
-def _unpack(flat: Array) -> Phase:
-    position, gradient, momentum = jnp.split(flat[:-1], 3)
-    return Phase(Point(position, gradient, flat[-1]), momentum)
+def _unpack(flat: Array, dim: int) -> Phase:
+    position, gradient, momentum, offset = jnp.split(flat[:-1], [dim, 2 * dim, 3 * dim])
+    return Phase(Point(position, gradient, flat[-1]), momentum, offset)
+
+
+class Join(NamedTuple):
+    """The union of two spans."""
+
+    union: Span
+    takes_new: Array  # whether its draw is the newer span's
+    failed: Array  # by a U-turn, or by its length
+
+
+class Joined(NamedTuple):
+    """A new state, with the spans that it has been joined to so far."""
+
+    level: Array
+    span: Array  # packed
+    failed: Array
 
 
 @dataclass(frozen=True)
 class NutsKernel(Kernel):
+    """NUTS with at most 2 to the power `max_depth` states. Its scratch is the stack of spans."""
+
     max_depth: int
+    is_vectorised: bool = False
 
     @property
     def uniforms(self) -> int:
         return 2 * self.max_depth
 
+    def for_vectorised_chains(self) -> "NutsKernel":
+        return replace(self, is_vectorised=True)
+
     def scratch(self, point: Point) -> Array:
         return jnp.zeros((self.max_depth, 5 * len(point.position) + 3), point.position.dtype)
 
-    def begin(self, point: Point, given: TransitionInput) -> Tree:
-        origin = Phase(point, given.momentum)
-        zero, count, no = jnp.zeros_like(point.log_density), jnp.int32(0), jnp.bool_(False)
-        states = given.floor_width / given.step_size  # in one width
-        return Tree(
+    def begin(self, origin: Phase, given: TransitionInput) -> NutsTree:
+        zero = jnp.zeros_like(origin.point.log_density)
+        states_in_a_width = given.floor_width / given.step_size
+        return NutsTree(
             ends=jnp.tile(_pack(origin), (2, 1)),
             latest=Span.of(origin, zero + 1).packed(),
-            level=count,
-            doubling=count,
-            steps=count,
+            level=jnp.int32(0),
+            doubling=jnp.int32(0),
+            steps=jnp.int32(0),
             acceptance_sum=zero,
-            diverged=no,
-            failed=no,
+            diverged=jnp.bool_(False),
+            failed=jnp.bool_(False),
             start_energy=origin.energy,
             step_size=given.step_size,
             max_steps=jnp.minimum(given.max_steps, 2**self.max_depth - 1),
             max_energy_error=zero + given.max_energy_error,
-            min_states=MIN_LENGTH * states,
-            max_states=jnp.where(given.floor_width > 0, MAX_LENGTH * states, jnp.inf),
+            min_states=MIN_LENGTH * states_in_a_width,
+            max_states=jnp.where(given.floor_width > 0, MAX_LENGTH * states_in_a_width, jnp.inf),
             uniforms=given.uniforms,
         )
 
-    def departure(self, tree: Tree) -> tuple[Phase, Array]:
+    def departure(self, tree: NutsTree) -> tuple[Phase, Array]:
         forward = tree.forward
-        return _unpack(row(tree.ends, forward.astype(jnp.int32))), jnp.where(forward, 1, -1) * tree.step_size
+        end = _unpack(row(tree.ends, forward.astype(jnp.int32)), dim=len(tree.latest) // 5)
+        return end, jnp.where(forward, 1, -1) * tree.step_size
 
-    def arrive(self, tree: Tree, stack: Array, phase: Phase) -> tuple[Tree, Array]:
+    def arrive(self, tree: NutsTree, stack: Array, phase: Phase) -> tuple[NutsTree, Array]:
         stack = with_row(stack, tree.level, tree.latest)
-        number, energy, depth, forward = tree.steps + 1, phase.energy, tree.depth, tree.forward
+        energy = phase.energy
         diverged = diverges(tree.start_energy, energy, tree.max_energy_error)
         weight = jnp.where(diverged, 0, jnp.exp(jnp.minimum(tree.start_energy - energy, _MAX_GAIN)))
-
-        def has_partner(state: tuple[Array, Array, Array]) -> Array:
-            level, _, failed = state
-            return ((number >> level) & 1 == 1) & ~failed
-
-        def join_partner(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            level, span, _ = state
-            old, uniform = Span.unpacked(row(stack, level)), row(tree.uniforms, self.max_depth + level)
-            union, turned = join(old, Span.unpacked(span), forward, level == depth, uniform)
-            return (
-                level + 1,
-                union.packed(),
-                (turned & (2 << level >= tree.min_states)) | (2 << level >= tree.max_states),
-            )
-
-        leaf = jnp.int32(0), Span.of(phase, weight).packed(), diverged
-        level, latest, failed = lax.while_loop(has_partner, join_partner, leaf)
-        return tree._replace(
-            ends=with_row(tree.ends, forward.astype(jnp.int32), _pack(phase)),
-            latest=latest,
-            level=level,
-            doubling=depth,
-            steps=number,
+        leaf = Joined(jnp.int32(0), Span.of(phase, weight).packed(), diverged)
+        join_all = self._join_at_once if self.is_vectorised else self._join_in_turn
+        joined = join_all(tree, stack, leaf)
+        tree = tree._replace(
+            ends=with_row(tree.ends, tree.forward.astype(jnp.int32), _pack(phase)),
+            latest=joined.span,
+            level=joined.level,
+            doubling=tree.depth,
+            steps=tree.steps + 1,
             acceptance_sum=tree.acceptance_sum + jnp.minimum(weight, 1),
             diverged=diverged,
-            failed=failed,
-        ), stack
+            failed=joined.failed,
+        )
+        return tree, stack
 
-    def finish(self, tree: Tree, stack: Array) -> tuple[Point, Info]:
+    def finish(self, tree: NutsTree, stack: Array) -> tuple[Point, Info]:
         # A subtree that failed within is discarded whole, which leaves the tree as the stack last held it.
         whole = Span.unpacked(lax.select(tree.level > tree.doubling, tree.latest, row(stack, tree.depth)))
         return whole.draw, Info(
@@ -203,3 +209,66 @@ class NutsKernel(Kernel):
             diverging=tree.diverged,
             reached_max_treedepth=~tree.failed,
         )
+
+    def _joiner(self, tree: NutsTree) -> Callable[[Array, Span, Span], Join]:
+        """A function that joins two spans of a level.
+
+        Within a subtree the draw is in proportion to weight. A doubling favours the new half, to move further.
+        """
+        forward = tree.forward
+        depth = tree.depth
+
+        def join(level: Array, old: Span, new: Span) -> Join:
+            weight = old.weight + new.weight
+            uniform = row(tree.uniforms, self.max_depth + level)
+            takes_new = uniform * jnp.where(level == depth, old.weight, weight) < new.weight
+            draw, energy = select(takes_new, (new.draw, new.draw_energy), (old.draw, old.draw_energy))
+            earlier, later = select(forward, (old, new), (new, old))
+            union = Span(earlier.left, later.right, old.momentum_sum + new.momentum_sum, draw, energy, weight)
+            states = 2 << level
+            failed = (turns(earlier, later) & (states >= tree.min_states)) | (states >= tree.max_states)
+            return Join(union, takes_new, failed)
+
+        return join
+
+    def _join_in_turn(self, tree: NutsTree, stack: Array, leaf: Joined) -> Joined:
+        """Join a new state to its partners, one after another. There is one on average."""
+        join = self._joiner(tree)
+
+        def goes_on(now: Joined) -> Array:
+            return tree.has_partner(now.level) & ~now.failed
+
+        def with_partner(now: Joined) -> Joined:
+            union, _, failed = join(now.level, Span.unpacked(row(stack, now.level)), Span.unpacked(now.span))
+            return Joined(now.level + 1, union.packed(), failed)
+
+        return lax.while_loop(goes_on, with_partner, leaf)
+
+    def _join_at_once(self, tree: NutsTree, stack: Array, leaf: Joined) -> Joined:
+        """The same with no loop, which an accelerator would wait for: every level's join is tried side by side.
+
+        The span that would meet row k is the new state with all the rows below k, so running sums give it.
+        """
+        levels = jnp.arange(self.max_depth, dtype=jnp.int32)
+        is_below = levels < levels[:, None]
+        olds = jax.vmap(Span.unpacked)(stack)
+        state = Span.unpacked(leaf.span)
+
+        def meeting(level: Array, is_below: Array) -> Span:
+            far = Span.unpacked(jnp.where(level > 0, row(stack, jnp.maximum(level - 1, 0)), leaf.span))
+            return state._replace(
+                left=jnp.where(tree.forward, far.left, state.left),
+                right=jnp.where(tree.forward, state.right, far.right),
+                momentum_sum=state.momentum_sum + jnp.sum(olds.momentum_sum, 0, where=is_below[:, None]),
+                weight=state.weight + jnp.sum(olds.weight, where=is_below),
+            )
+
+        joins = jax.vmap(self._joiner(tree))(levels, olds, jax.vmap(meeting)(levels, is_below))
+        follows_failure = leaf.failed | (is_below & joins.failed).any(1)
+        level = jnp.min(levels, where=follows_failure | ~tree.has_partner(levels), initial=self.max_depth)
+        last = jax.tree.map(lambda part: row(part, jnp.maximum(level - 1, 0)), joins)
+        # The draw is from the highest row whose join kept its own, or else is the new state.
+        source = jnp.max(levels, where=(levels < level) & ~joins.takes_new, initial=-1)
+        drawn = Span.unpacked(jnp.where(source >= 0, row(stack, jnp.maximum(source, 0)), leaf.span))
+        union = last.union._replace(draw=drawn.draw, draw_energy=drawn.draw_energy)
+        return select(level > 0, Joined(level, union.packed(), last.failed), leaf)

@@ -8,55 +8,69 @@ Two things differ from the paper, both because a chain sticks where its steps ar
 apart, not 2, so there are fewer to disagree; and each transition shrinks its step by a random factor of up to 4.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ppl._target import Point
-from ppl.inference._kernels.hamiltonian import CorrelationRoot, Phase
-from ppl.inference._kernels.kernel import Info, Leapfrog, TransitionInput, select
-from ppl.inference._kernels.nuts import NutsKernel, Tree
+from ppl.inference._kernels.hamiltonian import Dynamics, Phase
+from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
+from ppl.inference._kernels.nuts import NutsKernel, NutsTree
 
-TOLERANCE = 2.0  # δ
-MAX_LEVEL = 4
-_JITTER = 4.0
+TOLERANCE = 2.0  # δ. A smaller one refines the ordinary steps of a posterior with many dimensions too
+MAX_LEVEL = 4  # 256 small steps, as dear as a deep tree
+_JITTER = 4.0  # the ratio between two levels
 
 
-class Search(NamedTuple):
-    end: Phase
-    level: Array  # of the next attempt
-    is_back: Array  # whether `end` is found, and the attempts are now from there
+class StepSearch(NamedTuple):
+    """The search for the level of one step: first outwards at rising levels, then back at each lower one."""
+
+    origin: Phase  # of the current attempt. On the way back, this is where the step ends
+    now: Phase
+    size: Array  # of the whole step, signed as the current attempt goes
+    level: Array
+    taken: Array  # small steps of the current attempt
+    is_back: Array
     is_reversible: Array
     done: Array
-    gradients: Array
 
+    @classmethod
+    def starting(cls, origin: Phase, size: Array) -> "StepSearch":
+        no = jnp.bool_(False)
+        return cls(origin, origin, size, level=jnp.int32(0), taken=jnp.int32(0), is_back=no, is_reversible=~no, done=no)
 
-def refined_step(leapfrog: Leapfrog, start: Phase, step: Array) -> Search:
-    def attempt(search: Search) -> Search:
-        origin, count = select(search.is_back, search.end, start), 1 << (2 * search.level)
-        size = jnp.where(search.is_back, -step, step) / count
-        end = lax.fori_loop(0, count, lambda _, phase: leapfrog(phase, size), origin)
-        is_accurate = jnp.abs(end.energy - origin.energy) <= TOLERANCE
-        is_back = search.is_back | is_accurate | (search.level == MAX_LEVEL)
-        level, is_reversible = (
-            search.level + jnp.where(is_back, -1, 1).astype(jnp.int32),
-            ~(search.is_back & is_accurate),
-        )
-        end, done = select(search.is_back, search.end, end), (level < 0) | ~is_reversible
-        return Search(end, level, is_back, is_reversible, done, search.gradients + count)
+    @property
+    def small_steps(self) -> Array:
+        return 1 << (2 * self.level)
 
-    no, zero = jnp.bool_(False), jnp.int32(0)
-    return lax.while_loop(lambda search: ~search.done, attempt, Search(start, zero, no, ~no, no, zero))
+    def after(self, phase: Phase) -> "StepSearch":
+        """The search after a small step that ended in this phase."""
+        going_on = self._replace(now=phase, taken=self.taken + 1)
+        return select(going_on.taken < self.small_steps, going_on, self._next_attempt(phase))
+
+    def _next_attempt(self, end: Phase) -> "StepSearch":
+        is_accurate = jnp.abs(end.energy - self.origin.energy) <= TOLERANCE
+        turns_back = ~self.is_back & (is_accurate | (self.level == MAX_LEVEL))
+        is_back = self.is_back | turns_back
+        origin = select(turns_back, end, self.origin)
+        level = jnp.where(is_back, self.level - 1, self.level + 1)
+        is_reversible = ~(self.is_back & is_accurate)
+        size = jnp.where(turns_back, -self.size, self.size)
+        done = (level < 0) | ~is_reversible
+        return StepSearch(origin, origin, size, level, jnp.int32(0), is_back, is_reversible, done)
 
 
 class RefinedTree(NamedTuple):
-    tree: Tree
+    """A tree of NUTS, with the search for its next step."""
+
+    tree: NutsTree
+    search: StepSearch
     step_size: Array  # before its jitter
     gradients: Array
     refined: Array  # how many of its steps were
-    is_reversible: Array
+    is_reversible: Array  # whether its last step was
 
     @property
     def done(self) -> Array:
@@ -64,35 +78,52 @@ class RefinedTree(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RefinedNutsKernel(NutsKernel):
+class RefinedNutsKernel(Kernel):
+    """NUTS, each of whose steps is found by a `StepSearch`."""
+
+    nuts: NutsKernel
+
     @property
     def uniforms(self) -> int:
-        return super().uniforms + 1
+        return self.nuts.uniforms + 1
 
-    def begin(self, point: Point, given: TransitionInput) -> RefinedTree:  # type: ignore[override]
-        tree = super().begin(point, given._replace(step_size=given.step_size * _JITTER ** -given.uniforms[-1]))
-        return RefinedTree(tree, given.step_size, jnp.int32(0), jnp.int32(0), jnp.bool_(True))
+    def for_vectorised_chains(self) -> "RefinedNutsKernel":
+        return replace(self, nuts=self.nuts.for_vectorised_chains())
 
-    def departure(self, state: RefinedTree) -> tuple[Phase, Array]:  # type: ignore[override]
-        return super().departure(state.tree)
+    def scratch(self, point: Point) -> Array:
+        return self.nuts.scratch(point)
 
-    def advance(self, state: RefinedTree, stack: Array, leapfrog: Leapfrog) -> tuple[RefinedTree, Array]:
-        found = refined_step(leapfrog, *self.departure(state))
-        point = found.end.point._replace(
-            log_density=jnp.where(found.is_reversible, found.end.point.log_density, -jnp.inf)
+    def begin(self, origin: Phase, given: TransitionInput) -> RefinedTree:
+        jittered = given.step_size * _JITTER ** -given.uniforms[-1]
+        tree = self.nuts.begin(origin, given._replace(step_size=jittered))
+        search = StepSearch.starting(*self.nuts.departure(tree))
+        return RefinedTree(tree, search, given.step_size, jnp.int32(0), jnp.int32(0), jnp.bool_(True))
+
+    def departure(self, state: RefinedTree) -> tuple[Phase, Array]:
+        return state.search.now, state.search.size / state.search.small_steps
+
+    def arrive(self, state: RefinedTree, stack: Array, phase: Phase) -> tuple[RefinedTree, Array]:
+        search = state.search.after(phase)
+        searching = state._replace(search=search, gradients=state.gradients + 1)
+        end = search.origin
+        log_density = jnp.where(search.is_reversible, end.point.log_density, -jnp.inf)
+        end = end._replace(point=end.point._replace(log_density=log_density))
+        # The stack takes only the span before this step, so it may do so before the search is done.
+        tree, stack = self.nuts.arrive(state.tree, stack, end)
+        grown = searching._replace(
+            tree=tree,
+            search=StepSearch.starting(*self.nuts.departure(tree)),
+            refined=state.refined + (state.search.is_back | (state.search.level > 0)),
+            is_reversible=search.is_reversible,
         )
-        tree, stack = self.arrive(state.tree, stack, found.end._replace(point=point))
-        counts = state.gradients + found.gradients, state.refined + (found.gradients > 1)
-        return RefinedTree(tree, state.step_size, *counts, found.is_reversible), stack
+        return select(search.done, grown, searching), stack
 
-    def finish(self, state: RefinedTree, stack: Array) -> tuple[Point, Info]:  # type: ignore[override]
-        point, info = super().finish(state.tree, stack)
-        return point, info._replace(
-            step_size=state.step_size, n_steps=state.gradients, diverging=info.diverging & state.is_reversible
-        )
+    def finish(self, state: RefinedTree, stack: Array) -> tuple[Point, Info]:
+        point, info = self.nuts.finish(state.tree, stack)
+        diverging = info.diverging & state.is_reversible
+        return point, info._replace(step_size=state.step_size, n_steps=state.gradients, diverging=diverging)
 
-    def learn(
-        self, learnt: tuple[()], state: RefinedTree, info: Info, scale: Array, root: CorrelationRoot
-    ) -> tuple[tuple[()], Array]:
+    def learn(self, learnt: tuple[()], state: RefinedTree, info: Info, dynamics: Dynamics) -> tuple[tuple[()], Array]:
         # Refining keeps the acceptance high at any step size, so a step that needed it counts against that size.
-        return learnt, info.acceptance_rate * (1 - state.refined / state.tree.steps) * state.is_reversible
+        unrefined = 1 - state.refined / state.tree.steps
+        return learnt, info.acceptance_rate * unrefined * state.is_reversible

@@ -26,7 +26,8 @@ from ppl._graph import host
 from ppl._target import Target
 from ppl._utils.errors import ModelError, some, warn
 from ppl.inference._runtime import schema
-from ppl.inference._runtime.run import Arrays, Run
+from ppl.inference._runtime.engine import NamedArrays
+from ppl.inference._runtime.runner import Runner
 from ppl.inference._runtime.schema import FORMAT
 from ppl.inference._verification import Figures, disagreement
 
@@ -57,7 +58,7 @@ def _packed(arrays: Mapping[str, Any], context: object) -> bytes:
     return buffer.getvalue() + _digest(buffer.getvalue(), context)
 
 
-def _unpacked(blob: bytes, context: object, version: int) -> Arrays:
+def _unpacked(blob: bytes, context: object, version: int) -> NamedArrays:
     if version >= _FIRST_WITH_DIGESTS and blob[-_DIGEST_SIZE:] != _digest(blob[:-_DIGEST_SIZE], context):
         raise ValueError("it does not match its digest")
     with np.load(io.BytesIO(blob), allow_pickle=False) as archive:
@@ -78,7 +79,7 @@ class Checkpoint:
         self._stamp: str | None = None  # of the save that our next one adds to
         self._rows, self._transitions, self._due, self._warned = 0, -1, 0.0, False
         self._version = FORMAT  # of the stored run
-        self.stored: schema.Stored | None = None
+        self.stored: schema.StoredRun | None = None
         self.hand_overs: dict[str, str] = {}  # why each earlier kind of run gave way
 
     def __enter__(self) -> "Checkpoint":
@@ -164,11 +165,16 @@ class Checkpoint:
         return self.stored and self.stored.identity.get(name)
 
     @property
+    def engine(self) -> str | None:
+        """The name of the stored run's engine."""
+        return self.stored and str(self.stored.arrays.get("engine"))
+
+    @property
     def centred_sites(self) -> set[str] | None:
         """The sites whose centring the stored run has tuned."""
         return self.stored and {name.split("/")[1] for name in self.stored.arrays if name.startswith("centring/")}
 
-    def arrays(self, prefix: str) -> Arrays:
+    def arrays(self, prefix: str) -> NamedArrays:
         """The stored arrays whose names start so, by the rest of their names."""
         arrays = self.stored.arrays if self.stored else {}
         return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
@@ -183,7 +189,9 @@ class Checkpoint:
         if self.stored is None:
             return
         stored, arrays, equivalents, _ = self.stored
-        ignored = {"versions"} if stored.get("versions") == self._identity["versions"] else {"versions", "program"}
+        ignored = {"versions", "device"}
+        if stored.get("versions") != self._identity["versions"]:
+            ignored.add("program")
         accepted = {name: (value, equivalents.get(name, value)) for name, value in stored.items()}
         names = [name for name in stored if name.split()[0] not in ignored]
         if different := [name for name in names if self._identity.get(name) not in accepted[name]]:
@@ -201,7 +209,7 @@ class Checkpoint:
         if disagreement({"the log density": value}, expected, dtype):
             raise self._refusal(_OTHER_NUMBERS)
 
-    def restore(self, run: Run) -> None:
+    def restore(self, run: Runner) -> None:
         """Give a run the stored state and its draws, unless it has to start afresh."""
         if self.stored is None:
             return
@@ -210,8 +218,7 @@ class Checkpoint:
             if not self.stored.is_resumable:
                 return
             run.resume(self.stored.arrays)
-            transitions, rows = run.status.transitions, 0
-            run.draws.set_warmup(run.warmup)
+            transitions, rows = run.now.transitions, 0
             run.draws.reserve(transitions)
             for start, blob in database.execute("SELECT start, value FROM draws ORDER BY start"):
                 if start != rows:
@@ -231,11 +238,11 @@ class Checkpoint:
         """Let the next save replace the stored run, whose sampler has handed over to another."""
         self.stored, self._stamp, self._due = None, None, 0.0
 
-    def _check_numbers(self, arrays: Arrays, run: Run) -> None:
+    def _check_numbers(self, arrays: NamedArrays, run: Runner) -> None:
         """Compare the stored numbers for every chain and variable, now that there is a program."""
         # The stored density is from the block's program, which may round an ill-conditioned model another way.
-        tolerance = 1e-7 if run.target.placement.dtype == np.float64 else 1e-4
-        pairs = ((value, arrays[name].reshape(value.shape)) for name, value in run.numbers(arrays).items())
+        tolerance = 1e-7 if run.engine.compiled.placement.dtype == np.float64 else 1e-4
+        pairs = ((value, arrays[name].reshape(value.shape)) for name, value in run.recomputed(arrays).items())
         if not all(np.allclose(*pair, tolerance, tolerance, equal_nan=True) for pair in pairs):
             raise self._refusal(_OTHER_NUMBERS)
 
@@ -251,12 +258,14 @@ class Checkpoint:
                 return False
             raise
 
-    def save(self, run: Run, *, now: bool = False) -> None:
+    def save(self, run: Runner, *, now: bool = False) -> None:
         """Add the new draws and replace the state, if a save is due. A failure costs the run nothing."""
-        started, transitions, draws = time.monotonic(), run.status.transitions, run.draws
+        started = time.monotonic()
+        transitions = run.now.transitions
         if not (transitions and (now or started >= self._due)):
             return
-        rows = int(draws.rows(transitions))
+        draws = run.draws
+        rows = draws.rows(transitions)
         stride = max(1, _PIECE * rows // max(1, draws.size(transitions)))
         try:
             if not self._is_as_left():

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -12,11 +12,17 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from ppl.inference._runtime.run import Status
-
 _LIVE_SECONDS = 0.25
 _FIRST_LINE_SECONDS = 10.0  # the wait for each later line doubles, so a long run logs few of them
 _MAX_ROWS = 8
+
+
+class Status(NamedTuple):
+    """What is shown of a run."""
+
+    transitions: int  # finished by every chain, warm-up included
+    divergences: np.ndarray  # of each chain, after warm-up
+    step_sizes: np.ndarray | None
 
 
 class Progress:

@@ -1,12 +1,16 @@
-"""Run a block's jobs on the workers of a user's executor."""
+"""Run a block's jobs on the workers of a user's executor.
+
+Workers get the compiled program's source and its arrays, never the model, so they cannot see stale data.
+"""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor, Executor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from ppl._graph.cache import lower, use_disk_cache
 from ppl._graph.recent import Recent
@@ -14,9 +18,10 @@ from ppl._utils.arrays import PyTree, digest
 from ppl._utils.blas import one_blas_thread
 from ppl._utils.errors import ModelError, SamplingError
 from ppl.inference._placement import Placement
-from ppl.inference._programs import compiler_options
+from ppl.inference._programs import compiled_with, compiler_options
 from ppl.inference._runtime.block import Noise
-from ppl.inference._runtime.workers import Job, JobResult, Program, Threads
+from ppl.inference._runtime.noise import NoisePages
+from ppl.inference._runtime.workers import Job, JobResult, PackedBlock, Worker
 
 
 class Parcel(NamedTuple):
@@ -26,86 +31,86 @@ class Parcel(NamedTuple):
     data: list[np.ndarray]
 
 
-class Order(NamedTuple):
+class Assignment(NamedTuple):
+    """What a run asks of a worker, the same for all its jobs."""
+
     program_digest: str
     data_digest: str
     platform: str
     devices: int  # how many the chains are split over
+    is_vectorised: bool
     shapes: Noise
-    job: Job
 
 
 class _Lacking(Exception):
     """The worker does not hold what a digest stands for."""
 
 
-_programs: Recent[Any] = Recent(8)
-_loaded: Recent[Threads] = Recent(4)
+_programs: Recent[PackedBlock] = Recent(8)
+_loaded: Recent[Worker] = Recent(4)
 
 
-def work(order: Order, parcel: Parcel | None = None) -> JobResult | None:
+def work(assignment: Assignment, job: Job, parcel: Parcel | None = None) -> JobResult | None:
     """The task that a worker runs. It returns None to ask for the parcel."""
+    placement = _own_placement(assignment, len(job.numbers))
+    program_key = assignment.program_digest, placement.devices
 
-    def opened() -> Parcel:
+    def load() -> Worker:
         if parcel is None:
             raise _Lacking
-        return parcel
+        program = _programs.get(program_key, lambda: _imported(parcel.program, placement))
+        data = jax.device_put(parcel.data, placement.shared)
+        shapes = jax.tree.map(lambda shape: _placed(shape, placement.by_chain), assignment.shapes)
+        return Worker(program, data, NoisePages(shapes, placement.vectorised))
 
-    def load_program() -> Any:
-        exported = jax.export.deserialize(bytearray(opened().program))
-        use_disk_cache()
-        # The arguments end with the control, the chains, their two kinds of noise, and their count.
-        shardings = [placement.shared] * (len(exported.in_avals) - 4) + [placement.by_chain] * 3 + [placement.shared]
-        examples = [_placed(kind, sharding) for kind, sharding in zip(exported.in_avals, shardings, strict=True)]
-        compile_with = lower("remote", exported.call, examples, out_shardings=placement.by_chain)
-        return compile_with(compiler_options(placement.on_cpu))
-
-    def load_data() -> Threads:
-        program = _programs.get((order.program_digest, placement.devices), load_program)
-        data = jax.device_put(opened().data, placement.shared)
-        shapes = Noise(*(_placed(shape, placement.by_chain) for shape in order.shapes))
-        return Threads(lambda *arguments: program(*jax.tree.leaves(arguments)), data, shapes, threads=0)
-
-    placement = _own_placement(order)
-    with jax.enable_x64(True):
-        try:
-            loaded = _loaded.get((order.program_digest, order.data_digest, placement.devices), load_data)
-        except _Lacking:
-            return None
+    try:
+        with jax.enable_x64(True):
+            worker = _loaded.get((program_key, assignment.data_digest), load)
+    except _Lacking:
+        return None
     with one_blas_thread():
-        return loaded.perform(order.job)
+        return worker(job)
 
 
-def _placed(kind: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+def _placed(kind: jax.ShapeDtypeStruct, sharding: Sharding) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding)
 
 
-def _own_placement(order: Order) -> Placement:
+def _own_placement(assignment: Assignment, chains: int) -> Placement:
     """The worker's own devices of the caller's kind and number, whatever its default is."""
     try:
-        devices = jax.local_devices(backend=order.platform)
+        devices = jax.local_devices(backend=assignment.platform)
     except RuntimeError:
         devices = []
-    if len(devices) < order.devices:
+    if len(devices) < assignment.devices:
         raise SamplingError(
-            f"a worker has {len(devices)} {order.platform} devices, and the run needs {order.devices}; give every "
-            "worker the caller's devices, or choose others with device="
+            f"a worker has {len(devices)} {assignment.platform} devices, and the run needs {assignment.devices}; give "
+            "every worker the caller's devices, or choose others with device="
         )
-    return Placement(
-        tuple(devices[: order.devices]), order.shapes.momenta.dtype, len(order.job.numbers), order.job.vectorised
-    )
+    dtype = assignment.shapes.normals.dtype
+    return Placement(tuple(devices[: assignment.devices]), dtype, chains, assignment.is_vectorised)
 
 
-def _exported(program: Program, examples: tuple[Any, ...], device: Any) -> tuple[bytes, str]:
+def _imported(source: bytes, placement: Placement) -> PackedBlock:
+    """A serialised program, compiled for the worker's devices."""
+    exported = jax.export.deserialize(bytearray(source))
+    use_disk_cache()
+    examples = [_placed(kind, placement.shared) for kind in exported.in_avals]
+    # The arguments end with the chains, their two kinds of noise, and their count.
+    examples[-4:-1] = [_placed(kind, placement.by_chain) for kind in examples[-4:-1]]
+    compile_with = lower("remote", exported.call, examples, out_shardings=placement.by_chain)
+    program = compiled_with(compile_with, compiler_options(placement.platform))
+    return lambda *arguments: program(*jax.tree.leaves(arguments))
+
+
+def _exported(program: PackedBlock, examples: PyTree, placement: Placement) -> tuple[bytes, str]:
     """The serialised program, and a digest that leaves out the source positions, which vary with the caller."""
     leaves, structure = jax.tree.flatten(examples)
     flat = jax.jit(lambda *leaves: program(*jax.tree.unflatten(structure, leaves)))
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
-    platform = (
-        ("rocm" if "rocm" in device.client.platform_version else "cuda")
-        if device.platform == "gpu"
-        else device.platform
-    )
+    platform = placement.platform
+    if platform == "gpu":
+        platform = "rocm" if "rocm" in placement.devices[0].client.platform_version else "cuda"
     try:
         source = bytes(jax.export.export(flat, platforms=[platform])(*shapes).serialize())
     except NotImplementedError as error:
@@ -120,40 +125,43 @@ def _exported(program: Program, examples: tuple[Any, ...], device: Any) -> tuple
 
 
 class Remote:
-    """Workers get the compiled program's source and its arrays, never the model, so they cannot see stale data."""
+    """An executor, with the program that its workers are to run. `examples` are the program's other arguments."""
 
     def __init__(
-        self, executor: Executor, program: Program, data: PyTree, examples: PyTree, placement: Placement
+        self, executor: Executor, program: PackedBlock, data: PyTree, examples: PyTree, placement: Placement
     ) -> None:
-        self._executor, self._devices = executor, (placement.devices[0].platform, len(placement.devices))
+        self._executor = executor
         with jax.enable_x64(True):
-            source, program_digest = _exported(program, (data, *examples), placement.devices[0])
+            source, program_digest = _exported(program, (data, *examples), placement)
         self._parcel = Parcel(source, [np.asarray(leaf) for leaf in jax.tree.leaves(data)])
-        # The program fixes the arrays' shapes, so the data's digest need only cover their bytes.
-        self._digests = program_digest, digest(self._parcel.data)
-        self._shapes = Noise(*(jax.ShapeDtypeStruct(shape.shape, shape.dtype) for shape in examples[2]))
+        _, _, noise, _ = examples
+        self._assignment = Assignment(
+            program_digest=program_digest,
+            data_digest=digest(self._parcel.data),  # of the bytes alone, since the program fixes the shapes
+            platform=placement.platform,
+            devices=len(placement.devices),
+            is_vectorised=placement.vectorised,
+            shapes=jax.tree.map(lambda shape: jax.ShapeDtypeStruct(shape.shape, shape.dtype), noise),
+        )
 
     def share(self, chains: int) -> int:
         """An executor does not say how many workers it has, so each chain is a job."""
         return 1
 
-    def map(self, jobs: Sequence[Job], patience: float, on_stall: Callable[[], None]) -> list[JobResult]:
-        """A cluster may be slow for reasons of its own, so no stall is reported."""
-        orders = [Order(*self._digests, *self._devices, self._shapes, job) for job in jobs]
+    def map(self, jobs: Sequence[Job]) -> list[JobResult]:
         try:
-            first_try = [self._executor.submit(work, order) for order in orders]
-            futures = [
-                future if future.result() is not None else self._executor.submit(work, order, self._parcel)
-                for order, future in zip(orders, first_try, strict=True)
-            ]
-            return [result for future in futures if (result := future.result()) is not None]
+            futures = [self._executor.submit(work, self._assignment, job) for job in jobs]
+            for place, job in enumerate(jobs):
+                if futures[place].result() is None:
+                    futures[place] = self._executor.submit(work, self._assignment, job, self._parcel)
+            results = [future.result() for future in futures]
         except Exception as error:
-            lost = (
-                "a worker died and the executor cannot replace it" if isinstance(error, BrokenExecutor) else repr(error)
-            )
+            cause = "a worker died and the executor cannot replace it"
+            cause = cause if isinstance(error, BrokenExecutor) else repr(error)
             raise SamplingError(
-                f"the executor failed: {lost}; with checkpoint=, the same call goes on from there"
+                f"the executor failed: {cause}; with checkpoint=, the same call goes on from there"
             ) from error
+        return [result for result in results if result is not None]
 
     def close(self) -> None:
         """The executor is the user's to shut down."""

@@ -1,16 +1,19 @@
 """The names under which a checkpoint holds a run's state. They are its format, whatever the code calls things.
 
-Format 3 adds the Gibbs sampler and the surrogate to format 2, and format 4 adds `hand_overs` and the digests.
+Format 3 adds the Gibbs sampler and the surrogate to format 2, and format 4 adds `engine`, `hand_overs`, the rotation
+and the digests.
 Arrays are indexed by chain first unless they are shared.
 
 | Name | Holds |
 |---|---|
+| `engine` | the name of the engine that made it |
 | `transitions`, `divergences`, `gradient_evaluations` | counts so far |
 | `position`, `log_density`, `whitened_gradient` | each chain's point, in the sampler's coordinates |
 | `step_size`, `target_accept`, `dual_averaging/…` | the step size and its adaptation |
 | `mass_matrix/scale`, `…/eigenvectors`, `…/eigenvalues` | the inverse mass matrix |
 | `centring/<site>/…` | the sampler's coordinates for that site |
 | `warmup_delay`, `warmup_settled`, `refined` | what repeated windows added, if that sufficed, if steps are refined |
+| `rotation/…`, `fixed_length` | the normal whose flow is followed, and whether NUTS has given way to a fixed length |
 | `trajectory_floor/…`, `kernel/<n>` | the floor, and the numbers that a kernel tunes for itself |
 | `window/…` | the draws of the current adaptation window |
 | `rescues`, `trail` | the chains that were restarted, and where each has been |
@@ -19,6 +22,8 @@ Arrays are indexed by chain first unless they are shared.
 | `hand_overs` | why each earlier kind of run gave way, as JSON |
 | `values/<name>` | the stored variables at that point, by which the model is recognised |
 """
+
+# mypy: disable-error-code="arg-type"
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -30,29 +35,43 @@ from ppl._target import Centring, Point, Target
 from ppl._utils.arrays import PyTree
 from ppl.inference._adaptation.floor import Floor
 from ppl.inference._adaptation.mass_matrix import Correlation
-from ppl.inference._adaptation.state import Adaptation, WindowDraws
+from ppl.inference._adaptation.rotation import FittedNormal
+from ppl.inference._adaptation.state import Adaptation, HamiltonianState, WindowDraws
 from ppl.inference._adaptation.step_size import StepSize
-from ppl.inference._runtime.run import Arrays
-from ppl.inference._runtime.state import State
+from ppl.inference._runtime.engine import NamedArrays
 
 FORMAT = 4
 _FORMAT_1_WARMUP = 350  # what `warmup=None` then meant
+Identity = dict[str, Any]  # JSON
 
-# A state whose every leaf is the name that it is stored under.
-_NAMES: Any = (
-    "transitions",
-    ("position", "whitened_gradient", "log_density"),
-    ("step_size", *(f"dual_averaging/{name}" for name in ("log_average", "log_start", "shortfall", "updates"))),
-    "target_accept",
-    "mass_matrix/scale",
-    ("mass_matrix/eigenvectors", "mass_matrix/eigenvalues"),
-    tuple(f"trajectory_floor/{name}" for name in ("width", "coordinate", "speed", "usual_steps")),
-    ("refined", "warmup_delay", "warmup_settled"),
-    tuple(f"window/{name}" for name in ("positions", "whitened_gradients", "log_densities", "divergences", "steps")),
-    "rescues",
-    "trail",
-    "divergences",
-    "gradient_evaluations",
+
+def _within(folder: str, *names: str) -> list[str]:
+    return [f"{folder}/{name}" for name in names]
+
+
+# A state whose every leaf is the name that it is stored under. The centring and the kernel's tuning vary in shape.
+_NAMES = HamiltonianState(
+    point=Point("position", "whitened_gradient", "log_density"),
+    adaptation=Adaptation(
+        step=StepSize("step_size", *_within("dual_averaging", "log_average", "log_start", "shortfall", "updates")),
+        target_accept="target_accept",
+        scale="mass_matrix/scale",
+        correlation=Correlation(*_within("mass_matrix", "eigenvectors", "eigenvalues")),
+        centring=(),
+        normal=FittedNormal(*_within("rotation", "centre", "rotates", "is_allowed")),
+        floor=Floor(*_within("trajectory_floor", "width", "coordinate", "speed", "usual_steps")),
+        learnt=(),
+        is_refined="refined",
+        is_fixed_length="fixed_length",
+        delay="warmup_delay",
+        has_settled="warmup_settled",
+        window=WindowDraws(
+            *_within("window", "positions", "whitened_gradients", "log_densities", "divergences", "steps", "stuck")
+        ),
+        rescues="rescues",
+        trail="trail",
+    ),
+    gradient_evaluations="gradient_evaluations",
 )
 # By how its names started in format 1, and how they do now.
 _FORMAT_1 = {
@@ -76,22 +95,48 @@ _FORMAT_1 = {
 }
 
 
-class Stored(NamedTuple):
+class StoredRun(NamedTuple):
     """A checkpoint's run, in the current format."""
 
-    identity: dict[str, Any]
-    arrays: Arrays
-    equivalents: Mapping[str, Any]  # by part of the identity, another value that means the same run
+    identity: Identity
+    arrays: NamedArrays
+    equivalents: Identity  # by part of the identity, another value that means the same run
     is_resumable: bool = True  # false if it has to start again
 
 
-def converted(version: int, identity: dict[str, Any], arrays: Arrays) -> Stored:
+def converted(version: int, identity: Identity, arrays: NamedArrays) -> StoredRun:
     """The one place that knows of earlier formats."""
-    if version > 1:
-        return Stored(identity, arrays, {})
-    arrays, (kind, options) = _arrays_from_format_1(arrays), identity["sampler"]
+    stored = StoredRun(identity, arrays, {})
+    if version < 2:
+        stored = _from_format_1(stored)
+    if version < 4:
+        stored = _from_format_3(stored)
+    return stored
+
+
+def _from_format_3(stored: StoredRun) -> StoredRun:
+    """A run from before the rotation goes on without one. Format 2 is a part of format 3."""
+    identity = dict(stored.identity)
+    kind, options = identity["sampler"]
+    if identity.pop("device layout") == "threads":
+        identity["device"] = "cpu"
+    chains, dim = stored.arrays["position"].shape
+    if kind == "Gibbs":
+        added = {"engine": np.array("gibbs"), "divergences": np.zeros(chains, int)}
+    else:
+        identity["sampler"] = [kind, options | {"rotate": "auto"}]
+        engine = "surrogate" if "surrogate/log_density" in stored.arrays else "hamiltonian"
+        added = {"engine": np.array(engine), "fixed_length": np.array(False), "window/stuck": np.array(0)}
+        added |= zip(_NAMES.adaptation.normal, map(np.array, FittedNormal.none(dim, is_allowed=False)), strict=True)
+    return stored._replace(identity=identity, arrays=stored.arrays | added)
+
+
+def _from_format_1(stored: StoredRun) -> StoredRun:
+    identity = stored.identity
+    kind, options = identity["sampler"]
     switches = {"floor": 1.0, "refine": "auto"} if kind == "NUTS" else {}  # as they then always were
-    return Stored(
+    arrays = _arrays_from_format_1(stored.arrays)
+    return StoredRun(
         identity=identity | {"sampler": [kind, options | switches], "rescue": True},
         arrays=arrays,
         equivalents={"warmup": None} if identity["warmup"] == _FORMAT_1_WARMUP else {},
@@ -99,58 +144,53 @@ def converted(version: int, identity: dict[str, Any], arrays: Arrays) -> Stored:
     )
 
 
-def _arrays_from_format_1(arrays: Mapping[str, np.ndarray]) -> Arrays:
+def _arrays_from_format_1(arrays: Mapping[str, np.ndarray]) -> NamedArrays:
     def renamed(name: str) -> str:
         return next(new + name.removeprefix(old) for old, new in _FORMAT_1.items() if name.startswith(old))
 
     found = {renamed(name): array for name, array in arrays.items()}
     chains = len(found["position"])
-    later = {"rescues": np.zeros((0, 4), int), "trail": np.zeros((chains, 0, 0)), "warmup_settled": np.array(True)}
-    later |= {"window/log_densities": np.zeros((chains, 0))}
-    for site in (
-        name.removesuffix("/unit") for name in found if name.startswith("centring/") and name.endswith("/unit")
-    ):
-        later[f"{site}/coupling"] = np.ones_like(found[f"{site}/unit"])
-        later[f"{site}/nested"] = later[f"{site}/share"] = np.zeros_like(found[f"{site}/unit"])
-        later[f"{site}/degree"] = np.minimum(found[f"{site}/precision"] * found[f"{site}/unit"] ** 2, 1)
-    absent = ("trajectory_floor/coordinate", "trajectory_floor/speed", "trajectory_floor/usual_steps", "window/steps")
-    return later | dict.fromkeys((*absent, "refined", "warmup_delay"), np.array(0)) | found
+    later = {
+        "rescues": np.zeros((0, 4), int),
+        "trail": np.zeros((chains, 0, 0)),
+        "warmup_settled": np.array(True),
+        "window/log_densities": np.zeros((chains, 0)),
+    }
+    for name, unit in found.items():
+        if name.startswith("centring/") and name.endswith("/unit"):
+            site = name.removesuffix("/unit")
+            later[f"{site}/coupling"] = np.ones_like(unit)
+            later[f"{site}/nested"] = np.zeros_like(unit)
+            later[f"{site}/share"] = np.zeros_like(unit)
+            later[f"{site}/degree"] = np.minimum(found[f"{site}/precision"] * unit**2, 1)
+    zeros = [
+        *_within("trajectory_floor", "coordinate", "speed", "usual_steps"),
+        "window/steps",
+        "refined",
+        "warmup_delay",
+    ]
+    return later | dict.fromkeys(zeros, np.array(0)) | found
 
 
-def arrays_of(state: State, target: Target) -> Arrays:
-    def parts(transitions: int, point: Point, chosen: Adaptation, *counts: Any) -> PyTree:
-        mass_matrix, history = (chosen.scale, chosen.correlation), (chosen.window, chosen.rescues, chosen.trail)
-        flags = chosen.is_refined, chosen.delay, chosen.has_settled
-        return transitions, point, chosen.step, chosen.target_accept, mass_matrix, chosen.floor, flags, history, counts
-
-    arrays = dict(zip(jax.tree.leaves(_NAMES), jax.tree.leaves(parts(*state)), strict=True))
-    arrays |= {f"kernel/{n}": leaf for n, leaf in enumerate(jax.tree.leaves(state.adaptation.learnt))}
-    centring = target.reparameteriser.stored(state.adaptation.centring) if target.reparameteriser else {}
+def arrays_of(state: HamiltonianState, target: Target) -> NamedArrays:
+    """A Hamiltonian state by name."""
+    adaptation = state.adaptation
+    fixed = state._replace(adaptation=adaptation._replace(centring=(), learnt=()))
+    arrays = dict(zip(jax.tree.leaves(_NAMES), jax.tree.leaves(fixed), strict=True))
+    arrays |= {f"kernel/{number}": leaf for number, leaf in enumerate(jax.tree.leaves(adaptation.learnt))}
+    centring = target.reparameteriser.stored(adaptation.centring) if target.reparameteriser else {}
     return arrays | {f"centring/{name}": array for name, array in centring.items()}
 
 
 def centring_of(arrays: Mapping[str, np.ndarray], target: Target) -> Centring:
-    centring = {name.removeprefix("centring/"): a for name, a in arrays.items() if name.startswith("centring/")}
-    return target.reparameteriser.restored(centring) if target.reparameteriser else ()
+    """The centring among stored arrays."""
+    own = {name.removeprefix("centring/"): array for name, array in arrays.items() if name.startswith("centring/")}
+    return target.reparameteriser.restored(own) if target.reparameteriser else ()
 
 
-def state_of(arrays: Mapping[str, np.ndarray], target: Target, unlearnt: PyTree) -> State:
-    found = jax.tree.map(lambda name: arrays[name] if arrays[name].ndim else arrays[name].item(), _NAMES)
-    transitions, point, step, target_accept, scale, correlation, floor, flags, window, rescues, trail, *counts = found
-    leaves, kind = jax.tree.flatten(unlearnt)
-    adaptation = Adaptation(
-        step=StepSize(*step),
-        target_accept=target_accept,
-        scale=scale,
-        correlation=Correlation(*correlation),
-        centring=centring_of(arrays, target),
-        floor=Floor(*floor),
-        is_refined=bool(flags[0]),
-        delay=flags[1],
-        has_settled=flags[2],
-        learnt=jax.tree.unflatten(kind, [arrays[f"kernel/{n}"] for n in range(len(leaves))]),
-        window=WindowDraws(*window),
-        rescues=rescues,
-        trail=trail,
-    )
-    return State(transitions, Point(*point), adaptation, *counts)
+def state_of(arrays: Mapping[str, np.ndarray], target: Target, unlearnt: PyTree) -> HamiltonianState:
+    """The state that `arrays_of` stored. `unlearnt` has the structure of the kernel's own tuning."""
+    state = jax.tree.map(lambda name: arrays[name] if arrays[name].ndim else arrays[name].item(), _NAMES)
+    structure = jax.tree.structure(unlearnt)
+    learnt = structure.unflatten([arrays[f"kernel/{number}"] for number in range(structure.num_leaves)])
+    return state._replace(adaptation=state.adaptation._replace(centring=centring_of(arrays, target), learnt=learnt))

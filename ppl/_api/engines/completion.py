@@ -1,0 +1,124 @@
+"""See a run through to its groups of draws: stopping rules, interrupts, and what the fit says of it."""
+
+import math
+import time
+
+from ppl._api.engines.request import Request
+from ppl._api.settings import MAX_TRANSITIONS
+from ppl._diagnostics.conflicts import far_from_their_priors
+from ppl._diagnostics.convergence import has_converged
+from ppl._diagnostics.diagnostics import judged_part
+from ppl._fit.fit import Groups, dataset, groups_of
+from ppl._utils.errors import warn
+from ppl._utils.memory import fits_in_memory
+from ppl.inference._adaptation.starts import start_groups
+from ppl.inference._runtime.engine import Attributes
+from ppl.inference._runtime.progress import Progress, Status
+from ppl.inference._runtime.runner import Runner
+
+_MAX_EXTENSION = 50  # how many times `draws` a run may take to reach `min_ess`
+_GROWTH = 1.5  # of the draws between two looks at the ESS, so that a third at most are needless
+
+
+def complete(run: Runner, request: Request) -> Groups:
+    """Run until the request is met or Ctrl-C is pressed, from its checkpoint if it has one."""
+    saved = request.saved
+    draws = request.settings.draws
+    progress = Progress() if request.settings.progress else None
+    is_whole = True
+    if saved:
+        saved.restore(run)
+
+    def status() -> Status:
+        transitions, divergences, state = run.now
+        return Status(transitions, divergences, run.engine.step_sizes(state))
+
+    def after_block() -> None:
+        if progress:
+            progress.update(status(), run.warmup, draws)
+        if saved:
+            saved.save(run)
+
+    try:
+        run.until(draws, after_block)
+        while further := _extension(run, request, draws):
+            draws = further
+            run.until(draws, after_block)
+    except KeyboardInterrupt:
+        if not run.draws.rows(run.now.transitions):
+            raise
+        is_whole = False
+    finally:
+        if saved:
+            saved.save(run, now=True)
+        if progress:
+            progress.close(status(), run.warmup, draws)
+    groups = _groups(run, request, draws)
+    has_gone_further = run.now.transitions > run.warmup + draws  # in an earlier call, so its count is of more draws
+    unstored = int(run.now.divergences.sum() - groups["sample_stats"]["diverging"].sum())
+    groups["posterior"].attrs.update(_attributes(run, request, is_whole))
+    groups["posterior"].attrs["unstored_divergences"] = 0 if has_gone_further else unstored
+    return groups
+
+
+def _attributes(run: Runner, request: Request, is_whole: bool) -> Attributes:
+    """What the fit records of the run."""
+    engine = run.engine
+    placement = engine.compiled.placement
+    found: Attributes = {
+        "sampler": type(engine.sampler).__name__,
+        "device": str(placement),
+        "dtype": placement.dtype.name,
+        "tuning_steps": run.warmup,
+        "sampling_time": time.perf_counter() - run.started - engine.compile_time,
+        "compile_time": engine.compile_time,
+        "partial": int(not is_whole),  # netCDF has no booleans
+    }
+    found |= run.attributes(is_whole)
+    if layout := request.source.layout:
+        positions, centring = placement.typed((engine.positions(run.now.state), engine.centring(run.now.state)))
+        if far := far_from_their_priors(layout, engine.target, positions, centring):
+            found["far_from_prior"] = far
+    return found
+
+
+def _extension(run: Runner, request: Request, draws: int) -> int | None:
+    """How many draws to sample on to, if `min_ess` asks for that."""
+    settings = request.settings
+    if settings.min_ess is None or _is_enough(_groups(run, request, draws), request, settings.min_ess):
+        return None
+    further = min(MAX_TRANSITIONS - run.warmup, _MAX_EXTENSION * settings.draws, math.ceil(_GROWTH * draws))
+    if further > draws and fits_in_memory(run.draws.size(run.warmup + further)):
+        return further
+    limit = f"the cap of {_MAX_EXTENSION} × draws" if further <= draws else "what memory holds"
+    warn(
+        f"min_ess={settings.min_ess} with R-hat ≤ 1.01 was not reached in {draws} draws a chain, which is {limit}; "
+        "see ppl.diagnose(fit), or raise draws"
+    )
+    return None
+
+
+def _is_enough(groups: Groups, request: Request, min_ess: float) -> bool:
+    """Whether the draws so far reach `min_ess`. A variable that `diagnose` names may be made only with the fit."""
+    posterior = groups["posterior"]
+    if request.settings.diagnose is not None:
+        fit = request.source.fit({"posterior": posterior}, request.wanted, request.seed)
+        posterior = judged_part(groups_of(fit, "sample")["posterior"], request.settings.diagnose)
+    return has_converged(posterior, min_ess)
+
+
+def _groups(run: Runner, request: Request, draws: int) -> Groups:
+    """The stored draws and statistics of warm-up, if any, and of up to so many transitions after it."""
+    rows = run.draws.rows(min(run.warmup + draws, run.now.transitions))
+    warmup_rows = min(rows, run.draws.warmup_rows)
+    by_prefix = {"": run.draws.read(warmup_rows, rows)}
+    if warmup_rows:
+        by_prefix["warmup_"] = run.draws.read(0, warmup_rows)
+    groups = {}
+    for prefix, tables in by_prefix.items():
+        groups[f"{prefix}posterior"] = dataset(tables["values"], request.source.layout)
+        groups[f"{prefix}sample_stats"] = dataset(tables["statistics"], None)
+    superchains = start_groups(request.settings.chains, request.settings.init)
+    if superchains is not None:
+        groups["posterior"].coords["superchain"] = "chain", superchains
+    return groups

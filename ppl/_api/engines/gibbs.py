@@ -1,0 +1,297 @@
+"""The Gibbs engine, for linear mixed models. It judges in warm-up whether it suits the model."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from ppl._api.engines.request import Offer, Request
+from ppl._diagnostics.conflicts import far_from_their_priors
+from ppl._graph import host
+from ppl._graph.graph import trace
+from ppl._graph.vectorising import safe_to_vectorise
+from ppl._model import Model
+from ppl._regression.normal_prior import NotMixed
+from ppl._rewrites.mixed import mixed_model
+from ppl._rewrites.target import Form
+from ppl._utils.arrays import PyTree
+from ppl._utils.errors import ModelError
+from ppl.ad import Reverse
+from ppl.inference import Gibbs
+from ppl.inference._adaptation.starts import first_tries, inits_by_chain
+from ppl.inference._compiled import CompiledTarget
+from ppl.inference._gibbs import costs
+from ppl.inference._gibbs.design import design_of
+from ppl.inference._gibbs.sweep import GibbsChain, GibbsDraw, Plan, Sweep
+from ppl.inference._placement import Placement
+from ppl.inference._prices import TRANSITIONS, Work, nuts_seconds
+from ppl.inference._runtime.block import Noise, SingleMove
+from ppl.inference._runtime.draws import DeviceTable
+from ppl.inference._runtime.engine import Attributes, Engine, HandOver, Moves, NamedArrays
+from ppl.inference._runtime.program import BlockProgram, BlockTypes
+from ppl.inference._verification import Figures, disagreement
+
+WARMUP = 120  # sweeps. The chains settle in about 20, and the rest tune the windows and judge the mixing
+_EXTRA_SECONDS = 0.2  # the price of its longer compiling, which it repays from about 500 effects or 20,000 rows
+_SWEEPS = TRANSITIONS / 2  # that are worth a default fit by NUTS, since a sweep is as good as two of its draws
+_WAITS = 250  # of an accelerator in a sweep, for the small kernels of its slice sampling
+_EARLY_GAIN = 0.2  # of the windows' widths, in the first third of warm-up
+_LATE_GAIN = 0.05
+_CORRELATION = 0.7  # the most that is wanted between one draw and the next: 4,000 draws are then worth 700
+_MAX_SWEEPS = 16  # for a draw; beyond that NUTS does better
+_SLOW_FOR_NUTS = 4  # how much dearer than usual NUTS is taken to be, on a model that needs several sweeps
+_COUPLED_SWEEPS = 8  # between two looks at how far apart two copies of a chain are
+_LEAST_JUDGED = 20  # sweeps; fewer say nothing of an autocorrelation
+_LEAST_PIVOT = 1e-11  # as a share of its diagonal, which leaves five digits
+
+
+def offer(request: Request, placement: Placement, to_beat: float) -> Offer | None:
+    """An offer if Gibbs was asked for; or if no sampler was, and it is cheaper than NUTS on the same model."""
+    settings = request.settings
+    is_asked_for = isinstance(settings.sampler, Gibbs)
+    is_required = is_asked_for or (settings.is_automatic and request.resumed == GibbsEngine.name)
+    if not (is_required or _may_pay(request, to_beat)):
+        return None
+    try:
+        plan = _plan(request, placement)
+    except NotMixed as error:
+        if is_asked_for:
+            raise ModelError(f"Gibbs takes a linear mixed model, but {error}; use ppl.NUTS()") from None
+        return None
+    affordable = costs.sweeps_for_a_draw_of_nuts(plan, request.source.work.operations)
+    sweep = Work(costs.sweep_cost(plan), _WAITS)
+    seconds = _EXTRA_SECONDS + sweep.seconds(placement, _SWEEPS)
+    if not is_required:
+        saving = (affordable - 1) * sweep.seconds(request.source.placements[0], _SWEEPS)
+        given = [set(each) for each in inits_by_chain(settings.init, settings.chains)]
+        is_cheaper = saving > _EXTRA_SECONDS and affordable > 1
+        if not (plan.design.trees and is_cheaper and plan.design.prior.can_start_from(given)):
+            return None
+    build = partial(GibbsEngine, request, plan, math.inf if is_asked_for else affordable)
+    return Offer(GibbsEngine.name, seconds, build, is_asked_for)
+
+
+def _may_pay(request: Request, to_beat: float) -> bool:
+    """A quick test, before the model is looked into. Least squares leaves NUTS no more work than a dense matrix's."""
+    source = request.source
+    if request.resumed or not (request.settings.is_automatic and request.settings.rewrite and source.layout):
+        return False
+    has_normal = any(site.family in ("Normal", "LogNormal") for site in source.layout.of_kind("observe").values())
+    merged = nuts_seconds(Work(5 * source.dim**2), source.dim, source.placements[0])
+    return has_normal and min(to_beat, merged) > _EXTRA_SECONDS
+
+
+def _plan(request: Request, placement: Placement) -> Plan:
+    """The plan of a sweep, which is worked out once for all placements. Any other model raises `NotMixed`."""
+    model = request.source.model
+    layout = request.source.layout
+    if not isinstance(model, Model) or layout is None:
+        raise NotMixed("this is a LogDensity")
+    if placement.dtype != np.float64 or placement.shards_rows:
+        raise NotMixed("also float64, and its rows whole")
+    if request.plan is None:
+        with np.errstate(all="ignore"):
+            request.plan = Plan(design_of(mixed_model(model._interpret, layout)))
+    return request.plan
+
+
+@dataclass(frozen=True)
+class _TracedSweep(SingleMove):
+    """A sweep whose large constants are the program's data. Its control is the gain of the windows."""
+
+    graph: Callable[..., PyTree]
+
+    def move(self, data: PyTree, control: Array, chain: GibbsChain, noise: Noise) -> tuple[GibbsChain, GibbsDraw]:
+        return self.graph(data, control, chain, noise)
+
+
+class GibbsState(NamedTuple):
+    """The chains between two blocks."""
+
+    chains: GibbsChain
+    position: np.ndarray | DeviceTable  # in the model's own coordinates, by chain and transition of the last block
+    log_density: np.ndarray
+    thetas: np.ndarray  # the hyperparameters of warm-up so far, by chain and sweep
+    sweeps: int  # for each draw after warm-up
+
+
+class GibbsEngine(Engine[GibbsState]):
+    """Its target is the model in its own coordinates, which records the draws and checks them.
+
+    `affordable` sweeps cost as much as a draw of NUTS.
+    """
+
+    name = "gibbs"
+
+    def __init__(self, request: Request, plan: Plan, affordable: float) -> None:
+        self._request = request
+        self._plan = plan
+        self._most_sweeps = min(_MAX_SWEEPS, _SLOW_FOR_NUTS * affordable)
+        self._warmup = WARMUP if request.settings.warmup is None else request.settings.warmup
+        super().__init__(Gibbs(), request.target(Form(centring=None, rewrite=False)))
+
+    def init(self) -> GibbsState:
+        settings = self._request.settings
+        prior = self._plan.design.prior
+        with self.compiling():
+            self._program = self.resources.enter_context(closing(self._new_program()))
+            self.compiled = CompiledTarget(self.target.records_only(), Reverse(), self._request.source.placement)
+            starts = first_tries(self.target, settings.chains, settings.init, self._request.seed)
+            self.compiled.record(starts, ())  # which compiles beside the sweep
+            self._program.wait()
+        is_theta = np.isnan(prior.degrees)
+        points = prior.heavy_tailed_noise(starts) if settings.init else np.where(is_theta, starts, 0)
+        chains = jax.tree.map(lambda *parts: np.stack(parts), *map(self._plan.start, points))
+        no_thetas = np.zeros((settings.chains, 0, is_theta.sum()))
+        return GibbsState(chains, starts[:, None], np.zeros(settings.chains), no_thetas, sweeps=1)
+
+    def _new_program(self) -> BlockProgram:
+        plan = self._plan
+        request = self._request
+        placement = request.source.placement
+        position = np.zeros(request.source.dim)
+        chain = plan.start(position)
+        gain = np.zeros(())
+        draw = GibbsDraw(position, np.zeros(()), np.zeros(()), chain.theta)
+        types = BlockTypes(gain, chain, draw, plan.normals, plan.uniforms + 1)
+
+        def sweep(gain: Array, chain: GibbsChain, noise: Noise) -> tuple[GibbsChain, GibbsDraw]:
+            return Sweep(plan, chain, noise.normals, noise.uniforms, gain).run()
+
+        noise = Noise(np.zeros(types.normals), np.zeros(types.uniforms))
+        graph, constants = trace(sweep, gain, chain, noise, inline=()).lifted()
+        data = jax.device_put(list(constants), placement.shared)
+        transition = _TracedSweep(safe_to_vectorise(graph) if placement.vectorised else graph)
+        key = object() if graph.has_user_rules else graph.key
+        return BlockProgram(transition, key, data, types, placement, request.seed, request.settings.executor)
+
+    def step(self, state: GibbsState, first: int, most: int) -> tuple[GibbsState, Moves]:
+        is_early = first < self._warmup // 3
+        is_warmup = first < self._warmup
+        gain = _EARLY_GAIN if is_early else _LATE_GAIN if is_warmup else 0.0
+        if state.sweeps == 1:
+            chains, draws = self._program(gain, state.chains, first, most)
+        else:
+            number = self._warmup + (first - self._warmup) * state.sweeps
+            count = min(most, self._program.capacity) * state.sweeps
+            chains, draws = self._program.exactly(gain, state.chains, number, count, every=state.sweeps)
+        if not np.isfinite(draws.log_density).all() or (not is_early and draws.least_pivot.min() < _LEAST_PIVOT):
+            raise HandOver("its normal equations are too ill-conditioned, or its density is not finite")
+        thetas = np.concatenate([state.thetas, draws.theta], 1) if is_warmup else state.thetas
+        state = GibbsState(chains, draws.position, draws.log_density[:, -1], thetas, state.sweeps)
+        statistics = {"lp": draws.log_density, "diverging": np.zeros(draws.log_density.shape, bool)}
+        return state, Moves(draws.position, statistics)
+
+    def warmup(self, state: GibbsState) -> int:
+        return self._warmup
+
+    def next_adaptation(self, state: GibbsState, transitions: int) -> int | None:
+        """The gain changes after a third of warm-up. With no warm-up, the first draw is judged in its place."""
+        return next((stop for stop in (self._warmup // 3, max(self._warmup, 1)) if stop > transitions), None)
+
+    def adapt(self, state: GibbsState, transitions: int) -> GibbsState:
+        if transitions < self._warmup:
+            return state
+        self._check_digits(state)
+        self._check_mode(state)
+        return state._replace(sweeps=self._sweeps_for_a_draw(state))
+
+    def positions(self, state: GibbsState) -> np.ndarray:
+        return np.asarray(state.position)[:, -1]
+
+    def _check_digits(self, state: GibbsState) -> None:
+        """Compare a draw's density, which came from cross-products, and its values with the model as written."""
+        x = self.positions(state)[0]
+        as_written = self.target.as_written
+        assert as_written is not None
+
+        def expected(apply: host.Apply) -> Figures:
+            return as_written(x, (), apply).figures()
+
+        found = self.compiled.record(x, ()).values | {"the log density": state.log_density[0]}
+        if wrong := disagreement(found, expected, self.compiled.placement.dtype):
+            self.target.require_steady()
+            raise HandOver(f"its cross-products lose too many digits: {wrong}")
+
+    def _check_mode(self, state: GibbsState) -> None:
+        """Gibbs and NUTS take other ways from the same starts, so where there may be two modes NUTS decides."""
+        layout = self._request.source.layout
+        assert layout is not None
+        if not self._request.settings.is_automatic:
+            return
+        if far := far_from_their_priors(layout, self.target, self.positions(state), ()):
+            raise HandOver(f"it took {far} far outside its prior, where NUTS may find another mode")
+
+    def _sweeps_for_a_draw(self, state: GibbsState) -> int:
+        """Enough that neither the hyperparameters nor the slowest direction of the effects stay correlated."""
+        thetas = state.thetas[:, self._warmup // 3 :]
+        if thetas.shape[1] < _LEAST_JUDGED:
+            return 1
+        variances = np.var(thetas, (0, 1))
+        squared_jumps = np.mean(np.diff(thetas, axis=1) ** 2, (0, 1))
+        with np.errstate(invalid="ignore"):
+            correlations = np.nan_to_num(1 - squared_jumps / (2 * variances), nan=1)
+        rate = max(correlations.max(initial=0), self._contraction(state))
+        if rate**self._most_sweeps > _CORRELATION:
+            raise HandOver(f"it mixes slowly here: one sweep keeps {min(rate, 1):.1%} of the last")
+        return 1 if rate <= _CORRELATION else math.ceil(math.log(_CORRELATION) / math.log(rate))
+
+    def _contraction(self, state: GibbsState) -> float:
+        """How quickly two copies of the first chain meet, under the same noise and fixed hyperparameters.
+
+        The effects then follow a linear recursion, and this is the power method for its slowest direction. In a design
+        of barely connected parts that direction can hide within every single effect's own spread.
+        """
+        chain = jax.tree.map(lambda part: part[:1], state.chains)
+        if len(chain.effects) < 2:
+            return 0.0
+        generator = np.random.default_rng(0)
+        chain = chain._replace(widths=0 * chain.widths)
+        shaken = [own + abs(own).mean(-1, keepdims=True) * generator.normal(size=own.shape) for own in chain.effects]
+        copies = [chain, chain._replace(effects=shaken)]
+        distances = []
+        for first in range(0, 3 * _COUPLED_SWEEPS, _COUPLED_SWEEPS):
+            copies = [self._program.exactly(0.0, copy, first, _COUPLED_SWEEPS)[0] for copy in copies]
+            distances.append(max(map(_relative_distance, copies[0].effects, copies[1].effects)))
+            if distances[-1] < 1e-5:  # they have met, and rounding would soon hide the rate
+                return 0.0
+        return float((distances[-1] / distances[-2]) ** (1 / _COUPLED_SWEEPS))
+
+    def stored(self, state: GibbsState) -> NamedArrays:
+        own = state.chains._asdict() | {"warmup_thetas": state.thetas, "sweeps": np.array(state.sweeps)}
+        own |= {f"effects/{number}": effects for number, effects in enumerate(own.pop("effects"))}
+        position = self.positions(state)
+        assert self.target.on_host is not None
+        # The density from the cross-products is not checked until the end of warm-up.
+        log_density = self.target.on_host(position[0], (), host.apply)[None]
+        return {"position": position, "log_density": log_density} | {f"gibbs/{name}": own[name] for name in own}
+
+    def restored(self, arrays: Mapping[str, np.ndarray]) -> GibbsState:
+        effects = [arrays[f"gibbs/effects/{number}"] for number in range(len(self._plan.design.trees))]
+        others = {name: arrays[f"gibbs/{name}"] for name in GibbsChain._fields if name != "effects"}
+        return GibbsState(
+            chains=GibbsChain(**others, effects=effects),
+            position=arrays["position"][:, None],
+            log_density=arrays["log_density"],
+            thetas=arrays["gibbs/warmup_thetas"],
+            sweeps=int(arrays["gibbs/sweeps"]),
+        )
+
+    def attributes(self, state: GibbsState, statistics: NamedArrays, is_whole: bool) -> Attributes:
+        return {
+            "sweeps": state.sweeps,
+            "gradient_evaluations": 0,
+            "shortcuts": "cross-products",
+            "rewritten_rows": "{}",
+        }
+
+
+def _relative_distance(one: np.ndarray, other: np.ndarray) -> float:
+    """The mean difference between two tables of effects as a share of their size, in the column where it is most."""
+    return float(np.max(abs(one - other).mean(-1) / (abs(one).mean(-1) + 1e-300)))

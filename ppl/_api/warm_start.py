@@ -1,0 +1,97 @@
+"""Line an earlier fit's draws up with a model's parameters, by label, for `sample(init=fit)`."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from ppl._fit.fit import SAMPLE, Fit, groups_of
+from ppl._language.layout import Layout
+from ppl._utils.arrays import Shape
+from ppl._utils.errors import ModelError, some
+from ppl._utils.labels import Labels, positions
+from ppl.inference._adaptation.earlier_fit import EarlierFit, EarlierTuning
+
+if TYPE_CHECKING:
+    from xarray import DataArray, Dataset
+
+_MOST_DRAWS = 200  # of each chain; a warm start reads fewer
+
+
+def is_fit(init: object) -> bool:
+    """Whether `init` is a fit, which is a mapping too."""
+    return hasattr(init, "subtree") or callable(getattr(init, "groups", None))
+
+
+def earlier_fit(fit: Fit, shapes: dict[str, Shape], layout: Layout | None) -> EarlierFit:
+    """What a fit knows of these parameters. It need not have them all, nor every level of one."""
+    posterior = groups_of(fit, "init", needs="posterior")["posterior"]
+    if not all(posterior.sizes.get(dim) for dim in SAMPLE):
+        raise ModelError("init: the fit has no draws by chain and draw; pass a whole result of ppl.sample")
+    length = posterior.sizes["draw"]
+    posterior = posterior.isel(draw=np.linspace(0, length - 1, min(length, _MOST_DRAWS)).round().astype(int))
+    found = {name: _values(posterior, name, shape, layout) for name, shape in shapes.items()}
+    values = {name: array for name, array in found.items() if array is not None and np.isfinite(array).any()}
+    if not values:
+        raise ModelError(
+            f"init: the fit has none of this model's parameters ({some(shapes)}); pass a fit of the same model that "
+            "kept them, or leave init out"
+        )
+    return EarlierFit(values, _tuning(posterior))
+
+
+def _values(posterior: "Dataset", name: str, shape: Shape, layout: Layout | None) -> np.ndarray | None:
+    """A parameter's draws, from the variables that the fit holds in its place if it is a formula's."""
+    restatement = layout.sites[name].restatement if layout else None
+    if layout is None or restatement is None:
+        return _aligned(posterior, name, shape, layout)
+    sources = [
+        _aligned(posterior, source, layout.sites[source].shape if source in layout.sites else None, layout)
+        for source in restatement.sources
+    ]
+    if any(source is None for source in sources):
+        return None
+    with np.errstate(all="ignore"):
+        recovered = restatement.recover(*sources)
+    return recovered if recovered.shape[2:] == shape else None
+
+
+def _aligned(posterior: "Dataset", name: str, shape: Shape | None, layout: Layout | None) -> np.ndarray | None:
+    """A variable's draws in this shape, or in its own for None. It is NaN at the labels that the fit lacks."""
+    if name not in posterior or not set(SAMPLE) <= set(posterior[name].dims):
+        return None
+    dims = layout.sites[name].dims if layout and name in layout.sites else None
+    variable: DataArray = posterior[name].transpose(*SAMPLE, ...)
+    if dims and set(dims) <= set(variable.dims):
+        variable = variable.transpose(*SAMPLE, *dims, ...)
+    values = variable.values.astype(float)
+    if shape is not None and len(shape) != values.ndim - len(SAMPLE):
+        return None
+    by_dim = layout.dimensions.labels if layout else {}
+    for axis, dim in enumerate(variable.dims[len(SAMPLE) :], len(SAMPLE)):
+        size = values.shape[axis] if shape is None else shape[axis - len(SAMPLE)]
+        places = _places(by_dim.get(str(dim)), size, variable.get_index(dim))
+        with_gap = np.insert(values, values.shape[axis], np.nan, axis=axis)  # which the place −1 reads
+        values = with_gap.take(places, axis)
+    return values
+
+
+def _places(labels: Labels | None, size: int, earlier: pd.Index) -> np.ndarray:
+    """Where each element of an axis stood in the earlier fit, or −1. An axis with no labels goes by position."""
+    if labels is not None and len(labels) == size and earlier.is_unique:
+        return positions(labels, earlier)
+    return np.where(np.arange(size) < len(earlier), np.arange(size), -1)
+
+
+def _tuning(posterior: "Dataset") -> EarlierTuning | None:
+    notes = posterior.attrs
+    if "step_size" not in notes:
+        return None
+    return EarlierTuning(
+        step_size=float(notes["step_size"]),
+        target_accept=float(notes.get("target_accept", 0)),
+        floor_width=float(notes.get("trajectory_floor", 0)),
+        is_refined=bool(notes.get("refined")),
+        rotates=bool(notes.get("rotating")),
+        is_fixed_length=notes.get("sampler") == "HMC",
+    )

@@ -1,0 +1,79 @@
+"""Fit the normal whose flow the integrator follows exactly, and judge which coordinates may follow it.
+
+The mass matrix is that normal's covariance, so only its centre is left to find.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl.inference._adaptation.mass_matrix import Correlation
+from ppl.inference._compiled import CompiledTarget
+from ppl.inference._prices import PER_COORDINATE
+
+# Rotating a coordinate z leaves a force of g + z in place of g. Under a fitted metric that has 2 (1 − ρ) times the
+# variance, where ρ is the correlation of z and −g. So a rotation gains from ρ = 0.5, and from 0.8 it gains clearly.
+_LEAST_LIKENESS = 0.8
+_LEAST_SHARE = 0.9  # of the coordinates. The rest set the step size, so with more of them it would hardly grow
+_DEAR = 400_000  # operations in a step of all the chains. A default fit then samples for about a second
+# A transition with a lower acceptance rate is stuck. Where the energy error is normal, as it is if one step suits the
+# whole posterior, that never happens; dual averaging's own excursions cause up to one in some hundreds.
+STUCK = np.exp(-8)
+_MOST_STUCK = 0.01
+
+
+class FittedNormal(NamedTuple):
+    """The rotation that warm-up has chosen."""
+
+    centre: np.ndarray  # a position
+    rotates: np.ndarray  # a flag for each whitened coordinate
+    is_allowed: bool  # false once it has been found unsafe
+
+    @classmethod
+    def none(cls, dim: int, is_allowed: bool) -> "FittedNormal":
+        return cls(np.zeros(dim), np.zeros(dim, bool), is_allowed)
+
+
+def have_settled(log_densities: np.ndarray, dim: int) -> bool:
+    """Whether every chain kept to one level of density, by halves of a window. A normal's has an sd of √(dim / 2)."""
+    levels = [half.mean(1) for half in np.array_split(log_densities, 2, axis=1)]
+    return bool(np.ptp(levels) < 3 + 3 * np.sqrt(dim))
+
+
+def is_unsafe(divergences: int, stuck: int, transitions: int) -> bool:
+    """Whether a window's long steps met places that they do not suit, more than once or twice by chance."""
+    return divergences > 1 or stuck > max(2, _MOST_STUCK * transitions)
+
+
+def likeness(whitened: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    """Each whitened coordinate's correlation with minus its gradient, over all chains together. A normal has 1."""
+    z = whitened - whitened.mean((0, 1))
+    g = gradients - gradients.mean((0, 1))
+
+    def product(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+        return np.einsum("cnd,cnd->d", one, other)
+
+    return np.nan_to_num(-product(z, g) / np.sqrt(product(z, z) * product(g, g)))
+
+
+def fitted_normal(
+    positions: np.ndarray, gradients: np.ndarray, scale: np.ndarray, correlation: Correlation, alike: np.ndarray
+) -> FittedNormal:
+    """The normal for a metric, from draws, their plain gradients, and each coordinate's `likeness`.
+
+    Its whitened centre is the mean of z plus the mean of g, which is exact for a normal from any draws.
+    """
+    rotates = alike > _LEAST_LIKENESS
+    if rotates.mean() < _LEAST_SHARE:
+        return FittedNormal.none(len(rotates), is_allowed=True)
+    scale = np.median(scale, 0)
+    pull = correlation.apply(scale * gradients.mean((0, 1)))
+    centre = positions.mean((0, 1)) + scale * correlation.apply(np.where(rotates, pull, 0))
+    return FittedNormal(centre, rotates, is_allowed=True)
+
+
+def is_worth_rotating(target: CompiledTarget) -> bool:
+    """Whether steps are so dear that fewer would save more time than the larger program takes to compile."""
+    if target.split is None or not target.placement.on_cpu:
+        return True
+    return target.placement.chains * (target.gradient_cost + PER_COORDINATE * target.dim) > _DEAR

@@ -1,0 +1,141 @@
+"""One transition of a Hamiltonian sampler: a kernel, the integrator that takes its steps, and dual averaging."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl._target import Centring, Point
+from ppl._utils.arrays import Numeric, PyTree
+from ppl.inference._adaptation.step_size import StepSize
+from ppl.inference._kernels.hamiltonian import CorrelationRoot, Dynamics, Rotation, leaves_trust_region
+from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
+from ppl.inference._runtime.block import Noise, Transition
+
+# A step that rotates is at most a quarter of a turn, which in a normal gives an independent draw.
+_LONGEST_ROTATION = np.pi / 2
+# Long steps can stick where a scale is small, in places that warm-up never saw. So one transition in so many takes
+# steps about as short as leapfrog's would be, which lets a chain out again. That adds an eighth to the gradients.
+_CAREFUL_PERIOD = 16
+_CAREFUL_FACTOR = 1 / 3
+
+
+class HamiltonianChain(NamedTuple):
+    """One chain's own state."""
+
+    point: Point  # with its gradient whitened
+    scale: Array  # the diagonal part of the metric
+    step: StepSize
+    learnt: PyTree  # what the kernel tunes for itself
+
+
+class Control(NamedTuple):
+    """What warm-up has decided for all the chains."""
+
+    root: CorrelationRoot
+    rotation: Rotation | None
+    is_rotating: Numeric  # whether any coordinate is, with a step size that was tuned for that
+    centring: Centring
+    max_steps: Numeric
+    floor_width: Numeric
+    target_accept: Numeric
+    gain: Numeric  # of dual averaging; 0 freezes the step size and the kernel's own tuning
+    is_warmup: Numeric
+    is_safe: Numeric  # whether to stop at a point with a finite density and a gradient that is not
+    max_energy_error: Numeric
+
+    def dynamics(self, chain: HamiltonianChain) -> Dynamics:
+        return Dynamics(chain.scale, self.root, self.rotation)
+
+
+class HamiltonianDraw(NamedTuple):
+    """What the host is told of a transition."""
+
+    point: Point
+    info: Info
+
+
+def _begin(kernel: Kernel, control: Control, chain: HamiltonianChain, noise: Noise, number: Array) -> PyTree:
+    step_size = chain.step.size.astype(noise.normals.dtype)
+    if control.rotation is not None:
+        is_careful = control.is_rotating & (number % _CAREFUL_PERIOD == _CAREFUL_PERIOD - 1)
+        step_size = jnp.where(is_careful, _CAREFUL_FACTOR * step_size, step_size)
+    given = TransitionInput(
+        uniforms=noise.uniforms,
+        step_size=step_size,
+        max_steps=control.max_steps,
+        floor_width=control.floor_width,
+        number=number,
+        learnt=chain.learnt,
+        max_energy_error=control.max_energy_error,
+    )
+    return kernel.begin(control.dynamics(chain).phase(chain.point, noise.normals), given)
+
+
+def _arrive(kernel: Kernel, *arguments: PyTree) -> PyTree:
+    return kernel.arrive(*arguments)
+
+
+def _finish(
+    kernel: Kernel, control: Control, chain: HamiltonianChain, trajectory: PyTree, scratch: PyTree
+) -> tuple[HamiltonianChain, HamiltonianDraw]:
+    point, info = kernel.finish(trajectory, scratch)
+    last = kernel.departure(trajectory)[0].point
+    is_at_fault = control.is_safe & jnp.isfinite(last.log_density) & ~jnp.isfinite(last.gradient.sum())
+    point = select(is_at_fault, last, point)
+    learnt, acceptance = kernel.learn(chain.learnt, trajectory, info, control.dynamics(chain))
+    largest = np.inf if control.rotation is None else jnp.where(control.is_rotating, _LONGEST_ROTATION, np.inf)
+    step = chain.step.updated(control.target_accept - acceptance, control.gain, largest)
+    step, learnt = select(control.gain > 0, (step, learnt), (chain.step, chain.learnt))
+    return HamiltonianChain(point, chain.scale, step, learnt), HamiltonianDraw(point, info)
+
+
+@dataclass(frozen=True)
+class HamiltonianTransition(Transition):
+    """A kernel's transition on a model's gradient."""
+
+    kernel: Kernel
+    value_and_grad: Callable[[PyTree, Array, Centring], tuple[Array, Array]]  # of (data, x, centring)
+    is_compiled: bool = True
+    has_trust_region: bool = False  # whether a wild leap in warm-up is a divergence, and the model is spared it
+
+    def scratch(self, chain: HamiltonianChain) -> PyTree:
+        return self.kernel.scratch(chain.point)
+
+    def begin(self, control: Control, chain: HamiltonianChain, noise: Noise, number: Array) -> PyTree:
+        return self._of_kernel(_begin)(control, chain, noise, number)
+
+    def step(
+        self, data: PyTree, control: Control, chain: HamiltonianChain, trajectory: PyTree, scratch: PyTree
+    ) -> PyTree:
+        start, size = self.kernel.departure(trajectory)
+
+        def evaluate(x: Array) -> tuple[Array, Array]:
+            # Without the barriers, XLA would work out the position and the value again for each of their readers.
+            x = lax.optimization_barrier(x)
+            if not self.has_trust_region:
+                value, gradient = self.value_and_grad(data, x, control.centring)
+                return lax.optimization_barrier(value), gradient
+            is_outside = control.is_warmup & leaves_trust_region(start.point.position, x, chain.scale)
+            x = jnp.where(is_outside, start.point.position, x)
+            value, gradient = self.value_and_grad(data, x, control.centring)
+            return jnp.where(is_outside, -jnp.inf, value), gradient
+
+        end = control.dynamics(chain).step(evaluate, start, size)
+        return self._of_kernel(_arrive)(trajectory, scratch, end)
+
+    def finish(
+        self, data: PyTree, control: Control, chain: HamiltonianChain, trajectory: PyTree, scratch: PyTree
+    ) -> tuple[HamiltonianChain, HamiltonianDraw]:
+        return self._of_kernel(_finish)(control, chain, trajectory, scratch)
+
+    def _of_kernel(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """The function, given the kernel. When the model cannot be compiled, the parts around it still can."""
+        if not self.is_compiled:
+            function = jax.jit(function, static_argnums=0)
+        return partial(function, self.kernel)
