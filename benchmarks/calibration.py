@@ -25,6 +25,8 @@ RUNS = {
     "refined": (partial(problems.everything, ppl.NUTS(ad="reverse", refine=True)), 500),
     "HMC": (partial(problems.everything, ppl.HMC(ad="reverse")), 500),
     "ChEES": (partial(problems.everything, ppl.ChEES(ad="reverse")), 500),
+    "rotation": (partial(problems.rotating, ppl.NUTS(rotate=True), 20), 4000),
+    "fixed length": (partial(problems.rotating, None, 2500), 20_000),
     "forward": (partial(problems.everything, ppl.NUTS(ad="forward")), 100),
     "Gibbs": (problems.mixed, 300),
     "surrogate": (problems.tall, 300),

@@ -235,3 +235,18 @@ def new_units(seed):
     for values in (draws, truth):
         values["log likelihood"] = answers_log_likelihood(values["ability"], values["log_pace"], answers)
     return _ranks(draws, truth, rng)
+
+
+@ppl.model
+def _rates(counts):
+    ppl.observe("counts", dist.Poisson(ppl.param("rate", dist.Gamma(8, 1), shape=len(counts))), counts)
+
+
+def rotating(sampler, count, seed):
+    """So many independent rates, whose logarithms are skewed but near enough to normal for the steps to rotate."""
+    rng = np.random.default_rng(seed)
+    truth = {"rate": rng.gamma(8, size=(count, 1))}
+    counts = rng.poisson(truth["rate"][:, 0])
+    fit = ppl.sample(_rates(counts), sampler, seed=seed, draws=125, thin=5, progress=False)
+    assert fit.posterior.attrs["rotating"] or count < 100, "the run would test plain leapfrog"
+    return _ranks(_by_replication(fit, truth, count), truth, rng)

@@ -10,7 +10,7 @@ import tempfile
 import warnings
 
 from benchmarks.regression import ROOT, checked_out, in_fresh_process
-from benchmarks.report import smallest_ess, table, timed
+from benchmarks.report import sampled_ess, table, timed
 
 
 def first_fit(model, **options):
@@ -22,9 +22,7 @@ def first_fit(model, **options):
     warnings.simplefilter("ignore")
     fit, seconds = timed(lambda: ppl.sample(model, seed=1, progress=False, **options))
     peak, notes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, fit.posterior.attrs
-    # ESS is slow to work out, so a long vector is judged by about 500 of its elements.
-    arrays = {name: v.values.reshape(*v.shape[:2], -1) for name, v in fit.posterior.data_vars.items()}
-    ess = smallest_ess({name: a[..., :: 1 + a.shape[-1] // 500] for name, a in arrays.items()})[0]
+    ess = sampled_ess({name: variable.values for name, variable in fit.posterior.data_vars.items()})
     return seconds, ess, notes["sampling_time"] / max(1, notes["gradient_evaluations"]), peak, notes["sampler"]
 
 

@@ -29,6 +29,11 @@ FAULTS = {
         "log_density(noise) + jnp.sum(log_factor)",
         "log_density(noise)",
     ),
+    "a rotation that does not keep volume": (
+        "inference/_kernels/hamiltonian.py",
+        "offset * jnp.cos(time) + momentum * jnp.sin(time)",
+        "offset * jnp.cos(time) + momentum * time",
+    ),
     "rescue without evidence": (
         "inference/_adaptation/rescue.py",
         "default=-np.inf) < hopeless",
@@ -87,6 +92,7 @@ class Subjects(NamedTuple):
 OF_INFERENCE = tuple(f"inference/test_{name}" for name in ("modes", "verification", "kernels", "warmup"))
 OF_NUTS = Subjects(("graph/test_compiling", *OF_INFERENCE), ("schools", "garch", "blr"), ("long steps", "NUTS"))
 SUBJECTS = {
+    "a rotation that does not keep volume": Subjects(("inference/test_rotation",), ("diamonds",), ("rotation",)),
     "wrong order of Gibbs's updates": Subjects(("inference/test_gibbs",), ("Gibbs",), ("Gibbs",)),
     "the surrogate accepts every draw": Subjects(
         ("rewrites/test_surrogate",), ("rare events, surrogate",), ("surrogate",)

@@ -28,6 +28,12 @@ def smallest_ess(arrays):
     return min(float(size["x"].min()) for size in sizes), float(az.rhat(draws)["x"].max())
 
 
+def sampled_ess(arrays, elements=500):
+    """The smallest ESS, which is slow to work out, over about so many elements of each array."""
+    flat = {name: np.reshape(x, (*np.shape(x)[:2], -1)) for name, x in arrays.items()}
+    return smallest_ess({name: x[..., :: 1 + x.shape[-1] // elements] for name, x in flat.items()})[0]
+
+
 def timed(function, *arguments):
     started = time.perf_counter()
     result = function(*arguments)

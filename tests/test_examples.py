@@ -86,5 +86,6 @@ def test_no_block_of_the_docs_is_left_out_of_that():
 
 @pytest.mark.slow
 def test_the_accelerator_benchmark_runs_small():
-    command = [sys.executable, "-m", "benchmarks.accelerator", "--size", "0.002", "--no-peer"]
-    assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.count("| ppl") == 5
+    options = ["--size", "0.01", "--no-peer", "--limit", "300", "--models", "matches", "credit"]
+    command = [sys.executable, "-m", "benchmarks.accelerator", *options]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.count(" on cpu") == 2

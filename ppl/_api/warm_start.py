@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
 from ppl._fit.fit import SAMPLE, Fit, groups_of
 from ppl._language.layout import Layout
@@ -76,7 +75,7 @@ def _aligned(posterior: "Dataset", name: str, shape: Shape | None, layout: Layou
     return values
 
 
-def _places(labels: Labels | None, size: int, earlier: pd.Index) -> np.ndarray:
+def _places(labels: "Labels | None", size: int, earlier: Labels) -> np.ndarray:
     """Where each element of an axis stood in the earlier fit, or −1. An axis with no labels goes by position."""
     if labels is not None and len(labels) == size and earlier.is_unique:
         return positions(labels, earlier)

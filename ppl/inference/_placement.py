@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from ppl._utils.arrays import PyTree
 from ppl._utils.errors import ModelError, SamplingError
 
-# Threads are faster on a CPU even for hundreds of chains; `benchmarks.accelerator --layouts` compares the two.
+# Threads are faster on a CPU even for hundreds of chains. Tests set this, to run there what an accelerator would.
 VECTORISE_ON_CPU = False
 _TO_INSTALL = {
     "gpu": 'install JAX with CUDA, pip install "ppl-hmc[cuda]", on a machine with an NVIDIA GPU',
