@@ -40,6 +40,6 @@ if __name__ == "__main__":
     print(az.summary(fit, var_names=["beta", "sd state", "sd age", "sd edu"]))
     cells = pd.MultiIndex.from_product(LEVELS.values(), names=LEVELS).to_frame(index=False)
     cells = cells.join((100_000 * poll[GROUPS].value_counts(normalize=True)).round().rename("count"), GROUPS)
-    votes = ppl.predict(vote(cells), fit, new_levels="sample", seed=1).predictions["votes"].values
+    votes = ppl.predict(vote(cells), fit, expected=True, new_levels="sample", seed=1).predictions["votes"].values
     shares = votes.reshape(-1, 51, 64).sum(-1) / cells["count"][:64].sum()
     print(pd.DataFrame(shares, columns=LEVELS["state"]).quantile([0.05, 0.5, 0.95]).T.round(3))

@@ -23,4 +23,8 @@ lifetime, follow_up = np.exp(1 + 0.7 * treated) * rng.weibull(1.5, 300), rng.uni
 model = survival(np.minimum(lifetime, follow_up), lifetime > follow_up, treated)
 
 if __name__ == "__main__":
-    print(az.summary(ppl.sample(model, seed=1)))
+    fit = ppl.sample(model, seed=1)
+    print(az.summary(fit))
+    followed_to_the_end = survival(lifetime, np.zeros(300, bool), treated)
+    gain = ppl.effect(followed_to_the_end, fit, "treated")["contrast"].sel(treated=1)
+    print("gain in mean lifetime:", gain.quantile([0.05, 0.5, 0.95]).values.round(2))

@@ -29,5 +29,5 @@ def require_finite(site: Site, expected: np.ndarray, remedy: str) -> None:
     if not np.isfinite(expected).all():
         raise ModelError(
             f"{site.where}: {site.family or 'it'} has no finite mean at some draws or rows, as when its tails are too "
-            f"heavy, a parameter is invalid or an input is missing; {remedy}"
+            f"heavy, a parameter is invalid or an input is missing; drop any such rows, or {remedy}"
         )

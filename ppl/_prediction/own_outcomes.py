@@ -22,8 +22,8 @@ _REMEDY = "write the series with AR or StateSpace, or with its innovations as pa
 
 
 def check_simulated(model: Model, layout: Layout, names: Collection[str], remedy: str = _REMEDY) -> None:
-    """Refuse to simulate any of these outcomes if its distribution reads other rows of an outcome."""
-    for site in layout.of_kind("observe").values():
+    """Refuse to simulate any of these outcomes or deterministic sites if it reads other rows of an outcome."""
+    for site in layout.of_kind("observe", "deterministic").values():
         if site.name in names and _reads_other_rows(model, layout, site):
             raise ModelError(
                 f"{site.where}: its distribution is worked out from the outcomes of other rows, as with a lag, so a "

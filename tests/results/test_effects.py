@@ -349,6 +349,19 @@ def test_imputed_values_stay_and_have_no_slope_of_their_own():
 
 
 @pytest.mark.slow
+def test_a_gap_in_a_new_row_is_filled_once_for_every_value():
+    @ppl.model
+    def imputing(df):
+        flag = ppl.data("flag", df["flag"])
+        x = ppl.observe("x", dist.Normal(ppl.param("a", UNIT) * flag, 1), df["x"], impute=True)
+        ppl.observe("y", dist.Normal(ppl.param("level", UNIT) + ppl.param("b", UNIT) * flag + x, 1), df["y"])
+
+    table = TABLE.assign(x=TABLE["x"].mask(TABLE.index < 2))
+    fit = made_up_fit(imputing(table), draws=200)
+    assert_allclose(ppl.effect(imputing(table[:5]), fit, "flag")["contrast"].sel(flag=True), fit.posterior["b"])
+
+
+@pytest.mark.slow
 def test_a_mediator_is_drawn_unless_it_is_the_column():
     @ppl.model
     def chain(x, m, y):
@@ -387,15 +400,20 @@ def test_rows_in_order_take_the_value_all_along():
 def test_a_lag_of_the_outcome_and_censoring_at_the_outcome_are_refused():
     @ppl.model
     def lagged(x, y):
-        ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * y[:-1] + x[1:], 1), y[1:])
+        mean = ppl.deterministic("mean", ppl.param("b", UNIT) * y[:-1] + ppl.deterministic("own", 2 * x)[1:])
+        ppl.observe("y", dist.Normal(mean, 1), y[1:])
 
     @ppl.model
     def survival(x, y, has_ended):
         scale = ppl.deterministic("scale", jnp.exp(ppl.param("b", UNIT) * x))
         ppl.observe("y", dist.Censored(dist.Weibull(2, scale), high=np.where(has_ended, np.inf, y)), y)
 
-    with pytest.raises(ppl.ModelError, match="outcomes of other rows"):
-        ppl.effect(lagged(X, X**2), made_up_fit(lagged(X, X**2)), "x")
+    model = lagged(X, X**2)
+    fit = made_up_fit(model)
+    for name in ("y", "mean"):
+        with pytest.raises(ppl.ModelError, match="outcomes of other rows"):
+            ppl.effect(model, fit, "x", var_name=name)
+    assert_allclose(ppl.effect(model, fit, "x", at=[3], var_name="own")["expected"], 6)
     model = survival(X, X**2, X > 0)
     fit = made_up_fit(model)
     with pytest.raises(ppl.ModelError, match="censored at bounds"):
@@ -420,6 +438,52 @@ def test_a_setting_a_later_axis_and_names_that_are_taken():
     assert_allclose(result["contrast"].sel(dose=2), 2 * fit.posterior["b"])
     assert_allclose(result["slope"], 3 * fit.posterior["b"])
     assert ppl.effect(model, fit, "slope", by="slope")["expected"].dims[2:] == ("slope_", "slope__", "side")
+
+
+DAYS = pd.date_range("2020-01-01", periods=ROWS, tz="Europe/Oslo")
+COUNTS = [None, *range(1, ROWS)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("column", "as_number", "at", "contrast"),
+    [
+        (pd.Series(DAYS), lambda x: x.dt.day.to_numpy(), DAYS[[0, 3]], 3),
+        (pl.Series(DAYS.to_pydatetime().tolist()), lambda x: x.dt.day().to_numpy(), DAYS[[0, 3]], 3),
+        (pd.Series(COUNTS, dtype="Int64"), lambda x: x.fillna(0).to_numpy(float), [1, 2.5], 1.5),
+        (pl.Series(COUNTS), lambda x: x.fill_null(0).to_numpy(), [1, 2.5], 1.5),
+        (np.arange(ROWS, dtype="int8"), lambda x: x, [0, 300], 300),
+        (TABLE["flag"], lambda x: 1 - (~x).to_numpy(), [0, 1], 1),
+        (pd.Series(pd.Categorical(TABLE["arm"], ["c", "b", "a"])), lambda x: x.cat.codes.to_numpy(), ["c", "a"], 2),
+        (X.tolist(), np.array, [0, 2], 2),
+    ],
+    ids=["times", "polars times", "nullable", "polars nulls", "narrow", "flags", "codes", "list"],
+)
+def test_a_column_keeps_its_type(column, as_number, at, contrast):
+    model = curve_model(as_number, column)
+    fit = made_up_fit(model)
+    result = ppl.effect(model, fit, "x", at=at)
+    assert_allclose(result["contrast"][..., 1], contrast * fit.posterior["b"])
+    assert_allclose(result.get("slope", fit.posterior["b"]), fit.posterior["b"])
+
+
+@pytest.mark.slow
+def test_a_value_at_which_there_is_no_mean_is_named():
+    model = curve_model(np.log, np.exp(X))
+    with pytest.raises(ppl.ModelError, match=r"with 'x' set to -1 in every row.*no finite mean"):
+        ppl.effect(model, made_up_fit(model), "x", at=[1, -1, 2])
+
+
+@pytest.mark.slow
+def test_a_body_that_sorts_by_the_column_is_refused():
+    @ppl.model
+    def sorting(df):
+        df = df.sort_values(["x", "arm"])
+        ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * df["x"].to_numpy(), 1), df["y"].to_numpy())
+
+    model = sorting(TABLE.sort_values("x", ignore_index=True))
+    with pytest.raises(ppl.ModelError, match="works out from all the rows"):
+        ppl.effect(model, made_up_fit(model), "x")
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from ppl._utils.errors import ModelError, brief, quoted, some
 from ppl._utils.labels import Labels, as_labels, categories, factorized, in_order, kind_of, positions
 
 _GRID_SIZE = 25  # enough to draw a curve with a few bends, and each value costs a pass over the rows and the draws
+_FEW_LEVELS = 10  # more than the doses of an experiment usually are, and fewer than the inputs of a curve
 
 
 class ModelInput:
@@ -52,19 +53,24 @@ class ModelInput:
     def is_time(self) -> bool:
         return self.listed is None and kind_of(self.levels) in ("times", "durations", "periods")
 
+    def is_factor(self, takes_any_number: bool) -> bool:
+        """Whether its values are labels. Numbers are if the body takes no others, and they are whole or few."""
+        if not self.is_number:
+            return not self.is_time
+        return not takes_any_number and (self.is_whole or len(self.levels) <= _FEW_LEVELS)
+
     def default_values(self, takes_any_number: bool) -> Labels:
         """A factor's levels, or a grid over the range of a number or a time.
 
-        Some bodies take only the numbers that were fitted, as `factor(x)` does. Their grid is of the column's own.
+        An exact Gaussian process takes only the numbers that were fitted, so its grid is of the column's own.
         """
         levels = self.levels
         if len(levels) < 2:
             raise ModelError(
                 f"{self.name!r} has the single value {quoted(levels)[0]}; list those to compare, with at=[…]"
             )
-        is_factor = not (self.is_number or self.is_time) or (self.is_whole and not takes_any_number)
         has_few_values = len(levels) == 2 or (self.is_whole and len(levels) <= _GRID_SIZE)
-        if is_factor or has_few_values:
+        if self.is_factor(takes_any_number) or has_few_values:
             return levels
         if takes_any_number:
             finite = levels[np.isfinite(levels)]

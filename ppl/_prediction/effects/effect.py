@@ -6,25 +6,21 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ppl._fit.fit import Fit, groups_of
-from ppl._fit.replaying import Arrays, by_chain, count_draws, like
-from ppl._language.interpreter import Site, along_first
+from ppl._fit.replaying import by_chain, count_draws, like
+from ppl._language.interpreter import Site
 from ppl._matching.matching import Matched, explained
 from ppl._matching.new_levels import NewLevels
 from ppl._model import Model, as_model
 from ppl._prediction.as_new import AsNew, match_as_new
-from ppl._prediction.effects.averaging import RowAverage, row_average
+from ppl._prediction.effects.averaging import row_average
 from ppl._prediction.effects.column import ModelInput
+from ppl._prediction.effects.estimating import estimates
 from ppl._prediction.effects.labelling import as_dataset
-from ppl._prediction.effects.noise import without_noise
-from ppl._prediction.effects.slope import FiniteDifference, finite_difference
-from ppl._prediction.effects.statistics import check_no_statistic
-from ppl._prediction.effects.what_if import WITHOUT_A_MEAN, ChangedModel, WhatIf, changed_model
-from ppl._prediction.model_checks import failed_checks, report_checks
-from ppl._prediction.own_outcomes import check_replicated, reads_own_values
+from ppl._prediction.effects.what_if import WITHOUT_A_MEAN, changed_model
+from ppl._prediction.own_outcomes import reads_own_values
 from ppl._prediction.results import thinned
 from ppl._utils.arrays import Numbers
-from ppl._utils.errors import ModelError, quoted, resolve_seed, some
-from ppl._utils.labels import Labels
+from ppl._utils.errors import ModelError, resolve_seed, some
 from ppl._utils.memory import require_memory
 from ppl._utils.warnings import leaving_filters_as_found
 
@@ -99,11 +95,11 @@ def effect(
         else:
             values = column.checked_values(at, has_every_level=matched.comparison.may_be_fitted)
         cells = count * len(values) * int(np.prod(average.shape))
-        require_memory(64 * cells, "the result", "use fewer draws, fewer values in at, or a by with fewer levels")
-        arrays = _estimates(matched, site, column, values, average, is_continuous, count, seed)
+        size = 8 * 8 * cells  # the two variables, and the halves and differences that they are made from
+        require_memory(size, "the result", "use fewer draws, fewer values in at, or a by with fewer levels")
+        arrays = estimates(matched, site, column, values, average, count, seed, is_continuous=is_continuous)
 
-        is_factor = column.is_whole and not is_continuous
-        is_curve = len(values) > 2 and (column.is_time or column.is_number) and not is_factor
+        is_curve = len(values) > 2 and not column.is_factor(is_continuous)
         result = as_dataset(by_chain(arrays, posterior), site, matched.layout, column, values, groups_by, is_curve)
         return like(result, posterior).assign_attrs(seed=seed)
 
@@ -119,7 +115,6 @@ def _site_to_average(matched: Matched, var_name: str | None) -> Site:
         choices = some(map(repr, dict.fromkeys(outcomes + allowed)), 20)
         raise ModelError(f"var_name must name the outcome or deterministic site to average: one of {choices}")
     site = layout.sites[var_name]
-    check_replicated(matched, layout.of_kind("observe"))
     if site.family == "VonMises":
         raise ModelError(f"{site.where} is an angle, and angles have no plain average; {WITHOUT_A_MEAN}")
     if site.family == "Censored" and reads_own_values(matched.model, layout, site):
@@ -150,71 +145,3 @@ def _takes_any_number(matched: Matched, column: ModelInput) -> bool:
     except ModelError:
         return False
     return True
-
-
-def _estimates(
-    matched: Matched,
-    site: Site,
-    column: ModelInput,
-    values: Labels,
-    average: RowAverage,
-    is_continuous: bool,
-    count: int,
-    seed: int,
-) -> Arrays:
-    """The variables of the result, by draw, by value but for the slope, and then as `average` gives them."""
-
-    def model_at(place: int) -> ChangedModel:
-        value = values[[place]]
-        try:
-            changed = changed_model(matched, column, column.filled_with(value))
-        except ModelError as error:
-            raise ModelError(
-                f"with {column.name!r} set to {quoted(value)[0]} in every row, {error}. List values that the model "
-                "can take with at=, or call it with its outcomes left out"
-            ) from error
-        failed = failed_checks(changed.model, changed.layout, matched.values, count, matched.unseen)
-        report_checks("effect", failed, is_fitted=False)
-        return changed
-
-    # Only the models at the two ends are kept, since each holds arrays as long as the rows.
-    ends = {place: model_at(place) for place in {0, len(values) - 1}}
-    what_if = WhatIf(matched, site, column, list(ends.values()), count, seed)
-    for place in ends:
-        check_no_statistic(what_if, column.filled_with(values[[place]]))
-    slope = _slope_plan(what_if, average) if is_continuous else None
-
-    def estimate(repeats: int, number: int) -> Arrays:
-        models = (ends.get(place) or model_at(place) for place in range(len(values)))
-        expected = np.stack([what_if.averages(each, average, repeats, number) for each in models], axis=1)
-        arrays = {"expected": expected, "contrast": expected - expected[:, :1]}
-        if slope is not None:
-            difference, over_present = slope
-            lower = what_if.averages(what_if.changed(difference.lower), over_present, repeats, number)
-            upper = what_if.averages(what_if.changed(difference.upper), over_present, repeats, number)
-            arrays["slope"] = (upper - lower) / difference.width
-        return arrays
-
-    arrays = without_noise(estimate) if what_if.drawn else estimate(1, 0)
-    if len(values) > 1 and slope is None and not arrays["contrast"].any():
-        raise ModelError(
-            f"{site.where} is the same at every value of {column.name!r}, so the body does not read it there, or only "
-            "through ppl.constant; name a column that it reads, and work out any square or dummy of it in the model"
-        )
-    return arrays
-
-
-def _slope_plan(what_if: WhatIf, average: RowAverage) -> tuple[FiniteDifference, RowAverage] | None:
-    """How to take the slope, and its average over the rows that have a value of their own; or None if there is none."""
-    column = what_if.column
-    if not column.is_present.all():
-        if column.values.shape != average.weights.shape[: column.values.ndim]:
-            return None
-        average = RowAverage(average.weights * along_first(column.is_present, average.weights.ndim), average.groups)
-    if average.has_empty_cell or not what_if.has_smooth_draws:
-        return None
-    difference = finite_difference(what_if, average)
-    if difference is None:
-        return None
-    check_no_statistic(what_if, difference.upper)
-    return difference, average

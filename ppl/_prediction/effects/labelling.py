@@ -38,7 +38,8 @@ def as_dataset(
     of_dim = _free_name(column.name, taken)
     by_dim = _free_name("group" if by is None else by.name, [*taken, of_dim])
 
-    notes = {"of": of_dim, "var_name": site.name, "kind": "curve" if is_curve else "points"}
+    quantity = f"probability of {site.name}" if has_classes else f"mean {site.name}"
+    notes = {"of": of_dim, "quantity": quantity, "kind": "curve" if is_curve else "points"}
     variables = {}
     for name, array in arrays.items():
         value_dims = [] if name == "slope" else [of_dim]

@@ -75,8 +75,8 @@ def plot_effect(result: "Dataset | DataArray", *, ax: "Axes | None" = None) -> "
         ax.set_xticks(range(draws.sizes[of]), list(map(_shown, draws[of].values)), parse_math=False)
         ax.set_xlim(-0.5, draws.sizes[of] - 0.5)
     ax.set_xlabel(_shown(of), parse_math=False)
-    what = "expected" if draws.name == "expected" else "change in"
-    ax.set_ylabel(f"{what} {_shown(draws.attrs['var_name'])}", parse_math=False)
+    quantity = _shown(draws.attrs["quantity"])
+    ax.set_ylabel(f"change in {quantity}" if draws.name == "contrast" else quantity, parse_math=False)
     if series_dims and len(legend) <= _LEGEND_ENTRIES:
         _add_legend(ax, legend, ", ".join(map(_shown, series_dims)))
     return ax

@@ -27,6 +27,7 @@ from ppl._prediction.effects.averaging import RowAverage
 from ppl._prediction.effects.column import ModelInput
 from ppl._prediction.expected import expected_value, require_finite
 from ppl._prediction.streams import Stream
+from ppl._utils.arrays import Tensor
 from ppl._utils.errors import ModelError
 from ppl._utils.labels import are_same
 
@@ -57,19 +58,22 @@ def changed_model(matched: Matched, column: ModelInput, values: np.ndarray) -> C
         before = matched.layout.sites.get(name)
         if site.kind == "draw" and before is None:
             raise _reads_a_draw(site)
-        if before is None or before.shape != site.shape or not _has_same_labels(site, layout, matched.layout):
+        if before is None or not _has_same_entries(site, layout, matched.layout):
             raise ModelError(f"{site.where} gets other rows or levels")
     for dim, unused in record.unused.items():
-        is_used = [each.dimensions[dim].is_used for each in (layout, matched.layout) if dim in each.dimensions]
-        if len(is_used) == 2 and (is_used[0] & ~is_used[1])[unused].any():
-            raise ModelError(f'no fitted row had that level of "{dim}"')
+        if dim in layout.dimensions:
+            is_newly_used = layout.dimensions[dim].is_used & ~matched.layout.dimensions[dim].is_used
+            if is_newly_used[unused].any():
+                raise ModelError(f'no fitted row had that level of "{dim}"')
     return ChangedModel(model, layout)
 
 
-def _has_same_labels(site: Site, layout: Layout, other: Layout) -> bool:
+def _has_same_entries(site: Site, layout: Layout, other: Layout) -> bool:
+    """Whether a site has the shape and the labels that it has in another layout."""
+    if site.shape != other.sites[site.name].shape:
+        return False
     labels = layout.dimensions.labels
-    other_labels = other.dimensions.labels
-    return all(are_same(labels[dim], other_labels[dim]) for dim in site.dims or () if dim in labels)
+    return all(are_same(labels[dim], other.dimensions.labels[dim]) for dim in site.dims or () if dim in labels)
 
 
 def _reads_a_draw(site: Site) -> ModelError:
@@ -166,11 +170,19 @@ class WhatIf:
         for batch in in_batches(at_one_draw, self._known.values, self._count, changed.layout, seed, repeats=repeats):
             yield batch["value"]
 
-    def _run(self, changed: ChangedModel, values: Mapping[str, Array | np.ndarray], key: Array) -> dict[str, Site]:
+    def _run(self, changed: ChangedModel, values: Mapping[str, Tensor], key: Array) -> dict[str, Site]:
+        """The sites of a changed model at one draw."""
+        layout = self.matched.layout
+        unseen = self._known.unseen
+        handler = partial(Simulate, key=key, typical=self.matched.typical, held=self._held)
+        # A gap in a new row's predictor is filled given the row as it is, since a predictor does not follow the column.
+        if gaps := [name for name in unseen if layout.sites[name].imputes]:
+            as_they_are = sites_of(self.matched.model, layout, handler(layout, values, unseen=unseen))
+            values = {**values, **{name: as_they_are[name].value for name in gaps}}
+            unseen = {name: flags for name, flags in unseen.items() if name not in gaps}
         # A site's random numbers go by its place among the sites, so a site that this body lacks keeps its place.
-        every_site = replace(changed.layout, sites=self.matched.layout.sites | changed.layout.sites)
-        handler = partial(Simulate, unseen=self._known.unseen, typical=self.matched.typical, held=self._held)
-        return sites_of(changed.model, changed.layout, handler(every_site, values, key))
+        with_every_site = replace(changed.layout, sites=layout.sites | changed.layout.sites)
+        return sites_of(changed.model, changed.layout, handler(with_every_site, values, unseen=unseen))
 
     def _value_of(self, sites: Mapping[str, Site]) -> Array:
         site = sites[self.site.name]
@@ -181,13 +193,13 @@ def _parameters_with_moved_priors(matched: Matched, examples: Sequence[ChangedMo
     """The parameters whose priors change with the column, as those of groups do with a predictor of the groups."""
     comparison = matched.comparison
     assert comparison is not None
-    moved = {}
+    moved = set()
     for example in examples:
         probe = comparison.probe_of(example.model)
         for name, site in example.layout.of_kind("param").items():
             if not site.imputes and not probe.agrees(comparison.probe, name):
-                moved[name] = site
-    return list(moved)
+                moved.add(name)
+    return sorted(moved)
 
 
 def _without_stale_draws(matched: Matched, moved: Collection[str], column: ModelInput) -> Matched:
