@@ -12,6 +12,7 @@ from ppl._language.replay import Simulate
 from ppl._model import Model
 from ppl._prediction.expected import expected_value, require_finite
 from ppl._utils.errors import warn
+from ppl._utils.memory import require_memory
 
 _LEAST_INTEGER = np.iinfo(np.int64).min  # which a count becomes if its draw was NaN
 _WITHOUT_A_MEAN = "leave it out with keep=, or predict without expected=True and take quantiles of the draws"
@@ -33,7 +34,12 @@ def simulate(
     """
 
     def result_of(site: Site) -> Array:
-        return expected_value(site, _WITHOUT_A_MEAN) if site.name in expected else site.value
+        if site.name not in expected:
+            return site.value
+        value = expected_value(site, _WITHOUT_A_MEAN)
+        # Only the running body knows how many classes there are, each of which takes as much as the site.
+        require_memory(8 * count * value.size, "the result", "use fewer draws, as with draws=, or fewer rows at a time")
+        return value
 
     def at_one_draw(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
         sites = sites_of(model, layout, handler(values, key))

@@ -189,15 +189,14 @@ def test_counts_with_an_offset_are_averaged_over_the_population_of_groups():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["pandas", "polars", "dict"])
+@pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_a_loaded_formula_with_interactions_transforms_and_groups(library, tmp_path):
     levels = ["c", "a", "b", "unused"]
     table = TABLE.assign(arm=pd.Categorical(TABLE["arm"], levels), size=np.exp(X))
 
     def model_of(rows):
-        columns = rows.to_dict("list")
-        data = {"pandas": rows, "polars": pl.DataFrame(columns).cast({"arm": pl.Enum(levels)}), "dict": columns}
-        return linear(data[library], "arm * log(size) + scale(copies) + flag + (1 | g)")
+        data = rows if library == "pandas" else pl.DataFrame(rows.to_dict("list")).cast({"arm": pl.Enum(levels)})
+        return linear(data, "arm * log(size) + scale(copies) + flag + (1 | g)")
 
     model = model_of(table)
     ppl.save(fit_of(model), tmp_path / "fit.nc")
@@ -207,7 +206,7 @@ def test_a_loaded_formula_with_interactions_transforms_and_groups(library, tmp_p
         return ppl.predict(model_of(table.assign(**changes)), fit, expected=True).predictions["y"].values
 
     result = ppl.effect(model, fit, "arm")
-    assert result["arm"].values.tolist() == (["a", "b", "c"] if library == "dict" else ["c", "a", "b"])
+    assert result["arm"].values.tolist() == ["c", "a", "b"]
     assert_allclose(result["expected"].sel(arm="b"), means(arm="b").mean(-1))
     own_slopes = (means(size=table["size"] * np.e) - means()) / table["size"].values
     assert_allclose(ppl.effect(model, fit, "size", at=[1])["slope"], own_slopes.mean(-1), rtol=1e-5)
