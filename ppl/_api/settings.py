@@ -22,7 +22,6 @@ from ppl.ad._selection import resolve
 from ppl.inference._adaptation.adaptor import Adaptor
 from ppl.inference._adaptation.earlier_fit import EarlierFit
 from ppl.inference._adaptation.mass_matrix import MASS_MATRICES
-from ppl.inference._adaptation.rotation import is_worth_rotating
 from ppl.inference._adaptation.starts import Init
 from ppl.inference._adaptation.windows import DEFAULT_WARMUP, MIN_WARMUP
 from ppl.inference._compiled import CompiledTarget
@@ -112,7 +111,7 @@ class Settings:
                 f"warmup={self.warmup} is too short to tune the step size; use at least {MIN_WARMUP}, or fix step_size"
             )
         mass_matrix = MASS_MATRICES[sampler.metric]
-        wants_rotation = is_worth_rotating(target) if sampler.rotate == "auto" else sampler.rotate
+        wants_rotation = target.is_dear if sampler.rotate == "auto" else sampler.rotate
         return Adaptor(
             target=target,
             kernel=sampler._kernel,

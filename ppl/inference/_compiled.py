@@ -15,6 +15,7 @@ from jax import Array
 
 from ppl._graph.graph import Graph
 from ppl._graph.vectorising import safe_to_vectorise
+from ppl._regression.prices import FOR_A_COORDINATE
 from ppl._target import Centring, Point, Record, Target
 from ppl._utils.arrays import PyTree, Tensor
 from ppl.ad import Backend
@@ -32,6 +33,7 @@ _MAX_GRADIENTS = 64
 # A call to an accelerator costs as much as moving about so many numbers, and a search for starts tries 16 at once.
 _ACCELERATOR_NUMBERS = 2**18
 _ACCELERATOR_GRADIENTS = 16
+_DEAR = 400_000  # operations in a step of all the chains, from which a default fit samples for about a second
 MAX_SHARING = 4  # the chains that share a pass over the rows
 
 
@@ -71,6 +73,13 @@ class CompiledTarget:
     def gradient_cost(self) -> float:
         """The cost of a gradient, in operations."""
         return len(self.data) * self.split.operations if self.split else 0.0
+
+    @property
+    def is_dear(self) -> bool:
+        """Whether a fit's time goes mostly into its steps, so that fewer would repay a larger program."""
+        if self.split is None or not self.placement.on_cpu:
+            return True
+        return self.placement.chains * (self.gradient_cost + FOR_A_COORDINATE * self.dim) > _DEAR
 
     def value_and_grad(self, data: PyTree, x: Array, centring: Centring) -> tuple[Array, Array]:
         """The gradient in a program that holds the model itself, as a sampler's does. `data` stands for `self.data`."""

@@ -8,11 +8,11 @@ import math
 from typing import NamedTuple
 
 from ppl._graph.graph import Graph, programs_of
+from ppl._regression.prices import FOR_A_COORDINATE
 from ppl.inference._placement import Placement
 
 TRANSITIONS = 1350  # of a default fit. More draws must not change the first ones, so every run is priced at so many
 STEPS = 16  # that NUTS usually takes for a draw
-PER_COORDINATE = 50  # the operations of a step of NUTS for each coordinate, besides the model's
 _CORES = 4
 _CPU_OPERATION = 0.25e-9  # for an operation of a log density, with its share of the gradient
 _ACCELERATOR_OPERATION = 0.002e-9
@@ -44,7 +44,7 @@ class Work(NamedTuple):
 
 def nuts_seconds(work: Work, dim: int, placement: Placement) -> float:
     """For a default fit by NUTS of a log density that takes this work."""
-    step = work._replace(operations=work.operations + PER_COORDINATE * dim)
+    step = work._replace(operations=work.operations + FOR_A_COORDINATE * dim)
     return step.seconds(placement, TRANSITIONS * STEPS)
 
 

@@ -71,7 +71,7 @@ def test_draws_are_exact_with_a_wrong_centre_and_wrong_scales(case, monkeypatch)
     monkeypatch.setattr(adaptor, "have_settled", lambda *_: True)
     monkeypatch.setattr(adaptor, "stretch_for", lambda *_, **__: 1.0)
     monkeypatch.setattr(adaptor, "is_unsafe", lambda *_: False)
-    monkeypatch.setattr("ppl._api.settings.is_worth_rotating", lambda _: True)
+    monkeypatch.setattr("ppl.inference._compiled._DEAR", 0)
     fit = sample(ppl.LogDensity(skewed_and_heavy, 2), **{"draws": 20_000} | WRONG[case])
     assert fit.posterior.attrs["rotating"] == 1
     assert (fit.posterior.attrs["sampler"] == "HMC") == (case in ("fixed length", "HMC"))

@@ -60,7 +60,7 @@ _NEARLY_NORMAL = 0.3
 # A centring is fitted to so many draws, which estimate a slope to 7%, unless their records would take over 64 MB.
 _CENTRING_DRAWS = 200
 _CENTRING_NUMBERS = 2**23
-_LONGEST_FIXED = 2.5  # the stretch of a fixed length, beyond which the tree does as well and is safer
+_LONGEST_FIXED = 2.0  # the stretch of a fixed length, beyond which the tree does as well and is safer
 
 
 @dataclass(frozen=True)
@@ -312,7 +312,7 @@ class Adaptor:
         """Leave the tree while the chains rotate, unless a fixed length has been found to mix slowly."""
         if not (self.may_leave_tree and state.normal.rotates.any()):
             return state._replace(is_fixed_length=False)
-        if not used.is_fixed_length:  # only at the start of a rotation, so never after the tree was taken back
+        if not used.is_fixed_length:  # only as a rotation begins, and while there is a window left to judge it by
             is_early = not (window.fits_length or used.normal.rotates.any())
             return state._replace(is_fixed_length=is_early)
         if not window.fits_length:
@@ -359,7 +359,10 @@ class Adaptor:
         )
 
     def _heeding_divergences(self, state: Adaptation, window: Window) -> Adaptation:
-        """A smaller step is tried first, since refining takes a new program and nearly twice the gradients."""
+        """Take a smaller step, or refined ones. Those take a new program, and two or three times the gradients.
+
+        So a smaller step is tried first, unless there were many divergences and a step is cheap.
+        """
         found = state.window.divergences
         count = self.chains * window.length
         cautions = round(np.log2((1 - self.target_accept) / (1 - state.target_accept)))  # each halves the rejections
@@ -367,14 +370,16 @@ class Adaptor:
             return state
         state = state._replace(normal=FittedNormal.none(self.target.dim, is_allowed=False))
         are_many = found > _MANY * count
-        is_serious = (are_many and found > _A_FEW) or (cautions and found + cautions > 2)
+        is_grave = are_many and found > _A_FEW
+        is_serious = (is_grave and not self.target.is_dear) or (cautions and found + cautions > 2)
         more = self._room_to_tune_again(state, window)
         if is_serious and self.refine == "auto" and not state.is_refined and more is not None:
             target_accept = max(self.target_accept, _REFINED_ACCEPT[are_many])
             return state._replace(is_refined=True, target_accept=target_accept, delay=state.delay + more)
         if window.stop == self.length(state):
             state = state._replace(step=StepSize.starting_at(_LAST_RESORT * np.asarray(state.step.size)))
-        return state._replace(target_accept=(1 + state.target_accept) / 2)
+        rejections = (1 - state.target_accept) / (4 if is_grave and self.target.is_dear else 2)
+        return state._replace(target_accept=1 - rejections)
 
     def _room_to_tune_again(self, state: Adaptation, window: Window) -> int | None:
         """The transitions to add so that a window follows this one, or None if warm-up may not grow by them."""

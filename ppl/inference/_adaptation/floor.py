@@ -15,6 +15,7 @@ _CHEAP = 2.5  # one more doubling goes unjudged: it pays by the long lags, which
 _BEST_LENGTH = 3.6  # of a tree in a standard normal, for the smaller of bulk and tail ESS
 _ENOUGH = 0.15  # effective draws for a draw; below this a default fit would end with a warning
 _LAGS = 8  # which take in most of the autocorrelation time of a coordinate that a fixed length can still serve
+_MOST_FOR_A_TAIL = 1.5  # one long visit to a tail can double a variance, and a longer stretch would cost the rest
 
 
 class Floor(NamedTuple):
@@ -86,4 +87,5 @@ def stretch_for(whitened: np.ndarray, stride: int) -> float:
     correlations = sum(_autocovariance(centred, lag) for lag in lags) / _autocovariance(centred, 0)
     time = 1 + 2 * stride * np.max(correlations)
     usual = 1 + 2 * stride * np.sqrt(len(lags)) * _by_chance(whitened)
-    return float(np.nanmax([1, np.sqrt(time / usual), _slow_widths(whitened).max() ** 2]))
+    for_a_tail = min(_slow_widths(whitened).max() ** 2, _MOST_FOR_A_TAIL)
+    return float(np.nanmax([1, np.sqrt(time / usual), for_a_tail]))

@@ -8,14 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl.inference._adaptation.mass_matrix import Correlation
-from ppl.inference._compiled import CompiledTarget
-from ppl.inference._prices import PER_COORDINATE
 
 # Rotating a coordinate z leaves a force of g + z in place of g. Under a fitted metric that has 2 (1 − ρ) times the
 # variance, where ρ is the correlation of z and −g. So a rotation gains from ρ = 0.5, and from 0.8 it gains clearly.
 _LEAST_LIKENESS = 0.8
 _LEAST_SHARE = 0.9  # of the coordinates. The rest set the step size, so with more of them it would hardly grow
-_DEAR = 400_000  # operations in a step of all the chains. A default fit then samples for about a second
 # A transition with a lower acceptance rate is stuck. Where the energy error is normal, as it is if one step suits the
 # whole posterior, that never happens; dual averaging's own excursions cause up to one in some hundreds.
 STUCK = np.exp(-8)
@@ -70,10 +67,3 @@ def fitted_normal(
     pull = correlation.apply(scale * gradients.mean((0, 1)))
     centre = positions.mean((0, 1)) + scale * correlation.apply(np.where(rotates, pull, 0))
     return FittedNormal(centre, rotates, is_allowed=True)
-
-
-def is_worth_rotating(target: CompiledTarget) -> bool:
-    """Whether steps are so dear that fewer would save more time than the larger program takes to compile."""
-    if target.split is None or not target.placement.on_cpu:
-        return True
-    return target.placement.chains * (target.gradient_cost + PER_COORDINATE * target.dim) > _DEAR
