@@ -144,7 +144,7 @@ def wrong_rewrite(monkeypatch):
 
         return trace(lambda *arguments: graph.run(apply, arguments), *examples)
 
-    monkeypatch.setattr("ppl.inference._programs.suited_to_device", with_wrong_scatters)
+    monkeypatch.setattr("ppl.inference._differentiation.suited_to_device", with_wrong_scatters)
 
 
 def wrong_key(monkeypatch):

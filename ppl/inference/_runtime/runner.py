@@ -75,7 +75,7 @@ class Runner(Generic[State]):
         engine = self.engine
         first, divergences, state = self.now
         due = engine.next_adaptation(state, first)
-        most = self._length(first, due or stop)
+        most = self._length(first, min(due or stop, stop))
         started = time.perf_counter()
         with self._watching_for_a_stall(most):
             state, moves = engine.step(state, first, most)
