@@ -49,7 +49,9 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit", nargs="?", help="to compare with")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument(
+        "--models", nargs="+", choices=MODELS, default=[key for key in MODELS if key != "700 predictors"]
+    )
     parser.add_argument("--no-peer", action="store_true")
     arguments = parser.parse_args()
 

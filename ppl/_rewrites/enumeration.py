@@ -1,4 +1,4 @@
-"""The marginalisation of discrete parameters: sum them out by a `EliminationPlan`, and draw them given the rest."""
+"""The marginalisation of discrete parameters: sum them out by an `EliminationPlan`, and draw them given the rest."""
 
 import functools
 import math
@@ -25,22 +25,27 @@ from ppl.special._elementary import times
 
 
 class Enumeration(Marginalisation):
+    """Sums over every state of each unit, which is a set of elements that some term reads together."""
+
     def __init__(self, plan: EliminationPlan, sites: Mapping[str, Site]) -> None:
-        self._plan, self._sites = plan, sites
+        self._plan = plan
+        self._sites = sites
         self.readers = plan.scopes.keys()
 
     @classmethod
     def find(cls, layout: Layout, given: Collection[str]) -> "Enumeration | None":
-        if not (names := [name for name in layout.summed if name not in given]):
+        names = [name for name in layout.summed if name not in given]
+        if not names:
             return None
         return cls(layout.plan if names == layout.summed else layout.reading.plan(names), layout.sites)
 
     def log_marginal(self, given: Given) -> tuple[PyTree, Array]:
         computed, tables = tabulate(self._plan, self._sites, given)
-        return computed, Sum(self._plan, self._sites, tables).total()
+        return computed, StateSum(self._plan, self._sites, tables).total()
 
     def draw(self, given: Given, key: Array) -> dict[str, Array]:
-        return Sum(self._plan, self._sites, tabulate(self._plan, self._sites, given)[1]).draw(key)
+        _, tables = tabulate(self._plan, self._sites, given)
+        return StateSum(self._plan, self._sites, tables).draw(key)
 
     @functools.cached_property
     def _some_states(self) -> dict[str, np.ndarray]:
@@ -56,13 +61,15 @@ class Enumeration(Marginalisation):
 
     def reference(self, given: Given, terms: Mapping[str, np.ndarray], apply: host.Apply) -> np.ndarray:
         def picked(name: str, table: Array) -> Array:
-            shape, scope = terms[name].shape, self._plan.scopes[name]
+            """A site's terms at `some_values`, from its table."""
+            shape = terms[name].shape
+            scope = self._plan.scopes[name]
             states = [self._some_states[site][np.maximum(units, 0)] for site, units in scope.items()]
             return table[(*states, *(host.positions(size, axis, len(shape)) for axis, size in enumerate(shape)))]
 
         def both() -> tuple[Array, dict[str, Array]]:
-            tables = tabulate(self._plan, self._sites, given)[1]
-            total = Sum(self._plan, self._sites, tables).total()
+            _, tables = tabulate(self._plan, self._sites, given)
+            total = StateSum(self._plan, self._sites, tables).total()
             return total, {name: picked(name, table) for name, table in tables.items()}
 
         total, found = host.evaluate(trace(both), apply=apply)
@@ -75,7 +82,9 @@ class Enumeration(Marginalisation):
         return total
 
 
-class Factor(NamedTuple):
+class LogTable(NamedTuple):
+    """Some terms of the log density, at every state of the discrete sites that they read: a factor of the sum."""
+
     table: Array  # by the state of each site in its scope, and then by term
     scope: Scope
     site: str = ""
@@ -86,22 +95,24 @@ def tabulate(plan: EliminationPlan, sites: Mapping[str, Site], given: Given) -> 
     """The first result of `given`; and its terms, each at every state of the sites that it reads."""
     anywhere = {name: np.broadcast_to(each.low, sites[name].shape) for name, each in plan.variables.items()}
     graph = trace(given, anywhere, inline=PLAIN_CALLS)
-    (rest, terms), inputs = graph.outputs, dict(zip(sorted(anywhere), graph.inputs, strict=True))
-    live = graph.depending_on(graph.inputs) | {s.outputs[0] for s in graph.equations if s.name == "broadcast_in_dim"}
+    rest, terms = graph.outputs
+    inputs = dict(zip(sorted(anywhere), graph.inputs, strict=True))
+    # What reads no discrete site is worked out once. A broadcast is left for later, where it may not be needed.
+    broadcasts = {equation.outputs[0] for equation in graph.equations if equation.name == "broadcast_in_dim"}
+    live = graph.depending_on(graph.inputs) | broadcasts
     shared = replace(graph, outputs=terms).cut(sorted(set(range(len(graph.types))) - live - set(graph.literals)))
     rest, values = graph.only((rest, {variable: variable for variable in shared.inputs}), effects=True)(anywhere)
 
     def tables(names: tuple[str, ...]) -> dict[str, Array]:
-        def one(*states: Array) -> dict[str, Array]:
-            discrete = anywhere | {n: plan.variables[n].value(s) for n, s in zip(names, states, strict=True)}
-            discrete = {name: jnp.array(value, ndmin=len(sites[name].shape)) for name, value in discrete.items()}
-            found = part.run(
-                functools.partial(unbroadcast, graph), [list(values.values()), [discrete[n] for n in inputs]]
-            )
-            return {name: jnp.broadcast_to(each, graph.types[terms[name]].shape) for name, each in found.items()}
-
+        """The tables of the sites that read just these discrete ones."""
         wanted = {name: variable for name, variable in terms.items() if tuple(plan.scopes[name]) == names}
         part = replace(shared, inputs=[*values, *inputs.values()]).only(wanted)
+
+        def one(*states: Array) -> dict[str, Array]:
+            chosen = {name: plan.variables[name].value(state) for name, state in zip(names, states, strict=True)}
+            discrete = [jnp.array(chosen.get(name, anywhere[name]), ndmin=len(sites[name].shape)) for name in inputs]
+            found = part.run(functools.partial(unbroadcast, graph), [*values.values(), *discrete])
+            return {name: jnp.broadcast_to(each, graph.types[terms[name]].shape) for name, each in found.items()}
 
         def every(*chosen: Array) -> dict[str, Array]:
             """The terms at each state of the sites that have none chosen yet."""
@@ -116,34 +127,37 @@ def tabulate(plan: EliminationPlan, sites: Mapping[str, Site], given: Given) -> 
     return rest, {name: table for names in scopes for name, table in tables(names).items()}
 
 
-class Sum:
+class StateSum:
     """The sum over all the states, of tables from `tabulate`."""
 
     def __init__(self, plan: EliminationPlan, sites: Mapping[str, Site], tables: Mapping[str, Array]) -> None:
-        self._plan, self._sites = plan, sites
+        self._plan = plan
+        self._sites = sites
         self.factors = [factor for name, table in tables.items() for factor in self._factors(name, table)]
         for name, variable in plan.variables.items():
-            if (allowed := variable.allowed()) is not None:
-                self.factors.append(Factor(jnp.where(allowed, 0, -jnp.inf), {name: np.arange(variable.units)}))
+            allowed = variable.allowed()
+            if allowed is not None:
+                self.factors.append(LogTable(jnp.where(allowed, 0, -jnp.inf), {name: np.arange(variable.units)}))
 
-    def _factors(self, name: str, table: Array) -> list[Factor]:
-        scope, weights = self._plan.scopes[name], self._sites[name].weights
+    def _factors(self, name: str, table: Array) -> list[LogTable]:
+        """A site's table as factors, with the terms that read the same units summed."""
+        weights = self._sites[name].weights
         if weights is not None:
             table = jnp.where(weights > 0, table, 0)
-        if weights is not None and scope.keys().isdisjoint(self._plan.copied):
-            table, weights = weights * table, None
-        scope = {site: compact(units) for site, units in scope.items()}  # so terms can be summed with no scatter
-        shape = np.broadcast_shapes(
-            *(each.shape for each in (*scope.values(), *([] if weights is None else [weights])))
-        )
+            if self._plan.scopes[name].keys().isdisjoint(self._plan.copied):
+                table = weights * table
+                weights = None
+        scope = {site: compact(units) for site, units in self._plan.scopes[name].items()}  # which spares a scatter
+        shape = np.broadcast_shapes(*map(np.shape, [weights, *scope.values()]))
         table = table.sum([len(scope) + axis for axis, size in enumerate(shape) if size == 1])
         scope = flat({site: np.broadcast_to(units, shape) for site, units in scope.items()})
         table = table.reshape(*table.shape[: len(scope)], -1)
-        return _split(Factor(table, scope, name, None if weights is None else weights.ravel()))
+        return _split(LogTable(table, scope, name, None if weights is None else weights.ravel()))
 
-    def _joined(self, group: Sequence[str], others: Collection[str], factors: Sequence[Factor]) -> Array:
+    def _joined(self, group: Sequence[str], others: Collection[str], factors: Sequence[LogTable]) -> Array:
         """The sum of the factors, by the states of the group and the others, and then by the group's unit."""
-        names, count = [*group, *others], self._plan.variables[group[0]].units
+        names = [*group, *others]
+        count = self._plan.variables[group[0]].units
         total = jnp.zeros([*(self._plan.variables[name].states for name in names), count])
         for table, scope, *_ in factors:
             units = units_of(group, scope)
@@ -156,23 +170,26 @@ class Sum:
 
     @functools.cached_property
     def _eliminated(self) -> tuple[Array, list[tuple[tuple[str, ...], Scope, Array]]]:
-        factors, steps = self.factors, []
+        """The total; and for each group in turn, the sites that it met and the table that it was summed out of."""
+        factors = self.factors
+        steps = []
         for group in self._plan.order:
             involved = [each for each in factors if not each.scope.keys().isdisjoint(group)]
             factors = [each for each in factors if each.scope.keys().isdisjoint(group)]
-            involved = involved if group == self._plan.copied else list(map(self._with_weights, involved))
+            if group != self._plan.copied:
+                involved = list(map(self._with_weights, involved))
             met = neighbours(group, [each.scope for each in involved], self._plan.variables[group[0]].units) or {}
-            steps.append((group, met, table := self._joined(group, met, involved)))
+            table = self._joined(group, met, involved)
+            steps.append((group, met, table))
             summed = _over_states(table, group)
             if weighted := [each for each in involved if each.weights is not None]:
                 # Each copy of a row has a value of its own, so the weight comes after the sum.
-                without = _over_states(
-                    self._joined(group, met, [each for each in involved if each.weights is None]), group
-                )
+                unweighted = [each for each in involved if each.weights is None]
+                without = _over_states(self._joined(group, met, unweighted), group)
                 without -= sum(self._flat_prior(name) for name in group if self._is_weighted_imputation(name))
                 excess = jnp.where(without == -jnp.inf, 0, summed - without)
                 summed = without + times(jnp.asarray(self._unit_weights(group, weighted)), excess)
-            factors += _split(Factor(summed, met))
+            factors += _split(LogTable(summed, met))
         return sum((self._with_weights(each).table.sum() for each in factors), jnp.zeros(())), steps
 
     def _is_weighted_imputation(self, name: str) -> bool:
@@ -181,10 +198,12 @@ class Sum:
 
     def _flat_prior(self, name: str) -> np.ndarray | float:
         """The log of a prior's sum, by unit. It only stands in for the outcome's density, which has the weight."""
-        allowed = (variable := self._plan.variables[name]).allowed()
+        variable = self._plan.variables[name]
+        allowed = variable.allowed()
         return np.log(variable.states if allowed is None else allowed.sum(0))
 
-    def _with_weights(self, factor: Factor) -> Factor:
+    def _with_weights(self, factor: LogTable) -> LogTable:
+        """The factor with its weights applied."""
         if factor.weights is None:
             return factor
         if not factor.scope.keys().isdisjoint(self._plan.copied):
@@ -192,12 +211,14 @@ class Sum:
                 f"{self._sites[factor.site].where}: its rows' own discrete values cannot be summed out apart, as "
                 "weights need"
             )
-        return Factor(factor.weights * factor.table, factor.scope)
+        return LogTable(factor.weights * factor.table, factor.scope)
 
-    def _unit_weights(self, group: Sequence[str], factors: Sequence[Factor]) -> np.ndarray:
+    def _unit_weights(self, group: Sequence[str], factors: Sequence[LogTable]) -> np.ndarray:
+        """The weight of each unit, on which the terms that read it must agree unless theirs is 0."""
         weights = np.zeros(self._plan.variables[group[0]].units)
         for factor in factors:
-            units, by_term = units_of(group, factor.scope), np.asarray(factor.weights)
+            units = units_of(group, factor.scope)
+            by_term = np.asarray(factor.weights)
             if ((weights[units] != by_term) & (weights[units] * by_term > 0)).any():
                 raise ModelError(
                     f"{self._sites[factor.site].where}: a row shares a discrete value with one of another weight; "
@@ -210,15 +231,15 @@ class Sum:
         return self._eliminated[0]
 
     def draw(self, key: Array) -> dict[str, Array]:
-        """Exactly, from the last site that was summed out back to the first."""
+        """An exact draw of the sites, made from the last that was summed out back to the first."""
         states: dict[str, Array] = {}
         variables = self._plan.variables
         for number, (group, met, table) in enumerate(reversed(self._eliminated[1])):
-            sizes, table = table.shape[: len(group)], table.reshape(-1, *table.shape[len(group) :])
+            sizes = table.shape[: len(group)]
+            table = table.reshape(-1, *table.shape[len(group) :])
             if met:
-                table = table[
-                    :, *(states[name][np.maximum(units, 0)] for name, units in met.items()), np.arange(table.shape[-1])
-                ]
+                drawn = [states[name][np.maximum(units, 0)] for name, units in met.items()]
+                table = table[:, *drawn, np.arange(table.shape[-1])]
             joint = random.categorical(random.fold_in(key, number), table, axis=0)
             states.update(zip(group, jnp.unravel_index(joint, sizes), strict=True))
         return {name: jnp.asarray(each.value(states[name][each.unit])) for name, each in variables.items()}
@@ -228,28 +249,29 @@ class Sum:
 
         The plan has those sites alone. `terms` are at any of their values, and serve for the rows that have none.
         """
-        (group,), scope = self._plan.order, self._plan.scopes[name]
+        (group,) = self._plan.order
         scoped = [each for each in self.factors if each.scope]
-        every, others = (
-            _over_states(self._joined(group, (), f), group) for f in (scoped, [f for f in scoped if f.site != name])
-        )
-        units = np.max(np.broadcast_arrays(*scope.values()), 0)
+        every = _over_states(self._joined(group, (), scoped), group)
+        others = _over_states(self._joined(group, (), [each for each in scoped if each.site != name]), group)
+        units = _unit_of_each_term(self._plan.scopes[name])
         return jnp.where(units < 0, terms, (every - others)[np.maximum(units, 0)])
 
 
 def with_and_without(
     plan: EliminationPlan, sites: Mapping[str, Site], tables: Mapping[str, Array], name: str
 ) -> tuple[Array, Array, np.ndarray]:
-    """By state and term of a likelihood, the log weight of the term's unit with that term and without it; and which
-    terms read any unit. The plan has one group of sites, and nothing copied.
+    """The log weight of each term's unit with that term and without it, and whether the term reads any unit.
 
+    The weights are by state, and by term of the named likelihood. The plan has one group of sites, and nothing copied.
     A term that rules a state out cannot be subtracted again, so such terms are counted apart.
     """
-    (group,), scope = plan.order, plan.scopes[name]
-    units = np.broadcast_to(np.max(np.broadcast_arrays(*scope.values()), 0), tables[name].shape[len(scope) :])
+    (group,) = plan.order
+    scope = plan.scopes[name]
+    weights = sites[name].weights
+    units = np.broadcast_to(_unit_of_each_term(scope), tables[name].shape[len(scope) :])
 
     def by_term(parts: Mapping[str, Array]) -> tuple[Array, Array]:
-        summed, weights = Sum(plan, sites, parts), sites[name].weights
+        summed = StateSum(plan, sites, parts)
         every = summed._joined(group, (), [each for each in summed.factors if each.scope])[..., np.maximum(units, 0)]
         term = _by_states_of(group, parts[name], scope)
         rest = every - (term if weights is None else weights * term)
@@ -262,22 +284,28 @@ def with_and_without(
     return every, rest, units >= 0
 
 
+def _unit_of_each_term(scope: Scope) -> np.ndarray:
+    """The unit that each term reads, or −1 for none, where all the sites in the scope are of one group."""
+    return np.max(np.broadcast_arrays(*scope.values()), 0)
+
+
 def _by_states_of(names: Sequence[str], table: Array, scope: Scope) -> Array:
-    """With a first axis for each of these sites, in their order, in place of those of its scope."""
+    """The table with a leading axis for each of these sites, in their order, in place of those of its scope."""
     order = [list(scope).index(name) for name in names if name in scope]
     table = table.transpose(*order, *range(len(scope), table.ndim))
     return jnp.expand_dims(table, [place for place, name in enumerate(names) if name not in scope])
 
 
 def _over_states(table: Array, group: Sequence[str]) -> Array:
+    """The log of the sum over the states of a group, whose axes come first."""
     return logsumexp(table.reshape(math.prod(table.shape[: len(group)]), *table.shape[len(group) :]), 0)
 
 
-def _split(factor: Factor) -> list[Factor]:
+def _split(factor: LogTable) -> list[LogTable]:
     """A factor split into factors whose terms each read every site in their scope."""
 
-    def part(terms: Any, scope: Scope) -> Factor:
+    def part(terms: Any, scope: Scope) -> LogTable:
         table = factor.table[tuple(slice(None) if name in scope else 0 for name in factor.scope)][..., terms]
-        return Factor(table, scope, factor.site, None if factor.weights is None else factor.weights[terms])
+        return LogTable(table, scope, factor.site, None if factor.weights is None else factor.weights[terms])
 
     return [part(*each) for each in by_pattern(factor.scope)]

@@ -22,8 +22,13 @@ def marginalised(
     compute: Callable[[ModelTrace], PyTree],
     scored: Collection[str] | None = None,
 ) -> tuple[PyTree, Array | None]:
-    """What is computed from a run, which reads no removed site; and the log marginal of the terms that do, if any."""
-    if (marginal := marginalisation(handler.layout)) is None:
+    """Run a body with any discrete parameters summed out.
+
+    It gives `compute` of the run, which must not read those parameters; and the log marginal of the terms that do read
+    them, or None if there are no such parameters. Only the `scored` sites' terms count, if they are named.
+    """
+    marginal = marginalisation(handler.layout)
+    if marginal is None:
         return compute(handler.run(interpret, eager)), None
 
     def terms_of(site: Site) -> Array:
@@ -39,6 +44,7 @@ def marginalised(
 
 
 def log_joint(handler: Density, interpret: Interpret, eager: bool) -> Array:
+    """The log density of all a model's sites, with its discrete parameters summed out."""
     rest, log_marginal = marginalised(handler, interpret, eager, handler.total)
     return rest if log_marginal is None else rest + log_marginal
 
@@ -52,7 +58,9 @@ class ModelDensity(LogDensity):
             with layout.current_traces():
                 return log_joint(Density(layout, x), interpret, eager=True)
 
-        self._interpret, self._discover, self._first = interpret, discover, discover()
+        self._interpret = interpret
+        self._discover = discover
+        self._first = discover()
         super().__init__(log_density, dimension(self._first))
         self._coordinates = self._first.coordinates
 
@@ -77,9 +85,13 @@ class ModelDensity(LogDensity):
         layout = self._layout
         given = layout.check_names(values, "unconstrain", complete=True)
         with layout.current_traces():
-            self._interpret(handler := Density(layout, jnp.zeros(self.dim), given=given), eager=True)
+            handler = Density(layout, jnp.zeros(self.dim), given=given)
+            self._interpret(handler, eager=True)
         x = handler.position()
-        if not is_traced(x) and (bad := ~np.isfinite(np.asarray(x))).any():
+        if is_traced(x):
+            return x
+        bad = ~np.isfinite(np.asarray(x))
+        if bad.any():
             raise ModelError(
                 f"unconstrain: {self._coordinates.name(bad)} is on the boundary of its support or "
                 "outside it; give a value strictly inside"
@@ -88,6 +100,7 @@ class ModelDensity(LogDensity):
 
 
 def dimension(layout: Layout) -> int:
+    """The number of a model's continuous coordinates. It refuses a model that has none."""
     if not layout.coordinates.dim:
         raise ModelError(
             "the model has no free parameters that are continuous; add one with ppl.param, or evaluate it with logp({})"

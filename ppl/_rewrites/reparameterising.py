@@ -14,27 +14,30 @@ from ppl._language.interpreter import ModelTrace, Site
 from ppl._language.layout import Interpret, Layout
 from ppl._rewrites.interfaces import Reparameterisation, RunState, Transformed
 from ppl._target import Centring, Record
-from ppl._utils.arrays import PyTree
+from ppl._utils.arrays import PyTree, Tensor
 from ppl.distributions._family import constrained
 
-_MAX_RUNS = 4
+_MAX_RUNS = 4  # of the body. Each is traced and compiled, and these serve an intercept over deeply nested batches
 
 
 def final_after_each_run(layout: Layout, by_site: Mapping[str, Reparameterisation]) -> list[frozenset[str]] | None:
-    """A map may read a site that is declared later, so the body runs until all values are final. None if that is never.
+    """The parameters whose values are final after each run of the body, or None if some never are.
 
-    A value is final once all that it reads are: what its prior reads in the same run, and what its map does.
+    A map may read a site that is declared later, so the body runs until all values are final. A value is final once
+    all that it reads are: what its prior reads in the same run, and what its map does.
     """
     if not any(each.reads for each in by_site.values()):
         return [frozenset()]
-    variables, final, runs = layout.graph.outputs, set[str](), []
+    variables = layout.graph.outputs
     names = {variables[name].value: name for name in layout.coordinates}
     reads = {}
     for name in layout.coordinates:
         sources = layout.dependence.sources_of([variables[name].terms, variables[name].log_jacobian])
-        reads[name] = {names.get(source, name) for source in sources}.union(
-            by_site[name].reads if name in by_site else ()
-        )
+        reads[name] = {names.get(source, name) for source in sources}
+    for name, each in by_site.items():
+        reads[name].update(each.reads)
+    final: set[str] = set()
+    runs = []
     for _ in range(_MAX_RUNS):
         for name in layout.coordinates:
             if reads[name] <= final | {name}:
@@ -51,11 +54,14 @@ class Reparameterisations:
     def __init__(self, layout: Layout, by_site: Mapping[str, Reparameterisation]) -> None:
         runs = final_after_each_run(layout, by_site)
         assert runs is not None, "the reparameterisations read each other in a circle"
-        self.layout, self.by_site, self.runs = layout, by_site, runs
+        self.layout = layout
+        self.by_site = by_site
+        self.runs = runs
 
     @cached_property
     def initial(self) -> Centring:
-        return {name: parameters for name, each in self.by_site.items() if (parameters := each.initial())}
+        by_site = {name: each.initial() for name, each in self.by_site.items()}
+        return {name: parameters for name, parameters in by_site.items() if parameters}
 
     @property
     def trial(self) -> Centring:
@@ -68,7 +74,8 @@ class Reparameterisations:
     def move(self, centring: Centring, positions: np.ndarray, draws: PyTree) -> np.ndarray:
         moved = positions.copy()
         for name, each in self.by_site.items():
-            if (u := each.move(centring, draws)) is not None:
+            u = each.move(centring, draws)
+            if u is not None:
                 moved[..., self.layout.coordinates[name]] = u.reshape(*moved.shape[:2], -1)
         return moved
 
@@ -97,7 +104,9 @@ class Reparameterised(Density):
         is_unconstrained: bool = False,
     ) -> None:
         super().__init__(maps.layout, x, given)
-        self._maps, self._centring, self._is_unconstrained = maps, centring or {}, is_unconstrained
+        self._maps = maps
+        self._centring = centring or {}
+        self._is_unconstrained = is_unconstrained
         self._transformed: dict[str, Transformed] = {}
         self._sampled: dict[str, Array] = {}  # the sampler's coordinates for each site that has a map
         self._final: dict[str, Array] = {}  # from an earlier run; made again, each would be differentiated twice
@@ -109,23 +118,28 @@ class Reparameterised(Density):
             self._final = {name: run.sites[name].value for name in final}
         return run
 
-    def param(self, site: Site) -> Any:
-        name, prior = site.name, site.distribution
+    def param(self, site: Site) -> Tensor:
+        name = site.name
+        prior = site.distribution
         if name in self._final:
             return self._final[name]
-        if (mapping := self._maps.by_site.get(name)) is None:
+        mapping = self._maps.by_site.get(name)
+        if mapping is None:
             return super().param(site)
         self.layout.check_same(site)
-        u, state = self.coordinates_of(site), RunState(self._centring, self._transformed)
+        u = self.coordinates_of(site)
+        state = RunState(self._centring, self._transformed)
         if self._is_unconstrained or name in self.given:
             u = mapping.inverse(prior, u, state)
         self._sampled[name] = u
-        self._transformed[name] = found = mapping.forward(prior, u, state)
+        found = mapping.forward(prior, u, state)
+        self._transformed[name] = found
         if found.log_prior is None:
             value = self.scored(site, found.unconstrained)
             self.log_priors[name] += jnp.sum(found.log_jacobian)
             return value
-        self.unconstrained[name], self.log_priors[name] = found.unconstrained, found.log_prior
+        self.unconstrained[name] = found.unconstrained
+        self.log_priors[name] = found.log_prior
         return constrained(prior.support, found.unconstrained)[0].x
 
     def record(self, run: ModelTrace) -> Record:

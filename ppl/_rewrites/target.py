@@ -30,7 +30,7 @@ from ppl._rewrites.polar import Polar
 from ppl._rewrites.reparameterising import Reparameterisations, Reparameterised
 from ppl._speedups.blocks import Hardware
 from ppl._target import Centring, Record, Reference, Target
-from ppl._utils.arrays import PyTree
+from ppl._utils.arrays import PyTree, Tensor
 from ppl._utils.errors import ModelError, at, first, some, warn
 
 
@@ -50,7 +50,8 @@ class Form(NamedTuple):
 def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool = False) -> Target:
     """The target of a model. With `plain` it is the sum of each site's `logpdf`, and takes no quicker way to that."""
     joint = _JointDensity(interpret, layout, form, plain)
-    maps, zeros = joint.maps, np.zeros(dimension(layout))
+    maps = joint.maps
+    zeros = np.zeros(dimension(layout))
     target = Target(
         log_density=lambda x, data, centring: joint.outputs(x, centring)[0],
         record=lambda x, data, centring: joint.outputs(x, centring)[1],
@@ -91,10 +92,15 @@ class _JointDensity:
     """One form of a model's joint density, and the ways to and from its coordinates."""
 
     def __init__(self, interpret: Interpret, layout: Layout, form: Form, plain: bool) -> None:
-        allowed = () if form.centring != "auto" else layout.tunable if form.sites is None else form.sites
-        layout = replace(layout, tunable=[name for name in layout.tunable if name in allowed])
-        self._interpret, self._layout, self._is_plain = interpret, layout, plain
-        self._is_eager, self._is_double = not layout.is_traceable, jax.config.jax_enable_x64
+        if form.centring != "auto":
+            layout = replace(layout, tunable=[])
+        elif form.sites is not None:
+            layout = replace(layout, tunable=[name for name in layout.tunable if name in form.sites])
+        self._interpret = interpret
+        self._layout = layout
+        self._is_plain = plain
+        self._is_eager = not layout.is_traceable
+        self._is_double = jax.config.jax_enable_x64
         self._is_rewritten = not (plain or self._is_eager) and (form.rewrite or form.hardware.devices > 1)
         polar = {name: Polar(name, centre) for name, centre in (form.angles or {}).items()}
         self.maps = Reparameterisations(layout, reparameterisations(layout) | polar if form.centring else {})
@@ -124,7 +130,8 @@ class _JointDensity:
         return log_density, record, unconstrained, Pieces(small, large, unconstrained)
 
     def _large_sites(self, run: ModelTrace) -> dict[str, SiteArrays]:
-        traced, largest = {}, max(map(np.size, self._layout.graph.constants.values()), default=0)
+        largest = max(map(np.size, self._layout.graph.constants.values()), default=0)
+        traced = {}
         for site in run.of_kind("observe", "factor"):
             if is_large(site, largest) and site.name not in self._layout.coupled:
                 traced[site.name], self.large[site.name] = declared(site)
@@ -135,6 +142,8 @@ class _JointDensity:
         return handler.position()
 
     def from_unconstrained(self, points: np.ndarray, centring: Centring) -> np.ndarray:
+        """The sampler's positions at points in the model's own coordinates."""
+
         def convert(x: Array) -> Array:
             return self._position(Reparameterised(self.maps, centring, x, is_unconstrained=True))
 
@@ -154,6 +163,7 @@ class _JointDensity:
         return draw if self._is_eager else staged(draw, np.zeros(self._layout.coordinates.dim), np.uint32(0))
 
     def from_prior(self, x: np.ndarray, seed: int) -> np.ndarray:
+        """The position x, with a draw from the prior wherever that is finite."""
         with jax.enable_x64(self._is_double):
             drawn = np.asarray(self._prior_program(x, np.uint32(seed)))
         return np.where(np.isfinite(drawn), drawn, x)
@@ -179,26 +189,28 @@ class _JointDensity:
         return np.nan_to_num(np.array(positions, float), posinf=0, neginf=0)
 
     def placer(self, init: Mapping[str, Any]) -> Callable[[np.ndarray], np.ndarray]:
+        """A function that writes these starting values into a position."""
         given = self._layout.check_names(init, "init")
 
         def place(x: Array) -> Array:
             return self._position(Reparameterised(self.maps, self.maps.initial, jnp.asarray(x), given))
 
-        program: Callable[..., Array] = (
-            place if self._is_eager else staged(place, np.zeros(self._layout.coordinates.dim))
-        )
+        program: Callable[..., Array] = place
+        if not self._is_eager:
+            program = staged(place, np.zeros(self._layout.coordinates.dim))
         return lambda x: np.asarray(program(x))
 
     def as_written(self, unconstrained: Mapping[str, np.ndarray], apply: host.Apply) -> Reference:
         """The model at its own unconstrained coordinates, from the graph that discovered it."""
-        layout, marginal = self._layout, marginalisation(self._layout)
+        layout = self._layout
+        marginal = marginalisation(layout)
         variables = layout.graph.outputs
         stored = [name for name in layout.of_kind("param", "deterministic") if name not in layout.derived]
         terms = {name: variables[name].terms for name in self._scored}
         jacobians = [variables[name].log_jacobian for name in self._with_jacobian]
         graph = layout.graph.only((terms, jacobians, {name: variables[name].value for name in stored}))
 
-        def inputs(removed: Mapping[str, Any]) -> list[Any]:
+        def inputs(removed: Mapping[str, Tensor]) -> list[Tensor]:
             given = {variables[name].input: value.astype(float) for name, value in {**unconstrained, **removed}.items()}
             return [given.get(variable, np.zeros(graph.types[variable].shape)) for variable in graph.inputs]
 
@@ -218,21 +230,22 @@ class _JointDensity:
             run = handler.run(self._interpret, eager=True)
             return handler.terms(run), run
 
-        point, summed = jnp.asarray(x), self._layout.summed
+        point = jnp.asarray(x)
         terms, run = terms_at(point)
         gradients = {}
         # Forward mode finds the term, but not every function supports it; the rest of the message stands alone.
         with contextlib.suppress(TypeError):
             gradients = jax.jvp(lambda x: terms_at(x)[0], (point,), (jnp.ones_like(point),))[1]
         with np.printoptions(threshold=8, precision=6):
-            values = some(
-                (f"{name} = {np.asarray(run.sites[name].value)}" for name in self._layout.coordinates), limit=12
-            )
-            for what, found in (("log density", terms), ("slope of the log density", gradients)):
-                for site in run.sites.values():
-                    if (bad := ~np.isfinite(np.asarray(found.get(site.name, 0.0)))).any():
-                        index = first(bad)
-                        return f"the {what} of {site.where}{at(index)} is {found[site.name][index]}, with {values}"
+            settings = [f"{name} = {np.asarray(run.sites[name].value)}" for name in self._layout.coordinates]
+        values = some(settings, limit=12)
+        for what, found in (("log density", terms), ("slope of the log density", gradients)):
+            for site in run.sites.values():
+                is_bad = ~np.isfinite(np.asarray(found.get(site.name, 0.0)))
+                if is_bad.any():
+                    index = first(is_bad)
+                    return f"the {what} of {site.where}{at(index)} is {found[site.name][index]}, with {values}"
+        summed = self._layout.summed
         hint = f"; at some values of {some(summed)} a term may have no finite slope, or none may be possible"
         return f"the parameters are {values}{hint if summed else ''}"
 
@@ -247,7 +260,7 @@ class _FromPrior(Reparameterised):
         self._key = jax.random.key(seed)
         self._known = known
 
-    def param(self, site: Site) -> Any:
+    def param(self, site: Site) -> Tensor:
         self._key, key = jax.random.split(self._key)
         if site.name not in self.layout.coordinates:
             return super().param(site)

@@ -12,7 +12,7 @@ from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._language.replay import Replay
 from ppl._matching.matching import Matched
-from ppl._rewrites.enumeration import Sum
+from ppl._rewrites.enumeration import StateSum
 from ppl._scoring.outcome import copies_of
 from ppl._scoring.shared_values import with_shared_values_summed
 from ppl._utils.errors import ModelError
@@ -52,7 +52,7 @@ def pointwise(matched: Matched, names: Collection[str], *, by_entry: bool = Fals
         sites = sites_given({})
         terms = {name: terms_of(sites[name]) for name in names}
         if plan:
-            summed = Sum(plan, layout.sites, tables_of(plan, layout, sites_given))
+            summed = StateSum(plan, layout.sites, tables_of(plan, layout, sites_given))
             for name in names:
                 if name in plan.scopes and terms[name].shape == sites[name].batch_shape:
                     terms[name] = summed.pointwise(name, terms[name])

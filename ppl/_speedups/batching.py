@@ -6,7 +6,7 @@ one equation with a batch axis can stand for them all.
 
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,15 @@ from ppl._graph import host
 from ppl._graph.graph import Equation, Graph, programs_of
 from ppl._graph.vectorising import vectorised
 from ppl._speedups.runs import taken
+from ppl._utils.arrays import PyTree, Tensor
 
-_LONG_LOOP = 8  # turns
-_LEAST_SAVED = 200  # equations
+_LONG_LOOP = 8  # turns. A batch of fewer saves hardly more kernels than its own gathering adds
+_LEAST_SAVED = 200  # equations. Fewer compile so quickly that batching them gains nothing
 _MAX_SIZE = 1000  # of an array; a larger one costs more to copy into a batch than its own kernels do
 _DEAR_TO_BATCH = "cond", "while"  # a batch would take every branch, and every turn of its longest loop
 
 
-def run_batched(graph: Graph, data: Any, *unknowns: Any) -> Any:
+def run_batched(graph: Graph, data: PyTree, *unknowns: PyTree) -> PyTree:
     """The graph's outputs, by far fewer equations if it has a long loop."""
     if len(graph.equations) < _LEAST_SAVED or graph.has_user_rules or any(each.effects for each in graph.equations):
         return graph(data, *unknowns)
@@ -86,14 +87,15 @@ def _is_small(graph: Graph, variable: int) -> bool:
     return isinstance(getattr(kind, "dtype", None), np.dtype) and 0 < kind.size <= _MAX_SIZE
 
 
-class _Pool:
+class _ArrayPool:
     """Arrays of one type, end to end.
 
     Gathering from a pool takes one kernel, where stacking takes one for each part.
     """
 
-    def __init__(self, arrays: Sequence[Any]) -> None:
-        self._arrays, self.size = arrays, sum(map(np.size, arrays))
+    def __init__(self, arrays: Sequence[Tensor]) -> None:
+        self._arrays = arrays
+        self.size = sum(map(np.size, arrays))
 
     @cached_property
     def flat(self) -> Array:
@@ -101,14 +103,16 @@ class _Pool:
 
 
 class _View(NamedTuple):
-    pool: _Pool
+    """Where a value lies in a pool."""
+
+    pool: _ArrayPool
     places: np.ndarray  # in the shape of the value
 
 
 class _Values:
     """The values of a run. One that was made in a batch is taken out of it only if it is needed by itself."""
 
-    def __init__(self, graph: Graph, arguments: Sequence[Any]) -> None:
+    def __init__(self, graph: Graph, arguments: Sequence[PyTree]) -> None:
         self._graph = graph
         self._singles = graph.constants | graph.literals
         self._singles |= zip(graph.inputs, jax.tree.leaves(arguments), strict=True)
@@ -117,16 +121,17 @@ class _Values:
         # Each argument has pools of its own, so that data stays apart from unknowns.
         for argument in jax.tree.unflatten(jax.tree.structure(arguments), graph.inputs):
             for variables in self._by_type(jax.tree.leaves(argument)):
-                self._note_views(variables, _Pool([self._singles[each] for each in variables]))
+                self._note_views(variables, _ArrayPool([self._singles[each] for each in variables]))
 
     def _by_type(self, variables: Iterable[int]) -> list[list[int]]:
-        """The small ones."""
-        found: dict[Any, list[int]] = {}
+        """The small variables among these, in a list for each type."""
+        found: dict[np.dtype, list[int]] = {}
         for variable in filter(partial(_is_small, self._graph), variables):
             found.setdefault(self._graph.types[variable].dtype, []).append(variable)
         return list(found.values())
 
-    def _note_views(self, variables: Sequence[int], pool: _Pool) -> None:
+    def _note_views(self, variables: Sequence[int], pool: _ArrayPool) -> None:
+        """Note that these variables lie end to end in a pool."""
         start = 0
         for variable in variables:
             kind = self._graph.types[variable]
@@ -135,10 +140,11 @@ class _Values:
 
     def _view(self, variable: int) -> _View:
         if variable not in self._views:
-            self._note_views([variable], _Pool([self._singles[variable]]))
+            self._note_views([variable], _ArrayPool([self._singles[variable]]))
         return self._views[variable]
 
-    def _single(self, variable: int) -> Any:
+    def _single(self, variable: int) -> Tensor:
+        """A value by itself."""
         if variable not in self._singles:
             pool, places = self._views[variable]
             self._singles[variable] = _part(pool.flat, places.flat[0], places.shape)
@@ -152,12 +158,14 @@ class _Values:
         places = np.concatenate([starts[pool] + each.ravel() for pool, each in views])
         return taken(lax.concatenate([pool.flat for pool in pools], 0), places)
 
-    def _operand(self, variables: tuple[int, ...]) -> tuple[Any, int | None]:
+    def _operand(self, variables: tuple[int, ...]) -> tuple[Tensor, int | None]:
         """What the equations of a group take in one place, and its batch axis if they differ."""
-        first, literals = variables[0], self._graph.literals
+        first = variables[0]
+        literals = self._graph.literals
         if all(variable in literals for variable in variables):
             values = np.array([literals[variable] for variable in variables], self._graph.types[first].dtype)
-            return (literals[first], None) if values.tobytes() == values[:1].tobytes() * len(values) else (values, 0)
+            are_equal = values.tobytes() == values[:1].tobytes() * len(values)  # by bytes, for NaN and −0.0
+            return (literals[first], None) if are_equal else (values, 0)
         if len(set(variables)) == 1:
             return self._single(first), None
         if variables not in self._batches:
@@ -165,6 +173,7 @@ class _Values:
         return self._batches[variables], 0
 
     def run(self, equation: Equation) -> None:
+        """Run one equation by itself. A slice is also noted as a view, so that a batch need not wait for it."""
         results = equation.bind(*map(self._single, equation.inputs))
         self._singles.update(zip(equation.outputs, jax.tree.leaves(results), strict=True))
         if equation.name == "slice" and _is_small(self._graph, equation.outputs[0]):
@@ -172,11 +181,12 @@ class _Values:
             self._views[equation.outputs[0]] = _View(pool, np.asarray(host.MOVES["slice"](places, **equation.params)))
 
     def run_together(self, group: Sequence[Equation]) -> None:
+        """Run equations that are alike as one, with a batch axis."""
         columns = zip(*(equation.inputs for equation in group), strict=True)
         operands, axes = zip(*map(self._operand, columns), strict=True)
         outputs = list(zip(*(equation.outputs for equation in group), strict=True))
 
-        def turn(_number: Array, own: list[Array | None]) -> Any:
+        def turn(_number: Array, own: list[Array | None]) -> PyTree:
             shared_or_own = zip(operands, own, strict=True)
             return group[0].bind(*(shared if each is None else each for shared, each in shared_or_own))
 
@@ -184,10 +194,10 @@ class _Values:
         results = vectorised(turn)(np.arange(len(group)), batched)
         for variables, batch in zip(outputs, jax.tree.leaves(results), strict=True):
             self._batches[variables] = batch
-            self._note_views(variables, _Pool([batch]))
+            self._note_views(variables, _ArrayPool([batch]))
 
-    def outputs(self) -> Any:
-        """They are made neighbouring parts of one array, which XLA can then pack with no kernel for each."""
+    def outputs(self) -> PyTree:
+        """The graph's outputs. The small ones are neighbouring parts of one array, which XLA packs with one kernel."""
         variables, structure = jax.tree.flatten(self._graph.outputs)
         parts = {}
         for alike in self._by_type(variables):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,19 +32,20 @@ class Hoisted:
         return [data[position] for position in self.passed], (arrays, packed)
 
     @staticmethod
-    def unpack(prepared: Any) -> list[Any]:
+    def unpack(prepared: PyTree) -> list[Tensor]:
+        """The leading arguments of `rest`, from what `prepare` gave."""
         used, (arrays, groups) = prepared
         return [*used, *arrays, *(scalar for group in groups for scalar in jnp.unstack(group))]
 
 
 def hoist(graph: Graph, varying: int, *, at_all: bool = True) -> Hoisted:
-    """All but the last `varying` inputs of the graph are data. Unless `at_all`, every equation stays where it is."""
-    data, arguments = graph.inputs[:-varying], graph.inputs[-varying:]
+    """Split a graph, all but the last `varying` inputs of which are data. Unless `at_all`, no equation moves."""
+    data = graph.inputs[:-varying]
+    arguments = graph.inputs[-varying:]
     graph = graph.only(graph.outputs, effects=True)
-    live = graph.depending_on(
-        arguments if at_all else (variable for equation in graph.equations for variable in equation.outputs)
-    ) | {*arguments}
-    needed, kept = set(jax.tree.leaves(graph.outputs)), []
+    live = graph.depending_on(arguments if at_all else [*arguments, *graph.producers])
+    needed = set(jax.tree.leaves(graph.outputs))
+    kept = []
     for equation in reversed(graph.equations):
         is_free = equation.name in _FREE and needed.intersection(equation.outputs)
         if is_free or equation.effects or live.intersection(equation.outputs):
@@ -53,7 +53,7 @@ def hoist(graph: Graph, varying: int, *, at_all: bool = True) -> Hoisted:
             needed.update(equation.inputs)
             kept.append(equation)
     frontier = sorted(needed - live - set(graph.literals))
-    groups: dict[Any, list[int]] = {}
+    groups: dict[np.dtype, list[int]] = {}  # of the scalars
     for variable in frontier:
         if not graph.types[variable].shape:
             groups.setdefault(graph.types[variable].dtype, []).append(variable)

@@ -11,7 +11,9 @@ from scipy.special import softmax
 
 import ppl
 from ppl import distributions as dist
+from ppl._rewrites.mixed import mixed_model
 from ppl.inference._gibbs import design
+from ppl.inference._gibbs.tree import Elimination
 from ppl.inference._runtime.runner import Runner
 from tests.helpers import (
     UNIT,
@@ -236,6 +238,21 @@ def test_a_dense_block_is_limited_by_memory_and_not_by_its_size(monkeypatch):
     monkeypatch.setattr("ppl._utils.memory.free_memory", lambda: 2**24)
     with pytest.raises(ppl.ModelError, match=r'param\("b"\) has too many effects .* memory'):
         sample(model, ppl.Gibbs())
+
+
+@pytest.mark.parametrize("spread", [1e-9, 1e-3, 0.037, 1, 1e6])
+def test_levels_taken_by_class_explain_what_they_do_one_by_one(spread):
+    counts = np.tile(np.geomspace(1, 300, 60).astype(int), 4)
+    group = np.repeat(np.arange(len(counts)), counts)
+    x = np.c_[np.ones(len(group)), np.cos(np.arange(len(group)))]
+    model = ppl.model(lambda: outcome(x @ ppl.param("b", UNIT, shape=2) + effects("a", len(counts))[group], x[:, 1]))()
+    regression = mixed_model(model._interpret, model._layout())
+    (tree,) = design.design_of(regression).trees
+    assert len(tree.basis) < len(set(counts))
+    totals = np.stack([np.bincount(group, column) for column in x.T])
+    found = Elimination(tree, regression.prior.hyper(jnp.log(jnp.array([spread, 1.0])))).explained_gram()
+    expected = totals / (counts + spread**-2) @ totals.T
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-13 * expected.max())
 
 
 def test_float32_is_refused():

@@ -4,7 +4,7 @@ Each innovation is standardised given the past and all the later pseudo-observat
 filter sums up.
 """
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +23,7 @@ class Autoregressive(VectorCentring):
     prior_type = ScaledInnovations
     event_ndims: ClassVar[dict[str, int]] = {"coefficients": 1}
 
-    def from_sampler(self, prior: Any, u: Array, parameters: Parameters) -> Mapped:
+    def from_sampler(self, prior: ScaledInnovations, u: Array, parameters: Parameters) -> Mapped:
         variance, shift, gain = _backward_filter(prior, PseudoObservation.of(parameters), u.shape)
         shocks = shift + jnp.sqrt(variance) * jnp.moveaxis(u, -1, 0)
 
@@ -33,20 +33,20 @@ class Autoregressive(VectorCentring):
             z = jnp.sum(coefficients * past, -1) + scale * noise
             return jnp.concatenate([z[..., None], past[..., :-1]], -1), (z, noise)
 
-        z, noise = lax.scan(step, jnp.zeros_like(gain[0]), (shocks, gain, *_by_time(prior, u.shape)))[1]
+        _, (z, noise) = lax.scan(step, jnp.zeros_like(gain[0]), (shocks, gain, *_by_time(prior, u.shape)))
         z, noise, variance = (jnp.moveaxis(each, 0, -1) for each in (z, noise, variance))
         return Mapped(prior.loc + z, noise, 0.5 * jnp.log(variance), jnp.log(prior.scale))
 
-    def to_sampler(self, prior: Any, z: Array, parameters: Parameters) -> Array:
+    def to_sampler(self, prior: ScaledInnovations, z: Array, parameters: Parameters) -> Array:
         variance, shift, gain = _backward_filter(prior, PseudoObservation.of(parameters), z.shape)
         past = jnp.moveaxis(lagged(z - prior.loc, prior.coefficients.shape[-1]), -1, 0)
         noise = jnp.moveaxis(self.noise_of(prior, z), -1, 0)
         return jnp.moveaxis((noise - shift + jnp.sum(gain * past, -1)) / jnp.sqrt(variance), 0, -1)
 
-    def noise_of(self, prior: Any, z: Array) -> Array:
+    def noise_of(self, prior: ScaledInnovations, z: Array) -> Array:
         return innovations(z - prior.loc, prior.coefficients) / prior.scale
 
-    def marginal_scale(self, prior: Any) -> np.ndarray:
+    def marginal_scale(self, prior: ScaledInnovations) -> np.ndarray:
         return prior.scale
 
 
@@ -68,7 +68,9 @@ def _backward_filter(prior: ScaledInnovations, observation: PseudoObservation, s
         information = later[0] + precision[..., None, None] * first[:, None] * first
         vector = later[1] + pull[..., None] * first
         variance = 1 / (1 + scale**2 * information[..., 0, 0])
-        newest, share = information[..., 0], (scale**2 * variance)[..., None]
+        # Integrate the newest innovation out, and then take the state one step back by the companion matrix.
+        newest = information[..., 0]
+        share = (scale**2 * variance)[..., None]
         information = information - (share * newest)[..., None] * newest[..., None, :]
         remaining = vector - share * newest * vector[..., :1]
         moved = jnp.sum(companion[..., :, :, None] * information[..., :, None, :], -3)

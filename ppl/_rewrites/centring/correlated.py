@@ -1,6 +1,6 @@
 """Partial centring of a correlated vector, with a Cholesky factor L. Then ε has the precision I + Lᵀ diag(λ) L."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,33 +18,36 @@ class Correlated(VectorCentring):
     prior_type = ScaledVectors
     event_ndims: ClassVar[dict[str, int]] = {"scale": 1}
 
-    def from_sampler(self, prior: Any, u: Array, parameters: Parameters) -> Mapped:
-        noise, log_factor = u, jnp.zeros(())
+    def from_sampler(self, prior: ScaledVectors, u: Array, parameters: Parameters) -> Mapped:
+        noise = u
+        log_factor = jnp.zeros(())
         if parameters:
             root, shift = _standardising(prior, PseudoObservation.of(parameters))
-            noise, log_factor = solve_lower(root, shift + u), -jnp.log(diagonal(root))
+            noise = solve_lower(root, shift + u)
+            log_factor = -jnp.log(diagonal(root))
         z = prior.loc + times_vector(prior.scale, noise)
         return Mapped(z, noise, log_factor, jnp.log(diagonal(prior.scale)))
 
-    def to_sampler(self, prior: Any, z: Array, parameters: Parameters) -> Array:
+    def to_sampler(self, prior: ScaledVectors, z: Array, parameters: Parameters) -> Array:
         noise = self.noise_of(prior, z)
         if not parameters:
             return noise
         root, shift = _standardising(prior, PseudoObservation.of(parameters))
         return times_vector(root, noise) - shift
 
-    def noise_of(self, prior: Any, z: Array) -> Array:
+    def noise_of(self, prior: ScaledVectors, z: Array) -> Array:
         return solve_lower(prior.scale, z - prior.loc)
 
-    def marginal_scale(self, prior: Any) -> np.ndarray:
+    def marginal_scale(self, prior: ScaledVectors) -> np.ndarray:
         return np.linalg.norm(prior.scale, axis=-1)
 
 
 def _standardising(prior: ScaledVectors, observation: PseudoObservation) -> tuple[Array, Array]:
     """R and c in ε = R⁻¹ (c + w). R is lower triangular like L, so that with much data z does not move with L."""
-    factor, size = prior.scale, prior.scale.shape[-1]
-    weighted = observation.precision[..., None] * factor
+    factor = prior.scale
+    weighted = jnp.asarray(observation.precision)[..., None] * factor
     product = jnp.sum(factor[..., None] * weighted[..., None, :], -3) if is_unrolled(weighted) else factor.mT @ weighted
-    flipped = cholesky((jnp.eye(size) + product)[..., ::-1, ::-1])
+    precision = jnp.eye(factor.shape[-1]) + product
+    flipped = cholesky(precision[..., ::-1, ::-1])  # with the elements reversed, so that the precision is RᵀR
     towards_data = times_vector(factor.mT, jnp.asarray(observation.pull(prior.loc)))
     return flipped[..., ::-1, ::-1].mT, solve_lower(flipped, towards_data[..., ::-1])[..., ::-1]

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import DTypeLike
 
 from ppl._graph.epochs import library_code
 from ppl._rewrites.centring.partial import (
@@ -23,6 +24,8 @@ from ppl.distributions._base import Scaled
 
 
 class Elementwise(PartialCentring):
+    """The partial centring of z = loc + scale × ε, whose elements are independent."""
+
     prior_type: ClassVar[type] = Scaled
     fits_coupling = True
 
@@ -47,12 +50,14 @@ class Elementwise(PartialCentring):
         self, centring: Mapping[str, Parameters], gradients: Mapping[str, np.ndarray], draws: Mapping[str, PyTree]
     ) -> Parameters:
         old = centring[self.name]
-        return old | self.fitted(old, gradients[self.name], draws[self.name])[0]._asdict()
+        new, _ = self.fitted(old, gradients[self.name], draws[self.name])
+        return old | new._asdict()
 
     def fitted(self, old: Parameters, gradient: np.ndarray, draws: Draw) -> tuple[PseudoObservation, Tensor]:
         """The new pseudo-observation; and the gradient in ε, which does not depend on a site's own centring."""
-        loc, scale = draws.prior.loc, draws.prior.scale
-        by_noise = gradient / PseudoObservation.of(old).standardising(loc, scale)[1]
+        scale = draws.prior.scale
+        _, factor = PseudoObservation.of(old).standardising(draws.prior.loc, scale)
+        by_noise = gradient / factor
         likelihood = by_noise - draws.score
         counts = is_beyond_rounding(likelihood, draws)
         return regressed(draws, likelihood / scale, scale, counts, self.fits_coupling), by_noise
@@ -63,8 +68,11 @@ class Elementwise(PartialCentring):
         return np.asarray(self.from_noise(draws[self.name].prior, draws[self.name].noise, centring[self.name]))
 
 
-def with_least_scale(prior: Any, dtype: Any) -> tuple[Scaled, Array]:
-    """The prior, and whether it is valid. A scale may underflow, as a spectrum's does, and w is still defined."""
+def with_least_scale(prior: Any, dtype: DTypeLike) -> tuple[Scaled, Array]:
+    """The prior with a floor on its scale, and whether it is valid.
+
+    A scale may underflow, as a spectrum's does, and w is still defined. The floor's square does not underflow.
+    """
     with library_code():
         is_valid = prior.noise._is_valid() & jnp.all((prior.scale >= 0) & (prior.scale < jnp.inf))
         return prior._replace(scale=jnp.maximum(prior.scale, jnp.finfo(dtype).tiny ** 0.4)), is_valid

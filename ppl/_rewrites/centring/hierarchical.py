@@ -26,9 +26,11 @@ class Intercept(Reparameterisation):
 
     def __init__(self, name: str, shape: Shape, elements: Mapping[str, np.ndarray]) -> None:
         super().__init__(name, shape)
-        self.elements = self.reads = elements
+        self.elements = elements
+        self.reads = elements
 
-    def _means(self, state: RunState) -> Any:
+    def _means(self, state: RunState) -> Array | int:
+        """The sum of the weighted means of the batches, as far as the body has made them."""
         made = {batch: state.transformed[batch].draw.z for batch in self.elements if batch in state.transformed}
         means = {batch: jnp.sum(state.centring[batch]["share"] * z) for batch, z in made.items()}
         return sum(jnp.where(self.elements[batch], mean, 0) for batch, mean in means.items())
@@ -62,12 +64,10 @@ class Hierarchical(Nested):
         batches = {name: cls(name, shapes[name], parents.get(name, {})) for name in intercepts}
         elders = {parent for child in intercepts for parent in parents.get(child, ())}
         moved = {name: intercept for name, intercept in intercepts.items() if name not in elders}
-        levels = {
-            site: Intercept(
-                site, shapes[site], {name: each.elements for name, each in moved.items() if each.name == site}
-            )
-            for site, _ in moved.values()
-        }
+        elements: dict[str, dict[str, np.ndarray]] = {}  # by intercept and batch
+        for name, intercept in moved.items():
+            elements.setdefault(intercept.name, {})[name] = intercept.elements
+        levels = {site: Intercept(site, shapes[site], each) for site, each in elements.items()}
         for name, batch in batches.items():
             batch.intercept = levels[moved[name].name] if name in moved else None
             batch.moved = [batches[each] for each in moved]
@@ -97,25 +97,29 @@ class Hierarchical(Nested):
         by_noise = _Root(old, draw.prior.loc, draw.prior.scale).gradient_in_noise(gradients[self.name]) - draw.score
         if self.intercept is None:
             return by_noise / draw.prior.scale, np.zeros(1), np.nan
-        name, elements = self.intercept.name, self.intercept.elements[self.name]
+        name = self.intercept.name
+        elements = self.intercept.elements[self.name]
         pull = gradients[name][..., elements].sum(-1, keepdims=True)
         likelihood = by_noise / draw.prior.scale + old["share"] * pull
         # What resists a rise of the batch that the intercept makes up for; as a rule, the intercept's prior.
-        level, resistance = draws[name][..., elements].mean(-1), likelihood.sum(-1) - pull[..., 0]
+        resistance = likelihood.sum(-1) - pull[..., 0]
+        level = draws[name][..., elements].mean(-1)
         spread, curvature, _ = moments(level, resistance, is_beyond_rounding(by_noise, draw).any(-1))
         return likelihood, pull, np.nan_to_num(np.sqrt(curvature / spread))
 
     def refit(
         self, centring: Mapping[str, Parameters], gradients: Mapping[str, np.ndarray], draws: Mapping[str, PyTree]
     ) -> Parameters:
-        """The shares and the precisions follow from each other in turn."""
-        old, draw = centring[self.name], draws[self.name]
+        """New precisions and shares. Each follows from the other, so they are fitted in turn, three times."""
+        old = centring[self.name]
+        draw = draws[self.name]
         likelihood, pull, stiffness = self._gradients(old, gradients, draws)
-        if self.intercept is None:
-            stiffness = min(
-                (each._gradients(centring[each.name], gradients, draws)[2] for each in self.moved), default=0
-            )
-        scale, share, fitted = draw.prior.scale, old["share"], []
+        if self.intercept is None:  # its mean is moved as part of its children's
+            of_moved = [each._gradients(centring[each.name], gradients, draws) for each in self.moved]
+            stiffness = min((each for _, _, each in of_moved), default=0)
+        scale = draw.prior.scale
+        share = old["share"]
+        fitted = []
         counts = is_beyond_rounding(scale * likelihood, draw)
         for _ in range(3):
             contrasts = draw._replace(z=draw.z - (draw.z @ share)[..., None])
@@ -127,31 +131,44 @@ class Hierarchical(Nested):
 
 
 class _Root:
-    """ε = √v R (R b + w), where R = I + c a aᵀ and R² = I + a aᵀ / ρ. Arrays may start with axes of draws."""
+    """The map from w to ε, whose covariance is a diagonal matrix plus one of rank 1.
+
+    ε = √v R (R b + w), where R = I + c a aᵀ and R² = I + a aᵀ / ρ. v is each element's variance by itself, a is the
+    direction of the common shift, ρ = 1 − a · a, and b is the likelihood's pull. Arrays may start with axes of draws.
+    """
 
     def __init__(self, parameters: Parameters, loc: Tensor, scale: Tensor) -> None:
-        precision, share, self._unit = parameters["precision"], parameters["share"], parameters["unit"]
+        precision = parameters["precision"]
+        share = parameters["share"]
         variance = 1 / (1 + precision * scale * scale)
         xp = namespace(variance)
-        self._root, whole, unseen = xp.sqrt(variance), share.sum(), _dot(share, variance)
+        whole = share.sum()
+        unseen = _dot(share, variance)
+        self._unit = parameters["unit"]
+        self._root = xp.sqrt(variance)
         self._rho = xp.maximum(1 - whole, 0) + unseen  # 1 − a · a, without its cancellation
         self._c = 1 / (xp.sqrt(self._rho) + self._rho)
-        self._determinant = 1 + self._c * (whole - unseen)
-        contrasts = loc * (1 - whole) if xp.shape(loc)[-1:] < share.shape else loc - _dot(share, loc)
+        self._determinant = 1 + self._c * (whole - unseen)  # of R
+        has_one_loc = xp.shape(loc)[-1:] < share.shape
+        contrasts = loc * (1 - whole) if has_one_loc else loc - _dot(share, loc)
         self._a = scale * self._root * xp.sqrt(precision * share)
         self._b = scale * self._root * (parameters["slope"] - precision * (contrasts - parameters["anchor"]))
 
     def _shrunk(self, x: Tensor) -> Tensor:
+        """R⁻¹ x."""
         return x - self._c / self._determinant * _dot(self._a, x) * self._a
 
     def noise(self, w: Tensor) -> Tensor:
+        """ε at w."""
         w = w / self._unit
         return self._root * (self._b + w + self._a * _dot(self._a, self._b * (1 / self._rho) + self._c * w))
 
     def coordinates(self, noise: Tensor) -> Tensor:
+        """w at ε."""
         return self._unit * self._shrunk(noise / self._root - self._b - self._a * _dot(self._a, self._b) / self._rho)
 
     def gradient_in_noise(self, gradient: Tensor) -> Tensor:
+        """The gradient in ε, from that in w."""
         return self._shrunk(self._unit * gradient) / self._root
 
     def log_factors(self) -> Array:

@@ -5,7 +5,6 @@ for it. Each class is therefore centred on the sum, as if its prior had been wri
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -23,9 +22,10 @@ class Nested(Elementwise):
 
     def __init__(self, name: str, shape: Shape, parents: Mapping[str, np.ndarray]) -> None:
         super().__init__(name, shape)
-        self.parents = self.reads = parents
+        self.parents = parents
+        self.reads = parents
 
-    def _inherited(self, state: RunState) -> Any:
+    def _inherited(self, state: RunState) -> Array:
         """The sum of its parents' effects, as far as the body has made them."""
         made = {name: state.transformed[name].unconstrained for name in self.parents if name in state.transformed}
         return state.centring[self.name]["nested"] * sum(effects[self.parents[name]] for name, effects in made.items())
@@ -40,7 +40,8 @@ class Nested(Elementwise):
     def inverse(self, prior: Distribution, unconstrained: Array, state: RunState) -> Array:
         if not self.parents:
             return super().inverse(prior, unconstrained, state)
-        scaled: Any = prior._standardised()
+        scaled = prior._standardised()
+        assert scaled is not None
         inherited = self._inherited(state)
         around_parents = scaled._replace(loc=scaled.loc + inherited)
         return self.to_sampler(around_parents, unconstrained + inherited, state.centring[self.name])

@@ -69,7 +69,7 @@ def _sums(layout: Layout, names: Collection[str]) -> Iterator[dict[str, Cells]]:
 
 
 def _lines(pairs: Mapping[tuple[str, str], np.ndarray], sizes: Mapping[str, int]) -> dict[str, Codes]:
-    """Two crossed batches must not both make up for one parent, so each keeps a single line of descent."""
+    """Each child's parents. A parent keeps one line of descent, as two crossed batches must not both make up for it."""
     found: dict[str, Codes] = {}
     for parent in sizes:
         line = [parent]

@@ -21,23 +21,23 @@ from jax import Array
 from ppl._graph.epochs import library_code
 from ppl._language.layout import Layout
 from ppl._rewrites.interfaces import Parameters, Reparameterisation, RunState, Transformed
-from ppl._utils.arrays import PyTree, Shape, Tensor, namespace
+from ppl._utils.arrays import Shape, Tensor, namespace
 from ppl.distributions import Distribution
 from ppl.distributions._family import log_density_at
 from ppl.distributions._supports import Value
 
-_LEAST_CORRELATION = 0.5
+_LEAST_CORRELATION = 0.5  # that is assumed of z and its gradient: halfway between no evidence and an exact line
 
 
 class PseudoObservation(NamedTuple):
     """The parameters that every partial centring has. The defaults make a site non-centred."""
 
-    precision: Any = 0.0  # λ
-    slope: Any = 0.0  # g
-    anchor: Any = 0.0  # z̄
-    unit: Any = 1.0  # of w
-    coupling: Any = 1.0  # κ
-    degree: Any = 0.0  # 1 − v at the typical scale, for the record
+    precision: Tensor | float = 0.0  # λ
+    slope: Tensor | float = 0.0  # g
+    anchor: Tensor | float = 0.0  # z̄
+    unit: Tensor | float = 1.0  # of w
+    coupling: Tensor | float = 1.0  # κ
+    degree: Tensor | float = 0.0  # 1 − v at the typical scale, for the record
 
     @classmethod
     def of(cls, parameters: Parameters) -> "PseudoObservation":
@@ -59,13 +59,15 @@ NON_CENTRED = PseudoObservation()
 class Draw(NamedTuple):
     """A draw of a site, whatever its centring."""
 
-    noise: Any  # ε
-    score: Any  # the gradient of ε's own log density
+    noise: Tensor  # ε
+    score: Tensor  # the gradient of ε's own log density
     prior: Any  # standardised, and without its `noise`
-    z: Any
+    z: Array
 
 
 class Mapped(NamedTuple):
+    """What a partial centring makes of w."""
+
     z: Array
     noise: Array
     log_factor: Array  # of dε/dw, in terms
@@ -92,10 +94,11 @@ class PartialCentring(Reparameterisation):
         ]
 
     def from_sampler(self, prior: Any, u: Array, parameters: Parameters) -> Mapped:
-        """ε comes straight from w: by way of z it would be lost to rounding deep in a funnel."""
+        """The site at w = u. ε must come straight from w: by way of z it would be lost to rounding deep in a funnel."""
         raise NotImplementedError
 
     def to_sampler(self, prior: Any, z: Array, parameters: Parameters) -> Array:
+        """The w at which the site is z."""
         raise NotImplementedError
 
     def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
@@ -104,7 +107,9 @@ class PartialCentring(Reparameterisation):
     def inverse(self, prior: Distribution, unconstrained: Array, state: RunState) -> Array:
         return self.to_sampler(prior._standardised(), unconstrained, state.centring.get(self.name, {}))
 
-    def transformed(self, prior: Any, is_valid: Any, u: Array, state: RunState) -> Transformed:
+    def transformed(self, prior: Any, is_valid: Tensor, u: Array, state: RunState) -> Transformed:
+        """`forward`, for a prior that is standardised already."""
+
         def log_density(noise: Array) -> Array:
             return log_density_at(prior.noise, Value(noise))[1]
 
@@ -116,7 +121,7 @@ class PartialCentring(Reparameterisation):
         return Transformed(z, log_factor + log_scale, draw, log_prior)
 
     def _stored(self, prior: Any) -> Any:
-        """Each array gets the site's number of axes, so that it still broadcasts once axes of draws come first."""
+        """The prior's arrays, each with all the site's axes, so that they broadcast once axes of draws come first."""
         arrays = {name: array for name, array in prior._asdict().items() if name != "noise"}
         ndims = {name: len(self.shape) + self.event_ndims.get(name, 0) for name in arrays}
         return prior._replace(noise=None, **{name: jnp.array(arrays[name], ndmin=ndims[name]) for name in arrays})
@@ -128,20 +133,24 @@ class PartialCentring(Reparameterisation):
         return self.filled(PseudoObservation(precision=0.7, slope=0.2, anchor=0.3, unit=1.1, coupling=0.8)._asdict())
 
     def filled(self, numbers: Mapping[str, float]) -> Parameters:
+        """Parameters that have these values in every element, or none if the site is not tuned."""
         return {name: np.full(self.shape, number, float) for name, number in numbers.items() if self.is_tuned}
 
 
-def moments(a: PyTree, b: PyTree, counts: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def moments(a: Tensor, b: Tensor, counts: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The sums of a², b² and a b for each element, over the draws that count, with each chain about its own mean."""
-    if np.all(counts):
-        a, b = a - a.mean(1, keepdims=True), b - b.mean(1, keepdims=True)
-    else:
-        a, b = (np.where(counts, x - _mean(x, 1, counts)[:, None], 0) for x in (a, b))
+
+    def deviations(x: Tensor) -> np.ndarray:
+        centred = np.asarray(x) - _mean(x, 1, counts)[:, None]
+        return centred if np.all(counts) else np.where(counts, centred, 0)
+
+    a = deviations(a)
+    b = deviations(b)
     return (a * a).sum((0, 1)), (b * b).sum((0, 1)), (a * b).sum((0, 1))
 
 
-def _mean(x: PyTree, axis: int | tuple[int, int], counts: np.ndarray | bool) -> np.ndarray:
-    return x.mean(axis) if np.all(counts) else np.where(counts, x, 0).sum(axis) / np.sum(counts, axis)
+def _mean(x: Tensor, axis: int | tuple[int, int], counts: np.ndarray | bool) -> np.ndarray:
+    return np.mean(x, axis) if np.all(counts) else np.where(counts, x, 0).sum(axis) / np.sum(counts, axis)
 
 
 def is_beyond_rounding(gradient: Tensor, draws: Draw) -> np.ndarray:
@@ -169,7 +178,8 @@ def regressed(
     spread, curvature, cross = moments(z, likelihood, counts)
     # Where other elements move that gradient more than z does, the slope is noisy, so it has a floor.
     precision = np.maximum(-cross, _LEAST_CORRELATION * np.sqrt(spread * curvature)) / spread
-    means = (_mean(x, (0, 1), counts) for x in (likelihood, z))
-    precision, slope, anchor = (np.where(np.isfinite(x) & np.isfinite(precision), x, 0) for x in (precision, *means))
-    ratio = precision * np.exp(2 * np.log(scale).mean((0, 1)))
+    estimates = precision, _mean(likelihood, (0, 1), counts), _mean(z, (0, 1), counts)
+    precision, slope, anchor = (np.where(np.isfinite(x) & np.isfinite(precision), x, 0) for x in estimates)
+    typical_variance = np.exp(2 * np.log(scale).mean((0, 1)))
+    ratio = precision * typical_variance
     return PseudoObservation(precision, slope, anchor, np.ones_like(precision), coupling, ratio / (1 + ratio))

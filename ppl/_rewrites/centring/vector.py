@@ -1,7 +1,6 @@
 """What the partial centrings of whole vectors share: they are refitted by differentiating their own maps."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from ppl._utils.arrays import PyTree, Tensor
 
 class VectorCentring(PartialCentring):
     def noise_of(self, prior: Any, z: Array) -> Array:
+        """ε at z."""
         raise NotImplementedError
 
     def marginal_scale(self, prior: Any) -> np.ndarray:
@@ -39,9 +39,12 @@ class VectorCentring(PartialCentring):
 
     def _likelihood_gradient(self, parameters: Parameters, draw: Draw, gradient: Array) -> Tensor:
         """The whole gradient in z, less that of the site's own prior."""
-        maps = partial(self.to_sampler, draw.prior, parameters=parameters), partial(self.noise_of, draw.prior)
-        pull_back = jax.vjp(lambda z: [each(z) for each in maps], draw.z)[1]
-        return pull_back([gradient, -draw.score])[0]
+
+        def coordinates_and_noise(z: Array) -> tuple[Array, Array]:
+            return self.to_sampler(draw.prior, z, parameters), self.noise_of(draw.prior, z)
+
+        _, pull_back = jax.vjp(coordinates_and_noise, draw.z)
+        return pull_back((gradient, -draw.score))[0]
 
     def _for_each_draw(self, method: Callable[..., Tensor], parameters: Parameters, *draws: PyTree) -> np.ndarray:
         """A method's result for each chain and draw. It runs on the host, which spares a compilation."""
@@ -49,6 +52,6 @@ class VectorCentring(PartialCentring):
         axes = (None, *[0] * len(draws))
         each = jax.vmap(jax.vmap(method, axes), axes)
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(arguments))
-        key: Any = type(self), method.__name__, jax.tree.structure(arguments), shapes
+        key = type(self), method.__name__, jax.tree.structure(arguments), shapes
         with jax.enable_x64(True):
             return host.evaluate(traced.get(key, lambda: trace(each, *arguments)), arguments)

@@ -4,7 +4,6 @@ The sampler moves in either the standardised steps or their running sums, which 
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,21 +19,24 @@ from ppl.distributions._series import steps_of
 
 
 class Walk(Elementwise):
+    """Its parameter "sums" says whether the sampler moves in the running sums."""
+
     prior_type = ScaledSteps
 
     def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
-        walk: Any = prior._standardised()
+        walk = prior._standardised()
+        assert isinstance(walk, ScaledSteps)
         steps = self.transformed(walk, prior._is_valid(), u, state)
         return steps._replace(unconstrained=walk.start + jnp.cumsum(steps.unconstrained, -1))
 
-    def from_sampler(self, prior: Any, u: Array, parameters: Parameters) -> Mapped:
+    def from_sampler(self, prior: ScaledSteps, u: Array, parameters: Parameters) -> Mapped:
         w = jnp.where(parameters["sums"], steps_of(u, 0.0), u) if parameters else u
         return super().from_sampler(prior, w, parameters)
 
-    def to_sampler(self, prior: Any, z: Array, parameters: Parameters) -> Array:
+    def to_sampler(self, prior: ScaledSteps, z: Array, parameters: Parameters) -> Array:
         return super().to_sampler(prior, steps_of(z, prior.start), parameters)
 
-    def from_noise(self, prior: Any, noise: Tensor, parameters: Parameters) -> Tensor:
+    def from_noise(self, prior: ScaledSteps, noise: Tensor, parameters: Parameters) -> Tensor:
         w = super().from_noise(prior, noise, parameters)
         return namespace(w).where(parameters["sums"], w.cumsum(-1), w) if parameters else w
 
@@ -47,16 +49,20 @@ class Walk(Elementwise):
     def refit(
         self, centring: Mapping[str, Parameters], gradients: Mapping[str, np.ndarray], draws: Mapping[str, PyTree]
     ) -> Parameters:
-        old, gradient, draw = centring[self.name], gradients[self.name], draws[self.name]
-        if old["sums"]:
+        old = centring[self.name]
+        gradient = gradients[self.name]
+        draw = draws[self.name]
+        if old["sums"]:  # a step moves every later sum
             gradient = np.cumsum(gradient[..., ::-1], -1)[..., ::-1]
         new, by_noise = self.fitted(old, gradient, draw)
         # Running sums need all the steps in the same units.
         typical_scale = np.exp(np.log(draw.prior.scale).mean((0, 1)))
         new = new._replace(unit=typical_scale * np.sqrt(1 - new.degree).clip(1e-8))
         w = super().from_noise(draw.prior, draw.noise, new._asdict())
-        by_step = by_noise * new.standardising(draw.prior.loc, draw.prior.scale)[1]
-        prefers_sums = _misfit(np.cumsum(w, -1), -np.diff(by_step, append=0)) < _misfit(w, by_step)
+        _, factor = new.standardising(draw.prior.loc, draw.prior.scale)
+        by_step = by_noise * factor
+        by_sum = -np.diff(by_step, append=0)
+        prefers_sums = _misfit(np.cumsum(w, -1), by_sum) < _misfit(w, by_step)
         return new._asdict() | {"sums": np.array(prefers_sums)}
 
 

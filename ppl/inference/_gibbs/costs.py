@@ -38,7 +38,7 @@ def sweep_cost(plan: Plan) -> float:
         columns, levels = tree.shape
         classes = tree.gram.shape[-1]
         of_tree = of_theta + _FOR_A_LEVEL * columns**2 * classes
-        explaining = size**2 * (FOR_A_PRODUCT * columns * levels if tree.classes is None else classes)
+        explaining = size**2 * (FOR_A_PRODUCT * columns * levels if tree.classes is None else len(tree.basis))
         total += (_evaluations(in_dense) + 1) * of_dense + explaining
         total += _evaluations(in_tree) * of_tree + _FOR_A_LEVEL * columns**2 * levels
     return total

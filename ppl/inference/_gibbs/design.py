@@ -17,7 +17,6 @@ from jax import Array, lax
 from scipy import sparse
 
 from ppl._regression.normal_prior import FactorPrior, NormalPrior, NotMixed
-from ppl._regression.prices import FOR_A_PRODUCT
 from ppl._regression.regression import Regression
 from ppl._speedups.runs import Runs, taken
 from ppl._utils.memory import fits_in_memory
@@ -25,8 +24,9 @@ from ppl.inference._gibbs.dense import DenseBlock
 
 _SMALL = 150  # the effects of a factor that adds less to the dense block's factoring than a tree of its own would cost
 _UNROLLED_COLUMNS = 8  # of a factor in a tree, whose small matrices take long to compile. One with more is dense
+_LEVELS_IN_A_CLASS = 4  # on average. With fewer, gathering by class costs about what it saves
 _COST_OF_AN_ENTRY = 6  # of a sparse matrix, in entries of a full one
-_COPIES = 16  # of the dense block's products that are held at once, about: on the host, the device, and in four chains
+_COPIES = 32  # of the dense block's products that are held at once, about: on the host, the device, and in four chains
 Product = Callable[[Array], Array]  # of some matrix and a vector
 
 
@@ -55,8 +55,7 @@ class FactorTree:
         has_one_scale = all(each.places.shape[1] == 1 for each in self.factors[0].loadings)
         if len(columns) == 1 and has_one_scale:
             distinct, classes = np.unique(self.gram.ravel(), return_inverse=True)
-            is_quicker = len(distinct) < FOR_A_PRODUCT * finest.count
-            if is_quicker and fits_in_memory(8 * 3 * len(distinct) * dense.size**2):
+            if len(distinct) * _LEVELS_IN_A_CLASS <= finest.count:
                 self.gram = distinct[None, None]
                 self.classes = classes.astype(np.int32)
 
@@ -70,12 +69,26 @@ class FactorTree:
         return self.regression.gram(self.regression.weights, self._dense.regression)
 
     @cached_property
+    def basis(self) -> np.ndarray:
+        """Orthonormal rows that span the classes' shares n / (n + σ² / τ²), to rounding, at any scales σ and τ.
+
+        n is a class's ZᵀZ. The shares are so smooth in it that one or two dozen rows serve any number of classes.
+        """
+        counts = self.gram.ravel()
+        ratios = np.geomspace(counts[counts > 0].min() / 1e4, counts.max() * 1e4, 400)
+        shares = counts / (counts + ratios[:, None])
+        _, values, vectors = np.linalg.svd(shares / shares.max(1, keepdims=True), full_matrices=False)
+        return vectors[values > 1e-15 * values[0]]
+
+    @cached_property
     def with_dense(self) -> np.ndarray:
-        """ZᵀD, by column, dense column and level. With classes, each class's sum of the outer products of its rows."""
+        """ZᵀD, by column, dense column and level. With classes, DᵀZ diag(shares / n) ZᵀD for each row of the basis."""
+        product = self._against_dense
         if self.classes is None:
-            return self._against_dense.reshape(*self.shape, -1).transpose(0, 2, 1)
-        by_class = np.split(self._against_dense[np.argsort(self.classes)], np.cumsum(np.bincount(self.classes))[:-1])
-        return np.stack([rows.T @ rows for rows in by_class])
+            return product.reshape(*self.shape, -1).transpose(0, 2, 1)
+        counts = self.gram.ravel()
+        weights = self.basis / np.where(counts > 0, counts, 1)
+        return np.stack([(product.T * each[self.classes]) @ product for each in weights])
 
     @cached_property
     def from_dense(self) -> Product:

@@ -236,7 +236,9 @@ class Sweep:
         variance = hyper.scale**2
         effects = loadings.effects(self._noise)
         fitted = jnp.sum(gram * effects, 1)
-        root = lax.linalg.cholesky(jnp.diag(self._mixing) + loadings.around(gram) / variance, symmetrize_input=False)
+        precision = jnp.diag(self._mixing) + loadings.around(gram) / variance
+        # LAPACK goes by columns. Left to itself, XLA would make the whole matrix in that order, ten times as slowly.
+        root = lax.linalg.cholesky(lax.optimization_barrier(precision).T, symmetrize_input=False)
         whitened = _solved(root, loadings.transposed(pull - fitted) / variance - self._mixing * self._noise)
         log_likelihood = jnp.sum(effects * (pull - fitted / 2)) / variance
         by_element = whitened**2 / 2 - self._mixing * self._noise**2 / 2 - jnp.log(jnp.diag(root))

@@ -120,12 +120,16 @@ class Remainder:
         return np.where(np.isnan(found), -np.inf, found).reshape(features.shape[:-1])
 
     def judged(self, draws: np.ndarray, centre: np.ndarray) -> tuple[float, str | None]:
-        """The spread of the log weights over some draws, and why the surrogate will not do, if so."""
-        inside, outside = np.split(self.log_weights(np.vstack([draws, centre + self.quadratic.probes])), [len(draws)])
+        """The spread of the log weights over some draws, and why the surrogate will not do, if so.
+
+        A probe is set against the centre that it leaves. In many dimensions no draw is near that, or has its weight.
+        """
+        log_weights = self.log_weights(np.vstack([draws, centre, centre + self.quadratic.probes]))
+        inside, at_centre, outside = np.split(log_weights, [len(draws), len(draws) + 1])
         spread = float(inside.std()) if np.isfinite(inside).all() else np.inf
         if spread > _MAX_SPREAD:
             return spread, f"its log weights have an sd of {spread:.2g}"
-        if outside.max() > inside.mean() + _MAX_PROBE:
+        if outside.max() > at_centre.item() + _MAX_PROBE:
             return spread, "its tails are too light"
         return spread, None
 
