@@ -474,6 +474,31 @@ def test_a_value_at_which_there_is_no_mean_is_named():
 
 
 @pytest.mark.slow
+def test_what_cannot_be_told_from_the_call_is_refused():
+    @ppl.model
+    def winds(df, other):
+        g = ppl.index("g", df["g"])
+        angle = ppl.deterministic("angle", ppl.param("a", UNIT, dims="g")[g] * df["x"].to_numpy())
+        ppl.observe("y", dist.VonMises(angle, 1), df["y"], weights=df["copies"])
+
+    table = TABLE.assign(g=pd.Categorical(TABLE["g"], [7, 8, 9, 10]), arm=TABLE["arm"].mask(TABLE.index == 1))
+    other = {"flag": np.zeros(2), "matrix": np.ones((2, 2))}
+    fit = made_up_fit(winds(table, other))
+    found = ppl.effect(winds(table, other), fit, "g", var_name="angle")["expected"]
+    assert_allclose(found, fit.posterior["a"][..., :3] * np.average(X, weights=TABLE["copies"]))
+    for of, options, message in [
+        ("x", {"var_name": None}, "angles have no plain average"),
+        ("flag", {}, r"could be any of df\['flag'\], other\['flag'\]"),
+        ("matrix", {}, "may hold several predictors"),
+        ("x", {"by": "arm"}, "by='arm' is missing at row 1"),
+        ("x", {"by": "other['flag']"}, "needs one value for each row"),
+        ("g", {"at": [7, 10]}, "no fitted row had that level"),
+    ]:
+        with pytest.raises(ppl.ModelError, match=message):
+            ppl.effect(winds(table[:5], other), fit, of, **{"var_name": "angle"} | options)
+
+
+@pytest.mark.slow
 def test_a_body_that_sorts_by_the_column_is_refused():
     @ppl.model
     def sorting(df):

@@ -19,7 +19,7 @@ def check_no_statistic(what_if: WhatIf, values: np.ndarray) -> None:
     comparison = what_if.matched.comparison
     assert comparison is not None
     column = what_if.column
-    names = [what_if.site.name, *(site.name for site in what_if.drawn)]
+    names = [what_if.site.name, *(site.name for site in what_if.drawn), *what_if.matched.typical]
     extents = comparison.verdict.extents
     causes = {extent.causes[name] for extent in extents for name in names if name in extent.causes}
     # The verdict of a fit that has no excerpt does not tell rows in order from the rest.
