@@ -26,7 +26,7 @@ RUNS = {
     "HMC": (partial(problems.everything, ppl.HMC(ad="reverse")), 500),
     "ChEES": (partial(problems.everything, ppl.ChEES(ad="reverse")), 500),
     "rotation": (partial(problems.rotating, ppl.NUTS(rotate=True), 20), 4000),
-    "fixed length": (partial(problems.rotating, None, 2500), 20_000),
+    "fixed length": (partial(problems.rotating, None, 6000), 24_000),
     "forward": (partial(problems.everything, ppl.NUTS(ad="forward")), 100),
     "Gibbs": (problems.mixed, 300),
     "surrogate": (problems.tall, 300),

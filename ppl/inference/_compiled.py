@@ -33,7 +33,9 @@ _MAX_GRADIENTS = 64
 # A call to an accelerator costs as much as moving about so many numbers, and a search for starts tries 16 at once.
 _ACCELERATOR_NUMBERS = 2**18
 _ACCELERATOR_GRADIENTS = 16
-_DEAR = 400_000  # operations in a step of all the chains, from which a default fit samples for about a second
+# Operations in a step of all the chains. Models of half as many sampled for a few seconds, and rotating saved them
+# little more than it took to compile.
+_DEAR = 1_200_000
 MAX_SHARING = 4  # the chains that share a pass over the rows
 
 

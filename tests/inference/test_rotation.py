@@ -16,7 +16,13 @@ from ppl.inference._runtime.runner import Runner
 from tests.helpers import assert_follows, assert_same_draws, conjugate, sample
 
 SHAPE = 30.0
-LOG_GAMMAS = ppl.LogDensity(lambda x: jnp.sum(SHAPE * x - jnp.exp(x)), 2500)  # large, and nearly normal
+LOG_GAMMAS = ppl.LogDensity(lambda x: jnp.sum(SHAPE * x - jnp.exp(x)), 2000)  # large, and nearly normal
+
+
+@pytest.fixture
+def dear(monkeypatch):
+    """So that a model of a test's size is worth a rotation."""
+    monkeypatch.setattr("ppl.inference._compiled._DEAR", 0)
 
 
 def test_a_step_follows_a_normal_exactly_however_long_it_is():
@@ -60,6 +66,7 @@ WRONG = {
 @pytest.mark.parametrize(
     "case", [each if each == "NUTS" else pytest.param(each, marks=pytest.mark.slow) for each in WRONG]
 )
+@pytest.mark.usefixtures("dear")
 def test_draws_are_exact_with_a_wrong_centre_and_wrong_scales(case, monkeypatch):
     def wrong_scales(self, positions, *_):
         return np.tile([1.6, 0.6], (len(positions), 1)), Correlation.none(2)
@@ -71,7 +78,6 @@ def test_draws_are_exact_with_a_wrong_centre_and_wrong_scales(case, monkeypatch)
     monkeypatch.setattr(adaptor, "have_settled", lambda *_: True)
     monkeypatch.setattr(adaptor, "stretch_for", lambda *_, **__: 1.0)
     monkeypatch.setattr(adaptor, "is_unsafe", lambda *_: False)
-    monkeypatch.setattr("ppl.inference._compiled._DEAR", 0)
     fit = sample(ppl.LogDensity(skewed_and_heavy, 2), **{"draws": 20_000} | WRONG[case])
     assert fit.posterior.attrs["rotating"] == 1
     assert (fit.posterior.attrs["sampler"] == "HMC") == (case in ("fixed length", "HMC"))
@@ -86,6 +92,7 @@ def gradients_for_an_effective_draw(fit):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("dear")
 def test_a_large_posterior_that_is_nearly_normal_takes_fewer_gradients():
     samplers = None, ppl.NUTS(), ppl.NUTS(rotate=False)
     chosen, tree, leapfrog = fits = [sample(LOG_GAMMAS, sampler) for sampler in samplers]
@@ -98,6 +105,7 @@ def test_a_large_posterior_that_is_nearly_normal_takes_fewer_gradients():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("dear")
 def test_a_run_that_rotates_resumes_exactly_and_only_as_it_began(tmp_path, monkeypatch):
     whole, length = sample(LOG_GAMMAS, draws=30), Runner._length
     for pause in 35, 100:
@@ -116,12 +124,13 @@ def test_a_run_that_rotates_resumes_exactly_and_only_as_it_began(tmp_path, monke
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("dear")
 def test_a_funnel_among_many_normal_coordinates_keeps_the_tree():
     def density(x):
         neck = -(x[0] ** 2) / 8 - 0.5 * jnp.sum(x[1:4] ** 2) * jnp.exp(-x[0]) - 1.5 * x[0]
         return neck - x[4:] @ x[4:] / 2
 
-    fit = sample(ppl.LogDensity(density, 2500), draws=10)
+    fit = sample(ppl.LogDensity(density, 100), draws=10)
     assert (fit.posterior.attrs["sampler"], fit.posterior.attrs["rotating"]) == ("NUTS", 0)
 
 

@@ -60,7 +60,9 @@ _NEARLY_NORMAL = 0.3
 # A centring is fitted to so many draws, which estimate a slope to 7%, unless their records would take over 64 MB.
 _CENTRING_DRAWS = 200
 _CENTRING_NUMBERS = 2**23
-_LONGEST_FIXED = 2.0  # the stretch of a fixed length, beyond which the tree does as well and is safer
+# The most that a fixed length is stretched before the tree comes back, by whether every coordinate rotates. Along a
+# ridge of a normal, stretching works. A slow coordinate that is not normal was seen to keep a tenth of its draws.
+_LONGEST_FIXED = {True: 2.0, False: 1.5}
 
 
 @dataclass(frozen=True)
@@ -315,12 +317,12 @@ class Adaptor:
         if not used.is_fixed_length:  # only as a rotation begins, and while there is a window left to judge it by
             is_early = not (window.fits_length or used.normal.rotates.any())
             return state._replace(is_fixed_length=is_early)
-        if not window.fits_length:
+        if not (window.fits_length or window.tries_floor):
             return state
-        stretch = stretch_for(used.whitened(used.window.positions), stride=window.stride(self.chains, self.target.dim))
-        if stretch > _LONGEST_FIXED:
+        stretch = stretch_for(used.whitened(used.window.positions), window.stride(self.chains, self.target.dim))
+        if stretch > _LONGEST_FIXED[bool(state.normal.rotates.all())]:
             return state._replace(is_fixed_length=False)
-        return state._replace(floor=Floor(stretch))
+        return state._replace(floor=Floor(stretch)) if window.fits_length else state
 
     def _with_floor(self, state: Adaptation, window: Window) -> Adaptation:
         """Set the trajectory floor, or judge the one that this window has tried."""

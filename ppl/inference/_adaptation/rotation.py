@@ -16,7 +16,7 @@ _LEAST_SHARE = 0.9  # of the coordinates. The rest set the step size, so with mo
 # A transition with a lower acceptance rate is stuck. Where the energy error is normal, as it is if one step suits the
 # whole posterior, that never happens; dual averaging's own excursions cause up to one in some hundreds.
 STUCK = np.exp(-8)
-_MOST_STUCK = 0.01
+_MOST_STUCK = 0.005
 
 
 class FittedNormal(NamedTuple):
