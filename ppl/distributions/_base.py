@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._utils.arrays import Numbers, Numeric, Shape, as_float, is_traced
+from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, as_float, is_traced
 from ppl._utils.errors import ModelError, at, first
 from ppl.distributions._quadrature import partial_mean
-from ppl.distributions._supports import Support, Value
+from ppl.distributions._supports import Mask, Support, Value
 from ppl.distributions._tails import quantile
 from ppl.special import log1mexp
 from ppl.special._incomplete import LogCdfSf
@@ -319,7 +319,7 @@ class Distribution(RemembersCall):
         return self.support.is_discrete
 
     @property
-    def _atoms(self) -> tuple[Any, ...]:
+    def _atoms(self) -> tuple[Numeric, ...]:
         """Where those points are, for a distribution that also has a density."""
         return ()
 
@@ -343,7 +343,7 @@ class Distribution(RemembersCall):
         """Whether the density integrates to 1, as a user's own is taken to."""
         return True
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         """Whether the parameters are allowed, for each member of the batch."""
         return True
 
@@ -364,6 +364,14 @@ class Distribution(RemembersCall):
         draws = draws.reshape(counts + kept + draws.shape[len(counts) + len(self.batch_shape) :])
         return jnp.moveaxis(draws, range(len(grown)), grown)
 
+    def _log_p_zero(self) -> Array:
+        """log P(X = 0) of a count, or of a row of counts that is 0 throughout."""
+        return self.logpdf(np.zeros(self.event_shape))
+
+    def _draw_nonzero(self, key: Array, batch: Shape) -> Array | None:
+        """Draws of a count given that it is not 0, if there is a quicker way to them than rejection."""
+        return None
+
     def _replicates(self, key: Array, batch: Shape, data: np.ndarray) -> Array:
         """`_draws`, for outcomes that were this data. Only an improper distribution needs that."""
         return self._draws(key, batch)
@@ -379,15 +387,15 @@ class Distribution(RemembersCall):
                 "left out alone; drop the whole vector, or fill the gap with a ppl.param"
             )
 
-    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
         """The density of the entries that are present, event by event."""
         return jnp.where(missing_mask.any(self.support._axes), 0, self.logpdf(x))
 
-    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
         """x with its gaps drawn, given the entries that are present."""
         return jnp.where(missing_mask, self._draws(key, x.shape[: x.ndim - self.support.event_ndim]), x)
 
-    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
         """The density of each entry that is present given the others, or of each event if it has no such parts."""
         return self._logpdf_present(x, missing_mask)
 

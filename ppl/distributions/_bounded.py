@@ -1,22 +1,21 @@
 """Continuous distributions on an interval or the circle."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax, random
 
 from ppl._utils.arrays import Numbers, Numeric, Shape
 from ppl._utils.errors import ModelError
-from ppl.distributions._family import NON_NEGATIVE, POSITIVE, REAL, Domain, Family, log1m_of, log_of
+from ppl.distributions._family import NON_NEGATIVE, POSITIVE, REAL, Family, ParameterRange, log1m_of, log_of
 from ppl.distributions._generators import beta_logit, von_mises
-from ppl.distributions._supports import Interval, Support, Value, circle, unit
+from ppl.distributions._supports import Interval, Mask, Support, Value, circle, unit
 from ppl.special._elementary import LOG_2PI, sigmoid
 from ppl.special._incomplete import LogCdfSf, beta_log_cdf_sf, orient
 from ppl.special._rules import polynomial, with_partials
 from ppl.special._saddle import beta_density
 
-PROPORTION = Domain("above 0 and below 1", lambda x: (x > 0) & (x < 1))
+PROPORTION = ParameterRange("above 0 and below 1", lambda x: (x > 0) & (x < 1))
 
 
 class Uniform(Family):
@@ -39,7 +38,7 @@ class Uniform(Family):
     def support(self) -> Support:  # type: ignore[override]
         return Interval(self.low, self.high)
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         return self.low < self.high
 
     def _logpdf(self, value: Value) -> Array:
@@ -100,7 +99,9 @@ class Beta(Family):
 
     def _logpdf(self, value: Value) -> Array:
         rest = 1 - value.x if value.log_1mx is None else jnp.exp(value.log_1mx)
-        return beta_density(*self._shapes, value.x, rest, log_of(value), log1m_of(value))
+        a, b = self._shapes
+        total = self.precision if self._is_by_mean else a + b
+        return beta_density(a, b, total, value.x, rest, log_of(value), log1m_of(value))
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         return beta_log_cdf_sf(*self._shapes, x, 1 - x, jnp.log(x), jnp.log1p(-x))

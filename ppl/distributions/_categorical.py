@@ -1,7 +1,5 @@
 """Distributions over categories, which count from 0."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
@@ -9,42 +7,42 @@ from jax import Array, lax, random
 from ppl._utils.arrays import Numbers, Numeric, Shape
 from ppl.distributions import _generators as generators
 from ppl.distributions._base import Reduction, Sufficient
-from ppl.distributions._family import COUNT, REAL, SIMPLEX, Domain, Family
+from ppl.distributions._family import COUNT, REAL, SIMPLEX, Family, ParameterRange
+from ppl.distributions._real import LocationScale, Logistic, Normal
 from ppl.distributions._supports import Integers, Support, Value
 from ppl.distributions._vector_supports import Partition, ordered
-from ppl.special import log1mexp, log_ndtr, logsumexp
-from ppl.special._elementary import log, log_diff_exp, log_sigmoid, times
-from ppl.special._gamma import factorial_gap
+from ppl.special import logsumexp
+from ppl.special._elementary import log, log_sigmoid_between, odds_of, times
 from ppl.special._incomplete import LogCdfSf
+from ppl.special._normal import log_ndtr_between
 from ppl.special._saddle import poisson_term
 
-_MAX_COUNTED = 32  # classes, in a table of counts
-LOGITS = Domain("below infinity, with at least one finite entry", lambda x: abs(x.max(-1)) < np.inf, 1)
-CUTPOINTS = Domain("increasing", ordered.contains, 1)
+_MAX_COUNTED = 32  # classes. A table of counts has a column for each, so with more it is too wide to save work
+LOGITS = ParameterRange("below infinity, with at least one finite entry", lambda x: abs(x.max(-1)) < np.inf, 1)
+CUTPOINTS = ParameterRange("increasing", ordered.contains, 1)
 
 
 def pick(table: Array, index: Array) -> Array:
     """`table[..., index]`, with the leading axes of the table broadcast against the index."""
+    index = index.astype(np.int32)
     if table.ndim == 1:
-        return jnp.asarray(table).at[index.astype(int)].get(mode="clip", wrap_negative_indices=False)
+        return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
     batch = np.broadcast_shapes(table.shape[:-1], index.shape)
     table = table.reshape((1,) * (len(batch) + 1 - table.ndim) + table.shape)
-    index = jnp.broadcast_to(index, batch).astype(int)[..., None]
-    return jnp.take_along_axis(table, index, axis=-1, mode="clip")[..., 0]
+    return jnp.take_along_axis(table, jnp.broadcast_to(index, batch)[..., None], axis=-1, mode="clip")[..., 0]
+
+
+def _pick_computed(table: Array, index: Array) -> Array:
+    """`pick`, for a table that takes work to make. Left alone, XLA would do that work again for each row."""
+    return pick(lax.optimization_barrier(table) if table.ndim == 1 else table, index)
 
 
 class _Probabilities(Family):
     """A family with a vector of probabilities, given as `p` or as `logit`: its log, up to a constant."""
 
-    p: Any
-    logit: Any
-
-    def _bind_probabilities(self, p: Any, logit: Any) -> None:
-        by_logit = self._one_of(p=p, logit=logit) == "logit"
-        self.p = None if by_logit else self._bind("p", p, SIMPLEX)
-        self.logit = self._bind("logit", logit, LOGITS) if by_logit else None
-        vector: Any = self.logit if by_logit else self.p
-        self._size = vector.shape[-1]
+    def _bind_probabilities(self, p: Numbers | None, logit: Numbers | None) -> None:
+        self.p, self.logit = self._bind_one_of(p=(p, SIMPLEX), logit=(logit, LOGITS))
+        self._size = (self.logit if self.p is None else self.p).shape[-1]
 
     @property
     def _log_p(self) -> Array:
@@ -52,7 +50,7 @@ class _Probabilities(Family):
 
 
 class _Categories(Family):
-    """One of `_size` categories, whose moments and draws follow from the table `_log_p`."""
+    """One of `_size` categories, whose moments follow from the table `_log_p`."""
 
     _size: int
 
@@ -70,20 +68,18 @@ class _Categories(Family):
         return self._size
 
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
-        def log_density(*given: Array) -> Array:
-            own = type(self)(**dict(zip(arguments, given, strict=False)))
-            return own._if_valid(times(given[-1], own._log_p).sum(-1))
+        arguments = {name: getattr(self, name) for name, _ in self._ranges}
 
-        def statistics(_: Any) -> tuple[Any, ...]:
+        def log_density(*given: Array) -> Array:
+            *parameters, counts = given
+            family = type(self)(**dict(zip(arguments, parameters, strict=True)))
+            return family._if_valid(times(counts, family._log_p).sum(-1))
+
+        def statistics(_: Numeric) -> tuple[Numeric, ...]:
             return 0.0, y[..., None] == np.arange(self._size)
 
-        arguments = {name: getattr(self, name) for name, _ in self._domains}
         counted = Sufficient(tuple(arguments.values()), statistics, log_density, cost=self._size / 2)
         return [counted] if self._size <= _MAX_COUNTED else []
-
-    def _draw(self, key: Array, batch: Shape) -> Array:
-        log_p = self._log_p
-        return jnp.where(jnp.isnan(log_p).any(-1), jnp.nan, random.categorical(key, log_p, shape=batch))
 
     def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
         classes = np.arange(self._size)
@@ -114,16 +110,20 @@ class Categorical(_Probabilities, _Categories):
         self._bind_probabilities(p, logit)
 
     def _logpdf(self, value: Value) -> Array:
-        return pick(self._log_p, value.x)
+        return _pick_computed(self._log_p, value.x)
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
-        def log_mass(chosen: Any) -> Array:
+        def log_mass(is_chosen: Array) -> Array:
             if self.p is None:
-                return logsumexp(jnp.where(chosen, self._log_p, -jnp.inf), -1)
-            return log(jnp.sum(chosen * self.p, -1))
+                return logsumexp(jnp.where(is_chosen, self._log_p, -jnp.inf), -1)
+            return log(jnp.sum(is_chosen * self.p, -1))
 
-        below = np.arange(self._size) <= x[..., None]
-        return log_mass(below), log_mass(~below)
+        is_below = x[..., None] >= np.arange(self._size)
+        return log_mass(is_below), log_mass(~is_below)
+
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        log_p = self._log_p
+        return jnp.where(jnp.isnan(log_p).any(-1), jnp.nan, random.categorical(key, log_p, shape=batch))
 
 
 class Multinomial(_Probabilities):
@@ -150,20 +150,22 @@ class Multinomial(_Probabilities):
 
     def _logpdf(self, value: Value) -> Array:
         # Independent Poisson counts, given their total. Their means sum to n, so only the logs pass gradients.
-        n, log_p = self.n[..., None], self._log_p
+        n = self.n[..., None]
+        log_p = self._log_p
         mean = lax.stop_gradient(n * (jnp.exp(log_p) if self.p is None else self.p))
-        return poisson_term(value.x, mean, log(n) + log_p).sum(-1) + factorial_gap(self.n)
+        return poisson_term(value.x, mean, log(n) + log_p).sum(-1) - poisson_term(self.n, self.n, log(self.n))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        def take(left: Array, category: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            key, own, rest = category
-            total = jnp.where(own + rest > 0, own + rest, 1)
-            count = generators.binomial(key, left, own / total, rest / total)
-            return left - count, count
+        def draw_category(remaining: Array, category: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            key, p, p_later = category
+            total = jnp.where(p + p_later > 0, p + p_later, 1)
+            count = generators.binomial(key, remaining, p / total, p_later / total)
+            return remaining - count, count
 
         p = jnp.moveaxis(jnp.exp(self._log_p), -1, 0)
-        later = jnp.concatenate([lax.cumsum(p[1:], reverse=True), jnp.zeros_like(p[:1])])
-        counts = lax.scan(take, jnp.broadcast_to(self.n, batch), (random.split(key, self._size), p, later))[1]
+        p_later = jnp.concatenate([lax.cumsum(p[1:], reverse=True), jnp.zeros_like(p[:1])])
+        categories = (random.split(key, self._size), p, p_later)
+        _, counts = lax.scan(draw_category, jnp.broadcast_to(self.n, batch), categories)
         return jnp.moveaxis(counts, 0, -1)
 
     def _mean(self) -> Numeric:
@@ -177,23 +179,29 @@ class _Ordinal(_Categories):
     """The number of `cutpoints` that lie below `eta` plus symmetric noise."""
 
     _is_ordinal = True
+    _noise_family: type[LocationScale]
 
     def __init__(self, eta: Numbers, cutpoints: Numbers) -> None:
         self.eta = self._bind("eta", eta, REAL)
         self.cutpoints = self._bind("cutpoints", cutpoints, CUTPOINTS)
         self._size = self.cutpoints.shape[-1] + 1
 
-    def _log_noise_cdf(self, z: Array) -> Array:
-        raise NotImplementedError
-
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
-        z = pick(self.cutpoints, x) - self.eta
-        return self._log_noise_cdf(z), self._log_noise_cdf(-z)
+        return self._noise_family(0, 1)._standard_log_cdf_sf(pick(self.cutpoints, x) - self.eta)
 
-    def _edges(self, x: Array) -> tuple[Array, Array]:
-        """The cutpoints below and above category x."""
-        low = jnp.where(x == 0, -jnp.inf, pick(self.cutpoints, jnp.maximum(x - 1, 0)))
-        return low, jnp.where(x == self._size - 1, jnp.inf, pick(self.cutpoints, x))
+    def _draw(self, key: Array, batch: Shape) -> Array:
+        latent = self.eta + self._noise_family(0, 1)._standard_draw(key, batch)
+        return jnp.where(jnp.isnan(latent), jnp.nan, jnp.sum(self.cutpoints < latent[..., None], -1))
+
+    @property
+    def _edges(self) -> tuple[Array, Array]:
+        """The cutpoint below each class, and the one above it."""
+        infinity = jnp.full((*self.cutpoints.shape[:-1], 1), np.inf)
+        return jnp.concatenate([-infinity, self.cutpoints], -1), jnp.concatenate([self.cutpoints, infinity], -1)
+
+    def _noise_bounds(self, x: Array) -> list[Array]:
+        """The least and the greatest noise that give class x."""
+        return [_pick_computed(edge, x) - self.eta for edge in self._edges]
 
 
 class OrderedLogistic(_Ordinal):
@@ -208,12 +216,11 @@ class OrderedLogistic(_Ordinal):
         -0.772
     """
 
-    def _log_noise_cdf(self, z: Array) -> Array:
-        return log_sigmoid(z)
+    _noise_family = Logistic
 
     def _logpdf(self, value: Value) -> Array:
-        low, high = self._edges(value.x)
-        return log_sigmoid(high - self.eta) + log_sigmoid(self.eta - low) + log1mexp(low - high)
+        below, above = self._edges
+        return log_sigmoid_between(*self._noise_bounds(value.x), _pick_computed(odds_of(below - above), value.x))
 
 
 class OrderedProbit(_Ordinal):
@@ -228,10 +235,7 @@ class OrderedProbit(_Ordinal):
         -0.382
     """
 
-    def _log_noise_cdf(self, z: Array) -> Array:
-        return log_ndtr(z)
+    _noise_family = Normal
 
     def _logpdf(self, value: Value) -> Array:
-        low, high = (edge - self.eta for edge in self._edges(value.x))
-        mirror = low > 0
-        return log_diff_exp(*log_ndtr(jnp.where(mirror, jnp.stack([-low, -high]), jnp.stack([high, low]))))
+        return log_ndtr_between(*self._noise_bounds(value.x))

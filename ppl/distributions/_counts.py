@@ -1,7 +1,6 @@
 """Distributions of counts."""
 
-import copy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,22 +8,32 @@ from jax import Array, random
 from jax.scipy.special import gammaln
 from scipy import special
 
-from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, namespace
 from ppl._utils.errors import ModelError
 from ppl.distributions import _generators as generators
 from ppl.distributions._base import Canonical, Reduction, Sufficient
-from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Domain, Family
-from ppl.distributions._supports import Integers, Support, Value, counts
+from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Family, ParameterRange
+from ppl.distributions._supports import Integers, Mask, Support, Value, counts
 from ppl.distributions._tails import log_window
 from ppl.special import log1mexp, log_beta, xlog1py
-from ppl.special._elementary import exp, log, log1m, log_share, log_sigmoid, sigmoid, times
+from ppl.special._elementary import (
+    exp,
+    log,
+    log1m,
+    log_share,
+    log_sigmoid,
+    log_sigmoid_of_negative,
+    sigmoid,
+    sigmoid_of_negative,
+    times,
+)
 from ppl.special._incomplete import LogCdfSf, beta_log_cdf_sf, gamma_log_cdf_sf
 from ppl.special._rules import with_partials
 from ppl.special._saddle import beta_binomial_term, binomial_term, negative_binomial_term, poisson_term
 
-SUCCESS = Domain("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
-WHOLE = Domain("a whole number", lambda x: (x == namespace(x).floor(x)) & (abs(x) < np.inf))
-LOG_RATE = Domain("a number below infinity", lambda x: x < jnp.inf, allows_traced=lambda x: True)
+SUCCESS = ParameterRange("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
+WHOLE = ParameterRange("a whole number", lambda x: (x == namespace(x).floor(x)) & (abs(x) < np.inf))
+LOG_RATE = ParameterRange("a number below infinity", lambda x: x < jnp.inf, allows_traced=lambda x: True)
 
 
 class Chance(NamedTuple):
@@ -41,18 +50,15 @@ class Chance(NamedTuple):
 
     @classmethod
     def of_logit(cls, logit: Array) -> "Chance":
-        return cls(sigmoid(logit), sigmoid(-logit), log_sigmoid(logit), log_sigmoid(-logit))
+        return cls(sigmoid(logit), sigmoid_of_negative(logit), log_sigmoid(logit), log_sigmoid_of_negative(logit))
 
 
-def _are_moderate(count: Tensor) -> bool:
-    """Whether counts are known, and small enough for the textbook formula, which is quicker, to lose nothing."""
+def _are_moderate(count: Numeric) -> bool:
+    """Whether counts are known, and small enough for the textbook formula, which is quicker.
+
+    Its terms are of size k log k, so below 1e5 they cancel to an error of about 1e-10 in float64.
+    """
     return isinstance(count, np.ndarray) and jnp.result_type(float) == np.float64 and count.max(initial=0) < 1e5
-
-
-def _by_textbook(family: "Binomial | Poisson") -> Family:
-    quicker = copy.copy(family)
-    quicker._is_textbook = True
-    return quicker
 
 
 @with_partials(None, None, lambda a, b, p: a / jnp.where(a == 0, 1, p) - b / jnp.where(b == 0, 1, 1 - p))
@@ -63,8 +69,18 @@ def _powers(a: Array, b: Array, p: Array) -> Array:
 
 @with_partials(None, None, lambda a, b, logit: a - (a + b) * sigmoid(logit))
 def _logit_powers(a: Array, b: Array, logit: Array) -> Array:
-    """The same, by the logit of p."""
+    """log(pᵃ (1 − p)ᵇ), by the logit of p."""
     return times(jnp.where(logit > 0, b, a), -jnp.abs(logit)) - (a + b) * jnp.log1p(jnp.exp(-jnp.abs(logit)))
+
+
+def _first_hazard(key: Array, count: Family, batch: Shape) -> Array:
+    """The cumulative hazard at the first of the events that are counted, given that there is one.
+
+    It is exponential, cut off at the whole hazard −log P(X = 0). A count that is not 0 is that event and later ones.
+    """
+    log_p_zero = count._log_p_zero()
+    hazard = -jnp.log1p(random.uniform(key, batch) * jnp.expm1(log_p_zero))
+    return jnp.where(log_p_zero < 0, hazard, jnp.nan)
 
 
 class Binomial(Family):
@@ -86,10 +102,8 @@ class Binomial(Family):
         self.n = self._bind("n", n, COUNT)
         self._bind_chance(p, logit)
 
-    def _bind_chance(self, p: Any, logit: Any) -> None:
-        by_logit = self._one_of(p=p, logit=logit) == "logit"
-        self.p = None if by_logit else self._bind("p", p, PROBABILITY)
-        self.logit: Any = self._bind("logit", logit, EXTENDED) if by_logit else None
+    def _bind_chance(self, p: Numbers | None, logit: Numbers | None) -> None:
+        self.p, self.logit = self._bind_one_of(p=(p, PROBABILITY), logit=(logit, EXTENDED))
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -100,39 +114,49 @@ class Binomial(Family):
         return Chance.of_logit(self.logit) if self.p is None else Chance.of(self.p)
 
     def _for_data(self, y: np.ndarray) -> Family:
-        return _by_textbook(self) if _are_moderate(self.n) else self
+        return self._with(_is_textbook=_are_moderate(self.n))
 
     def _logpdf(self, value: Value) -> Array:
-        k, rest = value.x, self.n - value.x
+        k = value.x
+        rest = self.n - k
         if not self._is_textbook:
             return binomial_term(k, rest, *self._chance)
         powers = _logit_powers(k, rest, self.logit) if self.p is None else _powers(k, rest, self.p)
         return powers + (gammaln(self.n + 1) - gammaln(k + 1) - gammaln(rest + 1))
 
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
-        def log_density(chance: Array, k: Array, rest: Array) -> Array:
-            return (
-                _logit_powers(k, rest, chance)
-                if self.p is None
-                else Bernoulli(chance)._if_valid(_powers(k, rest, chance))
-            )
-
-        def statistics(_: Any) -> tuple[Any, ...]:
-            return 0.0 if is_single else -np.log1p(self.n) - special.betaln(y + 1, self.n - y + 1), y, self.n - y
-
-        is_single, chance = isinstance(self, Bernoulli), self.logit if self.p is None else self.p
+        is_single = isinstance(self, Bernoulli)
         if not (is_single or _are_moderate(self.n)):
             return []
-        canonical = Canonical((chance,), None if self.p is None else "logit", True, y, self.n, lambda: statistics(1)[0])
-        return [Sufficient((chance,), statistics, log_density), canonical]
+
+        def log_density(chance: Array, k: Array, rest: Array) -> Array:
+            if self.p is None:
+                return _logit_powers(k, rest, chance)
+            return Bernoulli(chance)._if_valid(_powers(k, rest, chance))
+
+        def log_choose() -> Numeric:
+            return 0.0 if is_single else -np.log1p(self.n) - special.betaln(y + 1, self.n - y + 1)
+
+        arguments = (self.logit if self.p is None else self.p,)
+        link = None if self.p is None else "logit"
+        return [
+            Sufficient(arguments, lambda _: (log_choose(), y, self.n - y), log_density),
+            Canonical(arguments, link, is_logistic=True, successes=y, trials=self.n, constant=log_choose),
+        ]
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         chance = self._chance
+        sf, cdf = beta_log_cdf_sf(x + 1, jnp.maximum(self.n - x, 1), *chance)
         # The closed forms at the two ends have the slopes at p = 0 and p = 1 that the general one lacks.
-        none, every = self.n * chance.log_q, self.n * chance.log_p
-        general = beta_log_cdf_sf(x + 1, jnp.maximum(self.n - x, 1), *chance)[::-1]
-        last = x == self.n - 1
-        return jnp.where(x == 0, none, general[0]), jnp.where(last, every, general[1])
+        return jnp.where(x == 0, self._log_p_zero(), cdf), jnp.where(x == self.n - 1, self.n * chance.log_p, sf)
+
+    def _log_p_zero(self) -> Array:
+        return times(self.n, self._chance.log_q)
+
+    def _draw_nonzero(self, key: Array, batch: Shape) -> Array:
+        first_key, rest_key = random.split(key)
+        first_success = jnp.floor(_first_hazard(first_key, self, batch) / -self._chance.log_q) + 1
+        return 1 + generators.binomial(rest_key, jnp.maximum(self.n - first_success, 0), *self._chance[:2])
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return generators.binomial(key, jnp.broadcast_to(self.n, batch), self._chance.p, self._chance.q)
@@ -167,7 +191,8 @@ class Bernoulli(Binomial):
     def _logpdf(self, value: Value) -> Array:
         if self.p is None:
             return log_sigmoid((2 * value.x - 1) * self.logit)
-        return jnp.where(value.x == 1, log(self.p), log1m(self.p))
+        is_one = value.x == 1
+        return log_share(jnp.where(is_one, self.p, 1 - self.p), jnp.where(is_one, 1 - self.p, self.p))
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         return self._chance.log_q + 0 * x, self._chance.log_p + 0 * x
@@ -193,49 +218,64 @@ class Poisson(Family):
     _is_textbook = False
 
     def __init__(self, rate: Numbers | None = None, *, log_rate: Numbers | None = None) -> None:
-        by_log = self._one_of(rate=rate, log_rate=log_rate) == "log_rate"
-        self.rate = None if by_log else self._bind("rate", rate, NON_NEGATIVE)
-        self.log_rate: Any = self._bind("log_rate", log_rate, LOG_RATE) if by_log else None
+        self.rate, self.log_rate = self._bind_one_of(rate=(rate, NON_NEGATIVE), log_rate=(log_rate, LOG_RATE))
 
     @property
-    def _mean_and_log(self) -> tuple[Array, Array]:
-        return (exp(self.log_rate), self.log_rate) if self.rate is None else (self.rate, log(self.rate))
+    def _rate(self) -> Array:
+        return exp(self.log_rate) if self.rate is None else self.rate
+
+    @property
+    def _log_rate(self) -> Array:
+        return self.log_rate if self.rate is None else log(self.rate)
 
     def _for_data(self, y: np.ndarray) -> Family:
-        return _by_textbook(self) if _are_moderate(y) else self
+        return self._with(_is_textbook=_are_moderate(y))
 
     def _logpdf(self, value: Value) -> Array:
-        k, (mean, log_mean) = value.x, self._mean_and_log
-        return times(k, log_mean) - mean - gammaln(k + 1) if self._is_textbook else poisson_term(k, mean, log_mean)
+        if self._is_textbook:
+            return times(value.x, self._log_rate) - self._rate - gammaln(value.x + 1)
+        return poisson_term(value.x, self._rate, self._log_rate)
 
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
-        def log_density(argument: Array, total: Array, exposure: Array) -> Array:
-            poisson = Poisson(log_rate=argument) if self.rate is None else Poisson(argument)
-            return poisson._if_valid(times(total, poisson._mean_and_log[1]) - exposure * poisson._mean_and_log[0])
+        if not _are_moderate(y):
+            return []
+        is_by_log = self.rate is None
 
-        def statistics(exposure: Any) -> tuple[Any, ...]:
+        def log_density(argument: Array, total: Array, exposure: Array) -> Array:
+            poisson = Poisson(log_rate=argument) if is_by_log else Poisson(argument)
+            return poisson._if_valid(times(total, poisson._log_rate) - exposure * poisson._rate)
+
+        def statistics(exposure: Numeric) -> tuple[Numeric, ...]:
             return y * np.log(exposure) - special.gammaln(y + 1), y, exposure
 
-        argument, kind = (self.log_rate, "log") if self.rate is None else (self.rate, "rate")
-        canonical = Canonical((argument,), None if self.rate is None else "log", False, y, 1, lambda: statistics(1)[0])
-        return [Sufficient((argument,), statistics, log_density, kind), canonical] if _are_moderate(y) else []
+        arguments = (self.log_rate if is_by_log else self.rate,)
+        link = None if is_by_log else "log"
+        return [
+            Sufficient(arguments, statistics, log_density, exposure="log" if is_by_log else "rate"),
+            Canonical(arguments, link, is_logistic=False, successes=y, trials=1, constant=lambda: statistics(1)[0]),
+        ]
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
-        mean, log_mean = self._mean_and_log
-        sf, cdf = gamma_log_cdf_sf(x + 1, mean, log_mean)
-        return jnp.where(x == 0, -mean, cdf), sf  # the closed form has the slope at a rate of 0
+        sf, cdf = gamma_log_cdf_sf(x + 1, self._rate, self._log_rate)
+        return jnp.where(x == 0, -self._rate, cdf), sf  # the closed form has the slope at a rate of 0
+
+    def _log_p_zero(self) -> Array:
+        return -self._rate
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        return generators.poisson(key, jnp.broadcast_to(self._mean_and_log[0], batch))
+        return generators.poisson(key, jnp.broadcast_to(self._rate, batch))
+
+    def _draw_nonzero(self, key: Array, batch: Shape) -> Array:
+        first_key, rest_key = random.split(key)
+        return 1 + generators.poisson(rest_key, jnp.maximum(self._rate - _first_hazard(first_key, self, batch), 0))
 
     def _size_biased(self) -> Family:
         return self
 
     def _mean(self) -> Numeric:
-        return self._mean_and_log[0]
+        return self._rate
 
-    def _variance(self) -> Numeric:
-        return self._mean()
+    _variance = _mean
 
 
 class NegativeBinomial(Family):
@@ -262,11 +302,12 @@ class NegativeBinomial(Family):
         mean: Numbers | None = None,
         dispersion: Numbers | None = None,
     ) -> None:
-        given = tuple(value is not None for value in (r, p, mean, dispersion))
-        if given == (True, True, False, False):
-            self.r, self.p = self._bind("r", r, POSITIVE), self._bind("p", p, SUCCESS)
-        elif given == (False, False, True, True):
-            self.mean_, self.p = self._bind("mean_", mean, NON_NEGATIVE), None
+        if mean is None and dispersion is None and r is not None and p is not None:
+            self.r = self._bind("r", r, POSITIVE)
+            self.p = self._bind("p", p, SUCCESS)
+        elif r is None and p is None and mean is not None and dispersion is not None:
+            self.p = None
+            self.mean_ = self._bind("mean_", mean, NON_NEGATIVE)
             self.dispersion = self._bind("dispersion", dispersion, POSITIVE)
         else:
             raise ModelError("NegativeBinomial: give either r and p, or mean= and dispersion=")
@@ -276,46 +317,73 @@ class NegativeBinomial(Family):
         return self.dispersion if self.p is None else self.r
 
     @property
+    def _rate_scale(self) -> Array:
+        """The count is Poisson, with a rate that is this times a gamma variable of concentration r."""
+        return self.mean_ / self._r if self.p is None else (1 - self.p) / self.p
+
+    @property
     def _chance(self) -> Chance:
         if self.p is not None:
             return Chance.of(self.p)
-        r, mean = self._r, self.mean_
-        return Chance(r / (r + mean), mean / (r + mean), log_share(r, mean), log_share(mean, r))
+        total = self._r + self.mean_
+        return Chance(
+            self._r / total, self.mean_ / total, log_share(self._r, self.mean_), log_share(self.mean_, self._r)
+        )
 
     def _logpdf(self, value: Value) -> Array:
         return negative_binomial_term(self._r, value.x, *self._chance)
 
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
-        def coefficient(r: Array, k: Array, count: Array) -> Array:  # its gamma functions, once for each outcome
+        if not _are_moderate(y):
+            return []
+
+        def log_coefficient(r: Array, k: Array, count: Array) -> Array:
+            """The gamma functions of the density, which rows with the same outcome share."""
             return -count * (log_beta(r, k + 1) + jnp.log(r + k))
 
-        def powers(r: Array, other: Array, count: Array, total: Array) -> Array:
-            own = NegativeBinomial(mean=other, dispersion=r) if self.p is None else NegativeBinomial(r, other)
-            return own._if_valid(count * r * own._chance.log_p + times(total, own._chance.log_q))
+        def powers_by_p(r: Array, p: Array, count: Array, total: Array) -> Array:
+            return NegativeBinomial(r, p)._if_valid(count * r * log(p) + times(total, log1m(p)))
 
-        by_outcome = Sufficient((self._r, y), lambda _: (0.0, 1), coefficient)
-        by_chance = Sufficient((self._r, self.mean_ if self.p is None else self.p), lambda _: (0.0, 1, y), powers)
-        canonical = [Canonical((self.mean_, self._r), "log", True, y, y, lambda: 0.0, 1)] if self.p is None else []
-        return [by_outcome, by_chance, *canonical] if _are_moderate(y) else []
+        def powers_by_mean(r: Array, mean: Array, count: Array, total: Array) -> Array:
+            terms = (count * r + total) * log_share(r, mean) + times(total, log(mean) - jnp.log(r))
+            return NegativeBinomial(mean=mean, dispersion=r)._if_valid(terms)
+
+        by_outcome = Sufficient((self._r, y), lambda _: (0.0, 1), log_coefficient)
+        if self.p is not None:
+            return [by_outcome, Sufficient((self._r, self.p), lambda _: (0.0, 1, y), powers_by_p)]
+        arguments = (self.mean_, self._r)
+        return [
+            by_outcome,
+            Sufficient((self._r, self.mean_), lambda _: (0.0, 1, y), powers_by_mean),
+            Canonical(arguments, "log", is_logistic=True, successes=y, trials=y, constant=lambda: 0.0, others=1),
+        ]
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         cdf, sf = beta_log_cdf_sf(self._r, x + 1, *self._chance)
-        return jnp.where(x == 0, self._r * self._chance.log_p, cdf), sf  # the closed form has the slope at p = 1
+        return jnp.where(x == 0, self._log_p_zero(), cdf), sf  # the closed form has the slope at p = 1
+
+    def _log_p_zero(self) -> Array:
+        return self._r * self._chance.log_p
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         rate_key, count_key = random.split(key)
-        return generators.poisson(
-            count_key, random.gamma(rate_key, self._r, batch) * (NegativeBinomial._mean(self) / self._r)
-        )
+        return generators.poisson(count_key, generators.gamma(rate_key, self._r, batch) * self._rate_scale)
+
+    def _draw_nonzero(self, key: Array, batch: Shape) -> Array:
+        first_key, rest_key = random.split(key)
+        # Up to a share t of the period the hazard is r log(1 + t × scale). The first event adds 1 to the concentration.
+        elapsed = jnp.expm1(_first_hazard(first_key, self, batch) / self._r)
+        later_scale = jnp.maximum(self._rate_scale - elapsed, 0) / (1 + elapsed)
+        return 1 + NegativeBinomial(mean=(self._r + 1) * later_scale, dispersion=self._r + 1)._draw(rest_key, batch)
 
     def _size_biased(self) -> Family:
-        return NegativeBinomial(mean=self._mean() * (1 + 1 / self._r), dispersion=self._r + 1)
+        return NegativeBinomial(mean=(self._r + 1) * self._rate_scale, dispersion=self._r + 1)
 
     def _mean(self) -> Numeric:
-        return self.mean_ if self.p is None else self._r * (1 - self.p) / self.p
+        return self.mean_ if self.p is None else self._r * self._rate_scale
 
     def _variance(self) -> Numeric:
-        return self._mean() + self._mean() ** 2 / self._r
+        return self._mean() * (1 + self._rate_scale)
 
 
 class BetaBinomial(Family):
@@ -404,7 +472,8 @@ class DiscreteUniform(Family):
     """
 
     def __init__(self, low: Numbers, high: Numbers) -> None:
-        self.low, self.high = self._bind("low", low, WHOLE), self._bind("high", high, WHOLE)
+        self.low = self._bind("low", low, WHOLE)
+        self.high = self._bind("high", high, WHOLE)
         self._require(self.low <= self.high, "low must be at most high")
 
     @property
@@ -415,7 +484,7 @@ class DiscreteUniform(Family):
     def _count(self) -> Array:
         return self.high - self.low + 1
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         return super()._is_valid() & (self.low <= self.high)
 
     def _logpdf(self, value: Value) -> Array:

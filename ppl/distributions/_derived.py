@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._utils.arrays import Numeric, Shape, broadcasts_to, is_traced
+from ppl._utils.arrays import Numeric, Shape, Tensor, broadcasts_to, is_traced
 from ppl._utils.errors import ModelError, brief, whole_number
 from ppl.distributions._base import Distribution, Standardised
 from ppl.distributions._family import Family
 from ppl.distributions._generators import by_rejection
 from ppl.distributions._quadrature import expectation
-from ppl.distributions._supports import Interval, Support, Value, circle, ends, on_line
+from ppl.distributions._supports import Interval, Mask, Support, Value, circle, ends, on_line
 from ppl.distributions._vector_supports import Increasing, Repeated, entry_support
 from ppl.special import log_beta
 from ppl.special._elementary import times
@@ -77,7 +77,7 @@ class Derived(Family):
     def _time_axis(self) -> int | None:
         return self.base._time_axis
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         return super()._is_valid() & self.base._is_valid()
 
 
@@ -119,7 +119,7 @@ class Ordered(Derived):
     def _is_normalised(self) -> bool:
         return self._is_alike and self.base._is_normalised
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         return jnp.atleast_1d(self.base._is_valid()).all(-1)
 
     def _logpdf(self, value: Value) -> Array:
@@ -188,7 +188,7 @@ class Independent(Derived):
         sized.event_shape = own if broadcasts_to(self.event_shape, own) else self.event_shape
         return sized
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         return jnp.broadcast_to(self.base._is_valid(), self.base.batch_shape).all(self._axes)
 
     def _logpdf(self, value: Value) -> Array:
@@ -203,13 +203,13 @@ class Independent(Derived):
     def _check_missing(self, missing_mask: np.ndarray) -> None:
         self.base._check_missing(missing_mask)
 
-    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
         return self.base._logpdf_present(x, missing_mask).sum(self._axes)
 
-    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
         return self.base._draw_missing(key, x, missing_mask)
 
-    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
         return self.base._logpdf_by_entry(x, missing_mask)
 
     def _mean(self) -> Numeric:
@@ -255,12 +255,12 @@ class Image(Support):
     def high(self) -> Any:
         return None if self.event_ndim else self._ends()[1]
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         source = self.transform.inverse(jnp.asarray(x))
         inside = self.base.contains(source) & jnp.isfinite(source).all(self.base._axes)
         return inside if self.event_ndim else inside & ~(x < self.low) & ~(x > self.high)
 
-    def interior(self, event_shape: Shape) -> Any:
+    def interior(self, event_shape: Shape) -> Numeric:
         shape = tuple(self.dist.base.event_shape)
         return self.transform.forward(self.base.interior(shape) + jnp.zeros(shape))
 

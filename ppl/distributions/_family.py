@@ -5,9 +5,11 @@ parameters and values inside the support only. Every density comes from `_logpdf
 `_logpdf_at` for one that is known to lie in the support.
 """
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
@@ -17,56 +19,49 @@ import numpy as np
 from jax import Array
 
 from ppl._graph.epochs import library_code
-from ppl._utils.arrays import Numbers, Numeric, Shape, as_float, broadcasts_to, is_traced, snapshot
+from ppl._utils.arrays import Numbers, Numeric, PyTree, Shape, Tensor, as_float, broadcasts_to, is_traced, snapshot
 from ppl._utils.errors import InvalidArgumentError, ModelError, at, first
 from ppl.distributions._base import Distribution, check_terms
-from ppl.distributions._supports import Interval, Support, Value, counts, ends
+from ppl.distributions._supports import Interval, Mask, Support, Value, counts, ends
 from ppl.distributions._tails import log_window
 from ppl.distributions._vector_supports import simplex
 from ppl.special._elementary import log, log1m
 from ppl.special._incomplete import LogCdfSf
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable)
 
 
-class Domain(NamedTuple):
-    """The values a parameter may take."""
+class ParameterRange(NamedTuple):
+    """The values that a parameter may take."""
 
     description: str
-    allows: Callable[[Any], Any]
+    allows: Callable[[Tensor], Tensor]  # one flag for each event
     event_ndim: int = 0
     # A quicker test for traced values, when a bad one spoils the density by itself.
-    allows_traced: Callable[[Any], Any] | None = None
+    allows_traced: Callable[[Tensor], Mask] | None = None
 
-    def vector(self) -> "Domain":
-        return Domain(f"a vector in which each item is {self.description}", lambda x: self.allows(x).all(-1), 1)
-
-
-REAL = Domain("a finite number", lambda x: abs(x) < np.inf, allows_traced=lambda x: True)
-EXTENDED = Domain("a number", lambda x: x == x, allows_traced=lambda x: True)
-POSITIVE = Domain("positive and finite", lambda x: (x > 0) & (x < np.inf))
-NON_NEGATIVE = Domain("finite and at least 0", lambda x: (x >= 0) & (x < np.inf))
-PROBABILITY = Domain("from 0 to 1", lambda x: (x >= 0) & (x <= 1))
-COUNT = Domain("a whole number of at least 0", lambda x: counts.contains(x) & (x < np.inf))
-SIMPLEX = Domain("non-negative and sum to 1 along its last axis", simplex.contains, 1)
-REAL_VECTOR = REAL.vector()
+    def vector(self) -> "ParameterRange":
+        description = f"a vector in which each item is {self.description}"
+        return ParameterRange(description, lambda x: self.allows(x).all(-1), 1)
 
 
+REAL = ParameterRange("a finite number", lambda x: abs(x) < np.inf, allows_traced=lambda x: True)
+EXTENDED = ParameterRange("a number", lambda x: x == x, allows_traced=lambda x: True)
+POSITIVE = ParameterRange("positive and finite", lambda x: (x > 0) & (x < np.inf))
+NON_NEGATIVE = ParameterRange("finite and at least 0", lambda x: (x >= 0) & (x < np.inf))
+PROBABILITY = ParameterRange("from 0 to 1", lambda x: (x >= 0) & (x <= 1))
+COUNT = ParameterRange("a whole number of at least 0", lambda x: counts.contains(x) & (x < np.inf))
+SIMPLEX = ParameterRange("non-negative and sum to 1 along its last axis", simplex.contains, 1)
+
+# By public method, the private ones that reach the same result without calling it.
 _SHORTCUTS = {
-    "logpdf": (
-        "_logpdf_at",
-        "_standardised",
-        "_check_missing",
-        "_logpdf_present",
-        "_logpdf_by_entry",
-        "_mean",
-        "_partial_mean",
-        "_variance",
-    ),
-    "logcdf": ("_masked_log_cdf_sf", "_has_cdf"),
-    "logsf": ("_masked_log_cdf_sf",),
-    "sample": ("_draws", "_replicates"),
+    "logpdf": "_logpdf_at _standardised _check_missing _logpdf_present _logpdf_by_entry _mean _variance",
+    "logcdf": "_masked_log_cdf_sf _has_cdf",
+    "logsf": "_masked_log_cdf_sf",
+    "sample": "_draws _replicates",
 }
+# These hold only for a built-in family exactly as it is.
+_CLOSED_FORMS = "_reduction _partial_mean _log_p_zero _draw_nonzero"
 
 
 def compiled(method: Method) -> Method:
@@ -75,104 +70,132 @@ def compiled(method: Method) -> Method:
     Besides being quicker, this passes the parameters as operands, so a model's program does not depend
     on their values.
     """
-    jitted = jax.jit(method, static_argnames=[n for n in inspect.signature(method).parameters if n == "batch"])
+    is_batch_static = "batch" in inspect.signature(method).parameters
+    jitted = jax.jit(method, static_argnames="batch" if is_batch_static else ())
 
     @functools.wraps(method)
-    def call(self: "Family", *args: Any) -> Any:
+    def call(self: Distribution, *arguments: PyTree) -> PyTree:
         # A user's own pytree may have methods that read globals, so it counts as an object, whatever it holds.
         leaves = jax.tree.leaves(self, lambda node: not isinstance(node, Family) and type(node) is not list)
         if not all(isinstance(leaf, np.ndarray | np.generic | jax.Array) for leaf in leaves):
-            return method(self, *args)
+            return method(self, *arguments)
         with library_code():
-            return jitted(self, *args)
+            return jitted(self, *arguments)
 
     return cast(Method, call)
 
 
-def _keep_to_own_support(cls: type["Family"]) -> None:
-    """A subclass may have narrowed its support, which our ways to un-centre it and to draw from it know nothing of."""
-    ours = next(parent for parent in cls.__mro__ if parent.__module__.startswith("ppl.") and issubclass(parent, Family))
-    inherited = cls._standardised, cls._draw, cls._mean
+def _is_built_in(definition: object) -> bool:
+    """Whether a class or a function was written in this package."""
+    return definition.__module__.startswith("ppl.")
+
+
+def _close_shortcuts(cls: type["Family"]) -> None:
+    """Make the library call whatever a user's subclass overrides, by putting the general methods back."""
+    overridden = [names for public, names in _SHORTCUTS.items() if not _is_built_in(getattr(cls, public))]
+    for name in " ".join([_CLOSED_FORMS, *overridden]).split():
+        setattr(cls, name, vars(Distribution)[name])
+
+
+def _respect_own_support(cls: type["Family"]) -> None:
+    """Stop a user's subclass that narrows its support from inheriting what holds only on the whole support."""
+    parent = next(each for each in cls.__mro__ if _is_built_in(each) and issubclass(each, Family))
+    inherited_standardised = cls._standardised
+    inherited_mean = cls._mean
+    inherited_draw = cls._draw
 
     def is_narrowed(dist: "Family") -> bool:
-        own: Any = getattr(ours, "support", dist.support)
-        return (own.__get__(dist) if isinstance(own, property) else own).description != dist.support.description
-
-    def standardised(dist: "Family") -> Any:
-        return None if is_narrowed(dist) else inherited[0](dist)
+        declared: Any = getattr(parent, "support", dist.support)
+        whole = declared.__get__(dist) if isinstance(declared, property) else declared
+        return whole.description != dist.support.description
 
     def draw(dist: "Family", key: Array, batch: Shape) -> Array:
-        if is_narrowed(dist) and inherited[1] is ours._draw:
+        if is_narrowed(dist) and inherited_draw is parent._draw:
             raise dist._lacks("sample method for its own support; write one, or use Truncated")
-        return inherited[1](dist, key, batch)
+        return inherited_draw(dist, key, batch)
 
-    def mean(dist: "Family") -> Numeric:
-        return Distribution._mean(dist) if is_narrowed(dist) else inherited[2](dist)
-
-    cls._mean = mean  # type: ignore[assignment, method-assign]
-    cls._reduction = Distribution._reduction  # type: ignore[method-assign]
-    cls._standardised = standardised  # type: ignore[assignment, method-assign]
+    guarded: dict[str, object] = {
+        "_standardised": lambda dist: None if is_narrowed(dist) else inherited_standardised(dist),
+        "_mean": lambda dist: Distribution._mean(dist) if is_narrowed(dist) else inherited_mean(dist),
+    }
     if cls.logpdf is Family.logpdf:
-        cls._is_normalised = property(lambda dist: not is_narrowed(dist) and ours._is_normalised.__get__(dist))  # type: ignore[assignment, method-assign]
+        inherited_flag = inspect.getattr_static(parent, "_is_normalised")
+        guarded["_is_normalised"] = property(lambda dist: not is_narrowed(dist) and inherited_flag.__get__(dist))
     if cls.sample is Family.sample:
-        cls._draw = draw  # type: ignore[assignment, method-assign]
+        guarded["_draw"] = draw
+    for name, member in guarded.items():
+        setattr(cls, name, member)
 
 
 class Family(Distribution):
-    _domains: tuple[tuple[str, Domain], ...] = ()  # the array parameters
+    """A built-in distribution. It is a pytree, whose leaves are its parameters and those of its parts."""
+
+    _ranges: tuple[tuple[str, ParameterRange], ...] = ()  # of the array parameters, by attribute
     _parts: tuple[str, ...] = ()  # the attributes that hold other distributions or objects
 
     def __init_subclass__(cls) -> None:
-        # A user's subclass may hold anything, so it stays opaque to JAX.
-        if cls.__module__.startswith("ppl."):
+        if _is_built_in(cls):  # a user's subclass may hold anything, so it stays opaque to JAX
             jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
-        # What it overrides must be what the library calls, so the shortcuts around those methods are closed.
-        for public, shortcuts in _SHORTCUTS.items():
-            for name in () if getattr(cls, public).__module__.startswith("ppl.") else shortcuts:
-                setattr(cls, name, vars(Distribution)[name])
-        if not cls.__module__.startswith("ppl."):
-            _keep_to_own_support(cls)
+        else:
+            _close_shortcuts(cls)
+            _respect_own_support(cls)
 
-    def _flatten(self) -> tuple[list[Any], Any]:
-        names = (*dict(self._domains), *self._parts)
-        fixed = tuple(item for item in vars(self).items() if item[0] not in names)
-        return [getattr(self, name) for name in names], (names, fixed)
+    def _flatten(self) -> tuple[list[PyTree], tuple]:
+        names = (*dict(self._ranges), *self._parts)
+        static = tuple((name, value) for name, value in vars(self).items() if name not in names)
+        return [getattr(self, name) for name in names], (names, static)
 
     @classmethod
-    def _unflatten(cls, structure: Any, leaves: Any) -> Self:
+    def _unflatten(cls, structure: tuple, children: Iterable[PyTree]) -> Self:
+        names, static = structure
         family = object.__new__(cls)
-        vars(family).update(structure[1], **dict(zip(structure[0], leaves, strict=True)))
+        vars(family).update(static)
+        vars(family).update(zip(names, children, strict=True))
         return family
 
-    # Construction
+    # Construction. A parameter is a NumPy array if it is known and a JAX one if it is traced, and formulas take either.
 
-    def _bind(self, name: str, value: Any, domain: Domain) -> Any:
-        """Check a parameter, widen the batch to fit it, and return it as a float array."""
+    def _bind(self, name: str, value: Numbers | None, allowed: ParameterRange) -> Any:
+        """Check a parameter, widen the batch to fit it, and return it as a float array.
+
+        `name` is its attribute. A trailing underscore keeps that apart from a property, and is never shown.
+        """
         where = f"{type(self).__name__}: {name.strip('_')}"
         if value is None or isinstance(value, Distribution):
             hint = "" if value is None else "; give it a site with ppl.param and pass what that returns"
-            raise ModelError(f"{where} must be {domain.description}, not {value!r}{hint}")
+            raise ModelError(f"{where} must be {allowed.description}, not {value!r}{hint}")
         array = snapshot(as_float(value, where))
-        batch_ndim = array.ndim - domain.event_ndim
-        if batch_ndim < 0 or (domain.event_ndim == 2 and array.shape[-1] != array.shape[-2]):
-            kind = "a vector" if domain.event_ndim == 1 else "a square matrix"
+        batch_ndim = array.ndim - allowed.event_ndim
+        if batch_ndim < 0 or (allowed.event_ndim == 2 and array.shape[-1] != array.shape[-2]):
+            kind = "a vector" if allowed.event_ndim == 1 else "a square matrix"
             raise ModelError(f"{where} must be {kind}, but it has shape {array.shape}")
-        if not is_traced(array) and not (allowed := domain.allows(array)).all():
-            index = first(~allowed)
-            raise InvalidArgumentError(f"{where} must be {domain.description}, but it is {array[index]}{at(index)}")
+        is_allowed = True if is_traced(array) else allowed.allows(array)
+        if not np.all(is_allowed):
+            index = first(np.logical_not(is_allowed))
+            raise InvalidArgumentError(f"{where} must be {allowed.description}, but it is {array[index]}{at(index)}")
         self._widen(name, array.shape[:batch_ndim])
-        self._domains += ((name, domain),)
+        self._ranges += ((name, allowed),)
         return array
 
-    def _bind_entries(self, name: str, value: Any, event: Shape) -> Any:
-        """A parameter with a number for each entry of an event, which may be broadcast."""
-        batch, self.batch_shape = self.batch_shape, ()
+    def _bind_one_of(self, **options: tuple[Numbers | None, ParameterRange]) -> list[Any]:
+        """Bind whichever of several parameters was given. The others come back as None."""
+        if sum(value is not None for value, _ in options.values()) != 1:
+            names = ", ".join(f"{name.strip('_')}=" for name in options)
+            raise ModelError(f"{type(self).__name__}: give exactly one of {names}")
+        return [
+            None if value is None else self._bind(name, value, allowed) for name, (value, allowed) in options.items()
+        ]
+
+    def _bind_entries(self, name: str, value: Numbers, event: Shape) -> Any:
+        """Bind a real parameter that has a number for each entry of an event, or broadcasts to that."""
+        batch = self.batch_shape
+        self.batch_shape = ()
         array = self._bind(name, value, REAL)
-        own, self.batch_shape = array.shape[max(0, array.ndim - len(event)) :], batch
-        self._require(
-            broadcasts_to(own, event), f"{name.strip('_')} has shape {array.shape}, which does not end in {event}"
-        )
-        self._widen(name, array.shape[: array.ndim - len(own)])
+        self.batch_shape = batch
+        batch_ndim = max(0, array.ndim - len(event))
+        problem = f"{name.strip('_')} has shape {array.shape}, which does not end in {event}"
+        self._require(broadcasts_to(array.shape[batch_ndim:], event), problem)
+        self._widen(name, array.shape[:batch_ndim])
         return array
 
     def _widen(self, name: str, shape: Shape) -> None:
@@ -180,29 +203,29 @@ class Family(Distribution):
             self.batch_shape = np.broadcast_shapes(self.batch_shape, shape)
         except ValueError:
             raise ModelError(
-                f"{type(self).__name__}: {name} has batch shape {shape}, which does not broadcast with the "
+                f"{type(self).__name__}: {name.strip('_')} has batch shape {shape}, which does not broadcast with the "
                 f"{self.batch_shape} of the arguments before it"
             ) from None
 
-    def _one_of(self, **options: Any) -> str:
-        given = [name for name, value in options.items() if value is not None]
-        if len(given) != 1:
-            raise ModelError(f"{type(self).__name__}: give exactly one of {', '.join(f'{n}=' for n in options)}")
-        return given[0]
-
-    def _require(self, holds: Any, problem: str) -> None:
+    def _require(self, holds: Mask, problem: str) -> None:
         """Refuse known values that break a rule between parameters; `_is_valid` covers traced ones."""
         if not is_traced(holds) and not np.all(holds):
             raise InvalidArgumentError(f"{type(self).__name__}: {problem}{at(first(~np.asarray(holds)))}")
 
+    def _with(self, **attributes: object) -> Self:
+        """A copy with these attributes in place of its own, unchecked."""
+        changed = copy.copy(self)
+        vars(changed).update(attributes)
+        return changed
+
     def __repr__(self) -> str:
-        return self._written(lambda array: "…" if is_traced(array) or array.ndim else f"{array:g}")
+        return self._as_call(lambda array: "…" if is_traced(array) or array.ndim else f"{array:g}")
 
-    def _text(self, show_array: Callable[[Any], str]) -> str:
-        return self._written(show_array) if type(self).__repr__ is Family.__repr__ else repr(self)
+    def _text(self, show_array: Callable[[Tensor], str]) -> str:
+        return self._as_call(show_array) if type(self).__repr__ is Family.__repr__ else repr(self)
 
-    def _written(self, show_array: Callable[[Any], str]) -> str:
-        def show(value: Any) -> str:
+    def _as_call(self, show_array: Callable[[Tensor], str]) -> str:
+        def show(value: PyTree) -> str:
             if isinstance(value, list):
                 return f"[{', '.join(map(show, value))}]"
             if isinstance(value, Distribution):
@@ -210,7 +233,7 @@ class Family(Distribution):
             return show_array(value) if hasattr(value, "shape") else repr(value)
 
         parts = [show(getattr(self, name)) for name in self._parts]
-        parameters = [f"{name.strip('_')}={show(getattr(self, name))}" for name, _ in self._domains]
+        parameters = [f"{name.strip('_')}={show(getattr(self, name))}" for name, _ in self._ranges]
         return f"{type(self).__name__}({', '.join(parts + parameters)})"
 
     # What a family writes
@@ -247,7 +270,8 @@ class Family(Distribution):
         return Family._masked_log_cdf_sf(self, as_float(x, f"{type(self).__name__}.logsf: x"))[1]
 
     def sample(self, key: Array, shape: Shape = ()) -> Array:
-        draws = Family._draws(self, key, (*np.atleast_1d(shape).astype(int).tolist(), *self.batch_shape))
+        counts = np.atleast_1d(shape).astype(int).tolist()
+        draws = Family._draws(self, key, (*counts, *self.batch_shape))
         return as_counts(draws) if self.support.is_discrete else draws
 
     @property
@@ -259,9 +283,9 @@ class Family(Distribution):
         parts = jax.tree.leaves([getattr(self, name) for name in self._parts], lambda node: type(node) is not list)
         return all(part._is_normalised for part in parts if isinstance(part, Distribution))
 
-    def _is_valid(self) -> Any:
-        checks = [(domain.allows_traced or domain.allows)(getattr(self, name)) for name, domain in self._domains]
-        return functools.reduce(lambda a, b: a & b, checks, True)
+    def _is_valid(self) -> Mask:
+        checks = [(allowed.allows_traced or allowed.allows)(getattr(self, name)) for name, allowed in self._ranges]
+        return functools.reduce(operator.and_, checks, True)
 
     def _if_valid(self, terms: Array) -> Array:
         return jnp.where(self._is_valid(), terms, -jnp.inf)
@@ -271,10 +295,10 @@ class Family(Distribution):
         if biased is None:
             return super()._partial_mean(low, high, log_divisor)
         shift = int(self.support.is_discrete)
-        return self._mean() * jnp.exp(log_window(biased, low - shift, high - shift) - log_divisor)
+        return jnp.exp(log_window(biased, low - shift, high - shift) - log_divisor) * self._mean()
 
-    def _spread(self, flags: Any) -> Any:
-        """Flags for each event, shaped to broadcast against its elements."""
+    def _spread(self, flags: Numeric) -> Array:
+        """A flag or a number for each event, shaped to broadcast against its elements."""
         return jnp.expand_dims(flags, self.support._axes)
 
     def _logpdf_at(self, value: Value) -> Array:
@@ -285,14 +309,13 @@ class Family(Distribution):
     def _masked_log_cdf_sf(self, x: Array) -> LogCdfSf:
         low, high = ends(self.support)
         x = jnp.floor(x) if self.support.is_discrete else x
-        below = (x < low) | (x == -jnp.inf) if self._has_atoms else x <= low
-        above = x >= high
-        cdf, sf = self._log_cdf_sf(jnp.where(below | above, self.support.interior(()), x))
-        valid = self._is_valid()
-        return (
-            jnp.where(below | ~jnp.asarray(valid), -jnp.inf, jnp.where(above, 0, cdf)),
-            jnp.where(above | ~jnp.asarray(valid), -jnp.inf, jnp.where(below, 0, sf)),
-        )
+        # An atom on the lower bound has a probability, where a density has none.
+        is_below = (x < low) | (x == -jnp.inf) if self._has_atoms else x <= low
+        is_above = x >= high
+        cdf, sf = self._log_cdf_sf(jnp.where(is_below | is_above, self.support.interior(()), x))
+        cdf = jnp.where(is_below, -jnp.inf, jnp.where(is_above, 0, cdf))
+        sf = jnp.where(is_above, -jnp.inf, jnp.where(is_below, 0, sf))
+        return self._if_valid(cdf), self._if_valid(sf)
 
     @compiled
     def _quantile(self, p: Array) -> Array:
@@ -310,18 +333,19 @@ class Family(Distribution):
 def _masked_logpdf(family: Family, x: Array) -> Array:
     support = family.support
     axes = support._axes
-    missing = jnp.isnan(x).any(axes)
-    inside = support.contains(x) & (support.has_infinities | jnp.isfinite(x).all(axes))
+    is_inside = support.contains(x) & (support.has_infinities | jnp.isfinite(x).all(axes))
     # Swapping the point, and not only the result, keeps NaN out of the gradient.
-    safe = jnp.where(family._spread(inside), x, support.interior(x.shape[x.ndim - len(axes) :]))
-    return jnp.where(inside & family._is_valid(), family._logpdf(Value(safe)), jnp.where(missing, jnp.nan, -jnp.inf))
+    safe = jnp.where(family._spread(is_inside), x, support.interior(x.shape[x.ndim - len(axes) :]))
+    outside = jnp.where(jnp.isnan(x).any(axes), jnp.nan, -jnp.inf)
+    return jnp.where(is_inside & family._is_valid(), family._logpdf(Value(safe)), outside)
 
 
 @compiled
 def log_density_at(dist: Distribution, value: Value) -> tuple[Array, Array]:
     """The terms of a value that lies in the support and has the whole batch shape, and their sum."""
     events = value.x.shape[: value.x.ndim - dist.support.event_ndim]
-    terms, is_valid = check_terms(dist, jnp.asarray(dist._logpdf_at(value)), events), dist._is_valid()
+    terms = check_terms(dist, jnp.asarray(dist._logpdf_at(value)), events)
+    is_valid = dist._is_valid()
     # One mask on the sum, not one on each term, saves a pass over the rows in the gradient.
     return jnp.where(is_valid, terms, -jnp.inf), jnp.where(jnp.all(is_valid), terms.sum(), -jnp.inf)
 
@@ -338,8 +362,10 @@ def as_counts(draws: Array) -> Array:
 
 
 def log_of(value: Value) -> Array:
+    """log x, which is right even where x has underflowed, if its transform knew it."""
     return log(value.x) if value.log_x is None else value.log_x
 
 
 def log1m_of(value: Value) -> Array:
+    """log(1 − x), likewise."""
     return log1m(value.x) if value.log_1mx is None else value.log_1mx

@@ -2,25 +2,26 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._utils.arrays import Numbers, Numeric, Shape, as_float, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, as_float, namespace
 from ppl._utils.errors import ModelError, whole_number
 from ppl.distributions._base import Distribution
-from ppl.distributions._family import SIMPLEX, Domain
+from ppl.distributions._family import SIMPLEX, ParameterRange
 from ppl.distributions._mixtures import Choice, Mixture, leading, mix
-from ppl.distributions._supports import Support, Value
+from ppl.distributions._supports import Mask, Support, Value
 from ppl.distributions._vector_supports import Repeated, simplex
 from ppl.special import logsumexp
 from ppl.special._elementary import log
 from ppl.special._logsumexp import log_weighted_sum
 
-TRANSITIONS = Domain("a matrix whose rows are non-negative and sum to 1", lambda x: simplex.contains(x).all(-1), 2)
+TRANSITIONS = ParameterRange(
+    "a matrix whose rows are non-negative and sum to 1", lambda x: simplex.contains(x).all(-1), 2
+)
 
 
 class HMM(Choice):
@@ -75,10 +76,10 @@ class HMM(Choice):
     def support(self) -> Support:  # type: ignore[override]
         return Repeated(self._union)
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         return super()._is_valid() & jnp.atleast_1d(self._components_valid()).all(-1)
 
-    def _arranged(self, x: Array, missing_mask: Any = None) -> tuple[Array, Array, Array]:
+    def _arranged(self, x: Array, missing_mask: Tensor = None) -> tuple[Array, Array, Array]:
         """The initial weights [state, …], the moves [from, to, …] and the log emissions [time, state, …]."""
         logs = self._each(lambda d, x: d.logpdf(x), x) if missing_mask is None else self._each_present(x, missing_mask)
         batch = np.broadcast_shapes(logs.shape[1:-1], self.batch_shape)
@@ -125,7 +126,7 @@ class HMM(Choice):
         states = lax.scan(step, initial, random.split(state_key, length))[1]
         return self._draw_chosen(value_key, jnp.moveaxis(states, 0, -1))
 
-    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
         return self._if_valid(self._sum_states(*self._arranged(x, missing_mask)))
 
     @staticmethod
@@ -138,7 +139,7 @@ class HMM(Choice):
 
         return lax.scan(step, jnp.zeros_like(logs[0]), logs, reverse=True)[1]
 
-    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
         def step(weights: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
             state = random.categorical(now[0], log(weights) + now[1], axis=0)
             return jnp.take_along_axis(moves, state[None, None], 0, mode="clip")[0], state
@@ -150,7 +151,7 @@ class HMM(Choice):
         )[1]
         return self._missing_of_chosen(value_key, jnp.moveaxis(states, 0, -1), x, missing_mask)
 
-    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
         def step(before: Array, emitted: Array) -> tuple[Array, Array]:
             following = log_weighted_sum(moves, (before + emitted)[:, None])
             return following - following.max(0), before

@@ -9,10 +9,10 @@ from jax import Array, random
 
 from ppl._utils.arrays import Numbers, Numeric, Shape
 from ppl._utils.errors import whole_number
+from ppl.distributions import _generators as generators
 from ppl.distributions._family import POSITIVE, Family
-from ppl.distributions._generators import beta_logit
 from ppl.distributions._multivariate import COVARIANCE, solve_lower
-from ppl.distributions._supports import Value
+from ppl.distributions._supports import Mask, Value
 from ppl.distributions._vector_supports import correlation, correlation_factor, covariance, diagonal
 from ppl.special import log_beta
 from ppl.special._elementary import LOG_2PI
@@ -52,7 +52,9 @@ class LKJCholesky(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         columns = np.tril_indices(self.event_shape[0], -1)[1]
         concentration = self._concentration(columns)
-        return self.support.constrain(beta_logit(key, concentration, concentration, (*batch, len(columns))) / 2)[0].x
+        return self.support.constrain(
+            generators.beta_logit(key, concentration, concentration, (*batch, len(columns))) / 2
+        )[0].x
 
     def _second_moments(self) -> Array:
         """E L²: the squares in a row are Dirichlet, with ½ for each entry before the diagonal."""
@@ -116,7 +118,7 @@ class Wishart(Family):
         self.event_shape = self.scale.shape[-2:]
         self._require(self.df > self.event_shape[0] - 1, f"df must be above {self.event_shape[0] - 1}")
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         factored = (diagonal(jnp.linalg.cholesky(self.scale)) > 0).all(-1)
         return super()._is_valid() & factored & (self.df > self.event_shape[0] - 1)
 
@@ -138,7 +140,7 @@ class Wishart(Family):
     def _draw(self, key: Array, batch: Shape) -> Array:
         gamma_key, normal_key = random.split(key)
         size = self.event_shape[0]
-        on_diagonal = jnp.sqrt(2 * random.gamma(gamma_key, self._shapes, (*batch, size)))
+        on_diagonal = jnp.sqrt(2 * generators.gamma(gamma_key, self._shapes, (*batch, size)))
         a = jnp.tril(random.normal(normal_key, batch + self.event_shape), -1) + np.eye(size) * on_diagonal[..., None]
         factor = jnp.linalg.cholesky(self.scale) @ a
         return factor @ factor.mT

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._utils.arrays import Numbers, Numeric, Shape, as_float, is_traced, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, as_float, is_traced, namespace
 from ppl._utils.errors import ModelError
 from ppl.distributions._base import Distribution
 from ppl.distributions._derived import distribution, mean_on_line
 from ppl.distributions._family import SIMPLEX, Family
-from ppl.distributions._supports import Integers, Interval, Support, Value, ends, on_line
+from ppl.distributions._supports import Integers, Interval, Mask, Support, Value, ends, on_line
 from ppl.special._elementary import log, times
 from ppl.special._incomplete import LogCdfSf
 from ppl.special._logsumexp import log_weighted_sum
@@ -41,7 +41,7 @@ class AnyOf(Support):
         self.event_ndim, self.is_discrete = like.event_ndim, like.is_discrete
         self.has_infinities = like.has_infinities
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         return (x == x).all(self._axes)
 
     def unconstrained_shape(self, shape: Shape) -> Shape:
@@ -88,7 +88,7 @@ class Choice(Family):
         return self.components[0]._has_atoms
 
     @property
-    def _atoms(self) -> tuple[Any, ...]:
+    def _atoms(self) -> tuple[Numeric, ...]:
         return self.components[0]._atoms
 
     @property
@@ -151,10 +151,10 @@ class Choice(Family):
         for component in self.components:
             component._check_missing(missing_mask)
 
-    def _each_present(self, x: Array, missing_mask: Any) -> Array:
+    def _each_present(self, x: Array, missing_mask: Tensor) -> Array:
         return self._each(lambda d, given: d._logpdf_present(*given), (x, missing_mask))
 
-    def _missing_of_chosen(self, key: Array, choice: Array, x: Array, missing_mask: Any) -> Array:
+    def _missing_of_chosen(self, key: Array, choice: Array, x: Array, missing_mask: Tensor) -> Array:
         keys, event = iter(random.split(key, self._count)), x.shape[x.ndim - self.components[0].support.event_ndim :]
         given: Any = [jnp.broadcast_to(each, choice.shape + event) for each in (x, missing_mask)]
         if not self._listed:
@@ -207,7 +207,7 @@ class Mixture(Choice):
     def _weights(self) -> Array:
         return jnp.moveaxis(self.weights, -1, 0)
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         return super()._is_valid() & self._components_valid()
 
     def _logpdf(self, value: Value) -> Array:
@@ -231,10 +231,10 @@ class Mixture(Choice):
         choice_key, value_key = random.split(key)
         return self._draw_chosen(value_key, random.categorical(choice_key, jnp.log(self.weights), shape=batch))
 
-    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
         return self._if_valid(mix(self._weights, self._each_present(x, missing_mask)))
 
-    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
         (choice_key, value_key), logs = random.split(key), self._each_present(x, missing_mask)
         ndim = max(logs.ndim, self.weights.ndim)
         choice = random.categorical(choice_key, leading(log(self._weights), ndim) + leading(logs, ndim), axis=0)

@@ -1,7 +1,7 @@
 """Distributions of vectors."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,13 +9,14 @@ from jax import Array, random
 from jax.nn import softmax
 from jax.scipy.special import gammaln
 
-from ppl._utils.arrays import Numbers, Numeric, Shape
+from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor
 from ppl._utils.errors import ModelError, whole_number
+from ppl.distributions import _generators as generators
 from ppl.distributions._base import Scaled, ScaledVectors
-from ppl.distributions._family import POSITIVE, REAL, Domain, Family, log_of
-from ppl.distributions._linear import cholesky, solve_by_lapack, solve_lower, times_vector
+from ppl.distributions._family import POSITIVE, REAL, Family, ParameterRange, log_of
+from ppl.distributions._linear import cholesky, distance_and_log_det, solve_by_lapack, solve_lower, times_vector
 from ppl.distributions._real import Normal, student_logpdf, student_variance
-from ppl.distributions._supports import Value
+from ppl.distributions._supports import Mask, Value
 from ppl.distributions._vector_supports import (
     diagonal,
     is_cholesky_factor,
@@ -30,39 +31,47 @@ from ppl.special._elementary import LOG_2PI
 from ppl.special._saddle import dirichlet_density
 
 # A traced matrix that is not positive definite shows itself when it is factored.
-COVARIANCE = Domain("symmetric and positive definite", is_positive_definite, 2, is_symmetric)
-FACTOR = Domain("lower triangular with a positive diagonal", is_cholesky_factor, 2)
+COVARIANCE = ParameterRange("symmetric and positive definite", is_positive_definite, 2, is_symmetric)
+FACTOR = ParameterRange("lower triangular with a positive diagonal", is_cholesky_factor, 2)
 CONCENTRATIONS = POSITIVE.vector()
+
+
+# Up to this size a matrix costs little but its calls of LAPACK, of which the derivative rule has no fewer.
+_SMALL = 12
 
 
 class _Present(NamedTuple):
     """The entries of x − loc that are present. The others are independent standard normals that stand at 0."""
 
-    factor: Array  # of their matrix
-    whitened: Array
-    size: Array
-    is_valid: Array
+    factor: Array  # the Cholesky factor L of their matrix
+    whitened: Array  # L⁻¹ (x − loc)
+    size: Tensor  # how many there are
+    is_valid: Mask
 
     @property
     def distance(self) -> Array:
         return jnp.sum(self.whitened**2, -1)
 
     def solved(self, whitened: Array) -> Array:
+        """L⁻ᵀ times a vector. With both its axes reversed, Lᵀ is lower triangular."""
         return solve_lower(self.factor.mT[..., ::-1, ::-1], whitened[..., ::-1])[..., ::-1]
 
 
 class _Elliptical(Family):
-    """`loc + L z` for a spherical z, where L Lᵀ is the covariance or scale matrix."""
+    """`loc + L z` for a spherical z, where L Lᵀ is the covariance or scale matrix.
+
+    `_given` names the one attribute that holds a matrix: "cov", "chol" or "precision".
+    """
 
     support = real_vector
 
-    def _bind_shape(self, loc: Any, **matrices: Any) -> None:
-        self._given = self._one_of(**matrices)
-        matrix = self._bind(self._given, matrices[self._given], FACTOR if self._given == "chol" else COVARIANCE)
+    def _bind_shape(self, loc: Numbers, **matrices: Numbers | None) -> None:
+        options = {name: (value, FACTOR if name == "chol" else COVARIANCE) for name, value in matrices.items()}
+        (matrix,) = (each for each in self._bind_one_of(**options) if each is not None)
+        (self._given,) = (name for name, value in matrices.items() if value is not None)
         setattr(self, self._given, matrix)
         self.event_shape = matrix.shape[-1:]
-        batch = self.batch_shape
-        self.batch_shape = (*batch, 1)  # a scalar `loc` is allowed, so bind it element by element
+        self.batch_shape = (*self.batch_shape, 1)  # a scalar `loc` is allowed, so bind it element by element
         self.loc = self._bind("loc", loc, REAL)
         if self.batch_shape[-1] not in (1, matrix.shape[-1]):
             raise ModelError(
@@ -83,31 +92,33 @@ class _Elliptical(Family):
     def _chol(self) -> Array:
         return jnp.tril(jnp.linalg.inv(self._factor)) if self._given == "precision" else self._factor
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         return super()._is_valid() & (diagonal(self._factor) > 0).all(-1)
 
-    def _whitened(self, x: Array) -> tuple[Array, Array]:
+    def _distance_and_log_det(self, x: Array) -> tuple[Array, Array]:
         """The squared length of L⁻¹(x − loc), and log det L."""
+        if self._given == "cov" and self.event_shape[0] > _SMALL:
+            return distance_and_log_det(self._matrix, x - self.loc)
         factor = self._factor
         log_det = jnp.log(diagonal(factor)).sum(-1)
         if self._given == "precision":
             return jnp.sum(times_vector(factor, x - self.loc) ** 2, -1), -log_det
         return jnp.sum(solve_by_lapack(factor, x - self.loc) ** 2, -1), log_det
 
-    def _radial(self, distance: Array, count: Any) -> Array:
+    def _radial(self, distance: Array, count: Numeric) -> Array:
         """The log density of so many entries of z, at this squared length."""
         raise NotImplementedError
 
-    def _stretch(self, key: Array, batch: Shape, distance: Any = 0, count: Any = 0) -> Any:
+    def _stretch(self, key: Array, batch: Shape, distance: Numeric = 0, count: Numeric = 0) -> Numeric:
         """What a normal draw is multiplied by, given so many entries at this squared length."""
         return 1.0
 
-    def _entry_logpdf(self, z: Array, distance: Array, count: Array) -> tuple[Array, Any]:
+    def _entry_logpdf(self, z: Array, distance: Array, count: Tensor) -> tuple[Array, Numeric]:
         """The log density of a standardised entry given the others, and the factor in its scale."""
         raise NotImplementedError
 
     def _logpdf(self, value: Value) -> Array:
-        distance, log_det = self._whitened(value.x)
+        distance, log_det = self._distance_and_log_det(value.x)
         return self._radial(distance, self.event_shape[0]) - log_det
 
     def _normal_draw(self, key: Array, batch: Shape) -> Array:
@@ -117,41 +128,47 @@ class _Elliptical(Family):
     def _matrix(self) -> Array:
         return jnp.asarray(vars(self)["cov"]) if self._given == "cov" else self._chol @ self._chol.mT
 
-    def _present(self, x: Array, missing_mask: Any) -> _Present:
-        matrix, size, which = self._matrix, self.event_shape[0], None
-        patterns = missing_mask
-        if isinstance(missing_mask, np.ndarray) and matrix.ndim == 2:  # then each pattern of gaps is factored once
+    def _present(self, x: Array, missing_mask: Tensor) -> _Present:
+        size = self.event_shape[0]
+
+        def factor_without(gaps: Tensor) -> Array:
+            return cholesky(jnp.where(gaps[..., None] | gaps[..., None, :], np.eye(size), self._matrix))
+
+        if isinstance(missing_mask, np.ndarray) and self._matrix.ndim == 2:  # then each pattern is factored once
             patterns, which = np.unique(missing_mask.reshape(-1, size), axis=0, return_inverse=True)
-        factor = cholesky(jnp.where(patterns[..., None] | patterns[..., None, :], np.eye(size), matrix))
-        if which is not None:
-            factor = factor[0] if len(patterns) == 1 else factor[which.reshape(missing_mask.shape[:-1])]
-        is_valid = Family._is_valid(self) & (diagonal(factor) > 0).all(-1)
-        return _Present(
-            factor, solve_lower(factor, jnp.where(missing_mask, 0, x - self.loc)), (~missing_mask).sum(-1), is_valid
-        )
+            factors = factor_without(patterns)
+            factor = factors[0] if len(patterns) == 1 else factors[which.reshape(missing_mask.shape[:-1])]
+        else:
+            factor = factor_without(missing_mask)
+        whitened = solve_lower(factor, jnp.where(missing_mask, 0, x - self.loc))
+        is_valid = (diagonal(factor) > 0).all(-1) & Family._is_valid(self)
+        return _Present(factor, whitened, (~missing_mask).sum(-1), is_valid)
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
         """Accept any pattern of missing entries."""
 
-    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
         present = self._present(x, missing_mask)
-        terms = self._radial(present.distance, jnp.maximum(present.size, 1)) - jnp.log(diagonal(present.factor)).sum(-1)
+        log_det = jnp.log(diagonal(present.factor)).sum(-1)
+        terms = self._radial(present.distance, jnp.maximum(present.size, 1)) - log_det
         return jnp.where(present.is_valid, jnp.where(present.size > 0, terms, 0), -jnp.inf)
 
-    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
         # A draw of the whole vector, less its own regression on the present entries, has the conditional spread.
-        (normal_key, stretch_key), present = random.split(key), self._present(x, missing_mask)
+        normal_key, stretch_key = random.split(key)
+        present = self._present(x, missing_mask)
         batch = np.broadcast_shapes(x.shape[:-1], self.batch_shape)
-        noise = self._stretch(stretch_key, batch, present.distance, present.size) * self._normal_draw(normal_key, batch)
+        stretch = self._stretch(stretch_key, batch, present.distance, present.size)
+        noise = self._normal_draw(normal_key, batch) * stretch
         excess = present.whitened - solve_lower(present.factor, jnp.where(missing_mask, 0, noise))
         return jnp.where(missing_mask, self.loc + noise + times_vector(self._matrix, present.solved(excess)), x)
 
-    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
         present = self._present(x, missing_mask)
-        root = jnp.sqrt(jnp.sum(jnp.linalg.inv(present.factor) ** 2, -2))  # of the diagonal of the precision
-        z = present.solved(present.whitened) / root
+        root_precision = jnp.sqrt(jnp.sum(jnp.linalg.inv(present.factor) ** 2, -2))  # of each entry, given the others
+        z = present.solved(present.whitened) / root_precision
         terms, stretch = self._entry_logpdf(z, present.distance[..., None] - z**2, present.size[..., None] - 1)
-        return jnp.where(present.is_valid[..., None], terms + jnp.log(root / stretch), -jnp.inf)
+        return jnp.where(jnp.expand_dims(present.is_valid, -1), terms + jnp.log(root_precision / stretch), -jnp.inf)
 
 
 class MultivariateNormal(_Elliptical):
@@ -171,10 +188,10 @@ class MultivariateNormal(_Elliptical):
     ) -> None:
         self._bind_shape(loc, cov=cov, chol=chol, precision=precision)
 
-    def _radial(self, distance: Array, count: Any) -> Array:
+    def _radial(self, distance: Array, count: Numeric) -> Array:
         return -0.5 * (distance + count * LOG_2PI)
 
-    def _entry_logpdf(self, z: Array, distance: Array, count: Array) -> tuple[Array, Any]:
+    def _entry_logpdf(self, z: Array, distance: Array, count: Tensor) -> tuple[Array, Numeric]:
         return self._radial(z**2, 1), 1.0
 
     def _draw(self, key: Array, batch: Shape) -> Array:
@@ -207,15 +224,15 @@ class MultivariateStudentT(_Elliptical):
         self.df = self._bind("df", df, POSITIVE)
         self._bind_shape(loc, cov=cov, chol=chol)
 
-    def _radial(self, distance: Array, count: Any) -> Array:
+    def _radial(self, distance: Array, count: Numeric) -> Array:
         half = count / 2
         constant = gammaln(half) - log_beta(self.df / 2, half) - half * jnp.log(self.df * math.pi)
         return constant - (self.df / 2 + half) * jnp.log1p(distance / self.df)
 
-    def _stretch(self, key: Array, batch: Shape, distance: Any = 0, count: Any = 0) -> Any:
-        return jnp.sqrt((self.df + distance) / 2 / random.gamma(key, (self.df + count) / 2, batch))[..., None]
+    def _stretch(self, key: Array, batch: Shape, distance: Numeric = 0, count: Numeric = 0) -> Numeric:
+        return jnp.sqrt((self.df + distance) / 2 / generators.gamma(key, (self.df + count) / 2, batch))[..., None]
 
-    def _entry_logpdf(self, z: Array, distance: Array, count: Array) -> tuple[Array, Any]:
+    def _entry_logpdf(self, z: Array, distance: Array, count: Tensor) -> tuple[Array, Numeric]:
         df = self.df[..., None] + count
         stretch = jnp.sqrt((self.df[..., None] + distance) / df)
         return student_logpdf(df, z / stretch), stretch
@@ -256,7 +273,7 @@ class Dirichlet(Family):
         return dirichlet_density(self.alpha, value.x, log_of(value))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        return softmax(random.loggamma(key, self.alpha, batch + self.event_shape))
+        return softmax(generators.log_gamma(key, self.alpha, batch + self.event_shape))
 
     def _mean(self) -> Numeric:
         return self.alpha / self.alpha.sum(-1, keepdims=True)

@@ -9,12 +9,13 @@ from jax import Array, random
 from jax.scipy.special import erf, gammaln
 
 from ppl._utils.arrays import Numbers, Numeric, Shape
+from ppl.distributions import _generators as generators
 from ppl.distributions._base import Reduction, Scaled, Squares, Sufficient
 from ppl.distributions._family import POSITIVE, REAL, Family, log_of
 from ppl.distributions._real import Flat, Normal, student_logpdf, student_variance
 from ppl.distributions._supports import Interval, Support, Value, positive
 from ppl.distributions._tails import log_window
-from ppl.special import log1mexp, log_beta, log_ndtr, xlogy
+from ppl.special import log1mexp, log_beta, log_ndtr
 from ppl.special._elementary import LOG_2PI, exp, log1p_square
 from ppl.special._incomplete import (
     LogCdfSf,
@@ -112,7 +113,7 @@ class HalfStudentT(_Scaled):
         return folded_student_log_cdf_sf(self.df, x / self.scale)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        return self.scale * jnp.abs(random.t(key, self.df, batch))
+        return self.scale * jnp.abs(generators.student(key, self.df, batch))
 
     def _mean(self) -> Numeric:
         standard = 2 * jnp.sqrt(self.df) * jnp.exp(-log_beta(self.df / 2, 0.5)) / (self.df - 1)
@@ -236,9 +237,7 @@ class Gamma(Family):
         self, concentration: Numbers | None = None, rate: Numbers | None = None, *, mean: Numbers | None = None
     ) -> None:
         self.concentration = self._bind("concentration", concentration, POSITIVE)
-        by_mean = self._one_of(rate=rate, mean=mean) == "mean"
-        self.rate = None if by_mean else self._bind("rate", rate, POSITIVE)
-        self.mean_ = self._bind("mean_", mean, POSITIVE) if by_mean else None
+        self.rate, self.mean_ = self._bind_one_of(rate=(rate, POSITIVE), mean_=(mean, POSITIVE))
 
     @property
     def _rate(self) -> Array:
@@ -263,7 +262,7 @@ class Gamma(Family):
         return gamma_log_cdf_sf(self.concentration, self._rate * x, jnp.log(self._rate) + jnp.log(x))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        return random.gamma(key, self.concentration, batch) / self._rate
+        return generators.gamma(key, self.concentration, batch) / self._rate
 
     def _size_biased(self) -> Family:
         return Gamma(self.concentration + 1, self._rate)
@@ -307,7 +306,7 @@ class InverseGamma(_Shaped):
         return gamma_log_cdf_sf(self.concentration, self.scale / x, -self._log_ratio(Value(x)))[::-1]
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        return self.scale / random.gamma(key, self.concentration, batch)
+        return self.scale / generators.gamma(key, self.concentration, batch)
 
     def _mean(self) -> Numeric:
         return self.scale / jnp.maximum(self.concentration - 1, 0)
@@ -328,11 +327,11 @@ class Weibull(_Shaped):
     """
 
     def _logpdf(self, value: Value) -> Array:
-        k, zero = self.concentration, log_of(value) == -jnp.inf
-        log_z = jnp.where(zero, 0, self._log_ratio(value))
-        z = jnp.where(zero, value.x, 0) / self.scale
-        at_zero = xlogy(k - 1, z) - z
-        return jnp.log(k / self.scale) + jnp.where(zero, at_zero, (k - 1) * log_z - exp(k * log_z))
+        k = self.concentration
+        is_zero = log_of(value) == -jnp.inf
+        log_z = jnp.where(is_zero, 0, self._log_ratio(value))
+        at_zero = jnp.where(k == 1, -value.x / self.scale, jnp.where(k > 1, -jnp.inf, jnp.inf))
+        return jnp.log(k) - jnp.log(self.scale) + jnp.where(is_zero, at_zero, (k - 1) * log_z - exp(k * log_z))
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         return exponential_log_cdf_sf(self.concentration * self._log_ratio(Value(x)))

@@ -2,13 +2,13 @@
 
 import copy
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
 from ppl._utils.arrays import Numbers, Numeric, Shape
+from ppl.distributions import _generators as generators
 from ppl.distributions._base import Reduction, Scaled, Squares
 from ppl.distributions._family import POSITIVE, REAL, Family
 from ppl.distributions._supports import Value, real
@@ -36,7 +36,7 @@ class LocationScale(Family):
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         raise NotImplementedError
 
-    def _standard_moments(self) -> tuple[Any, Any]:
+    def _standard_moments(self) -> tuple[Numeric, Numeric]:
         raise NotImplementedError
 
     def _logpdf(self, value: Value) -> Array:
@@ -103,12 +103,12 @@ class Normal(_Symmetric):
         return [Squares((self.loc, self.scale), lambda: (y, 0.0))]
 
     def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
-        return orient(z < 0, log_ndtr(jnp.where(z < 0, z, -z)))
+        return log_ndtr(z), log_ndtr(-z)
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         return random.normal(key, batch)
 
-    def _standard_moments(self) -> tuple[Any, Any]:
+    def _standard_moments(self) -> tuple[Numeric, Numeric]:
         return 0, 1
 
     def _moment_between(self, near: Array, far: Array) -> Array:
@@ -149,9 +149,9 @@ class StudentT(_Symmetric):
         return student_log_cdf_sf(self.df, z)
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
-        return random.t(key, self.df, batch)
+        return generators.student(key, self.df, batch)
 
-    def _standard_moments(self) -> tuple[Any, Any]:
+    def _standard_moments(self) -> tuple[Numeric, Numeric]:
         return jnp.where(self.df > 1, 0, jnp.nan), student_variance(self.df)
 
     def _moment_between(self, near: Array, far: Array) -> Array:
@@ -184,7 +184,7 @@ class Cauchy(LocationScale):
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         return random.cauchy(key, batch)
 
-    def _standard_moments(self) -> tuple[Any, Any]:
+    def _standard_moments(self) -> tuple[Numeric, Numeric]:
         raise self._lacks("mean or variance, as its tails are too heavy; use its median, which is loc, or its draws")
 
     def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
@@ -211,7 +211,7 @@ class Laplace(LocationScale):
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         return random.laplace(key, batch)
 
-    def _standard_moments(self) -> tuple[Any, Any]:
+    def _standard_moments(self) -> tuple[Numeric, Numeric]:
         return 0, 2
 
 
@@ -235,7 +235,7 @@ class Logistic(LocationScale):
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         return random.logistic(key, batch)
 
-    def _standard_moments(self) -> tuple[Any, Any]:
+    def _standard_moments(self) -> tuple[Numeric, Numeric]:
         return 0, math.pi**2 / 3
 
 
@@ -259,7 +259,7 @@ class Gumbel(LocationScale):
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         return random.gumbel(key, batch)
 
-    def _standard_moments(self) -> tuple[Any, Any]:
+    def _standard_moments(self) -> tuple[Numeric, Numeric]:
         return np.euler_gamma, math.pi**2 / 6
 
 
@@ -289,7 +289,7 @@ class SkewNormal(LocationScale):
         folded, plain = random.normal(key, (2, *batch))
         return (self.skew * jnp.abs(folded) + plain) / jnp.hypot(1, self.skew)
 
-    def _standard_moments(self) -> tuple[Any, Any]:
+    def _standard_moments(self) -> tuple[Numeric, Numeric]:
         mean = math.sqrt(2 / math.pi) * self.skew / jnp.hypot(1, self.skew)
         return mean, 1 - mean**2
 

@@ -11,10 +11,10 @@ from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, as_float, namespa
 from ppl._utils.errors import ModelError, at, first, whole_number
 from ppl.distributions._base import Distribution, ScaledInnovations, ScaledSteps
 from ppl.distributions._derived import Derived, mean_on_line
-from ppl.distributions._family import POSITIVE, REAL, REAL_VECTOR, Family
+from ppl.distributions._family import POSITIVE, REAL, Family
 from ppl.distributions._real import Normal
 from ppl.distributions._state_space import StateSpace
-from ppl.distributions._supports import Integers, Interval, Support, Value, circle, real
+from ppl.distributions._supports import Integers, Interval, Mask, Support, Value, circle, real
 from ppl.distributions._vector_supports import Repeated, pad, real_vector
 
 
@@ -49,13 +49,13 @@ class _Filtered(Family):
     def _check_missing(self, missing_mask: np.ndarray) -> None:
         """Accept any pattern of missing entries."""
 
-    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
         return self._if_valid(self._state_space()._logpdf_present(x, missing_mask))
 
-    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
         return self._state_space()._draw_missing(key, x, missing_mask)
 
-    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
         return self._state_space()._logpdf_by_entry(x, missing_mask)
 
 
@@ -70,11 +70,11 @@ class Walks(Repeated):
         self.start = start
         self.description = f"a sequence in which each step is {step.description}"
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         xp = np if isinstance(x, np.ndarray) and isinstance(self.start, np.ndarray) else jnp
         return super().contains(xp.diff(x - self.start, prepend=0))
 
-    def interior(self, event_shape: Shape) -> Any:
+    def interior(self, event_shape: Shape) -> Numeric:
         return self.start + self.base.interior(()) * np.arange(1, event_shape[0] + 1)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
@@ -165,12 +165,12 @@ class RandomWalk(Derived, _Filtered):
                 "observed with noise"
             )
 
-    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
         if type(self.base) is Normal:
             return super()._logpdf_present(x, missing_mask)
         return jnp.where(missing_mask, 0, self._by_step(x)).sum(-1)
 
-    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
         if type(self.base) is Normal:
             return super()._draw_missing(key, x, missing_mask)
         walk = self._draws(key, np.broadcast_shapes(x.shape[:-1], self.batch_shape))
@@ -223,7 +223,7 @@ class AR(_Filtered):
     ) -> None:
         coefficients = as_float(coefficients, "AR: coefficients")
         self.coefficients = self._bind(
-            "coefficients", coefficients if coefficients.ndim else coefficients[None], REAL_VECTOR
+            "coefficients", coefficients if coefficients.ndim else coefficients[None], REAL.vector()
         )
         self.scale = self._bind("scale", scale, POSITIVE)
         self.event_shape = (whole_number("AR: length", length, 1),)
@@ -248,10 +248,10 @@ class AR(_Filtered):
             variances.insert(0, variances[0] / rest)
         return xp.stack(rows, -2), xp.stack(variances, -1)
 
-    def _has_stationary_state(self) -> Any:
+    def _has_stationary_state(self) -> Mask:
         return self._shorter_orders()[1][..., 0] < np.inf
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         return super()._is_valid() & self._has_stationary_state() if self._is_stationary else super()._is_valid()
 
     def _standardised(self) -> ScaledInnovations:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._utils.arrays import Numbers, Numeric, Shape, is_traced, namespace, numbers
+from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, is_traced, namespace, numbers
 from ppl._utils.errors import ModelError, at, first, whole_number
 from ppl.distributions._base import Scaled
 from ppl.distributions._family import POSITIVE, Family
@@ -48,7 +48,7 @@ class Map(Support):
         sums = jnp.zeros((*x.shape[:-1], len(self.weights))).at[..., self.part].add(x * ~self.is_island)
         return sums[..., self.part]
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         return is_close(self._totals(x), 0, abs(x).sum(-1, keepdims=True)).all(-1)
 
     def unconstrained_shape(self, shape: Shape) -> Shape:

@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._utils.arrays import Numbers, Numeric, PyTree, Shape, as_float, is_traced, namespace, snapshot
+from ppl._utils.arrays import Numbers, Numeric, PyTree, Shape, Tensor, as_float, is_traced, namespace, snapshot
 from ppl._utils.errors import InvalidArgumentError, ModelError, whole_number
 from ppl._utils.labels import column_names
 from ppl.distributions import _kalman as kalman
 from ppl.distributions._base import Distribution
-from ppl.distributions._family import REAL, Domain, Family, compiled
+from ppl.distributions._family import REAL, Family, ParameterRange, compiled
 from ppl.distributions._linear import is_semidefinite
 from ppl.distributions._supports import Support, Value
 from ppl.distributions._vector_supports import Repeated, real_vector
 
-SEMIDEFINITE = Domain("symmetric and positive semidefinite", is_semidefinite, 2)
-_SQUARE = Domain("finite", lambda x: (abs(x) < np.inf).all((-2, -1)), 2, lambda x: True)
+SEMIDEFINITE = ParameterRange("symmetric and positive semidefinite", is_semidefinite, 2)
+_SQUARE = ParameterRange("finite", lambda x: (abs(x) < np.inf).all((-2, -1)), 2, lambda x: True)
 _MAX_STATES = 1000
 _UNSETTLED = (
     "the values that are present cannot settle a diffuse first state, as when the series is shorter than its period, "
@@ -152,7 +152,7 @@ class StateSpace(Family):
         given = units[firsts[:-1]].sum(0), variance("noise", noise)[..., None, None], initial_mean, initial_cov
         return cls(block_diag(*blocks), state_cov, *given, mean=mean, length=length)
 
-    def _bind_matrix(self, name: str, value: Any, size: int, domain: Domain) -> Any:
+    def _bind_matrix(self, name: str, value: Any, size: int, domain: ParameterRange) -> Any:
         matrix = as_float(value, f"StateSpace: {name}")
         matrix = matrix * np.eye(size) if matrix.shape in ((), (1,)) else matrix
         self._require(
@@ -236,7 +236,7 @@ class StateSpace(Family):
     def _as_series(self, by_entry: Array) -> Array:
         return by_entry if self._entry else by_entry[..., 0]
 
-    def _compact(self, missing_mask: Any) -> Any:
+    def _compact(self, missing_mask: Tensor) -> Any:
         """One pattern, if all the series have the same."""
         rows = missing_mask.reshape(-1, *missing_mask.shape[missing_mask.ndim - self.support.event_ndim :])
         return (
@@ -254,12 +254,12 @@ class StateSpace(Family):
     def _logpdf(self, value: Value) -> Array:
         return self._filtered(value.x, np.zeros(value.x.shape[-self.support.event_ndim :], bool))
 
-    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
         is_empty = missing_mask.all(axes := self.support._axes, keepdims=True)
         return jnp.where(is_empty.squeeze(axes), 0, self._filtered(x, self._compact(missing_mask & ~is_empty)))
 
     @compiled
-    def _filtered(self, x: Array, missing_mask: Any) -> Array:
+    def _filtered(self, x: Array, missing_mask: Tensor) -> Array:
         terms = self._for_each(
             lambda *given: kalman.run_filter(*given)[0], self.batch_shape, x - self.mean_, missing_mask
         )
@@ -296,13 +296,13 @@ class StateSpace(Family):
         series = np.nan_to_num(data) - self.mean_, self._compact(np.isnan(data))
         return self.mean_ + self._as_series(self._for_each(from_smoothed_start, batch, *series, key=key))
 
-    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
         drawn = self._for_each(
             kalman.draw_given, self.batch_shape, x - self.mean_, self._compact(missing_mask), key=key
         )[1]
         return jnp.where(missing_mask, self.mean_ + self._as_series(drawn), x)
 
-    def _logpdf_by_entry(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
         return self._as_series(
             self._for_each(kalman.by_entry, self.batch_shape, x - self.mean_, self._compact(missing_mask))
         )

@@ -1,15 +1,17 @@
 """What a support is, and the scalar ones, each with its map from unconstrained coordinates."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._utils.arrays import Numbers, Shape, as_float, is_traced, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, as_float, is_traced, namespace
 from ppl._utils.errors import ModelError
 from ppl.special._elementary import LOG_2PI, log, log_sigmoid, sigmoid
+
+Mask: TypeAlias = Tensor | np.bool_ | bool  # flags, or one flag that stands for all
 
 
 class Value(NamedTuple):
@@ -39,14 +41,14 @@ class Support:
         """The axes of an event."""
         return tuple(range(-self.event_ndim, 0))
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         """One flag for each event. The boundary is inside. Runs in NumPy when everything is known."""
         inside = x == x
         if self.low is not None:
             inside = inside & (x >= self.low)
         return inside if self.high is None else inside & (x <= self.high)
 
-    def interior(self, event_shape: Shape) -> Any:
+    def interior(self, event_shape: Shape) -> Numeric:
         """A harmless point, to stand in for values that are outside or missing."""
         return 0.0
 
@@ -102,7 +104,7 @@ class Interval(Support):
         has_low, has_high = low > -np.inf, high < np.inf
         return (has_low, has_high, namespace(low).where(has_low, low, 0), namespace(high).where(has_high, high, 0))
 
-    def interior(self, event_shape: Shape) -> Any:
+    def interior(self, event_shape: Shape) -> Numeric:
         has_low, has_high, low, high = self._sides()
         where = namespace(low, high).where
         one_sided = where(has_low, low + 1 + abs(low), where(has_high, high - 1 - abs(high), 0))
@@ -145,10 +147,10 @@ class Interval(Support):
 class Integers(Interval):
     is_discrete = True
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         return super().contains(x) & (x == namespace(x).floor(x))
 
-    def interior(self, event_shape: Shape) -> Any:
+    def interior(self, event_shape: Shape) -> Numeric:
         point = super().interior(event_shape)
         return namespace(point).floor(point)
 

@@ -1,23 +1,22 @@
 """Distributions cut off at bounds, by dropping what lies beyond them or by piling it on them."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._utils.arrays import Numbers, Numeric, Shape, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, namespace
 from ppl._utils.errors import ModelError
 from ppl.distributions._base import Distribution
 from ppl.distributions._derived import Derived
 from ppl.distributions._family import EXTENDED, compiled
 from ppl.distributions._generators import by_rejection
-from ppl.distributions._supports import Integers, Interval, Support, Value, ends
+from ppl.distributions._supports import Integers, Interval, Mask, Support, Value, counts, ends, equals
 from ppl.distributions._tails import log_cdf_sf_at, log_cdf_sf_before, log_mass, log_window, quantile_in_window
+from ppl.special import log1mexp
 from ppl.special._incomplete import LogCdfSf, orient
 
 
-def draw_between(d: Distribution, key: Array, batch: Shape, low: Any, high: Any) -> Array:
+def draw_between(d: Distribution, key: Array, batch: Shape, low: Numeric, high: Numeric) -> Array:
     """Draws of d within bounds: by rejection, then by inverting the nearer tail for those still missing."""
     reject_key, invert_key = random.split(key)
 
@@ -26,20 +25,33 @@ def draw_between(d: Distribution, key: Array, batch: Shape, low: Any, high: Any)
         return jnp.where((draws >= low) & (draws <= high), draws, jnp.nan)
 
     if not d._has_cdf:
-        return by_rejection(reject_key, propose, batch, rounds=10_000)
+        return by_rejection(reject_key, propose, batch)
 
-    def invert(state: tuple[bool, Array]) -> tuple[bool, Array]:
-        is_missing = jnp.isnan(state[1])
+    def needs_inverting(state: tuple[Array, Array]) -> Array:
+        is_done, draws = state
+        return ~is_done & jnp.isnan(draws).any()
+
+    def invert(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        _, draws = state
+        is_missing = jnp.isnan(draws)
         inverted = quantile_in_window(d, low, high, -random.exponential(invert_key, batch), is_missing)
-        return True, jnp.where(is_missing, inverted, state[1])
+        return jnp.array(True), jnp.where(is_missing, inverted, draws)
 
     # Each round draws every element again, so rejection goes on only for about as long as inverting would take.
+    accepted = by_rejection(reject_key, propose, batch, rounds=2 if d.support.is_discrete else 50)
     # A loop of at most one turn: unlike `lax.cond`, it is still skipped under `vmap`.
-    state = False, by_rejection(reject_key, propose, batch, rounds=2 if d.support.is_discrete else 50)
-    return lax.while_loop(lambda state: ~state[0] & jnp.isnan(state[1]).any(), invert, state)[1]
+    return lax.while_loop(needs_inverting, invert, (jnp.array(False), accepted))[1]
+
+
+def draw_nonzero(d: Distribution, key: Array, batch: Shape) -> Array:
+    """Draws of a count, given that it is at least 1."""
+    draws = d._draw_nonzero(key, batch)
+    return draw_between(d, key, batch, 1.0, np.inf) if draws is None else draws
 
 
 class _Bounded(Derived):
+    """A family that cuts `base` at `low` and `high`, either of which may be None."""
+
     def __init__(self, d: Distribution, low: Numbers | None = None, high: Numbers | None = None) -> None:
         super().__init__(d)
         name = type(self).__name__
@@ -53,27 +65,29 @@ class _Bounded(Derived):
 
     @property
     def support(self) -> Support:  # type: ignore[override]
-        def tighter(own: Any, outer: Any, choose: str, rounding: str) -> Any:
-            if own is None:
-                return outer
-            xp = namespace(own, outer)
-            own = getattr(xp, rounding)(own) if base.is_discrete else own
-            return own if outer is None else getattr(xp, choose)(own, outer)
+        low, high = self._bounds
+        least, greatest = ends(self.base.support)
+        if self.base.support.is_discrete:
+            low = namespace(low).ceil(low)
+            high = namespace(high).floor(high)
+        # An end that has no bound of its own is passed on as it is, so that it stays known if it was.
+        low = least if self.low is None else namespace(low, least).maximum(low, least)
+        high = greatest if self.high is None else namespace(high, greatest).minimum(high, greatest)
+        return self._between(low, high)
 
-        base = self.base.support
-        kind = Integers if base.is_discrete else Interval
-        return kind(tighter(self.low, base.low, "maximum", "ceil"), tighter(self.high, base.high, "minimum", "floor"))
+    def _between(self, low: Numeric | None, high: Numeric | None) -> Support:
+        return Integers(low, high) if self.base.support.is_discrete else Interval(low, high)
 
     @property
     def _bounds(self) -> tuple[Numeric, Numeric]:
         """`low` and `high`, with infinities in place of None."""
         return -np.inf if self.low is None else self.low, np.inf if self.high is None else self.high
 
-    def _has_room(self) -> Any:
+    def _has_room(self) -> Mask:
         low, high = ends(self.support)
         return low <= high if self.support.is_discrete else low < high
 
-    def _is_valid(self) -> Any:
+    def _is_valid(self) -> Mask:
         return super()._is_valid() & self._has_room()
 
 
@@ -89,23 +103,35 @@ class Truncated(_Bounded):
         -0.726
     """
 
+    def __init__(self, d: Distribution, low: Numbers | None = None, high: Numbers | None = None) -> None:
+        super().__init__(d, low, high)
+        # A zero-truncated count needs no cdf, which for most counts takes a quadrature.
+        self._drops_only_zero = d.support is counts and equals(self.low, 1) and self.high is None
+
+    @property
+    def _log_kept(self) -> Array:
+        return log1mexp(self.base._log_p_zero()) if self._drops_only_zero else log_window(self.base, *self._bounds)
+
     def _logpdf(self, value: Value) -> Array:
-        log_kept = log_window(self.base, *self._bounds)
+        log_kept = self._log_kept
         return jnp.where(log_kept == -jnp.inf, -jnp.inf, self.base._logpdf_at(value) - log_kept)
 
     @compiled
     def _mean(self) -> Numeric:
-        return self.base._partial_mean(*self._bounds, log_window(self.base, *self._bounds))
+        return self.base._partial_mean(*self._bounds, self._log_kept)
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         low, high = self._bounds
         start = log_cdf_sf_before(self.base, low)
         here = self.base._masked_log_cdf_sf(x)
         stop = log_cdf_sf_at(self.base, high)
-        below, above = log_mass(start, here), log_mass(here, stop)
+        below = log_mass(start, here)
+        above = log_mass(here, stop)
         return orient(below < above, jnp.where(below < above, below, above) - log_mass(start, stop))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
+        if self._drops_only_zero:
+            return draw_nonzero(self.base, key, batch)
         return draw_between(self.base, key, batch, *ends(self.support))
 
 
@@ -123,6 +149,8 @@ class Censored(_Bounded):
         -0.693
     """
 
+    _has_atoms = True
+
     def __init__(self, d: Distribution, low: Numbers | None = None, high: Numbers | None = None) -> None:
         super().__init__(d, low, high)
         for bound in (self.low, self.high):
@@ -130,41 +158,44 @@ class Censored(_Bounded):
                 self._require(bound == namespace(bound).floor(bound), "the bounds of a count must be whole numbers")
 
     @property
-    def _has_atoms(self) -> bool:
-        return True
-
-    @property
-    def _atoms(self) -> tuple[Any, ...]:
+    def _atoms(self) -> tuple[Numeric, ...]:
         return self._bounds
 
     @property
     def support(self) -> Support:  # type: ignore[override]
         # All of d may lie beyond a bound, as when a threshold parameter passes an early censoring time.
-        (low, high), cut = self._atoms, super().support
-        xp = namespace(low, high, cut.low, cut.high)
-        return (Integers if cut.is_discrete else Interval)(
-            cut.low if cut.low is None or self.high is None else xp.minimum(cut.low, high),
-            cut.high if cut.high is None or self.low is None else xp.maximum(cut.high, low),
-        )
+        cut = super().support
+        xp = namespace(self.low, self.high, cut.low, cut.high)
+        low = cut.low if cut.low is None or self.high is None else xp.minimum(cut.low, self.high)
+        high = cut.high if cut.high is None or self.low is None else xp.maximum(cut.high, self.low)
+        return self._between(low, high)
 
-    def _has_room(self) -> Any:
-        low, high = self._atoms
+    def _has_room(self) -> Mask:
+        low, high = self._bounds
         return low <= high if self.support.is_discrete else low < high
 
-    def _is_on(self, x: Array, bound: Any) -> Any:
-        """A value that was stored as float32, or computed another way, misses its bound by rounding."""
+    def _is_on(self, x: Array, bound: Numeric) -> Mask:
+        """Whether x is the bound but for rounding, as when it was stored as float32 or computed another way."""
         if self.support.is_discrete:
             return False
-        bound = lax.stop_gradient(jnp.asarray(bound, x.dtype))
-        return (x == lax.reduce_precision(bound, 8, 23)) | (jnp.abs(x - bound) < 1e-15 * jnp.abs(bound))
+        exact = lax.stop_gradient(jnp.asarray(bound, x.dtype))
+        as_float32 = lax.reduce_precision(exact, exponent_bits=8, mantissa_bits=23)
+        return (x == as_float32) | (jnp.abs(x - exact) < 1e-15 * jnp.abs(exact))  # a few units in the last place
 
     def _logpdf(self, value: Value) -> Array:
-        x, (low, high) = value.x, self._atoms
-        at_low, at_high = (x <= low) | self._is_on(x, low), (x >= high) | self._is_on(x, high)
-        point = jnp.where(at_low, low, jnp.where(at_high, high - self.support.is_discrete, x))
-        cdf, sf = self.base._masked_log_cdf_sf(point)
-        ends_value = jnp.where(at_low, jnp.where(at_high, 0, cdf), sf)
-        return jnp.where(at_low | at_high, ends_value, self.base._logpdf_at(value))
+        x = value.x
+        low, high = self._bounds
+        is_low = (x <= low) | self._is_on(x, low)
+        is_high = (x >= high) | self._is_on(x, high)
+        bound = jnp.where(is_low, low, jnp.where(is_high, high - self.support.is_discrete, x))
+        cdf, sf = self.base._masked_log_cdf_sf(bound)
+        # A side that has no bound stays out of the program, and so does its tail.
+        terms = self.base._logpdf_at(value)
+        if self.high is not None:
+            terms = jnp.where(is_high, sf, terms)
+        if self.low is not None:
+            terms = jnp.where(is_low, jnp.where(is_high, 0, cdf), terms)
+        return terms
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         return self.base._masked_log_cdf_sf(x)
@@ -181,18 +212,23 @@ class Censored(_Bounded):
 
 
 class _Intervals(Support):
-    event_ndim, has_infinities = 1, True
+    """Pairs of bounds on a value of another support."""
+
+    event_ndim = 1
+    has_infinities = True
 
     def __init__(self, base: Support) -> None:
         self.base = base
         self.description = f"a pair (low, high) in order, with room between them for {base.description}"
 
-    def contains(self, x: Any) -> Any:
-        (low, high), bounds = (x[..., 0], x[..., 1]), ends(self.base)
+    def contains(self, x: Tensor) -> Tensor:
+        low = x[..., 0]
+        high = x[..., 1]
+        least, greatest = ends(self.base)
         is_exact = (low == high) & (abs(low) < np.inf) & self.base.contains(low)
-        return is_exact | ((low < high) & (high >= bounds[0]) & (low <= bounds[1]))
+        return is_exact | ((low < high) & (high >= least) & (low <= greatest))
 
-    def interior(self, event_shape: Shape) -> Any:
+    def interior(self, event_shape: Shape) -> Numeric:
         return np.array([-np.inf, np.inf])
 
 
@@ -210,6 +246,7 @@ class IntervalCensored(Derived):
     """
 
     event_shape = (2,)
+    _classes = None
     _has_atoms = True
 
     def __init__(self, d: Distribution) -> None:
@@ -220,21 +257,16 @@ class IntervalCensored(Derived):
     def support(self) -> Support:  # type: ignore[override]
         return _Intervals(self.base.support)
 
-    @property
-    def _classes(self) -> None:
-        return None
-
     def _check_missing(self, missing_mask: np.ndarray) -> None:
-        self._require(
-            missing_mask[..., 0] == missing_mask[..., 1], "one bound is missing; write an open end as -np.inf or np.inf"
-        )
+        is_alike = missing_mask[..., 0] == missing_mask[..., 1]
+        self._require(is_alike, "one bound is missing; write an open end as -np.inf or np.inf")
 
     def _logpdf(self, value: Value) -> Array:
-        low, high = value.x[..., 0], value.x[..., 1]
-        exact = self.base.logpdf(jnp.where(low == high, low, self.base.support.interior(())))
-        return jnp.where(
-            low == high, exact, log_mass(log_cdf_sf_before(self.base, low), self.base._masked_log_cdf_sf(high))
-        )
+        low, high = jnp.unstack(value.x, axis=-1)
+        is_exact = low == high
+        at_point = self.base.logpdf(jnp.where(is_exact, low, self.base.support.interior(())))
+        in_window = log_mass(log_cdf_sf_before(self.base, low), log_cdf_sf_at(self.base, high))
+        return jnp.where(is_exact, at_point, in_window)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return jnp.repeat(self.base._draws(key, batch)[..., None], 2, -1)

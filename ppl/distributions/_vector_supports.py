@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._utils.arrays import Shape, namespace
+from ppl._utils.arrays import Numeric, Shape, Tensor, namespace
 from ppl.distributions._supports import Support, Value, equals, real
 from ppl.special import logsumexp
 from ppl.special._elementary import log_sigmoid
@@ -53,10 +53,10 @@ class Repeated(Support):
         self.has_infinities = base.has_infinities
         self.description = f"a sequence in which each item is {base.description}"
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         return self.base.contains(x).all(-1)
 
-    def interior(self, event_shape: Shape) -> Any:
+    def interior(self, event_shape: Shape) -> Numeric:
         return self.base.interior(event_shape[1:])
 
     def unconstrained_shape(self, shape: Shape) -> Shape:
@@ -75,7 +75,7 @@ class ZeroSum(Support):
     event_ndim = 1
     description = "a vector that sums to 0"
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         return is_close(x.sum(-1), 0, abs(x).sum(-1))
 
     def unconstrained_shape(self, shape: Shape) -> Shape:
@@ -95,10 +95,10 @@ class Simplex(ZeroSum):
 
     description = "a vector of non-negative numbers that sum to 1"
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         return (x >= 0).all(-1) & is_close(x.sum(-1), 1)
 
-    def interior(self, event_shape: Shape) -> Any:
+    def interior(self, event_shape: Shape) -> Numeric:
         return 1 / event_shape[-1]
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
@@ -120,10 +120,10 @@ class Increasing(Support):
         self.base, self.low, self.high = base, base.low, base.high
         self.description = f"an increasing vector in which each item is {base.description}"
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         return self.base.contains(x).all(-1) & (x[..., 1:] >= x[..., :-1]).all(-1)
 
-    def interior(self, event_shape: Shape) -> Any:
+    def interior(self, event_shape: Shape) -> Numeric:
         return self.base.interior(())
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
@@ -162,10 +162,10 @@ class Partition(Support):
     def __init__(self, total: Any) -> None:
         self.total = total
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         return ((x >= 0) & (x == namespace(x).floor(x))).all(-1) & (x.sum(-1) == self.total)
 
-    def interior(self, event_shape: Shape) -> Any:
+    def interior(self, event_shape: Shape) -> Numeric:
         return self.total[..., None] * (np.arange(event_shape[-1]) == 0)
 
 
@@ -183,7 +183,7 @@ def _below_diagonal(x: Array) -> Array:
 class _Matrices(Support):
     event_ndim = 2
 
-    def interior(self, event_shape: Shape) -> Any:
+    def interior(self, event_shape: Shape) -> Numeric:
         return np.eye(event_shape[-1])
 
 
@@ -192,7 +192,7 @@ class CorrelationFactor(_Matrices):
 
     description = "a lower triangular matrix with a positive diagonal and rows of length 1"
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         return is_cholesky_factor(x) & is_close((x * x).sum(-1), 1).all(-1)
 
     def unconstrained_shape(self, shape: Shape) -> Shape:
@@ -214,7 +214,7 @@ class CorrelationFactor(_Matrices):
 class Correlation(CorrelationFactor):
     description = "a symmetric, positive definite matrix with ones on its diagonal"
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         return is_positive_definite(x) & is_close(diagonal(x), 1).all(-1)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
@@ -232,7 +232,7 @@ class Covariance(_Matrices):
 
     description = "a symmetric, positive definite matrix"
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Tensor) -> Tensor:
         return is_positive_definite(x)
 
     def unconstrained_shape(self, shape: Shape) -> Shape:

@@ -1,25 +1,48 @@
 """Distributions with extra probability at 0, or at 0 and 1."""
 
-import copy
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._utils.arrays import Numbers, Numeric, Shape, namespace
+from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, namespace
 from ppl.distributions._base import Distribution
 from ppl.distributions._counts import Chance
 from ppl.distributions._derived import Derived, mean_on_line
-from ppl.distributions._family import EXTENDED, PROBABILITY
+from ppl.distributions._family import EXTENDED, PROBABILITY, Family
 from ppl.distributions._generators import by_rejection
-from ppl.distributions._mixtures import AnyOf, mix
-from ppl.distributions._supports import Integers, Interval, Support, Value, ends, unit
+from ppl.distributions._mixtures import AnyOf
+from ppl.distributions._supports import Integers, Interval, Support, Value, counts, ends, unit
 from ppl.distributions._tails import log_mass
-from ppl.distributions._truncated import draw_between
-from ppl.special import log1mexp, logsumexp
-from ppl.special._elementary import log, log1m, times
+from ppl.distributions._truncated import draw_nonzero
+from ppl.special import log1mexp
+from ppl.special._elementary import log, log1m, log_add_exp, times
 from ppl.special._incomplete import LogCdfSf
+from ppl.special._rules import with_partials
+
+
+def _inflated_parts(p_zero: Array, log_other: Array, is_zero: Array) -> tuple[Array, Array, Array]:
+    """Whether both parts have a share, the other part's probability where they do, and the total in that unit."""
+    is_mixed = (is_zero > 0) & (p_zero > 0)
+    other = jnp.where(is_mixed, jnp.exp(jnp.minimum(log_other, 0)), 1)
+    return is_mixed, other, jnp.where(is_mixed, p_zero, 0) + (1 - p_zero) * other
+
+
+def _slope_in_p_zero(p_zero: Array, log_other: Array, is_zero: Array) -> Array:
+    other = jnp.exp(jnp.minimum(log_other, 0))
+    total = jnp.maximum(p_zero + (1 - p_zero) * other, jnp.finfo(other.dtype).tiny)
+    return jnp.where(is_zero > 0, 1 - other, -1) / jnp.where(is_zero > 0, total, 1 - p_zero)
+
+
+def _slope_in_other(p_zero: Array, log_other: Array, is_zero: Array) -> Array:
+    _, other, total = _inflated_parts(p_zero, log_other, is_zero)
+    return (1 - p_zero) * other / total
+
+
+@with_partials(_slope_in_p_zero, _slope_in_other, None)
+def _log_inflated(p_zero: Array, log_other: Array, is_zero: Array) -> Array:
+    """log(p_zero × is_zero + (1 − p_zero) × other), with the true slope at p_zero = 0. At a zero, other ≤ 1."""
+    is_mixed, _, total = _inflated_parts(p_zero, log_other, is_zero)
+    return jnp.log(total) + jnp.where(is_mixed, 0, log_other)
 
 
 class ZeroInflated(Derived):
@@ -35,17 +58,20 @@ class ZeroInflated(Derived):
         -0.93
     """
 
+    _has_atoms = True
+    _atoms = (0.0,)
+
     def __init__(self, d: Distribution, p_zero: Numbers | None = None, *, logit: Numbers | None = None) -> None:
         super().__init__(d, scalar=False)
-        by_logit, self.event_shape = self._one_of(p_zero=p_zero, logit=logit) == "logit", tuple(d.event_shape)
-        self.p_zero = None if by_logit else self._bind("p_zero", p_zero, PROBABILITY)
-        self.logit: Any = self._bind("logit", logit, EXTENDED) if by_logit else None
+        self.event_shape = tuple(d.event_shape)
+        self.p_zero, self.logit = self._bind_one_of(p_zero=(p_zero, PROBABILITY), logit=(logit, EXTENDED))
 
     def _sized(self, shape: Shape) -> Distribution:
-        sized = copy.copy(self)
-        sized.base = self.base._sized(shape)
-        sized.event_shape = tuple(sized.base.event_shape)
-        return sized
+        base = self.base._sized(shape)
+        return self._with(base=base, event_shape=tuple(base.event_shape))
+
+    def _for_data(self, y: np.ndarray) -> Family:
+        return self._with(base=self.base._for_data(y)) if isinstance(self.base, Family) else self
 
     @property
     def _chance(self) -> Chance:
@@ -62,27 +88,19 @@ class ZeroInflated(Derived):
         kind = Integers if self.base.support.is_discrete else Interval
         return kind(namespace(low).minimum(low, 0), namespace(high).maximum(high, 0))
 
-    @property
-    def _has_atoms(self) -> bool:
-        return True
-
-    @property
-    def _atoms(self) -> tuple[Any, ...]:
-        return (0.0,)
-
     def _with_zero(self, is_zero: Array, log_other: Array) -> Array:
+        """The log of the probability that d gives, weighted, plus that of the extra zeros where they count."""
         if self.p_zero is None:
-            parts = jnp.where(is_zero, self._chance.log_p, -jnp.inf), self._chance.log_q + log_other
-            return logsumexp(jnp.stack(jnp.broadcast_arrays(*parts)), 0)
-        logs = jnp.stack(jnp.broadcast_arrays(jnp.where(is_zero, 0.0, -jnp.inf), log_other))
-        return mix(jnp.stack([self.p_zero, 1 - self.p_zero]), logs)
+            return log_add_exp(jnp.where(is_zero, self._chance.log_p, -jnp.inf), self._chance.log_q + log_other)
+        return _log_inflated(self.p_zero, log_other, is_zero)
 
-    def _other_logpdf(self, x: Array) -> Array:
-        # A density at 0 is no probability, so only a discrete d adds to the zeros. Infinity is in no support.
-        return self.base.logpdf(x if self.base.support.is_discrete else self._without_zero(x))
-
-    def _without_zero(self, x: Array) -> Array:
-        return jnp.where(self._spread(self._is_zero(x)), jnp.inf, x)
+    def _base_logpdf(self, x: Array) -> Array:
+        """The log density of d. A density at 0 is no probability, so there it is −inf unless d is discrete."""
+        if self.base.support is counts:  # then x is known to lie in it
+            return self.base._logpdf_at(Value(x))
+        if self.base.support.is_discrete:
+            return self.base.logpdf(x)
+        return self.base.logpdf(jnp.where(self._spread(self._is_zero(x)), jnp.inf, x))  # infinity is in no support
 
     def _other_log_cdf_sf(self, x: Array) -> LogCdfSf:
         return self.base._masked_log_cdf_sf(x)
@@ -91,7 +109,7 @@ class ZeroInflated(Derived):
         return self.base._draws(key, batch)
 
     def _logpdf(self, value: Value) -> Array:
-        return self._with_zero(self._is_zero(value.x), self._other_logpdf(value.x))
+        return self._with_zero(self._is_zero(value.x), self._base_logpdf(value.x))
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         cdf, sf = self._other_log_cdf_sf(x)
@@ -104,25 +122,28 @@ class ZeroInflated(Derived):
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
         """A row of counts may lack some, as when a site was visited fewer times."""
-        (self.base._check_missing if self._takes_missing else super()._check_missing)(missing_mask)
+        if self._takes_missing:
+            self.base._check_missing(missing_mask)
+        else:
+            super()._check_missing(missing_mask)
 
     @property
     def _takes_missing(self) -> bool:
         return self.base.support.is_discrete and not isinstance(self, Hurdle)
 
-    def _logpdf_present(self, x: Array, missing_mask: Any) -> Array:
+    def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
         if not self._takes_missing:
             return super()._logpdf_present(x, missing_mask)
-        return self._if_valid(
-            self._with_zero(self._is_zero(x * ~missing_mask), self.base._logpdf_present(x, missing_mask))
-        )
+        may_be_zero = self._is_zero(x * ~missing_mask)
+        return self._if_valid(self._with_zero(may_be_zero, self.base._logpdf_present(x, missing_mask)))
 
-    def _draw_missing(self, key: Array, x: Array, missing_mask: Any) -> Array:
+    def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
         if not self._takes_missing:
             return super()._draw_missing(key, x, missing_mask)
-        (zero_key, value_key), log_share = random.split(key), self._chance.log_p - self._logpdf_present(x, missing_mask)
-        is_zero = self._is_zero(x * ~missing_mask) & (random.uniform(zero_key, log_share.shape) < jnp.exp(log_share))
-        return jnp.where(self._spread(is_zero), 0, self.base._draw_missing(value_key, x, missing_mask))
+        zero_key, value_key = random.split(key)
+        p_extra = jnp.exp(self._chance.log_p - self._logpdf_present(x, missing_mask))
+        is_extra_zero = self._is_zero(x * ~missing_mask) & (random.uniform(zero_key, p_extra.shape) < p_extra)
+        return jnp.where(self._spread(is_extra_zero), 0, self.base._draw_missing(value_key, x, missing_mask))
 
     @property
     def _weight(self) -> Array:
@@ -154,18 +175,18 @@ class Hurdle(ZeroInflated):
 
     def __init__(self, d: Distribution, p_zero: Numbers | None = None, *, logit: Numbers | None = None) -> None:
         super().__init__(d, p_zero, logit=logit)
-        self._require(
-            d.support.event_ndim > 0 or ends(d.support)[0] >= 0, f"{d!r} can be negative; use ZeroInflated for that"
-        )
+        if not d.support.event_ndim:
+            self._require(ends(d.support)[0] >= 0, f"{d!r} can be negative; use ZeroInflated for that")
 
-    def _log_nonzero(self) -> Any:
-        return log1mexp(self.base.logpdf(np.zeros(self.event_shape))) if self.base.support.is_discrete else 0.0
+    def _log_nonzero(self) -> Numeric:
+        return log1mexp(self.base._log_p_zero()) if self.base.support.is_discrete else 0.0
 
     def _given_nonzero(self, log_probability: Array) -> Array:
         return jnp.where(log_probability == -jnp.inf, -jnp.inf, log_probability - self._log_nonzero())
 
-    def _other_logpdf(self, x: Array) -> Array:
-        return self._given_nonzero(self.base.logpdf(self._without_zero(x)))
+    def _logpdf(self, value: Value) -> Array:
+        nonzero = self._chance.log_q + self._given_nonzero(self._base_logpdf(value.x))
+        return jnp.where(self._is_zero(value.x), self._chance.log_p, nonzero)
 
     def _other_log_cdf_sf(self, x: Array) -> LogCdfSf:
         cdf, sf = self.base._masked_log_cdf_sf(x)
@@ -180,9 +201,9 @@ class Hurdle(ZeroInflated):
             return jnp.where(self._spread(self._is_zero(draws)), jnp.nan, draws)
 
         if self.event_shape:
-            return by_rejection(key, propose, batch + self.event_shape, rounds=10_000)
+            return by_rejection(key, propose, batch + self.event_shape)
         if self.base.support.is_discrete:
-            return draw_between(self.base, key, batch, 1.0, np.inf)
+            return draw_nonzero(self.base, key, batch)
         return super()._other_draw(key, batch)
 
     @property
@@ -223,12 +244,11 @@ class ZeroOneInflated(Derived):
         return jnp.where(is_edge, on_edge, inside)
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
-        def with_atom(share: Array, log_tail: Array) -> Array:
-            weights = jnp.broadcast_arrays(self.p_edge * share, 1 - self.p_edge)
-            return mix(jnp.stack(weights), jnp.stack([jnp.zeros_like(log_tail), log_tail]))
-
         cdf, sf = self.base._masked_log_cdf_sf(x)
-        return with_atom(1 - self.share_of_ones, cdf), with_atom(self.share_of_ones, sf)
+        log_inside = log1m(self.p_edge)
+        log_zero = log(self.p_edge) + log1m(self.share_of_ones)
+        log_one = log(self.p_edge) + log(self.share_of_ones)
+        return log_add_exp(log_zero, log_inside + cdf), log_add_exp(log_one, log_inside + sf)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         edge_key, value_key = random.split(key)

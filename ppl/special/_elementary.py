@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
+from ppl._utils.arrays import Numeric
 from ppl.special._rules import polynomial, with_partials
 
 LOG_2PI = math.log(2 * math.pi)
@@ -18,7 +19,7 @@ def log(x: Array) -> Array:
 
 @with_partials(lambda x: -1 / (1 - x))
 def log1m(x: Array) -> Array:
-    """log(1 − x), likewise."""
+    """log(1 − x), whose slope at 1 is taken as 0."""
     return jnp.log1p(-x)
 
 
@@ -28,9 +29,9 @@ def exp(x: Array) -> Array:
     return jnp.exp(x)
 
 
-def times(x: Array, y: Array) -> Array:
+def times(x: Numeric, y: Numeric) -> Array:
     """x y, in which an exact zero x wins over an infinite y."""
-    return x * jnp.where((x == 0) & jnp.isinf(y), 0, y)
+    return jnp.where(jnp.isinf(y) & (x == 0), 0, y) * x
 
 
 @with_partials(lambda x, y: jnp.log(jnp.where((x == 0) & (y == 0), 1, y)), lambda x, y: x / jnp.where(x == 0, 1, y))
@@ -69,9 +70,15 @@ def xlog1py(x: Array, y: Array) -> Array:
     return times(x, jnp.log1p(y))
 
 
-@with_partials(lambda x: jnp.exp(x) / jnp.expm1(x))
+@with_partials(lambda x: odds_of(x) * (1 + odds_of(x)))
+def odds_of(x: Array) -> Array:
+    """eˣ / (1 − eˣ), the odds of a log probability."""
+    return 1 / jnp.expm1(jnp.abs(x))
+
+
+@with_partials(lambda x: -odds_of(x))
 def log1mexp(x: Array) -> Array:
-    """log(1 − eˣ) for x ≤ 0: the log of the complement of a log probability (Mächler 2012).
+    """log(1 − eˣ) for x ≤ 0: the log of the complement of a log probability.
 
     Args:
         x: at most 0.
@@ -83,12 +90,14 @@ def log1mexp(x: Array) -> Array:
         >>> print(ppl.special.log1mexp(-1e-20).round(3))
         -46.052
     """
-    return jnp.where(x > -math.log(2), jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(x)))
+    return jnp.where(x > 0, jnp.nan, -jnp.log1p(odds_of(x)))
+
+
+# The next four are all written in exp(−|x|), so that a program which uses several computes that once.
 
 
 @with_partials(lambda x: sigmoid(x) * sigmoid_of_negative(x))
 def sigmoid(x: Array) -> Array:
-    # Written, like the next two, in exp(−|x|), so that a program using several computes that once.
     small = jnp.exp(-jnp.abs(x))
     return jnp.where(x > 0, 1, small) / (1 + small)
 
@@ -104,6 +113,11 @@ def log_sigmoid(x: Array) -> Array:
     return jnp.minimum(x, 0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
 
 
+@with_partials(lambda x: -sigmoid(x))
+def log_sigmoid_of_negative(x: Array) -> Array:
+    return jnp.minimum(-x, 0) - jnp.log1p(jnp.exp(-jnp.abs(x)))
+
+
 @with_partials(lambda a, b: b / (a + b) / a, lambda a, b: -1 / (a + b))
 def log_share(a: Array, b: Array) -> Array:
     """log(a / (a + b)), accurate whichever is the larger."""
@@ -112,14 +126,14 @@ def log_share(a: Array, b: Array) -> Array:
 
 def log1p_square(z: Array) -> Array:
     """log(1 + z²), without overflow."""
-    huge = jnp.abs(z) > 1e17
-    return jnp.where(huge, 2, 1) * jnp.log1p(z * jnp.where(huge, jnp.sign(z), z))
+    is_huge = jnp.abs(z) > 1e17  # the 1 is then lost even beside |z|, and a square in float32 soon overflows
+    return jnp.where(is_huge, 2, 1) * jnp.log1p(z * jnp.where(is_huge, jnp.sign(z), z))
 
 
 def log_diff_exp(a: Array, b: Array) -> Array:
     """log(eᵃ − eᵇ), or −inf where that is not positive."""
-    empty = b >= a
-    return jnp.where(empty, -jnp.inf, a + log1mexp(jnp.where(empty, -1, b - a)))
+    is_empty = b >= a
+    return jnp.where(is_empty, -jnp.inf, a + log1mexp(jnp.where(is_empty, -1, b - a)))
 
 
 def exprel(x: Array) -> Array:
@@ -128,3 +142,25 @@ def exprel(x: Array) -> Array:
     series = polynomial(x, [1, 1 / 2, 1 / 6, 1 / 24, 1 / 120])
     safe = jnp.where(is_small, 1, x)
     return jnp.where(is_small, series, jnp.expm1(safe) / safe)
+
+
+def _gap(a: Array, b: Array) -> Array:
+    """a − b, which is 0 for two equal infinities."""
+    return jnp.where((a == b) & jnp.isinf(a), 0, a - b)
+
+
+@with_partials(lambda a, b: sigmoid(_gap(a, b)), lambda a, b: sigmoid_of_negative(_gap(a, b)))
+def log_add_exp(a: Array, b: Array) -> Array:
+    """log(eᵃ + eᵇ). Unlike JAX's, it shares its one exponential with its slopes."""
+    return jnp.maximum(a, b) + jnp.log1p(jnp.exp(-jnp.abs(_gap(a, b))))
+
+
+@with_partials(
+    lambda low, high, odds: -sigmoid(low) - odds, lambda low, high, odds: sigmoid_of_negative(high) + odds, None
+)
+def log_sigmoid_between(low: Array, high: Array, odds: Array) -> Array:
+    """log(sigmoid(high) − sigmoid(low)). `odds` must be `odds_of(low − high)`, which many rows may share."""
+    below = jnp.exp(-jnp.abs(low))
+    above = jnp.exp(-jnp.abs(high))
+    outside = below + above + below * above
+    return jnp.minimum(high, 0) + jnp.minimum(-low, 0) - jnp.log1p(outside + odds * (1 + outside))

@@ -1,49 +1,71 @@
-"""Differences of log-gamma and digamma functions, with their large parts cancelled on paper.
+"""Log-gamma and digamma functions, as a leading part that callers cancel on paper and a small rest.
 
-Everything rests on Stirling's series, applied after the recurrence Γ(z + 1) = z Γ(z) has moved the
-argument far enough up for the series to reach double precision.
+The recurrence Γ(z + 1) = z Γ(z) moves the argument up to Z = z + 7, where Stirling's series reaches the precision of
+float64. For any z ≥ 0:
+
+    log z!   = (z + ½) log Z − Z + ½ log 2π + stirling_series(z) − log recurrence_factor(z)
+    ψ(z + 1) = log Z − digamma_rest(z)
+
+None of the three takes a logarithm, so a density made of several factorials needs only one for all their factors.
 """
-
-import math
 
 import jax.numpy as jnp
 from jax import Array
+from scipy.special import bernoulli
 
 from ppl.special._elementary import LOG_2PI
 from ppl.special._rules import polynomial, with_partials
 
-_SHIFT = 8
-_BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
+SHIFT = 7
+_BERNOULLI = {order: float(bernoulli(order)[-1]) for order in range(2, 19, 2)}  # the next adds under 4e-16
 
 
-def stirling_error(z: Array) -> Array:
-    """log Γ(z) − [(z − ½) log z − z + ½ log 2π]."""
-    inverse = 1 / (z + _SHIFT)
-    series = inverse * polynomial(inverse * inverse, [b / (n * (n - 1)) for n, b in _BERNOULLI.items()])
-    steps = math.prod(((z + i) * inverse for i in range(1, _SHIFT)), start=z * inverse)
-    return series + (z - 0.5) * jnp.log1p(_SHIFT / z) - _SHIFT - jnp.log(steps)
+def stirling_series(z: Array) -> Array:
+    inverse = 1 / (z + SHIFT)
+    return inverse * polynomial(inverse * inverse, [b / (n * (n - 1)) for n, b in _BERNOULLI.items()])
 
 
-def factorial_gap(k: Array) -> Array:
-    """log k! − (k log k − k), for real k ≥ 0."""
-    return jnp.where(k == 0, 0, 0.5 * (jnp.log(k) + LOG_2PI) + stirling_error(k))
+def _paired_steps(z: Array) -> list[Array]:
+    """(z + k) (z + 7 − k) / Z² for k of 1, 2 and 3."""
+    inverse = 1 / (z + SHIFT)
+    return [z * inverse + k * (SHIFT - k) * (inverse * inverse) for k in (1, 2, 3)]
 
 
-def _digamma_rest(z: Array) -> Array:
-    """ψ(z) − log(z + shift)."""
-    inverse = 1 / (z + _SHIFT)
-    series = inverse * (0.5 + inverse * polynomial(inverse * inverse, [b / n for n, b in _BERNOULLI.items()]))
-    return -sum((1 / (z + i) for i in range(_SHIFT)), start=series)
+def recurrence_factor(z: Array) -> Array:
+    """(z + 1) (z + 2) … (z + 6) / Z⁶, which lies from 0.006 to 1."""
+    first, second, third = _paired_steps(z)
+    return first * second * third
 
 
-def digamma_gap(z: Array) -> Array:
-    """ψ(z) − log z."""
-    return jnp.log1p(_SHIFT / z) + _digamma_rest(z)
+def digamma_rest(z: Array) -> Array:
+    inverse = 1 / (z + SHIFT)
+    series = 0.5 + inverse * polynomial(inverse * inverse, [b / n for n, b in _BERNOULLI.items()])
+    # 1 / (z + 1) + … + 1 / (z + 6), times Z, over one denominator.
+    first, second, third = _paired_steps(z)
+    steps = (2 - SHIFT * inverse) * (first * second + third * (first + second)) / recurrence_factor(z)
+    return inverse * (series + steps)
+
+
+def log_growth(z: Array, k: Array) -> Array:
+    """log((Z + k) / Z), the leading part of ψ(z + k + 1) − ψ(z + 1)."""
+    return jnp.log1p(k * (1 / (z + SHIFT)))
+
+
+def log_choose_slope(z: Array, k: Array, total: Array) -> Array:
+    """ψ(total + 1) − ψ(z + 1), where total = z + k. It is the slope of log(total! / (z! k!)) in z."""
+    return log_growth(z, k) + (digamma_rest(z) - digamma_rest(total))
 
 
 def digamma_difference(z: Array, k: Array) -> Array:
     """ψ(z + k) − ψ(z)."""
-    return jnp.log1p(k / (z + _SHIFT)) + (_digamma_rest(z + k) - _digamma_rest(z))
+    return log_choose_slope(z, k, z + k) + k / (z + k) / z
+
+
+def log_choose_rest(a: Array, b: Array, total: Array, factor: Array | float) -> Array:
+    """log(factor × total! / (a! b!)) − a log_growth(a, b) − b log_growth(b, a) − 7, where total = a + b."""
+    root = jnp.sqrt((total + SHIFT) * (1 / (a + SHIFT)) * (1 / (b + SHIFT)))
+    factors = root * recurrence_factor(a) * recurrence_factor(b) / recurrence_factor(total)
+    return jnp.log(factor * factors) + (stirling_series(total) - stirling_series(a) - stirling_series(b) - LOG_2PI / 2)
 
 
 @with_partials(lambda a, b: -digamma_difference(a, b), lambda a, b: -digamma_difference(b, a))
@@ -60,12 +82,8 @@ def log_beta(a: Array, b: Array) -> Array:
         >>> print(ppl.special.log_beta(2.0, 3.0).round(3))
         -2.485
     """
-    small, large = jnp.minimum(a, b), jnp.maximum(a, b)
-    value = (
-        (small - 0.5) * (jnp.log(small) - jnp.log(large))
-        - (small + large - 0.5) * jnp.log1p(small / large)
-        + 0.5 * (LOG_2PI - jnp.log(large))
-        + (stirling_error(small) + stirling_error(large) - stirling_error(small + large))
-    )
-    value = jnp.where(jnp.isposinf(large), -jnp.inf, value)
-    return jnp.where(small > 0, value, jnp.where(small == 0, jnp.inf, jnp.nan))
+    small = jnp.minimum(a, b)
+    large = jnp.maximum(a, b)
+    leading = a * log_growth(a, b) + b * log_growth(b, a) + SHIFT
+    value = -leading - log_choose_rest(a, b, a + b, large / (a + b)) - jnp.log(small)
+    return jnp.select([small == 0, (small > 0) & (large == jnp.inf)], [jnp.inf, -jnp.inf], value)

@@ -1,37 +1,49 @@
-"""The standard normal distribution function and its logarithm."""
+"""The standard normal distribution function Φ, its logarithm, and the log probability of an interval.
+
+All rest on the hazard φ(z) / Φ(−z) for z ≥ 0, which is smooth and about z. One polynomial gives it for every z, so
+the far tails need no branch of their own, and a value shares nearly all its work with its slope.
+"""
 
 import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
+from scipy.special import erfcx
 
 from ppl.special._elementary import LOG_2PI
 from ppl.special._rules import polynomial, with_partials
 
-# Φ(x) = φ(x)/|x| · (1 − 1/x² + 3/x⁴ − 15/x⁶ + …) as x → −∞ (Abramowitz and Stegun 26.2.12).
-_ASYMPTOTIC = [(-1.0) ** n * math.prod(range(1, 2 * n, 2)) for n in range(10)]
+_ROOT_2PI = math.sqrt(2 * math.pi)
+
+# (z + c) / hazard is a polynomial in (z − c) / (z + c). With this c, this degree reaches the rounding of float64.
+_CENTRE = 5.0
+_DEGREE = 23
+
+
+def _scaled_mills_ratio(position: np.ndarray) -> np.ndarray:
+    z = _CENTRE * (1 + position) / (1 - position)
+    return (z + _CENTRE) * _ROOT_2PI / 2 * erfcx(z / math.sqrt(2))
+
+
+_COEFFICIENTS = np.polynomial.chebyshev.cheb2poly(
+    np.polynomial.chebyshev.chebinterpolate(_scaled_mills_ratio, _DEGREE)
+).tolist()
 
 
 def _density(x: Array) -> Array:
     return jnp.exp(-0.5 * x * x - 0.5 * LOG_2PI)
 
 
-def _tail(x: Array) -> Array:
+def _outer_hazard(x: Array) -> Array:
+    """φ(x) / Φ(−|x|). At 0 its slope is that on the left, so a caller must branch on x > 0."""
+    shifted = jnp.where(x > 0, x, -x) + _CENTRE
+    return shifted / polynomial(1 - 2 * _CENTRE / shifted, _COEFFICIENTS)
+
+
+def _outer_tail(x: Array) -> Array:
     """Φ(−|x|)."""
-    return 0.5 * lax.erfc(jnp.abs(x) * math.sqrt(0.5))
-
-
-def _split(x: Array) -> tuple[Array, Array, Array]:
-    """Where the asymptotic series applies, x held short of there, and φ/Φ by that series."""
-    edge = -20.0 if x.dtype == jnp.float64 else -10.0
-    far = x < edge
-    beyond = jnp.where(far, x, edge)
-    return far, jnp.where(far, edge, x), -beyond / polynomial(1 / (beyond * beyond), _ASYMPTOTIC)
-
-
-def _hazard(x: Array) -> Array:
-    far, near, ratio = _split(x)
-    return jnp.where(far, ratio, _density(near) / ndtr(near))
+    return _density(x) / _outer_hazard(x)
 
 
 @with_partials(_density)
@@ -48,11 +60,17 @@ def ndtr(x: Array) -> Array:
         >>> print(ppl.special.ndtr(1.96).round(3))
         0.975
     """
-    tail = _tail(x)
-    return jnp.where(x > 0, 1 - tail, tail)
+    tail = _outer_tail(x)
+    return jnp.select([x > 0, x == 0], [1 - tail, 0.5], tail)
 
 
-@with_partials(_hazard)
+def _log_of_either(is_complement: Array, outside: Array, hazard: Array, x: Array) -> Array:
+    """log(1 − outside) where it is the complement, and otherwise log(φ(x) / hazard), by a single logarithm."""
+    logarithm = jnp.log1p(jnp.where(is_complement, -outside, _ROOT_2PI * hazard - 1))
+    return jnp.where(is_complement, logarithm, -0.5 * x * x - logarithm)
+
+
+@with_partials(lambda x: jnp.where(x > 0, _density(x) / (1 - _outer_tail(x)), _outer_hazard(x)))
 def log_ndtr(x: Array) -> Array:
     """log Φ(x), to full relative precision in both tails.
 
@@ -66,7 +84,38 @@ def log_ndtr(x: Array) -> Array:
         >>> print(round(float(ppl.special.log_ndtr(-40.0)), 3))
         -804.608
     """
-    far, near, ratio = _split(x)
-    tail = _tail(near)
-    left = jnp.log(jnp.where(far, 1 / ratio, tail)) - jnp.where(far, 0.5 * x * x + 0.5 * LOG_2PI, 0)
-    return jnp.where(x > 0, jnp.log1p(-tail), left)
+    return _log_of_either(x > 0, _outer_tail(x), _outer_hazard(x), x)
+
+
+def log_ndtr_between(low: Array, high: Array) -> Array:
+    """log(Φ(high) − Φ(low)) for low ≤ high. Either may be infinite."""
+    # The interval is mirrored so that it leans to the left. An infinite end becomes one whose square is still finite.
+    largest = math.sqrt(jnp.finfo(jnp.result_type(low, high)).max) / 4
+    is_mirrored = low > -high
+    near = jnp.where(is_mirrored, -low, high)
+    far = jnp.where(is_mirrored, -high, low)
+    return _log_left_interval(jnp.clip(near, -largest, largest), jnp.maximum(far, -largest))
+
+
+def _density_ratio(near: Array, far: Array) -> Array:
+    """φ(far) / φ(near)."""
+    return jnp.exp(0.5 * (near - far) * (near + far))
+
+
+def _tails_over_density(near: Array, far: Array) -> Array:
+    """What lies outside the interval if it holds 0, and otherwise what lies inside it, over φ(near)."""
+    beyond_far = _density_ratio(near, far) / _outer_hazard(far)
+    return 1 / _outer_hazard(near) + jnp.where(near > 0, beyond_far, -beyond_far)
+
+
+def _slope_at_near(near: Array, far: Array) -> Array:
+    """φ(near) over the probability of the interval."""
+    tails = _tails_over_density(near, far)
+    return jnp.where(near > 0, _density(near), 1) / jnp.where(near > 0, 1 - _density(near) * tails, tails)
+
+
+@with_partials(_slope_at_near, lambda near, far: -_density_ratio(near, far) * _slope_at_near(near, far))
+def _log_left_interval(near: Array, far: Array) -> Array:
+    """log(Φ(near) − Φ(far)) for far ≤ −|near|. Rounding cannot make the probability negative."""
+    tails = jnp.maximum(_tails_over_density(near, far), 0)
+    return _log_of_either(near > 0, jnp.minimum(_density(near) * tails, 1), 1 / tails, near)

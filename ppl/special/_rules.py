@@ -1,25 +1,26 @@
 """Give an elementwise function explicit partial derivatives, which then serve every AD mode."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from ppl._utils.arrays import Numbers, Numeric
+
 Function = Callable[..., Array]
 
 
-def floats(*values: Any) -> list[Array]:
+def floats(*values: Numbers) -> list[Array]:
     """The values as arrays of one float type. Integers are cast first, so no arithmetic can overflow."""
     arrays = [jnp.asarray(value) for value in values]
-    dtype = jnp.result_type(float, *(a for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)))
+    dtype = jnp.result_type(float, *(array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)))
     return [array.astype(dtype) for array in arrays]
 
 
-def with_partials(*partials: Callable[..., Any] | None) -> Callable[[Function], Function]:
+def with_partials(*partials: Callable[..., Numeric] | None) -> Callable[[Function], Function]:
     """Differentiate by these functions of the same arguments, one for each; None passes no gradient.
 
     Only the partials that are needed get computed. Where the value is infinite they count as zero, so
@@ -28,10 +29,10 @@ def with_partials(*partials: Callable[..., Any] | None) -> Callable[[Function], 
 
     def decorate(function: Function) -> Function:
         differentiable = jax.custom_jvp(function)
-        once = jax.jit(differentiable, inline=True)  # so that it is traced once for each shape
+        jitted = jax.jit(differentiable, inline=True)  # so that it is traced once for each shape
 
-        def rule(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-            value = once(*primals)
+        def rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+            value = jitted(*primals)
             terms = [
                 jnp.where(jnp.isinf(value), 0, partial(*primals)) * tangent
                 for partial, tangent in zip(partials, tangents, strict=True)
@@ -42,18 +43,18 @@ def with_partials(*partials: Callable[..., Any] | None) -> Callable[[Function], 
         differentiable.defjvp(rule, symbolic_zeros=True)
 
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Array:
-            cast = floats(*args, *kwargs.values())
-            return once(*cast[: len(args)], **dict(zip(kwargs, cast[len(args) :], strict=True)))
+        def call(*arguments: Numbers, **keywords: Numbers) -> Array:
+            arrays = floats(*arguments, *keywords.values())
+            by_name = dict(zip(keywords, arrays[len(arguments) :], strict=True))
+            return jitted(*arrays[: len(arguments)], **by_name)
 
         return call
 
     return decorate
 
 
-def polynomial(x: Array, coefficients: list[float]) -> Array:
-    """c₀ + c₁x + c₂x² + …, unrolled so that XLA fuses it."""
-    total: Any = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
+def polynomial(x: Array, coefficients: Sequence[Array | float]) -> Array:
+    """c₀ + c₁x + c₂x² + …, by Estrin's scheme, whose steps need not wait for each other as Horner's do."""
+    pairs = [low + high * x for low, high in zip(coefficients[::2], coefficients[1::2], strict=False)]
+    unpaired = coefficients[2 * len(pairs) :]
+    return pairs[0] if len(coefficients) == 2 else polynomial(x * x, [*pairs, *unpaired])

@@ -9,38 +9,82 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl.special._elementary import times
-from ppl.special._gamma import digamma_difference, digamma_gap, factorial_gap
+from ppl.special._elementary import LOG_2PI, times
+from ppl.special._gamma import (
+    SHIFT,
+    digamma_difference,
+    digamma_rest,
+    log_choose_rest,
+    log_choose_slope,
+    log_growth,
+    recurrence_factor,
+    stirling_series,
+)
 from ppl.special._rules import polynomial, with_partials
 
-
-def _deviance(k: Array, mean: Array, log_mean: Array) -> Array:
-    """k log(mean / k) + k − mean, which is k (log(1 + t) − t) with t = mean / k − 1."""
-    excess = mean - k
-    t = excess * (1 / k)
-    near = excess * t * polynomial(t, [(-1) ** (n + 1) / n for n in range(2, 9)])
-    far = jnp.where(k == 0, 0, k * (log_mean - jnp.log(k))) - excess
-    return jnp.where(jnp.abs(t) < 0.01, near, jnp.where(mean == jnp.inf, -jnp.inf, far))
+# Of (log(1 + t) − t) / t². It is used where |t| < 0.01, and the next term is then under 1e-14 of the first.
+_LOG_SERIES = [(-1) ** (n + 1) / n for n in range(2, 9)]
 
 
-def _finite(x: Array) -> Array:
-    """A slope in an exponent: at 0⁰ the density jumps, and the slope counts as 0."""
-    return jnp.where(jnp.isinf(x), 0, x)
+def _deviance(k: Array, mean: Array, log_ratio: Array) -> Array:
+    """k log_ratio − (mean − K), where K = k + 7 and log_ratio = log(mean / K). Where those cancel it takes a series."""
+    excess = mean - (k + SHIFT)
+    t = excess * (1 / (k + SHIFT))
+    near = t * (k * t * polynomial(t, _LOG_SERIES) - SHIFT)
+    far = jnp.where(k == 0, 0, k * log_ratio) - excess
+    return jnp.where(jnp.abs(t) < 0.01, near, far)
+
+
+def _finite(slope: Array) -> Array:
+    """A slope in an exponent. At 0⁰ the density jumps, and the slope counts as 0."""
+    return jnp.where(jnp.isinf(slope), 0, slope)
+
+
+def _log_poisson(k: Array, mean: Array, log_mean: Array) -> Array:
+    """log(meanᵏ e^(−mean) / k!)."""
+    log_shifted = jnp.log(k + SHIFT)
+    constant = jnp.log(recurrence_factor(k)) - stirling_series(k) - (log_shifted + LOG_2PI) / 2
+    return jnp.where(mean == jnp.inf, -jnp.inf, _deviance(k, mean, log_mean - log_shifted) + constant)
+
+
+def _poisson_slope(k: Array, log_mean: Array) -> Array:
+    """The slope of `_log_poisson` in k."""
+    return _finite(log_mean - jnp.log(k + SHIFT)) + digamma_rest(k)
 
 
 @with_partials(
-    lambda k, mean, log_mean: _finite(log_mean - jnp.log1p(k)) - digamma_gap(k + 1),
+    lambda k, mean, log_mean: _poisson_slope(k, log_mean),
     lambda k, mean, log_mean: -1.0,
     lambda k, mean, log_mean: k,
 )
 def poisson_term(k: Array, mean: Array, log_mean: Array) -> Array:
     """log(meanᵏ e^(−mean) / k!) for real k ≥ 0."""
-    return _deviance(k, mean, log_mean) - factorial_gap(k)
+    return jnp.where(k == 0, -mean, _log_poisson(k, mean, log_mean))
 
 
 @with_partials(
-    lambda a, b, p, q, log_p, log_q: digamma_difference(a + 1, b) + _finite(log_p),
-    lambda a, b, p, q, log_p, log_q: digamma_difference(b + 1, a) + _finite(log_q),
+    lambda a, x, log_x: _poisson_slope(a, log_x) + 1 / a,
+    lambda a, x, log_x: -1.0,
+    lambda a, x, log_x: a - 1,
+)
+def gamma_density(a: Array, x: Array, log_x: Array) -> Array:
+    """log(x^(a − 1) e^(−x) / Γ(a))."""
+    inside = _log_poisson(a, x, log_x) + (jnp.log(a) - log_x)
+    return jnp.where(log_x == -jnp.inf, times(a - 1, log_x), inside)
+
+
+def _log_binomial(
+    a: Array, b: Array, total: Array, p: Array, q: Array, log_p: Array, log_q: Array, factor: Array | float
+) -> Array:
+    """log(factor × total! / (a! b!) pᵃ qᵇ), where total = a + b."""
+    successes = _deviance(a, (total + SHIFT) * p, log_p + log_growth(a, b))
+    failures = _deviance(b, (total + SHIFT) * q, log_q + log_growth(b, a))
+    return successes + failures + log_choose_rest(a, b, total, factor)
+
+
+@with_partials(
+    lambda a, b, p, q, log_p, log_q: log_choose_slope(a, b, a + b) + _finite(log_p),
+    lambda a, b, p, q, log_p, log_q: log_choose_slope(b, a, a + b) + _finite(log_q),
     None,
     None,
     lambda a, b, p, q, log_p, log_q: a,
@@ -48,11 +92,8 @@ def poisson_term(k: Array, mean: Array, log_mean: Array) -> Array:
 )
 def binomial_term(a: Array, b: Array, p: Array, q: Array, log_p: Array, log_q: Array) -> Array:
     """log((a + b)! / (a! b!) pᵃ qᵇ) for real a, b ≥ 0 and q = 1 − p."""
-    n = a + b
-    log_n = jnp.log(n)
-    value = _deviance(a, n * p, log_n + log_p) + _deviance(b, n * q, log_n + log_q)
-    value += factorial_gap(n) - (factorial_gap(a) + factorial_gap(b))
-    return jnp.where(a == 0, times(b, log_q), jnp.where(b == 0, a * log_p, value))
+    inside = _log_binomial(a, b, a + b, p, q, log_p, log_q, 1.0)
+    return jnp.where(a == 0, times(b, log_q), jnp.where(b == 0, a * log_p, inside))
 
 
 @with_partials(
@@ -65,42 +106,41 @@ def binomial_term(a: Array, b: Array, p: Array, q: Array, log_p: Array, log_q: A
 )
 def negative_binomial_term(r: Array, k: Array, p: Array, q: Array, log_p: Array, log_q: Array) -> Array:
     """log(Γ(r + k) / (Γ(r) k!) pʳ qᵏ)."""
-    share = jnp.where(k == 0, 0, jnp.log(r) - jnp.log(r + k))
-    return binomial_term(r, k, p, q, log_p, log_q) + share
+    return jnp.where(k == 0, r * log_p, _log_binomial(r, k, r + k, p, q, log_p, log_q, r / (r + k)))
 
 
 @with_partials(
-    lambda a, x, log_x: _finite(log_x - jnp.log(a)) - digamma_gap(a),
-    lambda a, x, log_x: -1.0,
-    lambda a, x, log_x: a - 1,
-)
-def gamma_density(a: Array, x: Array, log_x: Array) -> Array:
-    """log(x^(a − 1) e^(−x) / Γ(a))."""
-    inside = _deviance(a, x, log_x) - log_x + (jnp.log(a) - factorial_gap(a))
-    return jnp.where(log_x == -jnp.inf, times(a - 1, log_x), inside)
-
-
-@with_partials(
-    lambda a, b, x, y, log_x, log_y: digamma_difference(a, b) + _finite(log_x),
-    lambda a, b, x, y, log_x, log_y: digamma_difference(b, a) + _finite(log_y),
+    lambda a, b, total, x, y, log_x, log_y: log_choose_slope(a, b, total) + b / total / a + _finite(log_x),
+    lambda a, b, total, x, y, log_x, log_y: log_choose_slope(b, a, total) + a / total / b + _finite(log_y),
     None,
     None,
-    lambda a, b, x, y, log_x, log_y: a - 1,
-    lambda a, b, x, y, log_x, log_y: b - 1,
+    None,
+    lambda a, b, total, x, y, log_x, log_y: a - 1,
+    lambda a, b, total, x, y, log_x, log_y: b - 1,
 )
-def beta_density(a: Array, b: Array, x: Array, y: Array, log_x: Array, log_y: Array) -> Array:
-    """log(x^(a − 1) y^(b − 1) / B(a, b)) with y = 1 − x."""
-    log_a, log_b = jnp.log(a), jnp.log(b)
-    inside = binomial_term(a, b, x, y, log_x, log_y) - log_x - log_y + (log_a + log_b - jnp.log(a + b))
-    inside = jnp.where(log_y == -jnp.inf, times(b - 1, log_y) + log_a, inside)
-    return jnp.where(log_x == -jnp.inf, times(a - 1, log_x) + log_b, inside)
+def beta_density(a: Array, b: Array, total: Array, x: Array, y: Array, log_x: Array, log_y: Array) -> Array:
+    """log(x^(a − 1) y^(b − 1) / B(a, b)), with y = 1 − x. The total a + b is given, as many rows may share it."""
+    factor = jnp.minimum(a, b) * (jnp.maximum(a, b) / total)
+    # At x = 0 the density is 0 or infinite, unless a is 1. Then x⁰ is 1, just as it is at any other x.
+    is_flat_x = (log_x == -jnp.inf) & (a == 1)
+    is_flat_y = (log_y == -jnp.inf) & (b == 1)
+    safe_log_x = jnp.where(is_flat_x, 0, log_x)
+    safe_log_y = jnp.where(is_flat_y, 0, log_y)
+    inside = _log_binomial(a, b, total, x, y, safe_log_x, safe_log_y, factor) - (safe_log_x + safe_log_y)
+    inside = jnp.where(safe_log_y == -jnp.inf, (b - 1) * log_y, inside)
+    return jnp.where(safe_log_x == -jnp.inf, (a - 1) * log_x, inside)
 
 
-def _gain(a: Array, k: Array, b: Array, rest: Array) -> Array:
+def _beta_binomial_slope(a: Array, k: Array, b: Array, rest: Array) -> Array:
     return digamma_difference(a, k) - digamma_difference(a + b, k + rest)
 
 
-@with_partials(lambda a, b, k, rest: _gain(a, k, b, rest), lambda a, b, k, rest: _gain(b, rest, a, k), None, None)
+@with_partials(
+    lambda a, b, k, rest: _beta_binomial_slope(a, k, b, rest),
+    lambda a, b, k, rest: _beta_binomial_slope(b, rest, a, k),
+    None,
+    None,
+)
 def beta_binomial_term(a: Array, b: Array, k: Array, rest: Array) -> Array:
     """The beta-binomial log probability of k successes and `rest` failures.
 
@@ -108,7 +148,8 @@ def beta_binomial_term(a: Array, b: Array, k: Array, rest: Array) -> Array:
     """
     a, b, k, rest = jnp.broadcast_arrays(a, b, k, rest)
     total = a + b + k + rest
-    p, q = (a + k) / total, (b + rest) / total
+    p = (a + k) / total
+    q = (b + rest) / total
     # One call for all three, as each would take as long to compile.
     likelihood, prior, posterior = binomial_term(
         jnp.stack([k, a, a + k]), jnp.stack([rest, b, b + rest]), p, q, jnp.log(p), jnp.log(q)
@@ -129,9 +170,10 @@ def dirichlet_density(alpha: Array, x: Array, log_x: Array) -> Array:
 @dirichlet_density.defjvp
 def _dirichlet_rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     alpha, _, log_x = primals
+    alpha_tangent, _, log_x_tangent = tangents
     # Subtracting a dominant α from the total would lose the others.
     is_largest = jnp.arange(alpha.shape[-1]) == alpha.argmax(-1, keepdims=True)
     lesser = jnp.where(is_largest, 0, alpha).sum(-1, keepdims=True)
     others = jnp.where(is_largest, lesser, alpha.sum(-1, keepdims=True) - alpha)
     slope = digamma_difference(alpha, others) + _finite(log_x)
-    return dirichlet_density(*primals), (slope * tangents[0] + (alpha - 1) * tangents[2]).sum(-1)
+    return dirichlet_density(*primals), (slope * alpha_tangent + (alpha - 1) * log_x_tangent).sum(-1)

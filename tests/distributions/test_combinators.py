@@ -122,8 +122,10 @@ def test_nestings_that_would_be_wrong_are_refused(make, message):
         (dist.Hurdle(dist.NegativeBinomial(mean=0.2, dispersion=1.5), 0), stats.nbinom(1.5, 1.5 / 1.7), 1, np.inf),
         (dist.Hurdle(dist.NegativeBinomial(mean=50, dispersion=0.01), 0), stats.nbinom(0.01, 0.01 / 50.01), 1, np.inf),
         (dist.Truncated(dist.Poisson(1000), high=900), stats.poisson(1000), 0, 900),
+        (dist.Truncated(dist.Poisson(0.7), low=1), stats.poisson(0.7), 1, np.inf),
+        (dist.Hurdle(dist.Binomial(6, 0.2), 0), stats.binom(6, 0.2), 1, 6),
     ],
-    ids=["small", "wide", "a lower tail"],
+    ids=["small", "wide", "a lower tail", "no zeros", "successes"],
 )
 def test_counts_that_rejection_seldom_finds_follow_their_law(ours, theirs, low, high):
     draws = np.asarray(ours.sample(jax.random.key(0), (1, 4000)))
@@ -139,3 +141,16 @@ def test_counts_that_rejection_seldom_finds_follow_their_law(ours, theirs, low, 
 )
 def test_a_draw_that_would_round_to_a_bound_stays_inside_its_support(law):
     assert np.isfinite(law.logpdf(law.sample(jax.random.key(0), 200))).all()
+
+
+def test_a_zero_truncated_count_has_its_density():
+    counts = np.arange(1, 5)
+    assert_allclose(
+        dist.Truncated(dist.Poisson(0.7), low=1).logpdf(counts), truncated(stats.poisson(0.7), 1, np.inf).logpdf(counts)
+    )
+
+
+def test_many_gamma_draws_have_the_slope_of_their_quantiles():
+    draws, slopes = jax.jvp(lambda a: dist.Gamma(a, 1).sample(jax.random.key(0), 200), (2.5,), (1.0,))
+    p = stats.gamma(2.5).cdf(draws)
+    assert_allclose(slopes, (stats.gamma(2.5 + 1e-6).ppf(p) - stats.gamma(2.5 - 1e-6).ppf(p)) / 2e-6, rtol=1e-6)

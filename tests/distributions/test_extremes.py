@@ -274,7 +274,7 @@ KINDS = {
         lambda e, a: dist.OrderedProbit(e, [a, 0.5]),
         "logpdf",
         lambda k, e, a: log(mp.ncdf(e - a) - mp.ncdf(e - 0.5)),
-        [(1, -45.0, -1.0)],
+        [(1, -45.0, -1.0), (1, 0.1, -1.0), (1, 12.0, -1.0), (1, -0.25, -1.0), (1, 0.0, 0.5 - 1e-6)],
     ),
     "zero weight": (
         lambda w, a, b: dist.Mixture([w, 0.4 - w, 0.6], dist.Normal([a, b, 3], 1)),
@@ -286,7 +286,7 @@ KINDS = {
         lambda r, p: dist.ZeroInflated(dist.Poisson(r), p),
         "logpdf",
         lambda k, r, p: log((k == 0) * p + (1 - p) * r**k * mp.exp(-r) / mp.factorial(k)),
-        [(0, 2.0, 0.0), (0, 2.0, 1.0), (0, 0.0, 0.3), (3, 2.0, 0.0)],
+        [(0, 2.0, 0.0), (0, 2.0, 1.0), (0, 900.0, 0.3), (3, 900.0, 0.3), (0, 0.0, 0.3), (3, 2.0, 0.0)],
     ),
     "hurdle": (
         lambda v: dist.Hurdle(dist.Poisson(log_rate=v), 0.5),
@@ -523,3 +523,16 @@ def test_the_quick_sum_of_a_likelihood_is_the_sum_of_its_terms(make, k, paramete
     quick = ppl.ad.gradient(model.log_density(), parameters)
     exact = ppl.ad.gradient(lambda x: make(x).logpdf(k).sum(), np.array(parameters))
     assert_allclose(np.append(*quick), np.append(*exact), rtol=1e-9, atol=1e-9, equal_nan=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "noise"), [(dist.OrderedLogistic, logistic), (dist.OrderedProbit, mp.ncdf)])
+def test_ordinal_rows_have_their_second_derivatives(family, noise):
+    def exact(eta, low, high):
+        return log(noise(low - eta)) + log(noise(high - eta) - noise(low - eta)) + log(noise(eta - high))
+
+    point = np.array([0.0, -0.7, 0.7])
+    hessian = jax.jit(jax.hessian(lambda p: family(p[0], p[1:]).logpdf(np.arange(3)).sum()))(point)
+    orders = np.eye(3, dtype=int)
+    truth = [[float(mp.diff(exact, point.tolist(), (i + j).tolist())) for j in orders] for i in orders]
+    assert_allclose(hessian, truth, rtol=1e-9)

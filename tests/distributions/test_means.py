@@ -17,14 +17,13 @@ from tests.helpers import assert_mean, sample
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.usefixtures("unoptimised")]
 INF = np.inf
 QUICK = ("Normal", "Poisson")
-CLOSED = (
-    "StudentT Cauchy LogNormal Exponential Gamma Weibull Beta Binomial-logit NegativeBinomial Geometric OrderedProbit"
-)
+CLOSED = "StudentT Cauchy LogNormal Exponential Gamma Weibull Beta"
+COUNTED = "Binomial-logit NegativeBinomial Geometric OrderedProbit"
 BY_QUADRATURE = "Laplace Pareto"  # one has a kink, and the other a heavy tail and a bound that moves
 CUT = [
     pytest.param(row, id=row.name, marks=[] if row.name in QUICK else [pytest.mark.slow])
     for row in SCALAR
-    if row.name in (*QUICK, *CLOSED.split(), *BY_QUADRATURE.split())
+    if row.name in (*QUICK, *CLOSED.split(), *COUNTED.split(), *BY_QUADRATURE.split())
 ]
 EXP = SimpleNamespace(forward=jnp.exp, inverse=jnp.log, log_det_jacobian=lambda x: x)
 
