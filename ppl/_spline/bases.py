@@ -30,11 +30,14 @@ class SmoothBasis(NamedTuple):
 
 
 def curve_basis(name: str, x: np.ndarray, size: int) -> SmoothBasis:
+    """A natural cubic spline, with its knots at quantiles of the distinct x."""
     knots = kept(f"{name}.knots", lambda: _checked(_quantiles(_distinct(x), size)))
     return _basis(name, NaturalSpline(knots), x)
 
 
 def cyclic_basis(name: str, x: np.ndarray, size: int, period: float) -> SmoothBasis:
+    """A cubic spline that repeats, with its knots at quantiles of the distinct phases."""
+
     def knots_in_one_period() -> np.ndarray:
         start = x.min(initial=np.inf)
         offsets = np.append(np.unique((x - start) % period), period)
@@ -46,7 +49,7 @@ def cyclic_basis(name: str, x: np.ndarray, size: int, period: float) -> SmoothBa
 
 
 def surface_basis(name: str, x: np.ndarray, size: int) -> SmoothBasis:
-    """Distances are measured in each input's standard deviation, so that units do not matter."""
+    """A thin-plate spline. Distances are measured in each input's standard deviation, so that units do not matter."""
     knots = kept(f"{name}.knots", lambda: _scattered(x, size))
     return _basis(name, ThinPlateSpline(knots, kept(f"{name}.spreads", lambda: x.std(0))), x)
 
@@ -56,10 +59,11 @@ def tensor_basis(name: str, x: np.ndarray, sizes: Sequence[int]) -> SmoothBasis:
     _require_room(len(x), int(np.prod(sizes)))
     margins = [curve_basis(f"{name}.{place + 1}", x[:, place], size) for place, size in enumerate(sizes)]
     # Each margin gets the constant as its function 0, so that its line is function 1.
-    functions = np.indices([len(margin.knots) for margin in margins]).reshape(len(margins), -1)
-    is_line = (functions <= 1).all(0)
-    functions = np.hstack([functions[:, is_line][:, 1:], functions[:, ~is_line]])
-    knot_numbers = np.indices([len(margin.knots) for margin in margins]).reshape(len(margins), -1)
+    # A column of `grid` picks one knot, or one function, of each margin.
+    grid = np.indices([len(margin.knots) for margin in margins]).reshape(len(margins), -1)
+    is_line = (grid <= 1).all(0)
+    lines = grid[:, is_line][:, 1:]  # the first is the constant
+    functions = np.hstack([lines, grid[:, ~is_line]])
 
     def products(factors: list[np.ndarray]) -> np.ndarray:
         chosen = (np.insert(each, 0, 1, axis=1)[:, own] for each, own in zip(factors, functions, strict=True))
@@ -67,27 +71,29 @@ def tensor_basis(name: str, x: np.ndarray, sizes: Sequence[int]) -> SmoothBasis:
 
     features = products([margin.features for margin in margins])
     means = kept(f"{name}.means", lambda: features.mean(0))
-    at_knots = products([margin.at_knots[own] for margin, own in zip(margins, knot_numbers, strict=True)])
-    knots = np.hstack([margin.knots[own] for margin, own in zip(margins, knot_numbers, strict=True)])
+    at_knots = products([margin.at_knots[own] for margin, own in zip(margins, grid, strict=True)])
+    knots = np.hstack([margin.knots[own] for margin, own in zip(margins, grid, strict=True)])
     scales = [np.append([np.inf, np.inf], margin.scales)[own] for margin, own in zip(margins, functions, strict=True)]
-    line_count = int(is_line.sum()) - 1
+    line_count = lines.shape[1]
     return SmoothBasis(features - means, knots, at_knots - means, line_count, np.array(scales)[:, line_count:])
 
 
 def _require_room(rows: int, count: int) -> None:
+    # Building a basis holds about four copies of it, in float64.
     require_memory(32 * rows * count, f"a basis of {rows:,} by {count:,}", "lower size=")
 
 
 def _basis(name: str, spline: Spline, x: np.ndarray) -> SmoothBasis:
     _require_room(len(x), len(spline.knots))
     table = kept(f"{name}.curves", lambda: modes(spline, x))
-    at_knots = table[:-1]
+    at_knots, scales = np.vsplit(table, [-1])
     line_count = spline.lines().shape[1]
     knots = spline.knots.reshape(len(at_knots), -1)
-    return SmoothBasis(spline.cardinal(x) @ at_knots, knots, at_knots, line_count, table[-1:, line_count:])
+    return SmoothBasis(spline.cardinal(x) @ at_knots, knots, at_knots, line_count, scales[:, line_count:])
 
 
 def _distinct(x: np.ndarray) -> np.ndarray:
+    """The sorted values, less those that differ from the one before only by rounding."""
     distinct = np.unique(x)
     return distinct[np.diff(distinct, prepend=-np.inf) > 1e-14 * abs(distinct)]  # 0.1 + 0.2 is 0.3
 
@@ -97,9 +103,11 @@ def _quantiles(distinct: np.ndarray, size: int) -> np.ndarray:
 
 
 def _checked(knots: np.ndarray, least: int = 3) -> np.ndarray:
+    """The knots, once it is known that there are enough and that none crowds another."""
     if len(knots) < least:
         raise ModelError("an input has fewer than 3 distinct values; give it a linear term")
-    if (nearest := np.diff(knots).min()) < _NEAREST * np.ptp(knots):
+    nearest = np.diff(knots).min()
+    if nearest < _NEAREST * np.ptp(knots):
         raise ModelError(
             f"an input runs from {knots[0]:.3g} to {knots[-1]:.3g}, but two of its {len(knots)} knots are only "
             f"{nearest:.3g} apart, so the curve could not bend there; take the logarithm or the ranks of it, correct "
@@ -128,6 +136,7 @@ def _scattered(x: np.ndarray, size: int) -> np.ndarray:
 
 
 def _require_an_area(x: np.ndarray) -> None:
+    """Refuse two inputs that lie on a line, or of which one is bunched in a sliver of its range."""
     if len(x) < 3 or not (x.std(0) > 0).all() or 1 - np.corrcoef(x.T)[0, 1] ** 2 < _FLAT:
         raise ModelError("its inputs lie on one line, so they have no surface; use a curve of one of them")
     for column in x.T:

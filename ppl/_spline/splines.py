@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 
 class Spline(Protocol):
+    """A family of smooth functions, of which one passes through any values at the knots."""
+
     @property
     def knots(self) -> np.ndarray: ...
 
@@ -98,7 +100,7 @@ class ThinPlateSpline(NamedTuple):
         return (x - self.knots.mean(0)) / self.spreads
 
     def _multiples(self) -> np.ndarray:
-        """Of each term in each cardinal spline. Those of r² log r must be orthogonal to every plane."""
+        """The coefficient of each term in each cardinal spline. Those of r² log r are orthogonal to every plane."""
         count = len(self.knots)
         at_knots = self._terms(self.knots)
         constraints = np.pad(at_knots[:, count:].T, ((0, 0), (0, 3)))

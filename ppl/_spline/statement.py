@@ -74,11 +74,11 @@ def penalised(
         raise ModelError(f"by has {len(codes)} labels, but x has {len(basis.features)} rows; give one for each row")
 
     def term(site: str, prior: Distribution, features: np.ndarray, along: str) -> Tensor:
-        """`features` is by row, and by function if there are several."""
+        """The sum of some functions times their coefficients. `features` is by row, and by function if several."""
         if codes is None:
             coefficients = param(f"{name}.{site}", prior)
             return features * coefficients if features.ndim == 1 else features @ coefficients
-        dims = (dim, f"{name}.{along}")[: features.ndim]
+        dims = (dim,) if features.ndim == 1 else (dim, f"{name}.{along}")
         by_row = features * param(f"{name}.{site}", prior, dims=dims)[codes]
         return by_row if features.ndim == 1 else by_row.sum(1)
 
@@ -94,7 +94,7 @@ def penalised(
 
 
 def _spread_of_weights(name: str, prior: Distribution, scales: np.ndarray) -> Tensor:
-    """Each penalty has a wiggliness of its own. Penalties add up, and so do the precisions that they give a weight."""
+    """The prior sd of each weight. Each penalty has a wiggliness of its own, and the precisions that they give add."""
     if len(scales) == 1:
         return param(name, prior) * scales[0]
     wiggliness = param(name, prior, shape=len(scales))

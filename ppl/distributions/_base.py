@@ -1,14 +1,14 @@
 """The interface of a distribution: what a user's subclass writes, and what the library asks of any."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, as_float, is_traced
+from ppl._utils.arrays import Numbers, Numeric, PyTree, Shape, Tensor, as_float, is_traced
 from ppl._utils.errors import ModelError, at, first
 from ppl.distributions._quadrature import partial_mean
 from ppl.distributions._supports import Mask, Support, Value
@@ -20,35 +20,35 @@ from ppl.special._incomplete import LogCdfSf
 class Scaled(NamedTuple):
     """A distribution whose unconstrained coordinates are `loc + scale × noise`, which lets a sampler un-centre it."""
 
-    loc: Any
-    scale: Any
-    noise: Any  # its distribution
+    loc: Tensor
+    scale: Tensor
+    noise: "Distribution"
 
 
 class ScaledSteps(NamedTuple):
     """A walk from `start`, whose steps are `loc + scale × noise`."""
 
-    loc: Any
-    scale: Any
-    noise: Any
-    start: Any
+    loc: Array
+    scale: Array
+    noise: "Distribution"
+    start: Array
 
 
 class ScaledVectors(NamedTuple):
     """Vectors `loc + scale @ noise`, where `scale` is a Cholesky factor."""
 
-    loc: Any
-    scale: Any
-    noise: Any
+    loc: Array
+    scale: Array
+    noise: "Distribution"
 
 
 class ScaledInnovations(NamedTuple):
     """An autoregression about `loc`, whose innovations are `scale × noise`. It has `coefficients` for each time."""
 
-    loc: Any
-    scale: Any
-    noise: Any
-    coefficients: Any
+    loc: Array
+    scale: Array
+    noise: "Distribution"
+    coefficients: Array
 
 
 Standardised = Scaled | ScaledSteps | ScaledVectors | ScaledInnovations
@@ -61,8 +61,8 @@ class Sufficient(NamedTuple):
     scale. `statistics` takes that factor, and gives by row the part of the density that is constant, and then each.
     """
 
-    arguments: tuple[Any, ...]
-    statistics: Callable[[Any], tuple[Any, ...]]
+    arguments: tuple[Any, ...]  # arrays, or their variables once they are in a graph
+    statistics: Callable[[Numeric], tuple[Any, ...]]
     log_density: Callable[..., Array]
     exposure: str | None = None
     cost: float = 1  # of a cell, in rows
@@ -95,6 +95,7 @@ Reduction = Sufficient | Squares | Canonical
 
 
 def check_terms(dist: "Distribution", terms: Array, events: Shape) -> Array:
+    """The terms of a log density, once it is known that there is one for each event."""
     if jnp.shape(terms) != events:
         raise ModelError(
             f"the logpdf of {dist!r} has shape {jnp.shape(terms)}, but its site has {events} events; "
@@ -103,13 +104,17 @@ def check_terms(dist: "Distribution", terms: Array, events: Shape) -> Array:
     return terms
 
 
+def _are_same(these: Iterable[object], those: Iterable[object]) -> bool:
+    return all(map(operator.is_, these, those))
+
+
 class RemembersCall:
     """An object that keeps the arguments it was made with, outside `vars`, which hold a distribution's parameters."""
 
     __slots__ = ("__dict__", "__weakref__", "_call")
-    _call: tuple[tuple[Any, ...], dict[str, Any]]
+    _call: tuple[tuple[object, ...], dict[str, object]]
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+    def __new__(cls, *arguments: object, **keywords: object) -> Self:
         made = super().__new__(cls)
         object.__setattr__(made, "_call", (arguments, keywords))  # a subclass may be frozen
         return made
@@ -196,12 +201,14 @@ class Distribution(RemembersCall):
             [0.   1.96]
         """
         where = f"{type(self).__name__}.icdf: p"
-        p = as_float(p, where)
+        probabilities = as_float(p, where)
         if not self._has_cdf:
             raise self._lacks("logcdf, and so no icdf")
-        if not is_traced(p) and (outside := (p < 0) | (p > 1)).any():
-            raise ModelError(f"{where} must be from 0 to 1, but it is {p[first(outside)]}{at(first(outside))}")
-        return self._quantile(jnp.asarray(p))
+        is_outside = (probabilities < 0) | (probabilities > 1)
+        if not is_traced(is_outside) and is_outside.any():
+            index = first(is_outside)
+            raise ModelError(f"{where} must be from 0 to 1, but it is {probabilities[index]}{at(index)}")
+        return self._quantile(jnp.asarray(probabilities))
 
     def _quantile(self, p: Array) -> Array:
         x = quantile(self, p)
@@ -237,9 +244,9 @@ class Distribution(RemembersCall):
         """
         mean = jnp.broadcast_to(self._mean(), (*self.batch_shape, *self.event_shape))
         mean = jnp.where(jnp.expand_dims(self._is_valid(), self.support._axes), mean, jnp.nan)
-        if not is_traced(mean) and np.isnan(mean).any():
+        if not is_traced(mean) and jnp.isnan(mean).any():
             raise ModelError(
-                f"{self!r} has no mean{at(first(np.isnan(mean)))}, or none that quadrature can find, as when its tails "
+                f"{self!r} has no mean{at(first(jnp.isnan(mean)))}, or none that quadrature can find, as when its tails "
                 "are too heavy; use its median, icdf(0.5), or its draws"
             )
         return mean
@@ -284,25 +291,25 @@ class Distribution(RemembersCall):
     def __repr__(self) -> str:
         return type(self).__name__
 
-    def _text(self, show_array: Callable[[Any], str]) -> str:
+    def _text(self, show_array: Callable[[Tensor], str]) -> str:
         """Its `repr`, with the arrays among its arguments shown in this way."""
         return repr(self)
 
-    def _rebuilt(self, change: Callable[[Any], Any]) -> "Distribution":
+    def _rebuilt(self, change: Callable[[PyTree], PyTree]) -> "Distribution":
         """The distribution of the changed arguments, or itself if `change` hands each of them back."""
 
-        def changed(value: Any) -> Any:
+        def changed(value: PyTree) -> PyTree:
             if isinstance(value, Distribution):
                 return value._rebuilt(change)
             if isinstance(value, list | tuple) and value and isinstance(value[0], Distribution):
-                parts = list(map(changed, value))
-                return value if all(map(operator.is_, parts, value)) else parts
+                parts = [changed(part) for part in value]
+                return value if _are_same(parts, value) else parts
             return change(value)
 
         arguments, keywords = getattr(self, "_call", ((), {}))
-        new_arguments = list(map(changed, arguments))
+        new_arguments = [changed(value) for value in arguments]
         new_keywords = {name: changed(value) for name, value in keywords.items()}
-        if all(map(operator.is_, [*new_arguments, *new_keywords.values()], [*arguments, *keywords.values()])):
+        if _are_same(new_arguments, arguments) and _are_same(new_keywords.values(), keywords.values()):
             return self
         return type(self)(*new_arguments, **new_keywords)
 
@@ -352,17 +359,19 @@ class Distribution(RemembersCall):
         return self.logpdf(value.x)
 
     def _masked_log_cdf_sf(self, x: Array) -> LogCdfSf:
+        """`logcdf` and `logsf` together, at any x."""
         return self.logcdf(x), self.logsf(x)
 
     def _draws(self, key: Array, batch: Shape) -> Array:
         """Independent draws, as floats, for a batch that `batch_shape` broadcasts to."""
         own = (1,) * (len(batch) - len(self.batch_shape)) + tuple(self.batch_shape)
-        grown = [axis for axis, size in enumerate(own) if size == 1]
-        counts = tuple(batch[axis] for axis in grown)
-        draws = jnp.asarray(self.sample(key, counts), dtype=float)
-        kept = tuple(size for size in own if size != 1)
-        draws = draws.reshape(counts + kept + draws.shape[len(counts) + len(self.batch_shape) :])
-        return jnp.moveaxis(draws, range(len(grown)), grown)
+        # `sample` puts its copies first. They are moved to the axes along which the batch is broadcast.
+        broadcast_axes = [axis for axis, size in enumerate(own) if size == 1]
+        copies = tuple(batch[axis] for axis in broadcast_axes)
+        draws = jnp.asarray(self.sample(key, copies), dtype=float)
+        other_sizes = tuple(size for size in own if size != 1)
+        event = draws.shape[len(copies) + len(self.batch_shape) :]
+        return jnp.moveaxis(draws.reshape(copies + other_sizes + event), range(len(copies)), broadcast_axes)
 
     def _log_p_zero(self) -> Array:
         """log P(X = 0) of a count, or of a row of counts that is 0 throughout."""
@@ -380,8 +389,8 @@ class Distribution(RemembersCall):
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
         """Refuse events that are missing in part, unless the three methods below can take them."""
-        axes = self.support._axes
-        if (partial := missing_mask & ~missing_mask.all(axes, keepdims=True)).any():
+        partial = missing_mask & ~missing_mask.all(self.support._axes, keepdims=True)
+        if partial.any():
             raise ModelError(
                 f"the value{at(first(partial))} is missing, but {self!r} ties it to its neighbours, so it cannot be "
                 "left out alone; drop the whole vector, or fill the gap with a ppl.param"
@@ -408,4 +417,5 @@ class Distribution(RemembersCall):
         return []
 
     def _standardised(self) -> Standardised | None:
+        """This distribution as a location, a scale and noise, if it has such a form."""
         return None

@@ -1,9 +1,7 @@
 """Distributions made from one other by sorting or transforming it, and the base of every combinator."""
 
-import copy
-import functools
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +14,14 @@ from ppl.distributions._base import Distribution, Standardised
 from ppl.distributions._family import Family
 from ppl.distributions._generators import by_rejection
 from ppl.distributions._quadrature import expectation
-from ppl.distributions._supports import Interval, Mask, Support, Value, circle, ends, on_line
+from ppl.distributions._supports import Interval, Mask, Support, Value, circle, ends, equals, on_line
 from ppl.distributions._vector_supports import Increasing, Repeated, entry_support
 from ppl.special import log_beta
 from ppl.special._elementary import times
 from ppl.special._incomplete import LogCdfSf
 
 
-def distribution(value: Any, where: str) -> Distribution:
+def distribution(value: object, where: str) -> Distribution:
     """The value, once it is known to be a usable distribution."""
     if not isinstance(value, Distribution):
         called = f"; call it with its parameters: {value.__name__}(…)" if isinstance(value, type) else ""
@@ -43,7 +41,7 @@ def mean_on_line(d: Distribution) -> Array:
 
 
 class Derived(Family):
-    """A family built on another distribution, `base`."""
+    """A family built on another distribution, `base`, which may be required to be scalar or continuous."""
 
     _parts: tuple[str, ...] = ("base",)
 
@@ -99,15 +97,14 @@ class Ordered(Derived):
         if isinstance(d, Transformed):
             raise ModelError("Ordered cannot take a Transformed; write Transformed(Ordered(d, size), transform)")
         self.event_shape = (whole_number("Ordered: size", size, 1),)
-        self._is_alike, self.batch_shape = self.batch_shape[-1:] in ((), (1,)), self.batch_shape[:-1]
-        self._require(
-            self._is_alike or d.batch_shape[-1] == size, f"{d!r} has shape {d.batch_shape}, but size is {size}"
-        )
-        bounds = ends(on_line(d.support))
-        are_shared = all(
-            np.shape(b)[-1:] in ((), (1,)) or (not is_traced(b) and (b == b[..., :1]).all()) for b in bounds
-        )
-        self._require(are_shared, f"the elements of {d!r} must share their bounds")
+        self._is_alike = self.batch_shape[-1:] in ((), (1,))  # whether every element has the same distribution
+        self.batch_shape = self.batch_shape[:-1]
+        fits = self._is_alike or d.batch_shape[-1] == size
+        self._require(fits, f"{d!r} has shape {d.batch_shape}, but size is {size}")
+        for bound in ends(on_line(d.support)):
+            if np.shape(bound)[-1:] not in ((), (1,)):
+                is_shared = not is_traced(bound) and (bound == bound[..., :1]).all()
+                self._require(is_shared, f"the elements of {d!r} must share their bounds")
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -123,7 +120,8 @@ class Ordered(Derived):
         return jnp.atleast_1d(self.base._is_valid()).all(-1)
 
     def _logpdf(self, value: Value) -> Array:
-        return self.base._logpdf_at(value).sum(-1) + self._is_alike * math.lgamma(self.event_shape[0] + 1)
+        log_orders = math.lgamma(self.event_shape[0] + 1) if self._is_alike else 0
+        return self.base._logpdf_at(value).sum(-1) + log_orders
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         def propose(key: Array) -> Array:
@@ -132,7 +130,7 @@ class Ordered(Derived):
 
         if self._is_alike:
             return jnp.sort(self.base._draws(key, batch + self.event_shape))
-        return by_rejection(key, propose, batch + self.event_shape, rounds=10_000)
+        return by_rejection(key, propose, batch + self.event_shape)
 
     def _mean(self) -> Numeric:
         if not (self._is_alike and self.base._has_cdf):
@@ -163,16 +161,21 @@ class Independent(Derived):
     """
 
     def __init__(self, d: Distribution, ndim: int = 1) -> None:
-        self.base, self._ndim = distribution(d, "Independent: d"), whole_number("Independent: ndim", ndim, 1)
+        self.base = distribution(d, "Independent: d")
+        self._ndim = whole_number("Independent: ndim", ndim, 1)
         batch = tuple(d.batch_shape)
         self._require(
             len(batch) >= ndim, f"{d!r} has the batch shape {batch}; broadcast its parameters to each entry of a row"
         )
-        self.batch_shape, self.event_shape = batch[:-ndim], batch[-ndim:] + tuple(d.event_shape)
+        self.batch_shape = batch[:-ndim]
+        self.event_shape = batch[-ndim:] + tuple(d.event_shape)
 
     @property
     def support(self) -> Support:  # type: ignore[override]
-        return functools.reduce(lambda support, _: Repeated(support), range(self._ndim), self.base.support)
+        support = self.base.support
+        for _ in range(self._ndim):
+            support = Repeated(support)
+        return support
 
     @property
     def _has_atoms(self) -> bool:
@@ -184,9 +187,8 @@ class Independent(Derived):
 
     def _sized(self, shape: Shape) -> Distribution:
         """An axis of length 1 takes that of the data."""
-        own, sized = shape[max(0, len(shape) - len(self.event_shape)) :], copy.copy(self)
-        sized.event_shape = own if broadcasts_to(self.event_shape, own) else self.event_shape
-        return sized
+        event = shape[max(0, len(shape) - len(self.event_shape)) :]
+        return self._with(event_shape=event) if broadcasts_to(self.event_shape, event) else self
 
     def _is_valid(self) -> Mask:
         return jnp.broadcast_to(self.base._is_valid(), self.base.batch_shape).all(self._axes)
@@ -225,6 +227,8 @@ class Independent(Derived):
 
 
 class Transform(Protocol):
+    """A one-to-one map, as a user writes it for `Transformed`."""
+
     def forward(self, x: Array, /) -> Array: ...
 
     def inverse(self, y: Array, /) -> Array: ...
@@ -236,36 +240,44 @@ class Image(Support):
     """Where a transform sends another support. It is reached through that support's own coordinates."""
 
     def __init__(self, dist: "Transformed") -> None:
-        self.dist, self.base, self.transform = dist, dist.base.support, dist.transform
+        self.dist = dist
+        self.base = dist.base.support
+        self.transform = dist.transform
         self.event_ndim = len(dist.event_shape)
         self.description = f"the transform of {self.base.description}"
 
     def _ends(self) -> tuple[Array, Array]:
-        # Infinite ends do not move with the transform's parameters, and their slopes would be NaN.
-        images = [self.transform.forward(jnp.asarray(end)) for end in ends(self.base)]
-        bounds = self.base.low, self.base.high
-        a, b = (lax.stop_gradient(y) if bound is None else y for y, bound in zip(images, bounds, strict=True))
-        return jnp.minimum(a, b), jnp.maximum(a, b)
+        def image(end: Numeric) -> Array:
+            mapped = self.transform.forward(jnp.asarray(end))
+            # An infinite end does not move with the transform's parameters, and its slopes would be NaN.
+            return lax.stop_gradient(mapped) if equals(abs(end), np.inf) else mapped
+
+        one, other = map(image, ends(self.base))
+        return jnp.minimum(one, other), jnp.maximum(one, other)
 
     @property
-    def low(self) -> Any:
+    def low(self) -> Array | None:
         return None if self.event_ndim else self._ends()[0]
 
     @property
-    def high(self) -> Any:
+    def high(self) -> Array | None:
         return None if self.event_ndim else self._ends()[1]
 
     def contains(self, x: Tensor) -> Tensor:
         source = self.transform.inverse(jnp.asarray(x))
-        inside = self.base.contains(source) & jnp.isfinite(source).all(self.base._axes)
-        return inside if self.event_ndim else inside & ~(x < self.low) & ~(x > self.high)
+        is_inside = jnp.isfinite(source).all(self.base._axes) & self.base.contains(source)
+        if self.event_ndim:
+            return is_inside
+        low, high = self._ends()
+        return is_inside & ~(x < low) & ~(x > high)  # an end that is NaN rules nothing out
 
     def interior(self, event_shape: Shape) -> Numeric:
         shape = tuple(self.dist.base.event_shape)
         return self.transform.forward(self.base.interior(shape) + jnp.zeros(shape))
 
     def unconstrained_shape(self, shape: Shape) -> Shape:
-        return self.base.unconstrained_shape(shape[: len(shape) - self.event_ndim] + tuple(self.dist.base.event_shape))
+        batch = shape[: len(shape) - self.event_ndim]
+        return self.base.unconstrained_shape(batch + tuple(self.dist.base.event_shape))
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         source, log_jacobian = self.base.constrain(u)
@@ -306,7 +318,8 @@ class Transformed(Derived):
         example = jax.ShapeDtypeStruct(self.batch_shape + tuple(d.event_shape), jnp.result_type(float))
         shape = jax.eval_shape(lambda x: transform.forward(x), example).shape
         split = len(shape) - d.support.event_ndim
-        self.batch_shape, self.event_shape = shape[:split], shape[split:]
+        self.batch_shape = shape[:split]
+        self.event_shape = shape[split:]
         if d.support.event_ndim:
             self._check_jacobian_shape((1, *self.batch_shape), tuple(d.event_shape))
 
@@ -324,6 +337,7 @@ class Transformed(Derived):
         return Image(self)
 
     def _log_jacobian(self, x: Array) -> Array:
+        """One term for each event, whether the transform gives one for each event or for each element."""
         ndim = self.base.support.event_ndim
         terms = jnp.asarray(self.transform.log_det_jacobian(x))
         if ndim and terms.shape == x.shape:
@@ -331,7 +345,7 @@ class Transformed(Derived):
         return jnp.broadcast_to(terms, np.broadcast_shapes(terms.shape, x.shape[: x.ndim - ndim]))
 
     def _logpdf(self, value: Value) -> Array:
-        source = Value(self.transform.inverse(value.x)) if value.source is None else value.source
+        source = value.source if isinstance(value.source, Value) else Value(self.transform.inverse(value.x))
         return self.base._logpdf_at(source) - self._log_jacobian(source.x)
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:

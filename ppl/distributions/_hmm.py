@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,56 @@ from ppl.special._logsumexp import log_weighted_sum
 TRANSITIONS = ParameterRange(
     "a matrix whose rows are non-negative and sum to 1", lambda x: simplex.contains(x).all(-1), 2
 )
+
+
+class _MarkovChain(NamedTuple):
+    """Hidden states and what a series says of them. The batch is on the last axes, where it is vectorised."""
+
+    initial: Array  # probabilities, by state
+    moves: Array  # probabilities, by the state before and the state after
+    emitted: Array  # the log density of the outcome, by time and state
+
+    def _step_back(self, log_later: Array) -> Array:
+        """By state, the log of the average over the state that follows it."""
+        return log_weighted_sum(self.moves.swapaxes(0, 1), log_later[:, None])
+
+    def log_likelihood(self) -> Array:
+        # Run from the end: then every probability enters as a weight, and keeps its slope at 0.
+        def step(log_later: Array, emitted: Array) -> tuple[Array, None]:
+            return emitted + self._step_back(log_later), None
+
+        from_first, _ = lax.scan(step, self.emitted[-1], self.emitted[:-1], reverse=True)
+        return mix(self.initial, from_first)
+
+    def forward_messages(self) -> Array:
+        """By time and state, its log probability given the earlier outcomes, up to a constant."""
+
+        def step(message: Array, emitted: Array) -> tuple[Array, Array]:
+            following = log_weighted_sum(self.moves, (message + emitted)[:, None])
+            return following - following.max(0), message
+
+        return lax.scan(step, log(self.initial), self.emitted)[1]
+
+    def backward_messages(self) -> Array:
+        """By time and state, the log probability of the later outcomes, up to a constant."""
+
+        def step(message: Array, emitted: Array) -> tuple[Array, Array]:
+            earlier = self._step_back(emitted + message)
+            return earlier - earlier.max(0), message
+
+        return lax.scan(step, jnp.zeros_like(self.emitted[0]), self.emitted, reverse=True)[1]
+
+    def draw_states(self, key: Array) -> Array:
+        """A state for each time, given the whole series."""
+        moves = jnp.broadcast_to(self.moves, (len(self.initial), *self.initial.shape))
+
+        def step(weights: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            key, log_from_now = now
+            state = random.categorical(key, log(weights) + log_from_now, axis=0)
+            return jnp.take_along_axis(moves, state[None, None], 0, mode="clip")[0], state
+
+        by_time = (random.split(key, len(self.emitted)), self.emitted + self.backward_messages())
+        return lax.scan(step, self.initial, by_time)[1]
 
 
 class HMM(Choice):
@@ -54,7 +105,7 @@ class HMM(Choice):
         self._require(self.transition.shape[-1] == count, f"transition must be {count} × {count}, like initial")
         batch = self._bind_components("emission", emission, count)
         self._widen("emission", batch[:-1])
-        self._times = batch[-1] if batch else 1
+        self._times = batch[-1] if batch else 1  # that the emissions differ by
         if length is not None or self._times > 1:
             self._set_length(self._times if length is None else length)
 
@@ -79,86 +130,64 @@ class HMM(Choice):
     def _is_valid(self) -> Mask:
         return super()._is_valid() & jnp.atleast_1d(self._components_valid()).all(-1)
 
-    def _arranged(self, x: Array, missing_mask: Tensor = None) -> tuple[Array, Array, Array]:
-        """The initial weights [state, …], the moves [from, to, …] and the log emissions [time, state, …]."""
-        logs = self._each(lambda d, x: d.logpdf(x), x) if missing_mask is None else self._each_present(x, missing_mask)
-        batch = np.broadcast_shapes(logs.shape[1:-1], self.batch_shape)
-        logs = jnp.broadcast_to(leading(logs, len(batch) + 2), (self._count, *batch, logs.shape[-1]))
-        moves = jnp.moveaxis(self.transition, (-2, -1), (0, 1))
-        moves = moves.reshape(moves.shape[:2] + (1,) * (len(batch) + 2 - moves.ndim) + moves.shape[2:])
-        return leading(jnp.moveaxis(self.initial, -1, 0), len(batch) + 1), moves, jnp.moveaxis(logs, -1, 0)
+    def _chain(self, x: Array, missing_mask: Tensor | None = None) -> _MarkovChain:
+        if missing_mask is None:
+            emitted = self._each(lambda d, x: d.logpdf(x), x)
+        else:
+            emitted = self._each_present(x, missing_mask)
+        batch = np.broadcast_shapes(emitted.shape[1:-1], self.batch_shape)
+        count = self._count
+        initial = jnp.moveaxis(jnp.broadcast_to(self.initial, (*batch, count)), -1, 0)
+        # Series that share their moves keep axes of length 1, so that the moves are not copied for each.
+        moves = jnp.expand_dims(self.transition, range(len(batch) + 2 - self.transition.ndim))
+        emitted = jnp.broadcast_to(leading(emitted, len(batch) + 2), (count, *batch, emitted.shape[-1]))
+        return _MarkovChain(initial, jnp.moveaxis(moves, (-2, -1), (0, 1)), jnp.moveaxis(emitted, -1, 0))
 
     @property
     def _time_axis(self) -> int:
         return -self.support.event_ndim
 
     def _logpdf(self, value: Value) -> Array:
-        return self._sum_states(*self._arranged(value.x))
-
-    @staticmethod
-    def _sum_states(initial: Array, moves: Array, logs: Array) -> Array:
-        # Run from the end: then every probability enters as a weight, and keeps its slope at 0.
-        def step(future: Array, emitted: Array) -> tuple[Array, None]:
-            return emitted + log_weighted_sum(moves.swapaxes(0, 1), future[:, None]), None
-
-        return mix(initial, lax.scan(step, logs[-1], logs[:-1], reverse=True)[0])
+        return self._chain(value.x).log_likelihood()
 
     def state_probabilities(self, x: Numbers) -> Array:
         """The probability of each state at each time, given the whole series, on a new last axis."""
-        x = as_float(x, "HMM.state_probabilities: x")
-        missing_mask = namespace(x).isnan(x)
-        initial, moves, logs = self._arranged(
-            jnp.where(missing_mask, self.support.interior(x.shape[-self.support.event_ndim :]), x), missing_mask
-        )
+        series = as_float(x, "HMM.state_probabilities: x")
+        missing_mask = namespace(series).isnan(series)
+        harmless = self.support.interior(series.shape[self._time_axis :])
+        chain = self._chain(jnp.where(missing_mask, harmless, series), missing_mask)
         # They are the slopes of the log likelihood in the log emissions.
-        smoothed = jax.grad(lambda logs: self._sum_states(initial, moves, logs).sum())(logs)
+        smoothed = jax.grad(lambda emitted: chain._replace(emitted=emitted).log_likelihood().sum())(chain.emitted)
         return jnp.moveaxis(smoothed, (0, 1), (-2, -1))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
+        state_key, value_key = random.split(key)
+        moves = jnp.broadcast_to(self.transition, (*batch, self._count, self._count))
+        initial = jnp.broadcast_to(self.initial, (*batch, self._count))
+
         def step(weights: Array, key: Array) -> tuple[Array, Array]:
             state = random.categorical(key, log(weights))
             return jnp.take_along_axis(moves, state[..., None, None], axis=-2, mode="clip")[..., 0, :], state
 
-        length = self._sized(()).event_shape[0]
-        state_key, value_key = random.split(key)
-        moves = jnp.broadcast_to(self.transition, (*batch, self._count, self._count))
-        initial = jnp.broadcast_to(self.initial, (*batch, self._count))
-        states = lax.scan(step, initial, random.split(state_key, length))[1]
+        _, states = lax.scan(step, initial, random.split(state_key, self._length))
         return self._draw_chosen(value_key, jnp.moveaxis(states, 0, -1))
 
+    @property
+    def _length(self) -> int:
+        return self._sized(()).event_shape[0]
+
     def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
-        return self._if_valid(self._sum_states(*self._arranged(x, missing_mask)))
-
-    @staticmethod
-    def _later(moves: Array, logs: Array) -> Array:
-        """By time and state, the log probability of the later outcomes."""
-
-        def step(later: Array, emitted: Array) -> tuple[Array, Array]:
-            earlier = log_weighted_sum(moves.swapaxes(0, 1), (emitted + later)[:, None])
-            return earlier - earlier.max(0), later
-
-        return lax.scan(step, jnp.zeros_like(logs[0]), logs, reverse=True)[1]
+        return self._if_valid(self._chain(x, missing_mask).log_likelihood())
 
     def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
-        def step(weights: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-            state = random.categorical(now[0], log(weights) + now[1], axis=0)
-            return jnp.take_along_axis(moves, state[None, None], 0, mode="clip")[0], state
-
-        (state_key, value_key), (initial, moves, logs) = random.split(key), self._arranged(x, missing_mask)
-        moves, by_time = jnp.broadcast_to(moves, (self._count, *logs.shape[1:])), logs + self._later(moves, logs)
-        states = lax.scan(
-            step, jnp.broadcast_to(initial, logs.shape[1:]), (random.split(state_key, len(logs)), by_time)
-        )[1]
+        state_key, value_key = random.split(key)
+        states = self._chain(x, missing_mask).draw_states(state_key)
         return self._missing_of_chosen(value_key, jnp.moveaxis(states, 0, -1), x, missing_mask)
 
     def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
-        def step(before: Array, emitted: Array) -> tuple[Array, Array]:
-            following = log_weighted_sum(moves, (before + emitted)[:, None])
-            return following - following.max(0), before
-
-        initial, moves, logs = self._arranged(x, missing_mask)
-        others = lax.scan(step, jnp.broadcast_to(log(initial), logs.shape[1:]), logs)[1] + self._later(moves, logs)
-        return jnp.moveaxis(logsumexp(others + logs, 1) - logsumexp(others, 1), 0, -1)
+        chain = self._chain(x, missing_mask)
+        given_others = chain.forward_messages() + chain.backward_messages()
+        return jnp.moveaxis(logsumexp(given_others + chain.emitted, 1) - logsumexp(given_others, 1), 0, -1)
 
     def _marginal(self) -> Distribution:
         """The mixture that each single time follows."""
@@ -167,8 +196,8 @@ class HMM(Choice):
             return jnp.sum(weights[..., None] * self.transition, -2), weights
 
         start = jnp.broadcast_to(self.initial, (*self.batch_shape, self._count))
-        weights = jnp.moveaxis(lax.scan(step, start, length=self._sized(()).event_shape[0])[1], 0, -2)
-        return Mixture(weights, self.components if self._listed else self.components[0])
+        _, weights = lax.scan(step, start, length=self._length)
+        return Mixture(jnp.moveaxis(weights, 0, -2), self.components if self._listed else self.components[0])
 
     def _mean(self) -> Numeric:
         return self._marginal().mean

@@ -17,10 +17,13 @@ from ppl._utils.arrays import PyTree
 from ppl.distributions._linear import cholesky, semidefinite_root, solve_lower
 from ppl.special._elementary import LOG_2PI
 
-_FUSED = 2**14  # multiplications
+# Multiplications, up to which a product is written out. A judgement: a library call then costs more than it saves.
+_FUSED = 2**14
 
 
 class System(NamedTuple):
+    """xₜ = T xₜ₋₁ + N(0, Q) and yₜ = Z xₜ + N(0, H), with the distribution of x₁."""
+
     transition: Array  # T
     state_cov: Array  # Q
     observation: Array  # Z
@@ -32,17 +35,28 @@ class System(NamedTuple):
 
     def moved(self, columns: Array) -> Array:
         """T times a matrix. Most rows of a seasonal or an autoregressive T only copy a state, which is a slice."""
-        sources, parts = self.sources or (-1,) * len(columns), []
-        for shift, run in itertools.groupby(range(len(sources)), lambda i: sources[i] - i if sources[i] >= 0 else None):
-            first, count = (rows := list(run))[0], len(rows)
-            is_copy = shift is not None
-            parts.append(
-                columns[sources[first] :][:count] if is_copy else _product(self.transition[first:][:count], columns)
-            )
+        sources = self.sources or (-1,) * len(columns)
+
+        def shift_of(row: int) -> int | None:
+            return sources[row] - row if sources[row] >= 0 else None
+
+        parts = []
+        for shift, run in itertools.groupby(range(len(sources)), shift_of):
+            rows = list(run)
+            start = rows[0]
+            stop = rows[-1] + 1
+            if shift is None:
+                parts.append(_product(self.transition[start:stop], columns))
+            else:
+                parts.append(columns[start + shift : stop + shift])
         return jnp.concatenate(parts)
 
+    def moved_covariance(self, covariance: Array) -> Array:
+        """T P Tᵀ."""
+        return self.moved(self.moved(covariance).T)
 
-class Filtered(NamedTuple):
+
+class PredictedStates(NamedTuple):
     """Each state given the outcomes before it, and δ given all."""
 
     means: Array
@@ -54,61 +68,73 @@ def _split(system: System) -> tuple[Array, Array]:
     if system.diffuse is None:
         return system.initial_cov, jnp.zeros((0, 0))
     # Any start will do that gives the first outcomes a variance, and one in their own units loses no digits.
-    loading, shocks = system.observation, system.state_cov + system.moved(system.moved(system.state_cov).T)
+    loading = system.observation
+    shocks = system.state_cov + system.moved_covariance(system.state_cov)
     variances = jnp.diag(system.noise_cov) + jnp.sum(_product(loading, shocks) * loading, 1)
     precisions = jnp.sum(loading**2 / jnp.where(variances > 0, variances, jnp.trace(shocks))[:, None], 0)
-    natural = lax.stop_gradient(jnp.where(precisions > 0, 1 / precisions, 0))
+    natural_variances = lax.stop_gradient(jnp.where(precisions > 0, 1 / precisions, 0))
+    # The recursion takes as large a share of the first covariance as stays within those variances.
     ratios = jnp.diag(system.initial_cov) * jnp.where(precisions > 0, precisions, precisions.max())
     share = lax.stop_gradient(1 / jnp.maximum(ratios.sum(), 1))
-    diffuse = _product(system.diffuse * natural, system.diffuse)
+    diffuse = _product(system.diffuse * natural_variances, system.diffuse)
     return share * system.initial_cov + diffuse, (1 - share) * system.initial_cov
 
 
 def run_filter(
     system: System, y: Array, missing_mask: Array, nudges: Array | None = None, extra_noise: Array | None = None
-) -> tuple[Array, Filtered]:
+) -> tuple[Array, PredictedStates]:
     """The log likelihood. `nudges` are added to the states' means and `extra_noise` to H's diagonal, by time."""
-    size, (start, wide) = len(system.transition), _split(system)
+    start, wide = _split(system)
+    delta_size = len(wide)
 
-    def step(carry: tuple[Array, Array], now: PyTree) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-        (means, covariance), (y, missing_mask, nudge, extra) = (
-            carry,
-            now,
-        )  # a column of means for the data, then one for each δ
-        means = means if nudge is None else means.at[:, 0].add(nudge)
-        loading = jnp.where(missing_mask[:, None], 0, system.observation)
-        noise = jnp.where(missing_mask[:, None] | missing_mask, jnp.eye(len(y)), system.noise_cov)
-        shared = _product(loading, covariance)
-        root = cholesky(_product(shared, loading.T) + (noise if extra is None else noise + jnp.diag(extra)))
-        errors = jnp.pad(jnp.where(missing_mask, 0, y)[:, None], [(0, 0), (0, len(wide))]) - _product(loading, means)
-        errors, gain = solve_lower(root, errors.T).T, solve_lower(root, shared.T)
-        ahead = system.moved(system.moved(covariance - _product(gain, gain.T)).T)
-        following = system.moved(means + _product(gain, errors)), (ahead + ahead.T) / 2 + system.state_cov
-        return following, (errors, jnp.diag(root), means, covariance)
+    def step(state: tuple[Array, Array], now: PyTree) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+        means, covariance = state  # the means have a column for the data, and then one for each entry of δ
+        outcome, is_missing, nudge, extra = now
+        if nudge is not None:
+            means = means.at[:, 0].add(nudge)
+        # A missing entry becomes a standard normal one that stands at 0, and tells nothing of the states.
+        loading = jnp.where(is_missing[:, None], 0, system.observation)
+        noise = jnp.where(is_missing[:, None] | is_missing, jnp.eye(len(outcome)), system.noise_cov)
+        if extra is not None:
+            noise += jnp.diag(extra)
+        outcomes = jnp.pad(jnp.where(is_missing, 0, outcome)[:, None], [(0, 0), (0, delta_size)])
+        cross_covariance = _product(loading, covariance)
+        root = cholesky(_product(cross_covariance, loading.T) + noise)
+        whitened_errors = solve_lower(root, (outcomes - _product(loading, means)).T).T
+        gain = solve_lower(root, cross_covariance.T)
+        next_means = system.moved(means + _product(gain, whitened_errors))
+        moved = system.moved_covariance(covariance - _product(gain, gain.T))
+        next_covariance = (moved + moved.T) / 2 + system.state_cov
+        return (next_means, next_covariance), (whitened_errors, jnp.diag(root), means, covariance)
 
-    first = jnp.concatenate([system.initial_mean[:, None], jnp.eye(size, len(wide))], 1), start
-    errors, roots, means, covariances = lax.scan(step, first, (y, missing_mask, nudges, extra_noise))[1]
-    errors = errors.reshape(-1, 1 + len(wide))
+    first_means = jnp.concatenate([system.initial_mean[:, None], jnp.eye(len(start), delta_size)], 1)
+    _, by_time = lax.scan(step, (first_means, start), (y, missing_mask, nudges, extra_noise))
+    errors, root_diagonals, means, covariances = by_time
+    errors = errors.reshape(-1, 1 + delta_size)
     delta, cost = (jnp.zeros(0), 0.0) if system.diffuse is None else _integrated(errors, wide, system.diffuse)
     weights = jnp.append(1.0, delta)
-    total = -0.5 * (jnp.sum((errors @ weights) ** 2) + jnp.sum(~missing_mask) * LOG_2PI + cost) - jnp.log(roots).sum()
-    return total, Filtered(means @ weights, covariances)
+    squares = jnp.sum((errors @ weights) ** 2)
+    total = -0.5 * (squares + jnp.sum(~missing_mask) * LOG_2PI + cost) - jnp.log(root_diagonals).sum()
+    return total, PredictedStates(means @ weights, covariances)
 
 
 def _product(a: Array, b: Array) -> Array:
-    """Without a library call, a small filter's whole loop compiles to one kernel."""
+    """The product of two matrices. Without a library call, a small filter's whole loop compiles to one kernel."""
     return jnp.sum(a[:, :, None] * b, 1) if a.size * b.shape[1] <= _FUSED else a @ b
 
 
 def _integrated(errors: Array, wide: Array, diffuse: Array) -> tuple[Array, Array]:
     """The mean of δ, and twice what its prior and its spread take from the log likelihood."""
     products = errors[:, 1:].T @ errors
+    score = -products[:, 0]
+    information = products[:, 1:]
     # Beside diffuse directions, the others are those that no outcome tells of. They take the same units.
     rank = jnp.trace(diffuse)
-    unit = lax.stop_gradient(jnp.where(rank > 0.5, jnp.trace(products[:, 1:]) / rank, 1))
-    matrix = unit * (jnp.eye(len(wide)) - diffuse) + products[:, 1:] @ (wide + diffuse)
-    u = jnp.linalg.solve(matrix, -products[:, 0])
-    return (wide + diffuse) @ u, u @ wide @ u + jnp.linalg.slogdet(matrix)[1] - (len(wide) - rank) * jnp.log(unit)
+    unit = lax.stop_gradient(jnp.where(rank > 0.5, jnp.trace(information) / rank, 1))
+    matrix = unit * (jnp.eye(len(wide)) - diffuse) + information @ (wide + diffuse)
+    solution = jnp.linalg.solve(matrix, score)
+    log_det = jnp.linalg.slogdet(matrix)[1] - (len(wide) - rank) * jnp.log(unit)
+    return (wide + diffuse) @ solution, solution @ wide @ solution + log_det
 
 
 def smooth(system: System, y: Array, missing_mask: Array) -> tuple[Array, Array]:
@@ -121,21 +147,36 @@ def smooth(system: System, y: Array, missing_mask: Array) -> tuple[Array, Array]
 
 def simulate(system: System, key: Array, length: int) -> tuple[Array, Array]:
     """States and outcomes. The diffuse directions start at their mean."""
-    covariances = system.initial_cov, system.state_cov, system.noise_cov
-    first, shocks, noise = (
-        random.normal(own, (count, len(cov))) @ semidefinite_root(cov).T
-        for own, count, cov in zip(random.split(key, 3), (1, length, length), covariances, strict=True)
-    )
-    states = lax.scan(lambda x, shock: (system.transition @ x + shock, x), system.initial_mean + first[0], shocks)[1]
+    first_key, shock_key, noise_key = random.split(key, 3)
+
+    def normal(key: Array, count: int, covariance: Array) -> Array:
+        return random.normal(key, (count, len(covariance))) @ semidefinite_root(covariance).T
+
+    first = system.initial_mean + normal(first_key, 1, system.initial_cov)[0]
+    shocks = normal(shock_key, length, system.state_cov)
+    noise = normal(noise_key, length, system.noise_cov)
+    _, states = lax.scan(lambda state, shock: (system.transition @ state + shock, state), first, shocks)
     return states, states @ system.observation.T + noise
+
+
+def moments(system: System, length: int) -> tuple[Array, Array]:
+    """The means and the variances of the outcomes, before any is seen."""
+    loading = system.observation
+
+    def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+        mean, covariance = state
+        following = (system.transition @ mean, system.moved_covariance(covariance) + system.state_cov)
+        return following, (loading @ mean, jnp.diag(loading @ covariance @ loading.T + system.noise_cov))
+
+    return lax.scan(step, (system.initial_mean, system.initial_cov), length=length)[1]
 
 
 def draw_given(system: System, key: Array, y: Array, missing_mask: Array) -> tuple[Array, Array]:
     """States and outcomes, given those that are present (Durbin and Koopman 2002)."""
     centred = system._replace(initial_mean=jnp.zeros_like(system.initial_mean))
     states, outcomes = simulate(centred, key, len(y))
-    means = smooth(system, y - outcomes, missing_mask)
-    return means[0] + states, means[1] + outcomes
+    state_means, outcome_means = smooth(system, y - outcomes, missing_mask)
+    return state_means + states, outcome_means + outcomes
 
 
 def by_entry(system: System, y: Array, missing_mask: Array) -> Array:

@@ -1,7 +1,6 @@
 """Distributions of correlation and covariance matrices."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +10,8 @@ from ppl._utils.arrays import Numbers, Numeric, Shape
 from ppl._utils.errors import whole_number
 from ppl.distributions import _generators as generators
 from ppl.distributions._family import POSITIVE, Family
-from ppl.distributions._multivariate import COVARIANCE, solve_lower
+from ppl.distributions._linear import solve_lower
+from ppl.distributions._multivariate import COVARIANCE
 from ppl.distributions._supports import Mask, Value
 from ppl.distributions._vector_supports import correlation, correlation_factor, covariance, diagonal
 from ppl.special import log_beta
@@ -36,7 +36,7 @@ class LKJCholesky(Family):
         self.event_shape = (whole_number(f"{type(self).__name__}: dim", dim, 2),) * 2
         self.eta = self._bind("eta", eta, POSITIVE)
 
-    def _concentration(self, column: Any) -> Array:
+    def _concentration(self, column: np.ndarray) -> Array:
         """The partial correlations in a column are 2 Beta(c, c) − 1 with this c (Lewandowski et al. 2009)."""
         return self.eta[..., None] + (self.event_shape[0] - 2 - column) / 2
 
@@ -47,14 +47,16 @@ class LKJCholesky(Family):
 
     def _logpdf(self, value: Value) -> Array:
         log_diagonal = jnp.log(diagonal(value.x)) if value.log_x is None else value.log_x
-        return self._matrix_logpdf(log_diagonal) + log_diagonal @ np.arange(self.event_shape[0])[::-1]
+        log_jacobian = log_diagonal @ np.arange(self.event_shape[0])[::-1]  # from the factor to its matrix
+        return self._matrix_logpdf(log_diagonal) + log_jacobian
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         columns = np.tril_indices(self.event_shape[0], -1)[1]
         concentration = self._concentration(columns)
-        return self.support.constrain(
-            generators.beta_logit(key, concentration, concentration, (*batch, len(columns))) / 2
-        )[0].x
+        # A partial correlation is 2 Beta − 1, which is the tanh of half the logit of that beta draw.
+        logits = generators.beta_logit(key, concentration, concentration, (*batch, len(columns)))
+        value, _ = self.support.constrain(logits / 2)
+        return value.x
 
     def _second_moments(self) -> Array:
         """E L²: the squares in a row are Dirichlet, with ½ for each entry before the diagonal."""
@@ -64,10 +66,12 @@ class LKJCholesky(Family):
 
     def _mean(self) -> Numeric:
         size = self.event_shape[0]
-        spent = np.arange(1, size) / 2
-        own = self.eta[..., None] + (size - 1) / 2 - spent
-        later = jnp.exp(log_beta(own + 0.5, spent) - log_beta(own, spent))
-        return jnp.concatenate([jnp.ones_like(later[..., :1]), later], -1)[..., None] * np.eye(size)
+        # The square of a diagonal entry is Beta(own, before), and the first entry is 1. The others have mean 0.
+        before = np.arange(1, size) / 2
+        own = self.eta[..., None] + (size - 1) / 2 - before
+        later = jnp.exp(log_beta(own + 0.5, before) - log_beta(own, before))
+        means = jnp.concatenate([jnp.ones_like(later[..., :1]), later], -1)
+        return means[..., None] * np.eye(size)
 
     def _variance(self) -> Numeric:
         return self._second_moments() - self._mean() ** 2
@@ -88,8 +92,9 @@ class LKJ(LKJCholesky):
     support = correlation
 
     def _logpdf(self, value: Value) -> Array:
-        known = value.log_x
-        return self._matrix_logpdf(jnp.log(diagonal(jnp.linalg.cholesky(value.x))) if known is None else known)
+        if value.log_x is not None:
+            return self._matrix_logpdf(value.log_x)
+        return self._matrix_logpdf(jnp.log(diagonal(jnp.linalg.cholesky(value.x))))
 
     def _mean(self) -> Numeric:
         return np.eye(self.event_shape[0])
@@ -124,18 +129,21 @@ class Wishart(Family):
 
     @property
     def _shapes(self) -> Array:
+        """The concentrations of the gamma variables on the diagonal of Bartlett's decomposition."""
         return (self.df[..., None] - np.arange(self.event_shape[0])) / 2
 
     def _logpdf(self, value: Value) -> Array:
         # Bartlett's decomposition: the whitened factor A has gamma A²ᵢᵢ / 2 and standard normal entries below.
-        size, root = self.event_shape[0], jnp.linalg.cholesky(self.scale)
-        factor = jnp.linalg.cholesky(value.x) if value.source is None else value.source
+        size = self.event_shape[0]
+        root = jnp.linalg.cholesky(self.scale)
+        factor = jnp.linalg.cholesky(value.x) if value.source is None else jnp.asarray(value.source)
         log_root = jnp.log(diagonal(root))
         log_a = (jnp.log(diagonal(factor)) if value.log_x is None else value.log_x) - log_root
         a = solve_lower(root if root.ndim == 2 else root[..., None, :, :], factor.mT).mT
         on_diagonal = gamma_density(self._shapes, diagonal(a) ** 2 / 2, 2 * log_a - math.log(2)) - math.log(2)
         below = -0.5 * jnp.sum(jnp.tril(a, -1) ** 2, (-2, -1)) - size * (size - 1) / 4 * LOG_2PI
-        return below + jnp.sum(on_diagonal - np.arange(size)[::-1] * log_a - (size + 1) * log_root, -1)
+        log_jacobian = np.arange(size)[::-1] * log_a + (size + 1) * log_root  # from A to the matrix
+        return below + jnp.sum(on_diagonal - log_jacobian, -1)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         gamma_key, normal_key = random.split(key)

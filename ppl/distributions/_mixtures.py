@@ -1,16 +1,13 @@
 """Distributions with a hidden choice among components, summed out."""
 
-import copy
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, as_float, is_traced, namespace
+from ppl._utils.arrays import Numbers, Numeric, PyTree, Shape, Tensor, as_float, is_traced, namespace
 from ppl._utils.errors import ModelError
 from ppl.distributions._base import Distribution
 from ppl.distributions._derived import distribution, mean_on_line
@@ -38,7 +35,8 @@ class AnyOf(Support):
     description = "an array of finite numbers"
 
     def __init__(self, like: Support) -> None:
-        self.event_ndim, self.is_discrete = like.event_ndim, like.is_discrete
+        self.event_ndim = like.event_ndim
+        self.is_discrete = like.is_discrete
         self.has_infinities = like.has_infinities
 
     def contains(self, x: Tensor) -> Tensor:
@@ -59,16 +57,24 @@ class Choice(Family):
 
     _parts = ("components",)
 
-    def _bind_components(self, name: str, components: Any, count: int) -> Shape:
+    def _bind_components(self, name: str, components: Distribution | Sequence[Distribution], count: int) -> Shape:
         """Check and keep the components, and return the batch shape of one."""
         where = f"{type(self).__name__}: {name}"
-        self._count, self._listed = count, isinstance(components, Sequence)
-        self.components = [distribution(d, where) for d in (components if self._listed else [components])]
-        found = (len(components),) if self._listed else tuple(components.batch_shape[-1:])
-        if found != (count,):
+        given = components if isinstance(components, Sequence) else [components]
+        self._count = count
+        self._listed = isinstance(components, Sequence)
+        self.components = [distribution(d, where) for d in given]
+        if self._listed:
+            found = f"there are {len(given)}"
+            is_right = len(given) == count
+        else:
+            last_axis = tuple(given[0].batch_shape[-1:])
+            found = f"that axis is {last_axis[0] if last_axis else 'missing'}"
+            is_right = last_axis == (count,)
+        if not is_right:
             raise ModelError(
                 f"{where} must be a list of {count} distributions, or one whose last batch axis has length "
-                f"{count}, but there {'are' if self._listed else 'that axis is'} {found[0] if found else 'missing'}"
+                f"{count}, but {found}"
             )
         if len({(d.support.is_discrete, d._has_atoms, tuple(d.event_shape)) for d in self.components}) > 1:
             raise ModelError(
@@ -101,12 +107,16 @@ class Choice(Family):
         return self.components[0]._is_ordinal
 
     def _share_atoms(self) -> bool:
-        def same(a: Any, b: Any) -> bool:
+        """Whether every component is known to have its point masses in the same places."""
+
+        def is_same(a: Numeric, b: Numeric) -> bool:
             return a is b or (not is_traced((a, b)) and np.array_equal(a, b))
 
         if not self._listed:
-            return all(np.shape(a)[-1:] in ((), (1,)) for a in self._atoms)
-        return all(len(d._atoms) == len(self._atoms) and all(map(same, d._atoms, self._atoms)) for d in self.components)
+            return all(np.shape(atom)[-1:] in ((), (1,)) for atom in self._atoms)
+        return all(
+            len(d._atoms) == len(self._atoms) and all(map(is_same, d._atoms, self._atoms)) for d in self.components
+        )
 
     @property
     def _union(self) -> Support:
@@ -117,32 +127,37 @@ class Choice(Family):
         if first.event_ndim:
             return AnyOf(first)
         supports = [on_line(d.support) for d in self.components]
-
-        def outermost(bounds: list[Any], choose: str) -> Any:
-            if any(bound is None for bound in bounds):
-                return None
-            xp = namespace(*bounds)
-            if self._listed:
-                return functools.reduce(getattr(xp, f"{choose}imum"), bounds)
-            return getattr(xp, choose)(xp.atleast_1d(bounds[0]), axis=-1)
-
+        lows = self._bounds_by_component([support.low for support in supports])
+        highs = self._bounds_by_component([support.high for support in supports])
         kind = Integers if first.is_discrete else Interval
-        return kind(outermost([s.low for s in supports], "min"), outermost([s.high for s in supports], "max"))
+        return kind(None if lows is None else lows.min(-1), None if highs is None else highs.max(-1))
 
-    def _each(self, compute: Callable[[Distribution, Any], Any], x: Any = None) -> Any:
+    def _bounds_by_component(self, bounds: list[Tensor | None]) -> Array | None:
+        """The bounds with the components on the last axis, or None if one of them has none."""
+        if any(bound is None for bound in bounds):
+            return None
+        xp = namespace(*bounds)
+        return xp.stack(xp.broadcast_arrays(*bounds), -1) if self._listed else xp.atleast_1d(bounds[0])
+
+    @property
+    def _component_axis(self) -> int:
+        """Where the components lie in a value of the one batched distribution."""
+        return -1 - self.components[0].support.event_ndim
+
+    def _each(self, compute: Callable[[Distribution, PyTree], PyTree], x: PyTree = None) -> PyTree:
         """`compute(component, x)` for every component. The results have one entry for each event."""
         if self._listed:
             results = [compute(d, x) for d in self.components]
             return jax.tree.map(lambda *parts: jnp.stack(jnp.broadcast_arrays(*parts)), *results)
-        axis = -1 - self.components[0].support.event_ndim
-        result = compute(self.components[0], jax.tree.map(lambda leaf: jnp.expand_dims(leaf, axis), x))
+        for_each = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, self._component_axis), x)
+        result = compute(self.components[0], for_each)
         return jax.tree.map(lambda part: jnp.moveaxis(jnp.atleast_1d(part), -1, 0), result)
 
     def _stacked(self, compute: Callable[[Distribution], Array]) -> Array:
         """A draw or a moment of every component."""
         if self._listed:
             return jnp.stack(jnp.broadcast_arrays(*map(compute, self.components)))
-        return jnp.moveaxis(compute(self.components[0]), -1 - self.components[0].support.event_ndim, 0)
+        return jnp.moveaxis(compute(self.components[0]), self._component_axis, 0)
 
     def _components_valid(self) -> Array:
         return self._each(lambda d, _: jnp.asarray(d._is_valid())).all(0)
@@ -155,11 +170,16 @@ class Choice(Family):
         return self._each(lambda d, given: d._logpdf_present(*given), (x, missing_mask))
 
     def _missing_of_chosen(self, key: Array, choice: Array, x: Array, missing_mask: Tensor) -> Array:
-        keys, event = iter(random.split(key, self._count)), x.shape[x.ndim - self.components[0].support.event_ndim :]
-        given: Any = [jnp.broadcast_to(each, choice.shape + event) for each in (x, missing_mask)]
-        if not self._listed:
-            given = [jnp.repeat(jnp.expand_dims(each, choice.ndim), self._count, choice.ndim) for each in given]
-        return self._chosen(self._stacked(lambda d: d._draw_missing(next(keys), *given)), choice)
+        """x with the gaps of each event drawn from the component that is chosen for it."""
+        keys = iter(random.split(key, self._count))
+        shape = choice.shape + x.shape[x.ndim - self.components[0].support.event_ndim :]
+
+        def for_components(array: Tensor) -> Array:
+            whole = jnp.broadcast_to(array, shape)
+            return whole if self._listed else jnp.stack([whole] * self._count, self._component_axis)
+
+        filled = self._stacked(lambda d: d._draw_missing(next(keys), for_components(x), for_components(missing_mask)))
+        return self._chosen(filled, choice)
 
     def _draw_chosen(self, key: Array, choice: Array) -> Array:
         keys = iter(random.split(key, self._count))
@@ -190,10 +210,8 @@ class Mixture(Choice):
         self.event_shape = tuple(self.components[0].event_shape)
 
     def _sized(self, shape: Shape) -> Distribution:
-        sized = copy.copy(self)
-        sized.components = [d._sized(shape) for d in self.components]
-        sized.event_shape = tuple(sized.components[0].event_shape)
-        return sized
+        components = [d._sized(shape) for d in self.components]
+        return self._with(components=components, event_shape=tuple(components[0].event_shape))
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -211,17 +229,24 @@ class Mixture(Choice):
         return super()._is_valid() & self._components_valid()
 
     def _logpdf(self, value: Value) -> Array:
-        def logpdf(d: Distribution, value: Value) -> Array:
-            return d._logpdf_at(value) if d.support is shared and shared.event_ndim < 2 else d.logpdf(value.x)
-
         shared = self.support
+
+        def logpdf(d: Distribution, value: Value) -> Array:
+            # A matrix's `log_x` has one axis fewer than it has, so it could not be lined up with the components.
+            is_inside = d.support is shared and shared.event_ndim < 2
+            return d._logpdf_at(value) if is_inside else d.logpdf(value.x)
+
         return mix(self._weights, self._each(logpdf, value))
+
+    def _log_joint(self, logs: Array) -> Array:
+        """By component, its log weight plus its log density."""
+        ndim = max(logs.ndim, self.weights.ndim)
+        return leading(log(self._weights), ndim) + leading(logs, ndim)
 
     def state_probabilities(self, x: Numbers) -> Array:
         """The probability that each x came from each component, on a new last axis."""
         logs = self._each(lambda d, x: d.logpdf(x), as_float(x, "Mixture.state_probabilities: x"))
-        ndim = max(logs.ndim, self.weights.ndim)
-        return jnp.moveaxis(jax.nn.softmax(leading(log(self._weights), ndim) + leading(logs, ndim), axis=0), 0, -1)
+        return jnp.moveaxis(jax.nn.softmax(self._log_joint(logs), axis=0), 0, -1)
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         cdf, sf = self._each(lambda d, x: d._masked_log_cdf_sf(x), x)
@@ -235,9 +260,8 @@ class Mixture(Choice):
         return self._if_valid(mix(self._weights, self._each_present(x, missing_mask)))
 
     def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
-        (choice_key, value_key), logs = random.split(key), self._each_present(x, missing_mask)
-        ndim = max(logs.ndim, self.weights.ndim)
-        choice = random.categorical(choice_key, leading(log(self._weights), ndim) + leading(logs, ndim), axis=0)
+        choice_key, value_key = random.split(key)
+        choice = random.categorical(choice_key, self._log_joint(self._each_present(x, missing_mask)), axis=0)
         return self._missing_of_chosen(value_key, choice, x, missing_mask)
 
     def _average(self, values: Array) -> Array:
@@ -254,4 +278,6 @@ class Mixture(Choice):
 
     def _variance(self) -> Numeric:
         means = leading(self._stacked(lambda d: d.mean), 1 + self.mean.ndim)
-        return self._average(self._stacked(lambda d: d.variance)) + self._average((means - self.mean) ** 2)
+        within = self._average(self._stacked(lambda d: d.variance))
+        between = self._average((means - self.mean) ** 2)
+        return within + between

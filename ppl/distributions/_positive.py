@@ -1,7 +1,6 @@
 """Distributions on the positive half line. They read log x from the transform, as x may have underflowed."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,14 +26,16 @@ from ppl.special._incomplete import (
 from ppl.special._saddle import gamma_density
 
 
-class _Scaled(Family):
+class _Folded(Family):
+    """The absolute value of a symmetric variable that is centred on 0."""
+
     support = positive
 
     def __init__(self, scale: Numbers) -> None:
         self.scale = self._bind("scale", scale, POSITIVE)
 
 
-class HalfNormal(_Scaled):
+class HalfNormal(_Folded):
     """The absolute value of `Normal(0, scale)`.
 
     Args:
@@ -50,7 +51,8 @@ class HalfNormal(_Scaled):
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         z = x / self.scale
-        return orient(z < 1, jnp.where(z < 1, jnp.log(erf(z / math.sqrt(2))), math.log(2) + log_ndtr(-z)))
+        is_lower = z < 1  # near the median, so that the tail which is worked out is never close to 1
+        return orient(is_lower, jnp.where(is_lower, jnp.log(erf(z / math.sqrt(2))), math.log(2) + log_ndtr(-z)))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale * jnp.abs(random.normal(key, batch))
@@ -62,7 +64,7 @@ class HalfNormal(_Scaled):
         return self.scale**2 * (1 - 2 / math.pi)
 
 
-class HalfCauchy(_Scaled):
+class HalfCauchy(_Folded):
     """The absolute value of `Cauchy(0, scale)`.
 
     Args:
@@ -77,9 +79,9 @@ class HalfCauchy(_Scaled):
         return math.log(2 / math.pi) - log1p_square(value.x / self.scale) - jnp.log(self.scale)
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
-        lower = x < self.scale
-        ratio = jnp.where(lower, x, self.scale) / jnp.where(lower, self.scale, x)
-        return orient(lower, jnp.log(jnp.arctan(ratio) * (2 / math.pi)))
+        is_lower = x < self.scale
+        ratio = jnp.where(is_lower, x, self.scale) / jnp.where(is_lower, self.scale, x)
+        return orient(is_lower, jnp.log(jnp.arctan(ratio) * (2 / math.pi)))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale * jnp.abs(random.cauchy(key, batch))
@@ -91,7 +93,7 @@ class HalfCauchy(_Scaled):
         return np.inf
 
 
-class HalfStudentT(_Scaled):
+class HalfStudentT(_Folded):
     """The absolute value of `StudentT(df, 0, scale)`.
 
     Args:
@@ -152,9 +154,9 @@ class LogNormal(Family):
         self.scale = self._bind("scale", scale, POSITIVE)
 
     def _logpdf(self, value: Value) -> Array:
-        zero = log_of(value) == -jnp.inf
-        log_x = jnp.where(zero, 0, log_of(value))
-        return jnp.where(zero, -jnp.inf, Normal(self.loc, self.scale)._logpdf(Value(log_x)) - log_x)
+        is_zero = log_of(value) == -jnp.inf
+        log_x = jnp.where(is_zero, 0, log_of(value))
+        return jnp.where(is_zero, -jnp.inf, Normal(self.loc, self.scale)._logpdf(Value(log_x)) - log_x)
 
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
         return [Squares((self.loc, self.scale), lambda: (np.log(y), -np.log(y)))] if y.all() else []
@@ -248,12 +250,14 @@ class Gamma(Family):
         return log_rate + gamma_density(self.concentration, self._rate * value.x, log_rate + log_of(value))
 
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
-        def log_density(rate: Array, concentration: Array, count: Array, total: Array, logs: Array) -> Array:
-            gamma, mean = Gamma(concentration, rate), jnp.where(count > 0, total / count, 1)
-            spread = logs - count * jnp.log(mean)
-            return gamma._if_valid(count * gamma._logpdf(Value(mean)) + (concentration - 1) * spread)
+        def log_density(rate: Array, concentration: Array, count: Array, total: Array, log_total: Array) -> Array:
+            """As if every row lay at their average, corrected by how far the average of the logs falls short."""
+            gamma = Gamma(concentration, rate)
+            average = jnp.where(count > 0, total / count, 1)
+            shortfall = log_total - count * jnp.log(average)
+            return gamma._if_valid(count * gamma._logpdf(Value(average)) + (concentration - 1) * shortfall)
 
-        def statistics(factor: Any) -> tuple[Any, ...]:
+        def statistics(factor: Numeric) -> tuple[Numeric, ...]:
             return np.log(factor), 1, factor * y, np.log(factor * y)
 
         return [Sufficient((self._rate, self.concentration), statistics, log_density, "rate")] if y.all() else []
@@ -274,7 +278,9 @@ class Gamma(Family):
         return self._mean() / self._rate
 
 
-class _Shaped(Family):
+class _ShapeScale(Family):
+    """A positive family with a concentration, which sets its shape, and a scale."""
+
     support = positive
 
     def __init__(self, concentration: Numbers, scale: Numbers) -> None:
@@ -282,10 +288,11 @@ class _Shaped(Family):
         self.scale = self._bind("scale", scale, POSITIVE)
 
     def _log_ratio(self, value: Value) -> Array:
+        """log(x / scale)."""
         return log_of(value) - jnp.log(self.scale)
 
 
-class InverseGamma(_Shaped):
+class InverseGamma(_ShapeScale):
     """Density ∝ x^(−concentration − 1) exp(−scale / x).
 
     Args:
@@ -297,13 +304,15 @@ class InverseGamma(_Shaped):
     """
 
     def _logpdf(self, value: Value) -> Array:
-        zero = log_of(value) == -jnp.inf
-        log_y = jnp.where(zero, 0, -self._log_ratio(value))
-        y = self.scale / jnp.where(zero, 1, value.x) if value.log_x is None else exp(log_y)
-        return jnp.where(zero, -jnp.inf, gamma_density(self.concentration, y, log_y) + log_y - log_of(value))
+        is_zero = log_of(value) == -jnp.inf
+        # y = scale / x has a gamma distribution.
+        log_y = jnp.where(is_zero, 0, -self._log_ratio(value))
+        y = self.scale / jnp.where(is_zero, 1, value.x) if value.log_x is None else exp(log_y)
+        return jnp.where(is_zero, -jnp.inf, gamma_density(self.concentration, y, log_y) + log_y - log_of(value))
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
-        return gamma_log_cdf_sf(self.concentration, self.scale / x, -self._log_ratio(Value(x)))[::-1]
+        sf, cdf = gamma_log_cdf_sf(self.concentration, self.scale / x, -self._log_ratio(Value(x)))
+        return cdf, sf
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.scale / generators.gamma(key, self.concentration, batch)
@@ -315,7 +324,7 @@ class InverseGamma(_Shaped):
         return self._mean() ** 2 / jnp.maximum(self.concentration - 2, 0)
 
 
-class Weibull(_Shaped):
+class Weibull(_ShapeScale):
     """P(X > x) = exp(−(x / scale)^concentration).
 
     Args:
@@ -346,7 +355,7 @@ class Weibull(_Shaped):
             return jnp.where(is_inside, (jnp.where(is_inside, x, 1) / self.scale) ** self.concentration, x)
 
         log_biased = log_window(Gamma(1 + 1 / self.concentration, 1), hazard(low), hazard(high))
-        return self._mean() * jnp.exp(log_biased - log_divisor)
+        return jnp.exp(log_biased - log_divisor) * self._mean()
 
     def _mean(self) -> Numeric:
         return self.scale * jnp.exp(gammaln(1 + 1 / self.concentration))
@@ -356,7 +365,7 @@ class Weibull(_Shaped):
         return self._mean() ** 2 * jnp.expm1(gammaln(1 + 2 * step) - 2 * gammaln(1 + step))
 
 
-class Pareto(_Shaped):
+class Pareto(_ShapeScale):
     """P(X > x) = (scale / x)^concentration for x ≥ scale.
 
     Args:

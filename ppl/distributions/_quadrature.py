@@ -75,7 +75,7 @@ def _sum_of_counts(dist: Univariate, low: Array, high: Array, log_mass: Array) -
         mass = jnp.exp(jnp.where(x <= high, dist.logpdf(x) - log_mass, -jnp.inf))
         return totals + jnp.stack([mass.sum(0), (mass * x).sum(0)]), None
 
-    mass, moment = lax.scan(add_block, jnp.zeros((2, *shape)), np.arange(_COUNTS).reshape(-1, 32))[0]
+    mass, moment = lax.scan(add_block, jnp.zeros((2, *shape)), jnp.arange(_COUNTS).reshape(-1, 32))[0]
     return jnp.where(abs(mass - 1) < eps**_AIM * (1 - log_mass), moment / mass, jnp.nan)
 
 
@@ -149,11 +149,11 @@ def _panels(
         sizes = measures[:, 1].sum(0)
         return (measures[:, 0] / jnp.where(sizes > 0, sizes, 1)).sum(1)
 
-    def needs_more(state: tuple[Array, ...]) -> Array:
+    def needs_more(state: tuple[Array, Array, Array, Array]) -> Array:
         count, _, _, measures = state
         return (count < _MOST_PANELS) & (relative_errors(measures).sum(0) > eps**_AIM).any()
 
-    def halve_worst(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def halve_worst(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         count, starts, stops, measures = state
         is_worst = slots == relative_errors(measures).argmax(0)
         is_new = slots == count

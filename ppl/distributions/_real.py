@@ -1,6 +1,5 @@
 """Distributions on the whole real line."""
 
-import copy
 import math
 
 import jax.numpy as jnp
@@ -37,6 +36,7 @@ class LocationScale(Family):
         raise NotImplementedError
 
     def _standard_moments(self) -> tuple[Numeric, Numeric]:
+        """The mean and the variance of Z."""
         raise NotImplementedError
 
     def _logpdf(self, value: Value) -> Array:
@@ -49,9 +49,7 @@ class LocationScale(Family):
         return self.loc + self.scale * self._standard_draw(key, batch)
 
     def _standardised(self) -> Scaled:
-        noise = copy.copy(self)
-        noise.loc, noise.scale = np.zeros(()), np.ones(())
-        return Scaled(self.loc, self.scale, noise)
+        return Scaled(self.loc, self.scale, self._with(loc=np.zeros(()), scale=np.ones(())))
 
     def _mean(self) -> Numeric:
         return self.loc + self.scale * self._standard_moments()[0]
@@ -203,7 +201,7 @@ class Laplace(LocationScale):
     """
 
     def _standard_logpdf(self, z: Array) -> Array:
-        return -z * jnp.sign(z) - math.log(2)
+        return -z * jnp.sign(z) - math.log(2)  # unlike abs, this has a slope of 0 at the kink
 
     def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
         return orient(z < 0, jnp.where(z < 0, z, -z) - math.log(2))
@@ -254,7 +252,8 @@ class Gumbel(LocationScale):
         return -z - exp(-z)
 
     def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
-        return exponential_log_cdf_sf(-z)[::-1]
+        sf, cdf = exponential_log_cdf_sf(-z)  # exp(−Z) is exponential, and falls as Z rises
+        return cdf, sf
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         return random.gumbel(key, batch)

@@ -1,7 +1,5 @@
 """Distributions of sequences, with time on the first event axis."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +16,8 @@ from ppl.distributions._supports import Integers, Interval, Mask, Support, Value
 from ppl.distributions._vector_supports import Repeated, pad, real_vector
 
 
-def steps_of(x: Array, start: Any) -> Array:
+def steps_of(x: Array, start: Numeric) -> Array:
+    """Each value less the one before it, along the last axis. `start` comes before the first."""
     return x - jnp.concatenate([jnp.broadcast_to(start, (*x.shape[:-1], 1)), x[..., :-1]], axis=-1)
 
 
@@ -33,7 +32,7 @@ def innovations(x: Array, coefficients: Array) -> Array:
     return x - jnp.sum(coefficients.mT * lagged(x, coefficients.shape[-1]), -2)
 
 
-class _Filtered(Family):
+class _KalmanGaps(Family):
     """A series whose gaps are left to the Kalman filter."""
 
     _time_axis = -1
@@ -41,10 +40,12 @@ class _Filtered(Family):
     def _state_space(self) -> StateSpace:
         raise NotImplementedError
 
-    def _narrow(self, *system: Any, mean: Any) -> StateSpace:
-        made = StateSpace(*system, mean=mean, length=self.event_shape[0])
-        made._is_narrow = True
-        return made
+    def _narrow(
+        self, transition: Numeric, shocks: Numeric, loading: Numeric, initial: Numeric, mean: Numeric
+    ) -> StateSpace:
+        """A state space with no noise in its outcomes, whose first state is on the scale of its shocks."""
+        system = StateSpace(transition, shocks, loading, 0, 0, initial, mean=mean, length=self.event_shape[0])
+        return system._with(_is_narrow=True)
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
         """Accept any pattern of missing entries."""
@@ -85,7 +86,7 @@ class Walks(Repeated):
         return self.base.unconstrain(steps_of(x - self.start, 0.0))
 
 
-class RandomWalk(Derived, _Filtered):
+class RandomWalk(Derived, _KalmanGaps):
     """`length` values, each the one before plus a draw of `step`. The first is `start` plus a draw.
 
     A `step` or `start` with a batch shape gives that many walks.
@@ -103,7 +104,7 @@ class RandomWalk(Derived, _Filtered):
 
     _time_axis = -1
     _classes = None  # a sum of classes' numbers is no class
-    drift: Any = None
+    drift: Array | None = None
 
     def __init__(self, step: Distribution, length: int, start: Numbers = 0, *, drift: Numbers | None = None) -> None:
         super().__init__(step)
@@ -111,11 +112,16 @@ class RandomWalk(Derived, _Filtered):
         self.event_shape = (whole_number("RandomWalk: length", length, 1),)
         if drift is not None:
             self.drift = self._bind_entries("drift", drift, self.event_shape)
-            is_whole = not step.support.is_discrete or self.drift == namespace(self.drift).floor(self.drift)
-            self._require(is_whole, "the drift of whole-number steps must be whole")
+            if step.support.is_discrete:
+                is_whole = self.drift == namespace(self.drift).floor(self.drift)
+                self._require(is_whole, "the drift of whole-number steps must be whole")
 
     @property
-    def _baseline(self) -> Any:
+    def _step_counts(self) -> np.ndarray:
+        return np.arange(1, self.event_shape[0] + 1)
+
+    @property
+    def _baseline(self) -> Array:
         """The walk with no random steps."""
         if self.drift is None:
             return self.start[..., None]
@@ -137,28 +143,33 @@ class RandomWalk(Derived, _Filtered):
     def _logpdf(self, value: Value) -> Array:
         if value.source is None:
             return self._by_step(value.x).sum(-1)
-        return self.base._logpdf_at(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), value.source)).sum(0)
+        steps = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), value.source)
+        return self.base._logpdf_at(steps).sum(0)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        return self._baseline + jnp.moveaxis(jnp.cumsum(self.base._draws(key, self.event_shape + batch), 0), 0, -1)
+        steps = self.base._draws(key, self.event_shape + batch)
+        return self._baseline + jnp.moveaxis(jnp.cumsum(steps, 0), 0, -1)
 
     def _by_step(self, x: Array) -> Array:
+        """The log density of each step. Time goes first meanwhile, so that the batch lines up with the step's."""
         x = jnp.broadcast_to(x, np.broadcast_shapes(x.shape, self.batch_shape + self.event_shape))
         steps = steps_of(x, self.start[..., None]) - (0 if self.drift is None else self.drift)
         return jnp.moveaxis(self.base.logpdf(jnp.moveaxis(steps, -1, 0)), 0, -1)
 
     def _state_space(self) -> StateSpace:
-        if type(step := self.base) is not Normal:
+        step = self.base
+        if type(step) is not Normal:
             raise ModelError(
                 f"{self!r} has no closed form for a value given its neighbours, which takes Normal steps; observe the "
                 "steps themselves, np.diff(y), or make the walk a ppl.param that is observed with a little noise"
             )
         variance = step.scale[..., None, None] ** 2
-        mean = self._baseline + step.loc[..., None] * np.arange(1, self.event_shape[0] + 1)
-        return self._narrow(1, variance, 1, 0, 0, variance, mean=mean)
+        mean = self._baseline + step.loc[..., None] * self._step_counts
+        return self._narrow(transition=1, shocks=variance, loading=1, initial=variance, mean=mean)
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
-        if type(self.base) is not Normal and (inner := missing_mask[..., :-1] & ~missing_mask[..., 1:]).any():
+        inner = missing_mask[..., :-1] & ~missing_mask[..., 1:]
+        if type(self.base) is not Normal and inner.any():
             raise ModelError(
                 f"the value{at(first(inner))} is missing and a later one is not, but the steps of {self!r} have no "
                 "closed form across a gap; fill it with observe(…, impute=True), or make the walk a ppl.param that is "
@@ -173,8 +184,9 @@ class RandomWalk(Derived, _Filtered):
     def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
         if type(self.base) is Normal:
             return super()._draw_missing(key, x, missing_mask)
+        # Only the end is missing, so a fresh walk is shifted to pass through the last value that is present.
         walk = self._draws(key, np.broadcast_shapes(x.shape[:-1], self.batch_shape))
-        is_last = ~missing_mask & pad(missing_mask, 0, 1)[..., 1:]
+        is_last = ~missing_mask & pad(jnp.asarray(missing_mask), 0, 1)[..., 1:]
         return jnp.where(missing_mask, walk + jnp.where(is_last, x - walk, 0).sum(-1, keepdims=True), x)
 
     def _standardised(self) -> ScaledSteps | None:
@@ -187,13 +199,13 @@ class RandomWalk(Derived, _Filtered):
         return ScaledSteps(loc, step.scale[..., None], noise, self.start[..., None])
 
     def _mean(self) -> Numeric:
-        return self._baseline + mean_on_line(self.base)[..., None] * np.arange(1, self.event_shape[0] + 1)
+        return self._baseline + mean_on_line(self.base)[..., None] * self._step_counts
 
     def _variance(self) -> Numeric:
-        return self.base.variance[..., None] * np.arange(1, self.event_shape[0] + 1)
+        return self.base.variance[..., None] * self._step_counts
 
 
-class AR(_Filtered):
+class AR(_KalmanGaps):
     """`length` values whose deviations from `mean` follow xₜ = Σₖ coefficients[k] xₜ₋₁₋ₖ + Normal(0, scale).
 
     Args:
@@ -209,8 +221,8 @@ class AR(_Filtered):
     """
 
     support = real_vector
-    start: Any = None
-    mean_: Any = 0.0
+    start: Array | None = None
+    mean_: Numeric = 0.0
 
     def __init__(
         self,
@@ -221,10 +233,8 @@ class AR(_Filtered):
         start: Numbers | str | None = None,
         mean: Numbers = 0,
     ) -> None:
-        coefficients = as_float(coefficients, "AR: coefficients")
-        self.coefficients = self._bind(
-            "coefficients", coefficients if coefficients.ndim else coefficients[None], REAL.vector()
-        )
+        by_lag = as_float(coefficients, "AR: coefficients")
+        self.coefficients = self._bind("coefficients", namespace(by_lag).atleast_1d(by_lag), REAL.vector())
         self.scale = self._bind("scale", scale, POSITIVE)
         self.event_shape = (whole_number("AR: length", length, 1),)
         self._is_stationary = isinstance(start, str)
@@ -236,65 +246,84 @@ class AR(_Filtered):
         if not (isinstance(mean, int) and mean == 0):
             self.mean_ = self._bind_entries("mean_", mean, self.event_shape)
 
-    def _shorter_orders(self) -> tuple[Any, Any]:
-        """The best predictors from 0, 1, … lags, and their variances for unit noise, by Levinson's recursion."""
-        xp, order = namespace(self.coefficients), self.coefficients.shape[-1]
-        rows, variances, own = [self.coefficients], [xp.ones(self.coefficients.shape[:-1])], self.coefficients
-        for k in range(order):
+    def _shorter_orders(self) -> tuple[Array, Array]:
+        """The best predictors from 0, 1, … lags, and their variances for unit noise, by Levinson's recursion.
+
+        The predictors are by order and lag. A variance is NaN if the series explodes.
+        """
+        xp = namespace(self.coefficients)
+        predictor = self.coefficients
+        batch = predictor.shape[:-1]
+        predictors = [predictor]
+        variances = [xp.ones(batch)]
+        for dropped in range(1, self.coefficients.shape[-1] + 1):
+            partial_correlation = predictor[..., -1:]
+            nearer = predictor[..., :-1]
             with np.errstate(all="ignore"):
-                rest = xp.where(abs(own[..., -1]) < 1, 1 - own[..., -1] ** 2, np.nan)
-            own = (own[..., :-1] + own[..., -1:] * own[..., :-1][..., ::-1]) / rest[..., None]
-            rows.insert(0, xp.concatenate([own, xp.zeros((*own.shape[:-1], k + 1))], -1))
-            variances.insert(0, variances[0] / rest)
-        return xp.stack(rows, -2), xp.stack(variances, -1)
+                unexplained = xp.where(abs(partial_correlation) < 1, 1 - partial_correlation**2, np.nan)
+            predictor = (nearer + partial_correlation * nearer[..., ::-1]) / unexplained
+            predictors.insert(0, xp.concatenate([predictor, xp.zeros((*batch, dropped))], -1))
+            variances.insert(0, variances[0] / unexplained[..., 0])
+        return xp.stack(predictors, -2), xp.stack(variances, -1)
 
     def _has_stationary_state(self) -> Mask:
-        return self._shorter_orders()[1][..., 0] < np.inf
+        _, variances = self._shorter_orders()
+        return variances[..., 0] < np.inf
 
     def _is_valid(self) -> Mask:
-        return super()._is_valid() & self._has_stationary_state() if self._is_stationary else super()._is_valid()
+        is_valid = super()._is_valid()
+        return is_valid & self._has_stationary_state() if self._is_stationary else is_valid
 
     def _standardised(self) -> ScaledInnovations:
-        coefficients, scale = self.coefficients[..., None, :], self.scale[..., None]
-        if self._is_stationary:
-            rows, variances = self._shorter_orders()
-            which = np.minimum(np.arange(self.event_shape[0]), self.coefficients.shape[-1])
-            coefficients, scale = rows[..., which, :], scale * variances[..., which] ** 0.5
-        loc = self.mean_ if self.start is None else self.mean_ + self._respond(coefficients, self.start)
+        coefficients = self.coefficients[..., None, :]
+        scale = self.scale[..., None]
+        if self._is_stationary:  # each of the first values is predicted from as many as come before it
+            predictors, variances = self._shorter_orders()
+            orders = np.minimum(np.arange(self.event_shape[0]), self.coefficients.shape[-1])
+            coefficients = predictors[..., orders, :]
+            scale = scale * variances[..., orders] ** 0.5
+        loc = self.mean_ if self.start is None else self._respond(coefficients, self.start) + self.mean_
         return ScaledInnovations(namespace(loc).asarray(loc), scale, Normal(0, 1), coefficients)
 
     def _logpdf(self, value: Value) -> Array:
-        prior = self._standardised()
-        return Normal(0, prior.scale)._logpdf(Value(innovations(value.x - prior.loc, prior.coefficients))).sum(-1)
+        form = self._standardised()
+        shocks = innovations(value.x - form.loc, form.coefficients)
+        return Normal(0, form.scale)._logpdf(Value(shocks)).sum(-1)
 
-    def _respond(self, coefficients: Array, start: Any = 0.0, shocks: Any = 0.0) -> Array:
+    def _respond(self, coefficients: Array, start: Numeric = 0.0, shocks: Numeric = 0.0) -> Array:
         """The deviations that follow from these earlier ones and these shocks."""
 
-        def step(past: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-            x = jnp.sum(now[0] * past, -1) + now[1]
-            return jnp.concatenate([x[..., None], past[..., :-1]], -1), x
+        def step(latest_first: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            weights, shock = now
+            x = jnp.sum(weights * latest_first, -1) + shock
+            return jnp.concatenate([x[..., None], latest_first[..., :-1]], -1), x
 
         shape = np.broadcast_shapes(jnp.shape(shocks), self.batch_shape + self.event_shape)
-        coefficients = jnp.moveaxis(jnp.broadcast_to(coefficients, (*shape, coefficients.shape[-1])), -2, 0)
-        past = jnp.broadcast_to(start, coefficients.shape[1:])[..., ::-1].astype(float)
-        return jnp.moveaxis(
-            lax.scan(step, past, (coefficients, jnp.moveaxis(jnp.broadcast_to(shocks, shape), -1, 0)))[1], 0, -1
-        )
+        weights_by_time = jnp.moveaxis(jnp.broadcast_to(coefficients, (*shape, coefficients.shape[-1])), -2, 0)
+        shocks_by_time = jnp.moveaxis(jnp.broadcast_to(shocks, shape), -1, 0)
+        earlier = jnp.broadcast_to(start, weights_by_time.shape[1:]).astype(float)
+        _, deviations = lax.scan(step, earlier[..., ::-1], (weights_by_time, shocks_by_time))
+        return jnp.moveaxis(deviations, 0, -1)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
-        prior, noise = self._standardised(), jnp.moveaxis(random.normal(key, self.event_shape + batch), 0, -1)
-        return prior.loc + self._respond(prior.coefficients, shocks=prior.scale * noise)
+        form = self._standardised()
+        noise = jnp.moveaxis(random.normal(key, self.event_shape + batch), 0, -1)
+        return form.loc + self._respond(form.coefficients, shocks=form.scale * noise)
 
     def _state_space(self) -> StateSpace:
+        """The state holds the latest deviations, and moves by the companion matrix."""
         order = self.coefficients.shape[-1]
-        first, variance = np.eye(order)[0], self.scale[..., None, None] ** 2
-        shocks = initial = variance * np.diag(first)
+        latest = np.eye(order)[0]
+        variance = self.scale[..., None, None] ** 2
+        shocks = variance * np.diag(latest)
+        initial = shocks
         if self._is_stationary:
-            rows, variances = self._shorter_orders()
-            whitening = innovations(jnp.eye(order), rows[..., None, :-1, :]) / variances[..., None, :-1] ** 0.5
-            initial = variance * (root := jnp.linalg.inv(whitening)).mT @ root
-        companion = first[:, None] * self.coefficients[..., None, :] + np.eye(order, k=-1)
-        return self._narrow(companion, shocks, first, 0, 0, initial, mean=self._standardised().loc)
+            predictors, variances = self._shorter_orders()
+            whitening = innovations(jnp.eye(order), predictors[..., None, :-1, :]) / variances[..., None, :-1] ** 0.5
+            root = jnp.linalg.inv(whitening)
+            initial = variance * root.mT @ root
+        companion = latest[:, None] * self.coefficients[..., None, :] + np.eye(order, k=-1)
+        return self._narrow(companion, shocks, latest, initial, self._standardised().loc)
 
     def _mean(self) -> Numeric:
         return self._standardised().loc

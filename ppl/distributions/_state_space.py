@@ -4,12 +4,11 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax, random
+from jax import Array, random
 
 from ppl._utils.arrays import Numbers, Numeric, PyTree, Shape, Tensor, as_float, is_traced, namespace, snapshot
 from ppl._utils.errors import InvalidArgumentError, ModelError, whole_number
@@ -23,7 +22,7 @@ from ppl.distributions._vector_supports import Repeated, real_vector
 
 SEMIDEFINITE = ParameterRange("symmetric and positive semidefinite", is_semidefinite, 2)
 _SQUARE = ParameterRange("finite", lambda x: (abs(x) < np.inf).all((-2, -1)), 2, lambda x: True)
-_MAX_STATES = 1000
+_MAX_STATES = 1000  # the filter keeps a covariance for each time, which then takes 8 MB
 _UNSETTLED = (
     "the values that are present cannot settle a diffuse first state, as when the series is shorter than its period, "
     "or a season is never seen. To forecast or score later times, pass the fitted values first; otherwise give "
@@ -50,7 +49,7 @@ class StateSpace(Family):
         -3.382
     """
 
-    _parts = ("_loadings",)
+    _parts = ("_loading", "_diffuse")  # Z, and the projection on the diffuse directions
     _is_narrow = False  # whether the first state is known to be on the scale of the noise
 
     def __init__(
@@ -71,29 +70,27 @@ class StateSpace(Family):
             f"observation must be a vector or a matrix, not of shape {loading.shape}",
         )
         self._require((abs(loading) < np.inf).all(), "observation must be finite")
-        self._entry = loading.shape[:-1]
+        self._entry = loading.shape[:-1]  # the shape of the outcome at one time
         loading = namespace(loading).atleast_2d(loading)
-        (width, size), noise = loading.shape, as_float(noise_cov, "StateSpace: noise_cov")
+        width, size = loading.shape
+        noise = as_float(noise_cov, "StateSpace: noise_cov")
+        if not self._entry and noise.shape[-2:] != (1, 1):
+            noise = noise[..., None, None]
         self._is_diffuse = initial_cov is None
         self.transition = self._bind_matrix("transition", transition, size, _SQUARE)
         self._sources = _copied_states(self.transition)
         self.state_cov = self._bind_matrix("state_cov", state_cov, size, SEMIDEFINITE)
-        noise = noise if self._entry or noise.shape[-2:] == (1, 1) else noise[..., None, None]
         self.noise_cov = self._bind_matrix("noise_cov", noise, width, SEMIDEFINITE)
         self.initial_mean = self._bind_entries("initial_mean", initial_mean, (size,))
-        self.initial_cov = self._bind_matrix(
-            "initial_cov", 0 if initial_cov is None else initial_cov, size, SEMIDEFINITE
-        )
-        self._loadings = [
-            loading,
-            _observable(self.transition, loading) if self._is_diffuse else np.zeros((size, size)),
-        ]
-        own = np.shape(mean := as_float(mean, "StateSpace: mean"))
-        times = own[-1 - len(self._entry)] if len(own) > len(self._entry) else 1
-        self.mean_ = self._bind_entries("mean_", mean, (times, *self._entry))
-        self._times = times
-        if length is not None or times > 1:
-            self._set_length(times if length is None else length)
+        proper_cov = 0 if initial_cov is None else initial_cov
+        self.initial_cov = self._bind_matrix("initial_cov", proper_cov, size, SEMIDEFINITE)
+        self._loading = loading
+        self._diffuse = _observable(self.transition, loading) if self._is_diffuse else np.zeros((size, size))
+        offset = as_float(mean, "StateSpace: mean")
+        self._times = offset.shape[self._time_axis] if offset.ndim > len(self._entry) else 1  # that `mean` differs by
+        self.mean_ = self._bind_entries("mean_", offset, (self._times, *self._entry))
+        if length is not None or self._times > 1:
+            self._set_length(self._times if length is None else length)
 
     @classmethod
     def structural(
@@ -127,13 +124,14 @@ class StateSpace(Family):
         """
         from scipy.linalg import block_diag
 
-        def variance(name: str, value: Any) -> Any:
+        def variance(name: str, value: Numbers) -> Array:
             scale = as_float(value, f"StateSpace.structural: {name}")
             if not is_traced(scale) and not np.all((scale >= 0) & (scale < np.inf)):
                 raise ModelError(f"StateSpace.structural: {name} is a standard deviation, so it cannot be {scale}")
             return namespace(scale).where(scale >= 0, scale**2, np.nan)
 
-        if not isinstance(seasons := {} if seasons is None else seasons, Mapping):
+        seasons = {} if seasons is None else seasons
+        if not isinstance(seasons, Mapping):
             raise ModelError("StateSpace.structural: seasons maps each period to a standard deviation, as in {12: sd}")
         periods = [whole_number("StateSpace.structural: each period", period, 2) for period in seasons]
         if sum(periods) > _MAX_STATES:
@@ -141,20 +139,32 @@ class StateSpace(Family):
                 f"StateSpace.structural: the periods need over {_MAX_STATES} states; put sines and cosines in mean="
             )
         trend = np.eye(1) if slope is None else np.array([[1.0, 1], [0, 1]])
+        # A new seasonal effect is minus the sum of the others, which then each move down one place.
         blocks = [trend, *(np.vstack([-np.ones(n - 1), np.eye(n - 2, n - 1)]) for n in periods)]
-        firsts = np.cumsum([0, *map(len, blocks)])
-        units = np.eye(firsts[-1])
-        steps = {0: variance("level", level)} | ({} if slope is None else {1: variance("slope", slope)})
-        steps |= {firsts[1 + k]: variance(f"seasons[{n}]", seasons[n]) for k, n in enumerate(periods)}
-        state_cov = sum(each[..., None, None] * np.diag(units[state]) for state, each in steps.items())
-        if not (initial_mean := as_float(initial_mean, "StateSpace.structural: initial_mean")).ndim:
-            initial_mean = initial_mean * units[0]
-        given = units[firsts[:-1]].sum(0), variance("noise", noise)[..., None, None], initial_mean, initial_cov
-        return cls(block_diag(*blocks), state_cov, *given, mean=mean, length=length)
+        *first_states, size = np.cumsum([0, *map(len, blocks)])
+        unit_vectors = np.eye(size)
+        step_variances = {0: variance("level", level)}
+        if slope is not None:
+            step_variances[1] = variance("slope", slope)
+        for state, period in zip(first_states[1:], periods, strict=True):
+            step_variances[state] = variance(f"seasons[{period}]", seasons[period])
+        state_cov = sum(each[..., None, None] * np.diag(unit_vectors[state]) for state, each in step_variances.items())
+        start = as_float(initial_mean, "StateSpace.structural: initial_mean")
+        return cls(
+            block_diag(*blocks),
+            state_cov,
+            unit_vectors[first_states].sum(0),
+            variance("noise", noise)[..., None, None],
+            start if start.ndim else start * unit_vectors[0],
+            initial_cov,
+            mean=mean,
+            length=length,
+        )
 
-    def _bind_matrix(self, name: str, value: Any, size: int, domain: ParameterRange) -> Any:
+    def _bind_matrix(self, name: str, value: Numbers, size: int, domain: ParameterRange) -> Array:
         matrix = as_float(value, f"StateSpace: {name}")
-        matrix = matrix * np.eye(size) if matrix.shape in ((), (1,)) else matrix
+        if matrix.shape in ((), (1,)):
+            matrix = matrix * np.eye(size)
         self._require(
             matrix.shape[-2:] == (size, size),
             f"{name} has shape {matrix.shape}, but observation makes it {size} × {size}",
@@ -174,15 +184,13 @@ class StateSpace(Family):
         if self.event_shape:
             return self
         if len(shape) < self.support.event_ndim:
-            raise ModelError(
-                "StateSpace: the length of the series is unknown; pass length=, or dims= to its statement"
-                + (
-                    ". The rows of `observation` are the outcomes at one time, and cannot vary with time"
-                    if shape
-                    else ""
-                )
+            hint = (
+                ". The rows of `observation` are the outcomes at one time, and cannot vary with time" if shape else ""
             )
-        if not self._entry and shape[-1] == 1 < math.prod(shape):
+            raise ModelError(
+                f"StateSpace: the length of the series is unknown; pass length=, or dims= to its statement{hint}"
+            )
+        if not self._entry and shape[-1] == 1 and math.prod(shape) > 1:
             raise ModelError(
                 f"StateSpace: time is the last axis, so shape {shape} would be series of one value each; pass "
                 'df["y"] rather than df[["y"]]'
@@ -202,78 +210,88 @@ class StateSpace(Family):
     def _is_normalised(self) -> bool:
         return not self._is_diffuse
 
+    @property
+    def _length(self) -> int:
+        return self._sized(()).event_shape[0]
+
     def _for_each(
-        self, function: Callable[..., PyTree], batch: Shape, *series: Array, key: Array | None = None
+        self, function: Callable[..., PyTree], batch: Shape, *series: Tensor, key: Array | None = None
     ) -> PyTree:
         """`function(system, [key], *series)` for each of a batch, with each series by time and entry."""
-        mean = jnp.broadcast_to(self.initial_mean, (*self.initial_mean.shape[:-1], self.transition.shape[-1]))
-        loading, diffuse = self._loadings
-        matrices = self.transition, self.state_cov, loading, self.noise_cov, mean[..., None], self.initial_cov, diffuse
-        arrays = [*matrices, *(each if self._entry else each[..., None] for each in series)]
+        size = self.transition.shape[-1]
+        # Every array is held as a matrix, so that the batch is all but its last two axes.
+        initial_column = jnp.broadcast_to(self.initial_mean, (*self.initial_mean.shape[:-1], size))[..., None]
+        matrices = [self.transition, self.state_cov, self._loading, self.noise_cov, initial_column, self.initial_cov]
+        arrays = [*matrices, self._diffuse, *(each if self._entry else each[..., None] for each in series)]
         batch = np.broadcast_shapes(batch, *(array.shape[:-2] for array in arrays))
+        count = math.prod(batch)
 
-        def one(key: Array | None, *arrays: Any) -> PyTree:
-            system = kalman.System(*arrays[:7])
-            system = system._replace(
-                initial_mean=arrays[4][:, 0], diffuse=None if self._is_narrow else arrays[6], sources=self._sources
+        def for_one(key: Array | None, arrays: list[Array]) -> PyTree:
+            transition, state_cov, loading, noise_cov, column, initial_cov, projection, *own_series = arrays
+            diffuse = None if self._is_narrow else projection
+            system = kalman.System(
+                transition, state_cov, loading, noise_cov, column[:, 0], initial_cov, diffuse, self._sources
             )
-            return function(system, *([] if key is None else [key]), *arrays[7:])
+            return function(system, *own_series) if key is None else function(system, key, *own_series)
 
         if not batch:
-            return one(key, *map(jnp.asarray, arrays))
-        # What the series share is not batched, so that they share the recursion for the covariance too.
-        axes = [0 if math.prod(array.shape[:-2]) > 1 else None for array in arrays]
-        flat = [
-            a.reshape(a.shape[-2:])
-            if axis is None
-            else jnp.broadcast_to(a, batch + a.shape[-2:]).reshape(-1, *a.shape[-2:])
-            for a, axis in zip(arrays, axes, strict=True)
-        ]
-        keys = None if key is None else random.split(key, math.prod(batch))
-        results = jax.vmap(one, (0, *axes), axis_size=math.prod(batch))(keys, *flat)
+            return for_one(key, [jnp.asarray(array) for array in arrays])
+
+        def flattened(array: Tensor) -> Tensor:
+            """What the series share is not batched, so that they share the recursion for the covariance too."""
+            matrix_shape = array.shape[-2:]
+            if math.prod(array.shape[:-2]) == 1:
+                return array.reshape(matrix_shape)
+            return jnp.broadcast_to(array, batch + matrix_shape).reshape(count, *matrix_shape)
+
+        flat = [flattened(array) for array in arrays]
+        axes = [0 if array.ndim == 3 else None for array in flat]
+        keys = None if key is None else random.split(key, count)
+        results = jax.vmap(for_one, (0, axes), axis_size=count)(keys, flat)
         return jax.tree.map(lambda result: result.reshape(batch + result.shape[1:]), results)
 
     def _as_series(self, by_entry: Array) -> Array:
+        """Values by time and entry, less the last axis if the series is of single numbers."""
         return by_entry if self._entry else by_entry[..., 0]
 
-    def _compact(self, missing_mask: Tensor) -> Any:
-        """One pattern, if all the series have the same."""
-        rows = missing_mask.reshape(-1, *missing_mask.shape[missing_mask.ndim - self.support.event_ndim :])
-        return (
-            rows[0] if isinstance(missing_mask, np.ndarray) and len(rows) and (rows == rows[0]).all() else missing_mask
-        )
+    def _compact(self, missing_mask: Tensor) -> Tensor:
+        """The mask of one series, if all are known to have the same gaps; otherwise the whole mask."""
+        masks = missing_mask.reshape(-1, *missing_mask.shape[self._time_axis :])
+        is_shared = isinstance(masks, np.ndarray) and len(masks) > 0 and (masks == masks[0]).all()
+        return masks[0] if is_shared else missing_mask
 
     def logpdf(self, x: Numbers) -> Array:
-        x = as_float(x, "StateSpace.logpdf: x")
-        event = self._sized(x.shape).event_shape
-        self._require(x.shape[-len(event) :] == event, f"a value must end in shape {event}, but x has {x.shape}")
-        xp = namespace(x)
-        terms = self._logpdf_present(xp.where(xp.isfinite(x), x, 0), xp.isnan(x))
-        return jnp.where(xp.isinf(x).any(tuple(range(-len(event), 0))), -jnp.inf, terms)
+        series = as_float(x, "StateSpace.logpdf: x")
+        event = self._sized(series.shape).event_shape
+        problem = f"a value must end in shape {event}, but x has {series.shape}"
+        self._require(series.shape[self._time_axis :] == event, problem)
+        xp = namespace(series)
+        terms = self._logpdf_present(xp.where(xp.isfinite(series), series, 0), xp.isnan(series))
+        return jnp.where(xp.isinf(series).any(self.support._axes), -jnp.inf, terms)
 
     def _logpdf(self, value: Value) -> Array:
-        return self._filtered(value.x, np.zeros(value.x.shape[-self.support.event_ndim :], bool))
+        return self._log_likelihood(value.x, np.zeros(value.x.shape[self._time_axis :], bool))
 
     def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
-        is_empty = missing_mask.all(axes := self.support._axes, keepdims=True)
-        return jnp.where(is_empty.squeeze(axes), 0, self._filtered(x, self._compact(missing_mask & ~is_empty)))
+        # A series with no values would leave a diffuse state unsettled, so it is filtered whole and then dropped.
+        is_empty = missing_mask.all(self.support._axes, keepdims=True)
+        terms = self._log_likelihood(x, self._compact(missing_mask & ~is_empty))
+        return jnp.where(is_empty.squeeze(self.support._axes), 0, terms)
 
     @compiled
-    def _filtered(self, x: Array, missing_mask: Tensor) -> Array:
-        terms = self._for_each(
-            lambda *given: kalman.run_filter(*given)[0], self.batch_shape, x - self.mean_, missing_mask
-        )
-        return jnp.where(self._is_valid() & ~jnp.isnan(terms), terms, -jnp.inf)
+    def _log_likelihood(self, x: Array, missing_mask: Tensor) -> Array:
+        terms, _ = self._for_each(kalman.run_filter, self.batch_shape, x - self.mean_, missing_mask)
+        return jnp.where(~jnp.isnan(terms) & self._is_valid(), terms, -jnp.inf)
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
-        if not self._is_diffuse or is_traced([self.transition, self._loadings]) or self.transition.ndim > 2:
+        """Refuse gaps that hide a diffuse direction which the whole series would settle."""
+        if not self._is_diffuse or is_traced([self.transition, self._loading]) or self.transition.ndim > 2:
             return
-        (loading, diffuse), length = self._loadings, missing_mask.shape[-self.support.event_ndim]
-        for pattern in np.unique(missing_mask.reshape(-1, length, len(loading)), axis=0):
-            if (
-                not pattern.all()
-                and np.trace(_observable(self.transition, loading, ~pattern)) < np.trace(diffuse) - 0.5
-            ):
+        masks = missing_mask.reshape(-1, missing_mask.shape[self._time_axis], len(self._loading))
+        for mask in np.unique(masks, axis=0):
+            # The trace of a projection is its rank.
+            settled = np.trace(_observable(self.transition, self._loading, ~mask))
+            if not mask.all() and round(settled) < round(np.trace(self._diffuse)):
                 raise ModelError(_UNSETTLED)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
@@ -282,30 +300,30 @@ class StateSpace(Family):
                 "a diffuse first state cannot be simulated without data; pass the series, with NaN for the values to "
                 "forecast, or give initial_mean= and initial_cov="
             )
-        simulate = partial(kalman.simulate, length=self._sized(()).event_shape[0])
-        return self.mean_ + self._as_series(self._for_each(simulate, batch, key=key)[1])
+        _, outcomes = self._for_each(partial(kalman.simulate, length=self._length), batch, key=key)
+        return self.mean_ + self._as_series(outcomes)
 
     def _replicates(self, key: Array, batch: Shape, data: np.ndarray) -> Array:
-        def from_smoothed_start(system: kalman.System, key: Array, y: Array, missing_mask: Array) -> Array:
-            first, later = random.split(key)
-            start = kalman.draw_given(system, first, y, missing_mask)[0][0]
-            return kalman.simulate(system._replace(initial_mean=start), later, len(y))[1]
-
         if not self._is_diffuse:
             return self._draws(key, batch)
-        series = np.nan_to_num(data) - self.mean_, self._compact(np.isnan(data))
-        return self.mean_ + self._as_series(self._for_each(from_smoothed_start, batch, *series, key=key))
+
+        def from_smoothed_start(system: kalman.System, key: Array, y: Array, missing_mask: Array) -> Array:
+            start_key, later_key = random.split(key)
+            states, _ = kalman.draw_given(system, start_key, y, missing_mask)
+            return kalman.simulate(system._replace(initial_mean=states[0]), later_key, len(y))[1]
+
+        deviations = np.nan_to_num(data) - self.mean_
+        outcomes = self._for_each(from_smoothed_start, batch, deviations, self._compact(np.isnan(data)), key=key)
+        return self.mean_ + self._as_series(outcomes)
 
     def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
-        drawn = self._for_each(
-            kalman.draw_given, self.batch_shape, x - self.mean_, self._compact(missing_mask), key=key
-        )[1]
-        return jnp.where(missing_mask, self.mean_ + self._as_series(drawn), x)
+        mask = self._compact(missing_mask)
+        _, outcomes = self._for_each(kalman.draw_given, self.batch_shape, x - self.mean_, mask, key=key)
+        return jnp.where(missing_mask, self.mean_ + self._as_series(outcomes), x)
 
     def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
-        return self._as_series(
-            self._for_each(kalman.by_entry, self.batch_shape, x - self.mean_, self._compact(missing_mask))
-        )
+        terms = self._for_each(kalman.by_entry, self.batch_shape, x - self.mean_, self._compact(missing_mask))
+        return self._as_series(terms)
 
     def states(self, y: Numbers) -> Distribution:
         """The distribution of the states given the series, by time and state, for `ppl.draw`.
@@ -320,20 +338,13 @@ class StateSpace(Family):
             >>> print(dist.StateSpace.structural(noise=0, level=1).states([1, np.nan, 2]).mean.ravel().round(3))
             [1.  1.5 2. ]
         """
-        return _States(self, y)
+        return _SmoothedStates(self, y)
 
     def _moments(self) -> tuple[Array, Array]:
-        def one(system: kalman.System) -> tuple[Array, Array]:
-            def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-                (mean, cov), moves, loading = state, system.transition, system.observation
-                moments = loading @ mean, jnp.diag(loading @ cov @ loading.T + system.noise_cov)
-                return (moves @ mean, moves @ cov @ moves.T + system.state_cov), moments
-
-            return lax.scan(step, (system.initial_mean, system.initial_cov), length=self._sized(()).event_shape[0])[1]
-
         if self._is_diffuse:
-            raise self._lacks("moments, with a diffuse first state")
-        return jax.tree.map(self._as_series, self._for_each(one, self.batch_shape))
+            raise self._lacks("mean or variance, with a diffuse first state; give initial_mean= and initial_cov=")
+        moments = self._for_each(partial(kalman.moments, length=self._length), self.batch_shape)
+        return jax.tree.map(self._as_series, moments)
 
     def _mean(self) -> Numeric:
         return self.mean_ + self._moments()[0]
@@ -342,41 +353,54 @@ class StateSpace(Family):
         return self._moments()[1]
 
 
-def _copied_states(transition: Any) -> tuple[int, ...]:
+def _copied_states(transition: Tensor) -> tuple[int, ...]:
+    """For each row of T, the one state that it copies, or −1. It is empty unless T is a single known matrix."""
     if is_traced(transition) or transition.ndim > 2:
         return ()
-    return tuple(int(row.argmax()) if row.max() == 1 == np.count_nonzero(row) else -1 for row in np.asarray(transition))
+    rows = np.asarray(transition)
+    is_copy = (rows.max(1) == 1) & (np.count_nonzero(rows, axis=1) == 1)
+    return tuple(np.where(is_copy, rows.argmax(1), -1).tolist())
 
 
-def _observable(transition: Any, loading: Any, is_present: np.ndarray | None = None) -> np.ndarray:
-    """The projection on the directions of the first state that the outcomes tell of. If that is not known, on all."""
-    size = loading.shape[1]
+def _observable(transition: Tensor, loading: Tensor, is_present: np.ndarray | None = None) -> np.ndarray:
+    """The projection on the directions of the first state that the outcomes tell of. If that is not known, on all.
+
+    Those directions are the rows of Z, Z T, Z T² and so on, where the outcome is present.
+    """
+    width, size = loading.shape
     if is_traced([transition, loading]) or transition.ndim > 2:
         return np.eye(size)
+    if is_present is None:
+        is_present = np.ones((size, width), bool)  # later times add no direction, by the Cayley-Hamilton theorem
     basis = np.zeros((0, size))
-    for flags in np.ones((size, len(loading)), bool) if is_present is None else is_present:
-        for row in loading[flags]:
+    rows = np.asarray(loading)
+    for flags in is_present:
+        for row in rows[flags]:
             new = row - basis.T @ (basis @ row)
-            if np.linalg.norm(new := new - basis.T @ (basis @ new)) > 1e-9 * np.linalg.norm(row):
+            new -= basis.T @ (basis @ new)  # a second pass of Gram-Schmidt removes the rounding of the first
+            if np.linalg.norm(new) > 1e-9 * np.linalg.norm(row):  # far above rounding, and too faint to settle a state
                 basis = np.vstack([basis, new / np.linalg.norm(new)])
         if len(basis) == size:
             return np.eye(size)
-        loading = loading @ transition / max(np.abs(loading).max(), 1e-300)
+        rows = rows @ np.asarray(transition) / max(abs(rows).max(), 1e-300)  # rescaled, so that it cannot overflow
     return basis.T @ basis
 
 
-class _States(Family):
+class _SmoothedStates(Family):
+    """The states of a `StateSpace` given its series y, by time and state."""
+
     _parts = ("system",)
     support = real_matrix
 
     def __init__(self, system: StateSpace, y: Numbers) -> None:
         self.y = self._bind("y", y, REAL._replace(description="finite or missing", allows=lambda y: abs(y) != np.inf))
-        self.system, self._columns = system._sized(self.y.shape), tuple(column_names(y) or ())
+        self.system = system._sized(self.y.shape)
+        self._columns = tuple(column_names(y) or ())
         event = self.system.event_shape
         self._require(self.y.shape[-len(event) :] == event, f"y has shape {self.y.shape}, but the series has {event}")
         if not is_traced(self.y):
             missing_mask = np.isnan(self.y)
-            if system._is_diffuse and missing_mask.all(tuple(range(-len(event), 0))).any():
+            if system._is_diffuse and missing_mask.all(system.support._axes).any():
                 raise InvalidArgumentError(_UNSETTLED)
             self.system._check_missing(missing_mask)
         self.batch_shape = np.broadcast_shapes(self.y.shape[: -len(event)], system.batch_shape)

@@ -20,7 +20,9 @@ class Value(NamedTuple):
     x: Array
     log_x: Array | None = None  # for a matrix, of the diagonal of its Cholesky factor
     log_1mx: Array | None = None
-    source: Any = None  # a matrix's Cholesky factor, or the `Value` that a user's transform mapped here
+    source: "Array | Value | None" = (
+        None  # a matrix's Cholesky factor, or the `Value` that a user's transform mapped here
+    )
 
 
 class Support:
@@ -29,7 +31,7 @@ class Support:
     event_ndim = 0
     is_discrete = False
     has_infinities = False
-    low: Any = None
+    low: Any = None  # an array, known or traced, or None
     high: Any = None
     description = "a real number"
 
@@ -43,10 +45,12 @@ class Support:
 
     def contains(self, x: Tensor) -> Tensor:
         """One flag for each event. The boundary is inside. Runs in NumPy when everything is known."""
-        inside = x == x
+        is_inside = x == x  # which NaN is not
         if self.low is not None:
-            inside = inside & (x >= self.low)
-        return inside if self.high is None else inside & (x <= self.high)
+            is_inside = is_inside & (x >= self.low)
+        if self.high is not None:
+            is_inside = is_inside & (x <= self.high)
+        return is_inside
 
     def interior(self, event_shape: Shape) -> Numeric:
         """A harmless point, to stand in for values that are outside or missing."""
@@ -65,14 +69,18 @@ class Support:
         return x
 
 
-def equals(bound: Any, number: float) -> bool:
-    return bound is not None and not is_traced(bound) and bool(np.all(bound == number))
+def equals(value: Numeric | None, number: float) -> bool:
+    """Whether the value is known, and is this number throughout."""
+    return value is not None and not is_traced(value) and bool(np.all(value == number))
 
 
-def _bound(value: Any, absent: float) -> Any:
+def _bound(value: Numbers | None, absent: float) -> Tensor | None:
+    """A bound as floats, or None if it is the infinity that bounds nothing."""
+    if value is None:
+        return None
     # A scalar, not an array of no axes: JAX may keep its float32 copy of an array, and most supports are shared.
-    value = None if value is None else as_float(value, "a bound")[()]
-    return None if equals(value, absent) else value
+    bound = as_float(value, "a bound")[()]
+    return None if equals(bound, absent) else bound
 
 
 def ends(support: Support) -> tuple[Any, Any]:
@@ -83,12 +91,13 @@ def ends(support: Support) -> tuple[Any, Any]:
 class Interval(Support):
     """The reals between two bounds. One bound gives an exponential map, two a logistic one."""
 
-    def __init__(self, low: Any, high: Any) -> None:
-        self.low, self.high = _bound(low, -np.inf), _bound(high, np.inf)
+    def __init__(self, low: Numbers | None, high: Numbers | None) -> None:
+        self.low = _bound(low, -np.inf)
+        self.high = _bound(high, np.inf)
 
     @property
     def description(self) -> str:  # type: ignore[override]
-        def show(bound: Any) -> str:
+        def show(bound: Numeric) -> str:
             return "its bound" if is_traced(bound) or np.ndim(bound) else f"{bound:.12g}"
 
         kind = "a whole number" if self.is_discrete else "a number"
@@ -98,11 +107,12 @@ class Interval(Support):
             return f"{kind} of at most {show(self.high)}"
         return f"{kind} from {show(self.low)} to {show(self.high)}"
 
-    def _sides(self) -> tuple[Any, Any, Any, Any]:
+    def _sides(self) -> tuple[Array, Array, Array, Array]:
         """Which elements have a finite lower and upper bound, and those bounds with zeros elsewhere."""
         low, high = ends(self)
-        has_low, has_high = low > -np.inf, high < np.inf
-        return (has_low, has_high, namespace(low).where(has_low, low, 0), namespace(high).where(has_high, high, 0))
+        has_low = low > -np.inf
+        has_high = high < np.inf
+        return has_low, has_high, namespace(low).where(has_low, low, 0), namespace(high).where(has_high, high, 0)
 
     def interior(self, event_shape: Shape) -> Numeric:
         has_low, has_high, low, high = self._sides()
@@ -120,31 +130,39 @@ class Interval(Support):
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         has_low, has_high, low, high = self._sides()
-        both = has_low & has_high
+        has_both = has_low & has_high
         if equals(has_low | has_high, False):
             return super().constrain(u)
         if equals(has_low, True) and self.high is None:
-            return (Value(jnp.exp(u), u) if equals(low, 0) else Value(low + jnp.exp(u))), u
-        width = namespace(low, high).where(both, high - low, 1)
+            value = Value(jnp.exp(u), log_x=u) if equals(low, 0) else Value(low + jnp.exp(u))
+            return value, u
+        width = namespace(low, high).where(has_both, high - low, 1)
         x = jnp.where(u > 0, high - width * sigmoid(-u), low + width * sigmoid(u))
         log_width = log(jnp.maximum(width, 0))
-        above, below = log_width + log_sigmoid(u), log_width + log_sigmoid(-u)
-        log_jacobian = above + log_sigmoid(-u)
-        if not equals(both, True):
-            one = has_low ^ has_high
-            gap = jnp.exp(jnp.where(one, u, 0))
-            x = jnp.where(both, x, jnp.where(has_low, low + gap, jnp.where(has_high, high - gap, u)))
-            above, below = jnp.where(both, above, u), jnp.where(both, below, u)
-            log_jacobian = jnp.where(both, log_jacobian, jnp.where(one, u, 0))
-        return Value(x, above if equals(self.low, 0) else None, below if equals(self.high, 1) else None), log_jacobian
+        log_above_low = log_width + log_sigmoid(u)
+        log_below_high = log_width + log_sigmoid(-u)
+        log_jacobian = log_above_low + log_sigmoid(-u)
+        if not equals(has_both, True):  # some elements have one bound, or none
+            has_one = has_low ^ has_high
+            gap = jnp.exp(jnp.where(has_one, u, 0))
+            x = jnp.where(has_both, x, jnp.where(has_low, low + gap, jnp.where(has_high, high - gap, u)))
+            log_above_low = jnp.where(has_both, log_above_low, u)
+            log_below_high = jnp.where(has_both, log_below_high, u)
+            log_jacobian = jnp.where(has_both, log_jacobian, jnp.where(has_one, u, 0))
+        log_x = log_above_low if equals(self.low, 0) else None
+        log_1mx = log_below_high if equals(self.high, 1) else None
+        return Value(x, log_x, log_1mx), log_jacobian
 
     def unconstrain(self, x: Array) -> Array:
         has_low, has_high, low, high = self._sides()
-        above, below = jnp.log(jnp.where(has_low, x - low, 1)), jnp.log(jnp.where(has_high, high - x, 1))
-        return jnp.where(has_low, above - below, jnp.where(has_high, below, x))
+        log_above_low = jnp.log(jnp.where(has_low, x - low, 1))
+        log_below_high = jnp.log(jnp.where(has_high, high - x, 1))
+        return jnp.where(has_low, log_above_low - log_below_high, jnp.where(has_high, log_below_high, x))
 
 
 class Integers(Interval):
+    """The whole numbers between two bounds."""
+
     is_discrete = True
 
     def contains(self, x: Tensor) -> Tensor:
@@ -163,7 +181,7 @@ class Circle(Support):
     """
 
     description = "an angle in radians"
-    SPREAD = 0.15
+    SPREAD = 0.15  # of the log radius: a judgement, for a ring that stays well clear of the origin but is not thin
 
     def unconstrained_shape(self, shape: Shape) -> Shape:
         return (*shape, 2)
@@ -178,7 +196,7 @@ class Circle(Support):
 
 
 def on_line(support: Support) -> Support:
-    """Beside other numbers an angle has to stay within one turn, or its density would have no finite total."""
+    """The support, with an angle kept to one turn. Beside other numbers its density would have no finite total."""
     return Interval(-math.pi, math.pi) if isinstance(support, Circle) else support
 
 

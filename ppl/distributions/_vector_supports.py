@@ -13,9 +13,13 @@ from ppl.special import logsumexp
 from ppl.special._elementary import log_sigmoid
 
 
-def is_close(x: Any, target: Any, scale: Any = 1) -> Any:
-    """Equality up to the rounding of data that was once float32 or was typed to seven digits."""
-    return abs(x - target) <= (1e-6 if x.dtype == np.float64 else 1e-4) * scale
+def is_close(x: Tensor, target: Numeric, scale: Numeric = 1) -> Tensor:
+    """Equality up to the rounding of data that was once float32 or was typed to seven digits.
+
+    In float32 itself a sum of many such numbers rounds further, so a hundred times that is allowed.
+    """
+    tolerance = 1e-6 if x.dtype == np.float64 else 1e-4
+    return abs(x - target) <= tolerance * scale
 
 
 def pad(x: Array, before: int, after: int) -> Array:
@@ -23,16 +27,16 @@ def pad(x: Array, before: int, after: int) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(before, after)])
 
 
-def diagonal(x: Any) -> Any:
+def diagonal(x: Tensor) -> Any:
     return x.diagonal(0, -2, -1)
 
 
-def is_symmetric(x: Any) -> Any:
+def is_symmetric(x: Tensor) -> Tensor:
     spread = abs(diagonal(x)) ** 0.5
     return is_close(x, x.mT, spread[..., None] * spread[..., None, :]).all((-2, -1))
 
 
-def is_positive_definite(x: Any) -> Any:
+def is_positive_definite(x: Tensor) -> Tensor:
     if namespace(x) is jnp:
         return is_symmetric(x) & (diagonal(jnp.linalg.cholesky(x)) > 0).all(-1)
     from scipy.linalg.lapack import dpotrf
@@ -41,7 +45,7 @@ def is_positive_definite(x: Any) -> Any:
     return is_symmetric(x) & factored(x)
 
 
-def is_cholesky_factor(x: Any) -> Any:
+def is_cholesky_factor(x: Tensor) -> Tensor:
     return (x == namespace(x).tril(x)).all((-2, -1)) & (diagonal(x) > 0).all(-1)
 
 
@@ -49,7 +53,9 @@ class Repeated(Support):
     """Events of another support along one more axis. Its bounds must broadcast against the whole value."""
 
     def __init__(self, base: Support) -> None:
-        self.base, self.event_ndim, self.is_discrete = base, base.event_ndim + 1, base.is_discrete
+        self.base = base
+        self.event_ndim = base.event_ndim + 1
+        self.is_discrete = base.is_discrete
         self.has_infinities = base.has_infinities
         self.description = f"a sequence in which each item is {base.description}"
 
@@ -82,7 +88,8 @@ class ZeroSum(Support):
         return (*shape[:-1], shape[-1] - 1)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
-        size, total = u.shape[-1] + 1, u.sum(-1, keepdims=True)
+        size = u.shape[-1] + 1
+        total = u.sum(-1, keepdims=True)
         x = jnp.concatenate([u - total / (size + math.sqrt(size)), -total / math.sqrt(size)], axis=-1)
         return Value(x), jnp.zeros(())
 
@@ -117,7 +124,9 @@ class Increasing(Support):
     event_ndim = 1
 
     def __init__(self, base: Support) -> None:
-        self.base, self.low, self.high = base, base.low, base.high
+        self.base = base
+        self.low = base.low
+        self.high = base.high
         self.description = f"an increasing vector in which each item is {base.description}"
 
     def contains(self, x: Tensor) -> Tensor:
@@ -133,33 +142,37 @@ class Increasing(Support):
         if self.low is None:
             return Value(self.high - jnp.cumsum(jnp.exp(u), -1)[..., ::-1]), u
         if self.high is None:
-            missing_mask, log_jacobian, width = u, u.sum(-1), 1.0
-        else:
+            log_gaps = u
+            log_jacobian = u.sum(-1)
+        else:  # the gaps, with the last one up to `high`, are shares of the width
             shares, log_jacobian = simplex.constrain(u)
-            missing_mask, width = jnp.asarray(shares.log_x), self.high - self.low
-            log_jacobian += u.shape[-1] * jnp.log(width)
-        above = jnp.logaddexp.accumulate(missing_mask[..., : u.shape[-1]], axis=-1) + jnp.log(width)
-        below = None
+            log_width = jnp.log(self.high - self.low)
+            log_gaps = jnp.asarray(shares.log_x) + log_width
+            log_jacobian += u.shape[-1] * (log_width[..., 0] if log_width.ndim else log_width)
+        log_above_low = jnp.logaddexp.accumulate(log_gaps[..., : u.shape[-1]], axis=-1)
+        log_x = log_above_low if equals(self.low, 0) else None
+        log_1mx = None
         if equals(self.high, 1):
-            below = jnp.logaddexp.accumulate(missing_mask[..., :0:-1], axis=-1)[..., ::-1] + jnp.log(width)
-        return Value(self.low + jnp.exp(above), above if equals(self.low, 0) else None, below), log_jacobian
+            log_1mx = jnp.logaddexp.accumulate(log_gaps[..., :0:-1], axis=-1)[..., ::-1]
+        return Value(self.low + jnp.exp(log_above_low), log_x, log_1mx), log_jacobian
 
     def unconstrain(self, x: Array) -> Array:
         if self.high is None and self.low is None:
             return jnp.concatenate([x[..., :1], jnp.log(jnp.diff(x))], axis=-1)
-        missing_mask = jnp.diff(x, prepend=self.low, append=self.high)
+        gaps = jnp.diff(x, prepend=self.low, append=self.high)
         if self.low is None:
-            return jnp.log(missing_mask[..., ::-1])
-        return jnp.log(missing_mask) if self.high is None else simplex.unconstrain(missing_mask)
+            return jnp.log(gaps[..., ::-1])
+        return jnp.log(gaps) if self.high is None else simplex.unconstrain(gaps)
 
 
 class Partition(Support):
     """Vectors of counts with a given total."""
 
-    event_ndim, is_discrete = 1, True
+    event_ndim = 1
+    is_discrete = True
     description = "a vector of whole numbers of at least 0 that sum to n"
 
-    def __init__(self, total: Any) -> None:
+    def __init__(self, total: Tensor) -> None:
         self.total = total
 
     def contains(self, x: Tensor) -> Tensor:
@@ -207,11 +220,14 @@ class CorrelationFactor(_Matrices):
         return Value(factor, diagonal(log_left)), jnp.tril(log_left + 2 * log_sech, -1)
 
     def unconstrain(self, x: Array) -> Array:
+        # sinh u is an entry over the length of the rest of its row.
         beyond = jnp.cumsum((x * x)[..., :0:-1], -1)[..., ::-1]
         return jnp.arcsinh(_below_diagonal(x) / jnp.sqrt(_below_diagonal(pad(beyond, 0, 1))))
 
 
-class Correlation(CorrelationFactor):
+class CorrelationMatrices(CorrelationFactor):
+    """Correlation matrices, by the coordinates of their Cholesky factors."""
+
     description = "a symmetric, positive definite matrix with ones on its diagonal"
 
     def contains(self, x: Tensor) -> Tensor:
@@ -227,7 +243,7 @@ class Correlation(CorrelationFactor):
         return super().unconstrain(jnp.linalg.cholesky(x))
 
 
-class Covariance(_Matrices):
+class CovarianceMatrices(_Matrices):
     """L Lᵀ, from the log diagonal of L and then its lower entries, each in units of its row's diagonal."""
 
     description = "a symmetric, positive definite matrix"
@@ -255,8 +271,8 @@ zero_sum = ZeroSum()
 simplex: Support = Simplex()
 ordered: Support = Increasing(real)
 correlation_factor = CorrelationFactor()
-correlation = Correlation()
-covariance = Covariance()
+correlation = CorrelationMatrices()
+covariance = CovarianceMatrices()
 
 
 def entry_support(support: Support) -> Support | None:

@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ppl._utils.arrays import Numbers, Tensor, as_float, is_traced, namespace, positions_in_space
 from ppl._utils.errors import ModelError, brief
 from ppl._utils.memory import require_memory
 
-_REACH = {0.5: 12.7, 1.5: 5.37, 2.5: 4.16, math.inf: 2.75}  # the frequency × length that a basis must reach, by ν
+# The highest frequency × length that a basis must reach, by ν, and likewise the harmonics × length of a periodic one.
+# They follow the rules of thumb of Riutort-Mayol et al. (2023).
+_REACH = {0.5: 12.7, 1.5: 5.37, 2.5: 4.16, math.inf: 2.75}
+_PERIODIC_REACH = 3.72
 
 
 class Basis(NamedTuple):
@@ -23,11 +27,13 @@ class Basis(NamedTuple):
     width: np.ndarray
 
 
-class Expansion(NamedTuple):
-    features: Any  # by row and function
-    scales: Any  # of their weights
-    is_fine: Any  # whether the basis can show the length scales
-    has_box: bool = True
+class BasisExpansion(NamedTuple):
+    """A process as a weighted sum of functions, with independent normal weights."""
+
+    features: Tensor  # by row and function
+    scales: Tensor  # of their weights
+    is_fine: Tensor  # whether the basis can show the length scales
+    has_box: bool = True  # whether it holds only within the box, which a periodic one need not
 
 
 def as_columns(x: Numbers, where: str) -> Any:
@@ -37,16 +43,14 @@ def as_columns(x: Numbers, where: str) -> Any:
     return array if array.ndim == 2 else array.reshape(-1, 1)
 
 
-def _by_row(a: Any, b: Any) -> Any:
+def _all_products(a: Tensor, b: Tensor) -> Tensor:
     """All the products of an entry of each, along the last axis."""
     return (a[..., None] * b[..., None, :]).reshape(*a.shape[:-1], a.shape[-1] * b.shape[-1])
 
 
-def _checks(a: Expansion, b: Expansion) -> tuple[Any, bool]:
-    return a.is_fine & b.is_fine, a.has_box or b.has_box
-
-
 class Covariance:
+    """A covariance function that depends only on the differences between its inputs."""
+
     __array_ufunc__ = None  # so that NumPy leaves `2.0 * k` to this class
 
     def __call__(self, x: Numbers, z: Numbers | None = None) -> Tensor:
@@ -60,78 +64,96 @@ class Covariance:
         return self._at([x[:, None, column] - z[:, column] for column in range(x.shape[1])])
 
     def __add__(self, other: "Covariance") -> "Covariance":
-        return _Sum(self, other)
+        return _CovarianceSum(self, other)
 
     def __mul__(self, other: "Covariance") -> "Covariance":
-        return _Product(self, other)
+        return _CovarianceProduct(self, other)
 
     def __radd__(self, other: "Covariance | int") -> "Covariance":
-        return self if isinstance(other, int) and not other else _Sum(self, other)  # `sum` starts from 0
+        is_start_of_sum = isinstance(other, int) and other == 0
+        return self if is_start_of_sum else _CovarianceSum(self, other)
 
     __rmul__ = __mul__
 
-    def _at(self, differences: list[Any]) -> Any:
+    def _at(self, differences: list[Tensor]) -> Tensor:
         """The covariance, from the differences in each column."""
         raise NotImplementedError
 
-    def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:
+    def _expansion(self, x: np.ndarray, basis: Basis) -> BasisExpansion:
         raise NotImplementedError
 
     def _count(self, sizes: Sequence[int]) -> int:
-        """The functions of its expansion."""
+        """How many functions its expansion has, with these many for each column."""
         return math.prod(sizes)
 
 
 class _Pair(Covariance):
-    def __init__(self, one: Covariance, other: Any) -> None:
+    """Two covariance functions that are combined."""
+
+    def __init__(self, one: Covariance, other: object) -> None:
         if not isinstance(other, Covariance):
             raise ModelError(
                 f"a covariance function combines with another, not {brief(other)}; scale it by its amplitude, and add "
                 "noise to its matrix, k(x)"
             )
-        self.parts = one, other
+        self.one = one
+        self.other = other
+
+    def _expansion(self, x: np.ndarray, basis: Basis) -> BasisExpansion:
+        a = self.one._expansion(x, basis)
+        b = self.other._expansion(x, basis)
+        features, scales = self._combined(a, b)
+        return BasisExpansion(features, scales, a.is_fine & b.is_fine, a.has_box or b.has_box)
+
+    def _combined(self, a: BasisExpansion, b: BasisExpansion) -> tuple[Tensor, Tensor]:
+        """The features and the scales of the pair, from those of each."""
+        raise NotImplementedError
 
 
-class _Sum(_Pair):
+class _CovarianceSum(_Pair):
+    @property
+    def _shares_features(self) -> bool:
+        return isinstance(self.one, _Stationary) and isinstance(self.other, _Stationary)
+
     def _count(self, sizes: Sequence[int]) -> int:
-        counts = [part._count(sizes) for part in self.parts]
-        return counts[0] if all(isinstance(part, _Stationary) for part in self.parts) else sum(counts)
+        count = self.one._count(sizes)
+        return count if self._shares_features else count + self.other._count(sizes)
 
-    def _at(self, differences: list[Any]) -> Any:
-        return self.parts[0]._at(differences) + self.parts[1]._at(differences)
+    def _at(self, differences: list[Tensor]) -> Tensor:
+        return self.one._at(differences) + self.other._at(differences)
 
-    def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:
-        a, b = (part._expansion(x, basis) for part in self.parts)
-        if all(isinstance(part, _Stationary) for part in self.parts):
-            return Expansion(a.features, jnp.hypot(a.scales, b.scales), *_checks(a, b))
-        features = namespace(a.features, b.features).hstack([a.features, b.features])
-        return Expansion(features, jnp.hstack([a.scales, b.scales]), *_checks(a, b))
+    def _combined(self, a: BasisExpansion, b: BasisExpansion) -> tuple[Tensor, Tensor]:
+        if self._shares_features:
+            return a.features, jnp.hypot(a.scales, b.scales)
+        return namespace(a.features, b.features).hstack([a.features, b.features]), jnp.hstack([a.scales, b.scales])
 
 
-class _Product(_Pair):
+class _CovarianceProduct(_Pair):
     def _count(self, sizes: Sequence[int]) -> int:
-        return math.prod(part._count(sizes) for part in self.parts)
+        return self.one._count(sizes) * self.other._count(sizes)
 
-    def _at(self, differences: list[Any]) -> Any:
-        return self.parts[0]._at(differences) * self.parts[1]._at(differences)
+    def _at(self, differences: list[Tensor]) -> Tensor:
+        return self.one._at(differences) * self.other._at(differences)
 
-    def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:
-        a, b = (part._expansion(x, basis) for part in self.parts)
-        return Expansion(_by_row(a.features, b.features), _by_row(a.scales, b.scales), *_checks(a, b))
+    def _combined(self, a: BasisExpansion, b: BasisExpansion) -> tuple[Tensor, Tensor]:
+        return _all_products(a.features, b.features), _all_products(a.scales, b.scales)
 
 
-class _Scaled(Covariance):
+class _WithLength(Covariance):
+    """A covariance function with an amplitude, and a length scale for each column."""
+
     def __init__(self, amplitude: Numbers, length: Numbers) -> None:
-        self.amplitude, self.length = self._positive("amplitude", amplitude, 0), self._positive("length", length, 1)
+        self.amplitude = self._positive("amplitude", amplitude, ndim=0)
+        self.length = self._positive("length", length, ndim=1)
 
-    def _positive(self, name: str, value: Numbers, ndim: int) -> Any:
+    def _positive(self, name: str, value: Numbers, ndim: int) -> Array:
         array = as_float(value, f"{type(self).__name__}: {name}")
         if array.ndim > ndim or not (is_traced(array) or np.all((array > 0) & (array < np.inf))):
             kind = "a positive number" + (", or one for each column" if ndim else "")
             raise ModelError(f"{type(self).__name__}: {name} must be {kind}, not {brief(value)}")
         return array
 
-    def _by_column(self, name: str, columns: int) -> Any:
+    def _by_column(self, name: str, columns: int) -> Array:
         value = getattr(self, name)
         if value.size not in (1, columns):
             raise ModelError(
@@ -140,42 +162,43 @@ class _Scaled(Covariance):
         return namespace(value).broadcast_to(value, columns)
 
 
-class _Stationary(_Scaled):
+class _Stationary(_WithLength):
+    """A function of the scaled distance alone, which is expanded in sines by its spectral density."""
+
     nu = math.inf
 
-    def _at(self, differences: list[Any]) -> Any:
+    def _at(self, differences: list[Tensor]) -> Tensor:
         lengths = self._by_column("length", len(differences))
         if len(differences) == 1:
             return self.amplitude**2 * self._correlation(abs(differences[0]) / lengths[0])
         squares = sum((each / length) ** 2 for each, length in zip(differences, lengths, strict=True))
         xp = namespace(squares)
-        return self.amplitude**2 * self._correlation(
-            xp.where(squares > 0, xp.sqrt(xp.where(squares > 0, squares, 1)), 0)
-        )
+        is_apart = squares > 0  # the root has an infinite slope at 0
+        distance = xp.where(is_apart, xp.sqrt(xp.where(is_apart, squares, 1)), 0)
+        return self.amplitude**2 * self._correlation(distance)
 
-    def _correlation(self, r: Any) -> Any:
+    def _correlation(self, r: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _log_spectrum(self, squares: Any, columns: int) -> Any:
+    def _log_spectrum(self, squares: Tensor, columns: int) -> Tensor:
         """The log spectral density at these squared frequencies, for an amplitude and lengths of 1."""
         raise NotImplementedError
 
-    def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:
+    def _expansion(self, x: np.ndarray, basis: Basis) -> BasisExpansion:
         lengths = self._by_column("length", x.shape[1])
-        frequencies = [
-            np.pi * np.arange(1, size + 1) / width for size, width in zip(basis.sizes, basis.width, strict=True)
-        ]
-        sines = (
-            np.sin(np.outer(x[:, k] - basis.low[k], each)) * (2 / basis.width[k]) ** 0.5
-            for k, each in enumerate(frequencies)
-        )
+        frequencies = []
+        sines = []
+        for column, size, low, width in zip(x.T, basis.sizes, basis.low, basis.width, strict=True):
+            frequencies.append(np.pi * np.arange(1, size + 1) / width)
+            sines.append(2**0.5 * np.sin(np.outer(column - low, frequencies[-1])))
         grid = np.stack(np.meshgrid(*frequencies, indexing="ij"), -1).reshape(-1, x.shape[1])
-        logs = self._log_spectrum(((grid * lengths) ** 2).sum(-1), x.shape[1]) + jnp.log(lengths).sum()
-        # The weights are in the units of the process, whatever those of x.
-        volume, floor = np.prod(basis.width), 0.3 * np.log(jnp.finfo(logs.dtype).tiny)
-        scales = self.amplitude * jnp.exp(jnp.maximum((logs - np.log(volume)) / 2, floor))
+        log_spectrum = jnp.log(lengths).sum() + self._log_spectrum(((grid * lengths) ** 2).sum(-1), x.shape[1])
+        # The volume of the box goes into the weights, so that they are in the units of the process.
+        log_scales = (log_spectrum - np.log(basis.width).sum()) / 2
+        floor = 0.3 * np.log(jnp.finfo(log_scales.dtype).tiny)  # so that even a scale's cube does not underflow
+        scales = self.amplitude * jnp.exp(jnp.maximum(log_scales, floor))
         is_fine = (grid[-1] * lengths >= _REACH[self.nu]).all()
-        return Expansion(functools.reduce(_by_row, sines) * volume**0.5, scales, is_fine)
+        return BasisExpansion(functools.reduce(_all_products, sines), scales, is_fine)
 
 
 class ExpQuad(_Stationary):
@@ -190,10 +213,10 @@ class ExpQuad(_Stationary):
         [[4.0, 2.43], [2.43, 4.0]]
     """
 
-    def _correlation(self, r: Any) -> Any:
+    def _correlation(self, r: Tensor) -> Tensor:
         return namespace(r).exp(-(r**2) / 2)
 
-    def _log_spectrum(self, squares: Any, columns: int) -> Any:
+    def _log_spectrum(self, squares: Tensor, columns: int) -> Tensor:
         return (columns * math.log(2 * math.pi) - squares) / 2
 
 
@@ -215,17 +238,22 @@ class Matern(_Stationary):
             raise ModelError(f"Matern: nu must be 0.5, 1.5 or 2.5, not {brief(nu)}; for a smoother process use ExpQuad")
         self.nu = float(nu)
 
-    def _correlation(self, r: Any) -> Any:
+    def _correlation(self, r: Tensor) -> Tensor:
         r = (2 * self.nu) ** 0.5 * r
-        return (1 if self.nu == 0.5 else 1 + r if self.nu == 1.5 else 1 + r + r**2 / 3) * namespace(r).exp(-r)
+        decay = namespace(r).exp(-r)
+        if self.nu == 0.5:
+            return decay
+        if self.nu == 1.5:
+            return (1 + r) * decay
+        return (1 + r + r**2 / 3) * decay
 
-    def _log_spectrum(self, squares: Any, columns: int) -> Any:
+    def _log_spectrum(self, squares: Tensor, columns: int) -> Tensor:
         power = self.nu + columns / 2
         constant = columns / 2 * math.log(2 * math.pi / self.nu) + math.lgamma(power) - math.lgamma(self.nu)
         return constant - power * jnp.log1p(squares / (2 * self.nu))
 
 
-class Periodic(_Scaled):
+class Periodic(_WithLength):
     """amplitude² exp(−2 sin²(πr / period) / length²), with the exponent summed over the columns.
 
     Args:
@@ -242,7 +270,7 @@ class Periodic(_Scaled):
         super().__init__(amplitude, length)
         self.period = self._positive("period", period, 1)
 
-    def _at(self, differences: list[Any]) -> Any:
+    def _at(self, differences: list[Tensor]) -> Tensor:
         lengths, periods = (self._by_column(name, len(differences)) for name in ("length", "period"))
         angles = (np.pi * each / period for each, period in zip(differences, periods, strict=True))
         total = sum((namespace(angle).sin(angle) / length) ** 2 for angle, length in zip(angles, lengths, strict=True))
@@ -251,22 +279,27 @@ class Periodic(_Scaled):
     def _count(self, sizes: Sequence[int]) -> int:
         return math.prod(2 * size + 1 for size in sizes)
 
-    def _expansion(self, x: np.ndarray, basis: Basis) -> Expansion:
+    def _expansion(self, x: np.ndarray, basis: Basis) -> BasisExpansion:
         """A constant, and a sine and a cosine for each harmonic."""
         lengths, periods = (self._by_column(name, x.shape[1]) for name in ("length", "period"))
-        features, scales, xp = [], [], namespace(periods)
+        xp = namespace(periods)
+        features = []
+        scales = []
         for column, size in enumerate(basis.sizes):
-            harmonics, grid = np.arange(size + 1), np.pi * np.arange(8 * size) / (8 * size)
+            harmonics = np.arange(size + 1)
             angles = 2 * np.pi * (x[:, column, None] - basis.low[column]) / periods[column] * harmonics
             features.append(xp.hstack([xp.cos(angles), xp.sin(angles[:, 1:])]))
-            transform = np.cos(2 * np.outer(harmonics, grid)) * np.minimum(harmonics + 1, 2)[:, None] / len(grid)
+            # The variances are the cosine series of the covariance, from eight points for each harmonic.
+            grid = np.pi * np.arange(8 * size) / (8 * size)
+            multiplicities = np.where(harmonics == 0, 1, 2)
+            transform = np.cos(2 * np.outer(harmonics, grid)) * multiplicities[:, None] / len(grid)
             variances = transform @ jnp.exp(-2 * (np.sin(grid) / lengths[column]) ** 2)
-            roots = jnp.sqrt(jnp.abs(variances) + 100 * jnp.finfo(variances.dtype).eps)
+            roots = jnp.sqrt(jnp.abs(variances) + 100 * jnp.finfo(variances.dtype).eps)  # lifted clear of rounding
             scales.append(jnp.append(roots, roots[1:]))
-        is_fine = (np.array(basis.sizes) * lengths >= 3.72).all()  # Riutort-Mayol et al. 2023, as is _REACH
-        return Expansion(
-            functools.reduce(_by_row, features),
-            self.amplitude * functools.reduce(_by_row, scales),
+        is_fine = (np.array(basis.sizes) * lengths >= _PERIODIC_REACH).all()
+        return BasisExpansion(
+            functools.reduce(_all_products, features),
+            self.amplitude * functools.reduce(_all_products, scales),
             is_fine,
             has_box=False,
         )

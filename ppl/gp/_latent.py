@@ -14,11 +14,14 @@ from ppl._utils.arrays import Numbers, Tensor, is_traced
 from ppl._utils.errors import ModelError, brief, whole_number
 from ppl._utils.memory import require_memory
 from ppl.distributions import MultivariateNormal, Normal
-from ppl.gp._covariances import Basis, Covariance, Expansion, as_columns
+from ppl.gp._covariances import Basis, BasisExpansion, Covariance, as_columns
 
-_MAX_EXACT, _MAX_CENTRED, _MAX_BASIS = 5000, 300, 20_000
-_JITTER = 1.5e-8  # of the variance, or more in float32
-_VARIANCE_TOLERANCE, _CHECKED_INPUTS = 0.1, 50
+_MAX_EXACT = 5000  # inputs, whose matrix takes 200 MB and is factored at every gradient
+_MAX_CENTRED = 300  # inputs. A judgement: with more, warm-up's search for their centring costs more than it gains
+_MAX_BASIS = 20_000  # functions, each of which is a parameter
+_JITTER = 1.5e-8  # of the variance: the root of float64's epsilon. In float32 it is more
+_VARIANCE_TOLERANCE = 0.1  # a judgement: the standard deviation is then within 5% of the kernel's
+_CHECKED_INPUTS = 50  # spread over the rest, as it is the outermost that lose variance first
 
 
 def latent(
@@ -63,6 +66,7 @@ def latent(
 
 
 def _fitted(name: str, table: np.ndarray, where: str) -> np.ndarray:
+    """The table as it was when the model was fitted. It must have as many columns now."""
     kept = constant(name, table)
     if kept.shape[1] != table.shape[1]:
         raise ModelError(f"{where}: x has {table.shape[1]} columns, but {kept.shape[1]} were fitted")
@@ -70,6 +74,7 @@ def _fitted(name: str, table: np.ndarray, where: str) -> np.ndarray:
 
 
 def _exact(name: str, k: Covariance, x: np.ndarray, where: str) -> Tensor:
+    """The process at the fitted inputs is a parameter, and at any others it is drawn given that."""
     fitted = _fitted(f"{name}.inputs", np.unique(x, axis=0), where)
     every, places = np.unique(np.vstack([fitted, x]), axis=0, return_inverse=True)
     if not 0 < len(fitted) <= len(every) <= _MAX_EXACT:
@@ -80,26 +85,31 @@ def _exact(name: str, k: Covariance, x: np.ndarray, where: str) -> Tensor:
     old, rows = np.split(places.ravel(), [len(fitted)])
     new = np.setdiff1d(np.arange(len(every)), old)
     cov = k(fitted)
-    jitter = cov[0, 0] * max(_JITTER, 4 * len(every) ** 0.5 * float(jnp.finfo(jnp.result_type(float)).eps))
+    rounding = 4 * len(every) ** 0.5 * float(jnp.finfo(jnp.result_type(float)).eps)  # of a Cholesky factor
+    jitter = cov[0, 0] * max(_JITTER, rounding)
     root = jnp.linalg.cholesky(cov + jitter * np.eye(len(fitted)))
     centered = "auto" if is_traced(cov) and len(fitted) <= _MAX_CENTRED else False
     values = param(f"{name}.values", MultivariateNormal(0, chol=root), centered=centered)
     if len(new):
-        shared = solve_triangular(root, k(fitted, every[new]), lower=True).T
-        rest = k(every[new]) + jitter * np.eye(len(new)) - shared @ shared.T
-        noise = jnp.linalg.cholesky(rest) @ draw(f"{name}.noise", Normal(np.zeros(len(new)), 1))
-        values = jnp.append(values, shared @ solve_triangular(root, values, lower=True) + noise)
-    return values[np.argsort(np.append(old, new))[rows]]
+        loadings = solve_triangular(root, k(fitted, every[new]), lower=True).T
+        conditional_cov = k(every[new]) + jitter * np.eye(len(new)) - loadings @ loadings.T
+        noise = jnp.linalg.cholesky(conditional_cov) @ draw(f"{name}.noise", Normal(np.zeros(len(new)), 1))
+        conditional_mean = loadings @ solve_triangular(root, values, lower=True)
+        values = jnp.append(values, conditional_mean + noise)
+    place_among_values = np.argsort(np.append(old, new))
+    return values[place_among_values[rows]]
 
 
 def _by_basis(
     name: str, k: Covariance, x: np.ndarray, basis: int | Sequence[int], boundary: float, where: str
 ) -> Tensor:
+    """The process as a sum of Hilbert-space functions, on a box around the fitted inputs."""
     given = list(basis) if isinstance(basis, Sequence | np.ndarray) else [basis] * x.shape[1]
     sizes = [whole_number(f"{where}: basis", size, 1) for size in given]
     if len(sizes) != x.shape[1]:
         raise ModelError(f"{where}: basis must have a count for each of the {x.shape[1]} columns")
-    if (count := k._count(sizes)) > _MAX_BASIS:
+    count = k._count(sizes)
+    if count > _MAX_BASIS:
         raise ModelError(
             f"{where}: this kernel would take {count:,} functions, and the limit is {_MAX_BASIS:,}; lower basis=, as "
             "the counts of columns multiply, and so do those of a product of kernels"
@@ -136,7 +146,7 @@ def _by_basis(
     return f if np.array_equal(rows.ravel(), np.arange(len(x))) else f[rows.ravel()]
 
 
-def _variance_shares(k: Covariance, expansion: Expansion, x: np.ndarray) -> Tensor:
+def _variance_shares(k: Covariance, expansion: BasisExpansion, x: np.ndarray) -> Tensor:
     """The expansion's variance over the kernel's, at the outermost inputs and a spread of the others."""
     if not len(x):
         return np.ones(0)

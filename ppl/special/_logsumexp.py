@@ -15,11 +15,11 @@ from ppl.special._elementary import times
 from ppl.special._rules import floats
 
 _SHORT = 4  # an axis this short is unrolled, so that XLA fuses its sum with the neighbouring steps
-_MANY = 1024
+_MANY = 1024  # terms. A judgement: with fewer, a kernel of their own costs more than vectorising saves
 
 
-def fold(operation: Any, terms: Array) -> Array:
-    """Reduce the first axis."""
+def fold(operation: jnp.ufunc, terms: Array) -> Array:
+    """The terms combined along their first axis by this operation."""
     return reduce(operation, list(terms)) if len(terms) <= _SHORT else operation.reduce(terms, axis=0)
 
 
@@ -29,17 +29,17 @@ class _Axes:
 
     axis: int | tuple[int, ...] | None
 
-    def largest(self, terms: Array, _: None) -> Array:
+    def largest(self, terms: Array, _: Array | None) -> Array:
         if self.axis == 0 and len(terms):
             return fold(jnp.maximum, terms)[None]
         return jnp.max(terms, self.axis, initial=-jnp.inf, keepdims=True)
 
-    def total(self, terms: Array, _: None) -> Array:
+    def total(self, terms: Array, _: Array | None) -> Array:
         if self.axis == 0 and len(terms):
             return fold(jnp.add, terms)[None]
         return jnp.sum(terms, self.axis, keepdims=True)
 
-    def spread(self, groups: Array, _: None) -> Array:
+    def spread(self, groups: Array, _: Array | None) -> Array:
         return groups
 
 
@@ -59,7 +59,7 @@ class _Segments:
         return groups[index]
 
 
-def _parts(groups: _Axes | _Segments, x: Array, index: Any) -> tuple[Array, Array]:
+def _sum_and_shares(groups: _Axes | _Segments, x: Array, index: Any) -> tuple[Array, Array]:
     """log Σ eˣ for each group, and each term's share of its group's sum."""
     peak = groups.largest(x, index)
     is_peak = x == groups.spread(peak, index)
@@ -74,14 +74,16 @@ def _parts(groups: _Axes | _Segments, x: Array, index: Any) -> tuple[Array, Arra
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _grouped(groups: _Axes | _Segments, x: Array, index: Any) -> Array:
-    return _parts(groups, x, index)[0]
+    return _sum_and_shares(groups, x, index)[0]
 
 
 @_grouped.defjvp
-def _grouped_rule(groups: _Axes | _Segments, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _grouped_rule(
+    groups: _Axes | _Segments, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     x, index = primals
     # Fused with whatever made many terms, their exponentials are often not vectorised.
-    value, share = _parts(groups, jax.lax.optimization_barrier(x) if x.size > _MANY else x, index)
+    value, share = _sum_and_shares(groups, jax.lax.optimization_barrier(x) if x.size > _MANY else x, index)
     return value, groups.total(jnp.where(share == 0, 0, share * tangents[0]), index)
 
 
@@ -101,7 +103,8 @@ def logsumexp(x: Numbers, axis: int | tuple[int, ...] | None = None) -> Array:
     """
     (x,) = floats(x)
     if isinstance(axis, int) and x.shape[axis] <= _SHORT:
-        x, axis = jnp.moveaxis(x, axis, 0), 0  # which leaves the long axes to be vectorised
+        x = jnp.moveaxis(x, axis, 0)  # which leaves the long axes to be vectorised
+        axis = 0
     return _grouped(_Axes(axis), x, None).squeeze(axis)
 
 
@@ -156,7 +159,8 @@ def segment_logsumexp(
             "count from 0, or raise num_segments"
         )
     start = jnp.broadcast_to(start.reshape(start.shape + (1,) * (values.ndim - start.ndim)), shape)
-    terms, segment = jnp.concatenate([values, start]), jnp.concatenate([index, jnp.arange(count)])
+    terms = jnp.concatenate([values, start])
+    segment = jnp.concatenate([index, jnp.arange(count)])
     result = _grouped(_Segments(count), terms, segment)
     return jnp.moveaxis(jnp.where(outside.any(), jnp.nan, result), 0, axis)
 
@@ -179,6 +183,8 @@ def log_weighted_sum(weights: Array, logs: Array) -> Array:
 
 
 @log_weighted_sum.defjvp
-def _weighted_rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    value, slopes = _weighted_parts(*primals)
-    return value, jnp.sum(slopes * (tangents[0] + primals[0] * tangents[1]), axis=0)
+def _weighted_rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    weights, logs = primals
+    weights_tangent, logs_tangent = tangents
+    value, slopes = _weighted_parts(weights, logs)
+    return value, jnp.sum(slopes * (weights_tangent + weights * logs_tangent), axis=0)
