@@ -246,8 +246,8 @@ class Distribution(RemembersCall):
         mean = jnp.where(jnp.expand_dims(self._is_valid(), self.support._axes), mean, jnp.nan)
         if not is_traced(mean) and jnp.isnan(mean).any():
             raise ModelError(
-                f"{self!r} has no mean{at(first(jnp.isnan(mean)))}, or none that quadrature can find, as when its tails "
-                "are too heavy; use its median, icdf(0.5), or its draws"
+                f"{self!r} has no mean{at(first(jnp.isnan(mean)))}, or none that quadrature can find, as when its "
+                "tails are too heavy; use its median, icdf(0.5), or its draws"
             )
         return mean
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,17 +48,17 @@ class _Segments:
 
     count: int
 
-    def largest(self, terms: Array, index: Array) -> Array:
-        return jax.ops.segment_max(terms, index, self.count)
+    def largest(self, terms: Array, index: Array | None) -> Array:
+        return jax.ops.segment_max(terms, jnp.asarray(index), self.count)
 
-    def total(self, terms: Array, index: Array) -> Array:
-        return jax.ops.segment_sum(terms, index, self.count)
+    def total(self, terms: Array, index: Array | None) -> Array:
+        return jax.ops.segment_sum(terms, jnp.asarray(index), self.count)
 
-    def spread(self, groups: Array, index: Array) -> Array:
+    def spread(self, groups: Array, index: Array | None) -> Array:
         return groups[index]
 
 
-def _sum_and_shares(groups: _Axes | _Segments, x: Array, index: Any) -> tuple[Array, Array]:
+def _sum_and_shares(groups: _Axes | _Segments, x: Array, index: Array | None) -> tuple[Array, Array]:
     """log Σ eˣ for each group, and each term's share of its group's sum."""
     peak = groups.largest(x, index)
     is_peak = x == groups.spread(peak, index)
@@ -73,7 +72,7 @@ def _sum_and_shares(groups: _Axes | _Segments, x: Array, index: Any) -> tuple[Ar
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _grouped(groups: _Axes | _Segments, x: Array, index: Any) -> Array:
+def _grouped(groups: _Axes | _Segments, x: Array, index: Array | None) -> Array:
     return _sum_and_shares(groups, x, index)[0]
 
 

@@ -154,3 +154,9 @@ def test_many_gamma_draws_have_the_slope_of_their_quantiles():
     draws, slopes = jax.jvp(lambda a: dist.Gamma(a, 1).sample(jax.random.key(0), 200), (2.5,), (1.0,))
     p = stats.gamma(2.5).cdf(draws)
     assert_allclose(slopes, (stats.gamma(2.5 + 1e-6).ppf(p) - stats.gamma(2.5 - 1e-6).ppf(p)) / 2e-6, rtol=1e-6)
+
+
+def test_ordered_vectors_with_bounds_of_their_own_each_have_one_jacobian():
+    together = density_of(dist.Ordered(dist.Uniform(0, [[2], [5]]), 2))
+    apart = [density_of(dist.Ordered(dist.Uniform(0, high), 2)) for high in (2, 5)]
+    assert_allclose(together([0.1, 0.2, 0.3, 0.4]), apart[0]([0.1, 0.2]) + apart[1]([0.3, 0.4]))
