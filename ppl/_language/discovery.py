@@ -103,6 +103,8 @@ class _Discovery:
             _note_facts(site, self._run)
             if not self._variation.is_brief and site.kind != "draw":
                 checks.check_times(site, self._run.dimensions)
+        # A support may be worked out from traced bounds, so it must be read before the trace ends.
+        self._supports = {site.name: site.distribution.support for site in self._run.of_kind(*_RANDOM)}
         sites = [site for site in self._run.sites.values() if site.kind not in ("data", "constant")]
         return {site.name: self._handler.outputs(site) for site in sites}
 
@@ -137,8 +139,8 @@ class _Discovery:
         _check_fixed_names(run)
         alignment.check_order(run, graph)
         _check_names_against_dimensions(run)
-        discrete = frozenset(site.name for site in run.of_kind(*_RANDOM) if site.distribution.support.is_discrete)
-        supports = {site.name: site.distribution.support for site in run.of_kind("param")}
+        discrete = frozenset(name for name, support in self._supports.items() if support.is_discrete)
+        supports = {site.name: self._supports[site.name] for site in run.of_kind("param")}
         intervals = {name: each for name, each in supports.items() if isinstance(each, Interval)}
 
         # A prior that reads a discrete parameter has a scale for each of its values, so it cannot be un-centred.
