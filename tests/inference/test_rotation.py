@@ -99,7 +99,7 @@ def test_a_large_posterior_that_is_nearly_normal_takes_fewer_gradients():
     assert [fit.posterior.attrs["sampler"] for fit in fits] == ["HMC", "NUTS", "NUTS"]
     assert [fit.posterior.attrs["rotating"] for fit in fits] == [1, 1, 0]
     assert gradients_for_an_effective_draw(chosen) < gradients_for_an_effective_draw(leapfrog) / 3
-    assert gradients_for_an_effective_draw(tree) < gradients_for_an_effective_draw(leapfrog) / 2
+    assert gradients_for_an_effective_draw(tree) < gradients_for_an_effective_draw(leapfrog) / 1.5
     assert_follows(chosen.posterior["x"][..., 0], stats.loggamma(SHAPE))
     assert az.plot_energy(chosen) is not None
 

@@ -203,7 +203,7 @@ class GibbsEngine(Engine[GibbsState]):
         return state._replace(sweeps=self._sweeps_for_a_draw(state))
 
     def positions(self, state: GibbsState) -> np.ndarray:
-        return np.asarray(state.position)[:, -1]
+        return state.position.last() if isinstance(state.position, DeviceTable) else state.position[:, -1]
 
     def _check_digits(self, state: GibbsState) -> None:
         """Compare a draw's density, which came from cross-products, and its values with the model as written."""

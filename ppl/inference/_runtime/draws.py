@@ -26,6 +26,10 @@ class DeviceTable:
     def shape(self) -> Shape:
         return self.table.shape[0], self.length, *self.table.shape[2:]
 
+    def last(self) -> np.ndarray:
+        """The vectors of the last transition, by chain."""
+        return np.asarray(jax.lax.dynamic_index_in_dim(self.table, np.int32(self.length - 1), 1, keepdims=False))
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.table)[:, : self.length].astype(dtype or float)
 
