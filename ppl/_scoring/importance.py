@@ -15,7 +15,7 @@ from ppl._scoring.table import DensityTable
 from ppl._scoring.terms import TOLERANCE
 from ppl._utils.errors import ModelError
 
-_FEW_ROWS = 1000  # ArviZ smooths so many in a fifth of a second
+_FEW_ROWS = 1000  # ArviZ smooths so many in about a second, so each gets its own Pareto k
 _CHUNK = 2**20  # numbers that are smoothed at once; ArviZ makes several copies
 _FINITE_VARIANCE = 0.5  # the Pareto k below which weights have one
 _STRETCH = 1.5  # of the draws about their mean, which carries some just past the edge of the posterior
