@@ -78,6 +78,7 @@ def _differentiated(graph: Graph) -> set[int]:
 
 
 def _is_worth_batching(equation: Equation) -> bool:
+    """Whether an equation has no branch or open loop, at any depth."""
     inner = (each for program in programs_of(equation.eqn) for each in Graph.of(program).equations)
     return equation.name not in _DEAR_TO_BATCH and all(map(_is_worth_batching, inner))
 

@@ -1,6 +1,6 @@
 """Fit the quadratic, choose the rows that stay exact, and judge the result by its weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ppl._regression.regression import Factor, Regression
 from ppl._speedups.blocks import with_gradients
+from ppl._speedups.cells import find_cells
 from ppl._speedups.runs import taken
 from ppl._utils.arrays import Tensor
 from ppl.inference._surrogate import series
@@ -25,6 +27,7 @@ _WORTH_MORE_ROWS = 0.75  # the many are taken if they leave at most this share o
 # and plain NUTS is better. At 0.05 it is 97%, which leaves nothing to gain.
 _MAX_SPREAD = 0.35
 _GOOD_SPREAD = 0.05
+_ROWS_IN_A_CELL = 4  # on average. With fewer, gathering the cells' effects costs about what it saves
 _DRAWS = 48  # that the spread is estimated from, to about a tenth
 _PROBE_SDS = 4  # how far out the tails are probed, which is as far as some thousands of draws go
 _MAX_PROBE = 2.5  # the most that a log weight may rise there. A chain would stay for about exp of that many draws
@@ -66,9 +69,7 @@ class Remainder:
         exact = self._exact
         sizes = [1, exact.dense.shape[1], *(factor.count for factor in exact.factors)]
         level, coefficients, *effects, shared = jnp.split(features, np.cumsum(sizes))
-        eta = level + exact.offset + exact.dense @ coefficients
-        for factor, table in zip(exact.factors, effects, strict=True):
-            eta += taken(table, factor.codes) * factor.columns[0]
+        eta = level + exact.offset + exact.dense @ coefficients + _of_factors(exact, effects)
         kernel = self._passes.kernels.for_rows(exact.rows)
         terms, *slopes = kernel(lax.stop_gradient((eta, shared)), exact.weights, exact.data)
         return with_gradients(terms.sum(), slopes, [eta, shared]) + self.quadratic.at(features)
@@ -132,6 +133,20 @@ class Remainder:
         if outside.max() > at_centre.item() + _MAX_PROBE:
             return spread, "its tails are too light"
         return spread, None
+
+
+def _of_factors(regression: Regression, effects: list[Array]) -> Array | int:
+    """The factors' part of η, in a trace. Where many rows have the same effects, those are added up once."""
+
+    def total(factors: Sequence[Factor]) -> Array | int:
+        return sum(taken(table, each.codes) * each.columns[0] for each, table in zip(factors, effects, strict=True))
+
+    arrays = [array for factor in regression.factors for array in (factor.codes, *factor.columns)]
+    cells = find_cells(arrays, regression.rows, regression.rows / _ROWS_IN_A_CELL) if arrays else None
+    if cells is None:
+        return total(regression.factors)
+    by_cell = lax.optimization_barrier(total(regression.subset(cells.examples).factors))
+    return taken(jnp.asarray(by_cell), cells.codes.astype(np.int32))
 
 
 def fitted(passes: Passes, peak: Peak, is_recentred: bool) -> Remainder | None:
