@@ -17,7 +17,7 @@ from ppl.distributions import Distribution
 Parameters = dict[str, Any]  # the arrays that warm-up tunes in one reparameterisation, by their names in a checkpoint
 
 
-class Transformed(NamedTuple):
+class MappedSite(NamedTuple):
     """What a reparameterisation makes of the sampler's coordinates for a site."""
 
     unconstrained: Array  # the site's own unconstrained coordinates
@@ -30,7 +30,7 @@ class RunState(NamedTuple):
     """What a reparameterisation may read while the body runs, by site."""
 
     centring: Mapping[str, Parameters]
-    transformed: Mapping[str, Transformed]  # so far
+    transformed: Mapping[str, MappedSite]  # so far
 
 
 class Reparameterisation:
@@ -39,7 +39,7 @@ class Reparameterisation:
     `refit` and `move` are for one with parameters to tune. They run on the host, on arrays indexed by chain and draw.
     """
 
-    reads: Collection[str] = ()  # the other sites whose `Transformed` it needs
+    reads: Collection[str] = ()  # the other sites whose `MappedSite` it needs
     is_standardised = False  # whether u is about standard normal under the prior, so that chains may start there
 
     def __init__(self, name: str, shape: Shape) -> None:
@@ -51,7 +51,7 @@ class Reparameterisation:
         """One for each site of a model that this kind suits."""
         raise NotImplementedError
 
-    def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+    def forward(self, prior: Distribution, u: Array, state: RunState) -> MappedSite:
         """The site's own coordinates at u."""
         raise NotImplementedError
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl._rewrites.interfaces import Reparameterisation, RunState, Transformed
+from ppl._rewrites.interfaces import MappedSite, Reparameterisation, RunState
 from ppl.distributions import Distribution, Normal
 from ppl.distributions._tails import log_mass
 
@@ -24,13 +24,13 @@ class Polar(Reparameterisation):
         super().__init__(name, (*centre.shape, 2))
         self._centre = centre
 
-    def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+    def forward(self, prior: Distribution, u: Array, state: RunState) -> MappedSite:
         turn, log_radius = jnp.unstack(u, axis=-1)
         angle = self._centre + turn
         point = jnp.exp(log_radius)[..., None] * jnp.stack([jnp.cos(angle), jnp.sin(angle)], -1)
         blurred = Normal(turn, _EDGE)
         log_window = log_mass(*(blurred._log_cdf_sf(jnp.full_like(turn, end)) for end in (-math.pi, math.pi)))
-        return Transformed(point, 2 * log_radius + log_window)
+        return MappedSite(point, 2 * log_radius + log_window)
 
     def inverse(self, prior: Distribution, unconstrained: Array, state: RunState) -> Array:
         x, y = jnp.unstack(unconstrained, axis=-1)

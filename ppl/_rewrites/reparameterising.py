@@ -12,7 +12,7 @@ from jax import Array
 from ppl._language.density import Density, total
 from ppl._language.interpreter import ModelTrace, Site
 from ppl._language.layout import Interpret, Layout
-from ppl._rewrites.interfaces import Reparameterisation, RunState, Transformed
+from ppl._rewrites.interfaces import MappedSite, Reparameterisation, RunState
 from ppl._target import Centring, Record
 from ppl._utils.arrays import PyTree, Tensor
 from ppl.distributions._family import constrained
@@ -107,7 +107,7 @@ class Reparameterised(Density):
         self._maps = maps
         self._centring = centring or {}
         self._is_unconstrained = is_unconstrained
-        self._transformed: dict[str, Transformed] = {}
+        self._transformed: dict[str, MappedSite] = {}
         self._sampled: dict[str, Array] = {}  # the sampler's coordinates for each site that has a map
         self._final: dict[str, Array] = {}  # from an earlier run; made again, each would be differentiated twice
 

@@ -17,7 +17,7 @@ from ppl._rewrites.centring.partial import (
     is_beyond_rounding,
     regressed,
 )
-from ppl._rewrites.interfaces import Parameters, RunState, Transformed
+from ppl._rewrites.interfaces import MappedSite, Parameters, RunState
 from ppl._utils.arrays import PyTree, Tensor
 from ppl.distributions import Distribution
 from ppl.distributions._base import Scaled
@@ -29,7 +29,7 @@ class Elementwise(PartialCentring):
     prior_type: ClassVar[type] = Scaled
     fits_coupling = True
 
-    def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+    def forward(self, prior: Distribution, u: Array, state: RunState) -> MappedSite:
         return self.transformed(*with_least_scale(prior._standardised(), u.dtype), u, state)
 
     def from_sampler(self, prior: Any, u: Array, parameters: Parameters) -> Mapped:

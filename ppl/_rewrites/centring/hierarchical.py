@@ -15,7 +15,7 @@ from ppl._language.layout import Layout
 from ppl._rewrites.centring.nested import Nested
 from ppl._rewrites.centring.nesting import find_nesting
 from ppl._rewrites.centring.partial import Mapped, is_beyond_rounding, moments, regressed
-from ppl._rewrites.interfaces import Parameters, Reparameterisation, RunState, Transformed
+from ppl._rewrites.interfaces import MappedSite, Parameters, Reparameterisation, RunState
 from ppl._rewrites.reparameterising import final_after_each_run
 from ppl._utils.arrays import PyTree, Shape, Tensor, namespace
 from ppl.distributions import Distribution
@@ -35,9 +35,9 @@ class Intercept(Reparameterisation):
         means = {batch: jnp.sum(state.centring[batch]["share"] * z) for batch, z in made.items()}
         return sum(jnp.where(self.elements[batch], mean, 0) for batch, mean in means.items())
 
-    def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+    def forward(self, prior: Distribution, u: Array, state: RunState) -> MappedSite:
         value = u - self._means(state)
-        return Transformed(value, 0.0, draw=value)
+        return MappedSite(value, 0.0, draw=value)
 
     def inverse(self, prior: Distribution, unconstrained: Array, state: RunState) -> Array:
         return unconstrained + self._means(state)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from ppl._rewrites.centring.elementwise import Elementwise, with_least_scale
-from ppl._rewrites.interfaces import Parameters, RunState, Transformed
+from ppl._rewrites.interfaces import MappedSite, Parameters, RunState
 from ppl._utils.arrays import Shape
 from ppl.distributions import Distribution
 
@@ -30,7 +30,7 @@ class Nested(Elementwise):
         made = {name: state.transformed[name].unconstrained for name in self.parents if name in state.transformed}
         return state.centring[self.name]["nested"] * sum(effects[self.parents[name]] for name, effects in made.items())
 
-    def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+    def forward(self, prior: Distribution, u: Array, state: RunState) -> MappedSite:
         if not self.parents:
             return super().forward(prior, u, state)
         scaled, is_valid = with_least_scale(prior._standardised(), u.dtype)

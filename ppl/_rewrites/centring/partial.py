@@ -20,7 +20,7 @@ from jax import Array
 
 from ppl._graph.epochs import library_code
 from ppl._language.layout import Layout
-from ppl._rewrites.interfaces import Parameters, Reparameterisation, RunState, Transformed
+from ppl._rewrites.interfaces import MappedSite, Parameters, Reparameterisation, RunState
 from ppl._utils.arrays import Shape, Tensor, namespace
 from ppl.distributions import Distribution
 from ppl.distributions._family import log_density_at
@@ -101,13 +101,13 @@ class PartialCentring(Reparameterisation):
         """The w at which the site is z."""
         raise NotImplementedError
 
-    def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+    def forward(self, prior: Distribution, u: Array, state: RunState) -> MappedSite:
         return self.transformed(prior._standardised(), prior._is_valid(), u, state)
 
     def inverse(self, prior: Distribution, unconstrained: Array, state: RunState) -> Array:
         return self.to_sampler(prior._standardised(), unconstrained, state.centring.get(self.name, {}))
 
-    def transformed(self, prior: Any, is_valid: Tensor, u: Array, state: RunState) -> Transformed:
+    def transformed(self, prior: Any, is_valid: Tensor, u: Array, state: RunState) -> MappedSite:
         """`forward`, for a prior that is standardised already."""
 
         def log_density(noise: Array) -> Array:
@@ -118,7 +118,7 @@ class PartialCentring(Reparameterisation):
             log_factor = jnp.broadcast_to(log_factor, u.shape)
             log_prior = jnp.where(jnp.all(is_valid), log_density(noise) + jnp.sum(log_factor), -jnp.inf)
             draw = Draw(noise, jax.grad(log_density)(noise), self._stored(prior), z) if self.is_tuned else None
-        return Transformed(z, log_factor + log_scale, draw, log_prior)
+        return MappedSite(z, log_factor + log_scale, draw, log_prior)
 
     def _stored(self, prior: Any) -> Any:
         """The prior's arrays, each with all the site's axes, so that they broadcast once axes of draws come first."""

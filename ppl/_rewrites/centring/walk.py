@@ -11,7 +11,7 @@ from jax import Array
 
 from ppl._rewrites.centring.elementwise import Elementwise
 from ppl._rewrites.centring.partial import Mapped, moments
-from ppl._rewrites.interfaces import Parameters, RunState, Transformed
+from ppl._rewrites.interfaces import MappedSite, Parameters, RunState
 from ppl._utils.arrays import PyTree, Tensor, namespace
 from ppl.distributions import Distribution
 from ppl.distributions._base import ScaledSteps
@@ -23,7 +23,7 @@ class Walk(Elementwise):
 
     prior_type = ScaledSteps
 
-    def forward(self, prior: Distribution, u: Array, state: RunState) -> Transformed:
+    def forward(self, prior: Distribution, u: Array, state: RunState) -> MappedSite:
         walk = prior._standardised()
         assert isinstance(walk, ScaledSteps)
         steps = self.transformed(walk, prior._is_valid(), u, state)

@@ -89,7 +89,7 @@ def _groupings(factors: Sequence[Factor]) -> list[_Grouping]:
     return groupings[::-1]
 
 
-class _Unknowns(NamedTuple):
+class _RunUnknowns(NamedTuple):
     """The unknowns of the likelihood, or a gradient in them."""
 
     intercepts: list[Array]  # by grouping and cell. Those of the first include the overall level
@@ -121,19 +121,19 @@ class _PaddedData:
         codes = self._codes[grouping].ravel()
         return jax.ops.segment_sum(values.ravel(), codes, self._cells[grouping].count, mode="promise_in_bounds")
 
-    def _intercepts(self, unknowns: _Unknowns) -> list[Array]:
+    def _intercepts(self, unknowns: _RunUnknowns) -> list[Array]:
         return [taken(table, codes) for table, codes in zip(unknowns.intercepts, self._codes, strict=True)]
 
-    def _sloped(self, unknowns: _Unknowns) -> list[Array]:
+    def _sloped(self, unknowns: _RunUnknowns) -> list[Array]:
         """The terms of η that have a continuous predictor."""
         fixed = [column * unknowns.coefficients[number] for number, column in enumerate(self.columns)]
         pairs = zip(self.slopes, unknowns.slopes, strict=True)
         return fixed + [column * taken(table, self._codes[k]) for (k, column), table in pairs]
 
-    def predictor(self, unknowns: _Unknowns) -> Array:
+    def predictor(self, unknowns: _RunUnknowns) -> Array:
         return sum(self._intercepts(unknowns) + self._sloped(unknowns), jnp.asarray(self._offset[self.runs.rows]))
 
-    def exponentials(self, unknowns: _Unknowns, times: np.ndarray) -> Array:
+    def exponentials(self, unknowns: _RunUnknowns, times: np.ndarray) -> Array:
         """`times` × exp η, and 0 in the padding. The intercepts are given as their exponentials."""
         factors = self._intercepts(unknowns)
         if sloped := self._sloped(unknowns):
@@ -183,7 +183,7 @@ class _CrossedLikelihood:
         parts = [level, coefficients, *effects]
         successes = np.split(self._successes, np.cumsum([part.size for part in parts[:-1]]))
         linear = sum(jnp.sum(total * part) for total, part in zip(successes, parts, strict=True))
-        unknowns = _Unknowns(*self._by_grouping(level[0], effects), coefficients, dispersions)
+        unknowns = _RunUnknowns(*self._by_grouping(level[0], effects), coefficients, dispersions)
         fixed = lax.stop_gradient(unknowns)
         overflow = jnp.array(np.inf, level.dtype)
         quickly = lax.cond(self._is_safe(fixed), self._by_products, lambda same: (overflow, same), fixed)
@@ -203,7 +203,7 @@ class _CrossedLikelihood:
                 slopes.append(by_cell)
         return intercepts, slopes
 
-    def _is_safe(self, unknowns: _Unknowns) -> Array:
+    def _is_safe(self, unknowns: _RunUnknowns) -> Array:
         """Whether no row's product can leave the range of floats, and 1 + μ / r is not mostly rounding."""
         columns = [self.regression.offset, *self.regression.dense.T, *(column for _, column in self.slopes)]
         multipliers = [jnp.ones(()), *unknowns.coefficients, *unknowns.slopes]
@@ -212,12 +212,12 @@ class _CrossedLikelihood:
         limits = jnp.finfo(unknowns.coefficients.dtype)
         return (reach < np.log(limits.max) / 2) & (sum(unknowns.dispersions) < limits.eps**-0.4)
 
-    def _all_trials(self, layout: _PaddedData, unknowns: _Unknowns) -> Tensor:
+    def _all_trials(self, layout: _PaddedData, unknowns: _RunUnknowns) -> Tensor:
         """The weighted n of each row, with any dispersion."""
         weights = layout.laid_out(self.regression.weights)
         return sum((r * weights for r in unknowns.dispersions), layout.laid_out(self._trials))
 
-    def _by_products(self, unknowns: _Unknowns) -> tuple[Array, _Unknowns]:
+    def _by_products(self, unknowns: _RunUnknowns) -> tuple[Array, _RunUnknowns]:
         """Σ n A(η) and its gradient, by products of exponentials."""
         unknowns = unknowns._replace(intercepts=lax.optimization_barrier(list(map(jnp.exp, unknowns.intercepts))))
         times = self._trials if self._is_folded else np.ones(len(self._trials))
@@ -233,7 +233,7 @@ class _CrossedLikelihood:
         expected = [share * n for share, n in zip(shares, trials, strict=True)]
         return value, self._gradient(expected, [logs @ self._run_weights for _ in unknowns.dispersions])
 
-    def _plainly(self, unknowns: _Unknowns) -> tuple[Array, _Unknowns]:
+    def _plainly(self, unknowns: _RunUnknowns) -> tuple[Array, _RunUnknowns]:
         """Σ n A(η) and its gradient, from η itself."""
         pairs = [(self._all_trials(layout, unknowns), layout.predictor(unknowns)) for layout in self._layouts]
         if not self._is_logistic:
@@ -244,12 +244,12 @@ class _CrossedLikelihood:
         weights = self._layouts[0].laid_out(self.regression.weights)
         return jnp.sum(trials * logs), self._gradient(expected, [jnp.sum(weights * logs) for _ in unknowns.dispersions])
 
-    def _of_counts(self, expected: list[Array]) -> tuple[Array, _Unknowns]:
+    def _of_counts(self, expected: list[Array]) -> tuple[Array, _RunUnknowns]:
         """Σ n exp η and its gradient. It is its own derivative in the level."""
         gradient = self._gradient(expected, [])
         return gradient.intercepts[0].sum(), gradient
 
-    def _gradient(self, expected: list[Array], by_dispersion: list[Array]) -> _Unknowns:
+    def _gradient(self, expected: list[Array], by_dispersion: list[Array]) -> _RunUnknowns:
         """The gradient of Σ n A(η), from each row's n A′(η) in each layout."""
         first = self._layouts[0]
         if len(expected) == 1:
@@ -258,7 +258,7 @@ class _CrossedLikelihood:
         intercepts = [layout.totals(k, each) for k, layout, each in by_grouping]
         slopes = [first.totals(k, column * expected[0]) for k, column in first.slopes]
         by_column = [lax.optimization_barrier(by_run(column * expected[0])).sum() for column in first.columns]
-        return _Unknowns(intercepts, slopes, jnp.array(by_column, expected[0].dtype), by_dispersion)
+        return _RunUnknowns(intercepts, slopes, jnp.array(by_column, expected[0].dtype), by_dispersion)
 
 
 def _products(exponentials: Array) -> Array:

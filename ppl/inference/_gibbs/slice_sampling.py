@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_TRIES = 30  # which shrink a window a millionfold or so. After so many a coordinate stays where it is, which is reversible too
+_TRIES = 30  # which shrink a window a millionfold. A coordinate then stays where it is, which is reversible too
 UNIFORMS = _TRIES + 2  # for each coordinate: its level, the place of its window, and its tries
 
 

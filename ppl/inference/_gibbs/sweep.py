@@ -98,10 +98,10 @@ class Sweep:
         self._design = plan.design
         self._prior = plan.design.prior
         self._hyper = jax.jit(self._prior.hyper, inline=True)  # so that it is traced once
-        self._normals = _Stream(normals)
-        self._uniforms = _Stream(uniforms)
+        self._normals = _Dispenser(normals)
+        self._uniforms = _Dispenser(uniforms)
         self._gain = gain
-        self._old_widths = _Stream(chain.widths)
+        self._old_widths = _Dispenser(chain.widths)
         self._widths = [jnp.zeros(0)]
         self._theta = chain.theta
         self._noise = chain.noise
@@ -269,7 +269,7 @@ class Sweep:
         return jnp.where(is_student & is_accepted, 2 * shape * cube / (degrees + self._noise**2), old)
 
 
-class _Stream:
+class _Dispenser:
     """Hands out the elements of a vector, each once."""
 
     def __init__(self, numbers: Array) -> None:
