@@ -36,7 +36,7 @@ FACTOR = ParameterRange("lower triangular with a positive diagonal", is_cholesky
 CONCENTRATIONS = POSITIVE.vector()
 
 
-# Up to this size a matrix costs little but its calls of LAPACK, of which the derivative rule has no fewer.
+# Up to this size the derivative rule saves only a microsecond or two, and a batch would pay more calls of LAPACK.
 _SMALL = 12
 
 

@@ -156,7 +156,10 @@ def log_add_exp(a: Array, b: Array) -> Array:
 
 
 @with_partials(
-    lambda low, high, odds: -sigmoid(low) - odds, lambda low, high, odds: sigmoid_of_negative(high) + odds, None
+    lambda low, high, odds: -sigmoid(low) - odds,
+    lambda low, high, odds: sigmoid_of_negative(high) + odds,
+    None,
+    is_long=True,
 )
 def log_sigmoid_between(low: Array, high: Array, odds: Array) -> Array:
     """log(sigmoid(high) − sigmoid(low)). `odds` must be `odds_of(low − high)`, which many rows may share."""

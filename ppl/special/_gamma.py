@@ -42,8 +42,9 @@ def digamma_rest(z: Array) -> Array:
     series = 0.5 + inverse * polynomial(inverse * inverse, [b / n for n, b in _BERNOULLI.items()])
     # 1 / (z + 1) + … + 1 / (z + 6), times Z, over one denominator.
     first, second, third = _paired_steps(z)
-    steps = (2 - SHIFT * inverse) * (first * second + third * (first + second)) / recurrence_factor(z)
-    return inverse * (series + steps)
+    steps = (2 - SHIFT * inverse) * (first * second + third * (first + second))
+    # XLA stores a quotient. Had this ended in a product, XLA would work it all out again for each of its readers.
+    return inverse * (series * recurrence_factor(z) + steps) / recurrence_factor(z)
 
 
 def log_growth(z: Array, k: Array) -> Array:

@@ -11,10 +11,9 @@ from jax import Array
 from ppl._utils.arrays import Numbers, is_traced
 from ppl._utils.errors import ModelError, at, first, whole_number
 from ppl.special._elementary import times
-from ppl.special._rules import floats
+from ppl.special._rules import MANY, floats
 
 _SHORT = 4  # an axis this short is unrolled, so that XLA fuses its sum with the neighbouring steps
-_MANY = 1024  # terms. A judgement: with fewer, a kernel of their own costs more than vectorising saves
 
 
 def fold(operation: jnp.ufunc, terms: Array) -> Array:
@@ -82,7 +81,7 @@ def _grouped_rule(
 ) -> tuple[Array, Array]:
     x, index = primals
     # Fused with whatever made many terms, their exponentials are often not vectorised.
-    value, share = _sum_and_shares(groups, jax.lax.optimization_barrier(x) if x.size > _MANY else x, index)
+    value, share = _sum_and_shares(groups, jax.lax.optimization_barrier(x) if x.size > MANY else x, index)
     return value, groups.total(jnp.where(share == 0, 0, share * tangents[0]), index)
 
 

@@ -114,7 +114,7 @@ def _slope_at_near(near: Array, far: Array) -> Array:
     return jnp.where(near > 0, _density(near), 1) / jnp.where(near > 0, 1 - _density(near) * tails, tails)
 
 
-@with_partials(_slope_at_near, lambda near, far: -_density_ratio(near, far) * _slope_at_near(near, far))
+@with_partials(_slope_at_near, lambda near, far: -_density_ratio(near, far) * _slope_at_near(near, far), is_long=True)
 def _log_left_interval(near: Array, far: Array) -> Array:
     """log(Φ(near) − Φ(far)) for far ≤ −|near|. Rounding cannot make the probability negative."""
     tails = jnp.maximum(_tails_over_density(near, far), 0)

@@ -12,6 +12,8 @@ from ppl._utils.arrays import Numbers, Numeric
 
 Function = Callable[..., Array]
 
+MANY = 1024  # numbers. A judgement: for fewer, a kernel of their own costs more than it saves
+
 
 def floats(*values: Numbers) -> list[Array]:
     """The values as arrays of one float type. Integers are cast first, so no arithmetic can overflow."""
@@ -20,11 +22,13 @@ def floats(*values: Numbers) -> list[Array]:
     return [array.astype(dtype) for array in arrays]
 
 
-def with_partials(*partials: Callable[..., Numeric] | None) -> Callable[[Function], Function]:
+def with_partials(*partials: Callable[..., Numeric] | None, is_long: bool = False) -> Callable[[Function], Function]:
     """Differentiate by these functions of the same arguments, one for each; None passes no gradient.
 
     Only the partials that are needed get computed. Where the value is infinite they count as zero, so
     an impossible term that a mixture or a mask then drops leaves no NaN behind.
+
+    A function that `is_long` has its value stored, or XLA would work it out again for that test in every gradient.
     """
 
     def decorate(function: Function) -> Function:
@@ -33,6 +37,8 @@ def with_partials(*partials: Callable[..., Numeric] | None) -> Callable[[Functio
 
         def rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
             value = jitted(*primals)
+            if is_long and value.size > MANY:
+                value = jax.lax.optimization_barrier(value)
             terms = [
                 jnp.where(jnp.isinf(value), 0, partial(*primals)) * tangent
                 for partial, tangent in zip(partials, tangents, strict=True)

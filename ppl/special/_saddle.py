@@ -56,6 +56,7 @@ def _poisson_slope(k: Array, log_mean: Array) -> Array:
     lambda k, mean, log_mean: _poisson_slope(k, log_mean),
     lambda k, mean, log_mean: -1.0,
     lambda k, mean, log_mean: k,
+    is_long=True,
 )
 def poisson_term(k: Array, mean: Array, log_mean: Array) -> Array:
     """log(meanᵏ e^(−mean) / k!) for real k ≥ 0."""
@@ -66,6 +67,7 @@ def poisson_term(k: Array, mean: Array, log_mean: Array) -> Array:
     lambda a, x, log_x: _poisson_slope(a, log_x) + 1 / a,
     lambda a, x, log_x: -1.0,
     lambda a, x, log_x: a - 1,
+    is_long=True,
 )
 def gamma_density(a: Array, x: Array, log_x: Array) -> Array:
     """log(x^(a − 1) e^(−x) / Γ(a))."""
@@ -89,6 +91,7 @@ def _log_binomial(
     None,
     lambda a, b, p, q, log_p, log_q: a,
     lambda a, b, p, q, log_p, log_q: b,
+    is_long=True,
 )
 def binomial_term(a: Array, b: Array, p: Array, q: Array, log_p: Array, log_q: Array) -> Array:
     """log((a + b)! / (a! b!) pᵃ qᵇ) for real a, b ≥ 0 and q = 1 − p."""
@@ -103,6 +106,7 @@ def binomial_term(a: Array, b: Array, p: Array, q: Array, log_p: Array, log_q: A
     None,
     lambda r, k, p, q, log_p, log_q: r,
     lambda r, k, p, q, log_p, log_q: k,
+    is_long=True,
 )
 def negative_binomial_term(r: Array, k: Array, p: Array, q: Array, log_p: Array, log_q: Array) -> Array:
     """log(Γ(r + k) / (Γ(r) k!) pʳ qᵏ)."""
@@ -117,6 +121,7 @@ def negative_binomial_term(r: Array, k: Array, p: Array, q: Array, log_p: Array,
     None,
     lambda a, b, total, x, y, log_x, log_y: a - 1,
     lambda a, b, total, x, y, log_x, log_y: b - 1,
+    is_long=True,
 )
 def beta_density(a: Array, b: Array, total: Array, x: Array, y: Array, log_x: Array, log_y: Array) -> Array:
     """log(x^(a − 1) y^(b − 1) / B(a, b)), with y = 1 − x. The total a + b is given, as many rows may share it."""
@@ -140,6 +145,7 @@ def _beta_binomial_slope(a: Array, k: Array, b: Array, rest: Array) -> Array:
     lambda a, b, k, rest: _beta_binomial_slope(b, rest, a, k),
     None,
     None,
+    is_long=True,
 )
 def beta_binomial_term(a: Array, b: Array, k: Array, rest: Array) -> Array:
     """The beta-binomial log probability of k successes and `rest` failures.
