@@ -112,7 +112,7 @@ class LogDensity:
         """`init` with each start in it as a dict by variable. A start may be a whole pytree, and `init` a list."""
         if init is None:
             return None
-        if type(init) in (list, tuple) and not self._is_tree(init):
+        if type(init) in (list, tuple) and not self._template.has_structure_of(init):
             return [self._given(start) for start in init]
         return self._given(init)
 
@@ -125,15 +125,10 @@ class LogDensity:
             np.copyto(positions[:, self._parts[name]], rows, where=~np.isnan(rows))
         return positions
 
-    def _is_tree(self, value: PyTree) -> bool:
-        """Whether a value is a whole pytree of the kind that `fn` takes, and not a bare array."""
-        structure = self._template.structure
-        return not jax.tree_util.treedef_is_leaf(structure) and jax.tree.structure(value) == structure
-
     def _given(self, values: PyTree) -> dict[str, Tensor]:
         """A user's values of some variables, as float arrays by name. They come in a dict, or as a whole pytree."""
         shapes = self._template.shapes
-        if self._is_tree(values):
+        if self._template.has_structure_of(values):
             values = named_leaves(values, self._root, shapes)
         if not isinstance(values, Mapping):
             raise ModelError(

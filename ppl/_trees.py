@@ -1,6 +1,7 @@
 """Pytrees of unknowns, such as a network's weights. Each array in one is a variable, named by its path."""
 
 import functools
+import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -29,7 +30,7 @@ class TreeTemplate:
 
     def __init__(self, like: PyTree, root: str, where: str) -> None:
         try:
-            leaves, self.structure = jax.tree.flatten_with_path(like)
+            leaves, self._structure = jax.tree.flatten_with_path(like)
         except (TypeError, ValueError) as error:  # as for a dict whose keys cannot be sorted
             raise ModelError(f"{where}: like is not a pytree that JAX can take apart: {error}") from error
         _refuse_floats_of_layers(like, root, where)
@@ -51,7 +52,12 @@ class TreeTemplate:
         """The pytree with these arrays for its unknowns, which come in the order of `shapes`."""
         remaining = iter(arrays)
         leaves = [next(remaining) if setting is None else setting for setting in self._settings]
-        return self.structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def has_structure_of(self, value: PyTree) -> bool:
+        """Whether a value is a whole pytree of this kind. A bare array is not taken for one."""
+        is_leaf = jax.tree_util.treedef_is_leaf(self._structure)
+        return not is_leaf and operator.eq(jax.tree.structure(value), self._structure)
 
 
 def _leaf_name(root: str, path: KeyPath) -> str:
@@ -100,7 +106,7 @@ def by_leaf(values: Mapping[str, PyTree], names: Collection[str]) -> dict[str, P
 
     A key that is no variable and no tree of them stays as it is, for the caller to refuse.
     """
-    found = {}
+    found: dict[str, PyTree] = {}
     for key, value in values.items():
         is_tree = key not in names and _names_under(key, names)
         found |= named_leaves(value, key, names) if is_tree else {key: value}

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from ppl._graph.graph import WRAPPERS, Equation, Graph, scan_counts
 from ppl._language.lookups import LOOPS, has_lookups, lookups, out_of_range
+from ppl._utils.arrays import Numeric
 
 Values: TypeAlias = list[Any]  # arrays, and None for each that depends on a parameter
 
@@ -25,7 +26,7 @@ class Offence(NamedTuple):
     depends_on_parameters: Array  # whether a parameter decides if it is reached
 
     @staticmethod
-    def of(value: Array | int = 0, size: Array | int = 0) -> "Offence":
+    def of(value: Numeric = 0, size: Numeric = 0) -> "Offence":
         return Offence(jnp.asarray(value, int), jnp.asarray(size, int), jnp.zeros((), bool))
 
     def or_else(self, later: "Offence") -> "Offence":
