@@ -55,8 +55,8 @@ def _s(
     if len(inputs) not in (1, 2):
         raise ModelError("s() takes one column for a curve, or two for a surface; for three write te(x, z, w)")
     is_curve = len(inputs) == 1
-    is_a_length = isinstance(period, int | float) and 0 < period < np.inf
-    if period is not None and not (is_curve and is_a_length):
+    length = period if isinstance(period, int | float) and 0 < period < np.inf else None
+    if period is not None and not (is_curve and length):
         raise ModelError("period must be one positive number, in days for dates, and is for a curve of one column")
     # In one dimension a thin plate spline is a cubic one.
     allowed_bases = ("tp", "cr") if period is None else ("tp", "cc")
@@ -66,7 +66,7 @@ def _s(
     count = _size(size, k, _CURVE_SIZE if is_curve else _SURFACE_SIZE)
     least = 3 if is_curve else 4  # one more than a line or a plane has coefficients
     sizes = [as_count(count, "size", least, MAX_KNOTS)]
-    return SmoothTerm(list(map(as_column, inputs)), sizes, None if by is None else as_column(by), period)
+    return SmoothTerm(list(map(as_column, inputs)), sizes, None if by is None else as_column(by), length)
 
 
 def _te(*inputs: Value, by: Value = None, size: Value = None, k: Value = None, bs: Value = "cr") -> SmoothTerm:

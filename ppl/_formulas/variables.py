@@ -200,7 +200,7 @@ def _imputed(column: Column) -> ImputedColumn:
     run = current("terms")
     for site in run.of_kind("observe"):
         if site.completed is column.values and not site.absent.all():
-            observed = run.handler.known(site.name, site.value)  # a simulation has put a draw in the site
+            observed = np.asarray(run.handler.known(site.name, site.value))  # a simulation puts a draw in the site
             return ImputedColumn(column.values, np.where(site.absent, observed[~site.absent].mean(), observed))
     raise ModelError(
         f"{column.where} depends on a parameter, and a formula reads only data or what ppl.observe(…, impute=True) "

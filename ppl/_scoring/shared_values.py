@@ -17,6 +17,7 @@ from ppl._language.replay import Replay
 from ppl._matching.matching import Matched
 from ppl._rewrites.enumeration import with_and_without
 from ppl._scoring.outcome import copies_of
+from ppl._utils.arrays import Tensor
 from ppl._utils.errors import ModelError, some
 from ppl.special import logsumexp
 
@@ -52,11 +53,11 @@ def with_shared_values_summed(
         )
     readers = [name for name in readers if name in plan.scopes]
 
-    def at_one_draw(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
+    def at_one_draw(values: Mapping[str, Array], key: Array) -> dict[str, Tensor]:
         def sites_given(discrete: dict[str, Array]) -> dict[str, Site]:
             return sites_of(matched.model, layout, Replay(layout, {**values, **discrete}))
 
-        terms = pointwise(values, key)
+        terms = dict(pointwise(values, key))
         tables = tables_of(plan, layout, sites_given)
         for name in readers:
             # By state of the shared values and by row: the log weight of the state with the row, and without it.

@@ -58,7 +58,7 @@ class DensityTable:
 
     def at(self, values: Mapping[str, Array]) -> Array:
         """Every place's term at one draw. No fitted density reads a random number, so any key will do."""
-        return self._at_one_draw(values, random.key(0))[self._name].ravel()
+        return jnp.ravel(self._at_one_draw(values, random.key(0))[self._name])
 
     def batches(self, values: Arrays) -> Iterator[np.ndarray]:
         """The terms by draw and place, a few of these draws at a time."""
@@ -94,7 +94,7 @@ class DensityTable:
         values = self.matched.values
         blocks = block_of_draw(self.count)
         sizes = np.bincount(blocks)
-        shape = self.grouping(sizes.max())
+        shape = self.grouping(int(sizes.max()))
         middle = {name: draws[self.count // 2] for name, draws in values.items()}
 
         def inputs(block: int) -> tuple[Arrays, Arrays, np.ndarray]:
