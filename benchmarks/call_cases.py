@@ -41,7 +41,7 @@ def statements(frame):
     ppl.dim("group", np.unique(frame["group"]))
     effects = ppl.param("effects", dist.Normal(0, 1), dims="group")[ppl.index("group", frame["group"])]
     eta = ppl.deterministic("eta", effects + x - ppl.constant("centre", x.mean()))
-    ppl.factor("penalty", -0.5 * eta**2)
+    ppl.factor("penalty", -0.5 * eta**2, likelihood=True)
     ppl.check("finite", jnp.isfinite(eta).all(), "eta overflows")
     ppl.draw("next", dist.Poisson(log_rate=eta[0]))
     ppl.submodel("part", mean_count(frame["y"]))
