@@ -61,8 +61,8 @@ FAULTS = {
     ),
     "a new unit's proposal goes unweighted": (
         "_conditional/drawing.py",
-        "found = joint(proposed) - log_proposal\n            is_accepted",
-        "found = joint(proposed)\n            is_accepted",
+        "proposed_log_weight = density(proposed) - log_proposal",
+        "proposed_log_weight = density(proposed)",
     ),
     "adaptation left running": (
         "_api/engines/hamiltonian.py",
