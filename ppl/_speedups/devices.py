@@ -1,5 +1,8 @@
 """Replace the equations of a gradient that a kind of device runs far too slowly, by others with the same result."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -8,22 +11,25 @@ from ppl._utils.arrays import PyTree
 
 _ROWS_PER_PLACE = 4  # in each copy of a table. With fewer, summing the copies costs more than they save
 _MAX_COPIES = 1024  # the threads of one block of a GPU
+_LEAST_SHORT = 5  # terms of a sum; fewer cost less to repeat than a kernel does to launch
+_MOST_SHORT = 32  # a warp; XLA gives a longer sum a kernel of its own
 
 
 def suited_to_device(graph: Graph, on_cpu: bool, *examples: PyTree) -> Graph:
     """A quicker graph, traced at these arguments; or the same one if it has nothing to replace."""
 
-    def is_slow(equation: Equation) -> bool:
-        return _asks_for_precision(equation) if on_cpu else _copies(graph, equation) > 1
+    def replacement(equation: Equation) -> Callable[..., PyTree] | None:
+        if on_cpu:
+            return partial(_at_default_precision, equation) if _asks_for_precision(equation) else None
+        if _is_short_sum(graph, equation):
+            return lambda *operands: lax.optimization_barrier(equation.bind(*operands))
+        copies = _copies(graph, equation)
+        return partial(_dealt_out, equation, copies) if copies > 1 else None
 
     def apply(equation: Equation, *operands: Array) -> PyTree:
-        if not is_slow(equation):
-            return equation.bind(*operands)
-        if on_cpu:
-            return lax.dot_general_p.bind(*operands, **equation.params | {"precision": None})
-        return _dealt_out(equation, _copies(graph, equation), *operands)
+        return (replacement(equation) or equation.bind)(*operands)
 
-    if not any(map(is_slow, graph.equations)):
+    if not any(map(replacement, graph.equations)):
         return graph
     return trace(lambda *arguments: graph.run(apply, arguments), *examples)
 
@@ -31,6 +37,19 @@ def suited_to_device(graph: Graph, on_cpu: bool, *examples: PyTree) -> Graph:
 def _asks_for_precision(equation: Equation) -> bool:
     """Whether it is a product at the highest precision. A CPU gives that unasked, and is far slower if it is asked."""
     return equation.name == "dot_general" and equation.params["precision"] == (lax.Precision.HIGHEST,) * 2
+
+
+def _at_default_precision(equation: Equation, *operands: Array) -> Array:
+    return lax.dot_general_p.bind(*operands, **equation.params | {"precision": None})
+
+
+def _is_short_sum(graph: Graph, equation: Equation) -> bool:
+    """Whether it adds up a few numbers, as over the levels of a small factor.
+
+    For a GPU, XLA writes such a sum out within each kernel that reads it, and so sums of sums multiply. One kernel of
+    InstEval's gradient took 25 s to assemble, for its 14 departments. A barrier keeps the sum in a kernel of its own.
+    """
+    return equation.name == "reduce_sum" and _LEAST_SHORT <= graph.types[equation.inputs[0]].size <= _MOST_SHORT
 
 
 def _copies(graph: Graph, equation: Equation) -> int:

@@ -15,7 +15,7 @@ _CHEAP = 2.5  # one more doubling goes unjudged: it pays by the long lags, which
 _BEST_LENGTH = 3.6  # of a tree in a standard normal, for the smaller of bulk and tail ESS
 _ENOUGH = 0.15  # effective draws for a draw; below this a default fit would end with a warning
 _LAGS = 8  # which take in most of the autocorrelation time of a coordinate that a fixed length can still serve
-_MOST_FOR_A_TAIL = 1.5  # one long visit to a tail can double a variance, and a longer stretch would cost the rest
+_MOST_FOR_A_TAIL = 1.35  # at 1.5 the normal coordinates overshoot, and their tails lose more than this one gains
 
 
 class Floor(NamedTuple):
