@@ -15,7 +15,7 @@ from ppl._graph.callbacks import running_model
 from ppl._graph.graph import Graph
 from ppl._graph.vectorising import safe_to_vectorise
 from ppl._target import Centring, Record
-from ppl._utils.arrays import PyTree, Tensor, row, with_row
+from ppl._utils.arrays import PyTree, row, with_row
 from ppl._utils.threads import side_by_side
 from ppl.inference._packing import Packing
 from ppl.inference._placement import Placement
@@ -125,9 +125,9 @@ class BatchedGraph:
         return concatenated(batches, positions)
 
     def _program(self, data: PyTree, given: Array) -> list[Array]:
-        def packed(results: PyTree) -> list[Tensor]:
+        def packed(results: PyTree) -> list[Array]:
             leaves = jax.tree.leaves(results)
-            return [packing.pack([leaves[place] for place in places], xp=jnp) for packing, places in self._tables]
+            return [packing.pack_traced([leaves[place] for place in places]) for packing, places in self._tables]
 
         rows = given[self._placed.header.size :].reshape(self._size, self._dim)
         return self._placed.at_rows(data, given, rows, self._chunk, packed)

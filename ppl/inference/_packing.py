@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpy.typing import DTypeLike
+from jax.typing import DTypeLike
 
 from ppl._utils.arrays import Numeric, PyTree, Shape, Tensor
 
@@ -26,19 +25,24 @@ class Packing:
     def __init__(self, example: PyTree, dtype: DTypeLike = np.float64) -> None:
         leaves, self._structure = jax.tree.flatten(example)
         self._types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        self._dtype = dtype
+        self._dtype = np.dtype(dtype)
         self._bounds = [0, *itertools.accumulate(math.prod(leaf.shape) for leaf in leaves)]
         self.size = self._bounds[-1]
         self.key = self._structure, self._types
 
-    def pack(self, tree: PyTree, leading: Shape = (), xp: ModuleType = np) -> Tensor:
-        """The leaves along one last axis. `xp` is NumPy or `jax.numpy`."""
+    def pack(self, tree: PyTree, leading: Shape = ()) -> np.ndarray:
+        """The leaves along one last axis, on the host."""
         leaves = jax.tree.leaves(tree)
-        if leading:
-            return xp.concatenate([xp.asarray(leaf, self._dtype).reshape(*leading, -1) for leaf in leaves], axis=-1)
-        if xp is jnp:
+        if not leading:
+            return np.concatenate(leaves, axis=None, dtype=self._dtype)
+        return np.concatenate([leaf.reshape(*leading, -1) for leaf in leaves], axis=-1, dtype=self._dtype)
+
+    def pack_traced(self, tree: PyTree, leading: Shape = ()) -> Array:
+        """The same within a program."""
+        leaves = jax.tree.leaves(tree)
+        if not leading:
             return joined(leaves, self._dtype)
-        return np.concatenate(leaves, axis=None, dtype=self._dtype)
+        return jnp.concatenate([leaf.reshape(*leading, -1) for leaf in leaves], axis=-1, dtype=self._dtype)
 
     def unpack(self, flat: Tensor, *, typed: bool = True) -> PyTree:
         """The tree again. With `typed=False` every leaf stays in the type that it was carried in."""

@@ -4,6 +4,8 @@ The weights were fitted to timings of ten mixed models, with dense blocks of 1 t
 of two of each.
 """
 
+import itertools
+
 import numpy as np
 
 from ppl._regression.prices import FOR_A_PRODUCT, FOR_AN_EVALUATION, draw_of_nuts
@@ -14,6 +16,7 @@ _FOR_AN_ENTRY = 10  # of the dense block's precision, to make it
 _FOR_FACTORING = 0.03  # of the cube of its size
 _WITH_PRODUCTS = 8  # times that, if its loadings are a full matrix
 _FOR_A_LEVEL = 20  # and for each pair of its columns
+_FOR_A_PAIR = 15  # of levels that share a row, in the product of two crossed factors
 
 
 def sweeps_for_a_draw_of_nuts(plan: Plan, operations: float) -> float:
@@ -41,6 +44,9 @@ def sweep_cost(plan: Plan) -> float:
         explaining = size**2 * (FOR_A_PRODUCT * columns * levels if tree.classes is None else len(tree.basis))
         total += (_evaluations(in_dense) + 1) * of_dense + explaining
         total += _evaluations(in_tree) * of_tree + _FOR_A_LEVEL * columns**2 * levels
+    for one, other in itertools.permutations(design.trees, 2):
+        pairs_of_levels = min(design.regression.rows, one.shape[1] * other.shape[1])
+        total += _FOR_A_PAIR * pairs_of_levels
     return total
 
 

@@ -12,9 +12,11 @@ time.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ppl._target import Point
@@ -23,6 +25,7 @@ from ppl._utils.arrays import Numeric, Tensor
 MAX_ENERGY_ERROR = 1000.0  # beyond this a state has diverged, as in Stan
 SMALL = 32  # up to this size, multiply-and-sum fuses with its neighbours and beats a library call
 
+Vector = TypeVar("Vector", np.ndarray, Array)
 ValueAndGradient = Callable[[Array], tuple[Array, Array]]
 
 
@@ -43,10 +46,10 @@ def diverges(start_energy: Array, energy: Array, limit: Numeric = MAX_ENERGY_ERR
     return ~(jnp.isfinite(energy) & (energy - start_energy < limit))
 
 
-def leaves_trust_region(start: Tensor, end: Tensor, scale: Numeric = 0) -> Tensor:
+def leaves_trust_region(start: Vector, end: Vector, scale: Vector | float = 0) -> Vector:
     """Whether a move leaps so far that an adaptive solver could crawl there: e⁴ times a rate, and more."""
-    is_near = abs(end - start) <= 4 + abs(start) / 2 + 10 * scale
-    return ~is_near.all(-1)
+    reach = 4 + abs(start) / 2 + 10 * scale
+    return ~(abs(end - start) <= reach).all(-1)
 
 
 class CorrelationRoot(NamedTuple):
@@ -62,13 +65,21 @@ class CorrelationRoot(NamedTuple):
 
     def __call__(self, v: Array) -> Array:
         forms: list[Callable[[Array], Array]] = [lambda v: v]
-        if self.directions is not None:
-            forms.append(lambda v: v + (self.gains * (v @ jnp.transpose(self.directions))) @ self.directions)
+        if self.directions is not None and self.gains is not None:
+            forms.append(partial(_times_low_rank, jnp.asarray(self.directions), jnp.asarray(self.gains)))
         if self.matrix is not None:
-            forms.append(lambda v: jnp.sum(v * self.matrix, axis=1) if len(v) <= SMALL else jnp.dot(self.matrix, v))
+            forms.append(partial(_times_matrix, jnp.asarray(self.matrix)))
         if self.form is None:
             return forms[-1](v)
         return lax.switch(self.form, forms, v)
+
+
+def _times_low_rank(directions: Array, gains: Array, v: Array) -> Array:
+    return v + (gains * (directions @ v)) @ directions
+
+
+def _times_matrix(matrix: Array, v: Array) -> Array:
+    return jnp.sum(matrix * v, axis=1) if len(v) <= SMALL else matrix @ v
 
 
 class Rotation(NamedTuple):

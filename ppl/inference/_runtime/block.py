@@ -135,7 +135,7 @@ class Block:
             new_row = _as_row(draw, now.rows)[None, None]
             place = member, index, jnp.int32(0)
             rows = lax.dynamic_update_slice(now.rows, new_row, place, allow_negative_indices=False)
-            chains = with_row(now.chains, member, chain_packing.pack(chain, xp=jnp))
+            chains = with_row(now.chains, member, chain_packing.pack_traced(chain))
             return _Turn(now.transitions + 1, chains, scratch, rows)
 
         def goes_on(now: _Turn) -> Array:

@@ -61,15 +61,15 @@ class HamiltonianDraw(NamedTuple):
 
 
 def _begin(kernel: Kernel, control: Control, chain: HamiltonianChain, noise: Noise, number: Array) -> PyTree:
-    step_size = chain.step.size.astype(noise.normals.dtype)
+    step_size = jnp.asarray(chain.step.size, noise.normals.dtype)
     if control.rotation is not None:
-        is_careful = control.is_rotating & (number % _CAREFUL_PERIOD == _CAREFUL_PERIOD - 1)
+        is_careful = (number % _CAREFUL_PERIOD == _CAREFUL_PERIOD - 1) & control.is_rotating
         step_size = jnp.where(is_careful, _CAREFUL_FACTOR * step_size, step_size)
     given = TransitionInput(
         uniforms=noise.uniforms,
         step_size=step_size,
-        max_steps=control.max_steps,
-        floor_width=control.floor_width,
+        max_steps=jnp.asarray(control.max_steps),
+        floor_width=jnp.asarray(control.floor_width),
         number=number,
         learnt=chain.learnt,
         max_energy_error=control.max_energy_error,
@@ -86,12 +86,12 @@ def _finish(
 ) -> tuple[HamiltonianChain, HamiltonianDraw]:
     point, info = kernel.finish(trajectory, scratch)
     last = kernel.departure(trajectory)[0].point
-    is_at_fault = control.is_safe & jnp.isfinite(last.log_density) & ~jnp.isfinite(last.gradient.sum())
+    is_at_fault = jnp.isfinite(last.log_density) & ~jnp.isfinite(last.gradient.sum()) & control.is_safe
     point = select(is_at_fault, last, point)
     learnt, acceptance = kernel.learn(chain.learnt, trajectory, info, control.dynamics(chain))
     largest = np.inf if control.rotation is None else jnp.where(control.is_rotating, _LONGEST_ROTATION, np.inf)
-    step = chain.step.updated(control.target_accept - acceptance, control.gain, largest)
-    step, learnt = select(control.gain > 0, (step, learnt), (chain.step, chain.learnt))
+    step = chain.step.updated(jnp.subtract(control.target_accept, acceptance), control.gain, largest)
+    step, learnt = select(jnp.greater(control.gain, 0), (step, learnt), (chain.step, chain.learnt))
     return HamiltonianChain(point, chain.scale, step, learnt), HamiltonianDraw(point, info)
 
 
@@ -121,7 +121,7 @@ class HamiltonianTransition(Transition):
             if not self.has_trust_region:
                 value, gradient = self.value_and_grad(data, x, control.centring)
                 return lax.optimization_barrier(value), gradient
-            is_outside = control.is_warmup & leaves_trust_region(start.point.position, x, chain.scale)
+            is_outside = leaves_trust_region(start.point.position, x, chain.scale) & control.is_warmup
             x = jnp.where(is_outside, start.point.position, x)
             value, gradient = self.value_and_grad(data, x, control.centring)
             return jnp.where(is_outside, -jnp.inf, value), gradient

@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -66,18 +65,20 @@ class BlockProgram:
     ) -> None:
         self._placement = placement
         self._seed = seed
-        self._orders = Packing(Orders(np.int32(0), np.int32(0), types.control))
+        self._orders = Packing(Orders._make((np.int32(0), np.int32(0), types.control)))
         self._chains = Packing(types.chain)
         self._draws = Packing(types.draw)
         self._block = Block(transition, self._draws.size)
         self.capacity = int(np.clip(_BLOCK_NUMBERS // (placement.chains * types.normals), 1, _MAX_BLOCK))
         self._group = on_host.chains if on_host else self._chains_in_a_call(types.normals)
-        noise = Noise(*(self._by_chain((self.capacity, n), placement.dtype) for n in (types.normals, types.uniforms)))
+        noise = Noise._make(
+            self._by_chain((self.capacity, n), placement.dtype) for n in (types.normals, types.uniforms)
+        )
         self._compiling: Future[PackedBlock] | None = None
         self._workers: Threads | Remote
         if on_host:
-            program = partial(self._with_unpacked, partial(on_host.run, self._block))
-            self._workers = Threads(Worker(program, data, NoisePages(noise, False)), threads=0)
+            looping = partial(self._with_unpacked, partial(on_host.run, self._block))
+            self._workers = Threads(Worker(looping, data, NoisePages(noise, False)), threads=0)
             return
         program = self._vectorised if placement.vectorised else self._in_turn
         orders, count = placement.shared_types((np.empty(self._orders.size), np.int32(0)))
@@ -109,7 +110,7 @@ class BlockProgram:
         """
         length = min(most, self.capacity - first % self.capacity)
         count = len(jax.tree.leaves(chains)[0])
-        orders = self._orders.pack(Orders(first, length, control))
+        orders = self._orders.pack((first, length, control))
         job = Job(self._seed, first, length, orders, range(count), self._chains.pack(chains, (count,)))
         size = count if self._placement.vectorised else min(self._group, self._workers.share(count))
         with running_model():
@@ -156,7 +157,7 @@ class BlockProgram:
     ) -> tuple[Tensor, list[Tensor]]:
         """Run a layout that takes pytrees, and every chain that it has room for, on packed arguments."""
         moved, rows = layout(data, self._orders.unpack(orders), self._chains.unpack(chains), noise)
-        return self._chains.pack(moved, chains.shape[:-1], jnp), [rows]
+        return self._chains.pack_traced(moved, chains.shape[:-1]), [rows]
 
 
 def _as_drawn(table: Tensor, length: int) -> np.ndarray | DeviceTable:

@@ -72,7 +72,7 @@ def work(assignment: Assignment, job: Job, parcel: Parcel | None = None) -> JobR
         return worker(job)
 
 
-def _placed(kind: jax.ShapeDtypeStruct, sharding: Sharding) -> jax.ShapeDtypeStruct:
+def _placed(kind: jax.ShapeDtypeStruct | jax.core.ShapedArray, sharding: Sharding) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding)
 
 

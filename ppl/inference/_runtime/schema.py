@@ -191,6 +191,6 @@ def centring_of(arrays: Mapping[str, np.ndarray], target: Target) -> Centring:
 def state_of(arrays: Mapping[str, np.ndarray], target: Target, unlearnt: PyTree) -> HamiltonianState:
     """The state that `arrays_of` stored. `unlearnt` has the structure of the kernel's own tuning."""
     state = jax.tree.map(lambda name: arrays[name] if arrays[name].ndim else arrays[name].item(), _NAMES)
-    structure = jax.tree.structure(unlearnt)
-    learnt = structure.unflatten([arrays[f"kernel/{number}"] for number in range(structure.num_leaves)])
+    leaves, structure = jax.tree.flatten(unlearnt)
+    learnt = jax.tree.unflatten(structure, [arrays[f"kernel/{number}"] for number in range(len(leaves))])
     return state._replace(adaptation=state.adaptation._replace(centring=centring_of(arrays, target), learnt=learnt))
