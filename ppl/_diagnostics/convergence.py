@@ -126,7 +126,7 @@ class Elements:
         if self.draws < 2 * MIN_DRAWS:
             return list(self)[:_AFTER_FAILURE], self.count > _AFTER_FAILURE
         scores = self.scores(lambda draws: _screen(draws, self.superchains, min_ess))
-        count = (scores > _CLEARED).sum()
+        count = int((scores > _CLEARED).sum())
         if self.superchains is not None:  # one element shows whether nested R-hat can be had at all
             count = max(count, 1)
         suspects = self.pick(np.argsort(-scores)[:count])

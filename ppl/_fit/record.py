@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ppl._fit.fit import CONSTANT, SAMPLE, Groups, fitted_arrays, fitted_groups
 from ppl._language.frozen import Frozen, Order
-from ppl._utils.labels import of_coordinate
+from ppl._utils.labels import Labels, of_coordinate
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -102,7 +102,7 @@ class FitRecord:
         """What the fit hands to a body that runs on other data."""
         fitted = fitted_groups(groups)
         draws = groups.get("posterior", groups.get("prior"))
-        labels = {}
+        labels: dict[str, Labels] = {}
         for group in filter(None, [*reversed(fitted.values()), draws]):  # the draws' own labels have the last word
             labels |= {str(dim): of_coordinate(index) for dim, index in group.indexes.items() if dim not in SAMPLE}
         constants: Json = fitted.get(CONSTANT, {})

@@ -238,7 +238,7 @@ def discrete_bounds(site: Site) -> tuple[Numeric, Numeric]:
     """The least and the greatest value of each entry of a discrete parameter, which must have both."""
 
     def is_finite(bound: Numeric | None) -> bool:
-        return bound is not None and bool(is_traced(bound) or np.isfinite(bound).all())
+        return bound is not None and bool(is_traced(bound) or np.isfinite(np.asarray(bound)).all())
 
     support = site.distribution.support
     entry = entry_support(support)

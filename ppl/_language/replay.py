@@ -68,9 +68,10 @@ class Replay(WithLayout):
         """A parameter's value in its shape. A discrete one that is known must lie in its support."""
         given = self.values[site.name]
         is_discrete = site.name in self.layout.discrete
-        is_traced_integers = is_traced(given) and isinstance(given, Array) and given.dtype.kind == "i"
-        if is_discrete and is_traced_integers and jnp.shape(given) == site.shape:
-            return jnp.asarray(given)  # as summing out passes them, with no way round through floats
+        if is_discrete and isinstance(given, Array) and is_traced(given):
+            is_ready = given.dtype.kind == "i" and given.shape == site.shape
+            if is_ready:  # as summing out passes its values, which then take no way round through floats
+                return given
         value = checks.shaped(given, site)
         if is_discrete and not is_traced(given):
             checks.check_support(replace(site, value=value))

@@ -234,7 +234,7 @@ def _taken_along(value: Value, axis: int, places: np.ndarray) -> Value:
     if hasattr(value, "tocsr"):
         return value.tocsr()[(*earlier_axes, places)].asformat(value.format)
     key = (*earlier_axes, places.tolist()) if axis else places
-    return getattr(value, "iloc", value)[key]
+    return value.iloc[key] if hasattr(value, "iloc") else value[key]
 
 
 def _has_labels(index: Value) -> bool:

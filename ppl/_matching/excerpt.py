@@ -93,8 +93,10 @@ def _blanked(model: Model, kept: Collection[str], probe_of: ProbeOf) -> tuple[Mo
     of_xarray = [name for name in kept if hasattr(variables[name], "coords")]
 
     # The labels of all the arguments go together, since the body may align one with another.
-    of_labels = dict.fromkeys(arguments.indexes_of(model), _blank) | dict.fromkeys(of_xarray, _unlabelled)
-    attempts = [of_labels, *({name: _blank} for name in texts + private)]
+    of_labels: dict[str, Callable[[Value], Value]] = dict.fromkeys(arguments.indexes_of(model), _blank)
+    of_labels.update(dict.fromkeys(of_xarray, _unlabelled))
+    attempts = [of_labels]
+    attempts += [{name: _blank} for name in texts + private]
     blanks: list[str] = []
     for changes in filter(None, attempts[:_MAX_RUNS]):
         blanked = arguments.with_columns(model, changes)
