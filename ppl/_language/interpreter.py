@@ -17,7 +17,7 @@ from ppl._language.constructors import wrong_arguments
 from ppl._language.dimensions import Dimension, Dimensions, check_name
 from ppl._language.frozen import Frozen, RowLabels
 from ppl._language.restatement import Restatement
-from ppl._utils.arrays import Numbers, Shape, Tensor, running_eagerly
+from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, running_eagerly
 from ppl._utils.errors import ModelError
 from ppl._utils.labels import Labels
 from ppl.distributions import Distribution
@@ -140,7 +140,7 @@ class Site:
         return np.broadcast_to(False, self.shape)
 
     @property
-    def interior(self) -> Tensor:
+    def interior(self) -> Numeric:
         """An arbitrary event that lies inside the support."""
         return self.distribution.support.interior(self.event_shape)
 
