@@ -28,7 +28,9 @@ def earlier_fit(fit: Fit, shapes: dict[str, Shape], layout: Layout | None) -> Ea
     if not all(posterior.sizes.get(dim) for dim in SAMPLE):
         raise ModelError("init: the fit has no draws by chain and draw; pass a whole result of ppl.sample")
     length = posterior.sizes["draw"]
-    posterior = posterior.isel(draw=np.linspace(0, length - 1, min(length, _MOST_DRAWS)).round().astype(int))
+    count = min(length, _MOST_DRAWS)
+    places = np.linspace(0, length - 1, count)
+    posterior = posterior.isel(draw=places.round().astype(int))
     found = {name: _values(posterior, name, shape, layout) for name, shape in shapes.items()}
     values = {name: array for name, array in found.items() if array is not None and np.isfinite(array).any()}
     if not values:

@@ -218,7 +218,9 @@ class Adaptor:
 
         def joined(before: np.ndarray, new: np.ndarray) -> np.ndarray:
             # In one layout, or the rounding of their sums would depend on the blocks.
-            return np.ascontiguousarray(np.concatenate([before, np.asarray(new)[:, kept]], axis=1))
+            added = np.asarray(new)[:, kept]
+            whole = np.concatenate([before, added], axis=1)
+            return np.ascontiguousarray(whole)
 
         seen = state.window
         seen = WindowDraws(

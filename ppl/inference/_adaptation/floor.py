@@ -43,13 +43,17 @@ def fitting_step(step: np.ndarray) -> np.ndarray:
 
 def _speed(draws: np.ndarray, width: float, steps: float) -> float:
     """Effective draws for a step, as of a first-order autoregression. The tails allow no more than half for a draw."""
-    jump = min(np.mean(np.diff(draws) ** 2) / (2 * width**2), 2 / 3)
+    squared_jumps = np.diff(draws) ** 2
+    jump = min(float(squared_jumps.mean()) / (2 * width**2), 2 / 3)
     return float(jump / (2 - jump) / steps)
 
 
 def _autocovariance(centred: np.ndarray, lag: int) -> np.ndarray:
     """Of each coordinate, from draws by chain."""
-    return np.mean(centred[:, lag:] * centred[:, : centred.shape[1] - lag], (0, 1))
+    later = centred[:, lag:]
+    earlier = centred[:, : later.shape[1]]
+    products = later * earlier
+    return products.mean((0, 1))
 
 
 def _by_chance(whitened: np.ndarray) -> float:

@@ -104,7 +104,9 @@ def is_drifting(positions: np.ndarray, log_densities: np.ndarray, old_scale: np.
     The limits are wide, since the largest of thousands of coordinates must not pass them by chance.
     """
     is_rising = _drift(log_densities).max() > 3
-    is_rescaled = np.abs(np.median(np.log(scale / old_scale), 0)).max() > np.log(3)
+    log_changes = np.log(scale / old_scale)
+    typical_changes = np.median(log_changes, 0)
+    is_rescaled = abs(typical_changes).max() > np.log(3)
     # Drift takes every chain the same way, where slow mixing takes each its own.
     drifts = _drift(positions)
     is_same_way = drifts.min(0) * drifts.max(0) > 0
