@@ -66,7 +66,9 @@ def distance_and_log_det(covariance: Array, residual: Array) -> tuple[Array, Arr
 
 
 @partial(distance_and_log_det.defjvp, symbolic_zeros=True)
-def _distance_rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple[Array, Array], ...]:
+def _distance_rule(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     covariance, residual = primals
     covariance_tangent, residual_tangent = tangents
     distance, log_det = distance_and_log_det(covariance, residual)

@@ -19,7 +19,8 @@ def is_close(x: Tensor, target: Numeric, scale: Numeric = 1) -> Tensor:
     In float32 itself a sum of many such numbers rounds further, so a hundred times that is allowed.
     """
     tolerance = 1e-6 if x.dtype == np.float64 else 1e-4
-    return abs(x - target) <= tolerance * scale
+    gap = x - target
+    return namespace(gap).abs(gap) <= tolerance * scale
 
 
 def pad(x: Array, before: int, after: int) -> Array:
@@ -82,7 +83,7 @@ class ZeroSum(Support):
     description = "a vector that sums to 0"
 
     def contains(self, x: Tensor) -> Tensor:
-        return is_close(x.sum(-1), 0, abs(x).sum(-1))
+        return is_close(x.sum(-1), 0, namespace(x).abs(x).sum(-1))
 
     def unconstrained_shape(self, shape: Shape) -> Shape:
         return (*shape[:-1], shape[-1] - 1)

@@ -170,7 +170,7 @@ class _Stationary(_WithLength):
     def _at(self, differences: list[Tensor]) -> Tensor:
         lengths = self._by_column("length", len(differences))
         if len(differences) == 1:
-            return self.amplitude**2 * self._correlation(abs(differences[0]) / lengths[0])
+            return self.amplitude**2 * self._correlation(namespace(differences[0]).abs(differences[0]) / lengths[0])
         squares = sum((each / length) ** 2 for each, length in zip(differences, lengths, strict=True))
         xp = namespace(squares)
         is_apart = squares > 0  # the root has an infinite slope at 0
@@ -284,7 +284,7 @@ class Periodic(_WithLength):
         lengths, periods = (self._by_column(name, x.shape[1]) for name in ("length", "period"))
         xp = namespace(periods)
         features = []
-        scales = []
+        scales: list[Tensor] = []
         for column, size in enumerate(basis.sizes):
             harmonics = np.arange(size + 1)
             angles = 2 * np.pi * (x[:, column, None] - basis.low[column]) / periods[column] * harmonics

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from ppl.special._rules import MANY, floats
 _SHORT = 4  # an axis this short is unrolled, so that XLA fuses its sum with the neighbouring steps
 
 
-def fold(operation: jnp.ufunc, terms: Array) -> Array:
+def fold(operation: Any, terms: Array) -> Array:
     """The terms combined along their first axis by this operation."""
     return reduce(operation, list(terms)) if len(terms) <= _SHORT else operation.reduce(terms, axis=0)
 
