@@ -1,25 +1,25 @@
-"""Quick answers: `optimize` and `approximate`."""
+"""Answers without a Markov chain: the mode by `optimize`, and draws from a fitted normal by `approximate`."""
 
 import json
 import time
 from collections.abc import Mapping
 from functools import partial
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ppl._api.source import Source
 from ppl._diagnostics.diagnostics import approximation_problem
-from ppl._fit.fit import Fit, dataset
+from ppl._fit.fit import Fit, Groups, dataset
 from ppl._log_density import LogDensity
 from ppl._model import Model
 from ppl._rewrites.target import Form
-from ppl._target import Centring, Point, Record
+from ppl._target import Centring, Point
 from ppl._utils.errors import ModelError, SamplingError, resolve_seed, some, warn, whole_number
 from ppl._utils.memory import require_memory
 from ppl._utils.warnings import leaving_filters_as_found
 from ppl.ad import Backend
+from ppl.inference._adaptation.starts import Init
 from ppl.inference._approximate.importance import MAX_PARETO_K, Weighted, weighted
 from ppl.inference._approximate.mode import Mode, find_mode
 from ppl.inference._approximate.normal import NormalApproximation
@@ -28,10 +28,12 @@ from ppl.inference._compiled import CompiledTarget
 from ppl.inference._curvature import quadratic, spacing_of
 from ppl.inference._placement import Device, place
 
-_PATHS = 4
-_PROPOSALS = 4000  # or twice the draws, if that is more
-_MIN_ESS = 200
-_HOPELESS = 30  # how far a path's ELBO may lie below the best, besides half the dimension
+_PATHS = 4  # random starts, as in Stan's Pathfinder
+_PROPOSALS = 4000  # the least number of draws to weigh: Stan's 1,000 for each path
+_MIN_ESS = 200  # of the weights; with fewer, a mean is off by over 7% of a standard deviation
+# A path is dropped if its ELBO lies so far below the best, besides half the dimension. No draw of it would get any
+# weight, even allowing for a bound that is looser in more dimensions.
+_HOPELESS = 30
 
 
 @leaving_filters_as_found()
@@ -64,10 +66,12 @@ def optimize(
     """
     if jacobian not in (True, False):
         raise ModelError(f"jacobian must be True or False, not {jacobian!r}")
-    source, seed = Source(model, "ppl.optimize"), resolve_seed(seed)
-    with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"):
+    source = Source(model, "ppl.optimize")
+    seed = resolve_seed(seed)
+    with source.opened(ad, place(device, dtype, chains=1, in_lockstep=False)), np.errstate(all="ignore"):
         source.placed_by_size()
-        compiled, starts = source.started(Form(centring=None, jacobian=jacobian), 1 if init else _PATHS, init, seed)
+        form = Form(centring=None, jacobian=jacobian)
+        compiled, starts = source.started(form, 1 if init else _PATHS, init, seed)
         mode = _mode(compiled, starts, seed)
         if mode.loose.any():
             warn(f"optimize: {_no_mode(mode, compiled)}")
@@ -109,120 +113,146 @@ def approximate(
     """
     if method not in ("pathfinder", "laplace"):
         raise ModelError(f'method must be "pathfinder" or "laplace", not {method!r}')
-    source, seed, count = Source(model, "ppl.approximate"), resolve_seed(seed), whole_number("draws", draws, 1)
-    placement, generator = place(device, dtype, 1, False), np.random.default_rng(seed)
-    with source.opened(ad, placement), np.errstate(all="ignore"):
-        placement = source.placed_by_size()
-        proposals, is_laplace = max(_PROPOSALS, 2 * count), method == "laplace"
-        require_memory(96 * proposals * source.dim, f"{proposals:,} draws and their gradients", "use ppl.sample")
-        if is_laplace:
-            require_memory(64 * source.dim**2, f"a covariance in {source.dim:,} dimensions", 'use "pathfinder"')
-        form, paths = Form(centring="declared" if is_laplace else "auto"), 1 if init and is_laplace else _PATHS
+    source = Source(model, "ppl.approximate")
+    seed = resolve_seed(seed)
+    draws = whole_number("draws", draws, 1)
+    draw = partial(_approximate_draws, source, method, draws, init, seed, np.random.default_rng(seed))
+    with source.opened(ad, place(device, dtype, chains=1, in_lockstep=False)), np.errstate(all="ignore"):
+        source.placed_by_size()
         started = time.perf_counter()
-
-        def attempt(form: Form) -> tuple[CompiledTarget, Weighted, Point, Record]:
-            compiled, starts = source.started(form, paths, init, seed)
-            require_memory(
-                16 * count * compiled.record_size, "the draws", "use fewer, or drop large deterministic sites"
-            )
-            found, centring = (_laplace if is_laplace else _pathfinder)(compiled, starts, proposals, seed, generator)
-            points = found.resampled(count, generator)
-            return compiled, found, points, compiled.record(points.position[None], centring)
-
-        compiled, found, points, record = attempt(form)
-        if source.layout and source.layout.angles:  # those draws tell only where each angle lies
-            centres = {name: np.angle(np.exp(1j * record.values[name]).sum((0, 1))) for name in source.layout.angles}
-            compiled, found, points, record = attempt(form._replace(angles=centres))
-        posterior = dataset(
-            {name: record.values[name] for name in source.recorded(source.names)}, source.layout
-        ).assign_attrs(
-            seed=seed,
-            sampler=method,
-            device=str(placement),
-            dtype=placement.dtype.name,
-            pareto_k=found.pareto_k,
-            importance_ess=found.ess,
-            doubt=json.dumps(_doubt(found, compiled)),
-            sampling_time=time.perf_counter() - started,
-            gradient_evaluations=compiled.evaluations,
-        )
-        statistics = dataset({"lp": points.log_density - record.log_jacobian}, None)
-        if problem := approximation_problem(posterior):
+        groups = draw(angles=None)
+        if source.layout and source.layout.angles:
+            # Those draws tell only where each angle lies. Its circle is now unrolled about their circular mean.
+            on_circle = {name: np.exp(1j * groups["posterior"][name].values) for name in source.layout.angles}
+            groups = draw(angles={name: np.angle(points.sum((0, 1))) for name, points in on_circle.items()})
+        groups["posterior"].attrs["sampling_time"] = time.perf_counter() - started
+        if problem := approximation_problem(groups["posterior"]):
             warn(str(problem))
-        fit = source.fit({"posterior": posterior, "sample_stats": statistics}, source.names, seed)
+        fit = source.fit(groups, source.names, seed)
     for message in json.loads(fit["posterior"].attrs.get("failed_checks", "[]")):
         warn(message)
     return fit
 
 
+def _approximate_draws(
+    source: Source,
+    method: str,
+    draws: int,
+    init: Init,
+    seed: int,
+    generator: np.random.Generator,
+    angles: Mapping[str, np.ndarray] | None,
+) -> Groups:
+    """Fit normals by a method, weigh draws from them, and resample those. `angles` has the centre of each angle."""
+    proposals = max(_PROPOSALS, 2 * draws)
+    # The bytes are rough: twelve copies of the proposals, eight of a covariance, and two of the draws.
+    require_memory(96 * proposals * source.dim, f"{proposals:,} draws and their gradients", "use ppl.sample")
+    if method == "laplace":
+        require_memory(64 * source.dim**2, f"a covariance in {source.dim:,} dimensions", 'use "pathfinder"')
+        compiled, starts = source.started(Form(centring="declared", angles=angles), 1 if init else _PATHS, init, seed)
+    else:
+        compiled, starts = source.started(Form(angles=angles), _PATHS, init, seed)
+    require_memory(16 * draws * compiled.record_size, "the draws", "use fewer, or drop large deterministic sites")
+    if method == "laplace":
+        normals = [_laplace(compiled, starts, seed)]
+        centring: Centring = ()
+    else:
+        normals, centring = _pathfinder(compiled, starts, generator)
+    proposed = weighted(partial(compiled.evaluate, centring=centring), normals, proposals, generator)
+    points = proposed.resampled(draws, generator)
+    record = compiled.record(points.position[None], centring)
+    values = {name: record.values[name] for name in source.recorded(source.names)}
+    posterior = dataset(values, source.layout).assign_attrs(
+        seed=seed,
+        sampler=method,
+        device=str(source.placement),
+        dtype=source.placement.dtype.name,
+        pareto_k=proposed.pareto_k,
+        importance_ess=proposed.ess,
+        doubt=json.dumps(_doubt(proposed, compiled)),
+        gradient_evaluations=compiled.evaluations,
+    )
+    return {"posterior": posterior, "sample_stats": dataset({"lp": points.log_density - record.log_jacobian}, None)}
+
+
 def _mode(compiled: CompiledTarget, starts: Point, seed: int) -> Mode:
-    return find_mode(
-        partial(compiled.evaluate, centring=()), starts, compiled.placement.dtype, np.random.default_rng(seed)
-    )
+    """The highest mode that the starts lead to, for a target with no centring to tune."""
+    evaluate = partial(compiled.evaluate, centring=())
+    return find_mode(evaluate, starts, compiled.placement.dtype, np.random.default_rng(seed))
 
 
-def _named(flags: np.ndarray, compiled: CompiledTarget) -> str:
-    coordinates = compiled.target.coordinates
-    return (
-        coordinates.name(flags) if flags.sum() <= 6 else some(n for n, part in coordinates.items() if flags[part].any())
-    )
-
-
-def _no_mode(mode: Mode, compiled: CompiledTarget) -> str:
-    if mode.is_rising:
-        return (
-            f"there is no mode, or it is at an edge: the density was still rising along "
-            f"{_named(mode.loose, compiled)}. That is so in a hierarchy whose scale can shrink to 0; use ppl.sample, "
-            "or a prior that keeps it from there"
-        )
-    return (
-        f"there is no single mode: the density is flat along {_named(mode.loose, compiled)}, or levels off towards "
-        "infinity or the edge of a support; give them proper priors, or fix one with Model.condition"
-    )
-
-
-def _laplace(
-    compiled: CompiledTarget, starts: Point, proposals: int, seed: int, generator: np.random.Generator
-) -> tuple[Weighted, Centring]:
-    mode, evaluate = _mode(compiled, starts, seed), partial(compiled.evaluate, centring=())
+def _laplace(compiled: CompiledTarget, starts: Point, seed: int) -> NormalApproximation:
+    """The normal that has the log density's curvature at its mode."""
+    mode = _mode(compiled, starts, seed)
     if mode.loose.any():
         raise SamplingError(f"approximate: {_no_mode(mode, compiled)}")
+    evaluate = partial(compiled.evaluate, centring=())
     root = np.diag(mode.scale)
     for _ in range(2):  # the second time along the axes that the first found
         local = quadratic(evaluate, mode.point.position, root, spacing_of(compiled.placement.dtype))
-        root = root if local is None else local.root
+        if local:
+            root = local.root
     if local is None or not local.is_concave:
-        widths = np.linalg.norm(root, axis=1) / mode.scale
+        widths = np.linalg.norm(root, axis=1) / mode.scale  # vast in the coordinates of a flat direction
         raise SamplingError(
             f"approximate: the density does not curve down along {_named(widths > widths.max() / 2, compiled)} at its "
             'mode, so there is no Laplace approximation; use "pathfinder" or ppl.sample'
         )
-    return weighted(evaluate, [NormalApproximation.of_root(mode.point.position, root)], proposals, generator), ()
+    return NormalApproximation.of_root(mode.point.position, root)
 
 
 def _pathfinder(
-    compiled: CompiledTarget, starts: Point, proposals: int, seed: int, generator: np.random.Generator
-) -> tuple[Weighted, Centring]:
-    def paths(starts: Point, centring: Centring) -> list[NormalApproximation]:
-        evaluate, dtype = partial(compiled.evaluate, centring=centring), compiled.placement.dtype
-        found = [one_path(evaluate, Point(*row), dtype, generator) for row in zip(*starts, strict=True)]
-        least = max(elbo for elbo, _ in found) - _HOPELESS - compiled.dim / 2
-        return [normal for elbo, normal in found if elbo >= least]
+    compiled: CompiledTarget, starts: Point, generator: np.random.Generator
+) -> tuple[list[NormalApproximation], Centring]:
+    """A normal from each path that is not hopeless, and the centring that they are in."""
+
+    def normals_from(starts: Point, centring: Centring) -> list[NormalApproximation]:
+        evaluate = partial(compiled.evaluate, centring=centring)
+        paths = [one_path(evaluate, start, compiled.placement.dtype, generator) for start in starts.each()]
+        least = max(elbo for elbo, _ in paths) - _HOPELESS - compiled.dim / 2
+        return [normal for elbo, normal in paths if elbo >= least]
 
     centring = compiled.target.centring
-    normals = paths(starts, centring)
-    if compiled.target.reparameteriser is not None:  # as in warm-up, draws say how far to centre a hierarchy
-        points = compiled.evaluate(np.stack([normal.draw(generator, 50) for normal in normals]), centring)
+    normals = normals_from(starts, centring)
+    if compiled.target.reparameteriser is not None:
+        # As in warm-up, about 200 draws say how far to centre a hierarchy. The paths then start again from those.
+        positions = np.stack([normal.draw(generator, 50) for normal in normals])
+        points = compiled.evaluate(positions, centring)
         if recentred := compiled.recentred(points.position, points.gradient, centring):
-            normals = paths(jax.tree.map(lambda part: part[:, 0], recentred[0]), centring := recentred[1])
-    return weighted(partial(compiled.evaluate, centring=centring), normals, proposals, generator), centring
+            points, centring = recentred
+            normals = normals_from(points.rows(np.s_[:, 0]), centring)
+    return normals, centring
 
 
-def _doubt(found: Weighted, compiled: CompiledTarget) -> str | None:
-    if found.pareto_k > MAX_PARETO_K:
-        return f"pareto_k is {found.pareto_k:.2f}, above {MAX_PARETO_K}, so its draws are left unweighted"
-    if found.ess < _MIN_ESS:
-        return f"its weights are worth only {found.ess:.0f} draws"
-    if (flags := found.misfits()).any():
-        return f"the gradients at its draws show that it misses some of the posterior of {_named(flags, compiled)}"
+def _named(flags: np.ndarray, compiled: CompiledTarget) -> str:
+    """The flagged elements for a message, or only their sites if the elements would not fit in a line."""
+    coordinates = compiled.target.coordinates
+    if flags.sum() <= 6:
+        return coordinates.name(flags)
+    return some(name for name, part in coordinates.items() if flags[part].any())
+
+
+def _no_mode(mode: Mode, compiled: CompiledTarget) -> str:
+    """Why a top with loose coordinates is no mode, and what to do."""
+    loose = _named(mode.loose, compiled)
+    if mode.is_rising:
+        return (
+            f"there is no mode, or it is at an edge: the density was still rising along {loose}. That is so in a "
+            "hierarchy whose scale can shrink to 0; use ppl.sample, or a prior that keeps it from there"
+        )
+    return (
+        f"there is no single mode: the density is flat along {loose}, or levels off towards "
+        "infinity or the edge of a support; give them proper priors, or fix one with Model.condition"
+    )
+
+
+def _doubt(proposed: Weighted, compiled: CompiledTarget) -> str | None:
+    """The first reason to distrust an approximation, or None."""
+    if proposed.pareto_k > MAX_PARETO_K:
+        return f"pareto_k is {proposed.pareto_k:.2f}, above {MAX_PARETO_K}, so its draws are left unweighted"
+    if proposed.ess < _MIN_ESS:
+        return f"its weights are worth only {proposed.ess:.0f} draws"
+    misfits = proposed.misfits()
+    if misfits.any():
+        return f"the gradients at its draws show that it misses some of the posterior of {_named(misfits, compiled)}"
     return None

@@ -23,6 +23,7 @@ from ppl._utils.warnings import leaving_filters_as_found
 from ppl.inference import HMC, NUTS, ChEES, Gibbs
 from ppl.inference._placement import Device, Placement, place
 from ppl.inference._runtime.checkpoint import Checkpoint
+from ppl.inference._runtime.checkpoint_file import locked
 
 
 @leaving_filters_as_found()
@@ -85,10 +86,9 @@ def sample(
         >>> print(fit.posterior["p"].values.mean().round(1))
         0.6
     """
-    is_automatic, sampler = sampler is None, NUTS() if sampler is None else sampler
     source = Source(model, "ppl.sample")
     settings = Settings(
-        sampler,
+        NUTS() if sampler is None else sampler,
         draws,
         warmup,
         chains,
@@ -102,12 +102,13 @@ def sample(
         rescue,
         rewrite,
         diagnose,
-        is_automatic,
+        is_automatic=sampler is None,
     )
-    fit = fitted(source, settings, place(device, dtype, settings.chains, sampler._in_lockstep, shard), seed, checkpoint)
-    size = sum(array.nbytes for array in source.layout.graph.constants.values()) if source.layout else 0
-    del source
-    release_copies(size)
+    placement = place(device, dtype, settings.chains, settings.sampler._in_lockstep, shard)
+    fit = fitted(source, settings, placement, seed, checkpoint)
+    data_bytes = sum(array.nbytes for array in source.layout.graph.constants.values()) if source.layout else 0
+    del source  # which holds copies of the data
+    release_copies(data_bytes)
     for problem in suspected_problems(fit, diagnose):
         warn(problem)
     return fit
@@ -120,26 +121,31 @@ def fitted(
     seed: int | None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Fit:
+    """The fit that `sample` returns, before it is diagnosed."""
     if placement.shards_rows and settings.executor is not None:
         raise ModelError('shard="rows" keeps the data on the devices of this process; leave out executor=')
     with ExitStack() as stack:
-        saved = None if checkpoint is None else stack.enter_context(Checkpoint(checkpoint))
-        seed = resolve_seed(saved.setting("seed") if seed is None and saved else seed)
+        saved = None
+        if checkpoint is not None:
+            saved = Checkpoint(stack.enter_context(locked(checkpoint)))
+            if seed is None:
+                seed = saved.setting("seed")
+        seed = resolve_seed(seed)
         stack.enter_context(source.opened(settings.sampler.ad, placement))
         settings.check_size(source.dim)
         settings = replace(settings, init=source.restated(settings.init))
         wanted = source.wanted(settings.keep)
         source.check_judged(settings.diagnose, wanted)
         if source.layout and source.layout.summed and not source.dim:
-            return source.fit(_independent(settings, seed), wanted, seed)
-        groups = sampled(Request(source, settings, seed, wanted, saved))
+            groups = _without_chains(settings, seed)
+        else:
+            groups = sampled(Request(source, settings, seed, wanted, saved))
         return source.fit(groups, wanted, seed)
 
 
-def _independent(settings: Settings, seed: int) -> Groups:
-    """With discrete parameters alone there is nothing for a chain to move in, and every draw is exact."""
-    statistics = dataset({"diverging": np.zeros((settings.chains, settings.draws // settings.thin), bool)}, None)
-    return {
-        "posterior": statistics.drop_vars("diverging").assign_attrs(seed=seed, sampler="exact"),
-        "sample_stats": statistics,
-    }
+def _without_chains(settings: Settings, seed: int) -> Groups:
+    """Groups with no variable yet, for a model whose parameters are all discrete. `Source.fit` draws those exactly."""
+    shape = settings.chains, settings.draws // settings.thin
+    statistics = dataset({"diverging": np.zeros(shape, bool)}, None)
+    posterior = statistics.drop_vars("diverging").assign_attrs(seed=seed, sampler="exact")
+    return {"posterior": posterior, "sample_stats": statistics}

@@ -1,31 +1,20 @@
-"""The arguments of `sample`, checked, and what identifies a run to its checkpoint."""
+"""The arguments of `sample`, checked."""
 
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from numbers import Real
-from pathlib import Path
-from typing import Any
 
-import jax
-import numpy as np
-
-from ppl._language.layout import Layout
-from ppl._target import Target
 from ppl._trees import Selection
-from ppl._utils.arrays import as_float, digest
 from ppl._utils.errors import ModelError, brief, warn, whole_number
-from ppl._utils.labels import Labels, in_zone, kind_of
 from ppl._utils.memory import require_memory
-from ppl.ad._selection import resolve
 from ppl.inference._adaptation.adaptor import Adaptor
 from ppl.inference._adaptation.earlier_fit import EarlierFit
 from ppl.inference._adaptation.mass_matrix import MASS_MATRICES
 from ppl.inference._adaptation.starts import Init
 from ppl.inference._adaptation.windows import DEFAULT_WARMUP, MIN_WARMUP
 from ppl.inference._compiled import CompiledTarget
-from ppl.inference._placement import Placement
 from ppl.inference._samplers import Sampler
 
 MAX_TRANSITIONS = 2_000_000_000  # they are counted in 32 bits
@@ -33,6 +22,8 @@ MAX_TRANSITIONS = 2_000_000_000  # they are counted in 32 bits
 
 @dataclass
 class Settings:
+    """The arguments of `sample` that say how to run, under the same names. Making it refuses those that are wrong."""
+
     sampler: Sampler
     draws: int
     warmup: int | None
@@ -55,8 +46,10 @@ class Settings:
                 f"sampler must be ppl.NUTS(), ppl.HMC(), ppl.ChEES() or ppl.Gibbs(), not {brief(self.sampler)}; "
                 "the other arguments of sample go by name, as in draws=1000"
             )
-        self.draws, self.chains = whole_number("draws", self.draws, 1), whole_number("chains", self.chains, 1)
-        self.warmup = None if self.warmup is None else whole_number("warmup", self.warmup, 0)
+        self.draws = whole_number("draws", self.draws, 1)
+        self.chains = whole_number("chains", self.chains, 1)
+        if self.warmup is not None:
+            self.warmup = whole_number("warmup", self.warmup, 0)
         self.thin = whole_number("thin", self.thin, 1)
         if self.thin > self.draws:
             raise ModelError(f"thin={self.thin} would store none of draws={self.draws}; lower thin or raise draws")
@@ -64,7 +57,8 @@ class Settings:
             raise ModelError(f"min_ess must be a positive number, not {self.min_ess!r}")
         if self.progress not in ("auto", True, False):
             raise ModelError(f'progress must be "auto", True or False, not {self.progress!r}')
-        for name, flag in (("save_warmup", self.save_warmup), ("rescue", self.rescue), ("rewrite", self.rewrite)):
+        for name in "save_warmup", "rescue", "rewrite":
+            flag = getattr(self, name)
             if flag not in (True, False):
                 raise ModelError(f"{name} must be True or False, not {flag!r}")
         if self.executor is not None and not isinstance(self.executor, Executor):
@@ -76,6 +70,7 @@ class Settings:
 
     @property
     def planned_warmup(self) -> int:
+        """The length of warm-up, unless the chains settle early or late."""
         return DEFAULT_WARMUP if self.warmup is None else self.warmup
 
     def _check_init(self) -> None:
@@ -91,13 +86,16 @@ class Settings:
     def check_size(self, dim: int) -> None:
         """Refuse a run whose working arrays could not be held, before any is made."""
         is_dense = self.sampler.metric == "dense"
+        # A rough count of vectors of 8 × dim bytes: some that the chains share, each chain's own, and four matrices.
+        vectors = 50 + 20 * self.chains + (4 * dim if is_dense else 0)
         require_memory(
-            8 * dim * (50 + 20 * self.chains + 4 * dim * is_dense),
+            8 * dim * vectors,
             f"{self.chains:,} chains in {dim:,} dimensions",
             'use metric="auto"' if is_dense else "check the shape of each parameter, or use fewer chains",
         )
 
     def check_length(self) -> None:
+        """Refuse a run whose transitions could not be counted."""
         if self.planned_warmup + self.draws > MAX_TRANSITIONS:
             raise ModelError(
                 f"warmup={self.warmup} and draws={self.draws} are more than the {MAX_TRANSITIONS:,} transitions that "
@@ -128,52 +126,3 @@ class Settings:
             may_rotate=bool(wants_rotation) and mass_matrix.adapts and sampler.step_size is None,
             may_leave_tree=self.is_automatic,
         )
-
-    def identity(
-        self, sampler: Sampler, target: Target, placement: Placement, seed: int, layout: Layout | None
-    ) -> dict[str, Any]:
-        """All that a checkpoint must share with this run. Its names are part of the checkpoint format."""
-        options = {name: value for name, value in vars(sampler).items() if name != "ad"}
-        init = self.init.values if isinstance(self.init, EarlierFit) else self.init
-        inits = init if isinstance(init, Sequence) else [init or {}]
-        sites = [] if layout is None else layout.of_kind("observe", "data", "fixed").values()
-        by_dim = {} if layout is None else layout.dimensions.labels
-        labels = [each for dim, each in by_dim.items() if not dim.endswith(".part")]  # a:b's own labels hold its parts
-        return {
-            "versions": [_source_digest(), jax.__version__],
-            "ad": type(resolve(sampler.ad)).__name__.replace("Auto", "Reverse"),
-            "seed": seed,
-            "sampler": [
-                type(sampler).__name__,
-                {k: float(v) if isinstance(v, Real) else v for k, v in options.items()},
-            ],
-            "warmup": self.warmup,
-            "chains": self.chains,
-            "thin": self.thin,
-            "save_warmup": bool(self.save_warmup),
-            "dtype": placement.dtype.name,
-            "device": placement.platform,
-            "init": [
-                {name: digest([as_float(value, f"init: {name}")]) for name, value in each.items()} for each in inits
-            ],
-            "parameters": target.coordinates.shapes,
-            "stored variables": {name: shape.shape for name, shape in target.record_shapes.values.items()},
-            "data": digest(site.value.astype(float) for site in sites if isinstance(site.value, np.ndarray)),
-            "labels": digest(map(_plain_labels, labels)),
-            "rescue": bool(self.rescue),
-            "program": target.digest(),
-        }
-
-
-def _plain_labels(labels: Labels) -> np.ndarray:
-    """Labels as the checkpoint format hashes them: numbers, times in UTC, or text."""
-    if kind_of(labels) == "times":
-        return in_zone(labels, None).to_numpy("M8[ns]")
-    return labels.to_numpy() if kind_of(labels) in ("numbers", "durations") else np.array(list(map(str, labels)), str)
-
-
-def _source_digest() -> str:
-    """Tells one state of this package from another, even where the version number has not moved."""
-    return digest(
-        np.frombuffer(path.read_bytes(), np.uint8) for path in sorted(Path(__file__).parents[1].rglob("*.py"))
-    )

@@ -1,6 +1,5 @@
-"""From a `Model` or a `LogDensity` to a compiled target that has been checked, and from draws back to a fit."""
+"""From a `Model` or a `LogDensity` to a compiled target that has been checked against it."""
 
-import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,24 +8,22 @@ from typing import TypeVar
 
 import numpy as np
 
+from ppl._api.finishing import finish
 from ppl._api.warm_start import earlier_fit, is_fit
-from ppl._fit.fit import Fit, Groups, as_fit, dataset, with_data
-from ppl._fit.restating import as_reported, reported_names, restated_start, shown_names, with_checksum, with_parameters
+from ppl._fit.fit import Fit, Groups, as_fit, with_data
+from ppl._fit.restating import reported_names, restated_start, shown_names
 from ppl._graph.cache import use_disk_cache
 from ppl._graph.epochs import fresh_traces, library_code
 from ppl._graph.tracing import precision, trace_afresh
 from ppl._language.layout import Layout
 from ppl._language.notices import notify
 from ppl._log_density import LogDensity
-from ppl._matching.recording import record_of
 from ppl._model import Model, as_model
-from ppl._prediction.derived import derived
-from ppl._prediction.model_checks import failed_checks
 from ppl._rewrites.target import Form, model_target
 from ppl._speedups.blocks import Hardware
 from ppl._target import Point, Target
 from ppl._trees import Selection, selected
-from ppl._utils.arrays import Shape
+from ppl._utils.arrays import PyTree, Shape
 from ppl._utils.blas import one_blas_thread
 from ppl._utils.errors import ModelError, brief, warn
 from ppl._utils.memory import require_memory
@@ -43,17 +40,21 @@ Result = TypeVar("Result")
 
 
 class Source:
-    """What a user passed to be fitted. Its other methods are for use within `opened`."""
+    """The model or `LogDensity` that a user passed to be fitted. Its other methods are for use within `opened`.
 
-    layout: Layout | None = None
+    `where` names the user's call in a refusal. A fold is a refit of some of the data: the user has had its notices
+    already, and its fit is matched with no other model.
+    """
+
+    layout: Layout | None = None  # the sites of a model; a `LogDensity` has none
 
     def __init__(self, model: Model | LogDensity, where: str, is_fold: bool = False) -> None:
-        self._is_fold = is_fold  # of data that the user has been told of, and whose fit meets no other
         self.model = model if isinstance(model, LogDensity) else as_model(model, where)
+        self._is_fold = is_fold
 
     @contextmanager
     def opened(self, ad: Backend | str | None, placement: Placement) -> Iterator[None]:
-        """Find the model's sites, and trace in the precision of the run."""
+        """A context that traces in the precision of the run. It finds the model's dimension and variables."""
         self._backend = resolve(ad)
         is_traced = is_compiled(self._backend)
         self.placement = placement
@@ -65,12 +66,11 @@ class Source:
                 self.layout = self.model._fitted_layout(traceable=is_traced)
                 if not self._is_fold:
                     notify(self.layout)
-                self.dim, self.names = (
-                    self.layout.coordinates.dim,
-                    list(self.layout.of_kind("param", "deterministic", "draw")),
-                )
+                self.dim = self.layout.coordinates.dim
+                self.names = list(self.layout.of_kind("param", "deterministic", "draw"))
             else:
-                self.dim, self.names = self.model.dim, list(self.model._parts)
+                self.dim = self.model.dim
+                self.names = list(self.model._parts)
             yield
 
     @cached_property
@@ -80,7 +80,9 @@ class Source:
             return Work(0)
         if self.layout is not None:
             return Work.of(self.layout.graph)
-        return Work.of(trace_afresh(self.model, np.zeros(self.dim))) if len(self.placements) > 1 else Work(0)
+        if len(self.placements) == 1:  # with no device to choose, a `LogDensity` is not worth a trace
+            return Work(0)
+        return Work.of(trace_afresh(self.model, np.zeros(self.dim)))
 
     def cheapest_placement(self, work: Work) -> Placement:
         """Where gradients that take this work are priced lowest."""
@@ -92,44 +94,56 @@ class Source:
         return self.placement
 
     def compiled(self, target: Target, *, plain: bool = False) -> CompiledTarget:
+        """A target, compiled for this backend and placement. It has not been checked."""
         return CompiledTarget(target, self._backend, self.placement, plain=plain)
 
     def target(self, form: Form, *, plain: bool = False) -> Target:
+        """What a sampler sees of the model in this form. With `plain` it takes no shortcut."""
         if isinstance(self.model, LogDensity):
             return self.model._target(is_compiled(self._backend))
         assert self.layout is not None
         devices = len(self.placement.devices) if self.placement.shards_rows else 1
         form = form._replace(hardware=Hardware(self.placement.on_cpu, devices))
-        return model_target(self.model._interpret, self.layout, form._replace(centring=None) if plain else form, plain)
+        if plain:
+            form = form._replace(centring=None)
+        return model_target(self.model._interpret, self.layout, form, plain)
 
-    def sound(self, target: Target, form: Form, start: Callable[[CompiledTarget], tuple[np.ndarray, Result]]) -> Result:
-        """Compile a target and `start` it, which gives positions to check it at and a result.
+    def sound(
+        self,
+        target: Target,
+        form: Form,
+        start: Callable[[CompiledTarget], tuple[np.ndarray, Result]],
+        plain: bool = False,
+    ) -> Result:
+        """Compile a target, pass it to `start`, and return the result of that once the program has been checked.
 
-        If the program is not the model as written there, that is said, and all is done again with no optimisation.
+        `start` also gives the positions to check it at. If the program is not the model as written there, that is
+        said, and all is done again with no shortcut.
         """
-        for plain in (False, True):
-            if plain:
-                target = self.target(form, plain=True).keeping(target.record_shapes.values)
-            compiled = self.compiled(target, plain=plain)
-            positions, result = start(compiled)
-            wrong = check_program(compiled, positions)
-            if wrong or compiled.split is None:
-                target.require_steady()
-            if not wrong:
-                break
-            remedy = (
-                "That is so with no shortcut too; check that each custom derivative rule returns its function's value"
-                if plain
-                else "It is compiled again with no centring, hoisting, rewrite or cache, which may be slower"
+        compiled = self.compiled(target, plain=plain)
+        positions, result = start(compiled)
+        fault = check_program(compiled, positions)
+        if fault or compiled.split is None:  # a model that changes from run to run would explain it, or go unseen
+            target.require_steady()
+        if not fault:
+            return result
+        problem = f"the compiled model differs from the model as written: at a starting point {fault}"
+        if plain:
+            warn(
+                f"{problem}. That is so with no shortcut too; check that each custom derivative rule returns its "
+                "function's value"
             )
-            warn(f"the compiled model differs from the model as written: at a starting point {wrong}. {remedy}")
-        return result
+            return result
+        warn(f"{problem}. It is compiled again with no centring, hoisting, rewrite or cache, which may be slower")
+        target = self.target(form, plain=True).keeping(target.record_shapes.values)
+        return self.sound(target, form, start, plain=True)
 
     def started(self, form: Form, count: int, init: Init, seed: int) -> tuple[CompiledTarget, Point]:
-        """A sound program, and so many starting points."""
+        """The model in this form, compiled and checked, and `count` starting points."""
         init = self.named(init)
         if init is not None and not isinstance(init, Mapping):
             raise ModelError(f"init must be a dict of values by parameter name, not {brief(init)}")
+        # About a hundred vectors, for the starts and the history of L-BFGS.
         require_memory(800 * self.dim, f"working in {self.dim:,} dimensions", "check the shape of each parameter")
 
         def start(compiled: CompiledTarget) -> tuple[np.ndarray, tuple[CompiledTarget, Point]]:
@@ -139,12 +153,14 @@ class Source:
 
         return self.sound(self.target(form), form, start)
 
-    def named(self, init: Init) -> Init:
+    def named(self, init: PyTree) -> Init:
         """`init` by the names of variables. That of a `LogDensity` may come as whole pytrees."""
-        return self.model._named(init) if isinstance(self.model, LogDensity) and not is_fit(init) else init
+        if isinstance(self.model, LogDensity) and not is_fit(init):
+            return self.model._named(init)
+        return init
 
     def restated(self, init: Init) -> Init:
-        """`init`, which may have the names that a fit shows, by those of the parameters."""
+        """`init` in terms of the parameters. It may come as a fit, or with the names that a fit shows."""
         if is_fit(init):
             return earlier_fit(init, self._shapes(), self.layout)
         if init is None or self.layout is None:
@@ -171,40 +187,25 @@ class Source:
         selected(diagnose, shown, "ppl.sample: of the variables that are kept, diagnose")
 
     def recorded(self, wanted: Collection[str]) -> list[str]:
-        """What the run must store for these variables. Checks, and those made after it, need every parameter."""
-        if self.layout is None:
+        """What the run must store for these variables. Checks, and what is derived after it, need every parameter."""
+        layout = self.layout
+        if layout is None:
             return list(wanted)
-        needs_all = self.layout.of_kind("check") or not set(wanted).isdisjoint(self.layout.derived)
-        needed = {*wanted, *(self.layout.coordinates if needs_all else ())}
-        return [name for name in self.names if name in needed and name not in self.layout.derived]
+        needed = set(wanted)
+        if layout.of_kind("check") or needed.intersection(layout.derived):
+            needed.update(layout.coordinates)
+        return [name for name in self.names if name in needed and name not in layout.derived]
 
     def derived_size(self, wanted: Collection[str]) -> int:
-        """The numbers in a draw that are made after the run."""
+        """How many numbers of each draw are derived after the run."""
         layout = self.layout
-        return sum(math.prod(layout.sites[name].shape) for name in layout.derived if name in wanted) if layout else 0
+        if layout is None:
+            return 0
+        return sum(math.prod(layout.sites[name].shape) for name in layout.derived if name in wanted)
 
     def fit(self, groups: Groups, wanted: Collection[str], seed: int) -> Fit:
-        """The groups are finished in place."""
-        if not isinstance(self.model, Model) or self.layout is None:
-            return as_fit(groups)
-        model, layout = self.model, self.layout
-        for key in (key for key in ("warmup_posterior", "posterior") if key in groups):
-            group, shape = groups[key], (groups[key].sizes["chain"], groups[key].sizes["draw"])
-            stored = {str(name): variable.values for name, variable in group.items()}
-            if later := [
-                name for name in layout.derived if name in wanted or (name in layout.summed and layout.of_kind("check"))
-            ]:
-                stored |= derived(model, layout, stored, shape, later, seed)
-            if later or len(stored) > len(wanted):
-                made = dataset({name: stored[name] for name in wanted}, layout)
-                groups[key] = made.assign_coords(group["chain"].coords).assign_attrs(group.attrs)
-        values = {
-            n: a.reshape(-1, *a.shape[2:]) for n, a in stored.items() if layout.sites[n].kind == "param" and a.size
-        }
-        if failed := [site.message for site in failed_checks(model, layout, values, shape[0] * shape[1])]:
-            groups["posterior"].attrs["failed_checks"] = json.dumps(failed)
-        if not self._is_fold:
-            record_of(model, layout, with_parameters(groups["posterior"], layout)).write(groups["posterior"])
-        for key in (key for key in ("warmup_posterior", "posterior") if key in groups):
-            groups[key] = with_checksum(as_reported(groups[key], layout), layout)
-        return as_fit(with_data(groups, layout))
+        """The fit of a run's groups of draws, which are finished in place."""
+        if isinstance(self.model, Model) and self.layout:
+            finish(groups, self.model, self.layout, wanted, seed, self._is_fold)
+            groups = with_data(groups, self.layout)
+        return as_fit(groups)

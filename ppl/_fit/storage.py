@@ -17,7 +17,7 @@ from ppl._fit.migration import with_untilted_correlations
 from ppl._fit.sealing import has_broken_seal, seal
 from ppl._utils.errors import ModelError
 from ppl._utils.warnings import leaving_filters_as_found
-from ppl.inference._runtime.checkpoint import is_checkpoint
+from ppl.inference._runtime.checkpoint_file import is_checkpoint
 
 FORMAT = 4
 

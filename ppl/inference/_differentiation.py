@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +21,10 @@ from ppl.ad import Backend
 from ppl.ad._backends import backend_key
 
 
-def gradient_function(target: Target, backend: Backend) -> Callable[[Any, Array, Any], tuple[Array, Array]]:
-    def value_and_grad(data: PyTree, x: Array, centring: PyTree) -> tuple[Array, Array]:
+def gradient_function(target: Target, backend: Backend) -> Callable[..., tuple[Array, Array]]:
+    """A function of `(data, x, centring)` that gives the log density and its gradient in x."""
+
+    def value_and_grad(data: PyTree, x: Array, centring: Centring) -> tuple[Array, Array]:
         with explained_errors():
             value, gradient = backend.value_and_grad(lambda x: target.log_density(x, data, centring))(x)
         if jnp.shape(value) or jnp.shape(gradient) != x.shape:
@@ -41,48 +42,62 @@ class Split:
     """A target after differentiation, with its data-only arithmetic taken out. It serves any data of those shapes."""
 
     hoisted: Hoisted
-    constants: tuple[Tensor, ...]  # of derivative rules
-    gradient: Graph  # of (prepared data, x, tuning)
-    record: Graph
-    as_written: Graph  # the gradient with no shortcut, of (the target's data, x, tuning)
-    optimisations: list[str]
+    constants: tuple[Tensor, ...]  # that derivative rules brought in
+    gradient: Graph  # from (prepared data, x, centring) to the log density and its gradient
+    record: Graph  # from the same to a `Record`
+    as_written: Graph  # from (the target's data, x, centring) to the gradient, with no shortcut
+    optimisations: list[str]  # the names of the shortcuts that were taken
     operations: float  # of the gradient
-    is_checked: bool = False
+    is_checked: bool = False  # whether it has been found to agree with the model as written
 
     def prepared(self, data: Sequence[Tensor]) -> PyTree:
-        # A JAX array of the user's own stays float64 even in a float32 run.
-        arrays = zip((*self.constants, *data), self.hoisted.once.shapes(self.hoisted.once.inputs), strict=True)
-        return self.hoisted.prepare([a if a.dtype == kind.dtype else a.astype(kind.dtype) for a, kind in arrays])
+        """The data as `gradient` and `record` take it, with the arithmetic on it alone done."""
+        once = self.hoisted.once
+        arrays = []
+        for array, wanted in zip((*self.constants, *data), once.shapes(once.inputs), strict=True):
+            # A JAX array of the user's own stays float64 even in a float32 run.
+            arrays.append(array if array.dtype == wanted.dtype else array.astype(wanted.dtype))
+        return self.hoisted.prepare(arrays)
 
 
 def split(target: Target, backend: Backend, x: np.ndarray, centring: Centring, on_cpu: bool, plain: bool) -> Split:
-    # Splitting after differentiation also finds the constants inside derivative rules and the backward pass.
-    def both(data: PyTree, x: Array, centring: Centring) -> tuple[tuple[Array, Array], Record]:
+    """Differentiate a target at the shapes of `(x, centring)`, or find that done for a target with the same key.
+
+    Splitting after differentiation also finds the constants inside derivative rules and the backward pass. With
+    `plain` nothing is rewritten, hoisted or cached.
+    """
+    arguments = target.data, x, centring
+
+    def gradient_and_record(data: PyTree, x: Array, centring: Centring) -> tuple[tuple[Array, Array], Record]:
         return gradient_function(target, backend)(data, x, centring), target.record(x, data, centring)
+
+    def gradient_as_written(graph: Graph) -> Graph:
+        """The gradient from before the rows were rewritten. A surrogate's is meant to differ, so it keeps its own."""
+        if target.correction or not target.plain_log_density:
+            return graph.only(graph.outputs[0][1])
+        by_row = trace(gradient_function(replace(target, log_density=target.plain_log_density), backend), *arguments)
+        return by_row.only(by_row.outputs[1])
 
     def build() -> Split:
         with library_code() if target.key else fresh_traces():  # derivative rules are traced only now
-            graph = trace(both, target.data, x, centring)
-            gradients = graph.only(graph.outputs[0][1])
-            if target.plain_log_density and not target.correction:
-                by_row = gradient_function(replace(target, log_density=target.plain_log_density), backend)
-                gradients = (gradients := trace(by_row, target.data, x, centring)).only(gradients.outputs[1])
-        quicker = graph if plain else suited_to_device(graph, on_cpu, target.data, x, centring)
-        is_rewritten = quicker is not graph
-        graph, constants = quicker.lifted()
-        hoisted = hoist(graph, varying=len(jax.tree.leaves((x, centring))), at_all=not plain)
-        gradient, record = hoisted.rest.outputs
-        taken = {
+            graph = trace(gradient_and_record, *arguments)
+            as_written = gradient_as_written(graph)
+        quicker = graph if plain else suited_to_device(graph, on_cpu, *arguments)
+        lifted, constants = quicker.lifted()
+        hoisted = hoist(lifted, varying=len(jax.tree.leaves((x, centring))), at_all=not plain)
+        rest = hoisted.rest
+        gradient = rest.only(rest.outputs[0], effects=True)
+        record = rest.only(rest.outputs[1])
+        is_taken = {
             "centring": target.reparameteriser,
             "hoisting": hoisted.once.equations,
-            "rewrites": is_rewritten,
+            "rewrites": quicker is not graph,
             "rows": target.rewritten,
         }
-        parts = hoisted.rest.only(gradient, effects=True), hoisted.rest.only(record)
-        return Split(
-            hoisted, constants, *parts, gradients, [name for name in taken if taken[name]], parts[0].operations()
-        )
+        optimisations = [name for name in is_taken if is_taken[name]]
+        return Split(hoisted, constants, gradient, record, as_written, optimisations, gradient.operations())
 
-    if plain or target.key is None or (method := backend_key(backend)) is None:
+    method = backend_key(backend)
+    if plain or target.key is None or method is None:
         return build()
     return traced.get((target.key, method, on_cpu), build)

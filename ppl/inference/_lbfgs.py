@@ -4,9 +4,9 @@ The points rise side by side, since a call of the compiled gradient costs far mo
 SciPy's L-BFGS takes one problem at a time, and would make finding the starts a third of a small fit.
 """
 
-import itertools
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -14,24 +14,21 @@ from ppl._target import Point
 from ppl.inference._curvature import Evaluate, spacing_of
 from ppl.inference._kernels.hamiltonian import leaves_trust_region
 
-_PROBES, _ROUNDS = 6, 3
-_MEMORY, _PATIENCE = 10, 6
-Pairs = deque[tuple[np.ndarray, np.ndarray, np.ndarray]]  # moves, changes of gradient, and 1 / their products
+# Six random products give a row's length to about 30%, which is near enough for a unit. Each round takes the square
+# root of the error that is left.
+_PROBES = 6
+_ROUNDS = 3
+_MEMORY = 10  # the curvature pairs that are kept, as in SciPy
+_PATIENCE = 6  # the steps that progress is judged over, since one short step may be followed by long ones
+SUFFICIENT_GAIN = 1e-4  # Armijo's share of the gain that the slope foretells (Nocedal and Wright 2006, section 3.1)
+
+# Curvature pairs, oldest first, with a row for each point: a move s, the fall y of the gradient, and 1 / sᵀy.
+Pairs = deque[tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
-def rows_of(point: Point, which: int | np.ndarray | tuple[np.ndarray, ...] | None) -> Point:
-    return Point(*(np.asarray(part)[which] for part in point))
-
-
-def with_rows(point: Point, which: np.ndarray, new: Point) -> Point:
-    point = Point(*map(np.copy, point))
-    for part, value in zip(point, new, strict=True):
-        part[which] = value
-    return point
-
-
-def is_finite(point: Point) -> bool:
-    return bool(np.isfinite(point.log_density) and np.isfinite(point.gradient).all())
+def initial_scale(gradient: np.ndarray) -> np.ndarray:
+    """A guess at each coordinate's width from one gradient, 1 / √|g|. A small one says little, so it is at most 1."""
+    return np.clip(np.abs(gradient), 1, 1e30) ** -0.5
 
 
 def local_scale(
@@ -44,17 +41,22 @@ def local_scale(
 ) -> np.ndarray:
     """Units in which each row of the Hessian has length about 1 (Ruiz 2001), from differences of the gradient.
 
-    The point may have leading axes. No unit is above `greatest`, which is also that of a row of zeros if it is finite.
+    The point may have leading axes, and `scale` is a first guess. The differences are `spacing` units long. No unit is
+    above `greatest`, which is also that of a row of zeros if it is finite.
     """
     generator = np.random.default_rng(0)
     spacing = spacing or spacing_of(dtype)
-    scale = np.clip(np.abs(point.gradient), 1, 1e30) ** -0.5 if scale is None else scale
+    if scale is None:
+        scale = initial_scale(point.gradient)
     scale = np.maximum(scale, spacing_of(dtype) ** 1.5 * np.abs(point.position))  # or rounding would hide the moves
+    shape = _PROBES, *[1] * (scale.ndim - 1), scale.shape[-1]  # the points share their probes
     for _ in range(_ROUNDS):
-        moves = spacing * scale * generator.normal(size=(_PROBES, *[1] * (scale.ndim - 1), scale.shape[-1]))
-        changes = (evaluate(point.position + moves).gradient - point.gradient) * scale / spacing
-        length = np.sqrt(np.mean(changes**2, 0))
-        scale = scale * np.where(np.isfinite(length) & (length > 0), np.clip(length**-0.5, 1e-4, 1e2), 1)
+        moves = spacing * scale * generator.normal(size=shape)
+        products = (evaluate(point.position + moves).gradient - point.gradient) * scale / spacing
+        length = np.sqrt(np.mean(products**2, 0))
+        # One round is trusted only so far, and less to widen a unit, since a long move may leave the support.
+        factor = np.clip(length**-0.5, 1e-4, 1e2)
+        scale = scale * np.where(np.isfinite(length) & (length > 0), factor, 1)
         scale = np.where((length == 0) & (greatest < np.inf), greatest, np.minimum(scale, greatest))
     return scale
 
@@ -67,49 +69,70 @@ def iterates(
     is_active: np.ndarray,
     has_trust_region: bool = False,
 ) -> Iterator[Point]:
-    """The rows after each try of a backtracking search, until each has gained under `least_gain` in a few steps."""
+    """The rows after each try of a backtracking search, until each has gained under `least_gain` in a few steps.
+
+    Only the active rows move. Moves and gradients are in the units of `scale`.
+    """
     pairs: Pairs = deque(maxlen=_MEMORY)
     gradient = scale * point.gradient
-    unit = 1 / np.maximum(np.linalg.norm(gradient, axis=1, keepdims=True), 1)  # the inverse Hessian before any pair
-    length, recent = np.ones_like(unit), np.full((len(unit), _PATIENCE), -np.inf)  # each row's latest log densities
+    # The inverse Hessian before any pair is applied, a multiple of the identity. The first move is one unit at most.
+    initial = 1 / np.maximum(np.linalg.norm(gradient, axis=1, keepdims=True), 1)
+    length = np.ones_like(initial)
+    recent = np.full((len(initial), _PATIENCE), -np.inf)  # each row's latest log densities
     while is_active.any():
-        move = length * _direction(gradient, pairs, unit)
-        x, expected = point.position + scale * move, np.sum(move * gradient, 1)
-        tried = is_active & np.isfinite(expected) & ~(has_trust_region & leaves_trust_region(point.position, x))
-        new = with_rows(point, tried, evaluate(x[tried])) if tried.any() else point
-        gain = new.log_density - point.log_density
-        rose = (gain > 1e-4 * expected) & (gain < np.inf) & np.isfinite(new.gradient).all(1)
-        point = with_rows(point, rose, rows_of(new, rose))
-        change, gradient = gradient - scale * point.gradient, scale * point.gradient
+        # Try a step in each row, and keep those that gain.
+        move = length * _direction(gradient, pairs, initial)
+        position = point.position + scale * move
+        expected = np.sum(move * gradient, 1)
+        is_tried = is_active & np.isfinite(expected)
+        if has_trust_region:
+            is_tried &= ~leaves_trust_region(point.position, position)
+        trial = point.with_rows(is_tried, evaluate(position[is_tried])) if is_tried.any() else point
+        gain = trial.log_density - point.log_density
+        has_risen = trial.finite_rows & (gain > SUFFICIENT_GAIN * expected)
+        point = point.with_rows(has_risen, trial.rows(has_risen))
+
+        # Learn from each step along which the slope fell by more than rounding could explain.
+        change = gradient - scale * point.gradient
+        gradient = scale * point.gradient
         curvature = np.sum(move * change, 1, keepdims=True)
         is_curved = curvature > 1e-6 * expected[:, None]
         if is_curved.any():
             pairs.append((np.where(is_curved, move, 0), change, np.where(is_curved, 1 / curvature, 0)))
-        unit = np.where(is_curved, curvature / np.sum(change**2, 1, keepdims=True), unit)
-        back = np.fmin(np.fmax(expected / (expected - gain) / 2, 0.1), 0.3)  # to the top of a parabola
-        length = np.where(is_curved, 1, length * np.where(rose, 4, back)[:, None])
-        has_slowed = rose & (point.log_density - recent[:, 0] < least_gain)
-        is_active = is_active & (expected > 1e-6 * least_gain) & ~has_slowed
-        recent[rose] = np.column_stack([recent[:, 1:], point.log_density])[rose]
+        initial = np.where(is_curved, curvature / np.sum(change**2, 1, keepdims=True), initial)
+
+        # After a pair, take the full step. On a straight slope go further. After a failure go back to the top of a
+        # parabola, within bounds that make the search neither stall nor collapse.
+        to_the_top = expected / (expected - gain) / 2
+        factor = np.where(has_risen, 4, np.fmin(np.fmax(to_the_top, 0.1), 0.3))
+        length = np.where(is_curved, 1, length * factor[:, None])
+
+        # A row stops if it has slowed, or if its step has shrunk until it promises next to nothing.
+        has_slowed = has_risen & (point.log_density - recent[:, 0] < least_gain)
+        is_active = is_active & ~has_slowed & (expected > 1e-6 * least_gain)
+        recent[has_risen] = np.column_stack([recent[:, 1:], point.log_density])[has_risen]
         yield point
 
 
-def path_from(evaluate: Evaluate, start: Point, scale: np.ndarray, tries: int, tolerance: float) -> Iterator[Point]:
+def path_from(evaluate: Evaluate, point: Point, scale: np.ndarray, tries: int, tolerance: float) -> Iterator[Point]:
     """One point and each higher one after it, until they gain less than `tolerance` of the log density."""
-    least_gain = tolerance * (1 + min(abs(start.log_density), 1e3))
-    yield start
-    for rows in itertools.islice(iterates(evaluate, rows_of(start, None), scale, least_gain, np.ones(1, bool)), tries):
-        if rows.log_density[0] > start.log_density:
-            yield (start := rows_of(rows, 0))
+    # The log density at a far start is no guide to that at the top, so its size is capped.
+    least_gain = tolerance * (1 + min(abs(point.log_density), 1e3))
+    yield point
+    ascent = iterates(evaluate, point.rows(np.newaxis), scale, least_gain, np.ones(1, bool))
+    for latest in islice(ascent, tries):
+        if latest.log_density[0] > point.log_density:
+            point = latest.rows(0)
+            yield point
 
 
-def _direction(gradient: np.ndarray, pairs: Pairs, unit: np.ndarray) -> np.ndarray:
-    """The two-loop recursion (Nocedal 1980), for each row of gradients."""
+def _direction(gradient: np.ndarray, pairs: Pairs, initial: np.ndarray) -> np.ndarray:
+    """The estimated inverse Hessian times each row of gradients, by the two-loop recursion (Nocedal 1980)."""
     weights = []
     for move, change, inverse in reversed(pairs):
         weights.append(inverse * np.vecdot(move, gradient)[:, None])
         gradient = gradient - weights[-1] * change
-    direction = unit * gradient
+    direction = initial * gradient
     for move, change, inverse in pairs:
-        direction = direction + (weights.pop() - inverse * np.vecdot(change, direction)[:, None]) * move
+        direction += (weights.pop() - inverse * np.vecdot(change, direction)[:, None]) * move
     return direction

@@ -13,11 +13,13 @@ from ppl.inference._kernels.hmc import FixedSteps, JitteredLength
 from ppl.inference._kernels.kernel import Kernel
 from ppl.inference._kernels.nuts import NutsKernel
 
+_MAX_DEPTH = 24  # 16 million steps a draw; more would look like a hang, and soon overflow a 32-bit count
+
 
 class Sampler:
     """The settings that every sampler has. Subclasses are frozen dataclasses, whose fields are those that it offers."""
 
-    target_accept: float = 0.8
+    target_accept: float = 0.8  # as in Stan
     metric: str = "auto"
     step_size: float | None = None
     ad: Backend | str | None = None
@@ -28,6 +30,7 @@ class Sampler:
 
     @property
     def _kernel(self) -> Kernel:
+        """The transition that these settings stand for."""
         raise NotImplementedError
 
     def __post_init__(self) -> None:
@@ -43,11 +46,13 @@ class Sampler:
             if value not in ("auto", True, False):
                 raise ModelError(f'{name}: {option} must be "auto", True or False, not {value!r}')
         _check_length(f"{name}: step_size", self.step_size)
-        resolve(self.ad)
+        resolve(self.ad)  # which refuses an unknown backend
 
 
 def _check_length(name: str, value: object) -> None:
-    if value is not None and (isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < math.inf)):
+    """Refuse a step size or a trajectory's length that is neither None nor a positive number."""
+    is_positive = isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+    if value is not None and not is_positive:
         raise ModelError(f"{name} must be a positive number, or None to have it chosen, not {value!r}")
 
 
@@ -82,8 +87,10 @@ class NUTS(Sampler):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if whole_number("NUTS: max_depth", self.max_depth, 1) > 24:
-            raise ModelError(f"NUTS: max_depth must be at most 24, or 16 million steps a draw, not {self.max_depth}")
+        if whole_number("NUTS: max_depth", self.max_depth, 1) > _MAX_DEPTH:
+            raise ModelError(
+                f"NUTS: max_depth must be at most {_MAX_DEPTH}, or 16 million steps a draw, not {self.max_depth}"
+            )
 
     @property
     def _kernel(self) -> Kernel:
@@ -95,8 +102,9 @@ class HMC(Sampler):
     """Hamiltonian Monte Carlo with a trajectory of a chosen length.
 
     Args:
-        num_steps: of a trajectory. A tuned step size is then jittered by ±20%, so that no direction is periodic.
-        trajectory_length: in its place, in standard deviations, jittered by ±50%. The default suits the widest one.
+        num_steps: the steps of a trajectory. A tuned step size is jittered by ±20%, so that no direction is periodic.
+        trajectory_length: a length in standard deviations, in place of `num_steps`. It is jittered by ±50%. The
+            default suits the widest direction.
         target_accept: the mean acceptance that warm-up tunes the step size towards.
         metric: the mass matrix: "auto", "unit", "diag", "low_rank" or "dense".
         step_size: one to use as it is, untuned.
@@ -120,8 +128,8 @@ class HMC(Sampler):
         super().__post_init__()
         _check_length("HMC: trajectory_length", self.trajectory_length)
         if self.num_steps is not None:
-            if whole_number("HMC: num_steps", self.num_steps, 1) > 2**24:
-                raise ModelError(f"HMC: num_steps must be at most {2**24:,}, not {self.num_steps}")
+            if whole_number("HMC: num_steps", self.num_steps, 1) > 2**_MAX_DEPTH:
+                raise ModelError(f"HMC: num_steps must be at most {2**_MAX_DEPTH:,}, not {self.num_steps}")
             if self.trajectory_length is not None:
                 raise ModelError("HMC: give num_steps or trajectory_length, not both")
 
@@ -149,7 +157,7 @@ class ChEES(Sampler):
     rotate: bool | str = "auto"
 
     _in_lockstep = True
-    target_accept = 0.651  # of the harmonic mean over chains
+    target_accept = 0.651  # of the harmonic mean over chains, as in Hoffman, Radul and Sountsov (2021)
 
     @property
     def _kernel(self) -> Kernel:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from ppl._api.engines import gibbs, hamiltonian, surrogate
 from ppl._api.engines.completion import complete
+from ppl._api.engines.identity import identity_of
 from ppl._api.engines.request import Offer, Request, TryAgain
 from ppl._fit.fit import Groups
 from ppl._utils.memory import require_memory
@@ -77,7 +78,6 @@ def _runner(request: Request, engine: Engine) -> Runner:
     require_memory(draws.size(draws.warmup + settings.draws) + derived, "the draws", FEWER_DRAWS)
     settings.check_length()
     if request.saved:
-        identity = settings.identity(engine.sampler, engine.target, source.placement, request.seed, source.layout)
-        request.saved.claim(identity, engine.target, source.placement.dtype)
+        request.saved.claim(identity_of(request, engine), engine.target, source.placement.dtype)
     # A cluster may be slow for reasons of its own.
     return Runner(engine, draws, reports_stalls=settings.executor is None)

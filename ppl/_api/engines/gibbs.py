@@ -20,6 +20,7 @@ from ppl._model import Model
 from ppl._regression.normal_prior import NotMixed
 from ppl._rewrites.mixed import mixed_model
 from ppl._rewrites.target import Form
+from ppl._target import Figures
 from ppl._utils.arrays import PyTree
 from ppl._utils.errors import ModelError
 from ppl.ad import Reverse
@@ -35,7 +36,7 @@ from ppl.inference._runtime.block import Noise, SingleMove
 from ppl.inference._runtime.draws import DeviceTable
 from ppl.inference._runtime.engine import Attributes, Engine, HandOver, Moves, NamedArrays
 from ppl.inference._runtime.program import BlockProgram, BlockTypes
-from ppl.inference._verification import Figures, disagreement
+from ppl.inference._verification import disagreement
 
 WARMUP = 120  # sweeps. The chains settle in about 20, and the rest tune the windows and judge the mixing
 _EXTRA_SECONDS = 0.2  # the price of its longer compiling, which it repays from about 500 effects or 20,000 rows

@@ -18,7 +18,6 @@ from ppl.inference._adaptation.mass_matrix import (
     Correlation,
     MassMatrix,
     agreement,
-    initial_scale,
     with_ridges,
 )
 from ppl.inference._adaptation.optimised_starts import into_the_bulk
@@ -44,6 +43,7 @@ from ppl.inference._kernels.hmc import QuarterTurn
 from ppl.inference._kernels.kernel import Info, Kernel
 from ppl.inference._kernels.nuts import NutsKernel
 from ppl.inference._kernels.refinement import RefinedNutsKernel
+from ppl.inference._lbfgs import initial_scale
 
 _FIRST_STEP = 0.25  # what a whitened normal of some hundreds of dimensions takes
 # Shares of late warm-up's transitions that come near to diverging: one in a default window, and one that would spoil

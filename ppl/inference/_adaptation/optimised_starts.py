@@ -8,55 +8,73 @@ import numpy as np
 from ppl._target import Point
 from ppl.inference._adaptation.starts import Init, count_starts, find_starts
 from ppl.inference._compiled import CompiledTarget
-from ppl.inference._lbfgs import iterates, local_scale, rows_of, with_rows
+from ppl.inference._lbfgs import iterates, local_scale
 
-_ITERATIONS, _ROUNDS = 50, 5
-_TOGETHER = 2**16  # coordinates
-
-
-def _stacked(points: list[Point]) -> Point:
-    return Point(*map(np.stack, zip(*points, strict=True)))
+# A climb has a few short rounds, since the units at a far start soon stop suiting it. Warm-up does the rest.
+_ITERATIONS = 50
+_ROUNDS = 5
+_TOGETHER = 2**16  # the coordinates of the starts that climb side by side; a round's path then takes about 50 MB
 
 
 def where_starts_lead(compiled: CompiledTarget, chains: int, init: Init, seed: int) -> np.ndarray:
     """A position in the bulk for each distinct start of a run, those that the user gave included."""
-    starts = find_starts(compiled, count_starts(chains, init), init, seed)
-    every = np.ones(len(starts.position), bool)
-    return into_the_bulk(compiled, starts, np.ones_like(starts.position), every)[0].position
+    count = count_starts(chains, init)
+    starts = find_starts(compiled, count, init, seed)
+    ends, _ = into_the_bulk(compiled, starts, np.ones_like(starts.position), np.ones(count, bool))
+    return ends.position
 
 
+@np.errstate(all="ignore")
 def into_the_bulk(
-    compiled: CompiledTarget, starts: Point, scale: np.ndarray, which: np.ndarray
+    compiled: CompiledTarget, starts: Point, scale: np.ndarray, should_climb: np.ndarray
 ) -> tuple[Point, np.ndarray]:
-    """The starts and their scales, with those that are flagged moved to a point on their climb."""
-    flagged, size, scale = np.flatnonzero(which), max(1, _TOGETHER // compiled.dim), scale.copy()
-    for group in (flagged[first : first + size] for first in range(0, len(flagged), size)):
-        with np.errstate(all="ignore"):
-            found, scale[group] = _typical(compiled, rows_of(starts, group))
-        starts = with_rows(starts, group, found)
+    """The starts and their scales, with those that are flagged moved to a typical point on their climb."""
+    scale = scale.copy()
+    climbers = np.flatnonzero(should_climb)
+    size = max(1, _TOGETHER // compiled.dim)
+    for first in range(0, len(climbers), size):
+        group = climbers[first : first + size]
+        typical, scale[group] = _typical_points(compiled, starts.rows(group))
+        starts = starts.with_rows(group, typical)
     return starts, scale
 
 
-def _typical(compiled: CompiledTarget, starts: Point) -> tuple[Point, np.ndarray]:
-    """The top of a climb is no typical point, and in a funnel it is deep in the neck.
+def _typical_points(compiled: CompiledTarget, starts: Point) -> tuple[Point, np.ndarray]:
+    """A typical point on the climb from each start, and the widths there.
 
-    So points are judged by their height times their widths, and the first that is near the best by that is taken.
+    The top of a climb is no typical point, and in a funnel it is deep in the neck. So points are judged by their mass,
+    which is height times widths, and the first that is near the best by that is taken. The candidates are the start
+    and two points of each round: the first that is near its top, and the top.
     """
-    evaluate, dtype = partial(compiled.evaluate, centring=compiled.target.centring), compiled.placement.dtype
-    widths_at = partial(local_scale, evaluate, dtype=dtype, greatest=compiled.target.greatest_widths)
-    slack, each = 5 + compiled.dim / 2, np.arange(len(starts.position))
-    points, scales, is_rising = [starts], [widths_at(starts)], np.ones(len(each), bool)
-    masses = [starts.log_density + np.log(scales[0]).sum(1)]
+    target = compiled.target
+    evaluate = partial(compiled.evaluate, centring=target.centring)
+    widths_at = partial(local_scale, evaluate, dtype=compiled.placement.dtype, greatest=target.greatest_widths)
+    slack = 5 + compiled.dim / 2  # a normal's draws lie dim / 2 below its top, give or take a few
+    each = np.arange(len(starts.position))
+    is_rising = np.ones(len(each), bool)
+    # These are indexed by candidate, and then by start.
+    points = [starts]
+    widths = [widths_at(starts)]
+    log_masses = [starts.log_density + np.log(widths[0]).sum(1)]
     for _ in range(_ROUNDS):
-        ascent = iterates(evaluate, points[-1], scales[-1], 1.0, is_rising, compiled.target.has_open_loops)
+        # A gain under 1 is within the spread of the draws' own log densities.
+        ascent = iterates(evaluate, points[-1], widths[-1], 1.0, is_rising, target.has_open_loops)
         path = _stacked([points[-1], *islice(ascent, _ITERATIONS)])
-        near = (path.log_density >= path.log_density[-1] - slack).argmax(0)
-        pair = rows_of(path, (np.stack([near, np.full_like(near, -1)]), each))
-        widths = widths_at(pair, scale=np.stack([scales[-1]] * 2))
-        points += [rows_of(pair, 0), rows_of(pair, 1)]
-        scales += list(widths)
-        masses += list(np.where(is_rising, pair.log_density + np.log(widths).sum(2), -np.inf))
-        if not (is_rising := is_rising & (masses[-1] >= masses[-3] + slack)).any():
+        is_near_top = path.log_density >= path.log_density[-1] - slack
+        pair = _stacked([path.rows((is_near_top.argmax(0), each)), path.rows(-1)])
+        pair_widths = widths_at(pair, scale=np.stack([widths[-1]] * 2))
+        before = log_masses[-1]
+        points.extend(pair.each())
+        widths.extend(pair_widths)
+        log_masses.extend(np.where(is_rising, pair.log_density + np.log(pair_widths).sum(2), -np.inf))
+        is_rising &= log_masses[-1] >= before + slack
+        if not is_rising.any():
             break
-    chosen = (np.array(masses) >= np.max(masses, 0) - 2 * slack).argmax(0), each
-    return rows_of(_stacked(points), chosen), np.stack(scales)[chosen]
+    is_near_best = np.array(log_masses) >= np.max(log_masses, 0) - 2 * slack
+    chosen = is_near_best.argmax(0), each
+    return _stacked(points).rows(chosen), np.stack(widths)[chosen]
+
+
+def _stacked(points: list[Point]) -> Point:
+    """The points along a new first axis."""
+    return Point(*map(np.stack, zip(*points, strict=True)))

@@ -12,45 +12,57 @@ import numpy as np
 from ppl._target import Point
 from ppl.inference._curvature import Evaluate, Quadratic, least_mass, newton_path
 
-_HOPELESS, _HOPELESS_PER_COORDINATE = 20, 1.5  # in log mass; tails far heavier than a normal's hide this much
+# A mode is negligible if its log mass is lower by so much, and by so much more for each coordinate. Tails far heavier
+# than a normal's can hide that much from Laplace's estimate.
+_HOPELESS = 20
+_HOPELESS_PER_COORDINATE = 1.5
 _MAX_DIM = 1000  # the curvature takes a gradient for each coordinate, and memory for their square
+# Each climb takes many curvatures, so only so many modes are weighed for a rescue, and so many for a warning.
 _MAX_MODES = 8
-_VALLEY = 4.0  # how far the log density must dip between two points for them to be in separate modes
-_MATTERS = np.log(0.01)
 _MAX_CLIMBS = 2
+_VALLEY = 4.0  # how far the log density must dip between separate modes: a chain seldom crosses a fiftieth
+_MATTERS = np.log(0.01)  # the ratio of masses below which a lost mode leaves the usual intervals much as they are
+# Where the line between two points is looked at. More lie near its end, whose mode may be much the narrower.
+_ALONG_THE_LINE = np.array([0, 0.15, 0.3, 0.5, 0.7, 0.85, 0.97, 1])
 
 
 class Move(NamedTuple):
+    """The restart of a chain as a copy of another."""
+
     chain: int
     source: int
-    is_negligible: bool  # whether the mode that it left was shown to be
+    is_negligible: bool  # whether the place that it left was shown to have next to no mass
 
 
 def rescues(evaluate: Evaluate, point: Point, scale: np.ndarray, movable: np.ndarray, dtype: np.dtype) -> list[Move]:
     """Which chains to move. One whose mode may matter is left for R-hat; one with no mode to weigh moves unproved."""
-    margin = _HOPELESS + _HOPELESS_PER_COORDINATE * scale.shape[1]
-    rough = point.log_density + np.log(scale).sum(1)
-    best = int(np.argmax(rough))
-    suspects = np.flatnonzero(movable & (rough < rough[best] - margin)).tolist()
-    if not suspects or scale.shape[1] > _MAX_DIM:
+    dim = scale.shape[1]
+    margin = _HOPELESS + _HOPELESS_PER_COORDINATE * dim
+    rough_mass = point.log_density + np.log(scale).sum(1)
+    best = int(np.argmax(rough_mass))
+    suspects = np.flatnonzero(movable & (rough_mass < rough_mass[best] - margin)).tolist()
+    if not suspects or dim > _MAX_DIM:
         return []
-    moves: list[Move] = []
-    modes: list[tuple[Quadratic, bool]] = []  # many chains share few of them
-    best_path = newton_path(evaluate, point.position[best], scale[best], dtype)[0]
+    best_path, _ = newton_path(evaluate, point.position[best], scale[best], dtype)
     hopeless = least_mass(evaluate, best_path) - margin
+    moves = []
+    weighed: list[tuple[Quadratic, bool]] = []  # each mode and whether it is light; many chains share few of them
     for chain in suspects:
-        if known := [is_light for top, is_light in modes if top.holds(point.position[chain])]:
-            if all(known):
+        position = point.position[chain]
+        verdicts = [is_light for mode, is_light in weighed if mode.holds(position)]
+        if verdicts:
+            if all(verdicts):
                 moves.append(Move(chain, best, True))
-        elif len(modes) < _MAX_MODES:
-            path, has_mode = newton_path(evaluate, point.position[chain], scale[chain], dtype)
+        elif len(weighed) < _MAX_MODES:
+            path, has_mode = newton_path(evaluate, position, scale[chain], dtype)
             is_light = max((each.log_mass for each in path), default=-np.inf) < hopeless
-            if not is_light and _lags(path, best_path, hopeless):
-                moves.append(Move(chain, best, True))
-                continue
-            modes += [(path[-1], is_light)] if has_mode else []
             if is_light:
                 moves.append(Move(chain, best, has_mode))
+            elif _lags(path, best_path, hopeless):
+                moves.append(Move(chain, best, True))
+                continue
+            if has_mode:
+                weighed.append((path[-1], is_light))
     return moves
 
 
@@ -69,19 +81,28 @@ def abandoned_mode(
 
     A chain that falls from a wide mode into a narrow one takes small steps from then on, and does not come back.
     """
-    nearest = late[np.argmin([np.sum(((late - x) / scale) ** 2, 1) for x in early], 1)]
-    shares = np.array([0, 0.15, 0.3, 0.5, 0.7, 0.85, 0.97, 1])[:, None, None]
-    lines = evaluate((early + shares * (nearest - early)).reshape(-1, len(scale))).log_density.reshape(len(shares), -1)
-    is_apart = lines[1:-1].min(0) < np.minimum(lines[0], lines[-1]) - _VALLEY
-    for row in [row for row in np.argsort(-lines[0]) if is_apart[row]][:_MAX_CLIMBS]:
+    distances = [np.sum(((late - position) / scale) ** 2, 1) for position in early]
+    nearest = late[np.argmin(distances, 1)]
+    for row in _across_a_valley(evaluate, early, nearest)[:_MAX_CLIMBS]:
         path, has_mode = newton_path(evaluate, early[row], scale, dtype)
-        if has_mode and not _is_visited(evaluate, path[-1], late):
-            own, own_has_mode = newton_path(evaluate, nearest[row], scale, dtype)
-            if not own_has_mode or _is_part_of(path[-1], own[-1]):
-                continue
-            if (ratio := path[-1].log_mass + path[-1].rise - max(each.log_mass for each in own)) > _MATTERS:
-                return int(row), float(1 / (1 + np.exp(-ratio)))
+        if not has_mode or _is_visited(evaluate, path[-1], late):
+            continue
+        mode = path[-1]
+        late_path, has_mode = newton_path(evaluate, nearest[row], scale, dtype)
+        if not has_mode or _is_part_of(mode, late_path[-1]):
+            continue
+        log_ratio = mode.log_mass + mode.rise - max(each.log_mass for each in late_path)
+        if log_ratio > _MATTERS:
+            return int(row), float(1 / (1 + np.exp(-log_ratio)))
     return None
+
+
+def _across_a_valley(evaluate: Evaluate, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The rows whose straight line from start to end dips well below both, with the highest start first."""
+    heights = evaluate(starts + _ALONG_THE_LINE[:, None, None] * (ends - starts)).log_density
+    dips = heights[1:-1].min(0) < np.minimum(heights[0], heights[-1]) - _VALLEY
+    rows = np.argsort(-heights[0])
+    return rows[dips[rows]]
 
 
 def _is_part_of(mode: Quadratic, visited: Quadratic) -> bool:
@@ -94,4 +115,5 @@ def _is_part_of(mode: Quadratic, visited: Quadratic) -> bool:
 def _is_visited(evaluate: Evaluate, mode: Quadratic, positions: np.ndarray) -> bool:
     """Whether any position is in the bulk of a mode, and not in a much narrower one that lies within it."""
     inside = positions[mode.holds(positions)]
+    # A position that is well above the mode's top belongs to another.
     return bool(len(inside) and (evaluate(inside).log_density < mode.point.log_density + 1).any())

@@ -10,23 +10,35 @@ import numpy as np
 from ppl._target import Point
 from ppl.inference._curvature import Evaluate, spacing_of
 
-HUBS, _PRODUCTS, _POINTS = 24, 2, 4
-_STIFF = 1.6  # the variance of a gradient, in the units of the scales, where 1 is a coordinate that stands alone
-_MAX_NUMBERS = 2**24
+HUBS = 24  # at most, which leaves a low-rank metric some room for other directions
+_PRODUCTS = 2  # with the Hessian: the second reaches the effects that are nested in a hub's own
+_POINTS = 4  # the Hessian is averaged over so many chains, which are all of a default run
+# A hub's gradient has at least this variance in the units of the scales, where a coordinate that stands alone has 1.
+# The others then explain 60% of its own variance.
+_STIFF = 1.6
+_MAX_NUMBERS = 2**24  # of the positions in one call, which then take 128 MB
 
 
 def ridge_span(evaluate: Evaluate, points: Point, scale: np.ndarray, g: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Rows in the units of the scales, as are `g`, the gradients by chain and draw."""
-    position, scale, spacing = points.position[:_POINTS, None], scale[:_POINTS, None], 10 * spacing_of(dtype)
-    dim, stiffness = g.shape[-1], g.var((0, 1))
-    count = min(HUBS, g.size // dim // 10, _MAX_NUMBERS // (_POINTS * dim), np.sum(stiffness > _STIFF))
-    span = [np.zeros((count, dim))]
-    span[0][np.arange(count), np.argsort(-stiffness)[:count]] = 1
-    slopes = evaluate(position).gradient
-    if count:
-        for _ in range(_PRODUCTS):
-            products = np.mean((slopes - evaluate(position + spacing * scale * span[-1]).gradient) * scale, 0) / spacing
-            if not np.isfinite(products).all():
-                break
-            span.append(np.linalg.qr(np.concatenate([*span, products]).T)[0].T[-count:])
+    """Rows that span the ridges. They are in the units of the scales, as are `g`, the gradients by chain and draw."""
+    chains, draws, dim = g.shape
+    stiffness = g.var((0, 1))
+    # A hub adds three directions, and it takes about ten draws to fit those.
+    count = min(HUBS, chains * draws // 10, _MAX_NUMBERS // (_POINTS * dim), np.sum(stiffness > _STIFF))
+    hubs = np.zeros((count, dim))
+    hubs[np.arange(count), np.argsort(-stiffness)[:count]] = 1
+    position = points.position[:_POINTS, None]
+    scale = scale[:_POINTS, None]
+    spacing = 10 * spacing_of(dtype)
+    gradient = evaluate(position).gradient
+    if not count:
+        return hubs
+    span = [hubs]
+    for _ in range(_PRODUCTS):
+        moved = evaluate(position + spacing * scale * span[-1])
+        products = np.mean((gradient - moved.gradient) * scale, 0) / spacing
+        if not np.isfinite(products).all():
+            break
+        basis = np.linalg.qr(np.concatenate([*span, products]).T).Q
+        span.append(basis.T[-count:])  # the part of the products that is new
     return np.concatenate(span)

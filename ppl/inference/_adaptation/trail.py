@@ -1,5 +1,10 @@
-"""Where each chain stood at a few fixed transitions, kept to find a mode that warm-up visited and the draws lack."""
+"""Where each chain stood at a few fixed transitions, kept to find a mode that warm-up visited and the draws lack.
 
+A trail is indexed by chain, mark and coordinate. The marks are `_EARLY` and then `_LATE`, and one that has not been
+passed is NaN. A run that keeps no trail has one with no coordinates.
+"""
+
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,10 +15,12 @@ from ppl.inference._adaptation.starts import start_generator
 from ppl.inference._adaptation.state import Adaptation
 from ppl.inference._compiled import CompiledTarget
 
-_EARLY = np.array([0, 5, 10, 15, 20, 30, 40, 60, 80, 120, 180, 280])  # transitions of warm-up
-_LATE = 20 * np.arange(1, 51)  # and after it
-_MAX_DIM, _MAX_CHAINS = 200, 32
-_NEAR_A_START = 0.1
+_EARLY = np.array([0, 5, 10, 15, 20, 30, 40, 60, 80, 120, 180, 280])  # of warm-up; chains move furthest at first
+_LATE = 20 * np.arange(1, 51)  # transitions after it, spread over those of a default run
+# The search compares every early position with every late one, and takes curvatures. Beyond these it would be dear.
+_MAX_DIM = 200
+_MAX_CHAINS = 32
+_NEAR_A_START = 0.1  # a given start is moved so far, since it may be just on a saddle or a spike
 
 
 class LostMode(NamedTuple):
@@ -24,48 +31,54 @@ class LostMode(NamedTuple):
 
 
 def empty_trail(starts: np.ndarray) -> np.ndarray:
+    """The trail of chains that stand at their starts."""
     chains, dim = starts.shape
-    trail = np.full((chains, len(_EARLY) + len(_LATE), dim * (dim <= _MAX_DIM and chains <= _MAX_CHAINS)), np.nan)
-    trail[:, 0] = starts[:, : trail.shape[-1]]
+    kept = dim if dim <= _MAX_DIM and chains <= _MAX_CHAINS else 0
+    trail = np.full((chains, len(_EARLY) + len(_LATE), kept), np.nan)
+    trail[:, 0] = starts[:, :kept]
     return trail
 
 
 def extended(state: Adaptation, first: int, positions: np.ndarray, warmup: int, compiled: CompiledTarget) -> np.ndarray:
-    """The trail after a block. Warm-up's part of it is in the first centring, and ends when that changes."""
-    rows = np.concatenate([np.where(warmup > _EARLY, _EARLY, 0), warmup + _LATE]) - first - 1
-    kept = (rows >= 0) & (rows < positions.shape[1])
-    if not state.trail.size or not kept.any():
+    """The trail after a block that follows `first` transitions.
+
+    Warm-up's part of it is in the first centring, and ends when that changes.
+    """
+    early = np.where(warmup > _EARLY, _EARLY, 0)  # no block holds the mark 0
+    columns = np.concatenate([early, warmup + _LATE]) - first - 1
+    is_passed = (columns >= 0) & (columns < positions.shape[1])
+    if not state.trail.size or not is_passed.any():
         return state.trail
-    first_and_now = zip(*map(jax.tree.leaves, (compiled.target.centring, state.centring)), strict=True)
-    if not all(np.array_equal(*pair) for pair in first_and_now):
-        kept[: len(_EARLY)] = False
+    if not all(map(np.array_equal, jax.tree.leaves(compiled.target.centring), jax.tree.leaves(state.centring))):
+        is_passed[: len(_EARLY)] = False
     trail = state.trail.copy()
-    trail[:, kept] = np.asarray(positions)[:, rows[kept]]
+    trail[:, is_passed] = np.asarray(positions)[:, columns[is_passed]]
     return trail
 
 
 def lost_mode(state: Adaptation, compiled: CompiledTarget, is_given: np.ndarray, seed: int) -> LostMode | None:
-    """A chain that left a mode which no chain is in, and that mode's share of the mass."""
-    if not state.trail.size:
-        return None
-    early, late = np.split(state.trail, [len(_EARLY)], axis=1)
-    late, target = late[:, np.isfinite(late).all((0, 2))], compiled.target
+    """A mode that some chain settled in during warm-up, or was started in by the user, and that no chain is in now."""
+    early, late = np.split(state.trail.copy(), [len(_EARLY)], axis=1)
+    late = late[:, np.isfinite(late).all((0, 2))]
     if not late.size:
         return None
+    target = compiled.target
+    evaluate = partial(compiled.evaluate, centring=target.centring)
     if target.reparameteriser is not None:
         late = target.reparameteriser.move(target.centring, late, compiled.draws(late, state.centring))
-    # A chain has settled if its log density has stopped rising. A start that was chosen counts by its surroundings.
-    log_densities = compiled.evaluate(np.nan_to_num(early), target.centring).log_density
+    log_densities = evaluate(np.nan_to_num(early)).log_density
     log_densities[~np.isfinite(early).all(2)] = np.nan
+    # A chain has settled if its log density changes no more than between two draws of a normal, whose sd is √dim.
     has_settled = np.abs(np.diff(log_densities, prepend=np.nan)) < 3 + 2 * compiled.dim**0.5
-    has_settled[:, 0], early = is_given, early.copy()
-    early[:, 0] += _NEAR_A_START * start_generator(seed, 0).normal(size=compiled.dim)
-    chains = np.nonzero(has_settled)[0]
-    if not len(chains):
+    has_settled[:, 0] = is_given
+    if not has_settled.any():
         return None
+    early[:, 0] += _NEAR_A_START * start_generator(seed, 0).normal(size=compiled.dim)
     late = late.reshape(-1, compiled.dim)
     scale = np.where(late.std(0) > 0, late.std(0), 1)
-    found = abandoned_mode(
-        lambda x: compiled.evaluate(x, target.centring), early[has_settled], late, scale, compiled.placement.dtype
-    )
-    return found and LostMode(int(chains[found[0]]), found[1])
+    found = abandoned_mode(evaluate, early[has_settled], late, scale, compiled.placement.dtype)
+    if found is None:
+        return None
+    row, share = found
+    chains, _ = np.nonzero(has_settled)
+    return LostMode(int(chains[row]), share)

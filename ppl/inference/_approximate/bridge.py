@@ -3,7 +3,6 @@
 A normal distribution is fitted to the first half of each chain, and the second half is bridged to it.
 """
 
-import jax
 import numpy as np
 from scipy.special import expit
 
@@ -11,59 +10,76 @@ from ppl._target import Point
 from ppl.inference._approximate.normal import NormalApproximation
 from ppl.inference._curvature import Evaluate
 
-
-def _rows(points: Point, draws: slice) -> Point:
-    return jax.tree.map(lambda part: part[:, draws].reshape(-1, *part.shape[2:]), points)
-
-
-def _proposal(points: Point, half: int) -> NormalApproximation:
-    """The candidate that, fitted to some draws, gives the others the highest density."""
-
-    def candidates(rows: Point) -> list[NormalApproximation]:
-        by_gradients = NormalApproximation.fits(rows)
-        noise = [
-            (normal, normal.correlation.apply((rows.position - normal.mean) / normal.scale, -1))
-            for normal in by_gradients
-        ]
-        # Gradients see the core of a heavy-tailed posterior, so each is also tried at the draws' own place and spread.
-        mean = rows.position.mean(0)
-        return by_gradients + [normal._replace(mean=mean, scale=normal.scale * z.std(0).mean()) for normal, z in noise]
-
-    held = _rows(points, slice(3 * half // 4, half))
-    trials = candidates(_rows(points, slice(3 * half // 4)))
-    ratios = np.nan_to_num([held.log_density - normal.logpdf(held.position) for normal in trials], nan=np.inf)
-    # Near the truth their means differ by less than their noise, but their spreads still tell them apart.
-    spreads = np.nan_to_num(ratios.std(1), nan=np.inf)
-    return candidates(_rows(points, slice(half)))[(spreads if spreads.min() < 0.1 else ratios.mean(1)).argmin()]
+# Below this spread of the log ratios, a proposal is so near the truth that the mean ratios of two differ by less than
+# their noise. Their spreads still tell them apart.
+_NEAR_THE_TRUTH = 0.1
 
 
 def bridge(evaluate: Evaluate, points: Point, generator: np.random.Generator) -> tuple[float, float]:
     """The log of the density's integral and its standard error, from posterior draws by chain and draw."""
-    import arviz
     from scipy.optimize import brentq
 
     half = points.position.shape[1] // 2
     proposal = _proposal(points, half)
-    at_draws = points.log_density[:, half:] - proposal.logpdf(points.position[:, half:])
+    # The log ratio of the density to the proposal, at the draws and at twice as many from the proposal.
+    at_draws = proposal.log_ratios(points.rows(np.s_[:, half:]))
     proposed = evaluate(proposal.draw(generator, 2 * at_draws.size))
-    at_proposals = np.nan_to_num(proposed.log_density - proposal.logpdf(proposed.position), nan=-np.inf)
-
-    def ess(series: np.ndarray) -> float:
-        return min(series.size, float(arviz.ess(series, method="mean"))) if np.ptp(series) > 1e-9 else series.size
-
-    # The estimate is the log odds at which each sample is as likely to be taken for the other.
-    odds = np.log(ess(at_draws) / at_proposals.size)
+    at_proposals = np.nan_to_num(proposal.log_ratios(proposed), nan=-np.inf)
+    log_odds = np.log(_ess(at_draws) / at_proposals.size)  # of a draw against a proposal, by their effective numbers
 
     def confusions(estimate: float) -> tuple[np.ndarray, np.ndarray]:
-        return expit(estimate - at_draws - odds) * np.exp(odds), expit(at_proposals + odds - estimate)
+        """How likely each draw is to be taken for a proposal, times the odds; and each proposal for a draw."""
+        return expit(estimate - at_draws - log_odds) * np.exp(log_odds), expit(at_proposals + log_odds - estimate)
 
-    ends = min(at_draws.min(), at_proposals.max()) - 50, max(at_draws.max(), at_proposals.max()) + 50
-    estimate = brentq(
-        lambda each: confusions(each)[0].mean() - confusions(each)[1].mean(),
-        max(ends[0], at_draws.min() - 1e4),
-        ends[1],
-    )
-    draws, proposals = confusions(estimate)
-    relative = draws.var() / draws.mean() ** 2 / ess(draws) + proposals.var() / proposals.mean() ** 2 / proposals.size
-    rounding = 1e-12 * (1 + abs(estimate))
-    return float(estimate), float(np.nan_to_num(np.sqrt(relative), nan=np.inf)) + rounding
+    def imbalance(estimate: float) -> float:
+        """This is zero at the estimate, where the two mistakes are equally common."""
+        of_draws, of_proposals = confusions(estimate)
+        return of_draws.mean() - of_proposals.mean()
+
+    # At 50 beyond the ratios, one of the two mistakes has vanished. The last bound keeps the bracket finite.
+    lowest = min(at_draws.min(), at_proposals.max()) - 50
+    highest = max(at_draws.max(), at_proposals.max()) + 50
+    estimate = brentq(imbalance, max(lowest, at_draws.min() - 1e4), highest)
+    of_draws, of_proposals = confusions(estimate)
+    variance = of_draws.var() / of_draws.mean() ** 2 / _ess(of_draws)
+    variance += of_proposals.var() / of_proposals.mean() ** 2 / of_proposals.size
+    rounding = 1e-12 * (1 + abs(estimate))  # which is all the error of a normal posterior
+    return float(estimate), float(np.nan_to_num(np.sqrt(variance), nan=np.inf)) + rounding
+
+
+def _proposal(points: Point, half: int) -> NormalApproximation:
+    """The best kind of normal, fitted to the first half of each chain. The last quarter of that half picks the kind."""
+    cut = 3 * half // 4
+    held_out = _pooled(points, cut, half)
+    trials = _candidates(_pooled(points, 0, cut))
+    ratios = np.nan_to_num([normal.log_ratios(held_out) for normal in trials], nan=np.inf)
+    spreads = np.nan_to_num(ratios.std(1), nan=np.inf)
+    losses = spreads if spreads.min() < _NEAR_THE_TRUTH else ratios.mean(1)
+    return _candidates(_pooled(points, 0, half))[losses.argmin()]
+
+
+def _candidates(points: Point) -> list[NormalApproximation]:
+    """The normals that fit the gradients at these rows, and then each again at the rows' own place and spread.
+
+    The gradients see only the core of a heavy-tailed posterior.
+    """
+    by_gradients = NormalApproximation.fits(points)
+    by_draws = []
+    for normal in by_gradients:
+        spread = normal.to_noise(points.position).std(0).mean()
+        by_draws.append(normal._replace(mean=points.position.mean(0), scale=normal.scale * spread))
+    return by_gradients + by_draws
+
+
+def _pooled(points: Point, start: int, stop: int) -> Point:
+    """These draws of every chain, as rows."""
+    return Point(*(part[:, start:stop].reshape(-1, *part.shape[2:]) for part in points))
+
+
+def _ess(series: np.ndarray) -> float:
+    """The effective size of a series by chain and draw, up to its own size."""
+    import arviz
+
+    if np.ptp(series) > 1e-9:  # or else it is constant but for rounding, and has no autocorrelation
+        return min(series.size, float(arviz.ess(series, method="mean")))
+    return series.size

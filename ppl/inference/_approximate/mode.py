@@ -9,41 +9,99 @@ import numpy as np
 
 from ppl._target import Point
 from ppl.inference._curvature import Evaluate, newton_path
-from ppl.inference._lbfgs import is_finite, local_scale, path_from, rows_of
+from ppl.inference._lbfgs import SUFFICIENT_GAIN, initial_scale, local_scale, path_from
 
-_ITERATIONS, _RESTARTS, _NUDGES = 700, 8, 3
+# Budgets that bound the time spent on a density with no mode. A climb to a mode ends sooner, by its tolerance.
+_ITERATIONS = 700
+_RESTARTS = 8
+_NUDGES = 3
 _MAX_NEWTON = 300  # dimensions; up to here Newton's method finishes what L-BFGS does slowly
-_MAX_DENSE = 1000
+_MAX_DENSE = 1000  # dimensions; up to here a full inverse Hessian, of 8 MB, is cheap to update
 _SLOPED = 1e-4  # a gradient in units of the widths, far above what is left at a smooth top
 _ON_A_KINK = 4  # how much less exactly a climb ends there, which still leaves it short of the least nudge
-_ACROSS_A_KINK = 0.1  # in widths
+_ACROSS_A_KINK = 0.1  # in widths: as long as the least nudge
 
 
 class Mode(NamedTuple):
+    """The top of the best climb. It is a true mode if no coordinate is loose."""
+
     point: Point
-    scale: np.ndarray
+    scale: np.ndarray  # the width of each coordinate there
     loose: np.ndarray  # flags for the coordinates that have no mode
-    is_rising: bool = False  # whether along them the density goes on rising, and is not just flat
+    is_rising: bool  # whether along them the density goes on rising, and is not just flat
 
 
-def _converge(evaluate: Evaluate, point: Point, dtype: np.dtype) -> tuple[Point, Point]:
-    """The top of a climb, and the last point on the way that was clearly lower."""
-    scale, rounding, below = None, 10 * float(np.finfo(dtype).eps), point
+def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.random.Generator) -> Mode:
+    """The highest top that these rows of starts lead to, tested by nudging it and climbing again."""
+    climbs = [_climb(evaluate, start, dtype) for start in starts.each()]
+    top, below = max(climbs, key=lambda climb: climb[0].log_density)
+    limits = np.finfo(dtype)
+    overflowing = float(limits.max) ** 0.4  # a climb that got this far was stopped by its squares overflowing
+    for _ in range(_NUDGES):
+        scale = _widths(evaluate, top, dtype)
+        # Far out on a slope that levels off the curvature vanishes, so it is also measured on the way there.
+        unit = np.minimum(scale, 10 * _widths(evaluate, below, dtype))
+        again = _climb_after_nudge(evaluate, top, unit, dtype, generator)
+        # The noise of the log density allows for a sum of many terms. Since a top is quadratic, its place is known to
+        # the root of that, in units; and a fiftieth of a unit matters to nobody.
+        noise = 1e3 * float(limits.eps) * (1 + abs(top.log_density)) + 1e-7
+        precision = 0.02 + noise**0.5
+
+        is_peak = again is not top and _is_peak(evaluate, top, precision * unit)
+        has_moved = np.abs(again.position - top.position) > precision * unit * (_ON_A_KINK if is_peak else 1)
+        is_kink = is_peak and not has_moved.any()
+        is_sloped = _rises_alone(evaluate, top, precision)
+        if not is_kink:  # where a mode has a gradient
+            is_sloped |= (np.abs(top.gradient * unit) > precision) | (np.abs(top.position) > overflowing)
+
+        is_same_kink = is_kink and again.log_density < top.log_density + precision
+        if again.log_density <= top.log_density + noise or is_same_kink:
+            is_level = again.log_density > top.log_density - noise  # or else that is another, lower mode
+            return Mode(top, scale, is_sloped | (has_moved & is_level), bool(is_sloped.any()))
+        top = again
+    return Mode(top, scale, is_sloped | has_moved, is_rising=True)
+
+
+def _climb(evaluate: Evaluate, point: Point, dtype: np.dtype) -> tuple[Point, Point]:
+    """The top of a climb, and the last point on the way that was clearly lower.
+
+    L-BFGS starts again in new units until that gains nothing. Newton's method then finishes a smooth top, and full BFGS
+    one that is still sloped.
+    """
+    dim = len(point.position)
+    rounding = 10 * float(np.finfo(dtype).eps)
+    scale = initial_scale(point.gradient)
+    below = point
     for _ in range(_RESTARTS):
-        scale, before = local_scale(evaluate, point, dtype, scale), point
-        for higher in path_from(evaluate, before, scale, _ITERATIONS, rounding):
-            below = point if point.log_density < higher.log_density - 0.01 else below
+        start = point
+        scale = local_scale(evaluate, start, dtype, scale)
+        for higher in path_from(evaluate, start, scale, _ITERATIONS, rounding):
+            if point.log_density < higher.log_density - 0.01:  # a seventh of a width from a normal's top
+                below = point
             point = higher
-        if point.log_density - before.log_density <= 10 * rounding * (1 + abs(point.log_density)):
+        if point.log_density - start.log_density <= 10 * rounding * (1 + abs(point.log_density)):
             break
-    if len(point.position) <= _MAX_NEWTON and scale is not None:
-        path = newton_path(evaluate, point.position, scale, dtype, tolerance=rounding)[0]
-        point = path[-1].point if path else point
-    if len(point.position) <= _MAX_DENSE:
+    if dim <= _MAX_NEWTON:
+        path, _ = newton_path(evaluate, point.position, scale, dtype, tolerance=rounding)
+        if path:
+            point = path[-1].point
+    if dim <= _MAX_DENSE:
         widths = _widths(evaluate, point, dtype, scale)
         if abs(point.gradient * widths).max() > _SLOPED:
             point = _along_kinks(evaluate, point, widths, rounding)
     return point, below
+
+
+def _climb_after_nudge(
+    evaluate: Evaluate, top: Point, unit: np.ndarray, dtype: np.dtype, generator: np.random.Generator
+) -> Point:
+    """Where a climb ends from a tenth to a half of a unit away in each coordinate; `top` if no such start is finite."""
+    nudge = unit * generator.choice([-1, 1], len(unit)) * generator.uniform(0.1, 0.5, len(unit))
+    for share in 1, -1, 0.1, -0.1:
+        start = evaluate(top.position + share * nudge)
+        if start.is_finite:
+            return _climb(evaluate, start, dtype)[0]
+    return top
 
 
 def _widths(evaluate: Evaluate, point: Point, dtype: np.dtype, guess: np.ndarray | None = None) -> np.ndarray:
@@ -54,48 +112,56 @@ def _widths(evaluate: Evaluate, point: Point, dtype: np.dtype, guess: np.ndarray
 
 
 def _along_kinks(evaluate: Evaluate, point: Point, scale: np.ndarray, rounding: float) -> Point:
-    """Full BFGS with a weak Wolfe search, which learns the ridges of a Laplace prior (Lewis and Overton 2013)."""
-    inverse, log_densities = np.diag(scale**2), [point.log_density]
+    """The top by full BFGS, which learns the ridges of a Laplace prior (Lewis and Overton 2013)."""
+    inverse = np.diag(scale**2)  # of the Hessian
+    log_densities = [point.log_density]
+    patience = 2 * len(scale) + 10  # it may take a step or two to learn each kink, and gain nothing meanwhile
     for _ in range(_ITERATIONS + 100 * len(scale)):
-        direction = inverse @ point.gradient
-        if (new := _weak_wolfe(evaluate, point, direction)) is None:
+        new = _weak_wolfe(evaluate, point, inverse @ point.gradient)
+        if new is None:
             break
-        move, change, point = new.position - point.position, point.gradient - new.gradient, new
-        product, mapped = move @ change, inverse @ change
-        inverse += (
-            np.outer(move, (1 + change @ mapped / product) * move - mapped) / product - np.outer(mapped, move) / product
-        )
+        s = new.position - point.position
+        y = point.gradient - new.gradient
+        curvature = s @ y
+        mapped = inverse @ y
+        inverse += np.outer(s, (1 + y @ mapped / curvature) * s - mapped) / curvature - np.outer(mapped, s) / curvature
+        point = new
         log_densities.append(point.log_density)
-        if len(log_densities) > 2 * len(scale) + 10 and log_densities[-1] - log_densities[
-            -2 * len(scale) - 10
-        ] < 1e3 * rounding * (1 + abs(log_densities[-1])):
+        least_gain = 1e3 * rounding * (1 + abs(point.log_density))  # loose, since it converges only linearly
+        if len(log_densities) > patience and point.log_density - log_densities[-patience] < least_gain:
             break
     return point
 
 
 def _weak_wolfe(evaluate: Evaluate, point: Point, direction: np.ndarray) -> Point | None:
-    """A point that is higher, and where the slope is less; by doubling and bisection."""
-    slope, low, high, length = point.gradient @ direction, 0.0, np.inf, 1.0
+    """A point along a direction that is higher and has less slope, by doubling and bisection; or None."""
+    slope = point.gradient @ direction
     if not 0 < slope < np.inf:
         return None
-    for _ in range(50):
+    too_short = 0.0
+    too_long = np.inf
+    length = 1.0
+    for _ in range(50):  # as many halvings as float64 has digits for
         new = evaluate(point.position + length * direction)
-        if not is_finite(new) or new.log_density < point.log_density + 1e-4 * length * slope:
-            high = length
-        elif new.gradient @ direction > 0.9 * slope:
-            low = length
+        if not new.is_finite or new.log_density < point.log_density + SUFFICIENT_GAIN * length * slope:
+            too_long = length
+        elif new.gradient @ direction > 0.9 * slope:  # the usual share for a quasi-Newton method
+            too_short = length
         else:
             return new
-        length = (low + high) / 2 if high < np.inf else 2 * low
+        length = (too_short + too_long) / 2 if too_long < np.inf else 2 * too_short
     return None
 
 
 def _is_peak(evaluate: Evaluate, top: Point, steps: np.ndarray) -> bool:
-    """Whether each slope turns within a small step, as at a kink."""
-    sloped = np.flatnonzero(abs(top.gradient * steps) > 1e-4)[:_MAX_DENSE]
-    moves = np.zeros((len(sloped), len(steps)))
-    moves[np.arange(len(sloped)), sloped] = (steps * np.sign(top.gradient))[sloped]
-    return bool(len(sloped) and ((evaluate(top.position + moves).gradient * moves).sum(1) < 0).all())
+    """Whether some coordinates are sloped, and each of their slopes turns within its step uphill, as at a kink."""
+    sloped = np.flatnonzero(abs(top.gradient * steps) > _SLOPED)[:_MAX_DENSE]
+    if not len(sloped):
+        return False
+    is_moved = sloped[:, None] == np.arange(len(steps))  # a row for each sloped coordinate
+    moves = np.where(is_moved, steps * np.sign(top.gradient), 0)
+    slopes = np.sum(evaluate(top.position + moves).gradient * moves, 1)
+    return bool((slopes < 0).all())
 
 
 def _rises_alone(evaluate: Evaluate, top: Point, gain: float) -> np.ndarray:
@@ -103,30 +169,3 @@ def _rises_alone(evaluate: Evaluate, top: Point, gain: float) -> np.ndarray:
     is_steepest = np.arange(len(top.gradient)) == np.abs(top.gradient).argmax()
     moves = np.geomspace(1, 1e-3, 4)[:, None] * np.sign(top.gradient) * is_steepest
     return is_steepest & (evaluate(top.position + moves).log_density > top.log_density + gain).any()
-
-
-def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.random.Generator) -> Mode:
-    """The highest that is reached from these rows of starts."""
-    each = (rows_of(starts, row) for row in range(len(starts.position)))
-    top, below = max((_converge(evaluate, start, dtype) for start in each), key=lambda pair: pair[0].log_density)
-    overflowing = float(np.finfo(dtype).max) ** 0.4  # a climb that got this far was stopped by the numbers alone
-    for _ in range(_NUDGES):
-        # Far out on a slope that levels off the curvature vanishes, so it is also measured on the way there.
-        scale = _widths(evaluate, top, dtype)
-        unit = np.minimum(scale, 10 * _widths(evaluate, below, dtype))
-        noise = 1e3 * float(np.finfo(dtype).eps) * (1 + abs(top.log_density)) + 1e-7
-        nudge = unit * generator.choice([-1, 1], len(unit)) * generator.uniform(0.1, 0.5, len(unit))
-        tries = (evaluate(top.position + share * nudge) for share in (1, -1, 0.1, -0.1))
-        other = next((_converge(evaluate, point, dtype)[0] for point in tries if is_finite(point)), top)
-        precision = 0.02 + noise**0.5
-        is_sloped = (np.abs(top.gradient * unit) > precision) | (np.abs(top.position) > overflowing)
-        is_peak = other is not top and _is_peak(evaluate, top, precision * unit)
-        has_moved = np.abs(other.position - top.position) > precision * unit * (_ON_A_KINK if is_peak else 1)
-        is_kink = is_peak and not has_moved.any()
-        is_sloped = (is_sloped & (not is_kink)) | _rises_alone(evaluate, top, precision)
-        is_same_kink = is_kink and other.log_density < top.log_density + precision  # whose climbs end less exactly
-        if other.log_density <= top.log_density + noise or is_same_kink:
-            is_level = other.log_density > top.log_density - noise  # or else that is another, lower mode
-            return Mode(top, scale, is_sloped | (has_moved & is_level), bool(is_sloped.any()))
-        top = other
-    return Mode(top, scale, is_sloped | has_moved, is_rising=True)
