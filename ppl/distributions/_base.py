@@ -28,8 +28,8 @@ class Scaled(NamedTuple):
 class ScaledSteps(NamedTuple):
     """A walk from `start`, whose steps are `loc + scale × noise`."""
 
-    loc: Array
-    scale: Array
+    loc: Tensor
+    scale: Tensor
     noise: "Distribution"
     start: Array
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl._utils.arrays import Numbers, Numeric, Shape
+from ppl._utils.arrays import Numbers, Numeric, Shape, namespace
 from ppl.distributions import _generators as generators
 from ppl.distributions._base import Reduction, Sufficient
 from ppl.distributions._family import COUNT, REAL, SIMPLEX, Family, ParameterRange
@@ -18,7 +18,7 @@ from ppl.special._normal import log_ndtr_between
 from ppl.special._saddle import poisson_term
 
 _MAX_COUNTED = 32  # classes. A table of counts has a column for each, so with more it is too wide to save work
-LOGITS = ParameterRange("below infinity, with at least one finite entry", lambda x: abs(x.max(-1)) < np.inf, 1)
+LOGITS = ParameterRange("below infinity, with at least one finite entry", lambda x: namespace(x).isfinite(x.max(-1)), 1)
 CUTPOINTS = ParameterRange("increasing", ordered.contains, 1)
 
 

@@ -32,7 +32,7 @@ from ppl.special._rules import with_partials
 from ppl.special._saddle import beta_binomial_term, binomial_term, negative_binomial_term, poisson_term
 
 SUCCESS = ParameterRange("above 0 and at most 1", lambda x: (x > 0) & (x <= 1))
-WHOLE = ParameterRange("a whole number", lambda x: (x == namespace(x).floor(x)) & (abs(x) < np.inf))
+WHOLE = ParameterRange("a whole number", lambda x: (x == namespace(x).floor(x)) & namespace(x).isfinite(x))
 LOG_RATE = ParameterRange("a number below infinity", lambda x: x < jnp.inf, allows_traced=lambda x: True)
 
 

@@ -250,7 +250,7 @@ class Image(Support):
         def image(end: Numeric) -> Array:
             mapped = self.transform.forward(jnp.asarray(end))
             # An infinite end does not move with the transform's parameters, and its slopes would be NaN.
-            return lax.stop_gradient(mapped) if equals(abs(end), np.inf) else mapped
+            return lax.stop_gradient(mapped) if equals(end, np.inf) or equals(end, -np.inf) else mapped
 
         one, other = map(image, ends(self.base))
         return jnp.minimum(one, other), jnp.maximum(one, other)
@@ -273,7 +273,7 @@ class Image(Support):
 
     def interior(self, event_shape: Shape) -> Numeric:
         shape = tuple(self.dist.base.event_shape)
-        return self.transform.forward(self.base.interior(shape) + jnp.zeros(shape))
+        return self.transform.forward(jnp.zeros(shape) + self.base.interior(shape))
 
     def unconstrained_shape(self, shape: Shape) -> Shape:
         batch = shape[: len(shape) - self.event_ndim]

@@ -19,7 +19,18 @@ import numpy as np
 from jax import Array
 
 from ppl._graph.epochs import library_code
-from ppl._utils.arrays import Numbers, Numeric, PyTree, Shape, Tensor, as_float, broadcasts_to, is_traced, snapshot
+from ppl._utils.arrays import (
+    Numbers,
+    Numeric,
+    PyTree,
+    Shape,
+    Tensor,
+    as_float,
+    broadcasts_to,
+    is_traced,
+    namespace,
+    snapshot,
+)
 from ppl._utils.errors import InvalidArgumentError, ModelError, at, first
 from ppl.distributions._base import Distribution, check_terms
 from ppl.distributions._supports import Interval, Mask, Support, Value, counts, ends
@@ -45,7 +56,7 @@ class ParameterRange(NamedTuple):
         return ParameterRange(description, lambda x: self.allows(x).all(-1), 1)
 
 
-REAL = ParameterRange("a finite number", lambda x: abs(x) < np.inf, allows_traced=lambda x: True)
+REAL = ParameterRange("a finite number", lambda x: namespace(x).isfinite(x), allows_traced=lambda x: True)
 EXTENDED = ParameterRange("a number", lambda x: x == x, allows_traced=lambda x: True)
 POSITIVE = ParameterRange("positive and finite", lambda x: (x > 0) & (x < np.inf))
 NON_NEGATIVE = ParameterRange("finite and at least 0", lambda x: (x >= 0) & (x < np.inf))
@@ -169,9 +180,9 @@ class Family(Distribution):
         if batch_ndim < 0 or (allowed.event_ndim == 2 and array.shape[-1] != array.shape[-2]):
             kind = "a vector" if allowed.event_ndim == 1 else "a square matrix"
             raise ModelError(f"{where} must be {kind}, but it has shape {array.shape}")
-        is_allowed = True if is_traced(array) else allowed.allows(array)
-        if not np.all(is_allowed):
-            index = first(np.logical_not(is_allowed))
+        is_allowed = np.asarray(True if is_traced(array) else allowed.allows(array))
+        if not is_allowed.all():
+            index = first(~is_allowed)
             raise InvalidArgumentError(f"{where} must be {allowed.description}, but it is {array[index]}{at(index)}")
         self._widen(name, array.shape[:batch_ndim])
         self._ranges += ((name, allowed),)

@@ -54,7 +54,7 @@ class AreaMap(Support):
         return sums[..., self.part]
 
     def contains(self, x: Tensor) -> Tensor:
-        return is_close(self.totals(x), 0, abs(x).sum(-1, keepdims=True)).all(-1)
+        return is_close(self.totals(x), 0, namespace(x).abs(x).sum(-1, keepdims=True)).all(-1)
 
     def unconstrained_shape(self, shape: Shape) -> Shape:
         return (*shape[:-1], int(self.is_free.sum()))

@@ -21,7 +21,7 @@ from ppl.distributions._supports import Support, Value
 from ppl.distributions._vector_supports import Repeated, real_vector
 
 SEMIDEFINITE = ParameterRange("symmetric and positive semidefinite", is_semidefinite, 2)
-_SQUARE = ParameterRange("finite", lambda x: (abs(x) < np.inf).all((-2, -1)), 2, lambda x: True)
+_SQUARE = ParameterRange("finite", lambda x: namespace(x).isfinite(x).all((-2, -1)), 2, lambda x: True)
 _MAX_STATES = 1000  # the filter keeps a covariance for each time, which then takes 8 MB
 _UNSETTLED = (
     "the values that are present cannot settle a diffuse first state, as when the series is shorter than its period, "
@@ -226,7 +226,7 @@ class StateSpace(Family):
         batch = np.broadcast_shapes(batch, *(array.shape[:-2] for array in arrays))
         count = math.prod(batch)
 
-        def for_one(key: Array | None, arrays: list[Array]) -> PyTree:
+        def for_one(key: Array | None, arrays: list[Tensor]) -> PyTree:
             transition, state_cov, loading, noise_cov, column, initial_cov, projection, *own_series = arrays
             diffuse = None if self._is_narrow else projection
             system = kalman.System(
@@ -291,7 +291,7 @@ class StateSpace(Family):
         for mask in np.unique(masks, axis=0):
             # The trace of a projection is its rank.
             settled = np.trace(_observable(self.transition, self._loading, ~mask))
-            if not mask.all() and round(settled) < round(np.trace(self._diffuse)):
+            if not mask.all() and np.round(settled) < np.round(np.trace(self._diffuse)):
                 raise ModelError(_UNSETTLED)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
@@ -393,7 +393,9 @@ class _SmoothedStates(Family):
     support = real_matrix
 
     def __init__(self, system: StateSpace, y: Numbers) -> None:
-        self.y = self._bind("y", y, REAL._replace(description="finite or missing", allows=lambda y: abs(y) != np.inf))
+        self.y = self._bind(
+            "y", y, REAL._replace(description="finite or missing", allows=lambda y: ~namespace(y).isinf(y))
+        )
         self.system = system._sized(self.y.shape)
         self._columns = tuple(column_names(y) or ())
         event = self.system.event_shape

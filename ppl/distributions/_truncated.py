@@ -225,7 +225,7 @@ class _Intervals(Support):
         low = x[..., 0]
         high = x[..., 1]
         least, greatest = ends(self.base)
-        is_exact = (low == high) & (abs(low) < np.inf) & self.base.contains(low)
+        is_exact = (low == high) & namespace(low).isfinite(low) & self.base.contains(low)
         return is_exact | ((low < high) & (high >= least) & (low <= greatest))
 
     def interior(self, event_shape: Shape) -> Numeric:

@@ -208,7 +208,7 @@ class Hurdle(ZeroInflated):
 
     @property
     def _weight(self) -> Array:
-        return self._spread(self._chance.q * jnp.exp(-self._log_nonzero()))
+        return self._spread(self._chance.q * jnp.exp(jnp.negative(self._log_nonzero())))
 
 
 class ZeroOneInflated(Derived):

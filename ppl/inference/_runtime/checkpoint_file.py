@@ -204,7 +204,7 @@ class CheckpointFile:
 def _packed(arrays: NamedArrays, context: object) -> bytes:
     """An archive of arrays, followed by its digest. `context` is what else must be as it was when they are read."""
     buffer = io.BytesIO()
-    np.savez(buffer, **arrays)
+    np.savez(buffer, **arrays)  # type: ignore[arg-type]  # no array is named as its one keyword is
     archive = buffer.getvalue()
     return archive + _digest(archive, context)
 
