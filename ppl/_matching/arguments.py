@@ -69,6 +69,14 @@ def _changed(name: str, value: Value, change: Change, order: Sequence[str] = ())
     return change(name, value)
 
 
+def with_arguments(model: Model, change: Change) -> Model:
+    """The model on arguments that are changed as wholes, even if they hold several variables."""
+    function = model._body.func
+    call = inspect.signature(function).bind(*model._body.args, **model._body.keywords)
+    call.arguments.update({name: change(name, value) for name, value in call.arguments.items()})
+    return Model(model._name, functools.partial(function, *call.args, **call.kwargs), model._context)
+
+
 def codes_within(code: types.CodeType) -> Iterator[types.CodeType]:
     """A function's code, and that of each function which is defined inside it."""
     yield code

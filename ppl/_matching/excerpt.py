@@ -6,6 +6,7 @@ A column that the body does not read is left out. If the body needs it to be the
 import math
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -174,6 +175,7 @@ def on_excerpt(model: Model, record: FitRecord, excerpt: Json, with_own_columns:
 
     With `with_own_columns`, the model also keeps its own columns in place of those that the excerpt lacks or blanked.
     """
+    model = arguments.with_arguments(model, partial(_held_as_fitted, excerpt["values"]))
     fitted_names = _fitted_names(list(arguments.variables(model)), excerpt["names"])
     own_lengths = {name: shape[0] for name, shape in arguments.shapes(model).items()}
     kept_lengths = {name: excerpt["lengths"].get(fitted_names[name]) for name in own_lengths}
@@ -195,6 +197,18 @@ def on_excerpt(model: Model, record: FitRecord, excerpt: Json, with_own_columns:
         return kept
 
     return with_fitted_types(arguments.with_variables(model, recalled), record)
+
+
+def _held_as_fitted(kept: Json, name: str, value: Value) -> Value:
+    """A table or a dict of columns as whichever of the two the fit had, with the kept columns that it lacks."""
+    is_dict = type(value) is dict
+    if is_dict and name in kept:
+        return from_plain(kept[name])
+    entries = (re.fullmatch(rf"{name}\['([^'\\]*)'\]", each) for each in kept)
+    fitted = {entry[1]: from_plain(kept[entry[0]]) for entry in entries if entry}
+    if fitted and arguments.is_table(value):
+        return fitted | {column: value[column] for column in value.columns}
+    return fitted | value if is_dict else value
 
 
 def _fitted_names(names: list[str], fitted: list[str]) -> dict[str, str]:

@@ -84,6 +84,19 @@ def test_an_edit_that_leaves_the_density_alone_is_not(old, new, fit, held):
     assert_allclose(found[..., 0], 1.5 * fit.posterior["b"] + fit.posterior["a"].sel(g="q"))
 
 
+@pytest.mark.parametrize(
+    ("fitted", "new"), [(dict, pd.DataFrame), (dict, pl.DataFrame), (pd.DataFrame, dict), (dict, dict)]
+)
+def test_another_kind_of_table_with_fewer_columns_is_no_edit_and_hides_none(fitted, new):
+    known_noise = "0.1)", 'df["se"] if "se" in df else 1)'
+    fit = made_up_fit(defined(*known_noise)(fitted(COLUMNS | {"se": np.linspace(1, 2, 40)})))
+    rows = new({"name": ["Bo"]} | NEW)
+    found = ppl.predict(defined(*known_noise)(rows), fit).predictions["mean"]
+    assert_allclose(found[..., 0], 1.5 * fit.posterior["b"] + fit.posterior["a"].sel(g="q"))
+    with pytest.raises(ppl.ModelError, match="has been edited"):
+        ppl.predict(defined()(rows), fit)
+
+
 def test_another_precision_is_no_edit():
     process = ppl.model(lambda x: ppl.observe("y", dist.Normal(ppl.gp.latent("f", ppl.gp.ExpQuad(1, 2), x), 1), None))
     with precision(double=False):
