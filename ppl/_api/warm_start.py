@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from xarray import DataArray, Dataset
 
 _MOST_DRAWS = 200  # of each chain; a warm start reads fewer
+_FEWEST_DRAWS = 10  # of each chain, whose spread gives its scales
+_FEWEST_IN_ALL = 100  # more than there are ever distinct starts, so that no two are the same draw
 
 
 def is_fit(init: object) -> bool:
@@ -25,9 +27,12 @@ def is_fit(init: object) -> bool:
 def earlier_fit(fit: Fit, shapes: dict[str, Shape], layout: Layout | None) -> EarlierFit:
     """What a fit knows of these parameters. It need not have them all, nor every level of one."""
     posterior = groups_of(fit, "init", needs="posterior")["posterior"]
-    if not all(posterior.sizes.get(dim) for dim in SAMPLE):
-        raise ModelError("init: the fit has no draws by chain and draw; pass a whole result of ppl.sample")
-    length = posterior.sizes["draw"]
+    chains, length = (posterior.sizes.get(dim, 0) for dim in SAMPLE)
+    if length < _FEWEST_DRAWS or chains * length < _FEWEST_IN_ALL:
+        raise ModelError(
+            f"init: the fit has too few draws to start the chains apart and tune them; pass one with {_FEWEST_IN_ALL} "
+            f"or more, and {_FEWEST_DRAWS} in each chain, or pass one draw's values as a dict"
+        )
     count = min(length, _MOST_DRAWS)
     places = np.linspace(0, length - 1, count)
     posterior = posterior.isel(draw=places.round().astype(int))
@@ -38,7 +43,9 @@ def earlier_fit(fit: Fit, shapes: dict[str, Shape], layout: Layout | None) -> Ea
             f"init: the fit has none of this model's parameters ({some(shapes)}); pass a fit of the same model that "
             "kept them, or leave init out"
         )
-    return EarlierFit(values, _tuning(posterior))
+    # Draws of a prior stand in for a parameter that the fit lacks, and the metric that those give needs more warm-up.
+    has_every_parameter = len(values) == len(shapes)
+    return EarlierFit(values, _tuning(posterior) if has_every_parameter else None)
 
 
 def _values(posterior: "Dataset", name: str, shape: Shape, layout: Layout | None) -> np.ndarray | None:

@@ -44,6 +44,46 @@ def test_chains_start_apart_from_the_last_draws_by_label_and_new_levels_from_the
     assert 15 < level.sel(room="a").std() < 100
 
 
+def test_chains_that_share_an_earlier_chain_start_at_different_draws_of_it(earlier):
+    one_chain = earlier.isel(chain=[0])
+    standing_still = ppl.NUTS(step_size=1e-9, max_depth=1)
+    fit = sample(rooms(rooms_table(list("bdf"))), standing_still, init=one_chain, warmup=0, draws=1)
+    starts = one_chain.posterior["level"][0, [199, 149, 99, 49]]
+    np.testing.assert_allclose(fit.posterior["level"][:, 0], starts, atol=1e-6)
+
+
+@pytest.mark.parametrize("part", [{"draw": slice(9)}, {"chain": [0], "draw": slice(99)}])
+def test_a_fit_with_too_few_draws_is_refused(earlier, part):
+    with pytest.raises(ppl.ModelError, match="init: the fit has too few draws"):
+        sample(rooms(rooms_table(list("bdf"))), init=earlier.isel(**part))
+
+
+def test_fewer_chains_keep_both_modes_unless_the_new_data_rules_one_out():
+    @ppl.model
+    def root(noise):
+        x = ppl.param("x", dist.Normal(0, 3))
+        ppl.observe("square", dist.Normal(x**2, 0.3), 9.0)
+        ppl.observe("itself", dist.Normal(x, ppl.data("noise", noise)), 3.0)
+
+    in_both = sample(root(100.0), init=[{"x": 3}] * 3 + [{"x": -3}], draws=100)
+    two_chains = sample(root(100.0), init=in_both, chains=2, draws=100).posterior["x"]
+    np.testing.assert_allclose(two_chains.mean("draw"), [3, -3], atol=0.1)
+    assert sample(root(0.7), init=in_both, draws=100).posterior["x"].min() > 0
+
+
+@pytest.mark.slow
+def test_warm_up_is_longer_if_the_fit_lacks_a_parameter(earlier):
+    @ppl.model
+    def with_another(df):
+        code = ppl.index("room", df["room"])
+        level = ppl.param("level", dist.Normal(1000, 50), dims="room")
+        ppl.observe("y", dist.Normal(level[code], 1), df["y"])
+        ppl.param("unrelated", dist.Normal(0, 1))
+
+    fit = sample(with_another(rooms_table(list("bdf"))), init=earlier, draws=10)
+    assert fit.posterior.attrs["tuning_steps"] > SHORT_WARMUP
+
+
 def test_a_refit_from_a_loaded_fit_has_a_short_warm_up_and_the_same_posterior(earlier, tmp_path):
     ppl.save(earlier, tmp_path / "fit.nc")
     df = rooms_table(list("bdf"), rows=9)

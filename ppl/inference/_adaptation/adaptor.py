@@ -242,9 +242,10 @@ class Adaptor:
         state = self._with_floor(state, window)
         if self.step_size is None:
             state = self._restart_step_size(state, used, window)
-        if window.rescues and self.rescue:
+        ends_warm_start = window.start == 0 and used.delay < 0  # it has skipped the windows that rescue
+        if (window.rescues or ends_warm_start) and self.rescue:
             point, state = self._rescue(point, state, window)
-        if window.start == 0 and used.delay < 0 and self._is_drifting(used):  # the earlier fit was no guide
+        if ends_warm_start and self._is_drifting(used):  # the earlier fit was no guide
             return point, self._started_afresh(state, window)
         if window.must_settle:
             state = self._repeated_if_drifting(state, used, window)
