@@ -128,7 +128,12 @@ def quantile(dist: Univariate, p: Array) -> Array:
         slope = lax.stop_gradient(jnp.exp(dist.logpdf(x) - log_tail(x)))
         residual = excess(x)
         is_smooth = jnp.isfinite(residual) & (slope > 0) & (slope < np.inf)
-        x -= jnp.where(is_smooth, residual - lax.stop_gradient(residual), 0) / jnp.where(is_smooth, slope, 1)
+        slope = jnp.where(is_smooth, slope, 1)
+        step = residual - lax.stop_gradient(residual)
+        if dist._has_atoms:  # between them, a true step makes up for the slack
+            is_at_a_jump = ~(excess(x - 4 * eps * abs(x) - jnp.finfo(p.dtype).tiny) > -2 * slack)
+            step = jnp.where(is_at_a_jump | (residual > 0), step, residual)
+        x -= jnp.where(is_smooth, step, 0) / slope
     low, high = ends(dist.support)
     return jnp.select([is_inside, p == 0, p == 1], [x, low, high], np.nan)
 
