@@ -30,6 +30,7 @@ from ppl._utils.memory import require_memory
 from ppl.ad import Backend
 from ppl.ad._backends import is_compiled
 from ppl.ad._selection import resolve
+from ppl.inference._adaptation.earlier_fit import EarlierFit
 from ppl.inference._adaptation.starts import Init, find_starts
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import Placement, explaining_lack_of_memory
@@ -82,6 +83,7 @@ class Source:
             return Work.of(self.layout.graph)
         if len(self.placements) == 1:  # with no device to choose, a `LogDensity` is not worth a trace
             return Work(0)
+        assert isinstance(self.model, LogDensity)
         return Work.of(trace_afresh(self.model, np.zeros(self.dim)))
 
     def cheapest_placement(self, work: Work) -> Placement:
@@ -163,7 +165,7 @@ class Source:
         """`init` in terms of the parameters. It may come as a fit, or with the names that a fit shows."""
         if is_fit(init):
             return earlier_fit(init, self._shapes(), self.layout)
-        if init is None or self.layout is None:
+        if init is None or isinstance(init, EarlierFit) or self.layout is None:
             return init
         if isinstance(init, Sequence):
             return [restated_start(each, self.layout) for each in init]
@@ -171,8 +173,9 @@ class Source:
 
     def _shapes(self) -> dict[str, Shape]:
         """The shape of each continuous parameter's value."""
-        if self.layout is None:
+        if isinstance(self.model, LogDensity):
             return self.model._parts.shapes
+        assert self.layout is not None
         return {name: self.layout.sites[name].shape for name in self.layout.coordinates}
 
     def wanted(self, keep: Selection) -> list[str]:

@@ -1,6 +1,6 @@
 """Line an earlier fit's draws up with a model's parameters, by label, for `sample(init=fit)`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _FEWEST_DRAWS = 10  # of each chain, whose spread gives its scales
 _FEWEST_IN_ALL = 100  # more than there are ever distinct starts, so that no two are the same draw
 
 
-def is_fit(init: object) -> bool:
+def is_fit(init: object) -> TypeGuard[Fit]:
     """Whether `init` is a fit, which is a mapping too."""
     return hasattr(init, "subtree") or callable(getattr(init, "groups", None))
 

@@ -10,7 +10,7 @@ from ppl._graph.epochs import library_code
 from ppl._language import checks
 from ppl._language.interpreter import ModelTrace, Site
 from ppl._language.layout import SCORED, Interpret, Layout, WithLayout
-from ppl._utils.arrays import Numbers
+from ppl._utils.arrays import Numbers, Tensor
 from ppl.distributions._family import constrained
 from ppl.distributions._supports import Value
 
@@ -35,7 +35,7 @@ class Density(WithLayout):
         """Run the body under this handler."""
         return interpret(self, eager=eager)
 
-    def param(self, site: Site) -> Array:
+    def param(self, site: Site) -> Tensor:
         self.layout.check_same(site)
         if site.name in self.layout.discrete:
             least = np.broadcast_to(self.layout.plan.variables[site.name].low, site.shape)

@@ -164,7 +164,9 @@ class Reading:
         used = np.unique(np.concatenate([components[self._elements[name]].ravel() for name in names]))
         variables = {}
         for name in names:
-            unit = np.asarray(np.searchsorted(used, components[self._elements[name]]))
+            own_components = components[self._elements[name]]
+            places = np.searchsorted(used, own_components)
+            unit = np.asarray(places)
             rank = ranks(unit.ravel()).reshape(unit.shape)
             variables[name] = DiscreteVariable(*self.bounds[name], unit, rank, len(used))
         return variables

@@ -148,7 +148,8 @@ class StateSum:
                 table = weights * table
                 weights = None
         scope = {site: compact(units) for site, units in self._plan.scopes[name].items()}  # which spares a scatter
-        shape = np.broadcast_shapes(*map(np.shape, [weights, *scope.values()]))
+        shapes = [np.shape(array) for array in (weights, *scope.values()) if array is not None]
+        shape = np.broadcast_shapes(*shapes)
         table = table.sum([len(scope) + axis for axis, size in enumerate(shape) if size == 1])
         scope = flat({site: np.broadcast_to(units, shape) for site, units in scope.items()})
         table = table.reshape(*table.shape[: len(scope)], -1)

@@ -146,7 +146,7 @@ class Reparameterised(Density):
         sites = [site for site in run.of_kind("param", "deterministic") if site.name not in self.layout.derived]
         return Record(
             values={site.name: jnp.asarray(site.value) for site in sites},
-            log_jacobian=total([each.log_jacobian for each in self._transformed.values()]),
+            log_jacobian=total([jnp.asarray(each.log_jacobian) for each in self._transformed.values()]),
             draws={name: each.draw for name, each in self._transformed.items() if each.draw is not None},
         )
 

@@ -62,7 +62,9 @@ class RunningMeans:
         logs = logs + self._log_weights[draws, None]
         for block in np.unique(blocks):
             added = logsumexp(logs[blocks == block], 0)
-            self._log_sums[block, rows] = np.logaddexp(self._log_sums[block, rows], added)
+            before = self._log_sums[block, rows]
+            after = np.logaddexp(before, added)
+            self._log_sums[block, rows] = after
 
     def averages(self) -> Averages:
         """The result, once every draw of every row has been added."""

@@ -57,7 +57,9 @@ def local_scale(
         # One round is trusted only so far, and less to widen a unit, since a long move may leave the support.
         factor = np.clip(length**-0.5, 1e-4, 1e2)
         scale = scale * np.where(np.isfinite(length) & (length > 0), factor, 1)
-        scale = np.where((length == 0) & (greatest < np.inf), greatest, np.minimum(scale, greatest))
+        is_flat = (length == 0) & (greatest < np.inf)
+        bounded = np.minimum(scale, greatest)
+        scale = np.where(is_flat, greatest, bounded)
     return scale
 
 
@@ -104,7 +106,9 @@ def iterates(
         # After a pair, take the full step. On a straight slope go further. After a failure go back to the top of a
         # parabola, within bounds that make the search neither stall nor collapse.
         to_the_top = expected / (expected - gain) / 2
-        factor = np.where(has_risen, 4, np.fmin(np.fmax(to_the_top, 0.1), 0.3))
+        not_too_short = np.fmax(to_the_top, 0.1)
+        shortening = np.fmin(not_too_short, 0.3)
+        factor = np.where(has_risen, 4, shortening)
         length = np.where(is_curved, 1, length * factor[:, None])
 
         # A row stops if it has slowed, or if its step has shrunk until it promises next to nothing.

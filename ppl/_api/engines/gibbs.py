@@ -165,7 +165,7 @@ class GibbsEngine(Engine[GibbsState]):
         def sweep(gain: Array, chain: GibbsChain, noise: Noise) -> tuple[GibbsChain, GibbsDraw]:
             return Sweep(plan, chain, noise.normals, noise.uniforms, gain).run()
 
-        noise = Noise(np.zeros(types.normals), np.zeros(types.uniforms))
+        noise = Noise._make(map(np.zeros, (types.normals, types.uniforms)))
         graph, constants = trace(sweep, gain, chain, noise, inline=()).lifted()
         data = jax.device_put(list(constants), placement.shared)
         transition = _TracedSweep(safe_to_vectorise(graph) if placement.vectorised else graph)

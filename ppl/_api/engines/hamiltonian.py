@@ -141,7 +141,7 @@ class HamiltonianEngine(Engine[HamiltonianState]):
         return state.adaptation.centring
 
     def step_sizes(self, state: HamiltonianState) -> np.ndarray:
-        return state.adaptation.step.size
+        return np.asarray(state.adaptation.step.size)
 
     def stored(self, state: HamiltonianState) -> NamedArrays:
         return schema.arrays_of(state, self.target)
@@ -223,7 +223,8 @@ class HamiltonianEngine(Engine[HamiltonianState]):
 
     @staticmethod
     def _chains(state: HamiltonianState) -> HamiltonianChain:
-        return HamiltonianChain(state.point, state.adaptation.scale, state.adaptation.step, state.adaptation.learnt)
+        tuning = state.adaptation
+        return HamiltonianChain._make((state.point, tuning.scale, tuning.step, tuning.learnt))
 
     def _program(self, adaptation: Adaptation) -> BlockProgram:
         """The program of the kernel that warm-up has chosen. A new one starts to compile."""

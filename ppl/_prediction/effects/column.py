@@ -40,7 +40,9 @@ class ModelInput:
         places = positions(order, distinct)
         self.levels = order[places >= 0]
         first_rows = np.unique(codes, return_index=True)[1]
-        self._entries = present[first_rows[places[places >= 0]]]  # each level, as the column holds it
+        codes_of_levels = places[places >= 0]
+        rows_of_levels = first_rows[codes_of_levels]
+        self._entries = present[rows_of_levels]  # each level, as the column holds it
         self.is_number = self.listed is None and self.levels.dtype.kind in "iuf"
         if self.is_number and self.values.dtype == object:
             self.values = numbers(self.values, where)

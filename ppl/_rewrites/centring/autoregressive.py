@@ -27,7 +27,7 @@ class Autoregressive(VectorCentring):
         variance, shift, gain = _backward_filter(prior, PseudoObservation.of(parameters), u.shape)
         shocks = shift + jnp.sqrt(variance) * jnp.moveaxis(u, -1, 0)
 
-        def step(past: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        def step(past: Array, now: tuple[Array, Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
             shock, gain, scale, coefficients = now
             noise = shock - jnp.sum(gain * past, -1)
             z = jnp.sum(coefficients * past, -1) + scale * noise
@@ -47,7 +47,7 @@ class Autoregressive(VectorCentring):
         return innovations(z - prior.loc, prior.coefficients) / prior.scale
 
     def marginal_scale(self, prior: ScaledInnovations) -> np.ndarray:
-        return prior.scale
+        return np.asarray(prior.scale)
 
 
 def _by_time(prior: ScaledInnovations, shape: Shape) -> tuple[Array, Array]:

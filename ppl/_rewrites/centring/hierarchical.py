@@ -125,7 +125,7 @@ class Hierarchical(Nested):
             contrasts = draw._replace(z=draw.z - (draw.z @ share)[..., None])
             new = regressed(contrasts, likelihood - share * pull, scale, counts, fits_coupling=False)
             fitted.append(new._asdict() | {"share": share})
-            share = np.nan_to_num(new.precision / (new.precision.sum() + stiffness))
+            share = np.nan_to_num(new.precision / (np.sum(new.precision) + stiffness))
         # Along the common shift precision is so low that the slopes must cancel exactly, under the same shares.
         return old | fitted[-1] | {"precision": fitted[-2]["precision"]}
 

@@ -6,6 +6,7 @@ for it. Each class is therefore centred on the sum, as if its prior had been wri
 
 from collections.abc import Mapping
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -43,7 +44,7 @@ class Nested(Elementwise):
         scaled = prior._standardised()
         assert scaled is not None
         inherited = self._inherited(state)
-        around_parents = scaled._replace(loc=scaled.loc + inherited)
+        around_parents = scaled._replace(loc=jnp.add(scaled.loc, inherited))
         return self.to_sampler(around_parents, unconstrained + inherited, state.centring[self.name])
 
     def initial(self) -> Parameters:

@@ -21,7 +21,7 @@ from jax import Array
 from ppl._graph.epochs import library_code
 from ppl._language.layout import Layout
 from ppl._rewrites.interfaces import MappedSite, Parameters, Reparameterisation, RunState
-from ppl._utils.arrays import Shape, Tensor, namespace
+from ppl._utils.arrays import Numeric, Shape, Tensor, namespace
 from ppl.distributions import Distribution
 from ppl.distributions._family import log_density_at
 from ppl.distributions._supports import Value
@@ -45,7 +45,10 @@ class PseudoObservation(NamedTuple):
 
     def pull(self, loc: Tensor) -> Tensor:
         """The likelihood's gradient at ε = 0."""
-        return self.slope - self.precision * (self.coupling * loc - self.anchor)
+        coupled = self.coupling * loc
+        distance = coupled - self.anchor
+        restoring = self.precision * distance
+        return self.slope - restoring
 
     def standardising(self, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The shift and the factor in ε = shift + factor × w."""
@@ -107,7 +110,7 @@ class PartialCentring(Reparameterisation):
     def inverse(self, prior: Distribution, unconstrained: Array, state: RunState) -> Array:
         return self.to_sampler(prior._standardised(), unconstrained, state.centring.get(self.name, {}))
 
-    def transformed(self, prior: Any, is_valid: Tensor, u: Array, state: RunState) -> MappedSite:
+    def transformed(self, prior: Any, is_valid: Numeric, u: Array, state: RunState) -> MappedSite:
         """`forward`, for a prior that is standardised already."""
 
         def log_density(noise: Array) -> Array:

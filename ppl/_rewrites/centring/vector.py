@@ -1,6 +1,6 @@
 """What the partial centrings of whole vectors share: they are refitted by differentiating their own maps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -52,6 +52,6 @@ class VectorCentring(PartialCentring):
         axes = (None, *[0] * len(draws))
         each = jax.vmap(jax.vmap(method, axes), axes)
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(arguments))
-        key = type(self), method.__name__, jax.tree.structure(arguments), shapes
+        key: tuple[Hashable, ...] = type(self), method.__name__, jax.tree.structure(arguments), shapes
         with jax.enable_x64(True):
             return host.evaluate(traced.get(key, lambda: trace(each, *arguments)), arguments)

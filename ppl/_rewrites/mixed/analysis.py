@@ -63,7 +63,7 @@ class _NonCentred(Density):
             is_matrix = isinstance(prior, ScaledVectors)
             deviation = jnp.sum(prior.scale * noise[..., None, :], -1) if is_matrix else prior.scale * noise
             widths = jnp.asarray(diagonal(prior.scale) if is_matrix else prior.scale)
-            self.unconstrained[name] = prior.loc + deviation
+            self.unconstrained[name] = jnp.add(prior.loc, deviation)
             self.prior_scales.append(jnp.asarray(prior.scale))
             self.latent_terms.append(log_density_at(prior.noise, Value(noise))[1])
             self.latent_terms.append(-jnp.broadcast_to(jnp.log(widths), noise.shape))
@@ -103,7 +103,8 @@ def _degrees_of_freedom(dist: Distribution) -> Degrees | None:
         return None
     if type(prior.noise) is StudentT and not is_traced(prior.noise.df) and np.all(prior.noise.df >= 1):
         return prior.noise.df
-    return {Normal: np.inf, Cauchy: 1.0}.get(type(prior.noise))
+    degrees: dict[type, float] = {Normal: np.inf, Cauchy: 1.0}
+    return degrees.get(type(prior.noise))
 
 
 class NonCentredGraph:

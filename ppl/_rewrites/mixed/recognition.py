@@ -105,7 +105,7 @@ def _regression(model: NonCentredGraph) -> Regression:
     log_constant = weights @ (by_row(constant) - np.log(known) - math.log(2 * math.pi) / 2)
     pool = _HyperPool(model)
     scale_places = np.array([pool.places(lookup).flat[0] for lookup in scale.lookups], int)
-    predictor = LinearPredictor(tuple(term.mapped(flattened) for term in model.mean), rows)
+    predictor = LinearPredictor(tuple(term.mapped(flattened) for term in model.mean), int(rows))
     factors, priors = zip(*_factors(model, predictor, pool), strict=True)
     for factor, prior in zip(factors, priors, strict=True):
         if not all(0 < precisions @ column**2 < np.inf for column in factor.columns):
