@@ -43,7 +43,8 @@ def test_the_docstring_names_every_argument_and_its_example_runs(name, tmp_path,
         assert set(signature.parameters) - {"self"} <= set(described)
         assert inspect.isclass(value) or signature.return_annotation is None or "Returns:" in text
         hints = [signature.return_annotation, *(each.annotation for each in signature.parameters.values())]
-        assert Any not in hints or name in ("gradient", "project", "verify_gradient", "model", "submodel")
+        take_any_pytree = "gradient", "project", "verify_gradient", "param", "LogDensity"
+    assert Any not in hints or name in (*take_any_pytree, "model", "submodel")
     monkeypatch.chdir(tmp_path)
     results = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, dict(NAMES), name, None, 0))
     assert results.attempted > 0 == results.failed

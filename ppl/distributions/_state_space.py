@@ -226,7 +226,7 @@ class StateSpace(Family):
         batch = np.broadcast_shapes(batch, *(array.shape[:-2] for array in arrays))
         count = math.prod(batch)
 
-        def for_one(key: Array | None, arrays: list[Tensor]) -> PyTree:
+        def for_one(key: Array | None, arrays: list[Array]) -> PyTree:
             transition, state_cov, loading, noise_cov, column, initial_cov, projection, *own_series = arrays
             diffuse = None if self._is_narrow else projection
             system = kalman.System(
@@ -244,7 +244,7 @@ class StateSpace(Family):
                 return array.reshape(matrix_shape)
             return jnp.broadcast_to(array, batch + matrix_shape).reshape(count, *matrix_shape)
 
-        flat = [flattened(array) for array in arrays]
+        flat: PyTree = [flattened(array) for array in arrays]
         axes = [0 if array.ndim == 3 else None for array in flat]
         keys = None if key is None else random.split(key, count)
         results = jax.vmap(for_one, (0, axes), axis_size=count)(keys, flat)

@@ -1,7 +1,7 @@
 """What the partial centrings of whole vectors share: they are refitted by differentiating their own maps."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -52,6 +52,6 @@ class VectorCentring(PartialCentring):
         axes = (None, *[0] * len(draws))
         each = jax.vmap(jax.vmap(method, axes), axes)
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(arguments))
-        key: tuple[Hashable, ...] = type(self), method.__name__, jax.tree.structure(arguments), shapes
+        key = type(self), method.__name__, cast(Hashable, jax.tree.structure(arguments)), shapes
         with jax.enable_x64(True):
             return host.evaluate(traced.get(key, lambda: trace(each, *arguments)), arguments)
