@@ -27,7 +27,7 @@ class Autoregressive(VectorCentring):
         variance, shift, gain = _backward_filter(prior, PseudoObservation.of(parameters), u.shape)
         shocks = shift + jnp.sqrt(variance) * jnp.moveaxis(u, -1, 0)
 
-        def step(past: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        def step(past: Array, now: tuple[Array, ...]) -> tuple[Array, PyTree]:
             shock, gain, scale, coefficients = now
             noise = shock - jnp.sum(gain * past, -1)
             z = jnp.sum(coefficients * past, -1) + scale * noise
@@ -35,7 +35,7 @@ class Autoregressive(VectorCentring):
 
         by_time: tuple[Array, ...] = shocks, gain, *_by_time(prior, u.shape)
         nothing_before: Array = jnp.zeros_like(gain[0])
-        _, (z, noise) = lax.scan(step, nothing_before, by_time)
+        z, noise = lax.scan(step, nothing_before, by_time)[1]
         z, noise, variance = (jnp.moveaxis(each, 0, -1) for each in (z, noise, variance))
         return Mapped(prior.loc + z, noise, 0.5 * jnp.log(variance), jnp.log(prior.scale))
 

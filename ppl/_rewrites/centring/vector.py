@@ -52,6 +52,6 @@ class VectorCentring(PartialCentring):
         axes = (None, *[0] * len(draws))
         each = jax.vmap(jax.vmap(method, axes), axes)
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves(arguments))
-        key = type(self), method.__name__, cast(Hashable, jax.tree.structure(arguments)), shapes
+        key = type(self), method.__name__, jax.tree.structure(arguments), shapes
         with jax.enable_x64(True):
-            return host.evaluate(traced.get(key, lambda: trace(each, *arguments)), arguments)
+            return host.evaluate(traced.get(cast(Hashable, key), lambda: trace(each, *arguments)), arguments)
