@@ -83,7 +83,7 @@ def test_the_compiled_density_is_that_of_logp_whatever_the_globals(seed, monkeyp
         x, centring = rng.uniform(-1, 1, 7), target.reparameteriser.trial
         compiled = CompiledTarget(target, ppl.ad.Reverse(), place(None, None, 1, False))
         point = compiled.evaluate(x[None], centring)
-        assert compiled.split.optimisations == ["centring", "hoisting", "rewrites"]
+        assert compiled.split.optimisations == ["centring", "hoisting"]
 
         def expression(x, target=target, centring=centring):
             def values(x):
