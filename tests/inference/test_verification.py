@@ -179,7 +179,7 @@ def test_rounding_in_an_ill_conditioned_model_raises_no_alarm():
 
     fit, said = warnings_of(model(), ppl.HMC(num_steps=1, step_size=1e-9), warmup=0, draws=1)
     assert "differs" not in said
-    assert fit.posterior.attrs["shortcuts"] == "hoisting, rewrites"
+    assert fit.posterior.attrs["shortcuts"] == "hoisting"
 
 
 def test_a_body_that_changes_between_runs_is_refused():
