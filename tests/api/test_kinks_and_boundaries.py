@@ -27,6 +27,7 @@ def test_evidence_from_draws_that_round_onto_a_boundary():
 
 
 @pytest.mark.parametrize("unit", [1, pytest.param(1e-3, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_mode_of_laplace_steps_is_that_of_total_variation_denoising(unit, recwarn):
     y = unit * (np.repeat([0, 3, 1], 8) + np.random.default_rng(0).normal(size=24))
 

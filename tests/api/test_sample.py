@@ -57,6 +57,7 @@ def test_draws_depend_on_the_seed_and_on_nothing_else(monkeypatch):
     assert len(np.unique(first.posterior["mu"][:, -1])) == 4
 
 
+@pytest.mark.slow
 def test_draws_do_not_depend_on_the_threads_of_linear_algebra():
     x = np.linspace(0, 5, 150)
 

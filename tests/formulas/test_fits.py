@@ -93,6 +93,7 @@ def imputed_tables():
 
 
 @pytest.mark.usefixtures("unoptimised")
+@pytest.mark.slow
 def test_fits_to_imputed_tables_join_by_chain():
     pooled = joined([sample(regression(table, "x + z"), **SHORT) for table in imputed_tables()])
     assert list(pooled.posterior.data_vars) == ["mu.b", "mean", "sigma"]
@@ -153,6 +154,7 @@ GAPS = TABLE.assign(x=TABLE["x"].mask(TABLE.index % 4 == 0), y=0.5 * TABLE["y"] 
 
 
 @pytest.mark.usefixtures("unoptimised")
+@pytest.mark.slow
 def test_an_imputed_predictor_stands_in_linear_terms():
     prior = ppl.prior_predictive(imputing(GAPS, formula_of("x * flag + (0 + x | g)")), draws=5, seed=1).prior
     x = np.tile(GAPS["x"], (5, 1))

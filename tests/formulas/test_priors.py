@@ -35,6 +35,7 @@ def test_default_priors_put_the_result_where_they_are_told():
 
 
 @pytest.mark.usefixtures("unoptimised")
+@pytest.mark.slow
 def test_priors_are_in_the_units_of_the_data():
     priors = {"x": dist.Normal(3, 0.1), "arm[T.low]": dist.Exponential(0.5), "g.sd": dist.Gamma(4, 2)}
     priors |= {"s(z).wiggliness": dist.Gamma(4, 1), "mo(k).total": dist.Normal(5, 1)}

@@ -40,6 +40,7 @@ def test_an_offset_has_no_coefficient():
     assert_allclose(prior["mu.b"].values + np.log(TABLE["z"].values) - TABLE["x"].values, prior["mean"])
 
 
+@pytest.mark.slow
 def test_group_terms_add_effects_in_the_units_of_the_data():
     prior = prior_of(TABLE, "x + (1 + x | g) + (z || arm) + (1 | size/k)", draws=4000)
     rows = {name: ("row", TABLE[name].to_numpy(object)) for name in ("g", "arm", "size")}

@@ -77,6 +77,7 @@ def test_a_turn_that_is_only_compared_adds_nothing_to_the_gradient_where_its_slo
     assert_allclose(jax.jit(jax.grad(lambda x: run_batched(graph, (), x)))(x), [0, *(0.5 / np.sqrt(x[1:]))])
 
 
+@pytest.mark.slow
 def test_a_fit_of_a_loop_has_its_exact_posterior():
     @ppl.model
     def model():

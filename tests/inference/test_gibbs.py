@@ -272,6 +272,7 @@ def sampler_for(extra, **options):
     return sample(model(), warmup=0, draws=1, chains=1, **options).posterior.attrs["sampler"]
 
 
+@pytest.mark.slow
 def test_it_is_not_taken_unasked_if_its_dense_block_costs_more_than_nuts():
     assert sampler_for(lambda rows: ppl.param("b", dist.ZeroSumNormal(scale("sd_b"), 300))[rows // 6]) == "NUTS"
 

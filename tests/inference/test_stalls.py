@@ -16,6 +16,7 @@ from ppl.inference._runtime import runner
 from tests.helpers import sample, start_python
 
 
+@pytest.mark.slow
 def test_an_adaptive_solver_is_spared_wild_positions():
     times, largest = np.linspace(0, 10, 6), []
 

@@ -200,6 +200,7 @@ def test_a_matrix_stays_with_the_columns_of_its_outcome(kind):
     assert_allclose(ppl.log_likelihood(moved, fit).log_likelihood["y"], expected)
 
 
+@pytest.mark.slow
 def test_states_and_processes_never_take_columns_in_another_order():
     @ppl.model
     def smoothed(y):

@@ -76,6 +76,7 @@ def test_bounds_that_are_parameters_and_a_simplex_keep_their_priors():
     assert_follows(draws["corr"][..., 2, 1], stats.beta(2.5, 2.5, -1, 2))
 
 
+@pytest.mark.slow
 def test_a_users_own_distribution():
     class Ramp(dist.Distribution):
         support = dist.supports.interval(0, 1)

@@ -82,6 +82,7 @@ def items(people, answers):
     ppl.observe("y", dist.Bernoulli(logit=ability[:, None] - DIFFICULTY), answers, dims=("person", "item"))
 
 
+@pytest.mark.slow
 def test_new_people_are_scored_from_their_answers(monkeypatch):
     fit = made_up_fit(items(list("abc"), np.ones((3, 15))), DRAWS, spread=2)
     answers = np.array([np.ones(15), np.zeros(15), DIFFICULTY < 0.5])
@@ -103,6 +104,7 @@ def measured(x, y):
     ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * true, 0.2), y)
 
 
+@pytest.mark.slow
 def test_errors_in_variables():
     fit, x = made_up_fit(measured(np.ones(5), np.ones(5)), DRAWS, b=3), np.array([-2.0, 4])
     law = stats.norm(3 * x * 4 / 4.25, np.sqrt(9 * 4 * 0.25 / 4.25 + 0.04))

@@ -309,6 +309,7 @@ def regression(frame):
     ppl.observe("y", dist.Normal(x + flag, 1), frame.get("y"), dims="row")
 
 
+@pytest.mark.slow
 def test_missing_predictors_are_imputed_under_their_labels():
     fit, said = warnings_of(model := regression(FRAME))
     x, chances = fit.posterior["x_imputed"], np.array([0.7, 0.3]) * stats.norm.pdf(2.0, [1.5, 2.5])
@@ -350,6 +351,7 @@ def held_out(is_held):
     return stats.norm.logpdf(ROWS[is_held], gain[is_held] @ ROWS[~is_held], variance[is_held] ** 0.5)
 
 
+@pytest.mark.slow
 def test_cross_validation_matches_the_closed_form_on_one_program():
     model, name = grouped(ROWS, LABELS), "elpd_i" if ARVIZ_1 else "loo_i"
     options = {"seed": 1, "progress": False, "draws": 4000}

@@ -193,6 +193,7 @@ def rates(y, group, exposure=EXPOSURE):
     ppl.observe("y", dist.Poisson(exposure * ppl.param("rate", dist.Gamma(2, 1), shape=300)[group]), y)
 
 
+@pytest.mark.slow
 def test_a_merged_fit_is_right_stays_by_row_and_serves_other_data():
     group = np.arange(N) % 300
     fit, said = warnings_of(model := rates(COUNT, group))

@@ -155,6 +155,7 @@ def test_with_a_bad_surrogate_the_draws_still_match_quadrature(transitions_in_a_
 
 
 @pytest.mark.usefixtures("for_few_rows", "transitions_in_a_proposal")
+@pytest.mark.slow
 def test_its_draws_do_not_depend_on_the_look_ahead_on_pauses_or_on_workers(tmp_path, monkeypatch):
     model, options = slope(X[:, 0], YES), {"draws": 300, "save_warmup": True}
     whole, advance = sample(model, **options), Runner._advance
@@ -221,6 +222,7 @@ def test_what_no_quadratic_suits_gets_none(kind):
     assert with_surrogate(model).correction is None
 
 
+@pytest.mark.slow
 def test_by_default_a_dummy_with_a_dozen_rows_and_no_event_keeps_its_long_tail():
     generator = np.random.default_rng(2)
     x, is_rare = generator.normal(size=(100_000, 2)), np.arange(100_000) < 12

@@ -47,6 +47,7 @@ def sorted_within(df):
     ppl.observe("y", dist.Normal(ppl.param("mu", UNIT), 1), np.asarray(df["y"])[np.argsort(np.asarray(df["t"]))])
 
 
+@pytest.mark.slow
 def test_folds_follow_their_rows():
     table = pd.DataFrame({"t": range(8), "y": Y, "lab": list("AAABBBBB")}, list("abcdefgh"))
     expected = exact_folds(Y, COV, table["lab"].to_numpy())

@@ -64,6 +64,7 @@ NEW_TERMS = "s(x, z, k=8) + te(x, z, k=3, by=flag) + s(z, by=x, k=4) + s(day, pe
 
 
 @pytest.mark.usefixtures("unoptimised")
+@pytest.mark.slow
 def test_every_kind_predicts_a_row_as_it_was_among_all():
     fit = as_posterior(regression(DATED, NEW_TERMS))
     rows = DATED.drop(columns="y")[7:9]
