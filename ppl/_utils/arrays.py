@@ -96,11 +96,11 @@ def digest(arrays: Iterable[object]) -> str:
 
 def numbers(value: object, where: str) -> np.ndarray:
     """A bool, integer or float array, in which whatever marked a missing value has become NaN."""
-    import pandas as pd
-
     array = to_numpy(value, where)
     if array.dtype.kind in "biuf":
         return array
+    import pandas as pd  # only now, since `import ppl` converts plain numbers and must stay quick
+
     if array.dtype.kind == "c":
         raise ModelError(f"{where} holds complex numbers; pass the real and imaginary parts apart")
     first_item = next(array.flat, None)
