@@ -44,7 +44,7 @@ def test_the_docstring_names_every_argument_and_its_example_runs(name, tmp_path,
         assert inspect.isclass(value) or signature.return_annotation is None or "Returns:" in text
         hints = [signature.return_annotation, *(each.annotation for each in signature.parameters.values())]
         take_any_pytree = "gradient", "project", "verify_gradient", "param", "LogDensity"
-    assert Any not in hints or name in (*take_any_pytree, "model", "submodel")
+        assert Any not in hints or name in (*take_any_pytree, "model", "submodel")
     monkeypatch.chdir(tmp_path)
     results = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, dict(NAMES), name, None, 0))
     assert results.attempted > 0 == results.failed
