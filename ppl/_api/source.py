@@ -9,8 +9,8 @@ from typing import TypeVar
 import numpy as np
 
 from ppl._api.finishing import finish
-from ppl._api.warm_start import earlier_fit, is_fit
-from ppl._fit.fit import Fit, Groups, as_fit, with_data
+from ppl._api.warm_start import earlier_fit
+from ppl._fit.fit import Fit, Groups, as_fit, is_fit, with_data
 from ppl._fit.restating import reported_names, restated_start, shown_names
 from ppl._graph.cache import use_disk_cache
 from ppl._graph.epochs import fresh_traces, library_code

@@ -1,6 +1,6 @@
 """Line an earlier fit's draws up with a model's parameters, by label, for `sample(init=fit)`."""
 
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,11 +17,6 @@ if TYPE_CHECKING:
 _MOST_DRAWS = 200  # of each chain; a warm start reads fewer
 _FEWEST_DRAWS = 10  # of each chain, whose spread gives its scales
 _FEWEST_IN_ALL = 100  # more than there are ever distinct starts, so that no two are the same draw
-
-
-def is_fit(init: object) -> TypeGuard[Fit]:
-    """Whether `init` is a fit, which is a mapping too."""
-    return hasattr(init, "subtree") or callable(getattr(init, "groups", None))
 
 
 def earlier_fit(fit: Fit, shapes: dict[str, Shape], layout: Layout | None) -> EarlierFit:
@@ -100,6 +95,6 @@ def _tuning(posterior: "Dataset") -> EarlierTuning | None:
         target_accept=float(notes.get("target_accept", 0)),
         floor_width=float(notes.get("trajectory_floor", 0)),
         is_refined=bool(notes.get("refined")),
-        rotates=bool(notes.get("rotating")),
+        refused_rotation=bool(notes.get("rotation_refused")),
         is_fixed_length=notes.get("sampler") == "HMC",
     )

@@ -1,7 +1,7 @@
 """Build and take apart a fit, in whichever container the installed ArviZ takes."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -40,16 +40,21 @@ def as_fit(groups: Mapping[str, "Dataset"], attrs: Mapping[str, object] | None =
     return container(groups, attrs)
 
 
+def is_fit(value: object) -> TypeGuard[Fit]:
+    """Whether a value is a `DataTree` or an `InferenceData`. Either is a mapping too."""
+    return hasattr(value, "subtree") or callable(getattr(value, "groups", None))
+
+
 def groups_of(fit: Fit, where: str, *, needs: str | None = None) -> Groups:
     """The groups of what a user passed as a fit. It is refused if it is none, or lacks the group that a call needs."""
-    if hasattr(fit, "subtree"):
-        if fit.data_vars:
-            raise ModelError(f"{where} takes a whole fit, not one of its groups, such as fit.posterior")
-        groups = {node.relative_to(fit): node.to_dataset() for node in fit.descendants}
-    elif callable(getattr(fit, "groups", None)):
-        groups = {name: fit[name] for name in fit.groups()}
-    else:
+    if not is_fit(fit):
         raise ModelError(f"{where} takes a fit from ppl.sample or ppl.load, not {type(fit).__name__}")
+    if not hasattr(fit, "subtree"):
+        groups = {name: fit[name] for name in fit.groups()}
+    elif fit.data_vars:
+        raise ModelError(f"{where} takes a whole fit, not one of its groups, such as fit.posterior")
+    else:
+        groups = {node.relative_to(fit): node.to_dataset() for node in fit.descendants}
     if needs is not None and needs not in groups:
         raise ModelError(f"{where}: the fit has no {needs} group; pass the result of ppl.sample")
     return groups

@@ -15,7 +15,7 @@ from jax import Array
 
 from ppl._graph.graph import Graph
 from ppl._graph.vectorising import safe_to_vectorise
-from ppl._regression.prices import FOR_A_COORDINATE
+from ppl._regression.prices import step_of_nuts
 from ppl._target import Centring, Point, Record, Target
 from ppl._utils.arrays import PyTree, Tensor
 from ppl.ad import Backend
@@ -81,7 +81,7 @@ class CompiledTarget:
         """Whether a fit's time goes mostly into its steps, so that fewer would repay a larger program."""
         if self.split is None or not self.placement.on_cpu:
             return True
-        return self.placement.chains * (self.gradient_cost + FOR_A_COORDINATE * self.dim) > _DEAR
+        return self.placement.chains * step_of_nuts(self.dim, self.gradient_cost) > _DEAR
 
     def value_and_grad(self, data: PyTree, x: Array, centring: Centring) -> tuple[Array, Array]:
         """The gradient in a program that holds the model itself, as a sampler's does. `data` stands for `self.data`."""

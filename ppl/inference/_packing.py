@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 from ppl._utils.arrays import Numeric, PyTree, Shape, Tensor
 
 _FUSED_SCALARS = 32  # a longer chain of selects compiles more slowly than a kernel of its own
-_FUSED_COLUMNS = 32  # a matrix with more goes to a library call, which no slice fuses with
+# Up to so many columns, a matrix's multiply-and-sum fuses with its neighbours and beats a library call.
+FUSED_COLUMNS = 32
 
 
 class Packing:
@@ -60,7 +61,7 @@ class Packing:
         outside = self.unpack(flat)
 
         def choose(outer: Array, inner: Array) -> Array:
-            is_large = outer.ndim == 2 and outer.shape[1] > _FUSED_COLUMNS
+            is_large = outer.ndim == 2 and outer.shape[1] > FUSED_COLUMNS
             return outer if is_large else inner
 
         return lambda: jax.tree.map(choose, outside, self.unpack(flat))

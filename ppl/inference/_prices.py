@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from ppl._graph.graph import Graph, programs_of
-from ppl._regression.prices import FOR_A_COORDINATE
+from ppl._regression.prices import step_of_nuts
 from ppl.inference._placement import Placement
 
 TRANSITIONS = 1350  # of a default fit. More draws must not change the first ones, so every run is priced at so many
@@ -44,7 +44,7 @@ class Work(NamedTuple):
 
 def nuts_seconds(work: Work, dim: int, placement: Placement) -> float:
     """For a default fit by NUTS of a log density that takes this work."""
-    step = work._replace(operations=work.operations + FOR_A_COORDINATE * dim)
+    step = work._replace(operations=step_of_nuts(dim, work.operations))
     return step.seconds(placement, TRANSITIONS * STEPS)
 
 

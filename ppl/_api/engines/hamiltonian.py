@@ -17,6 +17,7 @@ from ppl._utils.errors import ModelError, SamplingError
 from ppl.ad._selection import is_safe
 from ppl.inference import NUTS, Gibbs
 from ppl.inference._adaptation.adaptor import Adaptor
+from ppl.inference._adaptation.first_state import first_state
 from ppl.inference._adaptation.state import Adaptation, HamiltonianState
 from ppl.inference._adaptation.windows import NEAR_DIVERGENCE, NO_LIMIT, Window
 from ppl.inference._compiled import MAX_SHARING, CompiledTarget
@@ -95,7 +96,7 @@ class HamiltonianEngine(Engine[HamiltonianState]):
         self._program(self.adaptor.untuned())
         compiled.warm()
         started = time.perf_counter()
-        state = self.adaptor.start()
+        state = first_state(self.adaptor)
         self.compile_time -= time.perf_counter() - started
         return state.point.position, state
 
@@ -199,6 +200,7 @@ class HamiltonianEngine(Engine[HamiltonianState]):
             "centring": by_site({name: degree.round(3) for name, degree in degrees.items()}),
             "trajectory_floor": float(chosen.floor.width),
             "rotating": float(chosen.normal.rotates.mean()),
+            "rotation_refused": int(self.adaptor.may_rotate and not chosen.normal.rotates.any()),
             "refined": int(chosen.is_refined),
             "warmup_settled": int(chosen.has_settled),
             "rescues": json.dumps(rescues),

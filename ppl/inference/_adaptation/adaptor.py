@@ -11,7 +11,6 @@ import numpy as np
 
 from ppl._target import Point
 from ppl.inference._adaptation import trail
-from ppl.inference._adaptation.earlier_fit import EarlierFit, EarlierTuning
 from ppl.inference._adaptation.floor import FOR_NORMAL, Floor, fitting_step, floor_for, stretch_for
 from ppl.inference._adaptation.mass_matrix import (
     MASS_MATRICES,
@@ -20,19 +19,15 @@ from ppl.inference._adaptation.mass_matrix import (
     agreement,
     with_ridges,
 )
-from ppl.inference._adaptation.optimised_starts import into_the_bulk
 from ppl.inference._adaptation.rescue import rescues
 from ppl.inference._adaptation.ridges import ridge_span
 from ppl.inference._adaptation.rotation import STUCK, FittedNormal, fitted_normal, have_settled, is_unsafe, likeness
-from ppl.inference._adaptation.starts import Init, count_starts, find_starts, inits_by_chain, start_groups
-from ppl.inference._adaptation.state import Adaptation, HamiltonianState, WindowDraws
+from ppl.inference._adaptation.starts import Init, inits_by_chain
+from ppl.inference._adaptation.state import Adaptation, WindowDraws
 from ppl.inference._adaptation.step_size import StepSize
 from ppl.inference._adaptation.windows import (
     DEFAULT_WARMUP,
     MAX_WARMUP,
-    WARM_SKIP,
-    WARM_SKIP_UNTUNED,
-    WARM_WINDOWS,
     Window,
     is_drifting,
     schedule,
@@ -43,7 +38,6 @@ from ppl.inference._kernels.hmc import QuarterTurn
 from ppl.inference._kernels.kernel import Info, Kernel
 from ppl.inference._kernels.nuts import NutsKernel
 from ppl.inference._kernels.refinement import RefinedNutsKernel
-from ppl.inference._lbfgs import initial_scale
 
 _FIRST_STEP = 0.25  # what a whitened normal of some hundreds of dimensions takes
 # Shares of late warm-up's transitions that come near to diverging: one in a default window, and one that would spoil
@@ -85,20 +79,22 @@ class Adaptor:
     may_leave_tree: bool
 
     @cached_property
-    def _windows(self) -> list[Window]:
+    def windows(self) -> list[Window]:
+        """The plan of warm-up, before any window is repeated or skipped."""
         return schedule(DEFAULT_WARMUP if self.warmup is None else self.warmup)
 
     @property
-    def _has_given_start(self) -> np.ndarray:
+    def has_given_start(self) -> np.ndarray:
+        """A flag for each chain whose start the user gave."""
         return np.array([bool(each) for each in inits_by_chain(self.init, self.chains)])
 
     def length(self, state: Adaptation) -> int:
         """The length of warm-up, as far as is known yet."""
-        return (self._windows[-1].stop if self._windows else 0) + state.delay
+        return (self.windows[-1].stop if self.windows else 0) + state.delay
 
     def window_at(self, state: Adaptation, transition: int) -> Window | None:
         """The window that a transition lies in, or None after warm-up."""
-        for window in self._windows:
+        for window in self.windows:
             if window.stop + state.delay > transition:
                 return window._replace(start=window.start + state.delay, stop=window.stop + state.delay)
         return None
@@ -145,68 +141,6 @@ class Adaptor:
             trail=np.zeros((self.chains, 0, 0)),
         )
 
-    def start(self) -> HamiltonianState:
-        """Find each chain's start, and its first tuning."""
-        before = self.target.evaluations
-        with np.errstate(all="ignore"):
-            found = self._warm_start(self.init) if isinstance(self.init, EarlierFit) else None
-        point, state = found or self._cold_start()
-        groups = start_groups(self.chains, self.init)
-        if groups is not None:
-            point, scale = jax.tree.map(lambda part: part[groups], (point, state.scale))
-            state = state._replace(scale=scale)
-        state = state._replace(trail=trail.empty_trail(point.position))
-        return HamiltonianState(point, state, self.target.evaluations - before)
-
-    def _cold_start(self) -> tuple[Point, Adaptation]:
-        """A point and a scale for each distinct start, which is taken into the bulk unless the user gave it."""
-        point = find_starts(self.target, count_starts(self.chains, self.init), self.init, self.seed)
-        scale = initial_scale(point.gradient)
-        if self._windows:
-            point, scale = into_the_bulk(self.target, point, scale, ~self._has_given_start[: len(scale)])
-        if not (self._windows and self.mass_matrix.adapts):
-            scale = np.ones_like(scale)
-        return point._replace(gradient=scale * point.gradient), self.untuned()._replace(scale=scale)
-
-    def _warm_start(self, earlier: EarlierFit) -> tuple[Point, Adaptation] | None:
-        """Tune by an earlier fit's draws, as if they were two windows. None if the model rules some of them out.
-
-        Their gradients are the present model's. So the centring and the metric suit its data, new levels included.
-        """
-        starts = count_starts(self.chains, self.init)
-        state = self.untuned()._replace(scale=np.ones((starts, self.target.dim)))
-        for window in WARM_WINDOWS:
-            draws = max(2, len(window.kept(1, self.target.dim)) // starts)
-            positions = earlier.positions(self.target.target, state.centring, starts, draws, self.seed)
-            points = self.target.evaluate(positions, state.centring)
-            if not points.is_finite:
-                return None
-            if window.fits_centring and self.mass_matrix.adapts:
-                spread = positions.std((0, 1))
-                state = state._replace(scale=state.scale * np.where(spread > 0, spread, 1))
-            whitened = state.correlation.apply(state.scale[:, None] * points.gradient)
-            seen = WindowDraws(points.position, whitened, points.log_density, 0, 0, 0)
-            point, state = self._refit(Point(*(part[:, -1] for part in points)), state._replace(window=seen), window)
-        state = state._replace(window=WindowDraws.none(self.chains, self.target.dim))
-        return point, self._with_earlier_tuning(state, earlier.tuning)
-
-    def _with_earlier_tuning(self, state: Adaptation, tuning: EarlierTuning | None) -> Adaptation:
-        """Take over what the earlier warm-up chose and this sampler allows, and skip the windows that chose it."""
-        if tuning is None or not tuning.rotates:
-            state = state._replace(normal=FittedNormal.none(self.target.dim, self.may_rotate and tuning is None))
-        is_fixed_length = self.may_leave_tree and bool(state.normal.rotates.any())
-        if self.warmup is None:
-            state = state._replace(delay=-(WARM_SKIP if tuning else WARM_SKIP_UNTUNED))
-        if tuning is None or self.step_size is not None:
-            return state._replace(is_fixed_length=is_fixed_length)
-        return state._replace(
-            step=StepSize.starting_at(np.full(self.chains, tuning.step_size)),
-            target_accept=max(self.target_accept, tuning.target_accept),
-            floor=Floor(tuning.floor_width if self.floor and self.mass_matrix.adapts else 0.0),
-            is_refined=state.is_refined or (tuning.is_refined and self.refine == "auto"),
-            is_fixed_length=is_fixed_length and tuning.is_fixed_length,
-        )
-
     def observe(self, state: Adaptation, first: int, points: Point, info: Info) -> Adaptation:
         """Take in a block of draws, which lies within one window or after the last."""
         state = state._replace(trail=trail.extended(state, first, points.position, self.length(state), self.target))
@@ -238,7 +172,7 @@ class Adaptor:
         """Refit what this window is for. The tuning that its draws were made with is called `used`."""
         used = state
         if window.fits_metric:
-            point, state = self._refit(point, state, window)
+            point, state = self.refit(point, state, window)
         state = self._with_floor(state, window)
         if self.step_size is None:
             state = self._restart_step_size(state, used, window)
@@ -256,9 +190,9 @@ class Adaptor:
     def lost_mode(self, state: Adaptation) -> trail.LostMode | None:
         """After sampling: a chain that left a mode which no chain is in."""
         with np.errstate(all="ignore"):
-            return trail.lost_mode(state, self.target, self._has_given_start, self.seed)
+            return trail.lost_mode(state, self.target, self.has_given_start, self.seed)
 
-    def _refit(self, point: Point, used: Adaptation, window: Window) -> tuple[Point, Adaptation]:
+    def refit(self, point: Point, used: Adaptation, window: Window) -> tuple[Point, Adaptation]:
         """A new centring, mass matrix and rotation. The window's last draw is the chains' current point."""
         state = used
         positions = used.window.positions
@@ -396,7 +330,7 @@ class Adaptor:
     def _rescue(self, point: Point, state: Adaptation, window: Window) -> tuple[Point, Adaptation]:
         """Restart each chain that is caught in a negligible mode as a copy of the best one."""
         evaluate = partial(self.target.evaluate, centring=state.centring)
-        moves = rescues(evaluate, point, state.scale, ~self._has_given_start, self.target.placement.dtype)
+        moves = rescues(evaluate, point, state.scale, ~self.has_given_start, self.target.placement.dtype)
         sources = np.arange(self.chains)
         for move in moves:
             sources[move.chain] = move.source
@@ -438,7 +372,7 @@ class Adaptor:
         has_settled = state.has_settled and state.delay == used.delay
         ends = window.may_end and self.warmup is None and has_settled and _misfit(used) < _NORMAL
         if ends:
-            state = state._replace(delay=window.stop - self._windows[-1].start)
+            state = state._replace(delay=window.stop - self.windows[-1].start)
         is_tuned = self.floor and self.mass_matrix.adapts and self.step_size is None
         may_cut = is_tuned and isinstance(self.kernel, NutsKernel) and not state.floor.width
         if may_cut and (ends or (window.fits_length and _misfit(used) < _NEARLY_NORMAL)):

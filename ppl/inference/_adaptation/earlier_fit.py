@@ -15,7 +15,7 @@ class EarlierTuning:
     target_accept: float
     floor_width: float
     is_refined: bool
-    rotates: bool
+    refused_rotation: bool  # false if it was never tried, as in a model that was then too cheap
     is_fixed_length: bool
 
 

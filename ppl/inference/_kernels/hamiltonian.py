@@ -21,9 +21,9 @@ from jax import Array, lax
 
 from ppl._target import Point
 from ppl._utils.arrays import Numeric, Tensor
+from ppl.inference._packing import FUSED_COLUMNS
 
 MAX_ENERGY_ERROR = 1000.0  # beyond this a state has diverged, as in Stan
-SMALL = 32  # up to this size, multiply-and-sum fuses with its neighbours and beats a library call
 
 Vector = TypeVar("Vector", np.ndarray, Array)
 ValueAndGradient = Callable[[Array], tuple[Array, Array]]
@@ -79,7 +79,7 @@ def _times_low_rank(directions: Array, gains: Array, v: Array) -> Array:
 
 
 def _times_matrix(matrix: Array, v: Array) -> Array:
-    return jnp.sum(matrix * v, axis=1) if len(v) <= SMALL else matrix @ v
+    return jnp.sum(matrix * v, axis=1) if len(v) <= FUSED_COLUMNS else matrix @ v
 
 
 class Rotation(NamedTuple):
