@@ -148,7 +148,9 @@ def test_refined_nuts_is_exact_when_most_steps_are_refined():
 @pytest.mark.parametrize("rotates", [None, [False] * 3, [True, False, True]])
 def test_the_integrator_is_reversible_and_of_second_order(rotates):
     matrix = np.eye(3) + 0.2
-    rotation = rotates and Rotation(np.ones(3), np.array(rotates), CorrelationRoot(matrix=np.linalg.inv(matrix)))
+    rotation = rotates and Rotation(
+        np.ones(3), np.array(rotates), np.where(rotates, 1, 1.6), CorrelationRoot(matrix=np.linalg.inv(matrix))
+    )
     dynamics = Dynamics(np.array([1.0, 0.5, 2.0]), CorrelationRoot(matrix=matrix), rotation)
     start = phase_at(np.array([0.5, -0.2, 1.0]), np.array([0.3, 0.8, -0.5]), dynamics)
 

@@ -10,7 +10,7 @@ import ppl
 from ppl._target import Point
 from ppl.inference._adaptation import adaptor
 from ppl.inference._adaptation.mass_matrix import Correlation, MassMatrix
-from ppl.inference._adaptation.rotation import FittedNormal, fitted_normal
+from ppl.inference._adaptation.rotation import FittedNormal, fitted_normal, hurrying_long_tails
 from ppl.inference._kernels.hamiltonian import CorrelationRoot, Dynamics, Rotation
 from ppl.inference._runtime.runner import Runner
 from tests.helpers import assert_follows, assert_same_draws, conjugate, sample
@@ -34,7 +34,7 @@ def test_a_step_follows_a_normal_exactly_however_long_it_is():
         z = whitening @ (x - centre)
         return -z @ z / 2, -whitening.T @ z
 
-    rotation = Rotation(centre, np.ones(2, bool), CorrelationRoot(matrix=np.linalg.inv(root)))
+    rotation = Rotation(centre, np.ones(2, bool), np.ones(2), CorrelationRoot(matrix=np.linalg.inv(root)))
     dynamics = Dynamics(scale, CorrelationRoot(matrix=root), rotation)
     x, momentum = np.array([0.3, 1.0]), np.array([-0.7, 0.2])
     z = whitening @ (x - centre)
@@ -50,8 +50,19 @@ def test_the_centre_of_a_normal_is_found_from_draws_far_from_it():
     np.testing.assert_allclose(found.centre, centre)
 
 
+def test_only_a_coordinate_with_a_long_tail_on_one_side_is_hurried():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4, 100, 20))
+    gradients = -x
+    x[..., 3] = np.log(rng.gamma(2, size=(4, 100)))
+    gradients[..., 3] = 2 - np.exp(x[..., 3])
+    gradients[..., 5] += rng.normal(0, 0.5, (4, 100))  # as along a ridge
+    normal = hurrying_long_tails(FittedNormal(np.zeros(20), np.ones(20, bool), np.ones(20), True), x, gradients)
+    assert list(np.flatnonzero(normal.pace > 1)) == list(np.flatnonzero(~normal.rotates)) == [3]
+
+
 def skewed_and_heavy(x):
-    return 2 * x[0] - jnp.exp(x[0]) - 4.5 * jnp.log1p(x[1] ** 2 / 8)
+    return (2 * x[::2] - jnp.exp(x[::2])).sum() - 4.5 * jnp.log1p(x[1] ** 2 / 8)
 
 
 WRONG = {
@@ -69,20 +80,21 @@ WRONG = {
 @pytest.mark.usefixtures("dear")
 def test_draws_are_exact_with_a_wrong_centre_and_wrong_scales(case, monkeypatch):
     def wrong_scales(self, positions, *_):
-        return np.tile([1.6, 0.6], (len(positions), 1)), Correlation.none(2)
+        return np.tile([1.6, 0.6, 0.5], (len(positions), 1)), Correlation.none(3)
 
+    wrong_normal = FittedNormal(np.array([-1.0, 1.5, 0]), np.array([True, True, False]), np.array([1, 1, 2.0]), True)
     monkeypatch.setattr(MassMatrix, "fit", wrong_scales)
-    monkeypatch.setattr(
-        adaptor, "fitted_normal", lambda *_: FittedNormal(np.array([-1.0, 1.5]), np.ones(2, bool), True)
-    )
+    monkeypatch.setattr(adaptor, "fitted_normal", lambda *_: wrong_normal)
+    monkeypatch.setattr(adaptor, "hurrying_long_tails", lambda *_: wrong_normal)
     monkeypatch.setattr(adaptor, "have_settled", lambda *_: True)
-    monkeypatch.setattr(adaptor, "stretch_for", lambda *_, **__: 1.0)
+    monkeypatch.setattr(adaptor, "mixes_slowly", lambda *_: False)
     monkeypatch.setattr(adaptor, "is_unsafe", lambda *_: False)
-    fit = sample(ppl.LogDensity(skewed_and_heavy, 2), **{"draws": 20_000} | WRONG[case])
-    assert fit.posterior.attrs["rotating"] == 1
+    fit = sample(ppl.LogDensity(skewed_and_heavy, 3), **{"draws": 20_000} | WRONG[case])
+    assert fit.posterior.attrs["rotating"] == pytest.approx(2 / 3)
     assert (fit.posterior.attrs["sampler"] == "HMC") == (case in ("fixed length", "HMC"))
     assert_follows(fit.posterior["x"][..., 0], stats.loggamma(2))
     assert_follows(fit.posterior["x"][..., 1], stats.t(8))
+    assert_follows(fit.posterior["x"][..., 2], stats.loggamma(2))
 
 
 def gradients_for_an_effective_draw(fit):
@@ -136,3 +148,16 @@ def test_a_funnel_among_many_normal_coordinates_keeps_the_tree():
 
 def test_a_cheap_gradient_is_not_worth_a_rotation():
     assert sample(conjugate()).posterior.attrs["rotating"] == 0
+
+
+@pytest.mark.slow
+def test_a_refit_that_has_grown_dear_rotates_unless_its_earlier_fit_refused_to(monkeypatch):
+    density = ppl.LogDensity(lambda x: jnp.sum(SHAPE * x - jnp.exp(x)), 50)
+    earlier = sample(density, draws=200)
+    assert earlier.posterior.attrs["rotating"] == 0
+    monkeypatch.setattr("ppl.inference._compiled._DEAR", 0)
+    assert sample(density, init=earlier, draws=10).posterior.attrs["rotating"] == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(adaptor, "is_unsafe", lambda *_: True)
+        refused = sample(density, draws=200)
+    assert sample(density, init=refused, draws=10).posterior.attrs["rotating"] == 0

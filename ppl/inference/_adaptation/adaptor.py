@@ -11,7 +11,7 @@ import numpy as np
 
 from ppl._target import Point
 from ppl.inference._adaptation import trail
-from ppl.inference._adaptation.floor import FOR_NORMAL, Floor, fitting_step, floor_for, stretch_for
+from ppl.inference._adaptation.floor import FOR_NORMAL, Floor, fitting_step, floor_for, mixes_slowly
 from ppl.inference._adaptation.mass_matrix import (
     MASS_MATRICES,
     Correlation,
@@ -21,7 +21,15 @@ from ppl.inference._adaptation.mass_matrix import (
 )
 from ppl.inference._adaptation.rescue import rescues
 from ppl.inference._adaptation.ridges import ridge_span
-from ppl.inference._adaptation.rotation import STUCK, FittedNormal, fitted_normal, have_settled, is_unsafe, likeness
+from ppl.inference._adaptation.rotation import (
+    STUCK,
+    FittedNormal,
+    fitted_normal,
+    have_settled,
+    hurrying_long_tails,
+    is_unsafe,
+    likeness,
+)
 from ppl.inference._adaptation.starts import Init, inits_by_chain
 from ppl.inference._adaptation.state import Adaptation, WindowDraws
 from ppl.inference._adaptation.step_size import StepSize
@@ -54,9 +62,6 @@ _NEARLY_NORMAL = 0.3
 # A centring is fitted to so many draws, which estimate a slope to 7%, unless their records would take over 64 MB.
 _CENTRING_DRAWS = 200
 _CENTRING_NUMBERS = 2**23
-# The most that a fixed length is stretched before the tree comes back, by whether every coordinate rotates. Along a
-# ridge of a normal, stretching works. A slow coordinate that is not normal was seen to keep a tenth of its draws.
-_LONGEST_FIXED = {True: 2.0, False: 1.5}
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,7 @@ class Adaptor:
         if not self.may_rotate:
             return None
         inverse = state.correlation._replace(variances=1 / state.correlation.variances)
-        return Rotation(state.normal.centre, state.normal.rotates, self.root(inverse))
+        return Rotation(state.normal.centre, state.normal.rotates, state.normal.pace, self.root(inverse))
 
     def untuned(self) -> Adaptation:
         """The tuning before any draw, with unit scales."""
@@ -209,7 +214,7 @@ class Adaptor:
             if window.finds_ridges:
                 state = self._with_ridges(point, state, positions, gradients)
         if window.fits_rotation:
-            state = self._with_rotation(state, used, positions, gradients)
+            state = self._with_rotation(state, used, window, positions, gradients)
         return point._replace(gradient=state.correlation.apply(state.scale * gradients[:, -1])), state
 
     def _thinned_for_centring(self, positions: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -235,7 +240,7 @@ class Adaptor:
         return state._replace(correlation=with_ridges(state.correlation, ridges, x, g, self.target.gradient_cost))
 
     def _with_rotation(
-        self, state: Adaptation, used: Adaptation, positions: np.ndarray, gradients: np.ndarray
+        self, state: Adaptation, used: Adaptation, window: Window, positions: np.ndarray, gradients: np.ndarray
     ) -> Adaptation:
         """The normal to follow under a new metric. Rotating throws about any chain that is still far off."""
         seen = used.window
@@ -244,8 +249,12 @@ class Adaptor:
         if not have_settled(seen.log_densities, self.target.dim):
             return state._replace(normal=FittedNormal.none(self.target.dim, is_allowed=True))
         # The draws are judged under the metric that they were made with, which was not fitted to them.
-        alike = likeness(used.whitened(seen.positions), seen.gradients)
-        return state._replace(normal=fitted_normal(positions, gradients, state.scale, state.correlation, alike))
+        whitened = used.whitened(seen.positions)
+        alike = likeness(whitened, seen.gradients)
+        normal = fitted_normal(positions, gradients, state.scale, state.correlation, alike)
+        if window.finds_tails and normal.rotates.any():
+            normal = hurrying_long_tails(normal, whitened, seen.gradients)
+        return state._replace(normal=normal)
 
     def _with_kernel(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
         """Leave the tree while the chains rotate, unless a fixed length has been found to mix slowly."""
@@ -256,10 +265,9 @@ class Adaptor:
             return state._replace(is_fixed_length=is_early)
         if not (window.fits_length or window.tries_floor):
             return state
-        stretch = stretch_for(used.whitened(used.window.positions), window.stride(self.chains, self.target.dim))
-        if stretch > _LONGEST_FIXED[bool(state.normal.rotates.all())]:
-            return state._replace(is_fixed_length=False)
-        return state._replace(floor=Floor(stretch)) if window.fits_length else state
+        unhurried = used.whitened(used.window.positions)[..., state.normal.pace == 1]
+        is_slow = mixes_slowly(unhurried, window.stride(self.chains, self.target.dim))
+        return state._replace(is_fixed_length=not is_slow)
 
     def _with_floor(self, state: Adaptation, window: Window) -> Adaptation:
         """Set the trajectory floor, or judge the one that this window has tried."""
@@ -283,18 +291,21 @@ class Adaptor:
             step = np.maximum(step, _FIRST_STEP)
         state = state._replace(step=StepSize.starting_at(step), learnt=self.kernel.settle(state.learnt))
         if used.normal.rotates.any():
-            return self._judged_rotation(state, window)
+            return self._judged_rotation(state, used, window)
         return self._heeding_divergences(state, window) if window.heeds_divergences else state
 
-    def _judged_rotation(self, state: Adaptation, window: Window) -> Adaptation:
-        """Give up the rotation for good if its long steps have met a place that they do not suit."""
+    def _judged_rotation(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
+        """If long steps have met a place that they do not suit, give up a quicker pace, or else the rotation."""
         seen = state.window
         if not (window.is_steady and is_unsafe(seen.divergences, seen.stuck, self.chains * window.length)):
             return state
+        more = self._room_to_tune_again(state, window)
+        if (used.normal.pace > 1).any() and more is not None:
+            return state._replace(normal=state.normal._replace(pace=np.ones(self.target.dim)), delay=state.delay + more)
         return state._replace(
             normal=FittedNormal.none(self.target.dim, is_allowed=False),
             step=StepSize.starting_at(np.asarray(state.step.size) / 2),  # about what leapfrog takes
-            delay=state.delay + (self._room_to_tune_again(state, window) or 0),
+            delay=state.delay + (more or 0),
         )
 
     def _heeding_divergences(self, state: Adaptation, window: Window) -> Adaptation:

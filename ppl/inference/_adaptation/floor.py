@@ -14,8 +14,8 @@ _MAX_WIDTH = 4.0  # a heavy tail has no width to cross, so what it can add to a 
 _CHEAP = 2.5  # one more doubling goes unjudged: it pays by the long lags, which one window cannot measure
 _BEST_LENGTH = 3.6  # of a tree in a standard normal, for the smaller of bulk and tail ESS
 _ENOUGH = 0.15  # effective draws for a draw; below this a default fit would end with a warning
-_LAGS = 8  # which take in most of the autocorrelation time of a coordinate that a fixed length can still serve
-_MOST_FOR_A_TAIL = 1.35  # at 1.5 the normal coordinates overshoot, and their tails lose more than this one gains
+_LAGS = 8  # which take in most of the autocorrelation time of a coordinate that is only a little slow
+_SLOW = 1.44  # times the autocorrelation time that chance explains; independent draws gave up to 1.3
 
 
 class Floor(NamedTuple):
@@ -80,16 +80,11 @@ def floor_for(whitened: np.ndarray, steps: float, step_size: float) -> Floor:
     return Floor(width, widest, _speed(whitened[..., widest], width, steps), steps)
 
 
-def stretch_for(whitened: np.ndarray, stride: int) -> float:
-    """How much longer a fixed length must be for its slowest coordinate, from every `stride`th draw that it made.
-
-    A coordinate may be slow for its own long tail, which shows in its variance. Or it lies along a ridge, where a chain
-    diffuses: its autocorrelation time then falls as the square of the length.
-    """
+def mixes_slowly(whitened: np.ndarray, stride: int) -> bool:
+    """Whether some coordinate's draws are more alike than chance explains, judged by every `stride`th draw."""
     centred = whitened - whitened.mean((0, 1))
     lags = range(1, min(_LAGS, whitened.shape[1] // 2) + 1)
     correlations = sum(_autocovariance(centred, lag) for lag in lags) / _autocovariance(centred, 0)
     time = 1 + 2 * stride * np.max(correlations)
     usual = 1 + 2 * stride * np.sqrt(len(lags)) * _by_chance(whitened)
-    for_a_tail = min(_slow_widths(whitened).max() ** 2, _MOST_FOR_A_TAIL)
-    return float(np.nanmax([1, np.sqrt(time / usual), for_a_tail]))
+    return bool(time > _SLOW * usual)

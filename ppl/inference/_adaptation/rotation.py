@@ -17,6 +17,10 @@ _LEAST_SHARE = 0.9  # of the coordinates. The rest set the step size, so with mo
 # whole posterior, that never happens; dual averaging's own excursions cause up to one in some hundreds.
 STUCK = np.exp(-8)
 _MOST_STUCK = 0.005
+# The log of a scale that may be near 0 has a long tail, where a chain lingers.
+_LEAST_LACK = 0.04  # of likeness, in such a coordinate: that of a skewness of 0.4
+_TAIL_PACE = 2.0  # which gave such a scale 1.7 times the effective draws, where 1.3 gave 1.3 times
+_MOST_TAILS = 3  # each shortens every step, so it must be much less like a normal than all but so many
 
 
 class FittedNormal(NamedTuple):
@@ -24,11 +28,12 @@ class FittedNormal(NamedTuple):
 
     centre: np.ndarray  # a position
     rotates: np.ndarray  # a flag for each whitened coordinate
+    pace: np.ndarray  # how quickly each drifts, which is 1 unless it has a long tail
     is_allowed: bool  # false once it has been found unsafe
 
     @classmethod
     def none(cls, dim: int, is_allowed: bool) -> "FittedNormal":
-        return cls(np.zeros(dim), np.zeros(dim, bool), is_allowed)
+        return cls(np.zeros(dim), np.zeros(dim, bool), np.ones(dim), is_allowed)
 
 
 def have_settled(log_densities: np.ndarray, dim: int) -> bool:
@@ -66,4 +71,17 @@ def fitted_normal(
     scale = np.median(scale, 0)
     pull = correlation.apply(scale * gradients.mean((0, 1)))
     centre = positions.mean((0, 1)) + scale * correlation.apply(np.where(rotates, pull, 0))
-    return FittedNormal(centre, rotates, is_allowed=True)
+    return FittedNormal(centre, rotates, np.ones(len(rotates)), is_allowed=True)
+
+
+def hurrying_long_tails(normal: FittedNormal, whitened: np.ndarray, gradients: np.ndarray) -> FittedNormal:
+    """The same normal, but that the few coordinates with a long tail on one side drift at a quicker pace."""
+    lack = 1 - likeness(whitened, gradients)
+    centred = whitened - whitened.mean((0, 1))
+    squares = centred**2
+    skewness = np.mean(squares * centred, (0, 1)) / squares.mean((0, 1)) ** 1.5
+    of_the_others = np.sort(lack)[:-_MOST_TAILS].max(initial=0)
+    stands_out = lack > max(_LEAST_LACK, 1.5 * of_the_others)
+    is_skewed = skewness**2 > 2 * lack  # skewness alone gives a lack of a quarter of its square; a ridge has none
+    has_tail = stands_out & is_skewed
+    return normal._replace(rotates=normal.rotates & ~has_tail, pace=np.where(has_tail, _TAIL_PACE, 1))

@@ -30,6 +30,7 @@ class Window(NamedTuple):
     heeds_divergences: bool = False
     rescues: bool = False
     finds_ridges: bool = False
+    finds_tails: bool = False  # only the last that fits a rotation, so that the later ones can take its finding back
     must_settle: bool = False  # a warm-up of no fixed length repeats it until nothing drifts
     may_end: bool = False  # and skips from it to the last window, if the posterior is all but normal
     tries_floor: bool = False  # and keeps it only if it has paid
@@ -67,13 +68,16 @@ _PLAN = (
     Window(
         180, 5, fits_centring=True, fits_rotation=True, rescues=True, finds_ridges=True, must_settle=True, may_end=True
     ),
-    Window(280, 5, fits_rotation=True, fits_length=True, heeds_divergences=True, finds_ridges=True),
+    Window(280, 5, fits_rotation=True, fits_length=True, heeds_divergences=True, finds_ridges=True, finds_tails=True),
     Window(315, 5, fits_metric=False, heeds_divergences=True, tries_floor=True),
     Window(DEFAULT_WARMUP, 3, fits_metric=False, heeds_divergences=True),
 )
 # A warm start takes so many draws of an earlier fit, over all chains, in place of two windows. It then skips to the
 # last two of the plan, which tune the step size; or to the last four, if that fit chose no step, floor or kernel.
-WARM_WINDOWS = Window(100, 0, fits_centring=True), Window(300, 0, fits_rotation=True, finds_ridges=True)
+WARM_WINDOWS = (
+    Window(100, 0, fits_centring=True),
+    Window(300, 0, fits_rotation=True, finds_ridges=True, finds_tails=True),
+)
 WARM_SKIP = _PLAN[-3].stop
 WARM_SKIP_UNTUNED = _PLAN[-5].stop
 

@@ -87,6 +87,7 @@ class Rotation(NamedTuple):
 
     centre: Tensor  # a position
     rotates: Tensor  # a flag for each whitened coordinate
+    pace: Tensor  # of each; one that drifts at a pace of c has a mass of 1 / c². It is 1 for those that rotate
     inverse_root: CorrelationRoot  # W⁻¹
 
 
@@ -116,7 +117,7 @@ class Dynamics(NamedTuple):
 
     def _force(self, gradient: Array, offset: Array) -> Array:
         """The part of the gradient that the flow leaves to the kicks."""
-        return gradient if self.rotation is None else gradient + offset
+        return gradient if self.rotation is None else self.rotation.pace * gradient + offset
 
     def _flow(self, momentum: Array, offset: Array, time: Array) -> tuple[Array, Array, Array]:
         """The whitened move, the momentum and the offset after so much time with no kick."""
@@ -126,5 +127,5 @@ class Dynamics(NamedTuple):
         rotates = self.rotation.rotates
         turned_offset = offset * jnp.cos(time) + momentum * jnp.sin(time)
         turned_momentum = momentum * jnp.cos(time) - offset * jnp.sin(time)
-        move = jnp.where(rotates, turned_offset - offset, drift)
+        move = jnp.where(rotates, turned_offset - offset, self.rotation.pace * drift)
         return move, jnp.where(rotates, turned_momentum, momentum), jnp.where(rotates, turned_offset, 0)

@@ -13,8 +13,11 @@ from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 MAX_STEPS = 1023  # as many as NUTS takes by default
 # Jittered to between 1 and 3, which on a whitened normal decorrelates both a coordinate and its square.
 DEFAULT_LENGTH = 2.0
-# Jittered to between 0.85 and 2.55: about a quarter of a turn, after which a normal's draw is independent of the last.
+# About a quarter of a turn, after which a normal's draw and its square are both independent of the last.
 _QUARTER_TURN = 1.7
+# The share by which that varies either way. At a half, the squares keep enough of the last draw that among thousands
+# of elements some R-hat passes 1.01 by chance.
+_TURN_JITTER = 0.4
 
 
 class Itinerary(NamedTuple):
@@ -131,6 +134,6 @@ class QuarterTurn(HmcKernel):
     """
 
     def plan(self, given: TransitionInput, jitter: Array) -> Itinerary:
-        length = _QUARTER_TURN * jnp.maximum(given.floor_width, 1) * (0.5 + jitter)
+        length = _QUARTER_TURN * (1 + _TURN_JITTER * (2 * jitter - 1))
         itinerary = steps_for(length, given)
         return itinerary._replace(step_size=length / itinerary.wanted)
