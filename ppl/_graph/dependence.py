@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._graph import host
+from ppl._graph import host, numpy_rules
 from ppl._graph.graph import WRAPPERS, Equation, Graph, scan_counts
 from ppl._graph.propagation import AbstractDomain
 from ppl._utils.arrays import PyTree, Shape, compact
@@ -20,7 +20,14 @@ _MAX_READS = 16
 _WITHOUT_NUMPY_RULES = (
     "acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cbrt clamp cosh erf_inv igamma igammac polygamma sinh"
 )
-ELEMENTWISE = {*host.ELEMENTWISE, *_WITHOUT_NUMPY_RULES.split(), "integer_pow", "reduce_precision", "round", "zeta"}
+ELEMENTWISE = {
+    *numpy_rules.ELEMENTWISE,
+    *_WITHOUT_NUMPY_RULES.split(),
+    "integer_pow",
+    "reduce_precision",
+    "round",
+    "zeta",
+}
 # The positions of the operands that are indices.
 _INDICES = {"gather": slice(1, 2), "scatter": slice(1, 2), "dynamic_slice": slice(1, None)}
 
@@ -41,7 +48,7 @@ class Read(NamedTuple):
 
     def places(self, shape: Shape) -> list[np.ndarray | None]:
         """`axes` with each number spelt out as positions, for a value of this shape."""
-        return [host.positions(shape[j], j, len(shape)) if isinstance(j, int) else j for j in self.axes]
+        return [numpy_rules.positions(shape[j], j, len(shape)) if isinstance(j, int) else j for j in self.axes]
 
     def through(self, outer: "Read", shape: Shape) -> "Read":
         """The composition of two reads: what a result of this shape reads, if `outer` is how it reads the value."""
@@ -185,7 +192,7 @@ def _keeping(subscripts: Iterable[int], result_subscripts: list[int]) -> Read:
 
 def _dot_general(operand: _Operand) -> Read:
     ndims = tuple(operand.dependence.graph.types[variable].ndim for variable in operand.equation.inputs)
-    *factors, result = host.product_axes(ndims, operand.equation.params["dimension_numbers"])
+    *factors, result = numpy_rules.product_axes(ndims, operand.equation.params["dimension_numbers"])
     return _keeping(factors[operand.position], result)
 
 
@@ -251,7 +258,7 @@ def _move(operand: _Operand) -> Read | None:
 
     def moved(marks: np.ndarray) -> np.ndarray:
         operands[position] = np.broadcast_to(marks, shape)
-        result = host.RULES[equation.name](*operands, **parameters)
+        result = numpy_rules.RULES[equation.name](*operands, **parameters)
         if equation.primitive.multiple_results:
             result = result[equation.outputs.index(output)]
         return compact(np.broadcast_to(result, result_shape))
@@ -261,7 +268,7 @@ def _move(operand: _Operand) -> Read | None:
     looked_up_axes = equation.params["dimension_numbers"].start_index_map if is_gather else ()
     axes: list[Place] = []
     for axis, size in enumerate(shape):
-        origins = moved(host.positions(size, axis, len(shape)))
+        origins = moved(numpy_rules.positions(size, axis, len(shape)))
         same_axis = None if axis in looked_up_axes else _axis_in_step(origins, where, size, result_shape)
         axes.append(np.maximum(origins, 0) if same_axis is None else same_axis)
     return Read(tuple(axes), where)
@@ -271,7 +278,7 @@ def _axis_in_step(origins: np.ndarray, where: np.ndarray, size: int, result_shap
     """The first axis of a result along which each element's own position is the one that it came from."""
     for axis, length in enumerate(result_shape):
         if length == size > 1:
-            is_in_place = origins == host.positions(size, axis, len(result_shape))
+            is_in_place = origins == numpy_rules.positions(size, axis, len(result_shape))
             if (is_in_place | ~where).all():
                 return axis
     return None
@@ -328,7 +335,7 @@ def _only_one(axes: set[int | None]) -> int | None:
 
 _RULES = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(host.MOVES, _move),
+    **dict.fromkeys(numpy_rules.MOVES, _move),
     **{f"reduce_{name}": _reduction for name in ("and", "max", "min", "or", "prod", "sum", "xor")},
     **dict.fromkeys(["argmax", "argmin"], _reduction),
     **{f"cum{name}": _cumulative for name in ("logsumexp", "max", "min", "prod", "sum")},

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ppl._graph import host
+from ppl._graph import host, numpy_rules
 from ppl._graph.dependence import Dependence, Read
 from ppl._graph.expression import Values
 from ppl._graph.graph import Equation
@@ -311,7 +311,7 @@ def _dot_general(linear: Linear, equation: Equation, output: int) -> Form | None
     kinds = [linear.graph.types[operand] for operand in equation.inputs]
     if any(kind.dtype != linear.graph.types[output].dtype for kind in kinds):
         return None
-    left, right, kept = host.product_axes((kinds[0].ndim, kinds[1].ndim), equation.params["dimension_numbers"])
+    left, right, kept = numpy_rules.product_axes((kinds[0].ndim, kinds[1].ndim), equation.params["dimension_numbers"])
     sizes = dict(zip(left + right, kinds[0].shape + kinds[1].shape, strict=True))
     summed = [axis for axis in left if axis not in kept]
     order = kept + summed
@@ -353,7 +353,7 @@ def _move(linear: Linear, equation: Equation, output: int) -> Form | None:
 # These leave every sum whole, so they find the factors of a product.
 PRODUCT_RULES: dict[str, Rule] = {
     **dict.fromkeys(["broadcast_in_dim", "convert_element_type", "copy", "name"], _same),
-    **dict.fromkeys([*host.MOVES, "scatter", "select_n"], _move),
+    **dict.fromkeys([*numpy_rules.MOVES, "scatter", "select_n"], _move),
     "mul": _multiply,
     "div": _divide,
 }

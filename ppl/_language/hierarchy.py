@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection
 
-from ppl._graph import host
+from ppl._graph import numpy_rules
 from ppl._language.layout import Layout
 
-_MOVES = (*host.MOVES, "broadcast_in_dim", "convert_element_type", "name")  # equations that change no value
+_MOVES = (*numpy_rules.MOVES, "broadcast_in_dim", "convert_element_type", "name")  # equations that change no value
 _PRODUCTS = ("mul", "div", "dot_general")
 
 

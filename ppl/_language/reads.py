@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ppl._graph import host
+from ppl._graph import numpy_rules
 from ppl._graph.dependence import Read
 from ppl._utils.arrays import Shape
 
@@ -36,7 +36,7 @@ def slabs(read: Read, term_shape: Shape, site_shape: Shape) -> tuple[np.ndarray,
         of_entry = of_entry * size
         if place is not None:
             of_term = of_term + place
-            of_entry = of_entry + host.positions(size, axis, len(site_shape))
+            of_entry = of_entry + numpy_rules.positions(size, axis, len(site_shape))
     return np.where(read.where, of_term, -1), np.asarray(of_entry)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ppl._fit.record import FIRST, ROWS, Signature, Verdict
 from ppl._fit.replaying import Arrays
-from ppl._graph import host
+from ppl._graph import host, numpy_rules
 from ppl._graph.graph import Graph
 from ppl._language.discovery import Variation
 from ppl._language.interpreter import Site
@@ -100,7 +100,7 @@ def lined_up(value: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
         value = value.take(np.where(is_new, counts % max(axis.size, 1), axis.places), number)
         if value.dtype.kind == "f":
             factors = 1 + is_new * np.cos(counts) / 8
-            value = value * factors[host.positions(len(counts), number, value.ndim)]
+            value = value * factors[numpy_rules.positions(len(counts), number, value.ndim)]
     return value
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl._graph import host
+from ppl._graph import host, numpy_rules
 from ppl._graph.graph import PLAIN_CALLS, trace
 from ppl._graph.vectorising import vectorised
 from ppl._language.elimination import EliminationPlan, Scope, by_pattern, flat, neighbours, units_of
@@ -65,7 +65,7 @@ class Enumeration(Marginalisation):
             shape = terms[name].shape
             scope = self._plan.scopes[name]
             states = [self._some_states[site][np.maximum(units, 0)] for site, units in scope.items()]
-            return table[(*states, *(host.positions(size, axis, len(shape)) for axis, size in enumerate(shape)))]
+            return table[(*states, *(numpy_rules.positions(size, axis, len(shape)) for axis, size in enumerate(shape)))]
 
         def both() -> tuple[Array, dict[str, Array]]:
             _, tables = tabulate(self._plan, self._sites, given)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl._graph import host
+from ppl._graph import numpy_rules
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._language.times import as_times
@@ -83,7 +83,7 @@ def _date_columns(model: Model, length: int) -> dict[str, np.ndarray]:
 
 def _along(values: np.ndarray, axis: int, site: Site) -> np.ndarray:
     """A value for each position along one axis of a site, broadcast to its shape."""
-    index = host.positions(len(values), axis, len(site.shape))
+    index = numpy_rules.positions(len(values), axis, len(site.shape))
     return np.broadcast_to(values[index], site.shape)
 
 

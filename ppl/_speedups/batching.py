@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl._graph import host
+from ppl._graph import numpy_rules
 from ppl._graph.graph import Equation, Graph, programs_of
 from ppl._graph.vectorising import vectorised
 from ppl._speedups.runs import taken
@@ -179,7 +179,9 @@ class _Values:
         self._singles.update(zip(equation.outputs, jax.tree.leaves(results), strict=True))
         if equation.name == "slice" and _is_small(self._graph, equation.outputs[0]):
             pool, places = self._view(equation.inputs[0])
-            self._views[equation.outputs[0]] = _View(pool, np.asarray(host.MOVES["slice"](places, **equation.params)))
+            self._views[equation.outputs[0]] = _View(
+                pool, np.asarray(numpy_rules.MOVES["slice"](places, **equation.params))
+            )
 
     def run_together(self, group: Sequence[Equation]) -> None:
         """Run equations that are alike as one, with a batch axis."""

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import ppl
 from ppl import distributions as dist
-from ppl._graph import host
+from ppl._graph import host, numpy_rules
 from ppl._graph.graph import trace
 from tests.helpers import UNIT
 
@@ -144,7 +144,7 @@ def test_the_cases_cover_every_rule():
             equation.name for equation in trace(function, *[np.zeros((4, 4), TYPES[kinds[0]][0])] * count).equations
         }
     unused_here = {"name", "platform_index", "stack", "tile", "unstack", "split"}  # not in every version of JAX's NumPy
-    assert {*host.ELEMENTWISE, *host.RULES} - met <= unused_here
+    assert {*numpy_rules.ELEMENTWISE, *numpy_rules.RULES} - met <= unused_here
 
 
 def test_what_is_written_to_a_reference_reaches_its_readers():

@@ -263,7 +263,7 @@ class Adaptor:
         if not used.is_fixed_length:  # only as a rotation begins, and while there is a window left to judge it by
             is_early = not (window.fits_length or used.normal.rotates.any())
             return state._replace(is_fixed_length=is_early)
-        if not (window.fits_length or window.tries_floor):
+        if not window.fits_length:
             return state
         unhurried = used.whitened(used.window.positions)[..., state.normal.pace == 1]
         is_slow = mixes_slowly(unhurried, window.stride(self.chains, self.target.dim))

@@ -15,7 +15,7 @@ _CHEAP = 2.5  # one more doubling goes unjudged: it pays by the long lags, which
 _BEST_LENGTH = 3.6  # of a tree in a standard normal, for the smaller of bulk and tail ESS
 _ENOUGH = 0.15  # effective draws for a draw; below this a default fit would end with a warning
 _LAGS = 8  # which take in most of the autocorrelation time of a coordinate that is only a little slow
-_SLOW = 1.44  # times the autocorrelation time that chance explains; independent draws gave up to 1.3
+_SLOW = 1.44  # times the autocorrelation time that chance explains; a posterior with no slow coordinate gave up to 1.2
 
 
 class Floor(NamedTuple):
