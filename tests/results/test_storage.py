@@ -145,14 +145,29 @@ def many_rows():
     ppl.observe("y", dist.Bernoulli(logit=logit), rows % 2)
 
 
-FORMAT_3 = {"gibbs": (many_groups, ppl.Gibbs()), "surrogate": (many_rows, ppl.NUTS())}
+@ppl.model
+def many_effects():
+    level = ppl.param("level", dist.Normal(0, 1))
+    ppl.param("effect", dist.Normal(level, ppl.param("spread", dist.LogNormal(0, 0.2))), shape=20)
 
 
-@pytest.mark.parametrize("name", FORMAT_3)
-def test_checkpoints_of_format_3_keep_their_draws_and_go_on(name, tmp_path):
-    (model, sampler), path = FORMAT_3[name], shutil.copy(FIXTURES / f"checkpoint-3-{name}.db", tmp_path)
+ENGINES = {
+    "gibbs": (many_groups, ppl.Gibbs()),
+    "surrogate": (many_rows, ppl.NUTS()),
+    "rotation": (many_effects, ppl.NUTS(rotate=True)),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["3-gibbs", "3-surrogate", "4-rotation"]
+    + [pytest.param(name, marks=pytest.mark.slow) for name in ("4-gibbs", "4-surrogate")],
+)
+def test_checkpoints_of_each_engine_keep_their_draws_and_go_on(name, tmp_path):
+    model, sampler = ENGINES[name.partition("-")[2]]
+    path = shutil.copy(FIXTURES / f"checkpoint-{name}.db", tmp_path)
     level = sample(model(), sampler, draws=500, chains=2, checkpoint=path).posterior["level"].values
-    assert_allclose(level[:, :10], np.load(FIXTURES / f"checkpoint-3-{name}-level.npy"), rtol=0)
+    assert_allclose(level[:, :10], np.load(FIXTURES / f"checkpoint-{name}-level.npy"), rtol=0)
     assert_mean(level, 0)
 
 
