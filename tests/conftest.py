@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,16 @@ from ppl._rewrites.likelihood import in_blocks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases_so_far = Counter()
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            if cases_so_far[item.function] % 3:
+                item.add_marker(pytest.mark.slow)
+            cases_so_far[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

@@ -344,11 +344,13 @@ def is_reference(aval: object) -> bool:
 def is_program(value: object) -> bool:
     """Whether an equation's parameter is a sub-program that it runs.
 
-    Some libraries keep a finished trace as a parameter, which shows by the tracers among its constants.
+    Some libraries keep a finished trace as a parameter, which shows by constants that are missing or are tracers.
     """
     if not isinstance(value, Jaxpr | ClosedJaxpr):
         return False
-    return not any(isinstance(constant, jax.core.Tracer) for constant in getattr(value, "consts", ()))
+    constants = getattr(value, "consts", ())
+    has_all = len(constants) == len(value.constvars)
+    return has_all and not any(isinstance(constant, jax.core.Tracer) for constant in constants)
 
 
 def programs_of(eqn: JaxprEqn) -> list[Subprogram]:

@@ -79,6 +79,7 @@ NO_MODE = {
 
 
 @pytest.mark.parametrize("message", NO_MODE)
+@pytest.mark.slow
 def test_what_has_no_mode_is_named(message):
     with pytest.warns(ppl.SamplingWarning, match=message):
         ppl.optimize(NO_MODE[message], seed=1)

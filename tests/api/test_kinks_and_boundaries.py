@@ -42,6 +42,7 @@ def test_the_mode_of_laplace_steps_is_that_of_total_variation_denoising(unit, re
 
 
 @pytest.mark.parametrize("method", ["pathfinder", "laplace"])
+@pytest.mark.slow
 def test_an_approximation_of_broad_angles_has_their_spread(method):
     seen, kappa = np.array([0.3, 3.1, -2.0]), np.array([1.5, 0.7, 30])
     model = ppl.model(

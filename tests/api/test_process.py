@@ -49,6 +49,7 @@ def test_fits_run_under_strict_settings_of_jax():
 
 
 @pytest.mark.usefixtures("unoptimised")
+@pytest.mark.slow
 def test_counts_are_drawn_without_a_cpu(monkeypatch):
     monkeypatch.setattr(_generators, "has_cpu", lambda: False)
     monkeypatch.setattr(_generators, "call_numpy", None)

@@ -208,6 +208,7 @@ def test_tree_depth_and_energy_are_flagged(fit):
     assert [problem.kind for problem in ppl.diagnose(slow).problems] == ["energy"]
 
 
+@pytest.mark.slow
 def test_an_improper_posterior_ends_with_a_warning():
     def said(prior):
         return warnings_of(ppl.model(lambda: ppl.param("x", prior))())[1]

@@ -321,6 +321,7 @@ def assert_near(ours, truth):
 
 @pytest.mark.parametrize("kind", KINDS)
 @mp.workdps(80)
+@pytest.mark.sweep
 def test_values_and_one_sided_gradients(kind):
     make, method, formula, points = KINDS[kind]
 

@@ -59,6 +59,7 @@ def test_the_table_covers_the_catalogue():
 
 
 @every
+@pytest.mark.sweep
 def test_values(name):
     truth = expected(name, ROWS[name].parameters, draws(name)[:POINTS])
     possible = truth > -30  # references that subtract from 1 have only rounding error beyond this

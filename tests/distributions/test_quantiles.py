@@ -23,6 +23,7 @@ BY_SCIPY = [
 
 
 @pytest.mark.parametrize(("ours", "theirs"), BY_SCIPY, ids=[repr(pair[0]) for pair in BY_SCIPY])
+@pytest.mark.sweep
 def test_quantiles_are_those_of_scipy(ours, theirs):
     assert_allclose(ours.icdf(P), np.where(P > 0.9, theirs.isf(1 - P), theirs.ppf(P)), 1e-8)
     assert_allclose(ours.icdf([0, 1]), theirs.support())

@@ -77,6 +77,7 @@ def assert_same_quantile(draws, reference, share):
 
 @pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("family", [dist.LKJ, pytest.param(dist.LKJCholesky, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_prior_of_correlations_is_that_of_corr(family, default_group):
     prior = prior_of(TABLE, "(x | g)", draws=4000, priors={"g.corr": family(2, 5)})
     assert stats.kstest(prior["mu.g.corr"][:, 0, 1], stats.beta(5, 5, -1, 2).cdf).pvalue > 1e-4
@@ -85,6 +86,7 @@ def test_a_prior_of_correlations_is_that_of_corr(family, default_group):
 
 
 @pytest.mark.usefixtures("unoptimised")
+@pytest.mark.slow
 def test_a_prior_of_sd_leaves_the_correlation_where_it_was(default_group):
     prior = prior_of(TABLE, "(x | g)", draws=4000, priors={"g.sd": dist.Gamma(4, 2)})
     assert stats.kstest(prior["mu.g.sd"].values.ravel(), stats.gamma(4, scale=0.5).cdf).pvalue > 1e-4

@@ -90,10 +90,11 @@ def fit():
     ("subset", "held"),
     [
         ("one", lambda df: df.to_dict("list")),
-        pytest.param("repeated", lambda df: df, marks=pytest.mark.slow),
+        ("repeated", lambda df: df),
         ("levels", lambda df: pl.DataFrame(df.to_dict("list"))),
     ],
 )
+@pytest.mark.slow
 def test_some_rows_are_predicted_as_they_are_among_all(fit, subset, held):
     new = held(TABLE.drop(columns="y").iloc[SUBSETS[subset]])
     found = ppl.predict(regression(new, EVERYTHING), fit).predictions["mean"]
@@ -204,6 +205,7 @@ def test_posteriors_agree_with_lme4(table):
 @pytest.mark.parametrize(
     "formula", [pytest.param("x * arm + (1 + x | g) + (1 | size/k)", marks=pytest.mark.slow), "s(x) + (z || g)"]
 )
+@pytest.mark.slow
 def test_gibbs_takes_its_models(formula):
     assert sample(regression(TABLE, formula), ppl.Gibbs(), draws=5).posterior.attrs["sampler"] == "Gibbs"
 

@@ -50,6 +50,7 @@ def looped(body):
 
 
 @pytest.mark.parametrize("body", [hierarchy, ragged_counts, series, vectors])
+@pytest.mark.sweep
 def test_a_loop_over_groups_keeps_its_density_gradient_and_record(body):
     model = looped(body)
     target = model_target(model._interpret, model._layout(), Form())

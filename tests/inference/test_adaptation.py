@@ -34,6 +34,7 @@ def test_ridges_among_many_coordinates_go_to_the_mass_matrix():
     assert_follows(fit.posterior["parent"][..., 0], stats.norm(0, (1 + 200 / 1.04) ** -0.5))
 
 
+@pytest.mark.slow
 def test_energy_errors_short_of_a_divergence_count_in_late_warm_up():
     ledge = ppl.LogDensity(lambda x: -0.5 * x @ x - 50 * (x[0] > 1.5), 2)
     fit = sample(ledge)

@@ -170,6 +170,7 @@ def halves(error):
 
 
 @pytest.mark.parametrize(("error", "sampler"), [(0.5, "Gibbs"), (0.01, "NUTS")])
+@pytest.mark.slow
 def test_barely_connected_halves_get_more_sweeps_or_nuts(error, sampler, tmp_path):
     model, truth = halves(error)
     fit = sample(model, ppl.Gibbs(), checkpoint=tmp_path / "run")
@@ -180,6 +181,7 @@ def test_barely_connected_halves_get_more_sweeps_or_nuts(error, sampler, tmp_pat
     assert_same_draws(sample(model, ppl.Gibbs(), checkpoint=tmp_path / "run"), fit)
 
 
+@pytest.mark.slow
 def test_its_draws_do_not_depend_on_pauses_cores_or_workers(tmp_path, monkeypatch):
     model, options = crossed(Y), {"draws": 300, "thin": 3, "save_warmup": True, "keep": ["spread", "mean"]}
     whole, advance = sample(model, ppl.Gibbs(), **options), Runner._advance
@@ -202,6 +204,7 @@ def test_its_draws_do_not_depend_on_pauses_cores_or_workers(tmp_path, monkeypatc
     assert az.ess(sample(model, ppl.Gibbs(), draws=50, min_ess=500).posterior["spread"].values) >= 500
 
 
+@pytest.mark.slow
 def test_only_a_large_mixed_model_gets_it_unasked(monkeypatch, tmp_path):
     def sampler_of(*arguments, **options):
         return sample(crossed(Y), *arguments, draws=5, **options).posterior.attrs["sampler"]
@@ -286,6 +289,7 @@ def test_it_is_not_taken_unasked_if_it_cannot_begin_where_init_says():
     assert sampler_for(level, init={"level": 1}) == "NUTS"
 
 
+@pytest.mark.slow
 def test_a_predictor_that_is_not_finite_is_blamed_on_its_site():
     with pytest.raises(ppl.SamplingError, match=r'observe\("y"\) at row 7'):
         sampler_for(lambda rows: ppl.param("b", UNIT) * np.where(rows == 7, np.inf, rows % 2))
@@ -296,6 +300,7 @@ def precise(y):
     ppl.observe("y", dist.Normal(ppl.param("a", UNIT, shape=12)[A], 1e-8), y)
 
 
+@pytest.mark.slow
 def test_a_fit_too_near_perfect_is_handed_over_and_resumes_before_that_or_after(tmp_path, monkeypatch):
     model, advance = precise(W[A]), Runner._advance
     whole = sample(model, ppl.Gibbs(), draws=6)

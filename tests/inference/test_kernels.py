@@ -139,6 +139,7 @@ def test_a_refined_step_is_the_coarsest_accurate_one_and_retraces_itself():
     assert len(endings) == 5
 
 
+@pytest.mark.slow
 def test_refined_nuts_is_exact_when_most_steps_are_refined():
     fit = sample(gaussian([1.0]), ppl.NUTS(metric="unit", step_size=8.0, refine=True), warmup=20, draws=50_000)
     assert fit.sample_stats["n_steps"].mean() > 2 * (2 ** fit.sample_stats["tree_depth"]).mean()

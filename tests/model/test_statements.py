@@ -59,6 +59,7 @@ def test_submodels_nest_and_return():
     assert_allclose(outer().logp({"a.x": 1.0, "b.c.x": 3.0}), stats.norm.logpdf([1, 2, 2]).sum() + 3)
 
 
+@pytest.mark.slow
 def test_bounds_that_are_parameters_and_a_simplex_keep_their_priors():
     @ppl.model
     def model():

@@ -53,6 +53,7 @@ def visits_law():
     return design @ [1, -1], design @ COV @ design.T + 0.09 * np.eye(4)
 
 
+@pytest.mark.slow
 def test_a_new_subject_is_predicted_given_three_visits(slopes_fit):
     y, (mean, cov) = np.array([4, 4.5, 5.5, NAN]), visits_law()
     found = predictions(slopes(list("zzzz"), DAYS, y), slopes_fit)["y"].values
@@ -178,6 +179,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sweep
 def test_awkward_conditionals_match_quadrature(case):
     prior, outcome, y, truth = CASES[case]
     model = ppl.model(lambda y: ppl.observe("y", outcome(ppl.param("u", prior, shape=len(y))), y))

@@ -185,6 +185,7 @@ def cases(names):
 
 
 @pytest.mark.parametrize(("name", "seed", "held"), list(cases(APART)))
+@pytest.mark.sweep
 def test_rows_that_are_apart_come_out_as_among_all_the_rows(name, seed, held):
     predictor = APART[name]
     fit = made_up_fit(regression(predictor, held(TABLE)))
@@ -227,6 +228,7 @@ def by_hand(name, table, fit):
 
 
 @pytest.mark.parametrize(("name", "seed", "held"), list(cases(IN_ORDER)))
+@pytest.mark.slow
 def test_rows_in_order_take_any_inputs_from_the_fitted_start_or_alone(name, seed, held):
     weeks = TABLE.assign(week=np.arange(24) + 10)
     fit = made_up_fit(weekly(IN_ORDER[name], held(weeks)))

@@ -160,6 +160,7 @@ def test_a_name_that_the_fit_will_not_hold_is_refused_before_the_run():
 
 
 @pytest.mark.parametrize("name", ["square", pytest.param("next", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_run_goes_on_until_the_named_variables_converge(name):
     init = [{"root": root} for root in (2, -2, 2, -2)]
     fit, said = warnings_of(mirrored(), init=init, draws=100, min_ess=600, diagnose=name)

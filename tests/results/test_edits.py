@@ -97,6 +97,7 @@ def test_another_kind_of_table_with_fewer_columns_is_no_edit_and_hides_none(fitt
         ppl.predict(defined()(rows), fit)
 
 
+@pytest.mark.slow
 def test_another_precision_is_no_edit():
     process = ppl.model(lambda x: ppl.observe("y", dist.Normal(ppl.gp.latent("f", ppl.gp.ExpQuad(1, 2), x), 1), None))
     with precision(double=False):

@@ -271,6 +271,7 @@ def during_a_run(monkeypatch, act):
 
 
 @pytest.mark.parametrize("replacement", [None, "notes", "an earlier save", "another run"])
+@pytest.mark.slow
 def test_a_checkpoint_that_is_lost_in_mid_run_is_written_again_whole(replacement, tmp_path, monkeypatch):
     path, whole = tmp_path / "run", sample(conjugate())
     (tmp_path / "notes").write_text("my notes" * 200)

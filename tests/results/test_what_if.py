@@ -57,6 +57,7 @@ def by_folding(df, utility):
 
 @pytest.mark.parametrize("is_by_case", [False, True])
 @pytest.mark.parametrize("shares", [by_segments, by_folding])
+@pytest.mark.slow
 def test_choices_are_predicted_at_another_price(shares, is_by_case):
     @ppl.model
     def model(df):

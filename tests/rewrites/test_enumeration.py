@@ -86,6 +86,7 @@ def test_generated_models_agree_with_brute_force(seed):
 
 @pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("seed", [0, 4, 7])
+@pytest.mark.slow
 def test_conditional_draws_follow_the_joint_distribution(seed):
     model, log_joint, every = generated(seed)
     fit = sample(model.condition({"mu": 0.7}), draws=3000)
@@ -178,6 +179,7 @@ def test_a_groups_value_is_summed_out_given_its_other_rows(weights, false_alarm)
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sweep
 def test_scores_given_the_other_rows_agree_with_brute_force(seed):
     model, log_joint, states = generated(seed)
     layout, rng = model._layout(), np.random.default_rng(seed)
@@ -251,6 +253,7 @@ def test_each_copy_of_a_row_has_its_own_class(model, rows, weights):
 
 
 @pytest.mark.usefixtures("unoptimised")
+@pytest.mark.slow
 def test_rows_stay_apart_through_loops_and_updates():
     y = np.random.default_rng(0).normal(size=(30, 5))
 
@@ -391,6 +394,7 @@ def test_weights_factors_and_new_levels_in_scores_and_predictions():
 
 
 @pytest.mark.usefixtures("unoptimised")
+@pytest.mark.slow
 def test_a_categorical_outcome_goes_by_its_categories_and_keeps_them():
     import polars as pl
 

@@ -68,6 +68,7 @@ def crossed(width):
 
 
 @pytest.mark.parametrize("width", [10.0, 0.01])
+@pytest.mark.slow
 def test_crossed_effects_with_much_data_are_right_and_a_free_intercept_leaves_no_ridge(width):
     fit = sample(crossed(np.array(width)), ppl.NUTS(metric="diag"))
     assert width < 1 or fit.sample_stats["n_steps"].mean() < 20

@@ -104,6 +104,7 @@ def regression(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.usefixtures("for_few_rows")
+@pytest.mark.sweep
 def test_the_surrogate_and_its_weight_make_the_exact_density(family):
     model = regression(family)
     target = with_surrogate(model)
@@ -114,6 +115,7 @@ def test_the_surrogate_and_its_weight_make_the_exact_density(family):
 
 
 @pytest.mark.usefixtures("for_few_rows")
+@pytest.mark.slow
 def test_cutpoints_that_trade_with_the_effects_keep_their_surrogate():
     attrs = sample(regression("ordinal"), draws=100).posterior.attrs
     assert attrs["surrogate_acceptance"] > 0.9

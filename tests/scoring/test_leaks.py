@@ -164,6 +164,7 @@ COSTLY = {"a sorted mean", "a mean in a formula", "a constant in a formula", "it
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow) if name in COSTLY else name for name in BODIES]
 )
+@pytest.mark.sweep
 def test_each_body_leaks_just_where_it_should(name):
     body, *data, expected = BODIES[name]
     model = ppl.model(body)(*data or [TABLE])

@@ -108,6 +108,7 @@ def test_a_spline_by_label_has_a_curve_for_each():
     assert_allclose(ppl.predict(curves(x[70:71], ["down"]), fit).predictions["f"][..., 0], f[..., 70])
 
 
+@pytest.mark.slow
 def test_a_spline_recovers_a_curve_and_keeps_its_knots_for_any_units():
     x = np.linspace(0, 2 * np.pi, 100)
     days = pd.Series(pd.Timestamp("2020-01-01") + pd.to_timedelta(100 * x, "D"))

@@ -77,6 +77,7 @@ def test_every_kind_predicts_a_row_as_it_was_among_all():
 
 @pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize(("formula", "has_level"), [("0 + s(k, by=x)", True), ("0 + x + s(k, by=x)", False)])
+@pytest.mark.slow
 def test_a_number_multiplies_the_curve_that_the_fit_reports(formula, has_level):
     prior = prior_of(TABLE, formula)
     curve = prior["mu.s(k, by=x).values"].sel({"mu.s(k, by=x).knot": TABLE["k"].to_numpy(float)}).values
@@ -86,6 +87,7 @@ def test_a_number_multiplies_the_curve_that_the_fit_reports(formula, has_level):
 
 
 @pytest.mark.usefixtures("unoptimised")
+@pytest.mark.slow
 def test_numbered_groups_get_a_curve_each_through_factor():
     by_text = prior_of(TABLE.assign(k=TABLE["k"].astype(str)), "s(x, by=k)")
     assert_allclose(prior_of(TABLE, "s(x, by=factor(k))")["mean"], by_text["mean"])
