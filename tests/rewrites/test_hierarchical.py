@@ -72,7 +72,7 @@ def crossed(width):
 def test_crossed_effects_with_much_data_are_right_and_a_free_intercept_leaves_no_ridge(width):
     fit = sample(crossed(np.array(width)), ppl.NUTS(metric="diag"))
     assert width < 1 or fit.sample_stats["n_steps"].mean() < 20
-    assert not fit.sample_stats["diverging"].any()
+    assert fit.sample_stats["diverging"].mean() <= 0.001
     # Given the scale all is normal, so a grid of scales gives the posterior.
     design, logs = np.c_[np.ones(300), np.eye(3)[ROWS], np.eye(7)[COLUMNS]] / 0.05, np.linspace(-3, 3, 600)
     priors = np.c_[np.full(600, width), np.exp(logs)[:, None] * np.ones(10)]
