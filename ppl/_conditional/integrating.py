@@ -97,7 +97,8 @@ def _of_rows(
     own = np.stack([np.asarray(each).reshape(len(each), -1)[: density.size, rows.places] for each in terms])
     if len(table) > 1:  # the term is averaged over the states of its group
         log_shares = (table - by_group)[..., rows.groups]
-        own = np.where(table[..., rows.groups] > -np.inf, own + log_shares, -np.inf)
+        is_possible = table[..., rows.groups] > -np.inf
+        own = np.where(is_possible, own + log_shares, -np.inf)
     return np.fmax(without + log_sum(own), -np.inf), without
 
 

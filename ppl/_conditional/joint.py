@@ -128,7 +128,9 @@ class Programs:
         """The log joint by group; and the terms of the scored site, or if there is none the unknown sites' values."""
         units = self.units
         # By entry, its place among the discrete ones. The last is for the number −1.
-        discrete_places = np.append(np.maximum(np.cumsum(units.is_discrete) - 1, 0), 0)
+        discrete_so_far = np.cumsum(units.is_discrete)
+        discrete_places = np.maximum(discrete_so_far - 1, 0)
+        discrete_places = np.append(discrete_places, 0)
         log_jacobians = {}
 
         def fill(site: Site, known: Array) -> Array:
@@ -256,7 +258,8 @@ class UnitDensity:
         if len(self._is_allowed) == 1:
             return self._gradient_in(0, position, np.ones((self.size, self._groups)))
         table, _ = self.tables(position)
-        shares = np.nan_to_num(np.exp(table - log_sum(table)))
+        log_shares = table - log_sum(table)
+        shares = np.nan_to_num(np.exp(log_shares))
         gradient = np.zeros(position.shape)
         for state, share in enumerate(shares):
             own = self._gradient_in(state, position, share)

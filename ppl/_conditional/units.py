@@ -33,10 +33,11 @@ def components(unknowns: Unknowns, terms: np.ndarray, entries: np.ndarray) -> Co
     with_entries = np.unique(labels[term_count:])
     numbers = np.full(len(labels), -1)
     numbers[with_entries] = np.arange(len(with_entries))
+    by_node = numbers[labels]
     of_term = np.full(len(terms), -1)
-    of_term[terms] = numbers[labels[:term_count]]
+    of_term[terms] = by_node[:term_count]
     of_entry = np.full(len(entries), -1)
-    of_entry[entries] = numbers[labels[term_count:]]
+    of_entry[entries] = by_node[term_count:]
     return Components(of_term, of_entry, len(with_entries))
 
 

@@ -76,7 +76,9 @@ def _separate_modes(elements: Elements, worst: list[Element]) -> Cause | None:
         order = np.argsort(draws.mean(1))
         bottoms: np.ndarray = np.quantile(draws, 0.01, axis=1)
         tops: np.ndarray = np.quantile(draws, 0.99, axis=1)
-        gaps = bottoms[order[1:]] - tops[order[:-1]]
+        lower_chains = order[:-1]
+        upper_chains = order[1:]
+        gaps = bottoms[upper_chains] - tops[lower_chains]
         if is_still and gaps.max() > 0:
             split = gaps.argmax() + 1
             low = sorted(order[:split].tolist())

@@ -320,7 +320,9 @@ def _where_divergences_gather(elements: Elements, diverging: np.ndarray) -> list
 
     def share_below(draws: np.ndarray) -> np.ndarray:
         """The share of all the draws that lie below the median divergent one, or ½ for a constant."""
-        share = (draws < np.median(draws[diverging], 0)).mean((0, 1))
+        divergent = draws[diverging]
+        median = np.median(divergent, 0)
+        share = (draws < median).mean((0, 1))
         return np.where(np.ptp(draws, (0, 1)) > 0, share, 0.5)
 
     # By chance a share is ½ ± ½/√count. One counts from three such errors out, kept within bounds at which it is

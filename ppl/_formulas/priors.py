@@ -65,8 +65,9 @@ def orthonormalising(columns: np.ndarray) -> np.ndarray:
     A column that the earlier ones explain comes out as 0 on these rows, and is scaled by its own size.
     """
     rows, count = columns.shape
-    blocks = [np.linalg.qr(columns[start : start + _BLOCK], "r") for start in range(0, rows, _BLOCK)]
-    condensed = np.vstack([np.zeros((0, count)), *blocks]) / max(1, rows) ** 0.5  # with the same inner products
+    blocks = [columns[start : start + _BLOCK] for start in range(0, rows, _BLOCK)]
+    triangles = [np.linalg.qr(block, "r") for block in blocks]
+    condensed = np.vstack([np.zeros((0, count)), *triangles]) / max(1, rows) ** 0.5  # with the same inner products
     transform = np.eye(count)
     found = np.zeros_like(condensed)  # the orthonormal columns so far
     for place, column in enumerate(condensed.T):

@@ -196,7 +196,8 @@ def _report_values(name: str, basis: SmoothBasis, knots: np.ndarray, by_dims: tu
         """The coefficients of these basis functions, from the values at the knots."""
         if values.shape[-1] != len(knots):
             raise ModelError(f"{prefix}.values must have a value for each of its {len(knots)} knots")
-        return values @ np.linalg.pinv(basis.at_knots)[functions].T
+        to_weights = np.linalg.pinv(basis.at_knots)[functions]
+        return values @ to_weights.T
 
     restate(f"{name}.weights", [f"{name}.values"], partial(recover, slice(basis.line_count, None)), report)
     if slope_site:

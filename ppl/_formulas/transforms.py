@@ -159,7 +159,8 @@ def _breaks(x: np.ndarray, df: Value, knots: Value, boundary: Value, least_df: i
     if df is not None and knots is not None:
         raise ModelError("it takes df= or knots=, not both")
     ends = np.quantile(_to_learn_from(x), [0, 1]) if boundary is None else listed_floats(boundary, "Boundary.knots")
-    inside = x[(x >= ends[0]) & (x <= ends[1])] if len(ends) == 2 else x[:0]
+    is_inside = (x >= ends[0]) & (x <= ends[1]) if len(ends) == 2 else np.zeros(len(x), bool)
+    inside = x[is_inside]
     if not len(inside):
         raise ModelError("Boundary.knots must be a low and a high number, with some rows between them")
     if knots is None:
@@ -167,7 +168,8 @@ def _breaks(x: np.ndarray, df: Value, knots: Value, boundary: Value, least_df: i
         inner = np.quantile(inside, np.linspace(0, 1, count + 2)[1:-1])
     else:
         inner = np.sort(listed_floats(knots, "knots"))
-    breaks = np.concatenate([ends[:1], inner, ends[1:]])
+    low, high = ends
+    breaks = np.r_[low, inner, high]
     if not np.isfinite(breaks).all() or (np.diff(breaks) <= 0).any():
         raise ModelError("its knots must differ, and lie within the range of the column; lower df, or give knots=")
     return breaks

@@ -128,7 +128,8 @@ def _gathered_places(
     for axis, along in zip(batch_axes, batch_axes_of_index, strict=True):
         places[axis] = positions(shape[axis], row_axes[along], ndim)
     for column, axis in enumerate(indexed_axes):
-        start = np.expand_dims(index[..., column], tuple(window_axes)).astype(int, copy=False)
+        start = index[..., column].astype(int, copy=False)
+        start = np.expand_dims(start, tuple(window_axes))
         clamped = np.clip(start, 0, shape[axis] - sizes[axis])
         places[axis] = places[axis] + clamped
         is_inside = is_inside & (clamped == start)
@@ -145,7 +146,8 @@ def _gather(
     **_: object,
 ) -> np.ndarray:
     places, is_inside = _gathered_places(x.shape, index, dimension_numbers, slice_sizes)
-    return np.where(is_inside, x[places], fill_value) if mode == GatherScatterMode.FILL_OR_DROP else x[places]
+    gathered = x[places]
+    return np.where(is_inside, gathered, fill_value) if mode == GatherScatterMode.FILL_OR_DROP else gathered
 
 
 def _scatter(

@@ -117,9 +117,11 @@ def check_times(site: Site, dimensions: Dimensions) -> None:
     times = as_times(labels)
     if labels is None or times is None:
         return
-    if not (times[1:] > times[:-1]).all():
+    earlier = times[:-1]
+    later = times[1:]
+    if not (later > earlier).all():
         raise ModelError(
-            f'{site.where}: the labels of "{dim}" are not in increasing order{at(first(times[1:] <= times[:-1]))}, and '
+            f'{site.where}: the labels of "{dim}" are not in increasing order{at(first(later <= earlier))}, and '
             "a series needs them to be; sort the rows by time, or if they count down, negate them"
         )
     is_long = long_steps(times)

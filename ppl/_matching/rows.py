@@ -320,5 +320,6 @@ def _telling_rows(probe: Probe, size: int) -> list[int]:
     while unmet.any() and len(chosen) < _MAX_SINGLES:
         best = unmet.sum(0).argmax()
         chosen.append(int(candidates[best]))
-        unmet = unmet[~unmet[:, best]]
+        is_met = unmet[:, best]
+        unmet = unmet[~is_met]
     return chosen

@@ -255,4 +255,6 @@ def _check_mean_is_unconditional(site: Site, held: np.ndarray) -> None:
 def _replaced(draws: np.ndarray, flags: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Draws of a site with its flagged entries taken from others. Both may have a last axis of classes."""
     has_classes = draws.ndim > 1 + flags.ndim
-    return np.where(flags[..., None] if has_classes else flags, others, draws)
+    if has_classes:
+        flags = flags[..., None]
+    return np.where(flags, others, draws)

@@ -91,7 +91,8 @@ class Regression:
     def varying(self, beta: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """The rest of X β, in the precision of β. Whatever follows the coefficients in that vector is ignored."""
         dense = self.dense.astype(beta.dtype, copy=False)
-        product = np.matmul(dense, beta[len(self.constants) : self.first_effect], out=out)
+        slopes = beta[len(self.constants) : self.first_effect]
+        product = np.matmul(dense, slopes, out=out)
         if self.factors:
             product += self.sparse @ beta[self.first_effect : self.size]
         return product

@@ -22,7 +22,8 @@ def deviations_of(shares: np.ndarray, expected: np.ndarray) -> np.ndarray:
     A sum that rests on one block gets an error of about 1, as does one that is 0.
     """
     blocks = len(shares)
-    deviations = (shares - expected[:, None]) * math.sqrt(blocks / max(blocks - 1, 1))
+    deviations = shares - expected[:, None]
+    deviations = deviations * math.sqrt(blocks / max(blocks - 1, 1))
     return np.nan_to_num(deviations, nan=blocks**-0.5)
 
 
@@ -59,7 +60,8 @@ class RunningMeans:
         from scipy.special import logsumexp
 
         blocks = self._block_of_draw[draws]
-        logs = logs + self._log_weights[draws, None]
+        log_weights = self._log_weights[draws, None]
+        logs = logs + log_weights
         for block in np.unique(blocks):
             added = logsumexp(logs[blocks == block], 0)
             before = self._log_sums[block, rows]

@@ -46,7 +46,8 @@ class MovableColumn:
     def shuffle(self, cells: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         """The move in which these cells pass their values round one random cycle in each lane."""
         cells = generator.permutation(cells)
-        cells = cells[np.argsort(self._lanes[cells], kind="stable")]
+        by_lane = self._lanes[cells].argsort(kind="stable")
+        cells = cells[by_lane]
         lanes = self._lanes[cells]
         is_last = np.diff(lanes, append=-1) != 0
         first_of_lane = np.searchsorted(lanes, lanes)
@@ -59,13 +60,15 @@ class MovableColumn:
         """Two of these cells whose values differ and can be swapped; or one, if it has no such partner."""
         first = generator.choice(cells) if first is None else first
         is_in_lane = self._lanes[cells] == self._lanes[first]
-        partners = cells[is_in_lane & (self.values[cells] != self.values[first])]
+        differs = self.values[cells] != self.values[first]
+        partners = cells[is_in_lane & differs]
         return np.append(first, generator.permutation(partners)[:1])
 
     def changed_by(self, move: np.ndarray) -> np.ndarray:
         """Flags for the cells that get another value."""
         flags = np.zeros(self.values.size, bool)
-        flags[self.cells] = self.values[move[self.cells]] != self.values[self.cells]
+        sources = move[self.cells]
+        flags[self.cells] = self.values[sources] != self.values[self.cells]
         return flags
 
     def moved(self, move: np.ndarray) -> object:

@@ -69,7 +69,8 @@ def _score_smoothed(scores: LooScores, places: np.ndarray, terms: np.ndarray, ef
     log_means = np.empty(len(places))
     chunk_count = min(len(places), 1 + terms.size // _CHUNK)
     for rows in np.array_split(np.arange(len(places)), chunk_count):
-        chunk = np.ascontiguousarray(terms[rows])
+        chunk = terms[rows]
+        chunk = np.ascontiguousarray(chunk)
         log_weights, pareto_k = smoothed(-chunk, efficiency)
         scores.logs[places[rows]] = logsumexp(log_weights + chunk, 1)
         scores.errors[places[rows]] = log_sum_errors(np.exp(log_weights))

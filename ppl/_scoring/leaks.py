@@ -191,7 +191,8 @@ def _leak_of(shuffler: Shuffler, split: Split, names: Sequence[str], may_read_it
             elif changes.values.any():
                 has_run = True
                 is_touched = changes.values.copy()  # and those whose cell changed, though they came out the same
-                is_touched[entry_of_cell[is_changed & (entry_of_cell >= 0)]] = True
+                entries = entry_of_cell[is_changed]
+                is_touched[entries[entries >= 0]] = True
                 leak = _described(split, changes, is_touched, may_read_itself)
                 if leak:
                     return leak
@@ -214,7 +215,8 @@ def _rounds(
     def pairs_among(cells: np.ndarray, count: int) -> list[np.ndarray]:
         return [column.pair(cells, generator) for _ in range(count)]
 
-    traced = column.cells[entry_of_cell[column.cells] >= 0]
+    is_traced = entry_of_cell[column.cells] >= 0
+    traced = column.cells[is_traced]
     aimed = [traced[flags[entry_of_cell[traced]]] for flags in split.sets_to_shuffle(generator)]
     widest = aimed[0]
     if len(widest):

@@ -86,7 +86,9 @@ def loo(
     def in_doubt() -> np.ndarray:
         """The places whose scores cannot be trusted, the worst first."""
         places = outcome.places[scores.pareto_k[outcome.places] > good_k(table.count)]
-        return places[np.argsort(-scores.pareto_k[places], kind="stable")]
+        pareto_k = scores.pareto_k[places]
+        worst_first = np.argsort(-pareto_k, kind="stable")
+        return places[worst_first]
 
     with one_blas_thread():
         _match_moments(scores, in_doubt(), table, posterior, efficiency, seed)
@@ -136,7 +138,8 @@ def _match_moments(
 ) -> None:
     """Repair what moment matching can of these places. They come the worst first, and are tried the mildest first."""
     chains = posterior.sizes["chain"]
-    places = places[~scores.is_edge[places]]
+    is_edge = scores.is_edge[places]
+    places = places[~is_edge]
     is_approximate = "pareto_k" in posterior.attrs  # its draws cannot give a ratio of normalising constants
     if not len(places) or is_approximate or not can_match(table.matched.layout, chains, posterior.sizes["draw"]):
         return

@@ -32,7 +32,8 @@ def fold_scores(refits: Refits, refit: Refit, places: np.ndarray) -> HeldOutScor
     if outcome.splits_events:  # no weights make a fit in which just one copy of a series is longer
         is_noisy &= outcome.copies[places] == 1
     noisy = np.flatnonzero(is_noisy)
-    noisiest_first = noisy[np.argsort(-scores.errors[noisy], kind="stable")]
+    errors = scores.errors[noisy]
+    noisiest_first = noisy[np.argsort(-errors, kind="stable")]
     bridge_rows(scores, noisiest_first[:_MAX_BRIDGED], refits, refit, with_place)
     return scores
 

@@ -130,7 +130,8 @@ def _scattered(x: np.ndarray, size: int) -> np.ndarray:
     chosen = np.sort(nearest[_far_apart(points[nearest], size)])
     if len(chosen) < 4:
         raise ModelError("its inputs have fewer than 4 distinct pairs; give them linear terms")
-    knots = x[rows[thinned[chosen]]]
+    knot_rows = rows[thinned][chosen]
+    knots = x[knot_rows]
     _require_an_area(knots)
     return knots
 

@@ -79,7 +79,9 @@ def penalised(
             coefficients = param(f"{name}.{site}", prior)
             return features * coefficients if features.ndim == 1 else features @ coefficients
         dims = (dim,) if features.ndim == 1 else (dim, f"{name}.{along}")
-        by_row = features * param(f"{name}.{site}", prior, dims=dims)[codes]
+        by_level = param(f"{name}.{site}", prior, dims=dims)
+        own = by_level[codes]
+        by_row = features * own
         return by_row if features.ndim == 1 else by_row.sum(1)
 
     lines, bends = np.hsplit(basis.features, [basis.line_count])

@@ -134,7 +134,9 @@ def _binomial(generator: np.random.Generator, n: np.ndarray, p: np.ndarray) -> n
     if is_usual.all():
         return draws
     wide = _skewed(generator.standard_normal(p.shape), n * p, n * p * (1 - p), 1 - 2 * p)
-    return np.where(is_usual, draws, np.where(p < _POISSON_BELOW, np.minimum(_poisson(generator, n * p), n), wide))
+    rare = np.minimum(_poisson(generator, n * p), n)
+    unusual = np.where(p < _POISSON_BELOW, rare, wide)
+    return np.where(is_usual, draws, unusual)
 
 
 def _skewed(z: Tensor, mean: Numeric, variance: Numeric, skew: Numeric) -> Any:

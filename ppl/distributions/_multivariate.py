@@ -279,7 +279,9 @@ class Dirichlet(Family):
         return self.alpha / self.alpha.sum(-1, keepdims=True)
 
     def _variance(self) -> Numeric:
-        return self._mean() * (1 - self._mean()) / (self.alpha.sum(-1, keepdims=True) + 1)
+        mean = self._mean()
+        total = self.alpha.sum(-1, keepdims=True)
+        return mean * (1 - mean) / (total + 1)
 
 
 class ZeroSumNormal(Family):

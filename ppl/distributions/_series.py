@@ -76,7 +76,9 @@ class Walks(Repeated):
         return super().contains(xp.diff(x - self.start, prepend=0))
 
     def interior(self, event_shape: Shape) -> Numeric:
-        return self.start + self.base.interior(()) * np.arange(1, event_shape[0] + 1)
+        step = self.base.interior(())
+        times = np.arange(1, event_shape[0] + 1)
+        return self.start + step * times
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         steps, log_jacobian = self.base.constrain(u)

@@ -55,7 +55,8 @@ def estimates(
             with _naming_the_value(column, values[[place]]):
                 by_value.append(what_if.averages(changed, average, repeats, number))
         expected = np.stack(by_value, axis=1)
-        arrays = {"expected": expected, "contrast": expected - expected[:, :1]}
+        at_first_value = expected[:, :1]
+        arrays = {"expected": expected, "contrast": expected - at_first_value}
         if slope is not None:
             difference, over_present_rows = slope
             lower = what_if.averages(what_if.changed(difference.lower), over_present_rows, repeats, number)

@@ -105,7 +105,8 @@ class Hierarchical(Nested):
         resistance = likelihood.sum(-1) - pull[..., 0]
         level = draws[name][..., elements].mean(-1)
         spread, curvature, _ = moments(level, resistance, is_beyond_rounding(by_noise, draw).any(-1))
-        return likelihood, pull, np.nan_to_num(np.sqrt(curvature / spread))
+        ratio = np.sqrt(curvature / spread)
+        return likelihood, pull, np.nan_to_num(ratio)
 
     def refit(
         self, centring: Mapping[str, Parameters], gradients: Mapping[str, np.ndarray], draws: Mapping[str, PyTree]

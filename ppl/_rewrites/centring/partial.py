@@ -144,7 +144,8 @@ def moments(a: Tensor, b: Tensor, counts: np.ndarray | bool = True) -> tuple[np.
     """The sums of a², b² and a b for each element, over the draws that count, with each chain about its own mean."""
 
     def deviations(x: Tensor) -> np.ndarray:
-        centred = np.asarray(x) - _mean(x, 1, counts)[:, None]
+        chain_means = _mean(x, 1, counts)[:, None]
+        centred = np.asarray(x) - chain_means
         return centred if np.all(counts) else np.where(counts, centred, 0)
 
     a = deviations(a)

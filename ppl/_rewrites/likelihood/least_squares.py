@@ -140,7 +140,9 @@ def _triangle(matrices: Sequence[np.ndarray], factors: np.ndarray) -> np.ndarray
     triangle = np.zeros((width, width))
     for start in range(0, len(factors), length):
         rows = slice(start, start + length)
-        block = np.hstack([matrix[rows] for matrix in matrices]) * factors[rows, None]
+        parts = [matrix[rows] for matrix in matrices]
+        by_row = factors[rows, None]
+        block = np.hstack(parts) * by_row
         triangle = np.linalg.qr(np.vstack([triangle, block]), "r")
     return triangle
 

@@ -215,7 +215,9 @@ class Adaptor:
                 state = self._with_ridges(point, state, positions, gradients)
         if window.fits_rotation:
             state = self._with_rotation(state, used, window, positions, gradients)
-        return point._replace(gradient=state.correlation.apply(state.scale * gradients[:, -1])), state
+        last = gradients[:, -1]
+        whitened = state.correlation.apply(state.scale * last)
+        return point._replace(gradient=whitened), state
 
     def _thinned_for_centring(self, positions: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As many draws as a centring needs, since each costs a gradient. The last is kept, and five of each chain."""
@@ -232,8 +234,9 @@ class Adaptor:
         if not (self.mass_matrix.takes_ridges and has_few_draws) or state.correlation.kind == "dense":
             return state
         evaluate = partial(self.target.evaluate, centring=state.centring)
-        x = positions / state.scale[:, None]
-        g = gradients * state.scale[:, None]
+        scale = state.scale[:, None]
+        x = positions / scale
+        g = gradients * scale
         ridges = ridge_span(evaluate, point, state.scale, g, self.target.placement.dtype)
         if not len(ridges):
             return state
@@ -287,7 +290,8 @@ class Adaptor:
             log_step = np.where(agrees, log_step[agrees].mean(), log_step)
         step = np.exp(log_step)
         # A step that suited a very different mass matrix says nothing about this one.
-        if np.abs(np.log(state.scale / used.scale)).max() > np.log(10):
+        log_change = np.log(state.scale / used.scale)
+        if np.abs(log_change).max() > np.log(10):
             step = np.maximum(step, _FIRST_STEP)
         state = state._replace(step=StepSize.starting_at(step), learnt=self.kernel.settle(state.learnt))
         if used.normal.rotates.any():
@@ -399,7 +403,8 @@ class Adaptor:
 
 def _plain_gradients(used: Adaptation) -> np.ndarray:
     """The window's gradients in the sampler's own coordinates, and not whitened."""
-    return used.correlation.apply(used.window.gradients, -1) / used.scale[:, None]
+    scale = used.scale[:, None]
+    return used.correlation.apply(used.window.gradients, -1) / scale
 
 
 def _misfit(used: Adaptation) -> float:

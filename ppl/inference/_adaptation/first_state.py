@@ -59,7 +59,8 @@ def _warm_start(adaptor: Adaptor, earlier: EarlierFit) -> tuple[Point, Adaptatio
             return None
         if window.fits_centring and adaptor.mass_matrix.adapts:
             spread = positions.std((0, 1))
-            state = state._replace(scale=state.scale * np.where(spread > 0, spread, 1))
+            spread = np.where(spread > 0, spread, 1)
+            state = state._replace(scale=state.scale * spread)
         whitened = state.correlation.apply(state.scale[:, None] * points.gradient)
         seen = WindowDraws(points.position, whitened, points.log_density, 0, 0, 0)
         last = Point(*(part[:, -1] for part in points))

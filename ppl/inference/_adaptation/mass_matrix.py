@@ -113,6 +113,12 @@ def _fitted_scale(x: np.ndarray, g: np.ndarray, old: np.ndarray) -> tuple[np.nda
     return np.clip(scale, old / _MAX_CHANGE, old * _MAX_CHANGE), is_typical
 
 
+def _from_first(draws: np.ndarray) -> np.ndarray:
+    """Each chain's draws less its first. That makes what never changed exactly zero, which the mean would not."""
+    first = draws[:, :1]
+    return draws - first
+
+
 def _centred(draws: np.ndarray) -> np.ndarray:
     """Each chain's draws less their mean."""
     return draws - draws.mean(1, keepdims=True)
@@ -228,12 +234,12 @@ class MassMatrix:
     ) -> tuple[np.ndarray, Correlation]:
         """New scales for each chain, and the correlation that they share. `gradient_cost` counts operations."""
         dim = positions.shape[-1]
-        # Subtracting the first draw makes what never changed exactly zero, which the mean alone would not.
-        positions = _centred(positions - positions[:, :1])
-        gradients = _centred(gradients - gradients[:, :1])
+        positions = _centred(_from_first(positions))
+        gradients = _centred(_from_first(gradients))
         scale, is_typical = _fitted_scale(positions, gradients, scale)
-        x = (positions / scale[:, None])[is_typical]
-        g = (gradients * scale[:, None])[is_typical]
+        by_draw = scale[:, None]
+        x = (positions / by_draw)[is_typical]
+        g = (gradients * by_draw)[is_typical]
         # A chain that is still travelling covers far more ground, but gets no more say.
         size = (np.mean(x**2, (1, 2), keepdims=True) * np.mean(g**2, (1, 2), keepdims=True)) ** 0.25
         x /= size

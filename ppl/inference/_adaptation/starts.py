@@ -121,7 +121,9 @@ def _tries(target: Target, radius: float | None, generator: np.random.Generator,
         return [place(target.from_prior(x, int(generator.integers(2**31)))) for _ in _SHRINKAGE]
     low, high = target.start_box
     centre = (low + high) / 2
-    return [place(centre + share * x * (high - low) / (2 * START_RADIUS)) for share in _SHRINKAGE]
+    stretch = (high - low) / (2 * START_RADIUS)
+    offset = x * stretch
+    return [place(centre + share * offset) for share in _SHRINKAGE]
 
 
 def _least_shrunk(tries: Point, is_usable: np.ndarray) -> Point:

@@ -48,7 +48,8 @@ class Adaptation(NamedTuple):
 
     def whitened(self, positions: np.ndarray) -> np.ndarray:
         """Positions or their differences, by chain and draw, in the units of the metric."""
-        return self.correlation.apply(positions / self.scale[:, None], -1)
+        scale = self.scale[:, None]
+        return self.correlation.apply(positions / scale, -1)
 
 
 class HamiltonianState(NamedTuple):

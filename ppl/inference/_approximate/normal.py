@@ -54,7 +54,8 @@ class NormalApproximation(NamedTuple):
         return self.from_noise(generator.normal(size=(count, len(self.mean))))
 
     def logpdf(self, x: np.ndarray) -> np.ndarray:
-        log_volume = np.log(self.scale * np.sqrt(2 * np.pi)).sum() + 0.5 * np.log(self.correlation.variances).sum()
+        widths = self.scale * np.sqrt(2 * np.pi)
+        log_volume = np.log(widths).sum() + 0.5 * np.log(self.correlation.variances).sum()
         return -0.5 * np.sum(self.to_noise(x) ** 2, -1) - log_volume
 
     def log_ratios(self, points: Point) -> np.ndarray:

@@ -76,7 +76,8 @@ class FactorTree:
         """
         counts = self.gram.ravel()
         ratios = np.geomspace(counts[counts > 0].min() / 1e4, counts.max() * 1e4, 400)
-        shares = counts / (counts + ratios[:, None])
+        totals = np.add.outer(ratios, counts)
+        shares = counts / totals
         _, values, vectors = np.linalg.svd(shares / shares.max(1, keepdims=True), full_matrices=False)
         return vectors[values > 1e-15 * values[0]]
 
@@ -87,7 +88,8 @@ class FactorTree:
         if self.classes is None:
             return product.reshape(*self.shape, -1).transpose(0, 2, 1)
         counts = self.gram.ravel()
-        weights = self.basis / np.where(counts > 0, counts, 1)
+        counts = np.where(counts > 0, counts, 1)
+        weights = self.basis / counts
         return np.stack([(product.T * each[self.classes]) @ product for each in weights])
 
     @cached_property

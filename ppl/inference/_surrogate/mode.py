@@ -86,7 +86,8 @@ def expanded_at(passes: Passes, point: np.ndarray, last: Peak | None = None) -> 
     if not (expansion.is_finite and expansion.row_information):
         return None
     of_coefficients = np.where(passes.squares > 0, passes.squares, 1) * expansion.row_information
-    of_shared = np.maximum(abs(np.diag(expansion.information)[count:]), 1e-3 * passes.regression.rows)
+    curvatures = expansion.information.diagonal()[count:]
+    of_shared = np.maximum(abs(curvatures), 1e-3 * passes.regression.rows)
     return Peak(point, expansion, np.concatenate([of_coefficients, of_shared]) ** -0.5)
 
 

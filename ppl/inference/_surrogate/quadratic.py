@@ -99,7 +99,8 @@ class Remainder:
         if not self._passes.kernels.is_binary or self.width < series.WIDTH:
             return None
         quick = series.BinarySeries(self._passes, self.quadratic.centre)
-        points = self.quadratic.centre + self.quadratic.probes[:WIDTH]
+        probes = self.quadratic.probes[:WIDTH]
+        points = self.quadratic.centre + probes
         plain = self._passes.totals(points, WIDTH)
         return quick if (abs(quick.totals(points) - plain) < _ROUNDING * abs(plain)).all() else None
 
@@ -197,6 +198,7 @@ def _probes(passes: Passes, root: np.ndarray, row_sds: np.ndarray) -> np.ndarray
     regression = passes.regression
     least_certain_first = np.argsort(np.where(regression.weights == 0, 0, -row_sds), kind="stable")
     ranks = 2 ** np.arange(int(np.log2(np.count_nonzero(regression.weights)))) - 1
-    directions = np.vstack([regression.subset(least_certain_first[ranks]).times(root), root[regression.size :]])
+    uncertain_rows = regression.subset(least_certain_first[ranks])
+    directions = np.vstack([uncertain_rows.times(root), root[regression.size :]])
     moves = _PROBE_SDS * (directions / np.linalg.norm(directions, axis=1, keepdims=True)) @ root.T
     return np.vstack([moves, -moves])
