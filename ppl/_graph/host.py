@@ -35,9 +35,14 @@ def _scan(equation: Equation, operands: list[np.ndarray]) -> list[np.ndarray] | 
     carry = operands[fixed : fixed + carried]
     scanned = operands[fixed + carried :]
     functions = {inner.outputs: _function_of(inner) for inner in body.equations}  # made once, for all the steps
+    varying = body.depending_on(body.inputs[fixed:])
+    invariant = {inner.outputs for inner in body.equations if not inner.effects and varying.isdisjoint(inner.inputs)}
+    latest = {}
 
     def apply_inner(inner: Equation, *values: np.ndarray) -> PyTree:
-        return functions[inner.outputs](*values)
+        if inner.outputs not in invariant or inner.outputs not in latest:
+            latest[inner.outputs] = functions[inner.outputs](*values)
+        return latest[inner.outputs]
 
     direction = -1 if equation.params["reverse"] else 1
     rows = []

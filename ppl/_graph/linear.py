@@ -66,6 +66,11 @@ class Term(NamedTuple):
     def variables(self) -> tuple[int, ...]:
         return tuple(lookup.variable for lookup in self.lookups)
 
+    @property
+    def is_lookup(self) -> bool:
+        """Whether it is one lookup as it stands, neither multiplied nor summed."""
+        return len(self.lookups) == 1 and not self.known and self.width == 1
+
     def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Term":
         """The term with each of its arrays passed through a function."""
         lookups = tuple(lookup._replace(codes=function(lookup.codes)) for lookup in self.lookups)
@@ -103,7 +108,7 @@ def offset_of(form: Form) -> np.ndarray:
 
 
 def has_rows(array: np.ndarray, rows: int) -> bool:
-    """Whether an array of a term differs along the axis of this length."""
+    """Whether an array of a term has an axis of this length, apart from its width."""
     return rows in array.shape[:-1]
 
 
@@ -126,12 +131,13 @@ class Linear(AbstractDomain[Form]):
         return (Term(lookups=(Lookup(variable, codes, function),)),)
 
     def leaf(self, variable: int) -> Form | None:
+        """The form of a variable that needs no rule, or None if one is to be applied. That of zero has no terms."""
         if getattr(getattr(self.graph.types[variable], "dtype", None), "kind", "") != "f":
             return ()  # an index or a condition, which no rule reads the form of
         if variable in self.sources:
             return self.whole(variable)
         if (known := self.dependence.known(variable)) is not None:
-            unrepeated = known[tuple(slice(None) if stride else slice(1) for stride in known.strides)]
+            unrepeated = _without_broadcast(known)
             is_zero = unrepeated.size == 1 and not unrepeated.any()
             return () if is_zero else (Term((unrepeated[..., None],)),)
         equation = self.graph.producers.get(variable)
@@ -144,13 +150,13 @@ class Linear(AbstractDomain[Form]):
         return self.whole(output) if form is None or len(form) > _MAX_TERMS else form
 
     def operand(self, equation: Equation, position: int, output: int, form: Form | None = None) -> Form:
-        """An operand's form, or another of its shape, with each element put where the output reads it."""
+        """An operand's form, with each element put where the output reads it. `form` stands in for it, if given."""
         read = self.dependence.read(equation, position, output)
         form = self(equation.inputs[position]) if form is None else form
         return _moved(form, read, self.graph.types[output].shape)
 
     def argument(self, lookup: Lookup, primitive: str) -> Form | None:
-        """The form of what a lookup is the `exp`, say, of. None if another primitive made it."""
+        """If a lookup of width 1 is into `primitive(u)`, the form of u at the same elements; and otherwise None."""
         equation = self.graph.producers.get(lookup.variable)
         if equation is None or equation.name != primitive or lookup.function or lookup.variable in self.sources:
             return None
@@ -188,32 +194,43 @@ class Linear(AbstractDomain[Form]):
         form = self(variable)
         generator = np.random.default_rng(0)
         unknowns = {each: each for term in form for each in term.variables}
-        part = self.graph.only((variable, unknowns)).cut([*self.sources, *self.graph.inputs])
+        needed = self.graph.only((variable, unknowns))  # its outputs are the variable, and the unknowns by number
+        part = needed.cut([*self.sources, *self.graph.inputs])
         point = [generator.uniform(0.5, 1, kind.shape).astype(kind.dtype) for kind in part.shapes(part.inputs)]
         expected, values = host.evaluate(part, point)
         with np.errstate(all="ignore"):
             terms = [term.value(values) for term in form]
-            tolerance = np.finfo(expected.dtype).eps ** 0.5 * (1 + sum(np.abs(term).max(initial=0) for term in terms))
-            is_same = (abs(sum(terms) - expected) <= tolerance) | ~np.isfinite(expected)
+            size = sum(np.abs(term).max(initial=0, where=np.isfinite(term)) for term in terms)
+            tolerance = np.finfo(expected.dtype).eps ** 0.5 * (1 + size)
+            is_same = np.isclose(sum(terms), expected, rtol=0, atol=tolerance)
         return form if is_same.all() else self.whole(variable)
 
 
+def _without_broadcast(array: np.ndarray) -> np.ndarray:
+    """The array with length 1 along each axis on which it only repeats its memory."""
+    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+
+
 def _moved(form: Form, read: Read, shape: Shape) -> Form:
-    """The form of a value of this shape, each element of which is the one that it reads."""
+    """The form of a result of this shape, whose elements are copies of those of a value with the given form.
+
+    For each axis of that value, `read.axes` has the axis of the result that it becomes, or an array of positions.
+    """
     places = read.places(shape)
 
-    def move(array: np.ndarray) -> np.ndarray:
-        long = {axis: place for axis, place in enumerate(read.axes) if array.shape[axis] > 1}
-        new_axes = {axis: place for axis, place in long.items() if isinstance(place, int)}
-        if len(new_axes) < len(long):
-            return array[tuple(places[axis] if axis in long else 0 for axis in range(len(places)))]
+    def rearranged(array: np.ndarray) -> np.ndarray:
+        varying = {axis: place for axis, place in enumerate(read.axes) if array.shape[axis] > 1}
+        new_axes = {axis: place for axis, place in varying.items() if isinstance(place, int)}
+        is_gathered = len(new_axes) < len(varying)
+        if is_gathered:
+            return array[tuple(places[axis] if axis in varying else 0 for axis in range(len(places)))]
         # The axes only change places, which needs no copy.
         sizes = {place: array.shape[axis] for axis, place in new_axes.items()}
         order = sorted(range(len(places)), key=lambda axis: new_axes.get(axis, -1))
         view = array.transpose(*order, len(places))
         return view.reshape(*(sizes.get(axis, 1) for axis in range(len(shape))), array.shape[-1])
 
-    return tuple(term.mapped(move) for term in form)
+    return tuple(term.mapped(rearranged) for term in form)
 
 
 def _negated(form: Form) -> Form:
@@ -224,11 +241,11 @@ def _rank(term: Term) -> int:
     return (term.known[0] if term.known else term.lookups[0].codes).ndim
 
 
-def _merged_axes(term: Term, sizes: Shape, place: Callable[[np.ndarray], np.ndarray] = lambda array: array) -> Term:
-    """The term with its last axes, of these sizes, as its width. `place` first gives each array those axes."""
+def _merged_axes(term: Term, sizes: Shape, add_axes: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Term:
+    """The term with its last axes, of these sizes, as its width. `add_axes` first gives each array those axes."""
 
     def merge(array: np.ndarray) -> np.ndarray:
-        array = place(array)
+        array = add_axes(array)
         head = array.shape[: -len(sizes)]
         if math.prod(array.shape[-len(sizes) :]) > 1:
             array = np.broadcast_to(array, head + sizes)
@@ -262,7 +279,8 @@ def _summed(form: Form | None, sizes: Shape) -> Form | None:
     return tuple(_merged_axes(term, (*sizes, term.width)) for term in form)
 
 
-def _same(linear: Linear, equation: Equation, output: int) -> Form | None:
+def _pass_through(linear: Linear, equation: Equation, output: int) -> Form | None:
+    """A broadcast, a copy, or a cast to the same type."""
     types = linear.graph.types
     return linear.operand(equation, 0, output) if types[equation.inputs[0]].dtype == types[output].dtype else None
 
@@ -322,7 +340,7 @@ def _dot_general(linear: Linear, equation: Equation, output: int) -> Form | None
     return _summed(_product(*factors), tuple(sizes[axis] for axis in summed))
 
 
-def _move(linear: Linear, equation: Equation, output: int) -> Form | None:
+def _select_elements(linear: Linear, equation: Equation, output: int) -> Form | None:
     """A lookup, a slice, a join or a choice by known conditions: each element is one element of one operand."""
     types = linear.graph.types
     reads: dict[int, Read] = {}
@@ -333,7 +351,7 @@ def _move(linear: Linear, equation: Equation, output: int) -> Form | None:
             return None
     if any(place is None for read in reads.values() for place in read.axes):
         return None
-    if equation.name == "scatter":
+    if equation.name == "scatter":  # the array, operand 0, shows wherever the updates, operand 2, are not written
         reads[0] = reads[0]._replace(where=~reads[2].where)
     if not np.all(sum(read.where.astype(np.int8) for read in reads.values()) == 1):
         return None  # some element is filled in, as one out of range is
@@ -352,8 +370,8 @@ def _move(linear: Linear, equation: Equation, output: int) -> Form | None:
 
 # These leave every sum whole, so they find the factors of a product.
 PRODUCT_RULES: dict[str, Rule] = {
-    **dict.fromkeys(["broadcast_in_dim", "convert_element_type", "copy", "name"], _same),
-    **dict.fromkeys([*numpy_rules.MOVES, "scatter", "select_n"], _move),
+    **dict.fromkeys(["broadcast_in_dim", "convert_element_type", "copy", "name"], _pass_through),
+    **dict.fromkeys([*numpy_rules.MOVES, "scatter", "select_n"], _select_elements),
     "mul": _multiply,
     "div": _divide,
 }

@@ -59,7 +59,7 @@ class LargeSite:
         if family.link == "log":
             return linear.logarithm(form)
         if family.link == "logit":
-            is_one_lookup = len(form) == 1 and not form[0].known and len(form[0].lookups) == 1
+            is_one_lookup = len(form) == 1 and form[0].is_lookup
             return linear.argument(form[0].lookups[0], "logistic") if is_one_lookup else None
         return form
 

@@ -19,6 +19,7 @@ from ppl.special._elementary import LOG_2PI
 
 # Multiplications, up to which a product is written out. A judgement: a library call then costs more than it saves.
 _FUSED = 2**14
+_ROUNDINGS = 100  # of a unit pivot; one that should be 0 is left with a few
 
 
 class System(NamedTuple):
@@ -124,7 +125,10 @@ def _product(a: Array, b: Array) -> Array:
 
 
 def _integrated(errors: Array, wide: Array, diffuse: Array) -> tuple[Array, Array]:
-    """The mean of δ, and twice what its prior and its spread take from the log likelihood."""
+    """The mean of δ, and twice what its prior and its spread take from the log likelihood.
+
+    That is NaN if the outcomes do not settle a diffuse direction.
+    """
     products = errors[:, 1:].T @ errors
     score = -products[:, 0]
     information = products[:, 1:]
@@ -134,7 +138,16 @@ def _integrated(errors: Array, wide: Array, diffuse: Array) -> tuple[Array, Arra
     matrix = unit * (jnp.eye(len(wide)) - diffuse) + information @ (wide + diffuse)
     solution = jnp.linalg.solve(matrix, score)
     log_det = jnp.linalg.slogdet(matrix)[1] - (len(wide) - rank) * jnp.log(unit)
-    return (wide + diffuse) @ solution, solution @ wide @ solution + log_det
+    cost = solution @ wide @ solution + log_det
+    is_settled = (rank < 0.5) | _has_full_rank(lax.stop_gradient(matrix))
+    return (wide + diffuse) @ solution, jnp.where(is_settled, cost, jnp.nan)
+
+
+def _has_full_rank(matrix: Array) -> Array:
+    """Whether a semidefinite matrix has full rank, by more than its rounding."""
+    scales = jnp.sqrt(jnp.diag(matrix))
+    pivots = jnp.diag(cholesky(matrix / jnp.outer(scales, scales))) ** 2
+    return jnp.all(pivots > _ROUNDINGS * jnp.finfo(matrix.dtype).eps)
 
 
 def smooth(system: System, y: Array, missing_mask: Array) -> tuple[Array, Array]:

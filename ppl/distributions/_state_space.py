@@ -21,7 +21,7 @@ from ppl.distributions._supports import Support, Value
 from ppl.distributions._vector_supports import Repeated, real_vector
 
 SEMIDEFINITE = ParameterRange("symmetric and positive semidefinite", is_semidefinite, 2)
-_SQUARE = ParameterRange("finite", lambda x: namespace(x).isfinite(x).all((-2, -1)), 2, lambda x: True)
+_FINITE = ParameterRange("finite", lambda x: namespace(x).isfinite(x).all((-2, -1)), 2, lambda x: True)
 _MAX_STATES = 1000  # the filter keeps a covariance for each time, which then takes 8 MB
 _UNSETTLED = (
     "the values that are present cannot settle a diffuse first state, as when the series is shorter than its period, "
@@ -50,7 +50,8 @@ class StateSpace(Family):
     """
 
     _parts = ("_loading", "_diffuse")  # Z, and the projection on the diffuse directions
-    _is_narrow = False  # whether the first state is known to be on the scale of the noise
+    # Set by autoregressions, whose first state is on the scale of the noise. The filter then does without a wide part.
+    _is_narrow = False
 
     def __init__(
         self,
@@ -70,15 +71,15 @@ class StateSpace(Family):
             f"observation must be a vector or a matrix, not of shape {loading.shape}",
         )
         self._require((abs(loading) < np.inf).all(), "observation must be finite")
-        self._entry = loading.shape[:-1]  # the shape of the outcome at one time
+        self._outcome_shape = loading.shape[:-1]  # at one time; () for a series of numbers
         loading = namespace(loading).atleast_2d(loading)
         width, size = loading.shape
         noise = as_float(noise_cov, "StateSpace: noise_cov")
-        if not self._entry and noise.shape[-2:] != (1, 1):
+        if not self._outcome_shape and noise.shape[-2:] != (1, 1):
             noise = noise[..., None, None]
         self._is_diffuse = initial_cov is None
-        self.transition = self._bind_matrix("transition", transition, size, _SQUARE)
-        self._sources = _copied_states(self.transition)
+        self.transition = self._bind_matrix("transition", transition, size, _FINITE)
+        self._copied_from = _copied_states(self.transition)
         self.state_cov = self._bind_matrix("state_cov", state_cov, size, SEMIDEFINITE)
         self.noise_cov = self._bind_matrix("noise_cov", noise, width, SEMIDEFINITE)
         self.initial_mean = self._bind_entries("initial_mean", initial_mean, (size,))
@@ -87,10 +88,10 @@ class StateSpace(Family):
         self._loading = loading
         self._diffuse = _observable(self.transition, loading) if self._is_diffuse else np.zeros((size, size))
         offset = as_float(mean, "StateSpace: mean")
-        self._times = offset.shape[self._time_axis] if offset.ndim > len(self._entry) else 1  # that `mean` differs by
-        self.mean_ = self._bind_entries("mean_", offset, (self._times, *self._entry))
-        if length is not None or self._times > 1:
-            self._set_length(self._times if length is None else length)
+        self._mean_length = offset.shape[self._time_axis] if offset.ndim > len(self._outcome_shape) else 1
+        self.mean_ = self._bind_entries("mean_", offset, (self._mean_length, *self._outcome_shape))
+        if length is not None or self._mean_length > 1:
+            self._set_length(self._mean_length if length is None else length)
 
     @classmethod
     def structural(
@@ -134,7 +135,7 @@ class StateSpace(Family):
         if not isinstance(seasons, Mapping):
             raise ModelError("StateSpace.structural: seasons maps each period to a standard deviation, as in {12: sd}")
         periods = [whole_number("StateSpace.structural: each period", period, 2) for period in seasons]
-        if sum(periods) > _MAX_STATES:
+        if sum(period - 1 for period in periods) > _MAX_STATES:
             raise ModelError(
                 f"StateSpace.structural: the periods need over {_MAX_STATES} states; put sines and cosines in mean="
             )
@@ -173,14 +174,17 @@ class StateSpace(Family):
 
     def _set_length(self, length: int) -> None:
         length = whole_number("StateSpace: length", length, 1)
-        self._require(self._times in (1, length), f"mean has {self._times} times, but the series has {length}")
-        self.event_shape = (length, *self._entry)
+        self._require(
+            self._mean_length in (1, length), f"mean has {self._mean_length} times, but the series has {length}"
+        )
+        self.event_shape = (length, *self._outcome_shape)
 
     @property
     def _time_axis(self) -> int:
         return -self.support.event_ndim
 
     def _sized(self, shape: Shape) -> "StateSpace":
+        """This distribution if it has a length, or else a copy with that of values of this shape."""
         if self.event_shape:
             return self
         if len(shape) < self.support.event_ndim:
@@ -190,7 +194,7 @@ class StateSpace(Family):
             raise ModelError(
                 f"StateSpace: the length of the series is unknown; pass length=, or dims= to its statement{hint}"
             )
-        if not self._entry and shape[-1] == 1 and math.prod(shape) > 1:
+        if not self._outcome_shape and shape[-1] == 1 and math.prod(shape) > 1:
             raise ModelError(
                 f"StateSpace: time is the last axis, so shape {shape} would be series of one value each; pass "
                 'df["y"] rather than df[["y"]]'
@@ -204,7 +208,7 @@ class StateSpace(Family):
 
     @property
     def support(self) -> Support:  # type: ignore[override]
-        return real_matrix if self._entry else real_vector
+        return real_matrix if self._outcome_shape else real_vector
 
     @property
     def _is_normalised(self) -> bool:
@@ -212,6 +216,7 @@ class StateSpace(Family):
 
     @property
     def _length(self) -> int:
+        """The length of the series. `_sized` raises the error if there is none."""
         return self._sized(()).event_shape[0]
 
     def _for_each(
@@ -222,7 +227,7 @@ class StateSpace(Family):
         # Every array is held as a matrix, so that the batch is all but its last two axes.
         initial_column = jnp.broadcast_to(self.initial_mean, (*self.initial_mean.shape[:-1], size))[..., None]
         matrices = [self.transition, self.state_cov, self._loading, self.noise_cov, initial_column, self.initial_cov]
-        arrays = [*matrices, self._diffuse, *(each if self._entry else each[..., None] for each in series)]
+        arrays = [*matrices, self._diffuse, *(each if self._outcome_shape else each[..., None] for each in series)]
         batch = np.broadcast_shapes(batch, *(array.shape[:-2] for array in arrays))
         count = math.prod(batch)
 
@@ -230,7 +235,7 @@ class StateSpace(Family):
             transition, state_cov, loading, noise_cov, column, initial_cov, projection, *own_series = arrays
             diffuse = None if self._is_narrow else projection
             system = kalman.System(
-                transition, state_cov, loading, noise_cov, column[:, 0], initial_cov, diffuse, self._sources
+                transition, state_cov, loading, noise_cov, column[:, 0], initial_cov, diffuse, self._copied_from
             )
             return function(system, *own_series) if key is None else function(system, key, *own_series)
 
@@ -252,7 +257,7 @@ class StateSpace(Family):
 
     def _as_series(self, by_entry: Array) -> Array:
         """Values by time and entry, less the last axis if the series is of single numbers."""
-        return by_entry if self._entry else by_entry[..., 0]
+        return by_entry if self._outcome_shape else by_entry[..., 0]
 
     def _compact(self, missing_mask: Tensor) -> Tensor:
         """The mask of one series, if all are known to have the same gaps; otherwise the whole mask."""
@@ -265,6 +270,8 @@ class StateSpace(Family):
         event = self._sized(series.shape).event_shape
         problem = f"a value must end in shape {event}, but x has {series.shape}"
         self._require(series.shape[self._time_axis :] == event, problem)
+        if not is_traced(series):
+            self._check_missing(np.isnan(series))
         xp = namespace(series)
         terms = self._logpdf_present(xp.where(xp.isfinite(series), series, 0), xp.isnan(series))
         return jnp.where(xp.isinf(series).any(self.support._axes), -jnp.inf, terms)
@@ -304,6 +311,7 @@ class StateSpace(Family):
         return self.mean_ + self._as_series(outcomes)
 
     def _replicates(self, key: Array, batch: Shape, data: np.ndarray) -> Array:
+        """New series. A diffuse first state has no prior to draw from, so it is drawn given the data."""
         if not self._is_diffuse:
             return self._draws(key, batch)
 
@@ -322,6 +330,7 @@ class StateSpace(Family):
         return jnp.where(missing_mask, self.mean_ + self._as_series(outcomes), x)
 
     def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
+        """The density of each entry given all the others that are present, both earlier and later."""
         terms = self._for_each(kalman.by_entry, self.batch_shape, x - self.mean_, self._compact(missing_mask))
         return self._as_series(terms)
 
@@ -363,9 +372,9 @@ def _copied_states(transition: Tensor) -> tuple[int, ...]:
 
 
 def _observable(transition: Tensor, loading: Tensor, is_present: np.ndarray | None = None) -> np.ndarray:
-    """The projection on the directions of the first state that the outcomes tell of. If that is not known, on all.
+    """The projection on the observable subspace of the first state; or the identity, if T is batched or T or Z traced.
 
-    Those directions are the rows of Z, Z T, Z T² and so on, where the outcome is present.
+    That subspace is spanned by the rows of Z, Z T, Z T² and so on, where the outcome is present.
     """
     width, size = loading.shape
     if is_traced([transition, loading]) or transition.ndim > 2:

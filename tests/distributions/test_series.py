@@ -167,6 +167,23 @@ def test_seasons_that_overlap_are_fitted_and_ones_never_seen_are_refused():
     assert_allclose(both.logpdf(y) - both.logpdf(2 * y), one.logpdf(y) - one.logpdf(2 * y))
     with pytest.raises(ppl.ModelError, match=r'observe\("y"\).*cannot settle a diffuse'):
         observed(one, np.where(np.arange(12) % 4, y, np.nan)).logp({})
+    with pytest.raises(ppl.ModelError, match="cannot settle a diffuse"):
+        one.logpdf(np.where(np.arange(12) % 4, y, np.nan))
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_rounding_gives_no_density_to_a_diffuse_state_that_is_not_settled():
+    """A traced transition cannot be examined beforehand."""
+    seasonal = dist.StateSpace.structural(noise=1, level=1, seasons={3: 1})
+
+    @jax.jit
+    def logpdf(transition, y):
+        return dist.StateSpace(transition, seasonal.state_cov, [1, 1, 0], 1, 0, None).logpdf(y)
+
+    y = np.array([1, 0, 2, 3, 4, 1, 2, 2, 5.0])
+    assert_allclose(logpdf(seasonal.transition, y), seasonal.logpdf(y))
+    for unseen in range(3):
+        assert logpdf(seasonal.transition, np.where(np.arange(9) % 3 == unseen, np.nan, y)) == -np.inf
 
 
 @ppl.model

@@ -72,9 +72,10 @@ def test_what_is_not_linear_is_an_unknown_by_itself():
     assert [term.lookups[0].variable in graph.inputs for term in forms(graph.outputs)] == [False, True]
 
 
-def test_a_wrong_rule_is_caught_by_the_numbers(monkeypatch):
+@pytest.mark.parametrize("offset", [0, np.nan, np.where(np.arange(len(X)), 0, -np.inf)], ids=["0", "NaN", "infinite"])
+def test_a_wrong_rule_is_caught_by_the_numbers(monkeypatch, offset):
     monkeypatch.setitem(linear.RULES, "sub", linear.RULES["add"])
-    graph, forms = analysed(lambda b: X @ b - b[0], B)
+    graph, forms = analysed(lambda b: X @ b - b[0] + offset, B)
     assert [term.lookups[0].variable for term in forms.checked(graph.outputs)] == [graph.outputs]
 
 

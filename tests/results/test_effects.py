@@ -466,6 +466,17 @@ def test_a_column_keeps_its_type(column, as_number, at, contrast):
     assert_allclose(result.get("slope", fit.posterior["b"]), fit.posterior["b"])
 
 
+def test_a_derived_value_takes_no_weights_that_its_outcomes_disagree_on():
+    @ppl.model
+    def two_outcomes(df):
+        mu = ppl.deterministic("mu", ppl.param("b", UNIT) * df["x"].to_numpy())
+        ppl.observe("y", dist.Normal(mu, 1), df["y"], weights=df["copies"])
+        ppl.observe("z", dist.Normal(mu, 1), df["g"])
+
+    with pytest.raises(ppl.ModelError, match="no one weight for each of its entries"):
+        ppl.effect(two_outcomes(TABLE), made_up_fit(two_outcomes(TABLE)), "x", var_name="mu")
+
+
 @pytest.mark.slow
 def test_a_value_at_which_there_is_no_mean_is_named():
     model = curve_model(np.log, np.exp(X))

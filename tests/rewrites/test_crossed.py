@@ -41,3 +41,13 @@ def test_the_density_and_its_gradient_are_as_written(case, size):
     x = size * np.random.default_rng(1).uniform(-1, 1, 382)
     x[-2] = 0.3
     assert assert_as_written(crossed(case), x)["y"]["method"] == "padded runs"
+
+
+def test_a_sum_of_chances_is_not_taken_for_one_link():
+    @ppl.model
+    def two_routes():
+        eta = ppl.param("a", UNIT, shape=300)[A] + ppl.param("b", UNIT, shape=38)[B]
+        chance = jax.nn.sigmoid(eta[:, None] - np.array([4, 5])).sum(1)
+        ppl.observe("y", dist.Bernoulli(chance), COUNT > 4)
+
+    assert_as_written(two_routes(), np.random.default_rng(1).uniform(-1, 1, 338))

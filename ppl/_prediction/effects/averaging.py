@@ -16,7 +16,8 @@ from ppl._utils.labels import as_labels, positions
 class RowAverage:
     """Averages arrays of a site's shape along their first axis, within each group of rows. Other axes stay.
 
-    `weights` has the site's shape. `groups` has a code for each row, from 0 up with none skipped.
+    `weights` has the site's shape. `groups` has a code for each row, from 0 up with none skipped. A *cell* is one
+    average: a group, and a position along the other axes.
     """
 
     def __init__(self, weights: np.ndarray, groups: np.ndarray) -> None:
@@ -32,7 +33,7 @@ class RowAverage:
         self._matrix = scipy.sparse.csr_array((shares, (cells[entries], entries)), (len(totals), weights.size))
 
     def __call__(self, batch: np.ndarray) -> np.ndarray:
-        """From an array by draw, the site's axes and any classes, to one with groups in place of the rows."""
+        """(draws, rows, …) to (draws, groups, …). A categorical outcome has one more axis, for its classes."""
         classes = batch.shape[1 + self.weights.ndim :]
         by_entry = batch.reshape(len(batch), self.weights.size, -1).swapaxes(0, 1)
         by_cell = self._matrix @ by_entry.reshape(self.weights.size, -1)
@@ -45,7 +46,8 @@ def row_average(matched: Matched, site: Site, by: ModelInput | None) -> RowAvera
     layout = matched.layout
     if not math.prod(site.shape):
         raise ModelError(f"{site.where} has no rows to average over; call the model with some")
-    if site.dims and layout.dimensions[site.dims[0]].given is not None:
+    lists_other_levels = site.dims and layout.dimensions[site.dims[0]].given is not None
+    if lists_other_levels:
         raise ModelError(
             f'{site.where} has a row for each fitted "{site.dims[0]}", and the data lists other levels; pass every '
             "fitted level, in the fitted order, and mark those of interest in a column for by="
@@ -62,15 +64,14 @@ def _frequencies(layout: Layout, site: Site) -> np.ndarray:
     """An outcome's own weights. A deterministic site takes those of the outcomes that have its rows."""
     with_its_rows = [each for each in layout.likelihoods.values() if each.shape[:1] == site.shape[:1]]
     outcomes = [site] if site.kind == "observe" else with_its_rows
-    weighted = {each.where: each.weights for each in outcomes if each.weights is not None}
-    if not weighted:
+    if all(each.weights is None for each in outcomes):
         return np.ones(())
-    weights, *others = (np.asarray(each, float) for each in weighted.values())
+    weights, *others = (np.asarray(1 if each.weights is None else each.weights, float) for each in outcomes)
     are_shared = all(np.array_equal(weights, other) for other in others)
     if not are_shared or weights.shape != site.shape[: weights.ndim]:
         raise ModelError(
-            f"{site.where} has the rows of {some(weighted)}, but no one weight for each of its entries; name an "
-            "outcome as var_name"
+            f"{site.where} has the rows of {some([each.where for each in outcomes])}, but no one weight for each of "
+            "its entries; name an outcome as var_name"
         )
     return weights
 
@@ -87,12 +88,19 @@ def _groups(matched: Matched, site: Site, by: ModelInput) -> np.ndarray:
             f"by={by.name!r} is missing{at(first(~by.is_present))}; drop those rows, or give them a label such as "
             '"unknown"'
         )
-    assert matched.comparison is not None
-    causes = {extent.causes.get(site.name) for extent in matched.comparison.verdict.extents if extent.is_rows}
-    follows_labels = any(0 in each.moved for each in matched.layout.sites.values() if each.shape[:1] == site.shape[:1])
-    if follows_labels or not causes <= {None, "in order"}:
+    if not _keeps_order_of_rows(matched, site):
         raise ModelError(
             f"the rows of {site.where} may not be in the order of by={by.name!r}, since the body sorts them or works "
             "something out from all of them; sort the table outside the model, and keep a statistic with ppl.constant"
         )
     return positions(as_labels(by.values, by.name), by.levels)
+
+
+def _keeps_order_of_rows(matched: Matched, site: Site) -> bool:
+    """Whether a site's rows are known to come in the order of the data's."""
+    assert matched.comparison is not None
+    # The test of rows gives no cause if each row depends on its own data alone, and "in order" if on earlier rows too.
+    causes = {extent.causes.get(site.name) for extent in matched.comparison.verdict.extents if extent.is_rows}
+    with_its_rows = [each for each in matched.layout.sites.values() if each.shape[:1] == site.shape[:1]]
+    were_aligned_by_label = any(0 in each.moved for each in with_its_rows)  # which reorders their first axis
+    return causes <= {None, "in order"} and not were_aligned_by_label

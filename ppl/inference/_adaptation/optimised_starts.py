@@ -28,7 +28,7 @@ def where_starts_lead(compiled: CompiledTarget, chains: int, init: Init, seed: i
 def into_the_bulk(
     compiled: CompiledTarget, starts: Point, scale: np.ndarray, should_climb: np.ndarray
 ) -> tuple[Point, np.ndarray]:
-    """The starts and their scales, with those that are flagged moved to a typical point on their climb."""
+    """Move each flagged start to a typical point on its climb, and replace its scale by the widths there."""
     scale = scale.copy()
     climbers = np.flatnonzero(should_climb)
     size = max(1, _TOGETHER // compiled.dim)
@@ -40,7 +40,7 @@ def into_the_bulk(
 
 
 def _typical_points(compiled: CompiledTarget, starts: Point) -> tuple[Point, np.ndarray]:
-    """A typical point on the climb from each start, and the widths there.
+    """A typical point on the climb from each start, and the widths there: each coordinate's local sd.
 
     The top of a climb is no typical point, and in a funnel it is deep in the neck. So points are judged by their mass,
     which is height times widths, and the first that is near the best by that is taken. The candidates are the start
@@ -61,7 +61,8 @@ def _typical_points(compiled: CompiledTarget, starts: Point) -> tuple[Point, np.
         ascent = iterates(evaluate, points[-1], widths[-1], 1.0, is_rising, target.has_open_loops)
         path = _stacked([points[-1], *islice(ascent, _ITERATIONS)])
         is_near_top = path.log_density >= path.log_density[-1] - slack
-        pair = _stacked([path.rows((is_near_top.argmax(0), each)), path.rows(-1)])
+        first_near_top = path.rows((is_near_top.argmax(0), each))
+        pair = _stacked([first_near_top, path.rows(-1)])
         pair_widths = widths_at(pair, scale=np.stack([widths[-1]] * 2))
         before = log_masses[-1]
         points.extend(pair.each())
@@ -70,7 +71,7 @@ def _typical_points(compiled: CompiledTarget, starts: Point) -> tuple[Point, np.
         is_rising &= log_masses[-1] >= before + slack
         if not is_rising.any():
             break
-    is_near_best = np.array(log_masses) >= np.max(log_masses, 0) - 2 * slack
+    is_near_best = np.array(log_masses) >= np.max(log_masses, 0) - 2 * slack  # one for height, one for widths
     chosen = is_near_best.argmax(0), each
     return _stacked(points).rows(chosen), np.stack(widths)[chosen]
 

@@ -1,4 +1,9 @@
-"""The maximum of a regression's likelihood, and its normal approximation there."""
+"""The maximum of a regression's likelihood, and its normal approximation there.
+
+A point is a vector of *features*: the coefficients of the linear predictor η, and then the *shared values*, such as a
+dispersion or cutpoints, which every row reads. A *pass* reads all the rows once. An *expansion* is the log likelihood
+to second order, from finite differences.
+"""
 
 from typing import NamedTuple
 
@@ -18,8 +23,13 @@ _ITERATIONS = 25
 _ITERATIONS_ON_SAMPLE = 60
 _GAIN = 0.25  # of log likelihood, below which the search ends: it is then within 0.7 sds of the mode
 _FLAT = 1e-10  # the least information of a direction, in units of its columns' own. Less is lost in the differences
-_TRADED = 1e-4  # the share of a shared value's information, at most, that the coefficients leave it if they trade
-_APART = 100  # a squared distance in sds, beyond the 4 for each feature by which two typical draws may differ
+_UNIDENTIFIED = 1e-4  # information that is left, in units of order 1, below which it is the differences' own error
+# A squared distance in sds, beyond the 4 for each feature by which two typical draws may differ. Ten sds is far
+# beyond chance.
+_APART = 100
+_FIRST_STEP = 1e-3  # of a finite difference, where no scale is known: small beside 1, and far above rounding
+_ROW_STEP = 0.01  # of a finite difference in η, as a share of the standard error that one row alone would give
+_LEAST_INFORMATION = 1e-3  # for each row, that a shared value is taken to have, so that a flat one has finite units
 
 
 class Peak(NamedTuple):
@@ -29,10 +39,14 @@ class Peak(NamedTuple):
     expansion: Taylor
     units: np.ndarray  # by feature, a scale on which the information is of order 1
 
-    def quadratic(self, extra: np.ndarray) -> Quadratic:
-        """The expansion, with a matrix added to the information in its units."""
-        value, slope, information, *_ = self.expansion
-        root, curvatures = whitening(information * np.outer(self.units, self.units) + extra, _FLAT)
+    @property
+    def _scaled_information(self) -> np.ndarray:
+        return self.expansion.information * np.outer(self.units, self.units)
+
+    def quadratic(self, ridge: np.ndarray) -> Quadratic:
+        """The expansion as a quadratic with a root of its covariance. `ridge` is added to the scaled information."""
+        value, slope, *_ = self.expansion
+        root, curvatures = whitening(self._scaled_information + ridge, _FLAT)
         return Quadratic(Point(self.point, slope, value), self.units[:, None] * root, curvatures)
 
     def holds(self, point: np.ndarray) -> bool:
@@ -40,23 +54,30 @@ class Peak(NamedTuple):
         gap = point - self.point
         return bool(abs(gap @ self.expansion.information @ gap) < _APART + 4 * len(gap))
 
-    def approximation(self, coefficients: int) -> tuple[np.ndarray, np.ndarray]:
-        """A root of the normal approximation's covariance, and a projection of the features that changes no row.
+    def approximation(self, coefficient_count: int) -> tuple[np.ndarray, np.ndarray]:
+        """A root of the normal approximation's covariance, and a projection that takes out unidentified moves.
 
-        Shared values may trade with the coefficients, as cutpoints do with a level. The posterior then roams much
-        further along that trade than differences can follow. So both results hold such values still.
+        The coefficients may undo a move of the shared values, as an intercept does a shift of all the cutpoints. The
+        posterior then roams much further that way than the expansion holds. So the root gives such a move of the shared
+        values unit information, and the projection maps a point to one of the same likelihood that has no such move.
         """
-        information = self.expansion.information * np.outer(self.units, self.units)
-        identity = np.eye(len(self.point))
-        own = slice(coefficients)
-        shared = identity[:, coefficients:]
-        trades = shared.copy()  # a move of each shared value, with the move of the coefficients that best undoes it
-        trades[own] = -np.linalg.pinv(information[own, own], _FLAT, hermitian=True) @ information[own, coefficients:]
-        values, vectors = np.linalg.eigh(trades.T @ information @ trades)
-        free = vectors[:, abs(values) < _TRADED]
-        held = shared @ free
-        projection = identity - (self.units[:, None] * (trades @ free)) @ (held.T / self.units)
-        return self.quadratic(held @ held.T).root, projection
+        moves, with_undoing = self._unidentified_moves(coefficient_count)
+        amounts = moves.T / self.units  # of each move, in a point
+        projection = np.eye(len(self.point)) - (self.units[:, None] * with_undoing) @ amounts
+        return self.quadratic(moves @ moves.T).root, projection
+
+    def _unidentified_moves(self, coefficient_count: int) -> tuple[np.ndarray, np.ndarray]:
+        """As columns, in scaled features: each move of the shared values that can be undone, alone and as undone."""
+        information = self._scaled_information
+        coefficients = slice(coefficient_count)
+        shared = slice(coefficient_count, None)
+        alone = np.eye(len(self.point))[:, shared]
+        covariance = np.linalg.pinv(information[coefficients, coefficients], _FLAT, hermitian=True)
+        with_undoing = alone.copy()
+        with_undoing[coefficients] = -covariance @ information[coefficients, shared]
+        information_left, directions = np.linalg.eigh(with_undoing.T @ information @ with_undoing)
+        unidentified = directions[:, abs(information_left) < _UNIDENTIFIED]
+        return alone @ unidentified, with_undoing @ unidentified
 
 
 def concave_mode(passes: Passes, start: np.ndarray) -> Peak | None:
@@ -64,8 +85,9 @@ def concave_mode(passes: Passes, start: np.ndarray) -> Peak | None:
     count = max(_SAMPLE, _SAMPLE_PER_FEATURE * len(start))
     rows = np.random.default_rng(0).choice(np.flatnonzero(passes.regression.weights), count)
     sample = Passes(passes.regression.subset(np.sort(rows)), passes.kernels)
-    reach = sample.norms(start[:, None]).max()
-    rough = _climbed(sample, start / max(1, reach), _ITERATIONS_ON_SAMPLE)  # from η within ±1 of the offset
+    largest_predictor = sample.norms(start[:, None]).max()
+    shrunk = start / max(1, largest_predictor)  # so that every η starts within ±1 of its offset
+    rough = _climbed(sample, shrunk, _ITERATIONS_ON_SAMPLE)
     return rough and _climbed(passes, rough.point, _ITERATIONS, rough)
 
 
@@ -79,33 +101,40 @@ def common_mode(passes: Passes, starts: np.ndarray) -> Peak | None:
 
 
 def expanded_at(passes: Passes, point: np.ndarray, last: Peak | None = None) -> Peak | None:
-    """The expansion at a point, if finite. Its steps are a hundredth of what a row can tell, by the `last` one."""
+    """The expansion at a point with its units, or None if it is not finite. The `last` one gives the step in η."""
     count = passes.regression.size
-    row_step = 0.01 / np.sqrt(last.expansion.row_information) if last else 1e-3
-    expansion = passes.expansion(point, row_step, 1e-3 * (1 + abs(point[count:])))
+    row_step = _ROW_STEP / np.sqrt(last.expansion.row_information) if last else _FIRST_STEP
+    shared_steps = _FIRST_STEP * (1 + abs(point[count:]))
+    expansion = passes.expansion(point, row_step, shared_steps)
     if not (expansion.is_finite and expansion.row_information):
         return None
+    # A coefficient's information is about its column's sum of squares times a row's mean curvature in η.
     of_coefficients = np.where(passes.squares > 0, passes.squares, 1) * expansion.row_information
     curvatures = expansion.information.diagonal()[count:]
-    of_shared = np.maximum(abs(curvatures), 1e-3 * passes.regression.rows)
+    of_shared = np.maximum(abs(curvatures), _LEAST_INFORMATION * passes.regression.rows)
     return Peak(point, expansion, np.concatenate([of_coefficients, of_shared]) ** -0.5)
+
+
+def _damping(passes: Passes, size: int) -> np.ndarray:
+    """By feature, the scaled information of one more row for each group's effect. One with no events would run away."""
+    regression = passes.regression
+    counts = [np.bincount(each.codes, minlength=each.count) for each in regression.factors for _ in each.columns]
+    damping = np.zeros(size)
+    damping[regression.first_effect : regression.size] = 1 / np.maximum(np.concatenate([[], *counts]), 1)
+    return damping
 
 
 def _climbed(passes: Passes, start: np.ndarray, iterations: int, last: Peak | None = None) -> Peak | None:
     """The end of Newton's method, or None if it meets something infinite or does not end."""
-    # A level with a few rows and no events would run away, so each effect's step is damped by one more row.
-    regression = passes.regression
-    damping = np.zeros(len(start))
-    counts = [np.bincount(each.codes, minlength=each.count) for each in regression.factors for _ in each.columns]
-    damping[regression.first_effect : regression.size] = 1 / np.maximum(np.concatenate([[], *counts]), 1)
+    damping = _damping(passes, len(start))
 
     def measure(point: np.ndarray, _root: np.ndarray) -> Quadratic | None:
-        nonlocal last
+        nonlocal last  # each point that is measured is the next iterate, so this is always the current one
         last = expanded_at(passes, point, last)
         return last and last.quadratic(np.diag(damping))
 
     iterates = newton_iterates(measure, lambda point: passes.totals(point[None], WIDTH)[0], start, np.eye(len(start)))
     for _, (here, gain) in zip(range(iterations), iterates, strict=False):
-        if min(here.rise, gain) < _GAIN:
+        if min(here.rise, gain) < _GAIN:  # what the next step foretells, and what the last one gave
             return last
     return None
