@@ -14,7 +14,9 @@ from ppl._api.engines import choice
 from ppl._graph.cache import lower
 from ppl._graph.recent import Recent
 from ppl.inference import _placement, _programs
+from ppl.inference._runtime.block import Noise
 from ppl.inference._runtime.draws import DeviceTable
+from ppl.inference._runtime.noise import NoisePages
 from ppl.inference._runtime.runner import Runner
 from tests.helpers import assert_conjugate, assert_same_draws, compilations, conjugate, sample, schools
 
@@ -123,6 +125,16 @@ def test_gibbs_draws_the_same_on_vectorised_chains_and_few_chains_compile_no_noi
     monkeypatch.setattr(_placement, "VECTORISE_ON_CPU", False)
     threads = sample(schools(), ppl.Gibbs(), draws=100, thin=3, device="cpu")
     np.testing.assert_allclose(fit.posterior["mu"], threads.posterior["mu"], atol=1e-6)
+
+
+def test_a_call_for_one_chain_leaves_the_noise_of_the_others_as_it_was():
+    """Gibbs runs the first chain alone at the end of warm-up, to measure how quickly crossed effects mix."""
+    shapes = Noise(*[jax.ShapeDtypeStruct((4, 8, 3), np.float64)] * 2)
+    pages = NoisePages(shapes, is_vectorised=True)
+    pages.around(1, range(4), transition=0)
+    pages.around(1, range(1), transition=0)
+    expected = NoisePages(shapes, is_vectorised=False).around(1, range(4), transition=8)
+    np.testing.assert_array_equal(pages.around(1, range(4), transition=8), expected)
 
 
 CHOICES = {

@@ -1,4 +1,7 @@
-"""Every random number of a run, as a function of seed, chain, transition and use alone."""
+"""Every random number of a run, as a function of seed, chain, transition and use alone.
+
+A page is the noise of a fixed number of consecutive transitions, which is made in one go.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -26,13 +29,13 @@ class NoisePages:
         self.shapes = shapes
         self._is_vectorised = is_vectorised
         self._latest: dict[range, tuple[tuple[int, int], Noise]] = {}  # by group of chains: its seed, page and noise
-        self._ahead: dict[tuple[int, int], Future[Noise]] = {}
+        self._ahead: dict[tuple[int, range, int], Future[Noise]] = {}  # the next page, by its seed, chains and number
         self._on_device = is_vectorised and shapes.normals.shape[0] > _FEW_CHAINS
         if self._on_device:
             _noise_program(shapes)  # so that it compiles beside the block
 
     def around(self, seed: int, chains: range, transition: int) -> Noise:
-        """The page that holds a transition."""
+        """The page that holds a transition. Its rows are these chains', and any spare ones may be zeros."""
         page = transition // self.shapes.normals.shape[1]
         if chains not in self._latest or self._latest[chains][0] != (seed, page):
             self._latest[chains] = (seed, page), self._made(seed, chains, page)
@@ -44,11 +47,13 @@ class NoisePages:
         if not self._is_vectorised:
             return _host_noise(seed, chains, page, self.shapes)
         # The next page is made and sent while the device works through this one.
-        ahead = self._ahead.get((seed, page))
-        self._ahead = {(seed, page + 1): side_by_side.submit(self._sent, seed, chains, page + 1)}
+        ahead = self._ahead.get((seed, chains, page))
+        following = seed, chains, page + 1
+        self._ahead = {following: side_by_side.submit(self._sent, *following)}
         return ahead.result() if ahead else self._sent(seed, chains, page)
 
     def _sent(self, seed: int, chains: range, page: int) -> Noise:
+        """A page from NumPy, put on the chains' devices."""
         with jax.enable_x64(True):
             return jax.device_put(_host_noise(seed, chains, page, self.shapes), self.shapes.normals.sharding)
 
