@@ -313,6 +313,8 @@ def is_defined(name: str, operands: list[np.ndarray], result_type: np.dtype) -> 
     if name == "select_n" and operands[0].dtype != bool:
         which, *cases = operands
         return bool(((which >= 0) & (which < len(cases))).all())
+    if name in ("reduce_max", "reduce_min") and result_type.kind != "f":
+        return operands[0].size > 0  # `_reduce` would start from an infinity, which no integer holds
     if name == "digamma":
         return bool(((operands[0] > 0) | (operands[0] % 1 > 0)).all())
     if name == "triangular_solve" and not operands[0].diagonal(axis1=-2, axis2=-1).all():

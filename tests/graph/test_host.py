@@ -42,6 +42,7 @@ CASES = [
     ("casts", "fib", 1, lambda x: [x.astype(each) for names in TYPES.values() for each in names]),
     ("choices", "fi", 2, lambda x, y: (jnp.where(x > y, x, y), lax.select_n(x.astype("int32"), x, y, x + y))),
     ("reductions", "fi", 1, lambda x: (x.sum(0), x.prod(1), x.max(0), x.min(1), x.argmax(1), x[:0].sum(0))),
+    ("of nothing", "fi", 1, lambda x: (x[:0].min(0, initial=5), x[:0].max(0, initial=5))),
     ("flags", "b", 1, lambda x: (x.any(0), x.all(1), x.max(0))),
     (
         "runs",
