@@ -51,3 +51,13 @@ def test_a_sum_of_chances_is_not_taken_for_one_link():
         ppl.observe("y", dist.Bernoulli(chance), COUNT > 4)
 
     assert_as_written(two_routes(), np.random.default_rng(1).uniform(-1, 1, 338))
+
+
+def test_a_negative_binomial_needs_no_intercept():
+    @ppl.model
+    def counts():
+        eta = ppl.param("a", UNIT, shape=300)[A] + ppl.param("b", UNIT, shape=38)[B]
+        dispersion = ppl.param("r", dist.LogNormal(0, 1))
+        ppl.observe("y", dist.NegativeBinomial(mean=jnp.exp(eta), dispersion=dispersion), COUNT)
+
+    assert assert_as_written(counts())["y"]["method"] == "padded runs"

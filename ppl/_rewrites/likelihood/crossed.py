@@ -13,6 +13,7 @@ The products could overflow where the sums would not, so beyond a safe range the
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -48,7 +49,8 @@ class Crossed(LikelihoodRewrite):
         widths = [sum(each.unknown.width for each in summands) for summands in (predictor.dense, predictor.grouped)]
         if not predictor.grouped or max(widths) > _MAX_COLUMNS:
             return None
-        regression = predictor.regression(site.weights)
+        # The log of a dispersion is taken from the level, which thus needs its column even in a model that has none.
+        regression = replace(predictor.regression(site.weights), constants=np.ones(1))
         function = site.function([rows.total(term for term in predictor.form if term.lookups)])
         if max(factor.count for factor in regression.factors) < _MIN_LEVELS or function is None:
             return None
