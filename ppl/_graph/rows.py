@@ -4,6 +4,7 @@ The rows are the one axis of their length. An equation is row-wise if, by the de
 result reads only the same row of each operand. Where an axis has that length by accident, less is row-wise.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -15,10 +16,12 @@ import numpy as np
 from ppl._graph.dependence import Dependence
 from ppl._graph.expression import Expression, Values
 from ppl._graph.graph import WRAPPERS, Equation, Graph, is_program, programs_of
-from ppl._graph.linear import RULES, Linear, Rule, Term, has_rows, is_identity
+from ppl._graph.linear import RULES, Form, Linear, Lookup, Rule, Term, has_rows, is_identity
 from ppl._utils.arrays import PyTree, Shape, Tensor
 
 _SIZES = ("shape", "new_sizes", "limit_indices", "slice_sizes")  # the parameters of equations that can hold a length
+# The equations that run their sub-programs on whole operands. Others, such as `scatter-add`, run theirs on elements.
+_RUN_WHOLE = {*WRAPPERS, "cond", "scan"}
 
 
 class RowFunction(NamedTuple):
@@ -27,6 +30,39 @@ class RowFunction(NamedTuple):
     graph: Graph  # of (*shared, *data)
     shared: list[int]  # the variables without rows that it reads
     data: list[int]  # those with rows, which are all known
+
+
+class _RowLinear(Linear):
+    """Linear forms in which each row reads only its own row of an unknown that has rows.
+
+    Codes into such an unknown would point elsewhere once the rows are merged or split, so that value is left whole.
+    """
+
+    def __init__(self, dependence: Dependence, sources: Iterable[int], rules: Mapping[str, Rule], size: int) -> None:
+        super().__init__(dependence, sources, rules)
+        self._size = size
+
+    def transfer(self, equation: Equation, output: int) -> Form:
+        form = super().transfer(equation, output)
+        return self.whole(output) if self._mixes_rows(form) else form
+
+    def argument(self, lookup: Lookup, primitive: str) -> Form | None:
+        form = super().argument(lookup, primitive)
+        return None if form and self._mixes_rows(form) else form
+
+    def _mixes_rows(self, form: Form) -> bool:
+        for variable, codes, _ in (lookup for term in form for lookup in term.lookups):
+            kind = self.graph.types[variable]
+            if self._size not in kind.shape:
+                continue
+            if not (has_rows(codes, self._size) and is_identity(codes, kind.size)):
+                return True
+            if self._size_before_rows(codes.shape) != self._size_before_rows(kind.shape):  # a reshape has moved them
+                return True
+        return False
+
+    def _size_before_rows(self, shape: Shape) -> int:
+        return math.prod(shape[: shape.index(self._size)])
 
 
 class RowGraph:
@@ -48,7 +84,8 @@ class RowGraph:
 
     def linear_in(self, rules: Mapping[str, Rule]) -> Linear:
         """Linear forms by these rules, in the unknowns that have no rows."""
-        return Linear(self.dependence, (variable for variable in self.live if self.axis(variable) is None), rules)
+        shared = [variable for variable in self.live if self.axis(variable) is None]
+        return _RowLinear(self.dependence, shared, rules, self.size)
 
     @cached_property
     def linear(self) -> Linear:
@@ -56,11 +93,8 @@ class RowGraph:
 
     def expression(self, term: Term, method: Callable[[Term, Values], Tensor] = Term.value) -> Expression:
         """A term's value, or another of its methods. Its arrays that have rows become data of the graph."""
-        arrays = list(term.known)
-        for variable, codes, _ in term.lookups:
-            is_whole = self.axis(variable) is not None and is_identity(codes, self.graph.types[variable].size)
-            if not is_whole:
-                arrays.append(codes)
+        # An unknown that has rows is read as it stands, and needs no codes.
+        arrays = [*term.known, *(codes for variable, codes, _ in term.lookups if self.axis(variable) is None)]
         variables = {id(array): self.graph.add_constant(array) for array in arrays if has_rows(array, self.size)}
 
         def value(values: Values) -> Tensor:
@@ -123,8 +157,10 @@ class RowGraph:
         if equation.effects or max(long_axes, default=0) > 1:
             return False
         if programs := programs_of(equation.eqn):
-            is_over_rows = equation.name == "while" or equation.params.get("length") == self.size
-            return not is_over_rows and all(RowGraph(Graph.of(each), self.size)._is_all_row_wise() for each in programs)
+            is_over_rows = equation.params.get("length") == self.size
+            if is_over_rows or equation.name not in _RUN_WHOLE:
+                return False
+            return all(RowGraph(Graph.of(each), self.size)._is_all_row_wise() for each in programs)
         return not variables or all(self._keeps_rows(equation, output) for output in equation.outputs)
 
     def _is_all_row_wise(self) -> bool:

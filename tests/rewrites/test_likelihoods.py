@@ -115,6 +115,13 @@ CASES = {
     "reversed": (lambda a, b, s: (dist.Bernoulli(logit=a[G] + a[G][::-1]), FLAG), None, N),
     "a running sum": (lambda a, b, s: (dist.Bernoulli(logit=jnp.cumsum(a[G]) / N), FLAG), None, N),
     "one row set": (lambda a, b, s: (dist.Bernoulli(logit=a[G].at[3].set(s)), FLAG), None, N),
+    "one row added to": (lambda a, b, s: (dist.Bernoulli(logit=a[G].at[3].add(s)), FLAG), None, N),
+    "totals by row": (lambda a, b, s: (dist.Bernoulli(logit=jax.ops.segment_sum(a[G], H, N) / N), FLAG), None, N),
+    "a baseline row": (lambda a, b, s: (dist.Normal(jnp.tanh(a[G])[100 + H], s), REAL), None, N),
+    "a baseline rate": (lambda a, b, s: (dist.Poisson(EXPOSURE * jnp.exp(jnp.tanh(a[G]))[100 + H]), COUNT), None, N),
+    "a column of rows": (lambda a, b, s: (dist.Normal(jnp.tanh(a[G, None] * b)[:, 1] + X @ b, s), REAL), QR, 7),
+    "scale by column": (lambda a, b, s: (dist.Normal(jnp.tanh(WIDE * s), jnp.exp(b)[G[:20] % 3]), WIDE), BLOCKS, N),
+    "known by column": (lambda a, b, s: (dist.Normal(jnp.tanh(WIDE * s), EXPOSURE[:20]), WIDE), BLOCKS, N),
     "a parameter for each": (
         lambda a, b, s: (dist.Bernoulli(logit=ppl.param("e", dist.Normal(0, 1), shape=N)), FLAG),
         None,

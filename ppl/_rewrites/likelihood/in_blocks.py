@@ -29,7 +29,7 @@ class InBlocks(LikelihoodRewrite):
 
 
 class SumOfSquares(LikelihoodRewrite):
-    """Blocks of a normal likelihood. With the scale taken out of the sum, its gradient needs no pass over the rows."""
+    """Blocks of a normal likelihood. Its one scale is taken out of the sum, so its gradient needs no pass over rows."""
 
     name = "blocks"
     merges = False
@@ -38,6 +38,9 @@ class SumOfSquares(LikelihoodRewrite):
         if site.squares is None or _worth_blocks(site) is None:
             return None
         loc, scale = site.squares.arguments
+        differs_by_column = not {1, site.rows.size}.issuperset(site.rows.graph.types[scale].shape)
+        if differs_by_column:
+            return None
         known, spread = site.without_factor(scale)
         function = site.rows.function(loc)
         if function is None or site.rows.any_has_rows(spread.variables):
