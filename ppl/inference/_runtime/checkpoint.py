@@ -17,6 +17,9 @@ from ppl.inference._runtime.runner import Runner
 from ppl.inference._verification import disagreement
 
 _SECONDS = 2.0  # the least time between saves, which is about the work that a crash can lose
+# A log density can be near 0 while its terms are large, and it keeps their rounding. So in float32 it may differ by as
+# much as `check_rounding` lets pass without a warning.
+_FLOAT32_ROUNDING = 0.05
 _OTHER_NUMBERS = "belongs to another model or other data: they give other numbers at its last draw"
 
 
@@ -80,10 +83,12 @@ class Checkpoint:
         arrays = self.stored.arrays
         # Now that there is a program, the numbers of every chain and variable are compared. The stored ones are from
         # the block's program, which may round an ill-conditioned model another way, so only half the digits count.
-        tolerance = 1e-7 if run.engine.compiled.placement.dtype == np.float64 else 1e-4
+        is_float32 = run.engine.compiled.placement.dtype == np.float32
+        relative = 1e-4 if is_float32 else 1e-7
         with self._file.refusing_damage():
             for name, value in run.recomputed(arrays).items():
-                if not np.allclose(value, arrays[name].reshape(value.shape), tolerance, tolerance, equal_nan=True):
+                absolute = _FLOAT32_ROUNDING if is_float32 and name == "log_density" else relative
+                if not np.allclose(value, arrays[name].reshape(value.shape), relative, absolute, equal_nan=True):
                     raise self._file.refusal(_OTHER_NUMBERS)
             if self.stored.is_resumable:
                 run.resume(arrays)
