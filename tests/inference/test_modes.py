@@ -62,6 +62,15 @@ def test_a_chain_leaves_a_negligible_mode_on_record_unless_it_was_put_there():
         assert "R-hat" in said
 
 
+@pytest.mark.slow
+def test_a_move_stays_on_record_when_a_warm_start_gives_way_to_a_whole_warm_up(monkeypatch):
+    earlier, _ = warnings_of(two_modes(np.eye(DIM)), draws=100, init=[{"x": np.full(DIM, x)} for x in (8, -8, 8, 8)])
+    monkeypatch.setattr("ppl.inference._adaptation.adaptor.is_drifting", lambda *_: True)
+    fit, _ = warnings_of(two_modes(np.eye(DIM), log_odds=100), draws=100, init=earlier)
+    assert (fit.posterior["x"] > 0).all()
+    assert [move["chain"] for move in moves(fit)] == [1]
+
+
 def test_a_region_with_no_mode_is_not_called_negligible():
     def evaluate(x):  # a normal mode, and far below it a ledge that ends at a wall
         value = np.where(x > 50, np.where(x < 60, x - 1e4, -np.inf), -0.5 * x**2)

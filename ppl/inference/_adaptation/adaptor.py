@@ -369,6 +369,7 @@ class Adaptor:
             correlation=state.correlation,
             centring=state.centring,
             delay=window.stop,
+            rescues=state.rescues,
             trail=state.trail,
         )
 
