@@ -19,7 +19,8 @@ _TOLERANCE = 1e-5  # relative; central differences of a smooth density are far n
 _POINTS = 3  # so that a gradient which is right at one point by chance still shows
 _CANDIDATES = 100  # points that are tried, to find those at which the density is finite
 _ELEMENTS = 20  # of a larger site, this many are checked alone and the rest together
-_STEPS = (1e-5, 1e-3, 1e-7)  # the best for a density of size 1, then one for a noisy density and one for a sharp one
+_STEPS = (1e-3, 1e-5, 1e-7)  # for a large or noisy density, for one of size 1, and for a sharp one
+_MARGIN = 10  # a judgement: a gap is plain if it is so many times the error of the difference that shows it
 
 
 def verify_gradient(g: PyTree) -> bool:
@@ -75,6 +76,8 @@ def check_gradient(
     model: _HasDensity | LogDensity, *, backend: Backend | str | None = None, seed: int = 0
 ) -> GradientReport:
     """Compare the gradient of a `Model` or `LogDensity` with finite differences at a few random points.
+
+    Rounding hides an error in the gradient that is less than about 1e-11 times the size of the log density.
 
     Args:
         model: a model called with its data, or a `LogDensity`.
@@ -143,16 +146,26 @@ def _directions(part: slice, dim: int, generator: np.random.Generator) -> Iterat
 def _error(f: Callable[[np.ndarray], float], x: np.ndarray, direction: np.ndarray, claimed: float) -> float:
     """How far a claimed slope is from central differences, beyond their rounding, at the step that suits best.
 
-    It is infinite if the slope is NaN.
+    It is relative to the slope if that is above 1, and infinite if the slope is NaN. A shorter step has more rounding,
+    so it is not tried if that could hide a gap which a longer one has plainly shown.
     """
-    best = np.inf
-    for step in _STEPS:
+
+    def slope_and_rounding(step: float) -> tuple[float, float]:
         above = f(x + step * direction)
         below = f(x - step * direction)
-        slope = (above - below) / (2 * step)
-        rounding = 4 * np.spacing(abs(above)) / step
-        excess = np.maximum(abs(slope - claimed) - rounding, 0)
-        best = np.fmin(best, excess / max(1, abs(slope)))
+        return (above - below) / (2 * step), 4 * np.spacing(abs(above)) / step
+
+    best = plain_gap = np.inf
+    for step in _STEPS:
+        slope, rounding = slope_and_rounding(step)
+        if _MARGIN * rounding > plain_gap:
+            break
+        gap = abs(slope - claimed)
+        best = np.fmin(best, np.maximum(gap - rounding, 0) / max(1, abs(slope)))
         if best <= _TOLERANCE / 10:
             break
+        longer_slope, _ = slope_and_rounding(2 * step)
+        truncation = abs(longer_slope - slope)
+        if gap > _MARGIN * (rounding + truncation):
+            plain_gap = gap
     return float(best)

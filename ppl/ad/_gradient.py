@@ -104,7 +104,7 @@ def gradient(f: Callable[[PyTree], Numeric], x: PyTree, backend: Backend | str |
             value = jnp.asarray(f(jax.tree.unflatten(structure, given)))
             if value.shape or jnp.iscomplexobj(value):
                 raise ModelError(f"gradient: f must return one real number, not {value.dtype} of shape {value.shape}")
-            return value if _is_inexact(value) else value.astype(vector.dtype)
+            return value if _is_inexact(value) else value.astype(vector.dtype if inexact else float)
 
         value, flat_slopes = chosen.value_and_grad(scalar)(vector)
         parts = unravel(jnp.asarray(flat_slopes, vector.dtype))

@@ -225,3 +225,19 @@ def test_check_gradient_reports_by_site():
     assert ad.check_gradient(schools())
     with pytest.warns(ppl.SamplingWarning, match="fine: ok.*\nx: WRONG"):
         assert not ad.check_gradient(wrong())
+
+
+@pytest.mark.parametrize("size", [1e7, 1e9, 1e10])
+def test_the_rounding_of_a_large_density_neither_hides_a_wrong_gradient_nor_faults_a_right_one(size):
+    def density(sign):
+        return ppl.LogDensity(ad.external(lambda x: (np.sin(30 * x).sum() / 30 - size, sign * np.cos(30 * x))), 2)
+
+    assert ad.check_gradient(density(1))
+    with pytest.warns(ppl.SamplingWarning, match="WRONG"):
+        assert not ad.check_gradient(density(-1))
+
+
+def test_the_value_of_a_function_of_integers_alone_is_not_rounded():
+    value, slope = ad.gradient(lambda n: n, 2**25 + 1)
+    assert float(value) == 2**25 + 1
+    assert slope is None
