@@ -1,5 +1,6 @@
 """From a model to a fit: model → target → compiled target → blocks of draws → ArviZ."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
@@ -18,7 +19,7 @@ from ppl._fit.fit import Fit, Groups, dataset
 from ppl._log_density import LogDensity
 from ppl._model import Model
 from ppl._utils.errors import ModelError, resolve_seed, warn
-from ppl._utils.memory import release_copies
+from ppl._utils.memory import release_copies, require_memory
 from ppl._utils.warnings import leaving_filters_as_found
 from ppl.inference import HMC, NUTS, ChEES, Gibbs
 from ppl.inference._placement import Device, Placement, place
@@ -145,7 +146,9 @@ def fitted(
 
 def _without_chains(settings: Settings, seed: int) -> Groups:
     """Groups with no variable yet, for a model whose parameters are all discrete. `Source.fit` draws those exactly."""
-    shape = settings.chains, settings.draws // settings.thin
+    for_min_ess = math.ceil((settings.min_ess or 0) / settings.chains)  # each exact draw is an effective one
+    shape = settings.chains, max(settings.draws // settings.thin, for_min_ess)
+    require_memory(8 * math.prod(shape), "the draws", "lower draws or min_ess")
     statistics = dataset({"diverging": np.zeros(shape, bool)}, None)
     posterior = statistics.drop_vars("diverging").assign_attrs(seed=seed, sampler="exact")
     return {"posterior": posterior, "sample_stats": statistics}

@@ -184,10 +184,13 @@ class Source:
         asked = selected(keep, dict.fromkeys([*self.names, *reported.values()]), "keep")
         return [name for name in self.names if name in asked or reported.get(name) in asked]
 
+    def shown(self, wanted: Collection[str]) -> Collection[str]:
+        """The variables that a fit of these sites holds."""
+        return shown_names(wanted, self.layout) if self.layout else wanted
+
     def check_judged(self, diagnose: Selection, wanted: Collection[str]) -> None:
         """Refuse to judge convergence by a variable that the fit will not hold."""
-        shown = shown_names(wanted, self.layout) if self.layout else wanted
-        selected(diagnose, shown, "ppl.sample: of the variables that are kept, diagnose")
+        selected(diagnose, self.shown(wanted), "ppl.sample: of the variables that are kept, diagnose")
 
     def recorded(self, wanted: Collection[str]) -> list[str]:
         """What the run must store for these variables. Checks, and what is derived after it, need every parameter."""

@@ -17,8 +17,10 @@ def as_plain(value: Any) -> Json:
     import pandas as pd
 
     library = type(value).__module__.partition(".")[0]
-    if value is None or isinstance(value, int | float | str | np.integer | np.floating):
-        return {"setting": value.item() if isinstance(value, np.generic) else value}
+    if isinstance(value, np.generic) and value.dtype.kind in "iufU":
+        value = float(value) if isinstance(value, np.floating) else value.item()
+    if value is None or isinstance(value, int | float | str):
+        return {"setting": value}
     if isinstance(value, list | tuple | range):
         items = list(map(as_plain, value))
         return {"tuple" if isinstance(value, tuple) else "list": items} if all(items) else None
@@ -73,7 +75,9 @@ def _plain_array(column: Any) -> Json:
     values = array = to_numpy(column, "")
     if array.dtype.kind in "mM":
         values = array.astype(np.int64)
-    elif array.dtype.kind not in "biufU":
+    elif array.dtype.kind == "f":
+        values = array.astype(float)  # JSON has no long double
+    elif array.dtype.kind not in "biuU":
         array = array.astype(object)
         values = np.frompyfunc(_plain_item, 1, 1)(array)
     name = _plain_item(getattr(column, "name", None))
@@ -86,8 +90,10 @@ def _plain_item(item: object) -> Json:
 
     if pd.isna(item) is True:
         return None
+    if isinstance(item, np.floating):
+        return float(item)
     if isinstance(item, np.number | np.bool_):
-        return item.item() if item.dtype.kind in "biuf" else str(item)
+        return item.item() if item.dtype.kind in "biu" else str(item)
     return item if isinstance(item, int | float) else str(item)
 
 

@@ -288,3 +288,28 @@ def test_where_blocks_end_changes_no_draw(model, monkeypatch):
     monkeypatch.setattr(Runner, "_length", lambda *_: 1)
     for seed, fit in enumerate(whole):
         assert_same_draws(sample(model, draws=20, seed=seed), fit)
+
+
+@pytest.mark.slow
+def test_min_ess_holds_for_what_is_drawn_after_the_run():
+    @ppl.model
+    def squared():  # NUTS mixes in x² more slowly than in x
+        ppl.draw("square", dist.Normal(ppl.param("x", dist.Normal(0, 1)) ** 2, 0.01))
+
+    assert az.ess(sample(squared(), min_ess=3000).posterior["square"].values) >= 3000
+
+
+def test_min_ess_lengthens_exact_draws():
+    fit = sample(ppl.model(lambda: ppl.param("z", dist.Bernoulli(0.5)))(), draws=10, min_ess=1001)
+    assert fit.posterior["z"].shape == (4, 251)
+
+
+@pytest.mark.parametrize("setting", [np.timedelta64(1, "D"), [np.longdouble(2)], np.ones(2, np.longdouble)], ids=repr)
+def test_an_argument_that_json_cannot_hold_does_not_cost_the_fit(setting):
+    @ppl.model
+    def scaled(y, setting):
+        unit = np.ravel(setting)[0]
+        ppl.observe("y", dist.Normal(ppl.param("mu", dist.Normal(0, 1)), float(unit / unit)), y)
+
+    fit = sample(scaled(Y, setting), draws=10, warmup=20)
+    assert "y" in ppl.log_likelihood(scaled(Y, setting), fit).log_likelihood

@@ -99,12 +99,17 @@ def _extension(run: Runner, request: Request, draws: int) -> int | None:
 
 
 def _is_enough(groups: Groups, request: Request, min_ess: float) -> bool:
-    """Whether the draws so far reach `min_ess`. A variable that `diagnose` names may be made only with the fit."""
-    posterior = groups["posterior"]
-    if request.settings.diagnose is not None:
-        fit = request.source.fit({"posterior": posterior}, request.wanted, request.seed)
-        posterior = judged_part(groups_of(fit, "sample")["posterior"], request.settings.diagnose)
-    return has_converged(posterior, min_ess)
+    """Whether the draws so far reach `min_ess`, in the variables that are made only after the run too."""
+    source = request.source
+    names = request.settings.diagnose
+    stored = groups["posterior"]
+    if names is None:
+        if not has_converged(stored, min_ess):
+            return False
+        if all(name in stored for name in source.shown(request.wanted)):
+            return True
+    fit = source.fit({"posterior": stored}, request.wanted, request.seed)
+    return has_converged(judged_part(groups_of(fit, "sample")["posterior"], names), min_ess)
 
 
 def _groups(run: Runner, request: Request, draws: int) -> Groups:
