@@ -71,7 +71,7 @@ def optimize(
     with source.opened(ad, place(device, dtype, chains=1, in_lockstep=False)), np.errstate(all="ignore"):
         source.placed_by_size()
         form = Form(centring=None, jacobian=jacobian)
-        compiled, starts = source.started(form, 1 if init else _PATHS, init, seed)
+        compiled, starts = source.started(form, _climbs(init), init, seed)
         mode = _mode(compiled, starts, seed)
         if mode.loose.any():
             warn(f"optimize: {_no_mode(mode, compiled)}")
@@ -149,7 +149,7 @@ def _approximate_draws(
     require_memory(96 * proposals * source.dim, f"{proposals:,} draws and their gradients", "use ppl.sample")
     if method == "laplace":
         require_memory(64 * source.dim**2, f"a covariance in {source.dim:,} dimensions", 'use "pathfinder"')
-        compiled, starts = source.started(Form(centring="declared", angles=angles), 1 if init else _PATHS, init, seed)
+        compiled, starts = source.started(Form(centring="declared", angles=angles), _climbs(init), init, seed)
     else:
         compiled, starts = source.started(Form(angles=angles), _PATHS, init, seed)
     require_memory(16 * draws * compiled.record_size, "the draws", "use fewer, or drop large deterministic sites")
@@ -173,6 +173,12 @@ def _approximate_draws(
         gradient_evaluations=compiled.evaluations,
     )
     return {"posterior": posterior, "sample_stats": dataset({"lp": points.log_density - record.log_jacobian}, None)}
+
+
+def _climbs(init: object) -> int:
+    """How many starts a mode is sought from: the user's own, or else some random ones."""
+    is_random = init is None or (isinstance(init, Mapping) and not init)
+    return _PATHS if is_random else 1
 
 
 def _mode(compiled: CompiledTarget, starts: Point, seed: int) -> Mode:

@@ -8,7 +8,7 @@ from ppl._fit.fit import SAMPLE, Fit, groups_of
 from ppl._language.layout import Layout
 from ppl._utils.arrays import Shape
 from ppl._utils.errors import ModelError, some
-from ppl._utils.labels import Labels, positions
+from ppl._utils.labels import Labels, of_coordinate, positions
 from ppl.inference._adaptation.earlier_fit import EarlierFit, EarlierTuning
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _aligned(posterior: "Dataset", name: str, shape: Shape | None, layout: Layou
     by_dim = layout.dimensions.labels if layout else {}
     for axis, dim in enumerate(variable.dims[len(SAMPLE) :], len(SAMPLE)):
         size = values.shape[axis] if shape is None else shape[axis - len(SAMPLE)]
-        places = _places(by_dim.get(str(dim)), size, variable.get_index(dim))
+        places = _places(by_dim.get(str(dim)), size, of_coordinate(variable.get_index(dim)))
         with_gap = np.insert(values, values.shape[axis], np.nan, axis=axis)  # which the place −1 reads
         values = with_gap.take(places, axis)
     return values

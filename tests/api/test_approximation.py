@@ -193,3 +193,9 @@ def test_evidence_that_would_mislead_is_refused():
     with pytest.raises(ppl.ModelError, match="of other data"):
         ppl.log_evidence(conjugate(Y + 1), sample(conjugate()))
     assert_allclose(ppl.log_evidence(prior(dist.Normal(0, 1), True), fit).estimate, -1, atol=1e-6)
+
+
+@pytest.mark.parametrize("call", [ppl.optimize, lambda *given, init: ppl.approximate(*given, "laplace", init=init)])
+def test_a_bare_array_is_refused_as_a_start(call):
+    with pytest.raises(ppl.ModelError, match="dict of values"):
+        call(linear(), init=np.zeros(3))

@@ -130,3 +130,18 @@ def test_any_fit_with_some_of_the_parameters_will_do_and_no_other(earlier):
     assert_conjugate(sample(conjugate(), init=sample(conjugate(), keep="mu", draws=100)))
     with pytest.raises(ppl.ModelError, match="init: the fit has none of this model's parameters"):
         sample(conjugate(), init=earlier)
+
+
+@pytest.mark.slow
+def test_times_with_a_zone_are_matched_as_labels():
+    days = pd.date_range("2020-01-01", periods=3, tz="Europe/Paris")
+
+    @ppl.model
+    def daily(days):
+        ppl.dim("day", days)
+        ppl.param("level", dist.Normal(0, 1), dims="day")
+
+    fit = sample(daily(days), draws=50)
+    options = {"init": fit, "warmup": 0, "draws": 1}
+    level = sample(daily(days[1:]), ppl.NUTS(step_size=1e-9, max_depth=1), **options).posterior["level"]
+    np.testing.assert_allclose(level[:, 0], fit.posterior["level"][:, -1, 1:], atol=1e-6)
