@@ -80,12 +80,10 @@ def _separate_modes(elements: Elements, worst: list[Element]) -> Cause | None:
         upper_chains = order[1:]
         gaps = bottoms[upper_chains] - tops[lower_chains]
         if is_still and gaps.max() > 0:
-            split = gaps.argmax() + 1
-            low = sorted(order[:split].tolist())
-            high = sorted(order[split:].tolist())
+            low, high = np.split(order, [gaps.argmax() + 1])
             return Cause(
-                f"chains {low} and {high} sit in separate modes, with {elements.label(which)} near "
-                f"{draws[low].mean():.3g} and {draws[high].mean():.3g}",
+                f"chains {elements.chain_labels(low)} and {elements.chain_labels(high)} sit in separate modes, with "
+                f"{elements.label(which)} near {draws[low].mean():.3g} and {draws[high].mean():.3g}",
                 "More draws will not join them. Compare their lp; start every chain in the mode that you mean with "
                 "init=, or rule the other out with a prior",
             )

@@ -102,6 +102,10 @@ class Elements:
         labels = [variable[dim].values[place] for dim, place in zip(variable.dims[2:], index, strict=True)]
         return element(which.variable, labels)
 
+    def chain_labels(self, places: np.ndarray) -> list[object]:
+        """The labels of the chains at these places, which differ from the places once a user has dropped a chain."""
+        return self.posterior["chain"].values[np.sort(places)].tolist()
+
     def values(self, which: Element) -> np.ndarray:
         """An element's draws, by chain and draw."""
         return self.tables[which.variable][..., which.column].astype(float)

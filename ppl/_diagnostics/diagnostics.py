@@ -12,6 +12,7 @@ from ppl._diagnostics.causes import cause_of
 from ppl._diagnostics.convergence import MIN_DRAWS, Element, Elements, Measures
 from ppl._diagnostics.tails import heavy_tailed
 from ppl._fit.fit import SAMPLE, Fit, groups_of
+from ppl._fit.replaying import count_draws
 from ppl._trees import Selection, selected
 from ppl._utils.errors import printable, some
 from ppl._utils.warnings import leaving_filters_as_found
@@ -82,6 +83,9 @@ def diagnose(fit: Fit, *, var_names: Selection = None) -> Diagnosis:
     """
     groups = groups_of(fit, "diagnose", needs="posterior")
     posterior = groups["posterior"]
+    is_interrupted_in_warmup = posterior.attrs.get("partial") and posterior.sizes.get("draw") == 0
+    if not is_interrupted_in_warmup:
+        count_draws(posterior)  # which refuses a fit that has none
     judged = Elements(judged_part(posterior, var_names))
     problems = tuple(_problems(posterior, groups.get("sample_stats"), judged, list(judged)))
     found = {0: "no problems found", 1: "1 problem"}.get(len(problems), f"{len(problems)} problems")
@@ -277,7 +281,7 @@ def _sampler_problems(elements: Elements, statistics: "Dataset") -> Iterator[Pro
         # On a flat density lp is constant too, but there most proposals are accepted.
         is_stuck = (np.ptp(statistic("lp"), axis=1) == 0) & (statistic("acceptance_rate").mean(1) < 0.5)
         if is_stuck.any():
-            chains = some(np.flatnonzero(is_stuck))
+            chains = some(elements.chain_labels(np.flatnonzero(is_stuck)))
             yield Problem("stuck", f"Chain {chains} never moved", "Lengthen warmup, or lower step_size")
     if "energy" in statistics and elements.draws >= _MIN_ENERGY_DRAWS:
         with np.errstate(all="ignore"):

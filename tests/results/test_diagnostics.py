@@ -180,3 +180,17 @@ def test_a_formula_is_judged_by_the_names_that_its_fit_shows():
     assert float(az.ess(fit, var_names=names[1])[names[1]].min()) >= 400
     with pytest.raises(ppl.ModelError, match="diagnose must name"):
         sample(model(table), diagnose="mu.standard_b")
+
+
+def test_chains_are_named_by_their_labels():
+    draws = np.random.default_rng(0).normal(size=(4, 200)) + np.array([0, 0, 0, 20])[:, None]
+    lp = np.where(np.arange(4)[:, None] == 3, 0, draws)
+    report = str(ppl.diagnose(fit_of(draws, lp).sel(chain=[1, 2, 3])))
+    assert "chains [1, 2] and [3] sit in separate modes" in report
+    assert "Chain 3 never moved" in report
+
+
+@pytest.mark.parametrize("selection", [{"chain": 0}, {"draw": 0}, {"draw": slice(0)}])
+def test_a_fit_that_has_no_chains_of_draws_is_refused(selection):
+    with pytest.raises(ppl.ModelError, match="no draws, or lacks a chain"):
+        ppl.diagnose(fit_of(np.random.default_rng(0).normal(size=(4, 20))).isel(**selection))
