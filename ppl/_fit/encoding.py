@@ -122,11 +122,20 @@ def _is_native(value: object) -> bool:
         return value.ndim == 1 and value.size > 1 and value.dtype.kind in "iuf"
     if isinstance(value, str):
         return _is_plain_text(value)
-    return isinstance(value, float | np.number) or (type(value) is int and -(2**63) <= value < 2**63)
+    if isinstance(value, np.number):
+        return value.dtype.kind != "m"  # NumPy counts a duration among its numbers
+    return isinstance(value, float) or (type(value) is int and -(2**63) <= value < 2**63)
 
 
 def _to_json(value: object) -> str:
-    return json.dumps(_tagged(value), default=lambda array: array.tolist())
+    return json.dumps(_tagged(value), default=_as_list)
+
+
+def _as_list(array: Any) -> object:
+    """An array or a NumPy scalar in Python's own types. Times would come back as bare counts, so they are refused."""
+    if np.asarray(array).dtype.kind in "mM":
+        raise TypeError("JSON has no times")
+    return array.tolist()
 
 
 def _from_json(text: str) -> Json:

@@ -368,3 +368,10 @@ def test_a_full_disk_loses_nothing(tmp_path):
     assert ppl.load(tmp_path / "fit.nc").posterior.sizes["draw"] == 10
     assert sorted(os.listdir(tmp_path)) == ["fit.nc", "run"]
     assert_same_draws(sample(conjugate(), draws=50, checkpoint=tmp_path / "run"), sample(conjugate(), draws=50))
+
+
+@pytest.mark.parametrize("value", [np.datetime64("2020", "ns"), np.timedelta64(5, "s"), np.array([1, 2], "m8[ns]")])
+def test_an_attribute_of_times_is_refused_and_not_saved_as_a_count(value, tmp_path):
+    fit = as_fit({"posterior": xr.Dataset({"x": (("chain", "draw"), np.zeros((1, 2)))}, attrs={"when": value})})
+    with pytest.raises(ppl.ModelError, match="the attribute 'when'"):
+        ppl.save(fit, tmp_path / "fit.nc")
