@@ -47,8 +47,8 @@ class LogDensity:
         self._fn = fn
         self._root = _root_of(like)
         self._template = TreeTemplate(like, self._root, "LogDensity")
-        self._parts = Coordinates(self._template.shapes)  # of the leaves that `fn` takes
-        self._coordinates = self._parts  # of the parameters; a model's density has its own, in one leaf
+        self._parts = Coordinates(self._template.shapes)  # where in x each leaf that `fn` takes lies
+        self._coordinates = self._parts  # where each parameter lies; that differs for a model, whose `fn` takes all x
         self.dim = whole_number("LogDensity: the count of numbers in like", self._coordinates.dim, 1)
         _check_names(self._template)
 
@@ -117,7 +117,7 @@ class LogDensity:
         return self._given(init)
 
     def _from_values(self, values: Mapping[str, np.ndarray], seed: int) -> np.ndarray:
-        """The position of each row of values. There is no prior, so what is absent or NaN is a standard normal's."""
+        """The position of each row of values. With no prior, what is absent or NaN is drawn from a standard normal."""
         count = len(next(iter(values.values())))
         positions = np.random.default_rng(seed).normal(size=(count, self.dim))
         for name, rows in values.items():
@@ -171,6 +171,7 @@ class LogDensity:
             return Reference([host.evaluate(second_trace(), x, apply=apply)], {})
 
         def fingerprint() -> str:
+            """A digest of a fresh run of `fn`, off the origin, where a density is most often singular."""
             x = origin + 0.1
             return fixed_numbers(trace_afresh(self, x)) if compiled else digest([self(x)])
 

@@ -78,8 +78,8 @@ class Model:
             else:
                 terms, _ = terms_at({})
         # A value outside its own support is impossible, whatever NaN it then causes further down.
-        impossible = total([(term == -jnp.inf).astype(float) for term in terms]) > 0
-        return jnp.where(impossible, -jnp.inf, total(terms))
+        impossible_terms = total([(term == -jnp.inf).astype(float) for term in terms])
+        return jnp.where(impossible_terms > 0, -jnp.inf, total(terms))
 
     def condition(self, values: Mapping[str, Numbers]) -> "Model":
         """A new model in which these parameters are fixed. Their priors stay in the log joint.
@@ -128,7 +128,7 @@ class Model:
         return ModelGraph(layout, parents(self._interpret, layout))
 
     def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[object, ...]]:
-        """Pickle finds a function by its name, which the decorator has given to its wrapper. So that is sent."""
+        """Pickle finds a function by name, and the body's name belongs to its decorated wrapper. So that is sent."""
         function = self._body.func
         named: object = sys.modules.get(getattr(function, "__module__", ""))
         for part in getattr(function, "__qualname__", "").split("."):
@@ -143,7 +143,7 @@ class Model:
 
     @property
     def _frozen(self) -> Frozen:
-        """What the fit hands to a model that runs under a fit."""
+        """The fitted levels and constants, for a model that is being run on new data with the draws of a fit."""
         assert self._context.frozen is not None
         return self._context.frozen
 

@@ -1,4 +1,8 @@
-"""What a sampler sees of a model: a log density of one flat vector x, and the way back from x to its variables."""
+"""What a sampler sees of a model: a log density of one flat vector x, and the way back from x to its variables.
+
+A centring says how far each hierarchical parameter is centred or non-centred, and so what x stands for. A record is
+what is stored of a draw. The model as written is the user's own body with no rewrite, and the host is NumPy on the CPU.
+"""
 
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -98,7 +102,7 @@ class Record(NamedTuple):
     features: PyTree = ()  # what a `Correction` reads
 
 
-# By what it is, a value and the size of the numbers that it was made from, whose rounding it may carry.
+# By name, a value to be compared and the size of the numbers that it was made from, which bounds its rounding.
 Figures = dict[str, tuple[np.ndarray | float, np.ndarray | float]]
 
 
@@ -144,7 +148,7 @@ class Correction(Protocol):
 
 
 class Rewritten(NamedTuple):
-    """A log density whose large likelihoods take a quicker way. It is the sum of the graph over the parts."""
+    """A log density whose large likelihoods take a quicker way. It is the graph, summed over parts of the rows."""
 
     graph: Graph  # from (constants, the target's data, a part, x, centring), to that and any features
     constants: tuple[Tensor, ...]
@@ -168,7 +172,7 @@ class Reparameteriser(Protocol):
 
     @property
     def trial(self) -> Centring:
-        """A centring that leaves no part of the change of coordinates idle."""
+        """A centring to check a program at, under which no part of the change of coordinates is the identity."""
 
     def refit(self, centring: Centring, gradients: np.ndarray, draws: PyTree) -> Centring:
         """A better centring, from arrays indexed by chain and draw."""
@@ -213,7 +217,7 @@ class Target:
     greatest_widths: np.ndarray | float = np.inf
     has_open_loops: bool = False  # whose length depends on the position, as an adaptive solver's does
     key: Hashable = None  # equal for two targets only if they differ in nothing but their data, derivatives included
-    digest: Callable[[], str] = str  # of the program and its data
+    digest: Callable[[], str] = str  # of the program and its data; empty if the target runs in Python
     record_shapes: PyTree = None  # a `Record` of shapes and types, set by `traced` or `eager`
     # The next three run in NumPy, and are None if the target runs in Python. They give the log density, the model as
     # written, and x in the model's own unconstrained coordinates.
@@ -262,7 +266,7 @@ class Target:
         """The target that a graph of `(data, x, centring)` computes.
 
         Its results start with the log density, the record, and the point in the user's own coordinates, as
-        `as_written` takes it. With `plain`, the turns of a Python loop stay apart.
+        `as_written` takes it. With `plain`, the iterations of a Python loop are not batched into array operations.
         """
         density = graph.only(graph.outputs[0], effects=True)
         record = graph.only(graph.outputs[1])

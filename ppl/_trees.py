@@ -36,6 +36,7 @@ class TreeTemplate:
         _refuse_floats_of_layers(like, root, where)
         self.shapes: dict[str, Shape] = {}
         self.leaves: dict[str, object] = {}
+        # By leaf, the function or text that stays as it is, or None for an unknown.
         self._settings = [leaf if _is_setting(leaf) else None for _, leaf in leaves]
         for path, leaf in leaves:
             if _is_setting(leaf):
@@ -73,6 +74,7 @@ def _is_setting(leaf: object) -> bool:
 
 
 def _shape_of_unknown(leaf: object, name: str, where: str) -> Shape:
+    """The shape of a float or an array of floats. Any other leaf is refused."""
     if isinstance(leaf, float):
         return ()
     if isinstance(leaf, np.ndarray | np.generic | jax.Array | jax.ShapeDtypeStruct):

@@ -1,4 +1,7 @@
-"""Answers without a Markov chain: the mode by `optimize`, and draws from a fitted normal by `approximate`."""
+"""Answers without a Markov chain: the mode by `optimize`, and draws from a fitted normal by `approximate`.
+
+A coordinate is loose if the search found no peak along it. The ELBO is the evidence lower bound of a fitted normal.
+"""
 
 import json
 import time
@@ -193,7 +196,7 @@ def _laplace(compiled: CompiledTarget, starts: Point, seed: int) -> NormalApprox
     if mode.loose.any():
         raise SamplingError(f"approximate: {_no_mode(mode, compiled)}")
     evaluate = partial(compiled.evaluate, centring=())
-    root = np.diag(mode.scale)
+    root = np.diag(mode.scale)  # a square root of the covariance
     for _ in range(2):  # the second time along the axes that the first found
         local = quadratic(evaluate, mode.point.position, root, spacing_of(compiled.placement.dtype))
         if local:
@@ -215,8 +218,8 @@ def _pathfinder(
     def normals_from(starts: Point, centring: Centring) -> list[NormalApproximation]:
         evaluate = partial(compiled.evaluate, centring=centring)
         paths = [one_path(evaluate, start, compiled.placement.dtype, generator) for start in starts.each()]
-        least = max(elbo for elbo, _ in paths) - _HOPELESS - compiled.dim / 2
-        return [normal for elbo, normal in paths if elbo >= least]
+        least_elbo = max(elbo for elbo, _ in paths) - _HOPELESS - compiled.dim / 2
+        return [normal for elbo, normal in paths if elbo >= least_elbo]
 
     centring = compiled.target.centring
     normals = normals_from(starts, centring)
@@ -239,7 +242,7 @@ def _named(flags: np.ndarray, compiled: CompiledTarget) -> str:
 
 
 def _no_mode(mode: Mode, compiled: CompiledTarget) -> str:
-    """Why a top with loose coordinates is no mode, and what to do."""
+    """Why the highest point found is no mode, and what to do."""
     loose = _named(mode.loose, compiled)
     if mode.is_rising:
         return (

@@ -15,7 +15,8 @@ from ppl._prediction.model_checks import failed_checks
 def finish(groups: Groups, model: Model, layout: Layout, wanted: Collection[str], seed: int, is_fold: bool) -> None:
     """Finish the groups of draws in place: derive the variables that the run did not make, and keep those wanted.
 
-    The posterior also notes the checks that fail. Unless it is a fold's, it records what it was fitted to.
+    The posterior also notes each `ppl.check` that fails. It records the model and the data that it was fitted to,
+    unless it is a fold, which is a refit to some of the data for a score.
     """
     needed = {*wanted, *layout.summed} if layout.of_kind("check") else wanted  # a check may read a discrete parameter
     to_derive = [name for name in layout.derived if name in needed]

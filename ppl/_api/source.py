@@ -1,4 +1,8 @@
-"""From a `Model` or a `LogDensity` to a compiled target that has been checked against it."""
+"""From a `Model` or a `LogDensity` to a compiled target that has been checked against it.
+
+A placement is the devices and the precision of a run. A `Form` says which density of a model is meant: in what
+coordinates, and with which rewrites. A shortcut is any centring, hoisting, rewrite or cache; a plain target has none.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -117,15 +121,16 @@ class Source:
         start: Callable[[CompiledTarget], tuple[np.ndarray, Result]],
         plain: bool = False,
     ) -> Result:
-        """Compile a target, pass it to `start`, and return the result of that once the program has been checked.
+        """Compile a target, call `start` with it, and check the compiled program against the model as written.
 
-        `start` also gives the positions to check it at. If the program is not the model as written there, that is
-        said, and all is done again with no shortcut.
+        `start` returns the positions to check at, and a result, which is returned from here. If the check fails, it
+        warns and does all that again with no shortcut.
         """
         compiled = self.compiled(target, plain=plain)
         positions, result = start(compiled)
         fault = check_program(compiled, positions)
-        if fault or compiled.split is None:  # a model that changes from run to run would explain it, or go unseen
+        # A model that changes from run to run would explain a fault. If it runs in Python, the check cannot see that.
+        if fault or compiled.split is None:
             target.require_steady()
         if not fault:
             return result

@@ -70,10 +70,10 @@ def _aligned(posterior: "Dataset", name: str, shape: Shape | None, layout: Layou
     values = variable.values.astype(float)
     if shape is not None and len(shape) != values.ndim - len(SAMPLE):
         return None
-    by_dim = layout.dimensions.labels if layout else {}
+    labels_by_dim = layout.dimensions.labels if layout else {}
     for axis, dim in enumerate(variable.dims[len(SAMPLE) :], len(SAMPLE)):
         size = values.shape[axis] if shape is None else shape[axis - len(SAMPLE)]
-        places = _places(by_dim.get(str(dim)), size, of_coordinate(variable.get_index(dim)))
+        places = _places(labels_by_dim.get(str(dim)), size, of_coordinate(variable.get_index(dim)))
         with_gap = np.insert(values, values.shape[axis], np.nan, axis=axis)  # which the place −1 reads
         values = with_gap.take(places, axis)
     return values
@@ -87,6 +87,7 @@ def _places(labels: "Labels | None", size: int, earlier: Labels) -> np.ndarray:
 
 
 def _tuning(posterior: "Dataset") -> EarlierTuning | None:
+    """What the fit's warm-up chose, or None if its sampler had no step size."""
     notes = posterior.attrs
     if "step_size" not in notes:
         return None

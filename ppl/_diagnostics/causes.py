@@ -46,8 +46,8 @@ def _switched_labels(elements: Elements, log_densities: np.ndarray | None) -> Ca
         return None
     if log_densities is not None:
         # Only modes of equal density can be one mode with its labels exchanged.
-        by_chance = 1 + 0.5 * np.median(log_densities.std(1))
-        if np.ptp(log_densities.mean(1)) > by_chance:
+        gap_by_chance = 1 + 0.5 * np.median(log_densities.std(1))
+        if np.ptp(log_densities.mean(1)) > gap_by_chance:
             return None
     for name, table in elements.tables.items():
         if not 2 <= table.shape[-1] <= _MAX_COMPONENTS or table.dtype.kind != "f":
@@ -104,7 +104,8 @@ def _ridge(elements: Elements, worst: list[Element]) -> Cause | None:
     draws = np.stack([elements.values(which) for which in partners], -1)
     with np.errstate(all="ignore"):
         ranks = rankdata(draws, axis=1) - (elements.draws + 1) / 2
-        ranks = np.nan_to_num(ranks / np.sqrt(np.sum(ranks**2, (0, 1))))
+        norms = np.sqrt(np.sum(ranks**2, (0, 1)))
+        ranks = np.nan_to_num(ranks / norms)  # so that a sum of products is a correlation
     for which in suspects:
         correlations = np.einsum("cd,cde->e", ranks[..., partners.index(which)], ranks)
         # An element follows itself exactly, and its twin in a simplex or a symmetric matrix.

@@ -33,11 +33,12 @@ def far_from_their_priors(layout: Layout, target: Target, positions: np.ndarray,
 def _is_far(layout: Layout, name: str, draw: Mapping[str, np.ndarray]) -> np.ndarray:
     """Flags for the elements of a parameter that are far out in one draw, which is in unconstrained coordinates.
 
-    An element must both cost much and be pulled hard. A heavy tail hardly pulls, and so makes no other mode.
+    Its cost is how far its log prior lies below that at the prior's centre. Its pull is the slope of the log prior
+    towards the centre, times half the distance. Both must be large: a heavy tail hardly pulls, so makes no other mode.
     """
     graph = layout.graph
     variables = graph.outputs[name]
-    is_learnt = variables.bulk is None
+    is_learnt = variables.bulk is None  # the prior reads other parameters, as in a hierarchy
     centre_variable = variables.loc if is_learnt else variables.bulk.centre
     if centre_variable is None or variables.terms is None:
         return np.array(False)

@@ -1,4 +1,8 @@
-"""R-hat and effective sample sizes (ESS), element by element. ArviZ computes them; this file chooses where to look."""
+"""R-hat and effective sample sizes (ESS), element by element. ArviZ computes them; this file chooses where to look.
+
+ArviZ is slow for many elements. So a screen first estimates both from batch means, and clears the elements that are
+well within the limits. With many chains, those that share a start make a superchain, and nested R-hat compares those.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -155,6 +159,7 @@ class Elements:
         return self._measures[which]
 
     def _measured(self, draws: np.ndarray) -> Measures | None:
+        """What `measure` gives, for one element's draws by chain and draw."""
         import arviz
 
         if not np.isfinite(draws).all() or np.ptp(draws) <= _CONSTANT * np.abs(draws).max():
@@ -189,6 +194,7 @@ class Elements:
         rhat = arviz.rhat_nested(table, superchain_ids=list(superchains[used]), method=method)
 
         degrees = len(sizes) - 1
+        # The means of converged superchains vary as χ² / degrees, times the variance of one of them.
         by_chance = chdtri(degrees, _FALSE_ALARMS / self.count) / degrees
         superchain_ess = size * np.fmax(1, ess / self.chains)
         return float(rhat), float(np.sqrt(MAX_RHAT**2 + by_chance / superchain_ess))

@@ -26,7 +26,7 @@ _MIN_ESS = 400
 _MIN_ENERGY_FRACTION = 0.3  # as Betancourt (2016) advises
 _MIN_ENERGY_DRAWS = 100  # with fewer, a sound chain's energy fraction is too noisy to judge
 _MILD_RHAT = 1.05  # the older, looser limit: below it the chains overlap, and more draws will do
-_MAX_CAPPED_SHARE = 0.01  # fewer trajectories than this can be cut short with no loss that shows
+_MAX_CAPPED_SHARE = 0.01  # a judgement: the share of trajectories that may be cut short with no warning
 _NAMED = 4  # the elements that one line of a warning has room for
 
 
@@ -279,7 +279,8 @@ def _sampler_problems(elements: Elements, statistics: "Dataset") -> Iterator[Pro
         )
     if "lp" in statistics and elements.draws >= 2 * MIN_DRAWS:
         # On a flat density lp is constant too, but there most proposals are accepted.
-        is_stuck = (np.ptp(statistic("lp"), axis=1) == 0) & (statistic("acceptance_rate").mean(1) < 0.5)
+        has_constant_lp = np.ptp(statistic("lp"), axis=1) == 0
+        is_stuck = has_constant_lp & (statistic("acceptance_rate").mean(1) < 0.5)
         if is_stuck.any():
             chains = some(elements.chain_labels(np.flatnonzero(is_stuck)))
             yield Problem("stuck", f"Chain {chains} never moved", "Lengthen warmup, or lower step_size")
@@ -297,6 +298,7 @@ def _sampler_problems(elements: Elements, statistics: "Dataset") -> Iterator[Pro
 
 
 def _divergences(elements: Elements, diverging: np.ndarray) -> Problem | None:
+    """The problem of divergences, if any transition after warm-up diverged, stored or not."""
     notes = elements.posterior.attrs
     thinned_out = int(notes.get("unstored_divergences", 0))
     if not diverging.any() and not thinned_out:
@@ -329,8 +331,8 @@ def _where_divergences_gather(elements: Elements, diverging: np.ndarray) -> list
         share = (draws < median).mean((0, 1))
         return np.where(np.ptp(draws, (0, 1)) > 0, share, 0.5)
 
-    # By chance a share is ½ ± ½/√count. One counts from three such errors out, kept within bounds at which it is
-    # worth a mention and can be reached. One or two divergences tell something only at the very edge.
+    # By chance a share is ½ ± ½/√count, and it must lie three such errors from ½. Less than 0.2 is not worth a mention,
+    # and more than 0.4 could hardly be reached. One or two divergences tell something only at the very edge.
     least_distance = np.clip(1.5 / np.sqrt(count), 0.2, 0.4) if count > 2 else 0.49
     shares = elements.scores(share_below)
     distances = np.abs(shares - 0.5)

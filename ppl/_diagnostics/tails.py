@@ -9,7 +9,7 @@ from ppl._diagnostics.convergence import Element, Elements
 from ppl._utils.arviz import pareto_smoothed
 
 _INFINITE_VARIANCE = 0.5
-_LEAST_PARETO_K = 0.35  # one and a half of its standard errors below that
+_LEAST_PARETO_K = 0.35  # one and a half standard errors of Pareto k below ½
 _TAIL = 0.05  # the share of the draws that Hill's estimate reads
 _LEAST_DRAWS = 400  # which leave 20 in the tail
 _WIDE = 15  # the range in interquartile ranges: about 6 for a normal, 8 for an exponential, and 50 at an index of ½
@@ -25,7 +25,8 @@ def heavy_tailed(elements: Elements) -> dict[Element, float]:
     if count < _LEAST_DRAWS:
         return {}
     length = int(_TAIL * count)
-    by_chance = _INFINITE_VARIANCE * np.sqrt(2 * np.log(elements.count + 2) / length)  # the most among so many
+    # Hill's estimate has an sd of index / √length, and the largest of n normal errors is about √(2 log n) sds.
+    by_chance = _INFINITE_VARIANCE * np.sqrt(2 * np.log(elements.count + 2) / length)
     found = {}
     for which in elements.pick(np.flatnonzero(elements.scores(_is_wide))):
         draws = elements.values(which)

@@ -65,6 +65,7 @@ def _converted(
     convert_variable: Callable[["Variable"], "Variable"],
     convert_attrs: Callable[[Attributes], Attributes],
 ) -> "Dataset":
+    """A group with a function applied to each variable and coordinate, and another to its own attributes."""
     import xarray
 
     variables = {name: convert_variable(variable) for name, variable in group.variables.items()}
@@ -166,6 +167,7 @@ def _untagged(value: dict[str, Json]) -> object:
 
 
 def _plain_variable(variable: "Variable") -> "Variable":
+    """A variable in a form that netCDF holds, with the note `ppl_index` if it needs one."""
     import pandas as pd
     import xarray
 
@@ -243,6 +245,7 @@ def _fit_in_nanoseconds(times: np.ndarray) -> bool:
 
 
 def _restored_variable(variable: "Variable") -> "Variable":
+    """The reverse of `_plain_variable`."""
     import xarray
 
     attrs = restored_attrs(variable.attrs)

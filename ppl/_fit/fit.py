@@ -111,6 +111,7 @@ def dataset(arrays: Mapping[str, np.ndarray], layout: Layout | None, leading: tu
 
 
 def _coordinates(layout: Layout) -> dict[str, "np.ndarray | Labels"]:
+    """The labels of each of a model's dimensions, as xarray keeps them."""
     return {dim: as_coordinate(labels) for dim, labels in layout.dimensions.labels.items()}
 
 
@@ -127,7 +128,7 @@ def as_listed(result: "Dataset", layout: Layout) -> "Dataset":
 
 
 def fits_in_integers(values: np.ndarray) -> bool:
-    """Whether whole numbers, which may be held as floats with NaN among them, can be held in 64-bit integers."""
+    """Whether whole numbers, which may be floats, fit in 64-bit integers. They do not if any is NaN."""
     return bool((np.abs(values.astype(float)) < 2**63).all())
 
 

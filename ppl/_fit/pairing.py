@@ -31,16 +31,17 @@ _PREDICTORS = "predictions_constant_data"
 
 
 def paired_with_data(groups: Groups, added: Groups, layout: Layout, is_fitted: bool) -> Groups:
-    """A fit's groups and some that were made for a model's rows, such that all which go by row have the same rows.
+    """A fit's groups joined with those `added` for a model's rows, so that all that go by row have the same rows.
 
-    While other rows stand in a fit, the groups of the fitted ones are set aside under names with a prefix.
+    `is_fitted` says whether the model's rows are the fitted ones. If not, its data takes their place, and the groups
+    of the fitted rows are set aside under names that start with `FITTED`.
     """
     prefix = fitted_prefix(groups)
     of_fitted_rows = {name: groups[prefix + name] for name in _BY_ROW if prefix + name in groups}
     rest = {name: group for name, group in groups.items() if name.removeprefix(FITTED) not in _BY_ROW}
     if is_fitted or of_fitted_rows.keys().isdisjoint(DATA):
         paired = rest | of_fitted_rows | added
-    elif prefix and holds(groups, layout):  # these rows stand in it already
+    elif prefix and holds(groups, layout):  # the fit has these new rows already
         paired = groups | added
     else:
         set_aside = {FITTED + name: group for name, group in of_fitted_rows.items()}

@@ -1,6 +1,10 @@
 """What a fit records of the model and the data that made it, so that it can tell when it meets others.
 
 The record is JSON, in an attribute of the posterior. `ppl._matching.recording` makes it.
+
+Its verdict comes from the test of rows, which runs the body again on some of the rows. Rows are apart if each comes out
+as it does among all, and in order if each depends on earlier ones alone. A probe is one such run, and its keys name
+the arrays that are compared. A signature is a short summary of those arrays, by which an edit to the model shows.
 """
 
 import json

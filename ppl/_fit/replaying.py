@@ -46,7 +46,10 @@ def sites_of(model: Model, layout: Layout, handler: Handler) -> dict[str, Site]:
 def tables_of(
     plan: EliminationPlan, layout: Layout, run: Callable[[dict[str, Array]], dict[str, Site]]
 ) -> dict[str, Array]:
-    """The terms that read a plan's sites, at each of their states. `run` gives the sites at some discrete values."""
+    """The log density terms that read the discrete sites of a plan, at each state of those sites.
+
+    `run` gives the model's sites at some values of the discrete ones.
+    """
 
     def terms_at(discrete: dict[str, Array]) -> tuple[tuple[()], dict[str, Array]]:
         sites = run(discrete)
@@ -92,6 +95,7 @@ def in_batches(
         return one(values, draw_key(seed, number))
 
     def in_python(values: Mapping[str, Array], numbers: Array) -> dict[str, Array]:
+        """A batch of one draw, for a body that cannot be traced."""
         found = numbered({name: array[0] for name, array in values.items()}, jnp.asarray(numbers[0]))
         return {name: jnp.asarray(value)[None] for name, value in found.items()}
 

@@ -1,6 +1,9 @@
 """A fit holds what a user would report. The parameters behind that are worked out again when they are needed.
 
-So its draws do not depend on constants that only shape a prior, and fits to several tables can be joined by chain.
+For example, a formula samples the coefficients of orthonormal columns, and the fit holds those of the user's columns.
+Such a parameter has a `Restatement`, whose sources are the variables that the fit holds in its place.
+
+A fit's draws then do not depend on constants that only shape a prior, so fits to several tables can be joined by chain.
 Any other constant gives the draws their meaning, so each chain carries a checksum of those.
 """
 
@@ -93,7 +96,7 @@ def as_reported(draws: "Dataset", layout: Layout) -> "Dataset":
 
 
 def _comes_back(draws: "Dataset", name: str, layout: Layout) -> bool:
-    """Whether rounding has left enough of a parameter in its sources. In float32, powers of a year leave too little."""
+    """Whether a parameter can be recovered from its sources despite rounding, which may fail in float32."""
     if not draws[name].size:
         return True
     compared = draws.isel(chain=[0], draw=slice(_COMPARED_DRAWS))

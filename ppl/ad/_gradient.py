@@ -46,6 +46,7 @@ def project(primal: PyTree, cotangent: PyTree) -> PyTree:
 
 
 def _project_leaf(path: jax.tree_util.KeyPath, primal: Numeric, cotangent: Numeric | None) -> Array | None:
+    """`project` for one leaf, whose path names it in a refusal."""
     if not _is_inexact(primal):
         return None
     shape = jnp.shape(primal)

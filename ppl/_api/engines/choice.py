@@ -1,4 +1,7 @@
-"""Choose the engine and the device of a fit by their price. One that turns out not to suit hands over to the next."""
+"""Choose the engine and the device of a fit by their price. One that turns out not to suit hands over to the next.
+
+A price is the estimated seconds of a default fit. A placement is the devices and the precision of a run.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -74,10 +77,10 @@ def _runner(request: Request, engine: Engine) -> Runner:
     shapes = engine.target.record_shapes.values
     draws = StoredDraws(shapes, engine.statistics, settings.chains, settings.thin, settings.save_warmup)
     draws.warmup = settings.planned_warmup
-    derived = 8 * settings.chains * (settings.draws // settings.thin) * source.derived_size(request.wanted)
-    require_memory(draws.size(draws.warmup + settings.draws) + derived, "the draws", FEWER_DRAWS)
+    derived_bytes = 8 * settings.chains * (settings.draws // settings.thin) * source.derived_size(request.wanted)
+    require_memory(draws.size(draws.warmup + settings.draws) + derived_bytes, "the draws", FEWER_DRAWS)
     settings.check_length()
     if request.saved:
         request.saved.claim(identity_of(request, engine), engine.target, source.placement.dtype)
-    # A cluster may be slow for reasons of its own.
+    # On an executor a slow block is no sign of a stalled chain, since a cluster may be slow for reasons of its own.
     return Runner(engine, draws, reports_stalls=settings.executor is None)

@@ -54,7 +54,9 @@ def complete(run: Runner, request: Request) -> Groups:
         if progress:
             progress.close(status(), run.warmup, draws)
     groups = _groups(run, request, draws)
-    has_gone_further = run.now.transitions > run.warmup + draws  # in an earlier call, so its count is of more draws
+    # Divergences that were counted but not stored are those that thinning dropped, unless the checkpoint is of a
+    # longer run than is asked for here.
+    has_gone_further = run.now.transitions > run.warmup + draws
     unstored = int(run.now.divergences.sum() - groups["sample_stats"]["diverging"].sum())
     groups["posterior"].attrs.update(_attributes(run, request, is_whole))
     groups["posterior"].attrs["unstored_divergences"] = 0 if has_gone_further else unstored

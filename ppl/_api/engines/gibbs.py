@@ -1,4 +1,9 @@
-"""The Gibbs engine, for linear mixed models. It judges in warm-up whether it suits the model."""
+"""The Gibbs engine, for linear mixed models. It judges in warm-up whether it suits the model.
+
+A sweep updates every unknown once: the effects by their normal equations, and the hyperparameters θ by slice sampling.
+A window is the interval that a slice sampler starts from, and the gain is the rate at which warm-up tunes its width.
+A placement is the devices and the precision of a run, and a price is the estimated seconds of a default fit.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -40,8 +45,8 @@ from ppl.inference._verification import disagreement
 
 WARMUP = 120  # sweeps. The chains settle in about 20, and the rest tune the windows and judge the mixing
 _EXTRA_SECONDS = 0.2  # the price of its longer compiling, which it repays from about 500 effects or 20,000 rows
-_SWEEPS = TRANSITIONS / 2  # that are worth a default fit by NUTS, since a sweep is as good as two of its draws
-_WAITS = 250  # of an accelerator in a sweep, for the small kernels of its slice sampling
+_SWEEPS = TRANSITIONS / 2  # as many as match a default fit by NUTS, since a sweep is as good as two of its draws
+_WAITS = 250  # the times in a sweep that an accelerator waits for a small kernel, as in slice sampling
 _EARLY_GAIN = 0.2  # of the windows' widths, in the first third of warm-up
 _LATE_GAIN = 0.05
 _CORRELATION = 0.7  # the most that is wanted between one draw and the next: 4,000 draws are then worth 700
@@ -49,7 +54,7 @@ _MAX_SWEEPS = 16  # for a draw; beyond that NUTS does better
 _SLOW_FOR_NUTS = 4  # how much dearer than usual NUTS is taken to be, on a model that needs several sweeps
 _COUPLED_SWEEPS = 8  # between two looks at how far apart two copies of a chain are
 _LEAST_JUDGED = 20  # sweeps; fewer say nothing of an autocorrelation
-_LEAST_PIVOT = 1e-11  # as a share of its diagonal, which leaves five digits
+_LEAST_PIVOT = 1e-11  # of the normal equations, as a share of its diagonal entry, which leaves five digits
 
 
 def offer(request: Request, placement: Placement, to_beat: float) -> Offer | None:
@@ -65,27 +70,30 @@ def offer(request: Request, placement: Placement, to_beat: float) -> Offer | Non
         if is_asked_for:
             raise ModelError(f"Gibbs takes a linear mixed model, but {error}; use ppl.NUTS()") from None
         return None
-    affordable = costs.sweeps_for_a_draw_of_nuts(plan, request.source.work.operations)
+    affordable = costs.sweeps_for_a_draw_of_nuts(plan, request.source.work.operations)  # that cost as much as that draw
     sweep = Work(costs.sweep_cost(plan), _WAITS)
     seconds = _EXTRA_SECONDS + sweep.seconds(placement, _SWEEPS)
     if not is_required:
         saving = (affordable - 1) * sweep.seconds(request.source.placements[0], _SWEEPS)
-        given = [set(each) for each in inits_by_chain(settings.init, settings.chains)]
+        names_with_a_start = [set(each) for each in inits_by_chain(settings.init, settings.chains)]
         is_cheaper = saving > _EXTRA_SECONDS and affordable > 1
-        if not (plan.design.trees and is_cheaper and plan.design.prior.can_start_from(given)):
+        if not (plan.design.trees and is_cheaper and plan.design.prior.can_start_from(names_with_a_start)):
             return None
     build = partial(GibbsEngine, request, plan, math.inf if is_asked_for else affordable)
     return Offer(GibbsEngine.name, seconds, build, is_asked_for)
 
 
 def _may_pay(request: Request, to_beat: float) -> bool:
-    """A quick test, before the model is looked into. Least squares leaves NUTS no more work than a dense matrix's."""
+    """Whether NUTS may be slow enough for Gibbs to repay its compiling. It is a quick test, with no look at the graph.
+
+    With a normal outcome, least squares makes a gradient cost no more than a few products with a dense matrix.
+    """
     source = request.source
     if request.resumed or not (request.settings.is_automatic and request.settings.rewrite and source.layout):
         return False
     has_normal = any(site.family in ("Normal", "LogNormal") for site in source.layout.of_kind("observe").values())
-    merged = nuts_seconds(Work(5 * source.dim**2), source.dim, source.placements[0])
-    return has_normal and min(to_beat, merged) > _EXTRA_SECONDS
+    by_least_squares = nuts_seconds(Work(5 * source.dim**2), source.dim, source.placements[0])
+    return has_normal and min(to_beat, by_least_squares) > _EXTRA_SECONDS
 
 
 def _plan(request: Request, placement: Placement) -> Plan:
@@ -146,7 +154,7 @@ class GibbsEngine(Engine[GibbsState]):
             starts = first_tries(self.target, settings.chains, settings.init, self._request.seed)
             self.compiled.record(starts, ())  # which compiles beside the sweep
             self._program.wait()
-        is_theta = np.isnan(prior.degrees)
+        is_theta = np.isnan(prior.degrees)  # only an effect has degrees of freedom
         points = prior.heavy_tailed_noise(starts) if settings.init else np.where(is_theta, starts, 0)
         chains = jax.tree.map(lambda *parts: np.stack(parts), *map(self._plan.start, points))
         no_thetas = np.zeros((settings.chains, 0, is_theta.sum()))
@@ -230,7 +238,7 @@ class GibbsEngine(Engine[GibbsState]):
             raise HandOver(f"it took {far} far outside its prior, where NUTS may find another mode")
 
     def _sweeps_for_a_draw(self, state: GibbsState) -> int:
-        """Enough that neither the hyperparameters nor the slowest direction of the effects stay correlated."""
+        """How many sweeps bring the autocorrelation of θ, and of the effects, down to `_CORRELATION`."""
         thetas = state.thetas[:, self._warmup // 3 :]
         if thetas.shape[1] < _LEAST_JUDGED:
             return 1
@@ -244,7 +252,7 @@ class GibbsEngine(Engine[GibbsState]):
         return 1 if rate <= _CORRELATION else math.ceil(math.log(_CORRELATION) / math.log(rate))
 
     def _contraction(self, state: GibbsState) -> float:
-        """How quickly two copies of the first chain meet, under the same noise and fixed hyperparameters.
+        """The share of the distance between two copies of a chain that a sweep leaves, with the same noise and θ.
 
         The effects then follow a linear recursion, and this is the power method for its slowest direction. In a design
         of barely connected parts that direction can hide within every single effect's own spread.
@@ -253,7 +261,7 @@ class GibbsEngine(Engine[GibbsState]):
         if len(chain.effects) < 2:
             return 0.0
         generator = np.random.default_rng(0)
-        chain = chain._replace(widths=0 * chain.widths)
+        chain = chain._replace(widths=0 * chain.widths)  # which holds θ fixed
         shaken = [own + abs(own).mean(-1, keepdims=True) * generator.normal(size=own.shape) for own in chain.effects]
         copies = [chain, chain._replace(effects=shaken)]
         distances = []

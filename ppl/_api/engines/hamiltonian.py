@@ -35,13 +35,13 @@ from ppl.inference._verification import check_rounding
 
 
 def offer(request: Request, placement: Placement) -> Offer:
-    """It suits every model. It is priced by the model as written, which rewrites can only make cheaper."""
+    """An offer for any model. It is priced by the model as written, which rewrites can only make cheaper."""
     seconds = nuts_seconds(request.source.work, request.source.dim, placement)
     return Offer(HamiltonianEngine.name, seconds, partial(_built, request))
 
 
 def _built(request: Request) -> "HamiltonianEngine | None":
-    """The engine, unless its rows merge into so few that the CPU is quicker after all."""
+    """The engine; or on an accelerator None, if rewrites leave so few rows that the CPU is quicker after all."""
     source = request.source
     form = exact_form(request)
     target = request.exact_targets.get(source.placement) or request.target(form)
@@ -53,7 +53,7 @@ def _built(request: Request) -> "HamiltonianEngine | None":
 
 
 def exact_form(request: Request) -> Form:
-    """The form of the model that it samples. A stored run keeps the sites that it has centred."""
+    """The form of the model with no surrogate. A resumed run tunes the centring of the same sites as before."""
     return Form(sites=request.saved.centred_sites if request.saved else None, rewrite=request.settings.rewrite)
 
 
@@ -87,7 +87,7 @@ class HamiltonianEngine(Engine[HamiltonianState]):
         return state
 
     def _start(self, compiled: CompiledTarget) -> tuple[np.ndarray, HamiltonianState]:
-        """Take up a compiled target. The starts are found while the block compiles."""
+        """The starting positions and the first state for a compiled target, found while the sampler compiles."""
         request = self._request
         self.compiled = compiled
         self.target = compiled.target
@@ -97,7 +97,7 @@ class HamiltonianEngine(Engine[HamiltonianState]):
         compiled.warm()
         started = time.perf_counter()
         state = first_state(self.adaptor)
-        self.compile_time -= time.perf_counter() - started
+        self.compile_time -= time.perf_counter() - started  # `init` counts this time too, but it is no compiling
         return state.point.position, state
 
     def step(self, state: HamiltonianState, first: int, most: int) -> tuple[HamiltonianState, Moves]:
@@ -253,14 +253,14 @@ class HamiltonianEngine(Engine[HamiltonianState]):
         elif compiled.has_parts and not (has_open_loops or placement.vectorised or executor):
             on_host = HostLayout(partial(sharing_passes, compiled, kernel), min(placement.chains, MAX_SHARING))
         transition = HamiltonianTransition(kernel, compiled.value_and_grad, compiled.split is not None, has_open_loops)
-        key = object()
+        key = object()  # equal to no other, so that the program is not shared
         if compiled.split and not compiled.is_plain:
             key = kernel, has_open_loops, compiled.split.gradient.key
         seed = self._request.seed
         return BlockProgram(transition, key, compiled.data, self._types(kernel), placement, seed, executor, on_host)
 
     def _types(self, kernel: Kernel) -> BlockTypes:
-        """The dynamics have the precision of the run, but what adapts stays in float64."""
+        """The shapes and types of a block. The dynamics have the run's precision, but what adapts stays in float64."""
         typed = self.compiled.placement.typed
         untuned = self.adaptor.untuned()
         control = self._control(untuned, None)

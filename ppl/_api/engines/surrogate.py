@@ -2,6 +2,8 @@
 
 Warm-up runs on the surrogate alone. After it, a proposal from x to x′ is kept with probability w(x′) / w(x), where w
 is the exact density over the surrogate. The chain then has the exact posterior, whatever the surrogate.
+
+To score a draw is to compute its log w, in a pass over the rows. That reads only its features, such as coefficients.
 """
 
 import math
@@ -33,11 +35,11 @@ _PASSES = 8  # the steps of NUTS that scoring a draw is priced at, with its shar
 _ACCEPTANCE = 2  # the seed's stream, after those of the starts and of the transitions
 _PERIOD = 2**30  # of the transitions' numbers, which have 32 bits
 _JUDGED = 64  # draws, which give the spread of the weights to about a tenth
-_SHIFT = 3  # in sds: a posterior that is so far from the centre may be better served by another
+_SHIFT = 3  # in sds, a judgement: a posterior so far from the surrogate's centre gets one more try, about its own
 
 
 def offer(request: Request, placement: Placement, to_beat: float) -> Offer | None:
-    """Whether the model is a tall regression shows only as it is built.
+    """An offer if the settings allow a surrogate. Whether the model is a tall regression shows only as it is built.
 
     An accelerator takes a gradient as quickly as the host scores a draw, so it has no use for a surrogate.
     """
@@ -56,6 +58,7 @@ def _built(request: Request, centre: np.ndarray | None = None) -> "SurrogateEngi
     source = request.source
 
     def bulk() -> np.ndarray:
+        """Where the starts climb to on the exact density."""
         exact = source.compiled(source.target(Form()).keeping([]))
         return where_starts_lead(exact, request.settings.chains, request.settings.init, request.seed)
 
@@ -117,8 +120,10 @@ class SurrogateEngine(HamiltonianEngine):
             is_accepted = self._log_uniforms(first, count) < np.diff(log_weights)
 
         # The block ends with the first proposal that some chain rejects, which leaves that chain where it was.
-        length = 1 + int(np.cumprod(is_accepted[:, :-1].all(0)).sum())
+        all_accept = is_accepted[:, :-1].all(0)
+        length = 1 + int(np.cumprod(all_accept).sum())
         is_accepted, info = jax.tree.map(lambda part: part[:, :length], (is_accepted, info))
+        # A path is a chain's current point and then its proposals, so draw t is entry t + 1, or t if that is rejected.
         places = np.arange(self.adaptor.chains)[:, None], np.arange(length) + is_accepted
         paths = jax.tree.map(lambda old, new: np.concatenate([old[:, None], new], axis=1), state.point, proposals)
         points, log_weights = jax.tree.map(lambda path: path[places], (paths, log_weights))
@@ -149,7 +154,7 @@ class SurrogateEngine(HamiltonianEngine):
         return 2 if is_cheap and is_uniform else 1
 
     def _log_uniforms(self, first: int, length: int) -> np.ndarray:
-        """By chain and transition. They depend on nothing else, so how far the chains look ahead changes no draw."""
+        """The log uniforms of the accept step. They go by seed, chain and transition, so running ahead alters none."""
         columns = []
         for number in range(first, first + length):
             seed = np.random.SeedSequence(self.adaptor.seed, spawn_key=(_ACCEPTANCE, number))
