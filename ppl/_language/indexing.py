@@ -1,12 +1,14 @@
 """Refuse an index that points outside its array, which JAX would clamp, wrap or drop in silence.
 
 It goes by the values that the data gives the index, or that parameters can give it.
-One whose result is thrown away, as by `jnp.where`, is allowed.
+One whose result is *masked*, or thrown away as by `jnp.where`, is allowed. That is found by trial: what it fetches is
+shifted, and the graph's outputs must not change.
 """
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,13 +16,14 @@ import numpy as np
 
 from ppl._graph import host
 from ppl._graph.graph import Equation, Graph, trace
-from ppl._language.lookups import LOOPS, has_lookups, lookups, out_of_range
+from ppl._language.lookups import LOOPS, has_lookups, lookups, out_of_range, shifted
 from ppl._language.loop_indexing import LoopRun
 from ppl._utils.arrays import PyTree
 from ppl._utils.errors import ModelError, at, first
 
 _FAR = 1e6  # for a parameter on the whole line: beyond the length of an array that it could index
 _NEAR_END = 15  # in a logit or a logarithm: within 1e-6 of a bound, which single precision still tells from it
+_LONG_SHIFT = 30  # a judgement: past most thresholds in a body, and short of overflowing an exponential
 
 
 class _BadIndex(NamedTuple):
@@ -93,8 +96,8 @@ def _first_bad_index(graph: Graph, equations: Sequence[Equation]) -> _BadIndex |
 
 def _is_masked(graph: Graph, lookup: Equation, is_wrong: np.ndarray) -> bool:
     """Whether the wrong indices add only zeros, or fetch what is thrown away: `jnp.where(code >= 0, a[code], 0)`."""
-    point = _some_point(graph)
-    if lookup.name not in ("gather", "scatter-add") or point is None:
+    points = _trial_points(graph)
+    if lookup.name not in ("gather", "scatter-add") or not points:
         return False
     rows = graph.types[lookup.inputs[1]].shape[:-1]
     if is_wrong.size != math.prod(rows):
@@ -102,18 +105,23 @@ def _is_masked(graph: Graph, lookup: Equation, is_wrong: np.ndarray) -> bool:
     window_axes = lookup.params["dimension_numbers"][0]  # those of the slice that each index fetches or adds
     flags = np.expand_dims(is_wrong.reshape(rows), window_axes)
     if lookup.name == "scatter-add":
-        updates = host.evaluate(graph.only(lookup.inputs[2]), point)
-        return not np.where(flags, updates, 0).any()
+        updates = graph.only(lookup.inputs[2])
+        return not any(np.where(flags, host.evaluate(updates, point), 0).any() for point in points)
 
     def shifted_lookup(shift: np.ndarray, *operands: np.ndarray) -> np.ndarray:
-        return host.apply(lookup, *operands) + shift
+        return shifted(np.asarray(host.apply(lookup, *operands)), shift)
 
-    if not _changes_outputs(graph, point, lookup, shifted_lookup, ~flags):
-        return False  # the right indices have no effect either, so this point shows nothing
-    return not _changes_outputs(graph, point, lookup, shifted_lookup, flags)
+    changes_outputs = partial(_changes_outputs, graph, lookup, shifted_lookup)
+    if not changes_outputs(points[:1], [~flags]):
+        return False  # the right indices have no effect either, so the trial shows nothing
+    if changes_outputs(points, [flags]):
+        return False
+    # A long shift may leave a function's domain, and a mask of 0 times NaN is NaN. So only finite results count.
+    return not changes_outputs(points, [_LONG_SHIFT * flags, -_LONG_SHIFT * flags], only_finite=True)
 
 
 def _bad_index_in_loop(graph: Graph, loop: Equation, known: host.Known) -> _BadIndex | None:
+    """The first index within a loop or a branch that leaves its array, unless it is masked."""
     operands = list(map(known, loop.inputs))
     search = trace(lambda operands: LoopRun().equation(loop, operands)[1], operands)
     index, size, depends_on_parameters = host.evaluate(search.only(search.outputs), operands)
@@ -124,35 +132,48 @@ def _bad_index_in_loop(graph: Graph, loop: Equation, known: host.Known) -> _BadI
         program = trace(lambda *values: LoopRun(shift).equation(loop, list(values))[0], *operands)
         return host.evaluate(program, *operands)
 
-    point = _some_point(graph)
-    can_be_tried = not depends_on_parameters and not loop.effects
-    if can_be_tried and point is not None and not _changes_outputs(graph, point, loop, shifted_loop, 1):
+    points = _trial_points(graph)
+    can_be_tried = points and not depends_on_parameters and not loop.effects
+    if can_be_tried and not _changes_outputs(graph, loop, shifted_loop, points, [1]):
         return None
     array = _array_name(graph, loop.inputs)
     return _described(array, np.asarray(index), int(size), place=" within a loop or a branch")
 
 
-def _some_point(graph: Graph) -> list[np.ndarray] | None:
-    """Arbitrary inputs for a graph, or None if it cannot be evaluated because its data is traced."""
+def _trial_points(graph: Graph) -> list[list[np.ndarray]]:
+    """Arbitrary inputs for a graph, and the same with the opposite signs. There are none if its data is traced."""
     if any(isinstance(value, jax.core.Tracer) for value in graph.constants.values()):
-        return None
+        return []
     generator = np.random.default_rng(0)
-    return [generator.uniform(-1, 1, graph.types[variable].shape) for variable in graph.inputs]
+    point = [generator.uniform(-1, 1, graph.types[variable].shape) for variable in graph.inputs]
+    return [point, [-value for value in point]] if point else [point]
 
 
 def _changes_outputs(
-    graph: Graph, point: list[np.ndarray], tried: Equation, shifted: Callable[..., PyTree], shift: np.ndarray | float
+    graph: Graph,
+    tried: Equation,
+    with_shift: Callable[..., PyTree],
+    points: list[list[np.ndarray]],
+    shifts: Sequence[np.ndarray | float],
+    only_finite: bool = False,
 ) -> bool:
-    """Whether a graph's outputs move with a shift, when one equation is computed by `shifted(shift, *operands)`."""
+    """Whether any shift moves the outputs at any point. The tried equation is `with_shift(shift, *operands)`."""
 
-    def outputs(shift: np.ndarray | float) -> list[np.ndarray]:
+    def outputs(point: list[np.ndarray], shift: np.ndarray | float) -> list[np.ndarray]:
         def apply(equation: Equation, *operands: np.ndarray) -> PyTree:
-            return shifted(shift, *operands) if equation is tried else host.apply(equation, *operands)
+            return with_shift(shift, *operands) if equation is tried else host.apply(equation, *operands)
 
         return jax.tree.leaves(host.evaluate(graph, point, apply=apply))
 
-    pairs = zip(outputs(0), outputs(shift), strict=True)
-    return not all(np.array_equal(plain, moved, equal_nan=True) for plain, moved in pairs)
+    def differ(plain: np.ndarray, moved: np.ndarray) -> bool:
+        counted = np.where(np.isfinite(moved), moved, plain) if only_finite else moved
+        return not np.array_equal(plain, counted, equal_nan=True)
+
+    for point in points:
+        unshifted = outputs(point, 0)
+        if any(any(map(differ, unshifted, outputs(point, shift))) for shift in shifts):
+            return True
+    return False
 
 
 def _array_name(graph: Graph, variables: Sequence[int]) -> str:
@@ -171,6 +192,7 @@ def _array_name(graph: Graph, variables: Sequence[int]) -> str:
 
 
 def _described(array: str, index: np.ndarray, size: int, is_update: bool = False, place: str = "") -> _BadIndex:
+    """The words for the first entry of an index that is beyond its array, or else for its first −1."""
     is_beyond = (index >= size) | (index < -size)
     if not is_beyond.any():
         return _BadIndex(

@@ -3,7 +3,7 @@
 from jax.lax import GatherScatterMode
 
 from ppl._graph.graph import Equation, Graph, programs_of
-from ppl._utils.arrays import Tensor
+from ppl._utils.arrays import Numeric, Tensor, namespace
 
 LOOPS = ("scan", "while", "cond")
 _RESHAPES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
@@ -43,6 +43,13 @@ def out_of_range(index: Tensor, size: int, is_row: bool = False) -> Tensor:
     """
     is_among_codes = is_row or index.ndim > 0
     return (index >= size) | (index < -size) | ((index == -1) & is_among_codes)
+
+
+def shifted(fetched: Tensor, shift: Numeric) -> Tensor:
+    """What a lookup fetched, made different wherever `shift` is not 0: a flag is negated, and NaN becomes a number."""
+    library = namespace(fetched, shift)
+    other = ~fetched if fetched.dtype == bool else library.nan_to_num(fetched) + shift
+    return library.where(shift != 0, other, fetched).astype(fetched.dtype)
 
 
 def _as_written(graph: Graph, variable: int) -> list[int]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ppl._graph.graph import WRAPPERS, Equation, Graph, scan_counts
-from ppl._language.lookups import LOOPS, has_lookups, lookups, out_of_range
+from ppl._language.lookups import LOOPS, has_lookups, lookups, out_of_range, shifted
 from ppl._utils.arrays import Numeric
 
 Values: TypeAlias = list[Any]  # arrays, and None for each that depends on a parameter
@@ -70,11 +70,11 @@ class LoopRun:
             for variable, size in lookups(graph, equation):
                 if values[variable] is None or not jnp.size(values[variable]):
                     continue
-                index = jnp.asarray(values[variable])
+                index = jnp.asarray(values[variable]).astype(int)  # a narrow or unsigned type cannot hold ±size
                 is_wrong = out_of_range(index, size, is_row=variable in rows).ravel()
                 offence = offence.or_else(Offence.of(index.ravel()[is_wrong.argmax()], is_wrong.any() * size))
                 if self._shift and results[0] is not None:
-                    results[0] = (results[0] + self._shift * is_wrong.any()).astype(results[0].dtype)
+                    results[0] = shifted(results[0], self._shift * is_wrong.any())
             values.update(zip(equation.outputs, results, strict=True))
         return [values[variable] for variable in jax.tree.leaves(graph.outputs)], offence
 
