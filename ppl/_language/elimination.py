@@ -91,6 +91,7 @@ class Reading:
     Attributes:
         shapes: of each reader's terms.
         bounds: the least and the greatest value of the elements of each discrete site.
+        has_fixed_bounds: whether no site's bounds depend on another's value.
     """
 
     def __init__(self, graph: Graph, sites: Mapping[str, Site], names: Sequence[str]) -> None:
@@ -109,6 +110,7 @@ class Reading:
                 is_coded = bool(read.axes) and isinstance(read.axes[0], np.ndarray) and sites[name].shape[0] > 1
                 if is_coded and sites[reader].is_likelihood and not sites[name].imputes:
                     self._looked_up.add(name)
+        self.has_fixed_bounds = True
         self.bounds: dict[str, Bounds] = {}
         for name in names:
             self.bounds[name] = self._bounds(dependence, name)
@@ -139,6 +141,7 @@ class Reading:
                 f"{self.sites[name].where}: the bounds of a discrete parameter must be known, so that its values "
                 "can be listed; give it fixed bounds, and rule values out with ppl.factor"
             )
+        self.has_fixed_bounds &= not part.inputs
         choices = [self._every_value(earlier[variable]) for variable in part.inputs]
         lows, highs = zip(*(host.evaluate(part, values) for values in itertools.product(*choices)), strict=True)
         return np.min(lows, 0).astype(int), np.max(highs, 0).astype(int)
@@ -239,6 +242,19 @@ class Reading:
                 "for a row's own give it one entry for each row, with no lookup"
             )
         return False
+
+    def corners(self) -> Iterator[dict[str, np.ndarray]]:
+        """Values that put each whole site at one of its bounds: all low, all high, and any two at opposite ends.
+
+        The last are left out if some bounds depend on another site, since they may then be impossible.
+        """
+        places = np.arange(len(self.bounds))
+        bits = (len(places) - 1).bit_length() if self.has_fixed_bounds else 0
+        # Any two places differ in some binary digit, so one pattern for each digit is enough.
+        patterns = [np.zeros_like(places), *(places >> bit & 1 for bit in range(bits))]
+        for pattern in patterns:
+            for ends in pattern, 1 - pattern:
+                yield {name: self.bounds[name][end] for name, end in zip(self.bounds, ends, strict=True)}
 
     def together(self, names: Sequence[str]) -> EliminationPlan:
         """The plan for sites that are summed out as one, given the others."""

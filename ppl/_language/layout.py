@@ -119,16 +119,19 @@ class Layout:
                 f"{self.sites[self.summed[0]].where} is discrete, and can be summed out only if the body is traced; "
                 "branch with jnp.where in place of `if`, and use a compiled gradient backend"
             )
+        for name, site in self.of_kind("param").items():
+            if name in self.discrete and 0 in site.shape:
+                raise ModelError(f"{site.where} is discrete and has no entries; check any filter on the data")
         reading = Reading(self.graph, self.sites, self.summed)
         for name in self.reading_any(self.summed, self.coordinates):
             raise ModelError(
                 f"{self.sites[name].where}: its support depends on a discrete parameter; give it one that covers every "
                 "case, and rule values out with ppl.factor"
             )
-        for end in (0, 1):  # every parameter at its least value, and then at its greatest
+        for corner in reading.corners():
             values = {
-                self.graph.outputs[name].value: np.broadcast_to(bounds[end], self.sites[name].shape)
-                for name, bounds in reading.bounds.items()
+                self.graph.outputs[name].value: np.broadcast_to(bound, self.sites[name].shape)
+                for name, bound in corner.items()
             }
             check_indices(self.graph.cut([*self.graph.inputs, *values]), given=values)
         return reading

@@ -1,5 +1,6 @@
 """An index that points outside its array is refused."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -68,3 +69,44 @@ def test_an_index_from_a_parameter_must_stay_in_range_over_its_support(name):
 def test_interpolating_and_sorting_by_parameters_stay_in_range():
     model = indexed(lambda a: jnp.interp(a[0], np.arange(3.0), a) + a[jnp.argsort(a)][-1] + a[jnp.argmin(a)])
     assert model.logp({"a": [0.5, 1, 2]}) == 3.25
+
+
+SEEMINGLY_MASKED = {
+    "a fill of NaN": lambda a: jnp.take(a, CODES),
+    "a fill of NaN in a scan": lambda a: lax.scan(lambda _, i: (0, jnp.take(a, i)), 0, CODES)[1],
+    "a table of flags": lambda a: a[0] * jnp.array([False, False, True])[CODES],
+    "a table of flags in a scan": lambda a: lax.scan(lambda _, i: (0, a[0] * (a > -9)[i]), 0, CODES)[1],
+    "a mask by a parameter": lambda a: jnp.where(a[0] * np.array([1, -1, 1]) > 0, a[CODES], 0),
+    "the opposite mask": lambda a: jnp.where(a[0] * np.array([1, -1, -1]) > 0, a[CODES], 0),
+    "a hinge": lambda a: jnp.maximum(a[CODES] + np.array([3, 3, -3]), 0),
+    "a falling hinge": lambda a: jnp.maximum(np.array([3, 3, -3]) - a[CODES], 0),
+    "updates that may be zero": lambda a: jax.ops.segment_sum(jnp.maximum(a, 0), CODES, 3),
+    "the opposite updates": lambda a: jax.ops.segment_sum(jnp.maximum(-a, 0), CODES, 3),
+}
+
+
+@pytest.mark.parametrize("name", SEEMINGLY_MASKED)
+def test_an_index_that_has_no_effect_at_one_point_is_still_refused(name):
+    with pytest.raises(ppl.ModelError, match="indexed by 3"):
+        indexed(SEEMINGLY_MASKED[name]).logp({"a": [0.0, 1, 2]})
+
+
+def test_a_mask_may_multiply_a_function_that_is_not_defined_everywhere():
+    assert indexed(lambda a: jnp.log((2 + a)[CODES]) * (CODES < 3)).logp({"a": [0.0, -1, -1]}) == 0
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(np.uint8, 3), (np.uint32, 3), (np.int8, 200)])
+def test_a_loop_takes_codes_of_a_narrow_or_unsigned_type(dtype, size):
+    def total(a):
+        return lax.scan(lambda _, i: (0, jnp.resize(a, size)[i]), 0, np.arange(3, dtype=dtype))[1]
+
+    assert indexed(total).logp({"a": [0.0, 1, 2]}) == 3
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_index_must_stay_in_range_where_two_discrete_parameters_are_at_opposite_ends(sign):
+    def lookup(a):
+        return a[2 + sign * (ppl.param("u", dist.Bernoulli(0.5)) - ppl.param("v", dist.Bernoulli(0.5)))]
+
+    with pytest.raises(ppl.ModelError, match="indexed by 3"):
+        indexed(lookup).logp({"a": [0.0, 1, 2]})
