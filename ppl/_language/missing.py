@@ -6,36 +6,69 @@ outside the data, it does not know that they are gaps.
 """
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
 from ppl._language.discovery import Variation, discover
 from ppl._language.interpreter import Site
 from ppl._language.layout import SCORED, Interpret, Layout
-from ppl._utils.errors import ModelError, at, first
+from ppl._utils.errors import ModelError, at, first, some
 
 _FILLINGS = 5  # values of the data that are tried: its quartiles and its ends. Each takes a run of the body
 _FAR = 1000 * np.pi  # times the size of the data: beyond any threshold in the body, and equal to no code
+
+Fills: TypeAlias = dict[str, float]  # by outcome, the number that is put in its gaps
 
 
 def check_missing(interpret: Interpret, layout: Layout, variation: Variation) -> None:
     """Refuse a model in which a term takes the gaps of an earlier outcome for numbers."""
     scored = list(layout.of_kind(*SCORED).values())
-    for position, site in enumerate(scored[:-1]):
-        if not site.absent.any() or site.completed is not None:
-            continue
-        usual, far = _fillings(site, layout)
-        by_filling = {}
-        for filling in [*usual, *far]:
+    with_gaps = [site for site in scored[:-1] if site.absent.any() and site.completed is None]
+    if not with_gaps:
+        return
+    unfilled = layout.terms_somewhere()
+
+    def terms_under(trials: list[Fills]) -> list[dict[str, np.ndarray]]:
+        found = []
+        for fills in trials:
             with contextlib.suppress(ValueError, IndexError):  # no distribution or table need take every filling
-                filled = replace(variation, fills={site.name: filling})
-                by_filling[filling] = discover(interpret, filled, traceable=layout.is_traceable).terms_somewhere()
-        unfilled = layout.terms_somewhere()
-        for later in scored[position + 1 :]:
-            if later.name in unfilled:
-                own = {filling: terms[later.name] for filling, terms in by_filling.items() if later.name in terms}
-                _refuse_if_blind(site, later, unfilled[later.name], own, far)
+                filled = discover(interpret, replace(variation, fills=fills), traceable=layout.is_traceable)
+                found.append(filled.terms_somewhere())
+        return found
+
+    for usual, far in _trials({site.name: _fillings(site, layout) for site in with_gaps}):
+        under_usual = terms_under(usual)
+        under_far = terms_under(far)
+        earlier: list[str] = []  # the filled outcomes so far, as messages name them
+        for site in scored:
+            if earlier and site.name in unfilled:
+                is_wrong = _blind_terms(site.name, unfilled[site.name], under_usual, under_far)
+                if is_wrong.any():
+                    raise ModelError(
+                        f"{site.where}{at(first(is_wrong))} reads a missing value of {some(earlier)} as if it were a "
+                        "number; drop those rows, or find them with np.isnan and sum the value out, with Mixture or "
+                        "ppl.factor"
+                    )
+            if site.name in far[0]:
+                earlier.append(site.where)
+
+
+def _trials(fillings: dict[str, tuple[list[float], list[float]]]) -> Iterator[tuple[list[Fills], list[Fills]]]:
+    """The usual and the far fills for each outcome alone, and then for all at once.
+
+    A term such as `(u == 1) & (v == 0)` does not change with u alone in a row that also lacks v.
+    """
+    for name, (usual, far) in fillings.items():
+        yield [{name: value} for value in usual], [{name: value} for value in far]
+    if len(fillings) > 1:
+        least = {name: usual[0] for name, (usual, _) in fillings.items()}
+        greatest = {name: usual[-1] for name, (usual, _) in fillings.items()}
+        one_high = [least | {name: value} for name, value in greatest.items()]
+        all_far = [{name: far[side] for name, (_, far) in fillings.items()} for side in (0, 1)]
+        yield [least, greatest, *one_high], all_far
 
 
 def _fillings(site: Site, layout: Layout) -> tuple[list[float], list[float]]:
@@ -49,20 +82,14 @@ def _fillings(site: Site, layout: Layout) -> tuple[list[float], list[float]]:
     return list(values[places]), [-far, far]
 
 
-def _refuse_if_blind(
-    site: Site, later: Site, unfilled: np.ndarray, by_filling: dict[float, np.ndarray], far: list[float]
-) -> None:
-    """Refuse a term of a later site that changes with the filling, but does not tell NaN from a far one."""
-    is_reading = np.zeros(unfilled.shape, bool)
-    is_blind = np.isnan(unfilled)
-    for filling, terms in by_filling.items():
-        if terms.shape == unfilled.shape:
-            is_reading |= np.isfinite(terms) & (terms != unfilled)
-            if filling in far:
-                is_blind |= terms == unfilled
-    is_wrong = is_reading & is_blind
-    if is_wrong.any():
-        raise ModelError(
-            f"{later.where}{at(first(is_wrong))} reads a missing value of {site.where} as if it were a number; "
-            "drop those rows, or find them with np.isnan and sum the value out, with Mixture or ppl.factor"
-        )
+def _blind_terms(
+    name: str, unfilled: np.ndarray, under_usual: list[dict[str, np.ndarray]], under_far: list[dict[str, np.ndarray]]
+) -> np.ndarray:
+    """Flags for a site's terms that change with the filling, but do not tell NaN from a far one."""
+
+    def own(runs: list[dict[str, np.ndarray]]) -> list[np.ndarray]:
+        return [terms[name] for terms in runs if name in terms and terms[name].shape == unfilled.shape]
+
+    is_reading = np.any([np.isfinite(terms) & (terms != unfilled) for terms in own(under_usual + under_far)], axis=0)
+    equals_a_far_one = np.any([terms == unfilled for terms in own(under_far)], axis=0)
+    return is_reading & (np.isnan(unfilled) | equals_a_far_one)

@@ -288,3 +288,22 @@ RATINGS = ["low", "high", "middle"]
 def test_ratings_that_cannot_be_read_get_their_remedy(y, message):
     with pytest.raises(ppl.ModelError, match=message):
         ppl.model(lambda: ppl.observe("y", dist.OrderedLogistic(0, [-1, 1]), y))().logp({})
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 1), (0, 1), (1, 0), (0, 0)])
+def test_a_later_term_may_not_take_the_gaps_of_two_outcomes_in_one_row_for_numbers(first, second):
+    @ppl.model
+    def model(knows_gaps):
+        u = ppl.observe("u", dist.Bernoulli(0.5), [0, 1, np.nan])
+        v = ppl.observe("v", dist.Bernoulli(0.5), [1, 1, np.nan])
+        both = np.where(knows_gaps & np.isnan(u), 0.25, (u == first) & (v == second))
+        ppl.observe("t", dist.Normal(ppl.param("a", dist.Flat()) * both, 1), np.zeros(3))
+
+    assert_allclose(model(True).logp({"a": 0}), 4 * np.log(0.5) + 3 * stats.norm.logpdf(0))
+    with pytest.raises(ppl.ModelError, match=r'at row 2 reads a missing value of observe\("u"\), observe\("v"\)'):
+        model(False).logp({"a": 0})
+
+
+def test_a_discrete_parameter_of_no_rows_is_refused_by_name():
+    with pytest.raises(ppl.ModelError, match=r'param\("z"\) is discrete and has no entries'):
+        ppl.model(lambda: ppl.observe("y", dist.Normal(ppl.param("z", dist.Bernoulli(0.5), shape=0), 1), []))().logp({})
