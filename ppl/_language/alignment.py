@@ -54,6 +54,30 @@ def aligned_arguments(dist: Distribution, names: tuple[str, ...] | None, run: Mo
     return dist._rebuilt(aligned)
 
 
+def aligned_weights(weights: Numbers, site: Site, run: ModelTrace) -> Numbers:
+    """An outcome's weights in the order of its first dimensions. They must not stay behind where its rows moved."""
+    where = f"{site.where}: weights"
+    dims = site.dims[: np.ndim(weights)] if site.dims else ()
+    found = run.dimensions.align(weights, dims or None, where)
+    if site.moved and run.frozen is None and not is_traced(weights):
+        array = numbers(found.value, where)
+        varying = [axis for axis, size in enumerate(compact(array).shape) if size > 1]
+        for axis in set(site.moved).intersection(varying).difference(found.moved):
+            labels = run.dimensions.labels[str(site.aligned[axis])]
+            came_in_order = any(own is not None and are_same(own, labels) for _, own in axes_of(weights))
+            if not came_in_order and not _is_aligned(array, run):
+                raise ModelError(
+                    f'{site.where} has the labels of "{site.aligned[axis]}" in another order, but its weights have no '
+                    "labels; pass a column with the same index, or put the table in the order of that dimension"
+                )
+    return found.value
+
+
+def _is_aligned(array: np.ndarray, run: ModelTrace) -> bool:
+    """Whether an array holds the numbers of one that a statement has put in its dimensions' order."""
+    return any(each.size == array.size and np.allclose(each.flat, array.flat, atol=0) for each in run.aligned)
+
+
 def class_dimension(name: str) -> str:
     """The name of the dimension that labels the classes of a categorical outcome."""
     return f"{name}_class"
@@ -179,7 +203,7 @@ def _check_moved_alone(site: Site, run: ModelTrace, graph: Graph) -> None:
     for array in map(np.asarray, constants.values()):
         if array.shape[:1] != site.shape[:1] or len(compact(array)) <= 1:
             continue
-        if not any(each.size == array.size and np.allclose(each.flat, array.flat) for each in run.aligned):
+        if not _is_aligned(array, run):
             raise ModelError(
                 f'{site.where}: its rows have the labels of "{site.aligned[0]}" in another order, but its distribution '
                 "reads a column that has no labels; put the table in the order of that dimension, with .loc"

@@ -88,7 +88,9 @@ def param(
         return _tree_of_params(run, TreeTemplate(like, name, where), dist, centered)
     site = Site(full_name, "param", (), as_names(dims, where), centered=centered)
     _declare(run, site, distribution(dist, f"{where}: the prior"), shape)
-    if not isinstance(centered, bool | np.bool_) and centered != "auto":
+    if isinstance(centered, bool | np.bool_):
+        site.centered = bool(centered)
+    elif centered != "auto":
         raise ModelError(f'{where}: centered must be True, False or "auto", not {centered!r}')
     return _parameter_value(run, site)
 
@@ -188,8 +190,7 @@ def observe(
         checks.find_missing(site, impute, kept)
         site.is_inside = not run.context.is_shuffled and checks.check_support(site)
     if weights is not None:
-        weighted_dims = site.dims[: np.ndim(weights)] if site.dims else ()
-        weights = run.dimensions.align(weights, weighted_dims or None, f"{where}: weights").value
+        weights = alignment.aligned_weights(weights, site, run)
     site.weights = checks.weights_of(weights, site, kept)
     if impute and site.has_data:
         site.completed = _completed(run, site)

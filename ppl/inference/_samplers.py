@@ -45,6 +45,8 @@ class Sampler:
         for option, value in ("refine", self.refine), ("rotate", self.rotate):
             if value not in ("auto", True, False):
                 raise ModelError(f'{name}: {option} must be "auto", True or False, not {value!r}')
+            if not isinstance(value, bool | str):  # such as NumPy's True, which `is True` would miss
+                object.__setattr__(self, option, bool(value))
         _check_length(f"{name}: step_size", self.step_size)
         resolve(self.ad)  # which refuses an unknown backend
 

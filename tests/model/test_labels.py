@@ -302,3 +302,32 @@ def test_arviz_reads_periods_intervals_and_zones_before_and_after_saving(labels,
         assert_allclose(az.summary(each, var_names="a", kind="stats")["mean"].astype(float), [1, 2, 3])
         assert_allclose(each.posterior["a"].sel(g=labels[1]), 2)
         assert_allclose(means(levelled(labels[2:]), each), 3)
+
+
+UNSORTED = pd.DataFrame({"y": [1.0, 2, 5], "w": [1.0, 2, 3]}, pd.Index(list("cab"), name="g"))
+
+
+@pytest.mark.parametrize("dims", [None, "g"])
+def test_weights_without_labels_do_not_stay_behind_when_their_outcome_moves(dims):
+    @ppl.model
+    def weighted(weights):
+        ppl.dim("g", list("abc"))
+        ppl.observe("y", dist.Normal(ppl.param("mean", dist.Flat()), 1), UNSORTED.y, dims=dims, weights=weights())
+
+    terms = stats.norm.logpdf(UNSORTED.y)
+    for weights in lambda: UNSORTED.w, UNSORTED.w.sort_index, lambda: ppl.data("w", UNSORTED.w):
+        assert_allclose(weighted(weights).logp({"mean": 0}), UNSORTED.w @ terms)
+    assert_allclose(weighted(lambda: [2, 2, 2]).logp({"mean": 0}), 2 * terms.sum())
+    for weights in UNSORTED.w.to_numpy, lambda: UNSORTED.w.reset_index(drop=True):
+        with pytest.raises(ppl.ModelError, match="its weights have no labels"):
+            weighted(weights).logp({"mean": 0})
+
+
+def test_a_column_in_tiny_units_does_not_stay_behind_either():
+    @ppl.model
+    def tiny(table):
+        ppl.dim("g", list("abc"))
+        ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * table.w.to_numpy(), 1e-9), table.y, dims="g")
+
+    with pytest.raises(ppl.ModelError, match="reads a column that has no labels"):
+        tiny(1e-9 * UNSORTED).logp({"b": 1})

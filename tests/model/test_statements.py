@@ -285,3 +285,13 @@ def test_a_body_that_branches_gets_no_stale_trace_of_a_jitted_helper():
     density = model().log_density()
     for shift[0] in 1.0, 2.0:
         assert model().logp({"x": 1.0}) == density(np.ones(1)) == 1 + shift[0]
+
+
+def test_numpy_flags_choose_as_python_flags_do():
+    @ppl.model
+    def groups(centered):
+        ppl.param("a", dist.Normal(0, ppl.param("spread", dist.HalfNormal(1))), shape=3, centered=centered)
+
+    assert groups("auto")._layout().tunable == ["a"]
+    assert groups(np.True_)._layout().tunable == []
+    assert ppl.NUTS(refine=np.True_).refine is True
