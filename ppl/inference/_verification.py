@@ -29,7 +29,7 @@ def disagreement(
 
     `expected` works out the reference, given a way to evaluate each equation on the host.
     """
-    roughly: list[Figures] = []
+    roughly: list[Figures] = []  # the reference under each random rounding, once some figure needs it
     for what, (value, size) in expected(host.apply).items():
         value = np.asarray(value)
         if what not in found or np.shape(found[what]) != value.shape or value.dtype.kind != "f":
@@ -39,7 +39,8 @@ def disagreement(
         if not is_suspect.any():
             continue
         roughly = roughly or [expected(host.roughly(seed)) for seed in range(_ROUNDINGS)]
-        noise = np.max([np.abs(figures[what][0] - value) for figures in roughly])
+        errors = np.abs([figures[what][0] - value for figures in roughly])
+        noise = errors.max(where=np.isfinite(value), initial=0)
         is_wrong = is_suspect & (excess > _MARGIN * noise)
         if is_wrong.any():
             index = first(is_wrong)
@@ -84,6 +85,7 @@ def check_program(compiled: CompiledTarget, positions: np.ndarray) -> str | None
     return fault
 
 
+@np.errstate(invalid="ignore")
 def check_rounding(compiled: CompiledTarget, positions: np.ndarray, scale: np.ndarray, centring: Centring) -> None:
     """Warn if much of the log density is rounding: what tiny moves change beyond what the gradient explains."""
     # Eight moves that take no random numbers. At a hundredth of a width, the trapezoid rule is all but exact.
@@ -94,7 +96,10 @@ def check_rounding(compiled: CompiledTarget, positions: np.ndarray, scale: np.nd
     unexplained = np.abs(np.diff(near.log_density) - explained)
     # A value too coarse to change at all is no better than its spacing.
     spacing = np.spacing(np.abs(near.log_density).astype(compiled.placement.dtype))
-    noise = np.fmax(np.median(unexplained), np.median(spacing))
+    is_finite = np.isfinite(unexplained)  # a move may have left the support
+    if not is_finite.any():
+        return
+    noise = max(np.median(unexplained[is_finite]), np.median(spacing[:, 1:][is_finite]))
     if noise > _MAX_ROUNDING:
         warn(
             f"float32 rounding moves the log density by about {noise:.2g}, enough to spoil the accept step "

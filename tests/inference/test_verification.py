@@ -18,6 +18,7 @@ from ppl._rewrites.centring import elementwise
 from ppl._rewrites.target import Form, model_target
 from ppl.inference._compiled import CompiledTarget
 from ppl.inference._placement import place
+from ppl.inference._verification import check_rounding, disagreement
 from tests.helpers import Y, assert_follows, sample, warnings_of
 
 SHIFT, TABLE = 0.0, np.zeros(3)
@@ -211,3 +212,21 @@ def test_a_subclass_keeps_to_its_own_support():
     assert model(Plain)._layout().tunable
     with pytest.raises(ppl.ModelError, match="sample method for its own support"):
         ppl.prior_predictive(model(Positive))
+
+
+@pytest.mark.parametrize("gap", [np.nan, np.inf])
+def test_an_entry_that_is_not_finite_does_not_excuse_the_others(gap):
+    def fault(entry):
+        return disagreement({"d": np.array([gap, entry])}, lambda _: {"d": (np.array([gap, 1]), 1)}, np.dtype(float))
+
+    assert fault(1) is None
+    assert "is 5, not 1" in fault(5)
+
+
+def test_a_chain_beside_a_wall_does_not_hide_the_rounding_of_float32():
+    model = ppl.model(lambda: ppl.factor("f", jnp.where((x := ppl.param("x", dist.Flat())) > 0, 1e8 - x, -jnp.inf)))()
+    with jax.enable_x64(False):
+        target = model_target(model._interpret, model._layout(), Form())
+        compiled = CompiledTarget(target, ppl.ad.Reverse(), place(None, "float32", 2, False))
+        with pytest.warns(ppl.SamplingWarning, match="float32 rounding"):
+            check_rounding(compiled, np.array([[1e-4], [1.0]]), np.ones((2, 1)), target.centring)
