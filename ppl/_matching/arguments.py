@@ -165,7 +165,8 @@ def vectors_of(model: Model, size: int) -> list[np.ndarray]:
 
 def belongs_to(column: str, among: Collection[str]) -> bool:
     """Whether one of `columns_of` is one of these variables, or a column of one."""
-    return column in among or column.rpartition("[")[0] in among
+    owners = [column[:place] for place, letter in enumerate(column) if letter == "["]  # a heading may have one too
+    return any(name in among for name in [column, *owners])
 
 
 def with_columns(model: Model, changes: Mapping[str, Callable[[Value], Value]]) -> Model:

@@ -2,25 +2,30 @@
 
 import contextlib
 import itertools
-from functools import partial
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
 
 import numpy as np
 
 from ppl._fit.record import FitRecord
+from ppl._language.interpreter import Site
 from ppl._matching import arguments
 from ppl._matching.arguments import Value
-from ppl._matching.excerpt import ProbeOf
+from ppl._matching.excerpt import ProbeOf, on_excerpt
 from ppl._matching.probing import VALUE, BodyError, Probe
 from ppl._utils.errors import ModelError, at, first
 from ppl._utils.labels import categories
 
 _FAR = 1e30  # beyond any threshold, and within single precision
+_MAX_USUAL = 16  # of a column's own numbers that are tried in its gaps; a judgement of how many codes a factor has
 
 
 def check_gaps(probe: Probe, record: FitRecord, probe_of: ProbeOf) -> None:
-    """A column that the density reads, and that had no gap in the fit, may have one only if it is an outcome.
+    """Refuse a gap in a column that the density reads and that had none in the fit, unless the column is an outcome.
 
-    The body may also fill a missing number itself. It then tells it from one far above, and from one far below.
+    A missing number is allowed if the body fills it in. That shows in results that differ both from those of a number
+    far above the others, and from those of one far below. A comparison, for which NaN is just false, gives the same as
+    one of them at least.
     """
     for name, column in arguments.columns_of(probe.model).items():
         if name not in record.unread and arguments.gaps(column).any():
@@ -28,11 +33,15 @@ def check_gaps(probe: Probe, record: FitRecord, probe_of: ProbeOf) -> None:
 
 
 def _check_column(name: str, column: Value, probe: Probe, record: FitRecord, probe_of: ProbeOf) -> None:
+    """`check_gaps` for one column that has gaps."""
+
+    def filled_with(fillings: Iterable[Value]) -> Iterator[Probe]:
+        for filling in fillings:
+            with contextlib.suppress(BodyError):  # the body knows that it cannot take such a value
+                yield probe_of(arguments.with_columns(probe.model, {name: partial(_filled, filling)}))
+
     is_number = _holds_numbers(column)
-    filled = []
-    for filling in [-_FAR, _FAR] if is_number else [_any_label(column)]:
-        with contextlib.suppress(BodyError):  # the body knows that it cannot take such a value
-            filled.append(probe_of(arguments.with_columns(probe.model, {name: partial(_filled, filling)})))
+    filled = list(filled_with([-_FAR, _FAR] if is_number else [_any_label(column)]))
     is_outcome = any(_missing_outcomes(other) < _missing_outcomes(probe) for other in filled)
     if is_outcome:
         return
@@ -41,11 +50,19 @@ def _check_column(name: str, column: Value, probe: Probe, record: FitRecord, pro
     has_gap = gaps.reshape(len(gaps), -1).any(1)
     # A fit before format 4 does not say which columns are read, so of its labels only the categories are known to be.
     is_label_that_is_read = not is_number and (record.excerpt is not None or name in record.categories)
-    for site in probe.layout.likelihoods.values():
+    # Both ends fail a test such as x == 1 or 0 < x < 5, which only a usual number shows.
+    usual = cache(lambda: list(filled_with(_usual_numbers(name, column, probe, record) if is_number else ())))
+
+    def is_same(other: Probe, site: Site) -> bool:
         keys = {site.name, site.name + VALUE}.intersection(probe.keys())
-        is_same = [all(other.agrees(probe, key) for key in keys) for other in filled]
-        is_taken_for_one_end = any(is_same) and not all(is_same)  # as in a comparison, for which NaN is just false
-        is_misread = name not in record.gaps and (is_label_that_is_read or is_taken_for_one_end)
+        return all(other.agrees(probe, key) for key in keys)
+
+    def is_taken_for_an_end(site: Site) -> bool:
+        is_as_an_end = any(is_same(other, site) for other in filled)
+        return is_as_an_end and not all(is_same(other, site) for other in filled + usual())
+
+    for site in probe.layout.likelihoods.values():
+        is_misread = name not in record.gaps and (is_label_that_is_read or is_taken_for_an_end(site))
         by_row = [array for array in probe.arrays(site.name) if array.shape[:1] == has_gap.shape]
         if is_misread or any(np.isnan(array[has_gap]).any() for array in by_row):
             raise ModelError(
@@ -54,7 +71,19 @@ def _check_column(name: str, column: Value, probe: Probe, record: FitRecord, pro
             )
 
 
+def _usual_numbers(name: str, column: Value, probe: Probe, record: FitRecord) -> np.ndarray:
+    """Some distinct numbers that a column has, here or in the rows that the fit kept."""
+    columns = [column]
+    if record.excerpt:
+        as_fitted = on_excerpt(probe.model, record, record.excerpt, with_own_columns=False)
+        columns.append(arguments.columns_of(as_fitted).get(name, column))
+    present = [arguments.as_array(each)[~arguments.gaps(each)] for each in columns if _holds_numbers(each)]
+    distinct = np.unique(np.concatenate(present).astype(float))
+    return distinct[:: 1 + len(distinct) // _MAX_USUAL]
+
+
 def _holds_numbers(column: Value) -> bool:
+    """Whether a column holds numbers that are not categories."""
     import pandas as pd
 
     kind = pd.api.types.infer_dtype(arguments.as_array(column))
@@ -69,6 +98,7 @@ def _any_label(column: Value) -> Value:
 
 
 def _missing_outcomes(probe: Probe) -> int:
+    """How many entries of all the outcomes are missing."""
     return sum(site.absent.sum() for site in probe.layout.of_kind("observe").values())
 
 

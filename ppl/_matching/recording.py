@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ppl._fit.record import FitRecord, Signature
+from ppl._fit.record import FitRecord, Signature, Verdict
+from ppl._fit.replaying import Arrays
 from ppl._language.frozen import Frozen, table_key
 from ppl._language.layout import Layout
 from ppl._matching import arguments, excerpt
 from ppl._matching.arguments import Value
+from ppl._matching.blocks import row_counts
 from ppl._matching.column_types import argument_key, note_types
 from ppl._matching.levels import unused_categories
-from ppl._matching.probing import VALUE, Probe, leading, lined_up, probe_at
+from ppl._matching.probing import VALUE, BodyError, Probe, leading, lined_up, probe_at
 from ppl._matching.rows import examine
 from ppl._model import Model
 from ppl._utils.arrays import digest
@@ -53,19 +55,35 @@ def record_of(model: Model, layout: Layout, posterior: "Dataset") -> FitRecord:
         for name, site in parameters.items():
             if not site.imputes:
                 record.point[name] = posterior[name].values[0, -1].flat[:_POINT_SIZE].tolist()
-        _add_tests(record, model, layout)
+        _add_tests(record, model, layout, posterior)
     return record
 
 
-def _add_tests(record: FitRecord, model: Model, layout: Layout) -> None:
+def _add_tests(record: FitRecord, model: Model, layout: Layout, posterior: "Dataset") -> None:
     """Run the body under the fit that is being made, at the record's point, and note what comes out."""
     data = layout.of_kind("data", "fixed", "constant")
     arrays = {name: site.value for name, site in data.items() if site.has_data}
     dims = record.constants | {name: list(site.dims) for name, site in data.items() if site.dims}
     model = model._under(frozen=Frozen(layout.dimensions.labels, arrays, dims, record.columns))
-    point = {name: value_at_point(record, name, layout.sites[name].shape) for name in record.point}
-    point |= {name: arrays[name] for name in model._context.fixed if name in arrays}
-    probe_of = partial(probe_at, point, record.verdict)
+    fixed = {name: arrays[name] for name in model._context.fixed if name in arrays}
+
+    def point_of(record: FitRecord) -> Arrays:
+        return {name: value_at_point(record, name, layout.sites[name].shape) for name in record.point} | fixed
+
+    def count_causes(point: dict[str, list[float]]) -> int:
+        """How much the test of rows finds at a point, or −1 if the body fails there."""
+        verdict = Verdict()
+        try:
+            probe = probe_at(point_of(FitRecord(point=point)), verdict, model, layout)
+            probe(probe.every_key())
+        except BodyError:
+            return -1
+        examine(probe, verdict)
+        return sum(len(extent.causes) for extent in verdict.extents)
+
+    if others := _switched_points(record, layout, posterior):
+        record.point = max([record.point, *others], key=count_causes)
+    probe_of = partial(probe_at, point_of(record), record.verdict)
     probe = probe_of(model, layout)
     examine(probe, record.verdict)
     record.signatures = signatures(probe)
@@ -82,6 +100,22 @@ def _add_tests(record: FitRecord, model: Model, layout: Layout) -> None:
         size = arguments.shape_of(column)[0]
         if size in linked_sizes and record.inputs is not None:
             record.rows[name] = size, "/".join(arguments.leading_fingerprint(column, size))
+
+
+def _switched_points(record: FitRecord, layout: Layout, posterior: "Dataset") -> list[dict[str, list[float]]]:
+    """The record's point with its discrete parameters at their greatest draws, and at their least, if those differ.
+
+    One draw may switch a term off, as under a spike and slab, and so hide what the term does with the rows. A parameter
+    that has an entry for each row stays as it is, since one draw of it has several values.
+    """
+    along_rows = [(count,) for count in row_counts(layout)]
+    switches = [name for name in record.point if name in layout.discrete]
+    switches = [name for name in switches if layout.sites[name].shape[:1] not in along_rows]
+    points = []
+    for extreme in (np.max, np.min):
+        values = {name: extreme(posterior[name].values, (0, 1)).flat[:_POINT_SIZE].tolist() for name in switches}
+        points.append(record.point | values)
+    return [point for point in points if point != record.point]
 
 
 def value_at_point(record: FitRecord, name: str, shape: Sequence[int]) -> np.ndarray:

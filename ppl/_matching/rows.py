@@ -10,6 +10,7 @@ An `Extent` is a set of arguments that have the same rows. It keeps the verdicts
 apart.
 """
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +26,7 @@ from ppl._model import Model
 
 _MAX_EXTENTS = 4  # a body that loops over groups may have an outcome for each, and every extent takes a dozen runs
 _MAX_SINGLES = 12  # rows tried alone; two or three are of every sort, and each column with gaps may need one more
+_MAX_ENDS = 12  # at which rows are cut to see whether the body sorts them; a judgement, as each takes a run
 
 
 def examine(probe: Probe, verdict: Verdict) -> None:
@@ -66,6 +68,22 @@ def examine_again(probe: Probe, verdict: Verdict, record: FitRecord) -> None:
             if not extent.is_rows:
                 examination = _Examination(probe, verdict, extent)
                 verdict.extents.append(replace(extent, dims=examination.row_labels(), causes=examination.causes()))
+
+
+def moves_rows_across(probe: Probe, verdict: Verdict, key: str, ends: np.ndarray) -> bool:
+    """Whether the rows of a key before one of these ends come out otherwise without the later ones.
+
+    A body that sorts its rows passes for "in order" if the first and the last stay in place, but it fails this.
+    """
+    size = probe.layout.sites[site_of(key)].shape[0]
+    ends = np.intersect1d(ends, block_starts(probe.layout, size))
+    extents = [replace(extent, size=size) for extent in verdict.extents if extent.is_rows and key in extent.causes]
+    for end in ends[:: 1 + len(ends) // _MAX_ENDS]:
+        for extent in extents:
+            found = trial(probe, copy.deepcopy(verdict), probe.model, Cut(extent, np.arange(end)))
+            if found and key in found.differing:
+                return True
+    return False
 
 
 def _on_new_rows(probe: Probe, extent: Extent, record: FitRecord) -> Extent:

@@ -11,6 +11,7 @@ from ppl._language.layout import Layout
 from ppl._matching.fitted_rows import Purpose
 from ppl._matching.matching import Matched, match
 from ppl._matching.new_levels import NewLevels
+from ppl._matching.probing import Probe
 from ppl._model import Model
 from ppl._utils.errors import ModelError, brief, some
 
@@ -50,7 +51,7 @@ def without_draws_of(matched: Matched, sampled: Collection[str], typical: Collec
     """The match with these parameters wholly drawn from their priors, or put at their priors' centres."""
     layout = matched.layout
     replaced = [*sampled, *typical]
-    _check_nothing_else_holds_them(layout, replaced)
+    _check_can_be_redrawn(matched, replaced)
 
     def flags(known: Mapping[str, np.ndarray], whole: Collection[str]) -> dict[str, np.ndarray]:
         kept = {name: each for name, each in known.items() if name not in replaced}
@@ -83,9 +84,10 @@ def _parameters_along(layout: Layout, dim: str) -> list[str]:
     return names
 
 
-def _check_nothing_else_holds_them(layout: Layout, replaced: Collection[str]) -> None:
+def _check_can_be_redrawn(matched: Matched, replaced: Collection[str]) -> None:
     """Refuse if a factor is part of these parameters' prior, or if one that keeps its draws was centred on them."""
-    others = [site for name, site in layout.of_kind("param").items() if name not in replaced and not site.imputes]
+    layout = matched.layout
+    others = [name for name, site in layout.of_kind("param").items() if name not in replaced and not site.imputes]
     for name in replaced:
         for site in layout.prior_factors():
             if not layout.is_traceable or layout.reading_any([name], [site.name]):
@@ -94,9 +96,20 @@ def _check_nothing_else_holds_them(layout: Layout, replaced: Collection[str]) ->
                     "as new; write the whole prior as a distribution, or mark a term of the likelihood with "
                     "likelihood=True"
                 )
-        for site in others:
-            if layout.is_traceable and layout.reading_any([name], [site.name], "terms"):
-                raise ModelError(
-                    f"{layout.sites[name].where} is taken as new, but the prior of {site.where} reads it, and that "
-                    "would keep its fitted draws; name a dimension of that parameter in as_new too"
-                )
+        if readers := _priors_reading(matched, name, others):
+            raise ModelError(
+                f"{layout.sites[name].where} is taken as new, but the prior of {layout.sites[readers[0]].where} reads "
+                "it, and that would keep its fitted draws; name a dimension of that parameter in as_new too"
+            )
+
+
+def _priors_reading(matched: Matched, name: str, others: list[str]) -> list[str]:
+    """Those of the other parameters whose priors read this one. A body that is not traced is run at another value."""
+    if matched.layout.is_traceable:
+        return matched.layout.reading_any([name], others, "terms")
+    assert matched.comparison is not None
+    probe = matched.comparison.probe
+    value = probe.values[name]
+    other_value = value == 0 if name in matched.layout.discrete else value / 2 + 0.3  # within (0, 1) if it was
+    moved = Probe(probe.model, probe.layout, probe.values | {name: other_value})
+    return [other for other in others if not moved.agrees(probe, other)]

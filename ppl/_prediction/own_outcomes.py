@@ -1,6 +1,9 @@
 """A model whose distributions read its own outcomes, as a lag of the outcome does, cannot be simulated from them.
 
 The body has only the observed values to read, so each simulated row would follow those and not the simulated ones.
+
+The tests change the column that an outcome is made from, and see whether its distribution changes. They find that
+column if the outcome is its last entries, or a monotone function of those.
 """
 
 from collections.abc import Collection
@@ -14,11 +17,14 @@ from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._matching import arguments
 from ppl._matching.matching import Matched
-from ppl._matching.probing import VALUE, BodyError, Probe, brief_layout
+from ppl._matching.probing import VALUE, BodyError, Probe, brief_layout, covers
 from ppl._model import Model
 from ppl._utils.errors import ModelError
 
 _REMEDY = "write the series with AR or StateSpace, or with its innovations as parameters"
+# The relative change that is put down to rounding, as when a mean is summed in another order. Both are judgements.
+_SINGLE_ROUNDING = 1e-5
+_DOUBLE_ROUNDING = 1e-10
 
 
 def check_simulated(model: Model, layout: Layout, names: Collection[str], remedy: str = _REMEDY) -> None:
@@ -32,7 +38,7 @@ def check_simulated(model: Model, layout: Layout, names: Collection[str], remedy
 
 
 def check_replicated(matched: Matched, names: Collection[str]) -> None:
-    """`check_simulated` under a fit, whose test of rows has cleared the outcomes with rows that are apart."""
+    """`check_simulated` under a fit, for just the sites that the fit's test of rows has not cleared."""
     remedy = f"for each row's prediction from the observed ones before it use ppl.predict, or {_REMEDY}"
     check_simulated(matched.model, matched.layout, _linked_sites(matched).intersection(names), remedy)
 
@@ -68,9 +74,17 @@ def reads_own_values(model: Model, layout: Layout, site: Site) -> bool:
 
 
 def _linked_sites(matched: Matched) -> set[str]:
-    """The sites whose rows are not apart."""
+    """The sites whose rows depend on each other, and the outcomes whose entries may do so within a row.
+
+    The test of rows cannot cut a later axis that a lag has made shorter than any argument's.
+    """
     assert matched.comparison is not None
-    return {key for extent in matched.comparison.verdict.extents for key in extent.causes}
+    linked = {key for extent in matched.comparison.verdict.extents for key in extent.causes}
+    shapes = arguments.shapes(matched.model).values()
+    for name, site in matched.layout.of_kind("observe").items():
+        if site.batch_ndim > 1 and any(covers(shape, site.shape) and shape[1:] != site.shape[1:] for shape in shapes):
+            linked.add(name)
+    return linked
 
 
 def _new_gaps(site: Site, fitted: np.ndarray | None) -> np.ndarray:
@@ -92,14 +106,16 @@ def _reads_other_rows(model: Model, layout: Layout, site: Site) -> bool:
     event_shape = site.shape[site.batch_ndim :]
     event_axes = tuple(range(site.batch_ndim, len(site.shape)))
     outcomes = [each for each in layout.of_kind("observe").values() if each.shape and each.shape[1:] == site.shape[1:]]
+    own_entries = (slice(None), *_last_entries(site)[1:])  # a table's first columns may be predictors
     for name, values in _outcome_columns(model, layout, outcomes).items():
-        events = values.reshape(-1, *event_shape)
+        events = values[own_entries].reshape(-1, *event_shape)
         shuffled = np.random.default_rng(0).permutation(len(events))
         for half in np.array_split(shuffled, 2):
             order = np.arange(len(events))
             order[half] = np.roll(half, 1)
-            traded = events[order].reshape(values.shape)
-            has_stayed = _rows_of(site, traded == values).all(event_axes)
+            traded = values.copy()
+            traded[own_entries] = events[order].reshape(len(values), *site.shape[1:])
+            has_stayed = (traded == values)[_last_entries(site)].all(event_axes)
             if has_stayed.shape == site.batch_shape and _changes(model, layout, site, name, traded, has_stayed):
                 return True
     return False
@@ -109,15 +125,15 @@ def _reads_gaps(model: Model, layout: Layout, site: Site, gaps: np.ndarray) -> b
     """Whether an outcome's distribution changes when these of its gaps are filled."""
     for name, values in _outcome_columns(model, layout, [site]).items():
         filled = values.astype(float)
-        _rows_of(site, filled)[gaps] = np.nanmax(np.append(filled, 1))
+        filled[_last_entries(site)][gaps] = np.nanmax(np.append(filled, 1))
         if _changes(model, layout, site, name, filled, np.ones(site.shape, bool)):
             return True
     return False
 
 
-def _rows_of(site: Site, column: np.ndarray) -> np.ndarray:
-    """A view of the rows of a column that an outcome has. Those are the last, since a lag leaves out the first."""
-    return column[-site.shape[0] :]
+def _last_entries(site: Site) -> tuple[slice, ...]:
+    """Where an outcome lies in its column: at the end of each axis, since a lag leaves out the first entries."""
+    return tuple(slice(-size, None) for size in site.shape)
 
 
 def _changes(model: Model, layout: Layout, site: Site, name: str, values: np.ndarray, watched: np.ndarray) -> bool:
@@ -130,7 +146,9 @@ def _changes(model: Model, layout: Layout, site: Site, name: str, values: np.nda
     for old, new in zip(before, after, strict=True):
         if old.shape != new.shape:
             return True
-        differs = ~np.isclose(old, new, equal_nan=True)
+        rounding = _SINGLE_ROUNDING if np.float32 in (values.dtype, old.dtype) else _DOUBLE_ROUNDING
+        scale = min(1, np.abs(old[np.isfinite(old)]).max(initial=0))
+        differs = ~np.isclose(old, new, rtol=rounding, atol=rounding * scale, equal_nan=True)
         if differs.shape[: watched.ndim] == watched.shape:
             differs = differs[watched]
         if differs.any() and watched.any():
@@ -149,15 +167,16 @@ def _outcome_columns(model: Model, layout: Layout, outcomes: list[Site]) -> dict
 
 
 def _is_made_from(model: Model, layout: Layout, site: Site, name: str, values: np.ndarray) -> bool:
-    """Whether an outcome equals a column, or has its ranks and changes with it, as its logarithm does."""
+    """Whether an outcome equals a column, or has its ranks or their reverse and changes with it, as log(y) does."""
     if values.dtype.kind not in "biuf" or not values.size or not isinstance(site.value, np.ndarray):
         return False
-    rows = _rows_of(site, values)
-    if rows.shape != site.shape:
+    if not covers(values.shape, site.shape):
         return False
+    rows = values[_last_entries(site)]
     if np.array_equal(rows, site.value, equal_nan=True):
         return True
-    if not np.array_equal(_ranks(rows), _ranks(site.value)):
+    ranks = _ranks(site.value)
+    if not any(np.array_equal(_ranks(sign * rows), ranks) for sign in (1.0, -1.0)):
         return False
     try:
         rolled = _probe(_with_values(model, name, np.roll(values, 1)), layout)

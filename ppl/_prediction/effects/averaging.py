@@ -8,6 +8,7 @@ import scipy
 from ppl._language.interpreter import Site, along_first
 from ppl._language.layout import Layout
 from ppl._matching.matching import Matched
+from ppl._matching.rows import moves_rows_across
 from ppl._prediction.effects.column import ModelInput
 from ppl._utils.errors import ModelError, at, first, some
 from ppl._utils.labels import as_labels, positions
@@ -88,19 +89,24 @@ def _groups(matched: Matched, site: Site, by: ModelInput) -> np.ndarray:
             f"by={by.name!r} is missing{at(first(~by.is_present))}; drop those rows, or give them a label such as "
             '"unknown"'
         )
-    if not _keeps_order_of_rows(matched, site):
+    groups = positions(as_labels(by.values, by.name), by.levels)
+    if not _keeps_order_of_rows(matched, site, groups):
         raise ModelError(
             f"the rows of {site.where} may not be in the order of by={by.name!r}, since the body sorts them or works "
             "something out from all of them; sort the table outside the model, and keep a statistic with ppl.constant"
         )
-    return positions(as_labels(by.values, by.name), by.levels)
+    return groups
 
 
-def _keeps_order_of_rows(matched: Matched, site: Site) -> bool:
-    """Whether a site's rows are known to come in the order of the data's."""
-    assert matched.comparison is not None
+def _keeps_order_of_rows(matched: Matched, site: Site, groups: np.ndarray) -> bool:
+    """Whether a site's rows are known to come in the order of the data's, as far as their groups go."""
+    comparison = matched.comparison
+    assert comparison is not None
     # The test of rows gives no cause if each row depends on its own data alone, and "in order" if on earlier rows too.
-    causes = {extent.causes.get(site.name) for extent in matched.comparison.verdict.extents if extent.is_rows}
+    causes = {extent.causes.get(site.name) for extent in comparison.verdict.extents if extent.is_rows}
     with_its_rows = [each for each in matched.layout.sites.values() if each.shape[:1] == site.shape[:1]]
     were_aligned_by_label = any(0 in each.moved for each in with_its_rows)  # which reorders their first axis
-    return causes <= {None, "in order"} and not were_aligned_by_label
+    if were_aligned_by_label or not causes <= {None, "in order"}:
+        return False
+    ends_of_runs = 1 + np.flatnonzero(np.diff(groups))
+    return not moves_rows_across(comparison.probe, comparison.verdict, site.name, ends_of_runs)

@@ -1,0 +1,118 @@
+"""Bodies whose links between rows, or whose reading of a gap, a single plain trial would miss."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import ppl
+from ppl import distributions as dist
+from tests.helpers import UNIT, made_up_fit
+
+pytestmark = [pytest.mark.usefixtures("unoptimised"), pytest.mark.slow]
+X = np.random.default_rng(0).normal(size=30)
+
+
+@ppl.model
+def lagged(y, transform=lambda y: y):
+    y = transform(y)
+    ppl.observe("y", dist.Normal(ppl.param("a", UNIT) * y[..., :-1], 1), y[..., 1:])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lagged(1e-10 * X), lagged(1e7 + X), lagged(X, np.negative), lagged(X.reshape(5, 6))],
+    ids=["tiny", "offset", "negated", "panel"],
+)
+def test_a_lag_of_the_outcome_is_found_in_any_units_and_along_any_axis(model):
+    with pytest.raises(ppl.ModelError, match="outcomes of other rows"):
+        ppl.prior_predictive(model, draws=2)
+    with pytest.raises(ppl.ModelError, match="outcomes of other rows"):
+        ppl.posterior_predictive(model, made_up_fit(model))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_baseline_column_and_the_spread_of_the_outcomes_are_no_lag(dtype):
+    @ppl.model
+    def visits(y):
+        later = y[:, 1:]
+        ppl.observe("y", dist.Normal(later.mean() + ppl.param("a", UNIT) * y[:, :1], later.std()), later)
+
+    y = np.random.default_rng(0).normal(100, 7, (500, 4)).astype(dtype)
+    assert ppl.prior_predictive(visits(y), draws=2).prior_predictive["y"].shape == (1, 2, 500, 3)
+
+
+def test_a_single_censored_outcome_has_an_effect():
+    @ppl.model
+    def total(x, y):
+        ppl.observe("y", dist.Censored(dist.Normal(ppl.param("b", UNIT) * x[0], 1), low=0), y)
+
+    model = total(np.ones(1), 1.0)
+    result = ppl.effect(model, made_up_fit(model), "x", at=[0, 1])
+    assert_allclose(result["expected"].sel(x=0), 1 / np.sqrt(2 * np.pi))
+
+
+@pytest.mark.parametrize("arms", [[1, np.nan], [np.nan]])
+def test_a_gap_is_not_taken_for_a_number_that_fails_a_test_of_equality(arms):
+    @ppl.model
+    def trial(df):
+        ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * (df["arm"] == 1).to_numpy(float), 1), df.get("y"))
+
+    fit = made_up_fit(trial(pd.DataFrame({"arm": np.arange(30) % 3, "y": X})))
+    with pytest.raises(ppl.ModelError, match="reads a missing value"):
+        ppl.predict(trial(pd.DataFrame({"arm": arms})), fit)
+
+
+@pytest.mark.parametrize("off", [0, 1])
+def test_a_statistic_is_found_in_a_term_that_the_last_draw_switches_off(off):
+    @ppl.model
+    def selection(x, y=None):
+        is_in = ppl.param("switch", dist.Bernoulli(0.5)) != off
+        ppl.observe("y", dist.Normal(is_in * ppl.param("b", UNIT) * (x - x.mean()), 1), y)
+
+    fit = made_up_fit(selection(X, X), switch=[off, 1 - off, 1 - off, off])
+    with pytest.raises(ppl.ModelError, match="comes out otherwise for a row"):
+        ppl.predict(selection(np.array([100.0, 102.0])), fit)
+
+
+@pytest.mark.parametrize("groups", ["abc" * 4, "aaacccbbbddd", "aaabbccbcddd", "abbaccddeeff"])
+def test_rows_that_the_body_sorts_are_not_averaged_by_the_unsorted_column(groups):
+    @ppl.model
+    def sorting(df):
+        df = df.sort_values("g", kind="stable")
+        ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * df["x"].to_numpy(), 1), df["y"].to_numpy())
+
+    model = sorting(pd.DataFrame({"g": list(groups), "x": X[:12], "y": X[12:24]}))
+    with pytest.raises(ppl.ModelError, match="may not be in the order of by"):
+        ppl.effect(model, made_up_fit(model), "x", at=[0, 1], by="g")
+
+
+def test_a_statistic_is_found_in_a_column_whose_name_has_brackets():
+    @ppl.model
+    def stock(df):
+        rain = df["rain [mm]"].to_numpy()
+        ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * np.cumsum(rain / rain.max()), 1), df.get("y"))
+
+    df = pd.DataFrame({"rain [mm]": np.append(9, abs(X[1:])), "y": X}, pd.Index(range(30), name="day"))
+    with pytest.raises(ppl.ModelError, match="comes out otherwise for a row"):
+        ppl.predict(stock(2 * df[["rain [mm]"]]), made_up_fit(stock(df)))
+
+
+@pytest.mark.parametrize("is_centred", [True, False])
+def test_as_new_sees_a_prior_that_is_centred_on_its_effects_in_a_body_that_branches(is_centred):
+    @ppl.model
+    def farms(regions, y):
+        region = ppl.index("region", regions)
+        ppl.dim("farm", list("pqrs"))
+        level = ppl.param("level", UNIT, dims="region")[region]
+        own = ppl.param("own", dist.Normal(level if is_centred else 0, 1), dims="farm")
+        scale = 1 if ppl.param("s", UNIT) > 0 else 2
+        ppl.observe("y", dist.Normal(own if is_centred else level + own, scale), y, dims="farm")
+
+    model = farms(list("aabb"), X[:4])
+    fit = made_up_fit(model, own=3.0)
+    if is_centred:
+        with pytest.raises(ppl.ModelError, match=r'the prior of param\("own"\) reads it'):
+            ppl.predict(model, fit, as_new={"region": "typical"})
+    else:
+        assert_allclose(ppl.predict(model, fit, as_new={"region": "typical"}, expected=True).predictions["y"], 3)
