@@ -126,7 +126,7 @@ def _with_captured(function: types.FunctionType, change: Change) -> types.Functi
 def variables(model: Model) -> dict[str, Value]:
     """Each variable of a model, by name."""
     found: dict[str, Value] = {}
-    with_variables(model, found.setdefault)
+    with_variables(model, found.setdefault)  # a change that notes each value, and gives it back
     return found
 
 
@@ -158,7 +158,7 @@ def columns_of(model: Model) -> dict[str, Value]:
 
 
 def vectors_of(model: Model, size: int) -> list[np.ndarray]:
-    """The columns that have one entry for each of so many rows, as NumPy arrays."""
+    """The columns that are vectors of this size, as NumPy arrays."""
     arrays = map(as_array, columns_of(model).values())
     return [array for array in arrays if array.shape == (size,)]
 
@@ -170,7 +170,7 @@ def belongs_to(column: str, among: Collection[str]) -> bool:
 
 
 def with_columns(model: Model, changes: Mapping[str, Callable[[Value], Value]]) -> Model:
-    """The model with these of `columns_of` and `indexes_of` changed."""
+    """The model with some columns or indexes changed. `changes` goes by the names of `columns_of` and `indexes_of`."""
 
     def changed(name: str, value: Value) -> Value:
         if name in changes:
@@ -195,6 +195,7 @@ def with_column(table: Value, name: Value, column: Value) -> Value:
 
 
 def is_polars(column: Value) -> bool:
+    """Whether a column is of polars, told without importing it."""
     return hasattr(column, "cast")
 
 
@@ -306,9 +307,10 @@ def is_fingerprinted(model: Model) -> bool:
 
 
 def leading_fingerprint(column: Value, size: int) -> tuple[str, str]:
-    """The form of so many first rows, and their fingerprint, which says something only beside one of the same form.
+    """The form and the fingerprint of a column's first `size` rows.
 
-    The form is empty for a column with no gaps. Outcomes to predict have more gaps, and a longer panel more columns.
+    The form is their later axes and their count of gaps as text, or "" if they have neither. Two fingerprints can be
+    compared only if their forms are equal: outcomes to predict have more gaps, and a longer panel has more columns.
     """
     import pandas as pd
 

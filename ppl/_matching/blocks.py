@@ -16,10 +16,10 @@ def row_counts(layout: Layout) -> list[int]:
 
 
 def block_starts(layout: Layout, size: int) -> np.ndarray:
-    """Where so many rows can be cut: not among consecutive ones that the model takes together, as in a choice.
+    """The first row of each block among `size` rows. A *block* is consecutive rows that the model takes together.
 
-    It does so by a sum over segments, by folding them into a table, or by having one outcome for several of them.
-    If that leaves no place to cut, every row is one.
+    The alternatives of one choice are a block. It shows as a sum over segments, a reshape into a table, or one outcome
+    for several rows. If all the rows would be one block, each is taken as its own.
     """
     graph = layout.graph
     known = host.Known(graph)
@@ -40,7 +40,7 @@ def block_starts(layout: Layout, size: int) -> np.ndarray:
 
 
 def lookup_codes(layout: Layout, size: int) -> list[np.ndarray]:
-    """The codes by which so many rows pick from an array that is made of parameters, and not of those rows."""
+    """The codes of each lookup such as a[codes], by `size` rows, in an array of parameters that is no sum of rows."""
     graph = layout.graph
     known = host.Known(graph)
     sums = [variable for each in graph.equations if each.name.startswith("scatter") for variable in each.outputs]
@@ -56,7 +56,7 @@ def lookup_codes(layout: Layout, size: int) -> list[np.ndarray]:
 
 
 def _codes_by_row(known: host.Known, graph: Graph, equation: Equation, size: int) -> np.ndarray | None:
-    """The index of a gather or a scatter, if the data decides it and it has one code for each of so many rows."""
+    """The index of a gather or a scatter, if the data decides it and it has one code for each of `size` rows."""
     index = equation.inputs[1]
     codes = known(index) if graph.types[index].shape == (size, 1) else None
     return None if codes is None else codes[:, 0]

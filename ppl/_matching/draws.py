@@ -1,4 +1,7 @@
-"""A fit's draws of each parameter, and where each entry of the model's own parameter stands among them."""
+"""A fit's draws of each parameter, and where each entry of the model's own parameter stands among them.
+
+An axis *follows* a dimension, the unlabelled rows (`ROWS`), or codes that the body makes itself (`FIRST`).
+"""
 
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -48,7 +51,10 @@ def _flat(site: Site, posterior: "Dataset", layout: Layout) -> np.ndarray:
 
 
 def keeps_rows(site: Site, comparison: Comparison) -> bool:
-    """Whether a parameter of unlabelled rows has the fitted entries: in the fitted data, or at a series' start."""
+    """Whether a parameter with an entry for each unlabelled row keeps its fitted entries.
+
+    It does on the fitted data, and on rows that depend on each other, since those must start with the fitted ones.
+    """
     if comparison.is_fitted:
         return True
     if comparison.alone or is_rows_own(site, comparison.layout):
@@ -67,14 +73,14 @@ def along_fit(site: Site, draws: np.ndarray | None, comparison: Comparison) -> l
     if draws is None:
         return [leading(0, site.shape[0]), *[None] * (len(site.shape) - 1)]
     old_shape = draws.shape[1:]
-    known = comparison.verdict.follows.get(site.name) or [None] * len(site.shape)
+    follows = comparison.verdict.follows.get(site.name) or [None] * len(site.shape)
     unlabelled = _unlabelled_dims(site, comparison)
     labelled = labelled_axes(comparison.layout, comparison.labels, unlabelled)
-    found = followed(site, old_shape, [_with_unused_as_new(axis, comparison) for axis in labelled], known)
+    found = followed(site, old_shape, [_with_unused_as_new(axis, comparison) for axis in labelled], follows)
     for number, (old, new) in enumerate(zip(old_shape, site.shape, strict=True)):
         if found[number] is not None:
             continue
-        is_by_row = known[number] in unlabelled or (site.dims and site.dims[number] in unlabelled)
+        is_by_row = follows[number] in unlabelled or (site.dims and site.dims[number] in unlabelled)
         is_time = number - len(site.shape) == site.time_axis
         if is_by_row and keeps_rows(site, comparison):
             found[number] = leading(old, new)
@@ -82,7 +88,7 @@ def along_fit(site: Site, draws: np.ndarray | None, comparison: Comparison) -> l
             found[number] = Axis(ROWS, old, np.full(new, -1))
         elif old < new and (is_time or _has_grown_with_an_outcome(site, old, new, comparison)):
             found[number] = leading(old, new)
-        elif old > new and known[number] == FIRST:
+        elif old > new and follows[number] == FIRST:
             found[number] = leading(old, new, FIRST)
         elif old != new:
             raise _other_shape(site, old_shape)
@@ -107,7 +113,7 @@ def _has_grown_with_an_outcome(site: Site, old: int, new: int, comparison: Compa
 
 
 def _with_unused_as_new(axis: Axis, comparison: Comparison) -> Axis:
-    """An axis along which a category that no fitted row had is new, if some row has it now."""
+    """The axis, with each category marked as new that no fitted row had and that some row of this data has."""
     dimension = comparison.layout.dimensions[axis.name]
     is_new = np.isin(axis.places, comparison.record.unused.get(axis.name, ())) & dimension.is_used
     return axis._replace(places=np.where(is_new, -1, axis.places))

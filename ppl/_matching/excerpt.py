@@ -1,6 +1,7 @@
 """A few of the fitted rows, which a fit keeps so that it can see whether a body still makes the same of them.
 
-A column that the body does not read is left out. If the body needs it to be there, it is kept without its values.
+A column that the body does not read is left out. If the body needs it to be there, it is kept without its values, or
+*blanked*. A *signature* is an array's shape and a weighted sum of it, by which it is known again.
 """
 
 import math
@@ -37,7 +38,7 @@ def on_some_rows(whole: Probe, extents: list[Extent]) -> Model:
 
 
 def _some_rows(whole: Probe, extent: Extent) -> np.ndarray:
-    """The first rows of a series. Of others, some from end to end, and those with the extremes of the first columns."""
+    """The rows to keep: the first ones if they depend on each other, or else an even spread and some extremes."""
     if extent.causes:
         ends = np.append(block_starts(whole.layout, extent.size), extent.size)
         return np.arange(ends[ends >= min(_ROWS, extent.size)][0])
@@ -60,7 +61,7 @@ def unread_columns(model: Model, code: str, probe_of: ProbeOf) -> list[str]:
         return []
     base = probe_of(model)
     unread: list[str] = []
-    waiting = [candidates]  # sets of columns to try without, of which one that is read is halved
+    waiting = [candidates]  # sets of columns to drop; a set that holds a read column is split in two
     for _ in range(_MAX_RUNS):
         if not waiting:
             break
@@ -114,6 +115,7 @@ def _blank(value: Value) -> Value:
 
 
 def _unlabelled(array: Value) -> Value:
+    """An array of xarray without its coordinates."""
     return array.drop_vars(array.coords)
 
 
@@ -183,6 +185,7 @@ def on_excerpt(model: Model, record: FitRecord, excerpt: Json, with_own_columns:
     by_own_length = {own_lengths[name]: length for name, length in reversed(kept_lengths.items()) if length}
 
     def recalled(name: str, value: Value) -> Value:
+        """The kept value of a variable, or else its own value at the excerpt's length."""
         own_length = own_lengths.get(name, 0)
         if own_length:
             length = kept_lengths[name] or by_own_length.get(own_length, own_length)
@@ -200,7 +203,7 @@ def on_excerpt(model: Model, record: FitRecord, excerpt: Json, with_own_columns:
 
 
 def _held_as_fitted(kept: Json, name: str, value: Value) -> Value:
-    """A table or a dict of columns as whichever of the two the fit had, with the kept columns that it lacks."""
+    """An argument as a table or as a dict of columns, whichever the fit had. A dict gets the kept columns it lacks."""
     is_dict = type(value) is dict
     if is_dict and name in kept:
         return from_plain(kept[name])

@@ -1,4 +1,8 @@
-"""Whether a model's rows are the fitted ones, or start with those."""
+"""Whether a model's rows are the fitted ones, or start with those.
+
+The tests go by fingerprints of the arguments, and by *signatures*: weighted sums of what the body makes of them. A
+*key* names the arguments of one site's distribution, or a derived value.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -43,7 +47,7 @@ class Comparison:
     record: FitRecord
     groups: Groups
     verdict: Verdict  # the fit's, with what this data adds
-    probe_of: ProbeOf  # another model, at the same point
+    probe_of: ProbeOf  # gives the probe of another model, at the same point
     purpose: Purpose
     alone: bool  # whether the user says that the rows are a series of their own
 
@@ -66,6 +70,7 @@ class Comparison:
 
     @cached_property
     def is_same_code(self) -> bool:
+        """Whether the body's code, with what it captures, is the fitted one's."""
         return self.record.body == body_digest(self.model)
 
     @cached_property
@@ -77,7 +82,7 @@ class Comparison:
 
     @cached_property
     def may_be_fitted(self) -> bool:
-        """Whether all that is there of the rows is as it was fitted."""
+        """Whether the rows are as they were fitted, leaving aside any outcome that is None."""
         for site in self.outcomes:
             if site.has_data and not self.has_fitted_values(site):
                 return False
@@ -88,13 +93,13 @@ class Comparison:
     @cached_property
     def is_same_call(self) -> bool:
         """Whether it is the fitted body on the fitted arrays, whatever its settings."""
-        is_same_body = self.is_same_code or bool(self.record.excerpt)  # on which any edit is found, and refused
+        is_same_body = self.is_same_code or bool(self.record.excerpt)  # an edit is refused on the excerpt
         has_same_labels = not self.moved and all(self.first_rows.values())
         return is_same_body and has_same_labels and arguments.is_fingerprinted(self.model) and self.has_fitted_arrays()
 
     @property
     def is_fitted_call(self) -> bool:
-        """Whether it is that call with outcomes that are the fitted ones or None, so that no row needs a test."""
+        """`is_same_call`, with outcomes that are the fitted ones or None. No row then needs a test."""
         return self.is_same_call and self.may_be_fitted
 
     @cached_property

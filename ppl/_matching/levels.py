@@ -1,4 +1,8 @@
-"""What a body does with the levels of the dimensions that its rows look up."""
+"""What a body does with the levels of the dimensions that its rows look up.
+
+A *table of groups* is an argument that has an entry for each level. Under a fit a dimension has the order "fitted",
+with every fitted level and then the new ones, or "given", with just the levels of the data.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,10 +19,10 @@ from ppl._utils.errors import ModelError
 from ppl._utils.labels import as_labels, positions, spare_labels
 
 
-def presentation(probe: Probe, extents: Sequence[Extent]) -> dict[str, Order]:
-    """By indexed dimension, which levels the body gets under a fit.
+def level_orders(probe: Probe, extents: Sequence[Extent]) -> dict[str, Order]:
+    """The order of each dimension that `index` reads.
 
-    It gets every fitted level, unless it sizes arrays by the levels of its rows, and so cannot run with more.
+    It is "fitted", unless the body sizes arrays by the levels of its rows, and so cannot run with more.
     """
     indexed = {dim: each for dim, each in probe.layout.dimensions.items() if each.is_indexed}
     given: dict[str, Order] = dict.fromkeys(indexed, "given")
@@ -32,7 +36,7 @@ def presentation(probe: Probe, extents: Sequence[Extent]) -> dict[str, Order]:
 
 
 def examine_levels(probe: Probe, verdict: Verdict) -> dict[str, Extent]:
-    """By dimension, the arguments that go by its levels, with the keys that change without one of those."""
+    """By dimension, its tables of groups, with a cause for each key that changes when one level is taken out."""
     found = {}
     for dim, order in verdict.orders.items():
         rows, groups = _without_a_level(probe, probe.layout.dimensions[dim], verdict.extents)
@@ -93,7 +97,8 @@ def unused_categories(probe: Probe) -> dict[str, list[int]]:
         is_unused = ~dimension.is_used
         if dimension.is_declared or not is_unused.any():
             continue
-        # The likelihood may read such a level all the same, as a reference level or in a mean. So they are moved.
+        # The likelihood may read such a level all the same, as a reference level or in a mean.
+        # So 1 is added to its parameters, to see whether the likelihood changes.
         values = dict(probe.values)
         for name, value in probe.values.items():
             dims = probe.layout.sites[name].dims or ()

@@ -1,4 +1,8 @@
-"""Line a fit's draws up with a model that may have other rows and other groups, or refuse where that is not right."""
+"""Line a fit's draws up with a model that may have other rows and other groups, or refuse where that is not right.
+
+The *verdict* is what the test of rows (`rows.py`) found of how a body's rows depend on each other. A *probe* is a body
+run at one value of the parameters. A fit's *format* is the version of its record.
+"""
 
 import contextlib
 import copy
@@ -80,7 +84,7 @@ def match(
             raise ModelError(f"alone must be True or False, not {alone!r}")
         verdict = copy.deepcopy(record.verdict)
         if alone:
-            _disown_labels(verdict)
+            _unlabel_series(verdict)
 
         # Run the body under the fit.
         frozen = replace(record.frozen(groups), orders=verdict.orders, open=open_dimensions(new_levels, verdict))
@@ -97,7 +101,7 @@ def match(
         comparison = Comparison(probe_of(model, layout), layout, record, groups, verdict, probe_of, purpose, alone)
         _compare(comparison, model, draws)
         if alone:  # of a fit of an earlier format, only the new rows show which labels those are
-            _disown_labels(verdict)
+            _unlabel_series(verdict)
 
         # Find each entry of each parameter in the fit, and refuse what the verdict does not allow.
         along = {name: along_fit(layout.sites[name], each, comparison) for name, each in draws.items()}
@@ -154,8 +158,8 @@ def _as_body_errors() -> Iterator[None]:
         raise BodyError(error) from error
 
 
-def _disown_labels(verdict: Verdict) -> None:
-    """Make the labels of each fitted series name nothing, as for rows that are a series of their own."""
+def _unlabel_series(verdict: Verdict) -> None:
+    """Treat the labels of each fitted series as row numbers, so that no new row is matched to a fitted one by them."""
     series = [extent for extent in verdict.extents if "in order" in extent.causes.values()]
     for dim in (dim for extent in series for dim in extent.dims):
         verdict.numbered.append(dim)

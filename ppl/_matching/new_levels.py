@@ -92,6 +92,7 @@ def _new_labels(comparison: Comparison, dim: str) -> Labels:
 
 
 def _refuse_misspelt(comparison: Comparison, dim: str, new: Labels) -> None:
+    """Refuse a new label that equals a fitted one but for its case or outer spaces."""
     fitted = comparison.labels[dim].delete(comparison.record.unused.get(dim, []))
     known = set(folded(fitted))
     is_alike = np.array([isinstance(label, str | tuple) and label in known for label in folded(new)])
@@ -118,7 +119,10 @@ def _is_open_ended(layout: Layout, dim: str, parameters: Collection[str]) -> boo
 
 
 def _is_learnt(layout: Layout, dim: str, parameters_along: Mapping[str, list[str]]) -> bool:
-    """Whether a parameter along a dimension has a prior that reads others, or is scaled by one that has no groups."""
+    """Whether the fit learnt a population for a dimension's levels, from which new ones can be drawn.
+
+    It did if the prior of a parameter along it reads other parameters, or if one that has no groups scales it.
+    """
     scales = set(layout.of_kind("param"))
     for other, names in parameters_along.items():
         if other == dim or layout.dimensions[other].is_indexed:

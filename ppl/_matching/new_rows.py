@@ -5,6 +5,9 @@
 | Apart | Any |
 | In order | Rows whose labels start where the fitted ones did, with any inputs. Any others with `alone=True`. |
 | Neither | The fitted rows as they were, and rows after them that leave those as they were. |
+
+Rows are *apart* if each comes out the same without the others, and *in order* if it does without the later ones. A
+*cause* says why the rows of a *key*, a part of a site, are not apart. `rows.py` finds them.
 """
 
 from collections.abc import Collection
@@ -52,7 +55,7 @@ def check_new_rows(comparison: Comparison, along: Along, kept: Collection[str], 
     _check_declared(comparison)
     grown = {name: axes for name, axes in along.items() if grown_axes(axes)}
     causes = _standing_causes(comparison, grown)
-    keys = [key for key in causes if _counts(comparison, key, causes[key], [*grown, *kept], wanted)]
+    keys = [key for key in causes if _is_read(comparison, key, causes[key], [*grown, *kept], wanted)]
     if not keys:
         return
     has_first_rows = all(comparison.first_rows.values()) and (not kept or comparison.starts_as_fitted)
@@ -84,7 +87,7 @@ def _standing_causes(comparison: Comparison, grown: Along) -> Causes:
 
 
 def _is_as_fitted(comparison: Comparison, site: Site, key: str, has_latents: bool) -> bool:
-    """Whether a site starts as it did in the fit. One that was added since has only the others to go by."""
+    """Whether a site starts as it did in the fit. One that was added since passes if the rows are the fitted ones."""
     is_data = key.endswith(VALUE)
     needs_outcomes = site.name in comparison.observed and (site.is_tied or is_data or has_latents)
     if needs_outcomes and not comparison.starts_with_fitted_values(site):
@@ -94,7 +97,7 @@ def _is_as_fitted(comparison: Comparison, site: Site, key: str, has_latents: boo
     return is_data or comparison.begins_as_fitted(key) or comparison.may_be_fitted
 
 
-def _counts(
+def _is_read(
     comparison: Comparison, key: str, cause: Cause, parameters: Collection[str], wanted: Collection[str] | None
 ) -> bool:
     """Whether the result reads this part of a site. Of the priors, it reads those of these parameters."""
@@ -112,7 +115,10 @@ def _counts(
 
 
 def _has_moved(comparison: Comparison, extent: Extent) -> bool:
-    """Whether a later axis of the outcomes has another length or other labels, or a statistic along it other data."""
+    """Whether a later axis of the outcomes is not as it was fitted.
+
+    It may have another length or other labels. If the body takes a statistic along it, it may also have other data.
+    """
     has_other_length = any(length != extent.size for length in lengths_of(comparison.model, extent).values())
     if has_other_length or any(dim in comparison.moved for dim in extent.dims):
         return True

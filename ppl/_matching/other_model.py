@@ -1,4 +1,8 @@
-"""Refuse a fit that is of another model, or of this one before it was edited."""
+"""Refuse a fit that is of another model, or of this one before it was edited.
+
+Each test gives its reason as text, or None. The last runs the body on the *excerpt*, a few rows that the fit kept, and
+compares the results with their *signatures*, which are weighted sums that the fit kept too.
+"""
 
 import contextlib
 
@@ -21,8 +25,8 @@ from ppl._model import Model
 from ppl._rewrites.joint import log_joint
 from ppl._utils.errors import ModelError, some
 
-_COMPARED_DRAWS = 7  # an odd number, for a median that one overflow does not move
-_DRIFT = 1e-7  # what another processor or version of JAX may change of a signature
+_COMPARED_DRAWS = 7  # an odd number, for a median that one badly rounded draw does not move
+_DRIFT = 1e-7  # what another processor or version of JAX may change of a signature; a judgement
 _SINGLE_DRIFT = 1e-3  # and what single precision may, over a long recursion
 # What single precision may leave in the differences of `lp`: too little to matter to a posterior, and a hundred
 # roundings of its size. Double precision is allowed a hundredth of that.
@@ -72,7 +76,7 @@ def _other_families(comparison: Comparison) -> str | None:
 
 
 def _other_density(comparison: Comparison, model: Model, draws: FittedDraws) -> str | None:
-    """That the fit's `lp` is not the model's log density up to a constant, if it should be and is not."""
+    """A reason, if the fit's `lp` should be the model's log density up to a constant and is not."""
     if not _is_comparable(comparison, draws):
         return None
     layout = comparison.layout
@@ -126,7 +130,7 @@ def _has_own_lp(groups: Groups) -> bool:
 
 
 def _edit(comparison: Comparison) -> str | None:
-    """What the body now makes otherwise of the rows that the fit kept. If it cannot run on them, its code decides."""
+    """Which site comes out otherwise on the excerpt. If the body cannot run on that, a change of its code counts."""
     excerpt = comparison.record.excerpt
     if excerpt is None:  # a fit before format 4
         return None

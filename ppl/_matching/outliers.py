@@ -44,7 +44,8 @@ def _is_measured(column: Value, size: int) -> bool:
 def _moving_rows(base: Probe, values: np.ndarray, last: int) -> np.ndarray:
     """Flags for the rows in which a column is put far out: those from `last` on.
 
-    A property of some groups moves in every row of the last group, and their labels move in none.
+    A column that is constant within groups moves in every row of the last row's group. If it may be the groups' own
+    labels, it moves in none.
     """
     is_moved = np.arange(len(values)) >= last
     for codes in (codes for each in base.layout.dimensions.values() for codes in each.codes):

@@ -27,7 +27,7 @@ VALUE = "/value"  # after an outcome's name, for its data in place of its distri
 WEIGHTS = "/weights"
 _SOLVED = 1e-3  # how far a solver's result may move with its other points; the loosest tolerance in common use
 _CANCELLING = 1000  # how much larger than a result the terms that it was summed from may be, and so its rounding
-_GOLDEN = 0.6180339887498949  # whose multiples never repeat, modulo 1
+_GOLDEN = 0.6180339887498949  # the golden ratio less 1, whose multiples never repeat, modulo 1
 
 
 class BodyError(Exception):
@@ -80,7 +80,10 @@ def followed(site: Site, old_shape: Shape, axes: Sequence[Axis], known: Sequence
 
 
 def axes_of_parameter(site: Site, old_shape: Shape, axes: Sequence[Axis], verdict: Verdict) -> list[Axis]:
-    """As `followed`, where any other axis starts as it did. It goes with the rows if it lost as many entries."""
+    """An `Axis` for each axis of a parameter: the one that `followed` finds, or else one that keeps its first entries.
+
+    The latter is named `ROWS` if it lost as many entries as the rows did, and `FIRST` if it lost some other number.
+    """
     rows_lost = {axis.size - len(axis.places) for axis in axes if axis.name == ROWS} - {0}
 
     def unexplained(old: int, new: int) -> Axis:
@@ -93,7 +96,7 @@ def axes_of_parameter(site: Site, old_shape: Shape, axes: Sequence[Axis], verdic
 
 
 def lined_up(value: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
-    """A value of another run, along this run's axes. Each new entry is like one of the old, but equal to none."""
+    """A value of another run, along this run's axes. A new entry is an old one, changed by up to an eighth."""
     for number, axis in enumerate(axes):
         is_new = axis.places < 0
         counts = np.arange(len(axis.places))
@@ -247,9 +250,9 @@ def _rounding(array: np.ndarray) -> float:
 
 
 def _weighted_sum(array: np.ndarray, slack: float = 0) -> tuple[float, float]:
-    """A sum in which no two entries have one weight, and its tolerance."""
+    """A sum in which each entry has its own weight, so that their order counts; and its tolerance."""
     values = np.nan_to_num(array.astype(float).ravel(), nan=1, posinf=2, neginf=3)
-    weights = 0.5 + np.arange(values.size) * _GOLDEN % 1
+    weights = 0.5 + (np.arange(values.size) * _GOLDEN) % 1
     return float(values @ weights), float(max(_rounding(array), slack) * abs(values).sum())
 
 
@@ -263,7 +266,10 @@ def _is_own_axis(outcome: Site, length: int, is_last: bool, axes: Sequence[Axis]
 
 
 def _agree(array: np.ndarray, other: np.ndarray, axes: Sequence[Axis], outcome: Site | None, slack: float) -> bool:
-    """Whether an array equals one of another run, for some choice of what each of its axes follows."""
+    """Whether an array equals one of another run, for some choice of what each of its axes follows.
+
+    Only entries that both runs have are compared, and NaN equals NaN.
+    """
     if array.size and (array == array.flat[0]).all() and (other == array.flat[0]).all():
         return True  # whatever their lengths, as with the zeros that shape a draw
     if array.size == 1:

@@ -1,4 +1,8 @@
-"""Make the record of a model and its data that a fit keeps."""
+"""Make the record of a model and its data that a fit keeps.
+
+Its tests run at the record's *point*, which is made from the last draw of the first chain. A *signature* is the shape
+and a weighted sum of an array that the body makes there.
+"""
 
 import inspect
 import math

@@ -7,7 +7,8 @@
 | Neither | Any other, and so a body that fails on the rows that it is given. |
 
 An `Extent` is a set of arguments that have the same rows. It keeps the verdicts as a cause for each key that is not
-apart.
+apart. A *key* names the arguments of a site's distribution, or a derived value. A *block* is consecutive rows that the
+body takes together, as the alternatives of one choice.
 """
 
 import copy
@@ -18,7 +19,7 @@ import numpy as np
 from ppl._fit.record import FIRST, Causes, Extent, FitRecord, Verdict
 from ppl._matching import arguments
 from ppl._matching.blocks import block_starts, lookup_codes, row_counts
-from ppl._matching.levels import examine_levels, presentation
+from ppl._matching.levels import examine_levels, level_orders
 from ppl._matching.outliers import outlying_trials
 from ppl._matching.probing import Probe, site_of
 from ppl._matching.trials import MAX_ROWS, Cut, Trial, lengths_of, members_of, runs, trial, with_cuts, with_orders
@@ -32,7 +33,7 @@ _MAX_ENDS = 12  # at which rows are cut to see whether the body sorts them; a ju
 def examine(probe: Probe, verdict: Verdict) -> None:
     """Fill in the verdict on a body and its data."""
     verdict.extents = _extents(probe)
-    verdict.orders = presentation(probe, verdict.extents)
+    verdict.orders = level_orders(probe, verdict.extents)
     probe.model = with_orders(probe.model, verdict.orders)
     tested = set()
     for extent in verdict.extents:
@@ -101,13 +102,16 @@ def _on_new_rows(probe: Probe, extent: Extent, record: FitRecord) -> Extent:
 
 
 def worse(causes: Causes, others: Causes) -> Causes:
-    """The causes of both. Of two for one key, the first's stands unless it is just that rows are in order."""
+    """The causes of both. If both have a key, the first's cause stands, unless it is the mildest, "in order"."""
     outweighing = {key: cause for key, cause in others.items() if causes.get(key) == "in order"}
     return others | causes | outweighing
 
 
 def _extents(probe: Probe) -> list[Extent]:
-    """The rows of each outcome, and then their later axes. Rows that no argument has are made from the longest."""
+    """An extent for the rows of each outcome, and then for their later axes.
+
+    If no argument is as long as an outcome, as after a lag or a filter, the longest arguments are taken for its rows.
+    """
     model = with_orders(probe.model, dict.fromkeys(probe.layout.dimensions, "given"))
     longest = max((shape[0] for shape in arguments.shapes(model).values()), default=0)
     counts = [size if size == 1 or members_of(model, size) else longest for size in row_counts(probe.layout)]
@@ -117,14 +121,14 @@ def _extents(probe: Probe) -> list[Extent]:
         is_rows = size in counts
         members = members_of(model, size, is_rows)
         if size and members:
-            extents.append(_without_chance_members(probe, model, Extent(members, size, is_rows)))
+            extents.append(_with_needed_members(probe, model, Extent(members, size, is_rows)))
         if len(extents) == _MAX_EXTENTS:
             break
     return extents
 
 
-def _without_chance_members(probe: Probe, model: Model, extent: Extent) -> Extent:
-    """Settle the arguments that may fit an extent only by chance. They are cut with it only if the body needs that.
+def _with_needed_members(probe: Probe, model: Model, extent: Extent) -> Extent:
+    """The extent, with each argument that may fit it only by chance as a member only if the body needs it cut too.
 
     Those are numbers that equal its size, arrays whose length is a multiple of it, and the arrays of a `like` tree.
     """
@@ -164,7 +168,7 @@ class _Examination:
     def causes(self) -> Causes:
         """The verdict on each key whose rows are not apart."""
         if self._block_count == 1:
-            return self._beside_a_copy()
+            return self._causes_of_one_row()
         linked = self._not_apart()
         causes: Causes = dict.fromkeys(sorted(linked), "in order")
         if linked:
@@ -243,7 +247,7 @@ class _Examination:
         return [self._trial(pair) or self._trial(with_most) for pair in pairs]
 
     def _keys_along_rows(self) -> set[str]:
-        """The keys that may have the extent's rows, going by their lengths. If no outcome seems to, that is all."""
+        """The keys that may have the extent's rows, going by their lengths; or every key if no outcome has."""
         layout = self._base.layout
         sizes = {self._extent.size, self._block_count, *lengths_of(self._base.model, self._extent).values()}
         keys = self._base.keys([name for name in self._base.values if layout.sites[name].shape])
@@ -299,8 +303,8 @@ class _Examination:
                     moved |= alone.differing - linked
         return moved
 
-    def _beside_a_copy(self) -> Causes:
-        """The causes for a single row, which is tried twice over if the body takes that. A label cannot come twice."""
+    def _causes_of_one_row(self) -> Causes:
+        """The causes for a single row, from a table that has it twice. There are none if the body refuses that."""
         doubled = self._trial(np.zeros(2, int), Verdict())
         if doubled is None:
             return {}
@@ -312,7 +316,7 @@ def _is_among(codes: np.ndarray, others: list[np.ndarray]) -> bool:
 
 
 def _sortable_columns(probe: Probe, size: int) -> list[np.ndarray]:
-    """The columns of so many numbers, times or texts. Others hold lists or objects."""
+    """The vectors of this size that hold numbers, times or texts, and not lists or objects."""
     import pandas as pd
 
     columns = arguments.vectors_of(probe.model, size)[:MAX_ROWS]
@@ -320,9 +324,11 @@ def _sortable_columns(probe: Probe, size: int) -> list[np.ndarray]:
 
 
 def _telling_rows(probe: Probe, size: int) -> list[int]:
-    """A few rows among which each column is missing, above its least value, below its greatest, and not its first.
+    """A few rows to try alone, chosen greedily.
 
-    So whatever statistic the body takes of a column, it differs for one of these rows alone from that of all.
+    For each column, some row has a gap if there is one, some row is above the least value, some row is below the
+    greatest, and some row differs from the first. So whatever statistic the body takes of a column, it differs for one
+    of these rows alone from that of all.
     """
     import pandas as pd
 

@@ -1,4 +1,8 @@
-"""Run a body again on changed data, and compare what comes out with its run on the data as it is."""
+"""Run a body again on changed data, and compare what comes out with its run on the data as it is.
+
+An *extent* is a set of arguments, its *members*, that run along one axis of the outcomes. A *cut* keeps some of its
+entries. The *base* is the run on the data as it is.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -163,7 +167,7 @@ def _note_followed(verdict: Verdict, name: str, axes: list[Axis]) -> None:
 
 
 def _summed_lengths(base: Probe, verdict: Verdict, cuts: Sequence[Cut]) -> set[int]:
-    """The lengths that a derived value may sum over, and is then taken over what there is: of rows, and of levels."""
+    """The counts of rows and of levels. A derived value that sums over such an axis may change with it."""
     rows = [cut.extent.size for cut in cuts if cut.extent.is_rows]
     levels = [each.size for dim, each in base.layout.dimensions.items() if verdict.orders.get(dim) == "fitted"]
     return {*row_counts(base.layout), *rows, *levels}

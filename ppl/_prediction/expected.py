@@ -9,7 +9,7 @@ from ppl._utils.errors import ModelError
 
 
 def expected_value(site: Site, remedy: str) -> Array:
-    """That of an outcome in a running body. It has the site's shape, and then an axis for the classes if there are any.
+    """The expected value of an outcome in a running body, in the site's shape and then any axis of classes.
 
     It is NaN wherever the parameters are invalid, or leave the distribution no mean.
     """

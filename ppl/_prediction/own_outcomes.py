@@ -44,7 +44,7 @@ def check_replicated(matched: Matched, names: Collection[str]) -> None:
 
 
 def check_predicted(matched: Matched) -> None:
-    """Allow such a model only to predict each row from the observed ones before it: no what-if, and one step ahead."""
+    """Refuse other inputs, or more than one step ahead, for a model that reads its own outcomes."""
     model = matched.model
     layout = matched.layout
     comparison = matched.comparison
@@ -186,6 +186,7 @@ def _is_made_from(model: Model, layout: Layout, site: Site, name: str, values: n
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
+    """Each entry's place among the sorted distinct values."""
     return np.unique(values, return_inverse=True)[1]
 
 

@@ -1,4 +1,8 @@
-"""`ppl.posterior_predictive` and `ppl.predict`: simulate from a model at each draw of a fit."""
+"""`ppl.posterior_predictive` and `ppl.predict`: simulate from a model at each draw of a fit.
+
+An outcome's entry is *held* if it keeps its observed value, as evidence about unknowns that the fit lacks. A site is
+*tied* if its entries are dependent, as those of a series are.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -243,7 +247,7 @@ class _Prediction:
 
 
 def _check_mean_is_unconditional(site: Site, held: np.ndarray) -> None:
-    """A distribution knows its own mean, and not that of some entries of an event given the others."""
+    """Refuse the mean of an event that is held in part, since a distribution gives no conditional mean."""
     if site.is_tied and is_partial(held, site):
         raise ModelError(
             f"{site.where} is to be predicted given some of its own values, and {site.family} has no such conditional "

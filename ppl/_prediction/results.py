@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def thinned(posterior: "Dataset", draws: int | None) -> "Dataset":
-    """So many evenly spread draws of each chain, or all of them for None."""
+    """The posterior with `draws` evenly spread draws of each chain, or with all of them for None."""
     if draws is None:
         return posterior
     available = posterior.sizes.get("draw", 0)

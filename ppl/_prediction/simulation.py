@@ -63,6 +63,7 @@ def _fits_integers(counts: np.ndarray) -> bool:
 
 
 def _warn_of_failed_draws(site: Site, draws: np.ndarray) -> None:
+    """Warn if some draws are NaN, or the integer that NaN turns into."""
     has_failed = np.isnan(draws) if draws.dtype.kind == "f" else draws == _LEAST_INTEGER
     if not has_failed.any():
         return

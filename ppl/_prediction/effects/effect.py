@@ -126,6 +126,7 @@ def _site_to_average(matched: Matched, var_name: str | None) -> Site:
 
 
 def _column_to_set(matched: Matched, site: Site, name: str) -> ModelInput:
+    """The input that `of` names. A matrix is refused, unless it has an entry for each of the site's."""
     column = ModelInput(matched.model, name, "of")
     if column.values.ndim > 1 and column.values.shape != site.shape:
         raise ModelError(
@@ -136,9 +137,9 @@ def _column_to_set(matched: Matched, site: Site, name: str) -> ModelInput:
 
 
 def _takes_any_number(matched: Matched, column: ModelInput) -> bool:
-    """Whether the body runs with a row moved a little towards the others, as it does not if they are labels."""
+    """Whether the body runs with the column's least value raised a little. It does not if the numbers are labels."""
     own = column.levels[np.isfinite(column.levels)].to_numpy(float)
-    gap = own[1] - own[0] if len(own) > 1 else abs(own[0]) or 1.0
+    gap = own[1] - own[0] if len(own) > 1 else (abs(own[0]) or 1.0)
     between = own[0] + gap / np.pi  # which is no whole number, and no likely label
     try:
         changed_model(matched, column, np.where(column.values == own[0], between, column.values))

@@ -31,7 +31,10 @@ def estimates(
     *,
     is_continuous: bool,
 ) -> Arrays:
-    """`expected` and `contrast`, by draw, value, and then as `average` gives them; and any `slope`, with no values."""
+    """`expected` and `contrast`, and `slope` if there is one.
+
+    Their axes are the draws, the column's values, and then those of `average`. The slope has no axis of values.
+    """
 
     def model_at(place: int) -> ChangedModel:
         with _naming_the_value(column, values[[place]]):
@@ -75,7 +78,7 @@ def estimates(
 
 @contextmanager
 def _naming_the_value(column: ModelInput, value: Labels) -> Iterator[None]:
-    """A refusal says at which value of the column it arose, since the user's own data may be free of the fault."""
+    """Make a refusal say at which value it arose, since the user's own data may be free of the fault."""
     try:
         yield
     except ModelError as error:

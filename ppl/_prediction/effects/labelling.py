@@ -24,7 +24,9 @@ def as_dataset(
     by: ModelInput | None,
     is_curve: bool,
 ) -> "Dataset":
-    """The arrays are by chain, draw, value of the column (but for the slope), group, and the site's later axes.
+    """The result as a labelled data set.
+
+    The arrays are by chain, draw, value of the column (but for the slope), group, and the site's later axes.
 
     Each variable's attributes say what `plot_effect` needs, so that one of them can be plotted alone.
     """

@@ -14,10 +14,10 @@ _NOISE = 0.3  # of a result's spread. Noise of that size widens an interval by 5
 
 
 def without_noise(estimate: Callable[[int, int], Arrays]) -> Arrays:
-    """The mean of estimates over so many fresh draws that their noise hardly widens the posterior.
+    """The mean of estimates over enough fresh draws that their noise hardly widens the posterior.
 
     `estimate` takes how many to average over, and a number that picks their random stream. Their count is doubled
-    until the two halves of it agree.
+    until the estimates from its two halves agree.
     """
     repeats = _FIRST_REPEATS // 2
     arrays = estimate(repeats, 0)

@@ -32,7 +32,7 @@ class FiniteDifference(NamedTuple):
 
 
 def finite_difference(what_if: WhatIf, average: RowAverage) -> FiniteDifference | None:
-    """An accurate one, or None if the site has no derivative in the column, as when it is a step function."""
+    """An accurate finite difference, or None if the site has no derivative in the column, as with a step function."""
     for down, up in _DIRECTIONS:
         best = None
         least_error = _USABLE
@@ -67,7 +67,7 @@ def _judged_differences(
 
 
 def _steps(values: np.ndarray) -> Iterator[float]:
-    """From a small part of the column's range down to what floats resolve. Each adds to its values without rounding."""
+    """Steps from a small part of the column's range down to what floats resolve, each exact at its largest value."""
     finite = values[np.isfinite(values)]
     largest = float(abs(finite).max())
     scale = float(np.ptp(finite)) or largest or 1.0
@@ -79,7 +79,7 @@ def _steps(values: np.ndarray) -> Iterator[float]:
 
 
 def _derivatives(what_if: WhatIf, difference: FiniteDifference) -> np.ndarray | None:
-    """Those of each row at a few draws, or None if the body does not take the values, as a logarithm may not."""
+    """Each row's derivative at a few draws, or None if the body refuses the values, as a logarithm may."""
     try:
         lower = what_if.pilot(what_if.changed(difference.lower))
         upper = what_if.pilot(what_if.changed(difference.upper))

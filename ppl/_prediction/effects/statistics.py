@@ -13,7 +13,7 @@ _ROUNDING = 1000  # how many roundings may lie between two runs of a body on the
 def check_no_statistic(what_if: WhatIf, values: np.ndarray) -> None:
     """Refuse unless the column can take these values without changing what the other rows' values mean.
 
-    The fit's test of rows settles that for a column of rows that are apart or in order. For any other, half of its
+    The fit's test of rows settles that if each row depends only on itself or on earlier ones. Otherwise half of the
     entries are changed, and each row must come out as it does when none or all of them are.
     """
     comparison = what_if.matched.comparison
@@ -37,6 +37,7 @@ def check_no_statistic(what_if: WhatIf, values: np.ndarray) -> None:
 
 
 def _half_comes_out_right(what_if: WhatIf, values: np.ndarray) -> bool:
+    """Whether, with a random half of the column changed, each row is as with none of it changed or as with all."""
     column = what_if.column
     is_in_half = np.random.default_rng(0).permutation(column.values.size).reshape(column.values.shape) % 2 == 0
     try:

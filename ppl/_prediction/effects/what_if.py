@@ -108,6 +108,7 @@ class WhatIf:
                 raise _reads_a_draw(read)
 
     def changed(self, values: np.ndarray) -> ChangedModel:
+        """The model with these values in the column."""
         return changed_model(self.matched, self.column, values)
 
     def averages(self, changed: ChangedModel, average: RowAverage, repeats: int = 1, number: int = 0) -> np.ndarray:
@@ -150,7 +151,7 @@ class WhatIf:
 
     @cached_property
     def drawn(self) -> list[Site]:
-        """Those of them that are drawn afresh, in whole or in part."""
+        """Those of `sites_read` that are drawn afresh, in whole or in part."""
         unseen = [name for name, flags in self._known.unseen.items() if flags.any()]
         outcomes = self.matched.layout.of_kind("observe").values()
         simulated = [each.name for each in outcomes if each.completed is None and each.name not in self._held]
@@ -203,7 +204,10 @@ def _parameters_with_moved_priors(matched: Matched, examples: Sequence[ChangedMo
 
 
 def _without_stale_draws(matched: Matched, moved: Collection[str], column: ModelInput) -> Matched:
-    """The fitted draws of a parameter cannot follow its prior. A row's own parameter is drawn afresh instead."""
+    """The match without the fitted draws of the `moved` parameters, whose priors change with the column.
+
+    One that has an entry for each unlabelled row is drawn afresh, and any other is refused.
+    """
     assert matched.comparison is not None
     by_row = []
     for name in moved:
