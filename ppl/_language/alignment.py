@@ -1,4 +1,8 @@
-"""Put what a statement is given in the order of its dimensions, or refuse where two orders could be meant."""
+"""Put what a statement is given in the order of its dimensions, or refuse where two orders could be meant.
+
+A dimension is *shuffled* if `index` met each of its labels in just one row, and not in their order. The *test of rows*
+is in `_matching/rows.py`.
+"""
 
 import itertools
 
@@ -180,7 +184,7 @@ def _check_declared_later(site: Site, run: ModelTrace) -> None:
 
 
 def _check_shuffled(site: Site, run: ModelTrace) -> None:
-    """Along a dimension with one row for each label, in another order, data needs labels that are not the rows'."""
+    """Refuse data along a shuffled dimension, unless its own labels show that it is by level and not by row."""
     for axis, dim in enumerate(site.dims or ()):
         dimension = run.dimensions[dim]
         if dimension.labels is None or not dimension.is_shuffled:

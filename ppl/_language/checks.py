@@ -34,7 +34,7 @@ def declared_shape(
 
 
 def sized(dist: Distribution, shape: Shape, where: str, *, is_outcome: bool = False) -> Distribution:
-    """The distribution for values of this shape. It may broadcast up to them, never they up to it."""
+    """The distribution for values of this shape. Its own shape must broadcast to theirs, and not the reverse."""
     require_memory(8 * math.prod(shape), f"{where}: a value of shape {shape}", "check its shape= or dims=")
     dist = dist._sized(shape)
     event = tuple(dist.event_shape)
@@ -170,7 +170,10 @@ def complete(array: np.ndarray, where: str) -> np.ndarray:
 
 
 def find_missing(site: Site, is_imputed: bool, kept: np.ndarray | None) -> None:
-    """Note which events of an outcome are missing, and which entries if some events are missing in part."""
+    """Note which events of an outcome are missing, and which entries if some events are missing in part.
+
+    `kept` has each entry's weight in a refit, which is 0 if it is held out.
+    """
     axes = site.event_axes
     is_missing = np.isnan(site.value)
     if kept is not None:  # an event that a refit holds out in part has gaps; a whole one just gets no weight
@@ -188,7 +191,7 @@ def find_missing(site: Site, is_imputed: bool, kept: np.ndarray | None) -> None:
 
 
 def takes_missing(site: Site) -> bool:
-    """Whether the density of an event can be had without any of its entries, as a normal one's can."""
+    """Whether an event still has a density when some of its entries are missing, as a multivariate normal has."""
     support = site.distribution.support
     if not support.event_ndim or entry_support(support) is None or site.imputes:
         return False

@@ -38,6 +38,7 @@ class Density(WithLayout):
     def param(self, site: Site) -> Tensor:
         self.layout.check_same(site)
         if site.name in self.layout.discrete:
+            # Any value will do if none is passed, since `total` leaves out the terms that read it.
             least = np.broadcast_to(self.layout.plan.variables[site.name].low, site.shape)
             return jnp.asarray(self.removed.get(site.name, least))
         return self.scored(site, self.coordinates_of(site))

@@ -1,4 +1,7 @@
-"""Named dimensions, and the one function that aligns a value to their labels."""
+"""Named dimensions, and the one function that aligns a value to their labels.
+
+An axis *goes by label* if its entries are looked up by their own labels, and *by position* if they stay as they came.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -182,6 +185,7 @@ class Dimensions(dict[str, Dimension]):
         if is_transposed and kept is not None:
             kept = kept._replace(labels=[None] * len(kept.labels))  # its axes are not the value's, so it is no source
 
+        # Put each axis in the order of its labels. A blank is a label's NaN, which the fit's entry replaces.
         array = value
         moved = []
         for axis, dim in enumerate(dims):
@@ -242,7 +246,11 @@ class Dimensions(dict[str, Dimension]):
             self._unmatched = [*self._unmatched[-_REMEMBERED:], _UnmatchedRows(where, dim, labels)]
 
     def _goes_by_label(self, name: Hashable, own: Labels, axis: int, dim: str, where: str, is_parameter: bool) -> bool:
-        """Whether an axis's labels are the dimension's. If only some are, a column of rows goes by position."""
+        """Whether an axis with the labels `own` goes by label.
+
+        It does if it has every label of the dimension. One that has only some does too, if it is by group and they are
+        out of place, so that those it lacks are then refused or taken from a fit. What may be row numbers never does.
+        """
         places = positions(self.labels[dim], own)
         is_found = places >= 0
         if not is_found.any() and name != dim:
@@ -281,7 +289,8 @@ class Dimensions(dict[str, Dimension]):
             blanks = np.flatnonzero(np.isnan(array).all(other_axes))
             has_no_value = (places < 0) | np.isin(places, blanks)
             has_no_row = positions(labels, given) < 0
-            places_in_fit = np.maximum(positions(labels, fitted), 0)
+            places_in_fit = np.maximum(positions(labels, fitted), 0)  # for a label that neither has, any entry will do
+            # The fit's entries are appended to the array's own, so their places start at `len(own)`.
             places = np.where(has_no_value & has_no_row, len(own) + places_in_fit, places)
             if np.array_equal(np.delete(array.shape, axis), np.delete(kept.values.shape, axis)):
                 array = np.concatenate([array, kept.values], axis)

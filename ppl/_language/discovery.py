@@ -1,4 +1,7 @@
-"""Find a model's sites by tracing its body once, into a graph whose outputs they are."""
+"""Find a model's sites by tracing its body once, into a graph whose outputs they are.
+
+To *un-centre* a prior is to have the sampler move in its standardised noise, as in the non-centred parameterisation.
+"""
 
 import contextlib
 import math
@@ -41,14 +44,14 @@ _MAX_WORK_OF_ONE_VECTOR = 2e8
 
 @dataclass(frozen=True)
 class Variation:
-    """How a discovery differs from the plain one."""
+    """What a check changes in one discovery, to see how the sites respond. Each mapping is by site."""
 
     outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)  # in place of traced functions of the data alone
     fills: Mapping[str, float] = field(default_factory=dict)  # what `observe` hands back for missing values
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the unknowns, for a body that is not traced
     returned: Mapping[str, np.ndarray] = field(default_factory=dict)  # what `data` or `observe` hands back
     is_brief: bool = False  # only the values of sites and the arguments of their distributions are wanted
-    reached: set[str] = field(default_factory=set)  # filled with the sites that were given values, even if a run fails
+    reached: set[str] = field(default_factory=set)  # an output: the sites that were given values, even if a run fails
 
 
 def discover(interpret: Interpret, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
@@ -135,6 +138,7 @@ class _Discovery:
         return {name: value for name, value in values.items() if value is not None}
 
     def _layout(self, graph: Graph, is_traceable: bool) -> Layout:
+        """The layout of the latest run, once the checks that need all of its sites have passed."""
         run = self._run
         _check_fixed_names(run)
         alignment.check_order(run, graph)
@@ -144,9 +148,9 @@ class _Discovery:
         intervals = {name: each for name, each in supports.items() if isinstance(each, Interval)}
 
         # A prior that reads a discrete parameter has a scale for each of its values, so it cannot be un-centred.
-        by_class = graph.depending_on(graph.outputs[name].value for name in supports if name in discrete)
+        reading_discrete = graph.depending_on(graph.outputs[name].value for name in supports if name in discrete)
         standardised = self._handler.prior_types.items()
-        prior_types = {name: kind for name, kind in standardised if graph.outputs[name].terms not in by_class}
+        prior_types = {name: kind for name, kind in standardised if graph.outputs[name].terms not in reading_discrete}
         unknown = graph.depending_on(graph.inputs)
         known = host.Known(graph)
 
@@ -217,6 +221,7 @@ class _Discover(Handler):
         return self.draw(site) if site.value is None else super().observe(site)
 
     def draw(self, site: Site) -> Tensor:
+        """An unknown that is its own value, with no transform. Discrete parameters and absent data take one too."""
         self._variation.reached.add(site.name)
         unknown = self._unknown(site.shape)
         if self._variation.is_brief and self._eager:
@@ -272,6 +277,7 @@ def _is_affordable(prior: Standardised, shape: Shape) -> bool:
 
 
 def _arrays_of(dist: Distribution) -> list[Tensor | np.generic]:
+    """The arrays among a distribution's leaves, without its Python numbers and other objects."""
     return [leaf for leaf in jax.tree.leaves(dist) if isinstance(leaf, np.ndarray | np.generic | jax.Array)]
 
 

@@ -5,6 +5,8 @@ of a site step through their states at once, so the cost is the states times the
 summed out one after another, each when none of its units meets more than one unit of any other (variable elimination).
 
 A *scope* says, for some terms and by site, which unit each term reads, or −1 if it reads none.
+A site is *row-level* if each row of the likelihood has a unit of its own. A row of weight w stands for w *copies*, and
+a site is *copied* if each copy has a value of its own, so that the weight multiplies the log of the sum over states.
 """
 
 import itertools
@@ -116,7 +118,10 @@ class Reading:
             self.bounds[name] = self._bounds(dependence, name)
 
     def _element(self, read: Read, name: str, reader: str) -> np.ndarray:
-        """The element that each term reads, or −1. For a whole slab it is the first, to which the rest are linked."""
+        """The element that each term reads, or −1.
+
+        If a term reads a whole axis, this is its first element, and the rest are noted as linked to that one.
+        """
         elements = self._elements[name]
         start = elements.min() if elements.size else 0
         of_term, of_element = slabs(read, self.shapes[reader], elements.shape)
@@ -288,6 +293,7 @@ class Reading:
             copied = row_level
 
         def planned(groups: list[Group], first: Group) -> EliminationPlan | None:
+            """The plan that sums out these groups in turn, or None if no order allows that."""
             variables = {name: each for group in groups for name, each in self._variables(group).items()}
             scopes = self._scopes(variables)
             steps = _elimination_steps(groups, variables, scopes, first)
@@ -320,6 +326,7 @@ class Reading:
 
 
 def _states(variables: Mapping[str, DiscreteVariable], names: Iterable[str]) -> int:
+    """How many joint states one unit of each of these sites has."""
     return math.prod(variables[name].states for name in names)
 
 

@@ -58,10 +58,13 @@ class Frozen:
     columns: Mapping[str, Sequence[str]]  # of each table, by `table_key`
     orders: Mapping[str, Order] = field(default_factory=dict)  # by default "fitted" for `index`, and "given" for `dim`
     open: Collection[str] | None = None  # the only dimensions in which `index` may meet new labels
-    spare: Mapping[str, tuple[Labels, Labels]] = field(default_factory=dict)  # to put before and after new levels
+    spare: Mapping[str, tuple[Labels, Labels]] = field(default_factory=dict)  # dummy labels around the new ones
 
     def dimension(self, name: str, given: Labels, rows: RowLabels | None = None) -> Dimension:
-        """A dimension for which the data lists these labels. It has `rows` if `index` declares it."""
+        """The dimension that the body gets where its data lists the `given` labels: see `Order`.
+
+        `rows` is the column of labels if `index` declares the dimension, and None if `dim` does.
+        """
         order = self.orders.get(name, "given" if rows is None else "fitted")
         if name not in self.labels or (rows is None and order == "given"):
             return Dimension(len(given), given)

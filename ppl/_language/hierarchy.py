@@ -11,7 +11,10 @@ _PRODUCTS = ("mul", "div", "dot_general")
 
 
 def has_learnt_prior(layout: Layout, name: str, scales: Collection[str]) -> bool:
-    """Whether a parameter's prior reads another, or it is multiplied by something that reads only these `scales`."""
+    """Whether a parameter's prior reads another parameter, or it is written non-centred, as in `sd * z`.
+
+    The latter means that it is multiplied by something that reads no parameters but those named in `scales`.
+    """
     if not layout.is_traceable:
         return False
     graph = layout.graph
@@ -40,7 +43,7 @@ def has_learnt_prior(layout: Layout, name: str, scales: Collection[str]) -> bool
 def is_effect(layout: Layout, name: str) -> bool:
     """Whether a parameter lies below the top of a hierarchy.
 
-    Only one on the whole line can be so by being multiplied, and then by a parameter that is smaller and constrained.
+    A product such as `sd * z` counts only if z is unconstrained, and sd is constrained and has fewer entries.
     """
     sizes = {each: math.prod(site.shape) for each, site in layout.of_kind("param").items()}
     scales = [each for each in sizes if sizes[each] < sizes[name] and each not in layout.unconstrained]

@@ -1,4 +1,8 @@
-"""The one interpreter. It runs a model's body, and an effect handler supplies the value of each random site."""
+"""The one interpreter. It runs a model's body, and an effect handler supplies the value of each random site.
+
+A *body* is a model's function, a *statement* is a call such as `param` within it, and a *site* is what one makes.
+The *gaps* of an outcome are its missing entries.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -173,7 +177,7 @@ class Site:
         return weights * library.where(weights > 0, terms, 0)
 
     def log_total(self, at: Value | None = None) -> Array:
-        """The weighted sum of `terms`."""
+        """The weighted sum of `terms`. Only a parameter has an `at`, and it has no weights."""
         return self.terms_and_total()[1] if at is None else log_density_at(self.distribution, at)[1]
 
     def terms_and_total(self) -> tuple[Array, Array]:

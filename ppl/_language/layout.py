@@ -68,7 +68,7 @@ class Layout:
 
     @property
     def angles(self) -> list[str]:
-        """The parameters that have a spare coordinate for each element: a radius, which is not stored."""
+        """The parameters on a circle. Each element has a spare coordinate: a radius, which is not stored."""
         shapes = self.coordinates.shapes
         return [name for name in shapes if math.prod(shapes[name]) > math.prod(self.sites[name].shape)]
 

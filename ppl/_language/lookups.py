@@ -1,4 +1,7 @@
-"""Which equations of a graph pick entries by an index, and where that index stood before JAX wrapped and stacked it."""
+"""Find the *lookups* of a graph: the equations that pick entries by an index.
+
+JAX adds the size to a negative index, and stacks the indices of several axes. This finds each as the user wrote it.
+"""
 
 from jax.lax import GatherScatterMode
 

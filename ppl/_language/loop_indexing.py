@@ -27,9 +27,11 @@ class Offence(NamedTuple):
 
     @staticmethod
     def of(value: Numeric = 0, size: Numeric = 0) -> "Offence":
+        """An offence from plain numbers. With none, it stands for no offence."""
         return Offence(jnp.asarray(value, int), jnp.asarray(size, int), jnp.zeros((), bool))
 
     def or_else(self, later: "Offence") -> "Offence":
+        """This offence if it is one, and otherwise the later."""
         return jax.tree.map(lambda own, other: jnp.where(self.size > 0, own, other), self, later)
 
     def in_doubt(self) -> "Offence":

@@ -52,6 +52,7 @@ def parents(interpret: Interpret, layout: Layout) -> dict[str, list[str]]:
     # Data stays in NumPy, where no graph sees it. So it is changed, to see which sites then get other numbers.
     sites = layout.of_kind("data", "observe")
     data = {name: site.value for name, site in sites.items() if site.has_data and site.value.size}
+    # Rolling shows in whatever goes by row, and raising in a summary such as the mean.
     rolled = [(name, np.roll(value, 1)) for name, value in data.items() if value.size > 1]
     raised = [(name, _raised(value)) for name, value in data.items()]
     digests = _digests(layout)
@@ -96,7 +97,7 @@ def _raised(value: np.ndarray) -> np.ndarray:
 def _readers_of_data(
     interpret: Interpret, layout: Layout, digests: dict[str, str], changes: list[tuple[str, np.ndarray]]
 ) -> Iterator[tuple[str, str]]:
-    """Pairs of a site and the data whose change reaches it. It goes by halves, since most data is read by nothing."""
+    """Pairs of a site and the data whose change reaches it. All changes are tried at once, and then by bisection."""
     if not changes:
         return
     variation = Variation(returned=dict(changes))

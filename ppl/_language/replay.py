@@ -1,4 +1,7 @@
-"""Effect handlers that run a body on given parameter values, and draw whatever is not given."""
+"""Effect handlers that run a body on given parameter values, and draw whatever is not given.
+
+An *event* is the part of a site that is drawn as one, such as a vector of a multivariate normal.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -119,6 +122,7 @@ class Simulate(Replay):
         return self._typed(site, site.value) if site.completed is None else site.completed
 
     def _drawn(self, site: Site, key: Array) -> Array:
+        """A site's value with its held entries kept, and the rest drawn given those. Imputed gaps stay as they are."""
         if site.name not in self.held:
             fresh = _afresh(site, key)
             return fresh if site.completed is None else jnp.where(site.absent, site.completed, fresh)

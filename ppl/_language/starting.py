@@ -26,7 +26,7 @@ class PriorBulk(NamedTuple):
 
     centre: Numeric
     spread: Numeric
-    is_one_sided: bool = False
+    is_one_sided: bool = False  # whether its support lacks a bound on some side
 
 
 def prior_bulk(dist: Distribution) -> PriorBulk | None:
@@ -80,7 +80,10 @@ def start_box(layout: Layout, uncentred: list[str]) -> tuple[np.ndarray, np.ndar
 
 
 def _within_bulk(centre: np.ndarray, spread: np.ndarray, is_one_sided: np.ndarray) -> np.ndarray:
-    """The two ends of the range of width 4 that is nearest to 0 within a prior's bulk, or of all of a narrower bulk."""
+    """The least and the greatest start under a prior, whose bulk is `centre ± reach`.
+
+    That is the range of width 4 within the bulk that is nearest to 0, or the whole bulk if it is narrower.
+    """
     reach = spread * np.clip(2 * spread, 1, 2)  # one spread to each side if that is small, and up to two
     radius = np.minimum(reach, START_RADIUS)
     middle = np.clip(0, centre - reach + radius, centre + reach - radius)

@@ -132,6 +132,7 @@ def _parameter_value(run: ModelTrace, site: Site) -> Tensor:
 
 
 def _fixed_value(run: ModelTrace, site: Site) -> Tensor:
+    """Add a parameter that `condition` has set, and return that value, aligned and checked like data."""
     kept = run.frozen.kept(site.name) if run.frozen else None
     given = run.dimensions.align(run.fixed[site.name], site.dims, site.where, kept, is_parameter=True)
     site.kind = "fixed"

@@ -82,10 +82,11 @@ def long_steps(times: np.ndarray) -> np.ndarray:
     days = times.astype("M8[D]")
     weeks = [week for week in _WORKING_WEEKS if np.is_busday(days, weekmask=week).all()]
     by_week = [np.busday_count(days[:-1], days[1:], week) > 1 for week in weeks]
-    return min(by_week, key=sum, default=is_long)
+    return min(by_week, key=sum, default=is_long)  # by the working week under which the fewest days are skipped
 
 
 def _are_long(steps: np.ndarray) -> np.ndarray:
+    """Flags for the steps that are clearly longer than the shortest."""
     return steps / steps.min() > _LONG
 
 
@@ -96,6 +97,7 @@ def _long_steps_of_codes(numbers: np.ndarray) -> np.ndarray | None:
     """
     import pandas as pd
 
+    # The codes as whole numbers, with up to two decimals moved before the point.
     decimals = next((count for count in range(3) if np.allclose(numbers.round(count), numbers, rtol=0, atol=1e-4)), 0)
     codes = np.round(numbers * 10**decimals).astype(np.int64)
     period_digits = len(str(codes[0])) - 4

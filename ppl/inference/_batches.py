@@ -1,4 +1,8 @@
-"""Compiled programs that run a target's gradient or its record at many positions in each call."""
+"""Compiled programs that run a target's gradient or its record at many positions in each call.
+
+A *row* here is one position, and a *chunk* is the rows that are vectorised together. The *record* of a position holds
+the values that a fit stores for it. The *centring* holds the tuned parameters of the reparameterisations.
+"""
 
 import math
 from collections.abc import Callable, Hashable
@@ -39,8 +43,8 @@ def for_each_row(function: Callable[[Array], PyTree], rows: Array, count: Array,
         results = of_chunk(row(chunks, index))
         return jax.tree.map(lambda table, result: with_row(table, index, result), tables, results)
 
-    kinds = of_chunk.eval_shape(chunks[0])
-    empty = jax.tree.map(lambda kind: lax.empty((len(chunks), *kind.shape), kind.dtype), kinds)
+    result_types = of_chunk.eval_shape(chunks[0])
+    empty = jax.tree.map(lambda each: lax.empty((len(chunks), *each.shape), each.dtype), result_types)
     if chunk == 1:
         return lax.fori_loop(0, count, add, empty)
     tables = lax.fori_loop(0, (count + chunk - 1) // chunk, add, empty)
@@ -117,7 +121,7 @@ class BatchedGraph:
     def __call__(
         self, positions: np.ndarray, centring: Centring, part: Callable[[PyTree], PyTree] = lambda whole: whole
     ) -> PyTree:
-        """That part of the results, at positions with any leading axes."""
+        """The results at positions with any leading axes. `part` picks what to keep of each batch's results."""
         rows = positions.reshape(-1, self._dim)
         starts = range(0, len(rows), self._size)
         with running_model():
@@ -125,6 +129,8 @@ class BatchedGraph:
         return concatenated(batches, positions)
 
     def _program(self, data: PyTree, given: Array) -> list[Array]:
+        """What is compiled. `given` is the header and then the rows, and the result is a table for each type."""
+
         def packed(results: PyTree) -> list[Array]:
             leaves = jax.tree.leaves(results)
             return [packing.pack_traced([leaves[place] for place in places]) for packing, places in self._tables]
@@ -133,6 +139,7 @@ class BatchedGraph:
         return self._placed.at_rows(data, given, rows, self._chunk, packed)
 
     def _batch(self, rows: np.ndarray, centring: Centring, part: Callable[[PyTree], PyTree]) -> PyTree:
+        """The results at up to `size` rows, added up over the parts of the data."""
         header = self._placed.header
         given = np.zeros(header.size + self._size * self._dim)
         given[: header.size] = header.pack((len(rows), centring))
@@ -144,6 +151,7 @@ class BatchedGraph:
             return part(summed(list(side_by_side.map(call, self._placed.parts))))
 
     def _call(self, given: np.ndarray, count: int, data: PyTree) -> PyTree:
+        """Run the program on one part of the data, and unpack the results of the first `count` rows."""
         with jax.enable_x64(True):
             tables = self.compiling.result()(data, given)
         leaves: dict[int, np.ndarray] = {}
@@ -170,8 +178,8 @@ class TableRecorder:
         self._placed = placed
         self._thin = thin
         chains, capacity, _ = example.shape
-        of_a_draw = sum(kind.size for kind in jax.tree.leaves(placed.graph.shapes(placed.graph.outputs)))
-        affordable = max(1, _TABLE_NUMBERS // (chains * of_a_draw))
+        numbers_in_a_draw = sum(kind.size for kind in jax.tree.leaves(placed.graph.shapes(placed.graph.outputs)))
+        affordable = max(1, _TABLE_NUMBERS // (chains * numbers_in_a_draw))
         self._draws = min(math.ceil(capacity / thin), affordable)  # of each chain, in one call
         table = jax.ShapeDtypeStruct(example.shape, example.dtype, sharding=example.sharding)
         header = placed.placement.shared_types(np.zeros(placed.header.size + 1))

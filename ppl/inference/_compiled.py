@@ -2,6 +2,8 @@
 
 Samplers, optimisers and checks all work through this. Arrays out here are NumPy, and float64 whatever the precision of
 the programs. With an eager backend the same calls run the model in Python, where a debugger can reach it.
+The *record* of a point holds the values that a fit stores for it. Very many rows of data may be cut into *parts*, whose
+log densities add up.
 """
 
 import math
@@ -40,7 +42,10 @@ MAX_SHARING = 4  # the chains that share a pass over the rows
 
 
 class CompiledTarget:
-    """Make it in the precision of the run. With `plain` it takes no shortcut: no hoisting, rewrite or cache."""
+    """A target's programs on their devices. With `plain` they take no shortcut: no hoisting, rewrite or cache.
+
+    It must be made while JAX is set to the precision of the run.
+    """
 
     def __init__(self, target: Target, backend: Backend, placement: Placement, *, plain: bool = False) -> None:
         self.target = target
@@ -144,6 +149,7 @@ class CompiledTarget:
 
     @cached_property
     def _gradients(self) -> BatchedGraph:
+        """The program for the log density and its gradient, which starts to compile when it is first asked for."""
         assert self.split is not None
         placed = self._placed_graph("gradient", self.split.gradient, self.data)
         if self.has_parts:
@@ -180,6 +186,7 @@ class CompiledTarget:
         return jax.enable_x64(self.placement.dtype == np.float64)(function)
 
     def _in_python(self, function: Callable[..., PyTree], positions: np.ndarray, centring: Centring) -> PyTree:
+        """A function of `(data, x, centring)` at each position in turn, with no compiling."""
         rows, centring = self.placement.typed((positions.reshape(-1, self.dim), centring))
         results = [function((), jnp.asarray(x), centring) for x in rows]
         return concatenated(jax.tree.map(lambda part: np.asarray(part)[None], results), positions)

@@ -1,4 +1,7 @@
-"""Damped Newton's method, for one problem or for many side by side; and the weight of a mode, by its curvature."""
+"""Damped Newton's method, for one problem or for many side by side; and the weight of a mode, by its curvature.
+
+A *root* is a matrix R such that R Rᵀ is a covariance. In its *units*, a position is x + R z, and z is standard normal.
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -51,6 +54,7 @@ class Quadratic(NamedTuple):
 
     @property
     def log_volume(self) -> float:
+        """The log integral of its normal's density, scaled to 1 at the top."""
         return np.linalg.slogdet(self.root)[1] + self.root.shape[-1] / 2 * np.log(2 * np.pi)
 
     @property
@@ -59,8 +63,9 @@ class Quadratic(NamedTuple):
         return self.point.log_density + self.log_volume
 
     def holds(self, positions: np.ndarray) -> np.ndarray:
-        """Which rows lie in the bulk of its normal distribution."""
+        """Flags for the positions that lie in the bulk of its normal distribution."""
         whitened = np.linalg.solve(self.root, (positions - self.point.position).T)
+        # A judgement: in any dimension, fewer than 1 in 1,000 of the normal's own draws lie further out.
         return np.sum(whitened**2, 0) < 10 + 3 * len(self.root)
 
 
@@ -76,7 +81,10 @@ def curvature_along(gradients_at: OfPosition, position: np.ndarray, root: np.nda
 
 
 def whitening(curvature: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
-    """A root of a curvature's inverse, with each eigenvalue taken by its size and as `least` or more; and those."""
+    """A root of the inverse of one curvature matrix, and that matrix's eigenvalues.
+
+    For the root, each eigenvalue is replaced by its absolute value, or by `least` if that is larger.
+    """
     values, vectors = np.linalg.eigh(curvature)
     return vectors / np.sqrt(np.maximum(abs(values), least)), values
 
@@ -111,23 +119,23 @@ def _line_search(
     step = here.newton_step
     rise = here.rise
     length = np.ones(rise.shape)
-    best = np.zeros(rise.shape)
-    top = np.zeros(rise.shape)
+    best_length = np.zeros(rise.shape)
+    best_gain = np.zeros(rise.shape)
     is_active = np.isfinite(start) & (rise >= least_rise)
     for _ in range(_TRIALS):
         with np.errstate(invalid="ignore"):
             gain = log_density(position + length[..., None] * step) - start
-        is_better = is_active & (gain > top)
+        is_better = is_active & (gain > best_gain)
         is_promising = (length > 1) | ((length == 1) & (gain > _GROWS * rise))
         grows = is_better & is_promising & (length < longest)
-        shrinks = is_active & ~is_better & (best == 0) & (length * rise > min(least_rise, _NO_GAIN))
-        best = np.where(is_better, length, best)
-        top = np.where(is_better, gain, top)
+        shrinks = is_active & ~is_better & (best_length == 0) & (length * rise > min(least_rise, _NO_GAIN))
+        best_length = np.where(is_better, length, best_length)
+        best_gain = np.where(is_better, gain, best_gain)
         length = np.where(grows, 2 * length, length / 4)
         is_active = grows | shrinks
         if not is_active.any():
             break
-    return position + best[..., None] * step, top
+    return position + best_length[..., None] * step, best_gain
 
 
 def quadratic(evaluate: Evaluate, x: np.ndarray, root: np.ndarray, spacing: float) -> Quadratic | None:
@@ -152,7 +160,7 @@ def newton_path(
 
     No step is lengthened, since that could leap over the place of most mass.
     """
-    near_the_top = tolerance * (1 + len(x) / 50)
+    near_the_top = tolerance * (1 + len(x) / 50)  # a judgement, since the rise is a sum over the coordinates
     iterates = newton_iterates(
         lambda x, root: quadratic(evaluate, x, root, spacing_of(dtype)),
         lambda x: evaluate(x).log_density,

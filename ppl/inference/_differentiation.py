@@ -1,4 +1,4 @@
-"""Differentiate a target, and take out its arithmetic on data alone."""
+"""Differentiate a target, and *hoist* its arithmetic on data alone, so that this is done once for a fit."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -74,7 +74,8 @@ def split(target: Target, backend: Backend, x: np.ndarray, centring: Centring, o
     def gradient_as_written(graph: Graph) -> Graph:
         """The gradient from before the rows were rewritten. A surrogate's is meant to differ, so it keeps its own."""
         if target.correction or not target.plain_log_density:
-            return graph.only(graph.outputs[0][1])
+            (_, gradient), _ = graph.outputs
+            return graph.only(gradient)
         by_row = trace(gradient_function(replace(target, log_density=target.plain_log_density), backend), *arguments)
         return by_row.only(by_row.outputs[1])
 

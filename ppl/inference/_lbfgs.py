@@ -71,9 +71,10 @@ def iterates(
     is_active: np.ndarray,
     has_trust_region: bool = False,
 ) -> Iterator[Point]:
-    """The rows after each try of a backtracking search, until each has gained under `least_gain` in a few steps.
+    """Climb by L-BFGS from each row of `point`, and yield all the rows after each try of a backtracking search.
 
-    Only the active rows move. Moves and gradients are in the units of `scale`.
+    Only the active rows move, and one stops once a few steps have gained less than `least_gain` in all. Moves and
+    gradients are in the units of `scale`.
     """
     pairs: Pairs = deque(maxlen=_MEMORY)
     gradient = scale * point.gradient
@@ -85,7 +86,7 @@ def iterates(
         # Try a step in each row, and keep those that gain.
         move = length * _direction(gradient, pairs, initial)
         position = point.position + scale * move
-        expected = np.sum(move * gradient, 1)
+        expected = np.sum(move * gradient, 1)  # the gain if the slope held
         is_tried = is_active & np.isfinite(expected)
         if has_trust_region:
             is_tried &= ~leaves_trust_region(point.position, position)
@@ -119,7 +120,7 @@ def iterates(
 
 
 def path_from(evaluate: Evaluate, point: Point, scale: np.ndarray, tries: int, tolerance: float) -> Iterator[Point]:
-    """One point and each higher one after it, until they gain less than `tolerance` of the log density."""
+    """The start and each higher point of a climb by L-BFGS, to a relative `tolerance` in the log density."""
     # The log density at a far start is no guide to that at the top, so its size is capped.
     least_gain = tolerance * (1 + min(abs(point.log_density), 1e3))
     yield point

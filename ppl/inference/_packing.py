@@ -54,6 +54,7 @@ class Packing:
         return self.of_leaves(leaves)
 
     def of_leaves(self, leaves: Sequence[object]) -> PyTree:
+        """A tree like the example, with these leaves."""
         return jax.tree.unflatten(self._structure, leaves)
 
     def unpacker(self, flat: Array) -> Callable[[], PyTree]:

@@ -66,9 +66,11 @@ class Placement:
         return jax.tree.map(lambda a: a.astype(self.dtype, copy=False) if a.dtype.kind == "f" else a, tree)
 
     def shared_types(self, tree: PyTree) -> PyTree:
+        """The shapes and types of some arrays, as they are when every device has all of each."""
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self.shared), tree)
 
     def _sharding(self, *axes: str | None) -> Sharding:
+        """The sharding that splits the axis marked "devices" over the devices, and copies along any other."""
         if len(self.devices) == 1:
             return jax.sharding.make_single_device_sharding(self.devices[0])
         return NamedSharding(Mesh(np.array(self.devices), ("devices",)), PartitionSpec(*axes))

@@ -2,6 +2,7 @@
 
 The two are evaluated apart, one by XLA and one by NumPy, so they differ by rounding. Where a difference is larger than
 a fixed share of the terms, the reference is evaluated again with random rounding, to see if the model explains it.
+A *figure* is a named number or array that both sides work out: the log density, the gradient, or a stored value.
 """
 
 from collections.abc import Callable
@@ -25,7 +26,7 @@ _MAX_ROUNDING = 0.05  # of the log density; the accept step compares energies th
 def disagreement(
     found: dict[str, np.ndarray], expected: Callable[[host.Apply], Figures], dtype: np.dtype
 ) -> str | None:
-    """Words for the first figure that is not as expected, or None. One that is not finite tells nothing.
+    """Words for the first figure that is not as expected, or None. Entries that are not finite are passed over.
 
     `expected` works out the reference, given a way to evaluate each equation on the host.
     """

@@ -28,7 +28,11 @@ def bridge(evaluate: Evaluate, points: Point, generator: np.random.Generator) ->
     log_odds = np.log(_ess(at_draws) / at_proposals.size)  # of a draw against a proposal, by their effective numbers
 
     def confusions(estimate: float) -> tuple[np.ndarray, np.ndarray]:
-        """How likely each draw is to be taken for a proposal, times the odds; and each proposal for a draw."""
+        """The terms of the two means in the bridge identity, at an estimate of the log integral.
+
+        They are the chance that each draw would be classed as a proposal, times the odds, and the chance that each
+        proposal would be classed as a draw.
+        """
         return expit(estimate - at_draws - log_odds) * np.exp(log_odds), expit(at_proposals + log_odds - estimate)
 
     def imbalance(estimate: float) -> float:
@@ -54,7 +58,7 @@ def _proposal(points: Point, half: int) -> NormalApproximation:
     trials = _candidates(_pooled(points, 0, cut))
     ratios = np.nan_to_num([normal.log_ratios(held_out) for normal in trials], nan=np.inf)
     spreads = np.nan_to_num(ratios.std(1), nan=np.inf)
-    losses = spreads if spreads.min() < _NEAR_THE_TRUTH else ratios.mean(1)
+    losses = spreads if spreads.min() < _NEAR_THE_TRUTH else ratios.mean(1)  # the KL divergence plus a constant
     return _candidates(_pooled(points, 0, half))[losses.argmin()]
 
 

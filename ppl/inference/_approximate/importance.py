@@ -51,7 +51,8 @@ class Weighted(NamedTuple):
         weights = self.weights
         x = x - weights @ x
         flags = np.zeros(x.shape[1], bool)
-        for terms in g * np.sqrt(weights @ x**2), 1 + x * g:
+        sd = np.sqrt(weights @ x**2)
+        for terms in g * sd, 1 + x * g:  # each has mean 0 and no units
             mean = weights @ terms
             error = np.sqrt(weights**2 @ (terms - mean) ** 2)
             flags |= np.abs(mean) > _STEIN_TOLERANCE + 4 * error  # four, since many coordinates are tested

@@ -1,6 +1,8 @@
 """Find the mode, and find out if there is none.
 
 A true mode is where the climb comes back to after a nudge. On a ridge it stays nudged; from a saddle it rises.
+A *width* is a coordinate's local scale, about a conditional standard deviation. A *kink* is a top at which the gradient
+jumps, as that of a Laplace prior does at 0.
 """
 
 from typing import NamedTuple
@@ -51,7 +53,7 @@ def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.
         has_moved = np.abs(again.position - top.position) > precision * unit * (_ON_A_KINK if is_peak else 1)
         is_kink = is_peak and not has_moved.any()
         is_sloped = _rises_alone(evaluate, top, precision)
-        if not is_kink:  # where a mode has a gradient
+        if not is_kink:  # only at a kink may a mode have a gradient
             is_sloped |= (np.abs(top.gradient * unit) > precision) | (np.abs(top.position) > overflowing)
 
         is_same_kink = is_kink and again.log_density < top.log_density + precision
@@ -124,6 +126,7 @@ def _along_kinks(evaluate: Evaluate, point: Point, scale: np.ndarray, rounding: 
         y = point.gradient - new.gradient
         curvature = s @ y
         mapped = inverse @ y
+        # The BFGS update of the inverse (Nocedal and Wright 2006, section 6.1).
         inverse += np.outer(s, (1 + y @ mapped / curvature) * s - mapped) / curvature - np.outer(mapped, s) / curvature
         point = new
         log_densities.append(point.log_density)

@@ -48,6 +48,7 @@ class NormalApproximation(NamedTuple):
         return self.mean + self.scale * self.correlation.apply(noise)
 
     def to_noise(self, x: np.ndarray) -> np.ndarray:
+        """The standard normal noise that `from_noise` takes to x."""
         return self.correlation.apply((x - self.mean) / self.scale, -1)
 
     def draw(self, generator: np.random.Generator, count: int) -> np.ndarray:
