@@ -34,7 +34,13 @@ def times(x: Numeric, y: Numeric) -> Array:
     return jnp.where(jnp.isinf(y) & (x == 0), 0, y) * x
 
 
-@with_partials(lambda x, y: jnp.log(jnp.where((x == 0) & (y == 0), 1, y)), lambda x, y: x / jnp.where(x == 0, 1, y))
+@with_partials(lambda x, y: 1 / jnp.where((x == 0) & (y == 0), 1, y), lambda x, y: -_quotient(_quotient(x, y), y))
+def _quotient(x: Array, y: Array) -> Array:
+    """x / y, in which an exact zero x wins over a zero y. Its slope in x is 1 / y even where x is 0."""
+    return x / jnp.where(x == 0, 1, y)
+
+
+@with_partials(lambda x, y: jnp.log(jnp.where((x == 0) & (y == 0), 1, y)), _quotient)
 def xlogy(x: Array, y: Array) -> Array:
     """x log y. At x = y = 0 the value and both slopes are 0.
 
@@ -51,9 +57,7 @@ def xlogy(x: Array, y: Array) -> Array:
     return times(x, jnp.log(y))
 
 
-@with_partials(
-    lambda x, y: jnp.log1p(jnp.where((x == 0) & (y == -1), 0, y)), lambda x, y: x / jnp.where(x == 0, 1, 1 + y)
-)
+@with_partials(lambda x, y: jnp.log1p(jnp.where((x == 0) & (y == -1), 0, y)), lambda x, y: _quotient(x, 1 + y))
 def xlog1py(x: Array, y: Array) -> Array:
     """x log(1 + y). At x = 0, y = −1 the value and both slopes are 0.
 

@@ -165,3 +165,10 @@ def test_incomplete_beta_matches_mpmath_over_all_shapes():
 
 def test_the_hessian_of_logsumexp_is_right_at_a_tie():
     assert_allclose(jax.hessian(special.logsumexp)(np.zeros(3)), np.eye(3) / 3 - 1 / 9)
+
+
+@pytest.mark.parametrize(("function", "y"), [(special.xlogy, 4.0), (special.xlog1py, 3.0), (special.xlogy, 1e-200)])
+def test_the_hessian_of_x_log_y_is_right_where_x_is_0(function, y):
+    hessian = jax.jit(jax.hessian(lambda both: function(both[0], both[1])))(np.array([0.0, y]))
+    mixed = 1 / (y if function is special.xlogy else 1 + y)
+    assert_allclose(hessian, [[0, mixed], [mixed, 0]])
