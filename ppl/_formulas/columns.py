@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ppl._language import checks
+from ppl._language.kept import is_under_a_fit
 from ppl._utils.arrays import is_traced, numbers, to_numpy
 from ppl._utils.errors import ModelError, brief, some, whole_number
 from ppl._utils.labels import categories
@@ -15,6 +16,7 @@ from ppl._utils.labels import categories
 Native: TypeAlias = Any  # a table or a column as the user holds it: of pandas, polars, NumPy or plain Python
 Scalar: TypeAlias = bool | int | float | str | None
 _LARGEST = 1e140  # whose square leaves a float room for a sum over any count of rows
+_ROUNDING = 2e-15  # of a value. A judgement: nine times a float's epsilon, which a short sum may be off by
 
 
 class ColumnKind(Enum):
@@ -104,11 +106,30 @@ def finite_floats(value: Value) -> np.ndarray:
 
 
 def moderate(array: np.ndarray, where: str) -> np.ndarray:
-    """The array, which is refused if a float could not hold the sum of its squares."""
+    """The array, which is refused if a float could not hold the sum of its squares.
+
+    New rows may be as near 0 as they like, since nothing is scaled by their size.
+    """
     largest = max(array.max(initial=0), -array.min(initial=0))
-    if largest and not 1 / _LARGEST < largest < _LARGEST:
+    least = 0 if is_under_a_fit() else 1 / _LARGEST
+    if largest and not least < largest < _LARGEST:
         raise ModelError(f"{where} is as far from 0 as {largest:.3g}, whose square is beyond a float; use other units")
     return array
+
+
+def is_constant(array: np.ndarray) -> np.ndarray:
+    """For each column, whether it is the same in every row but for rounding."""
+    low = array.min(0, initial=np.inf)
+    high = array.max(0, initial=-np.inf)
+    return high - low <= _ROUNDING * abs(high)
+
+
+def in_precision_of(value: Value, floats: np.ndarray) -> np.ndarray:
+    """Numbers to compare with a value, rounded as its own were, so that 0.1 equals the 0.1 of a float32 column."""
+    if not isinstance(value, Column) or value.kind is not ColumnKind.NUMBERS:
+        return floats
+    dtype = numbers(value.values, value.where).dtype
+    return floats.astype(dtype) if dtype.kind == "f" else floats
 
 
 def listed_floats(value: Value, what: str) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ppl._formulas.algebra import Product, term_label
 from ppl._formulas.coding import DesignMatrix, design_matrix
+from ppl._formulas.columns import is_constant
 from ppl._formulas.names import as_name, declare_terms, restate
 from ppl._formulas.priors import Priors, lower_root, orthonormalising
 from ppl._formulas.variables import Variables
@@ -80,7 +81,8 @@ def _means(design: DesignMatrix) -> np.ndarray:
     """What to take from each column to centre it. That is nothing for the intercept, or where there is none."""
     means = np.zeros(len(design.labels))
     if _has_intercept(design) and len(design.values):
-        means[1:] = design.values[:, 1:].mean(0)
+        predictors = design.values[:, 1:]
+        means[1:] = np.where(is_constant(predictors), predictors[0], predictors.mean(0))  # a mean would be rounded
     return means
 
 
@@ -89,6 +91,8 @@ def _default_prior(design: DesignMatrix, unnamed: np.ndarray) -> tuple[np.ndarra
     from scipy.linalg import solve_triangular
 
     columns = design.values - _means(design)
+    if _has_intercept(design):  # centring leaves only rounding of a constant column, which must not be scaled up
+        columns[:, 1:] *= ~is_constant(design.values[:, 1:])
     transform = orthonormalising(columns)
     level = columns.sum(0) / max(1, len(columns)) @ transform  # the u that comes nearest to 1 in every row
     if len(unnamed) == len(transform):

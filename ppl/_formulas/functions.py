@@ -27,6 +27,8 @@ def elementwise(function: np.ufunc, *arguments: Value) -> Value:
         for argument in arguments:
             if isinstance(argument, Column):
                 finite_floats(argument)
+            elif np.isnan(as_floats(argument)):
+                raise ModelError("a number in its test is NaN, as log(-1) is; correct it")
     return as_value(result)
 
 

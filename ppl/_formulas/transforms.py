@@ -17,6 +17,8 @@ from ppl._formulas.columns import (
     as_switch,
     as_value,
     finite_floats,
+    in_precision_of,
+    is_constant,
     listed_floats,
 )
 from ppl._language.kept import kept
@@ -41,7 +43,7 @@ class Learnt:
 
 def _to_learn_from(x: np.ndarray) -> np.ndarray:
     """The fitted rows of a column, which are refused if they do not vary."""
-    if len(x) < 2 or x.min() == x.max():
+    if is_constant(x):
         raise ModelError("it is the same in every row; leave it out")
     return x
 
@@ -195,15 +197,18 @@ def cut(
     else:
         count = as_count(breaks, "the number of intervals", 2, _MAX_PIECES)
         edges = learnt("breaks", lambda: _equal_intervals(_to_learn_from(values), count))
+    stored_edges = in_precision_of(x, edges)
+    if len(set(stored_edges)) < len(edges):
+        raise ModelError("its breaks must all differ")
     is_right = as_switch(right, "right")
     is_closed = as_switch(include_lowest, "include.lowest")
     names = _interval_names(edges, is_right, is_closed) if labels is None else labels
     if not isinstance(names, tuple) or None in names or not len(set(names)) == len(names) == len(edges) - 1:
         raise ModelError(f"labels must be c(…), with another name for each of the {len(edges) - 1} intervals")
-    codes = np.searchsorted(edges, values, side="left" if is_right else "right") - 1
+    codes = np.searchsorted(stored_edges, values, side="left" if is_right else "right") - 1
     if is_closed:
-        codes[values == edges[0]] = 0
-        codes[values == edges[-1]] = len(names) - 1
+        codes[values == stored_edges[0]] = 0
+        codes[values == stored_edges[-1]] = len(names) - 1
     is_outside = (codes < 0) | (codes >= len(names))
     if is_outside.any():
         raise ModelError(
@@ -223,8 +228,6 @@ def _equal_intervals(x: np.ndarray, count: int) -> np.ndarray:
 def _interval_names(edges: np.ndarray, is_right: bool, is_closed: bool) -> tuple[str, ...]:
     """R's names for the intervals, such as "(0,18]"."""
     texts = distinct_texts(edges, 3)  # as R shows them
-    if len(set(texts)) < len(texts):
-        raise ModelError("its breaks must all differ")
     opening, closing = "(]" if is_right else "[)"
     names = [f"{opening}{low},{high}{closing}" for low, high in itertools.pairwise(texts)]
     if is_closed:

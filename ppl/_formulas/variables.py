@@ -22,6 +22,7 @@ from ppl._formulas.columns import (
     as_floats,
     as_value,
     finite_floats,
+    in_precision_of,
     listed_floats,
 )
 from ppl._formulas.factors import Levels
@@ -42,7 +43,7 @@ from ppl._formulas.names import as_name
 from ppl._formulas.transforms import Learnt
 from ppl._language import checks
 from ppl._language.interpreter import current
-from ppl._language.kept import fitted_labels, is_under_a_fit
+from ppl._language.kept import fit_keeps, fitted_labels, is_under_a_fit, kept
 from ppl._utils.errors import ModelError
 from ppl._utils.labels import factorized
 
@@ -77,6 +78,7 @@ class Variables:
         self._columns = TableColumns(table)
         self.rows = self._columns.rows
         self._predictors: dict[FormulaVariable, Predictor] = {}
+        self._is_column_by_name: dict[str, bool] = {}
         learnt = Learnt(name)
         self._functions: dict[str, Function] = {
             **FUNCTIONS,
@@ -144,19 +146,29 @@ class Variables:
 
     def _named(self, name: str) -> Value:
         """The column of this name, or else a constant such as `pi`. One fitted as ordered is taken as labels."""
-        if name not in self._columns and name in CONSTANTS:
+        if name in CONSTANTS and not self._means_a_column(name):
             return CONSTANTS[name]
         if name not in self._columns and name in CONTRASTS:
             raise ModelError(f"the data has no column {name!r}; for those contrasts, {CONTRASTS[name]}")
         was_ordered = fitted_labels(factors.order_dimension(self.name, name)) is not None
         return factors.as_factor(self._columns[name]) if was_ordered else self._columns[name]
 
+    def _means_a_column(self, name: str) -> bool:
+        """Whether the name of a constant, such as `T`, stands for a column. Under a fit it does if it did then."""
+        if name not in self._is_column_by_name:
+            site = f"{self.name}.{name}.is_column"
+            is_column = name in self._columns
+            if not is_under_a_fit() or fit_keeps(site):  # a stored fit may lack the site
+                is_column = bool(kept(site, lambda: float(name in self._columns)))
+            self._is_column_by_name[name] = is_column
+        return self._is_column_by_name[name]
+
     def _compared(self, comparison: ast.cmpop, left: Value, right: Value) -> Value:
         """The flags of a comparison. Only the labels of an ordered category can be less or greater."""
         compare = OPERATORS[type(comparison)]
         labelled = [each for each in (left, right) if isinstance(each, Column) and each.kind is ColumnKind.LABELS]
         if not labelled:
-            return elementwise(compare, left, right)
+            return elementwise(compare, _rounded_like(right, left), _rounded_like(left, right))
         column = labelled[0]
         other = right if column is left else left
         if isinstance(other, tuple):
@@ -181,13 +193,20 @@ class Variables:
         return elementwise(np.trunc, self._as_numeric(x))
 
 
+def _rounded_like(other: Value, value: Value) -> Value:
+    """One side of a comparison. A single number takes the precision of the other side."""
+    return float(in_precision_of(other, as_floats(value))) if isinstance(value, float) else value
+
+
 def _is_in(column: Column, wanted: Value) -> Value:
     """`column %in% wanted`: whether each row has one of these labels or numbers."""
     if isinstance(wanted, Column):
         raise ModelError('%in% needs a list on its right, as in f %in% c("a", "b")')
     if column.kind is ColumnKind.LABELS:
         return as_value(factors.is_among(column, wanted if isinstance(wanted, tuple) else (wanted,)))
-    return as_value(np.isin(finite_floats(column), listed_floats(wanted, "what numbers are compared with")))
+    floats = finite_floats(column)
+    listed = listed_floats(wanted, "what numbers are compared with")
+    return as_value(np.isin(floats, in_precision_of(column, listed)))
 
 
 def _imputed(column: Column) -> ImputedColumn:

@@ -138,7 +138,8 @@ def _scattered(x: np.ndarray, size: int) -> np.ndarray:
 
 def _require_an_area(x: np.ndarray) -> None:
     """Refuse two inputs that lie on a line, or of which one is bunched in a sliver of its range."""
-    if len(x) < 3 or not (x.std(0) > 0).all() or 1 - np.corrcoef(x.T)[0, 1] ** 2 < _FLAT:
+    both_vary = all(len(_distinct(column)) > 1 for column in x.T)
+    if len(x) < 3 or not both_vary or 1 - np.corrcoef(x.T)[0, 1] ** 2 < _FLAT:
         raise ModelError("its inputs lie on one line, so they have no surface; use a curve of one of them")
     for column in x.T:
         low, high = np.quantile(_distinct(column), [0.25, 0.75])

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import ppl
 from ppl import distributions as dist
-from tests.formulas.helpers import TABLE, N, design_of, prior_of, regression
+from tests.formulas.helpers import TABLE, N, design_of, prior_of, refusal_of, regression
 from tests.helpers import assert_as_written, assert_mean, made_up_fit, run_python, sample
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -218,3 +218,54 @@ def test_a_large_group_term_gets_the_quick_gradient():
         ppl.observe("y", dist.Poisson(log_rate=ppl.terms("mu", "x + (x | g) + (1 | h)", table, scale=1)), y)
 
     assert assert_as_written(ppl.model(body)())["y"]["method"] == "padded runs"
+
+
+ONE_BUT_FOR_ROUNDING = np.random.default_rng(1).dirichlet(np.ones(3), N).sum(1)
+
+
+@pytest.mark.parametrize("value", [0.1, 37.3, 1.7e18 + 1000, ONE_BUT_FOR_ROUNDING], ids=np.size)
+def test_a_constant_column_has_one_prior_however_its_mean_rounds(value):
+    def basis(value):
+        return regression(TABLE.assign(c=value), "x + c")._layout().sites["mu.basis"].value
+
+    assert_allclose(basis(value), basis(2.0), atol=1e-12)
+
+
+@pytest.mark.parametrize("value", [0.1, ONE_BUT_FOR_ROUNDING], ids=np.size)
+@pytest.mark.parametrize(("formula", "message"), [("s(x, c)", "one line"), ("scale(c)", "same in every row")])
+def test_rounding_does_not_count_as_variation(value, formula, message):
+    assert message in refusal_of(TABLE.assign(c=value), formula)
+
+
+def test_a_name_is_a_column_or_a_constant_as_it_was_when_fitted():
+    with pytest.raises(ppl.ModelError, match="has no column 'T'"):
+        design_of(TABLE, "I(x / T)", fitted=TABLE.assign(T=TABLE.z))
+    assert_allclose(design_of(TABLE.assign(T=2), "I(x / T)", fitted=TABLE.assign(T=TABLE.z)).iloc[:, 1], TABLE.x / 2)
+    assert_allclose(design_of(TABLE.assign(pi=0.5), "I(pi * x / pi^2)", fitted=TABLE).iloc[:, 1], TABLE.x / np.pi)
+
+
+def test_a_new_row_may_have_a_tiny_value():
+    assert_allclose(design_of({"x": [20.0]}, "exp(-(x - 50)^2 / 2)", fitted=TABLE).iloc[0, 1], np.exp(-450))
+
+
+@pytest.mark.parametrize("test", ["x > log(min(y))", "flag & log(-1)", "!(0 / 0) & flag"])
+def test_a_flag_is_not_made_of_a_single_nan(test):
+    assert "NaN" in refusal_of(TABLE, f"ifelse({test}, x, z)")
+
+
+def test_equal_breaks_are_refused_with_labels_too():
+    assert "must all differ" in refusal_of(TABLE, 'cut(k, c(0, 1, 1, 3), labels=c("a", "b", "c"))')
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "ifelse(d == 0.1, 1, 0)",
+        "ifelse(0.1 < d, 1, 0)",
+        "ifelse(d %in% c(0.1, 0.2), 1, 0)",
+        "cut(d, c(0, 0.1, 0.2, 0.3))",
+    ],
+)
+def test_a_float32_column_is_compared_in_its_own_precision(term):
+    doses = TABLE.k / 10
+    assert_allclose(design_of({"d": doses.astype(np.float32)}, term), design_of({"d": doses}, term))
