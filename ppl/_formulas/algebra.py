@@ -68,7 +68,7 @@ def parse(text: str) -> Formula:
     """The terms that a formula's text expands to."""
     whole = _Expander(text).total(summands(text))
     terms = whole.in_order()
-    leading = [term[0] for term in terms if term]  # a special one is refused below unless it stands alone
+    leading = [term[0] for term in terms if term]  # a smooth or an offset is refused below unless it stands alone
     smooths = tuple(variable for variable in leading if variable.function in SMOOTHS)
     if len(whole.groups) + len(smooths) > _MAX_PENALISED:
         raise ModelError(f"the formula has more than {_MAX_PENALISED} group terms and smooths; leave some out")
@@ -144,7 +144,7 @@ class _Expander:
     def __init__(self, text: str) -> None:
         self._text = text
         self._variables: dict[str, FormulaVariable] = {}  # by their trees, which tell log(x) from a column of that name
-        self._pairs = 0
+        self._pairs = 0  # of terms that have been crossed so far
 
     def _quoted(self, node: ast.expr) -> str:
         return repr(self._text[node.col_offset : node.end_col_offset][:200])
@@ -193,7 +193,7 @@ class _Expander:
         return [GroupTerm(effects.in_order(), factor, isinstance(node.op, ast.BitOr)) for factor in factors]
 
     def _terms(self, node: ast.expr) -> list[Product]:
-        """The terms of an operand, which has no say on the intercept."""
+        """The terms of an operand, such as `a * b`. It can neither add the intercept nor take it away."""
         match node:
             case ast.Name("."):
                 raise ModelError('a dot cannot stand for the other columns; list them, as " + ".join(names) does')

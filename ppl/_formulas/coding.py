@@ -1,4 +1,8 @@
-"""The design matrix of some terms."""
+"""The design matrix of some terms.
+
+An imputed predictor depends on parameters, so the matrix holds a stand-in: the column with its mean in the gaps. A
+block is a set of columns that `contrasts` has chosen, made of the products of some variables' own columns.
+"""
 
 import itertools
 import math
@@ -36,7 +40,7 @@ class DesignMatrix(NamedTuple):
     values: np.ndarray  # by row and column, with a stand-in for each imputed predictor
     labels: list[str]
     terms: list[Product]  # of each column
-    corrections: dict[int, Tensor]  # by each column that reads an imputed predictor, what its stand-in lacks
+    corrections: dict[int, Tensor]  # for each column that reads an imputed predictor, its true value less `values`
 
 
 class _Piece(NamedTuple):
@@ -65,10 +69,11 @@ def design_matrix(terms: Sequence[Product], variables: Variables) -> DesignMatri
     )
 
     def pieces_by_column(blocks: list[ColumnBlock]) -> Iterator[list[_Piece]]:
+        """For each column of these blocks, the pieces that it is the product of."""
         for block in blocks:
-            for cell in _cells(block, sizes):
+            for places in _places_by_column(block, sizes):
                 yield [
-                    _piece(listed[variable].label, predictors[variable], has_contrasts, cell[variable])
+                    _piece(listed[variable].label, predictors[variable], has_contrasts, places[variable])
                     for variable, has_contrasts in block
                 ]
 
@@ -131,6 +136,7 @@ def _blocks(
 
 
 def _size(predictor: Predictor) -> VariableSize:
+    """The levels of a factor, or the columns of a numeric variable."""
     if isinstance(predictor, Levels):
         return VariableSize(len(predictor.labels), is_factor=True)
     has_columns = isinstance(predictor, np.ndarray) and predictor.ndim == 2
@@ -145,7 +151,7 @@ def _require_several_levels(listed: list[FormulaVariable], predictors: list[Pred
             raise ModelError(f"{variable.where} has {only} in every row, so it has no effect to learn; leave it out")
 
 
-def _cells(block: ColumnBlock, sizes: Sequence[VariableSize]) -> Iterator[dict[int, int]]:
+def _places_by_column(block: ColumnBlock, sizes: Sequence[VariableSize]) -> Iterator[dict[int, int]]:
     """For each column of a block, which column it takes of each variable.
 
     The columns of a polynomial or a spline stay together. Among factors the first varies fastest, as in R.

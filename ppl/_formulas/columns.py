@@ -1,4 +1,4 @@
-"""The columns of a table, and the one meaning that each kind of column has."""
+"""The columns of a table, and the one meaning that each kind of column has. A flag is a boolean."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

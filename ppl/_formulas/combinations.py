@@ -1,4 +1,7 @@
-"""The labels of a group `a:b`. Each is one text, such as "north:3", whose parts are matched as any label is."""
+"""The labels of a group `a:b`. Each is one text, such as "north:3".
+
+The fit keeps the labels of each part too. A new row's parts are matched against those, so it gets the fitted text.
+"""
 
 from collections.abc import Sequence
 
@@ -20,8 +23,8 @@ def group_labels(factor: Product, variables: Variables) -> Native:
 
     if len(factor) == 1:
         return variables.labels(factor[0])
-    codes = []
-    texts = []
+    codes = []  # for each part, by row
+    texts = []  # for each part, by code
     for variable in factor:
         rows, distinct = factorized(variables.labels(variable), variable.where)
         dimension = as_name(f"{variables.name}.{variable.label}.part")
@@ -40,7 +43,7 @@ def _joined(texts: Sequence[list[str]], cell: Sequence[int]) -> str:
 
 
 def _texts(labels: Labels, fitted: "Labels | None", where: str) -> list[str]:
-    """Each label of one part as text. One that was fitted reads as it did then."""
+    """Each label of one part as text. One that matches a fitted label gets that label's text."""
     if fitted is None:
         return list(map(_text, labels))
     places = checked_positions(labels, fitted, f"the fit, for {where},")

@@ -63,21 +63,21 @@ def block_width(block: ColumnBlock, sizes: Sequence[VariableSize]) -> int:
 
 
 def _margins(term: Numbered, sizes: Sequence[VariableSize]) -> Iterator[ColumnBlock]:
-    """The margins of a term. Each has a factor by its contrasts or not at all, and has every numeric variable."""
+    """The margins of a term: its numeric variables, with the contrasts of each subset of its factors."""
     choices = [(Coded(each, True), None) if sizes[each].is_factor else (Coded(each, False),) for each in term]
     for chosen in itertools.product(*choices):
         yield tuple(part for part in chosen if part)
 
 
 def _merged(blocks: Sequence[ColumnBlock]) -> list[ColumnBlock]:
-    """Fewer blocks of the same span.
+    """Fewer blocks that span the same columns.
 
-    A block, and its partner that also has a factor's contrasts, make one block with every level of that factor. So the
-    intercept and the contrasts of a become a's dummies.
+    Two blocks that differ only in that one has a factor's contrasts merge into one with all that factor's dummies. For
+    example, the intercept and the contrasts of `a` merge into the dummies of `a`.
     """
     merged: dict[frozenset[Coded], ColumnBlock] = {}
     for block in sorted(blocks, key=len):
-        # By each block that this one could merge with, the factor that it lacks.
+        # The keys are the smaller blocks that this one could merge with, and the values the factor that each lacks.
         lacking = {frozenset(block) - {part}: part for part in block if part.has_contrasts}
         if merged.keys().isdisjoint(lacking):
             merged[frozenset(block)] = block

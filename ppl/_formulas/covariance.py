@@ -4,6 +4,9 @@ By default the effects of orthonormal columns have half-t standard deviations an
 units that ties the two together: far from the origin of x, an intercept must all but cancel its slope. If the user
 names one of `sd` and `corr`, the other gets an independent prior with the median that it has by default. Its exact
 marginal has no closed form.
+
+A root is a Cholesky factor. The leanings of a root of correlations are unbounded coordinates for it: the arcsinh of
+each entry below the diagonal, over the diagonal entry of its row. A tilt shifts and stretches them.
 """
 
 from functools import partial
@@ -36,7 +39,7 @@ class GroupCovariance(NamedTuple):
 def group_covariance(
     prefix: str, design: DesignMatrix, scale: Tensor, sd_prior: Distribution | None, corr_prior: Distribution | None
 ) -> GroupCovariance:
-    """Declare the parameters that `prefix.sd` and `prefix.corr` are made of."""
+    """Declare the parameters that `prefix.sd` and `prefix.corr` are made of. A prior of None is the default."""
     size = len(design.labels)
     transform = np.eye(size)
     shift_and_stretch = None
@@ -78,7 +81,7 @@ def _prior_of_a_root(prior: Distribution, size: int) -> Distribution:
 
 
 def _leanings(root: Tensor) -> Tensor:
-    """The leanings of a Cholesky factor: unbounded coordinates of its correlations. For two effects, Fisher's z."""
+    """The leanings of a Cholesky factor, with zeros on and above the diagonal. For two effects it is Fisher's z."""
     xp = namespace(root)
     diagonal = xp.diagonal(root, axis1=-2, axis2=-1)
     return xp.arcsinh(xp.tril(root / diagonal[..., None], -1))
@@ -92,7 +95,7 @@ def _root_with(leanings: Tensor) -> Tensor:
 
 
 def _default_roots(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Fixed draws of the Cholesky factor under the default prior: for the orthonormal columns, and for these."""
+    """Seeded draws of the covariance's root under the default prior: for the orthonormal columns, and for these."""
     size = columns.shape[1]
     generator = np.random.default_rng(0)
     count = _SIMULATED // size
@@ -119,7 +122,7 @@ def _tilt_to_default(columns: np.ndarray) -> np.ndarray:
 
 
 def _median_and_spread(draws: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """The spread is the width of the central 80%."""
+    """The median of some draws along their first axis, and the width of their central 80%."""
     low, median, high = np.quantile(draws, [0.1, 0.5, 0.9], axis=0)
     return median, high - low
 

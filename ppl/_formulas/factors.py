@@ -1,4 +1,7 @@
-"""Columns of labels in a formula: making them, comparing them, and numbering their levels."""
+"""Columns of labels in a formula: making them, comparing them, and numbering their levels.
+
+"Under a fit" means on new rows. A fit keeps a factor's levels, or a column's order, as the labels of a dimension.
+"""
 
 from collections.abc import Hashable
 from dataclasses import replace
@@ -66,6 +69,7 @@ def relevel(x: Value, ref: Value) -> Column:
 
 
 def _with_reference(x: Value, ref: Value) -> Column:
+    """A column as a factor, marked with the level that `levels_of` is to put first."""
     if isinstance(ref, Column | tuple):
         raise ModelError('the reference must be one level, as in reference="placebo"')
     return replace(as_factor(x), reference=ref)

@@ -1,8 +1,9 @@
 """The coefficients of a formula's fixed terms.
 
 By default those of the orthonormal columns are independent normals, which gives the coefficients in the data's units a
-joint normal prior. A coefficient that the user names leaves it, and the others keep their marginal. The default
-intercept is the level at the predictors' means, so that its prior holds whatever their origins.
+joint normal prior. A coefficient is "named" if the user gives it a prior. It then leaves the joint prior, and the
+unnamed ones keep their marginal. The default prior of the intercept is for the level at the predictors' means, so
+that it holds whatever their origins.
 """
 
 from collections.abc import Mapping, Sequence
@@ -98,7 +99,8 @@ def _default_prior(design: DesignMatrix, unnamed: np.ndarray) -> tuple[np.ndarra
     if len(unnamed) == len(transform):
         return transform, level
     rows = transform[unnamed]
-    marginal = lower_root(rows[::-1])[::-1, ::-1]  # upper triangular, so that the intercept stays by itself
+    # An upper triangular root of the marginal covariance, so that the first u moves the intercept alone.
+    marginal = lower_root(rows[::-1])[::-1, ::-1]
     return marginal, solve_triangular(marginal, rows @ level)
 
 

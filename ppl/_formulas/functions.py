@@ -1,4 +1,4 @@
-"""The closed table of what may stand inside a term. Nothing else can run."""
+"""The closed table of what may stand inside a term. Nothing else can run. A flag is a boolean."""
 
 import ast
 import inspect

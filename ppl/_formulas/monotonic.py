@@ -39,7 +39,7 @@ def monotonic_effect(variable: FormulaVariable, variables: Variables, priors: Pr
         lowest, highest = quoted(levels[[0, -1]])
         codes = codes_among(column, levels, f"was not fitted; the effect is known from {lowest} to {highest}")
     dim(f"{name}.level", levels)
-    default = Normal(0, 2 * priors.scale)  # which a factor gives the difference between two equal groups
+    default = Normal(0, 2 * priors.scale)  # the default prior of a factor's contrast between two groups of one size
     total = param(f"{name}.total", priors.of(f"{variable.label}.total") or default)
     if len(levels) == 2:
         return total * codes.astype(float)

@@ -12,7 +12,7 @@ from ppl._utils.errors import ModelError, some
 
 
 def as_name(text: str) -> str:
-    """Text as the name of a site or a dimension. A netCDF file can hold no slash, and a fit has a chain and a draw."""
+    """Text as the name of a site or a dimension. netCDF allows no slash, and a fit reserves "chain" and "draw"."""
     return f"{text}_" if text in ("chain", "draw") else text.replace("/", "_")
 
 

@@ -1,4 +1,8 @@
-"""The terms `s()` and `te()`: penalised curves and surfaces, in mgcv's notation."""
+"""The terms `s()` and `te()`: penalised curves and surfaces, in mgcv's notation.
+
+The basis of a smooth starts with its lines, which are the functions that have no penalty. Their coefficients are
+`name.slope`, and those of the rest `name.weights`. A fit holds the values at the knots in place of both.
+"""
 
 import math
 from collections.abc import Collection
@@ -91,7 +95,7 @@ def _size(size: Value, k: Value, default: int) -> Value:
 
 
 def smooth(variable: FormulaVariable, variables: Variables, priors: Priors, main_effects: Collection[str]) -> Tensor:
-    """Declare a smooth's parameters, and return what it adds to each row."""
+    """Declare a smooth's parameters, and return what it adds to each row. `main_effects` has those terms' labels."""
     name = as_name(f"{variables.name}.{variable.label}")
     with within(variable):
         term = variables.call(_te if variable.function == "te" else _s, variable.node)
@@ -140,7 +144,10 @@ def _is_multiplier(name: str, by: Column) -> bool:
 
 
 def _multiplied(name: str, basis: SmoothBasis, by: Column, has_level: bool) -> SmoothBasis:
-    """The basis of z f(x). As in mgcv, f has a level of its own, unless a term z of the formula is that level."""
+    """The basis of z f(x), where z is `by` over its root mean square.
+
+    With `has_level`, f gains a constant, as in mgcv. That is left out where z is a plain column and a term too.
+    """
     multiplier = finite_floats(by)
     size = kept(f"{name}.by_size", lambda: np.sqrt(np.mean(multiplier**2)))
     if not size > 0:

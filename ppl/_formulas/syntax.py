@@ -97,9 +97,10 @@ def split_sum(node: ast.expr) -> list[ast.expr]:
 
 
 def _operands(node: ast.AST) -> Iterable[ast.AST]:
-    """The children of a node, for measuring depth. The parts of a sum of terms are taken in a loop, so are one level.
+    """The children of a node, for measuring depth.
 
-    What stands inside a call or a comparison is walked by recursion, sums too, so it is measured by itself.
+    A sum of terms is expanded in a loop, so all its parts count as one level. A call or a comparison is evaluated by
+    recursion, sums too, so its depth is checked here by itself.
     """
     if isinstance(node, ast.Call | ast.Compare):
         _require_shallow(node, ast.iter_child_nodes)

@@ -118,7 +118,7 @@ def _next_polynomial(
 
 
 def _recurrence(x: np.ndarray, degree: int) -> tuple[np.ndarray, np.ndarray]:
-    """The shift of each step, and the squared norm of each monic polynomial."""
+    """The constants of `_next_polynomial` for these rows: each step's shift, and each polynomial's squared norm."""
     if len(np.unique(x)) <= degree:
         raise ModelError("its degree must be less than the number of distinct values")
     polynomials = [np.ones(len(x))]
@@ -144,20 +144,20 @@ def bs(
 
 
 def ns(learnt: Learnt, x: Value, df: Value = None, knots: Value = None, *, boundary_knots: Value = None) -> Value:
-    """The combinations of cubic B-splines that do not bend at the boundary. Beyond it they are straight."""
+    """Natural cubic splines: the combinations of B-splines with no curvature at the boundary, straight beyond it."""
     values = finite_floats(x)
     breaks = learnt("knots", lambda: _breaks(values, df, knots, boundary_knots, 1))
     ends = breaks[[0, -1]]
     inside = values.clip(*ends)
     slopes = _b_splines(breaks, 3, inside, derivative=1)
     splines = _b_splines(breaks, 3, inside) + (values - inside)[:, None] * slopes
-    bends = _b_splines(breaks, 3, ends, derivative=2)
-    combinations = np.linalg.qr(bends.T, "complete").Q[:, 2:]  # the null space of the two bends
+    end_curvatures = _b_splines(breaks, 3, ends, derivative=2)
+    combinations = np.linalg.qr(end_curvatures.T, "complete").Q[:, 2:]  # their null space
     return as_value(splines @ combinations)
 
 
 def _breaks(x: np.ndarray, df: Value, knots: Value, boundary: Value, least_df: int) -> np.ndarray:
-    """The boundary and the knots between. With none between, a spline has `least_df` columns."""
+    """The low boundary knot, the inner knots and the high one. With no inner knot, a spline has `least_df` columns."""
     if df is not None and knots is not None:
         raise ModelError("it takes df= or knots=, not both")
     ends = np.quantile(_to_learn_from(x), [0, 1]) if boundary is None else listed_floats(boundary, "Boundary.knots")

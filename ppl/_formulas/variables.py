@@ -1,4 +1,7 @@
-"""The value of each variable of a formula, by a small interpreter of its expressions."""
+"""The value of each variable of a formula, by a small interpreter of its expressions.
+
+A flag is a boolean. "Under a fit" means on new rows, which are coded as the fitted rows were.
+"""
 
 import ast
 from collections.abc import Callable, Iterator
@@ -88,7 +91,7 @@ class Variables:
         }
 
     def predictor(self, variable: FormulaVariable) -> Predictor:
-        """A variable as a design matrix takes it."""
+        """A variable's value for a design matrix: numbers, a factor or an imputed column. It is worked out once."""
         if variable not in self._predictors:
             with within(variable):
                 column = as_column(self._value(variable.node))
@@ -190,6 +193,7 @@ class Variables:
         return as_value(as_floats(x))
 
     def _as_integer(self, x: Value) -> Value:
+        """`as.integer(x)`, which rounds towards 0."""
         return elementwise(np.trunc, self._as_numeric(x))
 
 

@@ -2,6 +2,9 @@
 
 θ may have any prior. θ and ε are parts of one vector x, which is laid out as the model's coordinates are. The outcome
 is Normal(η, scale(θ) / √weight).
+
+The pool is a vector of functions of θ, such as standard deviations. Each entry of L is a sum of loadings, and each
+loading is a number times a product of elements of the pool.
 """
 
 from collections.abc import Callable, Iterable
@@ -20,8 +23,8 @@ class NotMixed(ModelError):
 class Loading(NamedTuple):
     """One summand of an entry of L: a number times a product of elements of the pool."""
 
-    column: int
-    noise: int
+    column: int  # of the factor, which is the row of L
+    noise: int  # the element of ε, which is the column of L
     number: float
     places: np.ndarray  # in the pool, by multiplicand and level; or for one level, if all are alike
 
@@ -69,8 +72,9 @@ class NormalPrior(NamedTuple):
     heavy_tailed_noise: Callable[[np.ndarray], np.ndarray]
 
     def can_start_from(self, given: Iterable[set[str]]) -> bool:
-        """Whether starts that name these parameters count in full.
+        """Whether Gibbs can honour the user's starts. `given` has the names of the parameters in each.
 
-        Normal effects are integrated out as θ is drawn, so they cannot steer it to a mode as they would under NUTS.
+        A start must name nothing but θ, or else all of θ. Normal effects are integrated out as θ is drawn, so their
+        starts cannot steer it to a mode as they would under NUTS.
         """
         return all(names <= self.hyper_names or names >= self.hyper_names for names in given)

@@ -23,7 +23,8 @@ class Factor(Cells):
 class RowLikelihood(NamedTuple):
     """How the log density of a row follows from its η."""
 
-    terms: Callable[[Array, Array, Sequence[Array]], Array]  # by row, of η, the shared values and the regression's data
+    # Each row's log density, from η, the values that all rows share (such as a scale), and `Regression.data`.
+    terms: Callable[[Array, Array, Sequence[Array]], Array]
     has_statistics: bool  # whether rows with one η can be merged, whatever their data
     is_binary: bool = False  # whether the terms are y η − log(1 + exp η), where y is the first array of the data
     is_concave: bool = False
@@ -89,7 +90,7 @@ class Regression:
         return self.constants.astype(beta.dtype) @ beta[: len(self.constants)]
 
     def varying(self, beta: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """The rest of X β, in the precision of β. Whatever follows the coefficients in that vector is ignored."""
+        """The part of X β that varies by row, in the precision of β. Entries of β beyond `size` are ignored."""
         dense = self.dense.astype(beta.dtype, copy=False)
         slopes = beta[len(self.constants) : self.first_effect]
         product = np.matmul(dense, slopes, out=out)
@@ -107,7 +108,8 @@ class Regression:
 
     def transposed(self, by_row: np.ndarray | csr_array) -> np.ndarray:
         """Xᵀ times a vector, or times a matrix that may be sparse."""
-        parts = np.multiply.outer(self.constants, by_row.sum(0)), self.dense.T @ by_row, self.sparse.T @ by_row
+        of_constants = np.multiply.outer(self.constants, by_row.sum(0))
+        parts = of_constants, self.dense.T @ by_row, self.sparse.T @ by_row
         return np.concatenate([part.toarray() if issparse(part) else part for part in parts])
 
     def gram(self, weights: np.ndarray, other: "Regression | None" = None) -> np.ndarray:

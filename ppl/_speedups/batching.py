@@ -42,14 +42,15 @@ def run_batched(graph: Graph, data: PyTree, *unknowns: PyTree) -> PyTree:
     return values.outputs()
 
 
-def _alike(graph: Graph, data: int) -> list[list[Equation]]:
-    """The equations in groups, in an order in which they can be run. So many leading inputs are data."""
+def _alike(graph: Graph, data_count: int) -> list[list[Equation]]:
+    """The groups of equations that are alike, in an order in which they can be run. The first inputs are data."""
     groups: dict[Hashable, list[Equation]] = {}
-    origins: dict[int, Hashable] = dict.fromkeys(graph.inputs[:data], "data")  # equal for what was made alike
-    depths: dict[int, int] = {}
+    origins: dict[int, Hashable] = dict.fromkeys(graph.inputs[:data_count], "data")  # equal if made alike
+    depths: dict[int, int] = {}  # the longest chain of equations that leads to each variable
     differentiated = _differentiated(graph)
 
     def role(variable: int) -> Hashable:
+        """What operands must agree in: their origin and type, or for large ones their very identity."""
         return (origins.get(variable), graph.types[variable]) if _is_small(graph, variable) else variable
 
     for equation in graph.equations:
@@ -68,7 +69,10 @@ def _alike(graph: Graph, data: int) -> list[list[Equation]]:
 
 
 def _differentiated(graph: Graph) -> set[int]:
-    """The variables that a gradient passes through. In their batch, any other would add 0 × ∞ where its slope is ∞."""
+    """The variables that a gradient passes through.
+
+    They are batched apart from the others. In their batch, another with an infinite slope would add 0 × ∞ = NaN.
+    """
     found = set(jax.tree.leaves(graph.outputs))
     for equation in reversed(graph.equations):
         reached = [graph.types[variable] for variable in found.intersection(equation.outputs)]
@@ -84,6 +88,7 @@ def _is_worth_batching(equation: Equation) -> bool:
 
 
 def _is_small(graph: Graph, variable: int) -> bool:
+    """Whether a variable may be copied into a batch: it is a small, non-empty array of a NumPy type."""
     kind = graph.types[variable]
     return isinstance(getattr(kind, "dtype", None), np.dtype) and 0 < kind.size <= _MAX_SIZE
 
@@ -140,6 +145,7 @@ class _Values:
             start += kind.size
 
     def _view(self, variable: int) -> _View:
+        """Where a value lies. One that is in no pool gets a pool of its own."""
         if variable not in self._views:
             self._note_views([variable], _ArrayPool([self._singles[variable]]))
         return self._views[variable]
@@ -160,7 +166,7 @@ class _Values:
         return taken(lax.concatenate([pool.flat for pool in pools], 0), places)
 
     def _operand(self, variables: tuple[int, ...]) -> tuple[Tensor, int | None]:
-        """What the equations of a group take in one place, and its batch axis if they differ."""
+        """One operand of a group, from each equation's variable: a batch and its axis 0, or a shared value and None."""
         first = variables[0]
         literals = self._graph.literals
         if all(variable in literals for variable in variables):
@@ -179,9 +185,8 @@ class _Values:
         self._singles.update(zip(equation.outputs, jax.tree.leaves(results), strict=True))
         if equation.name == "slice" and _is_small(self._graph, equation.outputs[0]):
             pool, places = self._view(equation.inputs[0])
-            self._views[equation.outputs[0]] = _View(
-                pool, np.asarray(numpy_rules.MOVES["slice"](places, **equation.params))
-            )
+            sliced = numpy_rules.MOVES["slice"](places, **equation.params)
+            self._views[equation.outputs[0]] = _View(pool, np.asarray(sliced))
 
     def run_together(self, group: Sequence[Equation]) -> None:
         """Run equations that are alike as one, with a batch axis."""
@@ -190,6 +195,7 @@ class _Values:
         outputs = list(zip(*(equation.outputs for equation in group), strict=True))
 
         def turn(_number: Array, own: list[Array | None]) -> PyTree:
+            """One equation's results. Its number gives the batch a length even if every operand is shared."""
             shared_or_own = zip(operands, own, strict=True)
             return group[0].bind(*(shared if each is None else each for shared, each in shared_or_own))
 
@@ -202,7 +208,7 @@ class _Values:
     def outputs(self) -> PyTree:
         """The graph's outputs. The small ones are neighbouring parts of one array, which XLA packs with one kernel."""
         variables, structure = jax.tree.flatten(self._graph.outputs)
-        parts = {}
+        parts = {}  # by type, an iterator over the small outputs, in their order
         for alike in self._by_type(variables):
             shapes = [self._graph.types[variable].shape for variable in alike]
             starts = np.cumsum([0, *(self._graph.types[variable].size for variable in alike)])
@@ -215,4 +221,5 @@ class _Values:
 
 
 def _part(flat: Array, start: int, shape: tuple[int, ...]) -> Array:
+    """The array of this shape that lies in a flat one from `start` on."""
     return lax.reshape(lax.slice(flat, (start,), (start + np.prod(shape, dtype=int),)), shape)

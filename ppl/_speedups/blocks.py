@@ -2,6 +2,8 @@
 
 Very many blocks form parts, which can run side by side: on the cores of a CPU, or one on each of several devices. How
 many there are depends on the data alone, so the rounding does not depend on how many cores there are.
+
+Variables are numbers in the model's graph. The shared ones are those that every row reads, such as coefficients.
 """
 
 import itertools
@@ -34,6 +36,8 @@ BlockFunction = Callable[[PyTree], PyTree]  # from a block's data, to its value 
 
 
 class Hardware(NamedTuple):
+    """Where a sum over rows will run."""
+
     on_cpu: bool = True
     devices: int = 1  # that the rows are split over
 
@@ -78,6 +82,7 @@ class RowSum(NamedTuple):
         return self._value(values, lambda one: jax.tree.map(lambda sums: sums.sum(0), _summed(jax.vmap(one), data)))
 
     def _value(self, values: Values, over_blocks: Callable[[BlockFunction], PyTree]) -> Array:
+        """The sum, with its gradients attached. `over_blocks` adds up a block's function over the blocks."""
         shared = [lax.stop_gradient(values[variable]) for variable in self.shared]
         value, gradients = over_blocks(lambda data: self.block.rest(self.block.unpack(data), shared))
         unknowns = [values[variable] for variable in self.varying]
@@ -114,6 +119,7 @@ def row_sum(
     varying = [variable for variable in function.shared if variable in rows.live and types[variable].dtype.kind == "f"]
 
     def value_and_grad(data: list[Array], by_row: list[Array], is_real: Array, shared: list[Array]) -> PyTree:
+        """The sum over the rows that are real and not padding, and its gradients in the varying variables."""
         values = dict(zip(function.shared, shared, strict=True))
 
         def total(unknowns: list[Array]) -> Array:
@@ -169,9 +175,10 @@ def _rounded_up(count: int) -> int:
 
 
 def _stride(graph: Graph, count: int) -> int:
-    """The step between the rows that a block takes in turn. It shares no factor with their count, so it meets each.
+    """The step, modulo `count`, from each row that the blocks take to the next. The two are coprime, so none is missed.
 
-    Additions into one place wait for each other, so where there are any, the golden section scatters sorted rows.
+    It is 1 unless the graph has a scatter-add. Additions into one place wait for each other, so a step of the golden
+    section then parts the rows of one level, even if they are sorted.
     """
     if all(equation.name != "scatter-add" for equation in graph.equations):
         return 1

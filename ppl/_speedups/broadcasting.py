@@ -13,13 +13,18 @@ from jax import Array
 from ppl._graph.dependence import ELEMENTWISE
 from ppl._graph.graph import WRAPPERS, Equation, Graph, trace
 
-_ONE_TABLE = ("gather", "reshape", "rev", "slice", "squeeze", "tile", "transpose")
-_IDEMPOTENT = ("reduce_and", "reduce_or", "reduce_max", "reduce_min")
+_REARRANGING = ("gather", "reshape", "rev", "slice", "squeeze", "tile", "transpose")  # their first operand's entries
+_IDEMPOTENT = ("reduce_and", "reduce_or", "reduce_max", "reduce_min")  # whose result is the same if entries repeat
 
 
 def unbroadcast(graph: Graph, equation: Equation, *operands: Any) -> Any:
-    """An `apply` for `Graph.run`. Operands and results may have length 1 along any axis."""
-    parameters, shapes = equation.params, [graph.types[variable].shape for variable in equation.inputs]
+    """The results of one equation, for `Graph.run`.
+
+    An operand or a result may have length 1 along any axis, and then stands for its broadcast. It is "whole" if it has
+    the shape that the graph gives it.
+    """
+    parameters = equation.params
+    shapes = [graph.types[variable].shape for variable in equation.inputs]
     is_whole = [jnp.shape(operand) == shape for operand, shape in zip(operands, shapes, strict=True)]
     if equation.name == "broadcast_in_dim":
         sizes = dict(zip(parameters["broadcast_dimensions"], jnp.shape(operands[0]), strict=True))
@@ -35,24 +40,29 @@ def unbroadcast(graph: Graph, equation: Equation, *operands: Any) -> Any:
     is_unary = len(operands) == len(equation.outputs) == 1 and operands[0].dtype.kind == "f"
     if equation.name == "custom_jvp_call" and is_unary and not graph.has_user_rules:
         return [_with_own_rule(equation, graph.shapes(equation.inputs[0]), operands[0])]
-    if equation.name in _ONE_TABLE and operands[0].size == 1 and not is_whole[0]:
+    if equation.name in _REARRANGING and operands[0].size == 1 and not is_whole[0]:
         return operands[0].reshape((1,) * graph.types[equation.outputs[0]].ndim)
     if equation.name == "gather" and is_whole[0] and not parameters["dimension_numbers"].operand_batching_dims:
-        return equation.bind(operands[0], jnp.broadcast_to(operands[1], (*operands[1].shape[:-1], shapes[1][-1])))
-    return equation.bind(
-        *(
-            each if whole else jnp.broadcast_to(each, shape)
-            for each, shape, whole in zip(operands, shapes, is_whole, strict=True)
-        )
-    )
+        table, indices = operands
+        indices = jnp.broadcast_to(indices, (*indices.shape[:-1], shapes[1][-1]))  # only the last axis must be whole
+        return equation.bind(table, indices)
+    broadcast = [
+        each if whole else jnp.broadcast_to(each, shape)
+        for each, shape, whole in zip(operands, shapes, is_whole, strict=True)
+    ]
+    return equation.bind(*broadcast)
 
 
 def _with_own_rule(equation: Equation, whole: jax.ShapeDtypeStruct, operand: Array) -> Array:
-    """A function of ours that has a derivative rule. Both were traced whole, so both are run here as graphs."""
+    """The result of one of ppl's functions that has a derivative rule, on an operand that is not whole.
+
+    The function and its rule were traced for the whole shape, so both are run as a graph, by `unbroadcast`.
+    """
     both = trace(lambda x, tangent: jax.jvp(equation.bind, (x,), (tangent,)), whole, whole, inline=WRAPPERS)
 
     def rule(primals: tuple[Array], tangents: tuple[Array]) -> Any:
-        return tuple(jnp.broadcast_arrays(*jax.tree.leaves(both.run(partial(unbroadcast, both), (primals, tangents)))))
+        value_and_tangent = both.run(partial(unbroadcast, both), (primals, tangents))
+        return tuple(jnp.broadcast_arrays(*jax.tree.leaves(value_and_tangent)))
 
     function = jax.custom_jvp(lambda x: rule((x,), (x,))[0])
     function.defjvp(rule)

@@ -1,4 +1,4 @@
-"""Group the rows whose data agree."""
+"""Group the rows whose data agree. Each group is a cell."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Cells:
         return np.stack(sums, -1).reshape(self.count, *values.shape[1:])
 
     def parents(self, coarser: "Cells") -> np.ndarray | None:
-        """The test of nesting: for each cell the coarser one that holds all its rows, or None if any has none."""
+        """For each cell, the coarser cell that holds all its rows. It is None unless these cells nest in those."""
         table = np.zeros(self.count, np.int32)
         table[self.codes] = coarser.codes
         return table if np.array_equal(table[self.codes], coarser.codes) else None
@@ -52,11 +52,12 @@ def joint_cells(codes: Sequence[np.ndarray], rows: int) -> Cells:
 def find_cells(data: Sequence[np.ndarray], rows: int, most: float) -> Cells | None:
     """The groups of equal rows, in arrays that have their rows first.
 
-    It gives None if there are more groups than `most`, which must not exceed half the rows.
+    It gives None if there are more groups than `most`, which must not exceed half the rows. It does too in the rare
+    case that two rows which differ have one hash.
     """
     import pandas as pd
 
-    tables = [array.reshape(rows, -1) for array in data if array.size and array.strides[0]]
+    tables = [array.reshape(rows, -1) for array in data if array.size and array.strides[0]]  # no broadcast ones
     if not _may_repeat(tables, rows):
         return None
     length = max(1, _CHUNK // (1 + sum(table.shape[1] for table in tables)))
@@ -74,7 +75,10 @@ def find_cells(data: Sequence[np.ndarray], rows: int, most: float) -> Cells | No
 
 
 def _may_repeat(tables: Sequence[np.ndarray], rows: int) -> bool:
-    """Whether a sample of the rows has a quarter of the equal pairs that it would if each cell had two rows."""
+    """A quick test, on a sample, of whether there may be as few cells as half the rows.
+
+    The sample must have a quarter of the equal pairs that it would be expected to have if each cell had two rows.
+    """
     sample = np.unique(np.random.default_rng(0).integers(rows, size=math.isqrt(2 * _PAIRS * rows)))
     _, counts = np.unique(_hashes([table[sample] for table in tables], len(sample)), return_counts=True)
     pairs = np.sum(counts * (counts - 1) / 2)

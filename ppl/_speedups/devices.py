@@ -19,6 +19,7 @@ def suited_to_device(graph: Graph, on_cpu: bool, *examples: PyTree) -> Graph:
     """A quicker graph, traced at these arguments; or the same one if it has nothing to replace."""
 
     def replacement(equation: Equation) -> Callable[..., PyTree] | None:
+        """What to run in place of an equation, or None to run it as it is."""
         if on_cpu:
             return partial(_at_default_precision, equation) if _asks_for_precision(equation) else None
         if _is_short_sum(graph, equation):
@@ -53,7 +54,7 @@ def _is_short_sum(graph: Graph, equation: Equation) -> bool:
 
 
 def _copies(graph: Graph, equation: Equation) -> int:
-    """How many copies of its table an equation that adds rows into one could keep busy. It is 0 for any other."""
+    """For a scatter-add of rows into a table, how many copies of the table `_dealt_out` should use. Else it is 0."""
     if equation.name != "scatter-add" or equation.params["dimension_numbers"].operand_batching_dims:
         return 0
     table, index, updates = (graph.types[variable] for variable in equation.inputs)
@@ -63,7 +64,7 @@ def _copies(graph: Graph, equation: Equation) -> int:
 
 
 def _dealt_out(equation: Equation, copies: int, table: Array, index: Array, updates: Array) -> Array:
-    """The gradient of `a[group]`, which adds many rows into few places.
+    """A scatter-add of many rows into few places, such as the gradient of `a[group]`, by way of copies of the table.
 
     On a GPU, additions into one place wait for each other. Dealing the rows out over copies of the table frees them.
     """

@@ -39,20 +39,23 @@ class Hoisted:
 
 
 def hoist(graph: Graph, varying: int, *, at_all: bool = True) -> Hoisted:
-    """Split a graph, all but the last `varying` inputs of which are data. Unless `at_all`, no equation moves."""
+    """Split a graph whose last `varying` inputs change from call to call, and whose others are data.
+
+    With `at_all=False`, every equation stays in `rest`.
+    """
     data = graph.inputs[:-varying]
     arguments = graph.inputs[-varying:]
     graph = graph.only(graph.outputs, effects=True)
     live = graph.depending_on(arguments if at_all else [*arguments, *graph.producers])
     needed = set(jax.tree.leaves(graph.outputs))
-    kept = []
+    kept = []  # the equations of `rest`, last first
     for equation in reversed(graph.equations):
         is_free = equation.name in _FREE and needed.intersection(equation.outputs)
         if is_free or equation.effects or live.intersection(equation.outputs):
             needed.difference_update(equation.outputs)
             needed.update(equation.inputs)
             kept.append(equation)
-    frontier = sorted(needed - live - set(graph.literals))
+    frontier = sorted(needed - live - set(graph.literals))  # what `rest` reads of the data and of `once`
     groups: dict[np.dtype, list[int]] = {}  # of the scalars
     for variable in frontier:
         if not graph.types[variable].shape:

@@ -14,7 +14,7 @@ from jax import Array
 from ppl._utils.arrays import Tensor
 
 _LENGTHS = 1, 2, 4, 8  # that a run may have. Its places are unrolled, so longer ones would take long to compile
-_COST_OF_A_RUN = 3  # in rows, beyond its own
+_COST_OF_A_RUN = 3  # what each run adds to the cost of its rows, counted in rows
 
 
 class Runs(NamedTuple):

@@ -1,4 +1,7 @@
-"""The basis of a curve or a surface. Its knots and shapes come from the fitted rows, and the fit keeps them."""
+"""The basis of a curve or a surface. Its knots and shapes come from the fitted rows, and the fit keeps them.
+
+A basis has lines, which have no penalty, and then shapes, which bend. `modes` in `splines` makes both.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ from ppl._utils.memory import require_memory
 from ppl._utils.warnings import warnings_ignored
 
 MAX_KNOTS = 500  # the shapes of more are too rough for a float to tell their penalties apart
-_NEAREST = 2e-4  # of the range; the prior of the bends between two nearer knots is all but a point
+_NEAREST = 2e-4  # the least gap between knots, over their range. Between nearer ones the prior allows all but no bend
 _DIGITS = 6  # to which standardised inputs are rounded, so that the rounding of other units decides no knot
 _CLUSTERED = 5000  # the most rows that place the knots of a surface: ten for each of the most knots
 _FLAT = 1e-8  # 1 − r² for two inputs that lie on one line, but for rounding
@@ -26,7 +29,7 @@ class SmoothBasis(NamedTuple):
     knots: np.ndarray  # by knot and input
     at_knots: np.ndarray  # by knot and function
     line_count: int
-    scales: np.ndarray  # by penalty and function other than the lines; infinite where that penalty is 0
+    scales: np.ndarray  # the prior sd at a wiggliness of 1, by penalty and shape; infinite where that penalty is 0
 
 
 def curve_basis(name: str, x: np.ndarray, size: int) -> SmoothBasis:
@@ -66,6 +69,7 @@ def tensor_basis(name: str, x: np.ndarray, sizes: Sequence[int]) -> SmoothBasis:
     functions = np.hstack([lines, grid[:, ~is_line]])
 
     def products(factors: list[np.ndarray]) -> np.ndarray:
+        """The tensor product's functions at some points, from each margin's functions at them."""
         chosen = (np.insert(each, 0, 1, axis=1)[:, own] for each, own in zip(factors, functions, strict=True))
         return functools.reduce(np.multiply, chosen)
 
@@ -84,6 +88,7 @@ def _require_room(rows: int, count: int) -> None:
 
 
 def _basis(name: str, spline: Spline, x: np.ndarray) -> SmoothBasis:
+    """The lines and shapes of a spline, at the rows x. The fit keeps their values at the knots, and their scales."""
     _require_room(len(x), len(spline.knots))
     table = kept(f"{name}.curves", lambda: modes(spline, x))
     at_knots, scales = np.vsplit(table, [-1])
@@ -99,6 +104,7 @@ def _distinct(x: np.ndarray) -> np.ndarray:
 
 
 def _quantiles(distinct: np.ndarray, size: int) -> np.ndarray:
+    """So many evenly spaced quantiles of some sorted values, or all the values if there are no more than that."""
     return distinct if len(distinct) <= size else np.quantile(distinct, np.linspace(0, 1, size))
 
 
@@ -117,7 +123,7 @@ def _checked(knots: np.ndarray, least: int = 3) -> np.ndarray:
 
 
 def _scattered(x: np.ndarray, size: int) -> np.ndarray:
-    """Rows that cover a surface's inputs: the nearest to the centre of each of so many clusters."""
+    """A surface's knots: of each of up to `size` clusters of the rows, the row that is nearest to its centre."""
     from scipy.cluster.vq import kmeans2, vq
 
     _require_an_area(x)
@@ -152,7 +158,7 @@ def _require_an_area(x: np.ndarray) -> None:
 
 
 def _far_apart(points: np.ndarray, count: int) -> list[int]:
-    """The first point, and then each time the one that is farthest from those before, unless all are too near."""
+    """The indices of up to `count` points: the first, and then each time the one farthest from those before."""
     least = _NEAREST * np.linalg.norm(np.ptp(points, axis=0))
     chosen = [0]
     distances = np.linalg.norm(points - points[0], axis=1)

@@ -33,6 +33,7 @@ class NaturalSpline(NamedTuple):
         return (x - self.knots[0]) / np.ptp(self.knots)
 
     def _interpolants(self) -> "CubicSpline":
+        """The cardinal splines, with the range of the knots scaled to run from 0 to 1."""
         from scipy.interpolate import CubicSpline
 
         return CubicSpline(self._scaled(self.knots), np.eye(len(self.knots)), bc_type="natural")
@@ -57,6 +58,7 @@ class CyclicSpline(NamedTuple):
     period: float
 
     def _interpolants(self) -> "CubicSpline":
+        """The cardinal splines, as functions of the phase from 0 to 1."""
         from scipy.interpolate import CubicSpline
 
         phases = np.append((self.knots - self.knots[0]) / self.period, 1)
@@ -74,7 +76,7 @@ class CyclicSpline(NamedTuple):
 
 
 def _curvature(interpolants: "CubicSpline") -> np.ndarray:
-    """∫ f″ g″ for each pair. A second derivative is straight from knot to knot."""
+    """∫ f″ g″ for each pair of splines. It is exact, as a second derivative is straight from knot to knot."""
     bends = interpolants(interpolants.x, 2)
     widths = np.diff(interpolants.x)[:, None]
     means = (bends[1:] + bends[:-1]) / 2
@@ -89,7 +91,7 @@ class ThinPlateSpline(NamedTuple):
     spreads: np.ndarray  # the unit in which each input is measured
 
     def _terms(self, x: np.ndarray) -> np.ndarray:
-        """By row, r² log r for each knot, and then the terms of the plane."""
+        """By row, r² log r² for each knot, and then the terms of the plane."""
         from scipy.spatial.distance import cdist
         from scipy.special import xlogy
 
@@ -117,21 +119,23 @@ class ThinPlateSpline(NamedTuple):
 
 
 def modes(spline: Spline, x: np.ndarray) -> np.ndarray:
-    """The knots' values of the lines and of ever wigglier shapes, by column; and a last row of their prior scales.
+    """The spline's Demmler-Reinsch basis (1975), as a table with a column for each function.
 
-    Over x the shapes have a mean of 0 and are orthonormal. Independent weights of those scales amount to the penalty
-    (Demmler and Reinsch 1975), and give the shapes' sum a variance of 1.
+    The lines come first, and then ever wigglier shapes. Over x they have a mean of 0 and are orthonormal. There is a
+    row for the values at each knot, and a last row of prior scales. Independent normal weights of those scales amount
+    to the penalty, and give the shapes' sum a variance of 1.
     """
     from scipy.linalg import eigh
 
     cardinal = spline.cardinal(x)
-    products = cardinal.T @ cardinal / len(x)
-    lines = spline.lines() - cardinal.mean(0) @ spline.lines()
-    lines = lines @ np.linalg.inv(np.linalg.cholesky(lines.T @ products @ lines)).T
+    gram = cardinal.T @ cardinal / len(x)  # uᵀ gram v is the mean product over x of the splines with the values u and v
+    centred_lines = spline.lines() - cardinal.mean(0) @ spline.lines()
+    root = np.linalg.cholesky(centred_lines.T @ gram @ centred_lines)
+    lines = centred_lines @ np.linalg.inv(root).T
     # The lines are taken out first, as a penalty of 0 does not tell them from the constant.
     unpenalised = np.column_stack([np.ones(len(lines)), lines])
-    others = np.linalg.qr(products @ unpenalised, "complete").Q[:, unpenalised.shape[1] :]
-    variances, vectors = eigh(others.T @ products @ others, others.T @ spline.penalty() @ others)
+    others = np.linalg.qr(gram @ unpenalised, "complete").Q[:, unpenalised.shape[1] :]
+    variances, vectors = eigh(others.T @ gram @ others, others.T @ spline.penalty() @ others)
     variances = np.maximum(variances[::-1], 1e-15 * variances[-1])  # below that they are rounding
     shapes = others @ vectors[:, ::-1] / variances**0.5
     scales = np.append(np.ones(lines.shape[1]), (variances / variances.sum()) ** 0.5)

@@ -66,8 +66,8 @@ def penalised(
 ) -> Tensor:
     """Declare a smooth's parameters, and return its value in each row.
 
-    The lines have the coefficients `name.slope`, and the other functions `name.weights`. With `by`, each of its labels
-    has its own of both, along `dim`.
+    The lines, which have no penalty, have the coefficients `name.slope`, and the other functions `name.weights`. With
+    `by`, each of its labels has its own of both, along `dim`. `wiggliness` is the prior of the weights' overall scale.
     """
     codes = None if by is None else index(dim, by)
     if codes is not None and len(codes) != len(basis.features):

@@ -37,6 +37,7 @@ class BasisExpansion(NamedTuple):
 
 
 def as_columns(x: Numbers, where: str) -> Any:
+    """The inputs as floats, by row and column. Dates count in days."""
     array = positions_in_space(x, where)
     if array.ndim > 2:
         raise ModelError(f"{where}: the inputs must have shape (n,) or (n, columns), not {array.shape}")
@@ -80,6 +81,7 @@ class Covariance:
         raise NotImplementedError
 
     def _expansion(self, x: np.ndarray, basis: Basis) -> BasisExpansion:
+        """The basis functions at the rows of x, and the prior sd of each one's weight."""
         raise NotImplementedError
 
     def _count(self, sizes: Sequence[int]) -> int:
@@ -113,6 +115,7 @@ class _Pair(Covariance):
 class _CovarianceSum(_Pair):
     @property
     def _shares_features(self) -> bool:
+        """Whether both parts are expanded in the same sines, so that only the variances of their weights add."""
         return isinstance(self.one, _Stationary) and isinstance(self.other, _Stationary)
 
     def _count(self, sizes: Sequence[int]) -> int:
@@ -154,6 +157,7 @@ class _WithLength(Covariance):
         return array
 
     def _by_column(self, name: str, columns: int) -> Array:
+        """The attribute of this name, with an entry for each column of the inputs."""
         value = getattr(self, name)
         if value.size not in (1, columns):
             raise ModelError(
@@ -170,7 +174,8 @@ class _Stationary(_WithLength):
     def _at(self, differences: list[Tensor]) -> Tensor:
         lengths = self._by_column("length", len(differences))
         if len(differences) == 1:
-            return self.amplitude**2 * self._correlation(namespace(differences[0]).abs(differences[0]) / lengths[0])
+            distance = namespace(differences[0]).abs(differences[0]) / lengths[0]
+            return self.amplitude**2 * self._correlation(distance)
         squares = sum((each / length) ** 2 for each, length in zip(differences, lengths, strict=True))
         xp = namespace(squares)
         is_apart = squares > 0  # the root has an infinite slope at 0
@@ -178,6 +183,7 @@ class _Stationary(_WithLength):
         return self.amplitude**2 * self._correlation(distance)
 
     def _correlation(self, r: Tensor) -> Tensor:
+        """The correlation at a distance of r length scales."""
         raise NotImplementedError
 
     def _log_spectrum(self, squares: Tensor, columns: int) -> Tensor:
@@ -192,7 +198,8 @@ class _Stationary(_WithLength):
             frequencies.append(np.pi * np.arange(1, size + 1) / width)
             sines.append(2**0.5 * np.sin(np.outer(column - low, frequencies[-1])))
         grid = np.stack(np.meshgrid(*frequencies, indexing="ij"), -1).reshape(-1, x.shape[1])
-        log_spectrum = jnp.log(lengths).sum() + self._log_spectrum(((grid * lengths) ** 2).sum(-1), x.shape[1])
+        squared_frequencies = ((grid * lengths) ** 2).sum(-1)
+        log_spectrum = jnp.log(lengths).sum() + self._log_spectrum(squared_frequencies, x.shape[1])
         # The volume of the box goes into the weights, so that they are in the units of the process.
         log_scales = (log_spectrum - np.log(basis.width).sum()) / 2
         floor = 0.3 * np.log(jnp.finfo(log_scales.dtype).tiny)  # so that even a scale's cube does not underflow

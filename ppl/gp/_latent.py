@@ -66,7 +66,7 @@ def latent(
 
 
 def _fitted(name: str, table: np.ndarray, where: str) -> np.ndarray:
-    """The table as it was when the model was fitted. It must have as many columns now."""
+    """The table that the fit keeps under this name, which is this one while fitting. Their columns must be as many."""
     kept = constant(name, table)
     if kept.shape[1] != table.shape[1]:
         raise ModelError(f"{where}: x has {table.shape[1]} columns, but {kept.shape[1]} were fitted")
@@ -76,6 +76,7 @@ def _fitted(name: str, table: np.ndarray, where: str) -> np.ndarray:
 def _exact(name: str, k: Covariance, x: np.ndarray, where: str) -> Tensor:
     """The process at the fitted inputs is a parameter, and at any others it is drawn given that."""
     fitted = _fitted(f"{name}.inputs", np.unique(x, axis=0), where)
+    # `old`, `rows` and `new` are places in `every`: of the fitted inputs, of each row of x, and of the other inputs.
     every, places = np.unique(np.vstack([fitted, x]), axis=0, return_inverse=True)
     if not 0 < len(fitted) <= len(every) <= _MAX_EXACT:
         raise ModelError(
@@ -117,7 +118,8 @@ def _by_basis(
     if not (isinstance(boundary, Real) and 1 < boundary < math.inf):
         raise ModelError(f"{where}: boundary must be a number above 1, not {brief(boundary)}")
     ends = np.array([x.min(0), x.max(0)]) if len(x) else np.zeros((2, x.shape[1]))
-    low, high = _fitted(f"{name}.box", ends.mean(0) + boundary * (ends - ends.mean(0)), where)
+    middle = ends.mean(0)
+    low, high = _fitted(f"{name}.box", middle + boundary * (ends - middle), where)
     if (high <= low).any():
         raise ModelError(f"{where}: a column of x has a single value, so it has no range for a basis; drop it")
     distinct, rows = np.unique(x, axis=0, return_inverse=True)

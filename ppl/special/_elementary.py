@@ -25,7 +25,7 @@ def log1m(x: Array) -> Array:
 
 @with_partials(jnp.exp)
 def exp(x: Array) -> Array:
-    """eˣ, whose slope is taken as 0 once it overflows, for the same reason."""
+    """eˣ, whose slope is taken as 0 once it overflows, so that a term which is then dropped leaves no NaN."""
     return jnp.exp(x)
 
 
@@ -76,7 +76,7 @@ def xlog1py(x: Array, y: Array) -> Array:
 
 @with_partials(lambda x: odds_of(x) * (1 + odds_of(x)))
 def odds_of(x: Array) -> Array:
-    """eˣ / (1 − eˣ), the odds of a log probability."""
+    """eˣ / (1 − eˣ) for x ≤ 0: the odds of a log probability."""
     return 1 / jnp.expm1(jnp.abs(x))
 
 

@@ -21,6 +21,7 @@ _BERNOULLI = {order: float(bernoulli(order)[-1]) for order in range(2, 19, 2)}  
 
 
 def stirling_series(z: Array) -> Array:
+    """log Γ(Z) less Stirling's approximation to it: 1 / (12 Z) − 1 / (360 Z³) + …"""
     inverse = 1 / (z + SHIFT)
     return inverse * polynomial(inverse * inverse, [b / (n * (n - 1)) for n, b in _BERNOULLI.items()])
 
@@ -38,6 +39,7 @@ def recurrence_factor(z: Array) -> Array:
 
 
 def digamma_rest(z: Array) -> Array:
+    """log Z − ψ(z + 1)."""
     inverse = 1 / (z + SHIFT)
     series = 0.5 + inverse * polynomial(inverse * inverse, [b / n for n, b in _BERNOULLI.items()])
     # 1 / (z + 1) + … + 1 / (z + 6), times Z, over one denominator.

@@ -93,7 +93,7 @@ def beta_log_cdf_sf(a: Array, b: Array, x: Array, y: Array, log_x: Array, log_y:
 def folded_student_log_cdf_sf(df: Array, z: Array) -> LogCdfSf:
     """Both tails of |T| for a standard Student t: P(|T| > z) = Iₓ(df/2, ½) with x = df / (df + z²)."""
     logit = jnp.log(df) - 2 * jnp.log(z)
-    point = sigmoid(logit), sigmoid(-logit), log_sigmoid(logit), log_sigmoid(-logit)
+    point = sigmoid(logit), sigmoid(-logit), log_sigmoid(logit), log_sigmoid(-logit)  # x, 1 − x and their logs
     sf, cdf = beta_log_cdf_sf(df / 2, jnp.asarray(0.5), *point)
     return cdf, sf
 
@@ -108,8 +108,8 @@ def student_log_cdf_sf(df: Array, z: Array) -> LogCdfSf:
 
 def skew_normal_log_cdf_sf(skew: Array, z: Array) -> LogCdfSf:
     """Both tails of the distribution with density 2 φ(z) Φ(skew z)."""
-    # By reflection, only the tail below −|z| is needed. With a positive skew that is the thin tail;
-    # with a negative one it is 2 Φ(−|z|) less the thin tail.
+    # By reflection, only the tail below −|z| is needed. Call it the thin tail when the skew is |skew|.
+    # With a negative skew, it is 2 Φ(−|z|) less the thin tail.
     is_lower = z < 0
     start = jnp.where(is_lower, z, -z)
     skew = jnp.where(is_lower, skew, -skew)

@@ -24,7 +24,10 @@ def fold(operation: Any, terms: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Axes:
-    """Terms grouped by the axes that are kept."""
+    """Terms grouped by the axes that are kept.
+
+    As in `_Segments`, `largest` and `total` give a value for each group, and `spread` gives each term its group's.
+    """
 
     axis: int | tuple[int, ...] | None
 
@@ -73,6 +76,7 @@ def _sum_and_shares(groups: _Axes | _Segments, x: Array, index: Array | None) ->
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _grouped(groups: _Axes | _Segments, x: Array, index: Array | None) -> Array:
+    """log Σ eˣ for each group. Its slope in each term is that term's share of the sum."""
     return _sum_and_shares(groups, x, index)[0]
 
 

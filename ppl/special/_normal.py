@@ -22,6 +22,7 @@ _DEGREE = 23
 
 
 def _scaled_mills_ratio(position: np.ndarray) -> np.ndarray:
+    """(z + c) / hazard, at the z for which (z − c) / (z + c) is this position."""
     z = _CENTRE * (1 + position) / (1 - position)
     return (z + _CENTRE) * _ROOT_2PI / 2 * erfcx(z / math.sqrt(2))
 
@@ -32,6 +33,7 @@ _COEFFICIENTS = np.polynomial.chebyshev.cheb2poly(
 
 
 def _density(x: Array) -> Array:
+    """φ(x)."""
     return jnp.exp(-0.5 * x * x - 0.5 * LOG_2PI)
 
 
@@ -89,7 +91,8 @@ def log_ndtr(x: Array) -> Array:
 
 def log_ndtr_between(low: Array, high: Array) -> Array:
     """log(Φ(high) − Φ(low)) for low ≤ high. Either may be infinite."""
-    # The interval is mirrored so that it leans to the left. An infinite end becomes one whose square is still finite.
+    # The interval is mirrored so that its midpoint is at most 0. `near` is then its upper end, which is nearer to 0.
+    # An infinite end becomes one whose square is still finite.
     largest = math.sqrt(jnp.finfo(jnp.result_type(low, high)).max) / 4
     is_mirrored = low > -high
     near = jnp.where(is_mirrored, -low, high)
@@ -103,7 +106,7 @@ def _density_ratio(near: Array, far: Array) -> Array:
 
 
 def _tails_over_density(near: Array, far: Array) -> Array:
-    """What lies outside the interval if it holds 0, and otherwise what lies inside it, over φ(near)."""
+    """A probability over φ(near): that outside the interval (far, near) if it holds 0, and otherwise that inside."""
     beyond_far = _density_ratio(near, far) / _outer_hazard(far)
     return 1 / _outer_hazard(near) + jnp.where(near > 0, beyond_far, -beyond_far)
 

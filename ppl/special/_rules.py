@@ -12,7 +12,7 @@ from ppl._utils.arrays import Numbers, Numeric
 
 Function = Callable[..., Array]
 
-MANY = 1024  # numbers. A judgement: for fewer, a kernel of their own costs more than it saves
+MANY = 1024  # numbers in an array that is worth storing. A judgement: for fewer, the extra kernel costs too much
 
 
 def floats(*values: Numbers) -> list[Array]:
@@ -28,7 +28,8 @@ def with_partials(*partials: Callable[..., Numeric] | None, is_long: bool = Fals
     Only the partials that are needed get computed. Where the value is infinite they count as zero, so
     an impossible term that a mixture or a mask then drops leaves no NaN behind.
 
-    A function that `is_long` has its value stored, or XLA would work it out again for that test in every gradient.
+    `is_long` marks a function of many steps. Its value is stored, or XLA would work it out again in every gradient,
+    for the test of whether it is infinite.
     """
 
     def decorate(function: Function) -> Function:

@@ -3,6 +3,7 @@
 Textbook formulas subtract terms of size k log k to get a result of size log k. These cancel them on
 paper, so they hold for counts and concentrations up to 1e18 and more. Each takes a quantity together
 with its logarithm, which stays finite where the quantity has underflowed; gradients flow through both.
+A partial derivative of None in a probability means that its whole gradient flows through its logarithm.
 """
 
 import jax
@@ -36,7 +37,7 @@ def _deviance(k: Array, mean: Array, log_ratio: Array) -> Array:
 
 
 def _finite(slope: Array) -> Array:
-    """A slope in an exponent. At 0⁰ the density jumps, and the slope counts as 0."""
+    """The slope of log xᵃ in a, or 0 if it is infinite. That is at x = 0, where the density jumps as a leaves 0."""
     return jnp.where(jnp.isinf(slope), 0, slope)
 
 
@@ -137,6 +138,7 @@ def beta_density(a: Array, b: Array, total: Array, x: Array, y: Array, log_x: Ar
 
 
 def _beta_binomial_slope(a: Array, k: Array, b: Array, rest: Array) -> Array:
+    """The slope of `beta_binomial_term` in a. With the pairs swapped, it is that in b."""
     return digamma_difference(a, k) - digamma_difference(a + b, k + rest)
 
 
