@@ -30,7 +30,7 @@ def lower(name: str, function: Callable[..., PyTree], examples: PyTree, **option
     The function that is returned compiles it, given XLA's settings, and does not hold the GIL while it does.
 
     JAX never replaces an entry of its disk cache that it cannot read. So the program is named, which lets its
-    entries be found and removed, and JAX's warning about one of ours is made an error, which says when.
+    entries be found and removed, and JAX's warning about one of ours is made an error, which sets that off.
     """
 
     def named(*arguments: PyTree) -> PyTree:

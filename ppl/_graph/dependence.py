@@ -1,5 +1,6 @@
 """The dependence structure: which elements of its sources each element of a value reads.
 
+A source is a variable that the caller names, such as a parameter. The answer may hold more than is read, never less.
 A rule says what the result of an equation reads of one operand. An equation with no rule reads everything.
 """
 
@@ -15,7 +16,8 @@ from ppl._graph.graph import WRAPPERS, Equation, Graph, scan_counts
 from ppl._graph.propagation import AbstractDomain
 from ppl._utils.arrays import PyTree, Shape, compact
 
-# Of one source by one value. An unrolled loop adds one at each step, so more count as reading all of the source.
+# The most `Read`s that one value keeps of one source; more count as reading all of it. An unrolled loop adds one at
+# each step, so there must be a bound. Its size is a judgement.
 _MAX_READS = 16
 _WITHOUT_NUMPY_RULES = (
     "acos acosh asin asinh atan atanh bessel_i0e bessel_i1e cbrt clamp cosh erf_inv igamma igammac polygamma sinh"
@@ -76,12 +78,13 @@ class Read(NamedTuple):
         return Read(tuple(map(composed, self.axes)), outer.where if where is None else where & outer.where)
 
     def equals(self, other: "Read") -> bool:
+        """Whether two reads are written alike. Others may still mean the same."""
         pairs = zip((*self.axes, self.where), (*other.axes, other.where), strict=True)
         return all(_is_same(one, another) for one, another in pairs)
 
 
 def _is_same(one: Place, other: Place) -> bool:
-    """An axis's number never equals an array of positions."""
+    """Whether two places are equal. An axis's number never equals an array of positions."""
     if one is other:
         return True
     return type(one) is type(other) and np.array_equal(np.asarray(one), np.asarray(other))
@@ -96,7 +99,7 @@ Reads = dict[int, list[Read]]  # by source; their union holds all that each elem
 
 
 class Dependence(AbstractDomain[Reads]):
-    """What each variable reads of the sources."""
+    """What each variable reads of the sources. `known(variable)` gives the value of one that reads no input."""
 
     def __init__(self, graph: Graph, sources: Iterable[int]) -> None:
         super().__init__(graph, sources, _RULES)
@@ -257,6 +260,7 @@ def _move(operand: _Operand) -> Read | None:
     parameters = equation.params | {"fill_value": -1} if is_gather else equation.params
 
     def moved(marks: np.ndarray) -> np.ndarray:
+        """The equation's result, with these marks in place of the operand."""
         operands[position] = np.broadcast_to(marks, shape)
         result = numpy_rules.RULES[equation.name](*operands, **parameters)
         if equation.primitive.multiple_results:
@@ -330,6 +334,7 @@ def _batch_axis(operand: _Operand, inner: Dependence, axis: int) -> int | None:
 
 
 def _only_one(axes: set[int | None]) -> int | None:
+    """The axis that all the ways agree on, or None."""
     return next(iter(axes)) if len(axes) == 1 else None
 
 

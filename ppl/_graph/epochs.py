@@ -2,11 +2,12 @@
 
 JAX reuses the trace of a function that it has met before, under `jit` or as the body of a `scan`, even if a global
 that the function reads has changed since. An epoch is a number that JAX takes into the key of each trace. It reuses
-none from another epoch, so the plain way is an epoch for each.
+none from another epoch, so the plain way is a new epoch for each trace.
 
 But JAX then traces its own functions again too, and keeps those traces for good: 0.1 MB for each epoch. So a process
 that has lived long shares one epoch among its traces, and watches for the user's code to run in a trace that JAX
-could keep. That ends the epoch. A model that does so at every trace still takes new ones, which are dropped in time.
+could keep. That ends the shared epoch, and another begins. A model whose code runs there every time thus takes a new
+epoch for each trace, so the traces of JAX's functions and ours are cleared from time to time.
 """
 
 import gc

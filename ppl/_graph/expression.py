@@ -13,7 +13,7 @@ class Expression(NamedTuple):
     """A function, with the variables whose values it must be given."""
 
     variables: tuple[int, ...]
-    of: Callable[[Values], PyTree]
+    of: Callable[[Values], PyTree]  # `expression.of(values)` computes it
 
     @classmethod
     def at(cls, variable: int) -> "Expression":

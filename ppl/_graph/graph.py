@@ -83,7 +83,7 @@ class Graph:
     literals: dict[int, Any] = field(default_factory=dict)
     types: list[Any] = field(default_factory=list)  # by variable, JAX's abstract value, with a shape and a dtype
     calls_user_code: bool = False  # through `jit`, `scan` or the like, whose traces JAX keeps
-    has_user_rules: bool = False  # for derivatives, which its key does not cover
+    has_user_rules: bool = False  # whether it has derivative rules of the user's, which `key` does not cover
 
     @staticmethod
     def of(jaxpr: Subprogram, *, inline: Collection[str] = CALLS) -> "Graph":
@@ -150,7 +150,10 @@ class Graph:
         return jax.tree.map(shape_of, variables)
 
     def only(self, outputs: PyTree, *, effects: bool = False, given: Collection[int] = ()) -> "Graph":
-        """The part that computes these variables from those given, and with `effects` whatever prints or calls back."""
+        """The part that computes these outputs, going back no further than the `given` variables. Its inputs stay.
+
+        With `effects` it also keeps whatever prints or calls back.
+        """
         needed = set(jax.tree.leaves(outputs))
         equations = []
         for equation in reversed(self.equations):
@@ -203,7 +206,10 @@ class Graph:
         return equations, values, inputs, tuple(outputs), structure
 
     def text(self) -> str:
-        """The equations as text that is the same in another process, under the same JAX. Checkpoints hash it."""
+        """The equations, without constants or literals, as text that any process with the same JAX gives alike.
+
+        Checkpoints hash it.
+        """
         lines = []
         for equation in self.equations:
             parameters = [_as_text(value) for value in equation.deciding_params.values()]
@@ -211,7 +217,7 @@ class Graph:
         return re.sub(r"0x[0-9a-f]+", "", ";".join(lines))  # without addresses
 
     def has_open_loops(self) -> bool:
-        """Whether it has a `while_loop` that may be the user's. Ours all have a bound."""
+        """Whether it has a `while_loop` that may be the user's, and so may never end. Ours all have a bound."""
         return self.calls_user_code and self._has_while_loop()
 
     def _has_while_loop(self) -> bool:
@@ -277,6 +283,7 @@ class _Flattener:
         return [self._variable_of(atom, variables) for atom in jaxpr.outvars]
 
     def _add_constant(self, aval: Any, value: jax.Array) -> int:
+        """A new variable for one of a program's constants."""
         graph = self._graph
         variable = graph.add_variable(aval)
         if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key) and not isinstance(value, jax.core.Tracer):
@@ -305,7 +312,7 @@ class _Flattener:
         return outputs
 
     def _variable_of(self, atom: Var | Literal, variables: dict[Var, int]) -> int:
-        """The variable that now stands for one of JAX's, or a new one for a literal."""
+        """The variable that stands for one of JAX's at this point, or a new one for a literal."""
         graph = self._graph
         if isinstance(atom, Literal):
             variable = graph.add_variable(atom.aval)
@@ -318,6 +325,7 @@ class _Flattener:
         return variable
 
     def _note_user_code(self, eqn: JaxprEqn) -> None:
+        """Set the graph's `calls_user_code` and `has_user_rules`, if this equation or one within it calls for that."""
         graph = self._graph
         programs = programs_of(eqn)
         if programs and wraps_user_code(eqn, programs):

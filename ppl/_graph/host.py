@@ -40,6 +40,7 @@ def _scan(equation: Equation, operands: list[np.ndarray]) -> list[np.ndarray] | 
     latest = {}
 
     def apply_inner(inner: Equation, *values: np.ndarray) -> PyTree:
+        """An equation's result. One that is the same at every step is computed once."""
         if inner.outputs not in invariant or inner.outputs not in latest:
             latest[inner.outputs] = functions[inner.outputs](*values)
         return latest[inner.outputs]
@@ -131,7 +132,7 @@ def evaluate(graph: Graph, *arguments: PyTree, apply: Apply = apply) -> PyTree:
 
 
 def roughly(seed: int) -> Apply:
-    """An `apply` that rounds at random. How far the outputs then move shows how much of them is rounding."""
+    """An `apply` that adds random rounding errors. How far the outputs move shows how much of them is rounding."""
     generator = np.random.default_rng(seed)
 
     def perturbed(x: object) -> object:

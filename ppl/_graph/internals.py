@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn
 _JAX = f"{Path(jax.__file__).parent}{os.sep}"
 _PPL = f"{Path(__file__).parents[1]}{os.sep}"
 _FOOTER = "For simplicity, JAX has removed its internal frames"
+# The start of JAX's warning about a damaged entry of one of our programs.
 UNREADABLE_ENTRY = "Error reading persistent compilation cache entry for 'jit_ppl_"
 
 

@@ -3,8 +3,8 @@
     a[group] + X @ b + sd * z[group] * x
 
 has three terms. The second has a width, the columns of X, that it is summed over. The third has two lookups, `sd` and
-`z`. A variable that no rule takes apart is an unknown by itself, so every form is exact. Whoever reads a form decides
-whether its unknowns make it linear for their purpose.
+`z`. A variable that no rule takes apart is left *whole*: it is an unknown by itself, so every form is exact. Whoever
+reads a form decides whether its unknowns make it linear for their purpose.
 
 Every array of a term broadcasts to the value's shape followed by the term's width.
 """
@@ -26,7 +26,7 @@ from ppl._graph.graph import Equation
 from ppl._graph.propagation import AbstractDomain
 from ppl._utils.arrays import Shape, Tensor, namespace
 
-# Beyond these bounds a value is left whole. They keep the analysis itself quick, since products multiply its terms.
+# Beyond these bounds a value is left whole. They are judgements, to keep the analysis quick: products multiply terms.
 _MAX_TERMS = 256
 _MAX_NESTED_WIDTH = 64  # of a sum within a sum, whose arrays are repeated for it
 
@@ -39,6 +39,7 @@ class Lookup(NamedTuple):
     function: str | None = None  # "log" or "reciprocal"
 
     def value(self, values: Values) -> Tensor:
+        """The elements, from the variables' values, in the shape of the codes."""
         table = values[self.variable]
         xp = namespace(table)
         has_known_codes = isinstance(self.codes, np.ndarray)
@@ -60,6 +61,7 @@ class Term(NamedTuple):
 
     @property
     def coefficient(self) -> np.ndarray:
+        """The product of the known arrays."""
         return functools.reduce(operator.mul, self.known) if self.known else np.ones(1)
 
     @property
@@ -89,6 +91,7 @@ class Term(NamedTuple):
         return functools.reduce(operator.mul, [*self.known, *(lookup.value(values) for lookup in self.lookups)])
 
     def value(self, values: Values) -> Tensor:
+        """Its value, summed over its width."""
         if self.width == 1:
             return self.product(values)[..., 0]
         unknown = self._replace(known=()).product(values) if self.lookups else np.ones(1)
@@ -175,7 +178,10 @@ class Linear(AbstractDomain[Form]):
         return form and _negated(form)
 
     def logarithm(self, form: Form) -> Form | None:
-        """The form of the logarithm of a positive product, as `log(hours) + eta` is of `hours * exp(eta)`."""
+        """The form of the logarithm of a product, as `log(hours) + eta` is of `hours * exp(eta)`.
+
+        It is None unless the known factor is positive, and at most one unknown factor is not an exponential.
+        """
         if len(form) != 1 or form[0].width > 1 or not (form[0].coefficient > 0).all():
             return None
         terms = [Term((np.log(form[0].coefficient),))] if form[0].known else []
@@ -238,6 +244,7 @@ def _negated(form: Form) -> Form:
 
 
 def _rank(term: Term) -> int:
+    """The number of axes that each of a term's arrays has."""
     return (term.known[0] if term.known else term.lookups[0].codes).ndim
 
 
@@ -302,6 +309,7 @@ def _multiply(linear: Linear, equation: Equation, output: int) -> Form | None:
 
 
 def _divide(linear: Linear, equation: Equation, output: int) -> Form | None:
+    """The numerator times a reciprocal: of each factor if the divisor is a plain product, and else of it whole."""
     divisor = linear(equation.inputs[1])
     if len(divisor) == 1 and divisor[0].width == 1 and not any(lookup.function for lookup in divisor[0].lookups):
         with np.errstate(all="ignore"):
@@ -347,7 +355,7 @@ def _select_elements(linear: Linear, equation: Equation, output: int) -> Form | 
     for position, operand in enumerate(equation.inputs):
         if types[operand].dtype == types[output].dtype:
             reads[position] = linear.dependence.read(equation, position, output)
-        elif linear.dependence.known(operand) is None:
+        elif linear.dependence.known(operand) is None:  # an index or a condition that depends on an unknown
             return None
     if any(place is None for read in reads.values() for place in read.axes):
         return None

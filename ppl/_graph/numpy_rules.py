@@ -274,7 +274,7 @@ RULES: dict[str, Rule] = {
     "scatter-add": _scatter,
     "triangular_solve": _triangular_solve,
 }
-# These round nothing, and a derivative rule may compare their result with an operand.
+# These round nothing, and a derivative rule may compare their result with an operand, so `host.roughly` spares them.
 EXACT = {*MOVES, "abs", "broadcast_in_dim", "copy", "max", "min", "name", "neg", "reduce_max", "reduce_min"}
 EXACT |= {"optimization_barrier", "select_n", "stop_gradient"}
 

@@ -1,7 +1,8 @@
 """Find the part of a graph that treats each row alike and apart, and run it on another number of rows.
 
-The rows are the one axis of their length. An equation is row-wise if, by the dependence structure, each row of its
-result reads only the same row of each operand. Where an axis has that length by accident, less is row-wise.
+An array's rows are its axis whose length is their number. An equation is row-wise if, by the dependence structure, each
+row of its result reads only the same row of each operand. Where an axis has that length by accident, less is row-wise.
+A variable is *live* if it depends on a parameter, and otherwise *known*. One without rows is *shared*.
 """
 
 import math
@@ -118,9 +119,9 @@ class RowGraph:
         return np.moveaxis(self.known(variable), self.axis(variable) or 0, 0)
 
     def function(self, outputs: PyTree, given: Collection[int] = ()) -> RowFunction | None:
-        """What makes these variables of shared values and each row's data. None if rows have unknowns of their own.
+        """The function that computes these variables from shared values and each row's data.
 
-        The `given` variables count as data.
+        It is None if rows read each other or have unknowns of their own. The `given` variables count as data.
         """
         shared: list[int] = []
         data: list[int] = []
@@ -145,13 +146,14 @@ class RowGraph:
         return RowFunction(replace(part, inputs=shared + data), shared, data)
 
     def _is_made_by_row(self, variable: int) -> bool:
-        """Whether a row function should compute a variable. What is known it takes as data, unless that is repeated."""
+        """Whether a row function should compute a variable. It takes a known one as data, unless it is a broadcast."""
         equation = self.graph.producers.get(variable)
         if equation is None:
             return False
         return (variable in self.live or equation.name == "broadcast_in_dim") and self._is_row_wise(equation)
 
     def _is_row_wise(self, equation: Equation) -> bool:
+        """Whether an equation may run on some of the rows. It may not if an array has a second axis as long."""
         variables = [each for each in equation.inputs + equation.outputs if self.axis(each) is not None]
         long_axes = [sum(length >= self.size for length in self.graph.types[each].shape) for each in variables]
         if equation.effects or max(long_axes, default=0) > 1:
@@ -164,6 +166,7 @@ class RowGraph:
         return not variables or all(self._keeps_rows(equation, output) for output in equation.outputs)
 
     def _is_all_row_wise(self) -> bool:
+        """Whether a sub-program may run on some of the rows. Its own constants could not be cut down to those."""
         return not self.any_has_rows(self.graph.constants) and all(map(self._is_row_wise, self.graph.equations))
 
     def _keeps_rows(self, equation: Equation, output: int) -> bool:
@@ -210,11 +213,12 @@ def resized(graph: Graph, old: int, new: int) -> Callable[..., PyTree]:
     """The graph for `new` rows. It must have been differentiated already, since a custom rule cannot be resized."""
 
     def changed(name: str, value: Any) -> Any:
+        """An equation's parameter, for the new number of rows."""
         if is_program(value):
             inner = Graph.of(value, inline=WRAPPERS)
             return jax.make_jaxpr(resized(inner, old, new))(*resized_inputs(inner, old, new))
         if name == "branches":
-            return tuple(changed("", branch) for branch in value)
+            return tuple(changed("branch", branch) for branch in value)
         return _with_length(value, old, new) if name in _SIZES and value is not None else value
 
     def apply(equation: Equation, *operands: Tensor) -> PyTree:

@@ -1,4 +1,4 @@
-"""Trace a user's code: afresh, in full precision, and with its data lifted to arguments."""
+"""Trace a user's code: afresh, in the precision that is asked for, and with its data lifted to arguments."""
 
 import gc
 import threading
@@ -68,7 +68,7 @@ def trace_afresh(function: Callable[..., PyTree], *arguments: PyTree, inline: Co
     del graph
     _jax_keeps_user_traces.set()
     _drop_traces()
-    _jax_keeps_user_traces.set()
+    _jax_keeps_user_traces.set()  # dropping cleared it, and the next trace fills JAX's caches again
     return trace_once()
 
 
