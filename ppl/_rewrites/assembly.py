@@ -1,4 +1,8 @@
-"""Offer each site of many rows to the likelihood rewrites, and put the log density together again."""
+"""Offer each site of many rows to the likelihood rewrites, and put the log density together again.
+
+A reduction is a simpler form of its log density that a family declares, such as by sufficient statistics. A part is
+a share of the rows, for one thread. The parts' log densities add up to the model's.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -66,7 +70,7 @@ def declared(site: Site) -> tuple[SiteArrays, Declared]:
         weights = weights * ~site.missing
     reductions = []
     if site.is_inside and not is_imputed and terms.shape[0] == max(terms.shape):
-        y = site.value if site.missing is None else np.nan_to_num(site.value, nan=1)
+        y = site.value if site.missing is None else np.nan_to_num(site.value, nan=1)  # a stand-in, of weight 0
         reductions = site.distribution._reduction(y.astype(float, copy=False))
     arguments = [tuple(map(jnp.asarray, part.arguments)) for part in reductions]
     return SiteArrays(total, terms, arguments), Declared(max(terms.shape), weights, reductions)
@@ -81,7 +85,10 @@ def rewrite_rows(
     merges: bool,
     request: SurrogateRequest | None,
 ) -> Rewritten | None:
-    """Rewrite a graph from `(data, *arguments)` to `Pieces`. It gives None if no rewrite suits any of its sites."""
+    """Rewrite the large sites of a graph that maps `(data, *arguments)` to `Pieces`; or None if no rewrite suits any.
+
+    Only the site with the most rows is offered a surrogate.
+    """
     graph = trace(graph, data, *arguments, inline=PLAIN_CALLS)
     pieces = graph.outputs
     largest = max(sites, key=lambda name: sites[name].rows)

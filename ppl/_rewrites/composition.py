@@ -39,7 +39,7 @@ def reparameterisations(layout: Layout) -> dict[str, Reparameterisation]:
 
 
 def rewritten_total(site: LargeSite, merges: bool) -> tuple[str, Total] | None:
-    """The name and the result of the first likelihood rewrite that suits a site."""
+    """The name and the result of the first likelihood rewrite that suits a site. `merges` allows those that merge."""
     for rewrite in LIKELIHOOD_REWRITES:
         total = rewrite.total(site) if merges or not rewrite.merges else None
         if total is not None:

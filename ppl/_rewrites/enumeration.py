@@ -1,4 +1,10 @@
-"""The marginalisation of discrete parameters: sum them out by an `EliminationPlan`, and draw them given the rest."""
+"""The marginalisation of discrete parameters: sum them out by an `EliminationPlan`, and draw them given the rest.
+
+A *unit* is a set of discrete elements that some term reads together, and its joint values are its *states*. A *scope*
+says, by discrete site, which unit each term reads, or −1 for none. A *group* is the sites that are summed out in one
+step. A site is *copied* if each copy of a weighted row has its own value of it, so that the weight applies to the sum
+over its states, and not to each state's terms.
+"""
 
 import functools
 import math
@@ -23,9 +29,11 @@ from ppl._utils.errors import ModelError
 from ppl.special import logsumexp
 from ppl.special._elementary import times
 
+_TOLERANCE = 1e-3  # between a table and the model's own terms. A judgement: it must pass float32's rounding
+
 
 class Enumeration(Marginalisation):
-    """Sums over every state of each unit, which is a set of elements that some term reads together."""
+    """Sums over every state of each unit."""
 
     def __init__(self, plan: EliminationPlan, sites: Mapping[str, Site]) -> None:
         self._plan = plan
@@ -53,7 +61,7 @@ class Enumeration(Marginalisation):
         return {name: generator.integers(each.states, size=each.units) for name, each in self._plan.variables.items()}
 
     def some_values(self) -> dict[str, np.ndarray]:
-        """Values at which the units are in unlike states, as they never are in a table."""
+        """Values with each unit in a random state. A table has all in one state, which could hide a misread unit."""
         return {
             name: np.broadcast_to(variable.value(self._some_states[name][variable.unit]), self._sites[name].shape)
             for name, variable in self._plan.variables.items()
@@ -73,8 +81,10 @@ class Enumeration(Marginalisation):
             return total, {name: picked(name, table) for name, table in tables.items()}
 
         total, found = host.evaluate(trace(both), apply=apply)
+        if apply is not host.apply:  # it adds rounding errors on purpose
+            return total
         for name in found:
-            if apply is host.apply and not np.allclose(found[name], terms[name], 1e-3, 1e-3, equal_nan=True):
+            if not np.allclose(found[name], terms[name], _TOLERANCE, _TOLERANCE, equal_nan=True):
                 raise ModelError(
                     f"{self._sites[name].where} reads its discrete parameters in a way that summing them out would "
                     "get wrong; write that sum yourself, with Mixture or ppl.factor"
@@ -100,15 +110,18 @@ def tabulate(plan: EliminationPlan, sites: Mapping[str, Site], given: Given) -> 
     # What reads no discrete site is worked out once. A broadcast is left for later, where it may not be needed.
     broadcasts = {equation.outputs[0] for equation in graph.equations if equation.name == "broadcast_in_dim"}
     live = graph.depending_on(graph.inputs) | broadcasts
-    shared = replace(graph, outputs=terms).cut(sorted(set(range(len(graph.types))) - live - set(graph.literals)))
-    rest, values = graph.only((rest, {variable: variable for variable in shared.inputs}), effects=True)(anywhere)
+    steady = sorted(set(range(len(graph.types))) - live - set(graph.literals))
+    by_state = replace(graph, outputs=terms).cut(steady)
+    once = graph.only((rest, {variable: variable for variable in by_state.inputs}), effects=True)
+    rest, values = once(anywhere)
 
     def tables(names: tuple[str, ...]) -> dict[str, Array]:
         """The tables of the sites that read just these discrete ones."""
         wanted = {name: variable for name, variable in terms.items() if tuple(plan.scopes[name]) == names}
-        part = replace(shared, inputs=[*values, *inputs.values()]).only(wanted)
+        part = replace(by_state, inputs=[*values, *inputs.values()]).only(wanted)
 
         def one(*states: Array) -> dict[str, Array]:
+            """The terms at one state of each of those sites."""
             chosen = {name: plan.variables[name].value(state) for name, state in zip(names, states, strict=True)}
             discrete = [jnp.array(chosen.get(name, anywhere[name]), ndmin=len(sites[name].shape)) for name in inputs]
             found = part.run(functools.partial(unbroadcast, graph), [*values.values(), *discrete])
@@ -184,7 +197,8 @@ class StateSum:
             steps.append((group, met, table))
             summed = _over_states(table, group)
             if weighted := [each for each in involved if each.weights is not None]:
-                # Each copy of a row has a value of its own, so the weight comes after the sum.
+                # Each copy of a row has a value of its own, so the weight comes after the sum. It multiplies only the
+                # `excess`: the log marginal of the weighted terms, given the unweighted ones.
                 unweighted = [each for each in involved if each.weights is None]
                 without = _over_states(self._joined(group, met, unweighted), group)
                 without -= sum(self._flat_prior(name) for name in group if self._is_weighted_imputation(name))
@@ -194,11 +208,15 @@ class StateSum:
         return sum((self._with_weights(each).table.sum() for each in factors), jnp.zeros(())), steps
 
     def _is_weighted_imputation(self, name: str) -> bool:
+        """Whether a discrete site fills the gaps of an outcome that has weights."""
         owner = self._sites[name].imputes
         return owner is not None and self._sites[owner].weights is not None
 
     def _flat_prior(self, name: str) -> np.ndarray | float:
-        """The log of a prior's sum, by unit. It only stands in for the outcome's density, which has the weight."""
+        """By unit, the log of the number of states, which is what an imputed site's flat prior sums to.
+
+        That prior only stands in for the outcome's density, so the number belongs under the outcome's weight.
+        """
         variable = self._plan.variables[name]
         allowed = variable.allowed()
         return np.log(variable.states if allowed is None else allowed.sum(0))
@@ -229,6 +247,7 @@ class StateSum:
         return weights
 
     def total(self) -> Array:
+        """The log marginal."""
         return self._eliminated[0]
 
     def draw(self, key: Array) -> dict[str, Array]:
@@ -261,10 +280,10 @@ class StateSum:
 def with_and_without(
     plan: EliminationPlan, sites: Mapping[str, Site], tables: Mapping[str, Array], name: str
 ) -> tuple[Array, Array, np.ndarray]:
-    """The log weight of each term's unit with that term and without it, and whether the term reads any unit.
+    """The log joint of each term's unit with that term and without it, and whether the term reads any unit.
 
-    The weights are by state, and by term of the named likelihood. The plan has one group of sites, and nothing copied.
-    A term that rules a state out cannot be subtracted again, so such terms are counted apart.
+    Both are by state, and by term of the named likelihood. The plan has one group of sites, and nothing copied.
+    A term of −∞, which rules a state out, cannot be subtracted again, so such terms are counted apart.
     """
     (group,) = plan.order
     scope = plan.scopes[name]

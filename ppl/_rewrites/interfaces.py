@@ -1,4 +1,8 @@
-"""The three kinds of rewrite. Each leaves the posterior exact, and `composition` lists those that are tried."""
+"""The three kinds of rewrite. Each leaves the posterior exact, and `composition` lists those that are tried.
+
+A site is one statement of a model, and its terms are the log densities of its events. A `centring` holds, by site, the
+parameters of the reparameterisations that warm-up tunes.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -30,7 +34,7 @@ class RunState(NamedTuple):
     """What a reparameterisation may read while the body runs, by site."""
 
     centring: Mapping[str, Parameters]
-    transformed: Mapping[str, MappedSite]  # so far
+    transformed: Mapping[str, MappedSite]  # of the sites that the body has reached
 
 
 class Reparameterisation:
@@ -83,21 +87,22 @@ class Total(NamedTuple):
 
     sums: Sequence[RowSum] = ()
     rest: Expression = ZERO
-    cells: int = 1  # how many rows are left
+    cells: int = 1  # how many rows are left once equal ones are merged
 
 
 class LikelihoodRewrite:
     """A quicker way to the total log density of a site of many rows."""
 
     name: ClassVar[str]  # as the fit reports it
-    merges: ClassVar[bool] = True  # whether `rewrite=False` rules it out even where rows are split over devices
+    merges: ClassVar[bool] = True  # False if it only splits the rows, which devices need even under `rewrite=False`
 
     def total(self, site: LargeSite) -> Total | None:
         """The site's total, or None if this rewrite does not suit the site or would not pay."""
         raise NotImplementedError
 
 
-# From values of the removed sites: to whatever reads none of them, and the terms of each site that does.
+# Runs the body at values of the removed sites. It returns a result that reads none of them, and by site the terms of
+# each site that does read them.
 Given = Callable[[dict[str, Array]], tuple[PyTree, dict[str, Array]]]
 
 
@@ -124,5 +129,8 @@ class Marginalisation:
         raise NotImplementedError
 
     def reference(self, given: Given, terms: Mapping[str, np.ndarray], apply: host.Apply) -> np.ndarray:
-        """The log marginal on the host, once it is seen to be made of these terms."""
+        """The log marginal, computed on the host to check the compiled one.
+
+        `terms` are the model's own at `some_values`. It raises if the marginal is made of other terms than those.
+        """
         raise NotImplementedError

@@ -66,14 +66,14 @@ class ModelDensity(LogDensity):
 
     @property
     def _layout(self) -> Layout:
-        """The first layout, unless that could hide a change of data or of a global."""
-        may_age = (
+        """The model's layout. It is discovered again if the first could hide a change of data or of a global."""
+        may_be_stale = (
             self._first.has_derived_outcomes
             or self._first.of_kind("constant")
             or self._first.summed
             or self._first.graph.calls_user_code
         )
-        return self._discover() if may_age else self._first
+        return self._discover() if may_be_stale else self._first
 
     def constrain(self, x: Numbers) -> dict[str, Array]:
         layout = self._layout

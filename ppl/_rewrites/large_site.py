@@ -1,4 +1,8 @@
-"""A site of many rows, as a likelihood rewrite sees it."""
+"""A site of many rows, as a likelihood rewrite sees it.
+
+η is a regression's linear predictor. A cell is a group of rows that have the same data, and so can be merged. A
+reduction is a simpler form of its log density that the site's family declares.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -102,7 +106,10 @@ class LargeSite:
         return terms if weights is None else times(jnp.moveaxis(weights, 0, self.rows.axis(self.terms) or 0), terms)
 
     def constant(self, by_row: np.ndarray | float) -> Expression:
-        """A weighted sum. It is held as an array, which is data, where a number would be part of the program."""
+        """The weighted sum of a known number for each term.
+
+        It is held as an array, which counts as data, so that other data can share the compiled program.
+        """
         weighted = np.where(self.weights == 0, 0, self.weights * by_row)
         total = np.array([np.sum(np.broadcast_to(weighted, self.shape))])
         return Expression((), lambda _: jnp.sum(total))
@@ -133,6 +140,7 @@ class LargeSite:
         return known, Expression.made(lambda *parts: math.prod(parts, start=1.0), *factors)
 
     def _split_offset(self, form: Form) -> tuple[np.ndarray, Expression] | None:
+        """A form's known part and the sum of its other terms, or None if that part is not one to take out."""
         offset = offset_of(form)
         return (offset, self.rows.total(term for term in form if term.lookups)) if self._is_usable(offset) else None
 

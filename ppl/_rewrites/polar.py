@@ -1,4 +1,7 @@
-"""An angle in coordinates in which it is nearly normal, for approximations. A sampler's ring in the plane is not."""
+"""Polar coordinates for an angle, for approximations.
+
+A sampler holds an angle as a point in the plane, whose density is a ring. No normal fits that, but one fits it here.
+"""
 
 import math
 

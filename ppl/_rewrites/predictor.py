@@ -1,4 +1,8 @@
-"""Recognise a regression in a linear form. This is the one place where that is done."""
+"""Recognise a regression in a linear form. This is the one place where that is done.
+
+A linear form (`_graph/linear.py`) is a sum of terms, each known arrays times looked-up unknowns, summed over a width. A
+factor is a grouping of the rows, with an effect for each group.
+"""
 
 from collections.abc import Collection, Iterator
 from functools import cached_property
@@ -52,6 +56,7 @@ class LinearPredictor:
 
     @cached_property
     def offset(self) -> np.ndarray:
+        """The sum of the terms that have no unknown."""
         return offset_of(self.form)
 
     @property

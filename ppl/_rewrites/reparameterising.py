@@ -1,4 +1,8 @@
-"""Run a body in the sampler's coordinates, and let warm-up tune those."""
+"""Run a body in the sampler's coordinates, and let warm-up tune those.
+
+A map is one site's reparameterisation, from the sampler's coordinates u to the site's own unconstrained ones. The
+centring holds the maps' tuned parameters, by site.
+"""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -24,7 +28,8 @@ def final_after_each_run(layout: Layout, by_site: Mapping[str, Reparameterisatio
     """The parameters whose values are final after each run of the body, or None if some never are.
 
     A map may read a site that is declared later, so the body runs until all values are final. A value is final once
-    all that it reads are: what its prior reads in the same run, and what its map does.
+    all the sites that its prior and its map read are final. Where no map reads another site, one run is enough, and
+    nothing is kept from it.
     """
     if not any(each.reads for each in by_site.values()):
         return [frozenset()]
@@ -60,6 +65,7 @@ class Reparameterisations:
 
     @cached_property
     def initial(self) -> Centring:
+        """The centring that warm-up starts from. It names only the sites that have something to tune."""
         by_site = {name: each.initial() for name, each in self.by_site.items()}
         return {name: parameters for name, parameters in by_site.items() if parameters}
 
@@ -72,6 +78,7 @@ class Reparameterisations:
         return {name: jax.tree.map(np.asarray, self.by_site[name].refit(centring, by_site, draws)) for name in centring}
 
     def move(self, centring: Centring, positions: np.ndarray, draws: PyTree) -> np.ndarray:
+        """The positions of the same draws under a new centring."""
         moved = positions.copy()
         for name, each in self.by_site.items():
             u = each.move(centring, draws)
@@ -80,6 +87,7 @@ class Reparameterisations:
         return moved
 
     def degrees(self, centring: Centring) -> dict[str, np.ndarray]:
+        """By site, how far each element is centred: from 0 for non-centred to 1."""
         return {name: centring[name]["degree"] for name, parameters in self.initial.items() if "degree" in parameters}
 
     def stored(self, centring: Centring) -> dict[str, np.ndarray]:
@@ -143,6 +151,7 @@ class Reparameterised(Density):
         return constrained(prior.support, found.unconstrained)[0].x
 
     def record(self, run: ModelTrace) -> Record:
+        """What is kept of a run: the values to store, the maps' log Jacobian, and what refitting the maps needs."""
         sites = [site for site in run.of_kind("param", "deterministic") if site.name not in self.layout.derived]
         return Record(
             values={site.name: jnp.asarray(site.value) for site in sites},

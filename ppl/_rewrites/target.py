@@ -1,4 +1,8 @@
-"""A model as the `Target` that inference works on: traced, centred, with its rows rewritten, and with its check."""
+"""A model as the `Target` that inference works on: traced, centred, with its rows rewritten, and with its check.
+
+A model's own coordinates are its parameters, unconstrained. The sampler's coordinates, or a position, are those after
+any reparameterisation. The centring holds what warm-up tunes in the reparameterisations.
+"""
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping
@@ -130,6 +134,7 @@ class _JointDensity:
         return log_density, record, unconstrained, Pieces(small, large, unconstrained)
 
     def _large_sites(self, run: ModelTrace) -> dict[str, SiteArrays]:
+        """The arrays of each site whose rows may be rewritten. What else is known of it is noted in `large`."""
         largest = max(map(np.size, self._layout.graph.constants.values()), default=0)
         traced = {}
         for site in run.of_kind("observe", "factor"):
@@ -138,6 +143,7 @@ class _JointDensity:
         return traced
 
     def _position(self, handler: Reparameterised) -> Array:
+        """Run the body under a handler, and return the sampler's coordinates that it used."""
         handler.run(self._interpret, self._is_eager)
         return handler.position()
 
@@ -214,13 +220,15 @@ class _JointDensity:
             given = {variables[name].input: value.astype(float) for name, value in {**unconstrained, **removed}.items()}
             return [given.get(variable, np.zeros(graph.types[variable].shape)) for variable in graph.inputs]
 
-        found, plain, values = host.evaluate(graph, inputs(marginal.some_values() if marginal else {}), apply=apply)
+        discrete = marginal.some_values() if marginal else {}
+        found, log_jacobians, values = host.evaluate(graph, inputs(discrete), apply=apply)
+        summands = list(log_jacobians)  # of the log density
         for name in (name for name in found if name not in layout.coupled):
-            plain.append(np.nan if found[name] is None else layout.sites[name].weighted(found[name]))
+            summands.append(np.nan if found[name] is None else layout.sites[name].weighted(found[name]))
         if marginal:
             coupled = graph.only({name: variable for name, variable in terms.items() if name in marginal.readers})
-            plain.append(marginal.reference(lambda removed: ((), coupled(inputs(removed))), found, apply))
-        return Reference(plain, values)
+            summands.append(marginal.reference(lambda removed: ((), coupled(inputs(removed))), found, apply))
+        return Reference(summands, values)
 
     def explain(self, x: np.ndarray, centring: Centring) -> str:
         """The first site whose log density, or else whose gradient, is not finite; and the parameters there."""

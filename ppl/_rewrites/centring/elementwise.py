@@ -1,4 +1,4 @@
-"""Partial centring of a location-scale prior, each element by itself."""
+"""Partial centring of a location-scale prior, each element by itself. `partial.py` has the notation."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -27,7 +27,7 @@ class Elementwise(PartialCentring):
     """The partial centring of z = loc + scale × ε, whose elements are independent."""
 
     prior_type: ClassVar[type] = Scaled
-    fits_coupling = True
+    fits_coupling = True  # whether κ is fitted, or held at 1
 
     def forward(self, prior: Distribution, u: Array, state: RunState) -> MappedSite:
         return self.transformed(*with_least_scale(prior._standardised(), u.dtype), u, state)
@@ -59,8 +59,8 @@ class Elementwise(PartialCentring):
         _, factor = PseudoObservation.of(old).standardising(draws.prior.loc, scale)
         by_noise = gradient / factor
         likelihood = by_noise - draws.score
-        counts = is_beyond_rounding(likelihood, draws)
-        return regressed(draws, likelihood / scale, scale, counts, self.fits_coupling), by_noise
+        is_used = is_beyond_rounding(likelihood, draws)
+        return regressed(draws, likelihood / scale, scale, is_used, self.fits_coupling), by_noise
 
     def move(self, centring: Mapping[str, Parameters], draws: Mapping[str, PyTree]) -> np.ndarray | None:
         if not self.is_tuned:

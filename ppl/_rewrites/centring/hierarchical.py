@@ -1,5 +1,7 @@
 """Hierarchical centring: the mean of a batch of effects moves into the intercept (Vines, Gilks and Wild 1996).
 
+A batch is a vector of effects z, one for each group. `partial.py` has the rest of the notation.
+
 The likelihood then sees only z − p · z, where p holds the shares of the precisions λ in their sum with the intercept's
 own. So ε has the precision I + S (diag(λ) − λ pᵀ) S, with S = diag(s). Any shares give the same posterior.
 """
@@ -52,12 +54,15 @@ class Hierarchical(Nested):
 
     def __init__(self, name: str, shape: Shape, parents: Mapping[str, np.ndarray]) -> None:
         super().__init__(name, shape, parents)
-        self.intercept: Intercept | None = None  # if its own mean is moved
-        self.moved: Sequence[Hierarchical] = ()  # all the batches of the model whose means are
+        self.intercept: Intercept | None = None  # that its own mean is moved into, if it is moved
+        self.moved: Sequence[Hierarchical] = ()  # all the batches of the model whose means are moved
 
     @classmethod
     def find(cls, layout: Layout) -> Sequence[Reparameterisation]:
-        """The batches, their intercepts and the other nested batches; or fewer, if a site would come to read itself."""
+        """The batches, their intercepts and the other nested batches.
+
+        If their maps would read each other in a circle, the intercepts are given up, and then the nesting too.
+        """
         parents, intercepts = find_nesting(layout)
         shapes = layout.coordinates.shapes
         nested = {name: Nested(name, shapes[name], each) for name, each in parents.items()}
@@ -121,10 +126,10 @@ class Hierarchical(Nested):
         scale = draw.prior.scale
         share = old["share"]
         fitted = []
-        counts = is_beyond_rounding(scale * likelihood, draw)
+        is_used = is_beyond_rounding(scale * likelihood, draw)
         for _ in range(3):
             contrasts = draw._replace(z=draw.z - (draw.z @ share)[..., None])
-            new = regressed(contrasts, likelihood - share * pull, scale, counts, fits_coupling=False)
+            new = regressed(contrasts, likelihood - share * pull, scale, is_used, fits_coupling=False)
             fitted.append(new._asdict() | {"share": share})
             share = np.nan_to_num(new.precision / (np.sum(new.precision) + stiffness))
         # Along the common shift precision is so low that the slopes must cancel exactly, under the same shares.
@@ -144,7 +149,7 @@ class _Root:
         variance = 1 / (1 + precision * scale * scale)
         xp = namespace(variance)
         whole = share.sum()
-        unseen = _dot(share, variance)
+        unseen = _dot(share, variance)  # Σ p v, which is Σ p − a · a
         self._unit = parameters["unit"]
         self._root = xp.sqrt(variance)
         self._rho = xp.maximum(1 - whole, 0) + unseen  # 1 − a · a, without its cancellation

@@ -2,6 +2,8 @@
 
 In `a[school] + b[class_]` the data sees only the sum, so a school's effect can move only as all its classes' make up
 for it. Each class is therefore centred on the sum, as if its prior had been written around its school's effect.
+
+A batch is a vector of effects, one for each group. The schools' batch is a parent of the classes'.
 """
 
 from collections.abc import Mapping
@@ -17,7 +19,10 @@ from ppl.distributions import Distribution
 
 
 class Nested(Elementwise):
-    """`parents` has, by site, that site's element for each of this one's. The parameter "nested" weighs them."""
+    """A batch that is centred on the sum of its own effects and its parents'.
+
+    `parents` has, by site, that site's element for each of this one's. The parameter "nested" multiplies their effects.
+    """
 
     fits_coupling = False
 

@@ -16,6 +16,8 @@ Codes = dict[str, np.ndarray]  # by site, one of its elements for each element o
 
 
 class InterceptElements(NamedTuple):
+    """The site that a batch's mean can move into."""
+
     name: str
     elements: np.ndarray  # whether each of the site's is an intercept of the batch
 
@@ -26,16 +28,20 @@ class Nesting(NamedTuple):
 
 
 def find_nesting(layout: Layout) -> Nesting:
-    """A batch is a vector whose centring is tuned. An intercept is a number or a vector that is sampled as written."""
+    """Each batch's parents, which are the coarser batches that it is nested in, and its intercept.
+
+    A batch is a vector whose centring is tuned. An intercept is a number or a vector that is sampled as written. Of
+    several, a batch takes the one with the fewest elements in use.
+    """
     sites = [site for name, site in layout.of_kind("param").items() if name in layout.unconstrained]
     tuned = [site for site in sites if site.name in layout.tunable and layout.prior_types[site.name] is Scaled]
     sizes = {site.name: site.shape[0] for site in tuned if len(site.shape) == 1}
     if not sizes:
         return Nesting({}, {})
-    fixed = [site.name for site in sites if site.name not in layout.tunable and site.centered and len(site.shape) < 2]
+    untuned = [site.name for site in sites if site.name not in layout.tunable and site.centered and len(site.shape) < 2]
     pairs: dict[tuple[str, str], np.ndarray | None] = {}  # by child and parent, the parent's element for each child
     intercepts: dict[str, InterceptElements] = {}
-    for added in _sums(layout, [*sizes, *fixed]):
+    for added in _sums(layout, [*sizes, *untuned]):
         batches = [name for name in added if name in sizes]
         for child, parent in permutations(batches, 2):
             if sizes[child] > sizes[parent] and (child, parent) not in pairs:
@@ -69,7 +75,10 @@ def _sums(layout: Layout, names: Collection[str]) -> Iterator[dict[str, Cells]]:
 
 
 def _lines(pairs: Mapping[tuple[str, str], np.ndarray], sizes: Mapping[str, int]) -> dict[str, Codes]:
-    """Each child's parents. A parent keeps one line of descent, as two crossed batches must not both make up for it."""
+    """Each child's parents, chosen so that the children of one parent are nested in each other.
+
+    Two crossed batches must not both make up for the same parent.
+    """
     found: dict[str, Codes] = {}
     for parent in sizes:
         line = [parent]

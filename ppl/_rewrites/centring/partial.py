@@ -8,6 +8,8 @@ m and s, a standard normal ε then has
 
 and the sampler moves in w, which is ε standardised by those. The degree of centring, 1 − v, thus follows the scale: w
 is non-centred in the neck of a funnel, and centred where the data decides z. Any g, λ, κ and z̄ give the same posterior.
+
+In the code m is `loc`, s is `scale`, ε is `noise`, and w is `u`. A *standardised* prior is one split into m, s and ε.
 """
 
 from collections.abc import Mapping, Sequence
@@ -60,7 +62,7 @@ NON_CENTRED = PseudoObservation()
 
 
 class Draw(NamedTuple):
-    """A draw of a site, whatever its centring."""
+    """What `refit` and `move` need of a draw. None of it depends on the site's centring."""
 
     noise: Tensor  # ε
     score: Tensor  # the gradient of ε's own log density
@@ -140,49 +142,53 @@ class PartialCentring(Reparameterisation):
         return {name: np.full(self.shape, number, float) for name, number in numbers.items() if self.is_tuned}
 
 
-def moments(a: Tensor, b: Tensor, counts: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The sums of a², b² and a b for each element, over the draws that count, with each chain about its own mean."""
+def moments(a: Tensor, b: Tensor, is_used: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The sums of a², b² and a b for each element, over the draws that are used, each chain about its own mean."""
 
     def deviations(x: Tensor) -> np.ndarray:
-        chain_means = _mean(x, 1, counts)[:, None]
+        chain_means = _mean(x, 1, is_used)[:, None]
         centred = np.asarray(x) - chain_means
-        return centred if np.all(counts) else np.where(counts, centred, 0)
+        return centred if np.all(is_used) else np.where(is_used, centred, 0)
 
     a = deviations(a)
     b = deviations(b)
     return (a * a).sum((0, 1)), (b * b).sum((0, 1)), (a * b).sum((0, 1))
 
 
-def _mean(x: Tensor, axis: int | tuple[int, int], counts: np.ndarray | bool) -> np.ndarray:
-    return np.mean(x, axis) if np.all(counts) else np.where(counts, x, 0).sum(axis) / np.sum(counts, axis)
+def _mean(x: Tensor, axis: int | tuple[int, int], is_used: np.ndarray | bool) -> np.ndarray:
+    """The mean over the draws that are used."""
+    return np.mean(x, axis) if np.all(is_used) else np.where(is_used, x, 0).sum(axis) / np.sum(is_used, axis)
 
 
 def is_beyond_rounding(gradient: Tensor, draws: Draw) -> np.ndarray:
     """Whether the likelihood's part of the gradient in ε is more than rounding, as at a tiny scale it is not."""
-    return np.abs(gradient) > 1e4 * np.finfo(draws.score.dtype).eps
+    return np.abs(gradient) > 1e4 * np.finfo(draws.score.dtype).eps  # a judgement: about four digits are left
 
 
-def _coupling(deviation: Tensor, loc: Tensor, likelihood: Tensor, counts: np.ndarray | bool) -> np.ndarray:
-    """The ratio of the coefficients of m and of z − m, in a regression of the likelihood's gradient on both."""
+def _coupling(deviation: Tensor, loc: Tensor, likelihood: Tensor, is_used: np.ndarray | bool) -> np.ndarray:
+    """κ: the ratio of the coefficients of m and of z − m, in a regression of the likelihood's gradient on both."""
     if (loc == loc[:1, :1]).all():
         return np.ones(deviation.shape[2:])
-    deviations, locs, shared = moments(deviation, loc, counts)
-    with_deviation, with_loc = (moments(each, likelihood, counts)[2] for each in (deviation, loc))
+    deviations, locs, shared = moments(deviation, loc, is_used)
+    with_deviation, with_loc = (moments(each, likelihood, is_used)[2] for each in (deviation, loc))
     ratio = (deviations * with_loc - shared * with_deviation) / (locs * with_deviation - shared * with_loc)
     return np.nan_to_num(ratio, nan=1).clip(0, 1)
 
 
 def regressed(
-    draws: Draw, likelihood: Tensor, scale: Tensor, counts: np.ndarray | bool = True, fits_coupling: bool = True
+    draws: Draw, likelihood: Tensor, scale: Tensor, is_used: np.ndarray | bool = True, fits_coupling: bool = True
 ) -> PseudoObservation:
-    """Regress the likelihood's gradient on z, at the draws that count. With none, an element is non-centred."""
+    """The pseudo-observation from a regression of `likelihood`, the likelihood's gradient in z, on z.
+
+    `is_used` flags the draws that are used. An element that has none is left non-centred.
+    """
     loc = draws.prior.loc
-    coupling = _coupling(draws.z - loc, loc, likelihood, counts) if fits_coupling else np.ones(draws.z.shape[2:])
+    coupling = _coupling(draws.z - loc, loc, likelihood, is_used) if fits_coupling else np.ones(draws.z.shape[2:])
     z = draws.z - (1 - coupling) * loc
-    spread, curvature, cross = moments(z, likelihood, counts)
+    spread, curvature, cross = moments(z, likelihood, is_used)
     # Where other elements move that gradient more than z does, the slope is noisy, so it has a floor.
     precision = np.maximum(-cross, _LEAST_CORRELATION * np.sqrt(spread * curvature)) / spread
-    estimates = precision, _mean(likelihood, (0, 1), counts), _mean(z, (0, 1), counts)
+    estimates = precision, _mean(likelihood, (0, 1), is_used), _mean(z, (0, 1), is_used)
     precision, slope, anchor = (np.where(np.isfinite(x) & np.isfinite(precision), x, 0) for x in estimates)
     typical_variance = np.exp(2 * np.log(scale).mean((0, 1)))
     ratio = precision * typical_variance

@@ -16,6 +16,8 @@ from ppl._utils.arrays import PyTree, Tensor
 
 
 class VectorCentring(PartialCentring):
+    """A partial centring in which an element of z reads several of ε. `partial.py` has the notation."""
+
     def noise_of(self, prior: Any, z: Array) -> Array:
         """ε at z."""
         raise NotImplementedError

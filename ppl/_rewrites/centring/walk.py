@@ -1,6 +1,7 @@
 """Partial centring of a random walk's steps.
 
 The sampler moves in either the standardised steps or their running sums, which suit a walk that the data pins down.
+`partial.py` has the notation; here z is a step.
 """
 
 from collections.abc import Mapping
@@ -49,6 +50,7 @@ class Walk(Elementwise):
     def refit(
         self, centring: Mapping[str, Parameters], gradients: Mapping[str, np.ndarray], draws: Mapping[str, PyTree]
     ) -> Parameters:
+        """The steps' pseudo-observation, and whichever of steps and sums is nearer to independent normals."""
         old = centring[self.name]
         gradient = gradients[self.name]
         draw = draws[self.name]

@@ -8,6 +8,9 @@ Each log density is y η − n A(η), where A is exp, or log(1 + exp). Then:
 - The gradient is summed over padded runs, in place of a scatter for each row.
 
 The products could overflow where the sums would not, so beyond a safe range the plain formula takes over.
+
+A factor groups the rows into levels. For padded runs, the rows are sorted by level, and each level is padded to whole
+runs of a few rows (`_speedups/runs.py`). A layout is the data in such runs.
 """
 
 import itertools
@@ -153,7 +156,8 @@ class _CrossedLikelihood:
         self.cells = [grouping.cells for grouping in groupings]
         self.slopes: list[tuple[int, np.ndarray]] = []  # each column of data that a factor has, after its grouping
         self._is_logistic = family.is_logistic
-        self._members = []  # for each factor: its grouping, its own number, its level in each cell, and its kind
+        # For each factor: its grouping, its own number, its level in each cell, and whether it is an intercept.
+        self._members = []
         for k, (cells, members) in enumerate(groupings):
             for number in members:
                 factor = regression.factors[number]
@@ -170,15 +174,15 @@ class _CrossedLikelihood:
         self._trials = weights * family.trials
         # Trials of 0 or 1 can multiply exp η, inside the log. Any others need runs of equal trials.
         has_unit_trials = len(family.arguments) == 1 and np.isin(self._trials, (0, 1)).all()
-        self._is_folded = has_unit_trials or not family.is_logistic
-        if not self._is_folded:
+        self._trials_multiply = has_unit_trials or not family.is_logistic
+        if not self._trials_multiply:
             pairs, codes = np.unique(self._trials + 1j * weights, return_inverse=True)  # complex, to sort as pairs
-            self._equal = _PaddedData(self, Cells(codes, len(pairs)), None)
-            self._run_trials = pairs.real[self._equal.runs.codes]
-            self._run_weights = pairs.imag[self._equal.runs.codes]
+            self._by_trials = _PaddedData(self, Cells(codes, len(pairs)), None)
+            self._run_trials = pairs.real[self._by_trials.runs.codes]
+            self._run_weights = pairs.imag[self._by_trials.runs.codes]
 
     def total(self, beta: list[Array], *arguments: Array) -> Array:
-        """The total, from the parts of β and any dispersion r."""
+        """The total, from the parts of β, and from `arguments`, which hold a dispersion r or nothing."""
         level, coefficients, *effects = beta
         dispersions = [jnp.ravel(each)[0] for each in arguments]
         level -= sum(map(jnp.log, dispersions))  # a negative binomial is a binomial of y + r trials, with odds μ / r
@@ -187,7 +191,7 @@ class _CrossedLikelihood:
         linear = sum(jnp.sum(total * part) for total, part in zip(successes, parts, strict=True))
         unknowns = _RunUnknowns(*self._by_grouping(level[0], effects), coefficients, dispersions)
         fixed = lax.stop_gradient(unknowns)
-        overflow = jnp.array(np.inf, level.dtype)
+        overflow = jnp.array(np.inf, level.dtype)  # unsafe unknowns count as an overflow, so one test serves for both
         quickly = lax.cond(self._is_safe(fixed), self._by_products, lambda same: (overflow, same), fixed)
         value, gradient = lax.cond(jnp.isfinite(quickly[0]), lambda: quickly, lambda: self._plainly(fixed))
         total = linear - with_gradients(value, jax.tree.leaves(gradient), jax.tree.leaves(unknowns))
@@ -206,7 +210,10 @@ class _CrossedLikelihood:
         return intercepts, slopes
 
     def _is_safe(self, unknowns: _RunUnknowns) -> Array:
-        """Whether no row's product can leave the range of floats, and 1 + μ / r is not mostly rounding."""
+        """Whether no row's product can leave the range of floats, and 1 + μ / r is not mostly rounding.
+
+        `reach` bounds |η|. The margins, half the range of the exponent and 60% of the digits, are judgements.
+        """
         columns = [self.regression.offset, *self.regression.dense.T, *(column for _, column in self.slopes)]
         multipliers = [jnp.ones(()), *unknowns.coefficients, *unknowns.slopes]
         sloped = [each * np.abs(column).max(keepdims=True) for column, each in zip(columns, multipliers, strict=True)]
@@ -222,14 +229,14 @@ class _CrossedLikelihood:
     def _by_products(self, unknowns: _RunUnknowns) -> tuple[Array, _RunUnknowns]:
         """Σ n A(η) and its gradient, by products of exponentials."""
         unknowns = unknowns._replace(intercepts=lax.optimization_barrier(list(map(jnp.exp, unknowns.intercepts))))
-        times = self._trials if self._is_folded else np.ones(len(self._trials))
+        times = self._trials if self._trials_multiply else np.ones(len(self._trials))
         exponentials = [layout.exponentials(unknowns, times) for layout in self._layouts]
         if not self._is_logistic:
             return self._of_counts(exponentials)
         shares = [each / (1 + each) for each in exponentials]
-        if self._is_folded:
+        if self._trials_multiply:
             return _sum_of_logs(_products(exponentials[0])), self._gradient(shares, [])
-        logs = jnp.log(_products(self._equal.exponentials(unknowns, times)))
+        logs = jnp.log(_products(self._by_trials.exponentials(unknowns, times)))
         value = logs @ (self._run_trials + sum(unknowns.dispersions) * self._run_weights)
         trials = [self._all_trials(layout, unknowns) for layout in self._layouts]
         expected = [share * n for share, n in zip(shares, trials, strict=True)]

@@ -17,6 +17,8 @@ _CACHED_MATRIX = 2**21
 
 
 class InBlocks(LikelihoodRewrite):
+    """Blocks of any likelihood whose rows do not read each other."""
+
     name = "blocks"
     merges = False
 

@@ -1,8 +1,9 @@
 """Reduce a normal likelihood whose mean is linear in its unknowns, by QR: ‖Xβ − y‖ = ‖R (β, −1)‖.
 
-Unknowns that differ by group make cells. Modified Gram–Schmidt takes their columns out within each cell, which leaves a
-few rows for each. What remains involves shared unknowns alone, and becomes one triangle. No sum of squares is ever
-subtracted from another, so data far from zero and nearly collinear columns lose no more than they do row by row.
+A cell is the rows that read the same unknowns. Modified Gram–Schmidt takes out, within each cell, the columns whose
+unknowns differ by cell, which leaves a few rows for each. What remains involves shared unknowns alone, and becomes one
+triangle. No sum of squares is ever subtracted from another, so data far from zero and nearly collinear columns lose no
+more than they do row by row.
 """
 
 import math
@@ -37,6 +38,8 @@ class _Columns(NamedTuple):
 
 
 class LeastSquares(LikelihoodRewrite):
+    """It takes the scale as `known`, a factor that may differ by row, times `spread`, which holds the unknowns."""
+
     name = "QR"
 
     def total(self, site: LargeSite) -> Total | None:
@@ -79,7 +82,7 @@ def _reduced(site: LargeSite, columns: list[_Columns], known: np.ndarray, spread
     for each in columns:
         (shared if is_pooled and not rows.any_has_rows(each.unknown.variables) else local).append(each)
     columns = local + shared
-    depth = sum(each.width for each in local)
+    depth = sum(each.width for each in local)  # the rows of each cell's triangle
     width = sum(each.width for each in columns)
     room = rows.size * (width - 1) / GAIN - (width - depth) ** 2  # the numbers that the cells' triangles may hold
     function = site.function([spread, *(each.unknown for each in columns)])
@@ -173,5 +176,5 @@ def normal_constant(known: np.ndarray) -> np.ndarray:
 
 
 def total_weight(site: LargeSite) -> np.ndarray:
-    """The sum of the weights, as an array of one element. That is data, where a number would be in the program."""
+    """The sum of the weights. As an array of one element it counts as data, so other data can share the program."""
     return np.array([site.weights_by_row.sum()])

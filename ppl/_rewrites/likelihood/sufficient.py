@@ -1,4 +1,7 @@
-"""Merge the rows that share a distribution, but for a known exposure, by their sufficient statistics."""
+"""Merge the rows that share a distribution, but for a known exposure, by their sufficient statistics.
+
+A family declares its log density as a sum of parts, its reduction. A cell is the rows with equal arguments in a part.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,7 +36,10 @@ class SufficientStatistics(LikelihoodRewrite):
 
 
 def total_of_parts(site: LargeSite, reductions: Sequence[Reduction], *, must_merge: bool) -> Total | None:
-    """The sum of those parts of a family's reduction that have statistics, each by its own cells if it has any."""
+    """The sum of those parts of a family's reduction that have statistics, each by its own cells if it has any.
+
+    It is None if a part's rows read each other, or with `must_merge` if no part has cells.
+    """
     parts = []
     for reduction in reductions:
         if isinstance(reduction, Sufficient):

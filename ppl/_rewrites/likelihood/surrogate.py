@@ -1,5 +1,7 @@
 """Put a sampler's surrogate in place of a regression's likelihood.
 
+A surrogate is a cheap approximation, whose error the sampler corrects with an accept step.
+
 A site is a regression if each row's log density reads one linear predictor η, and a few values that all rows share. The
 features are all that the rows read of the unknowns, as one vector: the coefficients, and then those shared values.
 """
@@ -47,10 +49,15 @@ class SurrogateRequest(Protocol):
     def fitted(
         self, regression: Regression, start: np.ndarray, features_at: Callable[[np.ndarray], np.ndarray]
     ) -> Surrogate | None:
-        """A surrogate, if one suits and pays. `start` has the features anywhere; `features_at` takes a position."""
+        """A surrogate, if one suits and pays.
+
+        `start` has the features at an arbitrary position, and `features_at` gives them at any other.
+        """
 
 
 class _Recognised(NamedTuple):
+    """A site as a regression."""
+
     predictor: LinearPredictor
     shared: list[int]  # the variables that hold the shared values
     likelihood: RowLikelihood
@@ -172,6 +179,7 @@ def _cut_at(site: LargeSite, eta: int, shared: list[int]) -> _Recognised | None:
 
 
 def _size(site: LargeSite, variables: Sequence[int]) -> int:
+    """The number of elements in these variables."""
     return sum(site.rows.graph.types[variable].size for variable in variables)
 
 
@@ -185,7 +193,7 @@ def _fewest_shared(
     """
     rows = site.rows
     frontier = rows.live.intersection(outputs) - {eta}
-    cuts = [sorted(frontier)]
+    cuts = [sorted(frontier)]  # each is a set of variables that every way from the unknowns passes through
     for equation in reversed(rows.graph.only(outputs).equations):
         if reached := frontier.intersection(equation.outputs).difference(parameters):
             frontier = (frontier - reached | rows.live.intersection(equation.inputs)) - {eta}

@@ -1,4 +1,8 @@
-"""Trace a model in terms of its latent noise, and find which sites its outcome's mean is linear in."""
+"""Trace a model in terms of its latent noise, and find which sites its outcome's mean is linear in.
+
+A parameter is *latent* if it is loc + scale × ε, with noise ε that is normal, Student-t or flat, and only the outcome's
+mean reads it, linearly. Every other parameter is a hyperparameter, and θ is all of those. x has θ and each ε.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -40,7 +44,7 @@ class _Outputs(NamedTuple):
 
 
 class _NonCentred(Density):
-    """The input of a latent site is its noise. A site is latent if its prior allows that, unless it is `demoted`."""
+    """The input of a latent site is its noise. It takes for latent each site that can be, but those `demoted`."""
 
     def __init__(self, layout: Layout, inputs: dict[str, Array], demoted: Collection[str]) -> None:
         super().__init__(layout, jnp.zeros(0))
@@ -116,6 +120,7 @@ class NonCentredGraph:
         self.outcome = outcome
 
         def outputs(inputs: list[Array]) -> _Outputs:
+            """Run the body. This also notes the sites' `degrees`, and the outcome's `weights` and `response`."""
             handler = _NonCentred(layout, dict(zip(layout.coordinates, inputs, strict=True)), demoted)
             run = handler.run(interpret, eager=False)
             arrays, (_, weights, reductions) = declared(run.sites[outcome.name])
@@ -140,7 +145,7 @@ class NonCentredGraph:
         self.mean = Linear(self.dependence, self.sources).checked(self.graph.outputs.loc)
 
     def heavy_tailed_noise(self, positions: np.ndarray) -> np.ndarray:
-        """From rows of the model's own coordinates, x with θ and the noise of each Student-t."""
+        """The x of each row of the model's own coordinates, with 0 for all noise that is not Student-t."""
 
         def noise(x: Array) -> Array:
             handler = _HeavyTailedNoise(self.layout, x, self.degrees)

@@ -1,4 +1,7 @@
-"""Make a `Regression`, with its normal prior, of a model that is linear in its latent noise."""
+"""Make a `Regression`, with its normal prior, of a model that is linear in its latent noise.
+
+`analysis.py` says what a latent site, its noise ε, the hyperparameters θ and the vector x are.
+"""
 
 import math
 from collections.abc import Iterator
@@ -72,6 +75,7 @@ class _HyperPool:
         return self.starts[key] + lookup.codes[..., 0]
 
     def values(self, values: Values) -> Array:
+        """The pool, from the values of the graph's variables."""
         parts = [getattr(jnp, function or "asarray")(jnp.ravel(values[variable])) for variable, function in self.starts]
         return jnp.concatenate([jnp.ones(1), *parts])
 
@@ -86,10 +90,12 @@ def _regression(model: NonCentredGraph) -> Regression:
         raise NotMixed(f"{where} has no rows")
 
     def by_row(array: np.ndarray, *width: int) -> np.ndarray:
+        """The array with one first axis, for the elements of the outcome that are kept."""
         whole = np.broadcast_to(array, (*y.shape, *width))
         return whole.reshape(rows, *width) if rows == y.size else whole[is_kept]
 
     def flattened(array: np.ndarray) -> np.ndarray:
+        """An array of a term, by row and width. One that is the same for all rows keeps one row."""
         width = array.shape[-1]
         return array.reshape(1, width) if array.size == width else by_row(array, width)
 
@@ -124,7 +130,11 @@ def _regression(model: NonCentredGraph) -> Regression:
 def _normal_prior(
     model: NonCentredGraph, priors: list[FactorPrior], pool: _HyperPool, scale_places: np.ndarray, totals: np.ndarray
 ) -> NormalPrior:
-    """The outcome's scale is the product of the pool's elements at `scale_places`."""
+    """The prior of the regression's coefficients, as a function of θ.
+
+    `priors` has that of the dense columns first. The outcome's scale is the product of the pool's elements at
+    `scale_places`. `totals` has the sum of the rows' weights, and the constant of their log density.
+    """
     coordinates = model.layout.coordinates
     degrees = np.full(coordinates.dim, np.nan)
     for name, each in model.degrees.items():
@@ -196,7 +206,10 @@ def _entries(model: NonCentredGraph, predictor: LinearPredictor, pool: _HyperPoo
 def _factors(
     model: NonCentredGraph, predictor: LinearPredictor, pool: _HyperPool
 ) -> Iterator[tuple[Factor, FactorPrior]]:
-    """A factor for each way that entries part the rows, with normal ones apart. The first factor has one level."""
+    """A factor for each grouping of the rows, with its prior. Effects that are not normal have factors of their own.
+
+    The first factor has one level, and holds the dense columns.
+    """
     groups: dict[tuple[str, bool] | None, list[_Entry]] = {None: []}
     for entry in _entries(model, predictor, pool):
         is_normal = bool(np.all(model.degrees.get(entry.site, 0) == np.inf))
