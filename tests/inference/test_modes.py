@@ -80,6 +80,16 @@ def test_a_region_with_no_mode_is_not_called_negligible():
     assert found == [Move(1, 0, False)]
 
 
+def test_no_chain_is_moved_where_walls_leave_neither_place_with_a_known_mass():
+    def evaluate(x):  # a mode between near walls, and far below it a ledge too narrow to have a curvature
+        value = np.where(abs(x) < 0.2, -0.5 * x**2, np.where(x == 55, -1e4, -np.inf))
+        return Point(x, np.where(np.isfinite(value), -x, np.nan), value[..., 0])
+
+    point = evaluate(np.array([[0.1], [55.0]]))
+    with np.errstate(all="ignore"):
+        assert not rescues(evaluate, point, np.ones((2, 1)), np.ones(2, bool), np.dtype(float))
+
+
 def test_a_mode_that_every_chain_leaves_is_reported():
     # The ridge of the tied mode runs through the other's centre, so a chain started there slides away along it.
     target = two_modes(1e-4 * np.eye(DIM) + 4, distance=5.0)

@@ -71,7 +71,9 @@ def _lags(path: list[Quadratic], best_path: list[Quadratic], hopeless: float) ->
 
     Such a chain is only slow to come in, along a ridge. If it came late, it would spoil all that warm-up tunes last.
     """
-    return bool(best_path and path[0].log_mass < hopeless and best_path[-1].holds(path[-1].point.position))
+    if not (path and best_path):  # a climb is empty where the curvature is not finite
+        return False
+    return bool(path[0].log_mass < hopeless and best_path[-1].holds(path[-1].point.position))
 
 
 def abandoned_mode(
