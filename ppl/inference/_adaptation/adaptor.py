@@ -1,6 +1,10 @@
 """The owner of warm-up. It sees every draw, and at the end of each adaptation window it refits what is due.
 
 Only dual averaging happens elsewhere: it acts after every transition, so the compiled block applies `StepSize.updated`.
+
+The metric is the mass matrix. The centring says how far each hierarchical site is centred, and so fixes the sampler's
+coordinates. Refined steps are those of `_kernels/refinement.py`. The floor, ridges, the rotation, rescues and the trail
+each have a file beside this one. A warm start is one from an earlier fit.
 """
 
 from dataclasses import dataclass
@@ -56,7 +60,7 @@ _A_FEW = 8  # as many as may come together by chance, from one visit to a tail
 _REFINED_ACCEPT = {False: 0.85, True: 0.95}  # the target with refined steps, by whether there were many
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
 # The share of any coordinate's gradient, by variance, that its position does not explain. Below the first, more
-# warm-up would change nothing; below the second, trajectories still turn as in a normal.
+# warm-up would change nothing; below the second, trajectories still turn as in a normal. Both are judgements.
 _NORMAL = 0.1
 _NEARLY_NORMAL = 0.3
 # A centring is fitted to so many draws, which estimate a slope to 7%, unless their records would take over 64 MB.
@@ -77,11 +81,11 @@ class Adaptor:
     init: Init
     target_accept: float
     step_size: float | None  # if the user fixed it
-    floor: bool
-    refine: bool | str
-    rescue: bool
+    floor: bool  # whether it may set a least length for trajectories
+    refine: bool | str  # whether steps are refined; "auto" leaves that to the divergences
+    rescue: bool  # whether it may restart a chain
     may_rotate: bool
-    may_leave_tree: bool
+    may_leave_tree: bool  # whether a fixed length may take the place of NUTS, as it may if no sampler was named
 
     @cached_property
     def windows(self) -> list[Window]:
@@ -105,14 +109,17 @@ class Adaptor:
         return None
 
     def kernel_of(self, state: Adaptation) -> Kernel:
-        """The kernel that warm-up has come to."""
+        """The kernel now in use: the sampler's own, or the one that warm-up has put in its place."""
         if state.is_refined:
             assert isinstance(self.kernel, NutsKernel)
             return RefinedNutsKernel(self.kernel)
         return QuarterTurn() if state.is_fixed_length else self.kernel
 
     def root(self, correlation: Correlation) -> CorrelationRoot:
-        """A correlation's root as the program takes it. That of vectorised chains has no branch to wait for."""
+        """A correlation's root as the program takes it.
+
+        Vectorised chains get a single form, the most general, since an accelerator waits at a branch between forms.
+        """
         root = self.mass_matrix.root(correlation)
         if root.form is None or not self.target.placement.vectorised:
             return root
@@ -152,7 +159,7 @@ class Adaptor:
         window = self.window_at(state, first)
         if window is None:
             return state
-        kept = window.kept(self.chains, self.target.dim) - first
+        kept = window.kept(self.chains, self.target.dim) - first  # as places in the block
         kept = kept[(kept >= 0) & (kept < points.position.shape[1])]
 
         def joined(before: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -215,8 +222,8 @@ class Adaptor:
                 state = self._with_ridges(point, state, positions, gradients)
         if window.fits_rotation:
             state = self._with_rotation(state, used, window, positions, gradients)
-        last = gradients[:, -1]
-        whitened = state.correlation.apply(state.scale * last)
+        current_gradient = gradients[:, -1]
+        whitened = state.correlation.apply(state.scale * current_gradient)
         return point._replace(gradient=whitened), state
 
     def _thinned_for_centring(self, positions: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -245,7 +252,10 @@ class Adaptor:
     def _with_rotation(
         self, state: Adaptation, used: Adaptation, window: Window, positions: np.ndarray, gradients: np.ndarray
     ) -> Adaptation:
-        """The normal to follow under a new metric. Rotating throws about any chain that is still far off."""
+        """The state with a normal fitted for its new metric.
+
+        There is none until the chains have settled, since a rotation would fling a chain that is still far off.
+        """
         seen = used.window
         if used.is_refined or not used.normal.is_allowed:
             return state
@@ -260,7 +270,7 @@ class Adaptor:
         return state._replace(normal=normal)
 
     def _with_kernel(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
-        """Leave the tree while the chains rotate, unless a fixed length has been found to mix slowly."""
+        """Choose a fixed length in place of NUTS while the chains rotate, unless it has been found to mix slowly."""
         if not (self.may_leave_tree and state.normal.rotates.any()):
             return state._replace(is_fixed_length=False)
         if not used.is_fixed_length:  # only as a rotation begins, and while there is a window left to judge it by
@@ -303,33 +313,37 @@ class Adaptor:
         seen = state.window
         if not (window.is_steady and is_unsafe(seen.divergences, seen.stuck, self.chains * window.length)):
             return state
-        more = self._room_to_tune_again(state, window)
-        if (used.normal.pace > 1).any() and more is not None:
-            return state._replace(normal=state.normal._replace(pace=np.ones(self.target.dim)), delay=state.delay + more)
+        added = self._room_to_tune_again(state, window)
+        if (used.normal.pace > 1).any() and added is not None:
+            unhurried = state.normal._replace(pace=np.ones(self.target.dim))
+            return state._replace(normal=unhurried, delay=state.delay + added)
         return state._replace(
             normal=FittedNormal.none(self.target.dim, is_allowed=False),
             step=StepSize.starting_at(np.asarray(state.step.size) / 2),  # about what leapfrog takes
-            delay=state.delay + (more or 0),
+            delay=state.delay + (added or 0),
         )
 
     def _heeding_divergences(self, state: Adaptation, window: Window) -> Adaptation:
-        """Take a smaller step, or refined ones. Those take a new program, and two or three times the gradients.
+        """If the window diverged too often, raise the target acceptance for a smaller step, or refine the steps.
 
-        So a smaller step is tried first, unless there were many divergences and a step is cheap.
+        Refined steps take a new program, and two or three times the gradients. So a smaller step is tried first, unless
+        there were many divergences and a step is cheap.
         """
-        found = state.window.divergences
-        count = self.chains * window.length
-        cautions = round(np.log2((1 - self.target_accept) / (1 - state.target_accept)))  # each halves the rejections
-        if found <= max(_TOLERATED * count, 0 if cautions else 1):
+        divergences = state.window.divergences
+        transitions = self.chains * window.length
+        # How often earlier windows have halved the target's share of rejections. Until then, one divergence may pass.
+        halvings = round(np.log2((1 - self.target_accept) / (1 - state.target_accept)))
+        if divergences <= max(_TOLERATED * transitions, 0 if halvings else 1):
             return state
         state = state._replace(normal=FittedNormal.none(self.target.dim, is_allowed=False))
-        are_many = found > _MANY * count
-        is_grave = are_many and found > _A_FEW
-        is_serious = (is_grave and not self.target.is_dear) or (cautions and found + cautions > 2)
-        more = self._room_to_tune_again(state, window)
-        if is_serious and self.refine == "auto" and not state.is_refined and more is not None:
+        are_many = divergences > _MANY * transitions
+        is_grave = are_many and divergences > _A_FEW
+        has_smaller_step_failed = halvings and divergences + halvings > 2
+        needs_refining = (is_grave and not self.target.is_dear) or has_smaller_step_failed
+        added = self._room_to_tune_again(state, window)
+        if needs_refining and self.refine == "auto" and not state.is_refined and added is not None:
             target_accept = max(self.target_accept, _REFINED_ACCEPT[are_many])
-            return state._replace(is_refined=True, target_accept=target_accept, delay=state.delay + more)
+            return state._replace(is_refined=True, target_accept=target_accept, delay=state.delay + added)
         if window.stop == self.length(state):
             state = state._replace(step=StepSize.starting_at(_LAST_RESORT * np.asarray(state.step.size)))
         rejections = (1 - state.target_accept) / (4 if is_grave and self.target.is_dear else 2)
@@ -355,12 +369,13 @@ class Adaptor:
         return point, state._replace(scale=scale, step=step, learnt=learnt, rescues=np.array(rows, int).reshape(-1, 4))
 
     def _is_drifting(self, used: Adaptation) -> bool:
+        """Whether the window's chains were still on their way in, or the scales that they used were far off."""
         seen = used.window
         # A new centring has new scales, so the old are judged in the coordinates that they were used in.
-        better = used.scale
+        refitted = used.scale
         if self.mass_matrix.adapts:
-            better, _ = MASS_MATRICES["diag"].fit(seen.positions, _plain_gradients(used), used.scale, 0)
-        return is_drifting(seen.positions, seen.log_densities, used.scale, better)
+            refitted, _ = MASS_MATRICES["diag"].fit(seen.positions, _plain_gradients(used), used.scale, 0)
+        return is_drifting(seen.positions, seen.log_densities, used.scale, refitted)
 
     def _started_afresh(self, state: Adaptation, window: Window) -> Adaptation:
         """After the first window of a warm start, go through the whole of warm-up from where the chains stand."""
@@ -374,6 +389,7 @@ class Adaptor:
         )
 
     def _repeated_if_drifting(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
+        """Repeat a window that drifted. If warm-up may not grow by so much, note that it has not settled."""
         if not self._is_drifting(used):
             return state._replace(has_settled=True)
         room = MAX_WARMUP - DEFAULT_WARMUP if self.warmup is None else 0
@@ -384,14 +400,17 @@ class Adaptor:
         return state._replace(delay=state.delay + window.length, has_settled=True)
 
     def _for_a_normal(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
-        """In a posterior that is all but normal, skip to the last window, and cut NUTS's trees short."""
+        """In a posterior that is all but normal, skip to the last window, and cut NUTS's trees short.
+
+        The floor `FOR_NORMAL` does the cutting. When warm-up ends, the step size is lowered to suit it.
+        """
         has_settled = state.has_settled and state.delay == used.delay
-        ends = window.may_end and self.warmup is None and has_settled and _misfit(used) < _NORMAL
-        if ends:
+        skips_to_last = window.may_end and self.warmup is None and has_settled and _misfit(used) < _NORMAL
+        if skips_to_last:
             state = state._replace(delay=window.stop - self.windows[-1].start)
         is_tuned = self.floor and self.mass_matrix.adapts and self.step_size is None
         may_cut = is_tuned and isinstance(self.kernel, NutsKernel) and not state.floor.width
-        if may_cut and (ends or (window.fits_length and _misfit(used) < _NEARLY_NORMAL)):
+        if may_cut and (skips_to_last or (window.fits_length and _misfit(used) < _NEARLY_NORMAL)):
             state = state._replace(floor=FOR_NORMAL)
         if state.floor.width != FOR_NORMAL.width or state.is_fixed_length:
             return state
@@ -409,7 +428,10 @@ def _plain_gradients(used: Adaptation) -> np.ndarray:
 
 
 def _misfit(used: Adaptation) -> float:
-    """How far the window's gradients are from a standard normal's, under a metric that was fitted before it."""
+    """The largest variance of a coordinate's whitened position plus gradient, which is 0 for a standard normal.
+
+    The metric is the one that was fitted before the window. Any divergence makes the misfit infinite.
+    """
     seen = used.window
     if seen.divergences:
         return np.inf

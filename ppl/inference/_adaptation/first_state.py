@@ -72,7 +72,8 @@ def _warm_start(adaptor: Adaptor, earlier: EarlierFit) -> tuple[Point, Adaptatio
 def _with_earlier_tuning(adaptor: Adaptor, state: Adaptation, tuning: EarlierTuning | None) -> Adaptation:
     """Take over what the earlier warm-up chose and this sampler allows, and skip the windows that chose it."""
     if tuning is None or _rules_out_rotation(adaptor, tuning):
-        state = state._replace(normal=FittedNormal.none(adaptor.target.dim, adaptor.may_rotate and tuning is None))
+        may_rotate_later = adaptor.may_rotate and tuning is None
+        state = state._replace(normal=FittedNormal.none(adaptor.target.dim, may_rotate_later))
     is_fixed_length = adaptor.may_leave_tree and bool(state.normal.rotates.any())
     if adaptor.warmup is None:
         state = state._replace(delay=-(WARM_SKIP if tuning else WARM_SKIP_UNTUNED))

@@ -1,7 +1,11 @@
 """The trajectory floor: how far a trajectory must go for the slowest coordinate to move, and whether that pays.
 
 In a normal posterior none is slow, and NUTS goes too far: a draw lands opposite the last, which suits a mean but
-leaves its distance from the centre as it was. There the floor is a low one, for the sake of the cut that comes with it.
+leaves its distance from the centre as it was. There the floor is a low one, for the sake of the cut that comes with it:
+NUTS ends any tree whose length reaches `MAX_LENGTH` times the floor's width.
+
+`whitened` is a window's positions in the units of the metric, by chain, draw and coordinate. A coordinate's speed is
+its effective draws for each step of the integrator.
 """
 
 from typing import NamedTuple
@@ -11,7 +15,9 @@ import numpy as np
 from ppl.inference._kernels.nuts import MAX_LENGTH
 
 _MAX_WIDTH = 4.0  # a heavy tail has no width to cross, so what it can add to a trajectory is bounded
-_CHEAP = 2.5  # one more doubling goes unjudged: it pays by the long lags, which one window cannot measure
+# A floor that multiplies the steps by no more, which is one more doubling, is kept unjudged. It pays by the long lags,
+# which one window cannot measure.
+_CHEAP = 2.5
 _BEST_LENGTH = 3.6  # of a tree in a standard normal, for the smaller of bulk and tail ESS
 _ENOUGH = 0.15  # effective draws for a draw; below this a default fit would end with a warning
 _LAGS = 8  # which take in most of the autocorrelation time of a coordinate that is only a little slow
@@ -19,16 +25,21 @@ _SLOW = 1.44  # times the autocorrelation time that chance explains; a posterior
 
 
 class Floor(NamedTuple):
+    """A floor, with what is needed to judge it after a window. A width of 0 means that there is none."""
+
     width: float  # the whitened spread of the widest coordinate that mixes slowly, or 0
     coordinate: int = 0
     speed: float = 0.0  # that coordinate's, without the floor
     usual_steps: float = 0.0  # of a transition, without the floor
 
     def if_it_pays(self, whitened: np.ndarray, steps: float) -> "Floor":
-        """After a window with the floor, whose transitions took so many steps. One that is needed may cost more."""
-        worth = 0.4 if self.speed * self.usual_steps < _ENOUGH else 0.9
+        """This floor, or none if it has slowed its coordinate in a window whose transitions took so many steps.
+
+        Where a fit would have too few effective draws without it, it may lose more speed. The shares are a judgement.
+        """
+        least_share = 0.4 if self.speed * self.usual_steps < _ENOUGH else 0.9
         is_cheap = not self.width or steps <= _CHEAP * self.usual_steps
-        pays = is_cheap or _speed(whitened[..., self.coordinate], self.width, steps) >= worth * self.speed
+        pays = is_cheap or _speed(whitened[..., self.coordinate], self.width, steps) >= least_share * self.speed
         return self if pays else Floor(0.0)
 
 
@@ -42,9 +53,12 @@ def fitting_step(step: np.ndarray) -> np.ndarray:
 
 
 def _speed(draws: np.ndarray, width: float, steps: float) -> float:
-    """Effective draws for a step, as of a first-order autoregression. The tails allow no more than half for a draw."""
+    """One coordinate's effective draws for each step, if its draws are a first-order autoregression with sd `width`.
+
+    With a correlation ρ, a draw is worth (1 − ρ) / (1 + ρ). That is capped at a half, as the tails gain no more.
+    """
     squared_jumps = np.diff(draws) ** 2
-    jump = min(float(squared_jumps.mean()) / (2 * width**2), 2 / 3)
+    jump = min(float(squared_jumps.mean()) / (2 * width**2), 2 / 3)  # 1 − ρ
     return float(jump / (2 - jump) / steps)
 
 
@@ -85,6 +99,6 @@ def mixes_slowly(whitened: np.ndarray, stride: int) -> bool:
     centred = whitened - whitened.mean((0, 1))
     lags = range(1, min(_LAGS, whitened.shape[1] // 2) + 1)
     correlations = sum(_autocovariance(centred, lag) for lag in lags) / _autocovariance(centred, 0)
-    time = 1 + 2 * stride * np.max(correlations)
-    usual = 1 + 2 * stride * np.sqrt(len(lags)) * _by_chance(whitened)
-    return bool(time > _SLOW * usual)
+    longest_time = 1 + 2 * stride * np.max(correlations)  # of autocorrelation, in transitions
+    time_by_chance = 1 + 2 * stride * np.sqrt(len(lags)) * _by_chance(whitened)
+    return bool(longest_time > _SLOW * time_by_chance)

@@ -3,7 +3,8 @@
 The fit minimises the Fisher divergence from a standard normal (Seyboldt, Carlson and Carpenter 2026,
 arXiv:2603.18845). It is exact for a normal posterior however little of it the draws have covered.
 Throughout, x is the draws and g their gradients, by chain, draw and coordinate, or as rows once they are pooled.
-Each chain is centred on its own mean.
+Each chain is centred on its own mean. The metric is a scale for each coordinate and chain, and a `Correlation` that the
+chains share. A typical chain is one whose scales agree with the others'.
 """
 
 from typing import NamedTuple
@@ -17,7 +18,7 @@ MAX_RANK = 32  # of a low-rank correlation; every step pays for all of them, sin
 _MAX_AUTO_DENSE = 256  # dimensions; beyond this, default warm-up has too few draws in a window for a dense fit
 # A chain whose scale is three times the median, or a third of it, is somewhere else and is not pooled with the others.
 _DISAGREEMENT = np.log(3)
-# Among more chains than this, with fewer draws each than that, some disagree by chance alone.
+# Among more than `_FEW_CHAINS` chains with under `_ENOUGH_DRAWS` draws each, some disagree by chance, so all pool.
 _FEW_CHAINS = 8
 _ENOUGH_DRAWS = 20
 _MAX_CHANGE = 1e4  # of a scale in one refit, so that the next can undo a wild one
@@ -96,11 +97,11 @@ def _fitted_scale(x: np.ndarray, g: np.ndarray, old: np.ndarray) -> tuple[np.nda
     and takes the others'.
     """
     chains, draws, _ = x.shape
-    spread = np.einsum("cnd,cnd->cd", x, x)
+    spread = np.einsum("cnd,cnd->cd", x, x)  # sums of squares, by chain and coordinate
     curvature = np.einsum("cnd,cnd->cd", g, g)
     # Where the gradient is constant but for rounding, as on a flat stretch, only the draws' spread is left to go by.
     curvature = np.where(curvature * spread > 1e-24, curvature, draws**2 / spread)
-    own = np.log(spread / curvature) / 4
+    own = np.log(spread / curvature) / 4  # each chain's own log scales
     own[~np.isfinite(own)] = np.nan
     agrees = agreement(own)
     pooled = np.log(np.sum(spread, 0, where=agrees) / np.sum(curvature, 0, where=agrees)) / 4
@@ -194,7 +195,10 @@ def _gram(rows: np.ndarray) -> np.ndarray:
 def with_ridges(
     correlation: Correlation, ridges: np.ndarray, x: np.ndarray, g: np.ndarray, gradient_cost: float
 ) -> Correlation:
-    """A correlation refitted in its own directions and those of ridges. A diagonal metric takes them if they pay."""
+    """A correlation refitted in its own directions and those of `ridges.py`. A diagonal metric takes them if they pay.
+
+    They pay if they narrow the widest direction by more than they raise the cost of a step.
+    """
     refitted = _within_span(_pooled(x), _pooled(g), np.concatenate([ridges, correlation.directions]))
     kept = refitted.strongest()
     # If every hub gave a long direction, there are others as long as the last that were not looked for.

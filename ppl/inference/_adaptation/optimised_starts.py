@@ -1,4 +1,4 @@
-"""Take each start a short way uphill, into the bulk of the posterior."""
+"""Take each start a short way uphill by L-BFGS, into the bulk of the posterior. A point's height is its log density."""
 
 from functools import partial
 from itertools import islice

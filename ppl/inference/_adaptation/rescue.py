@@ -2,7 +2,7 @@
 
 Height times the metric's widths only picks the suspects: it says nothing of a correlated mode, or under a unit metric.
 The evidence is from the curvature. A suspect climbs to its mode, and its mass is taken as the largest Laplace estimate
-on the way, against a lower bound on that of the best chain.
+on the way, against a lower bound on that of the best chain. A climb's path has a quadratic for each Newton step.
 """
 
 from typing import NamedTuple
@@ -35,7 +35,11 @@ class Move(NamedTuple):
 
 
 def rescues(evaluate: Evaluate, point: Point, scale: np.ndarray, movable: np.ndarray, dtype: np.dtype) -> list[Move]:
-    """Which chains to move. One whose mode may matter is left for R-hat; one with no mode to weigh moves unproved."""
+    """The `movable` chains to restart as copies of the best one.
+
+    A chain whose mode may matter stays, for R-hat to show. One whose climb meets little mass but ends at no mode is
+    moved too, and its move is not marked as negligible.
+    """
     dim = scale.shape[1]
     margin = _HOPELESS + _HOPELESS_PER_COORDINATE * dim
     rough_mass = point.log_density + np.log(scale).sum(1)
@@ -44,7 +48,7 @@ def rescues(evaluate: Evaluate, point: Point, scale: np.ndarray, movable: np.nda
     if not suspects or dim > _MAX_DIM:
         return []
     best_path, _ = newton_path(evaluate, point.position[best], scale[best], dtype)
-    hopeless = least_mass(evaluate, best_path) - margin
+    hopeless = least_mass(evaluate, best_path) - margin  # the log mass below which a mode is negligible
     moves = []
     weighed: list[tuple[Quadratic, bool]] = []  # each mode and whether it is light; many chains share few of them
     for chain in suspects:

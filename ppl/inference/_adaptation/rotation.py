@@ -1,6 +1,7 @@
 """Fit the normal whose flow the integrator follows exactly, and judge which coordinates may follow it.
 
-The mass matrix is that normal's covariance, so only its centre is left to find.
+The inverse mass matrix is that normal's covariance, so only its centre is left to find. Throughout, z is a whitened
+position and g its whitened gradient, by chain, draw and coordinate. `_kernels/hamiltonian.py` has the integrator.
 """
 
 from typing import NamedTuple
@@ -18,7 +19,7 @@ _LEAST_SHARE = 0.9  # of the coordinates. The rest set the step size, so with mo
 STUCK = np.exp(-8)
 _MOST_STUCK = 0.005
 # The log of a scale that may be near 0 has a long tail, where a chain lingers.
-_LEAST_LACK = 0.04  # of likeness, in such a coordinate: that of a skewness of 0.4
+_LEAST_LACK = 0.04  # 1 − ρ in such a coordinate: what a skewness of 0.4 gives
 _TAIL_PACE = 2.0  # which gave such a scale 1.7 times the effective draws, where 1.3 gave 1.3 times
 _MOST_TAILS = 3  # each shortens every step, so it must be much less like a normal than all but so many
 
@@ -33,11 +34,15 @@ class FittedNormal(NamedTuple):
 
     @classmethod
     def none(cls, dim: int, is_allowed: bool) -> "FittedNormal":
+        """No coordinate rotates, so the steps are leapfrog's."""
         return cls(np.zeros(dim), np.zeros(dim, bool), np.ones(dim), is_allowed)
 
 
 def have_settled(log_densities: np.ndarray, dim: int) -> bool:
-    """Whether every chain kept to one level of density, by halves of a window. A normal's has an sd of √(dim / 2)."""
+    """Whether the mean log density is about the same in every chain, and in both halves of a window.
+
+    In a normal, the log density of a draw has an sd of √(dim / 2). The limit is about four of those.
+    """
     levels = [half.mean(1) for half in np.array_split(log_densities, 2, axis=1)]
     return bool(np.ptp(levels) < 3 + 3 * np.sqrt(dim))
 
@@ -69,13 +74,13 @@ def fitted_normal(
     if rotates.mean() < _LEAST_SHARE:
         return FittedNormal.none(len(rotates), is_allowed=True)
     scale = np.median(scale, 0)
-    pull = correlation.apply(scale * gradients.mean((0, 1)))
-    centre = positions.mean((0, 1)) + scale * correlation.apply(np.where(rotates, pull, 0))
+    mean_g = correlation.apply(scale * gradients.mean((0, 1)))
+    centre = positions.mean((0, 1)) + scale * correlation.apply(np.where(rotates, mean_g, 0))
     return FittedNormal(centre, rotates, np.ones(len(rotates)), is_allowed=True)
 
 
 def hurrying_long_tails(normal: FittedNormal, whitened: np.ndarray, gradients: np.ndarray) -> FittedNormal:
-    """The same normal, but that the few coordinates with a long tail on one side drift at a quicker pace."""
+    """The same normal, in which the few coordinates with a long tail on one side do not rotate, but drift quickly."""
     lack = 1 - likeness(whitened, gradients)
     centred = whitened - whitened.mean((0, 1))
     squares = centred**2

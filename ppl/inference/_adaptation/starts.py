@@ -14,8 +14,8 @@ from ppl.inference._compiled import CompiledTarget
 Init = Mapping[str, Numbers] | Sequence[Mapping[str, Numbers]] | EarlierFit | None
 Placer = Callable[[np.ndarray], np.ndarray]  # writes the values that a start is given into a position
 
-# Each try is uniform within a radius, of which the first fills the target's box; or for None a draw from the prior.
-# There are about a hundred, as in Stan.
+# A try is uniform within a radius, where `START_RADIUS` fills the target's `start_box`. None stands for a draw from the
+# prior. There are about a hundred tries, as in Stan.
 _RADII = [START_RADIUS] * 10 + [0.5, None, 0.1, 5.0, None, 10.0, 30.0] * 15
 # Each is also tried nearer to the centre of the box, which is tame, as the identity is among correlations.
 _SHRINKAGE = [1, 0.3, 0.1, 0.01]
@@ -83,7 +83,7 @@ def find_starts(compiled: CompiledTarget, count: int, init: Init, seed: int) -> 
     placers = _placers(target, init, count)
     tries = np.zeros((count, len(_SHRINKAGE), compiled.dim))
     is_found = np.zeros(count, bool)
-    furthest = -1
+    furthest = -1  # the latest stage at which a try has failed; see below
     for radius in _RADII:
         for number in np.flatnonzero(~is_found):
             tries[number] = _tries(target, radius, generators[number], placers[number])

@@ -22,7 +22,7 @@ class Window(NamedTuple):
 
     stop: int
     gain: float  # of dual averaging
-    max_steps: int = NO_LIMIT
+    max_steps: int = NO_LIMIT  # of a trajectory
     fits_metric: bool = True
     fits_centring: bool = False
     fits_rotation: bool = False
@@ -30,10 +30,12 @@ class Window(NamedTuple):
     heeds_divergences: bool = False
     rescues: bool = False
     finds_ridges: bool = False
-    finds_tails: bool = False  # only the last that fits a rotation, so that the later ones can take its finding back
+    # Whether long-tailed coordinates get a quicker pace. That is left to the last window that fits a rotation, since a
+    # later fit would bring back a pace that was given up.
+    finds_tails: bool = False
     must_settle: bool = False  # a warm-up of no fixed length repeats it until nothing drifts
     may_end: bool = False  # and skips from it to the last window, if the posterior is all but normal
-    tries_floor: bool = False  # and keeps it only if it has paid
+    tries_floor: bool = False  # it runs with the new floor, which is kept only if it has paid
     start: int = 0
 
     @property
@@ -83,7 +85,7 @@ WARM_SKIP_UNTUNED = _PLAN[-5].stop
 
 
 def schedule(warmup: int) -> list[Window]:
-    """The plan scaled to this length. Windows that become too short merge with the next."""
+    """The plan scaled to this length. A window that becomes too short gives its transitions to the next."""
     windows: list[Window] = []
     start = 0
     for planned in _PLAN:

@@ -1,4 +1,9 @@
-"""The dense block: the effects that are drawn together by one Cholesky factorisation. Its design is D."""
+"""The dense block: the effects that are drawn together by one Cholesky factorisation. Its design is D.
+
+The terms are those of `_regression/normal_prior.py`. The vector x holds the hyperparameters θ and the noise ε, whose
+elements are independent. The loadings R turn noise into effects. An entry of R is a sum of products of elements of the
+pool, a vector that depends on θ alone. `degrees` are each element's degrees of freedom, and are infinite for a normal.
+"""
 
 from functools import cached_property
 
@@ -18,7 +23,7 @@ class DenseBlock:
     def __init__(self, regression: Regression, priors: list[FactorPrior], degrees: np.ndarray) -> None:
         self.regression = regression
         self.size = regression.size
-        self.reads = np.any([factor.reads for factor in priors], 0)
+        self.reads = np.any([factor.reads for factor in priors], 0)  # whether R depends on each hyperparameter
         # Its places in x, in the order of the effects. Noise that is not normal is here even if no row reads it.
         noise = np.concatenate([*(factor.noise.ravel() for factor in priors), np.flatnonzero(degrees < np.inf)])
         _, first_seen = np.unique(noise, return_index=True)

@@ -2,7 +2,8 @@
 
 A tree is a line of factors, each nested in the next; its design is Z. The dense block has the dense columns and the
 small factors; its design is D. Every product is weighted. The dear ones are formed only when they are first read, so
-that a sweep can be priced before that.
+that a sweep can be priced before that. A class is a set of a tree's levels whose ZᵀZ are equal, so that they can share
+one factorisation. `_regression/normal_prior.py` defines x, the noise and the loadings.
 """
 
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from ppl._speedups.runs import Runs, taken
 from ppl._utils.memory import fits_in_memory
 from ppl.inference._gibbs.dense import DenseBlock
 
-_SMALL = 150  # the effects of a factor that adds less to the dense block's factoring than a tree of its own would cost
+_SMALL = 150  # effects. A factor with no more costs less in the dense block than as a tree of its own
 _UNROLLED_COLUMNS = 8  # of a factor in a tree, whose small matrices take long to compile. One with more is dense
 _LEVELS_IN_A_CLASS = 4  # on average. With fewer, gathering by class costs about what it saves
 _COST_OF_AN_ENTRY = 6  # of a sparse matrix, in entries of a full one
@@ -38,7 +39,10 @@ class _Line(NamedTuple):
 
 
 class FactorTree:
-    """Its arrays have the columns of all its factors, the finest factor's first, and end with that factor's levels."""
+    """A tree, with its cross-products.
+
+    Its arrays have the columns of all its factors, the finest factor's first. Their last axis is that factor's levels.
+    """
 
     def __init__(self, whole: Regression, prior: NormalPrior, line: _Line, dense: DenseBlock) -> None:
         finest = whole.factors[line.numbers[0]]
@@ -51,7 +55,7 @@ class FactorTree:
         self._dense = dense
         # ZᵀZ, by column, column and class. Each level is a class, unless those with equal matrices are taken together.
         self.gram = np.array([[finest.total(whole.weights * a * b) for b in columns] for a in columns])
-        self.classes: np.ndarray | None = None  # of each level, if they are
+        self.classes: np.ndarray | None = None  # the class of each level, if they are taken together
         has_one_scale = all(each.places.shape[1] == 1 for each in self.factors[0].loadings)
         if len(columns) == 1 and has_one_scale:
             distinct, classes = np.unique(self.gram.ravel(), return_inverse=True)
@@ -66,6 +70,7 @@ class FactorTree:
 
     @cached_property
     def _against_dense(self) -> np.ndarray:
+        """ZᵀD, as a matrix."""
         return self.regression.gram(self.regression.weights, self._dense.regression)
 
     @cached_property
@@ -139,7 +144,9 @@ def design_of(regression: Regression) -> Design:
 def _divided(regression: Regression, prior: NormalPrior) -> tuple[list[_Line], list[int]]:
     """The lines of the trees, and the numbers of the dense block's factors.
 
-    A small factor joins a tree only if there is no other. In the dense block it is drawn with each tree integrated out.
+    The factors are taken from the finest. Each extends the first line whose coarsest factor is nested in it, or else
+    begins a line. A small one extends only a sole line, and begins only the first: in the dense block it is drawn with
+    each tree integrated out.
     """
     factors = regression.factors
     places = np.concatenate([each.noise.ravel() for each in (prior.of_dense, *prior.of_factors)])
@@ -153,7 +160,8 @@ def _divided(regression: Regression, prior: NormalPrior) -> tuple[list[_Line], l
             others.append(number)
             continue
         is_small = own.size <= _SMALL
-        for line in lines if len(lines) == 1 or not is_small else []:
+        open_lines = lines if len(lines) == 1 or not is_small else []
+        for line in open_lines:
             parents = factors[line.numbers[-1]].parents(factors[number])
             if parents is not None:
                 line.numbers.append(number)

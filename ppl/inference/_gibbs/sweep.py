@@ -7,6 +7,9 @@
 
 The order matters: whatever was integrated out is drawn again before anything conditions on it. Hyperparameters that
 several blocks share are updated before all this, with the dense block alone integrated out.
+
+`design.py` defines a tree, whose design is Z, and the dense block, whose design is D. Each of them is a block.
+`_regression/normal_prior.py` defines x, θ and the noise. A window is the interval that slice sampling starts from.
 """
 
 from collections.abc import Callable
@@ -56,7 +59,8 @@ class Plan:
         self.design = design
         prior = design.prior
         trees = design.trees
-        readers = sum((tree.reads for tree in trees), np.zeros(len(prior.scale_reads), int))  # among the trees
+        # For each hyperparameter, how many trees' priors depend on it.
+        readers = sum((tree.reads for tree in trees), np.zeros(len(prior.scale_reads), int))
         is_left = np.ones(len(readers), bool)
         self.dense: list[np.ndarray] = []  # for each tree, those of step 1
         self.trees: list[np.ndarray] = []  # and those of step 3
@@ -64,13 +68,16 @@ class Plan:
         coarsest = min(trees, key=lambda tree: tree.factors[-1].levels, default=None)
         for tree in trees:
             is_dense = design.dense.reads & ~prior.scale_reads & (readers == 0) & (tree is coarsest)
+            no_other_block_reads = ~design.dense.reads & (readers == tree.reads)
             # Those that no effects read, such as the outcome's scale, go with the first tree.
-            is_tree = ~design.dense.reads & (readers == tree.reads) & (tree.reads | (tree is trees[0]))
+            is_tree = no_other_block_reads & (tree.reads | (tree is trees[0]))
             self.dense.append(np.flatnonzero(is_dense))
             self.trees.append(np.flatnonzero(is_tree))
             is_left &= ~(is_dense | is_tree)
         self.shared = np.flatnonzero(is_left)
-        for factor in (factor for tree in trees for factor in tree.factors if tree.reads[self.shared].any()):
+        # Updating those takes the density of a tree's effects, which have none if there are fewer noises than effects.
+        sharing_trees = [tree for tree in trees if tree.reads[self.shared].any()]
+        for factor in (factor for tree in sharing_trees for factor in tree.factors):
             if factor.width > len(factor.noise):
                 raise NotMixed(f"{factor.site} has several loadings, and shares their parameters with other effects")
         self.updates = len(self.shared) + sum(map(len, self.dense + self.trees))
@@ -112,6 +119,7 @@ class Sweep:
         self._parts: list[tuple[np.ndarray, Array]] = []  # places in x, and their values
 
     def run(self) -> tuple[GibbsChain, GibbsDraw]:
+        """The chain after the sweep, and its draw."""
         design = self._design
         if len(self._plan.shared) or not design.trees:
             self._update_shared()
@@ -190,6 +198,7 @@ class Sweep:
         self._widths.append(jnp.minimum(widths * jnp.exp(self._gain * (REJECTIONS - rejections)), _MAX_WIDTH))
 
     def _log_likelihood(self, squares: Array, scale: Array) -> Array:
+        """The outcome's, from its residual sum of squares, and without its constant."""
         return -jnp.asarray(self._prior.totals)[0] * jnp.log(scale) - squares / (2 * scale**2)
 
     def _product(self, one: int, other: int) -> Array:
@@ -245,6 +254,7 @@ class Sweep:
         return log_likelihood + jnp.sum(by_element), root, whitened
 
     def _draw_dense(self, gram: Tensor, pull: Array) -> None:
+        """Draw the dense block's noise from its normal conditional, and note the least pivot, which shows rounding."""
         hyper = self._hyper(self._theta)
         dense = self._design.dense
         _, root, whitened = self._dense_normal(gram, pull, hyper)

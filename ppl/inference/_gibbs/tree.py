@@ -2,6 +2,9 @@
 
 Small matrices have their levels on the last axis, and are multiplied entry by entry, which XLA fuses. Everything is in
 terms of the noise ε, so a scale near 0 loses nothing.
+
+`design.py` defines a tree, its classes, Z and D. A level's effects are L ε. The loadings L are products of elements
+of the pool, a function of the hyperparameters θ. σ is the outcome's scale, and G is a level's part of ZᵀZ.
 """
 
 from collections.abc import Sequence
@@ -73,7 +76,7 @@ def summarised(tree: FactorTree, residuals: Array) -> Array:
 
 
 class _Layer(NamedTuple):
-    """One factor, given all the finer ones integrated out. With A = I + LᵀGL / σ² = R Rᵀ:"""
+    """One factor, with all the finer ones integrated out. Its noise has the precision I + LᵀGL / σ² = R Rᵀ."""
 
     loadings: Array  # L
     inverse: Array  # R⁻¹
@@ -82,7 +85,7 @@ class _Layer(NamedTuple):
 
 
 class Elimination:
-    """A tree at one value of θ."""
+    """A tree's Cholesky factorisation at one value of θ, from its finest factor to its coarsest."""
 
     def __init__(self, tree: FactorTree, hyper: Hyper) -> None:
         self._tree = tree

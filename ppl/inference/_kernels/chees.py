@@ -77,6 +77,7 @@ class CheesKernel(HmcKernel):
         longest = jnp.maximum(jnp.log(MAX_STEPS * path.step_size), learnt.log_length)
         log_length = jnp.minimum(log_length, longest)
         log_average = learnt.log_average + (1 - _MEMORY) * (log_length - learnt.log_average)
+        # The step size is steered by the harmonic mean of the chains' acceptance rates.
         harmonic_mean = 1 / lax.pmean(1 / jnp.maximum(info.acceptance_rate, _LEAST_ACCEPTANCE), "chains")
         return LearntLength(log_length, log_average, mean_square, weight), harmonic_mean
 

@@ -47,7 +47,10 @@ def diverges(start_energy: Array, energy: Array, limit: Numeric = MAX_ENERGY_ERR
 
 
 def leaves_trust_region(start: Vector, end: Vector, scale: Vector | float = 0) -> Vector:
-    """Whether a move leaps so far that an adaptive solver could crawl there: e⁴ times a rate, and more."""
+    """Whether some coordinate moves so far that an adaptive solver in the model could crawl where it ends.
+
+    The reach is a judgement. Its 4 is a factor of e⁴ in a rate, and it grows with the coordinate's size and scale.
+    """
     reach = 4 + abs(start) / 2 + 10 * scale
     return ~(abs(end - start) <= reach).all(-1)
 
@@ -55,7 +58,7 @@ def leaves_trust_region(start: Vector, end: Vector, scale: Vector | float = 0) -
 class CorrelationRoot(NamedTuple):
     """W, as whichever `form` says: the identity (0), I + Uᵀ diag(gains) U (1), or a matrix (2).
 
-    A form that is None is left out of the program, and a `form` of None means the last one there is.
+    A form whose arrays are None is left out of the program. With no `form`, the last of those that are left is used.
     """
 
     form: Numeric | None = None

@@ -24,8 +24,8 @@ class Itinerary(NamedTuple):
     """The steps that a path is to take."""
 
     step_size: Array
-    wanted: Array
-    allowed: Array | int
+    wanted: Array  # the number of steps
+    allowed: Array | int  # and the limit on it
 
 
 class HmcPath(NamedTuple):

@@ -34,7 +34,7 @@ class TransitionInput(NamedTuple):
     floor_width: Array  # the whitened spread of a coordinate that warm-up found to mix slowly, or 0
     number: Array  # of the transition, which all chains share
     learnt: PyTree  # what the kernel tunes for itself
-    max_energy_error: Numeric = MAX_ENERGY_ERROR  # late warm-up is stricter, to see trouble that is rare
+    max_energy_error: Numeric = MAX_ENERGY_ERROR  # of NUTS; late warm-up is stricter, to see trouble that is rare
 
 
 class Kernel:

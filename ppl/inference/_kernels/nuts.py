@@ -46,6 +46,7 @@ class Span(NamedTuple):
         return cls(phase.momentum, phase.momentum, phase.momentum, phase.point, phase.energy, weight)
 
     def packed(self) -> Array:
+        """One vector, of five arrays as long as a position and then three scalars."""
         position, gradient, log_density = self.draw
         scalars = [scalar[None] for scalar in (log_density, self.draw_energy, self.weight)]
         return jnp.concatenate([self.left, self.right, self.momentum_sum, position, gradient, *scalars])
@@ -255,6 +256,7 @@ class NutsKernel(Kernel):
         state = Span.unpacked(leaf.span)
 
         def meeting(level: Array, is_below: Array) -> Span:
+            """The span that would meet this row, but for its draw, which is chosen afterwards."""
             far = Span.unpacked(jnp.where(level > 0, row(stack, jnp.maximum(level - 1, 0)), leaf.span))
             return state._replace(
                 left=jnp.where(tree.forward, far.left, state.left),

@@ -51,6 +51,11 @@ class StepSearch(NamedTuple):
         return select(going_on.taken < self.small_steps, going_on, self._next_attempt(phase))
 
     def _next_attempt(self, end: Phase) -> "StepSearch":
+        """The search after an attempt that ended in this phase.
+
+        Outwards, an accurate attempt is the step, and the search turns back. On the way back, one shows that a lower
+        level would do, so the step is not reversible.
+        """
         is_accurate = jnp.abs(end.energy - self.origin.energy) <= TOLERANCE
         turns_back = ~self.is_back & (is_accurate | (self.level == MAX_LEVEL))
         is_back = self.is_back | turns_back
@@ -68,9 +73,9 @@ class RefinedTree(NamedTuple):
     tree: NutsTree
     search: StepSearch
     step_size: Array  # before its jitter
-    gradients: Array
-    refined: Array  # how many of its steps were
-    is_reversible: Array  # whether its last step was
+    gradients: Array  # evaluated so far
+    refined: Array  # how many of its steps were split
+    is_reversible: Array  # whether its last step was reversible
 
     @property
     def done(self) -> Array:

@@ -1,6 +1,7 @@
 """A block: so many transitions of some chains, as one pure function. Everything that changes is an argument.
 
 An engine writes one `Transition` of one chain. `Block` lays that out over the chains, in turn or as one vector.
+A pytree is packed when its leaves are joined into one vector, so that a call has few arguments.
 """
 
 from dataclasses import dataclass
@@ -164,11 +165,12 @@ class Block:
         """One step of one chain, and the start of its next transition if the step ends this one."""
         trajectory, scratch = self.transition.step(data, orders.control, now.chain, now.trajectory, now.scratch)
         finished, draw = self.transition.finish(data, orders.control, now.chain, trajectory, scratch)
-        counts = trajectory.done & (now.transitions < orders.length)  # a chain that is through idles on
-        chain = select(counts, finished, now.chain)
-        place = jnp.where(counts, now.transitions, len(now.rows))
+        # A chain that has made all the block's transitions goes on stepping, but nothing of that is kept.
+        is_kept = trajectory.done & (now.transitions < orders.length)
+        chain = select(is_kept, finished, now.chain)
+        place = jnp.where(is_kept, now.transitions, len(now.rows))  # a row beyond the last is dropped
         rows = now.rows.at[place].set(_as_row(draw, now.rows), mode="drop")
-        transitions = now.transitions + counts
+        transitions = now.transitions + is_kept
         following = self._begin(orders, chain, noise, transitions)
         return Stride(transitions, chain, select(trajectory.done, following, trajectory), scratch, rows)
 
@@ -187,6 +189,7 @@ class Block:
         return jax.tree.map(lambda part: part[None], (chain, rows))
 
     def _begin(self, orders: Orders, chain: PyTree, page: Noise, index: Array) -> PyTree:
+        """The trajectory of the block's transition of this index, with its own row of the page of noise."""
         number = orders.first + index
         place = lax.rem(number, jnp.int32(len(page.normals)))
         noise = Noise(*(row(numbers, place) for numbers in page))

@@ -1,4 +1,7 @@
-"""When a run is saved, and whether a stored run is the one that is asked for. `checkpoint_file` has the format."""
+"""When a run is saved, and whether a stored run is the one that is asked for. `checkpoint_file` has the format.
+
+A run's identity is what must match for it to go on: its settings, and digests of its data and its program.
+"""
 
 import json
 import sqlite3

@@ -68,8 +68,8 @@ class StoredDraws:
         """Which transitions of a block are stored, if any. A block lies within warm-up or after it."""
         if self.rows(first + length) == self.rows(first):
             return None
-        counted = first if first < self.warmup else first - self.warmup
-        return slice((-counted - 1) % self.thin, length, self.thin)
+        earlier = first if first < self.warmup else first - self.warmup  # thinning counts afresh after warm-up
+        return slice((-earlier - 1) % self.thin, length, self.thin)
 
     def size(self, transitions: int) -> int:
         """The bytes that the rows of so many transitions take."""
@@ -90,6 +90,7 @@ class StoredDraws:
                 table[name] = grown
 
     def write(self, start: int, tables: Tables) -> None:
+        """Copy in some rows, of which the first has this number."""
         for kind, table in self.tables.items():
             for name, array in table.items():
                 new = tables[kind][name]

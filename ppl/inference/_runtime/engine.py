@@ -82,6 +82,7 @@ class Engine(Generic[State]):
         raise NotImplementedError
 
     def restored(self, arrays: Mapping[str, np.ndarray]) -> State:
+        """The state that `stored` gave these arrays for."""
         raise NotImplementedError
 
     def recomputed(self, arrays: Mapping[str, np.ndarray]) -> NamedArrays:

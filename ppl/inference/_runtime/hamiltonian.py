@@ -39,7 +39,7 @@ class Control(NamedTuple):
 
     root: CorrelationRoot
     rotation: Rotation | None
-    is_rotating: Numeric  # whether any coordinate is, with a step size that was tuned for that
+    is_rotating: Numeric  # whether any coordinate rotates, with a step size that was tuned for that
     centring: Centring
     max_steps: Numeric
     floor_width: Numeric
@@ -61,6 +61,7 @@ class HamiltonianDraw(NamedTuple):
 
 
 def _begin(kernel: Kernel, control: Control, chain: HamiltonianChain, noise: Noise, number: Array) -> PyTree:
+    """A trajectory from the chain's point, whose momentum is the noise's normals."""
     step_size = jnp.asarray(chain.step.size, noise.normals.dtype)
     if control.rotation is not None:
         is_careful = (number % _CAREFUL_PERIOD == _CAREFUL_PERIOD - 1) & control.is_rotating
@@ -84,7 +85,9 @@ def _arrive(kernel: Kernel, *arguments: PyTree) -> PyTree:
 def _finish(
     kernel: Kernel, control: Control, chain: HamiltonianChain, trajectory: PyTree, scratch: PyTree
 ) -> tuple[HamiltonianChain, HamiltonianDraw]:
+    """The draw, and the chain after it. In warm-up its step size and the kernel's own tuning are updated."""
     point, info = kernel.finish(trajectory, scratch)
+    # In safe mode, a point whose gradient is not finite becomes the draw, so that the host sees it and stops.
     last = kernel.departure(trajectory)[0].point
     is_at_fault = jnp.isfinite(last.log_density) & ~jnp.isfinite(last.gradient.sum()) & control.is_safe
     point = select(is_at_fault, last, point)

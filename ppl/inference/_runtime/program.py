@@ -135,6 +135,7 @@ class BlockProgram:
         return chains, jax.tree.map(lambda *tables: np.concatenate(tables, axis=1), *blocks)
 
     def _chains_in_a_call(self, normals: int) -> int:
+        """How many chains a call has room for, where a transition takes so many normal numbers."""
         if self._placement.vectorised:
             return self._placement.chains
         return int(np.clip(_GROUP_NUMBERS // (self.capacity * normals), 1, min(self._placement.chains, _MAX_GROUP)))

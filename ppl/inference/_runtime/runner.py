@@ -124,6 +124,7 @@ class Runner(Generic[State]):
 
     @contextmanager
     def _watching_for_a_stall(self, length: int) -> Iterator[None]:
+        """A context for a block of this length, which warns if it lasts too long."""
         alarm = threading.Timer(self._patience(length), self._report_stall)
         try:
             if self._reports_stalls:
@@ -167,6 +168,7 @@ class Runner(Generic[State]):
         return self._values(arrays["position"], centring) | self.engine.recomputed(arrays)
 
     def _values(self, positions: np.ndarray, centring: Centring) -> NamedArrays:
+        """The user's variables at these positions, under a checkpoint's names."""
         values = self.engine.compiled.record(positions, centring).values
         return {f"values/{name}": np.asarray(value) for name, value in values.items()}
 

@@ -132,6 +132,7 @@ def _from_format_3(stored: StoredRun) -> StoredRun:
 
 
 def _from_format_1(stored: StoredRun) -> StoredRun:
+    """The run in format 2. One that was still in warm-up has to start again."""
     identity = stored.identity
     kind, options = identity["sampler"]
     switches = {"floor": 1.0, "refine": "auto"} if kind == "NUTS" else {}  # as they then always were
@@ -145,6 +146,8 @@ def _from_format_1(stored: StoredRun) -> StoredRun:
 
 
 def _arrays_from_format_1(arrays: Mapping[str, np.ndarray]) -> NamedArrays:
+    """The arrays under their names of format 2, with neutral values for those that format 1 lacks."""
+
     def renamed(name: str) -> str:
         return next(new + name.removeprefix(old) for old, new in _FORMAT_1.items() if name.startswith(old))
 

@@ -26,6 +26,7 @@ def _programs(kernel: Kernel, width: int) -> tuple[Advance, Advance]:
     block = Block(HamiltonianTransition(kernel, lambda answer, x, centring: answer), width)
 
     def with_position(orders: Orders, now: Stride) -> tuple[Stride, Array]:
+        """The chain, and the position at which its next step needs the model's gradient."""
         dynamics = orders.control.dynamics(now.chain)
         ahead = dynamics.step(lambda x: (x[0], x), *kernel.departure(now.trajectory))  # no gradient is read
         return now, ahead.point.position

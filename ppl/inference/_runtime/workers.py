@@ -61,7 +61,7 @@ class Worker:
 
 
 class Threads:
-    """A compiled call releases the GIL, so plain threads use every core. With none, jobs run in the caller's."""
+    """Runs jobs on so many threads, or with none on the caller's. A compiled call releases the GIL."""
 
     def __init__(self, worker: Worker, threads: int) -> None:
         self._worker = worker

@@ -1,4 +1,7 @@
-"""The price of a surrogate beside that of plain NUTS, in the operations of `Graph.operations`."""
+"""The price of a surrogate beside that of plain NUTS, in the operations of `Graph.operations`.
+
+`mode.py` defines features, shared values and expansions.
+"""
 
 import numpy as np
 

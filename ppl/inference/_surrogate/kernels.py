@@ -1,4 +1,8 @@
-"""The compiled functions that take a block of a regression's rows from η to log densities and their slopes."""
+"""The compiled functions that take a block of a regression's rows from η to log densities and their slopes.
+
+η is the linear predictor, and its level is the part that is the same in every row. A term is one row's log density.
+The shared values, such as a dispersion, are one vector that every row reads.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
@@ -66,11 +70,15 @@ class RowKernels:
 
 
 def _at_each_point(terms: Graph, etas: Array, vectors: Array, *data: Array) -> Array:
+    """The terms, by row and point."""
     return jax.vmap(lambda eta, vector: terms(eta, vector, *data), in_axes=1, out_axes=1)(etas, vectors)
 
 
 def _binary_sums(etas: Array, _vectors: Array, weights: Array, successes: Array, _trials: Array) -> Array:
-    """log(1 + exp η) = max(η, 0) + log(1 + exp −|η|). Many rows share one log, as their product cannot overflow."""
+    """Sums of the terms y η − log(1 + exp η) over small groups of rows, by group and point. The weights are 0 or 1.
+
+    log(1 + exp η) = max(η, 0) + log(1 + exp −|η|). A group shares one log, as its product cannot overflow.
+    """
     linear = jnp.zeros(())
     product = jnp.ones(())
     parts = (jnp.split(each, _ROWS_IN_A_LOG) for each in (etas, weights[:, None], successes[:, None]))
@@ -89,5 +97,6 @@ def compiled(function: Callable[..., PyTree], examples: Sequence[jax.ShapeDtypeS
 
 
 def on_cpu(arrays: PyTree) -> PyTree:
+    """NumPy arrays as JAX's on the CPU, in the precision that they have."""
     with jax.enable_x64(True):
         return jax.device_put(arrays, jax.local_devices(backend="cpu")[0])

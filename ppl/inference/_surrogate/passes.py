@@ -60,7 +60,10 @@ class RowBlock:
 
 
 class Taylor(NamedTuple):
-    """A log likelihood about a point, from its slopes at a step either side, as at Gauss and Hermite's three nodes."""
+    """A log likelihood to second order about a point, from its slopes there and at a step either side.
+
+    With steps of √3 sds, those three are the nodes of Gauss–Hermite quadrature.
+    """
 
     value: float
     slope: np.ndarray  # averaged over the nodes
@@ -144,7 +147,7 @@ class Passes:
 
 
 def in_passes(one_pass: Callable[[np.ndarray], np.ndarray], points: np.ndarray, width: int) -> np.ndarray:
-    """A number for each point, by a function of exactly `width` points as columns. The last are repeated to fill it."""
+    """A number for each point, by a function of exactly `width` points as columns. Repeats fill up the last batch."""
     found = []
     for start in range(0, len(points), width):
         batch = np.resize(points[start : start + width], (width, points.shape[1]))
@@ -175,12 +178,13 @@ def _expanded(
     below = at(eta - step, shared)
     curvature = (below.by_eta - above.by_eta) / (2 * step)
     bend = above.by_eta + below.by_eta - 2 * centre.by_eta  # the third derivative, times the step squared
+    # The terms' second difference, less what the curvature explains of it, which leaves the fourth order.
     quartic = above.terms + below.terms - 2 * centre.terms + curvature * step**2
     # Each of the outer nodes has a weight of 1/6, in each direction.
     by_eta = centre.by_eta + bend / 6
     by_shared = centre.by_shared + (above.by_shared + below.by_shared - 2 * centre.by_shared) / 6
     mixed = np.empty((block.count, len(shared)))  # the negative derivatives in η and a shared value
-    corner = np.empty((len(shared), len(shared)))
+    corner = np.empty((len(shared), len(shared)))  # and in two shared values
     for number, move in enumerate(np.diag(shared_steps)):
         up = at(eta, shared + move)
         down = at(eta, shared - move)

@@ -1,4 +1,9 @@
-"""Fit the quadratic, choose the rows that stay exact, and judge the result by its weights."""
+"""Fit the quadratic, choose the rows that stay exact, and judge the result by its weights.
+
+The surrogate is a quadratic in the features, plus the true terms of the rows that a quadratic suits least. A point's
+weight is its true likelihood over the surrogate. A probe is a move far into the tails, where that weight must not be
+large. `mode.py` defines features, shared values, passes and expansions.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""Decide whether a regression gets a surrogate, and about which point."""
+"""Decide whether a regression gets a surrogate, and about which point. `mode.py` defines the features of a point."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Wanted(NamedTuple):
     stored: Mapping[str, np.ndarray] | None = None
 
     def may_pay(self, rows: int, numbers: int) -> bool:
-        """A quick test, by all the numbers of data that a site reads."""
+        """Whether a site with so many rows, and so many numbers of data in all, is worth a closer look."""
         return bool(self.stored) or numbers + costs.TERM_COST * rows >= costs.MIN_WORK
 
     def fitted(self, regression: Regression, start: np.ndarray, features_at: FeaturesAt) -> Remainder | None:

@@ -80,6 +80,7 @@ class BinarySeries:
         return quadratic - in_passes(self._higher_totals, gaps.astype(np.float32), WIDTH)
 
     def _higher_totals(self, gaps: np.ndarray) -> np.ndarray:
+        """The terms from δ³ on, summed over all rows. Each column of `gaps` is a point less the centre."""
         levels = on_cpu(self._passes.regression.level(gaps))
 
         def total(block: RowBlock) -> np.ndarray:
