@@ -242,14 +242,18 @@ class Distribution(RemembersCall):
             >>> print(dist.Gamma(3, 2).mean)
             1.5
         """
-        mean = jnp.broadcast_to(self._mean(), (*self.batch_shape, *self.event_shape))
-        mean = jnp.where(jnp.expand_dims(self._is_valid(), self.support._axes), mean, jnp.nan)
+        mean = self._for_each_element(self._mean())
         if not is_traced(mean) and jnp.isnan(mean).any():
             raise ModelError(
                 f"{self!r} has no mean{at(first(jnp.isnan(mean)))}, or none that quadrature can find, as when its "
                 "tails are too heavy; use its median, icdf(0.5), or its draws"
             )
         return mean
+
+    def _for_each_element(self, moment: Numeric) -> Array:
+        """A moment as floats in the shape of one draw, with NaN where the parameters are not allowed."""
+        whole = jnp.broadcast_to(moment, (*self.batch_shape, *self.event_shape)).astype(float)
+        return jnp.where(jnp.expand_dims(self._is_valid(), self.support._axes), whole, jnp.nan)
 
     def _mean(self) -> Numeric:
         """The mean wherever `_is_valid`, in any shape that broadcasts to that of a draw."""
@@ -283,7 +287,7 @@ class Distribution(RemembersCall):
             >>> print(dist.Gamma(3, 2).variance)
             0.75
         """
-        return jnp.broadcast_to(self._variance(), (*self.batch_shape, *self.event_shape)).astype(float)
+        return self._for_each_element(self._variance())
 
     def _variance(self) -> Numeric:
         raise self._lacks("variance in closed form")
@@ -327,7 +331,7 @@ class Distribution(RemembersCall):
 
     @property
     def _atoms(self) -> tuple[Numeric, ...]:
-        """Where those points are, for a distribution that also has a density."""
+        """Where those points are, for a distribution that also has a density. Each broadcasts against a draw."""
         return ()
 
     @property

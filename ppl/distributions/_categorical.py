@@ -119,7 +119,7 @@ class Categorical(_Probabilities, _Categories):
             return log(jnp.sum(is_chosen * self.p, -1))
 
         is_below = x[..., None] >= np.arange(self._size)
-        return log_mass(is_below), log_mass(~is_below)
+        return log_mass(is_below) + 0 * x, log_mass(~is_below) + 0 * x  # so that a NaN in x carries through
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         log_p = self._log_p
@@ -187,7 +187,8 @@ class _Ordinal(_Categories):
         self._size = self.cutpoints.shape[-1] + 1
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
-        return self._noise_family(0, 1)._standard_log_cdf_sf(pick(self.cutpoints, x) - self.eta)
+        cutpoint = pick(self.cutpoints, x) + 0 * x  # so that a NaN in x carries through
+        return self._noise_family(0, 1)._standard_log_cdf_sf(cutpoint - self.eta)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         latent = self.eta + self._noise_family(0, 1)._standard_draw(key, batch)

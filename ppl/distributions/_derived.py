@@ -33,11 +33,11 @@ def distribution(value: object, where: str) -> Distribution:
     return value
 
 
-def mean_on_line(d: Distribution) -> Array:
-    """The mean of d, to be averaged with others or added up, which an angle's circular mean cannot be."""
+def not_circular(d: Distribution) -> Distribution:
+    """d, once it is known that its moments can be averaged or added up, which an angle's circular ones cannot."""
     if entry_support(d.support) is circle:
         raise ModelError(f"{d!r} has only a circular mean, which cannot be combined with others; use draws")
-    return d.mean
+    return d
 
 
 class Derived(Family):
@@ -180,6 +180,10 @@ class Independent(Derived):
     @property
     def _has_atoms(self) -> bool:
         return self.base._has_atoms
+
+    @property
+    def _atoms(self) -> tuple[Numeric, ...]:
+        return self.base._atoms
 
     @property
     def _axes(self) -> tuple[int, ...]:

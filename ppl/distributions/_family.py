@@ -36,6 +36,7 @@ from ppl.distributions._base import Distribution, check_terms
 from ppl.distributions._supports import Interval, Mask, Support, Value, counts, ends
 from ppl.distributions._tails import log_window
 from ppl.distributions._vector_supports import simplex
+from ppl.special import log1mexp
 from ppl.special._elementary import log, log1m
 from ppl.special._incomplete import LogCdfSf
 
@@ -43,7 +44,7 @@ Method = TypeVar("Method", bound=Callable)
 
 
 class ParameterRange(NamedTuple):
-    """The values that a parameter may take."""
+    """The values that a parameter may take. Make each once: it is part of the key of a family's compiled methods."""
 
     description: str
     allows: Callable[[Tensor], Tensor]  # one flag for each event
@@ -66,7 +67,7 @@ SIMPLEX = ParameterRange("non-negative and sum to 1 along its last axis", simple
 
 # By public method, the private ones that reach the same result without calling it.
 _SHORTCUTS = {
-    "logpdf": "_logpdf_at _standardised _check_missing _logpdf_present _logpdf_by_entry _mean _variance",
+    "logpdf": "_logpdf_at _standardised _check_missing _logpdf_present _logpdf_by_entry _draw_missing _mean _variance",
     "logcdf": "_masked_log_cdf_sf _has_cdf",
     "logsf": "_masked_log_cdf_sf",
     "sample": "_draws _replicates",
@@ -108,32 +109,53 @@ def _close_shortcuts(cls: type["Family"]) -> None:
         setattr(cls, name, vars(Distribution)[name])
 
 
+def _pair_tails(cls: type["Family"]) -> None:
+    """If a user's subclass overrides only one of `logcdf` and `logsf`, make the other its complement."""
+    if _is_built_in(cls.logcdf) == _is_built_in(cls.logsf):
+        return
+    own, other = ("logsf", "logcdf") if _is_built_in(cls.logcdf) else ("logcdf", "logsf")
+    setattr(cls, other, lambda dist, x: log1mexp(getattr(dist, own)(x)))
+
+
 def _respect_own_support(cls: type["Family"]) -> None:
     """Stop a user's subclass that narrows its support from inheriting what holds only on the whole support."""
     parent = next(each for each in cls.__mro__ if _is_built_in(each) and issubclass(each, Family))
     inherited_standardised = cls._standardised
     inherited_mean = cls._mean
-    inherited_draw = cls._draw
 
     def is_narrowed(dist: "Family") -> bool:
         declared: Any = getattr(parent, "support", dist.support)
         whole = declared.__get__(dist) if isinstance(declared, property) else declared
         return whole.description != dist.support.description
 
-    def draw(dist: "Family", key: Array, batch: Shape) -> Array:
-        if is_narrowed(dist) and inherited_draw is parent._draw:
-            raise dist._lacks("sample method for its own support; write one, or use Truncated")
-        return inherited_draw(dist, key, batch)
+    def inherits(*names: str) -> bool:
+        return all(getattr(cls, name) is getattr(parent, name) for name in names)
+
+    def refused_if_narrowed(name: str, what: str) -> Callable[..., PyTree]:
+        def method(dist: "Family", *arguments: PyTree, **keywords: PyTree) -> PyTree:
+            if is_narrowed(dist):
+                raise dist._lacks(f"{what} for its own support; write one, or use Truncated")
+            return getattr(parent, name)(dist, *arguments, **keywords)
+
+        return method
+
+    def false_if_narrowed(name: str) -> property:
+        flag = inspect.getattr_static(parent, name)
+        return property(lambda dist: not is_narrowed(dist) and flag.__get__(dist))
 
     guarded: dict[str, object] = {
         "_standardised": lambda dist: None if is_narrowed(dist) else inherited_standardised(dist),
         "_mean": lambda dist: Distribution._mean(dist) if is_narrowed(dist) else inherited_mean(dist),
     }
     if cls.logpdf is Family.logpdf:
-        inherited_flag = inspect.getattr_static(parent, "_is_normalised")
-        guarded["_is_normalised"] = property(lambda dist: not is_narrowed(dist) and inherited_flag.__get__(dist))
-    if cls.sample is Family.sample:
-        guarded["_draw"] = draw
+        guarded["_is_normalised"] = false_if_narrowed("_is_normalised")
+    if inherits("sample", "_draw"):
+        guarded["_draw"] = refused_if_narrowed("_draw", "sample method")
+    if inherits("_variance"):
+        guarded["_variance"] = refused_if_narrowed("_variance", "variance")
+    if inherits("logcdf", "_log_cdf_sf"):
+        guarded["_has_cdf"] = false_if_narrowed("_has_cdf")
+        guarded |= {name: refused_if_narrowed(name, "logcdf") for name in ("logcdf", "logsf", "_masked_log_cdf_sf")}
     for name, member in guarded.items():
         setattr(cls, name, member)
 
@@ -149,6 +171,7 @@ class Family(Distribution):
             jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
         else:
             _close_shortcuts(cls)
+            _pair_tails(cls)
             _respect_own_support(cls)
 
     def _flatten(self) -> tuple[list[PyTree], tuple]:

@@ -158,7 +158,8 @@ class HMM(Choice):
         chain = self._chain(jnp.where(missing_mask, harmless, series), missing_mask)
         # They are the slopes of the log likelihood in the log emissions.
         smoothed = jax.grad(lambda emitted: chain._replace(emitted=emitted).log_likelihood().sum())(chain.emitted)
-        return jnp.moveaxis(smoothed, (0, 1), (-2, -1))
+        is_possible = smoothed.any(1, keepdims=True)  # a series of probability 0 has no slopes
+        return jnp.moveaxis(jnp.where(is_possible, smoothed, jnp.nan), (0, 1), (-2, -1))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         state_key, value_key = random.split(key)

@@ -20,6 +20,8 @@ from ppl.special._elementary import LOG_2PI
 # Multiplications, up to which a product is written out. A judgement: a library call then costs more than it saves.
 _FUSED = 2**14
 _ROUNDINGS = 100  # of a unit pivot; one that should be 0 is left with a few
+# As a power of epsilon, which makes it 1e-11 in float64: a judgement of the relative precision that counts as none.
+_LEAST_PRECISION = 0.7
 
 
 class System(NamedTuple):
@@ -193,8 +195,19 @@ def draw_given(system: System, key: Array, y: Array, missing_mask: Array) -> tup
 
 
 def by_entry(system: System, y: Array, missing_mask: Array) -> Array:
-    """Each outcome's log density given the others, from the slopes in it and in its own noise."""
-    slopes = jax.grad(lambda y, extra: run_filter(system, y, missing_mask, None, extra)[0], (0, 1))
-    by_outcome, by_noise = slopes(y, jnp.zeros_like(y))
+    """Each outcome's log density given the others, from the slopes in it and in its own noise.
+
+    It is −inf for an outcome that alone settles a diffuse direction, as the others leave it an infinite variance.
+    """
+    slopes = jax.grad(lambda y, extra: run_filter(system, y, missing_mask, None, extra), (0, 1), has_aux=True)
+    (by_outcome, by_noise), predicted = slopes(y, jnp.zeros_like(y))
     precision = jnp.where(missing_mask, 1, by_outcome**2 - 2 * by_noise)
-    return 0.5 * (jnp.log(precision) - by_outcome**2 / precision - LOG_2PI)
+    terms = 0.5 * (jnp.log(precision) - by_outcome**2 / precision - LOG_2PI)
+    if system.diffuse is None:
+        return terms
+    loading = system.observation
+    variance_given_delta = jnp.einsum("ij,tjk,ik->ti", loading, predicted.covariances, loading) + jnp.diag(
+        system.noise_cov
+    )
+    is_rounding = precision * variance_given_delta < jnp.finfo(y.dtype).eps ** _LEAST_PRECISION
+    return jnp.where(is_rounding & ~missing_mask & system.diffuse.any(), -jnp.inf, terms)

@@ -10,12 +10,14 @@ from jax import Array, random
 from ppl._utils.arrays import Numbers, Numeric, PyTree, Shape, Tensor, as_float, is_traced, namespace
 from ppl._utils.errors import ModelError
 from ppl.distributions._base import Distribution
-from ppl.distributions._derived import distribution, mean_on_line
+from ppl.distributions._derived import distribution, not_circular
 from ppl.distributions._family import SIMPLEX, Family
-from ppl.distributions._supports import Integers, Interval, Mask, Support, Value, ends, on_line
+from ppl.distributions._supports import Integers, Interval, Mask, Support, Value, circle, ends, on_line
 from ppl.special._elementary import log, times
 from ppl.special._incomplete import LogCdfSf
 from ppl.special._logsumexp import log_weighted_sum
+
+_HALF_TURN = 3.15  # π, with room for a bound that was typed to a few digits
 
 
 def leading(x: Array, ndim: int) -> Array:
@@ -86,6 +88,12 @@ class Choice(Family):
                 f"{where} must have their point masses in the same places, or one's density would be added to "
                 "another's probability; apply Censored or ZeroInflated to the whole mixture"
             )
+        if any(d.support is circle for d in self.components):
+            # An angle's density repeats with each turn, so on a wider support its total would be above 1.
+            for d in self.components:
+                low, high = ends(on_line(d.support))
+                remedy = f"beside an angle, {d!r} must lie from −π to π; shift it, or use Truncated(d, -np.pi, np.pi)"
+                self._require((low > -_HALF_TURN) & (high < _HALF_TURN), remedy)
         shapes = [tuple(d.batch_shape) for d in self.components]
         return np.broadcast_shapes(*shapes) if self._listed else shapes[0][:-1]
 
@@ -95,7 +103,12 @@ class Choice(Family):
 
     @property
     def _atoms(self) -> tuple[Numeric, ...]:
-        return self.components[0]._atoms
+        """Those of the first component."""
+        axis = self._component_axis
+        atoms = self.components[0]._atoms
+        return tuple(
+            atom if self._listed or np.ndim(atom) < -axis else namespace(atom).take(atom, 0, axis) for atom in atoms
+        )
 
     @property
     def _classes(self) -> int | None:
@@ -112,11 +125,11 @@ class Choice(Family):
         def is_same(a: Numeric, b: Numeric) -> bool:
             return a is b or (not is_traced((a, b)) and np.array_equal(a, b))
 
+        atoms = self.components[0]._atoms
         if not self._listed:
-            return all(np.shape(atom)[-1:] in ((), (1,)) for atom in self._atoms)
-        return all(
-            len(d._atoms) == len(self._atoms) and all(map(is_same, d._atoms, self._atoms)) for d in self.components
-        )
+            axis = self._component_axis
+            return all(np.ndim(atom) < -axis or np.shape(atom)[axis] == 1 for atom in atoms)
+        return all(len(d._atoms) == len(atoms) and all(map(is_same, d._atoms, atoms)) for d in self.components)
 
     @property
     def _union(self) -> Support:
@@ -269,7 +282,7 @@ class Mixture(Choice):
         return times(leading(self._spread(self._weights), ndim), leading(values, ndim)).sum(0)
 
     def _mean(self) -> Numeric:
-        return self._average(self._stacked(mean_on_line))
+        return self._average(self._stacked(lambda d: not_circular(d).mean))
 
     def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
         parts = self._each(lambda d, arguments: d._partial_mean(*arguments), (low, high, log_divisor))
@@ -280,4 +293,4 @@ class Mixture(Choice):
         means = leading(self._stacked(lambda d: d.mean), 1 + self.mean.ndim)
         within = self._average(self._stacked(lambda d: d.variance))
         between = self._average((means - self.mean) ** 2)
-        return within + between
+        return jnp.where(within == np.inf, within, within + between)  # an infinite mean leaves `between` NaN

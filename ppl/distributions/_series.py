@@ -8,12 +8,14 @@ from jax import Array, lax, random
 from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, as_float, namespace
 from ppl._utils.errors import ModelError, at, first, whole_number
 from ppl.distributions._base import Distribution, ScaledInnovations, ScaledSteps
-from ppl.distributions._derived import Derived, mean_on_line
+from ppl.distributions._derived import Derived, not_circular
 from ppl.distributions._family import POSITIVE, REAL, Family
 from ppl.distributions._real import Normal
 from ppl.distributions._state_space import StateSpace
 from ppl.distributions._supports import Integers, Interval, Mask, Support, Value, circle, real
 from ppl.distributions._vector_supports import Repeated, pad, real_vector
+
+_COEFFICIENTS = REAL.vector()
 
 
 def steps_of(x: Array, start: Numeric) -> Array:
@@ -114,9 +116,9 @@ class RandomWalk(Derived, _KalmanGaps):
         self.event_shape = (whole_number("RandomWalk: length", length, 1),)
         if drift is not None:
             self.drift = self._bind_entries("drift", drift, self.event_shape)
-            if step.support.is_discrete:
-                is_whole = self.drift == namespace(self.drift).floor(self.drift)
-                self._require(is_whole, "the drift of whole-number steps must be whole")
+        for name, shift in {"start": self.start, "drift": self.drift}.items():
+            if step.support.is_discrete and shift is not None:
+                self._require(shift == namespace(shift).floor(shift), f"the {name} of whole-number steps must be whole")
 
     @property
     def _step_counts(self) -> np.ndarray:
@@ -195,16 +197,18 @@ class RandomWalk(Derived, _KalmanGaps):
         step = self.base._standardised()
         if step is None or self.support is not real_vector:
             return None
+        if jax.tree_util.all_leaves([step.noise]):  # a user's subclass, whose parameters cannot be given a time axis
+            return None
         noise = jax.tree.map(lambda leaf: leaf[..., None], step.noise)
         noise.batch_shape += (1,)
         loc = step.loc[..., None] if self.drift is None else step.loc[..., None] + self.drift
         return ScaledSteps(loc, step.scale[..., None], noise, self.start[..., None])
 
     def _mean(self) -> Numeric:
-        return self._baseline + mean_on_line(self.base)[..., None] * self._step_counts
+        return self._baseline + not_circular(self.base).mean[..., None] * self._step_counts
 
     def _variance(self) -> Numeric:
-        return self.base.variance[..., None] * self._step_counts
+        return not_circular(self.base).variance[..., None] * self._step_counts
 
 
 class AR(_KalmanGaps):
@@ -236,7 +240,7 @@ class AR(_KalmanGaps):
         mean: Numbers = 0,
     ) -> None:
         by_lag = as_float(coefficients, "AR: coefficients")
-        self.coefficients = self._bind("coefficients", namespace(by_lag).atleast_1d(by_lag), REAL.vector())
+        self.coefficients = self._bind("coefficients", namespace(by_lag).atleast_1d(by_lag), _COEFFICIENTS)
         self.scale = self._bind("scale", scale, POSITIVE)
         self.event_shape = (whole_number("AR: length", length, 1),)
         self._is_stationary = isinstance(start, str)

@@ -22,6 +22,7 @@ from ppl.distributions._vector_supports import Repeated, real_vector
 
 SEMIDEFINITE = ParameterRange("symmetric and positive semidefinite", is_semidefinite, 2)
 _FINITE = ParameterRange("finite", lambda x: namespace(x).isfinite(x).all((-2, -1)), 2, lambda x: True)
+_FINITE_OR_MISSING = REAL._replace(description="finite or missing", allows=lambda y: ~namespace(y).isinf(y))
 _MAX_STATES = 1000  # the filter keeps a covariance for each time, which then takes 8 MB
 _UNSETTLED = (
     "the values that are present cannot settle a diffuse first state, as when the series is shorter than its period, "
@@ -402,9 +403,7 @@ class _SmoothedStates(Family):
     support = real_matrix
 
     def __init__(self, system: StateSpace, y: Numbers) -> None:
-        self.y = self._bind(
-            "y", y, REAL._replace(description="finite or missing", allows=lambda y: ~namespace(y).isinf(y))
-        )
+        self.y = self._bind("y", y, _FINITE_OR_MISSING)
         self.system = system._sized(self.y.shape)
         self._columns = tuple(column_names(y) or ())
         event = self.system.event_shape

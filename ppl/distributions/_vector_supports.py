@@ -38,12 +38,23 @@ def is_symmetric(x: Tensor) -> Tensor:
 
 
 def is_positive_definite(x: Tensor) -> Tensor:
+    """One flag for each matrix. A known one also fails if only rounding keeps it from being singular."""
     if namespace(x) is jnp:
         return is_symmetric(x) & (diagonal(jnp.linalg.cholesky(x)) > 0).all(-1)
-    from scipy.linalg.lapack import dpotrf
+    return is_symmetric(x) & np.vectorize(_has_sure_factor, signature="(n,n)->()", otypes=[bool])(x)
 
-    factored = np.vectorize(lambda matrix: dpotrf(matrix)[1] == 0, signature="(n,n)->()", otypes=[bool])
-    return is_symmetric(x) & factored(x)
+
+def _has_sure_factor(matrix: np.ndarray) -> bool:
+    """Whether a matrix has a Cholesky factor and, scaled to a unit diagonal, a condition number below 1 / epsilon."""
+    from scipy.linalg.lapack import dpocon, dpotrf
+
+    upper, failure = dpotrf(matrix)
+    if failure or not np.isfinite(upper).all():
+        return False
+    scales = np.sqrt(np.diag(matrix))
+    norm = np.max(abs(matrix) @ (1 / scales) / scales, initial=0)
+    reciprocal_condition, _ = dpocon(upper / scales, norm)
+    return bool(reciprocal_condition > np.finfo(float).eps)
 
 
 def is_cholesky_factor(x: Tensor) -> Tensor:

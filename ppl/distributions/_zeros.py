@@ -7,7 +7,7 @@ from jax import Array, random
 from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, namespace
 from ppl.distributions._base import Distribution
 from ppl.distributions._counts import Chance
-from ppl.distributions._derived import Derived, mean_on_line
+from ppl.distributions._derived import Derived, not_circular
 from ppl.distributions._family import EXTENDED, PROBABILITY, Family
 from ppl.distributions._generators import by_rejection
 from ppl.distributions._mixtures import AnyOf
@@ -59,12 +59,16 @@ class ZeroInflated(Derived):
     """
 
     _has_atoms = True
-    _atoms = (0.0,)
 
     def __init__(self, d: Distribution, p_zero: Numbers | None = None, *, logit: Numbers | None = None) -> None:
         super().__init__(d, scalar=False)
         self.event_shape = tuple(d.event_shape)
         self.p_zero, self.logit = self._bind_one_of(p_zero=(p_zero, PROBABILITY), logit=(logit, EXTENDED))
+
+    @property
+    def _atoms(self) -> tuple[Numeric, ...]:
+        """The zero of a row has an axis, which tells it from a zero in each entry."""
+        return (np.zeros((1,) * self.base.support.event_ndim),)
 
     def _sized(self, shape: Shape) -> Distribution:
         base = self.base._sized(shape)
@@ -151,13 +155,13 @@ class ZeroInflated(Derived):
         return self._spread(self._chance.q)
 
     def _mean(self) -> Numeric:
-        return times(self._weight, mean_on_line(self.base))
+        return times(self._weight, not_circular(self.base).mean)
 
     def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
         return times(self._weight, self.base._partial_mean(low, high, log_divisor))
 
     def _variance(self) -> Numeric:
-        return self._weight * (self.base.variance + (1 - self._weight) * self.base.mean**2)
+        return self._weight * (self.base.variance + (1 - self._weight) * not_circular(self.base).mean ** 2)
 
 
 class Hurdle(ZeroInflated):

@@ -18,6 +18,8 @@ WITH_TAILS = [
 ]
 NORMAL = dist.Normal(0, 1)
 TOBIT = dist.Censored(NORMAL, low=0)
+ZERO_ROWS = dist.ZeroInflated(dist.Independent(dist.Normal([0, 0], 1)), 0.5)
+ZERO_ENTRIES = dist.Independent(dist.ZeroInflated(dist.Normal([0, 0], 1), 0.5))
 
 
 class Scaled:
@@ -29,6 +31,10 @@ class Scaled:
 
     def inverse(self, y):
         return y / np.array([1.0, 2.0, 5.0])
+
+
+def censored_rows(low):
+    return dist.Independent(dist.Censored(dist.Normal(np.zeros(2), 1), low=low))
 
 
 def density_of(prior):
@@ -107,6 +113,14 @@ def test_a_jacobian_counts_for_each_element_or_each_event(form):
         (lambda: dist.RandomWalk(TOBIT, 3), "mixes points and a density"),
         (lambda: dist.Mixture([0.5, 0.5], [TOBIT, dist.Censored(NORMAL, low=1)]), "same places"),
         (lambda: dist.Mixture([0.5, 0.5], dist.Censored(NORMAL, low=[0, 1])), "same places"),
+        (lambda: dist.Mixture([0.5, 0.5], [censored_rows(0), censored_rows(1)]), "same places"),
+        (lambda: dist.Mixture([0.5, 0.5], censored_rows([[0], [1]])), "same places"),
+        (lambda: dist.Mixture([0.5, 0.5], dist.Mixture([1], dist.Censored(NORMAL, low=[[0], [1]]))), "same places"),
+        (lambda: dist.Mixture([0.5, 0.5], [ZERO_ROWS, ZERO_ENTRIES]), "same places"),
+        (lambda: dist.Mixture([0.5, 0.5], [dist.VonMises(0, 2), NORMAL]), "beside an angle"),
+        (lambda: dist.RandomWalk(dist.VonMises(0, 2), 3).variance, "circular"),
+        (lambda: dist.ZeroInflated(dist.VonMises(0, 2), 0.3).variance, "circular"),
+        (lambda: dist.RandomWalk(dist.Poisson(2), 3, start=0.5), "start of whole-number steps"),
         (lambda: dist.Ordered(dist.Transformed(NORMAL, NegatedExp()), 2), r"Transformed\(Ordered"),
         (lambda: dist.Transformed(dist.Dirichlet([1, 1, 1]), Scaled(lambda x: np.log([1, 2, 5]))), "broadcast_to"),
     ],
@@ -160,3 +174,27 @@ def test_ordered_vectors_with_bounds_of_their_own_each_have_one_jacobian():
     together = density_of(dist.Ordered(dist.Uniform(0, [[2], [5]]), 2))
     apart = [density_of(dist.Ordered(dist.Uniform(0, high), 2)) for high in (2, 5)]
     assert_allclose(together([0.1, 0.2, 0.3, 0.4]), apart[0]([0.1, 0.2]) + apart[1]([0.3, 0.4]))
+
+
+def test_rows_that_share_their_bounds_can_be_mixed():
+    mixture = dist.Mixture([0.5, 0.5], dist.Independent(dist.Censored(dist.Normal([[0], [1]], 1), low=[0, 1])))
+    assert_allclose(np.exp(mixture.logpdf([0, 1])), stats.norm([[0], [1]]).cdf([0, 1]).prod(1).mean())
+
+
+@pytest.mark.slow
+def test_a_censored_mixture_has_one_quantile_for_each_row():
+    mixture = dist.Mixture([0.5, 0.5], dist.Censored(dist.Normal([-1, 1], 1), low=[[-3], [0.5], [2]]))
+    assert_allclose(mixture.icdf(0.5), [0, 0.5, 2], atol=1e-9, strict=True)
+
+
+def test_a_mixture_with_an_infinite_mean_has_an_infinite_variance():
+    assert dist.Mixture([0.5, 0.5], [dist.HalfCauchy(1), dist.HalfNormal(1)]).variance == np.inf
+
+
+def test_traced_parameters_that_are_not_allowed_give_no_variance():
+    assert np.isnan(jax.jit(lambda scale: dist.Normal(0, scale).variance)(-1.0))
+
+
+@pytest.mark.parametrize("law", [dist.Categorical([0.2, 0.8]), dist.OrderedLogistic(0, [-1, 1])], ids=repr)
+def test_the_tails_of_a_missing_class_are_missing(law):
+    assert np.isnan([law.logcdf(np.nan), law.logsf(np.nan)]).all()

@@ -7,6 +7,7 @@ import pytest
 from jax.scipy.stats import multivariate_normal
 from numpy.testing import assert_allclose
 
+import ppl
 from ppl import distributions as dist
 from ppl._graph.graph import trace
 
@@ -57,3 +58,15 @@ def test_the_gradient_is_right_in_float32():
 
 def test_a_program_with_the_rule_can_be_cached():
     assert not trace(ours, POINT).has_user_rules
+
+
+@pytest.mark.parametrize("size", [2, 3, 10, 50])
+def test_a_singular_matrix_is_refused_however_it_rounds(size):
+    for root in np.random.default_rng(0).normal(size=(20, size, size - 1)):
+        with pytest.raises(ppl.ModelError, match="positive definite"):
+            dist.MultivariateNormal(0, cov=root @ root.T)
+
+
+def test_a_little_jitter_makes_a_matrix_definite_in_any_units():
+    units = np.logspace(-20, 20, len(TIMES))
+    dist.MultivariateNormal(0, cov=(1 + 1e-12 * np.eye(len(TIMES))) * np.outer(units, units))

@@ -293,3 +293,23 @@ def test_a_forecast_that_skips_times_is_refused():
     fit = as_fit(with_data({"posterior": dataset({"unused": np.zeros((1, 1))}, None)}, series([0, 1, 2])._layout()))
     with pytest.raises(ppl.ModelError, match="skip some times"):
         ppl.predict(series([0, 1, 2, 9]), fit)
+
+
+@pytest.mark.slow
+def test_an_impossible_series_has_no_state_probabilities():
+    stuck = dist.HMM([1, 0], np.eye(2), dist.Uniform([0, 1], [1, 2]))
+    assert_allclose(stuck.state_probabilities([[0.5, 0.5], [0.5, 1.5]]), [[[1, 0], [1, 0]], np.full((2, 2), np.nan)])
+
+
+def test_two_autoregressions_share_their_compiled_methods():
+    assert jax.tree.structure(dist.AR([0.5], 1, 4)) == jax.tree.structure(dist.AR([0.2], 2, 4))
+
+
+@pytest.mark.slow
+def test_a_season_that_is_seen_once_cannot_be_predicted_from_the_rest():
+    series = dist.StateSpace.structural(noise=1, level=0.5, seasons={4: 0.1}, length=6)
+    y = np.random.default_rng(0).normal(size=6)
+    terms = series._logpdf_by_entry(y, np.zeros(6, bool))
+    assert (terms[2:4] == -np.inf).all()
+    for time in (0, 1, 4, 5):
+        assert_allclose(terms[time], series.logpdf(y) - series.logpdf(np.where(np.arange(6) == time, np.nan, y)))
