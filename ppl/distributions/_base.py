@@ -1,4 +1,9 @@
-"""The interface of a distribution: what a user's subclass writes, and what the library asks of any."""
+"""The interface of a distribution: what a user's subclass writes, and what the library asks of any.
+
+An event is one value, such as a number or a vector, and the batch is the shape of the independent events. An atom is a
+single point that has a positive probability. A gap is a missing entry of an outcome. A `Standardised` form lets a
+sampler un-centre a prior, and a `Reduction` lets a likelihood of many rows be added up with less work.
+"""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -55,21 +60,21 @@ Standardised = Scaled | ScaledSteps | ScaledVectors | ScaledInnovations
 
 
 class Sufficient(NamedTuple):
-    """Rows that share `arguments` have the log density `log_density(*arguments, *statistics)`, with those summed.
+    """Rows that share `arguments` have the total log density `log_density(*arguments, *sums of their statistics)`.
 
     With `exposure`, the first argument may also differ between them by a known factor, as a "rate" or on the "log"
-    scale. `statistics` takes that factor, and gives by row the part of the density that is constant, and then each.
+    scale. `statistics` takes that factor. It gives, by row, the constant part of the log density and each statistic.
     """
 
     arguments: tuple[Any, ...]  # arrays, or their variables once they are in a graph
     statistics: Callable[[Numeric], tuple[Any, ...]]
     log_density: Callable[..., Array]
     exposure: str | None = None
-    cost: float = 1  # of a cell, in rows
+    cost: float = 1  # of one call of `log_density`, in units of one row's density
 
 
 class Squares(NamedTuple):
-    """The density is that of `Normal(*arguments)` at some response, plus a constant; `response` gives those two."""
+    """The log density is that of `Normal(*arguments)` at a response, plus a constant. `response()` gives the two."""
 
     arguments: tuple[Any, Any]
     response: Callable[[], tuple[np.ndarray, Any]]
@@ -79,7 +84,7 @@ class Canonical(NamedTuple):
     """The log density is `successes` × η − `trials` × A(η) + `constant()`, where A is exp or log(1 + exp).
 
     η is the first argument, or its "log" or "logit" if there is a `link`. A second argument is a dispersion r: it is
-    added to the trials, and its log is taken from η. The `others` then make up the rest of the density.
+    added to the trials, and its log is taken from η. The family's first few reductions then make up the rest.
     """
 
     arguments: tuple[Any, ...]
@@ -88,7 +93,7 @@ class Canonical(NamedTuple):
     successes: np.ndarray
     trials: Any
     constant: Callable[[], Any]
-    others: int = 0  # how many of the family's first reductions
+    others: int = 0  # how many of those reductions there are
 
 
 Reduction = Sufficient | Squares | Canonical
@@ -211,6 +216,7 @@ class Distribution(RemembersCall):
         return self._quantile(jnp.asarray(probabilities))
 
     def _quantile(self, p: Array) -> Array:
+        """`icdf` without its checks, and NaN where the parameters are not allowed."""
         x = quantile(self, p)
         for atom in self._atoms:
             x = jnp.where(x == atom, atom, x)  # so that it has the atom's derivatives
@@ -300,7 +306,7 @@ class Distribution(RemembersCall):
         return repr(self)
 
     def _rebuilt(self, change: Callable[[PyTree], PyTree]) -> "Distribution":
-        """The distribution of the changed arguments, or itself if `change` hands each of them back."""
+        """This distribution made again from its changed arguments, or itself if `change` hands each of them back."""
 
         def changed(value: PyTree) -> PyTree:
             if isinstance(value, Distribution):
@@ -331,12 +337,12 @@ class Distribution(RemembersCall):
 
     @property
     def _atoms(self) -> tuple[Numeric, ...]:
-        """Where those points are, for a distribution that also has a density. Each broadcasts against a draw."""
+        """Where the atoms are, for a distribution that also has a density. Each broadcasts against a draw."""
         return ()
 
     @property
     def _classes(self) -> int | None:
-        """How many there are, if the values are the numbers of classes."""
+        """The number of classes, if the values are classes that count from 0."""
         return None
 
     @property
@@ -386,7 +392,7 @@ class Distribution(RemembersCall):
         return None
 
     def _replicates(self, key: Array, batch: Shape, data: np.ndarray) -> Array:
-        """`_draws`, for outcomes that were this data. Only an improper distribution needs that."""
+        """New draws of an outcome that was observed as `data`. Only an improper distribution reads the data."""
         return self._draws(key, batch)
 
     # Gaps. These take flags in the shape of x for the entries that are missing, where x holds anything harmless.

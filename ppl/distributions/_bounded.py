@@ -134,6 +134,7 @@ def _circular_variance(kappa: Array) -> Array:
 
 @with_partials(lambda kappa: -_circular_variance(kappa))
 def _log_i0e(kappa: Array) -> Array:
+    """log I₀(κ) − κ."""
     return jnp.log(lax.bessel_i0e(kappa))
 
 

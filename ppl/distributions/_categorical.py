@@ -56,8 +56,9 @@ class _Categories(Family):
 
     @property
     def _log_p(self) -> Array:
-        each = np.arange(self._size).reshape(-1, *[1] * len(self.batch_shape))
-        return jnp.moveaxis(self.logpdf(each), 0, -1)
+        """The log probability of each category, on the last axis."""
+        categories = np.arange(self._size).reshape(-1, *[1] * len(self.batch_shape))
+        return jnp.moveaxis(self.logpdf(categories), 0, -1)
 
     @property
     def support(self) -> Support:  # type: ignore[override]
@@ -221,7 +222,9 @@ class OrderedLogistic(_Ordinal):
 
     def _logpdf(self, value: Value) -> Array:
         below, above = self._edges
-        return log_sigmoid_between(*self._noise_bounds(value.x), _pick_computed(odds_of(below - above), value.x))
+        lowest, highest = self._noise_bounds(value.x)
+        odds = _pick_computed(odds_of(below - above), value.x)  # free of eta, so worked out once for each class
+        return log_sigmoid_between(lowest, highest, odds)
 
 
 class OrderedProbit(_Ordinal):

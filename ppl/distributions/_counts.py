@@ -1,4 +1,8 @@
-"""Distributions of counts."""
+"""Distributions of counts.
+
+By default a density takes a saddle-point form (`special/_saddle.py`), which keeps its digits at large counts. With
+`_is_textbook` it takes the plain formula in log factorials.
+"""
 
 from typing import NamedTuple
 

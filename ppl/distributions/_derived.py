@@ -120,8 +120,8 @@ class Ordered(Derived):
         return jnp.atleast_1d(self.base._is_valid()).all(-1)
 
     def _logpdf(self, value: Value) -> Array:
-        log_orders = math.lgamma(self.event_shape[0] + 1) if self._is_alike else 0
-        return self.base._logpdf_at(value).sum(-1) + log_orders
+        log_permutations = math.lgamma(self.event_shape[0] + 1) if self._is_alike else 0
+        return self.base._logpdf_at(value).sum(-1) + log_permutations
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         def propose(key: Array) -> Array:
@@ -136,7 +136,7 @@ class Ordered(Derived):
         if not (self._is_alike and self.base._has_cdf):
             return super()._mean()
         size = self.event_shape[0]
-        below = np.arange(size)
+        below = np.arange(size)  # for each order statistic, how many draws lie below it
         above = below[::-1]
         log_orders = -log_beta(below + 1, above + 1)
 
@@ -251,6 +251,8 @@ class Image(Support):
         self.description = f"the transform of {self.base.description}"
 
     def _ends(self) -> tuple[Array, Array]:
+        """The lower and the upper bound of a scalar image, whether the transform rises or falls."""
+
         def image(end: Numeric) -> Array:
             mapped = self.transform.forward(jnp.asarray(end))
             # An infinite end does not move with the transform's parameters, and its slopes would be NaN.
@@ -328,6 +330,7 @@ class Transformed(Derived):
             self._check_jacobian_shape((1, *self.batch_shape), tuple(d.event_shape))
 
     def _check_jacobian_shape(self, batch: Shape, event: Shape) -> None:
+        """Refuse a `log_det_jacobian` that gives neither one term for each event nor one for each element."""
         example = jax.ShapeDtypeStruct(batch + event, jnp.result_type(float))
         found = jax.eval_shape(lambda x: jnp.asarray(self.transform.log_det_jacobian(x)), example).shape
         if found not in (batch, example.shape):

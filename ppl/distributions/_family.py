@@ -65,7 +65,7 @@ PROBABILITY = ParameterRange("from 0 to 1", lambda x: (x >= 0) & (x <= 1))
 COUNT = ParameterRange("a whole number of at least 0", lambda x: counts.contains(x) & (x < np.inf))
 SIMPLEX = ParameterRange("non-negative and sum to 1 along its last axis", simplex.contains, 1)
 
-# By public method, the private ones that reach the same result without calling it.
+# For each public method, the private ones that bypass it, and so would miss a user's override.
 _SHORTCUTS = {
     "logpdf": "_logpdf_at _standardised _check_missing _logpdf_present _logpdf_by_entry _draw_missing _mean _variance",
     "logcdf": "_masked_log_cdf_sf _has_cdf",
@@ -233,6 +233,7 @@ class Family(Distribution):
         return array
 
     def _widen(self, name: str, shape: Shape) -> None:
+        """Broadcast the batch shape with that of the argument `name`."""
         try:
             self.batch_shape = np.broadcast_shapes(self.batch_shape, shape)
         except ValueError:
@@ -259,6 +260,8 @@ class Family(Distribution):
         return self._as_call(show_array) if type(self).__repr__ is Family.__repr__ else repr(self)
 
     def _as_call(self, show_array: Callable[[Tensor], str]) -> str:
+        """The text of a call that would make this distribution."""
+
         def show(value: PyTree) -> str:
             if isinstance(value, list):
                 return f"[{', '.join(map(show, value))}]"
@@ -282,14 +285,14 @@ class Family(Distribution):
         raise ModelError(f"{self!r} is improper, so it cannot be simulated; use a proper distribution")
 
     def _size_biased(self) -> "Family | None":
-        """The distribution with the density x f(x) / mean, less 1 if it is of counts. It gives partial means."""
+        """The distribution of Y with the density y f(y) / mean, or for counts that of Y − 1. It gives partial means."""
         return None
 
     def _for_data(self, y: np.ndarray) -> "Family":
         """The same distribution, with a quicker formula if these outcomes allow one."""
         return self
 
-    # What it gets
+    # What a family inherits
 
     def logpdf(self, x: Numbers) -> Array:
         x = as_float(x, f"{type(self).__name__}.logpdf: x")
@@ -322,6 +325,7 @@ class Family(Distribution):
         return functools.reduce(operator.and_, checks, True)
 
     def _if_valid(self, terms: Array) -> Array:
+        """The terms, with −inf where the parameters are not allowed."""
         return jnp.where(self._is_valid(), terms, -jnp.inf)
 
     def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
@@ -365,6 +369,7 @@ class Family(Distribution):
 
 @compiled
 def _masked_logpdf(family: Family, x: Array) -> Array:
+    """The log density at any x: −inf outside the support or for invalid parameters, and NaN where x is."""
     support = family.support
     axes = support._axes
     is_inside = support.contains(x) & (support.has_infinities | jnp.isfinite(x).all(axes))
@@ -401,5 +406,5 @@ def log_of(value: Value) -> Array:
 
 
 def log1m_of(value: Value) -> Array:
-    """log(1 − x), likewise."""
+    """log(1 − x), which is right even where x has rounded to 1, if its transform knew it."""
     return log1m(value.x) if value.log_1mx is None else value.log_1mx

@@ -46,6 +46,7 @@ def gamma(key: Array, concentration: Numeric, shape: Shape) -> Array:
 
 @with_partials(lax.random_gamma_grad, None)
 def _with_gamma_slope(concentration: Array, draws: Array) -> Array:
+    """The draws unchanged, but with the derivative of a gamma quantile in its concentration."""
     return draws
 
 
@@ -72,11 +73,12 @@ def student(key: Array, df: Array, shape: Shape) -> Array:
 
 
 def poisson(key: Array, rate: Array) -> Array:
+    """Poisson draws, as floats in the shape of the rate."""
     return _by_numpy(_poisson, key, rate) if has_cpu() else _poisson_by_jax(key, *floats(rate))
 
 
 def binomial(key: Array, n: Array, p: Array, q: Array) -> Array:
-    """Draw the rarer of successes and failures; q = 1 − p."""
+    """Binomial draws, as floats; q = 1 − p. It counts the rarer of successes and failures, which keeps its digits."""
     rarer = jnp.minimum(p, q)
     count = _by_numpy(_binomial, key, n, rarer) if has_cpu() else _binomial_by_jax(key, *floats(n, rarer))
     return jnp.where(p <= q, count, n - count)
@@ -140,13 +142,19 @@ def _binomial(generator: np.random.Generator, n: np.ndarray, p: np.ndarray) -> n
 
 
 def _skewed(z: Tensor, mean: Numeric, variance: Numeric, skew: Numeric) -> Any:
-    """A count from a normal number, with Cornish and Fisher's term for the skew. Its error is 1 / variance."""
+    """A count from a normal number, with Cornish and Fisher's term for the skew. Its error is 1 / variance.
+
+    `skew` is the third cumulant over the variance.
+    """
     xp: ModuleType = np if isinstance(z, np.ndarray) else jnp
     return xp.where(mean == np.inf, mean, xp.round(mean + xp.sqrt(variance) * z + skew * (z**2 - 1) / 6))
 
 
 def von_mises(key: Array, kappa: Array) -> Array:
-    """Rejection from a normal distribution, which bounds the density since sin(x/2) ≥ x/π, or from a uniform one."""
+    """Von Mises draws about 0, by rejection from a uniform or a normal distribution.
+
+    The normal one bounds the density, since sin(x/2) ≥ x/π.
+    """
     is_peaked = kappa > 0.5  # about where the normal proposal comes to be accepted more often than the uniform one
 
     def propose(key: Array) -> Array:

@@ -33,7 +33,7 @@ class _MarkovChain(NamedTuple):
     emitted: Array  # the log density of the outcome, by time and state
 
     def _step_back(self, log_later: Array) -> Array:
-        """By state, the log of the average over the state that follows it."""
+        """For each state j, log Σₖ P(j → k) exp(log_later[k])."""
         return log_weighted_sum(self.moves.swapaxes(0, 1), log_later[:, None])
 
     def log_likelihood(self) -> Array:
@@ -105,7 +105,7 @@ class HMM(Choice):
         self._require(self.transition.shape[-1] == count, f"transition must be {count} × {count}, like initial")
         batch = self._bind_components("emission", emission, count)
         self._widen("emission", batch[:-1])
-        self._times = batch[-1] if batch else 1  # that the emissions differ by
+        self._times = batch[-1] if batch else 1  # the length of the emissions' time axis, or 1
         if length is not None or self._times > 1:
             self._set_length(self._times if length is None else length)
 
@@ -131,6 +131,7 @@ class HMM(Choice):
         return super()._is_valid() & jnp.atleast_1d(self._components_valid()).all(-1)
 
     def _chain(self, x: Array, missing_mask: Tensor | None = None) -> _MarkovChain:
+        """The hidden chain of the series x, with the batch moved to the last axes."""
         if missing_mask is None:
             emitted = self._each(lambda d, x: d.logpdf(x), x)
         else:

@@ -3,7 +3,8 @@
 A wide first state would swamp the recursion for the covariance. So most of its spread goes into an unknown δ, whose
 effect on the means is carried along in more columns, and which is integrated out at the end (de Jong 1991). That is
 exact for any split, and for directions that are wholly diffuse. The smoother needs no recursion of its own: what it
-takes are slopes of the log likelihood.
+takes are slopes of the log likelihood. A direction is diffuse if its prior is flat, and the outcomes settle it if
+they make its posterior proper.
 """
 
 import itertools
@@ -60,7 +61,7 @@ class System(NamedTuple):
 
 
 class PredictedStates(NamedTuple):
-    """Each state given the outcomes before it, and δ given all."""
+    """The moments of each state given the outcomes before it, with δ held at its mean given all the outcomes."""
 
     means: Array
     covariances: Array
@@ -86,8 +87,12 @@ def _split(system: System) -> tuple[Array, Array]:
 def run_filter(
     system: System, y: Array, missing_mask: Array, nudges: Array | None = None, extra_noise: Array | None = None
 ) -> tuple[Array, PredictedStates]:
-    """The log likelihood. `nudges` are added to the states' means and `extra_noise` to H's diagonal, by time."""
-    start, wide = _split(system)
+    """The log likelihood, and the predicted states.
+
+    `nudges` are added to the states' means and `extra_noise` to H's diagonal, by time. Callers pass zeros, to take
+    slopes in them.
+    """
+    start, wide = _split(system)  # covariances: the recursion's first, and that of δ
     delta_size = len(wide)
 
     def step(state: tuple[Array, Array], now: PyTree) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
@@ -206,8 +211,7 @@ def by_entry(system: System, y: Array, missing_mask: Array) -> Array:
     if system.diffuse is None:
         return terms
     loading = system.observation
-    variance_given_delta = jnp.einsum("ij,tjk,ik->ti", loading, predicted.covariances, loading) + jnp.diag(
-        system.noise_cov
-    )
-    is_rounding = precision * variance_given_delta < jnp.finfo(y.dtype).eps ** _LEAST_PRECISION
+    from_states = jnp.einsum("ij,tjk,ik->ti", loading, predicted.covariances, loading)
+    variances = from_states + jnp.diag(system.noise_cov)  # of each outcome, given δ and the earlier times
+    is_rounding = precision * variances < jnp.finfo(y.dtype).eps ** _LEAST_PRECISION
     return jnp.where(is_rounding & ~missing_mask & system.diffuse.any(), -jnp.inf, terms)

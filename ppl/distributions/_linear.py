@@ -12,7 +12,7 @@ from ppl._utils.arrays import Tensor, namespace
 from ppl.distributions._vector_supports import diagonal, is_symmetric
 
 _UNROLLED = 12  # many matrices up to this size are factored quicker a column at a time than by LAPACK
-_ROUNDING = 1e-6  # of an eigenvalue of a correlation matrix that was once float32, or was typed to seven digits
+_ROUNDING = 1e-6  # the error in an eigenvalue of a correlation matrix that was float32, or typed to seven digits
 
 
 def times_vector(matrix: Array, x: Array) -> Array:
@@ -46,6 +46,7 @@ def solve_by_lapack(lower: Array, x: Array, transposed: bool = False) -> Array:
 
 
 def cholesky(matrix: Array) -> Array:
+    """The lower Cholesky factor of each matrix. It holds NaN if the matrix is not positive definite."""
     if not is_unrolled(matrix):
         return lax.linalg.cholesky(matrix, symmetrize_input=True)
     columns = []
@@ -98,6 +99,7 @@ def _as_correlation(matrix: Tensor) -> tuple[Array, Array]:
 
 
 def is_semidefinite(matrix: Tensor) -> Tensor:
+    """For each matrix, whether it is finite, symmetric and positive semidefinite, up to rounding."""
     has_variances = ((diagonal(matrix) >= 0) & (diagonal(matrix) < np.inf)).all(-1)
     if matrix.shape[-1] == 1:
         return has_variances

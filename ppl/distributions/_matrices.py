@@ -41,6 +41,7 @@ class LKJCholesky(Family):
         return self.eta[..., None] + (self.event_shape[0] - 2 - column) / 2
 
     def _matrix_logpdf(self, log_diagonal: Array) -> Array:
+        """The LKJ log density of a correlation matrix, from the log diagonal of its Cholesky factor."""
         columns = np.arange(self.event_shape[0] - 1)
         constant = jnp.sum((columns[::-1] + 1) * log_beta(self._concentration(columns), 0.5), -1)
         return 2 * (self.eta - 1) * log_diagonal.sum(-1) - constant

@@ -103,7 +103,7 @@ class Choice(Family):
 
     @property
     def _atoms(self) -> tuple[Numeric, ...]:
-        """Those of the first component."""
+        """The atoms of the first component, which the others share."""
         axis = self._component_axis
         atoms = self.components[0]._atoms
         return tuple(
@@ -167,7 +167,7 @@ class Choice(Family):
         return jax.tree.map(lambda part: jnp.moveaxis(jnp.atleast_1d(part), -1, 0), result)
 
     def _stacked(self, compute: Callable[[Distribution], Array]) -> Array:
-        """A draw or a moment of every component."""
+        """`compute(component)` for every component, where the result is a draw or a moment, with an event's axes."""
         if self._listed:
             return jnp.stack(jnp.broadcast_arrays(*map(compute, self.components)))
         return jnp.moveaxis(compute(self.components[0]), self._component_axis, 0)
@@ -180,6 +180,7 @@ class Choice(Family):
             component._check_missing(missing_mask)
 
     def _each_present(self, x: Array, missing_mask: Tensor) -> Array:
+        """By component, the log density of the entries of x that are not missing."""
         return self._each(lambda d, given: d._logpdf_present(*given), (x, missing_mask))
 
     def _missing_of_chosen(self, key: Array, choice: Array, x: Array, missing_mask: Tensor) -> Array:
@@ -195,12 +196,14 @@ class Choice(Family):
         return self._chosen(filled, choice)
 
     def _draw_chosen(self, key: Array, choice: Array) -> Array:
+        """For each event, a draw of the component whose number is in `choice`."""
         keys = iter(random.split(key, self._count))
         batch = choice.shape if self._listed else (*choice.shape, self._count)
         return self._chosen(self._stacked(lambda d: d._draws(next(keys), batch)), choice)
 
     @staticmethod
     def _chosen(draws: Array, choice: Array) -> Array:
+        """Of draws by component, the one that `choice` names for each event."""
         index = choice.reshape(1, *choice.shape, *[1] * (draws.ndim - 1 - choice.ndim))
         return jnp.take_along_axis(draws, index, axis=0, mode="clip")[0]
 
@@ -236,6 +239,7 @@ class Mixture(Choice):
 
     @property
     def _weights(self) -> Array:
+        """The weights, with the components on the first axis."""
         return jnp.moveaxis(self.weights, -1, 0)
 
     def _is_valid(self) -> Mask:
@@ -278,6 +282,7 @@ class Mixture(Choice):
         return self._missing_of_chosen(value_key, choice, x, missing_mask)
 
     def _average(self, values: Array) -> Array:
+        """The weighted mean over the components. One of weight 0 adds nothing, even if its value is infinite."""
         ndim = 1 + len(self.batch_shape + self.event_shape)
         return times(leading(self._spread(self._weights), ndim), leading(values, ndim)).sum(0)
 

@@ -36,7 +36,8 @@ FACTOR = ParameterRange("lower triangular with a positive diagonal", is_cholesky
 CONCENTRATIONS = POSITIVE.vector()
 
 
-# Up to this size the derivative rule saves only a microsecond or two, and a batch would pay more calls of LAPACK.
+# Up to this size the derivative rule of `distance_and_log_det` saves only a microsecond or two, and a batch would pay
+# more calls of LAPACK.
 _SMALL = 12
 
 
@@ -65,7 +66,8 @@ class _Elliptical(Family):
 
     support = real_vector
 
-    def _bind_shape(self, loc: Numbers, **matrices: Numbers | None) -> None:
+    def _bind_loc_and_matrix(self, loc: Numbers, **matrices: Numbers | None) -> None:
+        """Bind `loc` and whichever of the matrices was given, and set the event shape."""
         options = {name: (value, FACTOR if name == "chol" else COVARIANCE) for name, value in matrices.items()}
         (matrix,) = (each for each in self._bind_one_of(**options) if each is not None)
         (self._given,) = (name for name, value in matrices.items() if value is not None)
@@ -90,6 +92,7 @@ class _Elliptical(Family):
 
     @property
     def _chol(self) -> Array:
+        """L, whichever matrix was given."""
         return jnp.tril(jnp.linalg.inv(self._factor)) if self._given == "precision" else self._factor
 
     def _is_valid(self) -> Mask:
@@ -106,15 +109,18 @@ class _Elliptical(Family):
         return jnp.sum(solve_by_lapack(factor, x - self.loc) ** 2, -1), log_det
 
     def _radial(self, distance: Array, count: Numeric) -> Array:
-        """The log density of so many entries of z, at this squared length."""
+        """The joint log density of `count` entries of z, whose squares sum to `distance`."""
         raise NotImplementedError
 
     def _stretch(self, key: Array, batch: Shape, distance: Numeric = 0, count: Numeric = 0) -> Numeric:
-        """What a normal draw is multiplied by, given so many entries at this squared length."""
+        """The random factor that turns a normal draw into z, given `count` entries whose squares sum to `distance`."""
         return 1.0
 
     def _entry_logpdf(self, z: Array, distance: Array, count: Tensor) -> tuple[Array, Numeric]:
-        """The log density of a standardised entry given the others, and the factor in its scale."""
+        """The log density of an entry given `count` others, and the factor by which they stretch its scale.
+
+        z is the entry as a normal distribution would standardise it, and `distance` is the others' squared length.
+        """
         raise NotImplementedError
 
     def _logpdf(self, value: Value) -> Array:
@@ -126,6 +132,7 @@ class _Elliptical(Family):
 
     @property
     def _matrix(self) -> Array:
+        """L Lᵀ, whichever matrix was given."""
         return jnp.asarray(vars(self)["cov"]) if self._given == "cov" else self._chol @ self._chol.mT
 
     def _present(self, x: Array, missing_mask: Tensor) -> _Present:
@@ -186,7 +193,7 @@ class MultivariateNormal(_Elliptical):
     def __init__(
         self, loc: Numbers, *, cov: Numbers | None = None, chol: Numbers | None = None, precision: Numbers | None = None
     ) -> None:
-        self._bind_shape(loc, cov=cov, chol=chol, precision=precision)
+        self._bind_loc_and_matrix(loc, cov=cov, chol=chol, precision=precision)
 
     def _radial(self, distance: Array, count: Numeric) -> Array:
         return -0.5 * (distance + count * LOG_2PI)
@@ -222,7 +229,7 @@ class MultivariateStudentT(_Elliptical):
 
     def __init__(self, df: Numbers, loc: Numbers, *, cov: Numbers | None = None, chol: Numbers | None = None) -> None:
         self.df = self._bind("df", df, POSITIVE)
-        self._bind_shape(loc, cov=cov, chol=chol)
+        self._bind_loc_and_matrix(loc, cov=cov, chol=chol)
 
     def _radial(self, distance: Array, count: Numeric) -> Array:
         half = count / 2

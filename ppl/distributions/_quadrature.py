@@ -2,7 +2,8 @@
 
 Each result checks itself: the probabilities must add up to what the cdf says, and the estimate of the error must be
 small. One that fails, as when the mean does not exist, is NaN. The nodes are chosen without derivatives, so the
-derivatives of a result are those of a plain weighted sum.
+derivatives of a result are those of a plain weighted sum. A window is an interval of values, with both its ends. A
+panel is a piece of the range of integration, which gets one Gauss-Legendre rule.
 """
 
 import math
@@ -101,7 +102,7 @@ def _integral(dist: Univariate, window: Support, function: Function, log_mass: A
         return value.x, log_density + log_jacobian + log_stretch - log_mass
 
     def integrands(start: Array, stop: Array) -> tuple[Array, Array]:
-        """The density and f times it, by node, scaled to the panel; and which nodes are nearly left out."""
+        """By node, the density and f times it, scaled to the panel; and whether the density is near its cut-off."""
         half = (stop - start) / 2
         t = start + half * (1 + _along_first(_NODES, shape))
         log_weight = lax.stop_gradient(point_and_log_weight(t)[1])
@@ -143,9 +144,11 @@ def _panels(
     slots = _along_first(np.arange(_MOST_PANELS), shape)
 
     def measure(starts: Array, stops: Array) -> Array:
+        """An array by panel, then error or size, then integrand, and then the batch."""
         return lax.map(lambda panel: errors_and_sizes(*panel), (starts, stops))
 
     def relative_errors(measures: Array) -> Array:
+        """By panel, its error as a share of the size of the whole integral, added over both integrands."""
         sizes = measures[:, 1].sum(0)
         return (measures[:, 0] / jnp.where(sizes > 0, sizes, 1)).sum(1)
 

@@ -18,7 +18,7 @@ from ppl.special._incomplete import LogCdfSf, exponential_log_cdf_sf, orient, sk
 
 
 class LocationScale(Family):
-    """`loc + scale × Z`. A subclass describes the standard variable Z."""
+    """`loc + scale × Z`. A subclass describes the standard variable Z, whose value is z = (x − loc) / scale."""
 
     support = real
 
@@ -117,10 +117,12 @@ class Normal(_Symmetric):
 
 
 def student_logpdf(df: Array, z: Array) -> Array:
+    """The log density of the standard Student t distribution."""
     return -log_beta(df / 2, 0.5) - 0.5 * jnp.log(df) - (df + 1) / 2 * log1p_square(z / jnp.sqrt(df))
 
 
 def student_variance(df: Array) -> Array:
+    """The variance of the standard Student t: infinite for df up to 2, and NaN where it has no mean."""
     return jnp.where(df > 2, df / jnp.where(df > 2, df - 2, 1), jnp.where(df > 1, jnp.inf, jnp.nan))
 
 

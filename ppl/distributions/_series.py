@@ -40,6 +40,7 @@ class _KalmanGaps(Family):
     _time_axis = -1
 
     def _state_space(self) -> StateSpace:
+        """The same distribution, as a state-space model."""
         raise NotImplementedError
 
     def _narrow(

@@ -28,11 +28,11 @@ class AreaMap(Support):
     """
 
     edges: np.ndarray  # (2, count), each once
-    part: np.ndarray  # of each area
-    is_free: np.ndarray
-    weights: np.ndarray  # of each part's squared differences; its geometric mean variance before that
-    variances: np.ndarray
-    log_det: float
+    part: np.ndarray  # for each area, the number of its connected part
+    is_free: np.ndarray  # for each area, whether it has a coordinate
+    weights: np.ndarray  # by part, the factor on its squared differences that makes its geometric mean variance 1
+    variances: np.ndarray  # of each area, at a scale of 1
+    log_det: float  # of the weighted precision matrix, over its eigenvalues that are not 0
     event_ndim = 1
     description = "a vector that sums to 0 in each connected part of the map"
 
@@ -66,13 +66,15 @@ class AreaMap(Support):
         if not np.array_equal(places, np.arange(u.shape[-1] + 1)):
             x = x[..., places]
         sizes = self.part_sizes
-        return Value(x - self.totals(x) / np.where(self.is_free, sizes + sizes**0.5, sizes**0.5)), jnp.zeros(())
+        divisors = np.where(self.is_free, sizes + sizes**0.5, sizes**0.5)  # of each part's Householder reflection
+        return Value(x - self.totals(x) / divisors), jnp.zeros(())
 
     def unconstrain(self, x: Array) -> Array:
         reflected = x - self.totals(x * ~self.is_free) / (1 + self.part_sizes**0.5)
         return reflected[..., self.is_free]
 
     def log_density(self, x: Array, scale: Numeric) -> Array:
+        """The log density of an `ICAR` on this map."""
         first, second = self.edges
         weights: np.ndarray = self.weights[self.part[first]]
         squares = jnp.sum((x[..., first] - x[..., second]) ** 2 * weights, -1)
@@ -168,6 +170,7 @@ class ICAR(Family):
         first, second = areas.edges
 
         def net_flow(by_edge: Array) -> Array:
+            """For each area, the sum over the edges that start there, less that over those that end there."""
             return jnp.zeros(size).at[first].add(by_edge).at[second].add(-by_edge)
 
         def laplacian(x: Array) -> Array:

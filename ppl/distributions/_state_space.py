@@ -1,4 +1,7 @@
-"""Linear Gaussian state-space models, with the states summed out."""
+"""Linear Gaussian state-space models, with the states summed out.
+
+A first state is diffuse if its prior is flat. The outcomes settle it if they make its posterior proper.
+"""
 
 import copy
 import math
@@ -164,6 +167,7 @@ class StateSpace(Family):
         )
 
     def _bind_matrix(self, name: str, value: Numbers, size: int, domain: ParameterRange) -> Array:
+        """Bind a matrix of this size. A single number is that multiple of the identity."""
         matrix = as_float(value, f"StateSpace: {name}")
         if matrix.shape in ((), (1,)):
             matrix = matrix * np.eye(size)
@@ -421,6 +425,7 @@ class _SmoothedStates(Family):
 
     @property
     def _series(self) -> tuple[Array, Array]:
+        """The series less its mean, and the flags of its missing entries."""
         return jnp.nan_to_num(self.y) - self.system.mean_, jnp.isnan(self.y)
 
     def _logpdf(self, value: Value) -> Array:

@@ -18,11 +18,10 @@ class Value(NamedTuple):
     """A point of a support, with what the transform knew of it more exactly than `x` can hold."""
 
     x: Array
-    log_x: Array | None = None  # for a matrix, of the diagonal of its Cholesky factor
-    log_1mx: Array | None = None
-    source: "Array | Value | None" = (
-        None  # a matrix's Cholesky factor, or the `Value` that a user's transform mapped here
-    )
+    log_x: Array | None = None  # log x; for a matrix, the log of the diagonal of its Cholesky factor
+    log_1mx: Array | None = None  # log(1 − x)
+    # What x was made from: a matrix's Cholesky factor, a walk's steps, or the `Value` before a user's transform.
+    source: "Array | Value | None" = None
 
 
 class Support:
@@ -201,6 +200,7 @@ def on_line(support: Support) -> Support:
 
 
 def _checked(support: Interval, name: str) -> Interval:
+    """The support, unless its bounds are known to leave it empty."""
     low, high = ends(support)
     if not is_traced((low, high)) and not np.all(low <= high if support.is_discrete else low < high):
         raise ModelError(f"{name}: low must be below high, but they are {low} and {high}")

@@ -1,4 +1,7 @@
-"""What follows from the two tails of a distribution of single numbers: the mass of a window, and quantiles."""
+"""What follows from the two tails of a distribution of single numbers: the mass of a window, and quantiles.
+
+A window is an interval that includes both its ends. A `LogCdfSf` is the pair log P(X ≤ x) and log P(X > x).
+"""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -79,10 +82,12 @@ def quantile_in_window(
     """
     start = log_cdf_sf_before(dist, low)
     stop = log_cdf_sf_at(dist, high)
-    is_upper = start[1] < stop[0]
+    start_cdf, start_sf = start
+    stop_cdf, stop_sf = stop
+    is_upper = start_sf < stop_cdf
     log_cut = log_mass(start, stop) + log_share
     has_mass = log_cut > -jnp.inf
-    goal = jnp.logaddexp(jnp.where(is_upper, stop[1], start[0]), log_cut)
+    goal = jnp.logaddexp(jnp.where(is_upper, stop_sf, start_cdf), log_cut)
 
     def is_reached(x: Array) -> Array:
         cdf, sf = dist._masked_log_cdf_sf(x)
@@ -164,7 +169,7 @@ def _least_float(is_reached: Callable[[Array], Array], shape: Shape) -> Array:
 def _least_count(is_reached: Callable[[Array], Array], low: Array, high: Array, is_wanted: Array) -> Array:
     """The smallest whole number from `low` to `high` at which a monotone test holds, for the elements that are wanted.
 
-    Steps double from `low` until they pass it, and then halve. So a small count takes a few tests, and a float 68.
+    Steps double from `low` until they pass it, and then halve. A small count takes a few tests; a float takes 68.
     """
 
     def next_probe(below: Array, above: Array, step: Array) -> Array:

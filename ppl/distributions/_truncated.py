@@ -84,6 +84,7 @@ class _Bounded(Derived):
         return -np.inf if self.low is None else self.low, np.inf if self.high is None else self.high
 
     def _has_room(self) -> Mask:
+        """Whether the bounds leave any value possible."""
         low, high = ends(self.support)
         return low <= high if self.support.is_discrete else low < high
 
@@ -110,6 +111,7 @@ class Truncated(_Bounded):
 
     @property
     def _log_kept(self) -> Array:
+        """The log probability that d lies within the bounds."""
         return log1mexp(self.base._log_p_zero()) if self._drops_only_zero else log_window(self.base, *self._bounds)
 
     def _logpdf(self, value: Value) -> Array:
@@ -187,7 +189,8 @@ class Censored(_Bounded):
         low, high = self._bounds
         is_low = (x <= low) | self._is_on(x, low)
         is_high = (x >= high) | self._is_on(x, high)
-        bound = jnp.where(is_low, low, jnp.where(is_high, high - self.support.is_discrete, x))
+        below_high = high - self.support.is_discrete  # for a count, P(X ≥ high) is P(X > high − 1)
+        bound = jnp.where(is_low, low, jnp.where(is_high, below_high, x))
         cdf, sf = self.base._masked_log_cdf_sf(bound)
         # A side that has no bound stays out of the program, and so does its tail.
         terms = self.base._logpdf_at(value)

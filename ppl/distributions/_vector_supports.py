@@ -29,10 +29,12 @@ def pad(x: Array, before: int, after: int) -> Array:
 
 
 def diagonal(x: Tensor) -> Any:
+    """The diagonal of each matrix on the last two axes."""
     return x.diagonal(0, -2, -1)
 
 
 def is_symmetric(x: Tensor) -> Tensor:
+    """One flag for each matrix. Rounding is judged on the scale of correlations."""
     spread = abs(diagonal(x)) ** 0.5
     return is_close(x, x.mT, spread[..., None] * spread[..., None, :]).all((-2, -1))
 
@@ -202,6 +204,7 @@ def _strictly_lower(u: Array, size: int) -> Array:
 
 
 def _below_diagonal(x: Array) -> Array:
+    """The inverse of `_strictly_lower`."""
     return x[(..., *np.tril_indices(x.shape[-1], -1))]
 
 

@@ -1,4 +1,7 @@
-"""Distributions with extra probability at 0, or at 0 and 1."""
+"""Distributions with extra probability at 0, or at 0 and 1.
+
+The "other" part of such a distribution is what it draws from when it does not give an extra zero.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +24,11 @@ from ppl.special._rules import with_partials
 
 
 def _inflated_parts(p_zero: Array, log_other: Array, is_zero: Array) -> tuple[Array, Array, Array]:
-    """Whether both parts have a share, the other part's probability where they do, and the total in that unit."""
+    """The pieces of `_log_inflated`: `is_mixed`, `other` and `total`.
+
+    A value is mixed if it may be an extra zero. There `other` is exp(log_other), and `total` is the whole probability.
+    Elsewhere both are divided by exp(log_other), which might underflow.
+    """
     is_mixed = (is_zero > 0) & (p_zero > 0)
     other = jnp.where(is_mixed, jnp.exp(jnp.minimum(log_other, 0)), 1)
     return is_mixed, other, jnp.where(is_mixed, p_zero, 0) + (1 - p_zero) * other
@@ -93,7 +100,7 @@ class ZeroInflated(Derived):
         return kind(namespace(low).minimum(low, 0), namespace(high).maximum(high, 0))
 
     def _with_zero(self, is_zero: Array, log_other: Array) -> Array:
-        """The log of the probability that d gives, weighted, plus that of the extra zeros where they count."""
+        """log(p_zero × is_zero + (1 − p_zero) × exp(log_other))."""
         if self.p_zero is None:
             return log_add_exp(jnp.where(is_zero, self._chance.log_p, -jnp.inf), self._chance.log_q + log_other)
         return _log_inflated(self.p_zero, log_other, is_zero)
@@ -133,6 +140,7 @@ class ZeroInflated(Derived):
 
     @property
     def _takes_missing(self) -> bool:
+        """Whether a row may be missing in part."""
         return self.base.support.is_discrete and not isinstance(self, Hurdle)
 
     def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
@@ -183,9 +191,11 @@ class Hurdle(ZeroInflated):
             self._require(ends(d.support)[0] >= 0, f"{d!r} can be negative; use ZeroInflated for that")
 
     def _log_nonzero(self) -> Numeric:
+        """log P(X ≠ 0) under d."""
         return log1mexp(self.base._log_p_zero()) if self.base.support.is_discrete else 0.0
 
     def _given_nonzero(self, log_probability: Array) -> Array:
+        """The log probability under d of some values other than 0, given that the draw is not 0."""
         return jnp.where(log_probability == -jnp.inf, -jnp.inf, log_probability - self._log_nonzero())
 
     def _logpdf(self, value: Value) -> Array:
