@@ -9,16 +9,17 @@ _COMPARED = 300  # cells; so many agree in rank by chance only if one column all
 
 
 def is_movable(value: object) -> bool:
-    """Whether it is a dense array or a list. A sparse matrix, say, is never an outcome."""
-    return isinstance(value, list | tuple | range) or hasattr(value, "__array__")
+    """Whether it is a dense array or a list. A single number or a sparse matrix has no cells to move."""
+    is_array = hasattr(value, "__array__") and getattr(value, "shape", None) != ()
+    return is_array or isinstance(value, list | tuple | range)
 
 
 class MovableColumn:
     """One of a model's arguments or a column of one, with the moves that can be made of it.
 
     A cell is a position in the flattened array. A move gives, for each cell, the cell whose value it takes.
-    Missing values stay where they are. In an array of several axes, values move along the longest alone, so each of
-    its columns keeps its own values.
+    Missing values stay where they are. In an array of several axes, values move along one `axis` alone, so each of
+    its columns keeps its own values. That is the longest, unless it is set before the first move.
     """
 
     def __init__(self, original: Any) -> None:
@@ -27,6 +28,7 @@ class MovableColumn:
         array = np.array(original, object) if is_plain else np.asarray(original)
         self.shape = array.shape
         self.values = array.ravel()
+        self.axis = int(np.argmax(self.shape))
 
     @cached_property
     def cells(self) -> np.ndarray:
@@ -38,9 +40,8 @@ class MovableColumn:
 
     @cached_property
     def _lanes(self) -> np.ndarray:
-        """The lane of each cell: a number that the cells along the longest axis share. Values stay in their lane."""
-        longest = int(np.argmax(self.shape))
-        firsts = np.arange(self.values.size).reshape(self.shape).take([0], longest)
+        """The lane of each cell: a number that the cells along `axis` share. Values stay in their lane."""
+        firsts = np.arange(self.values.size).reshape(self.shape).take([0], self.axis)
         return np.broadcast_to(firsts, self.shape).ravel()
 
     def shuffle(self, cells: np.ndarray, generator: np.random.Generator) -> np.ndarray:

@@ -16,6 +16,7 @@ from ppl._fit.replaying import Arrays
 from ppl._language.interpreter import Site
 from ppl._model import Model
 from ppl._scoring.shuffling import Changes, Shuffler
+from ppl._utils.arrays import compact
 from ppl._utils.errors import ModelError
 
 _TRIALS = 8  # of each kind; a leak that half of them would show then slips by once in 256 times
@@ -105,16 +106,35 @@ Split = ByFolds | ByTimes
 
 def check_no_leak(model: Model, split: Split, where: str) -> None:
     """Refuse a model whose scores, under this way of holding rows out, would read what is held out."""
-    shuffler = Shuffler(model, split.names)
+    leak = _leak_along(Shuffler(model, split.names), split)
+    axis = _second_axis(split)
+    if not leak and axis is not None:
+        leak = _leak_along(Shuffler(model, split.names, axis), split)
+    if leak:
+        raise ModelError(f"{where}: {leak}")
+
+
+def _second_axis(split: Split) -> int | None:
+    """An axis of the outcome that crosses folds or times, if its longest does not.
+
+    A shuffle along the longest then keeps each fold's or time's own mean, and so cannot show who reads that.
+    """
+    labels = split.folds if isinstance(split, ByFolds) else split.times[split.site.name]
+    crosses = np.array(compact(labels).shape) > 1
+    if not crosses.any() or crosses[np.argmax(labels.shape)]:
+        return None
+    return int(crosses.argmax())
+
+
+def _leak_along(shuffler: Shuffler, split: Split) -> str | None:
+    """The leak, if any, that this shuffler's moves show."""
     outcome = shuffler.sites[0].value
     is_data = split.site.kind == "observe" and isinstance(outcome, np.ndarray)
     # The columns that are the outcome, or rise with it as the argument of a log does.
     alike = [name for name, column in shuffler.columns.items() if is_data and column.ranks_like(outcome)]
     if len(split.names) == 1 and alike and _is_plain_outcome(shuffler, alike):
-        return
-    leak = _leak_of_sources(shuffler, split, alike) or _leak_of_copies(shuffler, split, alike)
-    if leak:
-        raise ModelError(f"{where}: {leak}")
+        return None
+    return _leak_of_sources(shuffler, split, alike) or _leak_of_copies(shuffler, split, alike)
 
 
 def _is_read(changes: Changes) -> bool:

@@ -31,6 +31,7 @@ _IN_PLACE_ENTRIES = 8  # that must have changed by then; so many line up by chan
 _SPARE_TRIALS = 16  # beyond those that would tell every two cells apart if no values were tied
 _PROBED = 32  # cells that are changed one at a time; enough for a few to lie inside a panel's short series
 _MIN_CHOSEN = 4  # of those, so that some two differ
+_SHRINKAGES = (1, 1e-3, 1e-6)  # of an arbitrary point; a judgement, to suit predictors of up to some millions
 # The arguments of the built-in families that may be a total, a bound or a known error.
 _MAY_BE_KNOWN = {"n", "low", "high", "scale", "df", "cov", "chol", "precision", "noise_cov"}
 
@@ -48,31 +49,55 @@ class _Snapshot(NamedTuple):
     """One run of the body."""
 
     layout: Layout
-    arguments: dict[str, list[np.ndarray]]  # of each site's distribution, at one fixed point
+    arguments: dict[str, list[tuple[np.ndarray, ...]]]  # of each site's distribution, each at a few fixed points
 
 
 class Shuffler:
-    """Runs trials on a model's columns, and watches the outcomes of these names. Constants are worked out afresh."""
+    """Runs trials on a model's columns, and watches the outcomes of these names. Constants are worked out afresh.
 
-    def __init__(self, model: Model, names: Sequence[str]) -> None:
+    With an `axis` of the first outcome, each array of its rank and of its length along that axis is shuffled along it.
+    """
+
+    def __init__(self, model: Model, names: Sequence[str], axis: int | None = None) -> None:
         self._model = model._under(is_shuffled=True)
         self._names = names
         self.generator = np.random.default_rng(0)
         given = arguments.columns_of(model).items()
         self.columns = {name: MovableColumn(each) for name, each in given if is_movable(each)}
-        self._first = self._snapshot(self._model._layout())
-        self.sites = [self._first.layout.sites[name] for name in names]
+        layout = self._model._layout()
+        self._centres = _prior_centres(layout)
+        self._first = self._snapshot(layout)
+        self.sites = [layout.sites[name] for name in names]
+        shape = self.sites[0].shape
+        for column in self.columns.values():
+            if axis is not None and len(column.shape) == len(shape) and column.shape[axis] == shape[axis]:
+                column.axis = axis
         self.entries = sum(math.prod(site.shape) for site in self.sites)
         is_single = any(each.values.dtype in (np.float16, np.float32) for each in self.columns.values())
         self._rounding = _DOUBLE_ROUNDING if jax.config.jax_enable_x64 and not is_single else _SINGLE_ROUNDING
 
     def _snapshot(self, layout: Layout) -> _Snapshot:
-        """The arguments of the outcomes' and the parameters' distributions, at one arbitrary point."""
+        """The arguments of the outcomes' and the parameters' distributions, at a few fixed points.
+
+        One point could hide what an argument reads. A link may saturate or overflow there, so the point is also taken
+        nearer to 0. A term may be switched off, so the last point lies by the priors' centres, on their other side.
+        """
         graph = layout.graph
         generator = np.random.default_rng(0)
-        point = [generator.uniform(0.1, 1.5, graph.types[variable].shape) for variable in graph.inputs]
+        arbitrary = {variable: generator.uniform(0.1, 1.5, graph.types[variable].shape) for variable in graph.inputs}
+        points = [[shrinkage * value for value in arbitrary.values()] for shrinkage in _SHRINKAGES]
+        by_priors = dict(arbitrary)
+        for name in layout.of_kind("param"):
+            variable = graph.outputs[name].input
+            if variable in arbitrary:
+                value = arbitrary[variable]
+                by_priors[variable] = np.ones_like(value) if name in layout.discrete else self._centres[name] - value
+        points.append(list(by_priors.values()))
         watched = {name: graph.outputs[name].arguments or [] for name in [*self._names, *layout.of_kind("param")]}
-        return _Snapshot(layout, host.evaluate(graph.only(watched), point))
+        part = graph.only(watched)
+        by_point = [host.evaluate(part, point) for point in points]
+        by_site = {name: list(zip(*(found[name] for found in by_point), strict=True)) for name in watched}
+        return _Snapshot(layout, by_site)
 
     def _layout_after(self, moves: Mapping[str, np.ndarray]) -> Layout | None:
         """The layout after these moves; or None if the body then fails, as one that needs sorted times does."""
@@ -124,12 +149,16 @@ class Shuffler:
         """The trial in which these columns all make the same move."""
         return self.trial(dict.fromkeys(names, move))
 
-    def _differs(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    def _differs_by_point(self, old: Sequence[np.ndarray], new: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """`_differs` for one argument at each point. After the first it may be tiny, and yet hold rounding of 1."""
+        return [self._differs(old[point], new[point], least_scale=min(point, 1)) for point in range(len(old))]
+
+    def _differs(self, old: np.ndarray, new: np.ndarray, least_scale: float = 0) -> np.ndarray:
         """Flags for the elements that differ by more than rounding; or one flag, if the shapes differ."""
         if old.shape != new.shape:
             return np.ones((), bool)
         old = old.astype(float)
-        scale = np.abs(old[np.isfinite(old)]).max(initial=0)
+        scale = np.abs(old[np.isfinite(old)]).max(initial=least_scale)
         if old.size <= 1:
             scale = max(scale, 1)  # a mean may be 0 but for rounding
         return ~np.isclose(old, new.astype(float), rtol=0, atol=self._rounding * scale, equal_nan=True)
@@ -144,7 +173,7 @@ class Shuffler:
         readers = np.full(site.shape, len(old_arguments) != len(new_arguments))
         predicted = np.zeros(site.shape, bool)
         for old, new, predicts in zip(old_arguments, new_arguments, self._predicting(site), strict=False):
-            flags = _by_entry(self._differs(old, new), site)
+            flags = _by_entry(np.asarray(np.any(self._differs_by_point(old, new), 0)), site)
             readers |= flags
             predicted |= flags & predicts
         return values.ravel(), readers.ravel(), predicted.ravel()
@@ -160,8 +189,11 @@ class Shuffler:
 
     def _prior_changed(self, name: str, after: _Snapshot) -> bool:
         """Whether an argument of a parameter's prior changed in more than a single number, however often repeated."""
-        pairs = zip(self._first.arguments[name], after.arguments[name], strict=False)
-        return any(np.unique(old[self._differs(old, new)]).size > 1 for old, new in pairs)
+        for old, new in zip(self._first.arguments[name], after.arguments[name], strict=False):
+            for values, differs in zip(old, self._differs_by_point(old, new), strict=True):
+                if np.unique(values[differs]).size > 1:
+                    return True
+        return False
 
     def search(self, is_worth_splitting: Callable[[Changes], bool]) -> Iterator[tuple[list[str], Changes | None]]:
         """Sets of columns that the outcomes are made from, found by halving, with what shuffling each set changes.
@@ -256,6 +288,17 @@ class Shuffler:
             if len(column.cells) == column.values.size and np.array_equal(column.values, values):
                 return True
         return False
+
+
+def _prior_centres(layout: Layout) -> dict[str, np.ndarray]:
+    """By parameter, the centre of its prior in unconstrained coordinates, or 0 where that is not known."""
+    known = host.Known(layout.graph)
+    centres = {}
+    for name in layout.of_kind("param"):
+        bulk = layout.graph.outputs[name].bulk
+        centre = np.asarray(0 if bulk is None else known(bulk.centre), float)
+        centres[name] = np.where(np.isfinite(centre), centre, 0)
+    return centres
 
 
 def _matching_histories(of_cells: np.ndarray, of_entries: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """The test of leaks, on bodies that do and do not read what is held out."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -223,3 +225,49 @@ def test_a_test_that_cannot_run_has_not_passed():
 
     with pytest.raises(ppl.ModelError, match="the body fails when the values of y change places"):
         ppl.cross_validate(strict(np.arange(24.0)))
+
+
+# At a point of ordinary size, each of these hides what it is given: by saturating, overflowing or being switched off.
+MASKS = {
+    "a saturated link": lambda x: jax.nn.sigmoid(ppl.param("b", UNIT) * (2000 + x)),
+    "an overflow": lambda x: jnp.exp(ppl.param("b", UNIT) * (1e6 + x)),
+    "a far hinge": lambda x: jnp.maximum(ppl.param("knot", dist.Normal(3000, 50)) - (2998 + x), 0),
+    "a negative part": lambda x: jnp.minimum(ppl.param("b", UNIT), 0) * x,
+    "switches": lambda x: ppl.param("on", dist.Bernoulli(0.5), shape=6).prod() * x,
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_leak_is_seen_though_it_does_not_show_at_every_point(mask):
+    @ppl.model
+    def masked(df):
+        ppl.observe("y", dist.Normal(MASKS[mask](mean_of(df, df["y"]).to_numpy()), 1), df["y"])
+
+    assert leaks(masked(TABLE), splits(masked(TABLE))["subjects"])
+
+
+@pytest.mark.parametrize("shape", [(6, 8), (8, 6)])
+def test_a_matrix_is_shuffled_across_what_is_held_out_whichever_axis_is_longer(shape):
+    y = np.random.default_rng(0).normal(size=shape)
+    averaged = ppl.model(lambda y, axis: line(y.mean(axis, keepdims=True), y))
+    with pytest.raises(ppl.ModelError, match="is worked out from"):
+        ppl.cross_validate(averaged(y, 1), folds=2)
+    with pytest.raises(ppl.ModelError, match="is worked out from"):
+        ppl.cross_validate(averaged(y, 0), future=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(6, 8), (8, 6)])
+def test_the_rows_of_a_matrix_may_read_their_own_past(shape):
+    y = np.random.default_rng(0).normal(size=shape)
+    model = ppl.model(lambda y: line(np.pad(y[:, :-1], [(0, 0), (1, 0)]), y))(y)
+    site = model._layout().sites["y"]
+    subjects, times = np.indices(shape)
+    check_no_leak(model, ByFolds(site, subjects), "cross_validate")
+    check_no_leak(model, ByTimes(site, {"y": times}, 4), "cross_validate")
+
+
+def test_a_single_number_in_a_data_set_is_not_shuffled():
+    model = ppl.model(lambda data: line(data["x"], np.sin(3 * data["y"].values)))
+    model = model(xr.Dataset({"x": 2.0, "y": ("row", TABLE["y"].to_numpy())}))
+    check_no_leak(model, splits(model)["rows"], "loo")
