@@ -1,4 +1,8 @@
-"""Each row's leave-one-out score from the draws of the whole fit, by importance sampling."""
+"""Each row's leave-one-out score from the draws of the whole fit, by importance sampling.
+
+A row's *own* unknowns are those that no other row reads. A row is an *edge* if it alone bounds a parameter, as the
+largest of uniform rows does. The fit without it has mass where the whole fit has none, and no weights can show that.
+"""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -7,6 +11,8 @@ import numpy as np
 
 from ppl._conditional.integrating import Round
 from ppl._conditional.rows import over_own
+from ppl._fit.replaying import Arrays
+from ppl._language.replay import Flags
 from ppl._scoring.averages import log_sum_errors
 from ppl._scoring.outcome import ScoredOutcome
 from ppl._scoring.shared_values import has_shared_values
@@ -19,6 +25,7 @@ _FEW_ROWS = 1000  # ArviZ smooths so many in about a second, so each gets its ow
 _CHUNK = 2**20  # numbers that are smoothed at once; ArviZ makes several copies
 _FINITE_VARIANCE = 0.5  # the Pareto k below which weights have one
 _STRETCH = 1.5  # of the draws about their mean, which carries some just past the edge of the posterior
+_OWN_VALUES = 12  # tried on an edge; if each frees the row half the time, all fail at 1 draw in 4,096
 
 
 @dataclass
@@ -53,11 +60,13 @@ def importance_sampled(table: DensityTable, outcome: ScoredOutcome, efficiency: 
         places = places[~is_settled[places]]
     for piece in table.pieces(places):
         scores.fitted_logs[piece] = _score_smoothed(scores, piece, table.terms(piece), efficiency)
-    integrated = _integrate_own_unknowns(scores, table, outcome, efficiency, seed)
-    if _has_moving_support(outcome):
-        scores.is_edge = _edges(table) & (outcome.copies == 1)
-        scores.is_edge[integrated] = False
-        scores.pareto_k[scores.is_edge] = np.inf
+    may_have_edges = _has_moving_support(outcome) or outcome.site.kind == "factor"
+    if may_have_edges:
+        scores.is_edge = np.isin(np.arange(size), _edges(table, {})) & (outcome.copies == 1)
+    integrated, own = _integrate_own_unknowns(scores, table, outcome, efficiency, seed)
+    if may_have_edges and integrated:
+        scores.is_edge[integrated] = np.isin(integrated, _edges(table, own))
+    scores.pareto_k[scores.is_edge] = np.inf
     return scores
 
 
@@ -86,50 +95,62 @@ def _has_moving_support(outcome: ScoredOutcome) -> bool:
 
 def _integrate_own_unknowns(
     scores: LooScores, table: DensityTable, outcome: ScoredOutcome, efficiency: float, seed: int
-) -> list[int]:
+) -> tuple[list[int], Flags]:
     """Score again the rows that have unknowns of their own, with those integrated out, if any of them is in doubt.
 
-    Returns the places that were scored again.
+    Returns the places that were scored again, and by site the flags of the entries that were integrated out.
     """
     layout = outcome.layout
     site = outcome.site
-    is_in_doubt = (scores.pareto_k > _FINITE_VARIANCE) | _has_moving_support(outcome)
+    is_in_doubt = (scores.pareto_k > _FINITE_VARIANCE) | scores.is_edge | _has_moving_support(outcome)
     done: list[int] = []
+    own: Flags = {}
     if outcome.splits_events or has_shared_values(layout) or not is_in_doubt.any():
-        return done
+        return done, own
     unweighted = outcome.places if site.weights is None else np.flatnonzero(site.weights == 1)
     with contextlib.suppress(ModelError):  # an integral that is out of reach leaves the row to its Pareto k
         marginal = over_own(table.matched, site.name, outcome.places, table.count, [seed])
         if marginal is None:
-            return done
+            return done, own
+        own = marginal.unknowns.flags
         places = marginal.reading(np.intersect1d(unweighted, outcome.places))
         if not is_in_doubt[places].any():
-            return done
+            return done, own
         for piece in table.pieces(places):
             terms = np.empty((table.count, len(piece)))
             for integrals in Round(marginal, piece, TOLERANCE).integrals():
                 terms[integrals.draws] = integrals.logs
             _score_smoothed(scores, piece, terms.T, efficiency)
             done += piece.tolist()
-    return done
+    return done, own
 
 
-def _edges(table: DensityTable) -> np.ndarray:
-    """Flags for the places that alone rule out some point just beyond the draws, as the largest of uniform rows does.
-
-    The fit without such a row has mass where the whole fit has none, and no weights can show that.
-    """
-
-    def stretched(draws: np.ndarray) -> np.ndarray:
-        centre = draws.mean(0)
-        return centre + _STRETCH * (draws - centre) if draws.dtype.kind == "f" else draws
-
-    is_edge: np.ndarray = np.zeros(1, bool)
+def _edges(table: DensityTable, own: Flags) -> np.ndarray:
+    """The places that alone rule out some point just beyond the draws, whatever values the `own` entries take."""
     if not table.matched.layout.is_traceable:  # a body that runs in Python refuses a scale stretched below 0
-        return is_edge
-    beyond = {name: stretched(draws) for name, draws in table.matched.values.items()}
-    for terms in table.batches(beyond):
+        return np.zeros(0, int)
+
+    def points(shift: int) -> Arrays:
+        """The stretched draws, each with the own entries of the draw that comes `shift` before it."""
+        found = {}
+        for name, draws in table.matched.values.items():
+            centre = draws.mean(0)
+            stretched = centre + _STRETCH * (draws - centre) if draws.dtype.kind == "f" else draws
+            found[name] = np.where(own[name], np.roll(draws, shift, 0), stretched) if name in own else stretched
+        return found
+
+    causes = _sole_causes(table, points(0))
+    for shift in range(1, _OWN_VALUES):
+        if not own or (causes < 0).all():
+            break
+        causes[_sole_causes(table, points(shift)) != causes] = -1
+    return causes[causes >= 0]
+
+
+def _sole_causes(table: DensityTable, points: Arrays) -> np.ndarray:
+    """For each point, the one place that is impossible there; or −1 if none is, or several are."""
+    causes = []
+    for terms in table.batches(points):
         is_impossible = terms == -np.inf
-        has_one_cause = is_impossible.sum(1) == 1  # by draw
-        is_edge = is_edge | is_impossible[has_one_cause].any(0)
-    return is_edge
+        causes.append(np.where(is_impossible.sum(1) == 1, is_impossible.argmax(1), -1))
+    return np.concatenate(causes)

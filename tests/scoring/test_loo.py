@@ -1,6 +1,7 @@
 """LOO against exact leave-one-out, which conjugate models have in closed form."""
 
 import arviz as az
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -196,3 +197,38 @@ def test_loo_of_a_meta_analysis_needs_no_refit():
     result = ppl.loo(studies(EFFECTS), fit, refits=0, seed=1)
     assert_scores(result, exact_loo(EFFECTS, 1 + np.diag(1 + ERRORS**2)))
     assert not result.warning
+
+
+def bounded_by_a_factor(top, y):
+    ppl.factor("y", jnp.where(y < top, -jnp.log(top), -jnp.inf), likelihood=True)
+
+
+def bounded_with_unknowns_of_its_own(top, y):
+    ppl.observe("y", dist.Uniform(-ppl.param("below", dist.Uniform(0, 1e-3), shape=len(y)), top), y)
+
+
+@pytest.mark.parametrize(
+    "outcome", [bounded_by_a_factor, pytest.param(bounded_with_unknowns_of_its_own, marks=pytest.mark.slow)]
+)
+def test_the_row_that_bounds_a_shared_parameter_is_found_however_it_is_written(outcome):
+    """The weights alone score the last row at −1.2, where the truth is −10."""
+    y = np.append(np.linspace(0.1, 1, 9), 3)
+    model = ppl.model(lambda y: outcome(ppl.param("top", dist.Uniform(0, 50)), y))(y)
+    top = stats.truncpareto(9, 50 / 3, scale=3).rvs(DRAWS, random_state=0)
+    fit = exact_fit(model, top=top, below=np.random.default_rng(0).uniform(0, 1e-3, (DRAWS, 10)))
+    with pytest.warns(ppl.SamplingWarning, match="not repaired.*far off: 9;"):
+        ppl.loo(model, fit, refits=0, seed=1)
+
+
+@pytest.mark.slow
+def test_a_row_that_bounds_only_its_own_unknown_needs_no_refit():
+    @ppl.model
+    def rounded(y):
+        theta = ppl.param("theta", UNIT, shape=len(y))
+        ppl.observe("y", dist.Uniform(theta - 1, theta + 1), y)
+
+    theta = stats.truncnorm(EFFECTS - 1, EFFECTS + 1).rvs((DRAWS, 8), random_state=0)
+    result = ppl.loo(rounded(EFFECTS), exact_fit(rounded(EFFECTS), theta=theta), refits=0, seed=1)
+    assert not result.warning
+    expected = np.log((stats.norm.cdf(EFFECTS + 1) - stats.norm.cdf(EFFECTS - 1)) / 2)
+    assert_allclose(pointwise(result), expected, atol=0.02)
