@@ -37,9 +37,10 @@ def timeline_of(model: Model, site: Site, layout: Layout, dim: str | None) -> Ti
     order = np.arange(length) if moments is None else np.argsort(moments, kind="stable")
     time_of_position = np.argsort(order)
     times = {site.name: _along(time_of_position, axis, site)}
+    dates = moments[order] if moments is not None and moments.dtype.kind == "M" else None
     for other in layout.likelihoods.values():
         if other.name != site.name and other.completed is None:
-            found = _times_of_other(other, _dim_of(site, axis), time_of_position, layout)
+            found = _times_of_other(other, _dim_of(site, axis), time_of_position, dates, layout)
             if found is not None:
                 times[other.name] = found
     return Timeline(axis, range(length) if labels is None else list(labels[order]), order, times)
@@ -94,6 +95,7 @@ def _dim_of(site: Site, axis: int) -> str | None:
 
 
 def _are_dates(labels: "Labels | None") -> bool:
+    """Whether the labels are dates, periods or durations, and not plain numbers."""
     moments = as_times(labels)
     return moments is not None and moments.dtype.kind in "mM"
 
@@ -134,11 +136,24 @@ def _time_axis(site: Site, layout: Layout, dim: str | None) -> int:
     return axis
 
 
-def _times_of_other(other: Site, dim: str | None, time_of_position: np.ndarray, layout: Layout) -> np.ndarray | None:
-    """The time of each entry of another outcome, or None if it has no times. `dim` is the dimension of time.
+def _times_by_date(other: Site, dates: np.ndarray, layout: Layout) -> list[np.ndarray]:
+    """By axis of dates of an outcome, the time of each entry: the first of `dates` that is no earlier."""
+    options = []
+    for axis in range(len(other.shape)):
+        own = as_times(_labels_of(other, axis, layout))
+        if own is not None and own.dtype.kind == "M":
+            options.append(_along(np.searchsorted(dates, own), axis, other))
+    return options
 
-    It has them if it lies along that dimension, or if its rows look it up by `ppl.index`. If either outcome has no
-    named dimensions, an axis of the same length counts too.
+
+def _times_of_other(
+    other: Site, dim: str | None, time_of_position: np.ndarray, dates: np.ndarray | None, layout: Layout
+) -> np.ndarray | None:
+    """The time of each entry of another outcome, or None if it has no times.
+
+    `dim` is the dimension of time, and `dates` has each time's date, if it has one. The outcome has times if it lies
+    along that dimension, or if its rows look it up by `ppl.index`. If either outcome has no named dimensions, an axis
+    of dates counts too, or else one of the same length.
     """
     axes = range(len(other.shape))
     lookups = []
@@ -151,6 +166,8 @@ def _times_of_other(other: Site, dim: str | None, time_of_position: np.ndarray, 
         options = [_along(time_of_position[codes], 0, other) for codes in lookups]
     elif dim and other.dims:
         return None
+    elif dates is not None and (by_date := _times_by_date(other, dates, layout)):
+        options = by_date
     else:
         as_long = [axis for axis in axes if other.shape[axis] == len(time_of_position)]
         own_time_axis = len(other.shape) + other.time_axis if other.time_axis else None

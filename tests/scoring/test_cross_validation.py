@@ -215,3 +215,17 @@ def test_unlabelled_rows_are_refused_where_their_dates_are_out_of_order(in_index
     for sound in (level(table, -1), level(table[::-1], 1)):
         layout = sound._layout()
         assert timeline_of(sound, layout.sites["y"], layout, None).positions.tolist() == list(range(12))
+
+
+@pytest.mark.parametrize("days", [8, 10])
+def test_an_outcome_with_dates_of_its_own_is_cut_by_those(days):
+    @ppl.model
+    def two(y, z):
+        mean = dist.Normal(ppl.param("mu", UNIT), 1)
+        ppl.observe("y", mean, y)
+        ppl.observe("z", mean, z)
+
+    model = two(pd.Series(Y, DAYS), pd.Series(0.0, pd.date_range(DAYS[4], periods=days)))
+    layout = model._layout()
+    times = timeline_of(model, layout.sites["y"], layout, None).times
+    assert times["z"].tolist() == [4, 5, 6, 7] + [8] * (days - 4)
