@@ -83,8 +83,10 @@ def log_evidence(
     if draws < _MIN_CHAIN or chains * draws < _MIN_DRAWS:
         raise ModelError(f"log_evidence: {chains} chains of {draws} draws are too few; it needs thousands in all")
     with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"):
-        positions = _positions(source, groups, generator).reshape(chains, draws, -1)
-        evidence = log_normaliser(source, positions, generator)
+        positions = _positions(source, groups, generator)
+        if isinstance(source.model, Model) and not positions.size:  # the density sums the discrete parameters out
+            return Evidence(float(source.model.logp({})), 0.0)
+        evidence = log_normaliser(source, positions.reshape(chains, draws, -1), generator)
     if _chains_disagree(posterior):
         warn("log_evidence: the chains disagree, so the estimate may be off by more than its error; see ppl.diagnose")
     if evidence.error > _MAX_ERROR:
@@ -147,7 +149,7 @@ def _positions(source: Source, groups: Groups, generator: np.random.Generator) -
     _check_normalised(matched.layout)
     if not matched.is_fitted or matched.unseen:
         raise ModelError("log_evidence: the fit is of another model, or of other data; fit this model itself")
-    return unconstrained(matched, generator)
+    return unconstrained(matched, generator) if matched.layout.coordinates.dim else np.zeros(0)
 
 
 def _sampled_again(model: Model, positions: np.ndarray, generator: np.random.Generator) -> np.ndarray:
