@@ -144,7 +144,7 @@ def dates(value: object) -> np.ndarray | None:
     """Dates, times or periods as NumPy's times, which are in UTC; or None if the value holds something else."""
     import pandas as pd
 
-    array = np.asarray(value)
+    array = _with_missing_times(value)
     if array.dtype.kind == "M":
         return array
     if array.dtype != object or not array.size:
@@ -157,6 +157,13 @@ def dates(value: object) -> np.ndarray | None:
         times = pd.PeriodIndex(times).to_timestamp()
     in_utc = pd.to_datetime(times, utc=True).tz_localize(None)
     return in_utc.to_numpy().reshape(array.shape)
+
+
+def _with_missing_times(value: object) -> np.ndarray:
+    """`np.asarray`, except that masked dates and durations become NaT."""
+    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "mM":
+        return np.ma.filled(value, np.array("NaT", value.dtype))
+    return np.asarray(value)
 
 
 def columns_apart(value: Any) -> list[Numbers]:
@@ -190,7 +197,7 @@ def _durations(value: object) -> np.ndarray | None:
     times = dates(value)
     if times is not None:
         return times - np.datetime64(0, "D")
-    array = np.asarray(value)
+    array = _with_missing_times(value)
     if array.dtype.kind == "m":
         return array
     return array.astype("m8[us]") if isinstance(next(array.flat, None), datetime.timedelta) else None

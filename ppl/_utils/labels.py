@@ -274,7 +274,7 @@ def joined(*parts: Labels) -> Labels:
 
 def spare_labels(labels: Labels, count: int) -> Labels:
     """So many new labels of the same kind, which go on from the last of these."""
-    last = in_order(labels)[-1]
+    last = _in_python(in_order(labels)[-1])  # a NumPy integer could wrap round
     kind = kind_of(labels)
     if kind == "tuples":
         heads = as_labels([label[0] for label in labels], "")
