@@ -1,4 +1,7 @@
-"""Work through a fit's draws in batches, on every core. No result depends on how many cores there are."""
+"""Work through a fit's draws in batches, on every core. No result depends on how many cores there are.
+
+The *pilot* is a few draws from all over the fit, on which the method's settings are chosen for all of them.
+"""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor

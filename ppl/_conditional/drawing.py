@@ -1,4 +1,7 @@
-"""Draw the unknowns given the evidence, by a short run of independence Metropolis from the Laplace fit."""
+"""Draw the unknowns given the evidence, by a short run of independence Metropolis from the Laplace fit.
+
+A *unit* is a set of unknowns that is independent of the others, given one draw of the fit. Each has its own chain.
+"""
 
 from collections.abc import Sequence
 
@@ -15,11 +18,11 @@ from ppl._utils.memory import require_memory
 # In total variation, between a unit's draws and its conditional: a quarter of the error of a share among 4,000 draws.
 _TOLERANCE = 0.002
 _MIN_EFFECTIVE = 12  # proposals, for their weights to be judged by; with fewer, one or two weights decide
-_PROPOSALS = (32, 128, 512)  # that are tried in turn to get so many. Beyond the last, under 1 in 40 would count
+_PROPOSALS = (32, 128, 512)  # counts tried in turn to reach that; if the last fails, under 1 in 40 is effective
 
 
 def conditional_draws(units: Units, count: int, seed: Sequence[int]) -> tuple[Arrays, float]:
-    """The values of the sites that have needed entries, at each draw of the fit; and an estimate of their error."""
+    """Draws of the sites that the units cover, one for each draw of the fit; and their error in total variation."""
     sites = units.unknowns.sites_of(units.needed)
     size = 8 * count * sum(units.unknowns.flags[site.name].size for site in sites)
     require_memory(size, "the new unknowns", "use fewer draws, as with draws=, or fewer rows at a time")
@@ -68,7 +71,7 @@ def _importance_weights(density: UnitDensity, proposal: Proposal, generator: np.
 
 
 def _steps_needed(weights: np.ndarray) -> tuple[int, float]:
-    """How many Metropolis steps are needed, and the distance that is left after them.
+    """How many Metropolis steps are needed, and the distance in total variation that is left after them.
 
     A point of weight w > 1 starts short of mass by w − 1, and each step makes up 1 / w of what it lacks.
     """

@@ -14,7 +14,7 @@ def present_events(site: Site) -> np.ndarray:
 
 
 def evidence_weights(unknowns: Unknowns, flags: Flags) -> np.ndarray:
-    """The weights by term, for the flagged terms of each site.
+    """The weight of each term as evidence: its row's weight if it is flagged, and otherwise 0.
 
     Each copy of a weighted row has discrete values of its own. So for those, the row counts once.
     """

@@ -1,4 +1,7 @@
-"""Which outcomes a prediction holds, and the draws of the unknowns given those."""
+"""Which outcomes a prediction holds, and the draws of the unknowns given those.
+
+To *hold* an outcome is to keep its observed value and condition on it, in place of drawing it afresh.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -59,7 +62,7 @@ class Conditioning:
 
     @cached_property
     def _units(self) -> Components:
-        """The units, as they are with every outcome taken for evidence."""
+        """The units that there would be if every outcome were held."""
         unknowns = self._unknowns
         likelihood = unknowns.by_term(dict.fromkeys(self._present, 1)) > 0
         return linked(unknowns, likelihood, unknowns.ancestors(likelihood) | unknowns.entries_of(self._outcomes))
@@ -80,7 +83,7 @@ class Conditioning:
     def events(self, given: Given, may_ask: bool) -> Events:
         """The `named` events, and those that are evidence about what is missing.
 
-        With `may_ask`, a call that leaves open which those are is refused.
+        With `may_ask`, a call in which those are ambiguous is refused, and the user is asked to pass `given=`.
         """
         named = self.named(given)
         holds_nothing = given is not None and not len(given)

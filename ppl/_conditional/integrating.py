@@ -3,6 +3,9 @@
 The rule is a randomly shifted lattice, mapped through a proposal and doubled until its two halves agree. In one or two
 dimensions that is quadrature, and in more it is importance sampling. Rows first share the nodes of their unit. One
 whose likelihood is too narrow for those gets nodes of its own, in a round of rows that share no unit.
+
+A *unit* is a set of unknowns that is independent of the others. A *group* is a set of its discrete entries that are
+summed out together, and a *state* one of their joint values.
 """
 
 from __future__ import annotations  # SciPy loads its parts on first use
@@ -26,11 +29,11 @@ _KOROBOV = 17797  # generates a lattice that is good at every power of 2 (Hicker
 _MIN_NODES = 8  # with fewer, two halves could agree by chance
 _MAX_NODES = 2048  # each is a run of the body at every draw, so with more a refit is cheaper
 _CHUNK = 4  # nodes that are held at once before they are summed, which bounds the memory
-_WIDTH = 0.4  # by which the proposal is widened, so that the integrand fades at the ends
+_WIDTH = 0.4  # the share by which the proposal is widened, so that the integrand fades at the ends
 _ROUND_COST = 100  # in nodes, and roughly: a round finds its own modes, and takes two integrals
 _MAX_ROUNDS = 1000  # each compiles programs of its own, so this many take a good part of an hour
 _MAX_WORK = 2e11  # evaluations of a term, which take about as long
-_HOPELESS = 0.5  # an error in the log of an integral at which it is not even known to within a half
+_HOPELESS = 0.5  # the error in the log of an integral above which it is refused; a judgement
 _UNKNOWN_ERROR = 1e3  # stands for an error that is infinite or NaN, so that it can be averaged
 
 
@@ -55,7 +58,7 @@ class _SimpleRows(NamedTuple):
     """Terms that each read one unit, and at most one of its groups."""
 
     places: np.ndarray
-    groups: np.ndarray
+    groups: np.ndarray  # of each; one that reads no discrete entry has its unit's group of one state
 
 
 def _node(number: int, shift: np.ndarray) -> np.ndarray:
@@ -90,7 +93,7 @@ def _at_node(density: UnitDensity, proposal: Proposal, normal: np.ndarray, rows:
 def _of_rows(
     density: UnitDensity, position: np.ndarray, log_weight: np.ndarray, rows: _SimpleRows
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The log of each row's unit's weighted density at a position: with the row's own term, and without it."""
+    """By draw and row, the log importance weight of the row's unit at a position: with the row's term, and without."""
     table, terms = density.tables(position)
     by_group = log_sum(table)
     without = (log_weight + density.by_unit(by_group))[:, density.units.unit_of_group[rows.groups]]

@@ -1,4 +1,8 @@
-"""The log joint of each unit and its gradient, compiled for a batch of draws, with discrete values summed out."""
+"""The log joint of each unit and its gradient, compiled for a batch of draws, with discrete values summed out.
+
+A *unit* is a set of unknowns that is independent of the others. A *group* is a set of its discrete entries that are
+summed out together, and a *state* one of their joint values. A *position* has the units' unconstrained coordinates.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -25,7 +29,7 @@ from ppl.distributions._vector_supports import entry_support
 
 _BATCH_NUMBERS = 2**18  # what the largest array of a batch may hold: 2 MB, since each core works on one many times
 _MIN_BATCH = 8  # the search for modes runs its starts as one batch, and needs some
-_FULL_BATCH = 32  # all the starts that it can use, which a batch has room for even if the fit has fewer draws
+_FULL_BATCH = 32  # the most starts that the search uses; a batch may be this large even if the fit has fewer draws
 _MAX_BATCH = 1000  # so that a fit of the default size still has a batch for each of four cores
 
 FitDraw: TypeAlias = tuple[dict[str, Array], Array]  # the values of one draw of the fit, and its number
@@ -267,6 +271,7 @@ class UnitDensity:
         return gradient
 
     def _gradient_in(self, state: int, position: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """The gradient with every group in this state, each weighted by its share."""
         padded = self.programs.gradient(*self._arguments(position, state), shares)
         return np.asarray(padded, float)[: self.size, : self.units.is_real.size].reshape(position.shape)
 

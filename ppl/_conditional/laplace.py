@@ -1,4 +1,8 @@
-"""Find each unit's conditional modes by Newton's method."""
+"""Find each unit's conditional modes by Newton's method.
+
+A *unit* is a set of unknowns that is independent of the others, given one draw of the fit. The *root* of a normal
+approximation is a square root of its covariance.
+"""
 
 import itertools
 from typing import NamedTuple
@@ -26,6 +30,7 @@ class LaplaceFit(NamedTuple):
     log_volume: np.ndarray  # the log determinant of the root
 
     def whitened(self, position: np.ndarray) -> np.ndarray:
+        """The z of a position."""
         return np.linalg.solve(self.root, (position - self.mode)[..., None])[..., 0]
 
 
@@ -40,7 +45,7 @@ def _quadratic(joint: UnitDensity, position: np.ndarray, root: np.ndarray, is_da
     curvature = np.where(is_real[..., None] & is_real[..., None, :], curvature, identity)
     is_finite = np.isfinite(curvature).all((-1, -2), keepdims=True)
     values, vectors = np.linalg.eigh(np.where(is_finite, curvature, 100 * identity))  # which narrows it tenfold
-    values = abs(values).clip(1e-4, 1e12)
+    values = abs(values).clip(1e-4, 1e12)  # so one step widens the root by at most 100, and narrows it by at most 1e6
     if is_damped:
         values = np.sqrt(values)
     change = (vectors / np.sqrt(values)[..., None, :]) @ vectors.swapaxes(-1, -2)  # symmetric, so padding stays apart
@@ -59,6 +64,7 @@ def newton(joint: UnitDensity, start: LaplaceFit, tolerance: float) -> LaplaceFi
 
     mode, root, _ = (np.broadcast_to(each, (joint.size, *each.shape[1:])) for each in start)
     for here, gain in itertools.islice(newton_iterates(measure, joint, mode, root), _MAX_ITERATIONS):
+        # A Newton step of t standard deviations raises a normal log density by t² / 2.
         is_near = here.rise < tolerance**2 / 2
         is_stalled = gain < tolerance**2 / 8
         has_its_scale = (abs(np.log(here.curvatures)) < 1).all(-1)
@@ -86,7 +92,7 @@ def _starts(programs: Programs, row: int) -> tuple[np.ndarray, LaplaceFit]:
 
 
 def find_modes(programs: Programs) -> tuple[list[LaplaceFit], LaplaceFit]:
-    """The modes at one draw of the fit, from many draws of the prior; and a normal as broad as those.
+    """The modes at one draw of the fit, searched for from draws of the prior; and a normal as broad as that prior.
 
     A unit with fewer modes than others repeats its best.
     """
@@ -110,5 +116,5 @@ def find_modes(programs: Programs) -> tuple[list[LaplaceFit], LaplaceFit]:
         heaviest_left = np.where(is_left, mass, -np.inf).argmax(0)
         best = np.where(is_left.any(0), heaviest_left, mass.argmax(0))
         modes.append(LaplaceFit(*(each[best, np.arange(units.count)][None] for each in found)))
-        is_left &= np.linalg.norm(modes[-1].whitened(found.mode), axis=-1) > 2  # nearer ends are of the same mode
+        is_left &= np.linalg.norm(modes[-1].whitened(found.mode), axis=-1) > 2  # within 2 sd, it is the same mode
     return modes, broad

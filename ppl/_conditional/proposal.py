@@ -1,4 +1,8 @@
-"""Propose the unknowns from a mixture: a Laplace fit at each mode, and the prior's breadth where those fall short."""
+"""Propose the unknowns from a mixture: a Laplace fit at each mode, and the prior's breadth where those fall short.
+
+The *broad part* is that last component. A proposal is *thin* at a point where the conditional's density is many times
+its own.
+"""
 
 import math
 from typing import NamedTuple
@@ -42,7 +46,7 @@ def survey(programs: Programs) -> Survey:
     for _ in range(_SURVEYED):
         position, log_proposal = half_broad.draw(generator)
         log_joint = density(position)
-        log_narrow = log_sum(half_broad.log_parts(position)[:-1]) + math.log(2)
+        log_narrow = log_sum(half_broad.log_parts(position)[:-1]) + math.log(2)  # their shares sum to a half
         log_weights.append(log_joint - log_proposal)
         narrow_log_weights.append(log_joint - log_narrow)
     log_total = log_sum(np.array(log_weights))
@@ -86,12 +90,14 @@ class Proposal:
         return np.sinh(self._stretch * self._spread * normal) / self._stretch * self._is_real
 
     def log_noise_density(self, z: np.ndarray) -> np.ndarray:
+        """The log density of the noise, by draw and unit."""
         normal = np.arcsinh(self._stretch * z) / (self._stretch * self._spread)
         squared_slope = self._spread**2 * (1 + (self._stretch * z) ** 2)  # of z in the normal number
         terms = normal**2 + np.log(2 * math.pi * squared_slope)
         return -(terms * self._is_real).sum(-1) / 2
 
     def point(self, part: LaplaceFit, z: np.ndarray) -> np.ndarray:
+        """The position that a part makes of this noise."""
         return part.mode + times(part.root, z)
 
     def log_parts(self, position: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Choose what to integrate out of a row's score: what the fit lacks, or what only the scored rows tell of.
 
 Each function takes the name of the scored site, the count of the fit's draws and a seed. Rows are given by their
-places among that site's terms, flattened.
+places among that site's terms, flattened. An *entry* is one unknown number, and a *unit* a set of entries that is
+independent of the others.
 """
 
 from collections.abc import Sequence
@@ -33,7 +34,10 @@ def over_held_out(
 
 
 def over_own(matched: Matched, name: str, rows: np.ndarray, count: int, seed: Sequence[int]) -> Marginal | None:
-    """The marginal over the entries that just one of these rows reads, and no prior. None if none is continuous."""
+    """The marginal over the entries that exactly one of these rows reads, and that no other entry's prior does.
+
+    Returns None if none of them is continuous.
+    """
     unknowns = _every_parameter(matched)
     is_prior = unknowns.by_term(dict.fromkeys(unknowns.flags, 1)) > 0
     readers = unknowns.parents[unknowns.terms_at(name, rows)].sum(0)

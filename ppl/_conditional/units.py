@@ -1,4 +1,8 @@
-"""Split the unknowns into independent units, and the discrete ones of a unit into groups that are summed apart."""
+"""Split the unknowns into independent units, and the discrete ones of a unit into groups that are summed apart.
+
+An *entry* is one unknown number, and a *term* the log density of one event. Two entries are in one *unit* if a chain of
+terms connects them.
+"""
 
 from typing import NamedTuple
 
@@ -50,7 +54,8 @@ class Units:
     """The independent sets of unknowns that the `wanted` terms read, under evidence of these `weights` by term.
 
     Within a unit, the discrete entries that terms connect form a *group*, whose joint values are its *states*. Each
-    term belongs to one group. The last `count` groups have one state, and hold each unit's other terms.
+    term belongs to one group. The last `count` groups, one for each unit, have a single state, and hold the terms that
+    read no discrete entry.
 
     Attributes:
         count: of the units.

@@ -1,4 +1,8 @@
-"""Number the entries that a fit lacks and the terms of the log joint, and find which terms read which entries."""
+"""Number the entries that a fit lacks and the terms of the log joint, and find which terms read which entries.
+
+An *entry* is one number of a site's value, and a *term* the log density of one event. A term *reads* an entry if it
+depends on it.
+"""
 
 from __future__ import annotations  # SciPy loads its parts on first use
 
@@ -41,6 +45,7 @@ class Substitute(Replay):
         self._fill = fill
 
     def _filled(self, site: Site, known: Tensor | None = None) -> Array:
+        """Give a site the value that `fill` makes of its known entries. With none, any point of its support does."""
         if known is None:
             known = jnp.broadcast_to(site.interior, site.shape)
         site.missing = site.missing_mask = None
@@ -164,7 +169,7 @@ class Unknowns:
         return to_slabs @ to_entries
 
     def only(self, is_open: np.ndarray) -> Unknowns:
-        """The same unknowns, of which just the flagged entries stay so. All keep their numbers."""
+        """A copy in which only the entries flagged in `is_open` are unknown. Every entry keeps its number."""
         selection = scipy.sparse.diags_array(is_open, dtype=bool)
         fewer = copy.copy(self)
         fewer.flags = self.by_site(is_open)

@@ -1,4 +1,7 @@
-"""K-fold cross-validation: deal the rows into folds, and score each fold by a fit without it."""
+"""K-fold cross-validation: deal the rows into folds, and score each fold by a fit without it.
+
+A *row* is a position along the outcome's first axis. A *copy* is one of the rows that a whole weight stands for.
+"""
 
 from collections.abc import Mapping
 
@@ -77,6 +80,7 @@ def _dealt(count: int, row_of_copy: np.ndarray, number_of_copy: np.ndarray, seed
     The terms of one row stay together, but the copies of a weighted row are dealt apart, as repeated rows would be.
     """
     pair_of_copy = row_of_copy * (number_of_copy.max(initial=0) + 1) + number_of_copy
+    # A card is what is dealt: all the terms of one copy of one row.
     cards, card_of_copy = np.unique(pair_of_copy, return_inverse=True)
     if count > len(cards):
         raise ModelError(f"cross_validate: folds={count} is more than the {len(cards)} rows of {site.where}")

@@ -2,6 +2,8 @@
 
 A fit of the times before some cut serves later cuts too, once each draw is weighted by the density of what came
 between. The model is fitted again when those weights can no longer be trusted.
+
+A *cut* is the first time that a fit leaves out. A *place* is a term's position among its outcome's terms, flattened.
 """
 
 from collections.abc import Mapping

@@ -3,6 +3,9 @@
 That is the density's mean over the fit's draws. Where few draws give the outcome any density, what only held-out rows
 depend on is integrated out. A far outlier is beyond that too. Its score is the ratio of the normalising constants of
 the fits with it and without it, each of which bridge sampling gives.
+
+A *place* is a term's position among its outcome's terms, flattened. A *copy* is one of the rows that a whole weight
+stands for.
 """
 
 import contextlib

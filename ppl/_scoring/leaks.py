@@ -55,6 +55,7 @@ class ByFolds(NamedTuple):
                 "that quantity with a parameter. For a lag, pass cross_validate future=, or folds= of whole series"
             )
         # If the entries can be put in an order in which each reads only earlier ones, the first to change reads none.
+        # So if every touched entry had its prediction changed, there is no such order.
         if changes.predicted[is_touched].all():
             return (
                 "its own outcome, or the outcomes of other rows that read it in turn, as with a group's mean, so it "

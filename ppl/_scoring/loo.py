@@ -1,4 +1,8 @@
-"""Leave-one-out by importance sampling, repaired by moment matching and then by refits."""
+"""Leave-one-out by importance sampling, repaired by moment matching and then by refits.
+
+A *place* is a term's position among its outcome's terms, flattened. A *copy* is one of the rows that a whole weight
+stands for.
+"""
 
 from functools import cache
 from typing import TYPE_CHECKING
@@ -27,7 +31,7 @@ from ppl._utils.warnings import leaving_filters_as_found
 if TYPE_CHECKING:
     from xarray import Dataset
 
-_MAX_FAILURES = 5  # of moment matching in a row; the rows that follow are harder still
+_MAX_FAILURES = 5  # consecutive ones, after which moment matching stops, as the rows that follow are harder still
 _MIN_REFIT_DRAWS = 1000  # of a chain, as in `sample`
 
 

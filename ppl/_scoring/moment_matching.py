@@ -33,7 +33,7 @@ _MAX_STEPS = 40  # each moves the draws by about one standard deviation
 _MAX_FULL_STEPS = 4  # with no tempering, after which the map has settled
 _DRAWS_FOR_A_COORDINATE = 4  # of a half; with fewer, the noise of the means alone makes the weights uneven
 _LEAST_VARIANCE = 0.1  # to which one step may shrink a direction; tempered weights ask for less only by chance
-_COOLING = 0.8  # the power by which weights are tempered at a time; a finer search would gain little
+_COOLING = 0.8  # the power to which each round of tempering raises the weights; a finer search would gain little
 _MIN_DRAWS = 200  # of a half; fewer say little of evenness
 
 _SHAPING, _JUDGING = 0, 1  # the two halves of the draws
@@ -163,7 +163,7 @@ def _tempered(log_weights: np.ndarray) -> np.ndarray:
 
 
 def _stepped(moved: _AffineMap, whitened: np.ndarray, weights: np.ndarray) -> _AffineMap:
-    """The map that gives the draws the moments that they now have under these weights.
+    """The map that gives the draws the moments that they have under these weights.
 
     It stretches only the directions whose variance changes by more than noise, which for one row are few.
     """

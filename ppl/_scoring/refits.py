@@ -26,7 +26,7 @@ from ppl.inference import NUTS
 from ppl.inference._placement import place
 
 _AT_ONCE = 16  # fits on an executor, which covers the usual 10 folds; each only waits in a thread here
-_REFITS = 5  # keeps the refits' random numbers apart from the other uses of a seed
+_REFITS = 5  # a tag in the seed, which keeps the refits' random numbers apart from its other uses
 _MIN_BRIDGED = 100  # draws of a chain; with fewer, the error of a bridge is itself unknown
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -1,7 +1,7 @@
 """Leave-one-out for rows that share a discrete value, such as the visits to a site that may be occupied.
 
 A row that rules a value out keeps every draw away from it. Importance sampling then never meets the value that the
-other rows would allow, so LOO comes out too well, and with a low Pareto k. Summing the value out mends that.
+other rows would allow, so LOO comes out too high, and with a low Pareto k. Summing the value out mends that.
 """
 
 from collections.abc import Collection, Mapping

@@ -30,7 +30,7 @@ _IN_PLACE_TRIALS = 3  # shuffles after which a column that lines up with the out
 _IN_PLACE_ENTRIES = 8  # that must have changed by then; so many line up by chance less than once in 256 times
 _SPARE_TRIALS = 16  # beyond those that would tell every two cells apart if no values were tied
 _PROBED = 32  # cells that are changed one at a time; enough for a few to lie inside a panel's short series
-_MIN_CHOSEN = 4  # of those, so that some two differ
+_MIN_CHOSEN = 4  # of those cells that are kept, so that some two are likely to differ
 _SHRINKAGES = (1, 1e-3, 1e-6)  # of an arbitrary point; a judgement, to suit predictors of up to some millions
 # The arguments of the built-in families that may be a total, a bound or a known error.
 _MAY_BE_KNOWN = {"n", "low", "high", "scale", "df", "cov", "chol", "precision", "noise_cov"}
@@ -150,7 +150,10 @@ class Shuffler:
         return self.trial(dict.fromkeys(names, move))
 
     def _differs_by_point(self, old: Sequence[np.ndarray], new: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """`_differs` for one argument at each point. After the first it may be tiny, and yet hold rounding of 1."""
+        """`_differs` for one argument at each point.
+
+        After the first point the scale is at least 1, as a tiny argument may carry the rounding of larger numbers.
+        """
         return [self._differs(old[point], new[point], least_scale=min(point, 1)) for point in range(len(old))]
 
     def _differs(self, old: np.ndarray, new: np.ndarray, least_scale: float = 0) -> np.ndarray:
@@ -314,7 +317,8 @@ def _matching_histories(of_cells: np.ndarray, of_entries: np.ndarray) -> np.ndar
 def _by_entry(flags: np.ndarray, site: Site) -> np.ndarray:
     """Given flags in the shape of a distribution's argument, flags for the site's entries that read those.
 
-    An argument may have last axes of its own, as the probabilities of classes do. As few as will do are taken so.
+    An argument may have last axes of its own, as the probabilities of classes do. The fewest such axes are
+    dropped that let the rest broadcast to the site.
     """
     for own_axes in range(flags.ndim + 1):
         leading = flags.any(tuple(range(flags.ndim - own_axes, flags.ndim)))

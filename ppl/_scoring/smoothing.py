@@ -18,6 +18,8 @@ _FLAT = 1e-9  # a spread of log weights that is only rounding
 
 
 class Smoothed(NamedTuple):
+    """Smoothed importance weights, and the shape of their tails."""
+
     log_weights: np.ndarray  # by row and draw; each row's weights sum to 1
     pareto_k: np.ndarray  # by row
 
@@ -49,7 +51,7 @@ def smoothed(log_weights: np.ndarray, efficiency: float) -> Smoothed:
     """Weights by row and draw, smoothed where they have a tail to fit, with each row's Pareto k.
 
     ArviZ's k is noisy: it passes one row in ten whose true k is 1. Hill's (1975) estimate from the same tail has half
-    that noise, so it takes the place of a k that would pass when it does not. A row whose weights are all light is
+    that noise, so it is reported where it fails a row that ArviZ's would pass. A row whose weights are all light is
     harmless whatever its tail, and gets 0 in place of a high k.
     """
     from scipy.special import logsumexp

@@ -1,4 +1,8 @@
-"""The log density of each row at each draw of a fit. It may be too large to hold, so it is read in pieces."""
+"""The log density of each row at each draw of a fit. It may be too large to hold, so it is read in pieces.
+
+A *place* is a row's position among its outcome's terms, flattened. A *copy* is one of the rows that a whole weight
+stands for.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -126,7 +130,7 @@ class DensityTable:
         reference = self.at(middle)
 
         def add_group(sums: _WeightSums, group: tuple[Mapping[str, Array], Array]) -> tuple[_WeightSums, None]:
-            values, counts = group
+            values, counts = group  # a count is 1, or 0 for a draw that only fills up the group
             # Single precision is quicker, and within one group its rounding is far below the Monte Carlo error.
             log_weights = (reference - vectorised(self.at)(values)).astype(np.float32)
             weights = reciprocals = largest = jnp.zeros(reference.shape, np.float32)

@@ -1,4 +1,8 @@
-"""Gather the scores that the fits of a cross-validation give, and say which are in doubt."""
+"""Gather the scores that the fits of a cross-validation give, and say which are in doubt.
+
+A *place* is a term's position among its outcome's terms, flattened. A *copy* is one of the rows that a whole weight
+stands for. To *bridge* a row is to score it by the ratio of the normalising constants of fits with it and without it.
+"""
 
 from collections.abc import Hashable
 from typing import Literal
@@ -11,7 +15,7 @@ from ppl._scoring.outcome import ScoredOutcome, weights_by_entry
 from ppl._scoring.refits import Normaliser, Refit, Refits
 from ppl._utils.errors import some, warn
 
-_MAX_BRIDGED = 3  # rows of one fit, each of which costs a further fit; more mean too few draws, and no outlier
+_MAX_BRIDGED = 3  # rows of one fit, each of which costs a further fit; more point to too few draws, not to outliers
 
 
 def fold_scores(refits: Refits, refit: Refit, places: np.ndarray) -> HeldOutScores:

@@ -84,7 +84,7 @@ def compact(table: np.ndarray) -> np.ndarray:
 
 
 def digest(arrays: Iterable[object]) -> str:
-    """The SHA-256 hash of the arrays' contents."""
+    """The SHA-256 hash of the arrays' contents, end to end. Their shapes and types are not part of it."""
     hasher = hashlib.sha256()
     for array in map(np.asarray, arrays):
         if array.dtype == object:  # whose bytes are only addresses
@@ -167,7 +167,7 @@ def _with_missing_times(value: object) -> np.ndarray:
 
 
 def columns_apart(value: Any) -> list[Numbers]:
-    """The columns of a table, or of a matrix of objects, which may each have their own type. Others have none."""
+    """The columns of a table, or of a matrix of objects, each in its own type. Any other value gives []."""
     if hasattr(value, "columns"):
         if hasattr(value, "iloc"):  # the names of pandas columns may repeat
             return [value.iloc[:, place] for place in range(len(value.columns))]

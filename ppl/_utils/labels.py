@@ -127,6 +127,7 @@ def _in_python(label: object) -> Any:
 
 
 def _int_or_float(number: Decimal) -> int | float:
+    """A decimal as an int if it is whole, so that no digit is lost."""
     return int(number) if number == int(number) else float(number)
 
 
@@ -214,12 +215,12 @@ def _require_comparable(labels: Labels, among: Labels, where: str) -> None:
 
 
 def _were_stored_as_text(labels: Labels, among: Labels) -> bool:
-    """Whether the others are the text that fits of formats 1 and 2 hold in place of such labels."""
+    """Whether `among` is text and `labels` are of a kind that fits of formats 1 and 2 stored as text."""
     return kind_of(among) == "text" and kind_of(labels) in ("tuples", "periods", "intervals")
 
 
 def _paired_parts(labels: Labels, among: Labels, where: str) -> list[tuple[Labels, Labels]]:
-    """Each part of some combinations beside that of others. There are none unless all have as many parts."""
+    """For two sets of tuples, pairs of their first columns, their second, and so on. Unequal lengths give no pairs."""
     parts = _parts(labels, where)
     known_parts = _parts(among, where)
     return list(zip(parts, known_parts, strict=True)) if len(parts) == len(known_parts) else []

@@ -35,6 +35,7 @@ def _room_in_cgroups() -> Iterator[int]:
 
 
 def _room_in_cgroup(folder: Path, limit_file: str, use_file: str, reclaimable_key: str) -> int:
+    """The bytes that one control group still allows, counting cached files that could be dropped as free."""
     room = int((folder / limit_file).read_text()) - int((folder / use_file).read_text())
     with contextlib.suppress(OSError):
         lines = (folder / "memory.stat").read_text().splitlines()

@@ -2,7 +2,7 @@
 
 `warnings.catch_warnings` puts back the filters that it found, so two threads that overlap in it leave one's filters
 on. The filters here match only in a context that has asked for them, and the last such takes them off. But ArviZ and
-pandas do use it, so what they leave behind is cleared away.
+pandas do use it, so the *stray* filters that they leave behind are cleared away.
 """
 
 import itertools
@@ -65,6 +65,7 @@ def callback_errors_unlogged() -> Iterator[None]:
 
 
 def _is_logged(record: logging.LogRecord) -> bool:
+    """A filter for JAX's logger, which drops every record while `callback_errors_unlogged` is in force."""
     return not _is_unlogged.get()
 
 
