@@ -7,6 +7,8 @@ from scipy import optimize, special, stats
 
 import ppl
 from ppl import distributions as dist
+from ppl._target import Point
+from ppl.inference._approximate.mode import find_mode
 from tests.helpers import sample
 
 
@@ -52,3 +54,14 @@ def test_an_approximation_of_broad_angles_has_their_spread(method):
     cosines = np.cos(posterior["a"].values[0] - seen)
     error = cosines.std(0) * (1 / posterior.attrs["importance_ess"] + 1 / 4000) ** 0.5
     assert (abs(cosines.mean(0) - special.i1(kappa) / special.i0(kappa)) < 4.5 * error).all()
+
+
+def test_a_ridge_is_found_whatever_the_direction_of_the_nudge():
+    def evaluate(x):
+        across = x @ [1, 0.3]
+        return Point(x, -across[..., None] * [1, 0.3], -(across**2) / 2)
+
+    start = evaluate(np.array([[1.0, 1.0]]))
+    with np.errstate(all="ignore"):
+        for seed in range(40):
+            assert find_mode(evaluate, start, np.dtype(float), np.random.default_rng(seed)).loose.all()

@@ -22,6 +22,7 @@ _MAX_DENSE = 1000  # dimensions; up to here a full inverse Hessian, of 8 MB, is 
 _SLOPED = 1e-4  # a gradient in units of the widths, far above what is left at a smooth top
 _ON_A_KINK = 4  # how much less exactly a climb ends there, which still leaves it short of the least nudge
 _ACROSS_A_KINK = 0.1  # in widths: as long as the least nudge
+_CAME_BACK = 1e-6  # in widths; a judgement, since a random nudge hardly ever moves so little along a ridge
 
 
 class Mode(NamedTuple):
@@ -43,13 +44,19 @@ def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.
         scale = _widths(evaluate, top, dtype)
         # Far out on a slope that levels off the curvature vanishes, so it is also measured on the way there.
         unit = np.minimum(scale, 10 * _widths(evaluate, below, dtype))
-        again = _climb_after_nudge(evaluate, top, unit, dtype, generator)
+        nudge = unit * generator.choice([-1, 1], len(unit)) * generator.uniform(0.1, 0.5, len(unit))
+        again = _climb_after_nudge(evaluate, top, nudge, dtype)
         # The noise of the log density allows for a sum of many terms. Since a top is quadratic, its place is known to
         # the root of that, in units; and a fiftieth of a unit matters to nobody.
         noise = 1e3 * float(limits.eps) * (1 + abs(top.log_density)) + 1e-7
         precision = 0.02 + noise**0.5
 
         is_peak = again is not top and _is_peak(evaluate, top, precision * unit)
+        drift = again.position - top.position
+        distance = np.abs(drift / unit).max()
+        if _CAME_BACK < distance <= precision and not is_peak and again.log_density <= top.log_density + noise:
+            # The nudge may have been almost square to a ridge. What is left of it then points along the ridge.
+            again = _climb_after_nudge(evaluate, top, 0.5 * drift / distance, dtype)
         has_moved = np.abs(again.position - top.position) > precision * unit * (_ON_A_KINK if is_peak else 1)
         is_kink = is_peak and not has_moved.any()
         is_sloped = _rises_alone(evaluate, top, precision)
@@ -94,11 +101,8 @@ def _climb(evaluate: Evaluate, point: Point, dtype: np.dtype) -> tuple[Point, Po
     return point, below
 
 
-def _climb_after_nudge(
-    evaluate: Evaluate, top: Point, unit: np.ndarray, dtype: np.dtype, generator: np.random.Generator
-) -> Point:
-    """Where a climb ends from a tenth to a half of a unit away in each coordinate; `top` if no such start is finite."""
-    nudge = unit * generator.choice([-1, 1], len(unit)) * generator.uniform(0.1, 0.5, len(unit))
+def _climb_after_nudge(evaluate: Evaluate, top: Point, nudge: np.ndarray, dtype: np.dtype) -> Point:
+    """Where a climb ends from this far away, or else from the other side or nearer; `top` if none is finite."""
     for share in 1, -1, 0.1, -0.1:
         start = evaluate(top.position + share * nudge)
         if start.is_finite:
