@@ -117,13 +117,15 @@ def _pair_tails(cls: type["Family"]) -> None:
     setattr(cls, other, lambda dist, x: log1mexp(getattr(dist, own)(x)))
 
 
-def _respect_own_support(cls: type["Family"]) -> None:
-    """Stop a user's subclass that narrows its support from inheriting what holds only on the whole support."""
+def _respect_own_law(cls: type["Family"]) -> None:
+    """Stop a user's subclass with its own support or density from inheriting what holds only for its family's."""
     parent = next(each for each in cls.__mro__ if _is_built_in(each) and issubclass(each, Family))
     inherited_standardised = cls._standardised
     inherited_mean = cls._mean
 
-    def is_narrowed(dist: "Family") -> bool:
+    def is_altered(dist: "Family") -> bool:
+        if not _is_built_in(cls.logpdf):
+            return True
         declared: Any = getattr(parent, "support", dist.support)
         whole = declared.__get__(dist) if isinstance(declared, property) else declared
         return whole.description != dist.support.description
@@ -131,31 +133,31 @@ def _respect_own_support(cls: type["Family"]) -> None:
     def inherits(*names: str) -> bool:
         return all(getattr(cls, name) is getattr(parent, name) for name in names)
 
-    def refused_if_narrowed(name: str, what: str) -> Callable[..., PyTree]:
+    def refused_if_altered(name: str, what: str) -> Callable[..., PyTree]:
         def method(dist: "Family", *arguments: PyTree, **keywords: PyTree) -> PyTree:
-            if is_narrowed(dist):
-                raise dist._lacks(f"{what} for its own support; write one, or use Truncated")
+            if is_altered(dist):
+                raise dist._lacks(f"{what} for its own support or logpdf; write one, or use Truncated or Transformed")
             return getattr(parent, name)(dist, *arguments, **keywords)
 
         return method
 
-    def false_if_narrowed(name: str) -> property:
+    def false_if_altered(name: str) -> property:
         flag = inspect.getattr_static(parent, name)
-        return property(lambda dist: not is_narrowed(dist) and flag.__get__(dist))
+        return property(lambda dist: not is_altered(dist) and flag.__get__(dist))
 
     guarded: dict[str, object] = {
-        "_standardised": lambda dist: None if is_narrowed(dist) else inherited_standardised(dist),
-        "_mean": lambda dist: Distribution._mean(dist) if is_narrowed(dist) else inherited_mean(dist),
+        "_standardised": lambda dist: None if is_altered(dist) else inherited_standardised(dist),
+        "_mean": lambda dist: Distribution._mean(dist) if is_altered(dist) else inherited_mean(dist),
     }
     if cls.logpdf is Family.logpdf:
-        guarded["_is_normalised"] = false_if_narrowed("_is_normalised")
+        guarded["_is_normalised"] = false_if_altered("_is_normalised")
     if inherits("sample", "_draw"):
-        guarded["_draw"] = refused_if_narrowed("_draw", "sample method")
+        guarded["_draw"] = refused_if_altered("_draw", "sample method")
     if inherits("_variance"):
-        guarded["_variance"] = refused_if_narrowed("_variance", "variance")
+        guarded["_variance"] = refused_if_altered("_variance", "variance")
     if inherits("logcdf", "_log_cdf_sf"):
-        guarded["_has_cdf"] = false_if_narrowed("_has_cdf")
-        guarded |= {name: refused_if_narrowed(name, "logcdf") for name in ("logcdf", "logsf", "_masked_log_cdf_sf")}
+        guarded["_has_cdf"] = false_if_altered("_has_cdf")
+        guarded |= {name: refused_if_altered(name, "logcdf") for name in ("logcdf", "logsf", "_masked_log_cdf_sf")}
     for name, member in guarded.items():
         setattr(cls, name, member)
 
@@ -172,7 +174,7 @@ class Family(Distribution):
         else:
             _close_shortcuts(cls)
             _pair_tails(cls)
-            _respect_own_support(cls)
+            _respect_own_law(cls)
 
     def _flatten(self) -> tuple[list[PyTree], tuple]:
         names = (*dict(self._ranges), *self._parts)

@@ -40,9 +40,13 @@ class AnyOf(Support):
         self.event_ndim = like.event_ndim
         self.is_discrete = like.is_discrete
         self.has_infinities = like.has_infinities
+        self._like = like
 
     def contains(self, x: Tensor) -> Tensor:
         return (x == x).all(self._axes)
+
+    def dimension(self, shape: Shape) -> int:
+        return self._like.dimension(shape)
 
     def unconstrained_shape(self, shape: Shape) -> Shape:
         raise ModelError(
@@ -83,7 +87,13 @@ class Choice(Family):
                 f"{where} must be all discrete or all continuous, with one event shape; "
                 "for a point mass at 0 use ZeroInflated or Hurdle"
             )
-        if self._has_atoms and not self.components[0].support.is_discrete and not self._share_atoms():
+        is_continuous = not self.components[0].support.is_discrete
+        if is_continuous and len({d.support.dimension(tuple(d.event_shape)) for d in self.components}) > 1:
+            raise ModelError(
+                f"{where} must all have as many free entries, or their densities have different units; one keeps a "
+                "constraint, such as a fixed sum, that another does not, so model the free entries alone"
+            )
+        if self._has_atoms and is_continuous and not self._share_atoms():
             raise ModelError(
                 f"{where} must have their point masses in the same places, or one's density would be added to "
                 "another's probability; apply Censored or ZeroInflated to the whole mixture"

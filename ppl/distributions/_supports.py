@@ -59,6 +59,10 @@ class Support:
         """The shape of the unconstrained coordinates of a value."""
         return shape
 
+    def dimension(self, shape: Shape) -> int:
+        """In how many directions a value of this shape can move."""
+        return math.prod(self.unconstrained_shape(shape))
+
     def constrain(self, u: Array) -> tuple[Value, Array]:
         """The value at unconstrained u, and terms whose sum is the log determinant of the Jacobian."""
         return Value(u), jnp.zeros(())
@@ -184,6 +188,9 @@ class Circle(Support):
 
     def unconstrained_shape(self, shape: Shape) -> Shape:
         return (*shape, 2)
+
+    def dimension(self, shape: Shape) -> int:
+        return math.prod(shape)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         log_radius = 0.5 * jnp.log(jnp.sum(u * u, axis=-1))

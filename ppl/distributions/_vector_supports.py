@@ -82,6 +82,9 @@ class Repeated(Support):
     def unconstrained_shape(self, shape: Shape) -> Shape:
         return self.base.unconstrained_shape(shape)
 
+    def dimension(self, shape: Shape) -> int:
+        return self.base.dimension(shape)
+
     def constrain(self, u: Array) -> tuple[Value, Array]:
         return self.base.constrain(u)
 

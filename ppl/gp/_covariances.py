@@ -11,6 +11,7 @@ from jax import Array
 
 from ppl._utils.arrays import Numbers, Tensor, as_float, is_traced, namespace, positions_in_space
 from ppl._utils.errors import ModelError, brief
+from ppl._utils.labels import column_names
 from ppl._utils.memory import require_memory
 
 # The highest frequency × length that a basis must reach, by ν, and likewise the harmonics × length of a periodic one.
@@ -56,6 +57,12 @@ class Covariance:
 
     def __call__(self, x: Numbers, z: Numbers | None = None) -> Tensor:
         """The matrix between the rows of x and those of z, which is x unless given. Dates count in days."""
+        x_names = column_names(x) or []
+        z_names = column_names(z) or []
+        if x_names != z_names and sorted(x_names) == sorted(z_names):
+            raise ModelError(
+                f"{type(self).__name__}: z has the columns of x in another order; pass z[{brief(x_names)}]"
+            )
         x = as_columns(x, f"{type(self).__name__}: x")
         z = x if z is None else as_columns(z, f"{type(self).__name__}: z")
         if x.shape[1] != z.shape[1]:

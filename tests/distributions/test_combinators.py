@@ -198,3 +198,13 @@ def test_traced_parameters_that_are_not_allowed_give_no_variance():
 @pytest.mark.parametrize("law", [dist.Categorical([0.2, 0.8]), dist.OrderedLogistic(0, [-1, 1])], ids=repr)
 def test_the_tails_of_a_missing_class_are_missing(law):
     assert np.isnan([law.logcdf(np.nan), law.logsf(np.nan)]).all()
+
+
+def test_a_mixture_of_vectors_needs_as_many_free_entries_in_each():
+    free = dist.MultivariateNormal(np.zeros(3), cov=np.eye(3))
+    flat, peaked = dist.Dirichlet(np.ones(3)), dist.Dirichlet(np.full(3, 5.0))
+    x = [0.2, 0.3, 0.5]
+    expected = np.log((stats.dirichlet(np.ones(3)).pdf(x) + stats.dirichlet(np.full(3, 5)).pdf(x)) / 2)
+    assert_allclose(dist.Mixture([0.5, 0.5], [flat, peaked]).logpdf(x), expected)
+    with pytest.raises(ppl.ModelError, match="as many free entries"):
+        dist.Mixture([0.5, 0.5], [flat, free])

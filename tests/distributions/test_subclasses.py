@@ -78,3 +78,13 @@ def test_gaps_are_drawn_by_the_overriding_sample():
 def test_a_subclass_can_be_the_step_of_a_walk():
     model = ppl.model(lambda: ppl.param("x", dist.RandomWalk(Plain(0, ppl.param("s", dist.HalfFlat())), 2)))()
     assert_allclose(model.logp({"x": [1, 3], "s": 2}), stats.norm(0, 2).logpdf([1, 2]).sum())
+
+
+@pytest.mark.parametrize("ask", [lambda d: d.sample(jax.random.key(0)), lambda d: dist.Censored(d, high=1).logpdf(1)])
+def test_an_overridden_density_does_not_inherit_the_draws_or_the_tails(ask):
+    class Shifted(dist.Normal):
+        def logpdf(self, x):
+            return super().logpdf(x - 3)
+
+    with pytest.raises(ppl.ModelError, match=r"has no|has none"):
+        ask(Shifted(0, 1))

@@ -163,3 +163,11 @@ def test_covariance_functions_are_summed_and_not_scaled():
     assert_allclose(sum([k := gp.ExpQuad(1, 2), k])(X), 2 * k(X))
     with pytest.raises(ppl.ModelError, match="by its amplitude"):
         np.float64(2) * k
+
+
+def test_a_covariance_refuses_the_same_columns_in_another_order():
+    places = pd.DataFrame(PLANE, columns=["east", "north"])
+    covariance = gp.ExpQuad(1, 1)
+    assert_allclose(covariance(places, places), covariance(PLANE))
+    with pytest.raises(ppl.ModelError, match="in another order"):
+        covariance(places, places[["north", "east"]])
