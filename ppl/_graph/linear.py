@@ -205,7 +205,7 @@ class Linear(AbstractDomain[Form]):
         point = [generator.uniform(0.5, 1, kind.shape).astype(kind.dtype) for kind in part.shapes(part.inputs)]
         expected, values = host.evaluate(part, point)
         with np.errstate(all="ignore"):
-            terms = [term.value(values) for term in form]
+            terms = [np.asarray(term.value(values)) for term in form]
             size = sum(np.abs(term).max(initial=0, where=np.isfinite(term)) for term in terms)
             tolerance = np.finfo(expected.dtype).eps ** 0.5 * (1 + size)
             is_same = np.isclose(sum(terms), expected, rtol=0, atol=tolerance)

@@ -24,9 +24,11 @@ class Imputed(Distribution):
     def __init__(self, outcome: Site) -> None:
         dist = outcome.distribution
         support = entry_support(dist.support) or dist.support
-        is_discrete_in_part = dist._has_atoms and not support.is_discrete
-        has_partial_events = support.event_ndim and outcome.missing_mask is not None
-        if is_discrete_in_part or has_partial_events or isinstance(support, Walks):
+        is_discrete_in_part = dist._has_atoms and not support.is_discrete  # as a censored normal is
+        is_missing_in_part = outcome.missing_mask is not None  # only then does a site keep a mask by entry
+        has_partial_events = support.event_ndim and is_missing_in_part  # as with one share of a simplex
+        has_bounded_steps = isinstance(support, Walks)  # so a gap's bounds are set by its neighbours
+        if is_discrete_in_part or has_partial_events or has_bounded_steps:
             raise ModelError(
                 f"{outcome.where}: the gaps of {dist!r} cannot be imputed, as they have no density of their own; "
                 "impute the quantity that it is made from, or drop those rows"

@@ -109,7 +109,8 @@ def _is_masked(graph: Graph, lookup: Equation, is_wrong: np.ndarray) -> bool:
         return not any(np.where(flags, host.evaluate(updates, point), 0).any() for point in points)
 
     def shifted_lookup(shift: np.ndarray, *operands: np.ndarray) -> np.ndarray:
-        return shifted(np.asarray(host.apply(lookup, *operands)), shift)
+        fetched = np.asarray(host.apply(lookup, *operands))
+        return np.asarray(shifted(fetched, shift))
 
     changes_outputs = partial(_changes_outputs, graph, lookup, shifted_lookup)
     if not changes_outputs(points[:1], [~flags]):

@@ -2,6 +2,9 @@
 
 A *table of groups* is an argument that has an entry for each level. Under a fit a dimension has the order "fitted",
 with every fitted level and then the new ones, or "given", with just the levels of the data.
+
+A `Probe` is the model at fixed parameters, and its *keys* name the arrays that a run gives, such as a site's. A `trial`
+runs it again on a `Cut`, which is the entries that are kept of some arguments of one length, or `Extent`.
 """
 
 from collections.abc import Sequence
@@ -18,9 +21,11 @@ from ppl._matching.trials import MAX_ROWS, Cut, members_of, runs, trial, with_cu
 from ppl._utils.errors import ModelError
 from ppl._utils.labels import as_labels, positions, spare_labels
 
+_MAX_RUNS = 41  # those that single out one level that is read among a million that are not
+
 
 def level_orders(probe: Probe, extents: Sequence[Extent]) -> dict[str, Order]:
-    """The order of each dimension that `index` reads.
+    """The order of each dimension that rows look up.
 
     It is "fitted", unless the body sizes arrays by the levels of its rows, and so cannot run with more.
     """
@@ -30,13 +35,18 @@ def level_orders(probe: Probe, extents: Sequence[Extent]) -> dict[str, Order]:
     for dim, dimension in indexed.items():
         rows, groups = _without_a_level(probe, dimension, extents)
         part = with_cuts(probe.model, [*rows, groups] if dimension.is_declared else rows)
-        needs_own_levels = not runs(with_orders(part, given | {dim: "fitted"})) and runs(with_orders(part, given))
+        takes_fitted_levels = runs(with_orders(part, given | {dim: "fitted"}))
+        needs_own_levels = not takes_fitted_levels and runs(with_orders(part, given))
         orders[dim] = "given" if needs_own_levels else "fitted"
     return orders
 
 
 def examine_levels(probe: Probe, verdict: Verdict) -> dict[str, Extent]:
-    """By dimension, its tables of groups, with a cause for each key that changes when one level is taken out."""
+    """Run the body without each dimension's first level, to find what depends on which levels are there.
+
+    That can matter if the dimension has a table of groups, or only the levels that are given. By dimension, the result
+    has those tables, and marks each key that changed, or every key if the body failed.
+    """
     found = {}
     for dim, order in verdict.orders.items():
         rows, groups = _without_a_level(probe, probe.layout.dimensions[dim], verdict.extents)
@@ -50,9 +60,9 @@ def examine_levels(probe: Probe, verdict: Verdict) -> dict[str, Extent]:
 
 
 def _without_a_level(probe: Probe, dimension: Dimension, extents: Sequence[Extent]) -> tuple[list[Cut], Cut]:
-    """The cuts that take the first level out of the rows, and out of the tables of groups.
+    """The cuts that keep some rows of the later levels, and the entries of those levels in the tables of groups.
 
-    A table that has labels is also reversed, since the body must go by those.
+    A table that has labels is also reversed, to show up a body that reads it by position.
     """
     rows = []
     for extent in extents:
@@ -62,9 +72,9 @@ def _without_a_level(probe: Probe, dimension: Dimension, extents: Sequence[Exten
         places = np.flatnonzero(np.all(has_later_level, 0))[: min(extent.size - 1, MAX_ROWS)]
         if len(places):
             rows.append(Cut(extent, places))
-    by_row = {name for cut in rows for name in cut.extent.members}
-    as_long = members_of(probe.model, dimension.size)
-    tables = {name: axes for name, axes in as_long.items() if axes[0] == 0 and name not in by_row}
+    row_arguments = {name for cut in rows for name in cut.extent.members}
+    same_length = members_of(probe.model, dimension.size)  # by argument, its axes that have an entry for each level
+    tables = {name: axes for name, axes in same_length.items() if axes[0] == 0 and name not in row_arguments}
     levels = _levels_of(probe, list(tables), dimension)
     kept = np.arange(1, dimension.size) if levels is None else np.flatnonzero(levels > 0)[::-1]
     extent = Extent(tables if len(kept) else {}, dimension.size, is_rows=False)
@@ -94,27 +104,41 @@ def unused_categories(probe: Probe) -> dict[str, list[int]]:
     """By dimension, the levels that only a column's categories list, and of which the fit has so learnt nothing."""
     found = {}
     for dim, dimension in probe.layout.dimensions.items():
-        is_unused = ~dimension.is_used
-        if dimension.is_declared or not is_unused.any():
+        if dimension.is_declared or dimension.is_used.all():
             continue
         # The likelihood may read such a level all the same, as a reference level or in a mean.
-        # So 1 is added to its parameters, to see whether the likelihood changes.
-        values = dict(probe.values)
-        for name, value in probe.values.items():
-            dims = probe.layout.sites[name].dims or ()
-            if dim in dims:
-                other_axes = [axis for axis, each in enumerate(dims) if each != dim]
-                values[name] = value + np.expand_dims(is_unused, other_axes)
-        moved = Probe(probe.model, probe.layout, values)
-        if all(moved.agrees(probe, name) for name in probe.layout.likelihoods):
-            found[dim] = np.flatnonzero(is_unused).tolist()
+        unread: list[int] = []
+        undecided = [np.flatnonzero(~dimension.is_used)]
+        for _ in range(_MAX_RUNS):
+            levels = undecided.pop(0)
+            if not _is_read(probe, dim, np.isin(np.arange(dimension.size), levels)):
+                unread += levels.tolist()
+            elif len(levels) > 1:
+                undecided += np.array_split(levels, 2)
+            if not undecided:
+                break
+        if unread:
+            found[dim] = sorted(unread)
     return found
 
 
-def changed_by_new_levels(probe: Probe, verdict: Verdict, dim: str, are_last: bool) -> list[str]:
-    """The keys that change when a dimension gets spare levels beside its new ones.
+def _is_read(probe: Probe, dim: str, is_moved: np.ndarray) -> bool:
+    """Whether the likelihood changes when 1 is added to the parameters of these levels."""
+    values = dict(probe.values)
+    for name, value in probe.values.items():
+        dims = probe.layout.sites[name].dims or ()
+        if dim in dims:
+            other_axes = [axis for axis, each in enumerate(dims) if each != dim]
+            values[name] = value + np.expand_dims(is_moved, other_axes)
+    moved = Probe(probe.model, probe.layout, values)
+    return not all(moved.agrees(probe, name) for name in probe.layout.likelihoods)
 
-    One after them shows a.mean(). One before them shows cumsum(a), which is right only if the new ones `are_last`.
+
+def changed_by_new_levels(probe: Probe, verdict: Verdict, dim: str, are_last: bool) -> list[str]:
+    """The keys that change when a dimension gets spare levels, which no row has, beside its new ones.
+
+    One after them shows up a reduction over the levels, such as `effect.mean()`. One before them shows up
+    `cumsum(effect)`, which is right only if the new ones `are_last`.
     """
     spare = spare_labels(probe.layout.dimensions.labels[dim], 2)
     before = spare[:0] if are_last else spare[:1]

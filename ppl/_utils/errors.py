@@ -103,7 +103,7 @@ def resolve_seed(seed: object) -> int:
 
 
 def first(mask: ArrayLike) -> tuple[int, ...]:
-    """The index of the first true entry."""
+    """The index of the first true entry, of which there must be one."""
     index = np.unravel_index(np.argmax(mask), np.shape(mask))
     return tuple(map(int, index))
 
@@ -121,7 +121,7 @@ def element(name: str, index: Collection[object]) -> str:
 
 
 def label_text(label: object) -> str:
-    """A label as text. A time at midnight is just its date."""
+    """A label as text. A time at midnight, with no zone, is just its date."""
     if isinstance(label, np.datetime64):
         return str(np.datetime_as_string(label, "auto"))
     if isinstance(label, datetime.datetime):

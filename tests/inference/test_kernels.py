@@ -10,7 +10,7 @@ from ppl._target import Point
 from ppl.inference._kernels.hamiltonian import CorrelationRoot, Dynamics, Rotation
 from ppl.inference._kernels.kernel import TransitionInput
 from ppl.inference._kernels.nuts import MIN_LENGTH, NutsKernel
-from ppl.inference._kernels.refinement import TOLERANCE, StepSearch
+from ppl.inference._kernels.refinement import MAX_LEVEL, TOLERANCE, StepSearch
 from tests.helpers import assert_conjugate, assert_follows, conjugate, gaussian, sample
 
 SCALES, DEPTH = np.array([1.0, 0.3, 2.5]), 6
@@ -137,6 +137,15 @@ def test_a_refined_step_is_the_coarsest_accurate_one_and_retraces_itself():
             assert_allclose(refined(found.origin, -size).origin.point.position, start.point.position, atol=1e-6)
         endings.add((min(level, 2), is_reversible))
     assert len(endings) == 5
+
+
+def test_a_step_that_diverges_at_the_finest_level_is_not_passed_off_as_irreversible():
+    start = phase_at(np.zeros(3), np.ones(3))
+    plateau = start._replace(point=start.point._replace(log_density=-1e6))
+    search = StepSearch.starting(start, 1.0)._replace(level=np.int32(MAX_LEVEL), taken=np.int32(4**MAX_LEVEL - 1))
+    search = jax.lax.while_loop(lambda search: ~search.done, lambda search: search.after(plateau), search)
+    assert search.is_reversible
+    assert search.origin.point.log_density == -1e6
 
 
 @pytest.mark.slow

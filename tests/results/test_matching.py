@@ -300,6 +300,22 @@ def test_a_category_that_no_fitted_row_had_is_a_new_level():
     assert_allclose(predicted(farms(df), fit, new_levels="typical")[0, 0], [50, 50, 0, 0, 50, 50])
 
 
+def test_an_unused_category_is_new_beside_an_unused_reference_level():
+    @ppl.model
+    def against_the_first(arm):
+        code = ppl.index("arm", arm)
+        level = ppl.param("level", UNIT, dims="arm")
+        ppl.observe("y", dist.Normal(ppl.deterministic("mean", level[code] - level[0]), 1), np.zeros(len(arm)))
+
+    def arms(names):
+        return against_the_first(pd.Categorical(list(names), list("rabz")))
+
+    fit = made_up_fit(arms("aabb"))
+    assert predicted(arms("r"), fit).shape[-1] == 1
+    with pytest.raises(ppl.ModelError, match="has not seen 'z'"):
+        predicted(arms("z"), fit)
+
+
 def test_complete_units_beside_partly_seen_ones_need_given():
     fit = made_up_fit(farms(pd.DataFrame({"farm": list("aab"), "crop": 1.0})), 2000, spread=1)
     new = farms(pd.DataFrame({"farm": list("yyzz"), "crop": [6, 6, 6, np.nan]}))

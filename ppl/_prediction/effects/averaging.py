@@ -47,8 +47,7 @@ def row_average(matched: Matched, site: Site, by: ModelInput | None) -> RowAvera
     layout = matched.layout
     if not math.prod(site.shape):
         raise ModelError(f"{site.where} has no rows to average over; call the model with some")
-    lists_other_levels = site.dims and layout.dimensions[site.dims[0]].given is not None
-    if lists_other_levels:
+    if site.dims and layout.dimensions[site.dims[0]].given is not None:  # the data's own levels, if they are others
         raise ModelError(
             f'{site.where} has a row for each fitted "{site.dims[0]}", and the data lists other levels; pass every '
             "fitted level, in the fitted order, and mark those of interest in a column for by="

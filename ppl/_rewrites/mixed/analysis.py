@@ -55,11 +55,12 @@ class _NonCentred(Density):
         self.latent_terms: list[Array] = []
 
     def param(self, site: Site) -> Tensor:
+        """The site's value. A latent one is loc + scale × its noise; any other is scored as usual."""
         name = site.name
-        noise = self._inputs[name]
         degrees = None if name in self._demoted else _degrees_of_freedom(site.distribution)
         if degrees is None:
-            return self.scored(site, noise)
+            return self.scored(site, self._inputs[name])
+        noise = self._inputs[name]
         self.degrees[name] = degrees
         self.unconstrained[name] = noise
         prior = site.distribution._standardised()
@@ -70,8 +71,8 @@ class _NonCentred(Density):
             self.unconstrained[name] = jnp.add(prior.loc, deviation)
             self.prior_scales.append(jnp.asarray(prior.scale))
             self.latent_terms.append(log_density_at(prior.noise, Value(noise))[1])
-            self.latent_terms.append(-jnp.broadcast_to(jnp.log(widths), noise.shape))
-            self.log_priors[name] = jnp.where(jnp.all(widths > 0), 0.0, -jnp.inf)
+            self.latent_terms.append(-jnp.broadcast_to(jnp.log(widths), noise.shape))  # from ε's density to the value's
+            self.log_priors[name] = jnp.where(jnp.all(widths > 0), 0.0, -jnp.inf)  # only to rule out a bad scale
         return constrained(site.distribution.support, self.unconstrained[name])[0].x
 
 
@@ -81,8 +82,8 @@ class _HeavyTailedNoise(Density):
     Given θ, only a heavy tail can give the effects several modes, so only there does their start matter.
     """
 
-    def __init__(self, layout: Layout, x: Array, degrees: Mapping[str, Degrees]) -> None:
-        super().__init__(layout, x)
+    def __init__(self, layout: Layout, centred: Array, degrees: Mapping[str, Degrees]) -> None:
+        super().__init__(layout, centred)
         self._degrees = degrees
 
     def param(self, site: Site) -> Tensor:
@@ -92,13 +93,17 @@ class _HeavyTailedNoise(Density):
             return value
         self.unconstrained[site.name] = jnp.zeros_like(self.unconstrained[site.name])
         prior = site.distribution._standardised()
-        if prior is not None and np.any((degrees > 0) & (degrees < np.inf)):
+        is_student_t = np.any((degrees > 0) & (degrees < np.inf))
+        if prior is not None and is_student_t:
             self.unconstrained[site.name] = (value - prior.loc) / prior.scale
         return value
 
 
 def _degrees_of_freedom(dist: Distribution) -> Degrees | None:
-    """The degrees of freedom of a prior that is normal, flat or Student-t in its noise; otherwise None."""
+    """The degrees of freedom of a prior that is normal, flat or Student-t in its noise; otherwise None.
+
+    Gibbs needs a Student-t's to be known, and takes no tail that is heavier than a Cauchy's.
+    """
     if type(dist) is Flat:
         return 0.0
     prior = dist._standardised()
@@ -112,7 +117,11 @@ def _degrees_of_freedom(dist: Distribution) -> Degrees | None:
 
 
 class NonCentredGraph:
-    """The graph of a model with some sites latent, and the linear form of its outcome's mean."""
+    """The graph of a model with some sites latent, and the linear form of its outcome's mean.
+
+    The form is a sum of terms. Each is a product of *lookups*: entries of one of the `sources`, which are the noises
+    and the hyperparameters' values, or a function of such entries.
+    """
 
     def __init__(self, interpret: Interpret, layout: Layout, outcome: Site, demoted: Collection[str]) -> None:
         self._interpret = interpret
@@ -123,12 +132,13 @@ class NonCentredGraph:
             """Run the body. This also notes the sites' `degrees`, and the outcome's `weights` and `response`."""
             handler = _NonCentred(layout, dict(zip(layout.coordinates, inputs, strict=True)), demoted)
             run = handler.run(interpret, eager=False)
-            arrays, (_, weights, reductions) = declared(run.sites[outcome.name])
-            if not (reductions and isinstance(reductions[0], Squares)):
+            arrays, known = declared(run.sites[outcome.name])
+            likelihood = known.reductions[0] if known.reductions else None
+            if not isinstance(likelihood, Squares):  # the form of a normal's, whose arguments are its loc and scale
                 raise NotMixed(f"{outcome.where} is not Normal or LogNormal, with all its rows given")
             self.degrees = handler.degrees
-            self.weights = weights
-            self.response = reductions[0].response
+            self.weights = known.weights
+            self.response = likelihood.response
             others = [name for name in layout.of_kind("observe", "fixed", "factor") if name != outcome.name]
             hyper_terms = handler.total(run, others)
             values = {name: point.x for name, point in handler.points.items()}
@@ -147,22 +157,26 @@ class NonCentredGraph:
     def heavy_tailed_noise(self, positions: np.ndarray) -> np.ndarray:
         """The x of each row of the model's own coordinates, with 0 for all noise that is not Student-t."""
 
-        def noise(x: Array) -> Array:
-            handler = _HeavyTailedNoise(self.layout, x, self.degrees)
+        def noise(centred: Array) -> Array:
+            handler = _HeavyTailedNoise(self.layout, centred, self.degrees)
             handler.run(self._interpret, eager=False)
             return handler.position()
 
         graph = trace_afresh(noise, positions[0])
-        return np.array([host.evaluate(graph.only(graph.outputs), x) for x in positions])
+        return np.array([host.evaluate(graph.only(graph.outputs), centred) for centred in positions])
 
     def not_linear(self) -> set[str]:
-        """The latent sites that the model reads other than linearly in its mean."""
+        """The latent sites that are read outside the mean, or through a function, or times a larger site's noise."""
         outputs = self.graph.outputs
         read = [outputs.scale, outputs.hyper_terms, outputs.prior_scales]
         found: set[int] = set()
         for term in self.mean:
-            noises = [each.variable for each in term.lookups if each.variable in self.latent and not each.function]
-            read += [each.variable for each in term.lookups if each.variable not in self.latent or each.function]
+            noises: list[int] = []
+            for lookup in term.lookups:
+                if lookup.variable in self.latent and not lookup.function:
+                    noises.append(lookup.variable)
+                else:
+                    read.append(lookup.variable)
             noises.sort(key=lambda variable: self.graph.types[variable].size)
             found.update(noises[:-1])  # of a product of noises, only the largest can stay latent
         return {self.latent[each] for each in found | self.dependence.sources_of(read) if each in self.latent}

@@ -2,7 +2,7 @@
 
 Each step of the tree is made of 4ˡ leapfrog steps, with the least l that changes the energy by at most δ. That is
 reversible only if no smaller l would do for the way back, so those are tried too. If one would, the state has no weight
-and the subtree is given up, as after a U-turn.
+and the subtree is given up, as after a U-turn. No l is above `MAX_LEVEL`, and a step may still diverge there.
 
 Two things differ from the paper, both because a chain sticks where its steps are often given up. The levels are 4
 apart, not 2, so there are fewer to disagree; and each transition shrinks its step by a random factor of up to 4.
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl._target import Point
-from ppl.inference._kernels.hamiltonian import Dynamics, Phase
+from ppl.inference._kernels.hamiltonian import Dynamics, Phase, diverges
 from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 from ppl.inference._kernels.nuts import NutsKernel, NutsTree
 
@@ -63,7 +63,8 @@ class StepSearch(NamedTuple):
         level = jnp.where(is_back, self.level - 1, self.level + 1)
         is_reversible = ~(self.is_back & is_accurate)
         size = jnp.where(turns_back, -self.size, self.size)
-        done = (level < 0) | ~is_reversible
+        has_diverged = turns_back & diverges(self.origin.energy, end.energy)  # so there is no way back to try
+        done = (level < 0) | ~is_reversible | has_diverged
         return StepSearch(origin, origin, size, level, jnp.int32(0), is_back, is_reversible, done)
 
 
@@ -108,17 +109,19 @@ class RefinedNutsKernel(Kernel):
         return state.search.now, state.search.size / state.search.small_steps
 
     def arrive(self, state: RefinedTree, stack: Array, phase: Phase) -> tuple[RefinedTree, Array]:
+        """Take in one small step. If that ends the search, the tree grows by the whole step."""
         search = state.search.after(phase)
         searching = state._replace(search=search, gradients=state.gradients + 1)
         end = search.origin
         log_density = jnp.where(search.is_reversible, end.point.log_density, -jnp.inf)
         end = end._replace(point=end.point._replace(log_density=log_density))
-        # The stack takes only the span before this step, so it may do so before the search is done.
+        # NUTS writes nothing of `end` to its stack, so a write in the middle of a search does no harm.
         tree, stack = self.nuts.arrive(state.tree, stack, end)
+        was_split = state.search.is_back | (state.search.level > 0)
         grown = searching._replace(
             tree=tree,
             search=StepSearch.starting(*self.nuts.departure(tree)),
-            refined=state.refined + (state.search.is_back | (state.search.level > 0)),
+            refined=state.refined + was_split,
             is_reversible=search.is_reversible,
         )
         return select(search.done, grown, searching), stack
@@ -129,6 +132,10 @@ class RefinedNutsKernel(Kernel):
         return point, info._replace(step_size=state.step_size, n_steps=state.gradients, diverging=diverging)
 
     def learn(self, learnt: tuple[()], state: RefinedTree, info: Info, dynamics: Dynamics) -> tuple[tuple[()], Array]:
-        # Refining keeps the acceptance high at any step size, so a step that needed it counts against that size.
+        """The statistic that tunes the step size: the acceptance times the share of steps that were not split.
+
+        Refining keeps the acceptance high at any step size, so a step that needed it counts against that size. A
+        transition that ended in an irreversible step counts as 0.
+        """
         unrefined = 1 - state.refined / state.tree.steps
         return learnt, info.acceptance_rate * unrefined * state.is_reversible
