@@ -83,7 +83,9 @@ def _means(design: DesignMatrix) -> np.ndarray:
     means = np.zeros(len(design.labels))
     if _has_intercept(design) and len(design.values):
         predictors = design.values[:, 1:]
-        means[1:] = np.where(is_constant(predictors), predictors[0], predictors.mean(0))  # a mean would be rounded
+        averages = predictors.mean(0)
+        centres = np.where(is_constant(predictors), predictors[0], averages)  # a constant's mean would be rounded
+        means[1:] = centres
     return means
 
 

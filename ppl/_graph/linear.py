@@ -372,7 +372,9 @@ def _select_elements(linear: Linear, equation: Equation, output: int) -> Form | 
             lookups = [lookup for term in form for lookup in term.lookups]
             if any(each.function or each.variable not in linear.sources for each in lookups):
                 return None  # what is left out may not be finite, and 0 times that is not 0
-            terms += [term._replace(known=(np.where(read.where[..., None], term.coefficient, 0),)) for term in form]
+            for term in form:
+                coefficient = np.where(read.where[..., None], term.coefficient, 0)
+                terms.append(term._replace(known=(coefficient,)))
     return tuple(terms)
 
 

@@ -250,7 +250,8 @@ class Poisson(Family):
             return poisson._if_valid(times(total, poisson._log_rate) - exposure * poisson._rate)
 
         def statistics(exposure: Numeric) -> tuple[Numeric, ...]:
-            return y * np.log(exposure) - special.gammaln(y + 1), y, exposure
+            constant = y * np.log(exposure) - special.gammaln(y + 1)
+            return constant, y, exposure
 
         arguments = (self.log_rate if is_by_log else self.rate,)
         link = None if is_by_log else "log"

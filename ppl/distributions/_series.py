@@ -81,7 +81,8 @@ class Walks(Repeated):
     def interior(self, event_shape: Shape) -> Numeric:
         step = self.base.interior(())
         times = np.arange(1, event_shape[0] + 1)
-        return self.start + step * times
+        travelled = step * times
+        return self.start + travelled
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         steps, log_jacobian = self.base.constrain(u)

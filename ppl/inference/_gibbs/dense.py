@@ -40,7 +40,9 @@ class DenseBlock:
                 rows = start + column * factor.levels + np.arange(factor.levels)
                 places = np.zeros((depth, factor.levels), int)  # the pool's first element is 1
                 places[: len(multiplicands)] = multiplicands
-                summands.append((rows, column_of[factor.noise[element]], np.full(factor.levels, number), places))
+                noise_columns = column_of[factor.noise[element]]
+                numbers = np.full(factor.levels, number)
+                summands.append((rows, noise_columns, numbers, places))
             start += factor.size
         self.rows, self.columns, self.numbers, self.places = map(np.hstack, zip(*summands, strict=True))
 

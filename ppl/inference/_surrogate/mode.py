@@ -74,7 +74,8 @@ class Peak(NamedTuple):
         alone = np.eye(len(self.point))[:, shared]
         covariance = np.linalg.pinv(information[coefficients, coefficients], _FLAT, hermitian=True)
         with_undoing = alone.copy()
-        with_undoing[coefficients] = -covariance @ information[coefficients, shared]
+        regression = covariance @ information[coefficients, shared]
+        with_undoing[coefficients] = -regression
         information_left, directions = np.linalg.eigh(with_undoing.T @ information @ with_undoing)
         unidentified = directions[:, abs(information_left) < _UNIDENTIFIED]
         return alone @ unidentified, with_undoing @ unidentified

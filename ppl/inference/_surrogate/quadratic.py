@@ -195,7 +195,9 @@ def _concave(information: np.ndarray, units: np.ndarray) -> np.ndarray:
     """The nearest information with no negative eigenvalue, so that the sampler cannot run away."""
     values, vectors = np.linalg.eigh(information * np.outer(units, units))
     vectors = vectors / units[:, None]
-    return information - (vectors * np.minimum(values, 0)) @ vectors.T
+    negative_values = np.minimum(values, 0)
+    negative_part = (vectors * negative_values) @ vectors.T
+    return information - negative_part
 
 
 def _probes(passes: Passes, root: np.ndarray, row_sds: np.ndarray) -> np.ndarray:
