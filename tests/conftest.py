@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import Counter
 from pathlib import Path
@@ -23,10 +24,17 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     cases_so_far = Counter()
     for item in items:
+        if item.get_closest_marker("long"):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("sweep"):
             if cases_so_far[item.function] % 3:
                 item.add_marker(pytest.mark.slow)
             cases_so_far[item.function] += 1
+
+
+def pytest_collection_finish():
+    """Tracing makes so many objects that Python's default collections take a twentieth of the run."""
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True)

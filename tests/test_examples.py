@@ -24,8 +24,8 @@ def named(paths):
     return pytest.mark.parametrize("path", paths, ids=lambda path: path.stem)
 
 
-@pytest.mark.slow
 @named([script for script in SCRIPTS if script.stem not in ("change_point", "occupancy", "air_passengers")])
+@pytest.mark.long
 def test_every_backend_agrees_on_every_example(path):
     for model in (value for value in runpy.run_path(str(path)).values() if isinstance(value, ppl.Model)):
         density = model.log_density()
@@ -47,8 +47,8 @@ def test_the_first_example_prints_a_summary_and_saves_a_plot(tmp_path, monkeypat
     assert (tmp_path / "eight_schools.png").stat().st_size > 10_000
 
 
-@pytest.mark.slow
 @named([script for script in SCRIPTS if script.stem != "eight_schools"])
+@pytest.mark.long
 def test_scripts_converge(path, capsys, recwarn, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(path), run_name="__main__")
@@ -60,8 +60,8 @@ def test_scripts_converge(path, capsys, recwarn, tmp_path, monkeypatch):
         assert int(diverged) <= int(draws) / 1000
 
 
-@pytest.mark.slow
 @named(sorted((ROOT / "examples").glob("*.ipynb")))
+@pytest.mark.long
 def test_notebooks_run_with_plots_and_progress(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     notebook = NotebookClient(nbformat.read(path, 4), timeout=300, resources={"metadata": {"path": ROOT}}).execute()
@@ -88,7 +88,7 @@ def test_no_block_of_the_docs_is_left_out_of_that():
         assert set(re.findall(r"```(.*)\n", page.read_text())[::2]) <= allowed, page.name
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_accelerator_benchmark_runs_small():
     options = ["--size", "0.01", "--no-peer", "--limit", "300", "--models", "matches", "credit"]
     command = [sys.executable, "-m", "benchmarks.accelerator", *options]

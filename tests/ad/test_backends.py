@@ -76,7 +76,7 @@ def test_auto_takes_forward_mode_for_a_while_loop():
     assert_follows(fit.posterior["x"][..., 0], stats.norm())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_eager_tape_follows_python_branches_from_start_to_result():
     @ppl.model
     def lopsided():

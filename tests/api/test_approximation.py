@@ -150,6 +150,7 @@ def evidence_of(model, seed=1):
     return ppl.log_evidence(model, sample(model, seed=seed), seed=seed)
 
 
+@pytest.mark.slow
 def test_evidence_and_a_nested_bayes_factor():
     truth = stats.multivariate_normal(cov=np.eye(30) + (X * PRIOR**2) @ X.T).logpdf(OUTCOME)
     assert_allclose(evidence_of(linear()).estimate, truth, atol=1e-4)
@@ -157,7 +158,7 @@ def test_evidence_and_a_nested_bayes_factor():
     assert_allclose(evidence_of(counts().condition({"rate": 2.0})).estimate, fixed, atol=0.03)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_error_of_the_evidence_covers_as_often_as_it_claims():
     estimates, errors = np.transpose([evidence_of(counts(), seed) for seed in range(30)])
     assert_allclose(estimates, COUNTS_EVIDENCE, atol=0.03)

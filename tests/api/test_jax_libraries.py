@@ -100,16 +100,16 @@ exponential.defvjp(lambda x: (jnp.exp(x), jnp.exp(x)), lambda value, cotangent: 
 
 slow = pytest.mark.slow
 CURVES = [
-    pytest.param(by_root, id="Optimistix root"),
+    pytest.param(by_root, id="Optimistix root", marks=slow),
     pytest.param(by_minimum, id="Optimistix minimum", marks=slow),
     pytest.param(by_fixed_point, id="Optimistix fixed point", marks=slow),
     pytest.param(by_linear_solve(lineax.Cholesky()), id="Lineax direct", marks=slow),
     pytest.param(by_linear_solve(lineax.CG(1e-10, 1e-10)), id="Lineax iterative", marks=slow),
-    pytest.param(by_ode(diffrax.Tsit5()), id="Diffrax explicit", marks=slow),
+    pytest.param(by_ode(diffrax.Tsit5()), id="Diffrax explicit", marks=pytest.mark.long),
     pytest.param(by_ode(diffrax.Kvaerno5()), id="Diffrax implicit", marks=slow),
     pytest.param(by_network, id="Equinox", marks=slow),
     pytest.param(by_custom_root, id="custom_root", marks=slow),
-    pytest.param(lambda rate, times: exponential(-rate * times), id="custom_vjp", marks=slow),
+    pytest.param(lambda rate, times: exponential(-rate * times), id="custom_vjp"),
     pytest.param(jax.checkpoint(lambda rate, times: jnp.exp(-rate * times)), id="checkpoint", marks=slow),
 ]
 

@@ -126,6 +126,7 @@ def test_a_formula_starts_from_the_names_that_its_fit_shows():
     assert sample(trend(df), ppl.Gibbs(), init=warm, draws=10).posterior.attrs["sampler"] == "Gibbs"
 
 
+@pytest.mark.slow
 def test_any_fit_with_some_of_the_parameters_will_do_and_no_other(earlier):
     assert_conjugate(sample(conjugate(), init=sample(conjugate(), keep="mu", draws=100)))
     with pytest.raises(ppl.ModelError, match="init: the fit has none of this model's parameters"):

@@ -149,6 +149,7 @@ def test_a_structural_series_matches_statsmodels_in_any_units():
     )
 
 
+@pytest.mark.slow
 def test_the_filter_is_stable_for_a_wide_start_and_a_long_series():
     y = rng.normal(size=100_000).cumsum() + rng.normal(size=100_000)
     diffuse = dist.StateSpace.structural(noise=1, level=1, slope=0)

@@ -161,7 +161,7 @@ def test_a_predictors_units_and_origin_change_no_prediction():
     assert_allclose(prior_of(moved, formula)["mean"], prior_of(TABLE, formula)["mean"], atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_nor_any_prediction_from_a_fit():
     table = TABLE.assign(y=TABLE["y"] + 0.1 * TABLE["x"] + np.sqrt(TABLE["z"]) - 5)
     new = pd.DataFrame({"x": [25.0, 50, 80], "z": [0.1, 3, 12], "arm": "low", "g": ["a", "b", "c"]})

@@ -107,6 +107,7 @@ def test_so_they_are_in_a_new_process(fit, tmp_path):
     run_python(PREDICTING, tmp_path / "fit.nc")
 
 
+@pytest.mark.slow
 def test_new_levels_are_for_groups_alone(fit):
     new = TABLE.drop(columns="y").iloc[:3]
     with pytest.raises(ppl.ModelError, match=r"column 'arm' has the level 'mid' at row 1"):
@@ -119,6 +120,7 @@ def test_new_levels_are_for_groups_alone(fit):
         ppl.predict(regression(new, EVERYTHING.replace("C(k)", "k")), fit)
 
 
+@pytest.mark.slow
 def test_each_part_of_a_combination_is_matched_as_a_label(fit):
     new = TABLE.drop(columns="y").iloc[:3]
     found = ppl.predict(regression(new.assign(flag=new["flag"].astype(int)), EVERYTHING), fit).predictions["mean"]

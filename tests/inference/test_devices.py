@@ -68,6 +68,7 @@ def test_chees_learns_the_length_that_the_widest_direction_needs():
     assert_follows(fit.posterior["x"][..., 2], stats.norm(0, 8))
 
 
+@pytest.mark.slow
 def test_float32_is_right_and_says_when_it_cannot_be():
     fit, said = warnings_of(conjugate(), dtype="float32")
     assert (fit.posterior["mu"].dtype, fit.posterior.attrs["dtype"], said) == (np.float32, "float32", "")

@@ -114,8 +114,8 @@ FEATURES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.long
 def test_it_agrees_with_a_long_run_of_nuts(feature):
     model = ppl.model(FEATURES[feature])()
     fits = sample(model, ppl.Gibbs(), draws=4000), sample(model, ppl.NUTS(target_accept=0.95), draws=4000)

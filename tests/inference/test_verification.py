@@ -74,7 +74,7 @@ def generated(seed):
     ppl.observe("y", OUTCOMES[seed % 3](mean), rng.integers(9, size=60) + np.where(np.arange(60) < seed, np.nan, 0))
 
 
-@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
 def test_the_compiled_density_is_that_of_logp_whatever_the_globals(seed, monkeypatch):
     model, rng = generated(seed), np.random.default_rng(seed)
     for shift in (0.0, 0.4):

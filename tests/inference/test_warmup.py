@@ -275,6 +275,7 @@ def test_a_chain_that_lags_along_a_ridge_shares_the_scales_and_one_in_a_narrow_m
     assert (scale[1] < scale[2] / 20).all()
 
 
+@pytest.mark.slow
 def test_trees_in_a_normal_posterior_are_cut_short_for_the_sake_of_its_tails():
     def tails(fit):
         return np.array(

@@ -65,6 +65,7 @@ def test_a_new_subject_is_predicted_given_three_visits(slopes_fit):
     assert_normal(predictions(slopes(list("zzzz"), DAYS, y), slopes_fit, given=())["y"].values, mean, cov)
 
 
+@pytest.mark.slow
 def test_each_visit_of_a_new_subject_is_scored_alone(slopes_fit):
     y, (mean, cov) = np.array([4, 4.5, 5.5, -9]), visits_law()
     found = scores(slopes(list("zzzz"), DAYS, y), slopes_fit.isel(draw=slice(50)))
@@ -133,8 +134,8 @@ def test_a_mediator_is_read_as_it_is_and_inferred_where_it_is_missing():
     assert_follows(complete["y"][..., 0], stats.norm(0, 5**0.5))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("form", ["series", "steps"])
+@pytest.mark.long
 def test_a_latent_walk_goes_on_given_later_outcomes(form):
     @ppl.model
     def walk(y):
@@ -191,7 +192,7 @@ def test_awkward_conditionals_match_quadrature(case):
     assert np.sqrt((errors**2).mean()) < 3 * max(found.attrs["integration_error"], 0.005) < 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_new_group_whose_rows_have_classes_of_their_own():
     @ppl.model
     def model(group, y):
@@ -208,7 +209,7 @@ def test_a_new_group_whose_rows_have_classes_of_their_own():
     assert_allclose(scores(model(["z"] * 24, y), fit.isel(draw=[0]))[0, 0], expected, atol=0.09)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_new_simplex_matches_its_conjugate_posterior():
     @ppl.model
     def model(counts):

@@ -375,6 +375,7 @@ def test_cross_validation_matches_the_closed_form_on_one_program():
         ppl.cross_validate(model, folds=GROUP)
 
 
+@pytest.mark.slow
 def test_weights_factors_and_new_levels_in_scores_and_predictions():
     fit, weights = sample(grouped(ROWS, LABELS, np.ones(6))), np.array([1, 0, 2, 1, 1, 0.5])
     terms = stats.norm.logpdf(ROWS, fit.posterior["effect"].values[..., [0, 0, 1, 1, 2, 2]])

@@ -85,6 +85,7 @@ def test_crossed_effects_with_much_data_are_right_and_a_free_intercept_leaves_no
         assert_follows(np.asarray(ranks), stats.uniform())
 
 
+@pytest.mark.slow
 def test_init_places_an_intercept_and_its_batches():
     init = {"level": 3.0, "rows": np.arange(3.0)}
     fit = sample(crossed(np.array(10.0)), ppl.NUTS(step_size=1e-12), init=init, warmup=0, draws=1)

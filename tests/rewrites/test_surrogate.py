@@ -296,8 +296,8 @@ def hard_case(case):
     ppl.observe("y", dist.Bernoulli(logit=ppl.param("level", dist.Normal(0, 5)) + x @ beta), y)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", ["separation", "rare events", "leverage", "horseshoe"])
+@pytest.mark.long
 def test_hard_cases_agree_with_plain_nuts(case, monkeypatch):
     model = ppl.model(hard_case)(case)
     monkeypatch.setattr(costs, "MIN_WORK", 1000)

@@ -66,6 +66,7 @@ def test_folds_follow_their_rows():
         ppl.cross_validate(by_label(table), folds=table["lab"].rename({"h": "z"}))
 
 
+@pytest.mark.slow
 def test_the_copies_of_a_row_are_dealt_apart_or_held_out_by_its_label():
     weights = np.array([2, 1, 0, 3, 0, 0, 0, 0])
     repeated = Y.repeat(weights)

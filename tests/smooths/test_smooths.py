@@ -94,6 +94,7 @@ def curve(x, y=None):
     ppl.observe("y", dist.Normal(ppl.spline("f", x, 1), 0.1), y)
 
 
+@pytest.mark.slow
 def test_a_spline_by_label_has_a_curve_for_each():
     @ppl.model
     def curves(x, by, y=None):

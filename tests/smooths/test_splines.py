@@ -110,7 +110,7 @@ def test_gibbs_takes_every_kind():
     assert fit.posterior.attrs["sampler"] == "Gibbs"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_so_does_the_surrogate(monkeypatch):
     monkeypatch.setattr(costs, "MIN_WORK", 1000)
     generator = np.random.default_rng(0)
