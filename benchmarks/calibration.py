@@ -25,7 +25,8 @@ RUNS = {
     "refined": (partial(problems.everything, ppl.NUTS(ad="reverse", refine=True)), 500),
     "HMC": (partial(problems.everything, ppl.HMC(ad="reverse")), 500),
     "ChEES": (partial(problems.everything, ppl.ChEES(ad="reverse")), 500),
-    "rotation": (partial(problems.rotating, ppl.NUTS(rotate=True), 20), 4000),
+    # Few coordinates and a low acceptance keep the steps long. Else tuning shortens them until a fault hardly shows.
+    "rotation": (partial(problems.rotating, ppl.NUTS(rotate=True, target_accept=0.5), 4), 12_000),
     "fixed length": (partial(problems.rotating, None, 6000), 24_000),
     "forward": (partial(problems.everything, ppl.NUTS(ad="forward")), 100),
     "Gibbs": (problems.mixed, 300),
