@@ -11,7 +11,7 @@ from ppl._language import checks
 from ppl._language.kept import is_under_a_fit
 from ppl._utils.arrays import is_traced, numbers, to_numpy
 from ppl._utils.errors import ModelError, brief, some, whole_number
-from ppl._utils.labels import categories
+from ppl._utils.tables import categories
 
 Native: TypeAlias = Any  # a table or a column as the user holds it: of pandas, polars, NumPy or plain Python
 Scalar: TypeAlias = bool | int | float | str | None

@@ -15,17 +15,8 @@ from ppl._language import checks
 from ppl._language.kept import fitted_labels, is_under_a_fit
 from ppl._language.statements import dim
 from ppl._utils.errors import ModelError, at, first, quoted, some
-from ppl._utils.labels import (
-    Labels,
-    as_labels,
-    categories,
-    checked_positions,
-    factorized,
-    in_order,
-    is_ordered,
-    kind_of,
-    positions,
-)
+from ppl._utils.labels import Labels, as_labels, checked_positions, factorized, in_order, kind_of, positions
+from ppl._utils.tables import categories, is_ordered
 
 
 class Levels(NamedTuple):

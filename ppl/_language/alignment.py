@@ -15,17 +15,8 @@ from ppl._language.frozen import table_key
 from ppl._language.interpreter import ModelTrace, Site
 from ppl._utils.arrays import Numbers, compact, is_traced, numbers
 from ppl._utils.errors import ModelError, quoted, some
-from ppl._utils.labels import (
-    Labels,
-    are_same,
-    as_labels,
-    axes_of,
-    categories,
-    column_names,
-    is_ordered,
-    kind_of,
-    positions,
-)
+from ppl._utils.labels import Labels, are_same, as_labels, kind_of, positions
+from ppl._utils.tables import axes_of, categories, column_names, is_ordered
 from ppl.distributions import Distribution
 
 

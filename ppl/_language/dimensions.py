@@ -10,7 +10,8 @@ import numpy as np
 
 from ppl._utils.arrays import Shape, numbers
 from ppl._utils.errors import ModelError, quoted, some
-from ppl._utils.labels import Labels, are_same, axes_of, kind_of, positions
+from ppl._utils.labels import Labels, are_same, kind_of, positions
+from ppl._utils.tables import axes_of
 
 Names: TypeAlias = Sequence[str | None]  # for each axis of a value, its dimension if it has one
 OwnAxis: TypeAlias = tuple[Hashable, "Labels | None"]  # the name and the labels that an axis of a value came with

@@ -9,16 +9,8 @@ import numpy as np
 from ppl._language.dimensions import Dimension, Dimensions, Kept
 from ppl._utils.arrays import Numbers
 from ppl._utils.errors import ModelError, at, first, quoted, some
-from ppl._utils.labels import (
-    Labels,
-    are_same,
-    axes_of,
-    checked_positions,
-    column_names,
-    joined,
-    positions,
-    with_column_order,
-)
+from ppl._utils.labels import Labels, are_same, checked_positions, joined, positions
+from ppl._utils.tables import axes_of, column_names, with_column_order
 
 # The levels of a dimension within the body: the fitted ones and then the new, or just those that the data gives.
 Order: TypeAlias = Literal["fitted", "given"]

@@ -7,7 +7,7 @@ import numpy as np
 from ppl._language.statements import constant
 from ppl._utils.arrays import Numbers, columns_apart, dates
 from ppl._utils.errors import ModelError
-from ppl._utils.labels import column_names
+from ppl._utils.tables import column_names
 
 
 def require_fitted_kind(name: str, x: Numbers, where: str) -> None:

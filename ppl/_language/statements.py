@@ -17,17 +17,9 @@ from ppl._trees import TreeTemplate, by_leaf
 from ppl._utils import arrays
 from ppl._utils.arrays import Numbers, PyTree, Shape, Tensor, is_traced
 from ppl._utils.errors import ModelError, at, first, quoted, whole_number
-from ppl._utils.labels import (
-    are_inexact,
-    are_same,
-    as_labels,
-    categories,
-    checked_positions,
-    factorized,
-    in_order,
-    positions,
-)
+from ppl._utils.labels import are_inexact, are_same, as_labels, checked_positions, factorized, in_order, positions
 from ppl._utils.memory import require_memory
+from ppl._utils.tables import categories
 from ppl.distributions import Distribution
 from ppl.distributions._derived import distribution
 

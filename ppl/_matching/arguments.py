@@ -18,7 +18,7 @@ import numpy as np
 
 from ppl._model import Model
 from ppl._utils.arrays import Shape, digest, to_numpy
-from ppl._utils.labels import column_names
+from ppl._utils.tables import column_names
 
 Value: TypeAlias = Any  # whatever a user passed: an array, a column, a table, a setting
 Change: TypeAlias = Callable[[str, Value], Value]  # of a variable's name and its value

@@ -13,17 +13,8 @@ from ppl._matching import arguments
 from ppl._matching.arguments import Value
 from ppl._model import Model
 from ppl._utils.errors import ModelError
-from ppl._utils.labels import (
-    as_labels,
-    categories,
-    column_names,
-    in_zone,
-    is_ordered,
-    kind_of,
-    positions,
-    time_zone,
-    with_column_order,
-)
+from ppl._utils.labels import as_labels, in_zone, kind_of, positions, time_zone
+from ppl._utils.tables import categories, column_names, is_ordered, with_column_order
 
 
 def argument_key(name: str) -> str:

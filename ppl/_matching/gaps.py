@@ -14,7 +14,7 @@ from ppl._matching.arguments import Value
 from ppl._matching.excerpt import ProbeOf, on_excerpt
 from ppl._matching.probing import VALUE, BodyError, Probe
 from ppl._utils.errors import ModelError, at, first
-from ppl._utils.labels import categories
+from ppl._utils.tables import categories
 
 _FAR = 1e30  # beyond any threshold, and within single precision
 _MAX_USUAL = 16  # of a column's own numbers that are tried in its gaps; a judgement of how many codes a factor has

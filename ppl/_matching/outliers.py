@@ -14,7 +14,7 @@ from ppl._matching.arguments import Value
 from ppl._matching.blocks import row_counts
 from ppl._matching.probing import Axis, Probe, leading, site_of
 from ppl._matching.trials import Trial, trial
-from ppl._utils.labels import categories
+from ppl._utils.tables import categories
 
 _FAR = 10  # in ranges of the column: beyond a clip at some standard deviations, and still in reach of a solver
 

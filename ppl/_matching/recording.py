@@ -26,7 +26,8 @@ from ppl._matching.probing import VALUE, BodyError, Probe, leading, lined_up, pr
 from ppl._matching.rows import examine
 from ppl._model import Model
 from ppl._utils.arrays import digest
-from ppl._utils.labels import Labels, column_names
+from ppl._utils.labels import Labels
+from ppl._utils.tables import column_names
 
 if TYPE_CHECKING:
     from xarray import Dataset

@@ -27,7 +27,7 @@ from ppl._matching.probing import (
     site_of,
 )
 from ppl._model import Model
-from ppl._utils.labels import column_names
+from ppl._utils.tables import column_names
 
 MAX_ROWS = 200  # of a trial: enough to show a statistic, and as quick to trace as one row
 

@@ -19,7 +19,8 @@ from ppl._scoring.shuffling import Shuffler
 from ppl._scoring.tally import Tally, fold_scores
 from ppl._utils.arrays import Numbers
 from ppl._utils.errors import ModelError, quoted, whole_number
-from ppl._utils.labels import Labels, as_labels, axes_of, in_order, positions
+from ppl._utils.labels import Labels, as_labels, in_order, positions
+from ppl._utils.tables import axes_of
 
 _MAX_SINGLE_FOLDS = 1000  # of about one row each; so many fits take the best part of an hour, and `loo` seconds
 

@@ -15,7 +15,7 @@ from jax import Array, random
 
 from ppl._utils.arrays import Numbers, Numeric, PyTree, Shape, Tensor, as_float, is_traced, namespace, snapshot
 from ppl._utils.errors import InvalidArgumentError, ModelError, whole_number
-from ppl._utils.labels import column_names
+from ppl._utils.tables import column_names
 from ppl.distributions import _kalman as kalman
 from ppl.distributions._base import Distribution
 from ppl.distributions._family import REAL, Family, ParameterRange, compiled

@@ -11,8 +11,8 @@ from jax import Array
 
 from ppl._utils.arrays import Numbers, Tensor, as_float, is_traced, namespace, positions_in_space
 from ppl._utils.errors import ModelError, brief
-from ppl._utils.labels import column_names
 from ppl._utils.memory import require_memory
+from ppl._utils.tables import column_names
 
 # The highest frequency × length that a basis must reach, by ν, and likewise the harmonics × length of a periodic one.
 # They follow the rules of thumb of Riutort-Mayol et al. (2023).

@@ -9,7 +9,8 @@ from ppl._matching.arguments import Value
 from ppl._model import Model
 from ppl._utils.arrays import numbers
 from ppl._utils.errors import ModelError, brief, quoted, some
-from ppl._utils.labels import Labels, as_labels, categories, factorized, in_order, kind_of, positions
+from ppl._utils.labels import Labels, as_labels, factorized, in_order, kind_of, positions
+from ppl._utils.tables import categories
 
 _GRID_SIZE = 25  # enough to draw a curve with a few bends, and each value costs a pass over the rows and the draws
 _FEW_LEVELS = 10  # more than the doses of an experiment usually are, and fewer than the inputs of a curve
