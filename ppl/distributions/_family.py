@@ -33,10 +33,10 @@ from ppl._utils.arrays import (
 )
 from ppl._utils.errors import InvalidArgumentError, ModelError, at, first
 from ppl.distributions._base import Distribution, check_terms
+from ppl.distributions._subclasses import guard_subclass, is_built_in
 from ppl.distributions._supports import Interval, Mask, Support, Value, counts, ends
 from ppl.distributions._tails import log_window
 from ppl.distributions._vector_supports import simplex
-from ppl.special import log1mexp
 from ppl.special._elementary import log, log1m
 from ppl.special._incomplete import LogCdfSf
 
@@ -65,16 +65,6 @@ PROBABILITY = ParameterRange("from 0 to 1", lambda x: (x >= 0) & (x <= 1))
 COUNT = ParameterRange("a whole number of at least 0", lambda x: counts.contains(x) & (x < np.inf))
 SIMPLEX = ParameterRange("non-negative and sum to 1 along its last axis", simplex.contains, 1)
 
-# For each public method, the private ones that bypass it, and so would miss a user's override.
-_SHORTCUTS = {
-    "logpdf": "_logpdf_at _standardised _check_missing _logpdf_present _logpdf_by_entry _draw_missing _mean _variance",
-    "logcdf": "_masked_log_cdf_sf _has_cdf",
-    "logsf": "_masked_log_cdf_sf",
-    "sample": "_draws _replicates",
-}
-# These hold only for a built-in family exactly as it is.
-_CLOSED_FORMS = "_reduction _partial_mean _log_p_zero _draw_nonzero"
-
 
 def compiled(method: Method) -> Method:
     """Run a method as one compiled call, unless the distribution holds objects of the user's own.
@@ -97,71 +87,6 @@ def compiled(method: Method) -> Method:
     return cast(Method, call)
 
 
-def _is_built_in(definition: object) -> bool:
-    """Whether a class or a function was written in this package."""
-    return definition.__module__.startswith("ppl.")
-
-
-def _close_shortcuts(cls: type["Family"]) -> None:
-    """Make the library call whatever a user's subclass overrides, by putting the general methods back."""
-    overridden = [names for public, names in _SHORTCUTS.items() if not _is_built_in(getattr(cls, public))]
-    for name in " ".join([_CLOSED_FORMS, *overridden]).split():
-        setattr(cls, name, vars(Distribution)[name])
-
-
-def _pair_tails(cls: type["Family"]) -> None:
-    """If a user's subclass overrides only one of `logcdf` and `logsf`, make the other its complement."""
-    if _is_built_in(cls.logcdf) == _is_built_in(cls.logsf):
-        return
-    own, other = ("logsf", "logcdf") if _is_built_in(cls.logcdf) else ("logcdf", "logsf")
-    setattr(cls, other, lambda dist, x: log1mexp(getattr(dist, own)(x)))
-
-
-def _respect_own_law(cls: type["Family"]) -> None:
-    """Stop a user's subclass with its own support or density from inheriting what holds only for its family's."""
-    parent = next(each for each in cls.__mro__ if _is_built_in(each) and issubclass(each, Family))
-    inherited_standardised = cls._standardised
-    inherited_mean = cls._mean
-
-    def is_altered(dist: "Family") -> bool:
-        if not _is_built_in(cls.logpdf):
-            return True
-        declared: Any = getattr(parent, "support", dist.support)
-        whole = declared.__get__(dist) if isinstance(declared, property) else declared
-        return whole.description != dist.support.description
-
-    def inherits(*names: str) -> bool:
-        return all(getattr(cls, name) is getattr(parent, name) for name in names)
-
-    def refused_if_altered(name: str, what: str) -> Callable[..., PyTree]:
-        def method(dist: "Family", *arguments: PyTree, **keywords: PyTree) -> PyTree:
-            if is_altered(dist):
-                raise dist._lacks(f"{what} for its own support or logpdf; write one, or use Truncated or Transformed")
-            return getattr(parent, name)(dist, *arguments, **keywords)
-
-        return method
-
-    def false_if_altered(name: str) -> property:
-        flag = inspect.getattr_static(parent, name)
-        return property(lambda dist: not is_altered(dist) and flag.__get__(dist))
-
-    guarded: dict[str, object] = {
-        "_standardised": lambda dist: None if is_altered(dist) else inherited_standardised(dist),
-        "_mean": lambda dist: Distribution._mean(dist) if is_altered(dist) else inherited_mean(dist),
-    }
-    if cls.logpdf is Family.logpdf:
-        guarded["_is_normalised"] = false_if_altered("_is_normalised")
-    if inherits("sample", "_draw"):
-        guarded["_draw"] = refused_if_altered("_draw", "sample method")
-    if inherits("_variance"):
-        guarded["_variance"] = refused_if_altered("_variance", "variance")
-    if inherits("logcdf", "_log_cdf_sf"):
-        guarded["_has_cdf"] = false_if_altered("_has_cdf")
-        guarded |= {name: refused_if_altered(name, "logcdf") for name in ("logcdf", "logsf", "_masked_log_cdf_sf")}
-    for name, member in guarded.items():
-        setattr(cls, name, member)
-
-
 class Family(Distribution):
     """A built-in distribution. It is a pytree, whose leaves are its parameters and those of its parts."""
 
@@ -169,12 +94,11 @@ class Family(Distribution):
     _parts: tuple[str, ...] = ()  # the attributes that hold other distributions or objects
 
     def __init_subclass__(cls) -> None:
-        if _is_built_in(cls):  # a user's subclass may hold anything, so it stays opaque to JAX
+        if is_built_in(cls):  # a user's subclass may hold anything, so it stays opaque to JAX
             jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
         else:
-            _close_shortcuts(cls)
-            _pair_tails(cls)
-            _respect_own_law(cls)
+            family = next(each for each in cls.__mro__ if is_built_in(each) and issubclass(each, Family))
+            guard_subclass(cls, family)
 
     def _flatten(self) -> tuple[list[PyTree], tuple]:
         names = (*dict(self._ranges), *self._parts)
@@ -315,7 +239,8 @@ class Family(Distribution):
 
     @property
     def _has_cdf(self) -> bool:
-        return type(self)._log_cdf_sf is not Family._log_cdf_sf
+        formula = inspect.unwrap(type(self)._log_cdf_sf)  # in a user's subclass it has a guard round it
+        return formula is not Family._log_cdf_sf
 
     @property
     def _is_normalised(self) -> bool:

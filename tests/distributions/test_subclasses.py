@@ -88,3 +88,39 @@ def test_an_overridden_density_does_not_inherit_the_draws_or_the_tails(ask):
 
     with pytest.raises(ppl.ModelError, match=r"has no|has none"):
         ask(Shifted(0, 1))
+
+
+class Heavier(Plain):
+    def logpdf(self, x):
+        return dist.Laplace(self.loc, self.scale).logpdf(x)
+
+
+@pytest.mark.parametrize(
+    "ask", [lambda d: d.sample(jax.random.key(0)), lambda d: d.logcdf(1), lambda d: d.mean, lambda d: d.variance]
+)
+def test_a_density_overridden_a_level_further_down_inherits_no_more(ask):
+    with pytest.raises(ppl.ModelError, match="has no"):
+        ask(Heavier(0, 1))
+
+
+def test_an_override_may_build_on_its_family_through_any_other_subclass():
+    class Far(Plain):
+        def logpdf(self, x):
+            return super().logpdf(x - 100)
+
+        def sample(self, key, shape=()):
+            return super().sample(key, shape) + 100
+
+    class Both(Plain, ShiftedCdf):
+        pass
+
+    assert 90 < Far(0, 1).sample(jax.random.key(0)) < 110
+    assert_allclose(Both(0, 1).logcdf(1), stats.norm(3).logcdf(1))
+
+
+def test_a_subclass_of_a_family_with_no_cdf_has_none():
+    class Joint(dist.MultivariateNormal):
+        pass
+
+    with pytest.raises(ppl.ModelError, match="no logcdf, and so no icdf"):
+        Joint(0, cov=np.eye(2)).icdf(0.5)
