@@ -385,7 +385,8 @@ class Distribution(RemembersCall):
 
     def _log_p_zero(self) -> Array:
         """log P(X = 0) of a count, or of a row of counts that is 0 throughout."""
-        return self.logpdf(np.zeros(self.event_shape))
+        sized = self._sized(())  # which refuses a series whose length is unknown
+        return self.logpdf(np.zeros(sized.event_shape))
 
     def _draw_nonzero(self, key: Array, batch: Shape) -> Array | None:
         """Draws of a count given that it is not 0, if there is a quicker way to them than rejection."""

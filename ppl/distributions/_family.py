@@ -224,7 +224,8 @@ class Family(Distribution):
         x = as_float(x, f"{type(self).__name__}.logpdf: x")
         if self.event_shape and x.shape[-len(self.event_shape) :] != self.event_shape:
             raise ModelError(f"{self!r}: a value must end in shape {self.event_shape}, but x has {x.shape}")
-        return _masked_logpdf(self, x)
+        lacks_length = len(self.event_shape) < self.support.event_ndim
+        return _masked_logpdf(self._sized(x.shape) if lacks_length else self, x)
 
     def logcdf(self, x: Numbers) -> Array:
         return Family._masked_log_cdf_sf(self, as_float(x, f"{type(self).__name__}.logcdf: x"))[0]

@@ -314,3 +314,11 @@ def test_a_season_that_is_seen_once_cannot_be_predicted_from_the_rest():
     assert (terms[2:4] == -np.inf).all()
     for time in (0, 1, 4, 5):
         assert_allclose(terms[time], series.logpdf(y) - series.logpdf(np.where(np.arange(6) == time, np.nan, y)))
+
+
+def test_a_series_of_no_length_takes_that_of_its_value_inside_a_hurdle():
+    series = dist.HMM([1.0], [[1.0]], dist.Poisson([2.0]))
+    nonzero = stats.poisson(2).logpmf([1, 4, 0]).sum() - np.log1p(-np.exp(-6))
+    assert_allclose(dist.Hurdle(series, 0.3).logpdf([[0, 0, 0], [1, 4, 0]]), [np.log(0.3), np.log(0.7) + nonzero])
+    with pytest.raises(ppl.ModelError, match="length of the series is unknown"):
+        _ = dist.Hurdle(series, 0.3).mean
