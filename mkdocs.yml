@@ -41,6 +41,7 @@ nav:
       - validation.md
       - performance.md
       - architecture.md
+      - extending.md
       - contributing.md
 
 # Each of these fails the build: a page that is not in the navigation, and a link to no page, file or heading.
