@@ -3,7 +3,8 @@
 The body has only the observed values to read, so each simulated row would follow those and not the simulated ones.
 
 The tests change the column that an outcome is made from, and see whether its distribution changes. They find that
-column if the outcome is its last entries, or a monotone function of those.
+column at once if the outcome is its last entries, or a monotone function of those. An outcome that is made in any
+other way, as by differences, gets the slower search of the test of leaks.
 """
 
 from collections.abc import Collection
@@ -15,6 +16,7 @@ from ppl._graph import host
 from ppl._language.frozen import Frozen
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
+from ppl._leaks.search import reads_other_events
 from ppl._matching import arguments
 from ppl._matching.matching import Matched
 from ppl._matching.probing import VALUE, BodyError, Probe, brief_layout, covers
@@ -30,11 +32,16 @@ _DOUBLE_ROUNDING = 1e-10
 def check_simulated(model: Model, layout: Layout, names: Collection[str], remedy: str = _REMEDY) -> None:
     """Refuse to simulate any of these outcomes or deterministic sites if it reads other rows of an outcome."""
     for site in layout.of_kind("observe", "deterministic").values():
-        if site.name in names and _reads_other_rows(model, layout, site):
-            raise ModelError(
-                f"{site.where}: its distribution is worked out from the outcomes of other rows, as with a lag, so a "
-                f"simulation would follow the observed values and not its own; {remedy}"
-            )
+        if site.name not in names or not site.batch_ndim:
+            continue
+        problem = (
+            f"{site.where}: its distribution is worked out from the outcomes of other rows, as with a lag, so a "
+            f"simulation would follow the observed values and not its own; {remedy}"
+        )
+        if _reads_other_rows(model, layout, site):
+            raise ModelError(problem)
+        if _is_derived(model, layout, site) and reads_other_events(model, site):
+            raise ModelError(f"{problem}. If it reads only their mean or spread, make the outcome outside the model")
 
 
 def check_replicated(matched: Matched, names: Collection[str]) -> None:
@@ -96,13 +103,17 @@ def _new_gaps(site: Site, fitted: np.ndarray | None) -> np.ndarray:
     return gaps
 
 
+def _is_derived(model: Model, layout: Layout, site: Site) -> bool:
+    """Whether a site is an observed outcome that the body makes from its columns by more than a monotone function."""
+    is_observed = site.kind == "observe" and isinstance(site.value, np.ndarray)
+    return is_observed and not _outcome_columns(model, layout, [site])
+
+
 def _reads_other_rows(model: Model, layout: Layout, site: Site) -> bool:
     """Whether an event's distribution changes when the outcomes of other events trade places.
 
     Half of the events trade, and then the rest. That keeps the outcomes' mean and spread, so a body may scale by those.
     """
-    if not site.batch_ndim:
-        return False
     event_shape = site.shape[site.batch_ndim :]
     event_axes = tuple(range(site.batch_ndim, len(site.shape)))
     outcomes = [each for each in layout.of_kind("observe").values() if each.shape and each.shape[1:] == site.shape[1:]]

@@ -10,12 +10,13 @@ import numpy as np
 from ppl._language.interpreter import Site, along_first
 from ppl._language.layout import Layout
 from ppl._language.reads import ranks
+from ppl._leaks.search import check_no_leak
+from ppl._leaks.shuffling import Shuffler
+from ppl._leaks.splits import ByFolds
 from ppl._model import Model
 from ppl._scoring.held_out import HeldOutScores, mean_density
-from ppl._scoring.leaks import ByFolds, check_no_leak
 from ppl._scoring.outcome import ScoredOutcome, weights_by_entry
 from ppl._scoring.refits import Refits
-from ppl._scoring.shuffling import Shuffler
 from ppl._scoring.tally import Tally, fold_scores
 from ppl._utils.arrays import Numbers
 from ppl._utils.errors import ModelError, quoted, whole_number

@@ -18,10 +18,11 @@ from ppl._language.density import total
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._language.replay import Replay
+from ppl._leaks.search import check_no_leak
+from ppl._leaks.splits import ByTimes
 from ppl._model import Model
 from ppl._scoring.averages import Averages, RunningMeans
 from ppl._scoring.held_out import HeldOutScores, mean_density
-from ppl._scoring.leaks import ByTimes, check_no_leak
 from ppl._scoring.outcome import ScoredOutcome, copies_of, weights_by_entry
 from ppl._scoring.refits import Refit, Refits
 from ppl._scoring.smoothing import good_k, relative_efficiency, smoothed

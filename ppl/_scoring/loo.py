@@ -12,13 +12,14 @@ import numpy as np
 from ppl._fit.fit import Fit, groups_of
 from ppl._fit.replaying import count_draws
 from ppl._language.layout import Layout
+from ppl._leaks.search import check_no_leak
+from ppl._leaks.splits import ByFolds
 from ppl._matching.fitted_rows import Purpose
 from ppl._matching.matching import match
 from ppl._model import Model, as_model
 from ppl._scoring.elpd import elpd_data
 from ppl._scoring.held_out import MAX_ERROR, SETTLED_ERROR, HeldOutScores, bridge_rows, held_out_scores
 from ppl._scoring.importance import LooScores, importance_sampled
-from ppl._scoring.leaks import ByFolds, check_no_leak
 from ppl._scoring.moment_matching import MomentMatcher, can_match
 from ppl._scoring.outcome import ScoredOutcome, scored_site, weights_by_entry
 from ppl._scoring.refits import Normaliser, Refits

@@ -10,9 +10,9 @@ from ppl._graph import numpy_rules
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._language.times import as_times
+from ppl._leaks.shuffling import Shuffler
 from ppl._matching.arguments import columns_of
 from ppl._model import Model
-from ppl._scoring.shuffling import Shuffler
 from ppl._utils.errors import ModelError, some
 from ppl._utils.labels import Labels, as_labels
 

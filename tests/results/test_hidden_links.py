@@ -31,6 +31,38 @@ def test_a_lag_of_the_outcome_is_found_in_any_units_and_along_any_axis(model):
         ppl.posterior_predictive(model, made_up_fit(model))
 
 
+@ppl.model
+def within_groups(df, column):
+    rows = df.assign(last=df.groupby("g")[column].shift()).dropna()
+    ppl.observe("y", dist.Normal(ppl.param("a", UNIT) * rows["last"].to_numpy(), 1), rows["y"])
+
+
+PANEL = pd.DataFrame({"g": np.arange(30) // 6, "x": np.sin(np.arange(30)), "y": X})
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lagged(X, np.diff), lagged(X, lambda y: 1.0 * (y > 0)), within_groups(PANEL, "y")],
+    ids=["differences", "signs", "dropped rows"],
+)
+def test_a_lag_is_found_however_the_body_makes_its_outcome(model):
+    with pytest.raises(ppl.ModelError, match="outcomes of other rows"):
+        ppl.prior_predictive(model, draws=2)
+    with pytest.raises(ppl.ModelError, match="outcomes of other rows"):
+        ppl.posterior_predictive(model, made_up_fit(model))
+
+
+def test_an_outcome_that_the_body_makes_is_simulated_if_it_has_no_lag():
+    @ppl.model
+    def changes(df):
+        change = np.diff(df["y"])
+        slope = ppl.param("a", dist.Normal(0, change.std()))
+        ppl.observe("y", dist.Normal(slope * np.diff(df["x"]), 1), change)
+
+    assert ppl.prior_predictive(changes(PANEL), draws=2).prior_predictive["y"].shape == (1, 2, 29)
+    assert ppl.prior_predictive(within_groups(PANEL, "x"), draws=2).prior_predictive["y"].shape == (1, 2, 25)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_baseline_column_and_the_spread_of_the_outcomes_are_no_lag(dtype):
     @ppl.model

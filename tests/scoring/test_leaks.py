@@ -10,7 +10,8 @@ import xarray as xr
 
 import ppl
 from ppl import distributions as dist
-from ppl._scoring.leaks import ByFolds, ByTimes, check_no_leak
+from ppl._leaks.search import check_no_leak
+from ppl._leaks.splits import ByFolds, ByTimes
 from tests.helpers import UNIT, made_up_fit
 
 rng = np.random.default_rng(0)

@@ -17,9 +17,9 @@ from ppl._graph import host
 from ppl._language.frozen import Frozen
 from ppl._language.interpreter import Site, along_first
 from ppl._language.layout import Layout
+from ppl._leaks.columns import MovableColumn, is_movable
 from ppl._matching import arguments
 from ppl._model import Model
-from ppl._scoring.columns import MovableColumn, is_movable
 from ppl._utils.arrays import Numbers, broadcasts_to
 from ppl._utils.warnings import warnings_ignored
 

@@ -2,117 +2,44 @@
 
 The outcomes are shuffled where they come in, among the model's arguments, and the body is run again to see whose
 distribution changes. A shuffle keeps the mean and the spread of all the outcomes, so those may set a scale.
-
-A cell is one value of a column among the arguments, and an entry one value of an outcome. A way of holding rows out,
-`ByFolds` or `ByTimes`, says which entries to shuffle, and which changes would be a leak.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from ppl._fit.replaying import Arrays
-from ppl._language.interpreter import Site
+from ppl._language.interpreter import Site, along_first
+from ppl._leaks.shuffling import Changes, Shuffler
+from ppl._leaks.splits import TRIALS, ByEvents, ByFolds, Split
 from ppl._model import Model
-from ppl._scoring.shuffling import Changes, Shuffler
 from ppl._utils.arrays import compact
 from ppl._utils.errors import ModelError
 
-_TRIALS = 8  # of each kind; a leak that half of them would show then slips by once in 256 times
 _MAX_SUSPECTS = 8  # columns that are examined; those of a wide table are all read alike
-
-
-class ByFolds(NamedTuple):
-    """No entry may read the outcomes of another fold. Those of its own fold may be read in some order, as lags are."""
-
-    site: Site
-    folds: np.ndarray  # by entry
-
-    @property
-    def names(self) -> list[str]:
-        """The outcomes that are held out."""
-        return [self.site.name]
-
-    def sets_to_shuffle(self, generator: np.random.Generator) -> Iterator[np.ndarray]:
-        """Flags by entry: all of them, then some single folds, then halves of the folds."""
-        folds = self.folds.ravel()
-        labels = np.unique(folds)
-        yield np.ones(len(folds), bool)
-        for label in generator.permutation(labels)[:_TRIALS]:
-            yield folds == label
-        if len(labels) > 3:  # with fewer, a half is hardly more than a single fold
-            for _ in range(_TRIALS):
-                yield np.isin(folds, generator.permutation(labels)[::2])
-
-    def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
-        """What a distribution must have read, if changing the flagged entries had an effect that it may not."""
-        folds = self.folds.ravel()
-        is_in_other_fold = ~np.isin(folds, folds[is_touched])
-        if (changes.readers & is_in_other_fold).any():
-            return (
-                "the outcomes of other rows, as with a lag or a group's mean, so those would not be left out; model "
-                "that quantity with a parameter. For a lag, pass cross_validate future=, or folds= of whole series"
-            )
-        # If the entries can be put in an order in which each reads only earlier ones, the first to change reads none.
-        # So if every touched entry had its prediction changed, there is no such order.
-        if changes.predicted[is_touched].all():
-            return (
-                "its own outcome, or the outcomes of other rows that read it in turn, as with a group's mean, so it "
-                "would help to predict itself; model that quantity with a parameter"
-            )
-        return None
-
-
-class ByTimes(NamedTuple):
-    """From the time `first` on, an outcome may be read only at later times."""
-
-    site: Site
-    times: Arrays  # by outcome and entry; the scored outcome comes first
-    first: int
-
-    @property
-    def names(self) -> list[str]:
-        """The outcomes that are held out."""
-        return list(self.times)
-
-    def _flat(self) -> np.ndarray:
-        """The time of each entry of the outcomes, flattened and joined."""
-        return np.concatenate([each.ravel() for each in self.times.values()])
-
-    def sets_to_shuffle(self, generator: np.random.Generator) -> Iterator[np.ndarray]:
-        """Flags by entry: all from some cut on. A shuffle takes two times, so the last cut is the last but one."""
-        times = self._flat()
-        last = times.max() - 1
-        for cut in np.unique(np.linspace(min(self.first, last), last, _TRIALS).round()):
-            yield times >= cut
-
-    def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
-        """What a distribution must have read, if changing the flagged entries had an effect that it may not."""
-        times = self._flat()
-        earliest = times[is_touched].min()
-        is_scored = np.arange(len(times)) < np.prod(self.site.shape)
-        reads_later = (changes.readers & (times < earliest)).any()
-        reads_present = (changes.predicted & is_scored & (times == earliest)).any()
-        if reads_later or reads_present:
-            return (
-                "outcomes of its own time or later, as with a week's mean or a centred average, so the future would "
-                "not be left out; use earlier outcomes alone, as shift() does, or model that quantity with a parameter"
-            )
-        return None
-
-
-Split = ByFolds | ByTimes
 
 
 def check_no_leak(model: Model, split: Split, where: str) -> None:
     """Refuse a model whose scores, under this way of holding rows out, would read what is held out."""
-    leak = _leak_along(Shuffler(model, split.names), split)
-    axis = _second_axis(split)
-    if not leak and axis is not None:
-        leak = _leak_along(Shuffler(model, split.names, axis), split)
+    leak = _first_leak(model, split)
     if leak:
         raise ModelError(f"{where}: {leak}")
+
+
+def reads_other_events(model: Model, site: Site) -> bool:
+    """Whether the distribution of an outcome's event is worked out from its other events, as with a lag."""
+    events = np.arange(math.prod(site.batch_shape)).reshape(site.batch_shape)
+    event_of_entry = np.broadcast_to(along_first(events, len(site.shape)), site.shape)
+    return _first_leak(model, ByEvents(site, event_of_entry)) is not None
+
+
+def _first_leak(model: Model, split: Split) -> str | None:
+    """What a model reads that it may not under this split, in words; or None."""
+    leak = _leak_along(Shuffler(model, split.names), split)
+    axis = _second_axis(split)
+    if leak or axis is None:
+        return leak
+    return _leak_along(Shuffler(model, split.names, axis), split)
 
 
 def _second_axis(split: Split) -> int | None:
@@ -241,9 +168,9 @@ def _rounds(
     aimed = [traced[flags[entry_of_cell[traced]]] for flags in split.sets_to_shuffle(generator)]
     widest = aimed[0]
     if len(widest):
-        aimed += pairs_among(widest, _TRIALS)
+        aimed += pairs_among(widest, TRIALS)
     making_outcomes = traced if len(traced) else shuffler.inner_cells(names)
-    return [aimed, pairs_among(making_outcomes, 2 * _TRIALS), pairs_among(column.cells, 2 * _TRIALS)]
+    return [aimed, pairs_among(making_outcomes, 2 * TRIALS), pairs_among(column.cells, 2 * TRIALS)]
 
 
 def _described(split: Split, changes: Changes, is_touched: np.ndarray, may_read_itself: bool) -> str | None:
@@ -253,7 +180,7 @@ def _described(split: Split, changes: Changes, is_touched: np.ndarray, may_read_
     cause = split.leak(changes, is_touched)
     if cause:
         return f"the distribution of a row of {split.site.where} is worked out from {cause}"
-    if changes.prior:
+    if changes.prior and not isinstance(split, ByEvents):  # which holds nothing out of a fit
         return (
             f'the prior of param("{changes.prior}") is worked out from single outcomes or groups of them, so those '
             "would not be left out; give it a prior that does not read them, or one whose parameters are learnt"
