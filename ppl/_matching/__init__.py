@@ -8,9 +8,10 @@ The files share these terms:
 | Point | One value of every parameter, taken from a draw of the fit, at which all the tests run |
 | Probe | A body at the point, which gives the arguments of each distribution and each derived value, by *key* |
 | Trial | A probe on changed data, compared with the probe on the data as it is |
-| Extent | The arguments that run along one axis of the outcomes, usually the rows |
+| Extent | One axis of the outcomes, usually the rows, with its *members*: the arguments that run along it |
 | Cause | Why a key's rows are not *apart*, that is, why one row does not come out the same without the others |
 | Verdict | The extents with their causes, and what each parameter's axes follow |
+| Block | Consecutive rows that the body takes together, such as the alternatives of one choice |
 | Signature | The shape and a weighted sum of an array, by which it is known again |
 | Excerpt | A few of the fitted rows, which the fit keeps |
 

@@ -50,7 +50,10 @@ def _is_holder(value: Value) -> bool:
 
 
 def _changed(name: str, value: Value, change: Change, order: Sequence[str] = ()) -> Value:
-    """A copy of an argument with each variable in it changed. A dict's entries take any `order` listed for them."""
+    """A copy of an argument with `change` applied to each variable in it.
+
+    `order` lists variables by name, such as data['x']. A dict's entries that are listed come first, in that order.
+    """
     if name.count("[") > _MAX_DEPTH:
         return value
     if type(value) is dict:
@@ -96,7 +99,10 @@ def captured(function: types.FunctionType) -> dict[str, Value]:
 
 
 def with_variables(model: Model, change: Change, order: Sequence[str] = ()) -> Model:
-    """The model on changed arguments. A body that is passed no array has its data in the arrays that it captures."""
+    """The model with `change` applied to each variable, and the entries of its dicts put in any given `order`.
+
+    If no argument holds an array, the data must be in what the model's function captures, so that is changed too.
+    """
     passed_shapes = []
 
     def of_argument(name: str, value: Value) -> Value:
@@ -113,7 +119,7 @@ def with_variables(model: Model, change: Change, order: Sequence[str] = ()) -> M
 
 
 def _with_captured(function: types.FunctionType, change: Change) -> types.FunctionType:
-    """A copy of a function that captures changed arrays and counts."""
+    """A copy of a function, with `change` applied to the arrays and the integers that it captures."""
 
     def of_data(name: str, value: Value) -> Value:
         return change(name, value) if shape_of(value) or type(value) is int else value
@@ -280,7 +286,10 @@ def columns_and_indexes_of(model: Model) -> dict[str, Value]:
 
 
 def fingerprint(value: Value) -> str:
-    """A short digest of an array, which is the same for the same numbers, whatever their type."""
+    """A short digest of an array, which is the same for the same numbers, whatever their type.
+
+    Of a large array, it covers only an even sample of the entries.
+    """
     if hasattr(value, "tocsr"):
         value = value @ np.cos(np.arange(value.shape[-1]))
     array = as_array(value)
@@ -309,8 +318,9 @@ def is_fingerprinted(model: Model) -> bool:
 def leading_fingerprint(column: Value, size: int) -> tuple[str, str]:
     """The form and the fingerprint of a column's first `size` rows.
 
-    The form is their later axes and their count of gaps as text, or "" if they have neither. Two fingerprints can be
-    compared only if their forms are equal: outcomes to predict have more gaps, and a longer panel has more columns.
+    The form is a text such as "(3,) 2": the shape of a row and the count of gaps. It is "" for a vector with no gaps.
+    Two fingerprints can be compared only if their forms are equal, since the same rows may come back with more gaps, as
+    outcomes to predict do, or with more columns, as a longer panel does.
     """
     import pandas as pd
 

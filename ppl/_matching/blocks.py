@@ -40,7 +40,11 @@ def block_starts(layout: Layout, size: int) -> np.ndarray:
 
 
 def lookup_codes(layout: Layout, size: int) -> list[np.ndarray]:
-    """The codes of each lookup such as a[codes], by `size` rows, in an array of parameters that is no sum of rows."""
+    """The codes of each lookup such as a[codes] that has one code for each of `size` rows.
+
+    Only lookups in an array that depends on parameters count, and not those in a sum over rows, such as totals by
+    group.
+    """
     graph = layout.graph
     known = host.Known(graph)
     sums = [variable for each in graph.equations if each.name.startswith("scatter") for variable in each.outputs]

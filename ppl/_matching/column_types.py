@@ -54,9 +54,10 @@ def with_fitted_types(model: Model, record: FitRecord) -> Model:
 
 
 def other_orders(model: Model, record: FitRecord) -> dict[str, Model]:
-    """For each list of names that is not as it was fitted, the model with that list reversed.
+    """By variable whose list of names differs from the fitted one, the model with that list reversed.
 
-    Those are a column's categories, a table's columns, and a list that picks some of them.
+    The lists are a column's categories, a table's columns, and an argument that lists columns by name. Running the
+    reversed model shows whether the results depend on the list's order.
     """
     reversals: dict[str, Callable[[Value], Value]] = {}
     for name, column in arguments.columns_of(model).items():
@@ -86,7 +87,10 @@ def _plain_categories(column: Value) -> list[Json]:
 
 
 def _with_categories(name: str, kept: tuple[list[Json], bool], column: Value) -> Value:
-    """A column with the fitted categories, and then any others that its rows have."""
+    """A column with the fitted categories, and then any others that its rows have.
+
+    A column that cannot take them, such as one of numbers where text was fitted, is returned as it is.
+    """
     import pandas as pd
 
     listed, ordered = kept
@@ -125,7 +129,7 @@ def _zone_of(column: Value) -> str | None:
 
 
 def _with_zone(name: str, zone: str, column: Value) -> Value:
-    """A column of times in the zone that was fitted. Times that have none are read in it."""
+    """A column of times in the fitted zone. Times with no zone are read in it. If the fit had none, one is refused."""
     import pandas as pd
 
     if _zone_of(column) in (None, zone):
@@ -144,7 +148,10 @@ def _unit_of(column: Value) -> str | None:
 
 
 def _with_unit(name: str, unit: str, column: Value) -> Value:
-    """A column of times or durations in the fitted unit, or the nearest that its library has. No value may change."""
+    """A column of times or durations in the fitted unit, or the nearest that its library has.
+
+    It is refused if that would change any value.
+    """
     if _unit_of(column) in (None, unit):
         return column
     if arguments.is_polars(column):

@@ -1,6 +1,8 @@
 """A fit's draws of each parameter, and where each entry of the model's own parameter stands among them.
 
-An axis *follows* a dimension, the unlabelled rows (`ROWS`), or codes that the body makes itself (`FIRST`).
+An axis *follows* what it has an entry for: a dimension, the unlabelled rows (`ROWS`), or codes that the model makes
+itself (`FIRST`). The *verdict* notes that, and has a *cause* for each site whose rows depend on each other. It comes
+from *trials*, which are runs of the model on some of its rows.
 """
 
 from typing import TYPE_CHECKING, TypeAlias
@@ -53,7 +55,8 @@ def _flat(site: Site, posterior: "Dataset", layout: Layout) -> np.ndarray:
 def keeps_rows(site: Site, comparison: Comparison) -> bool:
     """Whether a parameter with an entry for each unlabelled row keeps its fitted entries.
 
-    It does on the fitted data, and on rows that depend on each other, since those must start with the fitted ones.
+    It does on the fitted data. It also does on rows that depend on each other, since those must start with the fitted
+    ones, unless the user passed `alone=True` or the parameter is new with each row.
     """
     if comparison.is_fitted:
         return True
@@ -69,7 +72,10 @@ def is_rows_own(site: Site, layout: Layout) -> bool:
 
 
 def along_fit(site: Site, draws: np.ndarray | None, comparison: Comparison) -> list[Axis | None]:
-    """Where each entry of a parameter stands in the fit, axis by axis. None is for an axis that stays as it is."""
+    """Where each entry of a parameter stands in the fit, axis by axis. None is for an axis that stays as it is.
+
+    With no draws, every entry is new. A change of length that nothing explains is refused.
+    """
     if draws is None:
         return [leading(0, site.shape[0]), *[None] * (len(site.shape) - 1)]
     old_shape = draws.shape[1:]
@@ -96,7 +102,7 @@ def along_fit(site: Site, draws: np.ndarray | None, comparison: Comparison) -> l
 
 
 def _unlabelled_dims(site: Site, comparison: Comparison) -> list[str]:
-    """The names under which an axis of a parameter has an entry for each row, with no label that names the row."""
+    """`ROWS`, and the dimensions whose labels do not identify a row, so that entries cannot be matched by them."""
     layout = comparison.layout
     names = [ROWS, *comparison.verdict.numbered]
     if site.imputes and site.dims:  # the gaps are labelled as the predictor's rows are
@@ -107,7 +113,10 @@ def _unlabelled_dims(site: Site, comparison: Comparison) -> list[str]:
 
 
 def _has_grown_with_an_outcome(site: Site, old: int, new: int, comparison: Comparison) -> bool:
-    """Whether an axis that no trial could cut is taken for the rows, since an outcome has grown just as it has."""
+    """Whether an outcome's rows also grew from `old` to `new`, and the parameter keeps its fitted entries.
+
+    That identifies an axis as the rows where no trial could cut it.
+    """
     grown = [each for each in comparison.outcomes if each.shape[:1] == (new,)]
     return any(comparison.observed[each.name].shape[:1] == (old,) for each in grown) and keeps_rows(site, comparison)
 

@@ -1,7 +1,9 @@
-"""A few of the fitted rows, which a fit keeps so that it can see whether a body still makes the same of them.
+"""The *excerpt*: a few fitted rows, which a fit keeps to see later whether the model's function has been edited.
 
-A column that the body does not read is left out. If the body needs it to be there, it is kept without its values, or
-*blanked*. A *signature* is an array's shape and a weighted sum of it, by which it is known again.
+A column that the function, or *body*, does not read is left out. If the body needs it to be there, it is kept without
+its values, or *blanked*. A *probe* is the body run at one value of the parameters, and its *keys* name its results. A
+*signature* is an array's shape and a weighted sum of it, by which it is known again. An *extent* is the arguments, or
+*members*, that share their rows. It has *causes* if those rows depend on each other.
 """
 
 import math
@@ -24,14 +26,14 @@ from ppl._model import Model
 
 _ROWS = 12  # an edit that changes one row in four then shows nearly always
 _MAX_NUMBERS = 20_000  # of one argument, which makes some hundreds of kilobytes
-_MAX_RUNS = 64  # to find the columns that are not read: enough for 8 that are among 100
+_MAX_RUNS = 64  # to find the columns that are not read: enough to single out 8 read ones among 100
 _MAX_SEARCHED = 100 * _MAX_NUMBERS  # numbers in all the arguments, beyond which those runs would take seconds
 
 ProbeOf: TypeAlias = Callable[[Model], Probe]  # the probe of any model, at one point
 
 
 def on_some_rows(whole: Probe, extents: list[Extent]) -> Model:
-    """The model on a few of its rows, if it runs on those."""
+    """The model on a few of its rows, or on all of them if it fails on a few."""
     cuts = [Cut(extent, _some_rows(whole, extent)) for extent in extents if extent.is_rows and extent.members]
     model = with_cuts(whole.model, cuts)
     return model if runs(model) else whole.model
@@ -48,7 +50,10 @@ def _some_rows(whole: Probe, extent: Extent) -> np.ndarray:
 
 
 def unread_columns(model: Model, code: str, probe_of: ProbeOf) -> list[str]:
-    """The columns without which the density is the same, of those that neither the code nor a setting names."""
+    """The columns that can be dropped with no change to the density, as far as `_MAX_RUNS` runs can find them.
+
+    A column whose heading appears in the body's `code`, or in an argument that is a text, is taken to be read.
+    """
     settings = [each for each in arguments.variables(model).values() if isinstance(each, str)]
     words = set(re.findall(r"\w+", code + " ".join(settings)))
 
@@ -84,13 +89,17 @@ def _has_same_density(model: Model, base: Probe, probe_of: ProbeOf) -> bool:
 
 
 def _blanked(model: Model, kept: Collection[str], probe_of: ProbeOf) -> tuple[Model, list[str]]:
-    """The model without the values of each index, text and column that its density does not read, and their names."""
+    """Blank each index, text and `kept` column that the density does not read. Return that model and their names.
+
+    A column that the fit stores as data anyway is left alone. Arrays of xarray lose their coordinates with the indexes.
+    """
     base = probe_of(model)
     variables = arguments.variables(model)
     in_the_fit = {arguments.fingerprint(site.value) for site in base.layout.of_kind("data", "observe").values()}
     columns = {name: each for name, each in arguments.columns_of(model).items() if arguments.belongs_to(name, kept)}
     private = [name for name, column in columns.items() if arguments.fingerprint(column) not in in_the_fit]
-    private.sort(key=lambda name: arguments.as_array(columns[name]).dtype.kind == "f")  # what may name people is first
+    # The runs are limited, so floats come last: other columns are more likely to identify people.
+    private.sort(key=lambda name: arguments.as_array(columns[name]).dtype.kind == "f")
     texts = [name for name, each in variables.items() if isinstance(each, str)]
     of_xarray = [name for name in kept if hasattr(variables[name], "coords")]
 
@@ -139,6 +148,8 @@ def density_keys(probe: Probe) -> list[str]:
 def excerpt_of(model: Model, record: FitRecord, probe_of: ProbeOf) -> Json:
     """The excerpt of a model on a few rows, or an empty dict if it does not run on what can be kept.
 
+    The categories of blanked columns are also removed from the record.
+
     | Key | Holds |
     |---|---|
     | `names`, `lengths` | Each variable's name, and the length of each that is an array |
@@ -173,15 +184,16 @@ def excerpt_of(model: Model, record: FitRecord, probe_of: ProbeOf) -> Json:
 
 
 def on_excerpt(model: Model, record: FitRecord, excerpt: Json, with_own_columns: bool) -> Model:
-    """A model on the rows and the settings that were kept. Its other arrays repeat their own rows, to be as long.
+    """The model with the excerpt's rows and settings in place of its own.
 
-    With `with_own_columns`, the model also keeps its own columns in place of those that the excerpt lacks or blanked.
+    An array that the excerpt lacks is cut or repeated to the excerpt's length. With `with_own_columns`, the model also
+    keeps its own columns in place of those that the excerpt's tables lack or that were blanked.
     """
     model = arguments.with_arguments(model, partial(_held_as_fitted, excerpt["values"]))
     fitted_names = _fitted_names(list(arguments.variables(model)), excerpt["names"])
     own_lengths = {name: shape[0] for name, shape in arguments.shapes(model).items()}
     kept_lengths = {name: excerpt["lengths"].get(fitted_names[name]) for name in own_lengths}
-    # An array that the fit did not have goes with the first that is as long as it is.
+    # An array that the fit did not have gets the kept length of the first fitted array that is now as long as it.
     by_own_length = {own_lengths[name]: length for name, length in reversed(kept_lengths.items()) if length}
 
     def recalled(name: str, value: Value) -> Value:

@@ -1,7 +1,9 @@
 """Whether a model's rows are the fitted ones, or start with those.
 
-The tests go by fingerprints of the arguments, and by *signatures*: weighted sums of what the body makes of them. A
-*key* names the arguments of one site's distribution, or a derived value.
+The tests go by *fingerprints*, which are digests of the arguments, and by *signatures*: weighted sums of the results of
+a *probe*, which is the model's function, or *body*, run at one value of the parameters. A *key* names one result: the
+arguments of a site's distribution, or a derived value. The *excerpt* is a few rows that the fit kept, and the *verdict*
+says how rows depend on each other.
 """
 
 from collections.abc import Collection
@@ -59,7 +61,7 @@ class Comparison:
 
     @cached_property
     def moved(self) -> dict[str, Labels]:
-        """The labels of the dimensions for which the data gives others than were fitted."""
+        """By dimension whose labels in this data are not the fitted ones, the labels that the model now has."""
         found = {}
         for dim, own in self.layout.dimensions.labels.items():
             if dim not in self.labels or dim in self.verdict.numbered:
@@ -114,7 +116,11 @@ class Comparison:
 
     @cached_property
     def _signatures(self) -> dict[str, Signature]:
-        """The fit's signatures. For format 1 or 2, those of the first rows, if these can be seen to be its own."""
+        """The fit's signatures.
+
+        A fit of format 1 or 2 stored none. They are then made from this data's first rows if those match the fit's
+        fingerprints or its stored data, and are empty otherwise.
+        """
         if self.record.signatures:
             return self.record.signatures
         fitted_sizes = {site.shape[0]: len(self.observed[site.name]) for site in self.outcomes if site.shape}
@@ -139,7 +145,11 @@ class Comparison:
 
     @cached_property
     def first_rows(self) -> dict[str, bool]:
-        """By column, whether it starts as it did, where that can be told. The body need not read the column."""
+        """By column or index, whether it starts with the fitted rows, even if the body does not read it.
+
+        Only columns of rows that depend on each other were recorded. One whose gaps or row shape have changed is left
+        out.
+        """
         columns = arguments.columns_and_indexes_of(self.model)
         are_fitted = {}
         for name in columns.keys() & self.record.rows.keys():
@@ -165,7 +175,10 @@ class Comparison:
         return site.has_data and np.array_equal(self.observed[site.name], site.value, equal_nan=True)
 
     def starts_with_fitted_values(self, site: Site) -> bool:
-        """Whether an outcome's first values are the fitted ones, or missing. A series that goes on needs them all."""
+        """Whether an outcome starts with the fitted values, wherever the fit had one.
+
+        It may have gaps in their place, unless it is a series that has grown, whose new steps need all of its past.
+        """
         fitted = self.observed.get(site.name)
         if fitted is None or not covers(site.shape, fitted.shape):
             return False

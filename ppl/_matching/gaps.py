@@ -1,4 +1,7 @@
-"""Refuse a missing value in new data that the body takes for an ordinary one."""
+"""Refuse a *gap*, or missing value, in new data if the model takes it for an ordinary value.
+
+A *probe* is the model run at one value of its parameters. The test fills the gaps in several ways and compares probes.
+"""
 
 import contextlib
 import itertools
@@ -33,11 +36,14 @@ def check_gaps(probe: Probe, record: FitRecord, probe_of: ProbeOf) -> None:
 
 
 def _check_column(name: str, column: Value, probe: Probe, record: FitRecord, probe_of: ProbeOf) -> None:
-    """`check_gaps` for one column that has gaps."""
+    """Refuse one column's gaps if the model misreads them, or if they give NaN in an outcome's distribution.
+
+    A column is exempt if filling it leaves fewer outcomes missing, since it is then an outcome itself.
+    """
 
     def filled_with(fillings: Iterable[Value]) -> Iterator[Probe]:
         for filling in fillings:
-            with contextlib.suppress(BodyError):  # the body knows that it cannot take such a value
+            with contextlib.suppress(BodyError):  # the model itself refuses this filling
                 yield probe_of(arguments.with_columns(probe.model, {name: partial(_filled, filling)}))
 
     is_number = _holds_numbers(column)
@@ -48,9 +54,9 @@ def _check_column(name: str, column: Value, probe: Probe, record: FitRecord, pro
 
     gaps = arguments.gaps(column)
     has_gap = gaps.reshape(len(gaps), -1).any(1)
-    # A fit before format 4 does not say which columns are read, so of its labels only the categories are known to be.
+    # A fit before format 4 has no excerpt and no list of unread columns, so only its categories are known to be read.
     is_label_that_is_read = not is_number and (record.excerpt is not None or name in record.categories)
-    # Both ends fail a test such as x == 1 or 0 < x < 5, which only a usual number shows.
+    # Both far numbers fail a test such as x == 1 or 0 < x < 5, so only a usual number shows that the column is read.
     usual = cache(lambda: list(filled_with(_usual_numbers(name, column, probe, record) if is_number else ())))
 
     def is_same(other: Probe, site: Site) -> bool:
@@ -58,6 +64,7 @@ def _check_column(name: str, column: Value, probe: Probe, record: FitRecord, pro
         return all(other.agrees(probe, key) for key in keys)
 
     def is_taken_for_an_end(site: Site) -> bool:
+        """Whether a site reads the column, and treats a gap as it treats a number far above or far below the others."""
         is_as_an_end = any(is_same(other, site) for other in filled)
         return is_as_an_end and not all(is_same(other, site) for other in filled + usual())
 

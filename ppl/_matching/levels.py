@@ -1,10 +1,11 @@
-"""What a body does with the levels of the dimensions that its rows look up.
+"""What a model's function, its *body*, does with the levels of the dimensions that its rows look up.
 
 A *table of groups* is an argument that has an entry for each level. Under a fit a dimension has the order "fitted",
 with every fitted level and then the new ones, or "given", with just the levels of the data.
 
-A `Probe` is the model at fixed parameters, and its *keys* name the arrays that a run gives, such as a site's. A `trial`
-runs it again on a `Cut`, which is the entries that are kept of some arguments of one length, or `Extent`.
+A `Probe` is the model at fixed parameters, and its *keys* name the arrays that a run gives, such as a site's. An
+`Extent` is some arguments, its *members*, that share an axis, and a `Cut` is the entries to keep along that axis. A
+`trial` runs the probe again on cuts, and finds the keys that change.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from ppl._matching.trials import MAX_ROWS, Cut, members_of, runs, trial, with_cu
 from ppl._utils.errors import ModelError
 from ppl._utils.labels import as_labels, positions, spare_labels
 
-_MAX_RUNS = 41  # those that single out one level that is read among a million that are not
+_MAX_RUNS = 41  # enough halvings to single out one level that is read among a million that are not
 
 
 def level_orders(probe: Probe, extents: Sequence[Extent]) -> dict[str, Order]:
@@ -44,8 +45,8 @@ def level_orders(probe: Probe, extents: Sequence[Extent]) -> dict[str, Order]:
 def examine_levels(probe: Probe, verdict: Verdict) -> dict[str, Extent]:
     """Run the body without each dimension's first level, to find what depends on which levels are there.
 
-    That can matter if the dimension has a table of groups, or only the levels that are given. By dimension, the result
-    has those tables, and marks each key that changed, or every key if the body failed.
+    Only a dimension that has a table of groups, or the order "given", is tried. Its result is an extent whose members
+    are those tables. Each key that changed has the cause "levels" there, and so has every key if the body failed.
     """
     found = {}
     for dim, order in verdict.orders.items():
@@ -60,9 +61,9 @@ def examine_levels(probe: Probe, verdict: Verdict) -> dict[str, Extent]:
 
 
 def _without_a_level(probe: Probe, dimension: Dimension, extents: Sequence[Extent]) -> tuple[list[Cut], Cut]:
-    """The cuts that keep some rows of the later levels, and the entries of those levels in the tables of groups.
+    """The cuts that drop a dimension's first level: those of the rows, and the one of the tables of groups.
 
-    A table that has labels is also reversed, to show up a body that reads it by position.
+    If a table has labels, the tables are also reversed, to show up a body that reads them by position.
     """
     rows = []
     for extent in extents:
@@ -101,12 +102,15 @@ def _levels_of(probe: Probe, members: list[str], dimension: Dimension) -> np.nda
 
 
 def unused_categories(probe: Probe) -> dict[str, list[int]]:
-    """By dimension, the levels that only a column's categories list, and of which the fit has so learnt nothing."""
+    """By dimension, the levels that no row has and the likelihood does not read, of which the fit learns nothing.
+
+    They come from a column that lists more categories than it uses.
+    """
     found = {}
     for dim, dimension in probe.layout.dimensions.items():
         if dimension.is_declared or dimension.is_used.all():
             continue
-        # The likelihood may read such a level all the same, as a reference level or in a mean.
+        # The likelihood may read an unused level, as a reference or in a mean. Any set that it reads is halved.
         unread: list[int] = []
         undecided = [np.flatnonzero(~dimension.is_used)]
         for _ in range(_MAX_RUNS):
@@ -135,10 +139,11 @@ def _is_read(probe: Probe, dim: str, is_moved: np.ndarray) -> bool:
 
 
 def changed_by_new_levels(probe: Probe, verdict: Verdict, dim: str, are_last: bool) -> list[str]:
-    """The keys that change when a dimension gets spare levels, which no row has, beside its new ones.
+    """The keys that change when a dimension gets spare levels, which no row has; or every key if the body fails.
 
-    One after them shows up a reduction over the levels, such as `effect.mean()`. One before them shows up
-    `cumsum(effect)`, which is right only if the new ones `are_last`.
+    A spare level after the new ones shows up a reduction over the levels, such as `effect.mean()`. One before the new
+    ones shows up `cumsum(effect)`. That one is left out if the new levels `are_last`, since a running sum is then
+    right.
     """
     spare = spare_labels(probe.layout.dimensions.labels[dim], 2)
     before = spare[:0] if are_last else spare[:1]

@@ -1,7 +1,8 @@
 """Line a fit's draws up with a model that may have other rows and other groups, or refuse where that is not right.
 
-The *verdict* is what the test of rows (`rows.py`) found of how a body's rows depend on each other. A *probe* is a body
-run at one value of the parameters. A fit's *format* is the version of its record.
+The *body* is the model's function, and a *probe* is the body run at one value of the parameters. The *verdict* is what
+the test of rows (`rows.py`) found of how a body's rows depend on each other. Rows that are "in order" depend only on
+earlier ones, as in a series. A fit's *format* is the version of its record.
 """
 
 import contextlib
@@ -100,7 +101,7 @@ def match(
         probe_of = partial(probe_at, _tested_point(record, model, layout, posterior, draws), verdict)
         comparison = Comparison(probe_of(model, layout), layout, record, groups, verdict, probe_of, purpose, alone)
         _compare(comparison, model, draws)
-        if alone:  # of a fit of an earlier format, only the new rows show which labels those are
+        if alone:  # again, since for a fit of an earlier format only the new rows show which labels are a series'
             _unlabel_series(verdict)
 
         # Find each entry of each parameter in the fit, and refuse what the verdict does not allow.
@@ -124,7 +125,7 @@ def match_fitted(model: Model, layout: Layout, groups: Groups) -> Matched:
 
 
 def with_constants(model: Model, groups: Groups, where: str) -> tuple[Model, Layout]:
-    """The match for a model that takes nothing from a fit but its constants, and the levels that those go with."""
+    """The model under a fit's constants and the levels that those go with, and its layout. No draws are matched."""
     model = model._under(frozen=FitRecord.read(groups.get("posterior")).frozen(groups))
     with explained(where), _as_body_errors():
         return model, model._layout()
@@ -168,7 +169,10 @@ def _unlabel_series(verdict: Verdict) -> None:
 
 
 def _tested_point(record: FitRecord, model: Model, layout: Layout, posterior: "Dataset", draws: FittedDraws) -> Arrays:
-    """The value of the fit's parameters, fixed ones included, at which it was tested; or else its first draw."""
+    """The value of the parameters, fixed ones included, at which the fit's record was tested.
+
+    A parameter for which the record has no value takes the fit's first draw.
+    """
     point = {name: each[0] for name, each in draws.items() if each is not None and not layout.sites[name].imputes}
     for name in record.point:
         if name in posterior:
@@ -179,7 +183,11 @@ def _tested_point(record: FitRecord, model: Model, layout: Layout, posterior: "D
 
 
 def _compare(comparison: Comparison, model: Model, draws: FittedDraws) -> None:
-    """Refuse another model, and data that the body misreads. Then take the verdict again, on this data."""
+    """Refuse a fit that was cut or is of another model, and data that the body misreads. Then test this data's rows.
+
+    The body misreads data if it takes a gap for a value, or goes by the order of categories or columns that have
+    changed. The test of rows updates `comparison.verdict` in place.
+    """
     record = comparison.record
     probe = comparison.probe
     _check_not_cut(comparison)
@@ -201,7 +209,10 @@ def _compare(comparison: Comparison, model: Model, draws: FittedDraws) -> None:
 
 
 def _check_not_cut(comparison: Comparison) -> None:
-    """Refuse a fit that was cut or sorted along a dimension which codes, constants or unnamed axes go with."""
+    """Refuse a fit that the user cut or sorted along a dimension whose positions matter.
+
+    They matter if `index` makes codes for the dimension, or a constant or a parameter's axis was found to follow it.
+    """
     record = comparison.record
     relied_on = {dim for dims in (*record.verdict.follows.values(), *record.constants.values()) for dim in dims}
     relied_on |= {dim for dim, each in comparison.layout.dimensions.items() if each.is_indexed}
@@ -211,9 +222,10 @@ def _check_not_cut(comparison: Comparison) -> None:
 
 
 def _kept_rows(comparison: Comparison, along: Along, may_be_new: bool) -> list[str]:
-    """The parameters that have an entry for each unlabelled row, and that keep the fitted entries.
+    """The names of the parameters that have an entry for each unlabelled row, and that keep their fitted draws.
 
-    Rows that could be the fitted ones or new ones are refused, unless the call says that they `may_be_new`.
+    If there are such parameters, none keeps its draws and the rows look like the fitted ones, the call is ambiguous. It
+    is refused unless it says that the rows `may_be_new`.
     """
     layout = comparison.layout
     by_row = [layout.sites[name] for name, axes in along.items() if any(axis and axis.name == ROWS for axis in axes)]

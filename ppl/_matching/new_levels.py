@@ -1,4 +1,8 @@
-"""What becomes of the labels that a fit has not seen."""
+"""What becomes of the labels that a fit has not seen.
+
+The user's `new_levels` gives each dimension a *mode*: "error" refuses a new label, "sample" draws its parameters from
+their prior, and "typical" puts them at that prior's centre. A *numbered* dimension's labels only count the rows.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
@@ -30,7 +34,7 @@ def grown_axes(axes: list[Axis | None]) -> dict[int, Axis]:
 def new_entries(
     layout: Layout, along: Along, counts: Callable[[str], bool] = lambda dim: True
 ) -> dict[str, np.ndarray]:
-    """Flags for the entries that are new along a dimension that `counts`, of each parameter that has any."""
+    """By parameter that has any, flags for the entries that the fit lacks. `counts` picks the dimensions to look at."""
     found = {}
     for name, axes in along.items():
         flags = np.zeros(layout.sites[name].shape, bool)
@@ -43,7 +47,10 @@ def new_entries(
 
 
 def open_dimensions(new_levels: NewLevels, verdict: Verdict) -> set[str] | None:
-    """The only dimensions in which `index` may meet a new label; or None if that is not known before the body runs."""
+    """The only dimensions in which `index` may meet a new label, or None if that is not known before the model runs.
+
+    An invalid `new_levels` is refused here.
+    """
     modes = new_levels.values() if isinstance(new_levels, Mapping) else [new_levels]
     if not all(isinstance(mode, str) and mode in _MODES for mode in modes):
         raise ModelError(
@@ -55,7 +62,11 @@ def open_dimensions(new_levels: NewLevels, verdict: Verdict) -> set[str] | None:
 
 
 def typical_dimensions(new_levels: NewLevels, comparison: Comparison, along: Along) -> list[str]:
-    """The dimensions whose new levels go to their prior's centre. A new label that is not provided for is refused."""
+    """Check every dimension's new labels, and return the dimensions that have some and whose mode is "typical".
+
+    It refuses a new label whose mode is "error" or that looks misspelt, and a name in `new_levels` that is no
+    dimension.
+    """
     layout = comparison.layout
     named = new_levels if isinstance(new_levels, Mapping) else ()
     if unknown := [dim for dim in named if dim not in layout.dimensions]:
@@ -104,7 +115,11 @@ def _refuse_misspelt(comparison: Comparison, dim: str, new: Labels) -> None:
 
 
 def _mode(new_levels: NewLevels, layout: Layout, dim: str, parameters_along: Mapping[str, list[str]]) -> str:
-    """What is done with a dimension's new levels. One mode for all does not cover a factor that has no population."""
+    """The mode for a dimension's new levels.
+
+    A single mode for all dimensions applies only to one with a learnt population, or to rows or times. A factor with
+    fixed effects gets "error", unless a dict names it.
+    """
     if isinstance(new_levels, Mapping):
         return new_levels.get(dim, "error")
     is_covered = _is_learnt(layout, dim, parameters_along) or _is_open_ended(layout, dim, parameters_along[dim])
@@ -121,7 +136,8 @@ def _is_open_ended(layout: Layout, dim: str, parameters: Collection[str]) -> boo
 def _is_learnt(layout: Layout, dim: str, parameters_along: Mapping[str, list[str]]) -> bool:
     """Whether the fit learnt a population for a dimension's levels, from which new ones can be drawn.
 
-    It did if the prior of a parameter along it reads other parameters, or if one that has no groups scales it.
+    It did if a parameter along the dimension has a prior that reads other parameters, or is scaled as in `sd * z`. The
+    scale must not itself lie along this dimension or another that `index` made.
     """
     scales = set(layout.of_kind("param"))
     for other, names in parameters_along.items():
@@ -131,7 +147,11 @@ def _is_learnt(layout: Layout, dim: str, parameters_along: Mapping[str, list[str
 
 
 def are_appended(dimension: Dimension, fitted: Labels) -> bool:
-    """Whether the new labels come after all the fitted ones, in their own order too, with no time skipped."""
+    """Whether the new labels come after all the fitted ones, and skip no time.
+
+    They must be listed last. If the fitted labels were sorted, they must also sort last, unless `dim` declared the
+    order.
+    """
     labels = dimension.labels
     assert labels is not None
     is_new = positions(labels if dimension.given is None else dimension.given, fitted) < 0
@@ -141,7 +161,10 @@ def are_appended(dimension: Dimension, fitted: Labels) -> bool:
 
 
 def check_new_entries(comparison: Comparison, along: Along) -> None:
-    """Refuse new entries that cannot be drawn from their `param` alone, or that are not the next of their series."""
+    """Refuse a parameter's new entries if they are not the next times of its series, or if a factor may read them.
+
+    A factor outside the likelihood may be part of the prior, and new entries are drawn from their `param` alone.
+    """
     layout = comparison.layout
     factors = [site for site in layout.of_kind("factor").values() if not site.is_likelihood]
     for name, flags in new_entries(layout, along).items():

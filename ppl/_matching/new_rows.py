@@ -1,13 +1,16 @@
-"""Which new data each verdict allows.
+"""Refuse new data that a model cannot be run on, given how its rows depend on each other.
 
-| Verdict | New data |
+| The rows are | New data that is allowed |
 |---|---|
 | Apart | Any |
 | In order | Rows whose labels start where the fitted ones did, with any inputs. Any others with `alone=True`. |
 | Neither | The fitted rows as they were, and rows after them that leave those as they were. |
 
 Rows are *apart* if each comes out the same without the others, and *in order* if it does without the later ones. A
-*cause* says why the rows of a *key*, a part of a site, are not apart. `rows.py` finds them.
+*key* names a part of a site, such as its distribution's arguments or its data. A *cause* says why a key's rows are not
+apart, and `_REFUSALS` explains each. An *extent* is an axis of the outcomes, with its causes and its *members*, the
+arguments along it. The *verdict*, from `rows.py`, holds the extents. A dimension has *moved* if its labels are not the
+fitted ones.
 """
 
 from collections.abc import Collection
@@ -61,7 +64,7 @@ def check_new_rows(comparison: Comparison, along: Along, kept: Collection[str], 
     has_first_rows = all(comparison.first_rows.values()) and (not kept or comparison.starts_as_fitted)
 
     def later_in_the_report(key: str) -> tuple[bool, bool]:
-        """A refusal names a cause that alone=True would not lift, if there is one; and an outcome, if it can."""
+        """A sort key that puts first the causes that alone=True would not lift, and among equals the outcomes."""
         return causes[key] == "in order", key not in comparison.layout.likelihoods
 
     for key in sorted(keys, key=later_in_the_report):
@@ -87,7 +90,12 @@ def _standing_causes(comparison: Comparison, grown: Along) -> Causes:
 
 
 def _is_as_fitted(comparison: Comparison, site: Site, key: str, has_latents: bool) -> bool:
-    """Whether a site starts as it did in the fit. One that was added since passes if the rows are the fitted ones."""
+    """Whether a site starts with its fitted labels and results, and with its fitted outcomes where those matter.
+
+    They matter for a series, for the key of the data itself, and if parameters keep fitted entries by row
+    (`has_latents`). A site that was added since the fit has no results to compare, and passes if the rows are the
+    fitted ones.
+    """
     is_data = key.endswith(VALUE)
     needs_outcomes = site.name in comparison.observed and (site.is_tied or is_data or has_latents)
     if needs_outcomes and not comparison.starts_with_fitted_values(site):
@@ -100,7 +108,10 @@ def _is_as_fitted(comparison: Comparison, site: Site, key: str, has_latents: boo
 def _is_read(
     comparison: Comparison, key: str, cause: Cause, parameters: Collection[str], wanted: Collection[str] | None
 ) -> bool:
-    """Whether the result reads this part of a site. Of the priors, it reads those of these parameters."""
+    """Whether a key with this cause affects what the call returns.
+
+    A prior does only if it is of one of `parameters`, and a derived value only if it is `wanted`.
+    """
     site = comparison.layout.sites.get(site_of(key))
     if site is None or site.kind == "fixed" or (key.endswith(VALUE) and site.value is None):
         return False
@@ -115,9 +126,9 @@ def _is_read(
 
 
 def _has_moved(comparison: Comparison, extent: Extent) -> bool:
-    """Whether a later axis of the outcomes is not as it was fitted.
+    """Whether a later axis of the outcomes, such as a panel's times, has another length or other labels than fitted.
 
-    It may have another length or other labels. If the body takes a statistic along it, it may also have other data.
+    If the model takes a statistic along the axis, other data in the arguments that go by that axis alone counts too.
     """
     has_other_length = any(length != extent.size for length in lengths_of(comparison.model, extent).values())
     if has_other_length or any(dim in comparison.moved for dim in extent.dims):
@@ -127,7 +138,11 @@ def _has_moved(comparison: Comparison, extent: Extent) -> bool:
 
 
 def _goes_on(comparison: Comparison, extent: Extent) -> bool:
-    """Whether an extent's labels start where the fitted ones did, and skip no time. New units start afresh."""
+    """Whether an extent goes on from the fit: its labels, or else its table's index, start as the fitted ones did.
+
+    A later axis also passes if every row is a new unit, such as a new person, whose series starts afresh. Labels that
+    start rightly but then skip some of a series' regular times raise an error.
+    """
     dimensions = comparison.layout.dimensions
     if not extent.is_rows and _has_only_new_units(comparison):
         return True
@@ -186,11 +201,13 @@ def _causes_of_levels(comparison: Comparison, grown: Along) -> Causes:
     layout = comparison.layout
     verdict = comparison.verdict
     causes: Causes = {}
+    # What the fit found to depend on the levels counts if the levels, or the arguments that go by them, have changed.
     for dim, groups in verdict.groups.items():
         is_sized_by_data = verdict.orders[dim] == "given" and dim in comparison.moved
         if is_sized_by_data or not comparison.has_fitted_arrays(groups.members):
             causes |= dict.fromkeys(groups.causes, "levels")
 
+    # New groups must not change the results of the others, as they would through a mean over the groups.
     along_rows = {dim for extent in verdict.extents for dim in extent.dims}
     with_unknowns = {dim for name in grown for dim in layout.sites[name].dims or ()} - along_rows
     for dim, own in comparison.moved.items():

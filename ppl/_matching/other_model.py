@@ -1,7 +1,8 @@
 """Refuse a fit that is of another model, or of this one before it was edited.
 
-Each test gives its reason as text, or None. The last runs the body on the *excerpt*, a few rows that the fit kept, and
-compares the results with their *signatures*, which are weighted sums that the fit kept too.
+Each test gives its reason as text, or None. The last runs the model's function, its *body*, on the *excerpt*, a few
+rows that the fit kept. Such a run at fixed parameters is a *probe*. Its results are compared with their *signatures*,
+which are weighted sums that the fit kept too. `lp` is the log density that the sampler stored with each draw.
 """
 
 import contextlib
@@ -47,10 +48,10 @@ def check_same_model(comparison: Comparison, model: Model, draws: FittedDraws) -
 
 
 def _other_parameters(comparison: Comparison) -> str | None:
-    """Which of the fit's parameters the model lacks.
+    """A reason, if the model lacks some of the fit's parameters.
 
-    One that simulates may fix a parameter, or leave one out together with an outcome. Any may lack one that goes with
-    some of the rows.
+    A call that simulates may fix a parameter, or leave one out together with an outcome. Any call may lack a parameter
+    that only some rows need, such as an outcome's imputed values.
     """
     layout = comparison.layout
     record = comparison.record
@@ -68,7 +69,7 @@ def _other_parameters(comparison: Comparison) -> str | None:
 
 
 def _other_families(comparison: Comparison) -> str | None:
-    """Which sites have another family of distribution than was fitted."""
+    """A reason, if some site has another family of distribution than was fitted."""
     fitted = comparison.record.families
     sites = comparison.layout.of_kind("param", "observe")
     others = [site for name, site in sites.items() if fitted.get(name, site.family) != site.family]
@@ -101,7 +102,7 @@ def _other_density(comparison: Comparison, model: Model, draws: FittedDraws) -> 
 
 
 def _is_comparable(comparison: Comparison, draws: FittedDraws) -> bool:
-    """Whether `lp` must be this model's, since it has the fitted arrays and sites."""
+    """Whether the fit's `lp` should equal this model's log density, since it has the fitted arrays and sites."""
     layout = comparison.layout
     record = comparison.record
     can_be_evaluated = layout.is_traceable and layout.coordinates.dim and not layout.angles
@@ -130,7 +131,11 @@ def _has_own_lp(groups: Groups) -> bool:
 
 
 def _edit(comparison: Comparison) -> str | None:
-    """Which site comes out otherwise on the excerpt. If the body cannot run on that, a change of its code counts."""
+    """A reason, if some site comes out differently on the excerpt than it did in the fit.
+
+    If the body cannot be run on the excerpt, any change to its code is a reason. A fit that could keep no excerpt
+    passes if this data starts as the fitted data did.
+    """
     excerpt = comparison.record.excerpt
     if excerpt is None:  # a fit before format 4
         return None
@@ -170,7 +175,10 @@ def _is_single_precision(comparison: Comparison) -> bool:
 
 
 def _on_excerpt(comparison: Comparison) -> Probe | None:
-    """The body on the fitted rows. A site that was added since may need columns that the fit did not keep."""
+    """The probe of the body on the excerpt, or None if it fails there.
+
+    A second try adds the model's own columns, since a site that was added may need some that the fit did not keep.
+    """
     record = comparison.record
     model = with_orders(comparison.model, record.verdict.orders)._under(is_simulated=False)
     for with_own_columns in (False, True):

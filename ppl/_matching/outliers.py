@@ -1,4 +1,8 @@
-"""Put the last row far out, which moves any mean, extreme or quantile that the body works out from the rows."""
+"""Make the last row an outlier, which moves any mean, extreme or quantile that a model works out from the rows.
+
+A *probe* is the model run at fixed parameters, and its *keys* name its results. A *trial* is a probe on changed data,
+compared with the *base* on the data as it is. An *extent* is the arguments, or *members*, that share the rows.
+"""
 
 import contextlib
 import datetime
@@ -20,7 +24,10 @@ _FAR = 10  # in ranges of the column: beyond a clip at some standard deviations,
 
 
 def outlying_trials(base: Probe, verdict: Verdict, extent: Extent, last: int, is_above: bool) -> Iterator[Trial]:
-    """Runs with the rows from `last` on far above the others, or far below. Each compares the rows that stayed."""
+    """Trials with the rows from `last` on far above the others, or far below. Each compares the rows that stayed.
+
+    Columns of numbers or times that move in the same rows are changed together, in one trial.
+    """
     columns_by_moving_rows = defaultdict(list)
     for name, column in arguments.columns_and_indexes_of(base.model).items():
         is_member = arguments.belongs_to(name.removesuffix(".index"), extent.members)
@@ -61,11 +68,14 @@ def _moving_rows(base: Probe, values: np.ndarray, last: int) -> np.ndarray:
 
 
 def _trials(base: Probe, verdict: Verdict, names: list[str], is_moved: np.ndarray, is_above: bool) -> Iterator[Trial]:
-    """The trial with all these columns far out; or if the body fails on that, those of each half of them."""
+    """The trial with these columns far out in the flagged rows. If the model fails, the trials of each half of them.
+
+    Only keys that have an axis of rows are reported as differing.
+    """
     model = arguments.with_columns(base.model, dict.fromkeys(names, partial(_far_out, is_moved, is_above)))
     size = len(is_moved)
     axes = [Axis(ROWS, size, np.where(is_moved, -1, np.arange(size)))]
-    for count in set(row_counts(base.layout)) - {size}:  # an outcome of other rows is compared but for its last ones
+    for count in set(row_counts(base.layout)) - {size}:  # of an outcome of another length, skip as many last rows
         axes.append(leading(count - is_moved.sum(), count)._replace(size=count))
     if found := trial(base, verdict, model, axes=axes):
         lengths = {axis.size for axis in axes}
@@ -77,9 +87,11 @@ def _trials(base: Probe, verdict: Verdict, names: list[str], is_moved: np.ndarra
 
 
 def _far_out(is_moved: np.ndarray, is_above: bool, column: Value) -> Value:
-    """A column with the flagged rows far above the others, or far below. Positive numbers stay positive.
+    """A column with the flagged rows far above the others, or far below.
 
-    Whole numbers may be the sizes of arrays, so they go out by one range. Times go out by a day.
+    Floats go out by `_FAR` times their range. Whole numbers may be the sizes of arrays, so they go out by one range,
+    and times by a day. A positive column goes down only to its least value over `_FAR`, so that it does not turn
+    negative.
     """
     values = arguments.as_array(column)
     kind = values.dtype.kind

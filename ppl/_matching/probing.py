@@ -1,7 +1,12 @@
-"""What a body makes of its data at one point: the arguments of each distribution, and each derived value.
+"""Run a model's function, its *body*, at one value of its parameters, and compare the results of two such runs.
 
-A *key* names one such thing. A site's name is the key of its distribution's arguments, or of its value if it has no
-distribution. An outcome also has keys for its data and its weights.
+A *probe* is one such run, and the *point* is that value. A *key* names one of its results. A site's name is the key of
+its distribution's arguments, or of its value if it has no distribution. An outcome also has keys for its data and its
+weights.
+
+An array's axis *follows* a dimension, or the rows, if it has an entry for each of theirs. The fit's *verdict* notes
+what each parameter's axes follow: a dimension, the unlabelled rows (`ROWS`), or codes that the body makes itself
+(`FIRST`).
 """
 
 import itertools
@@ -26,7 +31,7 @@ from ppl._utils.warnings import callback_errors_unlogged, warnings_ignored
 VALUE = "/value"  # after an outcome's name, for its data in place of its distribution
 WEIGHTS = "/weights"
 _SOLVED = 1e-3  # how far a solver's result may move with its other points; the loosest tolerance in common use
-_CANCELLING = 1000  # how much larger than a result the terms that it was summed from may be, and so its rounding
+_CANCELLING = 1000  # terms that cancel may be this many times their sum, whose rounding error grows as much
 _GOLDEN = 0.6180339887498949  # the golden ratio less 1, whose multiples never repeat, modulo 1
 
 
@@ -40,14 +45,17 @@ def site_of(key: str) -> str:
 
 
 class Axis(NamedTuple):
-    """How the entries along a dimension, or the rows, stand to those of another run."""
+    """Where the entries of a dimension, or the rows, stand in another run.
+
+    For example, with the labels c, a, d here and a, b, c there, `size` is 3 and `places` is [2, 0, −1].
+    """
 
     name: str
     size: int  # in the other run
     places: np.ndarray  # where each entry stands there, or −1
 
     def fits(self, old: int, new: int) -> bool:
-        """Whether it could be an axis that has these lengths in the other run and in this one."""
+        """Whether it could describe an axis of length `old` in the other run and `new` in this one."""
         return self.size == old and len(self.places) == new
 
 
@@ -58,15 +66,19 @@ def leading(old: int, new: int, name: str = ROWS) -> Axis:
 
 
 def labelled_axes(layout: Layout, others: Mapping[str, Labels], numbered: Collection[str]) -> list[Axis]:
-    """The axis of each dimension that has labels in both runs, unless they only number the rows."""
+    """An `Axis` for each dimension that has labels both in the layout and in `others`, except the `numbered` ones.
+
+    The labels of those only count the rows, so equal labels do not mean the same row.
+    """
     shared = {dim: labels for dim, labels in layout.dimensions.labels.items() if dim in others and dim not in numbered}
     return [Axis(dim, len(others[dim]), positions(labels, others[dim])) for dim, labels in shared.items()]
 
 
 def followed(site: Site, old_shape: Shape, axes: Sequence[Axis], known: Sequence[str | None]) -> list[Axis | None]:
-    """Which of these axes each of a parameter's own follows, if any.
+    """For each axis of a parameter, the one of `axes` that it follows, or None.
 
-    That is the one that its `dims` name, or that it is `known` to follow; or else any that explains a change of length.
+    The lengths must fit. The first choice is an axis that the site's `dims` or the `known` names give. If the length
+    has changed, any that fits will do, unless the axis is known to follow `FIRST`.
     """
     found = []
     for number, (old, new) in enumerate(zip(old_shape, site.shape, strict=False)):
@@ -82,7 +94,8 @@ def followed(site: Site, old_shape: Shape, axes: Sequence[Axis], known: Sequence
 def axes_of_parameter(site: Site, old_shape: Shape, axes: Sequence[Axis], verdict: Verdict) -> list[Axis]:
     """An `Axis` for each axis of a parameter: the one that `followed` finds, or else one that keeps its first entries.
 
-    The latter is named `ROWS` if it lost as many entries as the rows did, and `FIRST` if it lost some other number.
+    The latter is named `ROWS` if it lost as many entries as the rows did, `FIRST` if it lost some other number, and ""
+    if it lost none.
     """
     rows_lost = {axis.size - len(axis.places) for axis in axes if axis.name == ROWS} - {0}
 
@@ -96,7 +109,11 @@ def axes_of_parameter(site: Site, old_shape: Shape, axes: Sequence[Axis], verdic
 
 
 def lined_up(value: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
-    """A value of another run, along this run's axes. A new entry is an old one, changed by up to an eighth."""
+    """A value of another run, rearranged along this run's axes.
+
+    An entry that the other run lacks copies an old one. A float is then changed by up to an eighth, so that copies
+    differ.
+    """
     for number, axis in enumerate(axes):
         is_new = axis.places < 0
         counts = np.arange(len(axis.places))
@@ -119,7 +136,8 @@ def brief_layout(model: Model, traceable: bool | None = None, values: Arrays | N
 class Probe:
     """A model whose parameters have these values. Calling it with some keys gives the arrays of each.
 
-    Its other unknowns, such as outcomes that are None, have values that never change.
+    Its other unknowns get fixed stand-ins: 0 for a continuous `draw` site, and 1 for the rest, such as an outcome of
+    None.
     """
 
     def __init__(self, model: Model, layout: Layout, values: Arrays) -> None:
@@ -139,7 +157,7 @@ class Probe:
                 self._given[self._graph.outputs[name].value] = np.broadcast_to(value, site.shape)
 
     def keys(self, others: Collection[str] = ()) -> list[str]:
-        """The keys of the likelihood and of the derived values, and then these others, such as those of some priors."""
+        """The keys of the likelihoods, the derived values, and the outcomes' data and weights, followed by `others`."""
         derived = self.layout.of_kind("deterministic", "draw")
         outcomes = self.layout.likelihoods.values()
         data = [site.name + VALUE for site in outcomes if site.kind == "observe" and site.value is not None]
@@ -183,7 +201,11 @@ class Probe:
         return _SOLVED if self._graph.has_open_loops() else 0
 
     def is_summary(self, key: str, lengths: set[int]) -> bool:
-        """Whether a derived value is made from arrays of these lengths, and has no such axis itself."""
+        """Whether a key is a derived value that reduces over an axis of one of these lengths, as a total of rows does.
+
+        It must have no such axis itself, and be computed from an array that has. Without a graph, only the first is
+        checked.
+        """
         site = self.layout.sites.get(key)
         if site is None or site.kind not in ("deterministic", "draw") or lengths.intersection(site.shape):
             return False
@@ -196,7 +218,8 @@ class Probe:
     def agrees(self, other: "Probe", key: str, axes: Sequence[Axis] = ()) -> bool:
         """Whether each array of a key equals its counterpart in another run, wherever both have an entry.
 
-        An axis may follow any of `axes` that has its length. It may also stay, unless it is one of an outcome's own.
+        Entries are paired along any of `axes` whose lengths fit. An axis of unchanged length may also be paired by
+        position, unless it is a labelled axis of the outcome itself.
         """
         arrays = self.arrays(key)
         others = other.arrays(key)
@@ -205,11 +228,11 @@ class Probe:
         return len(arrays) == len(others) and all(_agree(*pair, axes, outcome, self.slack) for pair in pairs)
 
     def signatures(self, keys: Collection[str]) -> dict[str, Signature]:
-        """A few numbers for each array of these keys, by which it can be known again."""
+        """The *signature* of each key: the shape, a weighted sum and its tolerance for each of its arrays."""
         return {key: [(each.shape, *_weighted_sum(each)) for each in arrays] for key, arrays in self(keys).items()}
 
     def begins_with(self, key: str, signature: Signature, slack: float = 0) -> bool:
-        """Whether each array of a key starts, along every axis, with the one that was signed."""
+        """Whether each array of a key starts, along every axis, with the array that the signature was made from."""
         arrays = self.arrays(key)
         if len(arrays) != len(signature):
             return False
@@ -228,9 +251,9 @@ def covers(shape: Shape, other: Sequence[int]) -> bool:
 
 
 def probe_at(point: Arrays, verdict: Verdict, model: Model, layout: Layout | None = None) -> Probe:
-    """The probe of a model that runs under a fit, at a value of the fit's parameters.
+    """The probe of a model that runs under a fit, with the fit's `point` lined up with the model's own axes.
 
-    That value also takes the place of one that `condition` has set.
+    A parameter that `condition` has fixed is freed if the point has a value for it, and takes that value.
     """
     fixed = {name: value for name, value in model._context.fixed.items() if name not in point}
     if layout is None or len(fixed) < len(model._context.fixed):
@@ -257,7 +280,11 @@ def _weighted_sum(array: np.ndarray, slack: float = 0) -> tuple[float, float]:
 
 
 def _is_own_axis(outcome: Site, length: int, is_last: bool, axes: Sequence[Axis]) -> bool:
-    """Whether an axis of an outcome's argument must be one along which the outcome's entries follow their labels."""
+    """Whether an argument's axis of this length is a dimension of the outcome, and `axes` has that dimension.
+
+    Its entries must then be paired by label. If several of the outcome's dimensions could be meant, `axes` must have
+    all.
+    """
     dims = zip(outcome.dims or outcome.aligned, outcome.shape, strict=False)
     names = [name for name, size in dims if size == length]
     if is_last and outcome.shape[-1:] == (length,):  # broadcasting pairs the last axes

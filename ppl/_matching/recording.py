@@ -1,7 +1,9 @@
 """Make the record of a model and its data that a fit keeps.
 
-Its tests run at the record's *point*, which is made from the last draw of the first chain. A *signature* is the shape
-and a weighted sum of an array that the body makes there.
+A *probe* is the model's function, its *body*, run at the record's *point*: a value of the parameters that is made from
+the last draw of the first chain. A *signature* is the shape and a weighted sum of an array that the body makes there.
+The *verdict* of the test of rows (`rows.py`) has a *cause* for each result in which rows depend on each other. The
+*excerpt* is a few of the fitted rows.
 """
 
 import inspect
@@ -65,7 +67,10 @@ def record_of(model: Model, layout: Layout, posterior: "Dataset") -> FitRecord:
 
 
 def _add_tests(record: FitRecord, model: Model, layout: Layout, posterior: "Dataset") -> None:
-    """Run the body under the fit that is being made, at the record's point, and note what comes out."""
+    """Run the body as it will run under this fit, and fill in the record's verdict, signatures, types and excerpt.
+
+    If discrete parameters offer several points, the record keeps the one at which the test of rows finds the most.
+    """
     data = layout.of_kind("data", "fixed", "constant")
     arrays = {name: site.value for name, site in data.items() if site.has_data}
     dims = record.constants | {name: list(site.dims) for name, site in data.items() if site.dims}
@@ -76,7 +81,7 @@ def _add_tests(record: FitRecord, model: Model, layout: Layout, posterior: "Data
         return {name: value_at_point(record, name, layout.sites[name].shape) for name in record.point} | fixed
 
     def count_causes(point: dict[str, list[float]]) -> int:
-        """How much the test of rows finds at a point, or −1 if the body fails there."""
+        """How many causes the test of rows finds at a point, or −1 if the body fails there."""
         verdict = Verdict()
         try:
             probe = probe_at(point_of(FitRecord(point=point)), verdict, model, layout)
@@ -99,7 +104,7 @@ def _add_tests(record: FitRecord, model: Model, layout: Layout, posterior: "Data
     note_types(record, arguments.columns_of(model))
     record.excerpt = excerpt.excerpt_of(few, record, probe_of)
 
-    # Rows that are not apart can be gone on from only if their columns can be known again.
+    # If rows depend on each other, new data must start with the fitted ones, so keep fingerprints to check that by.
     linked_sizes = {extent.size for extent in record.verdict.extents if extent.causes and extent.is_rows}
     for name, column in arguments.columns_and_indexes_of(model).items():
         size = arguments.shape_of(column)[0]
@@ -124,13 +129,17 @@ def _switched_points(record: FitRecord, layout: Layout, posterior: "Dataset") ->
 
 
 def value_at_point(record: FitRecord, name: str, shape: Sequence[int]) -> np.ndarray:
-    """A parameter's value at the record's point. It is like a draw, so the model's numbers have their usual sizes."""
+    """A parameter's value at the record's point, in this shape.
+
+    The record keeps only its first entries. The others repeat those with small changes, so they have a draw's usual
+    sizes.
+    """
     kept = np.array(record.point[name])
     return lined_up(kept, [leading(len(kept), math.prod(shape))]).reshape(shape)
 
 
 def outline(labels: Labels) -> str:
-    """A fingerprint of some sixteen labels and their count: enough to show that a fit was cut or sorted along them."""
+    """A fingerprint of up to sixteen labels and the count of all, to show if a fit was cut or sorted along them."""
     spread = labels[:: 1 + len(labels) // 16]
     return arguments.fingerprint([*map(str, spread), str(len(labels))])
 

@@ -1,14 +1,24 @@
-"""The test of rows. With its constants frozen, a body runs again on some of its rows, which keep their order.
+"""The test of rows: whether a model gives a row the same result when other rows are left out or changed.
 
-| Verdict | Test |
+The *body* is the function that `@model` decorates. A *probe* is the body run at one fixed value of its parameters, with
+the fit's constants. It gives arrays by *key*, which names the arguments of a site's distribution, an outcome's data or
+weights, or a derived value. A *trial* is a probe on changed data, usually on some of the rows in their order, compared
+with the *base* probe on the data as it is.
+
+An *extent* is an axis of the outcomes, usually the rows, and its *members* are the arguments that run along it and so
+are cut together. A *block* is consecutive rows that the body takes together, such as the alternatives of one choice.
+
+A key's rows are *apart* if each comes out the same without the others. Any other key is *linked*, and gets a *cause*.
+The *verdict* holds the extents, each with its causes.
+
+| Cause | Given when |
 |---|---|
-| Apart | Any rows come out as they do among all. |
-| In order | The first rows come out the same without the last, and with a last row that is far out. |
-| Neither | Any other, and so a body that fails on the rows that it is given. |
+| "in order" | Rows depend only on earlier ones: they come out the same if the last row is dropped, or made an outlier |
+| "changes" | Rows depend on later ones too, as through a mean of all the rows |
+| "raises" | The body fails without the last block |
+| "untold" | No trial cut the outcome's rows, so nothing is known of them |
 
-An `Extent` is a set of arguments that have the same rows. It keeps the verdicts as a cause for each key that is not
-apart. A *key* names the arguments of a site's distribution, or a derived value. A *block* is consecutive rows that the
-body takes together, as the alternatives of one choice.
+A fifth cause, "levels", comes from `levels.py`.
 """
 
 import copy
@@ -26,12 +36,15 @@ from ppl._matching.trials import MAX_ROWS, Cut, Trial, lengths_of, members_of, r
 from ppl._model import Model
 
 _MAX_EXTENTS = 4  # a body that loops over groups may have an outcome for each, and every extent takes a dozen runs
-_MAX_SINGLES = 12  # rows tried alone; two or three are of every sort, and each column with gaps may need one more
-_MAX_ENDS = 12  # at which rows are cut to see whether the body sorts them; a judgement, as each takes a run
+_MAX_SINGLES = 12  # rows tried alone; two or three usually do, and each column with gaps may need one more
+_MAX_ENDS = 12  # places to cut the rows at, to see whether the body sorts them; a judgement, as each takes a run
 
 
 def examine(probe: Probe, verdict: Verdict) -> None:
-    """Fill in the verdict on a body and its data."""
+    """Fill in a verdict: its extents with their causes, and what `levels.py` finds of each dimension.
+
+    An outcome that no trial could cut gets the cause "untold", unless all its rows have the same distribution.
+    """
     verdict.extents = _extents(probe)
     verdict.orders = level_orders(probe, verdict.extents)
     probe.model = with_orders(probe.model, verdict.orders)
@@ -51,7 +64,12 @@ def examine(probe: Probe, verdict: Verdict) -> None:
 
 
 def examine_again(probe: Probe, verdict: Verdict, record: FitRecord) -> None:
-    """Add to a fit's verdict what new rows show, which may have gaps or values that the fit lacked."""
+    """Repeat the test of rows on the probe's new data, and add what it finds to the fit's verdict, in place.
+
+    New rows can show a link that the fitted rows hid. For example, a body that fills gaps with a column's mean has rows
+    that are apart as long as there is no gap. A fit with no verdict on the later axes of its outcomes also gets one
+    here.
+    """
     for extent in verdict.extents:
         if not extent.is_rows or not extent.members:
             continue
@@ -61,9 +79,11 @@ def examine_again(probe: Probe, verdict: Verdict, record: FitRecord) -> None:
         examination = _Examination(probe, verdict, on_new_rows)
         extent.dims = extent.dims or examination.row_labels()
         causes = examination.causes()
-        # Fitted rows that were apart are no series, so what links these is a statistic, such as one that fills a gap.
+        # A key that was apart in the fit is no series, so a new link comes from a statistic and is never "in order".
+        # A fit of one row is no evidence of that.
         were_apart = record.signatures.keys() - extent.causes.keys() if extent.size != 1 else set()
-        extent.causes = worse(extent.causes, causes) | dict.fromkeys(sorted(were_apart & causes.keys()), "changes")
+        newly_linked = sorted(were_apart & causes.keys())
+        extent.causes = worse(extent.causes, causes) | dict.fromkeys(newly_linked, "changes")
     if record.excerpt is None:  # a fit of format 3, which has no verdict on the later axes of its outcomes
         for extent in _extents(probe):
             if not extent.is_rows:
@@ -72,9 +92,10 @@ def examine_again(probe: Probe, verdict: Verdict, record: FitRecord) -> None:
 
 
 def moves_rows_across(probe: Probe, verdict: Verdict, key: str, ends: np.ndarray) -> bool:
-    """Whether the rows of a key before one of these ends come out otherwise without the later ones.
+    """Whether, for some `end` in `ends`, a key's first `end` rows change when the later rows are dropped.
 
-    A body that sorts its rows passes for "in order" if the first and the last stay in place, but it fails this.
+    This catches a body that sorts its rows, which passes for "in order" if the first and the last stay in place. Only
+    ends between blocks are tried, and at most `_MAX_ENDS` of them. A trial on which the body fails does not count.
     """
     size = probe.layout.sites[site_of(key)].shape[0]
     ends = np.intersect1d(ends, block_starts(probe.layout, size))
@@ -88,27 +109,33 @@ def moves_rows_across(probe: Probe, verdict: Verdict, key: str, ends: np.ndarray
 
 
 def _on_new_rows(probe: Probe, extent: Extent, record: FitRecord) -> Extent:
-    """A fitted extent as it is in new data. Arguments keep their roles, and only one that is new goes by its length."""
+    """A copy of a fitted extent, with the size and the members that it has in the probe's new data.
+
+    The size is the least count of an outcome's rows that is also a member's length. Failing that, it is the shortest
+    member's length, or with no member left, the least count of rows. A fitted member stays if its length suits that
+    size. An argument that the fit did not have joins if it has that length, but a fitted one that was no member never
+    joins.
+    """
     counts = row_counts(probe.layout)
     lengths = lengths_of(probe.model, extent)
-    sizes = [count for count in counts if count in lengths.values()] or list(lengths.values()) or counts
-    size = min(sizes, default=0)
+    matching_counts = [count for count in counts if count in lengths.values()]
+    size = min(matching_counts or list(lengths.values()) or counts, default=0)
     members = {name: axes for name, axes in members_of(probe.model, size).items() if name not in record.arguments}
     for name, length in lengths.items():
-        is_multiple = extent.has_companions and size and length % size == 0
+        is_multiple = extent.has_companions and size and length % size == 0  # several entries for each row
         if length == size or is_multiple:
             members[name] = extent.members[name]
     return replace(extent, members=members, size=size)
 
 
 def worse(causes: Causes, others: Causes) -> Causes:
-    """The causes of both. If both have a key, the first's cause stands, unless it is the mildest, "in order"."""
+    """Merge two sets of causes. For a key in both, `causes` wins, unless its cause is the mildest, "in order"."""
     outweighing = {key: cause for key, cause in others.items() if causes.get(key) == "in order"}
     return others | causes | outweighing
 
 
 def _extents(probe: Probe) -> list[Extent]:
-    """An extent for the rows of each outcome, and then for their later axes.
+    """An extent for each length of the outcomes' rows, and then of their later axes, up to `_MAX_EXTENTS`.
 
     If no argument is as long as an outcome, as after a lag or a filter, the longest arguments are taken for its rows.
     """
@@ -128,9 +155,11 @@ def _extents(probe: Probe) -> list[Extent]:
 
 
 def _with_needed_members(probe: Probe, model: Model, extent: Extent) -> Extent:
-    """The extent, with each argument that may fit it only by chance as a member only if the body needs it cut too.
+    """Settle the arguments whose size may match the extent's only by chance, and return the extent, changed in place.
 
-    Those are numbers that equal its size, arrays whose length is a multiple of it, and the arrays of a `like` tree.
+    An array that gives a parameter its shape through `like` stops being a member if the body runs without cutting it.
+    If the body cannot run with just the members cut, the extent gets *companions* that are cut too: each integer that
+    equals its size, and each array whose length is a multiple of its size.
     """
     size = extent.size
     variables = arguments.variables(model)
@@ -155,7 +184,7 @@ def _with_needed_members(probe: Probe, model: Model, extent: Extent) -> Extent:
 
 
 class _Examination:
-    """The trials of one extent. The first rows are taken in whole blocks, which in most models are single rows."""
+    """Runs the trials of one extent, and notes in the verdict what they show of parameters and dimensions."""
 
     def __init__(self, base: Probe, verdict: Verdict, extent: Extent) -> None:
         self._base = base
@@ -163,10 +192,10 @@ class _Examination:
         self._extent = extent
         self._starts = block_starts(base.layout, extent.size)
         self._block_count = len(self._starts)
-        self.cut_sites: set[str] = set()  # those that were seen to run along the extent
+        self.cut_sites: set[str] = set()  # the sites that were seen to run along the extent
 
     def causes(self) -> Causes:
-        """The verdict on each key whose rows are not apart."""
+        """The cause of each key whose rows are not apart."""
         if self._block_count == 1:
             return self._causes_of_one_row()
         linked = self._not_apart()
@@ -177,9 +206,10 @@ class _Examination:
         return causes | dict.fromkeys(sorted(moved), "changes")
 
     def row_labels(self) -> list[str]:
-        """The dimensions whose labels name the rows.
+        """The dimensions whose labels name the rows, found by a trial without the first block.
 
-        One whose first label stays without the first row only counts the rows, which the verdict then notes.
+        Such a dimension loses its first label in that trial. One that gets shorter but keeps its first label, as 0, 1,
+        2 becomes 0, 1, only counts the rows. It is not returned, and is added to `verdict.numbered`.
         """
         whole = self._base.layout.dimensions
         sizes = {self._extent.size, self._block_count, *row_counts(self._base.layout)}
@@ -202,12 +232,16 @@ class _Examination:
         return named
 
     def _blocks(self, first: int, last: int) -> np.ndarray:
-        """The rows of the blocks from `first` up to `last`, or of as many as a trial takes."""
+        """The rows of the blocks from `first` up to but not including `last`, which is capped at `MAX_ROWS`."""
         ends = np.append(self._starts, self._extent.size)
         return np.arange(ends[first], ends[min(last, MAX_ROWS)])
 
     def _trial(self, rows: np.ndarray, verdict: Verdict | None = None) -> Trial | None:
-        """The trial on these rows. With another verdict, the examination's own learns nothing from it."""
+        """The trial on these rows, or None if the body fails. Each site that changes shape is added to `cut_sites`.
+
+        A trial writes its findings on parameters into a verdict. Pass an empty `verdict` to keep them out of the real
+        one.
+        """
         found = trial(self._base, verdict or self._verdict, self._base.model, Cut(self._extent, rows))
         if found:
             sites = found.probe.layout.sites
@@ -217,7 +251,11 @@ class _Examination:
         return found
 
     def _not_apart(self) -> set[str]:
-        """The keys that come out otherwise on every other row or on single ones, and each series that is cut short."""
+        """The linked keys: those that come out differently on an even spread of rows, or on a single row.
+
+        A site whose event ties its entries together, such as a series, is linked if a trial shortens that event. If the
+        body fails on any trial, every key that may run along the rows is taken to be linked.
+        """
         size = self._extent.size
         spread = np.unique(np.linspace(1, size - 1, min(size // 2, MAX_ROWS)).astype(int))
         trials = [self._trial(spread)] if len(spread) > 1 else []
@@ -235,7 +273,10 @@ class _Examination:
         return linked
 
     def _trials_of_row(self, row: int) -> list[Trial | None]:
-        """The trial of a row alone; or with others if the body needs a few, as for the spread of a prior."""
+        """The trial of a row alone. If the body fails on that, the trials of the row with each of two partners.
+
+        A body may need several rows, as for the spread of a prior. Where a pair fails too, most of the rows are tried.
+        """
         size = self._extent.size
         alone = self._trial(np.array([row]))
         if alone or size <= 2:
@@ -247,7 +288,7 @@ class _Examination:
         return [self._trial(pair) or self._trial(with_most) for pair in pairs]
 
     def _keys_along_rows(self) -> set[str]:
-        """The keys that may have the extent's rows, going by their lengths; or every key if no outcome has."""
+        """The keys whose sites have an axis of the extent's length. If no outcome is among those, every key."""
         layout = self._base.layout
         sizes = {self._extent.size, self._block_count, *lengths_of(self._base.model, self._extent).values()}
         keys = self._base.keys([name for name in self._base.values if layout.sites[name].shape])
@@ -255,7 +296,11 @@ class _Examination:
         return along if along.intersection(layout.likelihoods) else set(keys)
 
     def _not_in_order(self, linked: set[str]) -> Causes:
-        """The keys that come out otherwise on all the blocks but the last, or on the first."""
+        """The causes that are worse than "in order", found by trials without the last block and on the first alone.
+
+        If the body fails without the last block, all the `linked` keys get "raises". If it makes its own codes, they
+        all get "changes". Otherwise the keys that differ in either trial get "changes".
+        """
         most = self._trial(self._blocks(0, self._block_count - 1))
         if most is None:
             return dict.fromkeys(linked, "raises")
@@ -264,9 +309,11 @@ class _Examination:
         return dict.fromkeys(changed, "changes")
 
     def _makes_codes(self) -> bool:
-        """Whether the body numbers a column's values itself, and looks a parameter up by those codes or by dummies.
+        """Whether the body numbers a column's values itself, as in `effect[pd.factorize(group)[0]]`, or makes dummies.
 
-        Codes in order of appearance are the same without the last rows, but start again without their first value.
+        Codes in order of appearance stay the same without the last rows, so they would pass for "in order". To expose
+        them, a trial drops every row that has the first row's code, and the other rows then get new codes or the body
+        fails.
         """
         import pandas as pd
 
@@ -274,16 +321,22 @@ class _Examination:
         of_columns = [pd.factorize(column)[0] for column in _sortable_columns(self._base, size)]
         of_index = [codes for dimension in self._base.layout.dimensions.values() for codes in dimension.codes]
         for codes in lookup_codes(self._base.layout, size):
-            is_own = _is_among(pd.factorize(codes)[0], of_columns) and not _is_among(codes, of_index)
-            if is_own and 1 < len(np.unique(codes)) < size:
+            groups_rows_as_a_column_does = _is_among(pd.factorize(codes)[0], of_columns)
+            is_from_ppl_index = _is_among(codes, of_index)
+            if groups_rows_as_a_column_does and not is_from_ppl_index and 1 < len(np.unique(codes)) < size:
                 later = np.flatnonzero(codes != codes[0])[:MAX_ROWS]
                 part = trial(self._base, self._verdict, self._base.model, Cut(self._extent, later))
                 if not part or not _is_among(codes[later], lookup_codes(part.probe.layout, len(later))):
                     return True
+        # `FIRST` marks a parameter that shrank in a trial by another count than the rows did, as with fewer dummies.
         return any(FIRST in axes for axes in self._verdict.follows.values())
 
     def _moved_by_outliers(self, linked: set[str]) -> set[str]:
-        """The keys that change for the other rows when the last is far out, or for that row when it is then alone."""
+        """The keys whose other rows change when the last block is made an outlier, far above them or far below.
+
+        Each outlier is then also tried alone, and a key that changes there counts too, unless it is known to be
+        `linked`. Long data is first cut to `MAX_ROWS` blocks.
+        """
         base = self._base
         extent = self._extent
         starts = self._starts
@@ -298,13 +351,13 @@ class _Examination:
             for far in outlying_trials(base, self._verdict, extent, starts[-1], is_above):
                 moved |= far.differing
                 if base.slack and not is_above:
-                    continue  # a solver such as odeint gives no true value at a time that goes back
+                    continue  # the body has a solver, such as odeint, which gives no true value back in time
                 if alone := trial(far.probe, self._verdict, far.probe.model, last_block):
                     moved |= alone.differing - linked
         return moved
 
     def _causes_of_one_row(self) -> Causes:
-        """The causes for a single row, from a table that has it twice. There are none if the body refuses that."""
+        """The causes for data of one row, found by examining that row doubled. If the body fails on that, none."""
         doubled = self._trial(np.zeros(2, int), Verdict())
         if doubled is None:
             return {}
@@ -324,11 +377,12 @@ def _sortable_columns(probe: Probe, size: int) -> list[np.ndarray]:
 
 
 def _telling_rows(probe: Probe, size: int) -> list[int]:
-    """A few rows to try alone, chosen greedily.
+    """Up to `_MAX_SINGLES` rows to try alone, chosen so that a column's statistic is likely to differ on one of them.
 
-    For each column, some row has a gap if there is one, some row is above the least value, some row is below the
-    greatest, and some row differs from the first. So whatever statistic the body takes of a column, it differs for one
-    of these rows alone from that of all.
+    The candidates are an even spread of rows and each column's first gap. Rows are picked greedily to meet these
+    wishes, where some candidate can: a row other than the first, a row other than the last, and for each column a gap,
+    a value above the least, one below the greatest, and one that differs from the first row's. This is a heuristic, and
+    can miss.
     """
     import pandas as pd
 
@@ -337,13 +391,13 @@ def _telling_rows(probe: Probe, size: int) -> list[int]:
     candidates = np.unique([*np.linspace(0, size - 1, MAX_ROWS).astype(int), *first_gaps])
     wishes = [candidates > 0, candidates < size - 1]
     for column in columns:
-        ranks, _ = pd.factorize(column[candidates], sort=True)
+        ranks, _ = pd.factorize(column[candidates], sort=True)  # a gap gets −1
         wishes += [ranks < 0, ranks > 0, ranks < ranks.max(), ranks != ranks[0]]
-    unmet = np.array(wishes)  # by wish and candidate, whether that row would meet it
+    would_meet = np.array(wishes)  # by wish that is still open, and by candidate
     chosen: list[int] = []
-    while unmet.any() and len(chosen) < _MAX_SINGLES:
-        best = unmet.sum(0).argmax()
+    while would_meet.any() and len(chosen) < _MAX_SINGLES:
+        best = would_meet.sum(0).argmax()
         chosen.append(int(candidates[best]))
-        is_met = unmet[:, best]
-        unmet = unmet[~is_met]
+        is_met = would_meet[:, best]
+        would_meet = would_meet[~is_met]
     return chosen

@@ -1,7 +1,8 @@
-"""Run a body again on changed data, and compare what comes out with its run on the data as it is.
+"""Run a model's function, its *body*, again on changed data, and compare the results with those on the data as it is.
 
-An *extent* is a set of arguments, its *members*, that run along one axis of the outcomes. A *cut* keeps some of its
-entries. The *base* is the run on the data as it is.
+A *probe* is a run at fixed parameters, and its *keys* name its results. The *base* is the probe on the data as it is,
+and a *trial* is a probe on changed data. An *extent* is a set of arguments, its *members*, that run along one axis of
+the outcomes. A *cut* keeps some of its entries. The *verdict* collects what the trials find.
 """
 
 from collections.abc import Sequence
@@ -39,7 +40,10 @@ class Cut(NamedTuple):
     places: np.ndarray
 
     def axis(self, length: int) -> Axis:
-        """The cut along an axis that has a whole number of consecutive entries for each of the extent's."""
+        """The cut as an `Axis` of this length, which is a multiple of the extent's size.
+
+        With two consecutive entries for each of the extent's, the places [0, 2] become [0, 1, 4, 5].
+        """
         width = length // self.extent.size
         places = width * self.places[:, None] + np.arange(width)
         return Axis(ROWS if self.extent.is_rows else "", length, places.ravel())
@@ -52,7 +56,7 @@ class Cut(NamedTuple):
 
 
 def with_cuts(model: Model, cuts: Sequence[Cut]) -> Model:
-    """The model on just these entries of its arguments."""
+    """The model with each cut's members reduced to its places, and each integer that counts them set to match."""
 
     def changed(name: str, value: Value) -> Value:
         for cut in cuts:
@@ -81,7 +85,10 @@ def runs(model: Model) -> bool:
 
 
 def members_of(model: Model, size: int, is_rows: bool = True) -> Members:
-    """The arguments that have an axis of this length, with that axis. The columns of a table are never rows."""
+    """By argument that has an axis of this length, that axis; or all such axes, for a table of pairs.
+
+    With `is_rows`, the columns of a table do not count as such an axis.
+    """
     found = {}
     for name, value in arguments.variables(model).items():
         axes = [axis for axis, length in enumerate(arguments.shape_of(value)) if length == size]
@@ -115,9 +122,13 @@ class Trial(NamedTuple):
 
 
 def trial(base: Probe, verdict: Verdict, model: Model, *cuts: Cut, axes: Sequence[Axis] = ()) -> Trial | None:
-    """Run a variant of the base's model with these cuts, or return None if the body fails on it.
+    """Run `model` with these cuts at the base's parameters, and find the keys that come out differently from the base.
 
-    `axes` are further ways in which entries may match. The verdict notes what the parameters' axes were seen to follow.
+    Entries are paired by their labels, by the cuts, or by any further `axes`. A derived value that sums over the rows
+    or the levels may differ without being reported. The result is None if the body fails, or a parameter changes its
+    rank.
+
+    The verdict is updated with what each parameter's axes follow, and with the parameters that this run does without.
     """
     of_cuts = [cut.axis(length) for cut in cuts for length in set(lengths_of(model, cut.extent).values())]
     model = with_cuts(model, cuts)
@@ -128,11 +139,12 @@ def trial(base: Probe, verdict: Verdict, model: Model, *cuts: Cut, axes: Sequenc
     along = [*labelled_axes(layout, base.layout.dimensions.labels, verdict.numbered), *axes, *of_cuts]
     sites = {name: site for name, site in layout.sites.items() if name in base.layout.sites}
     if cuts and np.array_equal(cuts[0].places, np.arange(len(cuts[0].places))):
-        # Whatever the first rows give comes first, even if a lag or a filter leaves it fewer entries than they are.
+        # The cut keeps the first rows, so a site that got shorter keeps its first entries, even after a lag or filter.
         for name in sites.keys() - base.values.keys():
             sizes = zip(base.layout.sites[name].shape, sites[name].shape, strict=False)
             along += [leading(old, new) for old, new in sizes if new < old]
 
+    # Carry the base's parameters over to this run's shapes.
     verdict.optional = sorted({*verdict.optional, *(base.values.keys() - sites.keys())})
     values = {}
     for name, value in base.values.items():
@@ -160,7 +172,10 @@ def trial(base: Probe, verdict: Verdict, model: Model, *cuts: Cut, axes: Sequenc
 
 
 def _note_followed(verdict: Verdict, name: str, axes: list[Axis]) -> None:
-    """Note what a parameter's axes follow. The first finding stands, unless the body now sizes one by a code."""
+    """Note in the verdict which dimension each of a parameter's axes follows.
+
+    An earlier finding stands, but `FIRST`, which marks an axis that the body sizes by its own codes, replaces any.
+    """
     known = verdict.follows.get(name, [None] * len(axes))
     pairs = zip(axes, known, strict=True)
     verdict.follows[name] = [FIRST if axis.name == FIRST else (old or axis.name or None) for axis, old in pairs]
