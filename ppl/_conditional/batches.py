@@ -1,6 +1,7 @@
 """Work through a fit's draws in batches, on every core. No result depends on how many cores there are.
 
-The *pilot* is a few draws from all over the fit, on which the method's settings are chosen for all of them.
+The *pilot* is a few draws from all over the fit, on which the method's settings are chosen for all of them. The
+*density* is the joint density of the unknowns that the fit lacks, at a batch of its draws.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ def pilot(programs: Programs) -> UnitDensity:
 def over_all_draws(
     programs: Programs, work: Callable[[UnitDensity, np.random.Generator], Result]
 ) -> Iterator[tuple[slice, Result]]:
-    """For each batch in turn, its draws and the result of some work on the density at those."""
+    """For each batch in order, the slice of its draws and the result of `work` on the density at those draws."""
 
     def one(numbers: np.ndarray) -> tuple[slice, Result]:
         generator = np.random.default_rng([*programs.seed, numbers[0]])

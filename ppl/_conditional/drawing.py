@@ -1,6 +1,8 @@
-"""Draw the unknowns given the evidence, by a short run of independence Metropolis from the Laplace fit.
+"""Draw the unknowns that a fit lacks, given the observed outcomes, by a short run of independence Metropolis.
 
-A *unit* is a set of unknowns that is independent of the others, given one draw of the fit. Each has its own chain.
+A *unit* is a set of unknowns that is independent of the others, given one draw of the fit. Each has its own chain,
+whose proposals come from a Laplace approximation. A *position* has the units' continuous coordinates. The number of
+steps is chosen on the *pilot*, a few draws from all over the fit.
 """
 
 from collections.abc import Sequence
@@ -17,7 +19,7 @@ from ppl._utils.memory import require_memory
 
 # In total variation, between a unit's draws and its conditional: a quarter of the error of a share among 4,000 draws.
 _TOLERANCE = 0.002
-_MIN_EFFECTIVE = 12  # proposals, for their weights to be judged by; with fewer, one or two weights decide
+_MIN_EFFECTIVE = 12  # effective proposals needed to judge a unit's weights; with fewer, one or two weights decide
 _PROPOSALS = (32, 128, 512)  # counts tried in turn to reach that; if the last fails, under 1 in 40 is effective
 
 
@@ -57,7 +59,11 @@ def conditional_draws(units: Units, count: int, seed: Sequence[int]) -> tuple[Ar
 
 
 def _importance_weights(density: UnitDensity, proposal: Proposal, generator: np.random.Generator) -> np.ndarray:
-    """Weights of mean 1 by proposal, draw and unit, from as many proposals as it takes to judge them by."""
+    """Importance weights of mean 1, by proposal, draw and unit.
+
+    Proposals are added until every unit has `_MIN_EFFECTIVE` effective ones at its median draw. If that fails, it
+    refuses.
+    """
     log_weights: list[np.ndarray] = []
     for count in _PROPOSALS:
         while len(log_weights) < count:
@@ -92,9 +98,9 @@ def _steps_needed(weights: np.ndarray) -> tuple[int, float]:
 def _metropolis(
     density: UnitDensity, proposal: Proposal, steps: int, generator: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The position after a first proposal and so many steps, and its log importance weight.
+    """The position after a first proposal and `steps` Metropolis steps, and its log importance weight.
 
-    A unit that has found no possible point by then goes on proposing for a while, until it does.
+    A unit that has found no point of positive density by then goes on proposing, for some hundreds of tries at most.
     """
     position = np.zeros((density.size, *density.units.is_real.shape))
     log_weight = np.full(position.shape[:2], -np.inf)

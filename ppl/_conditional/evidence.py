@@ -1,4 +1,7 @@
-"""What counts as evidence about the unknowns, and with what weight."""
+"""What counts as evidence about the unknowns that a fit lacks, and with what weight.
+
+An *entry* is one unknown number, and a *term* the log density of one event, which is usually one row.
+"""
 
 import numpy as np
 
@@ -16,7 +19,9 @@ def present_events(site: Site) -> np.ndarray:
 def evidence_weights(unknowns: Unknowns, flags: Flags) -> np.ndarray:
     """The weight of each term as evidence: its row's weight if it is flagged, and otherwise 0.
 
-    Each copy of a weighted row has discrete values of its own. So for those, the row counts once.
+    A row of weight 3 stands for three copies. If each copy has discrete values of its own, those are informed by one
+    copy, so the weight is 1. Such a row is refused if it also depends on other unknowns, which would need the full
+    weight.
     """
     layout = unknowns.matched.layout
     weights = unknowns.by_term({name: layout.sites[name].weighted(np.asarray(flags[name], float)) for name in flags})

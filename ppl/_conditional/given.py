@@ -1,6 +1,8 @@
 """Which outcomes a prediction holds, and the draws of the unknowns given those.
 
-To *hold* an outcome is to keep its observed value and condition on it, in place of drawing it afresh.
+To *hold* an outcome is to keep its observed value and condition on it, in place of drawing it afresh. An *event* is one
+draw of an outcome's distribution, usually a row, and a *term* is its log density. An *entry* is one number of a site.
+The *unknowns* are the entries that the fit has no draws of, such as a new group's effect.
 """
 
 from collections.abc import Iterable, Sequence
@@ -55,7 +57,7 @@ class Conditioning:
 
     @cached_property
     def _unknowns(self) -> Unknowns:
-        """The unknowns, and every entry of an outcome too, so that it shows where one outcome reads another."""
+        """The unknowns, with every entry of the outcomes counted too, to show where one outcome reads another."""
         observed = (site for site in self._outcomes.values() if site.kind == "observe" and site.value is not ...)
         entries = {site.name: np.ones(site.shape, bool) for site in observed}
         return Unknowns(self._matched, {**self._matched.unseen, **self._drawn, **entries})
@@ -68,7 +70,10 @@ class Conditioning:
         return linked(unknowns, likelihood, unknowns.ancestors(likelihood) | unknowns.entries_of(self._outcomes))
 
     def named(self, given: Given) -> Events:
-        """The events that the user holds by name, and those of the predictors."""
+        """The present events of the outcomes that `given` names, and of the imputed predictors.
+
+        A name that is not an outcome with values is refused.
+        """
         if given is None:
             given = []
         names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -81,9 +86,11 @@ class Conditioning:
         return {name: self._present[name] for name in [*names, *self._predictors]}
 
     def events(self, given: Given, may_ask: bool) -> Events:
-        """The `named` events, and those that are evidence about what is missing.
+        """The events to hold: the `named` ones, and those that are evidence about what is missing.
 
-        With `may_ask`, a call in which those are ambiguous is refused, and the user is asked to pass `given=`.
+        With `given`, that evidence is only the events that are seen in part, and an empty `given` adds none. Without
+        `given`, it is all that is present in each unit that has a missing value. With `may_ask`, a call in which the
+        choice is ambiguous is refused, and the user is asked to pass `given=`.
         """
         named = self.named(given)
         holds_nothing = given is not None and not len(given)

@@ -1,11 +1,13 @@
-"""Each row's likelihood with the unknowns integrated out, given the evidence of the other outcomes.
+"""Each row's *score*: its log likelihood with the unknowns integrated out, given the evidence of the other outcomes.
 
-The rule is a randomly shifted lattice, mapped through a proposal and doubled until its two halves agree. In one or two
-dimensions that is quadrature, and in more it is importance sampling. Rows first share the nodes of their unit. One
-whose likelihood is too narrow for those gets nodes of its own, in a round of rows that share no unit.
+An *entry* is one unknown number, and a *term* the log density of one event. A *unit* is a set of entries that is
+independent of the others. A *group* is a set of its discrete entries that are summed out together, and a *state* one of
+their joint values.
 
-A *unit* is a set of unknowns that is independent of the others. A *group* is a set of its discrete entries that are
-summed out together, and a *state* one of their joint values.
+The *nodes* of the integral are a randomly shifted lattice, mapped through a proposal and doubled until its two halves
+agree. In one or two dimensions that is quadrature, and in more it is importance sampling. Rows first share the nodes of
+their unit. A row whose likelihood is too narrow for those gets nodes of its own, in a *round*: a set of rows that share
+no unit, and so can be integrated at once. The *pilot* is a few draws of the fit on which the method is tried first.
 """
 
 from __future__ import annotations  # SciPy loads its parts on first use
@@ -32,7 +34,7 @@ _CHUNK = 4  # nodes that are held at once before they are summed, which bounds t
 _WIDTH = 0.4  # the share by which the proposal is widened, so that the integrand fades at the ends
 _ROUND_COST = 100  # in nodes, and roughly: a round finds its own modes, and takes two integrals
 _MAX_ROUNDS = 1000  # each compiles programs of its own, so this many take a good part of an hour
-_MAX_WORK = 2e11  # evaluations of a term, which take about as long
+_MAX_WORK = 2e11  # evaluations of a term, which also take a good part of an hour
 _HOPELESS = 0.5  # the error in the log of an integral above which it is refused; a judgement
 _UNKNOWN_ERROR = 1e3  # stands for an error that is infinite or NaN, so that it can be averaged
 
@@ -108,7 +110,10 @@ def _of_rows(
 def _estimates(
     density: UnitDensity, modes: Survey, generator: np.random.Generator, rows: _SimpleRows | None = None
 ) -> Iterator[_Estimate]:
-    """Estimates from ever more nodes, of the units' integrals or else of these rows' scores."""
+    """Estimates of the units' integrals, or else of these rows' scores, each from twice as many nodes as the last.
+
+    The error of each is half the difference between the logs from its two halves.
+    """
     proposal = Proposal(density, modes, _WIDTH)
     shift = generator.uniform(size=(density.size, *density.units.is_real.shape))
 
@@ -132,7 +137,8 @@ def _estimates(
     old = summed(0, count)
     while count < _MAX_NODES:
         new = summed(count, 2 * count)
-        # Where both halves are 0, a unit is impossible; but a row's narrow likelihood may lie between the nodes.
+        # If both halves are 0, the difference is NaN. For a unit that is exact: it is impossible. For a row the error
+        # is unknown, since a narrow likelihood may lie between the nodes.
         difference = np.nan_to_num(log_ratio(old) - log_ratio(new), nan=0 if rows is None else _UNKNOWN_ERROR)
         difference = difference.clip(-_UNKNOWN_ERROR, _UNKNOWN_ERROR)
         count *= 2
@@ -141,7 +147,10 @@ def _estimates(
 
 
 def _rounds(units_read: scipy.sparse.csr_array) -> Iterator[np.ndarray]:
-    """Sets of rows, of which no two read the same unit. Each takes the rows that come first in all of their units."""
+    """Split rows into sets in which no two read the same unit, from flags by row and unit.
+
+    Each set takes the remaining rows that come first in all of their units.
+    """
     left = np.arange(units_read.shape[0])
     while len(left):
         links = units_read[left].tocoo()
@@ -193,7 +202,10 @@ class Marginal:
         return self.labels_read(places, linked(self.unknowns, is_evidence, needed).of_entry)
 
     def integrals(self, places: np.ndarray, tolerance: float) -> Iterator[Integrals]:
-        """The scores of rows that read some unknown, each to within this error in its log where that can be had."""
+        """The scores of rows that read some unknown, each to within `tolerance` where that can be had.
+
+        Rows that would take too many rounds, or too much work, are refused.
+        """
         if not len(places):
             return
         units_read = self.units_read(places)
@@ -211,9 +223,10 @@ class Marginal:
     def _on_shared_nodes(
         self, places: np.ndarray, units_read: scipy.sparse.csr_array, tolerance: float
     ) -> tuple[np.ndarray, Iterator[Integrals]]:
-        """Flags for the rows that their units' own nodes serve, and their scores.
+        """Flags for the rows that can be scored accurately on their units' shared nodes, and those rows' scores.
 
-        The count of nodes is the one that costs least, together with the rounds for the rows that it leaves.
+        The count of nodes is chosen on the pilot, for the least cost together with the rounds that the other rows then
+        need.
         """
         units = Units(self.unknowns, self.weights, self.unknowns.terms_at(self.name, places))
         is_simple, groups = self._simple_rows(places, units)
@@ -282,14 +295,17 @@ class Round:
             yield above._replace(logs=above.logs - below.logs, errors=np.hypot(above.errors, below.errors))
 
     def _is_normalised_without(self) -> bool:
-        """Whether the units without the rows integrate to 1: they have no evidence, and no known entry in an event."""
+        """Whether the integral without the rows is just 1.
+
+        It is if the units have no other evidence, and no event of theirs is partly known, as a continued series is.
+        """
         unknowns = self._marginal.unknowns
         needed = unknowns.by_site(self._without.needed)
         continues_an_event = any(is_partial(flags, unknowns.sites[name]) for name, flags in needed.items())
         return not self._without.has_evidence and not continues_an_event
 
     def _log_integrals(self, programs: Programs) -> Iterator[Integrals]:
-        """For each row, the log integral of the units that it reads. Units that the rule cannot take are refused."""
+        """For each row, the log integral of the units that it reads. It refuses if the pilot's error is hopeless."""
         units_read = self._marginal.labels_read(self._places, programs.units.unit_of_entry)
 
         def work(density: UnitDensity, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

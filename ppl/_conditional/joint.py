@@ -1,7 +1,9 @@
 """The log joint of each unit and its gradient, compiled for a batch of draws, with discrete values summed out.
 
-A *unit* is a set of unknowns that is independent of the others. A *group* is a set of its discrete entries that are
-summed out together, and a *state* one of their joint values. A *position* has the units' unconstrained coordinates.
+An *entry* is one unknown number that the fit lacks, and a *term* the log density of one event. A *unit* is a set of
+entries that is independent of the others, and an entry is *needed* if it is in one. A *group* is a set of a unit's
+discrete entries that are summed out together, and a *state* one of their joint values. A *position* has the units'
+unconstrained coordinates.
 """
 
 import copy
@@ -131,7 +133,7 @@ class Programs:
     def _evaluate(self, draw: FitDraw, position: Array, discrete: Array) -> tuple[Array, PyTree]:
         """The log joint by group; and the terms of the scored site, or if there is none the unknown sites' values."""
         units = self.units
-        # By entry, its place among the discrete ones. The last is for the number −1.
+        # By entry, its place among the discrete ones. Known entries are numbered −1, and pick the appended 0.
         discrete_so_far = np.cumsum(units.is_discrete)
         discrete_places = np.maximum(discrete_so_far - 1, 0)
         discrete_places = np.append(discrete_places, 0)
@@ -198,7 +200,11 @@ class Programs:
 
 
 def _from_prior(site: Site, known: Array, flags: np.ndarray, key: Array) -> Array:
-    """A site's value with its flagged entries drawn. They only start a search, so without a sampler any spread does."""
+    """A site's value with its flagged entries drawn from its prior. An improper prior is refused.
+
+    The draws only start a search, so a distribution that has no sampler gets wide normal noise, mapped onto its
+    support.
+    """
     dist = site.distribution
     if not dist._is_normalised:
         raise ModelError(f"{site.where}: {dist!r} is improper, so a new entry has no distribution")
@@ -231,7 +237,7 @@ class UnitDensity:
         return self.by_unit(log_sum(table))
 
     def in_states(self, states: np.ndarray) -> "UnitDensity":
-        """The density with every group held in one state for each draw."""
+        """A copy in which the groups are not summed out, but held at draw i in `states[i]`, modulo their counts."""
         held = copy.copy(self)
         held._is_allowed = np.arange(len(self._is_allowed))[:, None, None] == states[:, None] % self.units.states
         return held

@@ -35,9 +35,10 @@ class LaplaceFit(NamedTuple):
 
 
 def _quadratic(joint: UnitDensity, position: np.ndarray, root: np.ndarray, is_damped: bool) -> Quadratic:
-    """Each unit's quadratic, from gradients one unit of the last root to each side.
+    """Each unit's quadratic approximation at a position, from gradients one column of `root` to each side.
 
-    That is steadier than the Hessian, and is defined at a kink. Coordinates that only pad a unit keep a scale of 1.
+    That is steadier than the Hessian, and is defined at a kink. With `is_damped`, the root changes only half as much,
+    in logs. Coordinates that only pad a unit to the common dimension keep a scale of 1.
     """
     is_real = joint.units.is_real
     identity = np.eye(position.shape[-1])
@@ -53,9 +54,10 @@ def _quadratic(joint: UnitDensity, position: np.ndarray, root: np.ndarray, is_da
 
 
 def newton(joint: UnitDensity, start: LaplaceFit, tolerance: float) -> LaplaceFit:
-    """The fit at the end of Newton's method, once each step is under `tolerance` standard deviations.
+    """The Laplace fit that Newton's method reaches from a start, which broadcasts over the draws.
 
-    The start broadcasts over the draws.
+    It stops once every unit has a settled scale, and a step that is under `tolerance` standard deviations or gains next
+    to nothing. Units of zero density are not waited for. After `_MAX_ITERATIONS` it returns what it has.
     """
     iterations = itertools.count()
 
@@ -75,10 +77,10 @@ def newton(joint: UnitDensity, start: LaplaceFit, tolerance: float) -> LaplaceFi
     return LaplaceFit(mode, here.root, np.linalg.slogdet(here.root)[1])
 
 
-def _starts(programs: Programs, row: int) -> tuple[np.ndarray, LaplaceFit]:
-    """Starts for the search at one draw of the fit, from the prior; and a normal as broad as that prior."""
+def _starts(programs: Programs, draw_number: int) -> tuple[np.ndarray, LaplaceFit]:
+    """Starts for the search, from the prior at the fit's draw of this number; and a normal as broad as that prior."""
     units = programs.units
-    draws = np.nan_to_num(programs.prior_draws(row), posinf=0, neginf=0) * units.is_real
+    draws = np.nan_to_num(programs.prior_draws(draw_number), posinf=0, neginf=0) * units.is_real
     low, centre, high = np.quantile(draws, [0.16, 0.5, 0.84], 0)[:, None]
     scale = np.where(high > low, (high - low) / 2, 1)
     broad = LaplaceFit(centre, scale[..., None] * np.eye(units.dimension), np.log(scale).sum(-1))
@@ -92,29 +94,30 @@ def _starts(programs: Programs, row: int) -> tuple[np.ndarray, LaplaceFit]:
 
 
 def find_modes(programs: Programs) -> tuple[list[LaplaceFit], LaplaceFit]:
-    """The modes at one draw of the fit, searched for from draws of the prior; and a normal as broad as that prior.
+    """The modes at the fit's middle draw, searched for from draws of the prior; and a normal as broad as that prior.
 
-    A unit with fewer modes than others repeats its best.
+    The heaviest mode comes first, and a unit with fewer modes than others repeats its heaviest. A unit that has no
+    point of positive density, or more than `_MAX_MODES` modes, is refused.
     """
     units = programs.units
-    row = programs.count // 2
-    starts, broad = _starts(programs, row)
+    draw_number = programs.count // 2
+    starts, broad = _starts(programs, draw_number)
     found = broad._replace(mode=starts)
-    joint = UnitDensity(programs, np.full(len(starts), row))
-    if units.states.max() > 1:  # each state may have a mode of its own
-        found = newton(joint.in_states(np.arange(joint.size)), found, 0.3)
-    found = newton(joint, found, 0.1)
-    mass = joint(found.mode) + found.log_volume
+    joint = UnitDensity(programs, np.full(len(starts), draw_number))
+    if units.states.max() > 1:  # each joint value of the discrete unknowns may have a mode of its own
+        found = newton(joint.in_states(np.arange(joint.size)), found, tolerance=0.3)
+    found = newton(joint, found, tolerance=0.1)
+    log_mass = joint(found.mode) + found.log_volume
     sites = units.unknowns.sites_of(units.needed)
-    if (mass.max(0) == -np.inf).any():
+    if (log_mass.max(0) == -np.inf).any():
         raise too_large(sites, "no draw from their prior allows the outcomes that are given")
     modes: list[LaplaceFit] = []
-    is_left = mass >= mass.max(0) - _NEGLIGIBLE
+    is_left = log_mass >= log_mass.max(0) - _NEGLIGIBLE
     while is_left.any():
         if len(modes) == _MAX_MODES:
             raise too_large(sites, f"their conditional has more than {_MAX_MODES} modes")
-        heaviest_left = np.where(is_left, mass, -np.inf).argmax(0)
-        best = np.where(is_left.any(0), heaviest_left, mass.argmax(0))
+        heaviest_left = np.where(is_left, log_mass, -np.inf).argmax(0)
+        best = np.where(is_left.any(0), heaviest_left, log_mass.argmax(0))
         modes.append(LaplaceFit(*(each[best, np.arange(units.count)][None] for each in found)))
         is_left &= np.linalg.norm(modes[-1].whitened(found.mode), axis=-1) > 2  # within 2 sd, it is the same mode
     return modes, broad

@@ -1,7 +1,8 @@
-"""Propose the unknowns from a mixture: a Laplace fit at each mode, and the prior's breadth where those fall short.
+"""Propose the unknowns that a fit lacks from a mixture, which has a Laplace approximation at each mode.
 
-The *broad part* is that last component. A proposal is *thin* at a point where the conditional's density is many times
-its own.
+A *unit* is a set of unknowns that is independent of the others, and has its own mixture. The mixture's components are
+its *parts*. A proposal is *thin* at a point where the conditional's density is many times its own. Where the modes'
+parts are too thin, a *broad part* as wide as the prior is added. The *pilot* is a few draws from all over the fit.
 """
 
 import math
@@ -30,7 +31,10 @@ class Survey(NamedTuple):
 
 
 def survey(programs: Programs) -> Survey:
-    """Find the modes. A unit keeps the broad part if much mass lies where the others are thin, as beside an outlier."""
+    """Find the modes, and decide on the pilot which units need a broad part.
+
+    A unit needs one if much of its mass lies where the modes' parts are thin, as beside an outlier.
+    """
     units = programs.units
     density = pilot(programs)
     if not units.dimension:
@@ -69,7 +73,7 @@ class Proposal:
 
     def __init__(self, density: UnitDensity, found: Survey, width: float = 0) -> None:
         self._is_real = density.units.is_real
-        self.parts = [newton(density, mode, 1) if density.units.dimension else mode for mode in found.modes]
+        self.parts = [newton(density, mode, tolerance=1) if density.units.dimension else mode for mode in found.modes]
         log_masses = np.array([part.log_volume for part in self.parts])
         if len(self.parts) > 1:
             log_masses = log_masses + [density(part.mode) for part in self.parts]

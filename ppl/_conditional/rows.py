@@ -1,8 +1,9 @@
 """Choose what to integrate out of a row's score: what the fit lacks, or what only the scored rows tell of.
 
-Each function takes the name of the scored site, the count of the fit's draws and a seed. Rows are given by their
-places among that site's terms, flattened. An *entry* is one unknown number, and a *unit* a set of entries that is
-independent of the others.
+A row's *score* is its log likelihood, and a `Marginal` computes it with the chosen entries integrated out. An *entry*
+is one unknown number, a *term* the log density of one event, and a *unit* a set of entries that is independent of the
+others. Each function takes the name of the scored site, the count of the fit's draws and a seed. Rows are given by
+their places among that site's terms, flattened.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from ppl._matching.matching import Matched
 
 
 def over_unseen(matched: Matched, name: str, count: int, seed: Sequence[int]) -> Marginal:
-    """The marginal over the entries that the fit lacks, and over the discrete values that are rows' own."""
+    """The marginal over the entries that the fit lacks, and over the discrete parameters that have a value per row."""
     layout = matched.layout
     row_level = layout.plan.row_level if layout.summed else ()
     own = {each: np.ones(layout.sites[each].shape, bool) for each in row_level}
@@ -26,7 +27,7 @@ def over_unseen(matched: Matched, name: str, count: int, seed: Sequence[int]) ->
 def over_held_out(
     matched: Matched, name: str, is_kept: np.ndarray, rows: np.ndarray, count: int, seed: Sequence[int]
 ) -> Marginal:
-    """The marginal over the entries that these rows depend on, and that no row which a refit kept does."""
+    """The marginal over the entries that the held-out `rows` depend on, and that no row flagged in `is_kept` does."""
     unknowns = _every_parameter(matched)
     of_scored = unknowns.ancestors(unknowns.terms_at(name, rows))
     of_fitted = unknowns.ancestors(unknowns.by_term({name: is_kept}) > 0)
@@ -53,6 +54,7 @@ def over_own(matched: Matched, name: str, rows: np.ndarray, count: int, seed: Se
 
 
 def _every_parameter(matched: Matched) -> Unknowns:
+    """Every entry of every parameter, treated as unknown."""
     sites = matched.layout.of_kind("param")
     return Unknowns(matched, {name: np.ones(site.shape, bool) for name, site in sites.items()})
 

@@ -1,7 +1,7 @@
 """Split the unknowns into independent units, and the discrete ones of a unit into groups that are summed apart.
 
-An *entry* is one unknown number, and a *term* the log density of one event. Two entries are in one *unit* if a chain of
-terms connects them.
+An *entry* is one unknown number, and a *term* the log density of one event. A term *reads* the entries that it depends
+on, and is *evidence* if it is conditioned on. Two entries are in one *unit* if a chain of terms connects them.
 """
 
 from typing import NamedTuple
@@ -90,7 +90,7 @@ class Units:
         self._list_states()
 
     def _place_coordinates(self) -> None:
-        """Set `dimension`, `is_real` and `places`."""
+        """Lay the continuous coordinates out in a table by unit, and set `dimension`, `is_real` and `places`."""
         unknowns = self.unknowns
         by_site = {}  # the unit of each coordinate, or −1
         for site in unknowns.sites_of(self.needed & ~self.is_discrete):
@@ -111,7 +111,11 @@ class Units:
             places = places[units.size :]
 
     def _list_states(self) -> None:
-        """Set `states`. A group's state is a number whose digits are the values of its entries."""
+        """Set `states`, and the least value, base and stride by which `discrete_values` decodes a state.
+
+        A group's state is a number whose digits are its entries' values. Entries of 2 and 3 values give 6 states, with
+        the strides 1 and 2.
+        """
         unknowns = self.unknowns
         ends = np.zeros((2, unknowns.count + 1))  # the least and the greatest value by entry, and a place for −1
         for site in unknowns.sites_of(self.is_discrete):

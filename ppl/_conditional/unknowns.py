@@ -30,7 +30,7 @@ from ppl._utils.arrays import Numeric, Shape, Tensor
 from ppl._utils.errors import ModelError
 
 _MAX_READS = 5 * 10**7  # pairs of a term and an entry, which take some hundreds of megabytes
-_TRIED_DRAWS = 3  # at which a term is tried for whether an entry reaches it, in case one draw hides that
+_TRIED_DRAWS = 3  # of the fit, at which to test whether a term reads an entry, since one draw could hide that
 _TRIED_VALUES = (np.nan, -1e3, 1e3)  # NaN spreads through arithmetic, and a far value through a comparison
 
 Fill: TypeAlias = Callable[[Site, Array], Array]  # from a site and its known entries to its whole value
@@ -117,7 +117,10 @@ class Unknowns:
         return trace_afresh(terms, inputs, first_draw, inline=WRAPPERS)
 
     def _reads(self, graph: Graph) -> tuple[scipy.sparse.csr_array, scipy.sparse.csr_array]:
-        """`priors` and `parents`, by the analysis of dependence."""
+        """`priors` and `parents`, from an analysis of which inputs each output of the graph depends on.
+
+        Where the analysis says that terms read a whole axis, `_reached_terms` narrows that down.
+        """
         sources = dict(zip(graph.inputs, self.flags, strict=False))
         dependence = Dependence(graph, sources)
         priors = parents = scipy.sparse.csr_array((self.term_count, self.count), dtype=bool)
@@ -134,9 +137,10 @@ class Unknowns:
         return priors, parents
 
     def _reached_terms(self, graph: Graph, reader: str, name: str) -> np.ndarray:
-        """Flags for a reader's terms that may change with a site's unknown entries, found by trying other values.
+        """Flags for the terms of site `reader` that may change with the unknowns of site `name`, by trying values.
 
-        The analysis alone takes each result of `cumsum` to read all of its operand, later entries included.
+        The analysis of the graph alone takes each result of `cumsum` to read all of its operand, later entries
+        included. Where values cannot be tried, every term is flagged.
         """
         matched = self.matched
         shape = self.terms[reader].shape
@@ -154,7 +158,11 @@ class Unknowns:
         return is_reached
 
     def _matrix(self, read: Read, reader: str, name: str) -> scipy.sparse.csr_array:
-        """One way in which a reader's terms read a site's entries, as sparse flags by term and entry."""
+        """One way in which the terms of site `reader` read the entries of site `name`, as flags by term and entry.
+
+        It is built through *slabs*: the sets of entries, such as a matrix's rows, that a term reads whole. More than
+        `_MAX_READS` pairs are refused.
+        """
         terms = self.terms[reader]
         entries = self.entries[name]
         slab_of_term, slab_of_entry = slabs(read, terms.shape, entries.shape)
@@ -211,7 +219,10 @@ class Unknowns:
         return flags
 
     def ancestors(self, evidence: np.ndarray) -> np.ndarray:
-        """Flags for the entries that the flagged terms depend on. The rest can be drawn afterwards, from priors."""
+        """Flags for the entries that the flagged terms depend on, directly or through the priors of other entries.
+
+        The rest can be drawn afterwards, from their priors.
+        """
         # An event whose density cannot leave entries out is needed whole, or not at all.
         is_inseparable = self.entries_of([name for name in self.flags if not self.sites[name].takes_missing])
         needed = np.zeros(self.count, bool)

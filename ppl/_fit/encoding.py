@@ -156,6 +156,7 @@ def _tagged(value: object) -> object:
 
 
 def _untagged(value: dict[str, Json]) -> object:
+    """The reverse of `_tagged`, for one JSON object."""
     if "ppl_dict" in value:
         return dict(value["ppl_dict"])
     if "ppl_tuple" in value:

@@ -71,7 +71,10 @@ def fitted_prefix(groups: Groups) -> str:
 
 
 def data_groups(groups: Groups, prefix: str = "") -> Groups:
-    """The two groups of data whose names have this prefix, with any gaps of the outcomes in their places."""
+    """`observed_data` and `constant_data`, read from the groups whose names have this prefix.
+
+    If the outcomes were cut to their observed entries, the whole ones with their gaps are returned in their place.
+    """
     found = {name: groups[prefix + name] for name in DATA if prefix + name in groups}
     if prefix + WITH_GAPS in groups:
         found[OBSERVED] = groups[prefix + WITH_GAPS]
@@ -90,7 +93,7 @@ def fitted_arrays(groups: Groups, name: str) -> dict[str, np.ndarray]:
 
 
 def axes(name: str, ndim: int, layout: Layout | None) -> tuple[str, ...]:
-    """The names of a site's first axes: its dimensions, or else those that ArviZ would make up."""
+    """The names of a site's first `ndim` axes: its dimensions, or else those that ArviZ would make up."""
     dims = None if layout is None else layout.sites[name].dims
     return tuple(f"{name}_dim_{axis}" for axis in range(ndim)) if dims is None else dims[:ndim]
 
@@ -116,7 +119,10 @@ def _coordinates(layout: Layout) -> dict[str, "np.ndarray | Labels"]:
 
 
 def as_listed(result: "Dataset", layout: Layout) -> "Dataset":
-    """A result cut to the labels that the user listed, along each dimension that they declared or gave data for."""
+    """A result with just the labels that the new data lists, in its order, where the model ran with the fit's too.
+
+    That applies to each dimension that the user declared with `dim`, or that some data or outcome lies along.
+    """
     dims_of_data = {dim for site in layout.of_kind("data", "observe").values() for dim in site.dims or ()}
     for dim, labels in layout.dimensions.labels.items():
         dimension = layout.dimensions[dim]

@@ -6,10 +6,11 @@ from ppl._fit.fit import CONSTANT, FITTED, Groups
 
 
 def with_untilted_correlations(groups: Groups) -> Groups:
-    """The groups with a `tilt` for each correlated group term of a formula that has neither that nor a `basis`.
+    """The groups with a neutral `tilt` for each correlated group term that has neither a `tilt` nor a `basis`.
 
-    Up to format 3, a term whose `sd` had a prior of the user's got uniform correlations, and kept no constant for
-    them. A shift of 0 with a stretch of 1 is that prior.
+    A tilt is a shift and a stretch that shape the prior of a formula term's correlations. Up to format 3, a term whose
+    `sd` had a prior of the user's got uniform correlations, and kept no such constant. A shift of 0 with a stretch of 1
+    is that prior.
     """
     import xarray
 

@@ -1,4 +1,7 @@
-"""Add groups to a fit together with the data that they belong to, which ArviZ pairs with them by position."""
+"""Add groups to a fit together with the data that they belong to, which ArviZ pairs with them by position.
+
+A *gap* is a missing entry of an outcome, and *replicates* are its prior or posterior predictive draws.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -78,7 +81,10 @@ def _is_stored(site: Site, stored: "DataArray | None", layout: Layout) -> bool:
 
 
 def left_out(site: Site, ndim: int) -> np.ndarray:
-    """Flags for those of a site's terms, of this rank, that are missing, imputed in part, or have no weight."""
+    """Flags along a site's first `ndim` axes, for the terms that are not scored.
+
+    Those are the terms that are wholly missing, that have any imputed entry, or whose weight is 0.
+    """
     later_axes = tuple(range(ndim, len(site.shape)))
     flags = site.absent.all(later_axes) if site.completed is None else site.absent.any(later_axes)
     if site.weights is not None:
@@ -87,9 +93,9 @@ def left_out(site: Site, ndim: int) -> np.ndarray:
 
 
 def without_gaps(groups: Groups, layout: Layout) -> Groups:
-    """The groups with the outcomes and their replicates cut to the entries that were observed.
+    """The groups with the outcomes and their replicates cut to the entries that were observed and have weight.
 
-    The whole data is then kept beside them, as `WITH_GAPS`.
+    The whole data is then kept beside them, as `WITH_GAPS`. Counts that were floats only to hold NaN become integers.
     """
     groups = dict(groups)
     whole = data_groups(groups).get(OBSERVED)
@@ -125,7 +131,8 @@ def _observed_dim(name: str) -> str:
 def without_missing(group: "Dataset", name: str, missing: np.ndarray, layout: Layout) -> "Dataset":
     """A group with one variable cut down to the entries that are not missing.
 
-    A vector keeps its dimension if no other outcome has that. Otherwise the entries go along a new one.
+    A vector keeps its dimension if no other outcome has that. Otherwise the entries are flattened along a new
+    dimension, `<name>_observed`, whose coordinates say where each came from.
     """
     variable = group[name]
     leading = tuple(dim for dim in SAMPLE if dim in variable.dims)

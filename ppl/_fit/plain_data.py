@@ -102,12 +102,12 @@ def _array(plain: Json) -> np.ndarray:
 
 
 def _array_or_list(plain: Json) -> np.ndarray | list[object]:
-    """A `_plain_array` as polars takes it. That finds the type of a list of objects, but not of an array of them."""
+    """A `_plain_array` for polars. Objects go as a list, since polars cannot infer their type from an array."""
     return plain["values"] if plain["numpy"] == "|O" else _array(plain)
 
 
 def _index(plain: Json) -> Labels:
-    """A `_plain_array` as a pandas index, in its own type if pandas can read that back. Else objects stay text."""
+    """A `_plain_array` as a pandas index, in its original type if pandas can convert to that, or else as stored."""
     import pandas as pd
 
     index = pd.Index(_array(plain), name=plain["name"])

@@ -1,10 +1,12 @@
 """What a fit records of the model and the data that made it, so that it can tell when it meets others.
 
-The record is JSON, in an attribute of the posterior. `ppl._matching.recording` makes it.
+The record is JSON, in an attribute of the posterior, and its *format* is its version. `ppl._matching.recording` makes
+it.
 
-Its verdict comes from the test of rows, which runs the body again on some of the rows. Rows are apart if each comes out
-as it does among all, and in order if each depends on earlier ones alone. A probe is one such run, and its keys name
-the arrays that are compared. A signature is a short summary of those arrays, by which an edit to the model shows.
+Its *verdict* comes from the test of rows, which runs the model's function, or *body*, again on some of the rows. Rows
+are *apart* if each comes out as it does among all, and *in order* if each depends on earlier ones alone. A *probe* is
+one such run, and its *keys* name the arrays that are compared. A *signature* is a short summary of those arrays, by
+which an edit to the model shows. An axis *follows* the dimension, or the rows, that it has an entry for.
 """
 
 import json
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 
 _ATTRIBUTE = "ppl_model"
 ROWS = "/rows"  # what an axis follows if it has an entry for each unlabelled row; no dimension has such a name
-FIRST = "/first"  # what one follows if the body sizes it by the largest code, so that it has the first entries
+FIRST = "/first"  # what an axis follows if the body sizes it by the largest code; a shorter one has the first entries
 
 # Why a site's rows are not apart. Each cause but the first means that they are not in order either.
 #   in order: a row depends on earlier ones        changes: on later ones, or on all
@@ -42,8 +44,8 @@ class Extent:
     members: Members
     size: int
     is_rows: bool = True  # or it is a later axis, such as the times of a panel
-    has_companions: bool = False  # numbers that count its rows, and arrays that have several entries for each
-    counts: list[str] | None = None  # the names of those numbers; format 3 has none, so any that is the size counts
+    has_companions: bool = False  # whether a cut also changes counts of its rows, and arrays with several for each
+    counts: list[str] | None = None  # the names of those counts; with None, as in format 3, any that equals `size`
     dims: list[str] = field(default_factory=list)  # the dimensions whose labels name its entries
     causes: Causes = field(default_factory=dict)
 
@@ -53,7 +55,7 @@ class Verdict:
     """What the test of rows found."""
 
     extents: list[Extent] = field(default_factory=list)
-    groups: dict[str, Extent] = field(default_factory=dict)  # by dimension, on the arguments that go by its levels
+    groups: dict[str, Extent] = field(default_factory=dict)  # by dimension, the arguments that go by its levels
     orders: dict[str, Order] = field(default_factory=dict)  # of each dimension that rows look up
     follows: dict[str, list[str | None]] = field(default_factory=dict)  # by parameter and axis: a dimension, or ROWS
     numbered: list[str] = field(default_factory=list)  # the dimensions whose labels only count the rows
@@ -103,7 +105,7 @@ class FitRecord:
         posterior.attrs[_ATTRIBUTE] = json.dumps(asdict(self), separators=(",", ":"))
 
     def frozen(self, groups: Groups) -> Frozen:
-        """What the fit hands to a body that runs on other data."""
+        """The fit's labels, constants and orders of columns and levels, which a body keeps on other data."""
         fitted = fitted_groups(groups)
         draws = groups.get("posterior", groups.get("prior"))
         labels: dict[str, Labels] = {}
@@ -129,7 +131,8 @@ def _migrated(stored: Json) -> Json:
             continue
         if table["order"] == "fitted":
             orders[dim] = "fitted"
-        # A table of groups was judged under an order of its own. If that is not the rows', it must stay as it was.
+        # A table with an entry for each level was tested under its own order of levels. If the rows use another order,
+        # that test says nothing, so every key is marked as failed.
         failed = table["failures"] | table["reordered"] if table["order"] == orders[dim] else stored["signatures"]
         groups[dim] = {"members": table["members"], "size": table["size"], "causes": dict.fromkeys(failed, "levels")}
     verdict = {"extents": _migrated_extents(old_verdict), "groups": groups, "orders": orders, "follows": follows}

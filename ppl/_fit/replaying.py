@@ -37,7 +37,7 @@ ForOneDraw: TypeAlias = Callable[[Mapping[str, Array], Array], Mapping[str, Tens
 
 
 def sites_of(model: Model, layout: Layout, handler: Handler) -> dict[str, Site]:
-    """The sites of one run of a body that has been discovered."""
+    """Run a model's body under a handler and return its sites, after checking that the run matches its layout."""
     run = model._interpret(handler, eager=not layout.is_traceable)
     layout.check_same_run(run)
     return run.sites
@@ -77,7 +77,10 @@ def batch_numbers(count: int, size: int) -> list[np.ndarray]:
 
 
 def padded_draws(values: Arrays, numbers: np.ndarray, size: int, repeats: int = 1) -> tuple[Arrays, np.ndarray]:
-    """Some draws and their numbers, repeated up to the size that a program takes. Each draw has `repeats` numbers."""
+    """The draws for these run numbers, and the numbers, both repeated up to the `size` that a compiled program takes.
+
+    Each draw serves `repeats` runs in a row, so run number n gets draw n // repeats.
+    """
     numbers = np.resize(numbers, size).astype(np.uint32)
     return {name: array[numbers // repeats] for name, array in values.items()}, numbers
 
@@ -117,7 +120,10 @@ def in_batches(
 def for_each_draw(
     one: ForOneDraw, values: Arrays, count: int, layout: Layout, names: Collection[str], seed: Seed = 0, cells: int = 1
 ) -> Arrays:
-    """The results of `in_batches`, joined. They have these names, and about the sizes of the sites so named."""
+    """The results of `in_batches` that have these names, joined along the draws.
+
+    The call is refused beforehand if results of the sizes of the sites so named would not fit in memory.
+    """
     size = 8 * count * sum(math.prod(layout.sites[name].shape) for name in names)
     remedy = "use fewer draws or variables, as with draws= and keep=, or fewer rows at a time"
     require_memory(size, "the result", remedy)
@@ -133,7 +139,7 @@ def for_each_draw(
 
 
 def count_draws(posterior: "Dataset | DataArray") -> int:
-    """The draws of all the chains together. A posterior that has none is refused."""
+    """The number of draws in all the chains together. A posterior that has none is refused."""
     count = math.prod(posterior.sizes.get(dim, 0) for dim in SAMPLE)
     if not count:
         raise ModelError("the fit has no draws, or lacks a chain or draw dimension; select with a list: chain=[0]")

@@ -31,7 +31,7 @@ _OF_THE_SIZE = 1e-6  # likewise, for one that does not vary: a few roundings of 
 
 
 def _restatements(layout: Layout) -> dict[str, Restatement]:
-    """By parameter, how a fit does without it."""
+    """The `Restatement` of each parameter that has one."""
     return {name: site.restatement for name, site in layout.of_kind("param").items() if site.restatement}
 
 
@@ -49,7 +49,10 @@ def shown_names(names: Collection[str], layout: Layout) -> list[str]:
 
 
 def restated_start(init: Mapping[str, Numbers], layout: Layout) -> dict[str, Numbers]:
-    """A start in the terms of a fit, as one in those of the sampler. A parameter that it names itself is left so."""
+    """A user's `init`, which names variables as a fit shows them, turned into values of the sampler's parameters.
+
+    A parameter that `init` names directly keeps that value. Giving only some of a parameter's sources is refused.
+    """
     reported = reported_names(layout).values()
     init = by_leaf(init, [*layout.of_kind(*STORED), *reported])
     start = {name: value for name, value in init.items() if name not in reported}
@@ -76,7 +79,10 @@ def _as_one_draw(value: Numbers, name: str, layout: Layout) -> np.ndarray:
 
 
 def as_reported(draws: "Dataset", layout: Layout) -> "Dataset":
-    """A group of draws with the variables that are reported, and less each parameter that those recover."""
+    """A group of draws with the sources added, and without the parameters that can be recovered from them.
+
+    A parameter that rounding would spoil in recovery stays, and is marked with the attribute `_NEEDED`.
+    """
     restatements = {name: each for name, each in _restatements(layout).items() if name in draws}
     for restatement in restatements.values():
         if restatement.report:
@@ -114,7 +120,10 @@ def _recovered(draws: "Dataset", name: str, layout: Layout) -> np.ndarray:
 
 
 def with_parameters(posterior: "Dataset", layout: Layout) -> "Dataset":
-    """A posterior with the parameters that `as_reported` left out, in the terms of this layout's constants."""
+    """A posterior with the parameters that `as_reported` left out, recovered with this layout's constants.
+
+    A posterior that joins chains which were fitted with different constants is refused.
+    """
     _require_same_constants(posterior)
     recovered = {}
     for name, restatement in _restatements(layout).items():
@@ -138,7 +147,7 @@ def _in_site_order(posterior: "Dataset", name: str, layout: Layout) -> np.ndarra
 
 
 def with_checksum(posterior: "Dataset", layout: Layout) -> "Dataset":
-    """A posterior whose chains say which constants they were fitted with, if the model has any that matter."""
+    """A posterior with a checksum of the model's constants on each chain, if any constants give the draws meaning."""
     # A parameter that stays in the fit has its meaning from the constants that shape its prior, too.
     all_matter = any(name in posterior for name in _restatements(layout))
     sites = layout.of_kind("constant").values()
@@ -151,7 +160,7 @@ def with_checksum(posterior: "Dataset", layout: Layout) -> "Dataset":
 
 
 def _require_same_constants(posterior: "Dataset") -> None:
-    """Refuse chains that were fitted with other constants than the fit holds, which after a join are its first's."""
+    """Refuse chains whose checksum is not the fit's own. A join of fits keeps only the first fit's constants."""
     if _CHECKSUM not in posterior.coords:
         return
     by_chain = np.ravel(posterior[_CHECKSUM])

@@ -16,7 +16,10 @@ def seal(content: bytes | memoryview) -> bytes:
 
 
 def has_broken_seal(file: BinaryIO) -> bool:
-    """Whether a file has a seal that is not its content's. One of an earlier format, or that ArviZ wrote, has none."""
+    """Whether a file has a seal that does not match its content.
+
+    A file with no seal passes, such as one of an earlier format or one that ArviZ wrote.
+    """
     length = file.seek(0, io.SEEK_END) - _SIZE
     if length < 0:
         return False

@@ -1,7 +1,8 @@
 """Save a fit as netCDF that plain ArviZ opens, and load it whole.
 
 The root attribute `ppl_format` holds the format. Each format only adds to the one before: notes, which `encoding`
-lists, and fields of the model's record, which `record` lists. From format 4 the file ends in a seal.
+lists, and fields of the model's record, which `record` lists. From format 4 the file ends in a *seal*, a digest of its
+content.
 """
 
 import os
@@ -67,11 +68,11 @@ def _replace_file(target: Path, content: bytes | memoryview) -> None:
 def _copy_permissions(old: Path, new: Path) -> None:
     """Give a new file the owner, group and mode of an old one, as far as this user may.
 
-    Only root can keep another's ownership. A group that cannot be kept does not hand its rights to another.
+    Only root can keep another user's ownership. If the group cannot be kept, the new file's group gets no rights.
     """
     status = old.stat()
     if hasattr(os, "chown"):
-        for owner in (-1, status.st_uid):
+        for owner in (-1, status.st_uid):  # −1 sets the group alone, in case the owner cannot be set
             with suppress(OSError):
                 os.chown(new, owner, status.st_gid)
     shutil.copystat(old, new)
