@@ -1,4 +1,8 @@
-"""`LogDensity`: a log density given as a plain function, in place of a model."""
+"""`LogDensity`: a log density given as a plain function, in place of a model.
+
+A *position*, or x, is the flat vector that a sampler moves. A *leaf* is one array of the pytree that the function
+takes, and a fit stores each as a *variable*.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -109,7 +113,7 @@ class LogDensity:
         return {name: self._parts.take(vector, name) for name in self._parts}
 
     def _named(self, init: PyTree) -> PyTree:
-        """`init` with each start in it as a dict by variable. A start may be a whole pytree, and `init` a list."""
+        """A user's `init`, which is one start or a list of them, with each start made a dict by variable."""
         if init is None:
             return None
         if type(init) in (list, tuple) and not self._template.has_structure_of(init):
@@ -168,11 +172,12 @@ class LogDensity:
             return trace_afresh(self, origin)
 
         def as_written(x: np.ndarray, apply: host.Apply) -> Reference:
+            """The log density in NumPy, from a trace of its own, for checking the compiled program."""
             return Reference([host.evaluate(second_trace(), x, apply=apply)], {})
 
         def fingerprint() -> str:
-            """A digest of a fresh run of `fn`, off the origin, where a density is most often singular."""
-            x = origin + 0.1
+            """A digest of a fresh run of `fn`: of the constants in its trace, or of its value if it runs in Python."""
+            x = origin + 0.1  # a density is most often singular at the origin
             return fixed_numbers(trace_afresh(self, x)) if compiled else digest([self(x)])
 
         def require_steady() -> None:
@@ -204,7 +209,7 @@ def _root_of(like: PyTree) -> str:
 
 
 def _check_names(template: TreeTemplate) -> None:
-    """Refuse a leaf that has the name of a dimension of the fit, since it would vanish from that."""
+    """Refuse a leaf that has the name of a dimension of the fit, where it would vanish, or that has no name."""
     dimensions = {f"{name}_dim_{axis}" for name, shape in template.shapes.items() for axis in range(len(shape))}
     for name in template.shapes.keys() & {"", "chain", "draw", *dimensions}:
         raise ModelError(f'LogDensity: a fit cannot hold a variable named "{name}"; rename that key of like')

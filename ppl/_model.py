@@ -1,4 +1,8 @@
-"""The `model` decorator and the `Model` that a decorated function returns."""
+"""The `model` decorator and the `Model` that a decorated function returns.
+
+The *body* is the decorated function, and a *site* is what one statement in it makes. A *layout* lists the sites and
+dimensions, as found by tracing the body. An *effect handler* supplies the value of each random site in one run.
+"""
 
 import functools
 import html
@@ -65,7 +69,10 @@ class Model:
         coupled = marginal.readers if marginal else ()
 
         def terms_at(discrete: dict[str, Array]) -> tuple[list[Array], dict[str, Array]]:
-            """The terms that read no parameter which is summed out; and by site, those that do."""
+            """The log densities of the sites, with the summed-out parameters at these values.
+
+            First come the weighted ones that read no such parameter, and then by site the unweighted ones that do.
+            """
             run = self._interpret(Replay(layout, {**values, **discrete}), eager=True)
             layout.check_same_run(run)
             plain = [site.weighted(site.terms()) for site in run.of_kind(*SCORED) if site.name not in coupled]
@@ -128,7 +135,10 @@ class Model:
         return ModelGraph(layout, parents(self._interpret, layout))
 
     def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[object, ...]]:
-        """Pickle finds a function by name, and the body's name belongs to its decorated wrapper. So that is sent."""
+        """Pickle the decorated wrapper in place of the body, if the body's name leads to that wrapper.
+
+        Pickle stores a function by its name, and would refuse a body whose name belongs to another object.
+        """
         function = self._body.func
         named: object = sys.modules.get(getattr(function, "__module__", ""))
         for part in getattr(function, "__qualname__", "").split("."):
@@ -152,18 +162,18 @@ class Model:
         return Model(self._name, self._body, replace(self._context, **changes))
 
     def _layout(self, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
-        """The model's sites, dimensions and graph, found afresh."""
+        """The model's sites, dimensions and graph, found afresh. `discover` explains the arguments."""
         return discover(self._interpret, variation, traceable=traceable)
 
     def _scored_layout(self, variation: Variation | None = None, *, traceable: bool | None = None) -> Layout:
-        """The layout of a model whose outcomes are to be scored, and so must be there."""
+        """The layout, after refusing an outcome that has no data, and a term that takes missing values for numbers."""
         layout = self._layout(variation, traceable=traceable)
         require_outcomes(layout)
         check_missing(self._interpret, layout, variation or Variation())
         return layout
 
     def _fitted_layout(self, *, traceable: bool | None = None) -> Layout:
-        """The layout of a model whose density is to be taken."""
+        """`_scored_layout`, after also refusing a model whose graph shows that its density cannot be fitted."""
         layout = self._scored_layout(traceable=traceable)
         require_fittable(layout)
         return layout

@@ -2,6 +2,8 @@
 
 A centring says how far each hierarchical parameter is centred or non-centred, and so what x stands for. A record is
 what is stored of a draw. The model as written is the user's own body with no rewrite, and the host is NumPy on the CPU.
+A site is what one statement of a model makes. A surrogate is a cheap approximation that is sampled in place of the
+exact log density. Figures are the named numbers on which a compiled program is compared with the model as written.
 """
 
 import math
@@ -113,7 +115,10 @@ class Reference(NamedTuple):
     values: dict[str, np.ndarray]
 
     def figures(self, other_terms: float = 0.0) -> Figures:
-        """The log density and each value. `other_terms` is the size of what a program adds and then takes away."""
+        """The log density and each value, with the sizes that bound their rounding errors.
+
+        `other_terms` is the size of any terms that a compiled program adds and then takes away, such as a log Jacobian.
+        """
         total = sum(np.sum(term, dtype=float) for term in self.terms)
         size = other_terms + sum(np.abs(term).sum() for term in self.terms)
         figures: Figures = {"the log density": (total, size)}
@@ -144,15 +149,15 @@ class Correction(Protocol):
         """The exact log density less the surrogate's, at each draw."""
 
     def judged(self, draws: np.ndarray, centre: np.ndarray) -> tuple[float, str | None]:
-        """The spread of the log weights over some draws, and why the surrogate will not do, if so."""
+        """The spread of the log weights over some draws, and the reason to reject the surrogate, or None."""
 
 
 class Rewritten(NamedTuple):
-    """A log density whose large likelihoods take a quicker way. It is the graph, summed over parts of the rows."""
+    """A log density whose large likelihoods are computed in a quicker way. It is the sum of `graph` over `parts`."""
 
-    graph: Graph  # from (constants, the target's data, a part, x, centring), to that and any features
+    graph: Graph  # from (constants, the target's data, a part, x, centring) to a log density and any features
     constants: tuple[Tensor, ...]
-    parts: Sequence[Sequence[Tensor]]  # of the rows, for the cores to share; or one, whose arrays devices may share
+    parts: Sequence[Sequence[Tensor]]  # the rows' arrays, split among the cores; or one part, which devices may split
     notes: Notes
     correction: Correction | None = None  # if the graph is a surrogate
 
@@ -251,7 +256,7 @@ class Target:
         )
 
     def records_only(self) -> "Target":
-        """The target for a sampler that takes no gradient, which then need not be traced or compiled."""
+        """The target with a dummy log density, for a sampler that needs only records. That spares compiling it."""
         return replace(self, log_density=lambda x, data, centring: x[0], key=self.key and (self.key, "records"))
 
     def eager(self) -> "Target":
@@ -263,10 +268,11 @@ class Target:
     def traced(
         self, graph: Graph, data: tuple[Tensor, ...], as_written: Callable[..., Reference], plain: bool = False
     ) -> "Target":
-        """The target that a graph of `(data, x, centring)` computes.
+        """This target, with its functions computed by a graph of `(data, x, centring)`.
 
-        Its results start with the log density, the record, and the point in the user's own coordinates, as
-        `as_written` takes it. With `plain`, the iterations of a Python loop are not batched into array operations.
+        The graph's first three outputs are the log density, the record, and x in the model's own unconstrained
+        coordinates, which is what `as_written` takes. With `plain`, the iterations of a Python loop are not batched
+        into array operations.
         """
         density = graph.only(graph.outputs[0], effects=True)
         record = graph.only(graph.outputs[1])
@@ -287,7 +293,7 @@ class Target:
         )
 
     def with_rows(self, rewritten: Rewritten) -> "Target":
-        """The target with a rewritten log density. Its data is the new constants, the model's data, and one part."""
+        """The target with a rewritten log density. Its data is the new constants, its own, and the first part."""
         graph = rewritten.graph
         density = graph.only(graph.outputs[0], effects=True)
         features = graph.only(graph.outputs[1])

@@ -68,7 +68,7 @@ def _leaf_name(root: str, path: KeyPath) -> str:
 
 
 def _is_setting(leaf: object) -> bool:
-    """Whether a leaf is a text or a function. An object that can only be called may hide arrays, so it is neither."""
+    """Whether a leaf is a text or a function. A callable object with no name may hide arrays, and does not count."""
     is_function = callable(leaf) and hasattr(leaf, "__name__")
     return is_function or isinstance(leaf, str | functools.partial)
 
@@ -104,9 +104,10 @@ def _refuse_floats_of_layers(like: PyTree, root: str, where: str) -> None:
 
 
 def by_leaf(values: Mapping[str, PyTree], names: Collection[str]) -> dict[str, PyTree]:
-    """A user's values, with each that is a whole tree of the named variables taken apart into those.
+    """A user's values, with each tree of variables taken apart into its leaves.
 
-    A key that is no variable and no tree of them stays as it is, for the caller to refuse.
+    If "net.w" is among `names`, {"net": {"w": 1}} becomes {"net.w": 1}. A key that is no variable and no tree of them
+    stays as it is, for the caller to refuse.
     """
     found: dict[str, PyTree] = {}
     for key, value in values.items():
@@ -126,7 +127,10 @@ def named_leaves(tree: PyTree, root: str, names: Collection[str]) -> dict[str, P
 
 
 def selected(selection: Selection, names: Collection[str], argument: str) -> list[str]:
-    """The variables that a user asks for, in their own order. The name of a tree stands for all of its leaves."""
+    """The variables that a user asks for, in the order of `names`. The name of a tree stands for all of its leaves.
+
+    An empty selection or an unknown name is refused, in a message that calls the selection `argument`.
+    """
     if selection is None:
         return list(names)
     is_list = isinstance(selection, Iterable) and not isinstance(selection, str)

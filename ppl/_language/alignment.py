@@ -1,7 +1,8 @@
 """Put what a statement is given in the order of its dimensions, or refuse where two orders could be meant.
 
-A dimension is *shuffled* if `index` met each of its labels in just one row, and not in their order. The *test of rows*
-is in `_matching/rows.py`.
+A *site* is what one statement makes, and an *outcome* is the site of an `observe`. An axis has *moved* if its entries
+were reordered to follow the labels of a dimension. A dimension is *shuffled* if `index` met each of its labels in just
+one row, and not in their order. `run.frozen` is what a fit kept, if the body is being run again under that fit.
 """
 
 import itertools
@@ -21,7 +22,11 @@ from ppl.distributions import Distribution
 
 
 def aligned_data(value: Numbers, site: Site, run: ModelTrace) -> np.ndarray:
-    """A site's data as numbers, in the order of its dimensions. The site notes what it was aligned to."""
+    """A site's data as numbers, in the order of its dimensions.
+
+    Under a fit, the columns of a table that no dimension labels are put in the fitted order. This also sets the site's
+    `axes`, `aligned`, `moved` and `columns`, and lists the array in `run.aligned` if it has any dimension.
+    """
     kept = run.frozen.kept(site.name) if run.frozen and site.kind == "data" else None
     site.axes = axes_of(value)
     aligned, site.aligned, site.moved = run.dimensions.align(value, site.dims, site.where, kept)
@@ -50,7 +55,11 @@ def aligned_arguments(dist: Distribution, names: tuple[str, ...] | None, run: Mo
 
 
 def aligned_weights(weights: Numbers, site: Site, run: ModelTrace) -> Numbers:
-    """An outcome's weights in the order of its first dimensions. They must not stay behind where its rows moved."""
+    """An outcome's weights, in the order of its first dimensions.
+
+    Except under a fit, weights are refused if the outcome's rows have moved and nothing shows that the weights are in
+    the new order, since each could then meet the wrong row.
+    """
     where = f"{site.where}: weights"
     dims = site.dims[: np.ndim(weights)] if site.dims else ()
     found = run.dimensions.align(weights, dims or None, where)
@@ -79,10 +88,10 @@ def class_dimension(name: str) -> str:
 
 
 def class_codes(value: Numbers | None, dist: Distribution, site: Site, run: ModelTrace) -> Numbers | None:
-    """An outcome's value, in which a column of categories has become the class of each row.
+    """An outcome's value with each category replaced by its class number, if the distribution is over classes.
 
-    That is for a distribution over classes. The categories become the dimension `name_class`, and a fit's hold for any
-    later column. Ratings of 1 to 5 are classes 0 to 4. Numbers that start at 0 already are classes, whichever occur.
+    The categories 1 to 5 become the classes 0 to 4, and are declared as the dimension `<name>_class`. Under a fit, the
+    fitted categories decide the numbers. A value for which no categories are known is returned as it is.
     """
     if dist._classes is None:
         return value
@@ -98,13 +107,13 @@ def class_codes(value: Numbers | None, dist: Distribution, site: Site, run: Mode
 
 
 def _as_codes(value: Numbers | None, classes: Labels, where: str) -> Numbers | None:
-    """The place of each row's label among the classes, and NaN for a missing one."""
+    """The place of each row's label among the classes, and NaN for a missing one. Other labels are refused."""
     import pandas as pd
 
     column = np.asarray(value, object)
     is_present = ~pd.isna(column)
     labels = as_labels(column[is_present], where)
-    if kind_of(labels) == "numbers" and kind_of(classes) != "numbers":  # they are the classes' own numbers
+    if kind_of(labels) == "numbers" and kind_of(classes) != "numbers":  # the column holds class numbers already
         return value
     places = positions(labels, classes)
     if (places < 0).any():
@@ -117,7 +126,11 @@ def _as_codes(value: Numbers | None, classes: Labels, where: str) -> Numbers | N
 
 
 def _listed_classes(value: Numbers | None, dist: Distribution, where: str) -> "Labels | None":
-    """The labels of the classes, if the column's categories are those."""
+    """A column's categories, if it has one for each class of the distribution.
+
+    The result is None if it has no categories, or if they are another count of numbers that start at 0 and so are class
+    numbers already. Any other mismatch is refused, as is text whose order is not given.
+    """
     listed = categories(value)
     items = np.asarray(value if listed is None else listed, object)
     has_text = items.size > 0 and isinstance(items.flat[0], str)
@@ -141,7 +154,11 @@ def _listed_classes(value: Numbers | None, dist: Distribution, where: str) -> "L
 
 
 def check_order(run: ModelTrace, graph: Graph) -> None:
-    """Once the body has run, refuse data whose order was in doubt. Under a fit, the test of rows does most of that."""
+    """Once the body has run, refuse data whose order is in doubt.
+
+    A `draw` and an outcome that have the same columns must have them in the same order. The order of rows is checked
+    only when there is no fit; under a fit, `_matching/rows.py` does that.
+    """
     for drawn, outcome in itertools.product(run.of_kind("draw"), run.of_kind("observe")):
         drawn_columns = drawn.columns or []
         fitted_columns = outcome.columns or []
@@ -159,7 +176,10 @@ def check_order(run: ModelTrace, graph: Graph) -> None:
 
 
 def _check_declared_later(site: Site, run: ModelTrace) -> None:
-    """Data that matches a dimension which was declared after it must be in that order. The site notes the match."""
+    """Refuse data that has the labels of a dimension declared after it, but in another order.
+
+    If the order is the same, that dimension is noted in `site.aligned`.
+    """
     among = site.dims or [name for name, each in run.dimensions.items() if not each.is_shuffled]
     site.aligned = list(site.aligned or [None] * len(site.axes))
     for axis, (name, labels) in enumerate(site.axes):
@@ -175,7 +195,7 @@ def _check_declared_later(site: Site, run: ModelTrace) -> None:
 
 
 def _check_shuffled(site: Site, run: ModelTrace) -> None:
-    """Refuse data along a shuffled dimension, unless its own labels show that it is by level and not by row."""
+    """Refuse data along a shuffled dimension, unless its labels show that its entries belong to groups, not rows."""
     for axis, dim in enumerate(site.dims or ()):
         dimension = run.dimensions[dim]
         if dimension.labels is None or not dimension.is_shuffled:
@@ -193,7 +213,7 @@ def _check_shuffled(site: Site, run: ModelTrace) -> None:
 
 
 def _check_moved_alone(site: Site, run: ModelTrace, graph: Graph) -> None:
-    """An outcome whose rows followed their labels must not meet a column that stayed where it was."""
+    """Refuse an outcome whose rows have moved, if its distribution reads a column that was not aligned likewise."""
     constants = graph.only(graph.outputs[site.name].arguments).constants
     for array in map(np.asarray, constants.values()):
         if array.shape[:1] != site.shape[:1] or len(compact(array)) <= 1:

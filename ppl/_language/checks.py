@@ -1,4 +1,8 @@
-"""Checks of the shapes and data that statements are given."""
+"""Checks of the shapes and data that statements are given.
+
+A *site* is what one statement makes, and an *outcome* is the site of an `observe`. An *event* is the part of a site
+that has one log density, such as a vector of a multivariate normal. A *refit* is a fit with some data held out.
+"""
 
 import math
 from collections import defaultdict
@@ -34,7 +38,7 @@ def declared_shape(
 
 
 def sized(dist: Distribution, shape: Shape, where: str, *, is_outcome: bool = False) -> Distribution:
-    """The distribution for values of this shape. Its own shape must broadcast to theirs, and not the reverse."""
+    """The distribution for values of this shape. It is refused unless its own shape broadcasts to that one."""
     require_memory(8 * math.prod(shape), f"{where}: a value of shape {shape}", "check its shape= or dims=")
     dist = dist._sized(shape)
     event = tuple(dist.event_shape)
@@ -81,7 +85,8 @@ def widened(array: np.ndarray) -> np.ndarray:
 def weights_of(given: Numbers | None, site: Site, kept: np.ndarray | None) -> np.ndarray | None:
     """The weight of each event of a site, or None if it has no weights.
 
-    The user may have `given` one for each row. If a refit has `kept` one for each entry, those take their place.
+    `given` is the user's weight for each row, which must be finite and at least 0. `kept` is a refit's weight for each
+    entry; if there is one, an event takes the greatest of its entries' weights in place of the user's.
     """
     if given is None and kept is None:
         return None
@@ -109,7 +114,7 @@ def weights_of(given: Numbers | None, site: Site, kept: np.ndarray | None) -> np
 
 
 def check_times(site: Site, dimensions: Dimensions) -> None:
-    """A series takes its entries as one step after another, so labels that are times must be in order, with no gap."""
+    """Refuse a time series whose time labels are out of order or skip some, since it takes each entry as one step."""
     if site.time_axis is None or not site.dims:
         return
     dim = site.dims[site.time_axis]
@@ -170,9 +175,10 @@ def complete(array: np.ndarray, where: str) -> np.ndarray:
 
 
 def find_missing(site: Site, is_imputed: bool, kept: np.ndarray | None) -> None:
-    """Note which events of an outcome are missing, and which entries if some events are missing in part.
+    """Set `site.missing` if some events are wholly missing, and `site.missing_mask` if some are missing in part.
 
-    `kept` has each entry's weight in a refit, which is 0 if it is held out.
+    Gaps that the distribution cannot leave out of an event are refused, unless they are to be imputed. `kept` has each
+    entry's weight in a refit, which is 0 if it is held out.
     """
     axes = site.event_axes
     is_missing = np.isnan(site.value)
@@ -207,7 +213,8 @@ def takes_missing(site: Site) -> bool:
 def check_support(site: Site) -> bool:
     """Refuse known data that its distribution cannot produce.
 
-    The result says whether all of it was checked. It is not if the support depends on parameters.
+    Return whether the check was complete. It is not if the support depends on parameters, or if some event is missing
+    in part.
     """
     dist = site.distribution
     support = dist.support
@@ -216,7 +223,7 @@ def check_support(site: Site) -> bool:
         support = entry_support(support) or support
         is_skipped = site.missing_mask.any(support._axes)
     bounds = [support.low, support.high]
-    if isinstance(support, Interval):
+    if isinstance(support, Interval):  # drop any bound that depends on parameters, so that the other can be checked
         support = type(support)(*(None if is_traced(bound) else bound for bound in bounds))
 
     value = site.value.astype(float, copy=False)
@@ -240,7 +247,7 @@ def check_support(site: Site) -> bool:
 
 
 def discrete_bounds(site: Site) -> tuple[Numeric, Numeric]:
-    """The least and the greatest value of each entry of a discrete parameter, which must have both."""
+    """The least and the greatest value of each entry of a discrete parameter. One that lacks either is refused."""
 
     def is_finite(bound: Numeric | None) -> bool:
         return bound is not None and bool(is_traced(bound) or np.isfinite(np.asarray(bound)).all())

@@ -1,4 +1,8 @@
-"""The effect handler that makes a model a density on a flat vector of unconstrained coordinates."""
+"""The effect handler that makes a model a density on a flat vector of unconstrained coordinates.
+
+An *effect handler* supplies the value of each random site while a model's body runs. The *layout* lists the model's
+sites, and its `coupled` ones are those whose log density reads a discrete parameter.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -44,7 +48,7 @@ class Density(WithLayout):
         return self.scored(site, self.coordinates_of(site))
 
     def coordinates_of(self, site: Site) -> Array:
-        """A site's part of x; or its given value unconstrained, which is NaN outside the support."""
+        """A site's coordinates: its part of x, or those of its `given` value, which are NaN outside the support."""
         if site.name not in self.given:
             return self.layout.coordinates.take(self.x, site.name)
         support = site.distribution.support
@@ -70,7 +74,8 @@ class Density(WithLayout):
     ) -> Array:
         """The log joint, less the terms that read a discrete parameter.
 
-        `scored` names the only sites that count besides the priors, and `with_jacobian` the only Jacobians.
+        If `scored` is given, only those sites count besides the priors. If `with_jacobian` is given, only those
+        parameters add their log Jacobian. A run whose sites differ from the layout's is refused.
         """
         self.layout.check_same_run(run)
         coupled = self.layout.coupled

@@ -1,6 +1,8 @@
 """Named dimensions, and the one function that aligns a value to their labels.
 
 An axis *goes by label* if its entries are looked up by their own labels, and *by position* if they stay as they came.
+A body may run again on new data *under a fit*. A dimension can then have the fitted labels followed by any new ones,
+and an array that the fit *kept* supplies the entries that the new data lacks.
 """
 
 from collections.abc import Hashable, Sequence
@@ -15,7 +17,7 @@ from ppl._utils.tables import axes_of
 
 Names: TypeAlias = Sequence[str | None]  # for each axis of a value, its dimension if it has one
 OwnAxis: TypeAlias = tuple[Hashable, "Labels | None"]  # the name and the labels that an axis of a value came with
-_REMEMBERED = 16  # earlier columns that a new one is compared with, since a loop over groups makes any number
+_REMEMBERED = 16  # earlier columns that `_check_paired` compares a new one with; a loop over groups makes many
 
 
 class Dimension(NamedTuple):
@@ -23,7 +25,7 @@ class Dimension(NamedTuple):
 
     size: int
     labels: "Labels | None" = None
-    codes: tuple[np.ndarray, ...] = ()  # that each `index` of it handed out: a level for each row
+    codes: tuple[np.ndarray, ...] = ()  # for each call of `index` on it, the level of each row
     given: "Labels | None" = None  # the labels that the data lists, where a fit's have taken their place
     is_declared: bool = False  # by `dim`
 
@@ -41,7 +43,7 @@ class Dimension(NamedTuple):
 
     @property
     def listed(self) -> Labels:
-        """The labels as the data gives them: in the order in which its rows first have them, if it has rows."""
+        """The labels in the order in which the rows of its first `index` meet them; all of them if it has no rows."""
         assert self.labels is not None
         if not self.codes:
             return self.labels
@@ -51,7 +53,10 @@ class Dimension(NamedTuple):
 
     @property
     def is_shuffled(self) -> bool:
-        """Whether it has one row for each label, in another order, so that a column could be in either order."""
+        """Whether some `index` met each label in just one row, and not in the labels' order.
+
+        A column of that length could then be in the order of the rows or in that of the labels.
+        """
         unsorted = (codes for codes in self.codes if len(codes) == self.size and (np.diff(codes) < 0).any())
         return any(len(np.unique(codes)) == self.size for codes in unsorted)
 
@@ -112,7 +117,7 @@ class Dimensions(dict[str, Dimension]):
         return {name: each.labels for name, each in self.items() if each.labels is not None}
 
     def fit(self, names: tuple[str, ...] | None, shape: Shape, where: str) -> None:
-        """Check a value's shape against its dimensions. A new one takes its size from the value."""
+        """Refuse a shape that does not match these dimensions. A new dimension takes its size from the shape."""
         if names is None:
             return
         if len(names) != len(shape):
@@ -145,7 +150,7 @@ class Dimensions(dict[str, Dimension]):
         for dim in among:
             known = self.get(dim, Dimension(0))
             listed = known.labels if known.given is None else known.given
-            if listed is not None and _has_all_of(labels, listed):
+            if listed is not None and _are_same_set(labels, listed):
                 return dim
         return None
 
@@ -184,9 +189,11 @@ class Dimensions(dict[str, Dimension]):
         is_transposed = are_all_named and order != sorted(order)
         lacks_later_axes = are_all_named and set(dims) != set(names[-len(dims) :])  # so it would broadcast wrongly
         if is_transposed and kept is not None:
-            kept = kept._replace(labels=[None] * len(kept.labels))  # its axes are not the value's, so it is no source
+            kept = kept._replace(
+                labels=[None] * len(kept.labels)
+            )  # its axes differ from the value's, so it fills nothing
 
-        # Put each axis in the order of its labels. A blank is a label's NaN, which the fit's entry replaces.
+        # Put each axis in the order of its labels. A blank is a label whose values are all NaN; a fit may fill it in.
         array = value
         moved = []
         for axis, dim in enumerate(dims):
@@ -206,6 +213,7 @@ class Dimensions(dict[str, Dimension]):
             if not is_in_order or may_have_blanks:
                 array = self._taken(numbers(array, where), own, axis, dim, where, kept)
 
+        # Put the axes themselves in the order of `names`, with one of length 1 for each dimension that the value lacks.
         if not is_transposed and not lacks_later_axes:
             return Aligned(array, dims, moved)
         lacking = [place for place, name in enumerate(names) if name not in dims]
@@ -213,8 +221,11 @@ class Dimensions(dict[str, Dimension]):
         return Aligned(array, names, [names.index(dims[axis]) for axis in moved])
 
     def _dimensions_of(self, axes: list[OwnAxis], names: Sequence[str] | None, is_argument: bool) -> list[str | None]:
-        """The dimension that each axis of a value runs over."""
-        if names is None:  # a column that has a label for each row is not moved, though the labels are a dimension's
+        """The dimension that each axis of a value runs over, or None for an axis that has none.
+
+        Axes are matched by name or by labels: among the site's `names`, or without those among all labelled dimensions.
+        """
+        if names is None:  # a shuffled dimension is left out, since a column with its labels may belong to the rows
             labelled = [name for name in self.labels if not self[name].is_shuffled]
             return [self.matching(axis, labelled) for axis in axes]
         if is_argument:
@@ -229,7 +240,10 @@ class Dimensions(dict[str, Dimension]):
         return [dim or next(spare) for dim in found]
 
     def _check_paired(self, axis: OwnAxis, dim: str | None, where: str) -> None:
-        """Rows that go by position must not meet others that have the same labels in another order."""
+        """Refuse rows that go by position, if an earlier such value had the same labels in another order.
+
+        The labels of these rows are then remembered, to be compared with later values.
+        """
         name, labels = axis
         if labels is None or _may_be_row_numbers(name, labels):
             return
@@ -237,7 +251,7 @@ class Dimensions(dict[str, Dimension]):
             is_other_dimension = dim and other.dim and dim != other.dim
             if is_other_dimension or labels.equals(other.labels):
                 continue
-            if _has_all_of(labels, other.labels) and not are_same(labels, other.labels):
+            if _are_same_set(labels, other.labels) and not are_same(labels, other.labels):
                 raise ModelError(
                     f"{where} has the labels of {other.where} in another order, and they would be paired by position; "
                     "put both in one order with .loc, or declare the labels first with ppl.dim and give both dims="
@@ -249,8 +263,11 @@ class Dimensions(dict[str, Dimension]):
     def _goes_by_label(self, name: Hashable, own: Labels, axis: int, dim: str, where: str, is_parameter: bool) -> bool:
         """Whether an axis with the labels `own` goes by label.
 
-        It does if it has every label of the dimension. One that has only some does too, if it is by group and they are
-        out of place, so that those it lacks are then refused or taken from a fit. What may be row numbers never does.
+        It does if it has every label of the dimension. With only some of them, it does if its entries belong to groups
+        and its labels are out of place; the labels that it lacks are later refused or taken from a fit.
+
+        A first axis of unnamed integers never does, since those may be row numbers. It is refused if its entries belong
+        to groups and it has just the dimension's labels in another order, since either reading could be meant.
         """
         places = positions(self.labels[dim], own)
         is_found = places >= 0
@@ -269,7 +286,11 @@ class Dimensions(dict[str, Dimension]):
         return False
 
     def _implied_labels(self, array: np.ndarray, axis: int, dim: str, kept: Kept) -> Labels:
-        """The labels of an axis that has none: the fitted ones if it holds the fitted values, else the data's."""
+        """The labels to assume, under a fit, for an axis that goes by position.
+
+        They are the fitted labels if the array is the fitted one and rows look its dimension up. Otherwise they are the
+        labels that the new data lists, if the axis is that long, and else the dimension's.
+        """
         dimension = self[dim]
         fitted = kept.labels[axis]
         if fitted is not None and dimension.is_indexed and np.array_equal(array, kept.values, equal_nan=True):
@@ -279,7 +300,11 @@ class Dimensions(dict[str, Dimension]):
         return self.labels[dim]
 
     def _taken(self, array: np.ndarray, own: Labels, axis: int, dim: str, where: str, kept: Kept | None) -> np.ndarray:
-        """The entries of a dimension's labels: from the array, or from the fit for a label that no row now has."""
+        """The array with one axis, whose labels are `own`, put in the order of a dimension's labels.
+
+        A label that has no value here, and that no row of the new data has, takes its entry from the fit's array.
+        Any other label that the array lacks is refused.
+        """
         labels = self.labels[dim]
         given = self[dim].given
         places = positions(labels, own)
@@ -304,7 +329,7 @@ class Dimensions(dict[str, Dimension]):
         return array.take(places, axis)
 
 
-def _has_all_of(labels: Labels, others: Labels) -> bool:
+def _are_same_set(labels: Labels, others: Labels) -> bool:
     """Whether two lists have the same labels, in any order."""
     return len(labels) == len(others) and bool((positions(labels, others) >= 0).all())
 

@@ -1,5 +1,8 @@
 """Find a model's sites by tracing its body once, into a graph whose outputs they are.
 
+That is *discovery*, and its result is the model's *layout*. A *site* is what one statement makes. An *unknown* is a
+parameter, a draw or an outcome without data, for which discovery makes up a value.
+
 To *un-centre* a prior is to have the sampler move in its standardised noise, as in the non-centred parameterisation.
 """
 
@@ -44,9 +47,9 @@ _MAX_WORK_OF_ONE_VECTOR = 2e8
 
 @dataclass(frozen=True)
 class Variation:
-    """What a check changes in one discovery, to see how the sites respond. Each mapping is by site."""
+    """Changes to one discovery, most of them made to see how the sites respond. Each mapping is by site."""
 
-    outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)  # in place of traced functions of the data alone
+    outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)  # known values of outcomes such as jnp.log(y)
     fills: Mapping[str, float] = field(default_factory=dict)  # what `observe` hands back for missing values
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # of the unknowns, for a body that is not traced
     returned: Mapping[str, np.ndarray] = field(default_factory=dict)  # what `data` or `observe` hands back
@@ -99,7 +102,10 @@ class _Discovery:
         self._variation = variation
 
     def visit(self, anywhere: Array, eager: bool = False) -> dict[str, SiteVariables]:
-        """Run the body with its unknowns made from one number, and return the arrays of each site."""
+        """Run the body with its unknowns made from the number `anywhere`, and return the arrays of each site.
+
+        This also checks the time labels of each series, and keeps the run for `_layout`.
+        """
         self._handler = _Discover(anywhere, self._variation, eager)
         self._run = self._interpret(self._handler, eager=eager)
         for site in self._run.of_kind(*_RANDOM):
@@ -117,7 +123,10 @@ class _Discovery:
         return self._layout(trace(lambda: outputs), is_traceable=False)
 
     def from_graph(self, graph: Graph) -> Layout:
-        """The layout of a body whose `visit` was traced into this graph."""
+        """The layout of a body whose `visit` was traced into this graph, once its memory and indices are checked.
+
+        If some outcomes turn out to be functions of the data alone, discovery starts again with their values as data.
+        """
         require_memory(8 * graph.largest(), "an array that the model makes", TOO_LARGE)
         check_indices(graph)
         if outcomes := self._derived_outcomes(graph):
@@ -131,7 +140,7 @@ class _Discovery:
         return layout
 
     def _derived_outcomes(self, graph: Graph) -> dict[str, np.ndarray]:
-        """The outcomes such as jnp.log(y), which are traced and yet are data, to be checked and kept as that."""
+        """The value of each outcome that is traced but depends on the data alone, such as jnp.log(y)."""
         known = host.Known(graph)
         traced = [site.name for site in self._run.of_kind("observe") if is_traced(site.value)]
         values = {name: known(graph.outputs[name].value) for name in traced}
@@ -192,6 +201,7 @@ class _Discover(Handler):
         """A new array of unknowns, which becomes an input of the graph."""
         if self._eager:  # these are the values that it runs on, so they should not all be alike
             return self._anywhere * np.cos(len(self.variables) + np.arange(math.prod(shape)).reshape(shape))
+        # `checkpoint_name` changes no value. It gives the array an equation, and so a variable, of its own.
         return checkpoint_name(jnp.full(shape, self._anywhere, float), "")
 
     def param(self, site: Site) -> Tensor:
@@ -221,7 +231,7 @@ class _Discover(Handler):
         return self.draw(site) if site.value is None else super().observe(site)
 
     def draw(self, site: Site) -> Tensor:
-        """An unknown that is its own value, with no transform. Discrete parameters and absent data take one too."""
+        """A new unknown, used with no transform. Discrete parameters and outcomes without data get one too."""
         self._variation.reached.add(site.name)
         unknown = self._unknown(site.shape)
         if self._variation.is_brief and self._eager:
@@ -241,7 +251,7 @@ class _Discover(Handler):
             return SiteVariables(site.value, terms=site.value if site.kind == "factor" else None)
         variables = self.variables.get(site.name, SiteVariables())
         value = site.value if variables.value is None else variables.value
-        # A logpdf of the user's own may use NumPy on its data, so only ours are handed that traced.
+        # A logpdf of the user's own may use NumPy on its data, so the data is traced only for our own families.
         if isinstance(value, np.ndarray) and type(dist).logpdf is Family.logpdf:
             value = checkpoint_name(jnp.asarray(value, float), "")
         variables = variables._replace(value=value, arguments=_arguments(site))
@@ -284,7 +294,8 @@ def _arrays_of(dist: Distribution) -> list[Tensor | np.generic]:
 def _arguments(site: Site) -> list[Tensor | np.generic]:
     """The arrays that decide a site's distribution.
 
-    An object of the user's own may hide some. Those show in its density, so that is added at two values.
+    A distribution that holds an object of the user's own may hide some arrays in it. They show in its log density, so
+    the log density at two arbitrary values is then added to the list.
     """
     dist = site.distribution
     arrays = _arrays_of(dist)
@@ -308,7 +319,10 @@ def _note_facts(site: Site, run: ModelTrace) -> None:
 
 
 def _without_traced_arrays(site: Site) -> Site:
-    """The copy of a site that a layout keeps."""
+    """The copy of a site that a layout keeps: `...` stands for each traced value, and text for the distribution.
+
+    In the text `template`, each array is its place in `_arrays_of` between NULs, for `picture.py` to fill in.
+    """
     kept = replace(site, live_distribution=None)
     if site.value is not None and not site.has_data:
         kept.value = ...
@@ -330,7 +344,7 @@ def _check_fixed_names(run: ModelTrace) -> None:
 
 
 def _check_names_against_dimensions(run: ModelTrace) -> None:
-    """Refuse a site that a fit holds under the name of a dimension, whether the user named that or ArviZ does."""
+    """Refuse a stored site that has the name of a dimension: one of the user's, or a default such as "b_dim_0"."""
     unnamed = [site for site in run.sites.values() if site.dims is None]
     dimensions = {f"{site.name}_dim_{axis}" for site in unnamed for axis in range(len(site.shape))}
     dimensions.update(run.dimensions)

@@ -1,5 +1,6 @@
 """Plan the sum over discrete parameters, from which terms read which of their elements.
 
+A *site* is what one statement of a model makes, and a *term* is one entry of a site's log density.
 The elements of a site that some term reads together form a *unit*, whose joint values are its *states*. All the units
 of a site step through their states at once, so the cost is the states times the terms that read them. Sites are then
 summed out one after another, each when none of its units meets more than one unit of any other (variable elimination).
@@ -26,7 +27,7 @@ from ppl._utils.errors import ModelError, some
 
 MAX_STATES = 2**16  # of elements that are coupled: 16 binary ones. Beyond that, a model wants another form, like an HMM
 MAX_CELLS = 2**27  # states times terms in one table, which is 1 GB
-_JOINT_CELLS = 2**23  # that scoring may take at each draw, if sampling took fewer: 64 MB
+_JOINT_CELLS = 2**23  # that `jointly` may take, or as many as sampling took if that is more: 64 MB
 
 Scope: TypeAlias = dict[str, np.ndarray]
 Bounds: TypeAlias = tuple[np.ndarray, np.ndarray]
@@ -57,7 +58,7 @@ class DiscreteVariable(NamedTuple):
         return self.base ** min(digits, 64)
 
     def value(self, state: Numeric) -> Any:
-        """The value of each element in a state. One state for all the units gives as small an array as will do."""
+        """The value of each element in a state, in an array that broadcasts to the site's shape."""
         digit = state // self.base**self.rank % self.base if self.rank.any() else state
         value = self.low + digit
         has_short_ranges = np.ptp(self.high - self.low) > 0
@@ -118,9 +119,9 @@ class Reading:
             self.bounds[name] = self._bounds(dependence, name)
 
     def _element(self, read: Read, name: str, reader: str) -> np.ndarray:
-        """The element that each term reads, or −1.
+        """The element of the site `name` that each term of a reader reads, or −1.
 
-        If a term reads a whole axis, this is its first element, and the rest are noted as linked to that one.
+        If a term reads a whole axis, the first element stands for it, and the rest are linked to that one in `_links`.
         """
         elements = self._elements[name]
         start = elements.min() if elements.size else 0
@@ -134,6 +135,7 @@ class Reading:
         """The widest bounds of a site's elements.
 
         They may depend on single elements of earlier discrete sites, as a second change point does on the first.
+        That clears `has_fixed_bounds`. Bounds that depend on any other unknown are refused.
         """
         graph = dependence.graph
         variables = graph.outputs[name].bounds
@@ -152,13 +154,13 @@ class Reading:
         return np.min(lows, 0).astype(int), np.max(highs, 0).astype(int)
 
     def _every_value(self, name: str) -> list[np.ndarray]:
-        """Values of a whole site, among which each element takes each value of its range."""
+        """Arrays in a site's shape: low, low + 1 and so on, with each element stopping at its upper bound."""
         low, high = self.bounds[name]
         steps = range(np.max(high - low) + 1)
         return [np.broadcast_to(np.minimum(low + step, high), self.sites[name].shape) for step in steps]
 
     def _variables(self, names: Collection[str]) -> dict[str, DiscreteVariable]:
-        """Split into units some sites that are to share them. Elements that one term reads are in one unit."""
+        """Split these sites into units that they share. Elements that one term reads are in the same unit."""
         links = [(np.zeros(0, int), np.zeros(0, int))]
         for name in names:
             links += self._links[name]
@@ -203,18 +205,22 @@ class Reading:
                 yield units[(units >= 0) & is_observed]
 
     def _are_apart(self, names: Collection[str]) -> bool:
-        """Whether no unit of theirs is read by two events of one likelihood."""
+        """Whether no unit of these sites is read by two observed terms of one likelihood."""
         return all(len(np.unique(units)) == len(units) for units in self._units_read(names))
 
     def _is_row_level(self, name: str) -> bool:
-        """Whether a site has a value for each row, and not for each group of rows. A scalar is no row's own."""
+        """Whether a site has a value for each row, and not for each group of rows. A scalar never counts."""
         if self.sites[name].is_grouped or name in self._looked_up:
             return False
-        least_rows = 1 if self.sites[name].shape else 2
+        least_rows = 1 if self.sites[name].shape else 2  # a scalar that two rows read fails `_are_apart`
         return self._are_apart([name]) and any(len(units) >= least_rows for units in self._units_read([name]))
 
     def _are_copied(self, names: Collection[str]) -> bool:
-        """Whether each unit is read within one row of a weighted table, whose events then share their weight."""
+        """Whether these sites can be copied with the weighted rows that read them.
+
+        Some reader must have weights, and no such reader nor any of the sites may be a scalar. In each likelihood, a
+        unit must be read within one row only, and the terms of a row must have the same weight, or 0.
+        """
         by_reader = self._units_by_term(names)
         weighted = [reader for reader in by_reader if self.sites[reader].weights is not None]
         has_scalars = not all(self.sites[name].shape for name in names) or not all(map(self.shapes.get, weighted))
@@ -226,7 +232,8 @@ class Reading:
                 continue
             read = units[units >= 0]
             rows = np.nonzero(units >= 0)[0]
-            if len(np.unique(read * len(units) + rows)) > len(np.unique(read)):  # some unit is read in two rows
+            unit_row_pairs = np.unique(read * len(units) + rows)  # each pair as one number
+            if len(unit_row_pairs) > len(np.unique(read)):  # some unit is read in two rows
                 return False
             if site.weights is not None:
                 by_row = site.weights.reshape(len(units), -1)
@@ -235,7 +242,11 @@ class Reading:
         return True
 
     def _is_copied(self, name: str) -> bool:
-        """Whether each copy of a weighted row has a value of its own. A group's value is shared, even by one row."""
+        """Whether each copy of a weighted row has its own value of this site.
+
+        Copies share the value of a group, even if the group has one row. A site that rows with copies look up by a code
+        could be meant either way, and is refused.
+        """
         if self.sites[name].is_grouped or not self._are_copied([name]):
             return False
         if name not in self._looked_up:
@@ -251,7 +262,7 @@ class Reading:
     def corners(self) -> Iterator[dict[str, np.ndarray]]:
         """Values that put each whole site at one of its bounds: all low, all high, and any two at opposite ends.
 
-        The last are left out if some bounds depend on another site, since they may then be impossible.
+        The mixed ones are left out if some bounds depend on another site, since they may then be impossible.
         """
         places = np.arange(len(self.bounds))
         bits = (len(places) - 1).bit_length() if self.has_fixed_bounds else 0
@@ -270,8 +281,8 @@ class Reading:
     def jointly(self, plan: EliminationPlan) -> EliminationPlan | None:
         """A plan that sums out all of another plan's sites as one, for scoring.
 
-        If that is too large, it leaves out the sites whose one unit ties the rest together. It is None if that is too
-        large as well, or if the copies of a weighted row have values of their own.
+        If its table would be too large, the sites that have a single unit are left out, since that unit joins all the
+        units that it meets. The result is None if the table is still too large, or if weighted rows have copied sites.
         """
         with_several_units = [name for name, variable in plan.variables.items() if variable.units > 1]
         for names in filter(None, (list(plan.variables), with_several_units)):
@@ -284,7 +295,10 @@ class Reading:
         return None
 
     def plan(self, names: Sequence[str]) -> EliminationPlan:
-        """The plan for summing out these sites: one by one where that can be done, and otherwise all as one."""
+        """The plan for summing out these sites: one by one where that can be done, and otherwise all as one.
+
+        It also settles which sites are row-level and which are copied. A plan with too large a table is refused.
+        """
         row_level = tuple(name for name in names if self._is_row_level(name))
         if len(row_level) > 1 and not self._are_apart(row_level):
             row_level = ()
@@ -331,7 +345,7 @@ def _states(variables: Mapping[str, DiscreteVariable], names: Iterable[str]) -> 
 
 
 def _any_of(numbers: Iterable[np.ndarray]) -> np.ndarray:
-    """For each term, one of several numbers that is not −1, if it has one."""
+    """The greatest of several arrays at each term, which is −1 only where all of them are."""
     return np.max(np.broadcast_arrays(*numbers), 0)
 
 
@@ -385,7 +399,10 @@ def units_of(group: Collection[str], scope: Scope) -> Any:
 
 
 def neighbours(group: Collection[str], scopes: Sequence[Scope], count: int) -> Scope | None:
-    """By other site, the unit that each of a group's `count` units meets in some term; or None if one meets several."""
+    """For each site outside a group, which of its units each of the group's `count` units meets, or −1 for none.
+
+    Two units meet if some term reads both. The result is None if a unit of the group meets several of one site.
+    """
     meetings = []
     for scope in scopes:
         own = units_of(group, scope)

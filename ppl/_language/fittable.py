@@ -1,4 +1,7 @@
-"""Refuse a model that can be simulated, but whose density cannot be fitted or scored."""
+"""Refuse a model that can be simulated, but whose density cannot be fitted or scored.
+
+The *layout* lists a model's sites, and has the graph of its traced body. A *term* is part of the log density.
+"""
 
 import itertools
 
@@ -19,7 +22,7 @@ def require_outcomes(layout: Layout) -> None:
 
 
 def require_fittable(layout: Layout) -> None:
-    """Refuse what the graph shows to be no density that can be fitted. A body that is not traced shows nothing."""
+    """Refuse a model whose graph shows that it cannot be fitted. A body that cannot be traced is not checked."""
     if layout.is_traceable:
         _refuse_failed_requirements(layout)
         _refuse_terms_that_read_draws(layout)
@@ -44,13 +47,16 @@ def _refuse_terms_that_read_draws(layout: Layout) -> None:
 
 
 def _refuse_copies_of_imputed_rows(layout: Layout) -> None:
-    """A weight stands for copies of a row, and these would share one continuous unknown where each needs its own."""
+    """Refuse a row that reads a continuous imputed value and has a weight other than 0 or 1.
+
+    A weight stands for copies of the row. They would share that one unknown, where each needs its own.
+    """
     variables = layout.graph.outputs
     imputed = [site for site in layout.of_kind("param").values() if site.imputes and site.name not in layout.discrete]
     weighted = [site for site in layout.likelihoods.values() if site.has_copies]
     for unknown, reader in itertools.product(imputed, weighted):
         predictor = layout.sites[str(unknown.imputes)]
-        if reader.shape[:1] != predictor.shape[:1]:  # it belongs to a group, which the copies do share
+        if reader.shape[:1] != predictor.shape[:1]:  # the predictor is by group, so copies do share its value
             continue
         every_entry = np.ones(unknown.shape, bool)
         reads = layout.dependence.reading(variables[reader.name].terms, variables[unknown.name].value, every_entry)

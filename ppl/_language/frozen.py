@@ -1,4 +1,7 @@
-"""What a fit hands to a body that runs on other data: its levels, its constants and the order of its columns."""
+"""What a fit hands to a body that runs on other data: its levels, its constants and the order of its columns.
+
+The *levels* of a dimension are its entries, each of which has a label. The *given* labels are those of the new data.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -49,13 +52,16 @@ class Frozen:
     dims: Mapping[str, Sequence[str | None]]  # of those
     columns: Mapping[str, Sequence[str]]  # of each table, by `table_key`
     orders: Mapping[str, Order] = field(default_factory=dict)  # by default "fitted" for `index`, and "given" for `dim`
-    open: Collection[str] | None = None  # the only dimensions in which `index` may meet new labels
-    spare: Mapping[str, tuple[Labels, Labels]] = field(default_factory=dict)  # dummy labels around the new ones
+    open: Collection[str] | None = None  # the dimensions in which `index` may meet new labels; None for all
+    # Dummy labels to put before and after the new ones, to test whether levels that no row has change a result.
+    spare: Mapping[str, tuple[Labels, Labels]] = field(default_factory=dict)
 
     def dimension(self, name: str, given: Labels, rows: RowLabels | None = None) -> Dimension:
-        """The dimension that the body gets where its data lists the `given` labels: see `Order`.
+        """The dimension that the body gets where its data lists the `given` labels.
 
-        `rows` is the column of labels if `index` declares the dimension, and None if `dim` does.
+        In the order "given" it has just those labels. In the order "fitted" it has the fitted ones and then any new.
+        `rows` is the column of labels if `index` declares the dimension, and None if `dim` does. A new label in such a
+        column is refused unless the dimension is `open`.
         """
         order = self.orders.get(name, "given" if rows is None else "fitted")
         if name not in self.labels or (rows is None and order == "given"):
@@ -81,7 +87,11 @@ class Frozen:
         return Kept(self.arrays[name], [self.labels.get(dim or "") for dim in dims])
 
     def constant(self, name: str, value: Numbers, dimensions: Dimensions) -> np.ndarray:
-        """The kept value of a constant, along the labels that its dimensions now have. `value` is the body's own."""
+        """The fit's value of a constant, reordered to follow the labels that its dimensions now have.
+
+        `value` is what the body has just worked out; only its labels are read. A constant that the fit lacks is
+        refused, and so is a label for which it has no entry.
+        """
         where = f'constant("{name}")'
         kept = self.kept(name)
         if kept is None:
@@ -109,7 +119,7 @@ class Frozen:
         return array
 
     def in_column_order(self, table: Numbers, key: str, where: str) -> Numbers:
-        """A table whose columns no dimension labels, with them in the fitted order."""
+        """The table with its columns in the fitted order. One that has other columns than were fitted is refused."""
         own = column_names(table)
         fitted = self.columns.get(key)
         if own is None or fitted is None:

@@ -1,4 +1,7 @@
-"""Which parameters have a prior that is learnt, whether they are written centred or not."""
+"""Which parameters have a prior that is learnt, whether they are written centred or not.
+
+A prior is *learnt* if it depends on other parameters, as that of the group effects in a hierarchical model does.
+"""
 
 import math
 from collections.abc import Collection
@@ -13,7 +16,8 @@ _PRODUCTS = ("mul", "div", "dot_general")
 def has_learnt_prior(layout: Layout, name: str, scales: Collection[str]) -> bool:
     """Whether a parameter's prior reads another parameter, or it is written non-centred, as in `sd * z`.
 
-    The latter means that it is multiplied by something that reads no parameters but those named in `scales`.
+    It counts as non-centred if it is multiplied by something that reads some of the parameters in `scales` and no
+    others. For a body that cannot be traced, the answer is False.
     """
     if not layout.is_traceable:
         return False
@@ -41,7 +45,7 @@ def has_learnt_prior(layout: Layout, name: str, scales: Collection[str]) -> bool
 
 
 def is_effect(layout: Layout, name: str) -> bool:
-    """Whether a parameter lies below the top of a hierarchy.
+    """Whether a parameter has a learnt prior, and so lies below the top of a hierarchy.
 
     A product such as `sd * z` counts only if z is unconstrained, and sd is constrained and has fewer entries.
     """

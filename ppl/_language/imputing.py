@@ -1,4 +1,8 @@
-"""The missing entries of an outcome as a parameter. Its prior is the outcome's own density, so it adds none."""
+"""The missing entries of an outcome as a parameter. They are called its *gaps*.
+
+The outcome's own density already scores the gaps, so the parameter's prior is flat. An *event* is the part of an
+outcome that has one log density, such as a vector of a multivariate normal.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +22,8 @@ from ppl.distributions._vector_supports import entry_support
 class Imputed(Distribution):
     """A flat prior over the gaps of an outcome, within its support.
 
-    A gap is a single entry where the support allows that, and otherwise a whole event. Gaps lie along the first axis.
+    A gap is a single entry where the support allows that, and otherwise a whole event. The parameter lists the gaps
+    along its first axis.
     """
 
     def __init__(self, outcome: Site) -> None:
@@ -66,6 +71,7 @@ class Imputed(Distribution):
     def completed(self, values: Array) -> Array:
         """The outcome with these values in its gaps."""
         # A lookup, unlike a scatter, lets the analysis of dependence see which entry reads which.
+        # `latest_gap` has each gap's place in `values`. Elsewhere it repeats a place, which `where` then discards.
         latest_gap = np.maximum(np.cumsum(self._is_gap) - 1, 0).reshape(self._is_gap.shape)
         data = np.nan_to_num(self._outcome.value).astype(int if self.support.is_discrete else float)
         return jnp.where(self._outcome.absent, values[latest_gap], data)

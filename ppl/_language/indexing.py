@@ -1,8 +1,10 @@
 """Refuse an index that points outside its array, which JAX would clamp, wrap or drop in silence.
 
-It goes by the values that the data gives the index, or that parameters can give it.
-One whose result is *masked*, or thrown away as by `jnp.where`, is allowed. That is found by trial: what it fetches is
-shifted, and the graph's outputs must not change.
+The checks use the values that the data gives an index, or that parameters can give it. A *lookup* is an equation of
+the model's graph that picks entries by an index.
+
+A bad index is allowed if it is *masked*, which means that its result is thrown away, as by `jnp.where`. A *trial* finds
+that out: it adds a *shift* to what the index fetches, and sees whether the graph's outputs change.
 """
 
 import math
@@ -40,7 +42,10 @@ def check_indices(graph: Graph, given: Mapping[int, np.ndarray] | None = None) -
 
 
 def check_computed_indices(graph: Graph, inputs: Mapping[str, int], unbounded: Collection[str]) -> None:
-    """Refuse an index that is worked out from these parameters, if it leaves its array at the ends of their range."""
+    """Refuse an index that is worked out from these parameters, if it leaves its array at the ends of their range.
+
+    `inputs` has the graph's input for each continuous parameter, and `unbounded` names those on the whole real line.
+    """
     inputs = {name: variable for name, variable in inputs.items() if variable in graph.inputs}
     live = graph.depending_on(inputs.values())
     suspects = [equation for equation in graph.equations if _may_pick_by(graph, equation, live)]
@@ -78,7 +83,7 @@ def _may_pick_by(graph: Graph, equation: Equation, live: set[int]) -> bool:
 
 
 def _first_bad_index(graph: Graph, equations: Sequence[Equation]) -> _BadIndex | None:
-    """The first index of these equations that leaves its array, to an effect on the graph's outputs."""
+    """The first index of these equations that leaves its array and is not masked, or None."""
     known = host.Known(graph)
     for equation in equations:
         if equation.name in LOOPS and has_lookups(equation) and (bad := _bad_index_in_loop(graph, equation, known)):
@@ -114,10 +119,11 @@ def _is_masked(graph: Graph, lookup: Equation, is_wrong: np.ndarray) -> bool:
 
     changes_outputs = partial(_changes_outputs, graph, lookup, shifted_lookup)
     if not changes_outputs(points[:1], [~flags]):
-        return False  # the right indices have no effect either, so the trial shows nothing
+        return False  # even shifting what the valid indices fetch has no effect, so the trial shows nothing
     if changes_outputs(points, [flags]):
         return False
-    # A long shift may leave a function's domain, and a mask of 0 times NaN is NaN. So only finite results count.
+    # A shift of 1 may not cross a threshold, so long ones are tried too. They may leave a function's domain, and a mask
+    # of 0 times NaN is NaN, so only finite results count.
     return not changes_outputs(points, [_LONG_SHIFT * flags, -_LONG_SHIFT * flags], only_finite=True)
 
 
@@ -126,7 +132,7 @@ def _bad_index_in_loop(graph: Graph, loop: Equation, known: host.Known) -> _BadI
     operands = list(map(known, loop.inputs))
     search = trace(lambda operands: LoopRun().equation(loop, operands)[1], operands)
     index, size, depends_on_parameters = host.evaluate(search.only(search.outputs), operands)
-    if not size:
+    if not size:  # `LoopRun` found no index out of range
         return None
 
     def shifted_loop(shift: float, *operands: np.ndarray) -> list[np.ndarray]:
@@ -158,7 +164,11 @@ def _changes_outputs(
     shifts: Sequence[np.ndarray | float],
     only_finite: bool = False,
 ) -> bool:
-    """Whether any shift moves the outputs at any point. The tried equation is `with_shift(shift, *operands)`."""
+    """Whether any of the shifts changes the graph's outputs at any of the points.
+
+    `with_shift(shift, *operands)` is run in place of the equation `tried`. With `only_finite`, an output that becomes
+    NaN or infinite does not count as changed.
+    """
 
     def outputs(point: list[np.ndarray], shift: np.ndarray | float) -> list[np.ndarray]:
         def apply(equation: Equation, *operands: np.ndarray) -> PyTree:

@@ -1,4 +1,7 @@
-"""Check that the inputs of a smooth function are of the kind that was fitted. The fit keeps that in constants."""
+"""Check that the inputs of a smooth function, such as a spline, are of the kind that was fitted.
+
+Each check passes a fact about the inputs to `constant`, which returns it when fitting, and the fitted one afterwards.
+"""
 
 import zlib
 

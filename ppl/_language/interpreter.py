@@ -1,7 +1,8 @@
 """The one interpreter. It runs a model's body, and an effect handler supplies the value of each random site.
 
 A *body* is a model's function, a *statement* is a call such as `param` within it, and a *site* is what one makes.
-The *gaps* of an outcome are its missing entries.
+An *outcome* is the site of an `observe`, and its *gaps* are its missing entries. A *layout* is the record of a model's
+sites that a first, traced run of its body gives.
 """
 
 import functools
@@ -52,7 +53,7 @@ class Site:
 
     # Of the distribution of a layout's site
     description: str = ""  # as text
-    template: str = ""  # likewise, with each array's place among its arguments between NULs
+    template: str = ""  # the same text, but each array argument is its number between NUL characters
     event_ndim: int = 0
     is_normalised: bool = True
     is_tied: bool = False  # whether the entries of one event depend on each other
@@ -81,12 +82,12 @@ class Site:
     moved: Sequence[int] = ()  # the axes whose entries changed places, to follow it
 
     # Of a constant
-    is_coding: bool = False  # whether it is a statement's own, such as a formula's means or knots
+    is_coding: bool = False  # whether a statement made it for its own use, such as a formula's means or knots
     only_shapes_priors: bool = False  # whether the draws that a fit holds mean the same without it
 
     # Of a check
     message: str = ""
-    is_strict: bool = False  # whether failing refuses, wherever a fit is not needed to tell
+    is_strict: bool = False  # whether `require` made it, so that failing can be an error and not just a warning
 
     @property
     def where(self) -> str:
@@ -154,7 +155,11 @@ class Site:
         return jnp.where(self.absent, self.interior, self.value)
 
     def terms(self, at: Value | None = None) -> Array:
-        """The log density of each event, and 0 for a missing one. `at` is the value as its transform made it."""
+        """The log density of each event before any weights, and 0 for a missing one.
+
+        For a parameter, `at` is its value as the transform from unconstrained coordinates made it, which may hold more
+        exact forms of that value, such as its logarithm.
+        """
         if self.kind == "factor":
             return jnp.asarray(self.value)
         dist = self.distribution
@@ -217,7 +222,10 @@ class Handler:
         return jnp.full(site.shape, 0 if site.distribution.support.is_discrete else jnp.nan)
 
     def known(self, name: str, value: Numbers | None) -> Numbers | None:
-        """What `observe` was given; or its NumPy value, if it is traced but was worked out from the data alone."""
+        """The value that `observe` is to use, which here is the one that it was given.
+
+        A subclass returns a NumPy array in place of a traced value that depends on the data alone, such as jnp.log(y).
+        """
         return value
 
 
@@ -229,7 +237,7 @@ class Context:
     kept: Mapping[str, np.ndarray] = field(default_factory=dict)  # by outcome, each entry's weight: 0 if it is held out
     frozen: Frozen | None = None  # the levels and constants of a fit
     is_simulated: bool = False  # so the gaps of an outcome will be drawn, and later terms may read them
-    is_shuffled: bool = False  # by the test of leaks, so an outcome may lie outside its new row's support
+    is_shuffled: bool = False  # whether a test moves outcomes among the rows, so their support is not checked
 
 
 class ModelTrace:
@@ -281,7 +289,10 @@ class ModelTrace:
         self.unused = [other for other in self.unused if other is not body]
 
     def enter(self, body: Callable[[], object], fixed: Mapping[str, Numbers], prefix: str = "") -> object:
-        """Run a body within this trace, with a prefix on its names. What an outer model fixes comes first."""
+        """Run a body within this run, with a prefix on its names, and return its result.
+
+        `fixed` is what `condition` has set on that body. If an outer model fixes the same parameter, its value wins.
+        """
         self.note_run(body)
         outer_prefix = self.prefix
         self.prefix += prefix
@@ -316,7 +327,11 @@ def current(statement: str) -> ModelTrace:
 
 
 def interpret(body: Callable[[], object], context: Context, handler: Handler, *, eager: bool = False) -> ModelTrace:
-    """Run a body. `eager` says that parameters may be concrete arrays rather than tracers."""
+    """Run a body under a handler, and return the record of that run.
+
+    `eager` says that parameters may be concrete arrays rather than tracers. A body that calls another model's function
+    and never runs the result is refused.
+    """
     if outer := running():
         outer.note_run(body)
     run = ModelTrace(handler, context)

@@ -22,8 +22,11 @@ def own_site(name: str) -> Site:
 
 
 def kept(name: str, work_out: Callable[[], Numbers], *, only_shapes_priors: bool = False) -> np.ndarray:
-    """A `constant` that is worked out only when it is fitted, since new rows may be too few for that."""
-    value = constant(name, 0 if is_under_a_fit() else work_out())
+    """A `constant` whose value `work_out` gives when fitting. It is not called later, as new rows may be too few.
+
+    `only_shapes_priors` says that the draws which a fit holds mean the same whatever the constant is.
+    """
+    value = constant(name, 0 if is_under_a_fit() else work_out())  # under a fit, `constant` ignores the 0
     own_site(name).is_coding = True
     own_site(name).only_shapes_priors = only_shapes_priors
     return value

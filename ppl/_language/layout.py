@@ -1,4 +1,9 @@
-"""What is the same in every run of a model's body: its sites, its dimensions and its graph."""
+"""What is the same in every run of a model's body: its sites, its dimensions and its graph.
+
+A *site* is what one statement makes, and a *term* is one entry of its log density. *Discovery* is the traced run that
+finds the layout. A *variable* is the number by which the graph refers to one of its arrays. To *un-centre* a prior is
+to have the sampler move in its standardised noise.
+"""
 
 import itertools
 import math
@@ -49,8 +54,9 @@ class Layout:
     sites: dict[str, Site]
     dimensions: Dimensions
     coordinates: Coordinates  # of the continuous parameters, in the flat unconstrained vector
-    graph: Graph  # of the model as written, to `SiteVariables` by site; just their values at one point if not traceable
-    prior_types: dict[str, type]  # of the parameters that may be un-centred, as their priors are standardised
+    # The traced body, whose outputs are `SiteVariables` by site. If it is not traceable, these are from one plain run.
+    graph: Graph
+    prior_types: dict[str, type]  # for each parameter that may be un-centred, the class of its standardised prior
     tunable: list[str]  # those of them whose centring warm-up chooses
     discrete: frozenset[str]  # the sites whose values are whole numbers
     unconstrained: frozenset[str]  # the parameters whose values are their coordinates
@@ -80,7 +86,7 @@ class Layout:
         return Dependence(self.graph, (self.graph.outputs[name].value for name in self.of_kind("param", "observe")))
 
     def reading_any(self, sources: Iterable[str], names: Iterable[str], part: str = "value") -> list[str]:
-        """The named sites whose value, or other field of `SiteVariables`, depends on any of the sources."""
+        """The sites among `names` whose `part`, a field of `SiteVariables`, depends on the value of any source."""
         variables = self.graph.outputs
         # A print or a callback counts as depending on everything, which is not what is asked here.
         pure = [equation for equation in self.graph.equations if equation.references or not equation.effects]
@@ -89,7 +95,10 @@ class Layout:
 
     @cached_property
     def derived(self) -> list[str]:
-        """What a fit stores that is made after sampling: discrete parameters, draws, and what follows from those."""
+        """The stored sites that are made after sampling: discrete parameters, draws, and deterministics that read them.
+
+        If the body is not traceable, every deterministic after the first of those is taken to read them.
+        """
         made = [*self.summed, *self.of_kind("draw")]
         later = list(itertools.dropwhile(lambda name: name not in made, self.of_kind(*STORED)))
         following = [name for name in later if self.sites[name].kind == "deterministic"]
@@ -113,7 +122,11 @@ class Layout:
 
     @cached_property
     def reading(self) -> Reading:
-        """Which elements of the discrete parameters each term reads. Ones that cannot be summed out are refused."""
+        """Which elements of the discrete parameters each term reads.
+
+        This also refuses a model in which they cannot be summed out, or in which one of them, at a bound of its range,
+        indexes outside an array.
+        """
         if not self.is_traceable:
             raise ModelError(
                 f"{self.sites[self.summed[0]].where} is discrete, and can be summed out only if the body is traced; "
@@ -148,7 +161,10 @@ class Layout:
 
     @property
     def largest_table(self) -> int:
-        """The cells that summing out holds at once, or 0 if it cannot be done; simulating does not need it."""
+        """How many numbers summing out holds at once, or 0 if there is nothing to sum.
+
+        It is 0 too if the sum cannot be done, since such a model can still be simulated.
+        """
         try:
             return self.plan.largest if self.summed else 0
         except ModelError:
@@ -157,14 +173,18 @@ class Layout:
     # Running the body again
 
     def terms_somewhere(self) -> dict[str, np.ndarray]:
-        """Each site's log density at an arbitrary point, which is the same for the same sites."""
+        """Each site's log density at an arbitrary point. Layouts with the same unknowns use the same point."""
         generator = np.random.default_rng(0)
         point = [generator.uniform(-1, 1, self.graph.types[variable].shape) for variable in self.graph.inputs]
         terms = {name: variables.terms for name, variables in self.graph.outputs.items() if variables.terms is not None}
         return host.evaluate(self.graph.only(terms), point)
 
     def current_traces(self) -> AbstractContextManager[None]:
-        """A context for running the body eagerly, in which JAX reuses no stale trace of the user's functions."""
+        """A context for running the body eagerly, in which JAX reuses no stale trace of the user's functions.
+
+        JAX reuses a trace only within one *epoch*. If the graph calls such functions, the epoch is a hash of its
+        constants and operations, and so changes when they do. Otherwise the library's own epoch, 0, will serve.
+        """
         graph = self.graph
         if not self.is_traceable:  # its graph does not show what it calls
             return fresh_traces()
@@ -174,9 +194,10 @@ class Layout:
         return in_epoch(hash((fixed_numbers(graph), operations)))
 
     def check_names(self, values: Mapping[str, Numbers], where: str, *, complete: bool = False) -> dict[str, Numbers]:
-        """The parameters among a user's values, each in the order of its labels. Derived quantities are passed over.
+        """The parameters among a user's values, each in the order of its labels.
 
-        With `complete`, every continuous parameter must have a value.
+        A value for a deterministic site or a draw is passed over, and one of any other name is refused. With
+        `complete`, every continuous parameter must have a value.
         """
         if not isinstance(values, Mapping):
             raise ModelError(f"{where} must be a dict of values by parameter name, not {type(values).__name__}")
@@ -196,7 +217,7 @@ class Layout:
         }
 
     def check_same(self, site: Site) -> None:
-        """Refuse a site of a later run that discovery did not find so."""
+        """Refuse a site of a later run, unless discovery found it with the same kind and shape."""
         known = self.sites.get(site.name)
         if known is None or known.kind != site.kind or known.shape != site.shape:
             raise _comes_and_goes(site)

@@ -1,6 +1,7 @@
 """Find the *lookups* of a graph: the equations that pick entries by an index.
 
 JAX adds the size to a negative index, and stacks the indices of several axes. This finds each as the user wrote it.
+A *variable* is the number by which a graph refers to one of its arrays.
 """
 
 from jax.lax import GatherScatterMode
@@ -13,7 +14,10 @@ _RESHAPES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
 
 
 def lookups(graph: Graph, equation: Equation) -> list[tuple[int, int]]:
-    """For each axis along which an equation picks entries that must exist: the index's variable, and the size."""
+    """A pair for each axis along which an equation picks single entries: the index's variable, and the axis' size.
+
+    The list is empty if the equation is no lookup, or if it says itself what to do with an index out of range.
+    """
     if equation.name == "gather":
         operands = equation.inputs[1:2]
         axes = equation.params["dimension_numbers"].start_index_map
@@ -34,7 +38,7 @@ def lookups(graph: Graph, equation: Equation) -> list[tuple[int, int]]:
 
 
 def has_lookups(equation: Equation) -> bool:
-    """Whether any equation within this one is a lookup."""
+    """Whether there is a lookup, at any depth, in the programs that an equation holds, such as a loop's body."""
     graphs = (Graph.of(program) for program in programs_of(equation.eqn))
     return any(lookups(graph, inner) or has_lookups(inner) for graph in graphs for inner in graph.equations)
 
@@ -42,7 +46,8 @@ def has_lookups(equation: Equation) -> bool:
 def out_of_range(index: Tensor, size: int, is_row: bool = False) -> Tensor:
     """Flags for the indices that point outside an array.
 
-    A −1 by itself means the last entry. Among codes, or as one row of them, it is pandas' code for a missing label.
+    A single −1 means the last entry, and is allowed. In an array of indices it is flagged, as pandas' code for a
+    missing label. `is_row` says that a single index is one row of such an array, as within a `scan`.
     """
     is_among_codes = is_row or index.ndim > 0
     return (index >= size) | (index < -size) | ((index == -1) & is_among_codes)
@@ -71,8 +76,8 @@ def _as_written(graph: Graph, variable: int) -> list[int]:
 
 def _is_wrap(graph: Graph, equation: Equation) -> bool:
     """Whether this is JAX's `where(i < 0, i + size, i)`."""
-    shifted = graph.producers.get(equation.inputs[-1]) if equation.name == "select_n" else None
-    return shifted is not None and shifted.name == "add" and equation.inputs[1] in shifted.inputs
+    if_negative = graph.producers.get(equation.inputs[-1]) if equation.name == "select_n" else None
+    return if_negative is not None and if_negative.name == "add" and equation.inputs[1] in if_negative.inputs
 
 
 def _takes_single_entries(graph: Graph, equation: Equation, axis: int) -> bool:
@@ -87,7 +92,8 @@ def _takes_single_entries(graph: Graph, equation: Equation, axis: int) -> bool:
 def _allows_out_of_range(graph: Graph, equation: Equation) -> bool:
     """Whether a lookup says what to do out of range, by `mode="clip"` or a value to fill in.
 
-    `mode="drop"` leaves the same trace as no mode, so it cannot count.
+    `mode="drop"` leaves the same trace as no mode, so it cannot count. A scatter into integers or flags is always
+    allowed, since JAX's own functions rely on its updates being dropped out of range.
     """
     is_clipped = equation.params.get("mode") == GatherScatterMode.CLIP
     if equation.name.startswith("scatter"):

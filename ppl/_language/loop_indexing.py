@@ -1,6 +1,7 @@
-"""Run the loops and branches of a graph on what the data decides, to find an index within them that is out of range.
+"""Run the loops and branches of a graph on its data alone, to find an index within them that is out of range.
 
-A value that depends on a parameter is None here. The run is traced, so a long loop costs no Python.
+Such an index is an *offence*, and a *lookup* is an equation that picks entries by an index. A value that depends on a
+parameter is *unknown*, and is None here. The run is traced, so a long loop costs no Python.
 """
 
 import functools
@@ -35,7 +36,7 @@ class Offence(NamedTuple):
         return jax.tree.map(lambda own, other: jnp.where(self.size > 0, own, other), self, later)
 
     def in_doubt(self) -> "Offence":
-        """This offence, where a parameter decides if it is reached."""
+        """This offence, marked as one that is reached only for some values of the parameters."""
         return self._replace(depends_on_parameters=jnp.ones((), bool))
 
 
@@ -91,11 +92,13 @@ class LoopRun:
         return (next_carry, offence.or_else(found)), outputs[len(carry) :]
 
     def _scan(self, equation: Equation, operands: Values) -> LoopState:
+        """A scan's results and its first offence. Its operands are constants, the carry, and the scanned arrays."""
         body = Graph.of(equation.params["jaxpr"], inline=WRAPPERS)
         constant_count, carry_count = scan_counts(equation, body)
         constants = operands[:constant_count]
         scanned = operands[constant_count + carry_count :]
-        start = _known_carry(body, constants, operands[constant_count : constant_count + carry_count], scanned)
+        initial = operands[constant_count : constant_count + carry_count]
+        start = _known_carry(body, constants, initial, scanned)
         (carry, offence), stacked = lax.scan(
             lambda state, rows: self._turn(body, constants, state, rows),
             (start, Offence.of()),
@@ -106,6 +109,7 @@ class LoopRun:
         return [*carry, *stacked], offence
 
     def _while(self, equation: Equation, operands: Values) -> LoopState:
+        """A while loop's results and first offence. Its operands are the test's constants, the body's and the carry."""
         test = Graph.of(equation.params["cond_jaxpr"], inline=WRAPPERS)
         body = Graph.of(equation.params["body_jaxpr"], inline=WRAPPERS)
         test_end = equation.params["cond_nconsts"]
@@ -126,6 +130,7 @@ class LoopRun:
         return lax.while_loop(goes_on, turn, start)
 
     def _cond(self, equation: Equation, operands: Values) -> LoopState:
+        """The results and first offence of the chosen branch; or if a parameter chooses, the first offence of any."""
         chosen, *arguments = operands
         branches = [Graph.of(each, inline=WRAPPERS) for each in equation.params["branches"]]
         outputs, offences = zip(*(self._graph(branch, arguments) for branch in branches), strict=True)
@@ -146,7 +151,7 @@ def _unknown_results(equation: Equation) -> Values:
 
 
 def _known_carry(body: Graph, constants: Values, carry: Values, scanned: Values) -> Values:
-    """What a loop starts with, less each value that comes to depend on a parameter in some turn."""
+    """A loop's initial carry, with None for each value that comes to depend on a parameter in some turn."""
     while True:
         inputs = zip(body.inputs, [*constants, *carry, *scanned], strict=True)
         unknown = body.depending_on(variable for variable, value in inputs if value is None)

@@ -1,8 +1,11 @@
 """Find a later term that reads an outcome's missing values as if they were numbers.
 
+A *term* is one entry of a site's log density, and the *gaps* of an outcome are its missing values.
+
 `observe` hands back NumPy data, on which a comparison such as `kind == 1` leaves no trace. So the body is run again
-with the gaps filled. A term that changes with the filling reads them; if it takes NaN just as it takes a number far
-outside the data, it does not know that they are gaps.
+with the gaps filled: with *usual* numbers like those of the data, and with *far* ones well outside it. Each such run is
+a *trial*. A term that changes with the filling reads the gaps. That is wrong if, with the gaps left as NaN, the term is
+NaN or is just what a far number gives, since the body then does not treat them as gaps.
 """
 
 import contextlib
@@ -26,15 +29,17 @@ Fills: TypeAlias = dict[str, float]  # by outcome, the number that is put in its
 def check_missing(interpret: Interpret, layout: Layout, variation: Variation) -> None:
     """Refuse a model in which a term takes the gaps of an earlier outcome for numbers."""
     scored = list(layout.of_kind(*SCORED).values())
+    # The last site is left out, since no later term could read its gaps.
     with_gaps = [site for site in scored[:-1] if site.absent.any() and site.completed is None]
     if not with_gaps:
         return
     unfilled = layout.terms_somewhere()
 
     def terms_under(trials: list[Fills]) -> list[dict[str, np.ndarray]]:
+        """Each site's terms, for each of the trials under which the body runs."""
         found = []
         for fills in trials:
-            with contextlib.suppress(ValueError, IndexError):  # no distribution or table need take every filling
+            with contextlib.suppress(ValueError, IndexError):  # a filling may be no valid argument or index
                 filled = discover(interpret, replace(variation, fills=fills), traceable=layout.is_traceable)
                 found.append(filled.terms_somewhere())
         return found
@@ -52,7 +57,7 @@ def check_missing(interpret: Interpret, layout: Layout, variation: Variation) ->
                         "number; drop those rows, or find them with np.isnan and sum the value out, with Mixture or "
                         "ppl.factor"
                     )
-            if site.name in far[0]:
+            if site.name in far[0]:  # these trials fill it
                 earlier.append(site.where)
 
 
@@ -85,7 +90,7 @@ def _fillings(site: Site, layout: Layout) -> tuple[list[float], list[float]]:
 def _blind_terms(
     name: str, unfilled: np.ndarray, under_usual: list[dict[str, np.ndarray]], under_far: list[dict[str, np.ndarray]]
 ) -> np.ndarray:
-    """Flags for a site's terms that change with the filling, but do not tell NaN from a far one."""
+    """Flags for a site's terms that change with the filling, and unfilled are NaN or the same as under a far one."""
 
     def own(runs: list[dict[str, np.ndarray]]) -> list[np.ndarray]:
         return [terms[name] for terms in runs if name in terms and terms[name].shape == unfilled.shape]

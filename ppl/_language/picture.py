@@ -1,4 +1,8 @@
-"""A model for people to read: what each site reads, as a table, as DOT text and as a picture."""
+"""A model for people to read: what each site reads, as a table, as DOT text and as a picture.
+
+A *site* is what one statement makes, and its *parents* are the sites that it reads directly. The *layout* lists the
+sites, and has the graph of the traced body. A *plate* is the box that is drawn around the sites of one shape.
+"""
 
 import html
 import math
@@ -20,8 +24,8 @@ from ppl._target import fixed_numbers
 from ppl._utils.arrays import digest
 from ppl._utils.errors import ModelError, printable, some
 
-_MAX_SHOWN = 6  # numbers of a constant, and
-_MAX_PARENTS = 12  # names of parents, that a line of the table has room for
+_MAX_SHOWN = 6  # the most numbers of a constant that a line of the table shows
+_MAX_PARENTS = 12  # the most names of parents that it shows
 _STYLES = {
     "param": "shape=ellipse",
     "draw": "shape=ellipse, style=dashed",
@@ -52,7 +56,7 @@ def parents(interpret: Interpret, layout: Layout) -> dict[str, list[str]]:
     # Data stays in NumPy, where no graph sees it. So it is changed, to see which sites then get other numbers.
     sites = layout.of_kind("data", "observe")
     data = {name: site.value for name, site in sites.items() if site.has_data and site.value.size}
-    # Rolling shows in whatever goes by row, and raising in a summary such as the mean.
+    # Rolling the data by one place changes what is worked out by row. Raising it changes a summary such as the mean.
     rolled = [(name, np.roll(value, 1)) for name, value in data.items() if value.size > 1]
     raised = [(name, _raised(value)) for name, value in data.items()]
     digests = _digests(layout)
@@ -64,7 +68,7 @@ def parents(interpret: Interpret, layout: Layout) -> dict[str, list[str]]:
 
 
 def _own_parts(layout: Layout) -> dict[str, _OwnPart]:
-    """The part of the graph that is each site's own."""
+    """By site, the part of the graph that computes its arguments, or its value, from the values of earlier sites."""
     graph = layout.graph
     earlier: dict[int, str] = {}  # by variable, the site whose value it is
     parts = {}
@@ -85,7 +89,11 @@ def _digests(layout: Layout) -> dict[str, str]:
 
 
 def _raised(value: np.ndarray) -> np.ndarray:
-    """Other values, with another sum. Whole numbers stay whole, and within their range if they have one."""
+    """The data changed a little, so that a summary such as its sum changes too.
+
+    Flags are negated, and fractions are nudged. Whole numbers go up by 1, but the greatest stay unless all are equal,
+    so that codes remain in range.
+    """
     if value.dtype.kind == "b":
         return ~value
     if (value % 1 > 0).any():
@@ -97,7 +105,11 @@ def _raised(value: np.ndarray) -> np.ndarray:
 def _readers_of_data(
     interpret: Interpret, layout: Layout, digests: dict[str, str], changes: list[tuple[str, np.ndarray]]
 ) -> Iterator[tuple[str, str]]:
-    """Pairs of a site and the data whose change reaches it. All changes are tried at once, and then by bisection."""
+    """The pairs (reader, data site) for which changing that data changes the reader's digest.
+
+    `changes` has a new value for each data site. All are tried in one run of the body, and if that changes a digest or
+    fails, each half is tried in the same way.
+    """
     if not changes:
         return
     variation = Variation(returned=dict(changes))
@@ -141,6 +153,7 @@ def _distribution_text(layout: Layout, site: Site) -> str:
     names = {variables.value: name for name, variables in reversed(graph.outputs.items())}
 
     def argument_text(mark: re.Match[str]) -> str:
+        """The text for one mark of the template, which is an argument's number between NUL characters."""
         variable = graph.outputs[site.name].arguments[int(mark[1])]
         known = layout.dependence.known(variable) if graph.types[variable].size <= _MAX_SHOWN else None
         if known is None:

@@ -1,5 +1,6 @@
 """Which terms of a density read which entries of a site, and which entries that ties together.
 
+A *site* is what one statement of a model makes, and a *term* is the log density of one of its rows or events.
 Summing out discrete parameters, and inferring the unknowns of a prediction, both start from this.
 """
 
@@ -13,7 +14,10 @@ from ppl._utils.arrays import Shape
 
 
 def numbered(flags: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], int]:
-    """A number for each flagged entry, running on through all the arrays, and −1 elsewhere; and how many there are."""
+    """Number the flagged entries of all the arrays in turn, with −1 elsewhere. Return those arrays and the count.
+
+    The flags {"a": [1, 0, 1], "b": [1]} give {"a": [0, -1, 1], "b": [2]} and 3.
+    """
     numbers = {}
     count = 0
     for name, is_flagged in flags.items():

@@ -1,6 +1,7 @@
 """Effect handlers that run a body on given parameter values, and draw whatever is not given.
 
-An *event* is the part of a site that is drawn as one, such as a vector of a multivariate normal.
+An *effect handler* supplies the value of each *site*, which is what one statement makes. An *outcome* is the site of an
+`observe`. An *event* is the part of a site that is drawn as one, such as a vector of a multivariate normal.
 """
 
 from collections.abc import Callable, Mapping
@@ -68,12 +69,12 @@ class Replay(WithLayout):
         return self._typed(site, self._random(site, partial(_afresh, site)))
 
     def _given(self, site: Site) -> Array:
-        """A parameter's value in its shape. A discrete one that is known must lie in its support."""
+        """A parameter's given value, in its shape. An untraced discrete value outside its support is refused."""
         given = self.values[site.name]
         is_discrete = site.name in self.layout.discrete
         if is_discrete and isinstance(given, Array) and is_traced(given):
             is_ready = given.dtype.kind == "i" and given.shape == site.shape
-            if is_ready:  # as summing out passes its values, which then take no way round through floats
+            if is_ready:  # summing out passes such values, which need no conversion to floats and back
                 return given
         value = checks.shaped(given, site)
         if is_discrete and not is_traced(given):
@@ -96,9 +97,10 @@ class Replay(WithLayout):
 
 
 class Simulate(Replay):
-    """As `Replay`, but outcomes are drawn afresh, except for the entries that are `held`. Imputed predictors stay.
+    """As `Replay`, but outcomes are drawn afresh, except for the entries that are flagged in `held`.
 
-    A held entry has its value among `values` if its site is there, and otherwise in the data.
+    A held entry has its value among `values` if its site is there, and otherwise in the data. For an outcome with
+    `impute=True`, the body still gets the data with its gaps filled, and not the new draw.
     """
 
     def __init__(
@@ -140,7 +142,10 @@ def _afresh(site: Site, key: Array) -> Array:
 
 
 def _completed(site: Site, value: Array, is_missing: np.ndarray, key: Array) -> Array:
-    """The value with its missing entries drawn, given the other entries of their events."""
+    """The value with its missing entries drawn, given the other entries of their events.
+
+    A distribution that cannot draw part of an event is refused, if some event is missing in part.
+    """
     dist = site.distribution
     if not is_partial(is_missing, site):
         return jnp.where(is_missing, _afresh(site, key), value)
@@ -159,7 +164,10 @@ def _completed(site: Site, value: Array, is_missing: np.ndarray, key: Array) -> 
 
 
 def _centre(site: Site, flags: np.ndarray) -> Array:
-    """The typical value for the flagged entries: the median of a location-scale prior, and the mean of any other."""
+    """The typical value for the flagged entries: the median of a location-scale prior, and the mean of any other.
+
+    A discrete prior is refused, and so is one under which flagged entries depend on unflagged ones of their event.
+    """
     dist = site.distribution
     is_tied_to_fitted_entries = is_partial(flags, site) and not isinstance(dist, Independent)
     if is_tied_to_fitted_entries or dist.support.is_discrete:

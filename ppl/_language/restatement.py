@@ -12,7 +12,9 @@ Report = Callable[["Dataset"], Mapping[str, "DataArray"]]
 
 
 class Restatement(NamedTuple):
-    """How a fit does without a parameter, such as the coefficients of orthonormal columns.
+    """How a fit stores other variables in place of a parameter, and how it gets that parameter back from them.
+
+    For example, a sampler may move the coefficients of orthonormal columns, while the fit holds those of the user's.
 
     Attributes:
         sources: the variables that the fit holds in its place.

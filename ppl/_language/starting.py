@@ -1,4 +1,8 @@
-"""Where chains start: within ±2 in unconstrained coordinates, as far as each prior allows."""
+"""Where chains start: within ±2 in unconstrained coordinates, as far as each prior allows.
+
+The *bulk* of a prior is where it has most of its mass. For an *un-centred* parameter, the sampler moves in the
+standardised noise of its prior.
+"""
 
 from typing import NamedTuple
 
@@ -53,7 +57,10 @@ def prior_bulk(dist: Distribution) -> PriorBulk | None:
 
 
 def greatest_widths(layout: Layout) -> np.ndarray:
-    """By coordinate, the width to assume where there is no curvature to go by, as in the tail of a logarithm."""
+    """By coordinate, the greatest width of the posterior to assume while climbing from a start.
+
+    Only logarithms and logits have a limit, since their tails may have no curvature to go by.
+    """
     widths = np.full(layout.coordinates.dim, np.inf)
     for name in layout.bounded.intersection(layout.coordinates):
         widths[layout.coordinates[name]] = _WIDEST_LOG
@@ -61,7 +68,10 @@ def greatest_widths(layout: Layout) -> np.ndarray:
 
 
 def start_box(layout: Layout, uncentred: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest start of each coordinate."""
+    """The least and the greatest start of each coordinate.
+
+    That is ±1 for an un-centred parameter, a range chosen from the prior's bulk where that is known, and otherwise ±2.
+    """
     low = np.full(layout.coordinates.dim, -START_RADIUS)
     high = np.full(layout.coordinates.dim, START_RADIUS)
     for name, part in layout.coordinates.items():
@@ -82,7 +92,9 @@ def start_box(layout: Layout, uncentred: list[str]) -> tuple[np.ndarray, np.ndar
 def _within_bulk(centre: np.ndarray, spread: np.ndarray, is_one_sided: np.ndarray) -> np.ndarray:
     """The least and the greatest start under a prior, whose bulk is `centre ± reach`.
 
-    That is the range of width 4 within the bulk that is nearest to 0, or the whole bulk if it is narrower.
+    That is the range of width 4 within the bulk that is nearest to 0, or the whole bulk if it is narrower. A wide
+    prior that lacks a bound on some side is taken to be skewed instead: its starts end at `centre + spread`, or at 2 if
+    that is less, and begin at −2 or lower.
     """
     reach = spread * np.clip(2 * spread, 1, 2)  # one spread to each side if that is small, and up to two
     radius = np.minimum(reach, START_RADIUS)

@@ -1,4 +1,8 @@
-"""The statements that a model's body is written in."""
+"""The statements that a model's body is written in.
+
+Each makes a *site* in the current *run* of the body, except `dim` and `index`, which declare dimensions. The run's
+*handler* supplies the value of each random site. `run.frozen` is what a fit kept, if the body is running under one.
+"""
 
 import datetime
 from collections.abc import Sequence
@@ -105,12 +109,15 @@ def _declare(run: ModelTrace, site: Site, dist: Distribution, shape: int | Shape
 
 
 def _parameter_value(run: ModelTrace, site: Site) -> Tensor:
-    """Add a parameter to the run. Its value comes from `condition`, or else from the handler."""
+    """Add a parameter to the run, and return its value. That comes from `condition`, or else from the handler.
+
+    Unless it is fixed, a prior that can be neither sampled as asked nor summed out is refused.
+    """
     if site.name in run.fixed:
         return _fixed_value(run, site)
     prior = site.distribution
     if prior.support.is_discrete:
-        checks.discrete_bounds(site)
+        checks.discrete_bounds(site)  # called only to refuse a support that has no finite bounds
     elif prior._has_atoms:
         raise ModelError(
             f"{site.where}: {prior!r} is discrete in part, and gradients cannot move such a parameter; "
@@ -178,9 +185,10 @@ def observe(
     site.live_distribution = checks.sized(dist, site.shape, where, is_outcome=True)
     run.add(site)
 
-    kept = run.context.kept.get(name)
+    kept = run.context.kept.get(name)  # each entry's weight, in a refit that holds some out
     if site.has_data:
         checks.find_missing(site, impute, kept)
+        # `check_support` refuses impossible data, and says whether it could check all of it.
         site.is_inside = not run.context.is_shuffled and checks.check_support(site)
     if weights is not None:
         weights = alignment.aligned_weights(weights, site, run)
@@ -189,6 +197,7 @@ def observe(
         site.completed = _completed(run, site)
 
     result = run.handler.observe(site)
+    # The gaps of a simulated outcome will be drawn and may be read, so a valid value stands in for each NaN.
     if run.context.is_simulated and isinstance(result, np.ndarray) and site.absent.any():
         return site.filled.astype(int if dist.support.is_discrete else float)
     return result
@@ -269,7 +278,7 @@ def constant(name: str, value: Numbers) -> np.ndarray:
 
 
 def _like_time(kept: np.datetime64, given: Numbers) -> Any:
-    """A kept time in the type that it was given in, since some columns cannot subtract NumPy's."""
+    """A constant's time in the type of the `given` one, since a NumPy time cannot be subtracted from every column."""
     import pandas as pd
 
     if isinstance(given, pd.Period):
@@ -302,7 +311,10 @@ def check(name: str, holds: Numbers, message: str) -> None:
 
 
 def require(name: str, holds: Numbers, message: str) -> None:
-    """A `check` that refuses to simulate, and to fit if it fails whatever the parameters."""
+    """A strict `check`, whose failure in draws from the prior or on new data is an error and not a warning.
+
+    It also stops a fit, if it fails whatever the parameters are.
+    """
     check(name, holds, message)
     run = current("check")
     run.sites[run.prefix + name].is_strict = True

@@ -95,7 +95,10 @@ def digest(arrays: Iterable[object]) -> str:
 
 
 def numbers(value: object, where: str) -> np.ndarray:
-    """A bool, integer or float array, in which whatever marked a missing value has become NaN."""
+    """A bool, integer or float array, in which whatever marked a missing value has become NaN.
+
+    Text, dates, complex numbers and other objects are refused, in a message that starts with `where`.
+    """
     array = to_numpy(value, where)
     if array.dtype.kind in "biuf":
         return array
@@ -179,7 +182,10 @@ def columns_apart(value: Any) -> list[Numbers]:
 
 
 def positions_in_space(value: object, where: str) -> Any:
-    """The inputs of a smooth function as finite floats. Dates count in days since 1970, and durations in days."""
+    """The inputs of a smooth function, such as a spline, as floats. Missing and infinite ones are refused.
+
+    Dates count in days since 1970, and durations in days.
+    """
     if is_traced(value):
         return jnp.asarray(value, float)
     if columns := columns_apart(value):

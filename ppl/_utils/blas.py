@@ -1,6 +1,6 @@
-"""Hold BLAS to one thread. It rounds differently on more, and they spin on the cores that the chains need.
+"""Hold BLAS to one thread. On more it rounds differently, and its idle threads spin on cores that the chains need.
 
-That includes the factorisations in a compiled model, for which XLA calls SciPy's LAPACK.
+The limit also covers the factorisations in a compiled model, for which XLA calls SciPy's LAPACK.
 """
 
 import threading

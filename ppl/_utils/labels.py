@@ -1,4 +1,8 @@
-"""Labels are a `pandas.Index`, in their own order and type. `positions` is the one way to find some among others."""
+"""Labels are a `pandas.Index`, in their own order and type. `positions` is the one way to find some among others.
+
+The *kind* of labels is what sort of thing they are, such as numbers, text or times; see `kind_of`. A label may be a
+tuple, whose entries are its *parts*. `where` always names the user's call, for the start of an error message.
+"""
 
 import datetime
 import re
@@ -28,7 +32,10 @@ def as_labels(value: object, where: str) -> Labels:
 
 
 def factorized(value: object, where: str) -> tuple[np.ndarray, Labels]:
-    """Each row's code, and the distinct labels that the codes stand for, in their order of appearance."""
+    """Each row's code, and the distinct labels that the codes stand for, in their order of appearance.
+
+    ["v", "u", "v"] gives [0, 1, 0] and ["v", "u"]. A missing label is refused.
+    """
     column = _as_index(value, where)
     codes, _ = column.factorize()
     is_missing = codes < 0
@@ -53,7 +60,7 @@ def _objects(items: Iterable[object]) -> Labels:
 
 
 def _as_index(value: object, where: str) -> Labels:
-    """A user's column as an unnamed index, with its values as they came."""
+    """A user's column as an unnamed index, with its values as they came. A set or a matrix is refused."""
     import pandas as pd
 
     if isinstance(value, set | frozenset):
@@ -76,7 +83,10 @@ def _as_index(value: object, where: str) -> Labels:
 
 
 def _canonical(distinct: Labels, where: str) -> Labels:
-    """Distinct labels in the one type that their kind has, whichever library they came from."""
+    """Distinct labels in the one type that their kind has, whichever library they came from.
+
+    Objects of no known kind become text. A mix of integers and text is refused, and so is text that ends in a NUL.
+    """
     import pandas as pd
 
     if isinstance(distinct, pd.CategoricalIndex):
@@ -106,7 +116,7 @@ def _canonical(distinct: Labels, where: str) -> Labels:
 
 
 def _parts(combinations: "list[tuple[Hashable, ...]] | Labels", where: str) -> list[Labels]:
-    """The columns of labels that tuples are made of. Tuples of several lengths have none."""
+    """The labels at each place of some tuples, as columns. The list is empty if the tuples differ in length."""
     lengths = set(map(len, combinations))
     if len(lengths) != 1:
         return []
@@ -213,7 +223,7 @@ def _require_comparable(labels: Labels, among: Labels, where: str) -> None:
 
 
 def _were_stored_as_text(labels: Labels, among: Labels) -> bool:
-    """Whether `among` is text and `labels` are of a kind that fits of formats 1 and 2 stored as text."""
+    """Whether `among` is text, and `labels` are of a kind that versions 1 and 2 of the saved format kept as text."""
     return kind_of(among) == "text" and kind_of(labels) in ("tuples", "periods", "intervals")
 
 
@@ -232,6 +242,7 @@ def _positions_by_part(labels: Labels, among: Labels) -> np.ndarray:
     codes = []
     known_codes = []
     for part, known_part in pairs:
+        # Each part becomes its place among the known part's distinct labels, so the tuples compare as integers.
         known, distinct = factorized(known_part, "")
         known_codes.append(known.tolist())
         codes.append(positions(part, distinct).tolist())
@@ -272,7 +283,10 @@ def joined(*parts: Labels) -> Labels:
 
 
 def spare_labels(labels: Labels, count: int) -> Labels:
-    """So many new labels of the same kind, which go on from the last of these."""
+    """So many new labels of the same kind, which go on from the greatest of these.
+
+    After 7 come 8 and 9, after "b" come "b~" and "b~~", and times go on by days.
+    """
     last = _in_python(in_order(labels)[-1])  # a NumPy integer could wrap round
     kind = kind_of(labels)
     if kind == "tuples":
@@ -322,7 +336,10 @@ def time_zone(value: object) -> Zone:
 
 
 def in_zone(times: "pd.DatetimeIndex", zone: Zone) -> "pd.DatetimeIndex":
-    """The times in a zone. Those that have none are read as its local time. With no zone, the others become UTC."""
+    """The times in `zone`. Times that have no zone of their own are read as its local time.
+
+    If `zone` is None, times that have a zone become UTC with no zone, and the others stay as they are.
+    """
     if times.tz is not None:
         return times.tz_convert(zone)
     return times if zone is None else times.tz_localize(zone)

@@ -14,7 +14,8 @@ _SMALL = 2**24  # bytes; so little is not worth asking the system about, nor col
 _USABLE_SHARE = 0.8  # of the free memory, which leaves room for the work that goes with a result
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-# By controller, for versions 2 and 1: the limit, the use, and the line of memory.stat for what can be reclaimed.
+# By the controller's name, which is empty in cgroups version 2: the file of the limit, the file of the memory in use,
+# and the line of memory.stat for what can be reclaimed.
 _FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -22,7 +23,10 @@ _FILES = {
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """The bytes that each control group above this process still allows. A container sees its host's otherwise."""
+    """The bytes that each control group above this process still allows.
+
+    Within a container, psutil alone would report the free memory of the whole host.
+    """
     lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
     for line in lines:
         _, controller, path = line.split(":", 2)
@@ -67,9 +71,9 @@ def fits_in_memory(size: int) -> bool:
 
 
 def release_copies(size: int) -> None:
-    """Free the spent copies of data of so many bytes, if that is a lot.
+    """Collect garbage if the data's `size` in bytes is large, to free the copies of it that are no longer used.
 
-    Traces hold them in cycles, and Python's collector would wait, since it counts objects and not bytes.
+    JAX's traces hold them in cycles, and Python's collector would wait, since it counts objects and not bytes.
     """
     if size > _SMALL:
         gc.collect()

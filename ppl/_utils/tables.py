@@ -38,7 +38,7 @@ def categories(value: Any) -> Any:
 def axes_of(value: object) -> list[tuple[Any, "Labels | None"]]:
     """The name and the labels of each axis of a pandas, polars or xarray value. Other values have none.
 
-    An axis has no labels if they repeat, or only count from 0 and have no name.
+    The labels of an axis are None if they repeat or some are missing, or if they only count from 0 and have no name.
     """
     import pandas as pd
 

@@ -1,8 +1,8 @@
 """Ignore or raise warnings in one thread alone, and keep threads from switching them off for good.
 
 `warnings.catch_warnings` puts back the filters that it found, so two threads that overlap in it leave one's filters
-on. The filters here match only in a context that has asked for them, and the last such takes them off. But ArviZ and
-pandas do use it, so the *stray* filters that they leave behind are cleared away.
+on. So it is not used here. These filters match only within a context that has asked for them, and the last such context
+to end takes them off. But ArviZ and pandas do use it, so the *stray* filters that they leave behind are cleared away.
 """
 
 import itertools
@@ -29,7 +29,7 @@ _is_unlogged = ContextVar("whether the errors of callbacks go unlogged", default
 
 
 class _Contextual(type):
-    """Makes a filter's category, which covers every warning where it is in force and none elsewhere."""
+    """The metaclass of a warning category that matches every warning while it is `_in_force`, and otherwise none."""
 
     def __subclasscheck__(cls, subclass: type) -> bool:
         return _in_force.get() is cls
@@ -71,7 +71,10 @@ def _is_logged(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def _filtered(action: Literal["ignore", "error"], category: type[Warning], pattern: str) -> Iterator[None]:
-    """Put a contextual category in force, with its filter ahead of every ordinary one."""
+    """A context in which a `_Contextual` category is in force, with its filter ahead of every ordinary one.
+
+    The filter is removed when the last context that uses the category ends, in any thread.
+    """
     with filters_lock:
         _users[category] += 1
         categories = [each for _, _, each, _, _ in warnings.filters]
@@ -108,7 +111,7 @@ def leaving_filters_as_found() -> Iterator[None]:
 
 
 def drop_stray_filters() -> None:
-    """Remove what overlapping calls have left on. The caller must hold `filters_lock`."""
+    """Remove the stray filters, if calls in several threads have overlapped. The caller must hold `filters_lock`."""
     if _calling_threads and _has_overlapped:
         _remove(_STRAY - _wanted)
 
