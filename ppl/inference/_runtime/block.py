@@ -1,6 +1,7 @@
 """A block: so many transitions of some chains, as one pure function. Everything that changes is an argument.
 
-An engine writes one `Transition` of one chain. `Block` lays that out over the chains, in turn or as one vector.
+A sampler supplies a `Transition`, which moves one chain to its next draw. A layout is a way to run that for many
+chains: in turn, as one vector, or in Python. A page holds the random numbers of a fixed count of transitions.
 A pytree is packed when its leaves are joined into one vector, so that a call has few arguments.
 """
 
@@ -104,7 +105,11 @@ class _Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """The layouts of a transition. Each gives the chains' new states, and a table by chain with a row for each draw."""
+    """The layouts of a transition: `in_turn`, `vectorised` and `in_python`.
+
+    Each returns the chains' new states, and a table of packed draws by chain and transition. The table has room for a
+    whole page, and its rows past the block's length are zeros.
+    """
 
     transition: Transition
     width: int  # of a draw, packed
@@ -112,20 +117,22 @@ class Block:
     def in_turn(
         self, packings: tuple[Packing, Packing], data: PyTree, orders: Array, chains: Array, noise: Noise, count: Array
     ) -> tuple[Array, Array]:
-        """The first `count` of some packed chains, one after another: one call for several costs less than one each.
+        """Run the block for the first `count` of some packed chains, one after another, which saves a call for each.
 
-        Each loop unpacks its arguments for itself, so that the slices fuse with what reads them.
+        `packings` unpack the orders and one chain. Each loop unpacks those for itself, so that XLA fuses the slices
+        with what reads them.
         """
         order_packing, chain_packing = packings
         unpacked_orders = order_packing.unpacker(orders)
 
         def one_transition(now: _Turn) -> _Turn:
             own_orders = unpacked_orders()
-            member = lax.div(now.transitions, own_orders.length)
+            # One counter runs through all the transitions of the first chain, then of the second, and so on.
+            chain_number = lax.div(now.transitions, own_orders.length)
             index = lax.rem(now.transitions, own_orders.length)
-            packed = row(now.chains, member)
+            packed = row(now.chains, chain_number)
             chain = chain_packing.unpack(packed)
-            page = Noise(*(row(pages, member) for pages in noise))
+            page = Noise(*(row(pages, chain_number) for pages in noise))
 
             def step(state: PyTree) -> PyTree:
                 return self.transition.step(data, unpacked_orders().control, chain_packing.unpack(packed), *state)
@@ -134,9 +141,9 @@ class Block:
             trajectory, scratch = lax.while_loop(lambda state: ~state[0].done, step, (start, now.scratch))
             chain, draw = self.transition.finish(data, own_orders.control, chain, trajectory, scratch)
             new_row = _as_row(draw, now.rows)[None, None]
-            place = member, index, jnp.int32(0)
+            place = chain_number, index, jnp.int32(0)
             rows = lax.dynamic_update_slice(now.rows, new_row, place, allow_negative_indices=False)
-            chains = with_row(now.chains, member, chain_packing.pack_traced(chain))
+            chains = with_row(now.chains, chain_number, chain_packing.pack_traced(chain))
             return _Turn(now.transitions + 1, chains, scratch, rows)
 
         def goes_on(now: _Turn) -> Array:
@@ -189,13 +196,14 @@ class Block:
         return jax.tree.map(lambda part: part[None], (chain, rows))
 
     def _begin(self, orders: Orders, chain: PyTree, page: Noise, index: Array) -> PyTree:
-        """The trajectory of the block's transition of this index, with its own row of the page of noise."""
+        """Begin the block's transition number `index`, with that transition's row of the page of noise."""
         number = orders.first + index
         place = lax.rem(number, jnp.int32(len(page.normals)))
         noise = Noise(*(row(numbers, place) for numbers in page))
         return self.transition.begin(orders.control, chain, noise, number)
 
     def _empty_rows(self, noise: Noise) -> Array:
+        """A table of zeros, with room for a packed draw for each transition that the noise covers."""
         return jnp.zeros((*noise.normals.shape[:-1], self.width), noise.normals.dtype)
 
 

@@ -1,6 +1,9 @@
 """A run on disk, as one SQLite file, whose transactions make every save whole or absent.
 
-Table `run` has rows `identity` (JSON), `state` (see `schema`) and `stamp`, which is new at each save. Table `draws` has
+The identity holds the settings and digests that a resumed run must match. The stamp is a random text that is new at
+each save, by which a run notices that its file was replaced.
+
+Table `run` has rows `identity` (JSON), `stamp`, and `state <offset>` (in pieces; see `schema`). Table `draws` has
 one row for each batch of draws, keyed by its first row, with arrays `values/<name>` and `statistics/<name>`. The state
 and the draws are NumPy `.npz` archives, read without pickle. `PRAGMA user_version` holds the format. From format 4
 each archive ends in a SHA-256 digest, which covers the identity too for the state, and the first row for draws.
@@ -71,7 +74,7 @@ class CheckpointFile:
         self._path = path
         self.name = f"checkpoint {str(path)!r}"  # for messages
         self._version = FORMAT  # of the stored run
-        # The last save. With no stamp, the next one replaces whatever the file holds.
+        # The last save's stamp, rows of draws and transitions. With no stamp, the next save replaces the whole file.
         self.stamp: str | None = None
         self._rows = 0
         self._transitions = 0
@@ -95,7 +98,10 @@ class CheckpointFile:
             raise self.refusal(f"is not a ppl checkpoint, or is damaged ({error})") from error
 
     def read_state(self) -> StoredRun | None:
-        """The stored run in the current format, without its draws; or None if nothing has been saved."""
+        """The stored run in the current format, without its draws; or None if nothing has been saved.
+
+        Raises `ModelError` if the file is unreadable, damaged, no checkpoint, or from a newer ppl.
+        """
         if not self._path.exists():
             return None
         try:
@@ -120,7 +126,10 @@ class CheckpointFile:
             return converted(self._version, json.loads(identity), arrays)
 
     def read_draws(self, draws: StoredDraws, transitions: int) -> None:
-        """Fill `draws` with those of the stored run, which has made so many transitions. The next save adds to them."""
+        """Fill `draws` from the file, and note what it holds, so that the next save adds only new draws.
+
+        `transitions` is how many the stored run has made. A file that lacks some of their draws is refused.
+        """
         draws.reserve(transitions)
         rows = 0
         with self._transaction() as database:
@@ -136,7 +145,8 @@ class CheckpointFile:
             if rows != draws.rows(transitions):
                 raise self.refusal(f"is damaged: there is a gap in its draws from row {rows}")
             self.stamp = _value(database, "stamp")
-        self._rows = rows if self._version == FORMAT else 0  # or the next save writes them all again, in this format
+        # Draws in an older format count as unsaved, so that the next save writes them all again in the current one.
+        self._rows = rows if self._version == FORMAT else 0
         self._transitions = transitions
 
     def is_up_to_date(self, transitions: int) -> bool:
@@ -144,7 +154,7 @@ class CheckpointFile:
         return transitions == self._transitions and self._is_as_left()
 
     def write(self, identity: Identity, state: NamedArrays, draws: StoredDraws, transitions: int) -> None:
-        """Replace the state, and add the draws that the file lacks."""
+        """Replace the state, and add the draws that the file lacks. A file without our last save is emptied first."""
         if not self._is_as_left():
             self._rows = 0
             if self._path.exists():
@@ -156,7 +166,7 @@ class CheckpointFile:
         batch = max(1, _PIECE * rows // max(1, draws.size(transitions)))  # the rows that fill a piece
         with self._transaction() as database:
             if self._rows and _value(database, "stamp") != self.stamp:
-                return  # it was replaced this very moment; the next save will find that
+                return  # the file was replaced since the check above, so the next save will write it afresh
             database.execute(f"PRAGMA application_id = {_APPLICATION}")
             database.execute(f"PRAGMA user_version = {FORMAT}")
             database.execute("CREATE TABLE IF NOT EXISTS run (name TEXT PRIMARY KEY, value BLOB)")
@@ -194,7 +204,7 @@ class CheckpointFile:
             yield database
 
     def _unpacked(self, blob: bytes, context: object) -> NamedArrays:
-        """The arrays that `_packed` was given, if the blob and its context are as they were."""
+        """The arrays that `_packed` was given. Raises `ValueError` if the blob and `context` do not fit the digest."""
         if self._version >= _FIRST_WITH_DIGESTS and blob[-_DIGEST_SIZE:] != _digest(blob[:-_DIGEST_SIZE], context):
             raise ValueError("it does not match its digest")
         with np.load(io.BytesIO(blob), allow_pickle=False) as archive:
@@ -202,9 +212,9 @@ class CheckpointFile:
 
 
 def _packed(arrays: NamedArrays, context: object) -> bytes:
-    """An archive of arrays, followed by its digest. `context` is what else must be as it was when they are read."""
+    """An archive of arrays, followed by a digest of it and of `context`: the identity, or the draws' first row."""
     buffer = io.BytesIO()
-    np.savez(buffer, **arrays)  # type: ignore[arg-type]  # no array is named as its one keyword is
+    np.savez(buffer, **arrays)  # type: ignore[arg-type]  # no array is named "allow_pickle"
     archive = buffer.getvalue()
     return archive + _digest(archive, context)
 

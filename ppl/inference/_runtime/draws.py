@@ -1,4 +1,8 @@
-"""The draws and statistics that a run stores."""
+"""The draws and statistics that a run stores.
+
+Transitions are counted from the start of warm-up. A row holds one stored transition of every chain: each `thin`th one,
+and those of warm-up only with `save_warmup`. A block is some consecutive transitions.
+"""
 
 import math
 from collections.abc import Mapping
@@ -65,7 +69,11 @@ class StoredDraws:
         return during_warmup + max(transitions - self.warmup, 0) // self.thin
 
     def stored_among(self, first: int, length: int) -> slice | None:
-        """Which transitions of a block are stored, if any. A block lies within warm-up or after it."""
+        """The slice of a block's transitions that are stored, or None if none is.
+
+        The block has `length` transitions after `first` earlier ones, and must not cross the end of warm-up. With
+        `thin=3`, a block that starts the sampling stores its transitions 2, 5, 8 and so on.
+        """
         if self.rows(first + length) == self.rows(first):
             return None
         earlier = first if first < self.warmup else first - self.warmup  # thinning counts afresh after warm-up
@@ -78,7 +86,7 @@ class StoredDraws:
         return self.rows(transitions) * self._chains * of_a_draw
 
     def reserve(self, transitions: int) -> None:
-        """Make room for the rows of so many transitions."""
+        """Make room for the rows of so many transitions, or raise if memory would not hold them."""
         rows = self.rows(transitions)
         if rows <= self.tables["statistics"]["lp"].shape[1]:
             return
@@ -90,7 +98,7 @@ class StoredDraws:
                 table[name] = grown
 
     def write(self, start: int, tables: Tables) -> None:
-        """Copy in some rows, of which the first has this number."""
+        """Copy the rows of `tables` in, from row `start` on. They must have been reserved."""
         for kind, table in self.tables.items():
             for name, array in table.items():
                 new = tables[kind][name]

@@ -1,4 +1,8 @@
-"""What an engine is: a way to move chains through a posterior, as the runner sees it."""
+"""What an engine is: a way to move chains through a posterior, as the runner sees it.
+
+A transition moves every chain to its next draw, and a block is the transitions of one call of `step`. A target is the
+model as a log density of one flat vector. A centring says how far each hierarchical parameter is centred there.
+"""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -18,7 +22,7 @@ Attributes = dict[str, str | float]
 
 
 class HandOver(Exception):
-    """Warm-up has found that this engine does not suit the model, for the reason given."""
+    """This engine does not suit the model, for the reason given, so the run must start again with another."""
 
 
 class Moves(NamedTuple):
@@ -31,7 +35,7 @@ class Moves(NamedTuple):
 class Engine(Generic[State]):
     """Moves all the chains of a run. Its state is a value that the runner holds, and is never changed in place.
 
-    So an interrupt always finds a whole state. Where a block ends must never change a draw.
+    So an interrupt always finds a whole state. The draws must not depend on how the transitions are cut into blocks.
     """
 
     name: ClassVar[str]  # in a checkpoint, and in the attribute that says why it handed over
@@ -45,11 +49,11 @@ class Engine(Generic[State]):
         self.compile_time = 0.0
 
     def init(self) -> State:
-        """Find where the chains start. This, `adapt` and `restored` wait for whatever `step` needs compiled."""
+        """The chains' first state. Like `adapt` and `restored`, it returns only once `step`'s program is compiled."""
         raise NotImplementedError
 
     def step(self, state: State, first: int, most: int) -> tuple[State, Moves]:
-        """Make between 1 and `most` transitions, of which the first has this number."""
+        """Make between 1 and `most` transitions. `first` counts the transitions that were made before them."""
         raise NotImplementedError
 
     def warmup(self, state: State) -> int:
@@ -57,12 +61,12 @@ class Engine(Generic[State]):
         raise NotImplementedError
 
     def next_adaptation(self, state: State, transitions: int) -> int | None:
-        """The count of transitions at which `adapt` is next due, if it is."""
+        """The count of transitions at which `adapt` is next due, or None if it will not be called again."""
         warmup = self.warmup(state)
         return warmup if transitions < warmup else None
 
     def adapt(self, state: State, transitions: int) -> State:
-        """Tune the chains by what they have met, or raise `HandOver`."""
+        """The state after tuning the chains by their warm-up so far. It may raise `HandOver`."""
         return state
 
     def positions(self, state: State) -> np.ndarray:
@@ -70,11 +74,11 @@ class Engine(Generic[State]):
         raise NotImplementedError
 
     def centring(self, state: State) -> Centring:
-        """The coordinates that its positions are in."""
+        """The centring that the state's positions are in, or () if the engine tunes none."""
         return ()
 
     def step_sizes(self, state: State) -> np.ndarray | None:
-        """Each chain's, if it has one, for the display of progress."""
+        """Each chain's step size, for the display of progress; or None if the engine has none."""
         return None
 
     def stored(self, state: State) -> NamedArrays:
@@ -86,7 +90,7 @@ class Engine(Generic[State]):
         raise NotImplementedError
 
     def recomputed(self, arrays: Mapping[str, np.ndarray]) -> NamedArrays:
-        """Stored arrays as this engine's program now gives them, by which other data is refused."""
+        """Some of a checkpoint's arrays, worked out again at its positions. A mismatch means other data or model."""
         return {}
 
     def attributes(self, state: State, statistics: NamedArrays, is_whole: bool) -> Attributes:

@@ -1,4 +1,9 @@
-"""One transition of a Hamiltonian sampler: a kernel, the integrator that takes its steps, and dual averaging."""
+"""One transition of a Hamiltonian sampler: a kernel, the integrator that takes its steps, and dual averaging.
+
+A kernel, such as NUTS, decides how a trajectory grows and which of its points is drawn. Dual averaging tunes the step
+size. A coordinate rotates if the integrator follows the exact, circular flow of a normal that warm-up fitted, in place
+of leapfrog's straight drift. A centring says how far each hierarchical parameter is centred.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,16 +42,16 @@ class HamiltonianChain(NamedTuple):
 class Control(NamedTuple):
     """What warm-up has decided for all the chains."""
 
-    root: CorrelationRoot
-    rotation: Rotation | None
+    root: CorrelationRoot  # the part of the metric that is not diagonal
+    rotation: Rotation | None  # None if the run may never rotate
     is_rotating: Numeric  # whether any coordinate rotates, with a step size that was tuned for that
     centring: Centring
     max_steps: Numeric
-    floor_width: Numeric
+    floor_width: Numeric  # sets the least length of a trajectory
     target_accept: Numeric
     gain: Numeric  # of dual averaging; 0 freezes the step size and the kernel's own tuning
     is_warmup: Numeric
-    is_safe: Numeric  # whether to stop at a point with a finite density and a gradient that is not
+    is_safe: Numeric  # whether to stop at a point whose density is finite but whose gradient is not
     max_energy_error: Numeric
 
     def dynamics(self, chain: HamiltonianChain) -> Dynamics:
@@ -61,7 +66,10 @@ class HamiltonianDraw(NamedTuple):
 
 
 def _begin(kernel: Kernel, control: Control, chain: HamiltonianChain, noise: Noise, number: Array) -> PyTree:
-    """A trajectory from the chain's point, whose momentum is the noise's normals."""
+    """A trajectory from the chain's point, whose momentum is the noise's normals.
+
+    While coordinates rotate, every `_CAREFUL_PERIOD`th transition takes shorter steps.
+    """
     step_size = jnp.asarray(chain.step.size, noise.normals.dtype)
     if control.rotation is not None:
         is_careful = (number % _CAREFUL_PERIOD == _CAREFUL_PERIOD - 1) & control.is_rotating
@@ -79,21 +87,23 @@ def _begin(kernel: Kernel, control: Control, chain: HamiltonianChain, noise: Noi
 
 
 def _arrive(kernel: Kernel, *arguments: PyTree) -> PyTree:
+    """Add a finished step to the trajectory. It is a plain function so that `_of_kernel` can compile it."""
     return kernel.arrive(*arguments)
 
 
 def _finish(
     kernel: Kernel, control: Control, chain: HamiltonianChain, trajectory: PyTree, scratch: PyTree
 ) -> tuple[HamiltonianChain, HamiltonianDraw]:
-    """The draw, and the chain after it. In warm-up its step size and the kernel's own tuning are updated."""
+    """The chain after the transition, and its draw. In warm-up the step size and the kernel are tuned."""
     point, info = kernel.finish(trajectory, scratch)
     # In safe mode, a point whose gradient is not finite becomes the draw, so that the host sees it and stops.
     last = kernel.departure(trajectory)[0].point
     is_at_fault = jnp.isfinite(last.log_density) & ~jnp.isfinite(last.gradient.sum()) & control.is_safe
     point = select(is_at_fault, last, point)
     learnt, acceptance = kernel.learn(chain.learnt, trajectory, info, control.dynamics(chain))
-    largest = np.inf if control.rotation is None else jnp.where(control.is_rotating, _LONGEST_ROTATION, np.inf)
-    step = chain.step.updated(jnp.subtract(control.target_accept, acceptance), control.gain, largest)
+    largest_step = np.inf if control.rotation is None else jnp.where(control.is_rotating, _LONGEST_ROTATION, np.inf)
+    shortfall = jnp.subtract(control.target_accept, acceptance)
+    step = chain.step.updated(shortfall, control.gain, largest_step)
     step, learnt = select(jnp.greater(control.gain, 0), (step, learnt), (chain.step, chain.learnt))
     return HamiltonianChain(point, chain.scale, step, learnt), HamiltonianDraw(point, info)
 
@@ -105,7 +115,9 @@ class HamiltonianTransition(Transition):
     kernel: Kernel
     value_and_grad: Callable[[PyTree, Array, Centring], tuple[Array, Array]]  # of (data, x, centring)
     is_compiled: bool = True
-    has_trust_region: bool = False  # whether a wild leap in warm-up is a divergence, and the model is spared it
+    # Whether a very long move in warm-up counts as a divergence, with the model never evaluated where it ends. An
+    # adaptive solver could crawl there.
+    has_trust_region: bool = False
 
     def scratch(self, chain: HamiltonianChain) -> PyTree:
         return self.kernel.scratch(chain.point)
@@ -119,6 +131,7 @@ class HamiltonianTransition(Transition):
         start, size = self.kernel.departure(trajectory)
 
         def evaluate(x: Array) -> tuple[Array, Array]:
+            """The log density and its gradient. In warm-up the density outside any trust region is −∞."""
             # Without the barriers, XLA would work out the position and the value again for each of their readers.
             x = lax.optimization_barrier(x)
             if not self.has_trust_region:
@@ -138,7 +151,7 @@ class HamiltonianTransition(Transition):
         return self._of_kernel(_finish)(control, chain, trajectory, scratch)
 
     def _of_kernel(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        """The function, given the kernel. When the model cannot be compiled, the parts around it still can."""
+        """The function with the kernel as its first argument. If the model runs in Python, it is compiled alone."""
         if not self.is_compiled:
             function = jax.jit(function, static_argnums=0)
         return partial(function, self.kernel)

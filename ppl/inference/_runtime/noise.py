@@ -1,4 +1,4 @@
-"""Every random number of a run, as a function of seed, chain, transition and use alone.
+"""The noise, or random numbers, of a run's transitions. It goes by seed, chain and transition, not by order of use.
 
 A page is the noise of a fixed number of consecutive transitions, which is made in one go.
 """
@@ -16,14 +16,17 @@ from jax.scipy.special import ndtr
 from ppl._utils.threads import side_by_side
 from ppl.inference._runtime.block import Noise
 
-_TRANSITIONS = 1  # the seed's stream 0 is for the starts
+_TRANSITIONS = 1  # the number of the seed's stream for transitions; stream 0 is for the starts
 # NumPy makes the noise of so many chains in less time than they take to use it. That spares an accelerator a program
 # that took it 2.3 s to compile.
 _FEW_CHAINS = 16
 
 
 class NoisePages:
-    """The pages of noise for the calls of one program, whose types are `shapes`. Each is made once."""
+    """Makes pages of noise for one program, and keeps the latest page of each group of chains.
+
+    `shapes` has the types of a page, whose axes are chain, transition and number.
+    """
 
     def __init__(self, shapes: Noise, is_vectorised: bool) -> None:
         self.shapes = shapes
@@ -42,6 +45,7 @@ class NoisePages:
         return self._latest[chains][1]
 
     def _made(self, seed: int, chains: range, page: int) -> Noise:
+        """A page of noise: made on the device for many vectorised chains, and otherwise by NumPy."""
         if self._on_device:
             return _device_noise(seed, page, self.shapes)
         if not self._is_vectorised:
@@ -77,7 +81,7 @@ def _device_noise(seed: int, page: int, shapes: Noise) -> Noise:
 @lru_cache(8)
 @jax.enable_x64(True)
 def _noise_program(shapes: Noise) -> Callable[[np.ndarray, np.uint32], Noise]:
-    """A compiled function of a seed's two words and the number of a page's first transition."""
+    """A compiled function that makes a page, from a seed's two 32-bit words and the page's first transition."""
     chains, capacity, normals = shapes.normals.shape
     uniforms = shapes.uniforms.shape[-1]
 
@@ -85,7 +89,7 @@ def _noise_program(shapes: Noise) -> Callable[[np.ndarray, np.uint32], Noise]:
         # Threefry is built for keys that merely count, so no hashing is needed to tell them apart.
         key = random.wrap_key_data(words + jnp.stack([chain, transition]), impl="threefry2x32")
         numbers = random.normal(key, (normals + uniforms,), shapes.normals.dtype)
-        return Noise(numbers[:normals], ndtr(numbers[normals:]))
+        return Noise(numbers[:normals], ndtr(numbers[normals:]))  # the normal CDF makes the rest uniform
 
     def of_page(words: Array, first: Array) -> Noise:
         transitions = first + jnp.arange(capacity, dtype=jnp.uint32)

@@ -1,4 +1,10 @@
-"""A transition, compiled into a block for wherever the chains run: on threads, as one vector, or on an executor."""
+"""A transition, compiled into a block for wherever the chains run: on threads, as one vector, or on an executor.
+
+A transition moves one chain to its next draw, and a block is some consecutive transitions. A layout is a way to loop
+over a block's chains and transitions. The control is the sampler's settings for all the chains, and the orders add the
+block's start and length to it. A page of noise holds the random numbers of `capacity` transitions. A pytree is packed
+when its leaves are joined into one vector. A placement is the devices and the precision of a run.
+"""
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future
@@ -49,7 +55,8 @@ class HostLayout(NamedTuple):
 class BlockProgram:
     """Makes transitions of all the chains. It starts to compile when it is made, and must be closed.
 
-    Programs with equal keys are compiled once, so `key` must tell apart all that the transition may compute.
+    Programs with equal keys are compiled once, so `key` must tell apart all that the transition may compute. With
+    `on_host` the loop runs in Python, and with `executor` the executor's workers compile and run it.
     """
 
     def __init__(
@@ -87,11 +94,13 @@ class BlockProgram:
             self._workers = Remote(executor, program, data, examples, placement)
             return
         key = key, placement.vectorised, self._orders.key, self._chains.key
-        has_the_cores = not placement.vectorised and placement.chains >= cores()
-        compiling = compile_once("block", key, program, data, examples, placement, has_the_cores, placement.by_chain)
+        # If the chains keep every core busy, XLA should not split a kernel over threads as well.
+        one_thread = not placement.vectorised and placement.chains >= cores()
+        compiling = compile_once("block", key, program, data, examples, placement, one_thread, placement.by_chain)
         self._compiling = compiling
         pages = NoisePages(noise, placement.vectorised)
-        worker = Worker(lambda *arguments: compiling.result()(*arguments), data, pages, not placement.vectorised)
+        fetches = not placement.vectorised
+        worker = Worker(lambda *arguments: compiling.result()(*arguments), data, pages, fetches)
         self._workers = Threads(worker, 1 if placement.vectorised else min(placement.chains, cores()))
 
     def wait(self) -> None:
@@ -112,9 +121,10 @@ class BlockProgram:
         count = len(jax.tree.leaves(chains)[0])
         orders = self._orders.pack((first, length, control))
         job = Job(self._seed, first, length, orders, range(count), self._chains.pack(chains, (count,)))
-        size = count if self._placement.vectorised else min(self._group, self._workers.share(count))
+        job_size = count if self._placement.vectorised else min(self._group, self._workers.share(count))
+        jobs = [job.part(slice(start, start + job_size)) for start in range(0, count, job_size)]
         with running_model():
-            results = self._workers.map([job.part(slice(start, start + size)) for start in range(0, count, size)])
+            results = self._workers.map(jobs)
         chains = self._chains.unpack(np.concatenate([result.chains for result in results]), typed=False)
         if self._placement.vectorised:
             tables = [_as_drawn(table, length) for table in results[0].tables]
@@ -123,7 +133,10 @@ class BlockProgram:
         return chains, self._draws.unpack(rows, typed=False)
 
     def exactly(self, control: PyTree, chains: PyTree, first: int, count: int, every: int = 1) -> tuple[PyTree, PyTree]:
-        """The same for exactly `count` transitions, with the last draw of each `every`, all on the host."""
+        """The chains and their draws after exactly `count` transitions, in as many blocks as that takes.
+
+        The draws are NumPy arrays, thinned by `every`: with 3, those of transitions 2, 5, 8 and so on are kept.
+        """
         blocks = []
         done = 0
         while done < count:
@@ -141,10 +154,11 @@ class BlockProgram:
         return int(np.clip(_GROUP_NUMBERS // (self.capacity * normals), 1, min(self._placement.chains, _MAX_GROUP)))
 
     def _by_chain(self, shape: Shape, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+        """The type of an argument that has an array of this shape for each chain of a call."""
         return jax.ShapeDtypeStruct((self._group, *shape), dtype, sharding=self._placement.by_chain)
 
     def _in_turn(self, *arguments: PyTree) -> tuple[Tensor, list[Tensor]]:
-        """The program of threads, which gives one table of whole rows."""
+        """The program for chains that run one after another. It gives a single table, of packed draws."""
         chains, rows = self._block.in_turn((self._orders, self._chains), *arguments)
         return chains, [rows]
 
@@ -156,13 +170,16 @@ class BlockProgram:
     def _with_unpacked(
         self, layout: Callable[..., PyTree], data: PyTree, orders: Array, chains: Array, noise: Noise, count: Array
     ) -> tuple[Tensor, list[Tensor]]:
-        """Run a layout that takes pytrees, and every chain that it has room for, on packed arguments."""
+        """Unpack the orders and the chains, run a layout on them, and pack the chains again.
+
+        `count` is ignored, since these layouts run every chain that the call has room for.
+        """
         moved, rows = layout(data, self._orders.unpack(orders), self._chains.unpack(chains), noise)
         return self._chains.pack_traced(moved, chains.shape[:-1]), [rows]
 
 
 def _as_drawn(table: Tensor, length: int) -> np.ndarray | DeviceTable:
-    """A table of vectorised chains. One of vectors is left on its device."""
+    """The first `length` transitions of a table of draws. Vectors stay on their device, and scalars go to NumPy."""
     if isinstance(table, jax.Array) and table.ndim > 2:
         return DeviceTable(table, length)
     return np.asarray(table, float)[:, :length]

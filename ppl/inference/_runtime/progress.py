@@ -36,13 +36,13 @@ class Progress:
         self._is_live = self._console.is_jupyter or self._console.is_interactive
         self._wait = _LIVE_SECONDS if self._is_live else _FIRST_LINE_SECONDS
         self._shown_at = -math.inf if self._is_live else time.perf_counter()
-        # The time and the count of transitions after the last few blocks. Older ones no longer tell the speed.
+        # The time and the count of transitions at the last few updates. Older ones no longer tell the speed.
         self._marks: deque[tuple[float, int]] = deque(maxlen=8)
         self._redraw: Callable[[Table], None] | None = None
         self._exit = ExitStack()
 
     def update(self, status: Status, warmup: int, draws: int) -> None:
-        """Note a finished block, and show the status if that is due."""
+        """Note the run's speed, and show its status if that is due. `warmup` and `draws` are the planned lengths."""
         now = time.perf_counter()
         self._marks.append((now, status.transitions))
         if now - self._shown_at >= self._wait:
@@ -57,6 +57,7 @@ class Progress:
             self._show(status, warmup, draws)
 
     def _show(self, status: Status, warmup: int, draws: int) -> None:
+        """Redraw the live table, or else print one line."""
         time_left = self._time_for(warmup + draws - status.transitions)
         if status.transitions < warmup:
             phase = "warm-up"

@@ -1,6 +1,8 @@
 """Run a block's jobs on the workers of a user's executor.
 
 Workers get the compiled program's source and its arrays, never the model, so they cannot see stale data.
+A block is some consecutive transitions of all the chains, and a job is that block for some of them. A placement is the
+devices and the precision of a run. Noise is the random numbers that the transitions use.
 """
 
 import hashlib
@@ -25,7 +27,7 @@ from ppl.inference._runtime.workers import Job, JobResult, PackedBlock, Worker
 
 
 class Parcel(NamedTuple):
-    """What a worker needs besides a job. It travels once: after that its digests stand for it."""
+    """The program and its data. A worker gets them only if it asks, and then caches them under their digests."""
 
     program: bytes  # serialised by `jax.export`, over flat lists of arrays
     data: list[np.ndarray]
@@ -39,7 +41,7 @@ class Assignment(NamedTuple):
     platform: str
     devices: int  # how many the chains are split over
     is_vectorised: bool
-    shapes: Noise
+    shapes: Noise  # the shapes and types of the noise that a call takes
 
 
 class _Lacking(Exception):
@@ -51,7 +53,7 @@ _loaded: Recent[Worker] = Recent(4)
 
 
 def work(assignment: Assignment, job: Job, parcel: Parcel | None = None) -> JobResult | None:
-    """The task that a worker runs. It returns None to ask for the parcel."""
+    """Run a job on a worker. If the worker has no cached program and data and no parcel, return None to ask."""
     placement = _own_placement(assignment, len(job.numbers))
     program_key = assignment.program_digest, placement.devices
 
@@ -77,7 +79,7 @@ def _placed(kind: jax.ShapeDtypeStruct | jax.core.ShapedArray, sharding: Shardin
 
 
 def _own_placement(assignment: Assignment, chains: int) -> Placement:
-    """The worker's own devices of the caller's kind and number, whatever its default is."""
+    """A placement on as many of the worker's devices as the caller has, of the same kind. Raises if it has too few."""
     try:
         devices = jax.local_devices(backend=assignment.platform)
     except RuntimeError:
@@ -104,7 +106,10 @@ def _imported(source: bytes, placement: Placement) -> PackedBlock:
 
 
 def _exported(program: PackedBlock, examples: PyTree, placement: Placement) -> tuple[bytes, str]:
-    """The serialised program, and a digest that leaves out the source positions, which vary with the caller."""
+    """The serialised program, and its digest. Raises `ModelError` if it cannot be serialised.
+
+    The digest is of the lowered text, since the serialised bytes hold source positions, which vary with the caller.
+    """
     leaves, structure = jax.tree.flatten(examples)
     flat = jax.jit(lambda *leaves: program(*jax.tree.unflatten(structure, leaves)))
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
@@ -145,10 +150,11 @@ class Remote:
         )
 
     def share(self, chains: int) -> int:
-        """An executor does not say how many workers it has, so each chain is a job."""
+        """The most chains that one job should have: 1, since an executor does not say how many workers it has."""
         return 1
 
     def map(self, jobs: Sequence[Job]) -> list[JobResult]:
+        """The jobs' results, in order. Each job goes without the parcel, and again with it if its worker asks."""
         try:
             futures = [self._executor.submit(work, self._assignment, job) for job in jobs]
             for place, job in enumerate(jobs):

@@ -1,4 +1,9 @@
-"""Take any engine through warm-up and sampling, a block of transitions at a time, and store its draws."""
+"""Take any engine through warm-up and sampling, a block of transitions at a time, and store its draws.
+
+An engine is a way to sample, such as NUTS or Gibbs. A transition moves every chain to its next draw. A block is the
+transitions of one call of the engine, and is sized to take about half a second. A centring says how far each
+hierarchical parameter is centred, and so which values a position stands for.
+"""
 
 import threading
 import time
@@ -18,8 +23,8 @@ from ppl.inference._runtime.draws import DeviceTable, StoredDraws
 from ppl.inference._runtime.engine import Attributes, Engine, Moves, NamedArrays, State
 
 _BLOCK_SECONDS = 0.5  # Ctrl-C and the display of progress wait this long, and a block's own cost is lost in it
-# A block has stalled once it has taken so long, and so many times what the last ones suggest. Trees that deepen and a
-# busy machine explain less.
+# A block has stalled once it has taken both this many seconds and this many times its expected time. Deeper NUTS trees
+# or a busy machine would slow it by less.
 _STALL_SECONDS = 10.0
 _STALL_FACTOR = 30
 _FIRST_GUESS = 1e-8  # seconds for an operation, before any has been timed: a generous one
@@ -65,7 +70,7 @@ class Runner(Generic[State]):
         return self._draws
 
     def until(self, draws: int, after_block: Callable[[], None]) -> None:
-        """Go through warm-up, and so many transitions after it."""
+        """Run until warm-up and `draws` further transitions are done, calling `after_block` after each block."""
         while self.now.transitions < self.warmup + draws:
             self._advance(self.warmup + draws)
             after_block()
@@ -81,7 +86,8 @@ class Runner(Generic[State]):
             state, moves = engine.step(state, first, most)
         length = moves.positions.shape[1]
         seconds = time.perf_counter() - started
-        # Trees vary, the more so while the step size does: expect the slowest of late, at the least.
+        # The cost of a transition varies, most of all in warm-up. So the estimate rises at once, but falls by at most
+        # half after each block.
         self._seconds = max(seconds / length, (self._seconds or 0) / 2)
         self.draws.reserve(stop)
         self._store(first, moves, engine.centring(state))
@@ -98,7 +104,10 @@ class Runner(Generic[State]):
         return int(np.clip(_BLOCK_SECONDS / self._seconds, 1, stop - first))
 
     def _store(self, first: int, moves: Moves, centring: Centring) -> None:
-        """Record a block's draws in the user's variables. A compiled model does so while the next block runs."""
+        """Turn a block's positions into the user's variables, and store those that thinning keeps, with statistics.
+
+        For a compiled model this happens on another thread, while the next block runs.
+        """
         compiled = self.engine.compiled
         positions = moves.positions
         if isinstance(positions, DeviceTable) and self._recorder is None:  # now, so that it compiles during warm-up
@@ -117,7 +126,7 @@ class Runner(Generic[State]):
             statistics["lp"] = statistics["lp"] - record.log_jacobian
             self._draws.write(start, {"values": record.values, "statistics": statistics})
 
-        if compiled.split is None:
+        if compiled.split is None:  # the model runs in Python
             write()
         else:
             self._storing = side_by_side.submit(write)
@@ -136,8 +145,8 @@ class Runner(Generic[State]):
     def _patience(self, length: int) -> float:
         """The seconds after which a block of this length is far slower than those before it would suggest."""
         compiled = self.engine.compiled
-        of_a_chain = _FIRST_GUESS * compiled.gradient_cost if compiled.split else _PYTHON_GUESS
-        seconds = self._seconds or of_a_chain * compiled.placement.chains
+        guess_for_a_chain = _FIRST_GUESS * compiled.gradient_cost if compiled.split else _PYTHON_GUESS
+        seconds = self._seconds or guess_for_a_chain * compiled.placement.chains
         return max(_STALL_SECONDS, _STALL_FACTOR * seconds * length)
 
     def _report_stall(self) -> None:
@@ -173,7 +182,7 @@ class Runner(Generic[State]):
         return {f"values/{name}": np.asarray(value) for name, value in values.items()}
 
     def attributes(self, is_whole: bool) -> Attributes:
-        """What the fit records of the engine."""
+        """What the fit records of the engine. `is_whole` is false if Ctrl-C cut the run short."""
         rows = self.draws.rows(self.now.transitions)
         statistics = self.draws.read(min(self.draws.warmup_rows, rows), rows)["statistics"]
         return self.engine.attributes(self.now.state, statistics, is_whole)

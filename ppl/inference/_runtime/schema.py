@@ -1,5 +1,8 @@
 """The names under which a checkpoint holds a run's state. They are its format, whatever the code calls things.
 
+An engine is a way to sample, and it hands over to another if it does not suit the model. A centring says how far each
+hierarchical parameter is centred. A run's identity holds the settings and digests that a resumed run must match.
+
 Format 3 adds the Gibbs sampler and the surrogate to format 2, and format 4 adds `engine`, `hand_overs`, the rotation
 and the digests.
 Arrays are indexed by chain first unless they are shared.
@@ -12,14 +15,14 @@ Arrays are indexed by chain first unless they are shared.
 | `step_size`, `target_accept`, `dual_averaging/…` | the step size and its adaptation |
 | `mass_matrix/scale`, `…/eigenvectors`, `…/eigenvalues` | the inverse mass matrix |
 | `centring/<site>/…` | the sampler's coordinates for that site |
-| `warmup_delay`, `warmup_settled`, `refined` | what repeated windows added, if that sufficed, if steps are refined |
+| `warmup_delay`, `warmup_settled`, `refined` | extra warm-up, whether it sufficed, whether steps are split |
 | `rotation/…`, `fixed_length` | the normal whose flow is followed, and whether NUTS has given way to a fixed length |
-| `trajectory_floor/…`, `kernel/<n>` | the floor, and the numbers that a kernel tunes for itself |
+| `trajectory_floor/…`, `kernel/<n>` | a trajectory's least length, and the numbers that a kernel tunes for itself |
 | `window/…` | the draws of the current adaptation window |
 | `rescues`, `trail` | the chains that were restarted, and where each has been |
 | `gibbs/…` | that sampler's state, with `transitions`, `position` and the first chain's `log_density` |
 | `surrogate/…` | the quadratic, and its `log_density` at each point; the gradient is then the surrogate's too |
-| `hand_overs` | why each earlier kind of run gave way, as JSON |
+| `hand_overs` | why each earlier engine gave way, as JSON |
 | `values/<name>` | the stored variables at that point, by which the model is recognised |
 """
 
@@ -49,7 +52,8 @@ def _within(folder: str, *names: str) -> list[str]:
     return [f"{folder}/{name}" for name in names]
 
 
-# A state whose every leaf is the name that it is stored under. The centring and the kernel's tuning vary in shape.
+# A state whose every leaf is the name that it is stored under. The centring and the kernel's tuning (`learnt`) vary in
+# structure, so they are left out here and stored apart.
 _NAMES = HamiltonianState(
     point=Point("position", "whitened_gradient", "log_density"),
     adaptation=Adaptation(
@@ -73,7 +77,7 @@ _NAMES = HamiltonianState(
     ),
     gradient_evaluations="gradient_evaluations",
 )
-# By how its names started in format 1, and how they do now.
+# From the prefix of a name in format 1 to its prefix now. The first that matches is used, so the order matters.
 _FORMAT_1 = {
     "0/chains/point/gradient": "whitened_gradient",
     "0/chains/point/": "",
@@ -105,7 +109,7 @@ class StoredRun(NamedTuple):
 
 
 def converted(version: int, identity: Identity, arrays: NamedArrays) -> StoredRun:
-    """The one place that knows of earlier formats."""
+    """A run that was stored in format `version`, brought up to the current format."""
     stored = StoredRun(identity, arrays, {})
     if version < 2:
         stored = _from_format_1(stored)
@@ -115,7 +119,7 @@ def converted(version: int, identity: Identity, arrays: NamedArrays) -> StoredRu
 
 
 def _from_format_3(stored: StoredRun) -> StoredRun:
-    """A run from before the rotation goes on without one. Format 2 is a part of format 3."""
+    """A run of format 2 or 3 in format 4. Its engine is inferred, and it goes on with no coordinate rotating."""
     identity = dict(stored.identity)
     kind, options = identity["sampler"]
     if identity.pop("device layout") == "threads":
@@ -127,7 +131,8 @@ def _from_format_3(stored: StoredRun) -> StoredRun:
         identity["sampler"] = [kind, options | {"rotate": "auto"}]
         engine = "surrogate" if "surrogate/log_density" in stored.arrays else "hamiltonian"
         added = {"engine": np.array(engine), "fixed_length": np.array(False), "window/stuck": np.array(0)}
-        added |= zip(_NAMES.adaptation.normal, map(np.array, FittedNormal.none(dim, is_allowed=False)), strict=True)
+        no_rotation = FittedNormal.none(dim, is_allowed=False)
+        added |= zip(_NAMES.adaptation.normal, map(np.array, no_rotation), strict=True)
     return stored._replace(identity=identity, arrays=stored.arrays | added)
 
 
@@ -153,7 +158,7 @@ def _arrays_from_format_1(arrays: Mapping[str, np.ndarray]) -> NamedArrays:
 
     found = {renamed(name): array for name, array in arrays.items()}
     chains = len(found["position"])
-    later = {
+    defaults = {
         "rescues": np.zeros((0, 4), int),
         "trail": np.zeros((chains, 0, 0)),
         "warmup_settled": np.array(True),
@@ -162,21 +167,21 @@ def _arrays_from_format_1(arrays: Mapping[str, np.ndarray]) -> NamedArrays:
     for name, unit in found.items():
         if name.startswith("centring/") and name.endswith("/unit"):
             site = name.removesuffix("/unit")
-            later[f"{site}/coupling"] = np.ones_like(unit)
-            later[f"{site}/nested"] = np.zeros_like(unit)
-            later[f"{site}/share"] = np.zeros_like(unit)
-            later[f"{site}/degree"] = np.minimum(found[f"{site}/precision"] * unit**2, 1)
+            defaults[f"{site}/coupling"] = np.ones_like(unit)
+            defaults[f"{site}/nested"] = np.zeros_like(unit)
+            defaults[f"{site}/share"] = np.zeros_like(unit)
+            defaults[f"{site}/degree"] = np.minimum(found[f"{site}/precision"] * unit**2, 1)
     zeros = [
         *_within("trajectory_floor", "coordinate", "speed", "usual_steps"),
         "window/steps",
         "refined",
         "warmup_delay",
     ]
-    return later | dict.fromkeys(zeros, np.array(0)) | found
+    return defaults | dict.fromkeys(zeros, np.array(0)) | found
 
 
 def arrays_of(state: HamiltonianState, target: Target) -> NamedArrays:
-    """A Hamiltonian state by name."""
+    """A Hamiltonian state's arrays, under the names that a checkpoint gives them."""
     adaptation = state.adaptation
     fixed = state._replace(adaptation=adaptation._replace(centring=(), learnt=()))
     arrays = dict(zip(jax.tree.leaves(_NAMES), jax.tree.leaves(fixed), strict=True))

@@ -1,4 +1,8 @@
-"""A block's jobs, and the threads of this process that run them."""
+"""A block's jobs, and the threads of this process that run them.
+
+A block is some consecutive transitions of all the chains, and a job is that block for some of them. The orders are the
+settings that the chains share. A pytree is packed when its leaves are joined into one vector. Noise is random numbers.
+"""
 
 import math
 import threading
@@ -21,8 +25,8 @@ class Job(NamedTuple):
     """One call of the block program."""
 
     seed: int
-    first: int
-    length: int
+    first: int  # the number of the first transition
+    length: int  # in transitions
     orders: np.ndarray  # packed
     numbers: range  # of the chains
     chains: np.ndarray  # packed
@@ -36,7 +40,7 @@ class JobResult(NamedTuple):
     """What a job gives."""
 
     chains: np.ndarray  # packed
-    tables: list[Tensor]  # by chain and transition. Those on a device have room for more of both
+    tables: list[Tensor]  # the draws, by chain and transition. Those left on a device may have spare room in both
 
 
 class Worker:
@@ -50,7 +54,8 @@ class Worker:
 
     def __call__(self, job: Job) -> JobResult:
         count = len(job.numbers)
-        padded = np.zeros((self._noise.shapes.normals.shape[0], job.chains.shape[1]))
+        room = self._noise.shapes.normals.shape[0]  # the fixed count of chains that the program was compiled for
+        padded = np.zeros((room, job.chains.shape[1]))
         padded[:count] = job.chains
         with jax.enable_x64(True):
             noise = self._noise.around(job.seed, job.numbers, job.first)
@@ -61,11 +66,12 @@ class Worker:
 
 
 class Threads:
-    """Runs jobs on so many threads, or with none on the caller's. A compiled call releases the GIL."""
+    """Runs jobs on its own threads, or on the caller's if `threads` is 0. A compiled call releases the GIL."""
 
     def __init__(self, worker: Worker, threads: int) -> None:
         self._worker = worker
-        # An executor's threads are waited for at exit, so one that is stuck in the model would outlast Ctrl-C.
+        # This is no `ThreadPoolExecutor`, whose threads Python waits for at exit: one stuck in the model would then
+        # outlast Ctrl-C.
         self._queue: SimpleQueue[tuple[Job, Future[JobResult]] | None] = SimpleQueue()
         self._daemons = [threading.Thread(target=self._serve, name="ppl-chain", daemon=True) for _ in range(threads)]
         for thread in self._daemons:
@@ -76,6 +82,7 @@ class Threads:
         return math.ceil(chains / max(len(self._daemons), 1))
 
     def map(self, jobs: Sequence[Job]) -> list[JobResult]:
+        """The jobs' results, in order. After an error or Ctrl-C, the jobs that have not started are cancelled."""
         if not self._daemons:
             return [self._worker(job) for job in jobs]
         futures: list[Future[JobResult]] = [Future() for _ in jobs]
@@ -88,12 +95,14 @@ class Threads:
                 future.cancel()
 
     def close(self) -> None:
+        """Tell each thread to stop, and wait briefly for it."""
         for _ in self._daemons:
             self._queue.put(None)
         for thread in self._daemons:  # one that is still freeing its arrays when Python exits would abort the process
             thread.join(0.1)
 
     def _serve(self) -> None:
+        """One thread's loop: run jobs from the queue until it gives None."""
         for job, future in iter(self._queue.get, None):
             if future.set_running_or_notify_cancel():
                 try:
