@@ -189,9 +189,8 @@ class Dimensions(dict[str, Dimension]):
         is_transposed = are_all_named and order != sorted(order)
         lacks_later_axes = are_all_named and set(dims) != set(names[-len(dims) :])  # so it would broadcast wrongly
         if is_transposed and kept is not None:
-            kept = kept._replace(
-                labels=[None] * len(kept.labels)
-            )  # its axes differ from the value's, so it fills nothing
+            # The fit's array has its axes in another order than the value, so it must not supply any entries.
+            kept = kept._replace(labels=[None] * len(kept.labels))
 
         # Put each axis in the order of its labels. A blank is a label whose values are all NaN; a fit may fill it in.
         array = value
