@@ -1,6 +1,9 @@
 """Expand a formula into its terms, by the algebra of Wilkinson and Rogers (1973) as R and lme4 have it.
 
 Where R would drop something that was typed, as it does the square in `x + x^2`, the formula is refused.
+
+A *term* is a product of variables, such as `x:arm`. The trees come from `syntax`, which holds `a:b` as `a @ b`
+(`MatMult`) and `a || b` as `a ^ b` (`BitXor`).
 """
 
 import ast
@@ -65,7 +68,10 @@ def term_label(term: Product) -> str:
 
 @lru_cache(256)
 def parse(text: str) -> Formula:
-    """The terms that a formula's text expands to."""
+    """The terms that a formula's text expands to.
+
+    It refuses too many group terms and smooths, a repeated group term, and a smooth or an offset inside another term.
+    """
     whole = _Expander(text).total(summands(text))
     terms = whole.in_order()
     leading = [term[0] for term in terms if term]  # a smooth or an offset is refused below unless it stands alone
@@ -78,21 +84,21 @@ def parse(text: str) -> Formula:
     in_groups = [term for group in whole.groups for term in (*group.terms, group.factor)]
     interactions = [term for term in terms if len(term) > 1]
     for term in in_groups + interactions:
-        if _is_special(term):
+        if _has_smooth_or_offset(term):
             raise ModelError(
                 f"in {term_label(term)!r}, s(), te(), mo() and offset() must stand alone; write s(x, by=g) for a curve "
                 "for each level, and s(x, by=z) for z times a curve"
             )
     return Formula(
-        fixed=tuple(term for term in terms if not _is_special(term)),
+        fixed=tuple(term for term in terms if not _has_smooth_or_offset(term)),
         groups=tuple(whole.groups),
         smooths=smooths,
         offsets=tuple(variable for variable in leading if variable.function == "offset"),
     )
 
 
-def _is_special(term: Product) -> bool:
-    """Whether a term has a smooth or an offset, neither of which goes into a design matrix."""
+def _has_smooth_or_offset(term: Product) -> bool:
+    """Whether a term must stay out of the design matrix, as smooths and offsets do."""
     return any(variable.function in (*SMOOTHS, "offset") for variable in term)
 
 
@@ -147,6 +153,7 @@ class _Expander:
         self._pairs = 0  # of terms that have been crossed so far
 
     def _quoted(self, node: ast.expr) -> str:
+        """The text of this node as it was typed, in quotes, for a message."""
         return repr(self._text[node.col_offset : node.end_col_offset][:200])
 
     def total(self, parts: Iterable[ast.expr]) -> _TermSum:

@@ -1,7 +1,12 @@
 """The design matrix of some terms.
 
-An imputed predictor depends on parameters, so the matrix holds a stand-in: the column with its mean in the gaps. A
-block is a set of columns that `contrasts` has chosen, made of the products of some variables' own columns.
+A *term* is a product of variables, such as `x:arm`. A *piece* is one column of one variable, so each column of the
+matrix is a product of pieces. A *block* is a set of a term's columns in which each factor is coded in one way, by
+contrasts or by dummies.
+
+An imputed predictor depends on parameters, so the matrix holds a *stand-in*: the column with its mean in the gaps.
+
+"Under a fit" means that the model runs with the levels and constants that a fit has kept, as it does on new rows.
 """
 
 import itertools
@@ -56,7 +61,10 @@ class _Piece(NamedTuple):
 
 
 def design_matrix(terms: Sequence[Product], variables: Variables) -> DesignMatrix:
-    """The columns of some terms. A factor has contrasts wherever its dummies would repeat what earlier columns span."""
+    """The columns of some terms. A factor has contrasts wherever its dummies would repeat what earlier columns span.
+
+    It refuses a factor of one level, a matrix that is too large, and two columns of one name.
+    """
     listed = list(dict.fromkeys(itertools.chain(*terms)))
     predictors = list(_predictors(listed, variables))
     if not is_under_a_fit():
@@ -104,7 +112,7 @@ def _product(pieces: list[_Piece], rows: int, term: Product) -> np.ndarray:
 
 
 def _predictors(listed: list[FormulaVariable], variables: Variables) -> Iterator[Predictor]:
-    """The value of each variable. Each numeric column has a coefficient, so too many are refused along the way."""
+    """Yield the value of each variable, and refuse as soon as the numeric ones have too many columns in all."""
     numeric_columns = 0
     for variable in listed:
         predictor = variables.predictor(variable)
@@ -117,7 +125,10 @@ def _predictors(listed: list[FormulaVariable], variables: Variables) -> Iterator
 def _blocks(
     terms: Sequence[Product], listed: list[FormulaVariable], sizes: tuple[VariableSize, ...]
 ) -> list[list[ColumnBlock]]:
-    """The blocks of each term, once the terms are seen to be sound and few enough. `sizes` are those of `listed`."""
+    """The blocks of each term. `sizes` are those of the variables in `listed`.
+
+    It refuses a term of too many levels, and a formula for which R would leave out a term that is included here.
+    """
     number_of = {variable: number for number, variable in enumerate(listed)}
     numbered = tuple(tuple(number_of[variable] for variable in term) for term in terms)
     for term, numbers in zip(terms, numbered, strict=True):
@@ -165,7 +176,10 @@ def _places_by_column(block: ColumnBlock, sizes: Sequence[VariableSize]) -> Iter
 
 
 def _piece(name: str, predictor: Predictor, has_contrasts: bool, place: int) -> _Piece:
-    """The column of a variable at this place among its own, with its label."""
+    """The column of a variable at this index among its own columns, with its label.
+
+    A factor's label is `f[a]` for a dummy, `f[T.a]` for a treatment contrast and `f[S.a]` for a sum contrast.
+    """
     if isinstance(predictor, ImputedColumn):
         return _Piece(name, predictor.stand_in, predictor.values)
     if not isinstance(predictor, Levels):

@@ -1,4 +1,8 @@
-"""The columns of a table, and the one meaning that each kind of column has. A flag is a boolean."""
+"""The columns of a table, the kinds that they come in, and the checks on the values of a formula's expressions.
+
+A *flag* is a boolean. "Under a fit" means that the model runs with the levels and constants that a fit has kept, as it
+does on new rows.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -82,9 +86,10 @@ def as_column(value: Value) -> Column:
 
 
 def as_floats(value: Value) -> np.ndarray:
-    """A number, or one for each row. Whole numbers become floats, so that a power cannot overflow.
+    """A number or a column as floats, so that a power of whole numbers cannot overflow.
 
-    What was calculated may hold NaN, as the branch of an `ifelse` that is not taken does.
+    A column of the table is refused if it has a missing or infinite value. A calculated one may hold NaN, as the branch
+    of an `ifelse` that is not taken does.
     """
     if isinstance(value, int | float):
         return np.array(float(value))
@@ -99,16 +104,16 @@ def as_floats(value: Value) -> np.ndarray:
 
 
 def finite_floats(value: Value) -> np.ndarray:
-    """A finite number for each row."""
+    """A column as floats. It is refused unless every one is finite, and it passes `moderate`."""
     column = as_column(value)
     floats = checks.complete(as_floats(column), column.where)
     return moderate(floats, column.where)
 
 
 def moderate(array: np.ndarray, where: str) -> np.ndarray:
-    """The array, which is refused if a float could not hold the sum of its squares.
+    """The array, which is refused if it is so large or so small that a float could not hold the sum of its squares.
 
-    New rows may be as near 0 as they like, since nothing is scaled by their size.
+    Under a fit it may be as small as it likes, since nothing is divided by the size of new rows.
     """
     largest = max(array.max(initial=0), -array.min(initial=0))
     least = 0 if is_under_a_fit() else 1 / _LARGEST
@@ -125,7 +130,7 @@ def is_constant(array: np.ndarray) -> np.ndarray:
 
 
 def in_precision_of(value: Value, floats: np.ndarray) -> np.ndarray:
-    """Numbers to compare with a value, rounded as its own were, so that 0.1 equals the 0.1 of a float32 column."""
+    """`floats`, rounded to the precision of the column `value`, so that 0.1 equals the 0.1 of a float32 column."""
     if not isinstance(value, Column) or value.kind is not ColumnKind.NUMBERS:
         return floats
     dtype = numbers(value.values, value.where).dtype
@@ -156,7 +161,7 @@ def as_switch(value: Value, what: str) -> bool:
 
 
 class TableColumns:
-    """The user's table. A column is looked up letter for letter."""
+    """The user's table, whose columns are looked up by their exact names and checked when first read."""
 
     def __init__(self, table: Native) -> None:
         if isinstance(table, Mapping):
@@ -181,7 +186,11 @@ class TableColumns:
         return self._read[name]
 
     def _values_of(self, name: str) -> Native:
-        """A column as the user holds it, once it is seen to have a value for each row."""
+        """A column as the user holds it.
+
+        It is refused unless it is the only one of its name, has one value for each row, and has its pandas index in the
+        same order as the columns that were read before.
+        """
         if self._names.count(name) != 1:
             problem = "has several columns named" if name in self else "has no column"
             raise ModelError(f"the data {problem} {name!r}; its columns are {some(map(repr, self._keys), 20)}")

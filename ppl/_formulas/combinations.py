@@ -1,6 +1,7 @@
 """The labels of a group `a:b`. Each is one text, such as "north:3".
 
-The fit keeps the labels of each part too. A new row's parts are matched against those, so it gets the fitted text.
+A *part* is one of the variables, `a` or `b`. The fit keeps the labels of each part too. A new row's parts are matched
+against those, so that the row gets the same text as the fitted rows of its group.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,10 @@ from ppl._utils.labels import Labels, checked_positions, factorized, folded, in_
 
 
 def group_labels(factor: Product, variables: Variables) -> Native:
-    """The label of each row's group, which is one variable or a combination of several."""
+    """The label of each row's group, which is one variable or a combination of several.
+
+    For a combination it also declares a dimension for each part, so that the fit keeps the part's labels.
+    """
     import pandas as pd
 
     if len(factor) == 1:
@@ -32,18 +36,21 @@ def group_labels(factor: Product, variables: Variables) -> Native:
             dim(dimension, in_order(distinct))
         codes.append(rows)
         texts.append(_texts(distinct, fitted_labels(dimension), f"{variable.where} of {term_label(factor)!r}"))
-    rows, cells = pd.MultiIndex.from_arrays(codes).factorize()
-    names = pd.Index([_joined(texts, cell) for cell in cells], object)
+    rows, combinations = pd.MultiIndex.from_arrays(codes).factorize()
+    names = pd.Index([_joined(texts, each) for each in combinations], object)
     return pd.Categorical.from_codes(rows, names).reorder_categories(in_order(names))
 
 
-def _joined(texts: Sequence[list[str]], cell: Sequence[int]) -> str:
+def _joined(texts: Sequence[list[str]], codes: Sequence[int]) -> str:
     """The text of one combination, from the code of each of its parts."""
-    return ":".join(own[code] for own, code in zip(texts, cell, strict=True))
+    return ":".join(part_texts[code] for part_texts, code in zip(texts, codes, strict=True))
 
 
 def _texts(labels: Labels, fitted: "Labels | None", where: str) -> list[str]:
-    """Each label of one part as text. One that matches a fitted label gets that label's text."""
+    """Each label of one part as text. One that matches a fitted label gets that label's text.
+
+    A new label is refused if it differs from a fitted one only by case or outer spaces.
+    """
     if fitted is None:
         return list(map(_text, labels))
     places = checked_positions(labels, fitted, f"the fit, for {where},")
@@ -60,6 +67,9 @@ def _texts(labels: Labels, fitted: "Labels | None", where: str) -> list[str]:
 
 
 def _text(label: object) -> str:
-    """A label as text. Whole floats read as integers, and a colon is quoted, so that equal text means equal labels."""
+    """A label as text, such that equal text means equal labels.
+
+    So 3.0 reads as 3, and a label is put in quotes if it has a colon or starts with a quote.
+    """
     text = label_text(int(label) if isinstance(label, float) and label.is_integer() else label)
     return repr(text) if ":" in text or text.startswith(("'", '"')) else text

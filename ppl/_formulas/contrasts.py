@@ -1,7 +1,10 @@
 """Which factors of each term take contrasts, so that the columns of a design are independent.
 
-A term spans one margin for each subset of its factors: `a:x` spans x, and x by the contrasts of a. Each term supplies
-the margins that no earlier one has. Here a variable is a number, and nothing is known of the rows.
+A *term* is a product of variables. Its *margins* are its numeric variables times the contrasts of each subset of its
+factors: those of `a:x` are x, and x times the contrasts of a. Each term supplies the margins that no earlier term has.
+A *block* is a set of columns: one margin, or several merged.
+
+Here each variable is known only by its index among the formula's variables, and by its size.
 """
 
 import itertools
@@ -35,7 +38,7 @@ ColumnBlock = tuple[Coded, ...]  # the product of each column of each of these v
 
 @lru_cache(256)
 def column_blocks(terms: tuple[Numbered, ...], sizes: tuple[VariableSize, ...]) -> list[list[ColumnBlock]]:
-    """For each term, the blocks of columns that it supplies. Their columns are counted before any is made."""
+    """For each term, the blocks of columns that it supplies. Too many columns in all are refused."""
     spanned: set[frozenset[Coded]] = set()
     margins_by_term = []
     columns = 0
@@ -91,14 +94,14 @@ def _merged(blocks: Sequence[ColumnBlock]) -> list[ColumnBlock]:
 
 @lru_cache(256)
 def margin_that_r_omits(terms: tuple[Numbered, ...], sizes: tuple[VariableSize, ...]) -> Numbered | None:
-    """A margin that these terms span here and not in R, if there is one.
+    """The variables of a margin that these terms span here but would not span in R, or None if there is none.
 
-    R gives a factor contrasts if the rest of its term lies within an earlier term, even one that does not span it. So
-    there `x:z + x:a` lacks x, and has no slope for the first level of a.
+    R gives a factor contrasts if the rest of its term lies within an earlier term, even one that does not span that
+    rest. So in R, `x:z + x:a` lacks x, and has no slope for the first level of a.
     """
     in_r: set[frozenset[Coded]] = set()
     earlier: list[set[int]] = []
-    takes_every_level = () not in terms  # as the first factor does, where there is no intercept
+    takes_every_level = () not in terms  # with no intercept, R gives the first factor a dummy for every level
     for term in terms:
         contrasted = set()
         for variable in (each for each in term if sizes[each].is_factor):

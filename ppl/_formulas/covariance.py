@@ -1,12 +1,14 @@
 """The covariance of a group's correlated effects.
 
-By default the effects of orthonormal columns have half-t standard deviations and uniform correlations. In the data's
-units that ties the two together: far from the origin of x, an intercept must all but cancel its slope. If the user
-names one of `sd` and `corr`, the other gets an independent prior with the median that it has by default. Its exact
-marginal has no closed form.
+By default, the design's columns are made orthonormal, and the effects of those columns have half-t standard deviations
+and uniform correlations. In the data's units, the standard deviations and the correlations then depend on each other:
+far from the origin of x, an intercept must all but cancel its slope. If the user gives a prior for only one of `sd` and
+`corr`, the other gets an independent prior with the median that it has by default. That median is simulated, since the
+exact marginal has no closed form.
 
-A root is a Cholesky factor. The leanings of a root of correlations are unbounded coordinates for it: the arcsinh of
-each entry below the diagonal, over the diagonal entry of its row. A tilt shifts and stretches them.
+A *root* is a Cholesky factor. The *leanings* of a root of correlations are unbounded coordinates for it: each entry
+below the diagonal is divided by its row's diagonal entry, and its arcsinh is taken. A *tilt* shifts and stretches the
+leanings. *Standard* quantities are those that are sampled, before the change to the data's units.
 """
 
 from functools import partial
@@ -39,21 +41,24 @@ class GroupCovariance(NamedTuple):
 def group_covariance(
     prefix: str, design: DesignMatrix, scale: Tensor, sd_prior: Distribution | None, corr_prior: Distribution | None
 ) -> GroupCovariance:
-    """Declare the parameters that `prefix.sd` and `prefix.corr` are made of. A prior of None is the default."""
+    """Declare the parameters that `prefix.sd` and `prefix.corr` are made of. A prior of None is the default.
+
+    The fit does not store these parameters. `restate` tells it how to recover them from `sd` and `corr`.
+    """
     size = len(design.labels)
     transform = np.eye(size)
     shift_and_stretch = None
     if sd_prior is None:
-        basis = orthonormalising if corr_prior is None else _scaling_to_default_sds
-        transform = kept(f"{prefix}.basis", lambda: basis(design.values), only_shapes_priors=True)
+        make_transform = orthonormalising if corr_prior is None else _scaling_to_default_sds
+        transform = kept(f"{prefix}.basis", lambda: make_transform(design.values), only_shapes_priors=True)
     elif corr_prior is None:
         shift_and_stretch = kept(f"{prefix}.tilt", lambda: _tilt_to_default(design.values), only_shapes_priors=True)
     standard_sd = param(f"{prefix}.standard_sd", sd_prior or HalfStudentT(DEGREES, scale), shape=size)
-    correlations = param(f"{prefix}.standard_root", _prior_of_a_root(corr_prior or LKJCholesky(size, 1), size))
+    corr_root = param(f"{prefix}.standard_root", _prior_of_a_root(corr_prior or LKJCholesky(size, 1), size))
     if shift_and_stretch is not None:
         shift, stretch = shift_and_stretch
-        correlations = _root_with(shift + stretch * _leanings(correlations))
-    root = standard_sd[:, None] * correlations
+        corr_root = _root_with(shift + stretch * _leanings(corr_root))
+    root = standard_sd[:, None] * corr_root
     reported = [f"{prefix}.sd", f"{prefix}.corr"]
     restate(f"{prefix}.standard_sd", reported, partial(_recovered_sd, transform))
     restate(f"{prefix}.standard_root", reported, partial(_recovered_root, transform, shift_and_stretch))
@@ -70,7 +75,7 @@ def report_covariance(prefix: str, covariance: GroupCovariance, labels: list[str
 
 
 def _prior_of_a_root(prior: Distribution, size: int) -> Distribution:
-    """A prior of correlations, as that of their Cholesky factor."""
+    """A prior of correlations, as the prior of their Cholesky factor. It is refused if it is of no such factor."""
     root_prior = LKJCholesky(prior.event_shape[0], prior.eta) if type(prior) is LKJ else prior
     if root_prior.support is not correlation_factor or tuple(root_prior.event_shape) != (size, size):
         raise ModelError(
@@ -95,7 +100,7 @@ def _root_with(leanings: Tensor) -> Tensor:
 
 
 def _default_roots(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Seeded draws of the covariance's root under the default prior: for the orthonormal columns, and for these."""
+    """Seeded draws of the covariance's root under the default prior: for orthonormal columns, and for `columns`."""
     size = columns.shape[1]
     generator = np.random.default_rng(0)
     count = _SIMULATED // size
@@ -106,13 +111,16 @@ def _default_roots(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _scaling_to_default_sds(columns: np.ndarray) -> np.ndarray:
-    """The diagonal transform that gives each standard deviation its default median."""
+    """The diagonal transform that gives each standard deviation the median that it has under the default prior."""
     standard, own = (np.median(np.linalg.norm(roots, axis=-1), 0) for roots in _default_roots(columns))
     return np.diag(own / standard)
 
 
 def _tilt_to_default(columns: np.ndarray) -> np.ndarray:
-    """The shift and the stretch that give the leanings of uniform correlations their default median and spread."""
+    """The shift and the stretch, stacked, that make uniform correlations resemble those of the default prior.
+
+    The tilted leanings have the median and the spread that the default prior gives them in the data's units.
+    """
     standard_roots, own_roots = _default_roots(columns)
     standard_median, standard_spread = _median_and_spread(_leanings(standard_roots))
     own_median, own_spread = _median_and_spread(_leanings(own_roots))
@@ -128,7 +136,10 @@ def _median_and_spread(draws: Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _standard_root(transform: np.ndarray, sd: np.ndarray, corr: np.ndarray) -> np.ndarray:
-    """Draws of the Cholesky factor for `columns @ transform`. Rounding may have left `corr` singular."""
+    """Draws of the Cholesky factor for `columns @ transform`, from those of the reported `sd` and `corr`.
+
+    It goes by eigenvalues, since rounding may have left `corr` singular.
+    """
     variances, directions = np.linalg.eigh(np.nan_to_num(corr))
     lengths = np.sqrt(np.maximum(variances, np.finfo(float).eps))
     reported_root = sd[..., None] * directions * lengths[..., None, :]  # of the covariance, though not triangular

@@ -1,6 +1,7 @@
 """Columns of labels in a formula: making them, comparing them, and numbering their levels.
 
-"Under a fit" means on new rows. A fit keeps a factor's levels, or a column's order, as the labels of a dimension.
+"Under a fit" means that the model runs with the levels and constants that a fit has kept, as it does on new rows. A fit
+keeps a factor's levels, or a column's order, as the labels of a dimension.
 """
 
 from collections.abc import Hashable
@@ -87,7 +88,7 @@ def ordered(x: Value, levels: Value) -> Column:
 
 
 def codes_among(column: Column, labels: Labels, complaint: str, where: str | None = None) -> np.ndarray:
-    """Each row's place among some labels. `complaint` ends the refusal of a row that has none of them."""
+    """Each row's index among some labels. A row that has none of them is refused, and `complaint` ends the message."""
     where = where or column.where
     rows, distinct = factorized(column.values, where)
     codes = checked_positions(distinct, labels, where)[rows]
@@ -113,9 +114,10 @@ def are_equal(one: Column, other: Column) -> np.ndarray:
 
 
 def order_of(column: Column, name: str) -> Labels:
-    """The levels of an ordered category, lowest first. The fit keeps them, since new rows may be plain text.
+    """The levels of an ordered category, lowest first. `name` is that of the formula.
 
-    `name` is that of the formula.
+    For a column of the table, the order is declared as a dimension and read back under a fit, since new rows may be
+    plain text.
     """
     if column.name is None:
         return _listed_order(column)
@@ -133,7 +135,7 @@ def order_dimension(formula_name: str, column_name: str) -> str:
 
 
 def _listed_order(column: Column) -> Labels:
-    """The levels of a column that is itself an ordered category."""
+    """The levels of a column that is itself an ordered category. Any other column is refused."""
     listed = categories(column.values)
     if listed is None or not is_ordered(column.values):
         raise ModelError(
@@ -155,7 +157,10 @@ def ranks_in(order: Labels, value: Value) -> np.ndarray:
 
 
 def levels_of(column: Column, dimension: str, where: str) -> Levels:
-    """A column as a factor. Its levels are those that some fitted row has, which the fit keeps as this dimension."""
+    """A column as a factor, whose levels are declared as this dimension so that the fit keeps them.
+
+    The levels are those that some fitted row has. Under a fit, any other level is refused.
+    """
     labels = fitted_labels(dimension)
     if labels is None:
         if is_under_a_fit():
@@ -178,7 +183,7 @@ def _levels_in_order(column: Column, where: str) -> Labels:
     if column.reference is None:
         return labels
     reference = column.reference
-    if kind_of(labels) == "numbers":  # R names such a level in quotes
+    if kind_of(labels) == "numbers":  # R writes a numeric level as text, as in ref="2"
         by_text = {str(label).removesuffix(".0"): label for label in labels}
         reference = by_text.get(str(reference), reference)
     (place,) = positions(as_labels([reference], where), labels)

@@ -1,9 +1,9 @@
 """The coefficients of a formula's fixed terms.
 
-By default those of the orthonormal columns are independent normals, which gives the coefficients in the data's units a
-joint normal prior. A coefficient is "named" if the user gives it a prior. It then leaves the joint prior, and the
-unnamed ones keep their marginal. The default prior of the intercept is for the level at the predictors' means, so
-that it holds whatever their origins.
+By default the design's columns are made orthonormal, and their coefficients are independent normals. That gives the
+coefficients in the data's units a joint normal prior. A coefficient is *named* if the user gives it a prior. It then
+leaves the joint prior, and the unnamed ones keep their marginal. The default prior of the intercept is for the level at
+the predictors' means, so that it holds whatever their origins.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,11 @@ from ppl.distributions import Distribution, Normal
 
 
 def fixed_effects(terms: Sequence[Product], variables: Variables, priors: Priors) -> Tensor:
-    """Declare the coefficients, and return what they add to each row."""
+    """Declare the coefficients, and return what they add to each row.
+
+    The unnamed coefficients are sampled as `name.standard_b`, and the named ones as a parameter for each prior. The fit
+    stores only `name.b`, which has them all in the data's units, and `restate` tells it how to recover the rest.
+    """
     name = variables.name
     design = design_matrix(terms, variables)
     dimension = declare_terms(name, design.labels)
@@ -40,10 +44,10 @@ def fixed_effects(terms: Sequence[Product], variables: Variables, priors: Priors
     has_default_intercept = _has_intercept(design) and 0 in unnamed
     means = kept(f"{name}.means", lambda: _means(design) * has_default_intercept, only_shapes_priors=True)
     columns = design.values - means
-    coefficients = []  # of the centred columns, block by block
+    coefficients = []  # of the centred columns: the unnamed ones, and then those of each prior
     parts = []
     if len(unnamed):
-        default = cache(lambda: _default_prior(design, unnamed))
+        default = cache(lambda: _default_prior(design, unnamed))  # lazy, since a fit's own values serve for new rows
         transform = kept(f"{name}.basis", lambda: default()[0], only_shapes_priors=True)
         level = kept(f"{name}.level", lambda: default()[1], only_shapes_priors=True)
         standard = param(f"{name}.standard_b", Normal(priors.centre * level, priors.scale))
@@ -60,12 +64,13 @@ def fixed_effects(terms: Sequence[Product], variables: Variables, priors: Priors
     centred = jnp.concatenate(coefficients)[in_design_order]
     is_first = np.arange(len(design.labels)) == 0  # the intercept takes up the means, which are 0 if there is none
     deterministic(f"{name}.b", centred - is_first * (means @ centred), dims=dimension)
+    # The design holds a stand-in for an imputed predictor, and a correction is the true column less that.
     parts += [correction * centred[place] for place, correction in design.corrections.items()]
     return sum(parts[1:], parts[0])
 
 
 def _places_by_prior(design: DesignMatrix, given: Mapping[str, Distribution]) -> dict[str, list[int]]:
-    """By the key of each of the user's priors, its columns. A coefficient's own prior comes before that of its term."""
+    """For each key of the user's priors, the columns that it covers. A coefficient's prior overrides its term's."""
     places: dict[str, list[int]] = {}
     for place, (label, term) in enumerate(zip(design.labels, design.terms, strict=True)):
         key = label if label in given else term_label(term)
@@ -79,7 +84,7 @@ def _has_intercept(design: DesignMatrix) -> bool:
 
 
 def _means(design: DesignMatrix) -> np.ndarray:
-    """What to take from each column to centre it. That is nothing for the intercept, or where there is none."""
+    """What to subtract from each column to centre it: 0 for the intercept, and for all if there is no intercept."""
     means = np.zeros(len(design.labels))
     if _has_intercept(design) and len(design.values):
         predictors = design.values[:, 1:]
@@ -90,7 +95,11 @@ def _means(design: DesignMatrix) -> np.ndarray:
 
 
 def _default_prior(design: DesignMatrix, unnamed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The default prior's T and m: the unnamed coefficients are T u, for u ~ Normal(centre × m, scale)."""
+    """The matrix T and the vector m of the default prior.
+
+    The unnamed coefficients of the centred columns are T u, where u ~ Normal(centre × m, scale) with the user's
+    `centre` and `scale`.
+    """
     from scipy.linalg import solve_triangular
 
     columns = design.values - _means(design)

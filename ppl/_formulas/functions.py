@@ -1,4 +1,7 @@
-"""The closed table of what may stand inside a term. Nothing else can run. A flag is a boolean."""
+"""The closed table of what may stand inside a term. Nothing else can run. A flag is a boolean.
+
+A *learning* function takes constants from the fitted rows, such as a mean, and the fit keeps them for new rows.
+"""
 
 import ast
 import inspect
@@ -19,11 +22,11 @@ _MAX_DIGITS = 15  # that a float holds
 
 
 def elementwise(function: np.ufunc, *arguments: Value) -> Value:
-    """A NumPy function of numbers and columns of numbers."""
+    """Apply a NumPy function to numbers and columns of numbers. A test, such as `x > 0`, refuses NaN."""
     if len(arguments) != function.nin:
         raise ModelError(f"{function.__name__} takes {function.nin} argument{'s' * (function.nin > 1)}")
     result = function(*map(as_floats, arguments))
-    if result.dtype == bool:  # a flag would not show that it was made of a NaN
+    if result.dtype == bool:  # a NaN would otherwise pass unseen, as True or False
         for argument in arguments:
             if isinstance(argument, Column):
                 finite_floats(argument)
@@ -84,7 +87,7 @@ def _is_flag(value: Value) -> bool:
 
 
 def _takes_floats_elementwise(function: object) -> bool:
-    """Whether it is a NumPy function from floats to one float or flag. One with a signature, like matmul, is not."""
+    """Whether it is an elementwise NumPy function from floats to one float or flag. `matmul` is not elementwise."""
     if not isinstance(function, np.ufunc) or function.signature is not None:
         return False
     floats = "d" * function.nin
@@ -150,9 +153,10 @@ OPERATORS: dict[type[ast.AST], np.ufunc] = {
     ast.Gt: np.greater,
     ast.GtE: np.greater_equal,
 }
-# A column of the same name comes first.
+# A column of the table that has one of these names hides the constant.
 CONSTANTS = {"pi": np.pi, "np.pi": np.pi, "np.e": math.e, "Inf": np.inf, "np.inf": np.inf, "T": True, "F": False}
 
+# Functions that formulas lack, by what to write in their place.
 _NAMES_BY_REMEDY = {
     "write a:b": "interaction",
     "write s(x) + s(z), or te(x, z) for the whole surface": "ti t2",
@@ -170,7 +174,7 @@ _NAMES_BY_REMEDY = {
     "put the name in `backticks`": "Q",
     "it must stand alone, as a term of the whole sum": "s te mo offset",
 }
-CONTRASTS = {  # of R and of patsy, which are typed as names or as calls
+CONTRASTS = {  # what to write in place of R's and patsy's contrasts, which are typed as names or as calls
     **dict.fromkeys(("contr.sum", "Sum"), 'write C(f, contrasts="sum")'),
     **dict.fromkeys(("contr.treatment", "Treatment"), 'write C(f, reference="b")'),
     **dict.fromkeys(("contr.poly", "Poly"), "write poly(as.numeric(f), 2)"),
@@ -190,7 +194,7 @@ def unknown_function(name: str) -> ModelError:
 def called(
     name: str, function: Callable[..., Result], arguments: Sequence[Value], keywords: Mapping[str, Value]
 ) -> Result:
-    """The result of a function of the table. Arguments that it does not take are refused, with those that it does."""
+    """Call a formula's function. Arguments that do not suit it are refused, in a message that lists its own."""
     signature = inspect.signature(function)
     try:
         signature.bind(*arguments, **keywords)

@@ -35,7 +35,8 @@ def group_effects(groups: Sequence[GroupTerm], variables: Variables, priors: Pri
 def _group_effect(group: GroupTerm, key: str, variables: Variables, priors: Priors) -> Tensor:
     """Declare the parameters of one group term under this key, and return what it adds to each row.
 
-    Correlated effects are sampled for transformed columns, and reported for the columns as they are.
+    There are three cases: an intercept alone, correlated effects, and independent ones. Correlated effects are sampled
+    for transformed columns, and reported for the columns as they are.
     """
     prefix = as_name(f"{variables.name}.{key}")
     level_dim = as_name(term_label(group.factor))
@@ -68,6 +69,7 @@ def _group_effect(group: GroupTerm, key: str, variables: Variables, priors: Prio
         effects = param(f"{prefix}.effect", Normal(0, sd), dims=(level_dim, term_dim))
         sampled = effects
     parts = [sampled[codes, place] * column for place, column in enumerate(columns.T)]
+    # The design holds a stand-in for an imputed predictor, and a correction is the true column less that.
     parts += [effects[codes, place] * correction for place, correction in design.corrections.items()]
     return sum(parts[1:], parts[0])
 

@@ -52,7 +52,7 @@ def monotonic_effect(variable: FormulaVariable, variables: Variables, priors: Pr
 
 
 def _levels(column: Column, formula_name: str) -> Labels:
-    """Every level from the lowest that some row has to the highest."""
+    """Every level from the lowest that some row has to the highest, for an ordered category or for whole numbers."""
     if column.kind is ColumnKind.LABELS:
         order = order_of(column, formula_name)
         ranks = ranks_in(order, column)

@@ -17,7 +17,10 @@ def as_name(text: str) -> str:
 
 
 def declare_terms(prefix: str, labels: list[str]) -> str:
-    """Declare the dimension that some coefficients lie along, and return its name."""
+    """Declare the dimension that some coefficients lie along, and return its name.
+
+    If the model runs with a fit's constants, labels other than the fitted ones are refused.
+    """
     name = f"{prefix}.term"
     fitted = fitted_labels(name)
     if fitted is not None and list(fitted) != labels:
@@ -31,7 +34,7 @@ def restate(
 ) -> None:
     """Leave a parameter out of the fit, since `recover` gives its draws from those of the variables in `sources`.
 
-    `report` makes those variables from the draws, if the body does not.
+    `report` makes those variables from the draws, if the body does not. A discrete parameter is left as it is.
     """
     site = own_site(name)
     if not site.distribution.support.is_discrete:

@@ -9,7 +9,7 @@ from ppl._utils.arrays import Numbers, Tensor, as_float, is_traced
 from ppl._utils.errors import ModelError, brief, some
 from ppl.distributions import Distribution
 
-_ALIASED = 1e-11  # a judgement: a column whose residual on the earlier ones is a smaller share of it is explained
+_ALIASED = 1e-11  # a judgement: the earlier columns explain a column if they leave a smaller share of its norm
 _BLOCK = 4096  # rows, which stay in the cache while they are factored
 
 
@@ -27,9 +27,10 @@ class Priors:
         self._used: set[str] = set()
 
     def of(self, key: str, shown_as: str | None = None) -> Distribution | None:
-        """The user's prior of a quantity, or None. It is to be called once for each quantity.
+        """The user's prior of a quantity, or None. Call it once for each quantity, as it marks the prior as used.
 
-        The user may write `key`, or the quantity's name in the fit, which is `shown_as` or else `name.key`.
+        The user may write `key`, or the quantity's name in the fit, which is `shown_as` or else `name.key`. It refuses
+        both at once, a spelling that two quantities share, and a prior that is no distribution.
         """
         self._offered.append(key)
         spellings = (key, shown_as or as_name(f"{self._name}.{key}"))
@@ -70,7 +71,7 @@ def orthonormalising(columns: np.ndarray) -> np.ndarray:
     rows, count = columns.shape
     blocks = [columns[start : start + _BLOCK] for start in range(0, rows, _BLOCK)]
     triangles = [np.linalg.qr(block, "r") for block in blocks]
-    # A short matrix, whose columns have the inner products that are the mean products of the long ones.
+    # A short stand-in for `columns`: condensed.T @ condensed equals columns.T @ columns / rows.
     condensed = np.vstack([np.zeros((0, count)), *triangles]) / max(1, rows) ** 0.5
     transform = np.eye(count)
     found = np.zeros_like(condensed)  # the orthonormal columns so far

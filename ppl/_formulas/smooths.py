@@ -1,7 +1,9 @@
 """The terms `s()` and `te()`: penalised curves and surfaces, in mgcv's notation.
 
-The basis of a smooth starts with its lines, which are the functions that have no penalty. Their coefficients are
+The basis of a smooth starts with its *lines*, which are the functions that have no penalty. Their coefficients are
 `name.slope`, and those of the rest `name.weights`. A fit holds the values at the knots in place of both.
+
+"Under a fit" means that the model runs with the levels and constants that a fit has kept, as it does on new rows.
 """
 
 import math
@@ -59,8 +61,8 @@ def _s(
     if len(inputs) not in (1, 2):
         raise ModelError("s() takes one column for a curve, or two for a surface; for three write te(x, z, w)")
     is_curve = len(inputs) == 1
-    length = period if isinstance(period, int | float) and 0 < period < np.inf else None
-    if period is not None and not (is_curve and length):
+    valid_period = period if isinstance(period, int | float) and 0 < period < np.inf else None
+    if period is not None and not (is_curve and valid_period):
         raise ModelError("period must be one positive number, in days for dates, and is for a curve of one column")
     # In one dimension a thin plate spline is a cubic one.
     allowed_bases = ("tp", "cr") if period is None else ("tp", "cc")
@@ -70,7 +72,7 @@ def _s(
     count = _size(size, k, _CURVE_SIZE if is_curve else _SURFACE_SIZE)
     least = 3 if is_curve else 4  # one more than a line or a plane has coefficients
     sizes = [as_count(count, "size", least, MAX_KNOTS)]
-    return SmoothTerm(list(map(as_column, inputs)), sizes, None if by is None else as_column(by), length)
+    return SmoothTerm(list(map(as_column, inputs)), sizes, None if by is None else as_column(by), valid_period)
 
 
 def _te(*inputs: Value, by: Value = None, size: Value = None, k: Value = None, bs: Value = "cr") -> SmoothTerm:
@@ -95,14 +97,18 @@ def _size(size: Value, k: Value, default: int) -> Value:
 
 
 def smooth(variable: FormulaVariable, variables: Variables, priors: Priors, main_effects: Collection[str]) -> Tensor:
-    """Declare a smooth's parameters, and return what it adds to each row. `main_effects` has those terms' labels."""
+    """Declare a smooth's parameters, and return what it adds to each row.
+
+    A numeric `by=` multiplies the curve, and a factor gives a curve for each level. `main_effects` has the labels of
+    the formula's fixed terms of one variable.
+    """
     name = as_name(f"{variables.name}.{variable.label}")
     with within(variable):
         term = variables.call(_te if variable.function == "te" else _s, variable.node)
         basis = _basis(name, term)
         labels = None
         if term.by is not None and _is_multiplier(name, term.by):
-            basis = _multiplied(name, basis, term.by, has_level=term.by.name not in main_effects)
+            basis = _multiplied(name, basis, term.by, has_constant=term.by.name not in main_effects)
         elif term.by is not None:
             labels = as_factor(term.by).values
         dim = as_name(term.by.name) if term.by and term.by.name else f"{name}.by"
@@ -137,16 +143,17 @@ def _positions(column: Column) -> np.ndarray:
 
 
 def _is_multiplier(name: str, by: Column) -> bool:
-    """Whether `by` is a number. Under a fit, it is what it was when fitted."""
+    """Whether `by` multiplies the curve, as numbers do, or is a factor. Under a fit, the fit's choice holds."""
     if is_under_a_fit():
         return fit_keeps(f"{name}.by_size")
     return by.kind not in (ColumnKind.LABELS, ColumnKind.FLAGS)
 
 
-def _multiplied(name: str, basis: SmoothBasis, by: Column, has_level: bool) -> SmoothBasis:
+def _multiplied(name: str, basis: SmoothBasis, by: Column, has_constant: bool) -> SmoothBasis:
     """The basis of z f(x), where z is `by` over its root mean square.
 
-    With `has_level`, f gains a constant, as in mgcv. That is left out where z is a plain column and a term too.
+    With `has_constant`, f gains a constant function, as in mgcv. It must not if `by` is also a fixed term of the
+    formula, since z times a constant would repeat that term.
     """
     multiplier = finite_floats(by)
     size = kept(f"{name}.by_size", lambda: np.sqrt(np.mean(multiplier**2)))
@@ -154,13 +161,13 @@ def _multiplied(name: str, basis: SmoothBasis, by: Column, has_level: bool) -> S
         raise ModelError(f"{by.where} is 0 in every row; leave the term out")
     features = basis.features
     at_knots = basis.at_knots
-    if has_level:
+    if has_constant:
         features = np.insert(features, 0, 1, axis=1)
         at_knots = np.insert(at_knots, 0, 1, axis=1)
     return basis._replace(
         features=features * (multiplier / size)[:, None],
         at_knots=at_knots / size,
-        line_count=basis.line_count + has_level,
+        line_count=basis.line_count + has_constant,
     )
 
 

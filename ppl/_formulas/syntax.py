@@ -97,10 +97,10 @@ def split_sum(node: ast.expr) -> list[ast.expr]:
 
 
 def _operands(node: ast.AST) -> Iterable[ast.AST]:
-    """The children of a node, for measuring depth.
+    """The children of a node, for measuring depth. A call or a comparison is instead checked here, and has none.
 
-    A sum of terms is expanded in a loop, so all its parts count as one level. A call or a comparison is evaluated by
-    recursion, sums too, so its depth is checked here by itself.
+    A sum of terms is expanded in a loop, so all its parts count as one level. Inside a call or a comparison everything
+    is evaluated by recursion, so there each `+` counts as a level.
     """
     if isinstance(node, ast.Call | ast.Compare):
         _require_shallow(node, ast.iter_child_nodes)
@@ -111,7 +111,7 @@ def _operands(node: ast.AST) -> Iterable[ast.AST]:
 
 
 def _require_shallow(node: ast.AST, children: Callable[[ast.AST], Iterable[ast.AST]]) -> None:
-    """Refuse a tree that is too deep for recursion. It is itself walked level by level."""
+    """Refuse a tree that is too deep for recursion. The check goes level by level, so it needs none itself."""
     generation = [node]
     for _ in range(_MAX_DEPTH):
         generation = [child for each in generation for child in children(each)]
@@ -137,7 +137,7 @@ class _Parser:
     def whole(self) -> ast.expr:
         """The tree of the whole formula."""
         self._takes("~")  # as R writes a formula with no outcome
-        tree = self._expression(_SUM)
+        tree = self._expression(_SUM)  # so a bar or a comparison needs brackets
         self._require("")
         return tree
 
@@ -151,7 +151,7 @@ class _Parser:
         return _BINARY[self._next.text][0] if self._next.text in _BINARY else -1
 
     def _takes(self, symbol: str) -> bool:
-        """Move past a symbol, if it comes next."""
+        """Move past a symbol if it comes next, and return whether it did."""
         is_next = self._next.text == symbol
         if is_next:
             self._place += 1

@@ -37,7 +37,7 @@ class Learnt:
         self._numbers = itertools.count(1)
 
     def __call__(self, what: str, work_out: Callable[[], Numbers]) -> np.ndarray:
-        """The next constant: the result of `work_out` when fitting, and the fit's own afterwards."""
+        """The next constant: the result of `work_out` when fitting, and the value that the fit kept when predicting."""
         return kept(f"{self._name}.{what}_{next(self._numbers)}", work_out)
 
 
@@ -79,7 +79,10 @@ def center(learnt: Learnt, x: Value) -> Value:
 
 
 def scale(learnt: Learnt, x: Value, center: Value = True, scale: Value = True) -> Value:
-    """The column less its fitted mean, over its standard deviation. With `center=FALSE`, over its root mean square."""
+    """The column less its fitted mean, over its fitted standard deviation.
+
+    With `center=FALSE` it is only divided, by its root mean square. With `scale=FALSE` it is only centred.
+    """
     values = finite_floats(x)
     is_centred = as_switch(center, "center")
 
@@ -94,7 +97,7 @@ def scale(learnt: Learnt, x: Value, center: Value = True, scale: Value = True) -
 
 
 def poly(learnt: Learnt, x: Value, degree: Value = 1, raw: Value = False) -> Value:
-    """Polynomials that are orthonormal over the fitted rows, by their three-term recurrence."""
+    """Polynomials that are orthonormal over the fitted rows, or with `raw=TRUE` the plain powers of x."""
     values = finite_floats(x)
     count = as_count(degree, "the degree", 1, _MAX_DEGREE)
     if as_switch(raw, "raw"):
@@ -136,17 +139,17 @@ def _recurrence(x: np.ndarray, degree: int) -> tuple[np.ndarray, np.ndarray]:
 def bs(
     learnt: Learnt, x: Value, df: Value = None, knots: Value = None, degree: Value = 3, *, boundary_knots: Value = None
 ) -> Value:
-    """B-splines, less the first. Beyond the boundary the outer polynomials go on."""
+    """A B-spline basis without its first function. Beyond the boundary knots, the outermost polynomials continue."""
     values = finite_floats(x)
     power = as_count(degree, "the degree", 1, _MAX_DEGREE)
-    breaks = learnt("knots", lambda: _breaks(values, df, knots, boundary_knots, power))
+    breaks = learnt("knots", lambda: _breaks(values, df, knots, boundary_knots, least_df=power))
     return as_value(_b_splines(breaks, power, values))
 
 
 def ns(learnt: Learnt, x: Value, df: Value = None, knots: Value = None, *, boundary_knots: Value = None) -> Value:
     """Natural cubic splines: the combinations of B-splines with no curvature at the boundary, straight beyond it."""
     values = finite_floats(x)
-    breaks = learnt("knots", lambda: _breaks(values, df, knots, boundary_knots, 1))
+    breaks = learnt("knots", lambda: _breaks(values, df, knots, boundary_knots, least_df=1))
     ends = breaks[[0, -1]]
     inside = values.clip(*ends)
     slopes = _b_splines(breaks, 3, inside, derivative=1)
@@ -157,7 +160,11 @@ def ns(learnt: Learnt, x: Value, df: Value = None, knots: Value = None, *, bound
 
 
 def _breaks(x: np.ndarray, df: Value, knots: Value, boundary: Value, least_df: int) -> np.ndarray:
-    """The low boundary knot, the inner knots and the high one. With no inner knot, a spline has `least_df` columns."""
+    """All the knots, in order: the low boundary knot, the inner ones and the high one.
+
+    The inner knots are `knots`, or else `df - least_df` evenly spaced quantiles of x. `least_df` is how many columns
+    the spline has with no inner knot.
+    """
     if df is not None and knots is not None:
         raise ModelError("it takes df= or knots=, not both")
     ends = np.quantile(_to_learn_from(x), [0, 1]) if boundary is None else listed_floats(boundary, "Boundary.knots")
@@ -188,7 +195,10 @@ def _b_splines(breaks: np.ndarray, degree: int, x: np.ndarray, derivative: int =
 def cut(
     learnt: Learnt, x: Value, breaks: Value, labels: Value = None, include_lowest: Value = False, right: Value = True
 ) -> Value:
-    """The interval that each number lies in, as an ordered category. `breaks` may be a count of equal ones."""
+    """The interval that each number lies in, as an ordered category. A number that lies in none is refused.
+
+    `breaks` lists the edges, or is a count of equal intervals over the fitted range.
+    """
     import pandas as pd
 
     values = finite_floats(x)
@@ -201,12 +211,12 @@ def cut(
     if len(set(stored_edges)) < len(edges):
         raise ModelError("its breaks must all differ")
     is_right = as_switch(right, "right")
-    is_closed = as_switch(include_lowest, "include.lowest")
-    names = _interval_names(edges, is_right, is_closed) if labels is None else labels
+    closes_both_ends = as_switch(include_lowest, "include.lowest")
+    names = _interval_names(edges, is_right, closes_both_ends) if labels is None else labels
     if not isinstance(names, tuple) or None in names or not len(set(names)) == len(names) == len(edges) - 1:
         raise ModelError(f"labels must be c(…), with another name for each of the {len(edges) - 1} intervals")
     codes = np.searchsorted(stored_edges, values, side="left" if is_right else "right") - 1
-    if is_closed:
+    if closes_both_ends:
         codes[values == stored_edges[0]] = 0
         codes[values == stored_edges[-1]] = len(names) - 1
     is_outside = (codes < 0) | (codes >= len(names))
@@ -225,12 +235,12 @@ def _equal_intervals(x: np.ndarray, count: int) -> np.ndarray:
     return edges
 
 
-def _interval_names(edges: np.ndarray, is_right: bool, is_closed: bool) -> tuple[str, ...]:
+def _interval_names(edges: np.ndarray, is_right: bool, closes_both_ends: bool) -> tuple[str, ...]:
     """R's names for the intervals, such as "(0,18]"."""
-    texts = distinct_texts(edges, 3)  # as R shows them
+    texts = distinct_texts(edges, least_digits=3)  # as R shows them
     opening, closing = "(]" if is_right else "[)"
     names = [f"{opening}{low},{high}{closing}" for low, high in itertools.pairwise(texts)]
-    if is_closed:
+    if closes_both_ends:
         names[0] = "[" + names[0][1:]
         names[-1] = names[-1][:-1] + "]"
     return tuple(names)

@@ -1,6 +1,7 @@
 """The value of each variable of a formula, by a small interpreter of its expressions.
 
-A flag is a boolean. "Under a fit" means on new rows, which are coded as the fitted rows were.
+A *variable* is a column, or an expression of columns such as `log(x)`. A *flag* is a boolean. "Under a fit" means that
+the model runs with the levels and constants that a fit has kept, as it does on new rows.
 """
 
 import ast
@@ -63,7 +64,10 @@ Predictor = np.ndarray | Levels | ImputedColumn  # an array is by row, and by co
 
 @contextmanager
 def within(variable: FormulaVariable) -> Iterator[None]:
-    """A context in which a refusal is made to name this variable. One about a plain column does so by itself."""
+    """A context that puts this variable's name before the message of a `ModelError`, and silences NumPy's warnings.
+
+    The message about a plain column is left alone, since it names that column already.
+    """
     try:
         with np.errstate(all="ignore"):  # what is not finite is refused where it is used
             yield
@@ -106,7 +110,7 @@ class Variables:
         return column.values
 
     def call(self, function: Callable[..., Result], node: ast.expr) -> Result:
-        """A function, applied to the arguments of a call. R's `include.lowest=` reaches it as `include_lowest=`."""
+        """Apply `function` to the values of a call's arguments. R's `include.lowest=` becomes `include_lowest=`."""
         assert isinstance(node, ast.Call)
         arguments = [self._value(argument) for argument in node.args]
         keywords = {str(each.arg).replace(".", "_").lower(): self._value(each.value) for each in node.keywords}
@@ -115,14 +119,17 @@ class Variables:
         return called(ast.unparse(node.func), function, arguments, keywords)
 
     def _as_predictor(self, variable: FormulaVariable, column: Column) -> Predictor:
-        """A column as a factor or as numbers. Under a fit it is taken as it was fitted, so flags may be 0 and 1."""
+        """A column as a factor, as numbers or as an imputed predictor.
+
+        Flags are fitted as a factor. Under a fit, flags or numbers are a factor only if the variable was fitted as one.
+        """
         dimension = as_name(f"{self.name}.{variable.label}.level")
         if column.kind is ColumnKind.UNKNOWNS:
             return _imputed(column)
         is_new_factor = column.kind is ColumnKind.FLAGS and not is_under_a_fit()
         if column.kind is ColumnKind.LABELS or is_new_factor or fitted_labels(dimension) is not None:
             return factors.levels_of(column, dimension, column.where)
-        if column.name is None:
+        if column.name is None:  # a calculated value, which may have several columns, as that of poly() has
             return checks.complete(column.values.astype(float), column.where)
         return as_floats(column)
 
@@ -148,7 +155,10 @@ class Variables:
         raise ModelError(": and || cannot stand inside a function; write c(1, 2, 3) for a range, and | for or")
 
     def _named(self, name: str) -> Value:
-        """The column of this name, or else a constant such as `pi`. One fitted as ordered is taken as labels."""
+        """The column of this name, or else a constant such as `pi`.
+
+        A column that was fitted as an ordered category is taken as labels, even if the new rows hold numbers.
+        """
         if name in CONSTANTS and not self._means_a_column(name):
             return CONSTANTS[name]
         if name not in self._columns and name in CONTRASTS:
@@ -157,7 +167,10 @@ class Variables:
         return factors.as_factor(self._columns[name]) if was_ordered else self._columns[name]
 
     def _means_a_column(self, name: str) -> bool:
-        """Whether the name of a constant, such as `T`, stands for a column. Under a fit it does if it did then."""
+        """Whether the name of a constant, such as `T`, stands for a column of the table.
+
+        The fit keeps the answer, so the name means the same for new rows whatever columns they have.
+        """
         if name not in self._is_column_by_name:
             site = f"{self.name}.{name}.is_column"
             is_column = name in self._columns
@@ -198,7 +211,7 @@ class Variables:
 
 
 def _rounded_like(other: Value, value: Value) -> Value:
-    """One side of a comparison. A single number takes the precision of the other side."""
+    """`value`, rounded to the precision of the column `other` if it is a single float, and otherwise unchanged."""
     return float(in_precision_of(other, as_floats(value))) if isinstance(value, float) else value
 
 
@@ -214,9 +227,10 @@ def _is_in(column: Column, wanted: Value) -> Value:
 
 
 def _imputed(column: Column) -> ImputedColumn:
-    """A column that depends on parameters, with its stand-in.
+    """A column that depends on parameters, with its stand-in: the observed entries, and their mean in the gaps.
 
-    That needs the entries that were observed, so the column must be just what `observe` returned.
+    The observed entries are found through the `observe` statement that returned the column, so any other column is
+    refused. Under a fit the priors are already set, and zeros serve as the stand-in.
     """
     if is_under_a_fit():
         return ImputedColumn(jnp.asarray(column.values), np.zeros(len(column.values)))

@@ -1,4 +1,8 @@
-"""`as_new=`: set aside what a fit has learnt of each level of a dimension."""
+"""`as_new=`: set aside what a fit has learnt of each level of a dimension.
+
+A *match* pairs a model with the draws of a fit. It flags each entry of a parameter that is to be drawn from its prior
+(`unseen`, the mode "sample") or put at the centre of that prior (`typical`).
+"""
 
 from collections.abc import Collection, Mapping
 from typing import TypeAlias
@@ -34,12 +38,12 @@ def match_as_new(
             f'as_new must be a dict of "typical" or "sample" by dimension, such as {{"subject": "typical"}}, not '
             f"{brief(as_new)}"
         )
-    # Those dimensions may have labels that really are new, too.
-    opened = {dim: mode for dim, mode in as_new.items() if dim in groups["posterior"].dims}
+    # The dimensions of `as_new` may also have labels that the fit has not seen, which get the same mode.
+    fitted_modes = {dim: mode for dim, mode in as_new.items() if dim in groups["posterior"].dims}
     if isinstance(new_levels, Mapping):
-        new_levels = {**new_levels, **opened}
-    elif opened and new_levels == "error":
-        new_levels = opened
+        new_levels = {**new_levels, **fitted_modes}
+    elif fitted_modes and new_levels == "error":
+        new_levels = fitted_modes
     matched = match(model, groups, where, Purpose.PREDICT, new_levels=new_levels, wanted=wanted, alone=alone)
     by_mode: dict[str, list[str]] = {"typical": [], "sample": []}
     for dim, mode in as_new.items():
@@ -48,12 +52,16 @@ def match_as_new(
 
 
 def without_draws_of(matched: Matched, sampled: Collection[str], typical: Collection[str] = ()) -> Matched:
-    """The match with these parameters wholly drawn from their priors, or put at their priors' centres."""
+    """The match with the `sampled` parameters drawn from their priors, and the `typical` ones put at their centres.
+
+    It is refused if their priors cannot be drawn from by themselves; see `_check_can_be_redrawn`.
+    """
     layout = matched.layout
     replaced = [*sampled, *typical]
     _check_can_be_redrawn(matched, replaced)
 
     def flags(known: Mapping[str, np.ndarray], whole: Collection[str]) -> dict[str, np.ndarray]:
+        """The `known` flags, but with none for the replaced parameters, except that those in `whole` are all true."""
         kept = {name: each for name, each in known.items() if name not in replaced}
         return kept | {name: np.ones(layout.sites[name].shape, bool) for name in whole}
 
@@ -66,7 +74,10 @@ def _is_mode(mode: object) -> bool:
 
 
 def _parameters_along(layout: Layout, dim: str) -> list[str]:
-    """The parameters that have an entry for each level of a dimension."""
+    """The parameters that have this dimension among their `dims=`.
+
+    It refuses if there are none, or if a hierarchical parameter has no `dims=` but an axis of that dimension's size.
+    """
     parameters = [site for site in layout.of_kind("param").values() if not site.imputes]
     names = [site.name for site in parameters if dim in (site.dims or ())]
     if not names:
@@ -85,7 +96,10 @@ def _parameters_along(layout: Layout, dim: str) -> list[str]:
 
 
 def _check_can_be_redrawn(matched: Matched, replaced: Collection[str]) -> None:
-    """Refuse if a factor is part of these parameters' prior, or if one that keeps its draws was centred on them."""
+    """Refuse to replace these parameters if a `factor` may be part of their prior, or another prior depends on them.
+
+    The other parameter would keep draws that were fitted around the old values.
+    """
     layout = matched.layout
     others = [name for name, site in layout.of_kind("param").items() if name not in replaced and not site.imputes]
     for name in replaced:
@@ -104,7 +118,11 @@ def _check_can_be_redrawn(matched: Matched, replaced: Collection[str]) -> None:
 
 
 def _priors_reading(matched: Matched, name: str, others: list[str]) -> list[str]:
-    """Those of the other parameters whose priors read this one. A body that is not traced is run at another value."""
+    """Those of the `others` whose priors depend on the parameter `name`.
+
+    The traced graph shows that. A body that cannot be traced is run at two values of the parameter, each run being a
+    `Probe`, and the priors are compared.
+    """
     if matched.layout.is_traceable:
         return matched.layout.reading_any([name], others, "terms")
     assert matched.comparison is not None

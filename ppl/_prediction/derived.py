@@ -22,10 +22,12 @@ def derived(
     """
 
     def at_one_draw(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
+        """Draw any parameters that the sampler summed or integrated out, and then run the body with them."""
         marginal_key, key = random.split(key)
         if marginal := marginalisation(layout):
 
             def terms_given(removed: dict[str, Array]) -> tuple[tuple[()], dict[str, Array]]:
+                """The log densities that depend on the removed parameters, at these values of those parameters."""
                 sites = sites_of(model, layout, Replay(layout, {**values, **removed}))
                 return (), {name: sites[name].terms() for name in marginal.readers}
 

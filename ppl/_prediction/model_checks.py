@@ -39,9 +39,9 @@ def failed_checks(model: Model, layout: Layout, values: Arrays, count: int, unse
 
 
 def report_checks(where: str, failed: list[Site], is_fitted: bool) -> None:
-    """Refuse for a strict check, and warn for any other.
+    """Report failed checks: raise for a strict one, and warn for any other.
 
-    On the fitted data a strict one only warns, since the fit has reported it and may still be looked at.
+    On the fitted data a strict check only warns, since the fit has reported it and may still be looked at.
     """
     for site in failed:
         if site.is_strict and not is_fitted:

@@ -1,7 +1,7 @@
 """`ppl.posterior_predictive` and `ppl.predict`: simulate from a model at each draw of a fit.
 
 An outcome's entry is *held* if it keeps its observed value, as evidence about unknowns that the fit lacks. A site is
-*tied* if its entries are dependent, as those of a series are.
+*tied* if its entries are dependent, as those of a series are. A *match* pairs a model with the draws of a fit.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -155,6 +155,7 @@ def _as_list(keep: str | Sequence[str]) -> list[str]:
 
 
 def _names_to_compute(keep: Keep, available: Collection[str]) -> list[str]:
+    """The names that `keep` selects from those available, or all of them if it is None."""
     if not available:
         raise ModelError("the model has no ppl.observe site, so there is nothing to compute")
     return selected(keep, available, "keep")
@@ -181,36 +182,39 @@ class _Prediction:
         report_checks(where, failed, matched.is_fitted)
 
     def result(self, names: list[str], given: Given, *, may_ask: bool = False, goes_on: bool = False) -> "Dataset":
-        """The named sites, with what is missing drawn given the outcomes that are evidence about it.
+        """Simulate the named sites. What is missing is drawn given the outcomes that are evidence about it.
 
-        With `may_ask`, a call is refused if it leaves open which those are. With `goes_on`, the times of a series that
-        come after the fitted ones are forecast.
+        `given` is the user's choice of outcomes to hold. With `may_ask`, a call is refused if it leaves the evidence
+        ambiguous. With `goes_on`, the times of a series that come after the fitted ones are forecast.
         """
         conditioning = Conditioning(self.matched, self.count)
         evidence = conditioning.events(given, may_ask)
-        named = conditioning.named(given)
+        given_events = conditioning.named(given)
         known = conditioning.known(evidence, [self.seed, Stream.INFERRED])
         arrays = self._simulated(known, self.seed, names)
 
-        # An entry that was held only for the sake of others is drawn again, without them.
-        unnamed = [name for name in names if name not in named]
-        borrowed = [name for name in unnamed if name in evidence and evidence[name].any()]
-        if borrowed:
+        # An entry that was held only as evidence about others is now drawn too, given just what `given` names.
+        not_given = [name for name in names if name not in given_events]
+        held_as_evidence = [name for name in not_given if name in evidence and evidence[name].any()]
+        if held_as_evidence:
             seed = [self.seed, Stream.REPLICATED]
-            fresh = self._simulated(conditioning.known(named, seed), seed, borrowed)
-            for name in borrowed:
+            fresh = self._simulated(conditioning.known(given_events, seed), seed, held_as_evidence)
+            for name in held_as_evidence:
                 was_held = known.held[name] & ~self.layout.sites[name].absent
                 arrays[name] = _replaced(arrays[name], was_held, fresh[name])
 
         if goes_on:
-            arrays |= {name: self._with_forecast(self.layout.sites[name], arrays[name], known) for name in unnamed}
+            arrays |= {name: self._with_forecast(self.layout.sites[name], arrays[name], known) for name in not_given}
 
         result = like(labelled(by_chain(arrays, self.posterior), self.layout), self.posterior)
         result = as_listed(result, self.layout).assign_attrs(seed=self.seed)
         return result.assign_attrs(conditional_error=known.error) if known.error else result
 
     def _with_forecast(self, site: Site, draws: np.ndarray, known: Conditioned) -> np.ndarray:
-        """If a site is a series with present values after the fitted times, those are forecast from the fitted ones."""
+        """The draws of a site, in which any observed times after the fitted ones are forecast from the fitted ones.
+
+        The draws are returned unchanged unless the site is a series that has such times.
+        """
         assert self.matched.comparison is not None
         fitted = self.matched.comparison.observed.get(site.name)
         if fitted is None or not site.is_tied or not isinstance(site.value, np.ndarray):
@@ -241,6 +245,7 @@ class _Prediction:
         return {name: arrays[name] for name in names}
 
     def _data_by_draw(self, site: Site) -> np.ndarray:
+        """An outcome's observed values, repeated for every draw."""
         data = site.value.astype(np.int64 if site.name in self.layout.discrete else float)
         require_memory(self.count * data.nbytes, "the result", "use fewer draws or variables, as with draws= and keep=")
         return np.repeat(data[None], self.count, axis=0)

@@ -53,7 +53,11 @@ def prior_predictive(model: Model, *, draws: int = 1000, seed: int | None = None
 
 
 def _simulated_groups(model: Model, layout: Layout, count: int, seed: int) -> Groups:
-    """`prior` and `prior_predictive`, each as one chain, if the model has sites for it."""
+    """`prior` and `prior_predictive`, each as one chain, if the model has sites for it.
+
+    It refuses a body that gives other numbers when run again, has a `factor` in its prior, reads other rows of its own
+    outcomes, or fails a strict check.
+    """
     require_steady(model._interpret, layout)
     notify(layout, is_fitted=False)
     if factors := layout.prior_factors():

@@ -26,8 +26,12 @@ def thinned(posterior: "Dataset", draws: int | None) -> "Dataset":
 
 
 def labelled(arrays: Arrays, layout: Layout) -> "Dataset":
-    """Arrays by chain and draw, with the dimensions of their sites. One more axis than a site has is its classes."""
+    """Arrays by chain and draw as a dataset, with the dimensions of their sites.
+
+    An array that has one more axis than its site holds class probabilities, and that axis gets the classes' dimension.
+    """
     by_class = {name: array for name, array in arrays.items() if array.ndim > len(SAMPLE + layout.sites[name].shape)}
+    # One class has the site's own shape, so it stands in while the other dimensions are labelled.
     first_class = {name: array[..., 0] for name, array in by_class.items()}
     result = with_class_labels(dataset(arrays | first_class, layout), layout)
     for name, probabilities in by_class.items():
@@ -39,7 +43,10 @@ def labelled(arrays: Arrays, layout: Layout) -> "Dataset":
 
 
 def with_class_labels(group: "Dataset", layout: Layout) -> "Dataset":
-    """A group with the labels of each categorical outcome's classes, among which its values are positions."""
+    """The group with the class labels of each categorical outcome, as a coordinate and as its `categories`.
+
+    The outcome's values stay as they are: positions among those labels.
+    """
     for name in map(str, group.data_vars):
         dim = class_dimension(name)
         labels = layout.dimensions.labels.get(dim)

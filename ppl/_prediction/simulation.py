@@ -30,14 +30,16 @@ def simulate(
 ) -> Arrays:
     """The named sites at each of `count` draws. The outcomes among `expected` give their expected values.
 
-    `values` has the known parameters by draw. `handler` takes those of one draw, and its random key.
+    `values` has the known parameters by draw. `handler` takes those of one draw and its random key, and returns what
+    runs the body's statements. Discrete sites come back as integers if every draw fits one. It warns of draws that are
+    NaN, and refuses an expected value that is not finite.
     """
 
     def result_of(site: Site) -> Array:
         if site.name not in expected:
             return site.value
         value = expected_value(site, _WITHOUT_A_MEAN)
-        # Only the running body knows how many classes there are, each of which takes as much as the site.
+        # Checked here, since an outcome with classes has a probability for each, and only a run shows how many.
         require_memory(8 * count * value.size, "the result", "use fewer draws, as with draws=, or fewer rows at a time")
         return value
 
@@ -58,7 +60,7 @@ def simulate(
 
 
 def _fits_integers(counts: np.ndarray) -> bool:
-    """Whether no draw has failed or overflowed."""
+    """Whether every draw can be held as an int64: none is NaN, or the integer that NaN turns into, or too large."""
     return bool(counts.size and counts.min() > float(_LEAST_INTEGER) and counts.max() < -float(_LEAST_INTEGER))
 
 

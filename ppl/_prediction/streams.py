@@ -4,10 +4,13 @@ from enum import IntEnum
 
 
 class Stream(IntEnum):
-    """A run takes 0 for its starts and 1 for its transitions. To change a number changes what a seed gives."""
+    """The number that goes with the seed for each use. Changing one changes what a seed gives.
 
-    DERIVED = 2
-    INFERRED = 3
-    REPLICATED = 4
-    FORECAST = 6
-    AVERAGED = 7
+    Sampling takes 0 for its starts and 1 for its transitions, and the refits of `loo` and `cross_validate` take 5.
+    """
+
+    DERIVED = 2  # the sites that a fit gets after sampling
+    INFERRED = 3  # unknowns that a fit lacks, drawn given new outcomes
+    REPLICATED = 4  # fresh draws of outcomes that served as evidence for others
+    FORECAST = 6  # the times of a series after the fitted ones
+    AVERAGED = 7  # what `effect` draws afresh and averages over

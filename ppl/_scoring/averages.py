@@ -1,4 +1,8 @@
-"""The log of a density's mean over a fit's draws, with its Monte Carlo error."""
+"""The log of a density's mean over a fit's draws, with its Monte Carlo error.
+
+The error comes from batch means: the draws are cut into *blocks* of consecutive ones, whose sums are compared. A
+block's *deviation* is its part in that error.
+"""
 
 import math
 from typing import NamedTuple
@@ -56,7 +60,7 @@ class RunningMeans:
         self._log_sums = np.full((self._block_of_draw[-1] + 1, rows), -np.inf)  # by block and row
 
     def add(self, draws: slice, rows: np.ndarray | slice, logs: np.ndarray) -> None:
-        """Take in the log densities of these rows, by draw and row."""
+        """Take in the log densities of these rows at this range of draws. `logs` is by draw and row."""
         from scipy.special import logsumexp
 
         blocks = self._block_of_draw[draws]

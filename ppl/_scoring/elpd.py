@@ -1,4 +1,7 @@
-"""ArviZ's object for an expected log predictive density, from the score of each copy of each row."""
+"""ArviZ's object for an expected log predictive density, from the score of each copy of each row.
+
+A row with a whole weight of n stands for n identical *copies*.
+"""
 
 from typing import Literal
 
@@ -20,8 +23,9 @@ def elpd_data(
 ) -> object:
     """The result of `loo` or `cross_validate`.
 
-    The arrays are by copy: the scores, those under a fit of all the rows, and the scores' Monte Carlo errors.
-    `total_error` is that of their sum. The other `fields` are ArviZ's.
+    Each array has a value for each copy. `logs` are the held-out scores, `fitted_logs` the scores under a fit of all
+    the rows, and `errors` the Monte Carlo errors of `logs`. `total_error` is that of their sum. The other `fields` are
+    ArviZ's.
     """
     elpd = outcome.labelled(logs).assign_coords(mcse=outcome.labelled(errors).variable)
     penalty = outcome.labelled(fitted_logs - logs)

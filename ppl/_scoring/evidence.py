@@ -82,7 +82,7 @@ def log_evidence(
     chains, draws = (posterior.sizes.get(dim, 0) for dim in SAMPLE)
     if draws < _MIN_CHAIN or chains * draws < _MIN_DRAWS:
         raise ModelError(f"log_evidence: {chains} chains of {draws} draws are too few; it needs thousands in all")
-    with source.opened(ad, place(device, dtype, 1, False)), np.errstate(all="ignore"):
+    with source.opened(ad, place(device, dtype, chains=1, in_lockstep=False)), np.errstate(all="ignore"):
         positions = _positions(source, groups, generator)
         if isinstance(source.model, Model) and not positions.size:  # the density sums the discrete parameters out
             return Evidence(float(source.model.logp({})), 0.0)
@@ -99,23 +99,30 @@ def log_evidence(
 def _chains_disagree(posterior: "Dataset") -> bool:
     """Whether any element's R-hat is higher than noise explains."""
     elements = Elements(posterior)
-    measures = map(elements.measure, elements.screened(0)[0])
+    suspects, _ = elements.screened(min_ess=0)  # only R-hat matters here
+    measures = map(elements.measure, suspects)
     return any(each and each.rhat > max(_MAX_RHAT, each.rhat_limit) for each in measures)
 
 
 def log_normaliser(source: Source, positions: np.ndarray, generator: np.random.Generator) -> Evidence:
-    """The log of the integral of an opened source's density, from its unconstrained draws by chain."""
+    """The log of the integral of a source's density, by bridge sampling.
+
+    `source` is the model or `LogDensity`, inside its `opened` block. `positions` has its unconstrained draws by chain.
+    A model is sampled again if some are not finite. Raises `UnusableDrawsError` if the density or its gradient is not
+    finite at a draw.
+    """
     source.placed_by_size()
     if isinstance(source.model, Model) and not np.isfinite(positions).all():
         positions = _sampled_again(source.model, positions, generator)
 
     def start(compiled: CompiledTarget) -> tuple[np.ndarray, tuple[CompiledTarget, np.ndarray]]:
-        moved = compiled.target.from_unconstrained(positions, compiled.target.centring)
+        """The first draw of each chain, at which `sound` checks the compiled program, and what it hands back."""
+        moved = compiled.target.from_unconstrained(positions, compiled.target.centring)  # to the sampler's coordinates
         return moved[:, 0], (compiled, moved)
 
-    form = Form(fixed_priors=False)
+    form = Form(fixed_priors=False)  # a parameter that `condition` fixed adds no prior term
     compiled, moved = source.sound(source.target(form), form, start)
-    centring = compiled.target.centring
+    centring = compiled.target.centring  # the settings of the model's reparameterisations, which warm-up tunes
     points = compiled.evaluate(moved, centring)
     is_finite = np.isfinite(points.log_density) & np.isfinite(points.gradient).all(-1)
     if not is_finite.all():
@@ -133,7 +140,11 @@ def log_normaliser(source: Source, positions: np.ndarray, generator: np.random.G
 
 
 def _positions(source: Source, groups: Groups, generator: np.random.Generator) -> np.ndarray:
-    """The draws in the model's own unconstrained coordinates, once the fit is known to be its fit."""
+    """The fit's draws in the model's own unconstrained coordinates.
+
+    It refuses a fit of another model, and a model that is not normalised. It also gives `source` the model as it was
+    matched to the fit, with the fit's constants.
+    """
     if isinstance(source.model, LogDensity):
         leaves = []
         for name, shape in source.model._parts.shapes.items():
@@ -153,7 +164,11 @@ def _positions(source: Source, groups: Groups, generator: np.random.Generator) -
 
 
 def _sampled_again(model: Model, positions: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """As many new unconstrained draws, for when some have lost their coordinates by being rounded onto a boundary."""
+    """Sample the model again, for unconstrained draws of the same shape as `positions`.
+
+    A draw that was rounded onto the boundary of a support has lost its unconstrained value. Each new chain starts from
+    the last finite draw of an old one.
+    """
     usable = [chain[np.isfinite(chain).all(-1)] for chain in positions]
     if not all(map(len, usable)):
         raise UnusableDrawsError("log_evidence: every draw of a chain is on the boundary of a support, or outside it")

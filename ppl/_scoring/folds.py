@@ -1,6 +1,8 @@
 """K-fold cross-validation: deal the rows into folds, and score each fold by a fit without it.
 
-A *row* is a position along the outcome's first axis. A *copy* is one of the rows that a whole weight stands for.
+A *row* is a position along the outcome's first axis. A *term* is what gets one score, such as a row or one time of a
+series, and its *place* is its position among the outcome's terms, flattened. A term with a whole weight of n stands for
+n identical *copies*. A model *leaks* if a held-out value would help to predict itself.
 """
 
 from collections.abc import Mapping
@@ -29,7 +31,10 @@ _MAX_SINGLE_FOLDS = 1000  # of about one row each; so many fits take the best pa
 def k_fold(
     model: Model, layout: Layout, site: Site, folds: int | Numbers, seed: int, options: Mapping[str, object]
 ) -> object:
-    """ArviZ's result for these folds, which are a count or a label for each row of the outcome's first axis."""
+    """Score each fold by a fit without it, and return ArviZ's result. `folds` is a count, or a label for each row.
+
+    A model that leaks is refused. One more fit, of all the rows, gives the effective number of parameters.
+    """
     if not site.batch_shape:
         raise ModelError(
             f"cross_validate: {site.where} is a single event, so it has no rows to leave out; for a series pass "
@@ -49,14 +54,14 @@ def k_fold(
         count = whole_number("folds", folds, 2)
         fold_of_copy = _dealt(count, row_of_copy, ranks(tally.place_of_copy), seed, site)
         labels = as_labels(np.arange(count), "cross_validate: folds")
-        fold_of_row = np.arange(site.shape[0])  # for the test of leaks, since any two rows may be parted
+        fold_of_row = np.arange(site.shape[0])  # the check for leaks must allow for any two rows being parted
     fold_of_entry = np.broadcast_to(along_first(fold_of_row, len(site.shape)), site.shape)
     check_no_leak(model, ByFolds(site, fold_of_entry), "cross_validate")
 
     def scored(fold: int) -> HeldOutScores:
-        held = np.bincount(tally.place_of_copy[fold_of_copy == fold], minlength=outcome.copies.size)
-        refit = refits.fit({site.name: outcome.weights_without(held)}, 1 + fold)
-        return fold_scores(refits, refit, np.flatnonzero(held))
+        held_copies = np.bincount(tally.place_of_copy[fold_of_copy == fold], minlength=outcome.copies.size)
+        refit = refits.fit({site.name: outcome.weights_without(held_copies)}, 1 + fold)
+        return fold_scores(refits, refit, np.flatnonzero(held_copies))
 
     for fold, scores in enumerate(refits.map(scored, range(len(labels)))):
         tally.add(scores, fold_of_copy == fold, labels[fold], fold)
@@ -80,6 +85,8 @@ def _dealt(count: int, row_of_copy: np.ndarray, number_of_copy: np.ndarray, seed
     """Each copy's fold, at random, in folds as equal as can be.
 
     The terms of one row stay together, but the copies of a weighted row are dealt apart, as repeated rows would be.
+
+    `number_of_copy` counts the copies of each term from 0.
     """
     pair_of_copy = row_of_copy * (number_of_copy.max(initial=0) + 1) + number_of_copy
     # A card is what is dealt: all the terms of one copy of one row.
@@ -92,21 +99,26 @@ def _dealt(count: int, row_of_copy: np.ndarray, number_of_copy: np.ndarray, seed
 
 
 def _in_order_of_rows(folds: Numbers, model: Model, outcome: ScoredOutcome) -> Labels:
-    """The fold of each row of the outcome. The body may have put those rows in another order than the folds have."""
+    """The user's fold labels, in the order of the outcome's rows.
+
+    They are matched by their index if it has the rows' labels, and otherwise by position. If the model's body reorders
+    its rows, they are reordered in the same way, or refused when it is unclear which order they are in.
+    """
     site = outcome.site
     given = as_labels(folds, "cross_validate: folds")
-    places = _places_by_label(folds, outcome)
-    if places is not None:
-        return given[places]
+    by_label = _positions_in_folds(folds, outcome)
+    if by_label is not None:
+        return given[by_label]
     if len(given) != site.shape[0]:
         raise ModelError(f"cross_validate: folds has {len(given)} labels, but {site.where} has {site.shape[0]} rows")
     shuffler = Shuffler(model, [site.name])
-    origins = shuffler.origins_of_rows()
+    origins = shuffler.origins_of_rows()  # the row of the data that each comes from, or −1 if that is unknown
     is_traced_back = origins >= 0
     is_displaced = is_traced_back & (origins != np.arange(len(origins)))
-    if 0 not in site.moved and not is_displaced.any():
+    was_aligned_by_label = 0 in site.moved  # which reorders the first axis
+    if not was_aligned_by_label and not is_displaced.any():
         return given
-    if is_traced_back.all() and shuffler.goes_with_rows(folds):
+    if is_traced_back.all() and shuffler.goes_with_rows(folds):  # the folds are in the order of the model's table
         return given[origins]
     raise ModelError(
         f"cross_validate: the model puts the rows of {site.where} in another order than it is given them, so folds "
@@ -114,8 +126,11 @@ def _in_order_of_rows(folds: Numbers, model: Model, outcome: ScoredOutcome) -> L
     )
 
 
-def _places_by_label(folds: Numbers, outcome: ScoredOutcome) -> np.ndarray | None:
-    """Where each row of the outcome stands among the folds, or None if the two have no labels in common."""
+def _positions_in_folds(folds: Numbers, outcome: ScoredOutcome) -> np.ndarray | None:
+    """Where each row of the outcome stands in the index of `folds`, or None if they cannot be matched by label.
+
+    An index that has only some of the rows' labels is refused, unless it may be mere row numbers.
+    """
     site = outcome.site
     index_name, index = next(iter(axes_of(folds)), (None, None))
     if index is None:
@@ -132,12 +147,12 @@ def _places_by_label(folds: Numbers, outcome: ScoredOutcome) -> np.ndarray | Non
         return None
     if labels is None or len(labels) != site.shape[0]:
         return None
-    places = positions(labels, index)
-    if (places >= 0).all():
-        return places
-    if (places < 0).all() or may_be_row_numbers:
+    found = positions(labels, index)
+    if (found >= 0).all():
+        return found
+    if (found < 0).all() or may_be_row_numbers:
         return None
     raise ModelError(
-        f"cross_validate: folds has no label for the row {quoted(labels[places < 0])[0]} of {site.where}; give one for "
+        f"cross_validate: folds has no label for the row {quoted(labels[found < 0])[0]} of {site.where}; give one for "
         "each row"
     )

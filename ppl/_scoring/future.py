@@ -3,7 +3,9 @@
 A fit of the times before some cut serves later cuts too, once each draw is weighted by the density of what came
 between. The model is fitted again when those weights can no longer be trusted.
 
-A *cut* is the first time that a fit leaves out. A *place* is a term's position among its outcome's terms, flattened.
+A *cut* is the first time that a fit leaves out. An *event* is a set of entries with one joint density, such as a whole
+series. A *term* is what gets one score: an event, or one time of it. Its *place* is its position among the outcome's
+terms, flattened. A term with a whole weight of n stands for n identical *copies*.
 """
 
 from collections.abc import Mapping
@@ -38,7 +40,10 @@ _KEPT_NUMBERS = 2**24  # of densities that are kept to be used again; 128 MiB
 def leave_future_out(
     model: Model, layout: Layout, site: Site, count: int, dim: str | None, seed: int, options: Mapping[str, object]
 ) -> object:
-    """Score each of the last `count` times, given all before it."""
+    """Score each of the last `count` times, given all before it, and return ArviZ's result.
+
+    It refuses a model in which a held-out value would help to predict itself.
+    """
     timeline = timeline_of(model, site, layout, dim)
     length = len(timeline.labels)
     if count >= length:
@@ -89,7 +94,10 @@ def _time_of_place(timeline: Timeline, site: Site, ndim: int) -> np.ndarray:
 
 
 def _fitted_logs(last: "_Forecaster", refits: Refits, timeline: Timeline) -> np.ndarray:
-    """The log mean density of every scored place given all the times: by the last fit if it serves, or by one more."""
+    """The log mean density of every scored place under the posterior given all the times.
+
+    The `last` fit is reweighted to that posterior if its weights can be trusted. Otherwise one more fit is made.
+    """
     end = len(timeline.labels)
     places = refits.outcome.places
     reused = last.reused(end, places)
@@ -124,11 +132,11 @@ class _Forecaster:
     def reused(self, cut: int, places: np.ndarray) -> tuple[HeldOutScores, float] | None:
         """The scores that a fit up to a later cut would give these places, and the Pareto k of the draws' weights.
 
-        Returns None if the weights cannot be trusted, so that it takes such a fit.
+        Returns None if the weights cannot be trusted or the scores are too noisy. The model must then be fitted again.
         """
         layout = self._outcome.layout
         if layout.summed and any(layout.sites[name].has_copies for name in self._times):
-            return None  # a draw holds the discrete values of one copy alone
+            return None  # each copy has discrete parameters of its own, but a draw holds those of one copy alone
         log_ratios = self._before(cut).total - self._total_at_cut
         (log_weights,), (pareto_k,) = smoothed(log_ratios[None], self._efficiency)
         if pareto_k > good_k(self.refit.draws):
@@ -139,16 +147,16 @@ class _Forecaster:
         return HeldOutScores.of(places, averages, self.refit), pareto_k
 
     def mean_density(self, places: np.ndarray, log_weights: np.ndarray | None = None) -> Averages:
-        """The mean density of each of these places over the draws. That of a series' entry is given those before it."""
+        """The mean density of each of these places over the draws. A time of a series is given the times before it."""
         if not self._outcome.splits_events:
             return mean_density(self.refit, self._outcome, places, log_weights)
         means = RunningMeans(len(places), self.refit.draws, log_weights)
         times = self._time_of_place[places]
         for time in np.unique(times).tolist():
             earlier = self._before(time).by_event
-            gains = self._before(time + 1).by_event - earlier
+            given_earlier = self._before(time + 1).by_event - earlier
             rows = np.flatnonzero(times == time)
-            means.add(slice(None), rows, gains[:, self._outcome.events_of(places[rows])])
+            means.add(slice(None), rows, given_earlier[:, self._outcome.events_of(places[rows])])
         return means.averages()
 
     @cached_property
@@ -156,7 +164,7 @@ class _Forecaster:
         return self._before(self._cut).total
 
     def _before(self, time: int) -> _Past:
-        """The densities of the outcomes before a time. The last few are kept, since each is wanted twice."""
+        """`_densities_before`, with the last few results kept, since successive times ask for the same ones."""
         if time not in self._recent:
             past = self._densities_before(time)
             self._recent[time] = past
@@ -166,6 +174,7 @@ class _Forecaster:
         return self._recent[time]
 
     def _densities_before(self, time: int) -> _Past:
+        """The log densities of the outcomes' entries before this time, by running the model at every draw."""
         layout = self._outcome.layout
         scored = self._outcome.site.name
 

@@ -1,11 +1,13 @@
 """The log predictive density of outcomes that a fit left out, with its Monte Carlo error.
 
-That is the density's mean over the fit's draws. Where few draws give the outcome any density, what only held-out rows
-depend on is integrated out. A far outlier is beyond that too. Its score is the ratio of the normalising constants of
-the fits with it and without it, each of which bridge sampling gives.
+The score is the log of the density's mean over the draws of a *refit*, which is a fit without those outcomes. If few
+draws give a row any density, the unknowns that only held-out rows depend on are integrated out. A far outlier stays
+noisy even then, and is *bridged*: its density is the ratio of the normalising constants of the fits with it and without
+it, each of which bridge sampling gives.
 
-A *place* is a term's position among its outcome's terms, flattened. A *copy* is one of the rows that a whole weight
-stands for.
+An *event* is a set of entries with one joint density, such as a whole series. A *term* is what gets one score: an
+event, or a part of one. Its *place* is its position among the outcome's terms, flattened. A term with a whole weight of
+n stands for n identical *copies*.
 """
 
 import contextlib
@@ -26,7 +28,7 @@ from ppl._scoring.refits import Normaliser, Refit, Refits
 from ppl._scoring.terms import TOLERANCE, density_of, pointwise
 from ppl._utils.errors import ModelError
 
-SETTLED_ERROR = 0.1  # of a mean over draws that needs no bridge, as about 100 of them then carry it
+SETTLED_ERROR = 0.1  # a mean with no more error needs no bridge, as it rests on about 100 draws or more
 MAX_ERROR = 0.25  # of a score that is trusted; a mean with more rests on a dozen draws, and is biased too
 _INTEGRAL_TOLERANCE = 0.1  # of each draw's integral; the errors average out
 
@@ -37,7 +39,7 @@ class HeldOutScores:
 
     places: np.ndarray
     logs: np.ndarray
-    deviations: np.ndarray  # by block of draws and row, as in `Averages`; they show how the rows' errors go together
+    deviations: np.ndarray  # by block of consecutive draws and row: what the block adds to the row's error
     bridge_errors: np.ndarray  # of the rows that were bridged, whose deviations are 0
     problems: list[str]  # of the fits that they rest on
 
@@ -90,14 +92,17 @@ def _of_parts(refit: Refit, outcome: ScoredOutcome, places: np.ndarray) -> Avera
 
     def at_one_draw(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
         site = sites_of(model, layout, Replay(layout, values, key))[name]
-        gain = density_of(site, is_kept | is_scored) - density_of(site, is_kept)
-        return {name: gain / copies_of(site, site.batch_ndim)}
+        given_kept = density_of(site, is_kept | is_scored) - density_of(site, is_kept)
+        return {name: given_kept / copies_of(site, site.batch_ndim)}
 
     return _mean_over_draws(at_one_draw, refit, outcome.events_of(places))
 
 
 def _of_events(refit: Refit, outcome: ScoredOutcome, places: np.ndarray) -> Averages:
-    """The mean density of some whole events. A noisy one has what only held-out rows read integrated out."""
+    """The mean density of some whole events.
+
+    Where that mean is noisy, it is taken again with the unknowns that only held-out rows depend on integrated out.
+    """
     site = outcome.site
     averages = mean_density(refit, outcome, places)
     is_noisy = averages.errors > TOLERANCE
@@ -109,7 +114,7 @@ def _of_events(refit: Refit, outcome: ScoredOutcome, places: np.ndarray) -> Aver
     is_kept = has_weight & ~left_out(site, site.batch_ndim)
     with contextlib.suppress(ModelError):  # if an integral is out of reach, the errors of the draws stand
         marginal = over_held_out(refit.matched, site.name, is_kept, places[is_noisy], refit.draws, refit.stream)
-        integrated = marginal.reading(places[is_noisy])
+        integrated = marginal.reading(places[is_noisy])  # those that depend on such an unknown
         means = RunningMeans(len(integrated), refit.draws)
         for integrals in marginal.integrals(integrated, _INTEGRAL_TOLERANCE):
             means.add(integrals.draws, np.searchsorted(integrated, integrals.places), integrals.logs)
@@ -121,9 +126,10 @@ def _of_events(refit: Refit, outcome: ScoredOutcome, places: np.ndarray) -> Aver
 def bridge_rows(
     scores: HeldOutScores, rows: np.ndarray, refits: Refits, refit: Refit, with_place: Callable[[int], Normaliser]
 ) -> None:
-    """Give these rows of a refit's scores the ratio of normalising constants, wherever that has the smaller error.
+    """Bridge these rows of `scores`, and overwrite each score whose error that lowers.
 
-    `with_place` gives the constant of a fit that has one more copy at that place.
+    `rows` are indices into the arrays of `scores`. `with_place` gives the normalising constant of a fit that has one
+    more copy at a place than `refit` has. Nothing is done if the fits are unsuited to bridge sampling.
     """
     if not len(rows) or not refits.can_bridge():
         return

@@ -2,6 +2,8 @@
 
 A row's *own* unknowns are those that no other row reads. A row is an *edge* if it alone bounds a parameter, as the
 largest of uniform rows does. The fit without it has mass where the whole fit has none, and no weights can show that.
+
+A row's *place* is its position in the flattened outcome, and its *terms* are its log densities at the draws.
 """
 
 import contextlib
@@ -23,9 +25,9 @@ from ppl._utils.errors import ModelError
 
 _FEW_ROWS = 1000  # ArviZ smooths so many in about a second, so each gets its own Pareto k
 _CHUNK = 2**20  # numbers that are smoothed at once; ArviZ makes several copies
-_FINITE_VARIANCE = 0.5  # the Pareto k below which weights have one
+_FINITE_VARIANCE = 0.5  # the Pareto k below which weights have a finite variance
 _STRETCH = 1.5  # of the draws about their mean, which carries some just past the edge of the posterior
-_OWN_VALUES = 12  # tried on an edge; if each frees the row half the time, all fail at 1 draw in 4,096
+_OWN_VALUES = 12  # tried at each point; if half of all values make a row possible, all miss 1 time in 4,096
 
 
 @dataclass
@@ -48,6 +50,8 @@ def importance_sampled(table: DensityTable, outcome: ScoredOutcome, efficiency: 
     """Score every place. `efficiency` is the effective sample size of the draws over their count.
 
     A large table first gets a quick pass with raw weights, and then only the rows with a heavy weight are smoothed.
+    Rows that have unknowns of their own may be scored again with those integrated out. An edge gets an infinite Pareto
+    k.
     """
     size = outcome.copies.size
     scores = LooScores(np.zeros(size), np.zeros(size), np.zeros(size), np.zeros(size), np.zeros(size, bool))
@@ -62,7 +66,8 @@ def importance_sampled(table: DensityTable, outcome: ScoredOutcome, efficiency: 
         scores.fitted_logs[piece] = _score_smoothed(scores, piece, table.terms(piece), efficiency)
     may_have_edges = _has_moving_support(outcome) or outcome.site.kind == "factor"
     if may_have_edges:
-        scores.is_edge = np.isin(np.arange(size), _edges(table, {})) & (outcome.copies == 1)
+        is_single = outcome.copies == 1  # a weighted row's other copies would keep the bound in place
+        scores.is_edge = np.isin(np.arange(size), _edges(table, own={})) & is_single
     integrated, own = _integrate_own_unknowns(scores, table, outcome, efficiency, seed)
     if may_have_edges and integrated:
         scores.is_edge[integrated] = np.isin(integrated, _edges(table, own))
@@ -71,7 +76,10 @@ def importance_sampled(table: DensityTable, outcome: ScoredOutcome, efficiency: 
 
 
 def _score_smoothed(scores: LooScores, places: np.ndarray, terms: np.ndarray, efficiency: float) -> np.ndarray:
-    """Score these places from their terms by place and draw, and return the log of each one's mean density."""
+    """Write the smoothed scores of these places into `scores`, and return the log of each one's mean density.
+
+    `terms` is by place and draw.
+    """
     from scipy.special import logsumexp
 
     draws = terms.shape[1]
@@ -89,7 +97,7 @@ def _score_smoothed(scores: LooScores, places: np.ndarray, terms: np.ndarray, ef
 
 
 def _has_moving_support(outcome: ScoredOutcome) -> bool:
-    """Whether parameters may decide which values the outcome can take. Its weights then hide what they miss."""
+    """Whether parameters may decide which values the outcome can take, so that a row may be an edge."""
     return outcome.site.kind == "observe" and not outcome.site.is_inside and not outcome.splits_events
 
 
@@ -98,7 +106,7 @@ def _integrate_own_unknowns(
 ) -> tuple[list[int], Flags]:
     """Score again the rows that have unknowns of their own, with those integrated out, if any of them is in doubt.
 
-    Returns the places that were scored again, and by site the flags of the entries that were integrated out.
+    Returns the places that were scored again, and by site the flags of the entries that are some row's own.
     """
     layout = outcome.layout
     site = outcome.site
@@ -113,7 +121,7 @@ def _integrate_own_unknowns(
         if marginal is None:
             return done, own
         own = marginal.unknowns.flags
-        places = marginal.reading(np.intersect1d(unweighted, outcome.places))
+        places = marginal.reading(np.intersect1d(unweighted, outcome.places))  # those that have own unknowns
         if not is_in_doubt[places].any():
             return done, own
         for piece in table.pieces(places):
@@ -126,7 +134,11 @@ def _integrate_own_unknowns(
 
 
 def _edges(table: DensityTable, own: Flags) -> np.ndarray:
-    """The places that alone rule out some point just beyond the draws, whatever values the `own` entries take."""
+    """The places that are edges, with repeats.
+
+    The draws are stretched away from their mean, and a row is an edge if it is the only impossible one at some such
+    point. It must stay so at several other draws of the entries flagged in `own`, since those are integrated out.
+    """
     if not table.matched.layout.is_traceable:  # a body that runs in Python refuses a scale stretched below 0
         return np.zeros(0, int)
 

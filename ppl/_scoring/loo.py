@@ -1,7 +1,8 @@
 """Leave-one-out by importance sampling, repaired by moment matching and then by refits.
 
-A *place* is a term's position among its outcome's terms, flattened. A *copy* is one of the rows that a whole weight
-stands for.
+A *term* is what gets one score, such as a row or one time of a series, and its *place* is its position among the
+outcome's terms, flattened. A term with a whole weight of n stands for n identical *copies*. A *refit* is a new fit
+without one copy. An *edge* is a row that alone bounds a parameter, as the largest of uniform rows does.
 """
 
 from functools import cache
@@ -73,7 +74,7 @@ def loo(
     groups = groups_of(fit, "loo", needs="posterior")
     posterior = groups["posterior"]
     seed = resolve_seed(seed)
-    limit = whole_number("refits", refits, 0)
+    max_refits = whole_number("refits", refits, 0)
     matched = match(model, groups, "loo", Purpose.EVALUATE, scored=True)
     if not matched.is_fitted or matched.unseen:
         raise ModelError("loo takes the data that was fitted; to score other rows, use ppl.log_likelihood")
@@ -86,7 +87,7 @@ def loo(
     table = DensityTable(matched, outcome, count_draws(posterior))
     efficiency = relative_efficiency(matched.values, posterior.sizes["chain"])
     scores = importance_sampled(table, outcome, efficiency, seed)
-    influence = scores.pareto_k.copy()
+    k_before_repairs = scores.pareto_k.copy()
 
     def in_doubt() -> np.ndarray:
         """The places whose scores cannot be trusted, the worst first."""
@@ -97,11 +98,11 @@ def loo(
 
     with one_blas_thread():
         _match_moments(scores, in_doubt(), table, posterior, efficiency, seed)
-    unmatched = in_doubt()
-    _refit(scores, unmatched[:limit], fits)
+    still_in_doubt = in_doubt()
+    _refit(scores, still_in_doubt[:max_refits], fits)
     unrepaired = in_doubt()
     if len(unrepaired):
-        remedy = "raise refits=" if len(unmatched) > limit else "fit with more draws"
+        remedy = "raise refits=" if len(still_in_doubt) > max_refits else "fit with more draws"
         warn(
             f"loo: {len(unrepaired)} rows of {outcome.site.where} were not repaired, and still have a Pareto k above "
             f"{good_k(table.count):.2g}, so their scores may be far off: {outcome.named(unrepaired)}; {remedy}, "
@@ -123,7 +124,7 @@ def loo(
         warning=bool(len(unrepaired)),
         good_k=good_k(table.count),
         pareto_k=outcome.labelled(by_copy(scores.pareto_k)),
-        influence_pareto_k=outcome.labelled(by_copy(influence)),
+        influence_pareto_k=outcome.labelled(by_copy(k_before_repairs)),
     )
 
 
@@ -141,7 +142,11 @@ def _outcome(layout: Layout, name: str | None) -> ScoredOutcome:
 def _match_moments(
     scores: LooScores, places: np.ndarray, table: DensityTable, posterior: "Dataset", efficiency: float, seed: int
 ) -> None:
-    """Repair what moment matching can of these places. They come the worst first, and are tried the mildest first."""
+    """Overwrite the scores of those of these places that moment matching can repair.
+
+    `places` has the worst first. They are tried from the other end, until `_MAX_FAILURES` fail in a row. Edges are
+    skipped, since only a refit repairs them.
+    """
     chains = posterior.sizes["chain"]
     is_edge = scores.is_edge[places]
     places = places[~is_edge]
@@ -162,7 +167,11 @@ def _match_moments(
 
 
 def _refit(scores: LooScores, places: np.ndarray, fits: Refits) -> None:
-    """Repair each of these places by a fit without one copy of it. One that stays in doubt keeps its Pareto k."""
+    """Overwrite the score of each of these places with that from a refit, and warn of refits that did not converge.
+
+    A noisy score is tried again by bridge sampling, and is not used if it stays too noisy. A place's Pareto k becomes 0
+    only if its score is used and its refit converged.
+    """
     outcome = fits.outcome
     site = outcome.site
     if outcome.splits_events:  # no weights make a fit in which just one copy of a series has a gap

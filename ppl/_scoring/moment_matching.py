@@ -4,6 +4,9 @@ Half of each chain shapes an affine map, in tempered steps. The other half is th
 weight is the ratio of the two posteriors' normalising constants. A good Pareto k does not show that the draws have
 arrived: a cloud that stops short can have one. Weights that are nearly equal do show it, since the density without the
 row must then fall away on every side of the cloud, as the fitted density does around the draws.
+
+The *evenness* of weights is their effective count over their count. To *temper* them is to raise them to a power below
+1. A row's *place* is its position in the flattened outcome, and its *term* is its log density.
 """
 
 from collections.abc import Callable
@@ -25,7 +28,6 @@ from ppl._scoring.smoothing import good_k, smoothed
 from ppl._scoring.table import DensityTable
 from ppl._scoring.terms import unconstrained
 
-# Evenness is the weights' effective count over their count.
 _MIN_EVENNESS = 0.3  # to accept a score; a normal cloud that is 1.1 standard deviations off has that
 _STEP_EVENNESS = 0.3  # to which each step's weights are tempered, so that their moments are steady
 _EVEN_ENOUGH = 0.8  # to stop, as further steps would lower the error by little
@@ -63,7 +65,7 @@ def can_match(layout: Layout, chains: int, draws: int) -> bool:
 
 
 class MomentMatcher:
-    """Scores rows of a table, one at a time, with one compiled program."""
+    """Scores the rows of an outcome by moment matching, one at a time, with one compiled program."""
 
     def __init__(self, table: DensityTable, chains: int, efficiency: float, seed: int) -> None:
         positions = unconstrained(table.matched, np.random.default_rng(seed))
@@ -78,7 +80,7 @@ class MomentMatcher:
         self._whitened = (halves - mean) @ np.linalg.pinv(root)
         self._efficiency = efficiency
         self._evaluate = _compiled(table, halves[_SHAPING])
-        self._log_joints = [self._evaluate(points, 0)[0] for points in halves]
+        self._log_joints = [self._evaluate(points, 0)[0] for points in halves]  # the same for any place
 
     def score(self, place: int) -> MatchedScore | None:
         """The row's score, or None if the moved draws do not show it to be right."""
@@ -97,13 +99,16 @@ class MomentMatcher:
         return MatchedScore(-log_ratio, float(log_sum_errors(weights[None])[0]), pareto_k)
 
     def _log_weights(self, moved: _AffineMap, half: int, place: int) -> np.ndarray:
-        """The log of the density without the row at each moved draw of a half, over that from which it was drawn."""
+        """The log importance weights of one half of the draws, once this map has moved them.
+
+        A weight is the density of the posterior without the row, over that of the moved draws. Neither is normalised.
+        """
         log_joints, terms = self._evaluate(moved.mean + self._whitened[half] @ moved.root, place)
         log_weights = log_joints - terms + moved.log_stretch - self._log_joints[half]
         return np.where(np.isfinite(log_weights), log_weights, -np.inf)
 
     def _fitted_map(self, place: int) -> _AffineMap:
-        """Move the shaping half step by step, until its weights are even or no step can help."""
+        """The map for this row. It moves the shaping half step by step, until its weights are even or no step helps."""
         moved = self._start
         full_steps = 0
         for _ in range(_MAX_STEPS):
@@ -118,14 +123,14 @@ class MomentMatcher:
 
 
 def _compiled(table: DensityTable, points: np.ndarray) -> Callable[[np.ndarray, int], np.ndarray]:
-    """A function of as many unconstrained points as these, and of a place.
+    """Compile a function of unconstrained points and a place, for as many points as there are in `points`.
 
-    It gives two rows: the log joint at each point, and that place's term there.
+    The function returns an array of two rows: the log joint at each point, and the place's term at each point.
     """
     model = table.matched.model
     layout = table.matched.layout
-    any_draw = {name: draws[0] for name, draws in table.matched.values.items()}  # for values that are summed out
-    shape = *table.grouping(len(points)), points.shape[1]
+    any_draw = {name: draws[0] for name, draws in table.matched.values.items()}  # it supplies the discrete values
+    shape = *table.grouping(len(points)), points.shape[1]  # by group, point and coordinate; `np.resize` pads to it
 
     def at_each(points: Array, place: Array) -> tuple[Array, Array]:
         def at_one(x: Array) -> tuple[Array, Array]:
@@ -163,7 +168,7 @@ def _tempered(log_weights: np.ndarray) -> np.ndarray:
 
 
 def _stepped(moved: _AffineMap, whitened: np.ndarray, weights: np.ndarray) -> _AffineMap:
-    """The map that gives the draws the moments that they have under these weights.
+    """The next map after `moved`: it gives the draws the mean and the covariance that they have under these weights.
 
     It stretches only the directions whose variance changes by more than noise, which for one row are few.
     """

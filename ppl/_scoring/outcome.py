@@ -1,4 +1,9 @@
-"""The outcome that is left out and scored: which of its terms count, and how many copies each stands for."""
+"""The outcome that is left out and scored: which of its terms count, and how many copies each stands for.
+
+An *entry* is one number of the outcome. An *event* is a set of entries with one joint density, such as a whole series.
+A *term* is what gets one score: an event, or a part of one. A term with a whole weight of n stands for n identical
+*copies*.
+"""
 
 import math
 from functools import cached_property
@@ -21,7 +26,7 @@ _MAX_NAMED = 20  # rows in a warning, which then still fits on a screen
 
 
 def scored_site(layout: Layout, name: str | None, where: str) -> Site:
-    """The outcome of this name, or else the only one. An imputed predictor counts only if it is named."""
+    """The outcome of this name, or the only one if `name` is None. An imputed predictor counts only if it is named."""
     names = [key for key, site in layout.likelihoods.items() if site.completed is None or key == name]
     if name is None and len(names) == 1:
         name = names[0]
@@ -46,8 +51,8 @@ def weights_by_entry(site: Site) -> np.ndarray:
 class ScoredOutcome:
     """The terms of a site along its first `ndim` axes, which are its events or else parts of those.
 
-    A place is a position among all the terms, flattened. `places` lists those that are scored: all but those that
-    are missing, have no weight or are flagged in `skipped`. A whole weight makes a term stand for so many copies.
+    A *place* is a position among all the terms, flattened. `places` lists those that are scored: all but those that are
+    missing, have no weight or are flagged in `skipped`. `where` names the caller, for messages.
     """
 
     def __init__(self, site: Site, layout: Layout, ndim: int, where: str, skipped: np.ndarray | bool = False) -> None:
@@ -86,7 +91,7 @@ class ScoredOutcome:
         return places // terms_in_an_event
 
     def weights_without(self, held: np.ndarray) -> np.ndarray:
-        """The weight of each entry in a fit that holds out so many copies at each place."""
+        """The weight of each entry in a fit that holds some copies out. `held` counts those, for every place."""
         remaining = self.by_entry(self.copies - held)
         return np.where(self.by_entry(held > 0), remaining, weights_by_entry(self.site))
 
@@ -96,7 +101,7 @@ class ScoredOutcome:
 
     @cached_property
     def _template(self) -> "DataArray":
-        """Zeros with those labels. If any term is dropped or repeated, they lie along one dimension."""
+        """Zeros with the labels that `labelled` gives. If any term is dropped or repeated, they have one dimension."""
         name = self.site.name
         term_of_copy = self.by_copy(np.arange(len(self.places)))
         has_copies = len(term_of_copy) > len(self.places)

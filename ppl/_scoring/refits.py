@@ -1,4 +1,7 @@
-"""Fit a model again without some of its outcomes. Whole rows get a weight of 0, so the fits share one program."""
+"""Fit a model again without some of its outcomes. Whole rows get a weight of 0, so the fits share one program.
+
+Such a fit is a *refit*. To *bridge* is to estimate the integral of its density by bridge sampling.
+"""
 
 import dataclasses
 import inspect
@@ -36,7 +39,7 @@ class Refit(NamedTuple):
     """One fit in which some outcomes were held out."""
 
     kept: Arrays  # by outcome, the weight that each entry had
-    matched: Matched  # with the scored outcome whole again
+    matched: Matched  # its draws, with a model in which nothing of the scored outcome is held out
     chains: int
     draws: int  # of all the chains
     stream: list[int]  # its own seed
@@ -65,7 +68,8 @@ class Refits:
         wrong = [name for name in given if name not in options or name in ("model", "checkpoint", "keep")]
         if wrong:
             raise ModelError(f"{where} does not take {some(wrong)}; it takes the other options of ppl.sample")
-        options |= {**given, "sampler": given.get("sampler") or NUTS(), "is_automatic": given.get("sampler") is None}
+        sampler = given.get("sampler")
+        options |= {**given, "sampler": sampler or NUTS(), "is_automatic": sampler is None}
         settings = Settings(**{field.name: options[field.name] for field in dataclasses.fields(Settings)})
         self._is_shown = bool(settings.progress)
         self._settings = dataclasses.replace(settings, progress=False)
@@ -73,7 +77,10 @@ class Refits:
         self._placement = place(options["device"], options["dtype"], settings.chains, in_lockstep, options["shard"])
 
     def fit(self, kept: Arrays, *numbers: int) -> Refit:
-        """A fit in which the entries of these outcomes have these weights. The numbers choose its random stream."""
+        """Fit the model with the weights in `kept`, which has one for each entry of some outcomes.
+
+        `numbers` are mixed into the seed, so that each fit has random numbers of its own.
+        """
         stream = [self._seed, _REFITS, *numbers]
         seed = int(np.random.SeedSequence(stream).generate_state(1, np.uint64)[0])
         fit = fitted(self._source(kept), self._settings, self._placement, seed)
@@ -84,7 +91,7 @@ class Refits:
         model = self.model
         layout = self.outcome.layout
         others = {name: weights for name, weights in kept.items() if name != self.outcome.site.name}
-        if others:  # what was held out of those must not inform a score
+        if others:  # the other outcomes keep their gaps, since what was held out must not inform a score
             model = model._under(kept=others)
             layout = model._layout()
         matched = match_fitted(model, layout, groups)
@@ -100,7 +107,8 @@ class Refits:
         """A refit's normalising constant by bridge sampling, with an infinite error if its draws cannot give that."""
         source = self._source(refit.kept)
         generator = np.random.default_rng(refit.stream)
-        with source.opened(self._settings.sampler.ad, place(None, None, 1, False)), np.errstate(all="ignore"):
+        placement = place(device=None, dtype=None, chains=1, in_lockstep=False)
+        with source.opened(self._settings.sampler.ad, placement), np.errstate(all="ignore"):
             positions = unconstrained(refit.matched, generator).reshape(refit.chains, -1, source.dim)
             try:
                 return Normaliser(*log_normaliser(source, positions, generator), refit.problems)
@@ -108,6 +116,7 @@ class Refits:
                 return Normaliser(np.nan, np.inf, refit.problems)
 
     def _source(self, kept: Arrays) -> Source:
+        """The model with these weights on its outcomes, as the sampler takes it."""
         return Source(self.model._under(kept=kept), f"ppl.{self._where}", is_fold=True)
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -1,4 +1,8 @@
-"""The log density of each outcome or parameter, at each draw of a fit."""
+"""The log density of each outcome or parameter, at each draw of a fit.
+
+An *event* is a set of entries with one joint density, such as a number or a vector, and a *term* is one such log
+density. An unknown is *unseen* if the fit has no draws of it, as with the effect of a new group.
+"""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING
@@ -136,9 +140,10 @@ def _terms_by_draw(
 
 
 def _integrate_unseen(terms: Arrays, matched: Matched, seed: int) -> dict[str, float]:
-    """Overwrite each term that reads an unknown which the fit lacks with its integral over that unknown.
+    """Overwrite each term that depends on an unseen unknown with the log of its integral over that unknown.
 
-    Returns, for each site that has such terms, the largest error of one.
+    Returns, for each site that has such terms, the largest error of one. Terms by entry cannot be integrated, and are
+    refused.
     """
     layout = matched.layout
     errors: dict[str, float] = {}
@@ -149,7 +154,8 @@ def _integrate_unseen(terms: Arrays, matched: Matched, seed: int) -> dict[str, f
         site = layout.sites[name]
         count = len(table)
         marginal = over_unseen(matched, name, count, [seed])
-        places = marginal.reading(np.flatnonzero(~left_out(site, site.batch_ndim)))
+        scored = np.flatnonzero(~left_out(site, site.batch_ndim))
+        places = marginal.reading(scored)  # the flat positions of the events that depend on an unseen unknown
         if len(places) and table.shape[1:] != site.batch_shape:
             raise ModelError(
                 f"{site.where} reads unknowns that the fit lacks, which cannot be integrated out entry by entry; leave "

@@ -2,6 +2,8 @@
 
 A row that rules a value out keeps every draw away from it. Importance sampling then never meets the value that the
 other rows would allow, so LOO comes out too high, and with a low Pareto k. Summing the value out mends that.
+
+A *state* is one joint value of the discrete parameters. A row with a whole weight of n stands for n identical *copies*.
 """
 
 from collections.abc import Collection, Mapping
@@ -30,14 +32,17 @@ def has_shared_values(layout: Layout) -> bool:
 def with_shared_values_summed(
     pointwise: ForOneDraw, matched: Matched, names: Collection[str], *, by_entry: bool, by_copy: bool
 ) -> tuple[ForOneDraw, int]:
-    """A function like `pointwise`, in which a row that reads a shared value has its density given the other rows.
+    """Wrap `pointwise`, so that a row that depends on a shared value gets its log density given the other rows.
 
-    With `by_copy`, those include the row's own further copies. Also returns the size of the largest table of states.
+    `pointwise` gives the log density of each row at one draw. With `by_copy`, one copy of a row is scored, and its
+    further copies count among the other rows. Also returns the size of the largest table of states. A model whose
+    shared values cannot be summed out row by row is refused.
     """
     layout = matched.layout
     shared = [name for name in layout.summed if name not in layout.plan.row_level]
 
     def reads_shared(name: str) -> bool:
+        """Whether this site depends on a shared value. With `by_entry`, one whose rows are vectors does not count."""
         if name not in layout.coupled or layout.plan.scopes[name].keys().isdisjoint(shared):
             return False
         return not by_entry or layout.reading.shapes[name] == layout.sites[name].shape

@@ -1,4 +1,7 @@
-"""Pareto-smoothed importance sampling (Vehtari et al. 2024), by ArviZ, for weights of any shape."""
+"""Pareto-smoothed importance sampling (Vehtari et al. 2024), by ArviZ, for weights of any shape.
+
+The *Pareto k* of some weights says how heavy their tail is. The higher it is, the less their estimate can be trusted.
+"""
 
 import math
 from typing import NamedTuple
@@ -11,9 +14,9 @@ from ppl._utils.warnings import warnings_ignored
 
 _MIN_TAIL = 5  # draws; ArviZ fits no shorter tail
 _SMALL_SHARE = 1 / 400  # of the total weight; smoothing a tail below that moves a score by a few thousandths
-_NEAR_EQUAL = 1.5  # times the mean weight, which stands for that share when the draws are few
-_PROBED = 20  # elements of the posterior, whose mean efficiency stands for all
-_PROBED_OF_EACH = 5  # elements of one variable, so that a large one does not crowd out the rest
+_NEAR_EQUAL = 1.5  # times the mean weight, the limit that replaces `_SMALL_SHARE` when the draws are few
+_MEASURED = 20  # elements of the posterior, whose mean efficiency stands for all
+_MEASURED_OF_EACH = 5  # elements of one variable, so that a large one does not crowd out the rest
 _FLAT = 1e-9  # a spread of log weights that is only rounding
 
 
@@ -35,24 +38,29 @@ def is_light(largest_share: np.ndarray, draws: int) -> np.ndarray:
 
 
 def relative_efficiency(values: Arrays, chains: int) -> float:
-    """The effective sample size of a fit's draws over their count, which sets the length of a tail."""
+    """The effective sample size of a fit's draws over their count, which sets the length of the tail to smooth.
+
+    It is the mean over a few elements of the posterior, or 1 if none varies or the chains are too short.
+    """
     import arviz
 
     elements = []
     for draws in values.values():
-        columns = draws.reshape(len(draws), -1).T[:_PROBED_OF_EACH]
+        columns = draws.reshape(len(draws), -1).T[:_MEASURED_OF_EACH]
         elements += [column.reshape(chains, -1).astype(float) for column in columns if column.min() < column.max()]
     if not elements or elements[0].shape[1] < 4:  # ArviZ takes no shorter chain
         return 1.0
-    return float(np.mean([arviz.ess(each, method="mean") / each.size for each in elements[:_PROBED]]))
+    return float(np.mean([arviz.ess(each, method="mean") / each.size for each in elements[:_MEASURED]]))
 
 
 def smoothed(log_weights: np.ndarray, efficiency: float) -> Smoothed:
-    """Weights by row and draw, smoothed where they have a tail to fit, with each row's Pareto k.
+    """Smooth and normalise log weights, which are by row and draw, and give each row's Pareto k.
 
     ArviZ's k is noisy: it passes one row in ten whose true k is 1. Hill's (1975) estimate from the same tail has half
-    that noise, so it is reported where it fails a row that ArviZ's would pass. A row whose weights are all light is
-    harmless whatever its tail, and gets 0 in place of a high k.
+    that noise, so it is reported where it fails a row that ArviZ's would pass, and where ArviZ gives none. A row whose
+    weights are all light, as `is_light` judges, gets 0 in place of a high k.
+
+    If the draws are too few to fit a tail, nothing is smoothed, and k is infinite for every row that is not light.
     """
     from scipy.special import logsumexp
 
@@ -72,7 +80,7 @@ def smoothed(log_weights: np.ndarray, efficiency: float) -> Smoothed:
         if has_tail.any():
             log_weights[has_tail], pareto_k[has_tail] = pareto_smoothed(log_weights[has_tail], efficiency)
     limit = good_k(draws)
-    passes_in_error = (pareto_k <= limit) & (hill_k > limit)
-    pareto_k = np.where(np.isnan(pareto_k) | passes_in_error, hill_k, pareto_k)
+    only_hill_fails = (pareto_k <= limit) & (hill_k > limit)
+    pareto_k = np.where(np.isnan(pareto_k) | only_hill_fails, hill_k, pareto_k)
     pareto_k[is_harmless & (pareto_k > limit)] = 0
     return Smoothed(log_weights, pareto_k)

@@ -1,7 +1,8 @@
 """The log density of each row at each draw of a fit. It may be too large to hold, so it is read in pieces.
 
-A *place* is a row's position among its outcome's terms, flattened. A *copy* is one of the rows that a whole weight
-stands for.
+A *term* is a row's log density, and its *place* is its position in the flattened outcome. A row with a whole weight of
+n stands for n identical *copies*. A *piece* is a set of places that fits in memory. A *block* is a run of consecutive
+draws, for the Monte Carlo error. A *group* is a few draws that are evaluated at once.
 """
 
 import math
@@ -42,7 +43,10 @@ class RawWeights(NamedTuple):
 
 
 class _WeightSums(NamedTuple):
-    """By place, over some draws. The weights are relative to that of one draw, so that few overflow."""
+    """The sum of the importance weights over some draws, the sum of their reciprocals, and the largest, by place.
+
+    The weights are relative to that of one reference draw, so that few overflow.
+    """
 
     weights: Array
     reciprocals: Array
@@ -86,7 +90,7 @@ class DensityTable:
         return found.T
 
     def grouping(self, draws: int) -> tuple[int, int]:
-        """How many groups so many draws are evaluated in, and the size of each. The last may need filling up."""
+        """How many groups so many draws are evaluated in, and the size of each. The last may need padding."""
         layout = self.matched.layout
         largest = max(layout.graph.largest(), layout.largest_table, self._cells)
         most = int(np.clip(_GROUP_NUMBERS // largest, 1, _MAX_GROUP))
@@ -94,7 +98,7 @@ class DensityTable:
         return groups, math.ceil(draws / groups)
 
     def raw_weights(self) -> RawWeights:
-        """Every place's raw result, from one compiled pass that stores no term. Blocks of draws run on every core."""
+        """Every place's unsmoothed result, from one compiled pass that stores no term. The blocks run in parallel."""
         values = self.matched.values
         blocks = block_of_draw(self.count)
         sizes = np.bincount(blocks)
@@ -102,6 +106,7 @@ class DensityTable:
         middle = {name: draws[self.count // 2] for name, draws in values.items()}
 
         def inputs(block: int) -> tuple[Arrays, Arrays, np.ndarray]:
+            """The arguments of `_sums` for one block, whose draws are repeated to fill whole groups."""
             rows = np.resize(np.flatnonzero(blocks == block), shape)
             is_counted = np.arange(rows.size).reshape(shape) < sizes[block]  # the others fill up the last group
             return middle, {name: draws[rows] for name, draws in values.items()}, is_counted
@@ -126,7 +131,10 @@ class DensityTable:
             )
 
     def _sums(self, middle: Mapping[str, Array], groups: Mapping[str, Array], is_counted: Array) -> tuple[Array, ...]:
-        """The terms at the middle draw, and then the fields of `_WeightSums` over some groups of draws."""
+        """The terms at the `middle` draw, followed by the fields of `_WeightSums` over some groups of draws.
+
+        The middle draw is the reference for the weights. `is_counted` is false for a draw that only pads a group.
+        """
         reference = self.at(middle)
 
         def add_group(sums: _WeightSums, group: tuple[Mapping[str, Array], Array]) -> tuple[_WeightSums, None]:

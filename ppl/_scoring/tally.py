@@ -1,7 +1,8 @@
 """Gather the scores that the fits of a cross-validation give, and say which are in doubt.
 
-A *place* is a term's position among its outcome's terms, flattened. A *copy* is one of the rows that a whole weight
-stands for. To *bridge* a row is to score it by the ratio of the normalising constants of fits with it and without it.
+A *term* is what gets one score, such as a row or one time of a series, and its *place* is its position among the
+outcome's terms, flattened. A term with a whole weight of n stands for n identical *copies*. To *bridge* a row is to
+score it by the ratio of the normalising constants of fits with it and without it.
 """
 
 from collections.abc import Hashable
@@ -19,11 +20,12 @@ _MAX_BRIDGED = 3  # rows of one fit, each of which costs a further fit; more poi
 
 
 def fold_scores(refits: Refits, refit: Refit, places: np.ndarray) -> HeldOutScores:
-    """The scores of the places that a fit left out. The noisiest are bridged to a fit that has them too."""
+    """The scores of the places that a fit left out. Up to `_MAX_BRIDGED` noisy ones are bridged, the worst first."""
     outcome = refits.outcome
     name = outcome.site.name
 
     def with_place(place: int) -> Normaliser:
+        """The normalising constant of a new fit, which has what `refit` kept and one more copy at this place."""
         one_copy = weights_by_entry(outcome.site) / outcome.by_entry(outcome.copies)
         kept = refit.kept | {name: refit.kept[name] + one_copy * outcome.entries_of(place)}
         fold_number = refit.stream[-1]
@@ -31,7 +33,7 @@ def fold_scores(refits: Refits, refit: Refit, places: np.ndarray) -> HeldOutScor
 
     scores = held_out_scores(refit, outcome, places)
     is_noisy = scores.errors > SETTLED_ERROR
-    if is_noisy.sum() > _MAX_BRIDGED:
+    if is_noisy.sum() > _MAX_BRIDGED:  # too many to bridge, so only those that cannot be trusted at all count
         is_noisy = scores.errors > MAX_ERROR
     if outcome.splits_events:  # no weights make a fit in which just one copy of a series is longer
         is_noisy &= outcome.copies[places] == 1
@@ -50,12 +52,15 @@ class Tally:
         self.place_of_copy = outcome.by_copy(outcome.places)
         self._logs = np.zeros(len(self.place_of_copy))
         self._errors = np.zeros(len(self.place_of_copy))
-        self._deviations: dict[int, np.ndarray] = {}  # of the sum, by fit: scores that share draws err together
+        self._deviations: dict[int, np.ndarray] = {}  # by fit, what each block of its draws adds to the sum's error
         self._bridge_variance = 0.0
         self._unconverged: dict[Hashable, list[str]] = {}
 
     def add(self, scores: HeldOutScores, is_held: np.ndarray, label: Hashable, fit_number: int) -> None:
-        """Take in the scores of the flagged copies, which make up the fold of this label."""
+        """Take in the scores of the flagged copies, which make up the fold of this label.
+
+        Folds that were scored from the same draws must have the same `fit_number`, since their errors go together.
+        """
         rows = np.searchsorted(scores.places, self.place_of_copy[is_held])
         self._logs[is_held] = scores.logs[rows]
         self._errors[is_held] = scores.errors[rows]
@@ -66,7 +71,10 @@ class Tally:
             self._unconverged[label] = scores.problems
 
     def result(self, kind: Literal["kfold", "lfo"], fitted_logs: np.ndarray, **fields: object) -> object:
-        """ArviZ's object, after any warnings. `fitted_logs` are by scored place, from a fit of all the rows."""
+        """ArviZ's object, after warning of fits that did not converge and of a Monte Carlo error that matters.
+
+        `fitted_logs` has the log mean density of each scored place, under a fit of all the rows.
+        """
         outcome = self._outcome
         if self._unconverged:
             label, problems = next(iter(self._unconverged.items()))

@@ -1,4 +1,8 @@
-"""What scores are made of, as functions of one draw: the terms of a site, and the draw's own coordinates."""
+"""What scores are made of, as functions of one draw: the terms of a site, and the draw's own coordinates.
+
+A *site* is a named statement of the model. An *event* is a set of its entries with one joint density, such as a vector.
+A *term* is the log density of one event or one entry. A row with a whole weight of n stands for n identical *copies*.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -29,9 +33,10 @@ def pointwise(matched: Matched, names: Collection[str], *, by_entry: bool = Fals
     """
     layout = matched.layout
     own_values = list(layout.plan.row_level) if layout.summed and _likelihoods(layout, names) else []
-    plan = layout.reading.together(own_values) if own_values else None
+    plan = layout.reading.together(own_values) if own_values else None  # for summing the rows' own discrete values out
 
     def terms_of(site: Site) -> Array:
+        """The site's unweighted terms: one for each event, or with `by_entry` one for each entry."""
         if not by_entry or site.batch_shape == site.shape or site.completed is not None:
             return site.terms()
         try:
@@ -45,6 +50,7 @@ def pointwise(matched: Matched, names: Collection[str], *, by_entry: bool = Fals
 
     def at_one_draw(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
         def sites_given(discrete: dict[str, Array]) -> dict[str, Site]:
+            """Run the model at this draw, with these values in place of its discrete parameters."""
             unseen = {name: flags for name, flags in matched.unseen.items() if name not in discrete}
             handler = Replay(layout, {**values, **discrete}, key, unseen, matched.typical)
             return sites_of(matched.model, layout, handler)
@@ -64,9 +70,9 @@ def pointwise(matched: Matched, names: Collection[str], *, by_entry: bool = Fals
 def given_the_others(
     matched: Matched, names: Collection[str], *, by_entry: bool = False, by_copy: bool = False
 ) -> tuple[ForOneDraw, int]:
-    """`pointwise`, with the discrete values that fitted rows share summed out too, given the other rows.
+    """Like `pointwise`, but discrete values that several fitted rows share are summed out too, given the other rows.
 
-    Also returns the size of the largest table that this takes at one draw.
+    Also returns the size of the largest table of discrete states at one draw, by which callers size their batches.
     """
     at_one_draw = pointwise(matched, names, by_entry=by_entry, by_copy=by_copy)
     likelihoods = _likelihoods(matched.layout, names)
@@ -97,6 +103,7 @@ def unconstrained(matched: Matched, generator: np.random.Generator) -> np.ndarra
     count = len(next(iter(matched.values.values())))
 
     def at_one_draw(values: Mapping[str, Array], _: Array) -> dict[str, Array]:
+        # The handler records the unconstrained form of each given value, so the zeros are only a placeholder.
         handler = Density(layout, jnp.zeros(layout.coordinates.dim), given=values)
         matched.model._interpret(handler, eager=not layout.is_traceable)
         return handler.unconstrained

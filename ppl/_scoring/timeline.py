@@ -27,7 +27,10 @@ class Timeline(NamedTuple):
 
 
 def timeline_of(model: Model, site: Site, layout: Layout, dim: str | None) -> Timeline:
-    """The times of this outcome, and of every other that has them too. `dim` is the user's `time=`."""
+    """The times of this outcome, and of every other that has them too. `dim` is the user's `time=`.
+
+    The times follow the labels of the time axis if those are dates or numbers, and otherwise the order given.
+    """
     axis = _time_axis(site, layout, dim)
     length = site.shape[axis]
     labels = _labels_of(site, axis, layout)
@@ -47,11 +50,15 @@ def timeline_of(model: Model, site: Site, layout: Layout, dim: str | None) -> Ti
 
 
 def _check_oldest_first(model: Model, site: Site) -> None:
-    """Refuse rows that are taken in the order given, if the arguments have dates and none are in that order."""
+    """Refuse an outcome whose rows seem not to run from the oldest to the newest.
+
+    The rows have no labels of time, so the evidence is any columns of dates among the model's arguments. It is enough
+    that one of those never decreases along the rows.
+    """
     columns = _date_columns(model, site.shape[0])
     if not columns:
         return
-    origins = Shuffler(model, [site.name]).origins_of_rows()
+    origins = Shuffler(model, [site.name]).origins_of_rows()  # the data's row for each row, or −1 if unknown
     rows = origins[origins >= 0]
     is_in_order = {}
     for where, dates in columns.items():
@@ -67,7 +74,7 @@ def _check_oldest_first(model: Model, site: Site) -> None:
 
 
 def _date_columns(model: Model, length: int) -> dict[str, np.ndarray]:
-    """By name, the columns and the indices among a model's arguments that hold so many dates."""
+    """By name, the columns and the indices among a model's arguments that hold exactly `length` dates."""
     candidates = {}
     for name, column in columns_of(model).items():
         candidates[name] = column
@@ -137,7 +144,10 @@ def _time_axis(site: Site, layout: Layout, dim: str | None) -> int:
 
 
 def _times_by_date(other: Site, dates: np.ndarray, layout: Layout) -> list[np.ndarray]:
-    """By axis of dates of an outcome, the time of each entry: the first of `dates` that is no earlier."""
+    """For each axis of dates of another outcome, the times that it gives to that outcome's entries.
+
+    `dates` has the date of each time. An entry gets the first time whose date is no earlier than its own.
+    """
     options = []
     for axis in range(len(other.shape)):
         own = as_times(_labels_of(other, axis, layout))
@@ -151,9 +161,10 @@ def _times_of_other(
 ) -> np.ndarray | None:
     """The time of each entry of another outcome, or None if it has no times.
 
-    `dim` is the dimension of time, and `dates` has each time's date, if it has one. The outcome has times if it lies
-    along that dimension, or if its rows look it up by `ppl.index`. If either outcome has no named dimensions, an axis
-    of dates counts too, or else one of the same length.
+    `dim` is the dimension of time, and `dates` has each time's date, if there are dates. The times come from an axis
+    along `dim`, or else from rows that look `dim` up by `ppl.index`. Failing those, and only if one of the two outcomes
+    has no named dimensions, they come from an axis of dates, or else from an axis as long as the times. Candidates that
+    disagree are refused.
     """
     axes = range(len(other.shape))
     lookups = []

@@ -1,4 +1,8 @@
-"""The weighted average over the rows of a site, within each level of a column."""
+"""The weighted average over the rows of a site, within each level of a column.
+
+The *test of rows* is made when a model is fitted: it runs the body again on some of the rows, and its *verdict* says
+which sites have rows that depend on other rows.
+"""
 
 import math
 
@@ -61,7 +65,7 @@ def row_average(matched: Matched, site: Site, by: ModelInput | None) -> RowAvera
 
 
 def _frequencies(layout: Layout, site: Site) -> np.ndarray:
-    """An outcome's own weights. A deterministic site takes those of the outcomes that have its rows."""
+    """An outcome's own weights. A deterministic site takes those of the outcomes with as many rows, if they agree."""
     with_its_rows = [each for each in layout.likelihoods.values() if each.shape[:1] == site.shape[:1]]
     outcomes = [site] if site.kind == "observe" else with_its_rows
     if all(each.weights is None for each in outcomes):
@@ -77,7 +81,10 @@ def _frequencies(layout: Layout, site: Site) -> np.ndarray:
 
 
 def _groups(matched: Matched, site: Site, by: ModelInput) -> np.ndarray:
-    """Each row's place among the levels of `by`."""
+    """Each row's index among the levels of `by`.
+
+    It is refused unless `by` has a value for each row, and the site's rows are known to be in the order of `by`.
+    """
     if not site.shape or by.values.shape != site.shape[:1]:
         raise ModelError(
             f"by={by.name!r} has the shape {by.values.shape}, but it needs one value for each row of {site.where}, "
@@ -98,7 +105,11 @@ def _groups(matched: Matched, site: Site, by: ModelInput) -> np.ndarray:
 
 
 def _keeps_order_of_rows(matched: Matched, site: Site, groups: np.ndarray) -> bool:
-    """Whether a site's rows are known to come in the order of the data's, as far as their groups go."""
+    """Whether the body is known to leave each row of a site in the group that the data gives it.
+
+    The rows must not have been reordered by label, or depend on later rows. A sort can pass that test, so the body is
+    also run on the rows up to a change of group, where it must give the same results as on all the rows.
+    """
     comparison = matched.comparison
     assert comparison is not None
     # The test of rows gives no cause if each row depends on its own data alone, and "in order" if on earlier rows too.

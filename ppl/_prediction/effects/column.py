@@ -1,4 +1,7 @@
-"""The column or argument that `effect` sets: where it is, the values that it is set to, and the model with those."""
+"""The column or argument that `effect` sets: where it is, the values that it is set to, and the model with those.
+
+A *setting* is an argument that is a single value, and not a column.
+"""
 
 from functools import partial
 
@@ -20,7 +23,8 @@ class ModelInput:
     """An argument of a model, or a column of a table or dict that it was called with.
 
     `key` is its name among `arguments.columns_of`, such as df['x']. `values` has no axis if it is a single setting.
-    `levels` has its distinct values, in the order of its categories or else sorted.
+    `levels` has its distinct values, in the order of its categories or else sorted. `listed` has its categories if it
+    is categorical, and is otherwise None. `keyword` is "of" or "by", for messages.
     """
 
     def __init__(self, model: Model, name: str, keyword: str) -> None:
@@ -57,15 +61,19 @@ class ModelInput:
         return self.listed is None and kind_of(self.levels) in ("times", "durations", "periods")
 
     def is_factor(self, takes_any_number: bool) -> bool:
-        """Whether its values are labels. Numbers are if the body takes no others, and they are whole or few."""
+        """Whether its values are labels, and not points on a scale.
+
+        Times never are. Numbers are labels if the body accepts none between them, and they are whole or few.
+        """
         if not self.is_number:
             return not self.is_time
         return not takes_any_number and (self.is_whole or len(self.levels) <= _FEW_LEVELS)
 
     def default_values(self, takes_any_number: bool) -> Labels:
-        """A factor's levels, or a grid over the range of a number or a time.
+        """The values to set if the user gives none: a factor's levels, or a grid over the range of a number or a time.
 
-        An exact Gaussian process takes only the numbers that were fitted, so its grid is of the column's own.
+        A column of two values, or of a few whole numbers, gives those. The grid is picked from the column's own values
+        unless the body takes any number: an exact Gaussian process, for one, takes only those that were fitted.
         """
         levels = self.levels
         if len(levels) < 2:
@@ -82,9 +90,10 @@ class ModelInput:
         return levels[np.unique(places)]
 
     def checked_values(self, at: object, has_every_level: bool) -> Labels:
-        """The user's values, as labels of the column's kind. `has_every_level` says that its rows were the fitted ones.
+        """The user's values, as labels of the column's kind.
 
-        A mistyped label must be refused here, since a body that tests `arm == "b"` would take it for another arm.
+        `has_every_level` says that the rows may be the fitted ones, so that the column holds every valid label. A
+        mistyped label must be refused here, since a body that tests `arm == "b"` would take it for another arm.
         """
         labels = as_labels([at] if np.isscalar(at) else at, "at")
         if not len(labels) or not labels.is_unique:
@@ -110,7 +119,7 @@ class ModelInput:
         return known[places]
 
     def _known_labels(self, has_every_level: bool) -> "Labels | None":
-        """The labels that a column of no numbers can take, or None if only the body can tell."""
+        """The labels that a column other than of numbers can take, or None if only the body can tell."""
         if self.levels.dtype == bool:
             return as_labels([False, True], self.name)
         if self.is_time or (has_every_level and self.values.ndim):
@@ -155,7 +164,7 @@ def _is_setting(value: Value) -> bool:
 
 
 def _held_as(column: Value, values: np.ndarray) -> Value:
-    """These values in the kind of container that a column or a setting is."""
+    """These values in the same kind of container as `column`. NaN becomes null in a polars column that had nulls."""
     if not values.ndim:
         return values.item() if type(column) in (bool, int, float, str) else values[()]
     made = arguments.like(column, values)

@@ -1,4 +1,7 @@
-"""`ppl.effect`: set a column in every row, and average the expected outcome."""
+"""`ppl.effect`: set a column in every row, and average the expected outcome.
+
+A *match* pairs a model with the draws of a fit.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
@@ -85,8 +88,8 @@ def effect(
         matched = match_as_new(model, groups | {"posterior": posterior}, "effect", new_levels, as_new, wanted, alone)
         site = _site_to_average(matched, var_name)
         column = _column_to_set(matched, site, of)
-        groups_by = None if by is None else ModelInput(matched.model, by, "by")
-        average = row_average(matched, site, groups_by)
+        by_column = None if by is None else ModelInput(matched.model, by, "by")
+        average = row_average(matched, site, by_column)
 
         assert matched.comparison is not None
         is_continuous = column.is_number and _takes_any_number(matched, column)
@@ -95,17 +98,20 @@ def effect(
         else:
             values = column.checked_values(at, has_every_level=matched.comparison.may_be_fitted)
         cells = count * len(values) * int(np.prod(average.shape))
-        size = 8 * 8 * cells  # the two variables, and the halves and differences that they are made from
+        size = 8 * 8 * cells  # 8 bytes each in about 8 arrays: `expected`, `contrast` and their working copies
         require_memory(size, "the result", "use fewer draws, fewer values in at, or a by with fewer levels")
         arrays = estimates(matched, site, column, values, average, count, seed, is_continuous=is_continuous)
 
         is_curve = len(values) > 2 and not column.is_factor(is_continuous)
-        result = as_dataset(by_chain(arrays, posterior), site, matched.layout, column, values, groups_by, is_curve)
+        result = as_dataset(by_chain(arrays, posterior), site, matched.layout, column, values, by_column, is_curve)
         return like(result, posterior).assign_attrs(seed=seed)
 
 
 def _site_to_average(matched: Matched, var_name: str | None) -> Site:
-    """The named site, or else the one outcome that is not an imputed predictor."""
+    """The named site, or else the one outcome that is not an imputed predictor.
+
+    It refuses an angle, and an outcome that is censored at bounds made from its own values.
+    """
     layout = matched.layout
     outcomes = [name for name, site in layout.of_kind("observe").items() if site.completed is None]
     allowed = list(layout.of_kind("observe", "deterministic"))
@@ -126,7 +132,7 @@ def _site_to_average(matched: Matched, var_name: str | None) -> Site:
 
 
 def _column_to_set(matched: Matched, site: Site, name: str) -> ModelInput:
-    """The input that `of` names. A matrix is refused, unless it has an entry for each of the site's."""
+    """The input that `of` names. A matrix is refused unless it has the site's shape."""
     column = ModelInput(matched.model, name, "of")
     if column.values.ndim > 1 and column.values.shape != site.shape:
         raise ModelError(
@@ -137,12 +143,15 @@ def _column_to_set(matched: Matched, site: Site, name: str) -> ModelInput:
 
 
 def _takes_any_number(matched: Matched, column: ModelInput) -> bool:
-    """Whether the body runs with the column's least value raised a little. It does not if the numbers are labels."""
-    own = column.levels[np.isfinite(column.levels)].to_numpy(float)
-    gap = own[1] - own[0] if len(own) > 1 else (abs(own[0]) or 1.0)
-    between = own[0] + gap / np.pi  # which is no whole number, and no likely label
+    """Whether the body accepts a number between the column's values, which it does not if they are labels.
+
+    The test raises the column's least value a little, and runs the body.
+    """
+    distinct = column.levels[np.isfinite(column.levels)].to_numpy(float)
+    gap = distinct[1] - distinct[0] if len(distinct) > 1 else (abs(distinct[0]) or 1.0)
+    between = distinct[0] + gap / np.pi  # which is no whole number, and no likely label
     try:
-        changed_model(matched, column, np.where(column.values == own[0], between, column.values))
+        changed_model(matched, column, np.where(column.values == distinct[0], between, column.values))
     except ModelError:
         return False
     return True

@@ -31,12 +31,14 @@ def estimates(
     *,
     is_continuous: bool,
 ) -> Arrays:
-    """`expected` and `contrast`, and `slope` if there is one.
+    """The arrays `expected` and `contrast`, and `slope` if the site has a derivative in the column.
 
-    Their axes are the draws, the column's values, and then those of `average`. The slope has no axis of values.
+    Their axes are the draws, the column's values, and then those of `average`. The slope has no axis of values. It
+    refuses a column from which the body works out a statistic, and one that has no effect on the site.
     """
 
     def model_at(place: int) -> ChangedModel:
+        """The model with the column set to `values[place]` in every row. Its failed checks are reported."""
         with _naming_the_value(column, values[[place]]):
             changed = changed_model(matched, column, column.filled_with(values[[place]]))
         failed = failed_checks(changed.model, changed.layout, matched.values, count, matched.unseen)
@@ -52,6 +54,7 @@ def estimates(
     slope = _slope_plan(what_if, average) if is_continuous else None
 
     def estimate(repeats: int, number: int) -> Arrays:
+        """The arrays, averaged over `repeats` fresh draws of what is random. `number` picks their random stream."""
         by_value = []
         for place in range(len(values)):
             changed = ends.get(place) or model_at(place)
@@ -67,7 +70,7 @@ def estimates(
             arrays["slope"] = (upper - lower) / difference.width
         return arrays
 
-    arrays = without_noise(estimate) if what_if.drawn else estimate(1, 0)
+    arrays = without_noise(estimate) if what_if.drawn else estimate(repeats=1, number=0)
     if len(values) > 1 and slope is None and not arrays["contrast"].any():
         raise ModelError(
             f"{site.where} is the same at every value of {column.name!r}, so the body does not read it there, or only "
@@ -89,7 +92,10 @@ def _naming_the_value(column: ModelInput, value: Labels) -> Iterator[None]:
 
 
 def _slope_plan(what_if: WhatIf, average: RowAverage) -> tuple[FiniteDifference, RowAverage] | None:
-    """How to take the slope, and its average over the rows that have a value of their own; or None if there is none."""
+    """The finite difference for the slope, and an average over the rows in which the column is not missing.
+
+    Returns None if no slope can be taken, as when the site has no derivative or a group has no such row.
+    """
     column = what_if.column
     if not column.is_present.all():
         if column.values.shape != average.weights.shape[: column.values.ndim]:

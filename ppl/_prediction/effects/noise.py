@@ -16,13 +16,13 @@ _NOISE = 0.3  # of a result's spread. Noise of that size widens an interval by 5
 def without_noise(estimate: Callable[[int, int], Arrays]) -> Arrays:
     """The mean of estimates over enough fresh draws that their noise hardly widens the posterior.
 
-    `estimate` takes how many to average over, and a number that picks their random stream. Their count is doubled
-    until the estimates from its two halves agree.
+    `estimate` takes how many to average over, and a number that picks their random stream. Their count is doubled until
+    the estimates from its two halves agree. If they still do not at `_MOST_REPEATS`, it warns.
     """
     repeats = _FIRST_REPEATS // 2
     arrays = estimate(repeats, 0)
     while repeats < _MOST_REPEATS:
-        others = estimate(repeats, repeats)
+        others = estimate(repeats, repeats)  # each round has another count, so that also serves to number its stream
         is_settled = all(_is_settled(arrays[name], others[name]) for name in arrays)
         arrays = {name: (arrays[name] + others[name]) / 2 for name in arrays}
         repeats *= 2

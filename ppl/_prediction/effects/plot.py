@@ -57,14 +57,15 @@ def plot_effect(result: "Dataset | DataArray", *, ax: "Axes | None" = None) -> "
     for number, place in enumerate(places):
         low, median, high = quantiles[place]
         colour = colours[place[0] if place else 0]
-        style = number % (len(places) // len(colours))  # it counts the series of one colour
+        series_of_a_colour = len(places) // len(colours)
+        style = number % series_of_a_colour
         handle: Artist
         if is_curve:
             x = _on_axis(draws[of].values)
             (handle,) = ax.plot(x, median, color=colour, linestyle=_LINES[style % len(_LINES)])
             ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
         else:
-            side_by_side = 0.6 * ((number + 0.5) / len(places) - 0.5)
+            side_by_side = 0.6 * ((number + 0.5) / len(places) - 0.5)  # the series spread over 0.6 of a tick's width
             x = np.arange(len(median)) + side_by_side
             (handle,) = ax.plot(x, median, _MARKERS[style % len(_MARKERS)], color=colour)
             ax.vlines(x, low, high, color=colour)
@@ -83,6 +84,7 @@ def plot_effect(result: "Dataset | DataArray", *, ax: "Axes | None" = None) -> "
 
 
 def _variable_to_plot(result: "Dataset | DataArray") -> "DataArray":
+    """A dataset's `expected`, or the variable itself. It is refused if it lacks the dimensions that `effect` gave."""
     import xarray
 
     draws = result.get("expected") if isinstance(result, xarray.Dataset) else result
@@ -111,7 +113,10 @@ def _on_axis(values: np.ndarray) -> np.ndarray:
 
 
 def _add_legend(ax: "Axes", entries: list[tuple["Artist", str]], title: str) -> None:
-    """The texts are set afterwards, since Matplotlib would leave out one that starts with an underscore."""
+    """Add a legend that shows these labels exactly as they are.
+
+    The texts are set afterwards, since Matplotlib would leave out one that starts with an underscore.
+    """
     legend = ax.legend([handle for handle, _ in entries], ["label"] * len(entries))
     legend.set_title(title)
     legend.get_title().set_parse_math(False)

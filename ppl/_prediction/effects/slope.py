@@ -2,6 +2,8 @@
 
 Steps are tried from large to small, until two in turn give each row the same derivative. So the column's units, its
 origin and the curvature need not be known.
+
+`what_if` evaluates the site that is averaged, with other values in the column.
 """
 
 import math
@@ -32,7 +34,11 @@ class FiniteDifference(NamedTuple):
 
 
 def finite_difference(what_if: WhatIf, average: RowAverage) -> FiniteDifference | None:
-    """An accurate finite difference, or None if the site has no derivative in the column, as with a step function."""
+    """An accurate finite difference, or None if the site has no derivative in the column, as with a step function.
+
+    Central differences are tried first, and then one-sided ones. The first kind that reaches `_USABLE` gives its best
+    step.
+    """
     for down, up in _DIRECTIONS:
         best = None
         least_error = _USABLE
@@ -52,7 +58,11 @@ def finite_difference(what_if: WhatIf, average: RowAverage) -> FiniteDifference 
 def _judged_differences(
     what_if: WhatIf, average: RowAverage, down: int, up: int
 ) -> Iterator[tuple[FiniteDifference, float]]:
-    """Ever smaller differences, each with the relative change of the rows' derivatives from the one before."""
+    """Yield ever smaller differences, each with an estimate of its error.
+
+    The error is the relative change of the rows' derivatives from those of the step before. It stops early if the
+    derivatives are all 0.
+    """
     values = what_if.column.values.astype(float)
     previous = None
     for step in _steps(values):
@@ -67,7 +77,10 @@ def _judged_differences(
 
 
 def _steps(values: np.ndarray) -> Iterator[float]:
-    """Steps from a small part of the column's range down to what floats resolve, each exact at its largest value."""
+    """Ever smaller steps, from a small part of the column's range down to what floats resolve.
+
+    Each is rounded so that adding it to the column's largest magnitude is exact.
+    """
     finite = values[np.isfinite(values)]
     largest = float(abs(finite).max())
     scale = float(np.ptp(finite)) or largest or 1.0

@@ -1,4 +1,9 @@
-"""Refuse to set a column from which the body works out a statistic, since the statistic would move with it."""
+"""Refuse to set a column from which the body works out a statistic, since the statistic would move with it.
+
+The *test of rows* is made when a model is fitted: it runs the body again on some of the rows. Its *verdict* has an
+*extent* for each axis of the outcomes, whose *members* are the arguments along that axis. An extent gives a *cause* for
+each site whose rows depend on other rows. The cause "in order" means on earlier rows alone.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +16,10 @@ _ROUNDING = 1000  # how many roundings may lie between two runs of a body on the
 
 
 def check_no_statistic(what_if: WhatIf, values: np.ndarray) -> None:
-    """Refuse unless the column can take these values without changing what the other rows' values mean.
+    """Refuse if giving the column these values would also change something that the body works out from all rows.
 
-    The fit's test of rows settles that if each row depends only on itself or on earlier ones. Otherwise half of the
-    entries are changed, and each row must come out as it does when none or all of them are.
+    The test of rows settles the matter if each row depends only on itself or on earlier rows. Otherwise a single number
+    is refused, and a column must pass `_half_comes_out_right`.
     """
     comparison = what_if.matched.comparison
     assert comparison is not None
@@ -22,13 +27,13 @@ def check_no_statistic(what_if: WhatIf, values: np.ndarray) -> None:
     names = [what_if.site.name, *(site.name for site in what_if.drawn), *what_if.matched.typical]
     extents = comparison.verdict.extents
     causes = {extent.causes[name] for extent in extents for name in names if name in extent.causes}
-    # The verdict of a fit that has no excerpt does not tell rows in order from the rest.
+    # A fit in an older format has no excerpt of its data, and its verdict does not tell "in order" from other causes.
     allowed = set() if comparison.record.excerpt is None else {"in order"}
     was_tested = any(arguments.belongs_to(column.key, extent.members) for extent in extents)
-    is_setting = column.values.size == 1
-    if causes <= allowed and (was_tested or is_setting):
+    is_single_value = column.values.size == 1
+    if causes <= allowed and (was_tested or is_single_value):
         return
-    if is_setting or not _half_comes_out_right(what_if, values):
+    if is_single_value or not _half_comes_out_right(what_if, values):
         raise ModelError(
             f"{what_if.site.where} reads something that the body works out from all the rows, such as a mean, a "
             f"range, codes or dummies, and that would change as {column.name!r} is set. Keep a statistic with "
@@ -37,7 +42,11 @@ def check_no_statistic(what_if: WhatIf, values: np.ndarray) -> None:
 
 
 def _half_comes_out_right(what_if: WhatIf, values: np.ndarray) -> bool:
-    """Whether, with a random half of the column changed, each row is as with none of it changed or as with all."""
+    """Whether changing a random half of the column leaves each row's result as with no change, or as with all of it.
+
+    A statistic of the column would take a third value, and move the rows with it. The results are compared at a few
+    draws of the fit.
+    """
     column = what_if.column
     is_in_half = np.random.default_rng(0).permutation(column.values.size).reshape(column.values.shape) % 2 == 0
     try:

@@ -1,7 +1,7 @@
 """The expected outcome of a model's rows when one column has other values.
 
-The rows are known to be the ones that were matched to the fit, so each keeps its own parameters, imputed values and
-weight. Whatever is drawn afresh gets the same random numbers at every value of the column.
+A *match* pairs a model with the draws of a fit. The rows stay the matched ones, so each keeps its own parameters,
+imputed values and weight. Whatever is drawn afresh gets the same random numbers at every value of the column.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -44,7 +44,11 @@ class ChangedModel(NamedTuple):
 
 
 def changed_model(matched: Matched, column: ModelInput, values: np.ndarray) -> ChangedModel:
-    """The model with these values in the column. It is refused unless its rows and unknowns stay the matched ones."""
+    """The model with these values in the column.
+
+    It is refused if the body fails, if a site gets other rows or levels, or if a row gets a level that no fitted row
+    had.
+    """
     assert matched.comparison is not None
     record = matched.comparison.record
     model = with_fitted_types(column.in_model(matched.model, values), record)
@@ -77,6 +81,7 @@ def _has_same_entries(site: Site, layout: Layout, other: Layout) -> bool:
 
 
 def _reads_a_draw(site: Site) -> ModelError:
+    """The error for a `draw` site whose values would differ from one value of the column to the next."""
     return ModelError(
         f"{site.where} is drawn anew for these inputs, as an exact ppl.gp.latent is between the fitted ones, and the "
         "draws for several values would not be joint; fit that process with basis=, or keep to its fitted inputs"
@@ -86,8 +91,9 @@ def _reads_a_draw(site: Site) -> ModelError:
 class WhatIf:
     """One site of a matched model, at each draw of the fit, under changes of one column.
 
-    `examples` are models in which the column has a single value. They show what it does besides entering the site:
-    a parameter whose prior reads it cannot keep its draws, and an outcome that is the column itself is not drawn.
+    `examples` are models in which the column has one value in every row. Comparing them with the matched model shows
+    two side effects of setting the column. A parameter whose prior depends on the column cannot keep its fitted draws.
+    An outcome whose data is the column keeps the value that is set, and is not drawn.
     """
 
     def __init__(
@@ -101,6 +107,7 @@ class WhatIf:
         self.matched = _without_stale_draws(matched, self._moved, column)
         self.unchanged = ChangedModel(matched.model, matched.layout)
         conditioning = Conditioning(self.matched, count)
+        # The fit's draws, and the unknowns inferred from imputed predictors. No outcome is taken as evidence.
         self._known = conditioning.known(conditioning.named(()), [seed, Stream.INFERRED])
         self._held = {**self._known.held, **_outcomes_that_are_set(matched.layout, examples)}
         for read in self.sites_read:
@@ -114,8 +121,8 @@ class WhatIf:
     def averages(self, changed: ChangedModel, average: RowAverage, repeats: int = 1, number: int = 0) -> np.ndarray:
         """The site's average over the rows, by draw of the fit.
 
-        What is random is drawn `repeats` times for each of those, and averaged over too. Calls that have the same
-        `number` use the same random numbers.
+        What is random is drawn `repeats` times for each draw of the fit, and averaged over too. Calls that have the
+        same `number` use the same random numbers. An average that is not finite is refused.
         """
         totals = None
         start = 0
@@ -131,7 +138,7 @@ class WhatIf:
 
     def pilot(self, changed: ChangedModel) -> np.ndarray:
         """The site's value in each row, at the first few draws."""
-        return next(self._batches(changed, 1, 0))[:_PILOT_DRAWS].astype(float)
+        return next(self._batches(changed, repeats=1, number=0))[:_PILOT_DRAWS].astype(float)
 
     @cached_property
     def sites_read(self) -> list[Site]:
@@ -164,6 +171,8 @@ class WhatIf:
         return all(each.family in _SMOOTH_FAMILIES for each in may_move)
 
     def _batches(self, changed: ChangedModel, repeats: int, number: int) -> Iterator[np.ndarray]:
+        """The site's value in each row, in batches of draws. Each draw of the fit comes `repeats` times in a row."""
+
         def at_one_draw(values: Mapping[str, Array], key: Array) -> dict[str, Array]:
             return {"value": self._value_of(self._run(changed, values, key))}
 
@@ -176,22 +185,26 @@ class WhatIf:
         layout = self.matched.layout
         unseen = self._known.unseen
         handler = partial(Simulate, key=key, typical=self.matched.typical, held=self._held)
-        # A gap in a new row's predictor is filled given the row as it is, since a predictor does not follow the column.
+        # Gaps in an imputed predictor are filled by the unchanged model, since other predictors must keep their values.
         if gaps := [name for name in unseen if layout.sites[name].imputes]:
             as_they_are = sites_of(self.matched.model, layout, handler(layout, values, unseen=unseen))
             values = {**values, **{name: as_they_are[name].value for name in gaps}}
             unseen = {name: flags for name, flags in unseen.items() if name not in gaps}
-        # A site's random numbers go by its place among the sites, so a site that this body lacks keeps its place.
+        # A site's random numbers depend on its position in the layout, so sites that the changed model lacks stay in.
         with_every_site = replace(changed.layout, sites=layout.sites | changed.layout.sites)
         return sites_of(changed.model, changed.layout, handler(with_every_site, values, unseen=unseen))
 
     def _value_of(self, sites: Mapping[str, Site]) -> Array:
+        """What is averaged: an outcome's expected value, or a deterministic site's own value."""
         site = sites[self.site.name]
         return expected_value(site, WITHOUT_A_MEAN) if site.kind == "observe" else site.value
 
 
 def _parameters_with_moved_priors(matched: Matched, examples: Sequence[ChangedModel]) -> list[str]:
-    """The parameters whose priors change with the column, as those of groups do with a predictor of the groups."""
+    """The parameters whose priors change with the column, as those of groups do with a predictor of the groups.
+
+    Each example's priors are compared with the matched model's. A *probe* is a run at fixed values of the parameters.
+    """
     comparison = matched.comparison
     assert comparison is not None
     moved = set()
@@ -206,7 +219,8 @@ def _parameters_with_moved_priors(matched: Matched, examples: Sequence[ChangedMo
 def _without_stale_draws(matched: Matched, moved: Collection[str], column: ModelInput) -> Matched:
     """The match without the fitted draws of the `moved` parameters, whose priors change with the column.
 
-    One that has an entry for each unlabelled row is drawn afresh, and any other is refused.
+    A parameter that has an entry for each unlabelled row is drawn afresh. Any other is refused, unless it is already
+    taken as wholly new.
     """
     assert matched.comparison is not None
     by_row = []
