@@ -1,10 +1,21 @@
 """The owner of warm-up. It sees every draw, and at the end of each adaptation window it refits what is due.
 
-Only dual averaging happens elsewhere: it acts after every transition, so the compiled block applies `StepSize.updated`.
+Only dual averaging happens elsewhere: it acts after every transition, so the compiled program applies
+`StepSize.updated`.
 
-The metric is the mass matrix. The centring says how far each hierarchical site is centred, and so fixes the sampler's
-coordinates. Refined steps are those of `_kernels/refinement.py`. The floor, ridges, the rotation, rescues and the trail
-each have a file beside this one. A warm start is one from an earlier fit.
+- A *block* is the draws of one call of that program.
+- The *metric* is the mass matrix. *Whitened* values are in its units.
+- The *centring* says how far each hierarchical site is centred, and so fixes the sampler's coordinates.
+- The *rotation* moves nearly normal coordinates exactly along the flow of a fitted normal. A coordinate with a long
+  tail may be *hurried* instead: it drifts at a *pace* above 1 (`rotation.py`).
+- The *floor* is a least length for trajectories (`floor.py`).
+- *Refined* steps are split where they are too long (`_kernels/refinement.py`).
+- *Ridges* are long, thin directions of the posterior (`ridges.py`).
+- A *rescue* restarts a chain that is caught in a negligible mode (`rescue.py`).
+- The *trail* records where the chains stood at a few transitions (`trail.py`).
+- A *warm start* is one from an earlier fit.
+
+In the methods, `used` is the tuning that a window's draws were made with, and `state` is the tuning being refitted.
 """
 
 from dataclasses import dataclass
@@ -52,15 +63,14 @@ from ppl.inference._kernels.nuts import NutsKernel
 from ppl.inference._kernels.refinement import RefinedNutsKernel
 
 _FIRST_STEP = 0.25  # what a whitened normal of some hundreds of dimensions takes
-# Shares of late warm-up's transitions that come near to diverging: one in a default window, and one that would spoil
-# a fit.
-_TOLERATED = 0.002
-_MANY = 0.02
-_A_FEW = 8  # as many as may come together by chance, from one visit to a tail
-_REFINED_ACCEPT = {False: 0.85, True: 0.95}  # the target with refined steps, by whether there were many
+# Shares of late warm-up's transitions that come near to diverging.
+_TOLERATED = 0.002  # about one transition in a default window
+_MANY = 0.02  # enough to spoil a fit
+_A_FEW = 8  # divergences that may come together by chance, from one visit to a tail
+_REFINED_ACCEPT = {False: 0.85, True: 0.95}  # the target with refined steps, by whether divergences were many
 _LAST_RESORT = 0.8  # what the step size is multiplied by if the very last window diverged
-# The share of any coordinate's gradient, by variance, that its position does not explain. Below the first, more
-# warm-up would change nothing; below the second, trajectories still turn as in a normal. Both are judgements.
+# Limits on `_misfit`. Below the first, more warm-up would change nothing; below the second, trajectories still turn as
+# in a normal. Both are judgements.
 _NORMAL = 0.1
 _NEARLY_NORMAL = 0.3
 # A centring is fitted to so many draws, which estimate a slope to 7%, unless their records would take over 64 MB.
@@ -154,7 +164,10 @@ class Adaptor:
         )
 
     def observe(self, state: Adaptation, first: int, points: Point, info: Info) -> Adaptation:
-        """Take in a block of draws, which lies within one window or after the last."""
+        """Add a block of draws to the trail and to the current window's record.
+
+        The block begins at transition `first`, and lies within one window or after the last.
+        """
         state = state._replace(trail=trail.extended(state, first, points.position, self.length(state), self.target))
         window = self.window_at(state, first)
         if window is None:
@@ -163,10 +176,9 @@ class Adaptor:
         kept = kept[(kept >= 0) & (kept < points.position.shape[1])]
 
         def joined(before: np.ndarray, new: np.ndarray) -> np.ndarray:
-            # In one layout, or the rounding of their sums would depend on the blocks.
             added = np.asarray(new)[:, kept]
             whole = np.concatenate([before, added], axis=1)
-            return np.ascontiguousarray(whole)
+            return np.ascontiguousarray(whole)  # or the rounding of later sums would depend on the blocks
 
         seen = state.window
         seen = WindowDraws(
@@ -181,14 +193,17 @@ class Adaptor:
 
     @np.errstate(all="ignore")
     def end_window(self, point: Point, state: Adaptation, window: Window) -> tuple[Point, Adaptation]:
-        """Refit what this window is for. The tuning that its draws were made with is called `used`."""
+        """Refit what this window is for, and return the chains' points and the tuning for the next window.
+
+        It may also restart chains, change the kernel, repeat this window, skip ahead, or begin warm-up again.
+        """
         used = state
         if window.fits_metric:
             point, state = self.refit(point, state, window)
         state = self._with_floor(state, window)
         if self.step_size is None:
             state = self._restart_step_size(state, used, window)
-        ends_warm_start = window.start == 0 and used.delay < 0  # it has skipped the windows that rescue
+        ends_warm_start = window.start == 0 and used.delay < 0  # a warm start has skipped the windows that rescue
         if (window.rescues or ends_warm_start) and self.rescue:
             point, state = self._rescue(point, state, window)
         if ends_warm_start and self._is_drifting(used):  # the earlier fit was no guide
@@ -200,12 +215,15 @@ class Adaptor:
         return point, state._replace(window=WindowDraws.none(self.chains, self.target.dim))
 
     def lost_mode(self, state: Adaptation) -> trail.LostMode | None:
-        """After sampling: a chain that left a mode which no chain is in."""
+        """After sampling, a mode that some chain left in warm-up and that no chain is in now; or None."""
         with np.errstate(all="ignore"):
             return trail.lost_mode(state, self.target, self.has_given_start, self.seed)
 
     def refit(self, point: Point, used: Adaptation, window: Window) -> tuple[Point, Adaptation]:
-        """A new centring, mass matrix and rotation. The window's last draw is the chains' current point."""
+        """Fit the centring, mass matrix and rotation that are due, and give the chains' points in the new terms.
+
+        The window's last draw must be the chains' current point.
+        """
         state = used
         positions = used.window.positions
         gradients = _plain_gradients(used)
@@ -227,7 +245,10 @@ class Adaptor:
         return point._replace(gradient=whitened), state
 
     def _thinned_for_centring(self, positions: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """As many draws as a centring needs, since each costs a gradient. The last is kept, and five of each chain."""
+        """The draws and gradients, thinned to about as many as a centring needs, since each costs a gradient.
+
+        Each chain keeps its last draw, and is not thinned to fewer than five.
+        """
         draws = positions.shape[1]
         wanted = min(_CENTRING_DRAWS, _CENTRING_NUMBERS / self.target.record_size)
         stride = max(1, min(draws // 5, round(draws * self.chains / wanted)))
@@ -235,7 +256,7 @@ class Adaptor:
         return positions[:, kept], gradients[:, kept]
 
     def _with_ridges(self, point: Point, state: Adaptation, positions: np.ndarray, gradients: np.ndarray) -> Adaptation:
-        """The metric with the ridges that the draws are too few to show."""
+        """The state with ridges added to its correlation, if the metric takes them and the draws are too few."""
         dim = self.target.dim
         has_few_draws = self.chains * positions.shape[1] < 2 * dim or dim > 256
         if not (self.mass_matrix.takes_ridges and has_few_draws) or state.correlation.kind == "dense":
@@ -252,9 +273,9 @@ class Adaptor:
     def _with_rotation(
         self, state: Adaptation, used: Adaptation, window: Window, positions: np.ndarray, gradients: np.ndarray
     ) -> Adaptation:
-        """The state with a normal fitted for its new metric.
+        """The state with a normal fitted for its new metric, unless steps are refined or rotation is ruled out.
 
-        There is none until the chains have settled, since a rotation would fling a chain that is still far off.
+        No coordinate rotates until the chains have settled, since a rotation would fling a chain that is still far off.
         """
         seen = used.window
         if used.is_refined or not used.normal.is_allowed:
@@ -270,10 +291,14 @@ class Adaptor:
         return state._replace(normal=normal)
 
     def _with_kernel(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
-        """Choose a fixed length in place of NUTS while the chains rotate, unless it has been found to mix slowly."""
+        """Decide whether trajectories of a fixed length take the place of NUTS.
+
+        They begin when the rotation does, if the window that fits the floor is still to come. That window gives them up
+        if they mix slowly. They also end when the rotation does.
+        """
         if not (self.may_leave_tree and state.normal.rotates.any()):
             return state._replace(is_fixed_length=False)
-        if not used.is_fixed_length:  # only as a rotation begins, and while there is a window left to judge it by
+        if not used.is_fixed_length:
             is_early = not (window.fits_length or used.normal.rotates.any())
             return state._replace(is_fixed_length=is_early)
         if not window.fits_length:
@@ -293,7 +318,10 @@ class Adaptor:
         return state
 
     def _restart_step_size(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
-        """Start dual averaging again from its estimate, which the chains that agree share."""
+        """Start dual averaging again from its estimate, and then respond to the window's divergences.
+
+        The chains whose estimates agree share their mean. What the kernel has learnt for itself is settled too.
+        """
         log_step = np.asarray(used.step.log_average)
         agrees = agreement(log_step)
         if agrees.any():
@@ -309,7 +337,10 @@ class Adaptor:
         return self._heeding_divergences(state, window) if window.heeds_divergences else state
 
     def _judged_rotation(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
-        """If long steps have met a place that they do not suit, give up a quicker pace, or else the rotation."""
+        """If too many transitions diverged or stuck, give up hurrying the long tails, or else the whole rotation.
+
+        Where it may, warm-up grows so that another window follows to tune the step size.
+        """
         seen = state.window
         if not (window.is_steady and is_unsafe(seen.divergences, seen.stuck, self.chains * window.length)):
             return state
@@ -327,11 +358,12 @@ class Adaptor:
         """If the window diverged too often, raise the target acceptance for a smaller step, or refine the steps.
 
         Refined steps take a new program, and two or three times the gradients. So a smaller step is tried first, unless
-        there were many divergences and a step is cheap.
+        there were many divergences and a step is cheap. Either way, rotation is ruled out from then on. After the last
+        window no tuning follows, so there the step size itself is cut.
         """
         divergences = state.window.divergences
         transitions = self.chains * window.length
-        # How often earlier windows have halved the target's share of rejections. Until then, one divergence may pass.
+        # How often earlier windows have halved the target's share of rejections. If never, one divergence may pass.
         halvings = round(np.log2((1 - self.target_accept) / (1 - state.target_accept)))
         if divergences <= max(_TOLERATED * transitions, 0 if halvings else 1):
             return state
@@ -393,23 +425,24 @@ class Adaptor:
         if not self._is_drifting(used):
             return state._replace(has_settled=True)
         room = MAX_WARMUP - DEFAULT_WARMUP if self.warmup is None else 0
-        if not window.may_end:  # the early window may take half, so that the later one has some
+        if not window.may_end:  # the earlier window that must settle leaves half the room to the later one
             room //= 2
         if state.delay + window.length > room:
             return state._replace(has_settled=False)
         return state._replace(delay=state.delay + window.length, has_settled=True)
 
     def _for_a_normal(self, state: Adaptation, used: Adaptation, window: Window) -> Adaptation:
-        """In a posterior that is all but normal, skip to the last window, and cut NUTS's trees short.
+        """Take the shortcuts that a nearly normal posterior allows: skip to the last window, and cut trees short.
 
-        The floor `FOR_NORMAL` does the cutting. When warm-up ends, the step size is lowered to suit it.
+        The floor `FOR_NORMAL` cuts the trees of NUTS. It is dropped once steps are refined. If it is still in use when
+        warm-up ends, the step size is lowered to suit it.
         """
         has_settled = state.has_settled and state.delay == used.delay
         skips_to_last = window.may_end and self.warmup is None and has_settled and _misfit(used) < _NORMAL
         if skips_to_last:
             state = state._replace(delay=window.stop - self.windows[-1].start)
-        is_tuned = self.floor and self.mass_matrix.adapts and self.step_size is None
-        may_cut = is_tuned and isinstance(self.kernel, NutsKernel) and not state.floor.width
+        may_tune = self.floor and self.mass_matrix.adapts and self.step_size is None
+        may_cut = may_tune and isinstance(self.kernel, NutsKernel) and not state.floor.width
         if may_cut and (skips_to_last or (window.fits_length and _misfit(used) < _NEARLY_NORMAL)):
             state = state._replace(floor=FOR_NORMAL)
         if state.floor.width != FOR_NORMAL.width or state.is_fixed_length:

@@ -1,4 +1,7 @@
-"""The draws of an earlier fit, as a place for chains to start and a sample to tune them by."""
+"""The draws of an earlier fit, as a place for chains to start and a sample to tune them by.
+
+A *new level* is an element of a parameter, such as a new group's effect, that the earlier fit did not have.
+"""
 
 from dataclasses import dataclass
 
@@ -9,14 +12,14 @@ from ppl._target import Centring, Target
 
 @dataclass(frozen=True)
 class EarlierTuning:
-    """What an earlier fit's warm-up chose, as far as its draws do not show that."""
+    """The choices of an earlier fit's warm-up that cannot be recovered from its draws."""
 
     step_size: float
     target_accept: float
-    floor_width: float
-    is_refined: bool
-    refused_rotation: bool  # false if it was never tried, as in a model that was then too cheap
-    is_fixed_length: bool
+    floor_width: float  # sets the least length of a trajectory (`floor.py`); 0 for none
+    is_refined: bool  # whether steps adapted within a trajectory
+    refused_rotation: bool  # whether the rotation (`rotation.py`) was given up; false if it was never tried
+    is_fixed_length: bool  # whether a fixed trajectory length took the place of NUTS
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,13 @@ class EarlierFit:
     """Some parameters' values by chain and draw, in the shapes that they have now. New levels are NaN."""
 
     values: dict[str, np.ndarray]
-    tuning: EarlierTuning | None  # if a Hamiltonian sampler made it, and it has every parameter
+    tuning: EarlierTuning | None  # None unless a Hamiltonian sampler made the fit, and the fit has every parameter
 
     def positions(self, target: Target, centring: Centring, starts: int, draws: int, seed: int) -> np.ndarray:
-        """For each of so many starts, positions spread over one of the earlier chains. The start is the last of them.
+        """Positions from the earlier draws, by start, draw and coordinate. A new chain begins at its start's last.
 
-        Starts that share a chain have a stretch of it each, so all are as far apart as draws of the posterior.
+        Each start takes `draws` evenly spaced draws from one earlier chain. Starts that share a chain get a separate
+        stretch of it each, so that all the starts are as far apart as draws of the posterior.
         """
         chains, length = next(iter(self.values.values())).shape[:2]
         stretch, chain = np.divmod(np.arange(starts), chains)  # the stretches are counted from a chain's end
@@ -44,10 +48,13 @@ class EarlierFit:
 
     @np.errstate(all="ignore")
     def _furthest_apart(self, count: int) -> np.ndarray:
-        """So many of the chains, each the furthest from those before it, so that a mode of just one is not lost."""
+        """The numbers of `count` chains: chain 0, and then each time the one furthest from those already chosen.
+
+        Chains are compared by their means. This keeps a mode that only one chain was in.
+        """
         scaled_means = [array.mean(1) / array.std(1).mean(0) for array in self.values.values()]
         means = np.hstack([each.reshape(len(each), -1) for each in scaled_means])
-        means = np.nan_to_num(means, posinf=0, neginf=0)  # of new levels, and of what never varies
+        means = np.nan_to_num(means, posinf=0, neginf=0)  # new levels and constants count as 0
         chosen = [0]
         distances = np.full(len(means), np.inf)
         while len(chosen) < count:

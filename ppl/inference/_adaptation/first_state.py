@@ -1,4 +1,9 @@
-"""The chains before their first transition: where they start, and how they are tuned, from nothing or from a fit."""
+"""The chains before their first transition: where they start, and how they are tuned, from nothing or from a fit.
+
+A *warm start* is from an earlier fit, and a *cold start* is from nothing. With many chains, a group shares each start.
+The *metric* is the mass matrix, and the *centring* is how far each hierarchical site is centred. The *rotation*
+(`rotation.py`) and the *floor* (`floor.py`) are further tuning of the trajectories.
+"""
 
 import jax
 import numpy as np
@@ -31,7 +36,10 @@ def first_state(adaptor: Adaptor) -> HamiltonianState:
 
 
 def _cold_start(adaptor: Adaptor) -> tuple[Point, Adaptation]:
-    """A point and a scale for each distinct start, which is taken into the bulk unless the user gave it."""
+    """A point for each distinct start, and the first tuning, which has only a scale for each start.
+
+    If there is a warm-up, each start that the user did not give is first taken uphill into the bulk of the posterior.
+    """
     starts = count_starts(adaptor.chains, adaptor.init)
     point = find_starts(adaptor.target, starts, adaptor.init, adaptor.seed)
     scale = initial_scale(point.gradient)
@@ -44,9 +52,10 @@ def _cold_start(adaptor: Adaptor) -> tuple[Point, Adaptation]:
 
 @np.errstate(all="ignore")
 def _warm_start(adaptor: Adaptor, earlier: EarlierFit) -> tuple[Point, Adaptation] | None:
-    """Tune by an earlier fit's draws, as if they were two windows. None if the model rules some of them out.
+    """The starts and their tuning, fitted to an earlier fit's draws as if those were two windows of warm-up.
 
-    Their gradients are the present model's. So the centring and the metric suit its data, new levels included.
+    It returns None if the present model's density or gradient is not finite at one of the draws. The gradients are the
+    present model's, so the centring and the metric suit its data, new group levels included.
     """
     compiled = adaptor.target
     starts = count_starts(adaptor.chains, adaptor.init)
@@ -62,7 +71,7 @@ def _warm_start(adaptor: Adaptor, earlier: EarlierFit) -> tuple[Point, Adaptatio
             spread = np.where(spread > 0, spread, 1)
             state = state._replace(scale=state.scale * spread)
         whitened = state.correlation.apply(state.scale[:, None] * points.gradient)
-        seen = WindowDraws(points.position, whitened, points.log_density, 0, 0, 0)
+        seen = WindowDraws(points.position, whitened, points.log_density, divergences=0, steps=0, stuck=0)
         last = Point(*(part[:, -1] for part in points))
         point, state = adaptor.refit(last, state._replace(window=seen), window)
     state = state._replace(window=WindowDraws.none(adaptor.chains, compiled.dim))

@@ -1,11 +1,13 @@
 """The trajectory floor: how far a trajectory must go for the slowest coordinate to move, and whether that pays.
 
-In a normal posterior none is slow, and NUTS goes too far: a draw lands opposite the last, which suits a mean but
-leaves its distance from the centre as it was. There the floor is a low one, for the sake of the cut that comes with it:
-NUTS ends any tree whose length reaches `MAX_LENGTH` times the floor's width.
+A floor is given by a *width*, the spread of the widest coordinate that mixes slowly. NUTS makes no U-turn test on a
+trajectory that is too short to cross that width, and *cuts* (ends) any whose length reaches `MAX_LENGTH` widths.
 
-`whitened` is a window's positions in the units of the metric, by chain, draw and coordinate. A coordinate's speed is
-its effective draws for each step of the integrator.
+In a normal posterior no coordinate is slow, and NUTS goes too far: a draw lands opposite the last, which suits a mean
+but leaves its distance from the centre as it was. There a low floor is set, only for the sake of its cut.
+
+`whitened` is a window's positions in the units of the mass matrix, by chain, draw and coordinate. `steps` is the mean
+number of integrator steps in a transition. A coordinate's *speed* is its effective draws for each step.
 """
 
 from typing import NamedTuple
@@ -15,8 +17,8 @@ import numpy as np
 from ppl.inference._kernels.nuts import MAX_LENGTH
 
 _MAX_WIDTH = 4.0  # a heavy tail has no width to cross, so what it can add to a trajectory is bounded
-# A floor that multiplies the steps by no more, which is one more doubling, is kept unjudged. It pays by the long lags,
-# which one window cannot measure.
+# A floor that multiplies the steps by at most this, about one more doubling, is always kept. It pays by lowering the
+# autocorrelation at long lags, which one window cannot measure.
 _CHEAP = 2.5
 _BEST_LENGTH = 3.6  # of a tree in a standard normal, for the smaller of bulk and tail ESS
 _ENOUGH = 0.15  # effective draws for a draw; below this a default fit would end with a warning
@@ -33,9 +35,10 @@ class Floor(NamedTuple):
     usual_steps: float = 0.0  # of a transition, without the floor
 
     def if_it_pays(self, whitened: np.ndarray, steps: float) -> "Floor":
-        """This floor, or none if it has slowed its coordinate in a window whose transitions took so many steps.
+        """This floor if it paid in the window that tried it, and else no floor.
 
-        Where a fit would have too few effective draws without it, it may lose more speed. The shares are a judgement.
+        It pays if it added few steps, or if its coordinate kept 90% of its speed. Where a fit would have too few
+        effective draws without the floor, 40% is enough. The shares are a judgement.
         """
         least_share = 0.4 if self.speed * self.usual_steps < _ENOUGH else 0.9
         is_cheap = not self.width or steps <= _CHEAP * self.usual_steps
@@ -47,7 +50,7 @@ FOR_NORMAL = Floor(0.62)  # which cuts a tree once its length is 3.1
 
 
 def fitting_step(step: np.ndarray) -> np.ndarray:
-    """A step size no larger, with which the trees that `FOR_NORMAL` cuts are no longer than is best."""
+    """The step size, lowered if need be so that a tree which `FOR_NORMAL` cuts is no longer than `_BEST_LENGTH`."""
     states = 2 ** np.ceil(np.log2(MAX_LENGTH * FOR_NORMAL.width / step))
     return np.minimum(step, _BEST_LENGTH / states)
 
@@ -63,7 +66,7 @@ def _speed(draws: np.ndarray, width: float, steps: float) -> float:
 
 
 def _autocovariance(centred: np.ndarray, lag: int) -> np.ndarray:
-    """Of each coordinate, from draws by chain."""
+    """Each coordinate's autocovariance at this lag, from centred draws by chain, draw and coordinate."""
     later = centred[:, lag:]
     earlier = centred[:, : later.shape[1]]
     products = later * earlier
@@ -85,7 +88,7 @@ def _slow_widths(whitened: np.ndarray) -> np.ndarray:
 
 
 def floor_for(whitened: np.ndarray, steps: float, step_size: float) -> Floor:
-    """The floor, from the widest of the slow coordinates. A transition has so far taken so many steps."""
+    """The floor for the widest slow coordinate; or no floor, if none is slow or trajectories are long enough."""
     widths = _slow_widths(whitened)
     widest = int(widths.argmax())
     width = min(float(widths[widest]), _MAX_WIDTH)
@@ -95,7 +98,10 @@ def floor_for(whitened: np.ndarray, steps: float, step_size: float) -> Floor:
 
 
 def mixes_slowly(whitened: np.ndarray, stride: int) -> bool:
-    """Whether some coordinate's draws are more alike than chance explains, judged by every `stride`th draw."""
+    """Whether some coordinate's autocorrelation time is clearly longer than chance explains.
+
+    `whitened` holds the draw of every `stride`th transition.
+    """
     centred = whitened - whitened.mean((0, 1))
     lags = range(1, min(_LAGS, whitened.shape[1] // 2) + 1)
     correlations = sum(_autocovariance(centred, lag) for lag in lags) / _autocovariance(centred, 0)

@@ -5,6 +5,9 @@ arXiv:2603.18845). It is exact for a normal posterior however little of it the d
 Throughout, x is the draws and g their gradients, by chain, draw and coordinate, or as rows once they are pooled.
 Each chain is centred on its own mean. The metric is a scale for each coordinate and chain, and a `Correlation` that the
 chains share. A typical chain is one whose scales agree with the others'.
+
+To *whiten* a vector is to put it in the units of the metric. A *stiff* direction is one of high curvature. *Ridges* are
+the long, thin directions that `ridges.py` finds, starting from a few stiff coordinates that it calls *hubs*.
 """
 
 from typing import NamedTuple
@@ -23,8 +26,8 @@ _FEW_CHAINS = 8
 _ENOUGH_DRAWS = 20
 _MAX_CHANGE = 1e4  # of a scale in one refit, so that the next can undo a wild one
 _JITTER = 1e-10  # added to each covariance, so that a direction which no draw has seen keeps a variance of 1
-# A richer metric must promise to be so much quicker than the diagonal, since the promise is noisy. That of ridges is
-# judged on the draws that they were fitted to, so it must be larger.
+# A richer metric must be estimated to beat the diagonal by this factor, since the estimate is noisy. Ridges are judged
+# on the draws that they were fitted to, so their margin is larger.
 _MARGIN = 1.15
 _RIDGE_MARGIN = 1.3
 # A rough count of the operations of a step, besides its gradient and its metric.
@@ -66,7 +69,10 @@ class Correlation(NamedTuple):
         return v + (v @ self.directions.T * gains) @ self.directions
 
     def strongest(self) -> "Correlation":
-        """Its low-rank part: the directions whose variances are furthest from 1, by over twofold as in nutpie."""
+        """The low-rank part: up to `MAX_RANK` directions, those whose variances are furthest from 1.
+
+        As in nutpie, a direction is kept only if its variance is above 2 or below ½.
+        """
         strength = np.abs(np.log(self.variances))
         count = min(MAX_RANK, np.sum(strength > np.log(2)))
         kept = np.argsort(-strength)[:count]
@@ -82,7 +88,10 @@ class Correlation(NamedTuple):
 
 
 def agreement(logs: np.ndarray) -> np.ndarray:
-    """Which chains' log estimates, on the first axis, are near their median. NaN is no estimate."""
+    """Flags for the estimates within a factor of 3 of the chains' median. `logs` has their logs, by chain first.
+
+    A NaN stands for a chain with no estimate, and is never flagged.
+    """
     # This is `nanmedian`, which is slow along a short axis and warns where there is no estimate.
     count = np.sum(~np.isnan(logs), axis=0, keepdims=True)
     middle = np.concatenate([(count - 1) // 2, count // 2])
@@ -93,8 +102,8 @@ def agreement(logs: np.ndarray) -> np.ndarray:
 def _fitted_scale(x: np.ndarray, g: np.ndarray, old: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each chain's scales (Var x / Var g)^¼ from centred draws, and which chains are typical.
 
-    Chains that agree share one estimate. One that sits elsewhere keeps its own; one that is stuck has none,
-    and takes the others'.
+    In each coordinate, the chains that agree share one estimate. A chain that sits elsewhere keeps its own. A stuck
+    chain has no estimate, and takes the shared one. No scale changes from `old` by more than `_MAX_CHANGE` times.
     """
     chains, draws, _ = x.shape
     spread = np.einsum("cnd,cnd->cd", x, x)  # sums of squares, by chain and coordinate
@@ -195,13 +204,14 @@ def _gram(rows: np.ndarray) -> np.ndarray:
 def with_ridges(
     correlation: Correlation, ridges: np.ndarray, x: np.ndarray, g: np.ndarray, gradient_cost: float
 ) -> Correlation:
-    """A correlation refitted in its own directions and those of `ridges.py`. A diagonal metric takes them if they pay.
+    """The correlation, refitted in the span of its own directions and the rows of `ridges`.
 
-    They pay if they narrow the widest direction by more than they raise the cost of a step.
+    The identity is returned as it is unless the ridges pay: they must narrow the widest direction by more than they
+    raise the cost of a step.
     """
     refitted = _within_span(_pooled(x), _pooled(g), np.concatenate([ridges, correlation.directions]))
     kept = refitted.strongest()
-    # If every hub gave a long direction, there are others as long as the last that were not looked for.
+    # At most `HUBS` ridges were looked for. If that many are long, assume that others as long as the last remain.
     longest = np.sort(refitted.variances)[::-1]
     gain = np.sqrt(longest[0] / longest[HUBS - 1 :].max(initial=1))
     pays = gain > _RIDGE_MARGIN * kept.step_cost(gradient_cost) / correlation.step_cost(gradient_cost)
@@ -211,10 +221,11 @@ def with_ridges(
 def _shared_where_it_fits(
     scale: np.ndarray, is_typical: np.ndarray, correlation: Correlation, x: np.ndarray, g: np.ndarray
 ) -> np.ndarray:
-    """The scales, with the typical ones given to every chain whose draws they and the correlation whiten.
+    """The scales, with a chain's own replaced by the typical chains' median wherever that suits the chain.
 
-    A chain that lags along a ridge finds other scales, though its curvature is the same. With those the shared
-    correlation would not suit it, and it would go on lagging.
+    The median suits a chain if, with the correlation, it whitens that chain's draws. A chain that lags along a ridge
+    estimates other scales, though its curvature is the same. With those scales the shared correlation would not suit
+    it, and it would go on lagging.
     """
     if not correlation.rank or not np.ptp(scale, axis=0).any():
         return scale
@@ -244,7 +255,7 @@ class MassMatrix:
         by_draw = scale[:, None]
         x = (positions / by_draw)[is_typical]
         g = (gradients * by_draw)[is_typical]
-        # A chain that is still travelling covers far more ground, but gets no more say.
+        # Bring the chains to one size, or one that is still travelling would dominate the correlation.
         size = (np.mean(x**2, (1, 2), keepdims=True) * np.mean(g**2, (1, 2), keepdims=True)) ** 0.25
         x /= size
         g /= size
@@ -258,7 +269,7 @@ class MassMatrix:
         return Correlation.none(x.shape[-1])
 
     def root(self, correlation: Correlation) -> CorrelationRoot:
-        """Its root W, in arrays whose shapes depend on the dimension alone, so that no refit compiles again."""
+        """The root W, in arrays whose shapes depend on the dimension alone, so that no refit compiles again."""
         return CorrelationRoot()
 
 
@@ -306,18 +317,18 @@ class Automatic(LowRank):
         cut = 2 * draws // 3
         if draws - cut < 2 or chains * (draws - cut) < 8:  # too few are held out to centre them, or to judge by
             return diagonal
-        trial = fitted_correlation(x[:, :cut], g[:, :cut])
+        early_fit = fitted_correlation(x[:, :cut], g[:, :cut])
         held_out = _pooled(x[:, cut:]), _pooled(g[:, cut:])
-        candidates = [diagonal, trial.strongest()]
-        if trial.rank == dim <= _MAX_AUTO_DENSE:
-            candidates.append(trial)
+        candidates = [diagonal, early_fit.strongest()]
+        if early_fit.rank == dim <= _MAX_AUTO_DENSE:
+            candidates.append(early_fit)
         costs = [_steps_per_draw(each, *held_out) * each.step_cost(gradient_cost) for each in candidates]
         costs[0] /= _MARGIN
         best = candidates[np.argmin(np.nan_to_num(costs, nan=np.inf))]
         if best is diagonal:
             return diagonal
         refitted = fitted_correlation(x, g)
-        return refitted if best is trial else refitted.strongest()
+        return refitted if best is early_fit else refitted.strongest()
 
     def root(self, correlation: Correlation) -> CorrelationRoot:
         """Where it may be either low-rank or dense, the root has room for both, and its `form` says which is used."""

@@ -1,4 +1,8 @@
-"""Take each start a short way uphill by L-BFGS, into the bulk of the posterior. A point's height is its log density."""
+"""Take each start a short way uphill by L-BFGS, into the bulk of the posterior.
+
+A point's *height* is its log density, and its *widths* are each coordinate's local sd. A *climb* goes uphill from one
+start in a few *rounds*, each of which runs L-BFGS in the units of the latest widths.
+"""
 
 from functools import partial
 from itertools import islice
@@ -40,39 +44,40 @@ def into_the_bulk(
 
 
 def _typical_points(compiled: CompiledTarget, starts: Point) -> tuple[Point, np.ndarray]:
-    """A typical point on the climb from each start, and the widths there: each coordinate's local sd.
+    """A typical point on the climb from each start, and the widths there.
 
-    The top of a climb is no typical point, and in a funnel it is deep in the neck. So points are judged by their mass,
-    which is height times widths, and the first that is near the best by that is taken. The candidates are the start
-    and two points of each round: the first that is near its top, and the top.
+    The top of a climb is no typical point, and in a funnel it is deep in the neck. So candidates are judged by their
+    log mass, which is the height plus the log widths, and the earliest whose log mass is near the best is taken. The
+    candidates are the start and two points of each round: the first that is near the round's top, and that top. A climb
+    ends with the first round that gains little mass.
     """
     target = compiled.target
     evaluate = partial(compiled.evaluate, centring=target.centring)
     widths_at = partial(local_scale, evaluate, dtype=compiled.placement.dtype, greatest=target.greatest_widths)
     slack = 5 + compiled.dim / 2  # a normal's draws lie dim / 2 below its top, give or take a few
-    each = np.arange(len(starts.position))
-    is_rising = np.ones(len(each), bool)
+    start_numbers = np.arange(len(starts.position))
+    is_rising = np.ones(len(start_numbers), bool)
     # These are indexed by candidate, and then by start.
     points = [starts]
     widths = [widths_at(starts)]
     log_masses = [starts.log_density + np.log(widths[0]).sum(1)]
     for _ in range(_ROUNDS):
-        # A gain under 1 is within the spread of the draws' own log densities.
+        # L-BFGS stops once it gains under 1, which is within the spread of the draws' own log densities.
         ascent = iterates(evaluate, points[-1], widths[-1], 1.0, is_rising, target.has_open_loops)
         path = _stacked([points[-1], *islice(ascent, _ITERATIONS)])
         is_near_top = path.log_density >= path.log_density[-1] - slack
-        first_near_top = path.rows((is_near_top.argmax(0), each))
+        first_near_top = path.rows((is_near_top.argmax(0), start_numbers))
         pair = _stacked([first_near_top, path.rows(-1)])
         pair_widths = widths_at(pair, scale=np.stack([widths[-1]] * 2))
-        before = log_masses[-1]
+        log_mass_before = log_masses[-1]
         points.extend(pair.each())
         widths.extend(pair_widths)
         log_masses.extend(np.where(is_rising, pair.log_density + np.log(pair_widths).sum(2), -np.inf))
-        is_rising &= log_masses[-1] >= before + slack
+        is_rising &= log_masses[-1] >= log_mass_before + slack
         if not is_rising.any():
             break
-    is_near_best = np.array(log_masses) >= np.max(log_masses, 0) - 2 * slack  # one for height, one for widths
-    chosen = is_near_best.argmax(0), each
+    is_near_best = np.array(log_masses) >= np.max(log_masses, 0) - 2 * slack  # a slack each for height and widths
+    chosen = is_near_best.argmax(0), start_numbers
     return _stacked(points).rows(chosen), np.stack(widths)[chosen]
 
 

@@ -1,8 +1,11 @@
 """Separate modes in warm-up: restart a chain caught in one too light to matter, and find one that every chain left.
 
-Height times the metric's widths only picks the suspects: it says nothing of a correlated mode, or under a unit metric.
-The evidence is from the curvature. A suspect climbs to its mode, and its mass is taken as the largest Laplace estimate
-on the way, against a lower bound on that of the best chain. A climb's path has a quadratic for each Newton step.
+A point's *height* is its log density. A *climb* is a run of Newton's method uphill, and its *path* has a quadratic for
+each step. A mode is *light* if its mass is negligible beside that of the best chain's mode.
+
+Chains are first ranked by a rough mass: the density times the product of the chain's scales. That only picks the
+suspects, since it is wrong for a correlated mode and under a unit metric. Each suspect then climbs to its mode. Its
+mass is taken as the largest Laplace estimate on the way, and is compared with a lower bound on the best chain's mass.
 """
 
 from typing import NamedTuple
@@ -12,15 +15,15 @@ import numpy as np
 from ppl._target import Point
 from ppl.inference._curvature import Evaluate, Quadratic, least_mass, newton_path
 
-# A mode is negligible if its log mass is lower by so much, and by so much more for each coordinate. Tails far heavier
-# than a normal's can hide that much from Laplace's estimate.
+# A mode is negligible if its log mass is below the best mode's by this margin, which grows with the dimension. Tails
+# far heavier than a normal's can hide that much from Laplace's estimate.
 _HOPELESS = 20
 _HOPELESS_PER_COORDINATE = 1.5
 _MAX_DIM = 1000  # the curvature takes a gradient for each coordinate, and memory for their square
-# Each climb takes many curvatures, so only so many modes are weighed for a rescue, and so many for a warning.
-_MAX_MODES = 8
-_MAX_CLIMBS = 2
-_VALLEY = 4.0  # how far the log density must dip between separate modes: a chain seldom crosses a fiftieth
+# Each climb takes many Hessians, so the climbs are limited.
+_MAX_MODES = 8  # that `rescues` weighs
+_MAX_CLIMBS = 2  # the early positions that `abandoned_mode` climbs from
+_VALLEY = 4.0  # how far the log density must dip between separate modes: the density falls fiftyfold
 _MATTERS = np.log(0.01)  # the ratio of masses below which a lost mode leaves the usual intervals much as they are
 # Where the line between two points is looked at. More lie near its end, whose mode may be much the narrower.
 _ALONG_THE_LINE = np.array([0, 0.15, 0.3, 0.5, 0.7, 0.85, 0.97, 1])
@@ -35,10 +38,11 @@ class Move(NamedTuple):
 
 
 def rescues(evaluate: Evaluate, point: Point, scale: np.ndarray, movable: np.ndarray, dtype: np.dtype) -> list[Move]:
-    """The `movable` chains to restart as copies of the best one.
+    """A move for each `movable` chain that should restart as a copy of the best chain.
 
-    A chain whose mode may matter stays, for R-hat to show. One whose climb meets little mass but ends at no mode is
-    moved too, and its move is not marked as negligible.
+    A suspect is moved if its mode is light, or if it only lags on its way to the best chain's mode. It is moved too if
+    its climb meets little mass and ends at no mode, but that move is not marked as negligible. A chain whose mode may
+    matter stays, for R-hat to show.
     """
     dim = scale.shape[1]
     margin = _HOPELESS + _HOPELESS_PER_COORDINATE * dim
@@ -56,14 +60,14 @@ def rescues(evaluate: Evaluate, point: Point, scale: np.ndarray, movable: np.nda
         verdicts = [is_light for mode, is_light in weighed if mode.holds(position)]
         if verdicts:
             if all(verdicts):
-                moves.append(Move(chain, best, True))
+                moves.append(Move(chain, best, is_negligible=True))
         elif len(weighed) < _MAX_MODES:
             path, has_mode = newton_path(evaluate, position, scale[chain], dtype)
             is_light = max((each.log_mass for each in path), default=-np.inf) < hopeless
             if is_light:
-                moves.append(Move(chain, best, has_mode))
+                moves.append(Move(chain, best, is_negligible=has_mode))
             elif _lags(path, best_path, hopeless):
-                moves.append(Move(chain, best, True))
+                moves.append(Move(chain, best, is_negligible=True))
                 continue
             if has_mode:
                 weighed.append((path[-1], is_light))
@@ -83,7 +87,10 @@ def _lags(path: list[Quadratic], best_path: list[Quadratic], hopeless: float) ->
 def abandoned_mode(
     evaluate: Evaluate, early: np.ndarray, late: np.ndarray, scale: np.ndarray, dtype: np.dtype
 ) -> tuple[int, float] | None:
-    """A row of `early` in a mode that matters and that no row of `late` is in; and that mode's share of the two.
+    """Find a position of `early` whose mode has a mass that matters, and holds no position of `late`.
+
+    It returns that position's row, and the mode's share of the mass of two modes: itself, and that of the nearest late
+    position. It returns None if there is no such mode.
 
     A chain that falls from a wide mode into a narrow one takes small steps from then on, and does not come back.
     """
@@ -112,7 +119,10 @@ def _across_a_valley(evaluate: Evaluate, starts: np.ndarray, ends: np.ndarray) -
 
 
 def _is_part_of(mode: Quadratic, visited: Quadratic) -> bool:
-    """Whether a mode lies in the bulk of a visited one, and is no spike there. Climbs on a ridge end far apart."""
+    """Whether `mode` lies in the bulk of `visited`, and is not a much higher, narrow spike within it.
+
+    Two climbs on one ridge can end far apart, though they have found the same mode.
+    """
     is_higher = mode.point.log_density > visited.point.log_density + _VALLEY
     is_spike = is_higher and not mode.holds(visited.point.position)
     return bool(visited.holds(mode.point.position)) and not is_spike

@@ -2,6 +2,9 @@
 
 The inverse mass matrix is that normal's covariance, so only its centre is left to find. Throughout, z is a whitened
 position and g its whitened gradient, by chain, draw and coordinate. `_kernels/hamiltonian.py` has the integrator.
+
+A coordinate that follows the flow *rotates*. Any other *drifts* as in leapfrog, at a speed that is multiplied by its
+*pace*. The *metric* is the mass matrix, and *whitened* values are in its units.
 """
 
 from typing import NamedTuple
@@ -13,7 +16,7 @@ from ppl.inference._adaptation.mass_matrix import Correlation
 # Rotating a coordinate z leaves a force of g + z in place of g. Under a fitted metric that has 2 (1 − ρ) times the
 # variance, where ρ is the correlation of z and −g. So a rotation gains from ρ = 0.5, and from 0.8 it gains clearly.
 _LEAST_LIKENESS = 0.8
-_LEAST_SHARE = 0.9  # of the coordinates. The rest set the step size, so with more of them it would hardly grow
+_LEAST_SHARE = 0.9  # of the coordinates that must rotate for any to do so, since the others limit the step size
 # A transition with a lower acceptance rate is stuck. Where the energy error is normal, as it is if one step suits the
 # whole posterior, that never happens; dual averaging's own excursions cause up to one in some hundreds.
 STUCK = np.exp(-8)
@@ -21,7 +24,7 @@ _MOST_STUCK = 0.005
 # The log of a scale that may be near 0 has a long tail, where a chain lingers.
 _LEAST_LACK = 0.04  # 1 − ρ in such a coordinate: what a skewness of 0.4 gives
 _TAIL_PACE = 2.0  # which gave such a scale 1.7 times the effective draws, where 1.3 gave 1.3 times
-_MOST_TAILS = 3  # each shortens every step, so it must be much less like a normal than all but so many
+_MOST_TAILS = 3  # coordinates that may get that pace. Each shortens every step, so it must stand out from the rest
 
 
 class FittedNormal(NamedTuple):
@@ -48,7 +51,7 @@ def have_settled(log_densities: np.ndarray, dim: int) -> bool:
 
 
 def is_unsafe(divergences: int, stuck: int, transitions: int) -> bool:
-    """Whether a window's long steps met places that they do not suit, more than once or twice by chance."""
+    """Whether a window had more divergent or stuck transitions than chance explains."""
     return divergences > 1 or stuck > max(2, _MOST_STUCK * transitions)
 
 
@@ -68,7 +71,8 @@ def fitted_normal(
 ) -> FittedNormal:
     """The normal for a metric, from draws, their plain gradients, and each coordinate's `likeness`.
 
-    Its whitened centre is the mean of z plus the mean of g, which is exact for a normal from any draws.
+    No coordinate rotates unless nearly all of them are like a normal. The whitened centre is the mean of z plus the
+    mean of g, which is exact for a normal from any draws.
     """
     rotates = alike > _LEAST_LIKENESS
     if rotates.mean() < _LEAST_SHARE:
@@ -85,8 +89,8 @@ def hurrying_long_tails(normal: FittedNormal, whitened: np.ndarray, gradients: n
     centred = whitened - whitened.mean((0, 1))
     squares = centred**2
     skewness = np.mean(squares * centred, (0, 1)) / squares.mean((0, 1)) ** 1.5
-    of_the_others = np.sort(lack)[:-_MOST_TAILS].max(initial=0)
-    stands_out = lack > max(_LEAST_LACK, 1.5 * of_the_others)
+    lack_of_the_others = np.sort(lack)[:-_MOST_TAILS].max(initial=0)
+    stands_out = lack > max(_LEAST_LACK, 1.5 * lack_of_the_others)
     is_skewed = skewness**2 > 2 * lack  # skewness alone gives a lack of a quarter of its square; a ridge has none
     has_tail = stands_out & is_skewed
     return normal._replace(rotates=normal.rotates & ~has_tail, pace=np.where(has_tail, _TAIL_PACE, 1))

@@ -1,4 +1,8 @@
-"""Find each chain a starting point with a finite density and gradient."""
+"""Find each chain a starting point with a finite density and gradient.
+
+A *start* is one such point; when there are many chains, a *group* of them shares one. A *try* is a random candidate for
+a start. The target's *start box* is the range of each coordinate in which the first tries are drawn.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,21 +16,22 @@ from ppl.inference._adaptation.earlier_fit import EarlierFit
 from ppl.inference._compiled import CompiledTarget
 
 Init = Mapping[str, Numbers] | Sequence[Mapping[str, Numbers]] | EarlierFit | None
-Placer = Callable[[np.ndarray], np.ndarray]  # writes the values that a start is given into a position
+Placer = Callable[[np.ndarray], np.ndarray]  # writes the values that `init` gives for a start into a position
 
 # A try is uniform within a radius, where `START_RADIUS` fills the target's `start_box`. None stands for a draw from the
 # prior. There are about a hundred tries, as in Stan.
 _RADII = [START_RADIUS] * 10 + [0.5, None, 0.1, 5.0, None, 10.0, 30.0] * 15
-# Each is also tried nearer to the centre of the box, which is tame, as the identity is among correlations.
+# Each try is repeated at these shares of its distance from the centre of the box, where values are tame: for a
+# correlation matrix, the centre is the identity.
 _SHRINKAGE = [1, 0.3, 0.1, 0.01]
 _ABSURD = 100  # a start whose log density is so many times lower than a shrunk one's would waste warm-up on its way in
-# From so many chains on, they start in so many groups. Nested R-hat needs many groups, with several chains in each.
+# `_MANY_CHAINS` or more chains start in `_GROUPS` groups. Nested R-hat needs many groups, with several chains in each.
 _MANY_CHAINS = 64
 _GROUPS = 16
 
 
 def start_groups(chains: int, init: Init) -> np.ndarray | None:
-    """For many chains, the group of each, whose chains share a start. None if each chain has its own."""
+    """The number of each chain's group, or None if each chain has its own start."""
     if chains < _MANY_CHAINS or isinstance(init, Sequence):
         return None
     return np.arange(chains) * _GROUPS // chains
@@ -43,7 +48,7 @@ def start_generator(seed: int, group: int) -> np.random.Generator:
 
 
 def inits_by_chain(init: Init, chains: int) -> Sequence[Mapping[str, Numbers]]:
-    """The values that each chain's start is given, which may be none."""
+    """For each chain, the dict of values that `init` gives for its start. It is empty if there are none."""
     if isinstance(init, Sequence):
         return init
     return [init if isinstance(init, Mapping) else {}] * chains
@@ -72,7 +77,11 @@ def first_tries(target: Target, chains: int, init: Init, seed: int) -> np.ndarra
 
 
 def find_starts(compiled: CompiledTarget, count: int, init: Init, seed: int) -> Point:
-    """A number of starts, apart from each other. `init` is one dict for all of them, or a list with one for each."""
+    """Find `count` starts with a finite density and gradient, or raise an error that names the fault.
+
+    `init` is one dict for all the starts, a list with a dict for each, or an earlier fit. An earlier fit's draws are
+    used if all of them are finite. Otherwise each start is tried at the radii of `_RADII` until a try is usable.
+    """
     target = compiled.target
     if isinstance(init, EarlierFit):
         positions = init.positions(target, target.centring, count, 1, seed)
@@ -93,7 +102,7 @@ def find_starts(compiled: CompiledTarget, count: int, init: Init, seed: int) -> 
         is_found = is_usable.any(1)
         if is_found.all():
             return _least_shrunk(points, is_usable)
-        # A refusal shows the failure that got furthest, and among those the first, which is the most ordinary point.
+        # The error describes the first try to reach the latest stage, since early tries are the most ordinary points.
         # The stages are 0 if `init` could not be placed, 1 if the density is not finite, and 2 if the gradient is not.
         has_density = is_placed & np.isfinite(points.log_density)
         stages = np.where(is_found, -1, is_placed[:, 0].astype(int) + has_density[:, 0])
@@ -127,7 +136,10 @@ def _tries(target: Target, radius: float | None, generator: np.random.Generator,
 
 
 def _least_shrunk(tries: Point, is_usable: np.ndarray) -> Point:
-    """Of tries by start and shrinkage, each start's first that is not absurdly low. Starts should stay far apart."""
+    """For each start, the least shrunk usable try whose log density is not absurdly below its best try's.
+
+    `tries` is indexed by start and shrinkage. The least shrunk is preferred so that the starts stay far apart.
+    """
     count, _, dim = tries.position.shape
     log_densities = np.where(is_usable, tries.log_density, -np.inf)
     top = log_densities.max(1, keepdims=True)

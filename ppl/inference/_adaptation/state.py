@@ -1,4 +1,7 @@
-"""All that warm-up has chosen so far, and what it needs to choose again. Arrays are indexed by chain first."""
+"""All that warm-up has chosen so far, and what it needs to choose again. Arrays are indexed by chain first.
+
+*Whitened* values are in the units of the mass matrix, which is also called the metric.
+"""
 
 from typing import NamedTuple
 
@@ -34,16 +37,16 @@ class Adaptation(NamedTuple):
     target_accept: float
     scale: np.ndarray  # with `correlation`, the inverse mass matrix: diag(scale) C diag(scale)
     correlation: Correlation
-    centring: Centring
-    normal: FittedNormal
-    floor: Floor
+    centring: Centring  # how far each hierarchical site is centred
+    normal: FittedNormal  # whose flow the integrator follows exactly
+    floor: Floor  # the least length of a trajectory
     learnt: PyTree  # what the kernel tunes for itself
     is_refined: bool  # whether steps adapt within a trajectory
     is_fixed_length: bool  # whether a jittered fixed length has taken the place of NUTS's tree
     delay: int  # the transitions that repeated windows have added to warm-up, less those of skipped ones
-    has_settled: bool  # false if more would have been repeated, had that been allowed
+    has_settled: bool  # false if the chains still drifted in a window that there was no room to repeat
     window: WindowDraws
-    rescues: np.ndarray  # a row for each move: the transition, and then a `Move`
+    rescues: np.ndarray  # a row for each restart of a chain: the transition, and then the fields of a `Move`
     trail: np.ndarray  # where each chain stood at a few fixed transitions; NaN where that is not known
 
     def whitened(self, positions: np.ndarray) -> np.ndarray:

@@ -26,9 +26,10 @@ class StepSize(NamedTuple):
         return cls(size, np.log(size), np.log(size), np.zeros_like(size), np.zeros_like(size))
 
     def updated(self, shortfall: Array, gain: Numeric, largest: Numeric = np.inf) -> "StepSize":
-        """After one more transition. `gain` is 1/γ: large to find the scale quickly, small to settle.
+        """The state after one more transition, whose acceptance rate fell short of the target by `shortfall`.
 
-        At the `largest` size a surplus of acceptance is forgotten, or the step would be slow to shrink again.
+        `gain` is 1/γ: large to find the scale quickly, small to settle. The size never exceeds `largest`. At that size
+        a surplus of acceptance is forgotten, or the step would be slow to shrink again.
         """
         count = self.updates + 1
         root = jnp.sqrt(count)

@@ -1,7 +1,8 @@
 """Where each chain stood at a few fixed transitions, kept to find a mode that warm-up visited and the draws lack.
 
-A trail is indexed by chain, mark and coordinate. The marks are `_EARLY` and then `_LATE`, and one that has not been
-passed is NaN. A run that keeps no trail has one with no coordinates.
+That record is the *trail*, and those transitions are its *marks*: `_EARLY` and then `_LATE`. A trail is indexed by
+chain, mark and coordinate, and is NaN at a mark that has not been passed. A run that keeps no trail has one with no
+coordinates. The *centring* is the sampler's choice of coordinates, which warm-up may change.
 """
 
 from functools import partial
@@ -27,7 +28,7 @@ class LostMode(NamedTuple):
     """A mode that no chain is in."""
 
     chain: int  # that left it
-    share: float  # of the mass
+    share: float  # of the mass of this mode and the nearest visited one together
 
 
 def empty_trail(starts: np.ndarray) -> np.ndarray:
@@ -40,11 +41,12 @@ def empty_trail(starts: np.ndarray) -> np.ndarray:
 
 
 def extended(state: Adaptation, first: int, positions: np.ndarray, warmup: int, compiled: CompiledTarget) -> np.ndarray:
-    """The trail after a block that follows `first` transitions.
+    """The trail with the marks filled in that fall among `positions`, the draws after `first` transitions.
 
-    Warm-up's part of it is in the first centring, and ends when that changes.
+    Early marks are recorded only while the centring is the target's initial one, so that all are in the same
+    coordinates.
     """
-    early = np.where(warmup > _EARLY, _EARLY, 0)  # no block holds the mark 0
+    early = np.where(warmup > _EARLY, _EARLY, 0)  # a mark beyond warm-up becomes 0, which matches no draw
     columns = np.concatenate([early, warmup + _LATE]) - first - 1
     is_passed = (columns >= 0) & (columns < positions.shape[1])
     if not state.trail.size or not is_passed.any():

@@ -1,4 +1,9 @@
-"""When warm-up refits what. Everything happens at fixed transition counts, so pauses change nothing."""
+"""The schedule of warm-up: its windows, what is refitted at the end of each, and the test for drift.
+
+Everything happens at fixed transition counts, so pausing a run changes nothing. The *metric* is the mass matrix, and
+the *centring* is how far each hierarchical site is centred. The rotation, the floor, ridges and rescues each have a
+file beside this one. A *warm start* is one from an earlier fit.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,7 +14,7 @@ DEFAULT_WARMUP = 350
 MIN_WARMUP = 20  # with fewer transitions, dual averaging has not found the scale of the step
 MAX_WARMUP = 1000  # Stan's default
 NO_LIMIT = 2**30
-NEAR_DIVERGENCE = 30.0  # an energy error. Late warm-up is too short to meet rare divergences, so it heeds these
+NEAR_DIVERGENCE = 30.0  # the energy error that late warm-up counts as a divergence, as true ones may be too rare
 
 _SHORTEST = 5  # transitions, which with four chains give a first estimate of the scales
 # Limits on what a window keeps, over all chains: enough for a dense metric of 256 dimensions, and 64 MB.
@@ -25,16 +30,16 @@ class Window(NamedTuple):
     max_steps: int = NO_LIMIT  # of a trajectory
     fits_metric: bool = True
     fits_centring: bool = False
-    fits_rotation: bool = False
-    fits_length: bool = False  # the trajectory floor
-    heeds_divergences: bool = False
-    rescues: bool = False
-    finds_ridges: bool = False
+    fits_rotation: bool = False  # the normal whose flow the integrator follows exactly
+    fits_length: bool = False  # the floor, which is the least length of a trajectory
+    heeds_divergences: bool = False  # whether its divergences may lead to smaller steps
+    rescues: bool = False  # whether a chain in a negligible mode is restarted
+    finds_ridges: bool = False  # whether long, thin directions are sought for the metric
     # Whether long-tailed coordinates get a quicker pace. That is left to the last window that fits a rotation, since a
     # later fit would bring back a pace that was given up.
     finds_tails: bool = False
     must_settle: bool = False  # a warm-up of no fixed length repeats it until nothing drifts
-    may_end: bool = False  # and skips from it to the last window, if the posterior is all but normal
+    may_end: bool = False  # such a warm-up skips from it to the last window, if the posterior is all but normal
     tries_floor: bool = False  # it runs with the new floor, which is kept only if it has paid
     start: int = 0
 
@@ -44,11 +49,11 @@ class Window(NamedTuple):
 
     @property
     def is_steady(self) -> bool:
-        """Whether dual averaging keeps so near to its estimate that a bad transition is not its own doing."""
+        """Whether the gain is so low that a bad transition cannot be blamed on a swing of the step size."""
         return self.gain <= 5
 
     def stride(self, chains: int, dim: int) -> int:
-        """The transitions between two draws that are kept until its end: 1, unless all would take too much room."""
+        """The transitions from one draw that the window keeps to the next: 1, unless all would take too much room."""
         room = max(_SHORTEST, min(_KEPT_DRAWS, _KEPT_NUMBERS // dim) // chains)
         return math.ceil(self.length / room)
 
@@ -74,8 +79,9 @@ _PLAN = (
     Window(315, 5, fits_metric=False, heeds_divergences=True, tries_floor=True),
     Window(DEFAULT_WARMUP, 3, fits_metric=False, heeds_divergences=True),
 )
-# A warm start takes so many draws of an earlier fit, over all chains, in place of two windows. It then skips to the
-# last two of the plan, which tune the step size; or to the last four, if that fit chose no step, floor or kernel.
+# A warm start fits its tuning to draws of an earlier fit, as if they were these two windows, whose lengths count the
+# draws over all chains. It then skips to the last two windows of the plan, which tune the step size; or to the last
+# four, if that fit chose no step size, floor or kernel.
 WARM_WINDOWS = (
     Window(100, 0, fits_centring=True),
     Window(300, 0, fits_rotation=True, finds_ridges=True, finds_tails=True),
@@ -107,7 +113,9 @@ def _gain(planned: Window, start: int) -> float:
 def is_drifting(positions: np.ndarray, log_densities: np.ndarray, old_scale: np.ndarray, scale: np.ndarray) -> bool:
     """Whether the chains were still on their way in during a window, or its mass matrix was still far off.
 
-    The limits are wide, since the largest of thousands of coordinates must not pass them by chance.
+    Any of three signs is enough: some chain's log density rose, some coordinate's scale changed over threefold, or all
+    the chains moved the same way in some coordinate. The limits are wide, since the largest of thousands of coordinates
+    must not pass them by chance.
     """
     is_rising = _drift(log_densities).max() > 3
     log_changes = np.log(scale / old_scale)
@@ -116,8 +124,8 @@ def is_drifting(positions: np.ndarray, log_densities: np.ndarray, old_scale: np.
     # Drift takes every chain the same way, where slow mixing takes each its own.
     drifts = _drift(positions)
     is_same_way = drifts.min(0) * drifts.max(0) > 0
-    shared = np.where(is_same_way, np.abs(drifts).min(0), 0)
-    is_moving = shared.max() > (2 if len(drifts) > 2 else 4)
+    shared_drift = np.where(is_same_way, np.abs(drifts).min(0), 0)
+    is_moving = shared_drift.max() > (2 if len(drifts) > 2 else 4)
     return bool(is_rising or is_rescaled or is_moving)
 
 

@@ -69,11 +69,12 @@ class CheesKernel(HmcKernel):
         return LearntLength(np.log(DEFAULT_LENGTH), np.log(DEFAULT_LENGTH), 0.0, 0.0)
 
     def learn(self, learnt: LearntLength, path: HmcPath, info: Info, dynamics: Dynamics) -> tuple[LearntLength, Array]:
+        """Take one step of Adam on the log length, and give the acceptance rate to steer the step size by."""
         slope = _criterion_slope(path, info.acceptance_rate, dynamics)
         mean_square = _MEMORY * learnt.mean_square + (1 - _MEMORY) * slope**2
         weight = _MEMORY * learnt.weight + (1 - _MEMORY)
         log_length = learnt.log_length + _LEARNING_RATE * slope / (jnp.sqrt(mean_square / weight) + _TINY)
-        # Only the upper limit follows the step size: early steps are tiny, and say nothing of the length.
+        # The length may not grow beyond `MAX_STEPS` steps. It is never cut down to that, since early steps are tiny.
         longest = jnp.maximum(jnp.log(MAX_STEPS * path.step_size), learnt.log_length)
         log_length = jnp.minimum(log_length, longest)
         log_average = learnt.log_average + (1 - _MEMORY) * (log_length - learnt.log_average)

@@ -42,23 +42,25 @@ class Phase(NamedTuple):
 
 
 def diverges(start_energy: Array, energy: Array, limit: Numeric = MAX_ENERGY_ERROR) -> Array:
-    """Whether a state is to be given up. So is any whose density or gradient is not finite."""
+    """Whether the energy has risen by `limit` or more, or is not finite, as after a bad density or gradient."""
     return ~(jnp.isfinite(energy) & (energy - start_energy < limit))
 
 
 def leaves_trust_region(start: Vector, end: Vector, scale: Vector | float = 0) -> Vector:
-    """Whether some coordinate moves so far that an adaptive solver in the model could crawl where it ends.
+    """Whether a move goes so far in some coordinate that the model's adaptive solver could be very slow at its end.
 
-    The reach is a judgement. Its 4 is a factor of e⁴ in a rate, and it grows with the coordinate's size and scale.
+    The reach is a judgement: 4, which is a factor of e⁴ in a rate on the log scale, and more for a coordinate with a
+    large value or scale.
     """
     reach = 4 + abs(start) / 2 + 10 * scale
     return ~(abs(end - start) <= reach).all(-1)
 
 
 class CorrelationRoot(NamedTuple):
-    """W, as whichever `form` says: the identity (0), I + Uᵀ diag(gains) U (1), or a matrix (2).
+    """The matrix W, in the form that `form` picks: the identity (0), I + Uᵀ diag(gains) U (1), or a matrix (2).
 
-    A form whose arrays are None is left out of the program. With no `form`, the last of those that are left is used.
+    Calling it multiplies a vector by W. A form whose arrays are None is left out of the program. If `form` is None, the
+    last form that has its arrays is used.
     """
 
     form: Numeric | None = None
@@ -90,7 +92,7 @@ class Rotation(NamedTuple):
 
     centre: Tensor  # a position
     rotates: Tensor  # a flag for each whitened coordinate
-    pace: Tensor  # of each; one that drifts at a pace of c has a mass of 1 / c². It is 1 for those that rotate
+    pace: Tensor  # each coordinate's speed of drift c, which makes its mass 1 / c². It is 1 for those that rotate
     inverse_root: CorrelationRoot  # W⁻¹
 
 

@@ -11,11 +11,11 @@ from ppl.inference._kernels.hamiltonian import Phase, diverges
 from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 
 MAX_STEPS = 1023  # as many as NUTS takes by default
-# Jittered to between 1 and 3, which on a whitened normal decorrelates both a coordinate and its square.
+# A length, jittered to between 1 and 3, which on a whitened normal decorrelates both a coordinate and its square.
 DEFAULT_LENGTH = 2.0
 # About a quarter of a turn, after which a normal's draw and its square are both independent of the last.
 _QUARTER_TURN = 1.7
-# The share by which that varies either way. At a half, the squares keep enough of the last draw that among thousands
+# The share by which it varies either way. At a half, the squares keep enough of the last draw that among thousands
 # of elements some R-hat passes 1.01 by chance.
 _TURN_JITTER = 0.4
 
@@ -105,7 +105,7 @@ def steps_for(length: Array, given: TransitionInput) -> Itinerary:
 
 @dataclass(frozen=True)
 class FixedSteps(HmcKernel):
-    """So many steps, whose size varies by up to this share either way."""
+    """`count` steps, whose size varies between transitions by up to the share `jitter` either way."""
 
     count: int
     jitter: float
@@ -117,7 +117,7 @@ class FixedSteps(HmcKernel):
 
 @dataclass(frozen=True)
 class JitteredLength(HmcKernel):
-    """A length that varies by half either way. With none given, it suits the widest coordinate."""
+    """A length that varies by half either way. The default grows with the widest coordinate that mixes slowly."""
 
     length: float | None
 

@@ -1,4 +1,4 @@
-"""What a kernel is: one transition of a Hamiltonian sampler, cut at the steps of its integrator."""
+"""The interface of a kernel, which makes one transition of a Hamiltonian sampler, one integrator step at a time."""
 
 from typing import NamedTuple, TypeVar
 
@@ -63,7 +63,10 @@ class Kernel:
         raise NotImplementedError
 
     def departure(self, trajectory: PyTree) -> tuple[Phase, Array]:
-        """Where the next step starts, and its signed size. Once done, where the last step ended."""
+        """The phase that the next step starts from, and the step's signed size.
+
+        Once the trajectory is done, the phase is the one where its last step ended.
+        """
         raise NotImplementedError
 
     def arrive(self, trajectory: PyTree, scratch: PyTree, phase: Phase) -> tuple[PyTree, PyTree]:
@@ -75,7 +78,7 @@ class Kernel:
         raise NotImplementedError
 
     def unlearnt(self) -> PyTree:
-        """The start of whatever the kernel tunes for itself."""
+        """The initial value of whatever the kernel tunes for itself."""
         return ()
 
     def learn(self, learnt: PyTree, trajectory: PyTree, info: Info, dynamics: Dynamics) -> tuple[PyTree, Array]:

@@ -6,9 +6,10 @@ The tree is a binary counter. States are numbered in the order they are reached,
 a stack holds a finished span of 2ᵏ states that awaits its partner, and state n is joined to one row for each
 trailing 1 in n. A join that takes in the whole tree so far completes a doubling.
 
-Many quick coordinates can turn a trajectory before a slow one has gone anywhere. If warm-up finds such a one,
-spans too short to cross it are not tested. The test can miss a span that has gone round several times, so one of 1.5
-times that length counts as turned. Both rules depend on a span's size alone, so the chain stays reversible.
+Many quick coordinates can turn a trajectory before a slow one has gone anywhere. If warm-up finds a slow coordinate,
+it gives that coordinate's spread as `floor_width`, and spans too short to cross it are not tested for a U-turn. The
+test can miss a span that has gone round several times, so a span of 1.5 times that length counts as turned. Both rules
+depend on a span's size alone, so the chain stays reversible.
 """
 
 from collections.abc import Callable
@@ -24,11 +25,11 @@ from ppl._utils.arrays import row, with_row
 from ppl.inference._kernels.hamiltonian import Phase, diverges
 from ppl.inference._kernels.kernel import Info, Kernel, TransitionInput, select
 
-# In standard deviations. The squared jump per step peaks at a time of 2.33, a draw lies about half a tree away,
-# and a tree rounds its length up by √2 on average.
+# Lengths of a span, in units of `floor_width`. The squared jump per step peaks at a time of 2.33, a draw lies about
+# half a tree away, and a tree rounds its length up by √2 on average: 2.33 × 2 / √2 = 3.3.
 MIN_LENGTH = 3.3
 MAX_LENGTH = 1.5 * MIN_LENGTH
-_MAX_GAIN = 60.0  # so that weights add up in float32. A chain in its posterior gains that much once in e⁶⁰ states
+_MAX_GAIN = 60.0  # caps a log weight, so that sums fit in float32. In the posterior, one state in e⁶⁰ exceeds it
 
 
 class Span(NamedTuple):
@@ -73,20 +74,20 @@ class NutsTree(NamedTuple):
 
     ends: Array  # the earliest and the latest state, packed
     latest: Array  # the span that the last state ended up in, packed; it is not yet on the stack
-    level: Array  # its row
+    level: Array  # that span's row in the stack
     doubling: Array  # the number of the doubling that the last state is part of
     steps: Array
     acceptance_sum: Array
     diverged: Array
-    failed: Array  # by that, or by a U-turn
+    failed: Array  # by a divergence, a U-turn, or a span of `max_states`
     start_energy: Array
     step_size: Array
     max_steps: Array
     max_energy_error: Array
-    min_states: Array  # a span of fewer is not tested for a U-turn
-    max_states: Array  # and one of so many counts as turned
+    min_states: Array  # a span of fewer states is not tested for a U-turn
+    max_states: Array  # a span of this many states counts as turned
     # One to choose the direction of each doubling, then one for the joins of each level. The final draw
-    # passes through at most one join of a level, so joins of the same level can share their number.
+    # passes through at most one join of a level, so joins of the same level can share their uniform.
     uniforms: Array
 
     @property
@@ -100,12 +101,12 @@ class NutsTree(NamedTuple):
 
     @property
     def forward(self) -> Array:
-        """Which end is growing, or grew last."""
+        """Whether the end that is growing, or that grew last, is the later one in time."""
         doubling = jnp.where(self.done, self.doubling, self.depth)
         return row(self.uniforms, doubling) < 0.5
 
     def has_partner(self, level: Array) -> Array:
-        """Whether a span of this level awaits the one that the next state ends: that bit of its number is 1."""
+        """Whether the stack's row `level` holds a span that awaits a partner: that bit of the next state's number."""
         return ((self.steps + 1) >> level) & 1 == 1
 
 
@@ -179,6 +180,7 @@ class NutsKernel(Kernel):
         return end, jnp.where(forward, 1, -1) * tree.step_size
 
     def arrive(self, tree: NutsTree, stack: Array, phase: Phase) -> tuple[NutsTree, Array]:
+        """Add a new state to the tree, and join it to each span on the stack that it completes."""
         stack = with_row(stack, tree.level, tree.latest)
         energy = phase.energy
         diverged = diverges(tree.start_energy, energy, tree.max_energy_error)
@@ -246,7 +248,7 @@ class NutsKernel(Kernel):
         return lax.while_loop(goes_on, with_partner, leaf)
 
     def _join_at_once(self, tree: NutsTree, stack: Array, leaf: Joined) -> Joined:
-        """The same with no loop, which an accelerator would wait for: every level's join is tried side by side.
+        """What `_join_in_turn` gives, with every level's join tried side by side, since loops stall an accelerator.
 
         The span that would meet row k is the new state with all the rows below k, so running sums give it.
         """

@@ -6,6 +6,8 @@ and the subtree is given up, as after a U-turn. No l is above `MAX_LEVEL`, and a
 
 Two things differ from the paper, both because a chain sticks where its steps are often given up. The levels are 4
 apart, not 2, so there are fewer to disagree; and each transition shrinks its step by a random factor of up to 4.
+
+l is called the *level*, and the leapfrog steps are the *small steps*. An *attempt* makes one whole step at one level.
 """
 
 from dataclasses import dataclass, replace
@@ -53,8 +55,9 @@ class StepSearch(NamedTuple):
     def _next_attempt(self, end: Phase) -> "StepSearch":
         """The search after an attempt that ended in this phase.
 
-        Outwards, an accurate attempt is the step, and the search turns back. On the way back, one shows that a lower
-        level would do, so the step is not reversible.
+        An attempt is accurate if it changes the energy by at most δ. Going outwards, the first accurate attempt, or the
+        one at `MAX_LEVEL`, becomes the step, and the search turns back. Going back, an accurate attempt shows that a
+        lower level would do, so the step is not reversible.
         """
         is_accurate = jnp.abs(end.energy - self.origin.energy) <= TOLERANCE
         turns_back = ~self.is_back & (is_accurate | (self.level == MAX_LEVEL))
