@@ -16,8 +16,8 @@ from ppl._graph.tracing import lift
 from ppl._utils.arrays import PyTree
 from ppl._utils.warnings import warnings_ignored, warnings_raised
 
-# JAX's default for each setting, and ours: a folder of at most 512 MiB, and every program that is slower to compile
-# than to load.
+# By setting, JAX's default and ours. Ours limit the folder to 512 MiB, and keep every program that is slower to
+# compile than to load.
 _DISK_SETTINGS = {
     "jax_compilation_cache_max_size": (-1, 2**29),
     "jax_persistent_cache_min_compile_time_secs": (1.0, 0.05),
@@ -29,8 +29,8 @@ def lower(name: str, function: Callable[..., PyTree], examples: PyTree, **option
 
     The function that is returned compiles it, given XLA's settings, and does not hold the GIL while it does.
 
-    JAX never replaces an entry of its disk cache that it cannot read. So the program is named, which lets its
-    entries be found and removed, and JAX's warning about one of ours is made an error, which sets that off.
+    Compiling also repairs the disk cache, since JAX only warns of an entry that it cannot read, and never replaces it.
+    On that warning, the program's entries are found by `name` and deleted, and it is compiled again.
     """
 
     def named(*arguments: PyTree) -> PyTree:

@@ -11,17 +11,23 @@ from jax import Array, lax
 from ppl._utils.arrays import PyTree
 from ppl._utils.errors import SamplingError
 
-_FRAMES = re.compile(r'.*Traceback \(most recent call last\):\n(  File ".*\n)*')
+# The "Traceback" line and the list of files that JAX quotes in its message when a callback raises.
+_CALLBACK_TRACEBACK = re.compile(r'.*Traceback \(most recent call last\):\n(  File ".*\n)*')
 
 
 @contextmanager
 def running_model() -> Iterator[None]:
-    """A context that turns an error within a compiled program into a `SamplingError`, without JAX's list of frames."""
+    """A context that turns a failure inside a running compiled program into a `SamplingError`.
+
+    If a Python callback failed, JAX puts its traceback in the message. That traceback is cut out, and advice on solvers
+    is added. Any other `JaxRuntimeError` keeps its message. A `ValueError` with no such traceback passes unchanged.
+    """
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # after a program's first call, JAX raises the second
-        message, is_from_callback = _FRAMES.subn("", str(error).strip(), count=1)
-        if is_from_callback:
+    # A failed callback is a JaxRuntimeError on a program's first call, and a ValueError on later calls.
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        message, tracebacks_removed = _CALLBACK_TRACEBACK.subn("", str(error).strip(), count=1)
+        if tracebacks_removed:
             raise SamplingError(
                 f"the model failed while it ran: {message}\nIf a solver fails only at extreme parameters, give it more "
                 "steps, or tighter priors; or pass it throw=False, and return NaN where its result is not a success"

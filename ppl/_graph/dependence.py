@@ -53,7 +53,11 @@ class Read(NamedTuple):
         return [numpy_rules.positions(shape[j], j, len(shape)) if isinstance(j, int) else j for j in self.axes]
 
     def through(self, outer: "Read", shape: Shape) -> "Read":
-        """The composition of two reads: what a result of this shape reads, if `outer` is how it reads the value."""
+        """Compose two reads: `self` is how a value reads an array, and `outer` is how a result reads that value.
+
+        It returns how the result, which has this shape, reads the array. So `a[codes]` followed by `[rows]` gives the
+        read of `a[codes[rows]]`.
+        """
         keeps_axes = all(isinstance(place, int) and place == axis for axis, place in enumerate(outer.axes))
         if keeps_axes and len(shape) == len(outer.axes):
             return Read(self.axes, self.where & outer.where)
@@ -61,7 +65,10 @@ class Read(NamedTuple):
         whole_axes = tuple(axis for axis, place in enumerate(places) if place is None)
 
         def look_up(table: np.ndarray) -> np.ndarray | None:
-            """A table by the value's elements, as one by the result's; or None if an element reads several entries."""
+            """Re-index a table that has an entry for each element of the value, to have one for each of the result.
+
+            It gives None if the table is empty, or varies along an axis that the result reads whole.
+            """
             if not table.size or any(table.shape[axis] > 1 for axis in whole_axes if table.ndim):
                 return None
             index = tuple(0 if size == 1 else place for size, place in zip(table.shape, places, strict=False))
@@ -78,7 +85,7 @@ class Read(NamedTuple):
         return Read(tuple(map(composed, self.axes)), outer.where if where is None else where & outer.where)
 
     def equals(self, other: "Read") -> bool:
-        """Whether two reads are written alike. Others may still mean the same."""
+        """Whether two reads have equal fields. Reads with different fields may still mean the same elements."""
         pairs = zip((*self.axes, self.where), (*other.axes, other.where), strict=True)
         return all(_is_same(one, another) for one, another in pairs)
 
@@ -132,11 +139,13 @@ class Dependence(AbstractDomain[Reads]):
         return self._reads[position, output]
 
     def leaf(self, variable: int) -> Reads | None:
+        """A source reads its own elements, and a variable that depends on no source reads nothing. Otherwise None."""
         if variable in self.sources:
             return {variable: [Read(tuple(range(self.graph.types[variable].ndim)))]}
         return None if variable in self._live else {}
 
     def transfer(self, equation: Equation, output: int) -> Reads:
+        """The reads of an output: those of each operand, composed with how the output reads that operand."""
         shape = self.graph.types[output].shape
         found: Reads = defaultdict(list)
         for position, operand in enumerate(equation.inputs):
@@ -216,7 +225,10 @@ def _triangular_solve(operand: _Operand) -> Read:
 
 
 def _scatter(operand: _Operand) -> Read | None:
-    """The operands are a table, an index and the updates. Only updates that overwrite can be followed."""
+    """The operands are a table, an index and the updates. Each element reads its own place in the table.
+
+    Updates that overwrite are followed to their places. For the index and any other updates it gives None.
+    """
     if operand.position == 0:
         return _elementwise(operand)
     overwrites = operand.equation.name == "scatter" and not operand.equation.params["update_jaxpr"]
@@ -245,7 +257,11 @@ def _gather(operand: _Operand) -> Read | None:
 
 
 def _move(operand: _Operand) -> Read | None:
-    """Run the equation on the positions of the operand's elements, to see where they go. All else holds −1."""
+    """The read of an equation that only moves elements about, such as a slice; or None if its indices are unknown.
+
+    The equation is run in NumPy with this operand replaced by its elements' positions, and the other data by −1. The
+    result then shows where each element came from. An empty array or an index operand also gives None.
+    """
     dependence, equation, position, output, shape, result_shape = operand
     index_positions = range(len(equation.inputs))[_INDICES.get(equation.name, slice(0))]
     if 0 in shape + result_shape or position in index_positions:
@@ -279,7 +295,11 @@ def _move(operand: _Operand) -> Read | None:
 
 
 def _axis_in_step(origins: np.ndarray, where: np.ndarray, size: int, result_shape: Shape) -> int | None:
-    """The first axis of a result along which each element's own position is the one that it came from."""
+    """The first axis of the result along which element i always came from position i, or None if there is none.
+
+    `origins` has the position that each element came from, along an operand's axis of length `size`. Only the elements
+    flagged by `where` count.
+    """
     for axis, length in enumerate(result_shape):
         if length == size > 1:
             is_in_place = origins == numpy_rules.positions(size, axis, len(result_shape))
@@ -289,7 +309,10 @@ def _axis_in_step(origins: np.ndarray, where: np.ndarray, size: int, result_shap
 
 
 def _scan(operand: _Operand) -> Read | None:
-    """A loop keeps apart the series of a batch. Along any other axis, each element may read everything."""
+    """The read of a `scan`. Only batch axes are followed, and every other axis of the operand is read whole.
+
+    A batch axis is one whose elements the loop never mixes, as when it advances several series side by side.
+    """
     equation = operand.equation
     body = Graph.of(equation.params["jaxpr"], inline=WRAPPERS)
     if len(body.inputs) != len(equation.inputs) or len(body.outputs) != len(equation.outputs):
@@ -299,7 +322,11 @@ def _scan(operand: _Operand) -> Read | None:
 
 
 def _batch_axis(operand: _Operand, inner: Dependence, axis: int) -> int | None:
-    """The axis of a scan's result along which each element reads only its own place on this axis of the operand."""
+    """The axis of a scan's result along which each element reads only its own place on this axis of the operand.
+
+    It is None if there is no such axis. `inner` is the dependence of the loop's body. The axis is followed through the
+    carried values, step after step, until nothing changes.
+    """
     body = inner.graph
     fixed_count, carried_count = scan_counts(operand.equation, body)
     carried = body.inputs[fixed_count : fixed_count + carried_count]
@@ -309,7 +336,7 @@ def _batch_axis(operand: _Operand, inner: Dependence, axis: int) -> int | None:
     batch_axes = {body.inputs[operand.position]: axis_in_body if axis_in_body >= 0 else None}
 
     def axes_followed(variable: int) -> set[int | None]:
-        """What each way from the operand to this variable makes of the batch axis."""
+        """The axes that the batch axis becomes on the paths to this variable, with None for a path that mixes it."""
         found: set[int | None] = set()
         for source, batch_axis in batch_axes.items():
             for read in inner(variable).get(source, ()):
@@ -334,7 +361,7 @@ def _batch_axis(operand: _Operand, inner: Dependence, axis: int) -> int | None:
 
 
 def _only_one(axes: set[int | None]) -> int | None:
-    """The axis that all the ways agree on, or None."""
+    """The set's only member, or None if it has none or several."""
     return next(iter(axes)) if len(axes) == 1 else None
 
 

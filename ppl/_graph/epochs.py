@@ -4,10 +4,12 @@ JAX reuses the trace of a function that it has met before, under `jit` or as the
 that the function reads has changed since. An epoch is a number that JAX takes into the key of each trace. It reuses
 none from another epoch, so the plain way is a new epoch for each trace.
 
-But JAX then traces its own functions again too, and keeps those traces for good: 0.1 MB for each epoch. So a process
-that has lived long shares one epoch among its traces, and watches for the user's code to run in a trace that JAX
-could keep. That ends the shared epoch, and another begins. A model whose code runs there every time thus takes a new
-epoch for each trace, so the traces of JAX's functions and ours are cleared from time to time.
+But JAX then traces its own functions again too, and keeps those traces for good: 0.1 MB for each epoch. So after its
+first few epochs, a process uses one *shared* epoch for all its traces. A profiling hook *watches* each of them. If the
+user's code runs inside a trace that JAX could keep, such as the body of a `scan`, a new shared epoch begins.
+
+A model that does so on every run still takes a new epoch each time. The traces of JAX's functions and ours are
+therefore also cleared from time to time.
 """
 
 import gc
@@ -23,8 +25,8 @@ from jax.extend.core import get_opaque_trace_state
 
 from ppl._utils.arrays import PyTree
 
-_SHORT_LIFE = 32  # epochs, or about ten calls. Watching doubles the time of a trace, so a script is spared it
-_MOST_KEPT = 256  # epochs, whose traces take about 25 MB
+_SHORT_LIFE = 32  # epochs before sharing, or about ten calls. Watching doubles a trace's time, so scripts skip it
+_EPOCHS_BETWEEN_CLEARINGS = 256  # the traces of so many epochs take about 25 MB
 _LIBRARIES = {"jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum", "ppl", *sys.stdlib_module_names}
 
 _epoch = jax.make_user_context(0)
@@ -55,12 +57,15 @@ def library_code() -> AbstractContextManager[None]:
 
 
 def never_stale(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """The function, such that within a trace it reuses no earlier trace of the user's code."""
+    """Wrap a function so that tracing it reuses no earlier trace of the user's code.
+
+    It runs in the shared epoch, under `_watch`, if that is possible, and otherwise in a new epoch.
+    """
 
     def run(*arguments: PyTree) -> PyTree:
         global _shared
         epoch = _shared
-        if epoch is None or sys.getprofile():  # a profiler has the hook that watching needs
+        if epoch is None or sys.getprofile():  # sharing has not begun, or a profiler occupies the hook
             with fresh_traces():
                 return function(*arguments)
         token = _own_traces.set([get_opaque_trace_state()])
@@ -69,7 +74,7 @@ def never_stale(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
             with in_epoch(epoch):
                 return function(*arguments)
         finally:
-            if sys.getprofile() is not _watch:  # a watch that has stopped has not seen all
+            if sys.getprofile() is not _watch:  # the hook was removed, so JAX may now keep the user's code
                 _shared = _new_epoch()
             sys.setprofile(None)
             _own_traces.reset(token)
@@ -78,7 +83,7 @@ def never_stale(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
 
 def note_own_trace() -> None:
-    """Say that the current trace is one of ours, such as a `vmap` of a body, and so is not kept."""
+    """Tell `_watch` that JAX will not keep the current trace, such as our `vmap` of a model, so user code may run."""
     if (traces := _own_traces.get()) is not None:
         traces.append(get_opaque_trace_state())
 
@@ -100,12 +105,12 @@ def _is_library(module: str | None) -> bool:
 
 
 def _new_epoch() -> int:
-    """An unused epoch. As the process ages, this also starts the sharing and drops old traces."""
+    """An unused epoch. At set counts of epochs, this also starts the shared epoch or clears the libraries' traces."""
     global _shared
     number = next(_numbers)
     if number == _SHORT_LIFE:
         _shared = next(_numbers)
-    if number % _MOST_KEPT == 0:
+    if number % _EPOCHS_BETWEEN_CLEARINGS == 0:
         _drop_library_traces()
     return number
 

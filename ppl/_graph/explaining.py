@@ -1,4 +1,8 @@
-"""Put the errors that a user's code raises, in JAX or in Python, in the terms of their model."""
+"""Put the errors that a user's code raises, in JAX or in Python, in the terms of their model.
+
+A *statement* is a call such as `ppl.param("mu", ...)` in a model, and a *site* is one that has run. A *table* is a data
+frame or a column of pandas, polars, xarray or pyarrow.
+"""
 
 import ast
 import linecache
@@ -48,12 +52,16 @@ def explained_errors(
 
     `last_site` gives the last statement that ran, to place an error outside any statement. `diagnose` gives the
     caller's own explanation of an error, or None.
+
+    A `ModelError` is raised again as it is, except that one from a distribution gets its place put in front if
+    `last_site` is given. An error whose cause is unknown passes unchanged.
     """
     try:
         yield
     except ModelError as error:
         drop_footer(error)
-        is_from_a_distribution = re.match(r"[A-Z][\w.]+[: (]", str(error))  # which does not know its site
+        # A distribution starts its message with its own name, as in "Normal: ...", since it does not know its site.
+        is_from_a_distribution = re.match(r"[A-Z][\w.]+[: (]", str(error))
         if is_from_a_distribution and last_site is not None:
             frames = _user_frames(error)
             statement = _statement_among(frames)
@@ -77,7 +85,10 @@ def _user_frames(error: Exception) -> list[traceback.FrameSummary]:
 
 
 def _statement_at(frame: traceback.FrameSummary) -> str | None:
-    """The statement whose arguments a frame was working out. It has not run yet, so it is read from the source."""
+    """The innermost statement around a frame's position, as text such as `param("mu")`, or None if there is none.
+
+    An error in a statement's arguments comes before the statement runs, so its name is read from the source.
+    """
     try:
         tree = ast.parse("".join(linecache.getlines(frame.filename)))
     except SyntaxError:

@@ -22,7 +22,7 @@ class Expression(NamedTuple):
 
     @classmethod
     def made(cls, function: Callable[..., PyTree], *parts: "Expression") -> "Expression":
-        """A function of the values of other expressions."""
+        """The expression `function(*parts)`, which reads the variables of all the parts."""
         variables = tuple(variable for part in parts for variable in part.variables)
         return cls(variables, lambda values: function(*(part.of(values) for part in parts)))
 

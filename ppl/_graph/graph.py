@@ -150,9 +150,10 @@ class Graph:
         return jax.tree.map(shape_of, variables)
 
     def only(self, outputs: PyTree, *, effects: bool = False, given: Collection[int] = ()) -> "Graph":
-        """The part that computes these outputs, going back no further than the `given` variables. Its inputs stay.
+        """The part that computes these outputs, going back no further than the `given` variables.
 
-        With `effects` it also keeps whatever prints or calls back.
+        Its list of inputs is unchanged, even if some are no longer read. With `effects` it also keeps the equations
+        that print or call back.
         """
         needed = set(jax.tree.leaves(outputs))
         equations = []
@@ -164,7 +165,10 @@ class Graph:
         return replace(self._keeping_values(needed), outputs=outputs, equations=equations[::-1])
 
     def cut(self, variables: Iterable[int]) -> "Graph":
-        """The part that computes the outputs from those of these variables that it reads, which become its inputs."""
+        """The part that computes the outputs from these variables, in place of the graph's inputs.
+
+        Its inputs are those of the variables that it reads, in the order given.
+        """
         given = dict.fromkeys(variables)  # a set that keeps their order
         part = self.only(self.outputs, given=given)
         read = set(jax.tree.leaves(self.outputs))
@@ -174,13 +178,17 @@ class Graph:
         return replace(part._keeping_values(read.difference(inputs)), inputs=inputs)
 
     def _keeping_values(self, kept: Collection[int]) -> "Graph":
-        """The graph without the constants and literals of any other variables."""
+        """The graph with only those constants and literals whose variables are in `kept`."""
         constants = {variable: value for variable, value in self.constants.items() if variable in kept}
         literals = {variable: value for variable, value in self.literals.items() if variable in kept}
         return replace(self, constants=constants, literals=literals)
 
     def depending_on(self, variables: Iterable[int]) -> set[int]:
-        """These variables and all that are computed from them, or that have effects and so must be run each time."""
+        """These variables and all that are computed from them.
+
+        The results of an equation that has effects are always included, with all that follows, as it must run each
+        time.
+        """
         found = set(variables)
         for equation in self.equations:
             if equation.effects or found.intersection(equation.inputs):
@@ -206,9 +214,9 @@ class Graph:
         return equations, values, inputs, tuple(outputs), structure
 
     def text(self) -> str:
-        """The equations, without constants or literals, as text that any process with the same JAX gives alike.
+        """The equations as text, without the values of constants or literals.
 
-        Checkpoints hash it.
+        The text is the same in every process that has the same JAX, so checkpoints can hash it.
         """
         lines = []
         for equation in self.equations:
@@ -292,7 +300,10 @@ class _Flattener:
         return variable
 
     def _add_random_key(self, key: jax.Array) -> int:
-        """Data is held, hashed and sent as plain arrays, so a key is held as its bits, which an equation wraps."""
+        """Add a constant random key, as its bits and an equation that wraps them, and return the key's variable.
+
+        Constants are hashed and sent to devices as plain arrays, which a key is not.
+        """
         with jax.core.eval_context():
             bits = np.asarray(jax.random.key_data(key))
         wrap = functools.partial(jax.random.wrap_key_data, impl=jax.random.key_impl(key))
@@ -312,7 +323,10 @@ class _Flattener:
         return outputs
 
     def _variable_of(self, atom: Var | Literal, variables: dict[Var, int]) -> int:
-        """The variable that stands for one of JAX's at this point, or a new one for a literal."""
+        """The graph's variable for one of JAX's, or a new variable for a literal.
+
+        A mutable reference gets a new variable at each use, and the latest is returned.
+        """
         graph = self._graph
         if isinstance(atom, Literal):
             variable = graph.add_variable(atom.aval)
@@ -350,9 +364,10 @@ def is_reference(aval: object) -> bool:
 
 
 def is_program(value: object) -> bool:
-    """Whether an equation's parameter is a sub-program that it runs.
+    """Whether an equation's parameter is a sub-program that the equation runs.
 
-    Some libraries keep a finished trace as a parameter, which shows by constants that are missing or are tracers.
+    Some libraries keep a finished trace as a parameter. Its constants are missing or are tracers, and it does not
+    count.
     """
     if not isinstance(value, Jaxpr | ClosedJaxpr):
         return False

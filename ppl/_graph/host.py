@@ -19,12 +19,15 @@ from ppl._utils.arrays import PyTree
 # A way to compute an equation. It is given the equation and then its operands.
 Apply: TypeAlias = Callable[..., PyTree]
 
-_LONGEST_LOOP = 30_000  # equations in all. They take a few microseconds each, so a longer loop is quicker compiled
+_LONGEST_LOOP = 30_000  # steps × equations. Each takes a few microseconds, so a longer loop is quicker compiled
 _SMALL_ARRAY = 100  # elements; up to about so many, filling an array is quicker than making a broadcast view
 
 
 def _scan(equation: Equation, operands: list[np.ndarray]) -> list[np.ndarray] | None:
-    """The results of a `scan`, by a loop in Python; or None if it is too long for that."""
+    """The results of a `scan`, by a loop in Python.
+
+    It gives None if the loop is empty or too long, or if the body's inputs and outputs do not match the equation's.
+    """
     body = Graph.of(equation.params["jaxpr"])
     length = equation.params["length"]
     is_plain = len(body.inputs) == len(operands) and len(body.outputs) == len(equation.eqn.outvars)
@@ -72,7 +75,7 @@ def _eagerly(equation: Equation, *operands: PyTree) -> PyTree:
 
 
 def _without_a_rule(equation: Equation, operands: list[np.ndarray]) -> PyTree:
-    """Step into an equation's sub-program if it has one, and otherwise compile it."""
+    """Evaluate the sub-program of a wrapper, a `cond` or a short `scan` in NumPy, and compile any other equation."""
     if equation.name in WRAPPERS:
         return Graph.of(equation.params[WRAPPERS[equation.name]]).run(apply, operands)
     if equation.name == "cond":
@@ -83,7 +86,11 @@ def _without_a_rule(equation: Equation, operands: list[np.ndarray]) -> PyTree:
 
 
 def _function_of(equation: Equation) -> Callable[..., PyTree]:
-    """The equation as a function of its operands, which may be NumPy's arrays or JAX's."""
+    """The equation as a function of its operands, which may be NumPy's arrays or JAX's.
+
+    The function uses the NumPy rule where that can be trusted, and otherwise JAX. An equation with no result is
+    skipped.
+    """
     operand_types: list[Any] = [var.aval for var in equation.eqn.invars]
     result_types: list[Any] = [var.aval for var in equation.eqn.outvars]
     if any(map(is_reference, operand_types + result_types)):

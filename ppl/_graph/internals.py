@@ -1,4 +1,7 @@
-"""All that `ppl` reads of JAX which JAX does not promise to keep. Each use fails soft: it costs time or a hint."""
+"""Every use of JAX's internals, which JAX does not promise to keep.
+
+Each is written so that a change in JAX should cost only speed, or a hint in a message.
+"""
 
 import contextlib
 import os
@@ -29,7 +32,10 @@ def is_library_file(filename: str, *, installed: bool = False) -> bool:
 
 
 def wraps_user_code(eqn: JaxprEqn, programs: Sequence[Any]) -> bool:
-    """Whether an equation's sub-programs may come from a user's function. In doubt they do, so less is cached."""
+    """Whether an equation's sub-programs may come from a user's function.
+
+    If that cannot be told, as for any `custom_vjp_call`, the answer is yes, which only means that less is cached.
+    """
     name = eqn.primitive.name
     try:
         files = [getattr(program, "jaxpr", program).debug_info.func_filename or _JAX for program in programs]

@@ -7,6 +7,9 @@ has three terms. The second has a width, the columns of X, that it is summed ove
 reads a form decides whether its unknowns make it linear for their purpose.
 
 Every array of a term broadcasts to the value's shape followed by the term's width.
+
+The *sources* are the variables at which the analysis stops, such as parameters. A *rule* gives the form of one
+primitive's result. *Codes* are indices into a flattened variable.
 """
 
 import functools
@@ -70,7 +73,7 @@ class Term(NamedTuple):
 
     @property
     def is_lookup(self) -> bool:
-        """Whether it is one lookup as it stands, neither multiplied nor summed."""
+        """Whether the term is a single lookup, with no coefficient and no sum."""
         return len(self.lookups) == 1 and not self.known and self.width == 1
 
     def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Term":
@@ -134,7 +137,11 @@ class Linear(AbstractDomain[Form]):
         return (Term(lookups=(Lookup(variable, codes, function),)),)
 
     def leaf(self, variable: int) -> Form | None:
-        """The form of a variable that needs no rule, or None if one is to be applied. That of zero has no terms."""
+        """The form of a variable that needs no rule, or None if a rule is to be applied.
+
+        A known value is one term, or no terms if it is a broadcast zero. A source, or a result with no rule, is left
+        whole.
+        """
         if getattr(getattr(self.graph.types[variable], "dtype", None), "kind", "") != "f":
             return ()  # an index or a condition, which no rule reads the form of
         if variable in self.sources:
@@ -196,7 +203,10 @@ class Linear(AbstractDomain[Form]):
         return (*terms, *(Term(lookups=(lookup._replace(function="log"),)) for lookup in others))
 
     def checked(self, variable: int) -> Form:
-        """The form of a variable if it gives the graph's own numbers at an arbitrary point, or else the whole."""
+        """The form of a variable, verified by comparing its value with the graph's at one random point.
+
+        If the two differ by more than rounding, the variable is returned whole instead.
+        """
         form = self(variable)
         generator = np.random.default_rng(0)
         unknowns = {each: each for term in form for each in term.variables}
@@ -249,7 +259,10 @@ def _rank(term: Term) -> int:
 
 
 def _merged_axes(term: Term, sizes: Shape, add_axes: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Term:
-    """The term with its last axes, of these sizes, as its width. `add_axes` first gives each array those axes."""
+    """The term with the last axes of its arrays, which have these sizes, flattened into one axis: its new width.
+
+    Each array is first passed through `add_axes`, which may insert those of the axes that it lacks.
+    """
 
     def merge(array: np.ndarray) -> np.ndarray:
         array = add_axes(array)
@@ -278,7 +291,7 @@ def _product(left: Form, right: Form) -> Form | None:
 
 
 def _summed(form: Form | None, sizes: Shape) -> Form | None:
-    """The form summed over its last axes, which have these sizes."""
+    """The form summed over its last axes, which have these sizes; or None if the sum is empty or too wide."""
     if form is None or 0 in sizes:
         return None
     if any(term.width > 1 and term.width * math.prod(sizes) > _MAX_NESTED_WIDTH for term in form):
@@ -309,7 +322,11 @@ def _multiply(linear: Linear, equation: Equation, output: int) -> Form | None:
 
 
 def _divide(linear: Linear, equation: Equation, output: int) -> Form | None:
-    """The numerator times a reciprocal: of each factor if the divisor is a plain product, and else of it whole."""
+    """The numerator times the divisor's reciprocal.
+
+    A divisor that is a plain product is inverted factor by factor. Any other is left whole, and inverted as one
+    unknown.
+    """
     divisor = linear(equation.inputs[1])
     if len(divisor) == 1 and divisor[0].width == 1 and not any(lookup.function for lookup in divisor[0].lookups):
         with np.errstate(all="ignore"):
@@ -349,7 +366,11 @@ def _dot_general(linear: Linear, equation: Equation, output: int) -> Form | None
 
 
 def _select_elements(linear: Linear, equation: Equation, output: int) -> Form | None:
-    """A lookup, a slice, a join or a choice by known conditions: each element is one element of one operand."""
+    """The form of a lookup, a slice, a join or a `where`, in which each element is copied from one operand.
+
+    An operand that supplies only some elements gets a coefficient of 0 at the others. It gives None if an index or a
+    condition is unknown, if some element comes from no operand, or if such a 0 might multiply an infinity.
+    """
     types = linear.graph.types
     reads: dict[int, Read] = {}
     for position, operand in enumerate(equation.inputs):

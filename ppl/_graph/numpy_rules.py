@@ -112,7 +112,7 @@ def _pad(x: np.ndarray, fill: np.ndarray, padding_config: Sequence[tuple[int, in
 def _gathered_places(
     shape: Shape, index: np.ndarray, numbers: GatherDimensionNumbers | ScatterDimensionNumbers, sizes: Sequence[int]
 ) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
-    """For each element that a gather takes from a table of this shape: its place, and whether it lay inside.
+    """For each element that a gather takes from a table of this shape: its place, and whether it was in bounds.
 
     The place is a NumPy index, clamped to the table. Each row of `index` starts a window of these sizes. A scatter
     writes to the same places, and its dimension numbers are a gather's under other names.
@@ -291,7 +291,7 @@ _TYPES = frozenset(map(np.dtype, "?bhilqBHILQfd"))  # flags, integers, and float
 
 
 def rule_for(equation: Equation, dtypes: Sequence[np.dtype]) -> Rule | None:
-    """The rule with the equation's parameters bound, if one covers those and the types of its variables."""
+    """An equation's NumPy rule with its parameters bound, or None if no rule covers its parameters and these types."""
     name = equation.name
     parameters = equation.params
     are_covered = all(key in _COVERED or value is None for key, value in parameters.items())
@@ -304,7 +304,10 @@ def rule_for(equation: Equation, dtypes: Sequence[np.dtype]) -> Rule | None:
 
 
 def is_defined(name: str, operands: list[np.ndarray], result_type: np.dtype) -> bool:
-    """Whether a primitive has a proper result at these values. Where it has none, NumPy and JAX make up their own."""
+    """Whether a primitive has a well-defined result at these operands, so that its NumPy rule can be trusted.
+
+    Where it has none, as for an integer divided by 0, NumPy and JAX may give different answers.
+    """
     if name == "convert_element_type" and operands[0].dtype.kind == "f" and result_type.kind in "iu":
         limits = np.iinfo(result_type)
         return bool(((operands[0] >= limits.min) & (operands[0] < limits.max)).all())

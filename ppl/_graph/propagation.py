@@ -1,4 +1,7 @@
-"""The one driver of every analysis: it propagates the values of a domain through a graph, by a table of rules."""
+"""The base class of every analysis of a graph. It works out a fact about each variable from those of its operands.
+
+The fact is the variable's *abstract value*, such as which inputs it reads. A *rule* gives it for one primitive.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
@@ -22,6 +25,7 @@ class AbstractDomain(Generic[Value]):
         self._values: dict[int, Value] = {}
 
     def __call__(self, variable: int) -> Value:
+        """The abstract value of a variable. Those of the variables that it needs are worked out first, and kept."""
         pending = [variable]  # a stack, since a long body would pass Python's limit on recursion
         while pending:
             current = pending.pop()

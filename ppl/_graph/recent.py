@@ -17,7 +17,7 @@ class Recent(Generic[Item]):
         self._items: OrderedDict[Hashable, Item] = OrderedDict()
 
     def get(self, key: Hashable, build: Callable[[], Item]) -> Item:
-        """The item of this key, which is built if it is not there. The one used longest ago may then be dropped."""
+        """The item of this key, built if it is absent. A full cache then drops its least recently used item."""
         with self._lock:
             item = self._items.pop(key) if key in self._items else build()
             self._items[key] = item
@@ -34,5 +34,6 @@ class Recent(Generic[Item]):
             self._items.clear()
 
 
-# Whatever holds on to a trace, by what it computes. A call adds a few items, so there is room for some dozens of calls.
+# The shared cache of graphs and compiled programs, keyed by what they compute. One call of the library adds a few
+# items, so there is room for some dozens of calls.
 traced: Recent[Any] = Recent(128)

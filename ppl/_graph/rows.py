@@ -3,6 +3,9 @@
 An array's rows are its axis whose length is their number. An equation is row-wise if, by the dependence structure, each
 row of its result reads only the same row of each operand. Where an axis has that length by accident, less is row-wise.
 A variable is *live* if it depends on a parameter, and otherwise *known*. One without rows is *shared*.
+
+A *linear form* (`linear.py`) writes a value as a sum of terms, each known arrays times elements of unknowns. *Codes*
+are the indices of those elements. A value that is left *whole* is not taken apart, and counts as an unknown itself.
 """
 
 import math
@@ -52,6 +55,7 @@ class _RowLinear(Linear):
         return None if form and self._mixes_rows(form) else form
 
     def _mixes_rows(self, form: Form) -> bool:
+        """Whether the form reads an unknown that has rows in any way but each row reading its own."""
         for variable, codes, _ in (lookup for term in form for lookup in term.lookups):
             kind = self.graph.types[variable]
             if self._size not in kind.shape:
@@ -67,7 +71,7 @@ class _RowLinear(Linear):
 
 
 class RowGraph:
-    """A graph whose inputs are its parameters, seen along the axis of this length."""
+    """A graph whose inputs are its parameters, in which any axis of length `size` is taken for the rows."""
 
     def __init__(self, graph: Graph, size: int) -> None:
         self.graph = replace(graph, constants=dict(graph.constants))  # a copy, as `expression` adds to them
@@ -93,7 +97,11 @@ class RowGraph:
         return self.linear_in(RULES)
 
     def expression(self, term: Term, method: Callable[[Term, Values], Tensor] = Term.value) -> Expression:
-        """A term's value, or another of its methods. Its arrays that have rows become data of the graph."""
+        """An expression for `method(term, values)`, which by default is the term's value.
+
+        The term's arrays that have rows are added to the graph as constants. The expression reads them as variables, so
+        it can later be given only some of the rows.
+        """
         # An unknown that has rows is read as it stands, and needs no codes.
         arrays = [*term.known, *(codes for variable, codes, _ in term.lookups if self.axis(variable) is None)]
         variables = {id(array): self.graph.add_constant(array) for array in arrays if has_rows(array, self.size)}
@@ -146,14 +154,22 @@ class RowGraph:
         return RowFunction(replace(part, inputs=shared + data), shared, data)
 
     def _is_made_by_row(self, variable: int) -> bool:
-        """Whether a row function should compute a variable. It takes a known one as data, unless it is a broadcast."""
+        """Whether a row function should compute a variable from its operands.
+
+        It should if the equation is row-wise and its result is live or a broadcast. Other known values are read as
+        data.
+        """
         equation = self.graph.producers.get(variable)
         if equation is None:
             return False
         return (variable in self.live or equation.name == "broadcast_in_dim") and self._is_row_wise(equation)
 
     def _is_row_wise(self, equation: Equation) -> bool:
-        """Whether an equation may run on some of the rows. It may not if an array has a second axis as long."""
+        """Whether an equation gives the right result when it is run on only some of the rows.
+
+        The answer is no if it has effects, if it loops over the rows, or if one of its arrays has a second axis at
+        least as long as the rows. An equation with sub-programs is judged by the equations in those.
+        """
         variables = [each for each in equation.inputs + equation.outputs if self.axis(each) is not None]
         long_axes = [sum(length >= self.size for length in self.graph.types[each].shape) for each in variables]
         if equation.effects or max(long_axes, default=0) > 1:
@@ -166,7 +182,7 @@ class RowGraph:
         return not variables or all(self._keeps_rows(equation, output) for output in equation.outputs)
 
     def _is_all_row_wise(self) -> bool:
-        """Whether a sub-program may run on some of the rows. Its own constants could not be cut down to those."""
+        """Whether every equation is row-wise, and no constant has rows, since a constant cannot be shortened."""
         return not self.any_has_rows(self.graph.constants) and all(map(self._is_row_wise, self.graph.equations))
 
     def _keeps_rows(self, equation: Equation, output: int) -> bool:
@@ -210,7 +226,10 @@ def is_resizable(graph: Graph, size: int) -> bool:
 
 
 def resized(graph: Graph, old: int, new: int) -> Callable[..., PyTree]:
-    """The graph for `new` rows. It must have been differentiated already, since a custom rule cannot be resized."""
+    """A function that runs the graph on `new` rows in place of `old`, by changing the lengths in its equations.
+
+    Take any derivative first, since a custom derivative rule cannot be resized.
+    """
 
     def changed(name: str, value: Any) -> Any:
         """An equation's parameter, for the new number of rows."""

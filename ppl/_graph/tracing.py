@@ -1,4 +1,7 @@
-"""Trace a user's code: afresh, in the precision that is asked for, and with its data lifted to arguments."""
+"""Trace a user's code: afresh, in the precision that is asked for, and with its data turned into arguments.
+
+JAX caches traces, and with them its float32 copies of NumPy arrays. Much of this module keeps those from being reused.
+"""
 
 import gc
 import threading
@@ -36,7 +39,11 @@ def _drop_traces() -> None:
 
 @contextmanager
 def precision(*, double: bool) -> Iterator[None]:
-    """A context that traces in float64 or in float32, and lets no float32 copy of an array pass in or out."""
+    """A context that traces in float64 if `double` is set, and otherwise in float32.
+
+    If float32 is in use inside or outside the context, cached traces are dropped on entry and on exit, so that neither
+    side reuses the other's copies of the data.
+    """
     involves_float32 = not (double and jax.config.jax_enable_x64)
     if involves_float32:
         _drop_traces()
@@ -51,7 +58,12 @@ def precision(*, double: bool) -> Iterator[None]:
 
 
 def trace_afresh(function: Callable[..., PyTree], *arguments: PyTree, inline: Collection[str] = CALLS) -> Graph:
-    """The graph of a function that runs the user's code, as that code and its data are now."""
+    """The graph of a function that runs the user's code, as that code and its data are now.
+
+    In float64, it first drops any traces that a float32 run left. In float32, a function that calls the user's code
+    through `jit` or a loop is traced twice, with JAX's caches cleared in between. `inline` names the wrapper
+    primitives, such as `jit`, whose equations are copied into the graph.
+    """
 
     def trace_once() -> Graph:
         with library_code(), explained_errors():
@@ -73,10 +85,10 @@ def trace_afresh(function: Callable[..., PyTree], *arguments: PyTree, inline: Co
 
 
 def lift(function: Callable[..., PyTree], *arguments: PyTree) -> tuple[Graph, tuple[PyTree, ...]]:
-    """A graph of `(data, *arguments)` and its data: the arrays and float scalars that the function used.
+    """Trace a function, and turn the arrays and float scalars that it closes over, its data, into leading inputs.
 
-    Scalars inside a compiled call, such as the coefficients in a density, stay literal. So do exponents,
-    which XLA turns into multiplications.
+    It returns the graph, which takes `(data, *arguments)`, and the data. Scalars inside a `jit`, such as the
+    coefficients in a density, stay literal. So do exponents, since XLA turns a literal power into multiplications.
     """
     graph = trace_afresh(function, *arguments, inline=())
     graph = graph.only(graph.outputs, effects=True)

@@ -1,7 +1,7 @@
-"""Map a function over a leading axis: as one vector, or in turn where JAX cannot batch a primitive that it uses.
+"""Map a function over a leading axis, with `jax.vmap` where that works and with a loop where it does not.
 
-There is no public way to ask whether a primitive can be batched, so it is tried. An error that has another cause is
-not lost, as it arises again when the function is taken in turn.
+JAX has no public way to ask whether a primitive can be batched, so `vmap` is tried and any error is caught. An error
+that has another cause is not lost, because the loop raises it again.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,12 @@ def vectorised(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
 
 def safe_to_vectorise(graph: Graph) -> Callable[..., PyTree]:
-    """The graph as a function that `jax.vmap` can take. It cannot be differentiated again."""
+    """A function that computes the graph, and that the caller can pass to `jax.vmap` whatever primitives it uses.
+
+    If tracing a `vmap` of the graph succeeds, the graph itself is returned. Otherwise it is wrapped so that `vmap` runs
+    it in a loop over the batch. That wrapper has no reverse-mode derivative, so take any gradient before calling this.
+    """
+    # Only shapes are traced, so any batch size will do for the test.
     batches = [jax.ShapeDtypeStruct((2, *each.shape), each.dtype) for each in graph.shapes(graph.inputs)]
     with suppress(Exception):
         jax.eval_shape(jax.vmap(graph.__call__), batches)

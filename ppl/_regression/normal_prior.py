@@ -5,6 +5,10 @@ is Normal(η, scale(θ) / √weight).
 
 The pool is a vector of functions of θ, such as standard deviations. Each entry of L is a sum of loadings, and each
 loading is a number times a product of elements of the pool.
+
+A *factor* groups the rows into *levels*, and has an effect for each level and each of its columns, such as an intercept
+and a slope. The *dense* columns are ordinary predictors, whose coefficients all rows share. η is the linear predictor,
+and the model's *own coordinates* are its parameters, unconstrained.
 """
 
 from collections.abc import Callable, Iterable
@@ -72,9 +76,9 @@ class NormalPrior(NamedTuple):
     heavy_tailed_noise: Callable[[np.ndarray], np.ndarray]
 
     def can_start_from(self, given: Iterable[set[str]]) -> bool:
-        """Whether Gibbs can honour the user's starts. `given` has the names of the parameters in each.
+        """Whether Gibbs can honour the user's starting values. `given` has the names that each start sets.
 
-        A start must name nothing but θ, or else all of θ. Normal effects are integrated out as θ is drawn, so their
-        starts cannot steer it to a mode as they would under NUTS.
+        Each start must set only hyperparameters, or else set all the hyperparameters. Normal effects are integrated out
+        when θ is drawn, so their starting values cannot steer θ to a mode as they would under NUTS.
         """
         return all(names <= self.hyper_names or names >= self.hyper_names for names in given)

@@ -1,6 +1,7 @@
-"""The price of plain NUTS, which each fast path must beat. The unit is an operation of `Graph.operations`.
+"""The estimated cost, or price, of plain NUTS, which a faster method must beat to be chosen.
 
-The weights were fitted to timings of ten mixed models, and come within a factor of two of each.
+The unit is one arithmetic operation, as `Graph.operations` counts them. The weights were fitted to timings of ten mixed
+models, and come within a factor of two of each timing.
 """
 
 FOR_A_PRODUCT = 0.18  # of each multiplication in a product of matrices

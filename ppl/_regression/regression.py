@@ -1,4 +1,8 @@
-"""The one description of a regression: its design X, in η = offset + X β, and what each row makes of its η."""
+"""A regression as arrays: the design X in the linear predictor η = offset + X β, and each row's likelihood given η.
+
+X has three kinds of column. A *constant* one is the same in every row, a *dense* one is an ordinary predictor, and
+those of a *factor* are sparse: a factor groups the rows into levels, and has effects for each level.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -90,7 +94,7 @@ class Regression:
         return self.constants.astype(beta.dtype) @ beta[: len(self.constants)]
 
     def varying(self, beta: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """The part of X β that varies by row, in the precision of β. Entries of β beyond `size` are ignored."""
+        """The part of X β that varies by row, in the dtype of β. Entries of β beyond `size` are ignored."""
         dense = self.dense.astype(beta.dtype, copy=False)
         slopes = beta[len(self.constants) : self.first_effect]
         product = np.matmul(dense, slopes, out=out)

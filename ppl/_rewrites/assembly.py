@@ -1,7 +1,9 @@
 """Offer each site of many rows to the likelihood rewrites, and put the log density together again.
 
-A reduction is a simpler form of its log density that a family declares, such as by sufficient statistics. A part is
-a share of the rows, for one thread. The parts' log densities add up to the model's.
+A *site* is one statement of a model, and its *terms* are the log densities of its events. A *reduction* is a simpler
+form of a log density that a distribution declares, such as by sufficient statistics. A *part* is a share of the rows,
+for one thread. The parts' log densities add up to the model's. A *surrogate* is a cheap approximate likelihood that
+the sampler corrects, and its *features* are the coefficients and other unknowns that the rows read.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,7 +31,7 @@ from ppl._utils.memory import release_copies
 from ppl.distributions._base import Reduction
 
 MIN_ROWS = 2000  # with fewer, the rewriting takes longer than it saves
-_WIDE = 2**16  # the numbers in an array of data from which a quarter of those rows will do: 500 rows by about 130
+_WIDE = 2**16  # if an array of data has so many numbers, such as 500 rows by 130, a quarter of MIN_ROWS is enough
 
 
 class SiteArrays(NamedTuple):
@@ -62,7 +64,11 @@ def is_large(site: Site, largest: int) -> bool:
 
 
 def declared(site: Site) -> tuple[SiteArrays, Declared]:
-    """What a rewrite needs of a site, as the body runs."""
+    """The traced arrays of a site and what else a rewrite needs of it. It is called while the model is traced.
+
+    A missing outcome that is not imputed gets weight 0. The site has no reductions if it has imputed values, if its
+    outcome is outside the support, or if its longest axis is not the first.
+    """
     terms, total = site.terms_and_total()
     is_imputed = site.completed is not None and site.absent.any()
     weights = np.ones(()) if site.weights is None else site.weights
@@ -87,7 +93,8 @@ def rewrite_rows(
 ) -> Rewritten | None:
     """Rewrite the large sites of a graph that maps `(data, *arguments)` to `Pieces`; or None if no rewrite suits any.
 
-    Only the site with the most rows is offered a surrogate.
+    If there is a `request`, the site with the most rows is first offered a surrogate. `merges` allows the rewrites that
+    merge rows. A site that no rewrite suits is kept as written, with a warning if rows were to be split over devices.
     """
     graph = trace(graph, data, *arguments, inline=PLAIN_CALLS)
     pieces = graph.outputs
@@ -135,7 +142,11 @@ def _with_data(graph: Graph, data: Sequence[Tensor]) -> Graph:
 def _assembled(
     graph: Graph, data: PyTree, arguments: PyTree, totals: list[Total], hardware: Hardware, features: Expression
 ) -> tuple[Graph, tuple[Tensor, ...], list[tuple[np.ndarray, ...]]]:
-    """The graph that adds up the totals over one part of the rows, its constants, and the arrays of each part."""
+    """The graph that adds up the totals over one part of the rows, its constants, and the arrays of each part.
+
+    The graph returns a log density and the features. Whatever is not split into parts is computed by every part, and
+    divided by their number.
+    """
     sums = [each for total in totals for each in total.sums]
     is_sharded = hardware.devices > 1
     count = count_parts(sums) if hardware.on_cpu and not is_sharded else hardware.devices

@@ -1,4 +1,8 @@
-"""Every rewrite that is tried, in order of preference. A new one is a class, and an entry here."""
+"""Every rewrite that is tried, in order of preference. A new one is a class, and an entry here.
+
+A *site* is one statement of a model. A reparameterisation changes the coordinates in which a parameter is sampled, a
+likelihood rewrite sums many rows more quickly, and a marginalisation sums parameters out.
+"""
 
 from collections.abc import Collection
 
@@ -39,7 +43,10 @@ def reparameterisations(layout: Layout) -> dict[str, Reparameterisation]:
 
 
 def rewritten_total(site: LargeSite, merges: bool) -> tuple[str, Total] | None:
-    """The name and the result of the first likelihood rewrite that suits a site. `merges` allows those that merge."""
+    """The name and the result of the first likelihood rewrite that suits a site, or None if none does.
+
+    With `merges` off, the rewrites that merge rows are skipped.
+    """
     for rewrite in LIKELIHOOD_REWRITES:
         total = rewrite.total(site) if merges or not rewrite.merges else None
         if total is not None:
@@ -48,5 +55,5 @@ def rewritten_total(site: LargeSite, merges: bool) -> tuple[str, Total] | None:
 
 
 def marginalisation(layout: Layout, given: Collection[str] = ()) -> Marginalisation | None:
-    """The first that suits a model in which these sites have values, if any has something to remove."""
+    """The first marginalisation that has something to sum out, apart from the `given` sites; or None."""
     return next(filter(None, (kind.find(layout, given) for kind in MARGINALISATIONS)), None)

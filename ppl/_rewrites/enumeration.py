@@ -4,6 +4,10 @@ A *unit* is a set of discrete elements that some term reads together, and its jo
 says, by discrete site, which unit each term reads, or −1 for none. A *group* is the sites that are summed out in one
 step. A site is *copied* if each copy of a weighted row has its own value of it, so that the weight applies to the sum
 over its states, and not to each state's terms.
+
+A *site* is one statement of a model, and its *terms* are the log densities of its events. A *table* holds a site's
+terms at every state. The function `given` runs the model at values of the discrete sites. It returns a result that does
+not read them, and by site the terms that do.
 """
 
 import functools
@@ -61,13 +65,23 @@ class Enumeration(Marginalisation):
         return {name: generator.integers(each.states, size=each.units) for name, each in self._plan.variables.items()}
 
     def some_values(self) -> dict[str, np.ndarray]:
-        """Values with each unit in a random state. A table has all in one state, which could hide a misread unit."""
+        """Values of the discrete sites for checking the tables, with each unit in a random state.
+
+        A table is made with all of a site's units in the same state, so a check at such values could not show that a
+        term was matched to the wrong unit.
+        """
         return {
             name: np.broadcast_to(variable.value(self._some_states[name][variable.unit]), self._sites[name].shape)
             for name, variable in self._plan.variables.items()
         }
 
     def reference(self, given: Given, terms: Mapping[str, np.ndarray], apply: host.Apply) -> np.ndarray:
+        """The log marginal, computed in NumPy by `apply`.
+
+        It also checks the tables against `terms`, the model's own at `some_values`, and raises if they differ. The
+        check is skipped for any `apply` but the exact one.
+        """
+
         def picked(name: str, table: Array) -> Array:
             """A site's terms at `some_values`, from its table."""
             shape = terms[name].shape
@@ -102,7 +116,7 @@ class LogTable(NamedTuple):
 
 
 def tabulate(plan: EliminationPlan, sites: Mapping[str, Site], given: Given) -> tuple[PyTree, dict[str, Array]]:
-    """The first result of `given`; and its terms, each at every state of the sites that it reads."""
+    """The first result of `given`, and by site a table of its terms at every state of the discrete sites it reads."""
     anywhere = {name: np.broadcast_to(each.low, sites[name].shape) for name, each in plan.variables.items()}
     graph = trace(given, anywhere, inline=PLAIN_CALLS)
     rest, terms = graph.outputs
@@ -153,7 +167,11 @@ class StateSum:
                 self.factors.append(LogTable(jnp.where(allowed, 0, -jnp.inf), {name: np.arange(variable.units)}))
 
     def _factors(self, name: str, table: Array) -> list[LogTable]:
-        """A site's table as factors, with the terms that read the same units summed."""
+        """A site's table as factors, with the terms that read the same units summed.
+
+        Weights are applied now, unless the terms read a copied site. Then the factors carry them, to apply after the
+        sum.
+        """
         weights = self._sites[name].weights
         if weights is not None:
             table = jnp.where(weights > 0, table, 0)
@@ -184,7 +202,11 @@ class StateSum:
 
     @functools.cached_property
     def _eliminated(self) -> tuple[Array, list[tuple[tuple[str, ...], Scope, Array]]]:
-        """The total; and for each group in turn, the sites that it met and the table that it was summed out of."""
+        """Sum the groups out in the plan's order, and return the log marginal and the steps that `draw` retraces.
+
+        Each step joins the factors that read a group into one table, and replaces them by its sum over the group's
+        states. It is recorded as the group, the scope of the other sites that those factors read, and the joined table.
+        """
         factors = self.factors
         steps = []
         for group in self._plan.order:
@@ -222,7 +244,7 @@ class StateSum:
         return np.log(variable.states if allowed is None else allowed.sum(0))
 
     def _with_weights(self, factor: LogTable) -> LogTable:
-        """The factor with its weights applied."""
+        """The factor with its weights applied. It raises if the factor has weights and still reads a copied site."""
         if factor.weights is None:
             return factor
         if not factor.scope.keys().isdisjoint(self._plan.copied):
@@ -233,7 +255,7 @@ class StateSum:
         return LogTable(factor.weights * factor.table, factor.scope)
 
     def _unit_weights(self, group: Sequence[str], factors: Sequence[LogTable]) -> np.ndarray:
-        """The weight of each unit, on which the terms that read it must agree unless theirs is 0."""
+        """The weight of each unit, from the terms that read it. It raises if two factors' nonzero weights differ."""
         weights = np.zeros(self._plan.variables[group[0]].units)
         for factor in factors:
             units = units_of(group, factor.scope)
@@ -265,9 +287,10 @@ class StateSum:
         return {name: jnp.asarray(each.value(states[name][each.unit])) for name, each in variables.items()}
 
     def pointwise(self, name: str, terms: Array) -> Array:
-        """A likelihood's terms with their rows' own values summed out, given all else that reads those.
+        """The log density of each term of a likelihood, with the discrete values of its row summed out.
 
-        The plan has those sites alone. `terms` are at any of their values, and serve for the rows that have none.
+        That is the log marginal of the row's unit with this likelihood, less that without it. The plan must have one
+        group, of the sites that have a value for each row. A term that reads no unit is taken from `terms`.
         """
         (group,) = self._plan.order
         scoped = [each for each in self.factors if each.scope]
@@ -291,6 +314,7 @@ def with_and_without(
     units = np.broadcast_to(_unit_of_each_term(scope), tables[name].shape[len(scope) :])
 
     def by_term(parts: Mapping[str, Array]) -> tuple[Array, Array]:
+        """By state and term, the sum of these tables over the term's unit, with that term and without it."""
         summed = StateSum(plan, sites, parts)
         every = summed._joined(group, (), [each for each in summed.factors if each.scope])[..., np.maximum(units, 0)]
         term = _by_states_of(group, parts[name], scope)
@@ -299,8 +323,10 @@ def with_and_without(
         return every.reshape(shape), rest.reshape(shape)
 
     finite = by_term({each: jnp.where(table == -jnp.inf, 0, table) for each, table in tables.items()})
-    against = by_term({each: (table == -jnp.inf).astype(float) for each, table in tables.items()})
-    every, rest = (jnp.where(count > 0, -jnp.inf, total) for total, count in zip(finite, against, strict=True))
+    impossible_counts = by_term({each: (table == -jnp.inf).astype(float) for each, table in tables.items()})
+    every, rest = (
+        jnp.where(count > 0, -jnp.inf, total) for total, count in zip(finite, impossible_counts, strict=True)
+    )
     return every, rest, units >= 0
 
 

@@ -1,7 +1,8 @@
 """The three kinds of rewrite. Each leaves the posterior exact, and `composition` lists those that are tried.
 
 A site is one statement of a model, and its terms are the log densities of its events. A `centring` holds, by site, the
-parameters of the reparameterisations that warm-up tunes.
+parameters of the reparameterisations that warm-up tunes. The *body* is the model's Python function, and *on the host*
+means in NumPy, outside any compiled program.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -52,7 +53,7 @@ class Reparameterisation:
 
     @classmethod
     def find(cls, layout: Layout) -> Sequence["Reparameterisation"]:
-        """One for each site of a model that this kind suits."""
+        """An instance for each site of the model that this kind of reparameterisation suits."""
         raise NotImplementedError
 
     def forward(self, prior: Distribution, u: Array, state: RunState) -> MappedSite:
@@ -68,7 +69,10 @@ class Reparameterisation:
         return {}
 
     def trial(self) -> Parameters:
-        """Parameters that leave no part of the map idle, at which the compiled model is checked."""
+        """Arbitrary parameters at which the compiled model is checked.
+
+        They should exercise every part of the map, which the zeros and ones of `initial` may not.
+        """
         return self.initial()
 
     def refit(

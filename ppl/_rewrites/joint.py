@@ -1,4 +1,9 @@
-"""A model's log joint with its discrete parameters summed out, and `Model.log_density()`."""
+"""A model's log joint with its discrete parameters summed out, and `Model.log_density()`.
+
+The *body* is the model's function. A *site* is one of its statements, and a site's *terms* are the log densities of its
+events. The *handler* gives each parameter its value as the body runs. The *layout* is what a first run of the body,
+called discovery, found of its sites.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 
@@ -66,7 +71,10 @@ class ModelDensity(LogDensity):
 
     @property
     def _layout(self) -> Layout:
-        """The model's layout. It is discovered again if the first could hide a change of data or of a global."""
+        """The model's layout, discovered again each time if the first one may be out of date.
+
+        It may be if it holds values that were worked out from the data or from globals, since those can change.
+        """
         may_be_stale = (
             self._first.has_derived_outcomes
             or self._first.of_kind("constant")
@@ -82,6 +90,7 @@ class ModelDensity(LogDensity):
         return {site.name: site.value for site in run.of_kind("param") if site.name in layout.coordinates}
 
     def unconstrain(self, values: Mapping[str, Numbers]) -> Array:
+        """The vector x at these values of all the parameters. It raises if a concrete one is not inside its support."""
         layout = self._layout
         given = layout.check_names(values, "unconstrain", complete=True)
         with layout.current_traces():

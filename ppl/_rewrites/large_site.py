@@ -1,7 +1,9 @@
 """A site of many rows, as a likelihood rewrite sees it.
 
 η is a regression's linear predictor. A cell is a group of rows that have the same data, and so can be merged. A
-reduction is a simpler form of its log density that the site's family declares.
+reduction is a simpler form of its log density that the site's family declares. A site is one statement of a model, and
+its terms are the log densities of its events. A form (`_graph/linear.py`) is a value written as a sum of products of
+known arrays and lookups, which are elements of unknowns.
 """
 
 import math
@@ -57,7 +59,11 @@ class LargeSite:
         return (family, predictor) if predictor else None
 
     def _before_link(self, family: Canonical) -> Form | None:
-        """The form of η, where the family's argument may have been made of it by an inverse link written by hand."""
+        """The form of η, or None if it cannot be found.
+
+        If the family was given a rate, η is its logarithm, which needs the rate to be a product such as `hours *
+        exp(u)`. If it was given a probability, the model must have written that as `logistic(η)`.
+        """
         linear = self.rows.linear
         form = linear.checked(family.arguments[0])
         if family.link == "log":
@@ -68,9 +74,10 @@ class LargeSite:
         return form
 
     def regression_predictor(self, form: Form) -> LinearPredictor | None:
-        """A vector's form as a predictor, if its data is finite and its coefficients are few beside the rows.
+        """A vector's form as a predictor, or None if its data is not finite or it may have a coefficient for each row.
 
-        They are not if a row has an unknown of its own, or multiplies two that it looks up.
+        The second holds if an unknown has rows, or if a term multiplies two lookups by row, as `a[person] * b[item]`
+        does.
         """
         predictor = LinearPredictor(form, self.rows.size)
         if self.rows.any_has_rows(predictor.variables) or any(each.groupings > 1 for each in predictor.grouped):
@@ -115,11 +122,19 @@ class LargeSite:
         return Expression((), lambda _: jnp.sum(total))
 
     def without_offset(self, variable: int) -> tuple[np.ndarray, Expression]:
-        """The known part of a sum that differs by row, or 0; and the rest."""
+        """Split a variable into a known offset that differs by row, and an expression for the rest of the sum.
+
+        `log(hours) + a[group]` gives `log(hours)` and `a[group]`. If there is no usable offset, it gives 0 and the
+        variable.
+        """
         return self._split_offset(self.rows.linear.checked(variable)) or (np.zeros(()), Expression.at(variable))
 
     def without_factor(self, variable: int) -> tuple[np.ndarray, Expression]:
-        """The known, positive factor of a product that differs by row, or 1; and the rest."""
+        """Split a variable into a known, positive factor that differs by row, and an expression for the other factors.
+
+        `hours * exp(a)` and `exp(log(hours) + a)` both give `hours` and `exp(a)`. If there is no usable factor, it
+        gives 1 and the variable.
+        """
         rows = self.rows
         whole = np.ones(()), Expression.at(variable)
         form = rows.linear_in(PRODUCT_RULES).checked(variable)
@@ -140,7 +155,7 @@ class LargeSite:
         return known, Expression.made(lambda *parts: math.prod(parts, start=1.0), *factors)
 
     def _split_offset(self, form: Form) -> tuple[np.ndarray, Expression] | None:
-        """A form's known part and the sum of its other terms, or None if that part is not one to take out."""
+        """A form's known part and the sum of its other terms, or None if `_is_usable` rejects the known part."""
         offset = offset_of(form)
         return (offset, self.rows.total(term for term in form if term.lookups)) if self._is_usable(offset) else None
 

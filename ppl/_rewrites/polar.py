@@ -1,6 +1,7 @@
-"""Polar coordinates for an angle, for approximations.
+"""Polar coordinates for an angle, for the methods that approximate a posterior by a normal.
 
-A sampler holds an angle as a point in the plane, whose density is a ring. No normal fits that, but one fits it here.
+A sampler holds an angle as a point in the plane, whose density is a ring. No normal fits a ring, but one can fit the
+same density in terms of the angle and the log of the radius.
 """
 
 import math
@@ -33,7 +34,8 @@ class Polar(Reparameterisation):
         point = jnp.exp(log_radius)[..., None] * jnp.stack([jnp.cos(angle), jnp.sin(angle)], -1)
         blurred = Normal(turn, _EDGE)
         log_window = log_mass(*(blurred._log_cdf_sf(jnp.full_like(turn, end)) for end in (-math.pi, math.pi)))
-        return MappedSite(point, 2 * log_radius + log_window)
+        log_jacobian = 2 * log_radius  # dx dy = r² dt d(log r)
+        return MappedSite(point, log_jacobian + log_window)
 
     def inverse(self, prior: Distribution, unconstrained: Array, state: RunState) -> Array:
         x, y = jnp.unstack(unconstrained, axis=-1)

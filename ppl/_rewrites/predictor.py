@@ -2,6 +2,8 @@
 
 A linear form (`_graph/linear.py`) is a sum of terms, each known arrays times looked-up unknowns, summed over a width. A
 factor is a grouping of the rows, with an effect for each group.
+
+The groups of a factor are its *levels*. *The level*, by itself, is the overall intercept that all rows share.
 """
 
 from collections.abc import Collection, Iterator
@@ -49,6 +51,7 @@ class LinearPredictor:
         self.grouped = [each for each in self.summands if each.groupings]
 
     def _summand(self, term: Term) -> Summand:
+        """Split a term into the known factors that differ by row, and the rest."""
         data = tuple(array for array in term.known if has_rows(array, self.rows))
         constants = tuple(array for array in term.known if not has_rows(array, self.rows))
         groupings = sum(has_rows(lookup.codes, self.rows) for lookup in term.lookups)
@@ -69,7 +72,7 @@ class LinearPredictor:
         return np.broadcast_to(1.0 if summand.data is None else summand.data, (self.rows, summand.unknown.width))
 
     def by_level(self, summand: Summand) -> Iterator[Effects]:
-        """Each column of a summand. Its levels are the combinations of elements that the rows look up."""
+        """Each column of a summand as a factor, whose levels are the combinations of elements that rows look up."""
         for column, unknown in zip(self.columns(summand).T, summand.unknown.columns(), strict=True):
             codes = [lookup.codes[:, 0] for lookup in unknown.lookups if has_rows(lookup.codes, self.rows)]
             cells = joint_cells(codes, self.rows)
@@ -104,7 +107,10 @@ class LinearPredictor:
         return [level, jnp.concatenate([jnp.zeros(0), *dense]), *effects]
 
     def intercepts(self, among: Collection[int]) -> Iterator[tuple[int, np.ndarray]]:
-        """Each of these variables whose elements are added to the rows as they are, and the element of each row."""
+        """Each variable in `among` that is added to the rows with coefficient 1, and the element that each row adds.
+
+        For `a[group] + b * x` it yields `a` with `group`, and does not yield `b`.
+        """
         for data, (known, lookups, width), _ in self.summands:
             if len(lookups) != 1 or lookups[0].function or lookups[0].variable not in among:
                 continue

@@ -1,7 +1,7 @@
 """Run a body in the sampler's coordinates, and let warm-up tune those.
 
 A map is one site's reparameterisation, from the sampler's coordinates u to the site's own unconstrained ones. The
-centring holds the maps' tuned parameters, by site.
+centring holds the maps' tuned parameters, by site. The body is the model's function, and a site is one statement in it.
 """
 
 from collections.abc import Mapping
@@ -25,11 +25,11 @@ _MAX_RUNS = 4  # of the body. Each is traced and compiled, and these serve an in
 
 
 def final_after_each_run(layout: Layout, by_site: Mapping[str, Reparameterisation]) -> list[frozenset[str]] | None:
-    """The parameters whose values are final after each run of the body, or None if some never are.
+    """For each run of the body that is needed, the parameters whose values are final after it.
 
-    A map may read a site that is declared later, so the body runs until all values are final. A value is final once
-    all the sites that its prior and its map read are final. Where no map reads another site, one run is enough, and
-    nothing is kept from it.
+    A map may read a site that is declared later, so the body runs until all values are final. A value is final once all
+    the sites that its prior and its map read are final. It gives None if `_MAX_RUNS` are not enough, as when maps read
+    each other in a circle. If no map reads another site, it gives one empty set: one run, with nothing to carry over.
     """
     if not any(each.reads for each in by_site.values()):
         return [frozenset()]
@@ -71,9 +71,11 @@ class Reparameterisations:
 
     @property
     def trial(self) -> Centring:
+        """An arbitrary centring that exercises every part of the maps, at which the compiled model is checked."""
         return {name: self.by_site[name].trial() for name in self.initial}
 
     def refit(self, centring: Centring, gradients: np.ndarray, draws: PyTree) -> Centring:
+        """A better centring, from warm-up's gradients in the sampler's coordinates and each map's `draw` arrays."""
         by_site = {name: self.layout.coordinates.take(gradients, name) for name in self.by_site}
         return {name: jax.tree.map(np.asarray, self.by_site[name].refit(centring, by_site, draws)) for name in centring}
 
@@ -91,6 +93,7 @@ class Reparameterisations:
         return {name: centring[name]["degree"] for name, parameters in self.initial.items() if "degree" in parameters}
 
     def stored(self, centring: Centring) -> dict[str, np.ndarray]:
+        """The centring as a flat dict for a checkpoint, with keys "site/parameter". `restored` undoes it."""
         return {f"{name}/{key}": array for name, parameters in centring.items() for key, array in parameters.items()}
 
     def restored(self, arrays: Mapping[str, np.ndarray]) -> Centring:
@@ -117,9 +120,10 @@ class Reparameterised(Density):
         self._is_unconstrained = is_unconstrained
         self._transformed: dict[str, MappedSite] = {}
         self._sampled: dict[str, Array] = {}  # the sampler's coordinates for each site that has a map
-        self._final: dict[str, Array] = {}  # from an earlier run; made again, each would be differentiated twice
+        self._final: dict[str, Array] = {}  # values kept from an earlier run, so as to differentiate each only once
 
     def run(self, interpret: Interpret, eager: bool) -> ModelTrace:
+        """Run the body as often as the maps need, keeping each value once it is final, and return the last run."""
         self._final = {}
         for final in self._maps.runs:
             run = interpret(self, eager=eager)
@@ -127,6 +131,10 @@ class Reparameterised(Density):
         return run
 
     def param(self, site: Site) -> Tensor:
+        """A parameter's value, by way of its map if it has one. Its coordinates and its log prior are noted too.
+
+        If x holds the model's own coordinates, or the value is given, the map is first inverted to find u.
+        """
         name = site.name
         prior = site.distribution
         if name in self._final:

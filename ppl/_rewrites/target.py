@@ -1,7 +1,10 @@
-"""A model as the `Target` that inference works on: traced, centred, with its rows rewritten, and with its check.
+"""Turn a model into the `Target` that inference works on: traced, reparameterised, and with large sites rewritten.
 
 A model's own coordinates are its parameters, unconstrained. The sampler's coordinates, or a position, are those after
 any reparameterisation. The centring holds what warm-up tunes in the reparameterisations.
+
+The *body* is the model's function. A *site* is one of its statements, and a site's *terms* are the log densities of its
+events. A *handler* gives each parameter its value as the body runs. The *record* is what is kept of each draw.
 """
 
 import contextlib
@@ -48,11 +51,15 @@ class Form(NamedTuple):
     rewrite: bool = True  # whether large likelihoods may be rewritten
     hardware: Hardware = Hardware()
     surrogate: SurrogateRequest | None = None  # only for a sampler that corrects one
-    angles: Mapping[str, np.ndarray] | None = None  # the centres about which these are unrolled
+    angles: Mapping[str, np.ndarray] | None = None  # by name, the centre of each angle to put in polar coordinates
 
 
 def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool = False) -> Target:
-    """The target of a model. With `plain` it is the sum of each site's `logpdf`, and takes no quicker way to that."""
+    """The target of a model. With `plain` it is the sum of each site's `logpdf`, and takes no quicker way to that.
+
+    A body that cannot be traced gives an eager target, once its indices are checked. Otherwise the body is traced and
+    its large sites are rewritten. If the rewriting fails, it warns and leaves them as written.
+    """
     joint = _JointDensity(interpret, layout, form, plain)
     maps = joint.maps
     zeros = np.zeros(dimension(layout))
@@ -84,7 +91,7 @@ def model_target(interpret: Interpret, layout: Layout, form: Form, plain: bool =
     pieces = graph.only(graph.outputs[-1], effects=True)
     try:
         rewritten = rewrite_rows(pieces, data, arguments, joint.large, form.hardware, form.rewrite, form.surrogate)
-    except ModelError:  # of the starts, which a surrogate looks at
+    except ModelError:  # a fault of the starting points, which fitting a surrogate looks at, and not of the rewrite
         raise
     except (ArithmeticError, AssertionError, LookupError, NotImplementedError, TypeError, ValueError) as error:
         warn(f"the rows of {some(joint.large)} could not be rewritten ({error!r}), so they run as written")
@@ -109,7 +116,8 @@ class _JointDensity:
         polar = {name: Polar(name, centre) for name, centre in (form.angles or {}).items()}
         self.maps = Reparameterisations(layout, reparameterisations(layout) | polar if form.centring else {})
         self._scored = list(layout.of_kind("param", "observe", "factor", *(["fixed"] if form.fixed_priors else [])))
-        # What is called the Jacobian of an angle is the density of its spare radius, without which that has no mode.
+        # An angle is held as a point in the plane, and its "Jacobian" is the density of that point's radius. It is
+        # always kept, since without it the radius would have no mode.
         self._with_jacobian = list(layout.coordinates) if form.jacobian else layout.angles
         self.large: dict[str, Declared] = {}  # filled in as it is traced
 
@@ -169,7 +177,7 @@ class _JointDensity:
         return draw if self._is_eager else staged(draw, np.zeros(self._layout.coordinates.dim), np.uint32(0))
 
     def from_prior(self, x: np.ndarray, seed: int) -> np.ndarray:
-        """The position x, with a draw from the prior wherever that is finite."""
+        """A position drawn from the prior. A coordinate with no draw, or no finite one, keeps its value in x."""
         with jax.enable_x64(self._is_double):
             drawn = np.asarray(self._prior_program(x, np.uint32(seed)))
         return np.where(np.isfinite(drawn), drawn, x)
@@ -207,7 +215,11 @@ class _JointDensity:
         return lambda x: np.asarray(program(x))
 
     def as_written(self, unconstrained: Mapping[str, np.ndarray], apply: host.Apply) -> Reference:
-        """The model at its own unconstrained coordinates, from the graph that discovered it."""
+        """The terms of the log density and the stored values, for checking a compiled program against.
+
+        They are computed in NumPy, by `apply`, at the model's own coordinates. It uses the layout's graph of the model
+        as written, so no reparameterisation or likelihood rewrite takes part. Discrete parameters are summed out.
+        """
         layout = self._layout
         marginal = marginalisation(layout)
         variables = layout.graph.outputs
@@ -231,7 +243,11 @@ class _JointDensity:
         return Reference(summands, values)
 
     def explain(self, x: np.ndarray, centring: Centring) -> str:
-        """The first site whose log density, or else whose gradient, is not finite; and the parameters there."""
+        """A message that says why the density is not finite at x, with the parameters' values there.
+
+        It names the first site whose log density is not finite, or else the first whose slope is not. If there is
+        neither, it gives the values alone, and a hint if the model has discrete parameters.
+        """
 
         def terms_at(x: Array) -> tuple[dict[str, Array], ModelTrace]:
             handler = Reparameterised(self.maps, centring, x)

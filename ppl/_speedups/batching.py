@@ -2,6 +2,9 @@
 
 Equations are alike if they do the same to operands that were made alike. No two of them then depend on each other, so
 one equation with a batch axis can stand for them all.
+
+A *turn* is one iteration of the loop. A *pool* is several arrays joined into one flat array, and a *view* gives the
+places in a pool at which one value lies. A *kernel* is one piece of machine code that XLA compiles.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -26,7 +29,10 @@ _DEAR_TO_BATCH = "cond", "while"  # a batch would take every branch, and every t
 
 
 def run_batched(graph: Graph, data: PyTree, *unknowns: PyTree) -> PyTree:
-    """The graph's outputs, by far fewer equations if it has a long loop."""
+    """The graph's outputs, with each group of alike equations run as one batched equation.
+
+    The graph is run as it is if that would save few equations, or if it has effects or derivative rules of the user's.
+    """
     if len(graph.equations) < _LEAST_SAVED or graph.has_user_rules or any(each.effects for each in graph.equations):
         return graph(data, *unknowns)
     groups = _alike(graph, len(jax.tree.leaves(data)))
@@ -50,12 +56,12 @@ def _alike(graph: Graph, data_count: int) -> list[list[Equation]]:
     differentiated = _differentiated(graph)
 
     def role(variable: int) -> Hashable:
-        """What operands must agree in: their origin and type, or for large ones their very identity."""
+        """What alike operands must share: their origin and type, or if they are large, the variable itself."""
         return (origins.get(variable), graph.types[variable]) if _is_small(graph, variable) else variable
 
     for equation in graph.equations:
         depth = 1 + max((depths.get(variable, 0) for variable in equation.inputs), default=0)
-        key: Hashable = equation.outputs
+        key: Hashable = equation.outputs  # unique, so the equation is a group by itself
         if _is_worth_batching(equation) and all(_is_small(graph, variable) for variable in equation.outputs):
             has_slopes = tuple(variable in differentiated for variable in equation.outputs)
             key = depth, equation.key, tuple(map(role, equation.inputs)), has_slopes
@@ -63,7 +69,7 @@ def _alike(graph: Graph, data_count: int) -> list[list[Equation]]:
         group.append(equation)
         depths |= dict.fromkeys(equation.outputs, depth)
         origins |= zip(equation.outputs, group[0].outputs, strict=True)
-        if equation.name == "slice":  # each turn takes its own
+        if equation.name == "slice":  # x[0] and x[1] count as made alike, as each turn takes its own slice
             origins[equation.outputs[0]] = origins.get(equation.inputs[0])
     return sorted(groups.values(), key=lambda group: depths[group[0].outputs[0]])
 
@@ -71,7 +77,8 @@ def _alike(graph: Graph, data_count: int) -> list[list[Equation]]:
 def _differentiated(graph: Graph) -> set[int]:
     """The variables that a gradient passes through.
 
-    They are batched apart from the others. In their batch, another with an infinite slope would add 0 × ∞ = NaN.
+    They are never batched with other variables. Those would get a zero cotangent, and if one had an infinite slope, 0 ×
+    ∞ would put NaN in the gradient.
     """
     found = set(jax.tree.leaves(graph.outputs))
     for equation in reversed(graph.equations):
@@ -82,7 +89,7 @@ def _differentiated(graph: Graph) -> set[int]:
 
 
 def _is_worth_batching(equation: Equation) -> bool:
-    """Whether an equation has no branch or open loop, at any depth."""
+    """Whether an equation neither is nor contains a `cond` or a `while`."""
     inner = (each for program in programs_of(equation.eqn) for each in Graph.of(program).equations)
     return equation.name not in _DEAR_TO_BATCH and all(map(_is_worth_batching, inner))
 
@@ -166,7 +173,10 @@ class _Values:
         return taken(lax.concatenate([pool.flat for pool in pools], 0), places)
 
     def _operand(self, variables: tuple[int, ...]) -> tuple[Tensor, int | None]:
-        """One operand of a group, from each equation's variable: a batch and its axis 0, or a shared value and None."""
+        """One operand of a group of equations, and its batch axis. `variables` has that operand of each equation.
+
+        If they all have one value, it returns that value and None. Otherwise it returns the values stacked, and 0.
+        """
         first = variables[0]
         literals = self._graph.literals
         if all(variable in literals for variable in variables):
@@ -180,7 +190,10 @@ class _Values:
         return self._batches[variables], 0
 
     def run(self, equation: Equation) -> None:
-        """Run one equation by itself. A slice is also noted as a view, so that a batch need not wait for it."""
+        """Run one equation by itself.
+
+        A small slice is also noted as a view of its operand, so that a batch can gather from the operand directly.
+        """
         results = equation.bind(*map(self._single, equation.inputs))
         self._singles.update(zip(equation.outputs, jax.tree.leaves(results), strict=True))
         if equation.name == "slice" and _is_small(self._graph, equation.outputs[0]):
@@ -195,7 +208,7 @@ class _Values:
         outputs = list(zip(*(equation.outputs for equation in group), strict=True))
 
         def turn(_number: Array, own: list[Array | None]) -> PyTree:
-            """One equation's results. Its number gives the batch a length even if every operand is shared."""
+            """One equation's results. `_number` is unused, but gives `vmap` an axis if every operand is shared."""
             shared_or_own = zip(operands, own, strict=True)
             return group[0].bind(*(shared if each is None else each for shared, each in shared_or_own))
 

@@ -1,7 +1,8 @@
 """Sum a function over rows in blocks that fit the cache, with each block's value and gradient taken in one pass.
 
-Very many blocks form parts, which can run side by side: on the cores of a CPU, or one on each of several devices. How
-many there are depends on the data alone, so the rounding does not depend on how many cores there are.
+A *block* is a fixed number of rows. Where there are very many blocks they are divided into *parts*, which run side by
+side on the cores of a CPU, or one on each of several devices. On a CPU the number of parts depends on the data alone,
+so the rounding does not depend on how many cores there are.
 
 Variables are numbers in the model's graph. The shared ones are those that every row reads, such as coefficients.
 """
@@ -51,14 +52,14 @@ class RowSum(NamedTuple):
     operations: float
     shared: list[int]
     varying: list[int]  # the shared variables that it has gradients in
-    factor: Expression = ONE  # of the whole sum
+    factor: Expression = ONE  # multiplies the whole sum
 
     @property
     def variables(self) -> tuple[int, ...]:
         return (*self.shared, *self.factor.variables)
 
     def data(self, parts: int) -> PyTree:
-        """Every block's arrays, by part and block."""
+        """The arrays of all the blocks, stacked by part and block. Blocks of padding make the parts equally long."""
         shape = parts, math.ceil(self.blocks / parts)
         tables = jax.tree.map(lambda like: aligned_empty((*shape, *like.shape), like.dtype), self.data_of(0))
         for number, place in enumerate(np.ndindex(shape)):
@@ -67,7 +68,7 @@ class RowSum(NamedTuple):
         return tables
 
     def whole(self) -> Expression:
-        """The sum over all the blocks, which holds their data."""
+        """An expression for the sum over all the blocks. It holds their data, and so needs only the shared values."""
         if self.blocks == 1:
             return Expression(self.variables, lambda values: self._value(values, lambda one: one(self.data_of(0))))
         data = jax.tree.map(operator.itemgetter(0), self.data(1))
@@ -111,9 +112,11 @@ def row_sum(
     chosen: np.ndarray | None,
     hardware: Hardware,
 ) -> RowSum | None:
-    """Σ terms(the function's outputs, *statistics) over the chosen rows, or over all.
+    """Prepare Σ terms(the function's outputs, *statistics), over the `chosen` rows or else all, to run in blocks.
 
-    The statistics have a first axis for those rows. It gives None if the function cannot run on fewer rows.
+    `statistics` are further arrays of data, with one entry along their first axis for each row that is summed. The
+    value and gradient are traced on all the rows, and then resized to one block. It gives None if that cannot be done,
+    or if the function reads no shared float that depends on a parameter.
     """
     types = rows.graph.types
     varying = [variable for variable in function.shared if variable in rows.live and types[variable].dtype.kind == "f"]
@@ -150,6 +153,7 @@ def row_sum(
     stride = _stride(whole, count)
 
     def data_of(number: int) -> PyTree:
+        """The prepared data of one block, with flags for the rows that are real and not padding."""
         places = number * length + np.arange(length)
         taken = places * stride % count  # the padding repeats real rows, on which nothing can go wrong
         sources = taken if chosen is None else chosen[taken]
@@ -160,7 +164,10 @@ def row_sum(
 
 
 def _blocks_and_length(rows: int, width: int, unknowns: int, hardware: Hardware) -> tuple[int, int]:
-    """How many blocks hold so many rows of `width` numbers, and the rows of each, which fill whole vectors of 8."""
+    """The number of blocks and the rows in each, for so many rows of `width` numbers.
+
+    The length is a multiple of 8, to fill whole vector registers. Off a CPU, each device gets one block.
+    """
     longest = rows
     if hardware.on_cpu:  # each block adds to the gradient of every unknown, so it must be long beside those
         longest = max(min(_BLOCK_ROWS, _BLOCK_NUMBERS // width), 4 * unknowns, 64)
@@ -175,10 +182,11 @@ def _rounded_up(count: int) -> int:
 
 
 def _stride(graph: Graph, count: int) -> int:
-    """The step, modulo `count`, from each row that the blocks take to the next. The two are coprime, so none is missed.
+    """The step, modulo `count`, from each row that the blocks take to the next.
 
-    It is 1 unless the graph has a scatter-add. Additions into one place wait for each other, so a step of the golden
-    section then parts the rows of one level, even if they are sorted.
+    It is 1 unless the graph has a scatter-add. Additions into one place wait for each other, so the step is then about
+    0.618 × count, which spreads out neighbouring rows even if the data is sorted by group. The step is coprime to
+    `count`, so no row is missed.
     """
     if all(equation.name != "scatter-add" for equation in graph.equations):
         return 1
@@ -195,7 +203,7 @@ def _summed(one: BlockFunction, blocks: PyTree) -> PyTree:
 
 @jax.custom_jvp
 def with_gradients(value: Array, gradients: list[Array], unknowns: list[Array]) -> Array:
-    """A value whose gradients in some unknowns have been worked out already."""
+    """The value, with a derivative rule that makes `gradients` its gradients in `unknowns`."""
     return value
 
 

@@ -13,15 +13,15 @@ from jax import Array
 from ppl._graph.dependence import ELEMENTWISE
 from ppl._graph.graph import WRAPPERS, Equation, Graph, trace
 
-_REARRANGING = ("gather", "reshape", "rev", "slice", "squeeze", "tile", "transpose")  # their first operand's entries
+_REARRANGING = ("gather", "reshape", "rev", "slice", "squeeze", "tile", "transpose")  # only move their first operand
 _IDEMPOTENT = ("reduce_and", "reduce_or", "reduce_max", "reduce_min")  # whose result is the same if entries repeat
 
 
 def unbroadcast(graph: Graph, equation: Equation, *operands: Any) -> Any:
-    """The results of one equation, for `Graph.run`.
+    """The results of one equation, for `Graph.run`, computed without broadcasting where that is possible.
 
     An operand or a result may have length 1 along any axis, and then stands for its broadcast. It is "whole" if it has
-    the shape that the graph gives it.
+    the shape that the graph gives it. If no case below suits the equation, its operands are first made whole.
     """
     parameters = equation.params
     shapes = [graph.types[variable].shape for variable in equation.inputs]
@@ -37,10 +37,11 @@ def unbroadcast(graph: Graph, equation: Equation, *operands: Any) -> Any:
         return equation.bind(*(jnp.broadcast_to(each, common) if jnp.ndim(each) else each for each in operands))
     if equation.name in _IDEMPOTENT or (equation.name == "reduce_sum" and not parameters["axes"]):
         return equation.bind(*operands)
-    is_unary = len(operands) == len(equation.outputs) == 1 and operands[0].dtype.kind == "f"
-    if equation.name == "custom_jvp_call" and is_unary and not graph.has_user_rules:
+    is_unary_on_floats = len(operands) == len(equation.outputs) == 1 and operands[0].dtype.kind == "f"
+    if equation.name == "custom_jvp_call" and is_unary_on_floats and not graph.has_user_rules:
         return [_with_own_rule(equation, graph.shapes(equation.inputs[0]), operands[0])]
     if equation.name in _REARRANGING and operands[0].size == 1 and not is_whole[0]:
+        # The operand is one repeated number, so any rearrangement of it is too.
         return operands[0].reshape((1,) * graph.types[equation.outputs[0]].ndim)
     if equation.name == "gather" and is_whole[0] and not parameters["dimension_numbers"].operand_batching_dims:
         table, indices = operands

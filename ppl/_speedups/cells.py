@@ -20,7 +20,7 @@ class Cells:
 
     @cached_property
     def examples(self) -> np.ndarray:
-        """A row of each cell."""
+        """For each cell, the index of one of its rows."""
         rows = np.empty(self.count, int)
         rows[self.codes] = np.arange(len(self.codes))
         return rows
@@ -52,12 +52,13 @@ def joint_cells(codes: Sequence[np.ndarray], rows: int) -> Cells:
 def find_cells(data: Sequence[np.ndarray], rows: int, most: float) -> Cells | None:
     """The groups of equal rows, in arrays that have their rows first.
 
-    It gives None if there are more groups than `most`, which must not exceed half the rows. It does too in the rare
-    case that two rows which differ have one hash.
+    It gives None if there are more groups than `most`. That must not exceed half the rows, because a quick test on a
+    sample first rejects data with more groups than that. Rows are grouped by a hash and then compared, and the rare
+    collision also gives None.
     """
     import pandas as pd
 
-    tables = [array.reshape(rows, -1) for array in data if array.size and array.strides[0]]  # no broadcast ones
+    tables = [array.reshape(rows, -1) for array in data if array.size and array.strides[0]]  # stride 0: all rows equal
     if not _may_repeat(tables, rows):
         return None
     length = max(1, _CHUNK // (1 + sum(table.shape[1] for table in tables)))

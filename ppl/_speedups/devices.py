@@ -16,7 +16,11 @@ _MOST_SHORT = 32  # a warp; XLA gives a longer sum a kernel of its own
 
 
 def suited_to_device(graph: Graph, on_cpu: bool, *examples: PyTree) -> Graph:
-    """A quicker graph, traced at these arguments; or the same one if it has nothing to replace."""
+    """The graph with its slow equations replaced, traced at these arguments; or the same graph if it has none.
+
+    On a CPU, products no longer ask for the highest precision. On any other device, short sums are kept from being
+    fused, and scatter-adds into small tables are spread over copies of the table.
+    """
 
     def replacement(equation: Equation) -> Callable[..., PyTree] | None:
         """What to run in place of an equation, or None to run it as it is."""
@@ -45,10 +49,11 @@ def _at_default_precision(equation: Equation, *operands: Array) -> Array:
 
 
 def _is_short_sum(graph: Graph, equation: Equation) -> bool:
-    """Whether it adds up a few numbers, as over the levels of a small factor.
+    """Whether an equation adds up only a few numbers, as over the levels of a small factor.
 
-    For a GPU, XLA writes such a sum out within each kernel that reads it, and so sums of sums multiply. One kernel of
-    InstEval's gradient took 25 s to assemble, for its 14 departments. A barrier keeps the sum in a kernel of its own.
+    For a GPU, XLA repeats such a sum within each kernel that reads it, so the code for sums of sums multiplies. One
+    kernel of the gradient for the InstEval data took 25 s to compile, because of sums over its 14 departments.
+    `suited_to_device` puts a barrier after the sum, which keeps it in a kernel of its own.
     """
     return equation.name == "reduce_sum" and _LEAST_SHORT <= graph.types[equation.inputs[0]].size <= _MOST_SHORT
 

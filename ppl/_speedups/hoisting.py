@@ -17,17 +17,23 @@ _FREE = ("broadcast_in_dim", "iota", "name")
 
 @dataclass(frozen=True)
 class Hoisted:
-    """`rest(unpack(prepare(data)), *varying)` equals the graph."""
+    """A graph split into `once`, which reads only data, and `rest`.
+
+    `rest(unpack(prepare(data)), *varying)` equals the graph.
+    """
 
     once: Graph  # data -> (arrays, groups of scalars of one type)
     rest: Graph
     passed: list[int]  # the positions of the data arrays that `rest` reads as they are
 
     def prepare(self, data: Sequence[Tensor]) -> PyTree:
-        """Do the arithmetic on data on the host, which saves compiling a program that would run once."""
-        # Scalars travel packed, as each argument slows a call.
+        """Run `once`, and return its results with the data arrays that `rest` reads directly.
+
+        It runs in NumPy, which saves compiling a program that would run once.
+        """
         arrays, groups = host.evaluate(self.once, data)
         types = self.once.shapes(self.once.outputs[1])
+        # The scalars of each type are packed into one array, as each argument slows a call.
         packed = [np.array(group, kinds[0].dtype) for group, kinds in zip(groups, types, strict=True)]
         return [data[position] for position in self.passed], (arrays, packed)
 

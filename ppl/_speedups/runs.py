@@ -1,7 +1,8 @@
-"""Padded runs: sums by level with no scatter for each row.
+"""Sum rows by level, such as by school, without a scatter-add for each row.
 
-The rows are sorted by level, and each level is padded to whole runs of a few rows. A level's sum is then that of a few
-vectors, which vectorises, and one short scatter.
+The rows are sorted by level and cut into *runs* of one short length, with each level's last run padded. With runs of
+length 2, rows of levels [0, 0, 0, 1] give the runs (0, 1), (2, padding) and (3, padding). The runs are summed by adding
+a few long vectors, which is quick, and only their sums are scattered.
 """
 
 from typing import NamedTuple
@@ -20,7 +21,7 @@ _COST_OF_A_RUN = 3  # what each run adds to the cost of its rows, counted in row
 class Runs(NamedTuple):
     """The rows of a table, laid out by place in a run and by run."""
 
-    rows: np.ndarray  # the padding repeats a row of the same level
+    rows: np.ndarray  # their indices. The padding repeats a row of the same level
     is_real: np.ndarray  # false in the padding
     codes: np.ndarray  # the level of each run
     levels: int
@@ -40,7 +41,7 @@ class Runs(NamedTuple):
         return cls(np.argsort(codes, kind="stable")[places], row_in_level < counts[level_of_run], level_of_run, levels)
 
     def totals(self, values: Array) -> Array:
-        """By level, the sum of values that are laid out as `rows` is."""
+        """By level, the sum of values that are laid out as `rows` is. They must be 0 in the padding."""
         sums = by_run(values)
         return jax.ops.segment_sum(sums, self.codes, self.levels, indices_are_sorted=True, mode="promise_in_bounds")
 
@@ -51,7 +52,10 @@ def _divided_up(counts: np.ndarray, length: int) -> np.ndarray:
 
 
 def by_run(values: Array) -> Array:
-    """The sum of each run, as additions of vectors: XLA fuses those with what makes them, and not a reduction."""
+    """The sum of each run, which lies along the first axis.
+
+    It is written as additions of vectors, since XLA fuses those with the code that makes them, but not a reduction.
+    """
     first, *others = jnp.unstack(values)
     return sum(others, first)
 

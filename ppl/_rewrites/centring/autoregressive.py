@@ -1,7 +1,8 @@
 """Partial centring of an autoregression.
 
-Each innovation is standardised given the past and all the later pseudo-observations, which a backward information
-filter sums up.
+The series is z, and its innovations are scale × ε, where ε is its `noise`. A *pseudo-observation* is a normal stand-in
+for the likelihood of one element, which warm-up fits (see `partial.py`). The sampler moves in u: each ε standardised
+given the past and the pseudo-observations from then on, which a backward information filter sums up.
 """
 
 from typing import ClassVar
@@ -24,6 +25,7 @@ class Autoregressive(VectorCentring):
     event_ndims: ClassVar[dict[str, int]] = {"coefficients": 1}
 
     def from_sampler(self, prior: ScaledInnovations, u: Array, parameters: Parameters) -> Mapped:
+        """The series at u, built forwards in time, with its ε and the log Jacobians of both steps."""
         variance, shift, gain = _backward_filter(prior, PseudoObservation.of(parameters), u.shape)
         shocks = shift + jnp.sqrt(variance) * jnp.moveaxis(u, -1, 0)
 
@@ -40,6 +42,7 @@ class Autoregressive(VectorCentring):
         return Mapped(prior.loc + z, noise, 0.5 * jnp.log(variance), jnp.log(prior.scale))
 
     def to_sampler(self, prior: ScaledInnovations, z: Array, parameters: Parameters) -> Array:
+        """The u at which the series is z. The whole past is known here, so only the filter needs a loop."""
         variance, shift, gain = _backward_filter(prior, PseudoObservation.of(parameters), z.shape)
         past = jnp.moveaxis(lagged(z - prior.loc, prior.coefficients.shape[-1]), -1, 0)
         noise = jnp.moveaxis(self.noise_of(prior, z), -1, 0)
@@ -59,7 +62,10 @@ def _by_time(prior: ScaledInnovations, shape: Shape) -> tuple[Array, Array]:
 
 
 def _backward_filter(prior: ScaledInnovations, observation: PseudoObservation, shape: Shape) -> tuple[Array, ...]:
-    """With time first: the variance of each innovation, and its mean as shift − gain · (the deviations before it)."""
+    """The variance, shift and gain of each ε given the past and the pseudo-observations, with time first.
+
+    The mean of ε is shift − gain · past, where `past` has the latest deviations of z from loc, the newest first.
+    """
     order = prior.coefficients.shape[-1]
     first = jnp.eye(order)[0]
 
@@ -67,6 +73,7 @@ def _backward_filter(prior: ScaledInnovations, observation: PseudoObservation, s
         precision, pull, scale, coefficients = now
         companion = first[:, None] * coefficients[..., None, :] + jnp.eye(order, k=-1)
         # The later observations say exp(h · s − ½ sᵀ J s) of the state s, which is the last `order` values.
+        # J is `information` and h is `vector`. This time's own pseudo-observation is added to each.
         information = later[0] + precision[..., None, None] * first[:, None] * first
         vector = later[1] + pull[..., None] * first
         variance = 1 / (1 + scale**2 * information[..., 0, 0])
@@ -76,7 +83,8 @@ def _backward_filter(prior: ScaledInnovations, observation: PseudoObservation, s
         information = information - (share * newest)[..., None] * newest[..., None, :]
         remaining = vector - share * newest * vector[..., :1]
         moved = jnp.sum(companion[..., :, :, None] * information[..., :, None, :], -3)
-        earlier = jnp.sum(moved[..., None] * companion[..., None, :, :], -2), times_vector(companion.mT, remaining)
+        earlier_information = jnp.sum(moved[..., None] * companion[..., None, :, :], -2)  # Cᵀ J C, for the companion C
+        earlier = earlier_information, times_vector(companion.mT, remaining)
         gain = (scale * variance)[..., None] * times_vector(companion.mT, newest)
         return earlier, (variance, scale * variance * vector[..., 0], gain)
 

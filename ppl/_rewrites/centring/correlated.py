@@ -1,4 +1,9 @@
-"""Partial centring of a correlated vector, with a Cholesky factor L. Then ε has the precision I + Lᵀ diag(λ) L."""
+"""Partial centring of a correlated vector z = loc + L ε, where L is a Cholesky factor and ε is the `noise`.
+
+A *pseudo-observation* is a normal stand-in, of precision λ, for the likelihood of each element (see `partial.py`).
+Given those, ε has the precision I + Lᵀ diag(λ) L. The sampler moves in w, called `u` in the code, which is ε
+standardised by that precision and by its mean. With no tuned `parameters`, w is ε.
+"""
 
 from typing import ClassVar
 
@@ -43,7 +48,10 @@ class Correlated(VectorCentring):
 
 
 def _standardising(prior: ScaledVectors, observation: PseudoObservation) -> tuple[Array, Array]:
-    """R and c in ε = R⁻¹ (c + w). R is lower triangular like L, so that with much data z does not move with L."""
+    """R and c in ε = R⁻¹ (c + w), where RᵀR is the precision of ε.
+
+    R is made lower triangular like L. With much data L R⁻¹ is then nearly constant, so z does not move when L does.
+    """
     factor = prior.scale
     weighted = jnp.asarray(observation.precision)[..., None] * factor
     product = jnp.sum(factor[..., None] * weighted[..., None, :], -3) if is_unrolled(weighted) else factor.mT @ weighted

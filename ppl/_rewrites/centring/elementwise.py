@@ -1,4 +1,9 @@
-"""Partial centring of a location-scale prior, each element by itself. `partial.py` has the notation."""
+"""Partial centring of a location-scale prior, each element by itself.
+
+z = loc + scale × ε is the parameter, ε is its `noise`, and the sampler moves in w, which the code calls `u`. A
+*pseudo-observation* is a normal stand-in for the likelihood of each element, which warm-up fits. w is ε standardised by
+its mean and variance given the pseudo-observations. `partial.py` has the formulas.
+"""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -27,7 +32,7 @@ class Elementwise(PartialCentring):
     """The partial centring of z = loc + scale × ε, whose elements are independent."""
 
     prior_type: ClassVar[type] = Scaled
-    fits_coupling = True  # whether κ is fitted, or held at 1
+    fits_coupling = True  # whether to fit how much of a change in loc the likelihood sees, or take it to see all
 
     def forward(self, prior: Distribution, u: Array, state: RunState) -> MappedSite:
         return self.transformed(*with_least_scale(prior._standardised(), u.dtype), u, state)
@@ -54,7 +59,11 @@ class Elementwise(PartialCentring):
         return old | new._asdict()
 
     def fitted(self, old: Parameters, gradient: np.ndarray, draws: Draw) -> tuple[PseudoObservation, Tensor]:
-        """The new pseudo-observation; and the gradient in ε, which does not depend on a site's own centring."""
+        """A new pseudo-observation, and the log density's gradient in ε.
+
+        `gradient` is that in w under the `old` parameters. Draws at which the likelihood's share of it is only rounding
+        are left out of the fit.
+        """
         scale = draws.prior.scale
         _, factor = PseudoObservation.of(old).standardising(draws.prior.loc, scale)
         by_noise = gradient / factor
@@ -63,15 +72,17 @@ class Elementwise(PartialCentring):
         return regressed(draws, likelihood / scale, scale, is_used, self.fits_coupling), by_noise
 
     def move(self, centring: Mapping[str, Parameters], draws: Mapping[str, PyTree]) -> np.ndarray | None:
+        """The w of the same draws under a new centring, or None if the site is not tuned."""
         if not self.is_tuned:
             return None
         return np.asarray(self.from_noise(draws[self.name].prior, draws[self.name].noise, centring[self.name]))
 
 
 def with_least_scale(prior: Any, dtype: DTypeLike) -> tuple[Scaled, Array]:
-    """The prior with a floor on its scale, and whether it is valid.
+    """The prior with a floor on its scale, and whether the prior was valid.
 
-    A scale may underflow, as a spectrum's does, and w is still defined. The floor's square does not underflow.
+    A scale may underflow to 0, as a Gaussian process's spectral density does, and w is still defined there, so 0 counts
+    as valid. The floor is the smallest normal float to the power 0.4, so that its square does not underflow.
     """
     with library_code():
         is_valid = prior.noise._is_valid() & jnp.all((prior.scale >= 0) & (prior.scale < jnp.inf))

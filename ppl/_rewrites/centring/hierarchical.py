@@ -1,9 +1,11 @@
 """Hierarchical centring: the mean of a batch of effects moves into the intercept (Vines, Gilks and Wild 1996).
 
-A batch is a vector of effects z, one for each group. `partial.py` has the rest of the notation.
+A batch is a vector of effects z = loc + s ε, one for each group, where ε is its `noise`. The sampler moves in w, which
+the code calls `u`. Warm-up fits a normal stand-in, of precision λ, for each effect's likelihood (see `partial.py`).
+A batch is a *child* of a coarser one that it is nested in, its *parent*, as classes are of schools.
 
-The likelihood then sees only z − p · z, where p holds the shares of the precisions λ in their sum with the intercept's
-own. So ε has the precision I + S (diag(λ) − λ pᵀ) S, with S = diag(s). Any shares give the same posterior.
+The likelihood then sees only z − p · z, with the *shares* p = λ / (Σ λ + the intercept's own precision).
+So ε has the precision I + S (diag(λ) − λ pᵀ) S, with S = diag(s). Any shares give the same posterior.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,7 +34,7 @@ class Intercept(Reparameterisation):
         self.reads = elements
 
     def _means(self, state: RunState) -> Array | int:
-        """The sum of the weighted means of the batches, as far as the body has made them."""
+        """By element of the intercept, the sum of its batches' means p · z. A batch not yet reached is left out."""
         made = {batch: state.transformed[batch].draw.z for batch in self.elements if batch in state.transformed}
         means = {batch: jnp.sum(state.centring[batch]["share"] * z) for batch, z in made.items()}
         return sum(jnp.where(self.elements[batch], mean, 0) for batch, mean in means.items())
@@ -50,7 +52,10 @@ class Intercept(Reparameterisation):
 
 
 class Hierarchical(Nested):
-    """A batch beside an intercept. The mean of a parent is part of its child's, so only the child's is moved."""
+    """A batch that is added to an intercept.
+
+    The mean of a parent is part of its child's, so only the child's mean is moved into the intercept.
+    """
 
     def __init__(self, name: str, shape: Shape, parents: Mapping[str, np.ndarray]) -> None:
         super().__init__(name, shape, parents)
@@ -59,9 +64,9 @@ class Hierarchical(Nested):
 
     @classmethod
     def find(cls, layout: Layout) -> Sequence[Reparameterisation]:
-        """The batches, their intercepts and the other nested batches.
+        """The maps of the batches that have an intercept, of those intercepts, and of the other nested batches.
 
-        If their maps would read each other in a circle, the intercepts are given up, and then the nesting too.
+        If their maps would read each other in a circle, it returns the nested batches alone, or failing that nothing.
         """
         parents, intercepts = find_nesting(layout)
         shapes = layout.coordinates.shapes
@@ -86,18 +91,24 @@ class Hierarchical(Nested):
         return Mapped(prior.loc + scale * noise, noise, root.log_factors(), jnp.log(prior.scale))
 
     def from_noise(self, prior: Any, noise: Tensor, parameters: Parameters) -> Tensor:
+        """The w at which the batch has this ε."""
         return _Root(parameters, prior.loc, prior.scale).coordinates(noise)
 
     def initial(self) -> Parameters:
         return super().initial() | self.filled({"share": 1 / self.shape[0]})
 
     def trial(self) -> Parameters:
+        """Arbitrary parameters at which the compiled model is checked. The shares sum to 0.6, and not to 1."""
         return super().trial() | self.filled({"share": 0.6 / self.shape[0]})
 
     def _gradients(
         self, old: Parameters, gradients: Mapping[str, np.ndarray], draws: Mapping[str, PyTree]
     ) -> tuple[Tensor, Tensor, float]:
-        """The likelihood's gradient in z and in the intercept, and the precision of the intercept by itself."""
+        """The likelihood's gradient in z, the gradient in the intercept, and the intercept's own precision.
+
+        The precision is estimated as sd(gradient) / sd(intercept), along the direction in which the batch rises and the
+        intercept falls alike. If this batch's mean is not moved, the last two results are 0 and NaN.
+        """
         draw = draws[self.name]
         by_noise = _Root(old, draw.prior.loc, draw.prior.scale).gradient_in_noise(gradients[self.name]) - draw.score
         if self.intercept is None:
@@ -109,8 +120,8 @@ class Hierarchical(Nested):
         # What resists a rise of the batch that the intercept makes up for; as a rule, the intercept's prior.
         resistance = likelihood.sum(-1) - pull[..., 0]
         level = draws[name][..., elements].mean(-1)
-        spread, curvature, _ = moments(level, resistance, is_beyond_rounding(by_noise, draw).any(-1))
-        ratio = np.sqrt(curvature / spread)
+        level_squares, resistance_squares, _ = moments(level, resistance, is_beyond_rounding(by_noise, draw).any(-1))
+        ratio = np.sqrt(resistance_squares / level_squares)
         return likelihood, pull, np.nan_to_num(ratio)
 
     def refit(
@@ -119,10 +130,10 @@ class Hierarchical(Nested):
         """New precisions and shares. Each follows from the other, so they are fitted in turn, three times."""
         old = centring[self.name]
         draw = draws[self.name]
-        likelihood, pull, stiffness = self._gradients(old, gradients, draws)
+        likelihood, pull, intercept_precision = self._gradients(old, gradients, draws)
         if self.intercept is None:  # its mean is moved as part of its children's
             of_moved = [each._gradients(centring[each.name], gradients, draws) for each in self.moved]
-            stiffness = min((each for _, _, each in of_moved), default=0)
+            intercept_precision = min((each for _, _, each in of_moved), default=0)
         scale = draw.prior.scale
         share = old["share"]
         fitted = []
@@ -131,8 +142,9 @@ class Hierarchical(Nested):
             contrasts = draw._replace(z=draw.z - (draw.z @ share)[..., None])
             new = regressed(contrasts, likelihood - share * pull, scale, is_used, fits_coupling=False)
             fitted.append(new._asdict() | {"share": share})
-            share = np.nan_to_num(new.precision / (np.sum(new.precision) + stiffness))
-        # Along the common shift precision is so low that the slopes must cancel exactly, under the same shares.
+            share = np.nan_to_num(new.precision / (np.sum(new.precision) + intercept_precision))
+        # The last fit's shares were made from the fit before it, so that one's precisions are kept. The batch's common
+        # shift has so little precision that the slopes must cancel exactly along it, under those same shares.
         return old | fitted[-1] | {"precision": fitted[-2]["precision"]}
 
 

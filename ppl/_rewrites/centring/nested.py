@@ -32,11 +32,12 @@ class Nested(Elementwise):
         self.reads = parents
 
     def _inherited(self, state: RunState) -> Array:
-        """The sum of its parents' effects, as far as the body has made them."""
+        """For each element, the sum of its parents' effects. A parent not yet reached in this run is left out."""
         made = {name: state.transformed[name].unconstrained for name in self.parents if name in state.transformed}
         return state.centring[self.name]["nested"] * sum(effects[self.parents[name]] for name, effects in made.items())
 
     def forward(self, prior: Distribution, u: Array, state: RunState) -> MappedSite:
+        """The batch's own effects at u, which is a partial centring of the sums of those effects and the parents'."""
         if not self.parents:
             return super().forward(prior, u, state)
         scaled, is_valid = with_least_scale(prior._standardised(), u.dtype)
@@ -56,4 +57,5 @@ class Nested(Elementwise):
         return super().initial() | self.filled({"nested": 1} if self.parents else {})
 
     def trial(self) -> Parameters:
+        """Parameters at which the compiled model is checked: those of `Elementwise`, and "nested" as it starts."""
         return self.initial() | super().trial()

@@ -1,4 +1,8 @@
-"""Find the batches of effects that are added to each other or to an intercept, as in `mu + a[school] + b[class_]`."""
+"""Find the batches of effects that are added to each other or to an intercept, as in `mu + a[school] + b[class_]`.
+
+A *batch* is a vector of effects whose centring warm-up tunes. If each class lies in one school, `b` is *nested* in `a`:
+`b` is the *child* and `a` its *parent*. Two batches are *crossed* if neither is nested in the other.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from itertools import permutations, product
@@ -30,8 +34,8 @@ class Nesting(NamedTuple):
 def find_nesting(layout: Layout) -> Nesting:
     """Each batch's parents, which are the coarser batches that it is nested in, and its intercept.
 
-    A batch is a vector whose centring is tuned. An intercept is a number or a vector that is sampled as written. Of
-    several, a batch takes the one with the fewest elements in use.
+    An intercept is a number or a vector that is sampled as written, and is added to the batch. If there are several,
+    the batch takes the one of which the fewest elements are used.
     """
     sites = [site for name, site in layout.of_kind("param").items() if name in layout.unconstrained]
     tuned = [site for site in sites if site.name in layout.tunable and layout.prior_types[site.name] is Scaled]
@@ -56,7 +60,10 @@ def find_nesting(layout: Layout) -> Nesting:
 
 
 def _sums(layout: Layout, names: Collection[str]) -> Iterator[dict[str, Cells]]:
-    """Each predictor in the model that has several of these sites as intercepts; by site, the element of each row."""
+    """Yield each sum in the model that adds two or more of these sites with coefficient 1.
+
+    A sum is given as a dict that has, by site, the element that each row adds.
+    """
     graph = layout.graph
     sites = {graph.outputs[name].value: name for name in names}
     linear = Linear(layout.dependence, layout.dependence.sources)
@@ -75,9 +82,10 @@ def _sums(layout: Layout, names: Collection[str]) -> Iterator[dict[str, Cells]]:
 
 
 def _lines(pairs: Mapping[tuple[str, str], np.ndarray], sizes: Mapping[str, int]) -> dict[str, Codes]:
-    """Each child's parents, chosen so that the children of one parent are nested in each other.
+    """Choose each child's parents, from the (child, parent) pairs that are nested.
 
-    Two crossed batches must not both make up for the same parent.
+    Under each parent only one line of descent is kept, in which each batch is nested in all the coarser ones. Otherwise
+    two crossed batches could both be centred on the same parent.
     """
     found: dict[str, Codes] = {}
     for parent in sizes:

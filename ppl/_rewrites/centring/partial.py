@@ -43,6 +43,7 @@ class PseudoObservation(NamedTuple):
 
     @classmethod
     def of(cls, parameters: Parameters) -> "PseudoObservation":
+        """The pseudo-observation in a site's tuned parameters, or the non-centred one if it has none."""
         return cls(*(parameters[name] for name in cls._fields)) if parameters else NON_CENTRED
 
     def pull(self, loc: Tensor) -> Tensor:
@@ -80,7 +81,10 @@ class Mapped(NamedTuple):
 
 
 class PartialCentring(Reparameterisation):
-    """A subclass serves one type of standardised prior. Where the user asks for `centered=False` nothing is tuned."""
+    """The base of the partial centrings. Each subclass serves one type of standardised prior.
+
+    A site with `centered=False` is not tuned: it has no parameters, and stays non-centred.
+    """
 
     is_standardised = True
     prior_type: ClassVar[type]
@@ -113,7 +117,10 @@ class PartialCentring(Reparameterisation):
         return self.to_sampler(prior._standardised(), unconstrained, state.centring.get(self.name, {}))
 
     def transformed(self, prior: Any, is_valid: Numeric, u: Array, state: RunState) -> MappedSite:
-        """`forward`, for a prior that is standardised already."""
+        """`forward`, for a prior that is standardised already.
+
+        The log prior is computed from ε, and is −∞ unless `is_valid`. A tuned site also records a `Draw`.
+        """
 
         def log_density(noise: Array) -> Array:
             return log_density_at(prior.noise, Value(noise))[1]
@@ -135,6 +142,7 @@ class PartialCentring(Reparameterisation):
         return self.filled(PseudoObservation(precision=1, degree=0.5)._asdict())
 
     def trial(self) -> Parameters:
+        """Arbitrary parameters at which the compiled model is checked. None of the five in the map is 0 or 1."""
         return self.filled(PseudoObservation(precision=0.7, slope=0.2, anchor=0.3, unit=1.1, coupling=0.8)._asdict())
 
     def filled(self, numbers: Mapping[str, float]) -> Parameters:
@@ -143,7 +151,10 @@ class PartialCentring(Reparameterisation):
 
 
 def moments(a: Tensor, b: Tensor, is_used: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The sums of a², b² and a b for each element, over the draws that are used, each chain about its own mean."""
+    """For each element, the sums of a², b² and a b over the draws that are used.
+
+    The arrays are by chain and draw. Each chain's mean is subtracted first.
+    """
 
     def deviations(x: Tensor) -> np.ndarray:
         chain_means = _mean(x, 1, is_used)[:, None]
@@ -161,17 +172,23 @@ def _mean(x: Tensor, axis: int | tuple[int, int], is_used: np.ndarray | bool) ->
 
 
 def is_beyond_rounding(gradient: Tensor, draws: Draw) -> np.ndarray:
-    """Whether the likelihood's part of the gradient in ε is more than rounding, as at a tiny scale it is not."""
+    """Whether each entry of the likelihood's gradient in ε is large enough to trust. At a tiny scale it is rounding."""
     return np.abs(gradient) > 1e4 * np.finfo(draws.score.dtype).eps  # a judgement: about four digits are left
 
 
 def _coupling(deviation: Tensor, loc: Tensor, likelihood: Tensor, is_used: np.ndarray | bool) -> np.ndarray:
-    """κ: the ratio of the coefficients of m and of z − m, in a regression of the likelihood's gradient on both."""
+    """κ: the ratio of the coefficients of m and of z − m, in a regression of the likelihood's gradient on both.
+
+    `deviation` is z − m. The ratio is clipped to [0, 1], and is 1 if m never varies or the ratio is undefined.
+    """
     if (loc == loc[:1, :1]).all():
         return np.ones(deviation.shape[2:])
-    deviations, locs, shared = moments(deviation, loc, is_used)
+    deviation_squares, loc_squares, cross = moments(deviation, loc, is_used)
     with_deviation, with_loc = (moments(each, likelihood, is_used)[2] for each in (deviation, loc))
-    ratio = (deviations * with_loc - shared * with_deviation) / (locs * with_deviation - shared * with_loc)
+    # By Cramer's rule, without the determinant, which cancels in the ratio.
+    of_loc = deviation_squares * with_loc - cross * with_deviation
+    of_deviation = loc_squares * with_deviation - cross * with_loc
+    ratio = of_loc / of_deviation
     return np.nan_to_num(ratio, nan=1).clip(0, 1)
 
 
@@ -185,9 +202,10 @@ def regressed(
     loc = draws.prior.loc
     coupling = _coupling(draws.z - loc, loc, likelihood, is_used) if fits_coupling else np.ones(draws.z.shape[2:])
     z = draws.z - (1 - coupling) * loc
-    spread, curvature, cross = moments(z, likelihood, is_used)
-    # Where other elements move that gradient more than z does, the slope is noisy, so it has a floor.
-    precision = np.maximum(-cross, _LEAST_CORRELATION * np.sqrt(spread * curvature)) / spread
+    z_squares, gradient_squares, cross = moments(z, likelihood, is_used)
+    # λ is minus the regression's slope. That is noisy where other elements move the gradient more than z does, so
+    # it has a floor.
+    precision = np.maximum(-cross, _LEAST_CORRELATION * np.sqrt(z_squares * gradient_squares)) / z_squares
     estimates = precision, _mean(likelihood, (0, 1), is_used), _mean(z, (0, 1), is_used)
     precision, slope, anchor = (np.where(np.isfinite(x) & np.isfinite(precision), x, 0) for x in estimates)
     typical_variance = np.exp(2 * np.log(scale).mean((0, 1)))

@@ -1,7 +1,10 @@
 """Partial centring of a random walk's steps.
 
-The sampler moves in either the standardised steps or their running sums, which suit a walk that the data pins down.
-`partial.py` has the notation; here z is a step.
+A step is z = loc + scale × ε, where ε is its `noise`. A *pseudo-observation* is a normal stand-in for the likelihood of
+each element, which warm-up fits. w is ε standardised by its mean and variance given the pseudo-observations.
+`partial.py` has the formulas.
+
+The sampler's coordinates u are either w or its running sums, which suit a walk that the data pins down.
 """
 
 from collections.abc import Mapping
@@ -20,7 +23,7 @@ from ppl.distributions._series import steps_of
 
 
 class Walk(Elementwise):
-    """Its parameter "sums" says whether the sampler moves in the running sums."""
+    """The partial centring of a walk. The tuned parameter "sums" says whether u holds the running sums of w."""
 
     prior_type = ScaledSteps
 
@@ -35,6 +38,7 @@ class Walk(Elementwise):
         return super().from_sampler(prior, w, parameters)
 
     def to_sampler(self, prior: ScaledSteps, z: Array, parameters: Parameters) -> Array:
+        """The u at which the walk has these values. Here `z` is the walk itself, and not its steps."""
         return super().to_sampler(prior, steps_of(z, prior.start), parameters)
 
     def from_noise(self, prior: ScaledSteps, noise: Tensor, parameters: Parameters) -> Tensor:
@@ -45,12 +49,13 @@ class Walk(Elementwise):
         return super().initial() | {"sums": np.array(False)} if self.is_tuned else {}
 
     def trial(self) -> Parameters:
+        """Arbitrary parameters at which the compiled model is checked, with the running sums turned on."""
         return super().trial() | {"sums": np.array(True)}
 
     def refit(
         self, centring: Mapping[str, Parameters], gradients: Mapping[str, np.ndarray], draws: Mapping[str, PyTree]
     ) -> Parameters:
-        """The steps' pseudo-observation, and whichever of steps and sums is nearer to independent normals."""
+        """New parameters: the steps' pseudo-observation, and whether sums are nearer than w to independent normals."""
         old = centring[self.name]
         gradient = gradients[self.name]
         draw = draws[self.name]
@@ -69,6 +74,10 @@ class Walk(Elementwise):
 
 
 def _misfit(w: Tensor, gradient: Tensor) -> float:
-    """Half the Fisher divergence of the coordinates from their best normals: 0 if normal and independent."""
-    spread, curvature, cross = moments(w, gradient)
-    return np.nan_to_num(np.sum(np.sqrt(spread * curvature) + cross), nan=np.inf)
+    """How far draws of w are from independent normals, judged by the log density's gradient at them.
+
+    It is 0 for independent normals, and ∞ in place of NaN. Up to a factor, it is the Fisher divergence from the best
+    ones.
+    """
+    w_squares, gradient_squares, cross = moments(w, gradient)
+    return np.nan_to_num(np.sum(np.sqrt(w_squares * gradient_squares) + cross), nan=np.inf)

@@ -11,6 +11,9 @@ The products could overflow where the sums would not, so beyond a safe range the
 
 A factor groups the rows into levels. For padded runs, the rows are sorted by level, and each level is padded to whole
 runs of a few rows (`_speedups/runs.py`). A layout is the data in such runs.
+
+A *grouping* divides the rows into *cells*, and serves one or more factors, its *members*, each of which has one level
+in each cell. *The level*, by itself, is the overall intercept. y is the successes and n the trials.
 """
 
 import itertools
@@ -45,6 +48,11 @@ class Crossed(LikelihoodRewrite):
     name = "padded runs"
 
     def total(self, site: LargeSite) -> Total | None:
+        """The site's total by padded runs, or None where that would not pay.
+
+        It needs one CPU device, a regression of counts or binary outcomes with few columns and a large factor, and rows
+        that do not merge.
+        """
         if not site.hardware.on_cpu or site.hardware.devices > 1 or site.canonical is None:
             return None
         rows = site.rows
@@ -52,7 +60,7 @@ class Crossed(LikelihoodRewrite):
         widths = [sum(each.unknown.width for each in summands) for summands in (predictor.dense, predictor.grouped)]
         if not predictor.grouped or max(widths) > _MAX_COLUMNS:
             return None
-        # The log of a dispersion is taken from the level, which thus needs its column even in a model that has none.
+        # The log of a dispersion is subtracted from the level, so that needs a column even if the model has no level.
         regression = replace(predictor.regression(site.weights), constants=np.ones(1))
         function = site.function([rows.total(term for term in predictor.form if term.lookups)])
         if max(factor.count for factor in regression.factors) < _MIN_LEVELS or function is None:
@@ -80,7 +88,11 @@ class _Grouping(NamedTuple):
 
 
 def _groupings(factors: Sequence[Factor]) -> list[_Grouping]:
-    """Few groupings that hold all the factors, the smallest first. A factor joins one that it adds few cells to."""
+    """A few groupings that hold all the factors between them.
+
+    The factors are taken from the largest down. Each joins the first grouping that it adds no cells to, or that stays
+    small beside the rows, and otherwise starts a new one. So the grouping of the largest factor comes last.
+    """
     groupings: list[_Grouping] = []
     for number, factor in sorted(enumerate(factors), key=lambda pair: -pair[1].count):
         rows = len(factor.codes)
@@ -104,7 +116,10 @@ class _RunUnknowns(NamedTuple):
 
 
 class _PaddedData:
-    """The data in padded runs. In each run the grouping of the number `own`, if any, has one cell."""
+    """A layout: the data in padded runs, each of which lies within one of these `cells`.
+
+    `own` is the number of the grouping that has those cells, or None if none has. Sums over that grouping are quick.
+    """
 
     def __init__(self, likelihood: "_CrossedLikelihood", cells: Cells, own: int | None) -> None:
         self.runs = runs = Runs.of(cells.codes, cells.count)
@@ -136,6 +151,7 @@ class _PaddedData:
         return fixed + [column * taken(table, self._codes[k]) for (k, column), table in pairs]
 
     def predictor(self, unknowns: _RunUnknowns) -> Array:
+        """η of each row, in runs."""
         return sum(self._intercepts(unknowns) + self._sloped(unknowns), jnp.asarray(self._offset[self.runs.rows]))
 
     def exponentials(self, unknowns: _RunUnknowns, times: np.ndarray) -> Array:
@@ -182,7 +198,11 @@ class _CrossedLikelihood:
             self._run_weights = pairs.imag[self._by_trials.runs.codes]
 
     def total(self, beta: list[Array], *arguments: Array) -> Array:
-        """The total, from the parts of β, and from `arguments`, which hold a dispersion r or nothing."""
+        """The log likelihood, from the parts of β, and from `arguments`, which hold a dispersion r or nothing.
+
+        Σ n A(η) and its gradient are computed by products if that is safe and gives a finite result, and otherwise by
+        the plain formula. A total of NaN becomes −∞.
+        """
         level, coefficients, *effects = beta
         dispersions = [jnp.ravel(each)[0] for each in arguments]
         level -= sum(map(jnp.log, dispersions))  # a negative binomial is a binomial of y + r trials, with odds μ / r
@@ -254,7 +274,10 @@ class _CrossedLikelihood:
         return jnp.sum(trials * logs), self._gradient(expected, [jnp.sum(weights * logs) for _ in unknowns.dispersions])
 
     def _of_counts(self, expected: list[Array]) -> tuple[Array, _RunUnknowns]:
-        """Σ n exp η and its gradient. It is its own derivative in the level."""
+        """Σ n exp η and its gradient, from each row's n exp η in each layout.
+
+        The sum equals its own derivative in the level, so it is read from the gradient.
+        """
         gradient = self._gradient(expected, [])
         return gradient.intercepts[0].sum(), gradient
 

@@ -8,6 +8,10 @@ class EqualRows(LikelihoodRewrite):
     name = "equal rows"
 
     def total(self, site: LargeSite) -> Total | None:
+        """The weighted sum over one row of each cell, which is a group of equal rows.
+
+        It is None if the rows cannot be computed apart, or if merging would not divide their number by `GAIN`.
+        """
         function = site.rows.function(site.terms)
         if function is None:
             return None

@@ -1,4 +1,4 @@
-"""Run rows that do not merge in blocks that fit the cache, or that devices share."""
+"""Sum a likelihood whose rows cannot be merged in blocks of rows, which fit the cache or are split over devices."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from ppl._rewrites.interfaces import LikelihoodRewrite, Total
 from ppl._rewrites.large_site import LargeSite
 from ppl._rewrites.likelihood.least_squares import normal_constant, normal_log_density, total_weight
 
-_CACHED_NUMBERS = 2**15  # so few make one block anyway
+_CACHED_NUMBERS = 2**15  # data of no more numbers than this would make one block anyway
 # A matrix of so many columns is quicker read twice from the outer cache than copied into blocks, up to 16 MB.
 _MATRIX_COLUMNS = 16
 _CACHED_MATRIX = 2**21
@@ -31,7 +31,10 @@ class InBlocks(LikelihoodRewrite):
 
 
 class SumOfSquares(LikelihoodRewrite):
-    """Blocks of a normal likelihood. Its one scale is taken out of the sum, so its gradient needs no pass over rows."""
+    """Blocks of a normal likelihood whose scale is a known factor times one unknown, `spread`.
+
+    The blocks sum only the weighted squares. `spread` is applied afterwards, so its gradient needs no pass over rows.
+    """
 
     name = "blocks"
     merges = False
@@ -65,7 +68,10 @@ class SumOfSquares(LikelihoodRewrite):
 
 
 def _worth_blocks(site: LargeSite) -> RowFunction | None:
-    """The function of a row, if the site's rows stand apart and are too many for the cache or for one device."""
+    """The function that gives each row's log density, or None if blocks would not pay or the rows read each other.
+
+    Blocks pay if there are several devices, or on a CPU if the data is too large for the cache.
+    """
     rows = site.rows
     function = rows.function(site.terms)
     if function is None or site.hardware.devices > 1:

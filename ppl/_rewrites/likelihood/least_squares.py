@@ -38,7 +38,7 @@ class _Columns(NamedTuple):
 
 
 class LeastSquares(LikelihoodRewrite):
-    """It takes the scale as `known`, a factor that may differ by row, times `spread`, which holds the unknowns."""
+    """The rewrite by QR. It takes the scale as `known`, a factor that may differ by row, times the unknown `spread`."""
 
     name = "QR"
 
@@ -48,7 +48,8 @@ class LeastSquares(LikelihoodRewrite):
         loc, scale = site.squares.arguments
         y, constant = site.squares.response()
         known, spread = site.without_factor(scale)
-        # Where each cell has few rows and many columns, it is less work to take the mean whole.
+        # Try the mean as columns times coefficients. If that saves too little, as when each cell has few rows and many
+        # columns, try the whole mean as the one coefficient of a column of ones.
         for mean in site.rows.linear.checked(loc), site.rows.linear.whole(loc):
             columns = _columns(site.rows, LinearPredictor(mean, site.rows.size), y)
             if found := _reduced(site, columns, known, spread):
@@ -73,7 +74,12 @@ def _columns(rows: RowGraph, mean: LinearPredictor, y: np.ndarray) -> list[_Colu
 
 
 def _reduced(site: LargeSite, columns: list[_Columns], known: np.ndarray, spread: Expression) -> Total | None:
-    """The log density at a scale of known × spread, less its constant; or None if that saves too little work."""
+    """The log density at a scale of known × spread, less its constant; or None if that saves too little work.
+
+    The *local* columns, whose unknowns differ by cell, are reduced to a few rows for each cell. What remains of the
+    *shared* columns becomes one triangle. If the outcome is not a vector, or `spread` differs by row, every column is
+    local. It also gives None if the rows read each other.
+    """
     rows = site.rows
     shape = columns[0].data.shape[:-1]
     is_pooled = len(shape) == 1 and not rows.any_has_rows(spread.variables)  # whether all cells have one scale
@@ -122,7 +128,10 @@ def _split(matrix: np.ndarray, columns: Sequence[_Columns]) -> list[np.ndarray]:
 
 
 def _within_cells(columns: list[np.ndarray], depth: int, cells: Cells) -> np.ndarray:
-    """The first rows of each cell's R. The later columns are left, in place, with what those do not account for."""
+    """The first `depth` rows of each cell's R, by modified Gram–Schmidt.
+
+    It changes `columns` in place: those after the first `depth` are left holding their residuals on the first ones.
+    """
     triangles = np.zeros((cells.count, *columns[0].shape[1:], depth, len(columns)))
     for j, column in enumerate(columns[:depth]):
         norm = np.sqrt(cells.total(column**2))
@@ -137,7 +146,7 @@ def _within_cells(columns: list[np.ndarray], depth: int, cells: Cells) -> np.nda
 
 
 def _triangle(matrices: Sequence[np.ndarray], factors: np.ndarray) -> np.ndarray:
-    """R of the matrices side by side, with each row times its factor."""
+    """The R in a QR of the matrices side by side, with each row times its factor. It works in blocks of rows."""
     width = sum(matrix.shape[1] for matrix in matrices)
     length = max(4 * width, _QR_NUMBERS // width)  # each block factors the triangle again, so must be long beside it
     triangle = np.zeros((width, width))

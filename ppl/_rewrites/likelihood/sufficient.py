@@ -1,6 +1,7 @@
 """Merge the rows that share a distribution, but for a known exposure, by their sufficient statistics.
 
-A family declares its log density as a sum of parts, its reduction. A cell is the rows with equal arguments in a part.
+A family declares its log density as a sum of *parts*, which are its reductions. A *cell* is the rows with equal
+arguments in one part. An *exposure* is a known factor of a rate, such as `hours` in `Poisson(hours * rate)`.
 """
 
 from collections.abc import Sequence
@@ -36,9 +37,9 @@ class SufficientStatistics(LikelihoodRewrite):
 
 
 def total_of_parts(site: LargeSite, reductions: Sequence[Reduction], *, must_merge: bool) -> Total | None:
-    """The sum of those parts of a family's reduction that have statistics, each by its own cells if it has any.
+    """The sum of the parts that have sufficient statistics. Each is summed over its cells, or else over the rows.
 
-    It is None if a part's rows read each other, or with `must_merge` if no part has cells.
+    It is None if a part's rows read each other or cannot run in blocks, or with `must_merge` if no part has cells.
     """
     parts = []
     for reduction in reductions:
@@ -63,7 +64,10 @@ def total_of_parts(site: LargeSite, reductions: Sequence[Reduction], *, must_mer
 
 
 def _grouped(site: LargeSite, part: Sufficient) -> _Grouped | None:
-    """The part with any known exposure taken out of its first argument. None if its rows do not stand apart."""
+    """The part with its cells, once any known exposure is taken out of its first argument.
+
+    It is None if the rows read each other or have unknowns of their own.
+    """
     arguments = list(map(Expression.at, part.arguments))
     exposure = np.ones(())
     if part.exposure == "rate":

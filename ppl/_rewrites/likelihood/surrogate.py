@@ -4,6 +4,9 @@ A surrogate is a cheap approximation, whose error the sampler corrects with an a
 
 A site is a regression if each row's log density reads one linear predictor η, and a few values that all rows share. The
 features are all that the rows read of the unknowns, as one vector: the coefficients, and then those shared values.
+
+A parameter's *own coordinates* are its unconstrained values, before any reparameterisation or *centring*. A *position*
+is a point in the sampler's coordinates. A variable is *live* if it depends on a parameter.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -101,7 +104,7 @@ def surrogate_total(
 
 
 def _is_least_squares(site: LargeSite) -> bool:
-    """Whether the rows are normal with one unknown scale. Their own rewrite is exact, and needs no accept step."""
+    """Whether the rows are normal with one unknown scale. Those have an exact rewrite, and need no surrogate."""
     if site.squares is None:
         return False
     _, scale = site.without_factor(site.squares.arguments[1])
@@ -109,7 +112,11 @@ def _is_least_squares(site: LargeSite) -> bool:
 
 
 def _canonical(site: LargeSite, parameters: Collection[int]) -> _Recognised | None:
-    """Counts and binary outcomes, whose gamma functions are taken once for each distinct outcome."""
+    """The site as a regression of counts or binary outcomes, or None if it is not one.
+
+    The gamma functions of a negative binomial are computed once for each distinct outcome and looked up by row, so it
+    also gives None if there are too many of those outcomes.
+    """
     if site.canonical is None:
         return None
     family, predictor = site.canonical
@@ -142,7 +149,11 @@ def _canonical(site: LargeSite, parameters: Collection[int]) -> _Recognised | No
 
 
 def _any_family(site: LargeSite, parameters: Collection[int]) -> _Recognised | None:
-    """Any other likelihood. Its η is the earliest linear vector that leaves the fewest shared values."""
+    """The site as a regression of any family, or None if no variable can serve as η.
+
+    Each live vector that a linear operation makes is a candidate. Those that leave the fewest shared values are tried
+    first, and among equals the earliest.
+    """
     graph = site.rows.graph
     vectors = [
         variable
@@ -186,10 +197,11 @@ def _size(site: LargeSite, variables: Sequence[int]) -> int:
 def _fewest_shared(
     site: LargeSite, parameters: Collection[int], outputs: Sequence[int], eta: int | None
 ) -> list[int] | None:
-    """The smallest set of variables through which the outputs read the unknowns, besides η.
+    """The variables, with the fewest elements in all, through which the outputs read the unknowns other than by η.
 
-    The search goes back as far as the parameters' own coordinates, which no centring changes. It gives None if
-    something else is read, or if that set has rows.
+    It walks back from the outputs one equation at a time, as far as the parameters' own coordinates, and takes the
+    smallest frontier of floats on the way. It gives None if the walk ends anywhere but at those coordinates, or if the
+    chosen variables have rows.
     """
     rows = site.rows
     frontier = rows.live.intersection(outputs) - {eta}

@@ -2,6 +2,9 @@
 
 A parameter is *latent* if it is loc + scale × ε, with noise ε that is normal, Student-t or flat, and only the outcome's
 mean reads it, linearly. Every other parameter is a hyperparameter, and θ is all of those. x has θ and each ε.
+
+A *site* is one statement of a model, and its *terms* are its log densities. A *demoted* site has a prior that could be
+latent, but was found not to be read linearly. The model's *own coordinates* are its parameters, unconstrained.
 """
 
 from collections.abc import Collection, Mapping
@@ -44,7 +47,10 @@ class _Outputs(NamedTuple):
 
 
 class _NonCentred(Density):
-    """The input of a latent site is its noise. It takes for latent each site that can be, but those `demoted`."""
+    """Runs a model with each latent site's input taken as its noise ε.
+
+    Every site whose prior allows it is treated as latent, unless it is in `demoted`.
+    """
 
     def __init__(self, layout: Layout, inputs: dict[str, Array], demoted: Collection[str]) -> None:
         super().__init__(layout, jnp.zeros(0))
@@ -77,9 +83,10 @@ class _NonCentred(Density):
 
 
 class _HeavyTailedNoise(Density):
-    """Its `position` has the noise of each Student-t site, and 0 for the other latent ones.
+    """Runs a model at its own coordinates, so that `position()` gives an x to start Gibbs from.
 
-    Given θ, only a heavy tail can give the effects several modes, so only there does their start matter.
+    That x has θ, the noise of each Student-t site, and 0 for the other latent sites. Given θ, only a heavy tail can
+    give the effects several modes, so only there does their start matter.
     """
 
     def __init__(self, layout: Layout, centred: Array, degrees: Mapping[str, Degrees]) -> None:
@@ -129,7 +136,10 @@ class NonCentredGraph:
         self.outcome = outcome
 
         def outputs(inputs: list[Array]) -> _Outputs:
-            """Run the body. This also notes the sites' `degrees`, and the outcome's `weights` and `response`."""
+            """Run the model, and raise `NotMixed` unless the outcome is normal or log-normal.
+
+            This also notes the sites' `degrees`, and the outcome's `weights` and `response`.
+            """
             handler = _NonCentred(layout, dict(zip(layout.coordinates, inputs, strict=True)), demoted)
             run = handler.run(interpret, eager=False)
             arrays, known = declared(run.sites[outcome.name])
@@ -166,7 +176,10 @@ class NonCentredGraph:
         return np.array([host.evaluate(graph.only(graph.outputs), centred) for centred in positions])
 
     def not_linear(self) -> set[str]:
-        """The latent sites that are read outside the mean, or through a function, or times a larger site's noise."""
+        """The names of the latent sites that must be demoted, because the model is not linear in their noise.
+
+        Such a site is read outside the mean, or read through a function, or multiplied by the noise of a larger site.
+        """
         outputs = self.graph.outputs
         read = [outputs.scale, outputs.hyper_terms, outputs.prior_scales]
         found: set[int] = set()
@@ -182,7 +195,7 @@ class NonCentredGraph:
         return {self.latent[each] for each in found | self.dependence.sources_of(read) if each in self.latent}
 
     def reads(self, variable: int) -> np.ndarray:
-        """Whether each element of a variable depends on each hyperparameter, with the hyperparameters first."""
+        """A matrix of flags, by element of θ and element of a variable, for whether the second depends on the first."""
         flags = [
             self.dependence.reading(variable, source, one.reshape(self.graph.types[source].shape)).ravel()
             for source in self.graph.inputs

@@ -1,6 +1,9 @@
 """Make a `Regression`, with its normal prior, of a model that is linear in its latent noise.
 
-`analysis.py` says what a latent site, its noise ε, the hyperparameters θ and the vector x are.
+A parameter is *latent* if it is loc + scale × ε and only the outcome's mean reads it, linearly. The other parameters
+are the hyperparameters θ, and the vector x has θ and each ε. The mean is a sum of terms, each known arrays times
+*lookups*, which are elements of unknowns. The *pool* is a vector of the functions of θ that those terms read. A
+*factor* groups the rows into *levels*.
 """
 
 import math
@@ -28,7 +31,11 @@ _FOR_A_HYPERPARAMETER = 10  # operations, about, in their log prior
 
 
 def mixed_model(interpret: Interpret, layout: Layout) -> Regression:
-    """The model as a linear mixed one. `NotMixed` names the site that stands in the way."""
+    """The model as a linear mixed one. Otherwise it raises `NotMixed`, which names the site that stands in the way.
+
+    The outcome is the largest observed site. Every parameter with a suitable prior is first taken as latent. Those that
+    prove not to be linear become hyperparameters, and the model is traced again, until none is left to demote.
+    """
     outcomes = layout.of_kind("observe").values()
     if not outcomes or not layout.is_traceable:
         raise NotMixed("it has no outcome, or its body branches on a parameter")
@@ -52,7 +59,11 @@ def mixed_model(interpret: Interpret, layout: Layout) -> Regression:
 
 
 def _are_too_many(hyperparameters: int, layout: Layout) -> bool:
-    """Whether one evaluation of their prior for each costs more than a draw of NUTS. A sweep takes about four."""
+    """Whether Gibbs would be slower than NUTS, from the cost of so many hyperparameters alone.
+
+    It compares one evaluation of their prior for each hyperparameter with one effective draw of NUTS. That is generous,
+    as a sweep of Gibbs takes about four evaluations for each.
+    """
     evaluation = FOR_AN_EVALUATION + _FOR_A_HYPERPARAMETER * hyperparameters
     return hyperparameters * evaluation > draw_of_nuts(layout.coordinates.dim, layout.graph.operations())
 
@@ -81,7 +92,11 @@ class _HyperPool:
 
 
 def _regression(model: NonCentredGraph) -> Regression:
-    """The regression of the rows that have any weight. Its weights include the known factor of their precision."""
+    """The regression of the rows that have any weight. Its weights include the known factor of their precision.
+
+    It raises `NotMixed` if there are no such rows, if the scale is not a known positive factor times one unknown shared
+    by all rows, or if a predictor cannot be squared.
+    """
     where = model.outcome.where
     y, constant = model.response()
     is_kept = np.broadcast_to(model.weights > 0, y.shape)
@@ -176,7 +191,10 @@ class _Entry(NamedTuple):
 
 
 def _entries(model: NonCentredGraph, predictor: LinearPredictor, pool: _HyperPool) -> Iterator[_Entry]:
-    """Each column of the mean that is not 0. Its levels are numbered as they first appear in the rows."""
+    """Each column of the mean that is not 0. Its levels are numbered as they first appear in the rows.
+
+    It raises `NotMixed` if a term reads a computed unknown that has as many elements as there are rows.
+    """
     import pandas as pd
 
     for factor, unknown in (each for summand in predictor.summands for each in predictor.by_level(summand)):
@@ -233,7 +251,7 @@ def _factors(
 
 
 def _distinct(arrays: list[np.ndarray]) -> tuple[list[np.ndarray], list[int]]:
-    """The arrays that differ, in order, and the number among those of each."""
+    """The distinct arrays, in order of first appearance, and for each given array its index among those."""
     keys = [digest([array]) for array in arrays]
     distinct = dict(zip(keys, arrays, strict=True))
     numbers = {key: number for number, key in enumerate(distinct)}
