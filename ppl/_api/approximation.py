@@ -1,6 +1,8 @@
 """Answers without a Markov chain: the mode by `optimize`, and draws from a fitted normal by `approximate`.
 
 A coordinate is loose if the search found no peak along it. The ELBO is the evidence lower bound of a fitted normal.
+A centring says how far each hierarchical parameter is centred or non-centred, and () means that none is tuned. An angle
+is a parameter on a circle, which must be unrolled onto a line about some centre before a normal can fit it.
 """
 
 import json
@@ -74,7 +76,7 @@ def optimize(
     with source.opened(ad, place(device, dtype, chains=1, in_lockstep=False)), np.errstate(all="ignore"):
         source.placed_by_size()
         form = Form(centring=None, jacobian=jacobian)
-        compiled, starts = source.started(form, _climbs(init), init, seed)
+        compiled, starts = source.started(form, _count_of_starts(init), init, seed)
         mode = _mode(compiled, starts, seed)
         if mode.loose.any():
             warn(f"optimize: {_no_mode(mode, compiled)}")
@@ -152,7 +154,8 @@ def _approximate_draws(
     require_memory(96 * proposals * source.dim, f"{proposals:,} draws and their gradients", "use ppl.sample")
     if method == "laplace":
         require_memory(64 * source.dim**2, f"a covariance in {source.dim:,} dimensions", 'use "pathfinder"')
-        compiled, starts = source.started(Form(centring="declared", angles=angles), _climbs(init), init, seed)
+        form = Form(centring="declared", angles=angles)
+        compiled, starts = source.started(form, _count_of_starts(init), init, seed)
     else:
         compiled, starts = source.started(Form(angles=angles), _PATHS, init, seed)
     require_memory(16 * draws * compiled.record_size, "the draws", "use fewer, or drop large deterministic sites")
@@ -178,7 +181,7 @@ def _approximate_draws(
     return {"posterior": posterior, "sample_stats": dataset({"lp": points.log_density - record.log_jacobian}, None)}
 
 
-def _climbs(init: object) -> int:
+def _count_of_starts(init: object) -> int:
     """How many starts a mode is sought from: the user's own, or else some random ones."""
     is_random = init is None or (isinstance(init, Mapping) and not init)
     return _PATHS if is_random else 1
@@ -191,7 +194,7 @@ def _mode(compiled: CompiledTarget, starts: Point, seed: int) -> Mode:
 
 
 def _laplace(compiled: CompiledTarget, starts: Point, seed: int) -> NormalApproximation:
-    """The normal that has the log density's curvature at its mode."""
+    """The normal that has the log density's curvature at its mode. Raises `SamplingError` if there is no such peak."""
     mode = _mode(compiled, starts, seed)
     if mode.loose.any():
         raise SamplingError(f"approximate: {_no_mode(mode, compiled)}")
@@ -213,7 +216,11 @@ def _laplace(compiled: CompiledTarget, starts: Point, seed: int) -> NormalApprox
 def _pathfinder(
     compiled: CompiledTarget, starts: Point, generator: np.random.Generator
 ) -> tuple[list[NormalApproximation], Centring]:
-    """A normal from each path that is not hopeless, and the centring that they are in."""
+    """The normals that Pathfinder fits along a path from each start, and the centring that they are in.
+
+    A normal whose ELBO is far below the best is dropped. If the centring can be tuned, it is fitted to draws from the
+    first normals, and the paths are run again under it.
+    """
 
     def normals_from(starts: Point, centring: Centring) -> list[NormalApproximation]:
         evaluate = partial(compiled.evaluate, centring=centring)
@@ -229,7 +236,8 @@ def _pathfinder(
         points = compiled.evaluate(positions, centring)
         if recentred := compiled.recentred(points.position, points.gradient, centring):
             points, centring = recentred
-            normals = normals_from(points.rows(np.s_[:, 0]), centring)
+            first_draw_of_each = points.rows(np.s_[:, 0])
+            normals = normals_from(first_draw_of_each, centring)
     return normals, centring
 
 

@@ -1,4 +1,8 @@
-"""Turn the draws that a run stored into those that a model's fit holds."""
+"""Turn the draws that a run stored into those that a model's fit holds.
+
+Groups are a fit's datasets by name, and a layout describes a model's sites. Derived variables are made after sampling:
+the discrete parameters that were summed out, the `draw` sites, and what follows from those.
+"""
 
 import json
 from collections.abc import Collection
@@ -15,8 +19,9 @@ from ppl._prediction.model_checks import failed_checks
 def finish(groups: Groups, model: Model, layout: Layout, wanted: Collection[str], seed: int, is_fold: bool) -> None:
     """Finish the groups of draws in place: derive the variables that the run did not make, and keep those wanted.
 
-    The posterior also notes each `ppl.check` that fails. It records the model and the data that it was fitted to,
-    unless it is a fold, which is a refit to some of the data for a score.
+    A formula's parameters are replaced by the variables that it reports, and each chain gets a checksum of the model's
+    constants. The posterior also notes each `ppl.check` that fails. It records the model and the data that it was
+    fitted to, unless it is a fold, which is a refit to some of the data for a score.
     """
     needed = {*wanted, *layout.summed} if layout.of_kind("check") else wanted  # a check may read a discrete parameter
     to_derive = [name for name in layout.derived if name in needed]

@@ -1,4 +1,8 @@
-"""From a model to a fit: model → target → compiled target → blocks of draws → ArviZ."""
+"""From a model to a fit: model → target → compiled target → blocks of draws → ArviZ.
+
+A target is the model as a log density of one flat vector. A source wraps the user's model and makes its targets. A
+placement is the devices and the precision of a run. Groups are a fit's datasets by name, such as `posterior`.
+"""
 
 import math
 import os
@@ -122,7 +126,7 @@ def fitted(
     seed: int | None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Fit:
-    """The fit that `sample` returns, before it is diagnosed."""
+    """Run the chains, and return the fit that `sample` then diagnoses. With no seed, a checkpoint's own is used."""
     if placement.shards_rows and settings.executor is not None:
         raise ModelError('shard="rows" keeps the data on the devices of this process; leave out executor=')
     with ExitStack() as stack:
@@ -137,7 +141,7 @@ def fitted(
         settings = replace(settings, init=source.restated(settings.init))
         wanted = source.wanted(settings.keep)
         source.check_judged(settings.diagnose, wanted)
-        if source.layout and source.layout.summed and not source.dim:
+        if source.layout and source.layout.summed and not source.dim:  # every parameter is discrete
             groups = _without_chains(settings, seed)
         else:
             groups = sampled(Request(source, settings, seed, wanted, saved))

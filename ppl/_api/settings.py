@@ -103,12 +103,14 @@ class Settings:
             )
 
     def adaptor(self, sampler: Sampler, target: CompiledTarget, seed: int) -> Adaptor:
-        """The warm-up of a Hamiltonian sampler under these settings."""
+        """The object that runs a Hamiltonian sampler's warm-up. It warns if that is too short to tune the step size."""
         if self.planned_warmup < MIN_WARMUP and sampler.step_size is None:
             warn(
                 f"warmup={self.warmup} is too short to tune the step size; use at least {MIN_WARMUP}, or fix step_size"
             )
         mass_matrix = MASS_MATRICES[sampler.metric]
+        # With rotation, steps follow a fitted normal exactly. That saves gradients but takes longer to compile, so
+        # "auto" allows it only where gradients are expensive.
         wants_rotation = target.is_dear if sampler.rotate == "auto" else sampler.rotate
         return Adaptor(
             target=target,
@@ -124,5 +126,5 @@ class Settings:
             refine=sampler.refine,
             rescue=self.rescue,
             may_rotate=bool(wants_rotation) and mass_matrix.adapts and sampler.step_size is None,
-            may_leave_tree=self.is_automatic,
+            may_leave_tree=self.is_automatic,  # whether a fixed trajectory length may replace NUTS
         )

@@ -1,7 +1,10 @@
 """From a `Model` or a `LogDensity` to a compiled target that has been checked against it.
 
-A placement is the devices and the precision of a run. A `Form` says which density of a model is meant: in what
+A target is the model as a log density of one flat vector. A placement is the devices and the precision of a run, and
+its price is the estimated seconds of a default fit there. A `Form` says which density of a model is meant: in what
 coordinates, and with which rewrites. A shortcut is any centring, hoisting, rewrite or cache; a plain target has none.
+Derived variables are made after sampling, as discrete parameters are. A fit may show a formula's parameters under
+other names.
 """
 
 import math
@@ -59,7 +62,11 @@ class Source:
 
     @contextmanager
     def opened(self, ad: Backend | str | None, placement: Placement) -> Iterator[None]:
-        """A context that traces in the precision of the run. It finds the model's dimension and variables."""
+        """A context in which the model is traced and run, in the precision of the placement.
+
+        Entering it sets `dim`, `names` (the variables that a fit can store), `layout`, and `placements` (where the run
+        may go). It also gives the model's notices to the user, unless this is a fold.
+        """
         self._backend = resolve(ad)
         is_traced = is_compiled(self._backend)
         self.placement = placement
@@ -80,7 +87,10 @@ class Source:
 
     @cached_property
     def work(self) -> Work:
-        """What a gradient of the model as written takes, as far as that matters to a choice."""
+        """The work of one gradient of the model as written, by which an engine and a device are chosen.
+
+        It is 0 for a model that runs in Python, and for a `LogDensity` that has only one placement.
+        """
         if not is_compiled(self._backend):
             return Work(0)
         if self.layout is not None:
@@ -95,7 +105,7 @@ class Source:
         return min(self.placements, key=lambda placement: nuts_seconds(work, self.dim, placement))
 
     def placed_by_size(self) -> Placement:
-        """Take the placement that is cheapest for the model as written."""
+        """Set `placement` to the cheapest one for the model as written, and return it."""
         self.placement = self.cheapest_placement(self.work)
         return self.placement
 
@@ -124,12 +134,14 @@ class Source:
         """Compile a target, call `start` with it, and check the compiled program against the model as written.
 
         `start` returns the positions to check at, and a result, which is returned from here. If the check fails, it
-        warns and does all that again with no shortcut.
+        warns and does all that again with no shortcut. If that fails too, it warns again and returns that result. A
+        model that gives other numbers from run to run is refused.
         """
         compiled = self.compiled(target, plain=plain)
         positions, result = start(compiled)
         fault = check_program(compiled, positions)
-        # A model that changes from run to run would explain a fault. If it runs in Python, the check cannot see that.
+        # A model that changes from run to run would explain a fault. One that runs in Python (it has no `split`) is
+        # always tested for that, since the check skips it.
         if fault or compiled.split is None:
             target.require_steady()
         if not fault:
@@ -190,7 +202,7 @@ class Source:
         return [name for name in self.names if name in asked or reported.get(name) in asked]
 
     def shown(self, wanted: Collection[str]) -> Collection[str]:
-        """The variables that a fit of these sites holds."""
+        """The names under which a fit shows these sites."""
         return shown_names(wanted, self.layout) if self.layout else wanted
 
     def check_judged(self, diagnose: Selection, wanted: Collection[str]) -> None:
@@ -198,7 +210,11 @@ class Source:
         selected(diagnose, self.shown(wanted), "ppl.sample: of the variables that are kept, diagnose")
 
     def recorded(self, wanted: Collection[str]) -> list[str]:
-        """What the run must store for these variables. Checks, and what is derived after it, need every parameter."""
+        """The variables that the run itself must store, so that the fit can hold the wanted ones.
+
+        Derived ones are left out. Every continuous parameter is added if one of those is wanted, or if the model has a
+        `ppl.check`.
+        """
         layout = self.layout
         if layout is None:
             return list(wanted)

@@ -1,4 +1,8 @@
-"""Line an earlier fit's draws up with a model's parameters, by label, for `sample(init=fit)`."""
+"""Line an earlier fit's draws up with a model's parameters, by label, for `sample(init=fit)`.
+
+A layout describes a model's sites and their labelled dimensions; a `LogDensity` has none. A restatement says how to
+recover a formula's parameter from its sources, which are the variables that a fit holds in its place.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -20,7 +24,10 @@ _FEWEST_IN_ALL = 100  # more than there are ever distinct starts, so that no two
 
 
 def earlier_fit(fit: Fit, shapes: dict[str, Shape], layout: Layout | None) -> EarlierFit:
-    """What a fit knows of these parameters. It need not have them all, nor every level of one."""
+    """A fit's draws of the parameters that `shapes` names, thinned, and its tuning if it has them all.
+
+    The fit may lack some parameters, or some levels of one. Raises `ModelError` if it has none, or too few draws.
+    """
     posterior = groups_of(fit, "init", needs="posterior")["posterior"]
     chains, length = (posterior.sizes.get(dim, 0) for dim in SAMPLE)
     if length < _FEWEST_DRAWS or chains * length < _FEWEST_IN_ALL:
@@ -44,7 +51,7 @@ def earlier_fit(fit: Fit, shapes: dict[str, Shape], layout: Layout | None) -> Ea
 
 
 def _values(posterior: "Dataset", name: str, shape: Shape, layout: Layout | None) -> np.ndarray | None:
-    """A parameter's draws, from the variables that the fit holds in its place if it is a formula's."""
+    """A parameter's draws, read directly or recovered from its sources; or None if the fit cannot give them."""
     restatement = layout.sites[name].restatement if layout else None
     if layout is None or restatement is None:
         return _aligned(posterior, name, shape, layout)
@@ -60,7 +67,11 @@ def _values(posterior: "Dataset", name: str, shape: Shape, layout: Layout | None
 
 
 def _aligned(posterior: "Dataset", name: str, shape: Shape | None, layout: Layout | None) -> np.ndarray | None:
-    """A variable's draws in this shape, or in its own for None. It is NaN at the labels that the fit lacks."""
+    """A variable's draws by chain and draw, with its elements in the model's order, and NaN for those the fit lacks.
+
+    `shape` is that of one draw in the model, or None to keep the fit's. Returns None if the fit has no draws of the
+    variable, or has them with another number of axes.
+    """
     if name not in posterior or not set(SAMPLE) <= set(posterior[name].dims):
         return None
     dims = layout.sites[name].dims if layout and name in layout.sites else None
@@ -80,7 +91,7 @@ def _aligned(posterior: "Dataset", name: str, shape: Shape | None, layout: Layou
 
 
 def _places(labels: "Labels | None", size: int, earlier: Labels) -> np.ndarray:
-    """Where each element of an axis stood in the earlier fit, or −1. An axis with no labels goes by position."""
+    """Where each element of an axis stood in the earlier fit, or −1. Without usable labels, it goes by position."""
     if labels is not None and len(labels) == size and earlier.is_unique:
         return positions(labels, earlier)
     return np.where(np.arange(size) < len(earlier), np.arange(size), -1)

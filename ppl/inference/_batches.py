@@ -2,6 +2,8 @@
 
 A *row* here is one position, and a *chunk* is the rows that are vectorised together. The *record* of a position holds
 the values that a fit stores for it. The *centring* holds the tuned parameters of the reparameterisations.
+A *target* is a model as a log density of one flat vector, and a *graph* is a traced program. Large data may be cut into
+*parts*, whose results add up. The *header* is the count of rows and the centring, packed into one vector.
 """
 
 import math
@@ -26,7 +28,7 @@ from ppl.inference._placement import Placement
 from ppl.inference._programs import compile_once
 
 _WORKING_NUMBERS = 2**24  # what the largest array may hold, over the rows that are taken at once: 128 MB
-_TABLE_NUMBERS = 2**24  # and the records of one call on a device's table
+_TABLE_NUMBERS = 2**24  # the most numbers in the records that one call of a `TableRecorder` returns
 
 
 def for_each_row(function: Callable[[Array], PyTree], rows: Array, count: Array, chunk: int) -> PyTree:
@@ -39,15 +41,15 @@ def for_each_row(function: Callable[[Array], PyTree], rows: Array, count: Array,
     chunks = rows if chunk == 1 else rows.reshape(-1, chunk, rows.shape[1])
     of_chunk = jax.jit(function if chunk == 1 else jax.vmap(function), inline=True)  # so that it is traced once
 
-    def add(index: Array, tables: PyTree) -> PyTree:
+    def write_chunk(index: Array, tables: PyTree) -> PyTree:
         results = of_chunk(row(chunks, index))
         return jax.tree.map(lambda table, result: with_row(table, index, result), tables, results)
 
     result_types = of_chunk.eval_shape(chunks[0])
     empty = jax.tree.map(lambda each: lax.empty((len(chunks), *each.shape), each.dtype), result_types)
     if chunk == 1:
-        return lax.fori_loop(0, count, add, empty)
-    tables = lax.fori_loop(0, (count + chunk - 1) // chunk, add, empty)
+        return lax.fori_loop(0, count, write_chunk, empty)
+    tables = lax.fori_loop(0, (count + chunk - 1) // chunk, write_chunk, empty)
     return jax.tree.map(lambda table: table.reshape(len(rows), *table.shape[2:]), tables)
 
 
@@ -91,7 +93,7 @@ class PlacedGraph:
         return compile_once(self.name, key, program, self.parts[0], examples, self.placement)
 
     def at_rows(self, data: PyTree, header: Array, rows: Array, chunk: int, then: Callable[..., PyTree]) -> PyTree:
-        """Within a program: `then` of the graph's results at the rows, as many as the header counts."""
+        """Within a program, run the graph at each row that the header counts, and pass each result through `then`."""
         function = self.graph if chunk == 1 else safe_to_vectorise(self.graph)
 
         def at(x: Array) -> PyTree:
@@ -161,7 +163,10 @@ class BatchedGraph:
 
 
 def _packings_by_type(kinds: list[jax.ShapeDtypeStruct]) -> list[tuple[Packing, list[int]]]:
-    """A packing for the results of each type, and their places. Scalars come first, where they fuse."""
+    """For each dtype, a packing of the results that have it, and their indices in `kinds`.
+
+    The scalars come first in each packing, since XLA can then join them in one kernel.
+    """
     places: dict[np.dtype, list[int]] = {}
     for place in sorted(range(len(kinds)), key=lambda place: kinds[place].size != 1):
         places.setdefault(kinds[place].dtype, []).append(place)
@@ -169,7 +174,7 @@ def _packings_by_type(kinds: list[jax.ShapeDtypeStruct]) -> list[tuple[Packing, 
 
 
 class TableRecorder:
-    """Records draws from a block's table of positions on its device, so that only what is stored leaves that.
+    """Turns a sampler's table of positions into records on its device, so that only stored values go to the host.
 
     The graph gives a `Record`. Tables are by chain, transition and coordinate, and have the type of the example.
     """
@@ -194,12 +199,16 @@ class TableRecorder:
         return jax.tree.map(lambda *parts: np.concatenate(parts).swapaxes(0, 1), *batches)
 
     def _program(self, data: PyTree, header: Array, table: Array) -> Record:
-        """The header ends with the first transition. The rows, and so the results, are by draw and then chain."""
+        """What is compiled: the records of every `thin`th transition, in rows by draw and then chain.
+
+        The header has one more number at its end, which is the first transition to record.
+        """
         transitions = header[-1].astype(np.int32) + self._thin * np.arange(self._draws, dtype=np.int32)
         rows = jnp.take(table, transitions, axis=1, mode="clip").swapaxes(0, 1).reshape(-1, table.shape[-1])
         return self._placed.at_rows(data, header, rows, chunk_for(self._placed.graph, len(rows)), lambda whole: whole)
 
     def _batch(self, table: Array, transitions: range, centring: Centring) -> Record:
+        """The records of some transitions, from one call, by draw and then chain."""
         chains = len(table)
         count = chains * len(transitions)
         header = np.append(self._placed.header.pack((count, centring)), transitions.start)

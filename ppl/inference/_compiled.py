@@ -3,7 +3,8 @@
 Samplers, optimisers and checks all work through this. Arrays out here are NumPy, and float64 whatever the precision of
 the programs. With an eager backend the same calls run the model in Python, where a debugger can reach it.
 The *record* of a point holds the values that a fit stores for it. Very many rows of data may be cut into *parts*, whose
-log densities add up.
+log densities add up. A *target* is a model as a log density of one flat vector. A *centring* says how far each
+hierarchical parameter is centred. The *split* is the traced gradient, with its arithmetic on data alone *hoisted* out.
 """
 
 import math
@@ -35,8 +36,8 @@ _MAX_GRADIENTS = 64
 # A call to an accelerator costs as much as moving about so many numbers, and a search for starts tries 16 at once.
 _ACCELERATOR_NUMBERS = 2**18
 _ACCELERATOR_GRADIENTS = 16
-# Operations in a step of all the chains. Models of half as many sampled for a few seconds, and rotating saved them
-# little more than it took to compile.
+# The operations in a step of all the chains, above which a model is dear. Models of half as many sampled for a few
+# seconds, and steps that follow a fitted normal saved them little more time than those took to compile.
 _DEAR = 1_200_000
 MAX_SHARING = 4  # the chains that share a pass over the rows
 
@@ -64,7 +65,11 @@ class CompiledTarget:
             self.data = self._placed(*self.split.prepared(target.data))
 
     def _placed(self, passed: list[Tensor], worked_out: PyTree) -> list[PyTree]:
-        """The data on the device, for each part of the rows. A part's own arrays come last of those passed."""
+        """The data on the device, with one entry for each part of the rows.
+
+        `passed` are the arrays that the programs read as they are, and `worked_out` the results of hoisting. `passed`
+        ends with the first part's own arrays, and each entry has its own part's in their place.
+        """
         parts = self.target.rewritten.parts if self.target.rewritten else [()]
         common = passed[: len(passed) - len(parts[0])]
         with jax.enable_x64(True):
@@ -89,7 +94,7 @@ class CompiledTarget:
         return self.placement.chains * step_of_nuts(self.dim, self.gradient_cost) > _DEAR
 
     def value_and_grad(self, data: PyTree, x: Array, centring: Centring) -> tuple[Array, Array]:
-        """The gradient in a program that holds the model itself, as a sampler's does. `data` stands for `self.data`."""
+        """The log density and its gradient, for use within a sampler's program, which passes `self.data` as `data`."""
         if self.split is None:
             return self._python_gradient((), x, centring)
         gradient = safe_to_vectorise(self.split.gradient) if self.placement.vectorised else self.split.gradient
@@ -129,7 +134,10 @@ class CompiledTarget:
     def recentred(
         self, positions: np.ndarray, gradients: np.ndarray, centring: Centring
     ) -> tuple[Point, Centring] | None:
-        """The same points, by chain and draw, under a centring fitted to them; or None if they do not allow one."""
+        """Fit a new centring to points by chain and draw. Return the same points in its coordinates, and the centring.
+
+        Returns None if the model has no centring, or if some density or gradient is not finite under the new one.
+        """
         reparameteriser = self.target.reparameteriser
         if reparameteriser is None:
             return None
@@ -172,11 +180,12 @@ class CompiledTarget:
         return PlacedGraph(name, graph, parts, self.split.hoisted.unpack, header, self.placement, not self.is_plain)
 
     def _batched(self, placed: PlacedGraph, size: int) -> BatchedGraph:
-        """A CPU takes the points of a call in turn, and an accelerator side by side."""
+        """A program for `size` points in each call. A CPU takes them in turn, and an accelerator side by side."""
         chunk = 1 if self.placement.on_cpu else chunk_for(placed.graph, size)
         return BatchedGraph(placed, self.dim, size, chunk)
 
     def _recorded(self, positions: np.ndarray, centring: Centring, part: Callable[[Record], PyTree]) -> PyTree:
+        """What `part` picks from the record of each position."""
         if self.split:
             return self._records(positions, centring, part)
         record = self._in_precision(lambda data, x, centring: part(self.target.record(x, data, centring)))

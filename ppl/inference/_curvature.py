@@ -1,6 +1,8 @@
 """Damped Newton's method, for one problem or for many side by side; and the weight of a mode, by its curvature.
 
 A *root* is a matrix R such that R Rᵀ is a covariance. In its *units*, a position is x + R z, and z is standard normal.
+A quadratic's *rise* is the gain in log density that it foretells for a Newton step. A mode's *mass* is the integral of
+the density about it, and the *ELBO*, or evidence lower bound, is a lower bound on the log of that.
 """
 
 from collections.abc import Callable, Iterator
@@ -114,7 +116,11 @@ def newton_iterates(
 def _line_search(
     log_density: OfPosition, here: Quadratic, least_rise: float, longest: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The best position that is found along each Newton step, and the gain there."""
+    """The best position that is found along each Newton step, and the gain there.
+
+    A step that gains nothing is quartered until it does, or until it promises too little. A full step that gains well
+    over its rise is doubled for as long as that gains more. If no length gains, the position stays and the gain is 0.
+    """
     position, _, start = here.point
     step = here.newton_step
     rise = here.rise
@@ -158,6 +164,9 @@ def newton_path(
 ) -> tuple[list[Quadratic], bool]:
     """The quadratics on the way up from x, and whether they end at a mode.
 
+    `scale` is a first guess at each coordinate's width. The climb ends once the rise is below `tolerance`, which is
+    scaled up with the dimension. It gives up if a step gains nothing, or after `_NEWTON_STEPS` quadratics.
+
     No step is lengthened, since that could leap over the place of most mass.
     """
     near_the_top = tolerance * (1 + len(x) / 50)  # a judgement, since the rise is a sum over the coordinates
@@ -182,7 +191,7 @@ def newton_path(
 
 
 def least_mass(evaluate: Evaluate, path: list[Quadratic]) -> float:
-    """A lower bound on the log mass: the best ELBO about either end of a climb, less three standard errors."""
+    """A lower bound on the log mass: the best ELBO of a normal at either end of a climb, less 3 standard errors."""
     bounds = [-np.inf]
     ends = [path[0], path[-1]] if len(path) > 1 else path
     for each in ends:

@@ -1,4 +1,9 @@
-"""Differentiate a target, and *hoist* its arithmetic on data alone, so that this is done once for a fit."""
+"""Differentiate a target, and *hoist* its arithmetic on data alone, so that this is done once for a fit.
+
+A target is a model as a log density of one flat vector x, and its record is what a fit stores of a draw. A centring
+says how far each hierarchical parameter is centred. A shortcut is any centring, hoisting or rewrite. A surrogate is a
+cheap approximate density, and a target that is one has a `correction`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -72,14 +77,19 @@ def split(target: Target, backend: Backend, x: np.ndarray, centring: Centring, o
         return gradient_function(target, backend)(data, x, centring), target.record(x, data, centring)
 
     def gradient_as_written(graph: Graph) -> Graph:
-        """The gradient from before the rows were rewritten. A surrogate's is meant to differ, so it keeps its own."""
+        """The reference gradient for checks: that of the density before its likelihood's rows were rewritten.
+
+        It is taken from `graph` if no rows were rewritten, or for a surrogate, whose gradient is meant to differ.
+        """
         if target.correction or not target.plain_log_density:
             (_, gradient), _ = graph.outputs
             return graph.only(gradient)
-        by_row = trace(gradient_function(replace(target, log_density=target.plain_log_density), backend), *arguments)
-        return by_row.only(by_row.outputs[1])
+        not_rewritten = replace(target, log_density=target.plain_log_density)
+        reference = trace(gradient_function(not_rewritten, backend), *arguments)
+        return reference.only(reference.outputs[1])
 
     def build() -> Split:
+        """Trace the gradient and the record together, suit them to the device, and hoist their work on data alone."""
         with library_code() if target.key else fresh_traces():  # derivative rules are traced only now
             graph = trace(gradient_and_record, *arguments)
             as_written = gradient_as_written(graph)

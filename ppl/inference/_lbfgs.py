@@ -2,6 +2,7 @@
 
 The points rise side by side, since a call of the compiled gradient costs far more than a small model's arithmetic.
 SciPy's L-BFGS takes one problem at a time, and would make finding the starts a third of a small fit.
+A *row* of a `Point` is one of those points. A *scale* gives each coordinate a unit of about its width.
 """
 
 from collections import deque
@@ -14,8 +15,8 @@ from ppl._target import Point
 from ppl.inference._curvature import Evaluate, spacing_of
 from ppl.inference._kernels.hamiltonian import leaves_trust_region
 
-# Six random products give a row's length to about 30%, which is near enough for a unit. Each round takes the square
-# root of the error that is left.
+# A probe is a random vector that the Hessian is multiplied by. Six give the length of each of its rows to about 30%,
+# which is near enough for a unit. Each round takes the square root of the error that is left.
 _PROBES = 6
 _ROUNDS = 3
 _MEMORY = 10  # the curvature pairs that are kept, as in SciPy
@@ -42,7 +43,7 @@ def local_scale(
     """Units in which each row of the Hessian has length about 1 (Ruiz 2001), from differences of the gradient.
 
     The point may have leading axes, and `scale` is a first guess. The differences are `spacing` units long. No unit is
-    above `greatest`, which is also that of a row of zeros if it is finite.
+    above `greatest`. Where that is finite, it is also the unit of a coordinate in which no curvature shows.
     """
     generator = np.random.default_rng(0)
     spacing = spacing or spacing_of(dtype)
@@ -74,7 +75,8 @@ def iterates(
     """Climb by L-BFGS from each row of `point`, and yield all the rows after each try of a backtracking search.
 
     Only the active rows move, and one stops once a few steps have gained less than `least_gain` in all. Moves and
-    gradients are in the units of `scale`.
+    gradients are in the units of `scale`. With `has_trust_region`, a very long move is shortened without being
+    evaluated, since an adaptive solver in the model could crawl there.
     """
     pairs: Pairs = deque(maxlen=_MEMORY)
     gradient = scale * point.gradient
@@ -104,8 +106,8 @@ def iterates(
             pairs.append((np.where(is_curved, move, 0), change, np.where(is_curved, 1 / curvature, 0)))
         initial = np.where(is_curved, curvature / np.sum(change**2, 1, keepdims=True), initial)
 
-        # After a pair, take the full step. On a straight slope go further. After a failure go back to the top of a
-        # parabola, within bounds that make the search neither stall nor collapse.
+        # Choose each row's next length: 1 if it learnt a pair, or four times as long if it rose without one. If it
+        # failed, shorten to the top of a fitted parabola, but by a factor between 0.1 and 0.3.
         to_the_top = expected / (expected - gain) / 2
         not_too_short = np.fmax(to_the_top, 0.1)
         shortening = np.fmin(not_too_short, 0.3)
@@ -120,7 +122,10 @@ def iterates(
 
 
 def path_from(evaluate: Evaluate, point: Point, scale: np.ndarray, tries: int, tolerance: float) -> Iterator[Point]:
-    """The start and each higher point of a climb by L-BFGS, to a relative `tolerance` in the log density."""
+    """Yield one starting point, and then each higher point of a climb from it by L-BFGS.
+
+    It ends after `tries` tries, or once a few steps gain less than `tolerance`, relative to the start's log density.
+    """
     # The log density at a far start is no guide to that at the top, so its size is capped.
     least_gain = tolerance * (1 + min(abs(point.log_density), 1e3))
     yield point

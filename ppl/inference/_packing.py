@@ -18,9 +18,9 @@ FUSED_COLUMNS = 32
 
 
 class Packing:
-    """The packing of trees like this example, whose leaves are carried in `dtype`.
+    """Joins the leaves of a pytree like `example` into one vector of `dtype`, and splits such a vector again.
 
-    Leading axes that the leaves share are kept.
+    Leading axes that the leaves share, such as one of chains, are kept.
     """
 
     def __init__(self, example: PyTree, dtype: DTypeLike = np.float64) -> None:
@@ -39,7 +39,7 @@ class Packing:
         return np.concatenate([leaf.reshape(*leading, -1) for leaf in leaves], axis=-1, dtype=self._dtype)
 
     def pack_traced(self, tree: PyTree, leading: Shape = ()) -> Array:
-        """The same within a program."""
+        """`pack`, for use within a JAX program."""
         leaves = jax.tree.leaves(tree)
         if not leading:
             return joined(leaves, self._dtype)
@@ -58,7 +58,10 @@ class Packing:
         return jax.tree.unflatten(self._structure, leaves)
 
     def unpacker(self, flat: Array) -> Callable[[], PyTree]:
-        """A function that unpacks `flat` within a loop. Large matrices are taken out now, to be copied only once."""
+        """A function to call within a loop, which unpacks `flat` there so that XLA fuses each slice with its reader.
+
+        Wide matrices are sliced out now instead, since they would otherwise be copied at every turn of the loop.
+        """
         outside = self.unpack(flat)
 
         def choose(outer: Array, inner: Array) -> Array:
@@ -69,7 +72,10 @@ class Packing:
 
 
 def joined(parts: Sequence[Numeric], dtype: DTypeLike) -> Array:
-    """Arrays concatenated, in a form that XLA fuses: it does not if there are more than eight operands."""
+    """The arrays, flattened and concatenated into one vector.
+
+    XLA does not fuse a concatenation of more than eight operands, so neighbouring scalars are first stacked into one.
+    """
     arrays = [jnp.asarray(part, dtype) for part in parts]
     vectors = []
     for is_scalar, run in itertools.groupby(arrays, lambda array: array.size == 1):

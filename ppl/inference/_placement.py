@@ -30,8 +30,8 @@ class Placement:
     devices: tuple[jax.Device, ...]
     dtype: np.dtype
     chains: int
-    vectorised: bool
-    shards_rows: bool = False  # over the devices, in place of the chains
+    vectorised: bool  # whether the chains run as one vector, and not on threads
+    shards_rows: bool = False  # whether the data's rows are split over the devices, in place of the chains
     fallback: "Placement | None" = None  # the CPU, if the user chose no device and JAX's default is an accelerator
 
     @property
@@ -58,7 +58,7 @@ class Placement:
 
     @property
     def by_row(self) -> Sharding:
-        """The sharding for arrays by block of rows and device."""
+        """The sharding for data whose axes start with (block of rows, device). It is split only with `shards_rows`."""
         return self._sharding(None, "devices") if self.shards_rows else self.shared
 
     def typed(self, tree: PyTree) -> PyTree:
@@ -81,7 +81,10 @@ class Placement:
 
 
 def place(device: Device, dtype: DTypeLike | None, chains: int, in_lockstep: bool, shard: str = "chains") -> Placement:
-    """The placement that a user's arguments ask for."""
+    """The placement that a user's arguments ask for. Wrong ones raise `ModelError`.
+
+    `in_lockstep` says that the sampler's chains must all take the same steps, and so must be vectorised.
+    """
     devices = _devices(device)
     if not isinstance(shard, str) or shard not in ("chains", "rows"):
         raise ModelError(f'shard must be "chains" or "rows", not {shard!r}')
@@ -93,7 +96,8 @@ def place(device: Device, dtype: DTypeLike | None, chains: int, in_lockstep: boo
     if is_accelerator and device is None and jax.config.jax_default_device is None:
         with contextlib.suppress(ModelError):  # JAX_PLATFORMS may leave the CPU out
             fallback = place("cpu", dtype, chains, in_lockstep)
-    return Placement(devices, _dtype(dtype), chains, vectorised, shard == "rows" and len(devices) > 1, fallback)
+    shards_rows = shard == "rows" and len(devices) > 1
+    return Placement(devices, _dtype(dtype), chains, vectorised, shards_rows, fallback)
 
 
 @contextlib.contextmanager
@@ -113,6 +117,7 @@ def explaining_lack_of_memory() -> Iterator[None]:
 
 
 def _devices(device: Device) -> tuple[jax.Device, ...]:
+    """The devices that `device=` names. A kind such as "gpu" means its first device, and None means JAX's default."""
     if device is None:
         device = jax.config.jax_default_device
     if device is None:

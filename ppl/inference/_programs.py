@@ -20,7 +20,7 @@ _pool = ThreadPoolExecutor(3, "ppl-compile")
 
 
 def compiler_options(platform: str, one_thread: bool = False) -> Options:
-    """XLA's options. With `one_thread` it splits no kernel over threads, which suits chains that have the cores."""
+    """XLA's options. With `one_thread` it splits no kernel over threads, as suits chains that fill the cores."""
     if platform == "gpu":
         # Loops run as CUDA graphs, with no word from the host, and no kernel is chosen by timing it. On an H100 that
         # cut a turn of a loop from 20 to 8 µs, and compiling by half.
@@ -59,7 +59,10 @@ def compile_once(
     one_thread: bool = False,
     out_shardings: Sharding | None = None,
 ) -> Future[Program]:
-    """Start to compile `function(data, *examples)`, unless one with this key and these types is at hand."""
+    """A future of `function(data, *examples)` compiled, which is shared by calls with the same key and types.
+
+    If the cached compilation has failed, it is started again.
+    """
     data_types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), data)
     arguments = data_types, *examples
     leaves, structure = jax.tree.flatten(arguments)

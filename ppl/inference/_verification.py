@@ -3,6 +3,9 @@
 The two are evaluated apart, one by XLA and one by NumPy, so they differ by rounding. Where a difference is larger than
 a fixed share of the terms, the reference is evaluated again with random rounding, to see if the model explains it.
 A *figure* is a named number or array that both sides work out: the log density, the gradient, or a stored value.
+It comes with a *size*, that of the terms it was made from. A *shortcut* is a rewrite, a cache or the like, for speed.
+A *centring* says how far each hierarchical parameter is centred. A *surrogate* is a cheap approximate density, whose
+*correction* gives the log weight that makes it exact.
 """
 
 from collections.abc import Callable
@@ -50,9 +53,13 @@ def disagreement(
 
 
 def check_program(compiled: CompiledTarget, positions: np.ndarray) -> str | None:
-    """What the program gets wrong at the first of these points, or at the last under a trial centring; or None.
+    """Words for what the compiled program gets wrong, or None. A model that runs in Python is not checked.
 
-    One that has passed before is checked in its values alone, which is where stale data or a wrong key would show.
+    The log density, the gradient and the stored values are compared at the first position. They are compared again at
+    the last, under a test centring in which no part of the change of coordinates is the identity.
+
+    The outcome is noted in `split.is_checked`. A program that has passed before skips the gradient and the second
+    position, since stale data or a wrong cache key would show in the rest.
     """
     target = compiled.target
     as_written = target.as_written
@@ -88,7 +95,11 @@ def check_program(compiled: CompiledTarget, positions: np.ndarray) -> str | None
 
 @np.errstate(invalid="ignore")
 def check_rounding(compiled: CompiledTarget, positions: np.ndarray, scale: np.ndarray, centring: Centring) -> None:
-    """Warn if much of the log density is rounding: what tiny moves change beyond what the gradient explains."""
+    """Warn if rounding moves the log density enough to bias the draws.
+
+    The rounding is measured near each position, as the change over tiny moves that the gradient does not explain.
+    `scale` has each chain's width in each coordinate.
+    """
     # Eight moves that take no random numbers. At a hundredth of a width, the trapezoid rule is all but exact.
     moves = 1e-2 * np.cos(np.arange(1, 9)[:, None] * np.arange(1, compiled.dim + 1)) / np.sqrt(compiled.dim)
     near = compiled.evaluate(positions[:, None] + scale[:, None] * moves, centring)

@@ -1,6 +1,7 @@
 """Choose the engine and the device of a fit by their price. One that turns out not to suit hands over to the next.
 
-A price is the estimated seconds of a default fit. A placement is the devices and the precision of a run.
+An engine is a way to sample. A price is the estimated seconds of a default fit, and an offer is an engine's price on
+one placement, which is the devices and the precision of a run. A stored run is the one in the user's checkpoint.
 """
 
 import itertools
@@ -18,14 +19,18 @@ from ppl.inference._runtime.engine import Engine, HandOver
 from ppl.inference._runtime.runner import Runner
 
 # The engines that may take the place of the Hamiltonian one, which suits every model. Each is given the request, a
-# placement, and the price of that engine, so that one which cannot beat it need not look at the model.
+# placement, and the Hamiltonian engine's price, so that one which cannot beat it need not look at the model.
 ENGINES: list[Callable[[Request, Placement, float], Offer | None]] = [surrogate.offer, gibbs.offer]
 
 
 def sampled(request: Request) -> Groups:
-    """The groups of draws, by the cheapest engine that sees its run through."""
+    """The groups of draws from the first offer whose engine finishes its run.
+
+    An engine that raises `HandOver` is dropped on every placement, and its reason goes into the posterior's attributes.
+    If that is a `TryAgain`, the engine that it builds is tried next.
+    """
     saved = request.saved
-    notes = saved.hand_overs if saved else {}
+    notes = saved.hand_overs if saved else {}  # the checkpoint's own dict, so that what is added here is saved too
     queue = _offers(request)
     while True:
         placement, offer = queue.pop(0)

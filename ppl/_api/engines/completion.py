@@ -1,4 +1,8 @@
-"""See a run through to its groups of draws: stopping rules, interrupts, and what the fit says of it."""
+"""See a run through to its groups of draws: stopping rules, interrupts, and what the fit says of it.
+
+Groups are a fit's datasets by name, such as `posterior`. A block is the transitions between two chances to show
+progress and to save a checkpoint. A run is whole unless Ctrl-C cut it short.
+"""
 
 import math
 import time
@@ -21,7 +25,11 @@ _GROWTH = 1.5  # of the draws between two looks at the ESS, so that a third at m
 
 
 def complete(run: Runner, request: Request) -> Groups:
-    """Run until the request is met or Ctrl-C is pressed, from its checkpoint if it has one."""
+    """Run the chains, from any checkpoint, and return the groups of draws with their attributes.
+
+    The run makes the draws that were asked for, and more if `min_ess` needs them. Ctrl-C ends it with the draws so far,
+    unless none is stored yet. However it ends, the checkpoint is saved.
+    """
     saved = request.saved
     draws = request.settings.draws
     progress = Progress() if request.settings.progress else None
@@ -85,7 +93,10 @@ def _attributes(run: Runner, request: Request, is_whole: bool) -> Attributes:
 
 
 def _extension(run: Runner, request: Request, draws: int) -> int | None:
-    """How many draws to sample on to, if `min_ess` asks for that."""
+    """The larger total of draws to go on to for `min_ess`, or None to stop.
+
+    It warns if it stops short of `min_ess`, because of the cap on draws or for lack of memory.
+    """
     settings = request.settings
     if settings.min_ess is None or _is_enough(_groups(run, request, draws), request, settings.min_ess):
         return None
@@ -101,7 +112,11 @@ def _extension(run: Runner, request: Request, draws: int) -> int | None:
 
 
 def _is_enough(groups: Groups, request: Request, min_ess: float) -> bool:
-    """Whether the draws so far reach `min_ess`, in the variables that are made only after the run too."""
+    """Whether the draws so far reach `min_ess`, with R-hat low enough, in every variable that is judged.
+
+    Some variables, such as discrete parameters, exist only in a finished fit. So one is made here, unless the stored
+    draws already settle the answer.
+    """
     source = request.source
     names = request.settings.diagnose
     stored = groups["posterior"]
@@ -125,6 +140,7 @@ def _groups(run: Runner, request: Request, draws: int) -> Groups:
     for prefix, tables in by_prefix.items():
         groups[f"{prefix}posterior"] = dataset(tables["values"], request.source.layout)
         groups[f"{prefix}sample_stats"] = dataset(tables["statistics"], None)
+    # Very many chains share their starts in groups, and a superchain is one such group.
     superchains = start_groups(request.settings.chains, request.settings.init)
     if superchains is not None:
         groups["posterior"].coords["superchain"] = "chain", superchains

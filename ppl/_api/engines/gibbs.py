@@ -3,6 +3,8 @@
 A sweep updates every unknown once: the effects by their normal equations, and the hyperparameters θ by slice sampling.
 A window is the interval that a slice sampler starts from, and the gain is the rate at which warm-up tunes its width.
 A placement is the devices and the precision of a run, and a price is the estimated seconds of a default fit.
+A tree is a line of grouping factors, each nested in the next, whose effects are drawn together. A block is the sweeps
+of one call of `step`. To hand over is to give the run up to another engine.
 """
 
 import math
@@ -58,7 +60,12 @@ _LEAST_PIVOT = 1e-11  # of the normal equations, as a share of its diagonal entr
 
 
 def offer(request: Request, placement: Placement, to_beat: float) -> Offer | None:
-    """An offer if Gibbs was asked for; or if no sampler was, and it is cheaper than NUTS on the same model."""
+    """The price of Gibbs on this placement, or None if it should not be tried.
+
+    There is an offer if the user asked for Gibbs, or named no sampler and resumes a run of Gibbs. With no sampler named
+    there is also one for a mixed model that has a tree, if Gibbs is cheaper than NUTS and can honour `init`. Raises
+    `ModelError` if Gibbs was asked for and the model is no linear mixed one.
+    """
     settings = request.settings
     is_asked_for = isinstance(settings.sampler, Gibbs)
     is_required = is_asked_for or (settings.is_automatic and request.resumed == GibbsEngine.name)
@@ -70,16 +77,16 @@ def offer(request: Request, placement: Placement, to_beat: float) -> Offer | Non
         if is_asked_for:
             raise ModelError(f"Gibbs takes a linear mixed model, but {error}; use ppl.NUTS()") from None
         return None
-    affordable = costs.sweeps_for_a_draw_of_nuts(plan, request.source.work.operations)  # that cost as much as that draw
+    sweeps_per_nuts_draw = costs.sweeps_for_a_draw_of_nuts(plan, request.source.work.operations)  # at equal cost
     sweep = Work(costs.sweep_cost(plan), _WAITS)
     seconds = _EXTRA_SECONDS + sweep.seconds(placement, _SWEEPS)
     if not is_required:
-        saving = (affordable - 1) * sweep.seconds(request.source.placements[0], _SWEEPS)
+        saving = (sweeps_per_nuts_draw - 1) * sweep.seconds(request.source.placements[0], _SWEEPS)
         names_with_a_start = [set(each) for each in inits_by_chain(settings.init, settings.chains)]
-        is_cheaper = saving > _EXTRA_SECONDS and affordable > 1
+        is_cheaper = saving > _EXTRA_SECONDS and sweeps_per_nuts_draw > 1
         if not (plan.design.trees and is_cheaper and plan.design.prior.can_start_from(names_with_a_start)):
             return None
-    build = partial(GibbsEngine, request, plan, math.inf if is_asked_for else affordable)
+    build = partial(GibbsEngine, request, plan, math.inf if is_asked_for else sweeps_per_nuts_draw)
     return Offer(GibbsEngine.name, seconds, build, is_asked_for)
 
 
@@ -131,9 +138,9 @@ class GibbsState(NamedTuple):
 
 
 class GibbsEngine(Engine[GibbsState]):
-    """Its target is the model in its own coordinates, which records the draws and checks them.
+    """Moves the chains by sweeps. Its target, the model in its own coordinates, only records and checks the draws.
 
-    `affordable` sweeps cost as much as a draw of NUTS.
+    `affordable` sweeps cost as much as a draw of NUTS. It is infinite if the user asked for Gibbs.
     """
 
     name = "gibbs"
@@ -155,12 +162,14 @@ class GibbsEngine(Engine[GibbsState]):
             self.compiled.record(starts, ())  # which compiles beside the sweep
             self._program.wait()
         is_theta = np.isnan(prior.degrees)  # only an effect has degrees of freedom
+        # The standardised effects start at 0. If the user gave `init`, those with Student-t priors keep their starts.
         points = prior.heavy_tailed_noise(starts) if settings.init else np.where(is_theta, starts, 0)
         chains = jax.tree.map(lambda *parts: np.stack(parts), *map(self._plan.start, points))
         no_thetas = np.zeros((settings.chains, 0, is_theta.sum()))
         return GibbsState(chains, starts[:, None], np.zeros(settings.chains), no_thetas, sweeps=1)
 
     def _new_program(self) -> BlockProgram:
+        """Trace one sweep, and start to compile the program that runs blocks of it."""
         plan = self._plan
         request = self._request
         placement = request.source.placement
@@ -181,6 +190,7 @@ class GibbsEngine(Engine[GibbsState]):
         return BlockProgram(transition, key, data, types, placement, request.seed, request.settings.executor)
 
     def step(self, state: GibbsState, first: int, most: int) -> tuple[GibbsState, Moves]:
+        """A block of draws, each of `state.sweeps` sweeps. It hands over if the arithmetic breaks down."""
         is_early = first < self._warmup // 3
         is_warmup = first < self._warmup
         gain = _EARLY_GAIN if is_early else _LATE_GAIN if is_warmup else 0.0
@@ -205,6 +215,7 @@ class GibbsEngine(Engine[GibbsState]):
         return next((stop for stop in (self._warmup // 3, max(self._warmup, 1)) if stop > transitions), None)
 
     def adapt(self, state: GibbsState, transitions: int) -> GibbsState:
+        """At the end of warm-up, choose the sweeps for each draw, or hand over if Gibbs does not suit the model."""
         if transitions < self._warmup:
             return state
         self._check_digits(state)
@@ -215,7 +226,10 @@ class GibbsEngine(Engine[GibbsState]):
         return state.position.last() if isinstance(state.position, DeviceTable) else state.position[:, -1]
 
     def _check_digits(self, state: GibbsState) -> None:
-        """Compare a draw's density, which came from cross-products, and its values with the model as written."""
+        """Hand over if the first chain's log density or values differ from those of the model as written.
+
+        A sweep works from cross-products of the data, which can lose digits.
+        """
         x = self.positions(state)[0]
         as_written = self.target.as_written
         assert as_written is not None
@@ -229,7 +243,10 @@ class GibbsEngine(Engine[GibbsState]):
             raise HandOver(f"its cross-products lose too many digits: {wrong}")
 
     def _check_mode(self, state: GibbsState) -> None:
-        """Gibbs and NUTS take other ways from the same starts, so where there may be two modes NUTS decides."""
+        """Hand over if a parameter stands far outside its prior, unless the user asked for Gibbs.
+
+        That hints at a second mode, and from the same starts Gibbs and NUTS could end in different ones.
+        """
         layout = self._request.source.layout
         assert layout is not None
         if not self._request.settings.is_automatic:
@@ -238,7 +255,10 @@ class GibbsEngine(Engine[GibbsState]):
             raise HandOver(f"it took {far} far outside its prior, where NUTS may find another mode")
 
     def _sweeps_for_a_draw(self, state: GibbsState) -> int:
-        """How many sweeps bring the autocorrelation of θ, and of the effects, down to `_CORRELATION`."""
+        """How many sweeps bring the autocorrelation of θ, and of the effects, down to `_CORRELATION`.
+
+        It hands over if that is more than `_most_sweeps`. After a warm-up too short to tell, the answer is 1.
+        """
         thetas = state.thetas[:, self._warmup // 3 :]
         if thetas.shape[1] < _LEAST_JUDGED:
             return 1
@@ -258,7 +278,7 @@ class GibbsEngine(Engine[GibbsState]):
         of barely connected parts that direction can hide within every single effect's own spread.
         """
         chain = jax.tree.map(lambda part: part[:1], state.chains)
-        if len(chain.effects) < 2:
+        if len(chain.effects) < 2:  # a lone tree is drawn afresh in each sweep
             return 0.0
         generator = np.random.default_rng(0)
         chain = chain._replace(widths=0 * chain.widths)  # which holds θ fixed
@@ -268,7 +288,7 @@ class GibbsEngine(Engine[GibbsState]):
         for first in range(0, 3 * _COUPLED_SWEEPS, _COUPLED_SWEEPS):
             copies = [self._program.exactly(0.0, copy, first, _COUPLED_SWEEPS)[0] for copy in copies]
             distances.append(max(map(_relative_distance, copies[0].effects, copies[1].effects)))
-            if distances[-1] < 1e-5:  # they have met, and rounding would soon hide the rate
+            if distances[-1] < 1e-5:  # the copies have met, and rounding would soon hide the rate
                 return 0.0
         return float((distances[-1] / distances[-2]) ** (1 / _COUPLED_SWEEPS))
 

@@ -1,4 +1,11 @@
-"""The Hamiltonian engine: NUTS, HMC or ChEES on the gradient of any model."""
+"""The Hamiltonian engine: NUTS, HMC or ChEES on the gradient of any model.
+
+An offer is an engine's estimated seconds on one placement, which is the devices and the precision of a run. A target is
+the model as a log density of one flat vector, and a form says in which coordinates and with which rewrites. A centring
+says how far each hierarchical parameter is centred. A kernel is the rule of one transition, a block is the transitions
+of one compiled call, and a window is a stretch of warm-up at whose end the tuning is refitted. Coordinates rotate if
+steps follow a fitted normal exactly along them. `compiled.split` is None if the model runs in Python.
+"""
 
 import json
 import time
@@ -41,7 +48,7 @@ def offer(request: Request, placement: Placement) -> Offer:
 
 
 def _built(request: Request) -> "HamiltonianEngine | None":
-    """The engine; or on an accelerator None, if rewrites leave so few rows that the CPU is quicker after all."""
+    """Build the engine. On an accelerator, return None if rewrites leave so little work that the CPU is quicker."""
     source = request.source
     form = exact_form(request)
     target = request.exact_targets.get(source.placement) or request.target(form)
@@ -87,7 +94,10 @@ class HamiltonianEngine(Engine[HamiltonianState]):
         return state
 
     def _start(self, compiled: CompiledTarget) -> tuple[np.ndarray, HamiltonianState]:
-        """The starting positions and the first state for a compiled target, found while the sampler compiles."""
+        """Adopt a compiled target, start to compile its sampler, and return the starting positions and first state.
+
+        If that target then fails its check, this is called again with one that takes no shortcut.
+        """
         request = self._request
         self.compiled = compiled
         self.target = compiled.target
@@ -108,7 +118,10 @@ class HamiltonianEngine(Engine[HamiltonianState]):
     def _after(
         self, state: HamiltonianState, first: int, chains: HamiltonianChain, draws: HamiltonianDraw
     ) -> tuple[HamiltonianState, Moves]:
-        """The state that follows a block, and its moves."""
+        """The state that follows a block, and its moves.
+
+        Raises `SamplingError` if a chain stands where its gradient is not finite, which only safe mode lets it do.
+        """
         for chain in np.flatnonzero(~np.isfinite(chains.point.gradient).all(1)):
             fault = self.compiled.fault(chains.point.position[chain], state.adaptation.centring)
             raise SamplingError(f"safe mode stopped chain {chain}: {fault}")
@@ -163,6 +176,7 @@ class HamiltonianEngine(Engine[HamiltonianState]):
         return {"log_density": self.compiled.evaluate(arrays["position"], centring).log_density}
 
     def attributes(self, state: HamiltonianState, statistics: NamedArrays, is_whole: bool) -> Attributes:
+        """What the fit records of the run. After a whole run in float32, it also warns if rounding is too coarse."""
         compiled = self.compiled
         adaptation = state.adaptation
         found: Attributes = {
@@ -179,7 +193,7 @@ class HamiltonianEngine(Engine[HamiltonianState]):
         return found | self._warmup_choices(adaptation)
 
     def _warmup_choices(self, chosen: Adaptation) -> Attributes:
-        """What warm-up chose: text and numbers, and JSON for what is by site. Each is the median over the chains."""
+        """What warm-up chose, as text, numbers and JSON. The scales and the step size are medians over the chains."""
 
         def by_site(arrays: dict[str, np.ndarray]) -> str:
             return json.dumps({name: array.tolist() for name, array in arrays.items()}, separators=(",", ":"))
@@ -236,6 +250,11 @@ class HamiltonianEngine(Engine[HamiltonianState]):
         return self._programs[kernel]
 
     def _new_program(self, kernel: Kernel) -> BlockProgram:
+        """Start to make the program that runs blocks of this kernel.
+
+        Its loop runs on the host if the model runs in Python, or if its rows are cut into parts that the cores can
+        share. A model in Python is refused with vectorised chains or an executor.
+        """
         compiled = self.compiled
         placement = compiled.placement
         executor = self._request.settings.executor
@@ -252,7 +271,9 @@ class HamiltonianEngine(Engine[HamiltonianState]):
             on_host = HostLayout(Block.in_python, chains=1)
         elif compiled.has_parts and not (has_open_loops or placement.vectorised or executor):
             on_host = HostLayout(partial(sharing_passes, compiled, kernel), min(placement.chains, MAX_SHARING))
-        transition = HamiltonianTransition(kernel, compiled.value_and_grad, compiled.split is not None, has_open_loops)
+        transition = HamiltonianTransition(
+            kernel, compiled.value_and_grad, is_compiled=compiled.split is not None, has_trust_region=has_open_loops
+        )
         key = object()  # equal to no other, so that the program is not shared
         if compiled.split and not compiled.is_plain:
             key = kernel, has_open_loops, compiled.split.gradient.key

@@ -17,7 +17,7 @@ from ppl.inference._runtime.engine import Engine
 
 
 def identity_of(request: Request, engine: Engine) -> dict[str, object]:
-    """All that a stored run must share with this one to go on."""
+    """This run's settings and digests, which a checkpoint compares with those of its stored run before it resumes."""
     settings = request.settings
     placement = request.source.placement
     sampler = engine.sampler
@@ -32,7 +32,7 @@ def identity_of(request: Request, engine: Engine) -> dict[str, object]:
         labels = [each for dim, each in layout.dimensions.labels.items() if not dim.endswith(".part")]
     return {
         "versions": [_source_digest(), jax.__version__],
-        "ad": type(resolve(sampler.ad)).__name__.replace("Auto", "Reverse"),
+        "ad": type(resolve(sampler.ad)).__name__.replace("Auto", "Reverse"),  # the two count as one backend
         "seed": request.seed,
         "sampler": [type(sampler).__name__, options],
         "warmup": settings.warmup,

@@ -1,4 +1,9 @@
-"""What an engine is asked, and how it answers."""
+"""What an engine is asked, and how it answers.
+
+An engine is a way to sample. A placement is the devices and the precision of a run. A target is the model as a log
+density of one flat vector, and a form says in which coordinates and with which rewrites. A surrogate is a cheap
+approximation to that density. In a hand-over, an engine gives the run up to another.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,8 +28,9 @@ class Request:
     seed: int
     wanted: list[str]  # the variables to store
     saved: Checkpoint | None
-    plan: Plan | None = None  # of a sweep, if the model was found to be a linear mixed one
-    exact_targets: dict[Placement, Target] = field(default_factory=dict)  # that were made in search of a surrogate
+    plan: Plan | None = None  # of a Gibbs sweep, if the model was found to be a linear mixed one
+    # A search that finds no surrogate leaves an exact target here, so that the Hamiltonian engine need not make it too.
+    exact_targets: dict[Placement, Target] = field(default_factory=dict)
 
     @property
     def resumed(self) -> str | None:
@@ -32,7 +38,7 @@ class Request:
         return self.saved.engine if self.saved else None
 
     def target(self, form: Form) -> Target:
-        """The model in this form, recording what the fit needs."""
+        """The model's target in this form, which stores only the variables that the fit needs."""
         return self.source.target(form).keeping(self.source.recorded(self.wanted))
 
 
@@ -46,7 +52,7 @@ class Offer(NamedTuple):
 
 
 class TryAgain(HandOver):
-    """A hand-over to another engine that the last one has in mind."""
+    """A hand-over that names what to try next: `build` makes that engine, such as a surrogate about a new centre."""
 
     def __init__(self, reason: str, build: Callable[[], Engine | None]) -> None:
         super().__init__(reason)

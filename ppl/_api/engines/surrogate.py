@@ -4,6 +4,10 @@ Warm-up runs on the surrogate alone. After it, a proposal from x to x′ is kept
 is the exact density over the surrogate. The chain then has the exact posterior, whatever the surrogate.
 
 To score a draw is to compute its log w, in a pass over the rows. That reads only its features, such as coefficients.
+The surrogate is a quadratic about a centre, and the correction is the object that holds it and scores draws.
+
+An offer is an engine's estimated seconds on one placement, which is the devices and the precision of a run. To hand
+over is to give the run up to another engine. A block is the transitions of one call of `step`.
 """
 
 import math
@@ -32,10 +36,10 @@ from ppl.inference._verification import check_program
 
 _LEAST_WARMUP = 50  # with less, its last draws cannot tell whether a surrogate suits
 _PASSES = 8  # the steps of NUTS that scoring a draw is priced at, with its share of fitting the surrogate
-_ACCEPTANCE = 2  # the seed's stream, after those of the starts and of the transitions
+_ACCEPTANCE = 2  # the seed's stream for the accept step, after those of the starts and of the transitions
 _PERIOD = 2**30  # of the transitions' numbers, which have 32 bits
 _JUDGED = 64  # draws, which give the spread of the weights to about a tenth
-_SHIFT = 3  # in sds, a judgement: a posterior so far from the surrogate's centre gets one more try, about its own
+_SHIFT = 3  # in sds, a judgement: a poor surrogate whose centre is so far from the draws' mean is refitted there, once
 
 
 def offer(request: Request, placement: Placement, to_beat: float) -> Offer | None:
@@ -54,7 +58,11 @@ def offer(request: Request, placement: Placement, to_beat: float) -> Offer | Non
 
 
 def _built(request: Request, centre: np.ndarray | None = None) -> "SurrogateEngine | None":
-    """The engine, if the model has a surrogate that pays: the stored one, or one about this centre or the mode."""
+    """The engine, or None if the model has no surrogate that would save time.
+
+    The surrogate is the checkpoint's if there is one. Otherwise it is fitted about `centre`, or about the likelihood's
+    mode. If there is none, the exact target that was made is left in the request for the Hamiltonian engine.
+    """
     source = request.source
 
     def bulk() -> np.ndarray:
@@ -91,16 +99,19 @@ class SurrogateEngine(HamiltonianEngine):
         return self.target.correction
 
     def _log_weights(self, positions: np.ndarray, centring: Centring) -> np.ndarray:
+        """The log w of each position: the exact log density less the surrogate's."""
         features = self.compiled.record(np.asarray(positions), centring).features
         return self._correction.log_weights(features, self._correction.width)
 
     def _current_log_weights(self, state: HamiltonianState) -> np.ndarray:
+        """The log w where each chain stands. It is scored again only if the positions are a new array."""
         position = state.point.position
         if self._weighed[0] is not position:
             self._weighed = position, self._log_weights(position, state.adaptation.centring)
         return self._weighed[1]
 
     def step(self, state: HamiltonianState, first: int, most: int) -> tuple[HamiltonianState, Moves]:
+        """A block of transitions. Those of warm-up have no accept step, and are scored only if they are stored."""
         if first >= self.warmup(state):
             return self._corrected_step(state, first, most)
         state, moves = super().step(state, first, most)
@@ -110,7 +121,11 @@ class SurrogateEngine(HamiltonianEngine):
         return state, _with_exact_density(moves, lp, is_accepted=np.ones(lp.shape, bool))
 
     def _corrected_step(self, state: HamiltonianState, first: int, most: int) -> tuple[HamiltonianState, Moves]:
-        """The chains run ahead, and are scored together. All that follows the first rejection is made again."""
+        """A block of transitions after warm-up, each accepted or rejected by the exact density.
+
+        Each chain makes several proposals in a row, as if all were accepted, so that they can be scored in one pass.
+        Those after the first rejection in any chain are thrown away, and the next block makes them again.
+        """
         chains = self._chains(state)
         count = min(most, max(1, self._correction.width // self.adaptor.chains))
         proposals, info = self._proposals(state, first, count)
@@ -143,15 +158,16 @@ class SurrogateEngine(HamiltonianEngine):
         return HamiltonianDraw(Point(*(part[:, :, -1] for part in points)), _combined(info))
 
     def _repeats(self, state: HamiltonianState) -> int:
-        """The transitions in a proposal. Where they cost less than scoring it, two make it far less like the last.
+        """How many transitions on the surrogate make one proposal: 1 or 2.
 
-        Two of one reversible kernel are reversible too, which is not so if they follow a sequence: as the lengths of
-        ChEES do, and the steps of a rotation.
+        Two give a proposal far less like the last, which pays if a transition costs less than scoring does. The accept
+        step needs the pair to be reversible, so both must follow the same rule. That holds for plain NUTS, but not
+        where lengths or step sizes vary with the transition's number, as in ChEES or when coordinates rotate.
         """
         steps = np.pi / state.adaptation.step.size.min()  # of half an orbit
         is_cheap = steps * self.compiled.gradient_cost < self._correction.cost
-        is_uniform = isinstance(self.adaptor.kernel, NutsKernel) and not state.adaptation.normal.rotates.any()
-        return 2 if is_cheap and is_uniform else 1
+        is_same_rule = isinstance(self.adaptor.kernel, NutsKernel) and not state.adaptation.normal.rotates.any()
+        return 2 if is_cheap and is_same_rule else 1
 
     def _log_uniforms(self, first: int, length: int) -> np.ndarray:
         """The log uniforms of the accept step. They go by seed, chain and transition, so running ahead alters none."""
@@ -168,12 +184,18 @@ class SurrogateEngine(HamiltonianEngine):
         return adapted
 
     def _judge(self, state: HamiltonianState) -> None:
-        """Hand over unless the surrogate suits the last draws of warm-up."""
+        """Raise `HandOver` unless the surrogate suits the last draws of warm-up.
+
+        The correction must find no fault in their weights, each chain's exact density must be finite, and the program
+        must agree with the model as written. If the weights fail and the draws lie far from the surrogate's centre,
+        the error is a `TryAgain`, with a surrogate about their mean. That is allowed once.
+        """
         positions = np.concatenate([state.adaptation.window.positions, state.point.position[:, None]], axis=1)
         features = self.compiled.record(positions, state.adaptation.centring).features
         features = features.reshape(-1, features.shape[-1])
         centre = features.mean(0)
-        _, fault = self._correction.judged(features[:: math.ceil(len(features) / _JUDGED)], centre)
+        thinned = features[:: math.ceil(len(features) / _JUDGED)]
+        _, fault = self._correction.judged(thinned, centre)
         if fault:
             stored = self._correction.stored
             gap = centre - stored["centre"]
@@ -186,6 +208,7 @@ class SurrogateEngine(HamiltonianEngine):
             raise HandOver(f"it differs from the model as written: {wrong}")
 
     def stored(self, state: HamiltonianState) -> NamedArrays:
+        """The state by name. `log_density` is the exact one, and the surrogate's own is under `surrogate/`."""
         arrays = super().stored(state)
         own = {**self._correction.stored, "log_density": arrays["log_density"]}
         exact = {"log_density": arrays["log_density"] + self._current_log_weights(state)}
