@@ -2,6 +2,8 @@
 
 A cause only words the advice of a warning that is given anyway. So the thresholds here are judgements, set so that
 only a plain case is named.
+
+An *element* is one scalar of a variable. Each finder below returns its `Cause`, or None if the draws do not show it.
 """
 
 from typing import NamedTuple
@@ -14,7 +16,8 @@ _MIN_DRAWS = 50  # in a chain, for its mean and its quantiles to say anything
 _EXAMINED = 4  # of the worst elements, which are those that the warning names
 _MAX_COMPONENTS = 50  # a longer variable is hardly the components of a mixture
 _RIDGE = 0.98  # the rank correlation from which two parameters count as one: each leaves a fifth of the other's sd
-# Ranks take a sort. Beyond so many numbers, a ridge is sought among the first elements of the short variables alone.
+# Ranks take a sort. If the draws have over `_MAX_NUMBERS` numbers, a ridge is sought only among the first
+# `_MAX_PARTNERS` elements of the variables that have at most `_SHORT` elements.
 _MAX_NUMBERS = 2**22
 _SHORT = 20
 _MAX_PARTNERS = 200
@@ -91,7 +94,10 @@ def _separate_modes(elements: Elements, worst: list[Element]) -> Cause | None:
 
 
 def _ridge(elements: Elements, worst: list[Element]) -> Cause | None:
-    """Two parameters that move as one within chains. A derived quantity is left out, as it follows its own closely."""
+    """A parameter among `worst` that moves as one with another parameter, within chains.
+
+    Derived quantities are left out, since they follow the parameters that they are made from.
+    """
     from scipy.stats import rankdata
 
     partners = [which for which in elements if elements.is_parameter(which)]
@@ -108,9 +114,9 @@ def _ridge(elements: Elements, worst: list[Element]) -> Cause | None:
         ranks = np.nan_to_num(ranks / norms)  # so that a sum of products is a correlation
     for which in suspects:
         correlations = np.einsum("cd,cde->e", ranks[..., partners.index(which)], ranks)
-        # An element follows itself exactly, and its twin in a simplex or a symmetric matrix.
-        is_own = np.array([other.variable == which.variable for other in partners])
-        correlations[is_own & (np.abs(correlations) > 1 - 1e-9)] = 0
+        # Ignore the exact correlation of an element with itself, or with its twin in a simplex or a symmetric matrix.
+        is_same_variable = np.array([other.variable == which.variable for other in partners])
+        correlations[is_same_variable & (np.abs(correlations) > 1 - 1e-9)] = 0
         closest = int(np.abs(correlations).argmax())
         if abs(correlations[closest]) > _RIDGE:
             return Cause(

@@ -1,7 +1,7 @@
 """Find the parameters whose posterior lies far outside their own prior.
 
-Such a posterior pays so much to be where it is that another mode may pay less, by leaving the parameter at its prior
-and blaming the data on a large scale. No start need lead there, so the chains may all agree.
+Such a posterior loses much prior density by being where it is. Another mode may lose less, by leaving the parameter at
+its prior and explaining the data as noise of a large scale. No start need lead there, so the chains may all agree.
 """
 
 from collections.abc import Mapping
@@ -19,7 +19,10 @@ _STEP = 0.05  # the share of the way to the prior's centre over which its pull i
 
 
 def far_from_their_priors(layout: Layout, target: Target, positions: np.ndarray, centring: Centring) -> str:
-    """The elements that lie far outside their prior in every chain, as text. A body that runs in Python shows none."""
+    """As text, the elements that lie far outside their prior at each of the first few chains' `positions`.
+
+    The text is empty if there are none, or if the model's body runs in Python and cannot be examined.
+    """
     if target.unconstrained is None:
         return ""
     draws = [target.unconstrained(position, centring) for position in positions[:_COMPARED]]
@@ -33,8 +36,9 @@ def far_from_their_priors(layout: Layout, target: Target, positions: np.ndarray,
 def _is_far(layout: Layout, name: str, draw: Mapping[str, np.ndarray]) -> np.ndarray:
     """Flags for the elements of a parameter that are far out in one draw, which is in unconstrained coordinates.
 
-    Its cost is how far its log prior lies below that at the prior's centre. Its pull is the slope of the log prior
-    towards the centre, times half the distance. Both must be large: a heavy tail hardly pulls, so makes no other mode.
+    An element's *cost* is how far its log prior lies below that at the prior's centre. Its *pull* is the slope of the
+    log prior towards the centre, times half the distance. Both must be large: a heavy tail hardly pulls, so it makes no
+    other mode.
     """
     graph = layout.graph
     variables = graph.outputs[name]
@@ -57,6 +61,7 @@ def _is_far(layout: Layout, name: str, draw: Mapping[str, np.ndarray]) -> np.nda
         nearer, _ = log_prior_and_centre(draw[name] + _STEP * way)
         at_centre, _ = log_prior_and_centre(draw[name] + way)
         pull = (nearer - here) / (2 * _STEP)  # for a normal, as much as the cost
-        cost = np.minimum(at_centre - here, pull)
-        # Under a prior that is learnt, one effect among many is only an outlier, so they must be as far on average.
-        return (cost > _COST) & (not is_learnt or cost.sum() > _COST * cost.size)
+        cost = at_centre - here
+        lesser = np.minimum(cost, pull)
+        # Under a prior that is learnt, one effect among many is only an outlier, so the effects must be far on average.
+        return (lesser > _COST) & (not is_learnt or lesser.sum() > _COST * lesser.size)

@@ -1,7 +1,8 @@
 """R-hat and effective sample sizes (ESS), element by element. ArviZ computes them; this file chooses where to look.
 
-ArviZ is slow for many elements. So a screen first estimates both from batch means, and clears the elements that are
-well within the limits. With many chains, those that share a start make a superchain, and nested R-hat compares those.
+An *element* is one scalar of a variable. ArviZ is slow for many elements. So a *screen* first estimates both measures
+from the means of *batches* of consecutive draws, and *clears* the elements that are well within the limits. With many
+chains, those that share a start make a *superchain*, and nested R-hat compares those.
 """
 
 import math
@@ -130,7 +131,11 @@ class Elements:
         return [every[position] for position in positions]
 
     def screened(self, min_ess: float) -> tuple[list[Element], bool]:
-        """The elements that ArviZ must see, the worst first; and whether the list was cut, once one had failed."""
+        """The elements that the screen does not clear, the worst first; and whether that list was cut short.
+
+        They are measured in order, and the list is cut to `_AFTER_FAILURE` elements from the first that fails. If the
+        chains are too short to screen, the list is simply the posterior's first few elements.
+        """
         if self.draws < 2 * MIN_DRAWS:
             return list(self)[:_AFTER_FAILURE], self.count > _AFTER_FAILURE
         scores = self.scores(lambda draws: _screen(draws, self.superchains, min_ess))
@@ -152,7 +157,7 @@ class Elements:
         return min(found.ess_bulk, found.ess_tail) >= min_ess and not found.rhat > found.rhat_limit
 
     def measure(self, which: Element) -> Measures | None:
-        """ArviZ's measures. There are none for an element that is not finite, or is constant as a unit diagonal is."""
+        """An element's R-hat and ESS; or None if it is not finite, or is constant like a correlation's diagonal."""
         if which not in self._measures:
             with np.errstate(all="ignore"), filters_lock:
                 self._measures[which] = self._measured(self.values(which))
@@ -201,9 +206,10 @@ class Elements:
 
 
 def _screen(draws: np.ndarray, superchains: np.ndarray | None, min_ess: float) -> np.ndarray:
-    """For each element, a quick estimate of how near R-hat or a sample size comes to its limit, which is 1.
+    """For each element, a quick estimate of its worst measure, scaled so that 1 is the limit and more is worse.
 
-    A series of unit variance has a mean whose variance is 1 / ESS. Its means by part of a chain vary by R-hat² − 1.
+    For a series of unit variance, the overall mean has a variance of 1 / ESS. The means of the parts into which R-hat
+    splits the chains have a variance of R-hat² − 1.
     """
     chains, length, count = draws.shape
     parts = 2 if chains > 1 else 4  # that R-hat splits a chain into
@@ -224,7 +230,9 @@ def _screen(draws: np.ndarray, superchains: np.ndarray | None, min_ess: float) -
 
 
 def _batch_means(draws: np.ndarray, batches: int) -> np.ndarray:
-    """The means of `_SERIES`, each scaled to unit variance, by series, batch and element. Each chain has `batches`.
+    """The batch means of each of `_SERIES`, scaled to unit variance, by series, batch and element.
+
+    Each chain is cut into `batches` batches.
 
     The series are those that R-hat and ESS are made of, coarsened to a few quantiles so that no full sort is needed.
     """

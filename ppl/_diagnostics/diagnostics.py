@@ -1,4 +1,8 @@
-"""What may be wrong with a fit, and what to try."""
+"""What may be wrong with a fit, and what to try.
+
+An *element* is one scalar of a variable. A *screen* is a quick estimate of R-hat and ESS that clears the elements which
+are well within the limits (`convergence.py`).
+"""
 
 import html
 import json
@@ -96,7 +100,7 @@ def diagnose(fit: Fit, *, var_names: Selection = None) -> Diagnosis:
 
 
 def suspected_problems(fit: Fit, var_names: Selection = None) -> Iterator[str]:
-    """The warnings of a new fit. They are the checks of `diagnose`, on the elements that a screen does not clear."""
+    """The warnings of a new fit: those of `diagnose`, but with R-hat and ESS only where the screen has doubts."""
     groups = groups_of(fit, "sample")
     judged = Elements(judged_part(groups["posterior"], var_names))
     suspects, is_cut = judged.screened(_least_ess(judged))
@@ -119,7 +123,10 @@ def approximation_problem(posterior: "Dataset") -> Problem | None:
 
 
 def _rescued_chains(posterior: "Dataset", *, negligible: bool) -> str:
-    """The chains that warm-up restarted, out of a region whose mass was, or was not, shown to be negligible."""
+    """As text, the chains that warm-up restarted; empty if there are none.
+
+    `negligible` picks those that left a region shown to have negligible mass, or else all the others.
+    """
     moves = json.loads(posterior.attrs.get("rescues", "[]"))
     return some(sorted({move["chain"] for move in moves if move["negligible"] == negligible}))
 
@@ -131,21 +138,24 @@ def _least_ess(elements: Elements) -> int:
 def _problems(
     posterior: "Dataset", statistics: "Dataset | None", judged: Elements, measured: list[Element]
 ) -> Iterator[Problem]:
-    """Every problem of a fit. Of the elements that are `judged`, R-hat and ESS are taken for those `measured`."""
+    """Every problem of a fit.
+
+    `judged` has the elements whose convergence counts. R-hat and ESS are computed only for those in `measured`.
+    """
     yield from _noted_problems(posterior)
     if not judged.draws:
         return
     if "pareto_k" in posterior.attrs:  # an approximation's draws are no chain, so there is no mixing to check
         measured = []
         statistics = None
-    every = Elements(posterior)
+    all_elements = Elements(posterior)
     log_densities = None
     if statistics is not None:
         statistics = statistics.transpose(*SAMPLE, ...)
         log_densities = statistics["lp"].values if "lp" in statistics else None
-        yield from _sampler_problems(every, statistics)
-    is_broken = every.scores(lambda draws: ~np.isfinite(draws).all((0, 1)))
-    if broken := every.pick(np.flatnonzero(is_broken)):
+        yield from _sampler_problems(all_elements, statistics)
+    is_broken = all_elements.scores(lambda draws: ~np.isfinite(draws).all((0, 1)))
+    if broken := all_elements.pick(np.flatnonzero(is_broken)):
         yield Problem(
             "not finite",
             f"Some draws of {some(dict.fromkeys(which.variable for which in broken))} are NaN or infinite",
@@ -331,8 +341,8 @@ def _where_divergences_gather(elements: Elements, diverging: np.ndarray) -> list
         share = (draws < median).mean((0, 1))
         return np.where(np.ptp(draws, (0, 1)) > 0, share, 0.5)
 
-    # By chance a share is ½ ± ½/√count, and it must lie three such errors from ½. Less than 0.2 is not worth a mention,
-    # and more than 0.4 could hardly be reached. One or two divergences tell something only at the very edge.
+    # By chance a share is ½ ± ½/√count, and it must lie three such errors from ½. A distance under 0.2 is not worth a
+    # mention, and one over 0.4 could hardly be reached. One or two divergences tell something only at the very edge.
     least_distance = np.clip(1.5 / np.sqrt(count), 0.2, 0.4) if count > 2 else 0.49
     shares = elements.scores(share_below)
     distances = np.abs(shares - 0.5)

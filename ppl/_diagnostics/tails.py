@@ -1,4 +1,4 @@
-"""Find the elements whose tails are so heavy that their variance is infinite, which a tail index of ½ or more means.
+"""Find the elements (scalars of a variable) whose tail index is ½ or more, so that their variance is infinite.
 
 The mean of their draws then converges slowly or never, and its Monte Carlo error does not show that.
 """
@@ -19,20 +19,21 @@ _SAMPLED = 100  # draws, which give the interquartile range to about an eighth
 def heavy_tailed(elements: Elements) -> dict[Element, float]:
     """The elements whose tails are too heavy for a variance, with their tail indices.
 
-    Hill's estimate is steady, but is high for a skewed or a bounded law too. ArviZ's Pareto k tells those apart.
+    The index is Hill's estimate, which is steady, but is high for a skewed or a bounded distribution too. So an element
+    is reported only if ArviZ's Pareto k is high as well.
     """
     count = elements.chains * elements.draws
     if count < _LEAST_DRAWS:
         return {}
-    length = int(_TAIL * count)
+    tail_length = int(_TAIL * count)
     # Hill's estimate has an sd of index / √length, and the largest of n normal errors is about √(2 log n) sds.
-    by_chance = _INFINITE_VARIANCE * np.sqrt(2 * np.log(elements.count + 2) / length)
+    by_chance = _INFINITE_VARIANCE * np.sqrt(2 * np.log(elements.count + 2) / tail_length)
     found = {}
     for which in elements.pick(np.flatnonzero(elements.scores(_is_wide))):
         draws = elements.values(which)
         with np.errstate(all="ignore"):
             log_distances = np.sort(np.log(abs(draws - np.median(draws))), axis=None)
-            hill_index = float(np.mean(log_distances[-length:] - log_distances[-length - 1]))
+            hill_index = float(np.mean(log_distances[-tail_length:] - log_distances[-tail_length - 1]))
             if not _INFINITE_VARIANCE + by_chance < hill_index < np.inf:
                 continue
             _, pareto_k = pareto_smoothed(log_distances[count // 2 :] - log_distances[-1])
@@ -42,7 +43,7 @@ def heavy_tailed(elements: Elements) -> dict[Element, float]:
 
 
 def _is_wide(draws: np.ndarray) -> np.ndarray:
-    """A quick screen, for whether each element's range is many interquartile ranges. It is not if that is 0."""
+    """Flags for the elements whose range is many times their interquartile range, unless the latter is 0."""
     rows = draws.reshape(-1, draws.shape[-1])
     sample = np.sort(rows[:: len(rows) // _SAMPLED], 0)
     spread = sample[3 * len(sample) // 4] - sample[len(sample) // 4]

@@ -160,6 +160,6 @@ class Auto:
 
 
 def backend_key(backend: Backend) -> Hashable:
-    """Equal for two backends only if they write the same gradient; None for one of the user's own."""
+    """A cache key that is equal only for backends that trace the same gradient; None for a user's own backend."""
     is_ours = type(backend) in (Auto, Forward, Reverse)
     return (repr(backend), _default_chunk_size) if is_ours else None

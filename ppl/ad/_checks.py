@@ -18,7 +18,7 @@ from ppl.ad._selection import resolve
 _TOLERANCE = 1e-5  # relative; central differences of a smooth density are far nearer, and a wrong formula far further
 _POINTS = 3  # so that a gradient which is right at one point by chance still shows
 _CANDIDATES = 100  # points that are tried, to find those at which the density is finite
-_ELEMENTS = 20  # of a larger site, this many are checked alone and the rest together
+_ELEMENTS = 20  # the elements of a site that are checked one by one; any others are checked together
 _STEPS = (1e-3, 1e-5, 1e-7)  # for a large or noisy density, for one of size 1, and for a sharp one
 _MARGIN = 10  # a judgement: a gap is plain if it is so many times the error of the difference that shows it
 
@@ -144,10 +144,10 @@ def _directions(part: slice, dim: int, generator: np.random.Generator) -> Iterat
 
 
 def _error(f: Callable[[np.ndarray], float], x: np.ndarray, direction: np.ndarray, claimed: float) -> float:
-    """How far a claimed slope is from central differences, beyond their rounding, at the step that suits best.
+    """How far the claimed slope along a direction is from central differences, less their rounding error.
 
-    It is relative to the slope if that is above 1, and infinite if the slope is NaN. A shorter step has more rounding,
-    so it is not tried if that could hide a gap which a longer one has plainly shown.
+    It is the least such gap over `_STEPS`, relative to the slope if that is above 1, and infinite if the slope is NaN.
+    A shorter step has more rounding, so it is not tried if that could hide a gap which a longer step has plainly shown.
     """
 
     def slope_and_rounding(step: float) -> tuple[float, float]:

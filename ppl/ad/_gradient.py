@@ -125,4 +125,5 @@ def _real_parts(leaf: Array) -> tuple[Array, ...]:
 
 
 def _joined(real: Array, imaginary: Array | None = None) -> Array:
+    """The leaf that `_real_parts` took apart."""
     return real if imaginary is None else jax.lax.complex(real, imaginary)

@@ -1,6 +1,8 @@
 """Bridge sampling, with the optimal bridge of Meng and Wong (1996) and the error of Frühwirth-Schnatter (2004).
 
-A normal distribution is fitted to the first half of each chain, and the second half is bridged to it.
+A normal distribution, the *proposal*, is fitted to the first half of each chain, and the second half is bridged to it.
+A *log ratio* is the log of the posterior's unnormalised density over the proposal's. Below, *draws* are from the
+posterior, and *proposals* are from the normal.
 """
 
 import numpy as np
@@ -21,7 +23,7 @@ def bridge(evaluate: Evaluate, points: Point, generator: np.random.Generator) ->
 
     half = points.position.shape[1] // 2
     proposal = _proposal(points, half)
-    # The log ratio of the density to the proposal, at the draws and at twice as many from the proposal.
+    # The log ratios at the draws, and at twice as many proposals.
     at_draws = proposal.log_ratios(points.rows(np.s_[:, half:]))
     proposed = evaluate(proposal.draw(generator, 2 * at_draws.size))
     at_proposals = np.nan_to_num(proposal.log_ratios(proposed), nan=-np.inf)
@@ -36,36 +38,40 @@ def bridge(evaluate: Evaluate, points: Point, generator: np.random.Generator) ->
         return expit(estimate - at_draws - log_odds) * np.exp(log_odds), expit(at_proposals + log_odds - estimate)
 
     def imbalance(estimate: float) -> float:
-        """This is zero at the estimate, where the two mistakes are equally common."""
+        """The difference of the two means, which is zero at the bridge estimate."""
         of_draws, of_proposals = confusions(estimate)
         return of_draws.mean() - of_proposals.mean()
 
-    # At 50 beyond the ratios, one of the two mistakes has vanished. The last bound keeps the bracket finite.
+    # At 50 beyond the log ratios, one of the two means has vanished. The bound of 1e4 keeps the bracket finite.
     lowest = min(at_draws.min(), at_proposals.max()) - 50
     highest = max(at_draws.max(), at_proposals.max()) + 50
     estimate = brentq(imbalance, max(lowest, at_draws.min() - 1e4), highest)
     of_draws, of_proposals = confusions(estimate)
     variance = of_draws.var() / of_draws.mean() ** 2 / _ess(of_draws)
     variance += of_proposals.var() / of_proposals.mean() ** 2 / of_proposals.size
-    rounding = 1e-12 * (1 + abs(estimate))  # which is all the error of a normal posterior
+    rounding = 1e-12 * (1 + abs(estimate))  # for a normal posterior, this is the only error
     return float(estimate), float(np.nan_to_num(np.sqrt(variance), nan=np.inf)) + rounding
 
 
 def _proposal(points: Point, half: int) -> NormalApproximation:
-    """The best kind of normal, fitted to the first half of each chain. The last quarter of that half picks the kind."""
+    """The best kind of normal among `_candidates`, fitted to the first `half` draws of each chain.
+
+    To pick the kind, each is fitted to three quarters of those draws and scored on the last quarter.
+    """
     cut = 3 * half // 4
     held_out = _pooled(points, cut, half)
-    trials = _candidates(_pooled(points, 0, cut))
-    ratios = np.nan_to_num([normal.log_ratios(held_out) for normal in trials], nan=np.inf)
+    early_fits = _candidates(_pooled(points, 0, cut))
+    ratios = np.nan_to_num([normal.log_ratios(held_out) for normal in early_fits], nan=np.inf)
     spreads = np.nan_to_num(ratios.std(1), nan=np.inf)
-    losses = spreads if spreads.min() < _NEAR_THE_TRUTH else ratios.mean(1)  # the KL divergence plus a constant
+    # The mean log ratio is the KL divergence plus a constant.
+    losses = spreads if spreads.min() < _NEAR_THE_TRUTH else ratios.mean(1)
     return _candidates(_pooled(points, 0, half))[losses.argmin()]
 
 
 def _candidates(points: Point) -> list[NormalApproximation]:
-    """The normals that fit the gradients at these rows, and then each again at the rows' own place and spread.
+    """The normals fitted to these points' gradients, and a copy of each with the points' own mean and spread.
 
-    The gradients see only the core of a heavy-tailed posterior.
+    The copies are for a heavy-tailed posterior, whose gradients describe only its core.
     """
     by_gradients = NormalApproximation.fits(points)
     by_draws = []

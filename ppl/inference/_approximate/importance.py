@@ -35,7 +35,10 @@ class Weighted(NamedTuple):
         return float(1 / np.sum(self.weights**2))
 
     def resampled(self, count: int, generator: np.random.Generator) -> Point:
-        """Draws by systematic resampling, which repeats none more than it must. Untrusted weights are not used."""
+        """Draws by systematic resampling, which repeats none more than it must.
+
+        If Pareto k is too high to trust the weights, equal weights are used.
+        """
         size = len(self.weights)
         weights = self.weights if self.pareto_k <= MAX_PARETO_K else np.full(size, 1 / size)
         levels = (generator.random() + np.arange(count)) / count
@@ -45,7 +48,8 @@ class Weighted(NamedTuple):
     def misfits(self) -> np.ndarray:
         """Flags for the coordinates that fail Stein's identities: E g = 0 and E (x − x̄) g = −1 under the posterior.
 
-        Weights cannot show the mass that no draw came near, but the gradients at the edge of the draws point to it.
+        Here x is a position and g its gradient. Weights cannot show the mass that no draw came near, but the gradients
+        at the edge of the draws point to it.
         """
         x, g, _ = self.points
         weights = self.weights
@@ -64,7 +68,8 @@ def weighted(
 ) -> Weighted:
     """About `count` weighted draws from an equal mixture of the approximations.
 
-    If their weights have a heavy tail, wider copies join the mixture (Hesterberg 1995), and stay if they mend that.
+    If their weights have a heavy tail, twice as many are drawn from a mixture that also has wider copies of the normals
+    (Hesterberg 1995). Those draws are returned if their Pareto k is both lower and acceptable.
     """
     plain = _from_mixture(evaluate, normals, count, generator)
     if plain.pareto_k <= _SAFE_PARETO_K:
@@ -79,9 +84,12 @@ def weighted(
 def _from_mixture(
     evaluate: Evaluate, normals: list[NormalApproximation], count: int, generator: np.random.Generator
 ) -> Weighted:
-    """Equally many draws from each normal, weighted against their mixture. Those with no finite density are dropped."""
-    each = math.ceil(count / len(normals))
-    points = evaluate(np.concatenate([normal.draw(generator, each) for normal in normals]))
+    """Equally many draws from each normal, with smoothed weights against the mixture of all the normals.
+
+    Draws whose density or gradient is not finite are dropped. If that is nearly all of them, it raises `SamplingError`.
+    """
+    per_normal = math.ceil(count / len(normals))
+    points = evaluate(np.concatenate([normal.draw(generator, per_normal) for normal in normals]))
     if points.finite_rows.mean() < 0.05:  # of 4,000, that leaves too few to fit the tail of their weights
         raise SamplingError("the log density is not finite at most draws of the approximation; use ppl.sample")
     points = points.rows(points.finite_rows)

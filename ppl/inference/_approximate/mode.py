@@ -1,6 +1,9 @@
 """Find the mode, and find out if there is none.
 
-A true mode is where the climb comes back to after a nudge. On a ridge it stays nudged; from a saddle it rises.
+A *climb* is a run of the optimisers uphill, and its *top* is where it ends. A top is tested by a *nudge*: a small
+random move, followed by another climb. At a true mode that climb comes back. On a flat ridge it stays away, and from a
+saddle it rises higher.
+
 A *width* is a coordinate's local scale, about a conditional standard deviation. A *kink* is a top at which the gradient
 jumps, as that of a Laplace prior does at 0.
 """
@@ -20,9 +23,9 @@ _NUDGES = 3
 _MAX_NEWTON = 300  # dimensions; up to here Newton's method finishes what L-BFGS does slowly
 _MAX_DENSE = 1000  # dimensions; up to here a full inverse Hessian, of 8 MB, is cheap to update
 _SLOPED = 1e-4  # a gradient in units of the widths, far above what is left at a smooth top
-_ON_A_KINK = 4  # how much less exactly a climb ends there, which still leaves it short of the least nudge
+_ON_A_KINK = 4  # times the usual tolerance on where a climb ends, which is still less than the smallest nudge
 _ACROSS_A_KINK = 0.1  # in widths: as long as the least nudge
-_CAME_BACK = 1e-6  # in widths; a judgement, since a random nudge hardly ever moves so little along a ridge
+_CAME_BACK = 1e-6  # in widths; a climb that ends so near has come back, as a nudge seldom moves less along a ridge
 
 
 class Mode(NamedTuple):
@@ -35,7 +38,12 @@ class Mode(NamedTuple):
 
 
 def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.random.Generator) -> Mode:
-    """The highest top that these rows of starts lead to, tested by nudging it and climbing again."""
+    """The highest top that these rows of starts lead to, tested by nudging it and climbing again.
+
+    If a nudge leads to a higher top, that top is tested in turn. A coordinate is loose if the density still slopes
+    along it, or if it ends somewhere else at the same height. If every nudge leads higher, the density is taken to go
+    on rising.
+    """
     climbs = [_climb(evaluate, start, dtype) for start in starts.each()]
     top, below = max(climbs, key=lambda climb: climb[0].log_density)
     limits = np.finfo(dtype)
@@ -46,19 +54,19 @@ def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.
         unit = np.minimum(scale, 10 * _widths(evaluate, below, dtype))
         nudge = unit * generator.choice([-1, 1], len(unit)) * generator.uniform(0.1, 0.5, len(unit))
         again = _climb_after_nudge(evaluate, top, nudge, dtype)
-        # The noise of the log density allows for a sum of many terms. Since a top is quadratic, its place is known to
-        # the root of that, in units; and a fiftieth of a unit matters to nobody.
+        # `noise` is the rounding of a log density that sums many terms. A top is quadratic, so its place is known to
+        # the square root of that, in units. A further fiftieth of a unit is too small to matter.
         noise = 1e3 * float(limits.eps) * (1 + abs(top.log_density)) + 1e-7
         precision = 0.02 + noise**0.5
 
-        is_peak = again is not top and _is_peak(evaluate, top, precision * unit)
+        slopes_turn = again is not top and _slopes_turn(evaluate, top, precision * unit)
         drift = again.position - top.position
         distance = np.abs(drift / unit).max()
-        if _CAME_BACK < distance <= precision and not is_peak and again.log_density <= top.log_density + noise:
-            # The nudge may have been almost square to a ridge. What is left of it then points along the ridge.
+        if _CAME_BACK < distance <= precision and not slopes_turn and again.log_density <= top.log_density + noise:
+            # The nudge may have been almost at right angles to a ridge. The drift then points along it, so go that way.
             again = _climb_after_nudge(evaluate, top, 0.5 * drift / distance, dtype)
-        has_moved = np.abs(again.position - top.position) > precision * unit * (_ON_A_KINK if is_peak else 1)
-        is_kink = is_peak and not has_moved.any()
+        has_moved = np.abs(again.position - top.position) > precision * unit * (_ON_A_KINK if slopes_turn else 1)
+        is_kink = slopes_turn and not has_moved.any()
         is_sloped = _rises_alone(evaluate, top, precision)
         if not is_kink:  # only at a kink may a mode have a gradient
             is_sloped |= (np.abs(top.gradient * unit) > precision) | (np.abs(top.position) > overflowing)
@@ -74,8 +82,8 @@ def find_mode(evaluate: Evaluate, starts: Point, dtype: np.dtype, generator: np.
 def _climb(evaluate: Evaluate, point: Point, dtype: np.dtype) -> tuple[Point, Point]:
     """The top of a climb, and the last point on the way that was clearly lower.
 
-    L-BFGS starts again in new units until that gains nothing. Newton's method then finishes a smooth top, and full BFGS
-    one that is still sloped.
+    L-BFGS is restarted with fresh widths until a run gains nothing. If there are few enough dimensions, Newton's method
+    then finishes the climb, and full BFGS follows if a slope remains, as it does at a kink.
     """
     dim = len(point.position)
     rounding = 10 * float(np.finfo(dtype).eps)
@@ -102,7 +110,11 @@ def _climb(evaluate: Evaluate, point: Point, dtype: np.dtype) -> tuple[Point, Po
 
 
 def _climb_after_nudge(evaluate: Evaluate, top: Point, nudge: np.ndarray, dtype: np.dtype) -> Point:
-    """Where a climb ends from this far away, or else from the other side or nearer; `top` if none is finite."""
+    """The top of a climb from `top` plus the nudge.
+
+    If the density is not finite there, the opposite nudge and then shorter ones are tried. If all fail, it returns
+    `top` itself.
+    """
     for share in 1, -1, 0.1, -0.1:
         start = evaluate(top.position + share * nudge)
         if start.is_finite:
@@ -111,7 +123,10 @@ def _climb_after_nudge(evaluate: Evaluate, top: Point, nudge: np.ndarray, dtype:
 
 
 def _widths(evaluate: Evaluate, point: Point, dtype: np.dtype, guess: np.ndarray | None = None) -> np.ndarray:
-    """The local scale. At a kink that is only as wide as its differences are long, so long ones are taken too."""
+    """Each coordinate's width: the larger of the estimates from short and from long finite differences.
+
+    At a kink, short differences alone would give a width as small as their own length.
+    """
     scale = local_scale(evaluate, point, dtype, guess)
     across = local_scale(evaluate, point, dtype, scale, spacing=_ACROSS_A_KINK)
     return np.maximum(scale, across)
@@ -160,8 +175,8 @@ def _weak_wolfe(evaluate: Evaluate, point: Point, direction: np.ndarray) -> Poin
     return None
 
 
-def _is_peak(evaluate: Evaluate, top: Point, steps: np.ndarray) -> bool:
-    """Whether some coordinates are sloped, and each of their slopes turns within its step uphill, as at a kink."""
+def _slopes_turn(evaluate: Evaluate, top: Point, steps: np.ndarray) -> bool:
+    """Whether the top looks like a kink: some coordinates have a slope, and each reverses within its step uphill."""
     sloped = np.flatnonzero(abs(top.gradient * steps) > _SLOPED)[:_MAX_DENSE]
     if not len(sloped):
         return False
@@ -172,7 +187,10 @@ def _is_peak(evaluate: Evaluate, top: Point, steps: np.ndarray) -> bool:
 
 
 def _rises_alone(evaluate: Evaluate, top: Point, gain: float) -> np.ndarray:
-    """Flags the steepest coordinate if a move of it alone gains. Deep in a funnel, rounding stops every other move."""
+    """A flag for each coordinate, set only for the steepest, and only if moving it alone gains more than `gain`.
+
+    Deep in a funnel, rounding stops every other move, so a climb can end there while the density still rises.
+    """
     is_steepest = np.arange(len(top.gradient)) == np.abs(top.gradient).argmax()
     moves = np.geomspace(1, 1e-3, 4)[:, None] * np.sign(top.gradient) * is_steepest
     return is_steepest & (evaluate(top.position + moves).log_density > top.log_density + gain).any()

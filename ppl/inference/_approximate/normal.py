@@ -36,11 +36,11 @@ class NormalApproximation(NamedTuple):
 
     @classmethod
     def fits(cls, points: Point) -> list[Self]:
-        """The normals of least Fisher divergence at these rows, one without correlations and one with."""
+        """Two normals of least Fisher divergence from these points: one without correlations and one with."""
         x, g, _ = points
         normals = []
         for kind in MassMatrix(), _Richest():
-            (scale,), correlation = kind.fit(x[None], g[None], x.std(0)[None], 0)  # as one chain
+            (scale,), correlation = kind.fit(x[None], g[None], x.std(0)[None], gradient_cost=0)  # as one chain
             normals.append(cls.with_gradient(x.mean(0), g.mean(0), scale, correlation))
         return normals
 

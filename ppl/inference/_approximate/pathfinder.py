@@ -19,7 +19,7 @@ _HISTORY = 6  # curvature pairs, as in the paper
 # A path need not reach the top, since the best normal often lies before it and is refitted anyway.
 _ITERATIONS = 400
 _TOLERANCE = 1e-10
-# Neighbouring iterates give much the same normal, and all share their noise, so few of each are enough to rank them.
+# Neighbouring iterates give much the same normal, so few are scored. All use the same noise, so few draws rank them.
 _SCORED = 15
 _ELBO_DRAWS = 16
 _REFITS = 6  # at most; one is exact for a normal posterior
@@ -48,7 +48,8 @@ def one_path(
 def _normals_along(path: list[Point], diagonal: np.ndarray) -> Iterator[NormalApproximation]:
     """The normals at some evenly spaced iterates. `diagonal` is α, the first guess at the inverse Hessian.
 
-    The letters are the paper's: s is a move, and z is the fall of the gradient over it.
+    The letters are the paper's: s is a move, and z is the fall of the gradient over it. Together they are a curvature
+    pair. Each pair that is sound also updates α.
     """
     scored = np.linspace(1, len(path) - 1, _SCORED).round()
     moves: list[np.ndarray] = []

@@ -1,5 +1,9 @@
 """The price of a sweep beside that of a draw by NUTS, in the operations of `Graph.operations`.
 
+A *sweep* is one Gibbs update of every parameter. It works on *trees*, which are lines of nested factors, and on the
+*dense block* of all the other effects (`design.py`). θ is the hyperparameters. The *loadings* turn independent noise
+into effects. A *class* is a set of a tree's levels that share one factorisation.
+
 The weights were fitted to timings of ten mixed models, with dense blocks of 1 to 560 effects, and come within a factor
 of two of each.
 """
@@ -14,8 +18,8 @@ from ppl.inference._gibbs.sweep import REJECTIONS, Plan
 
 _FOR_AN_ENTRY = 10  # of the dense block's precision, to make it
 _FOR_FACTORING = 0.03  # of the cube of its size
-_WITH_PRODUCTS = 8  # times that, if its loadings are a full matrix
-_FOR_A_LEVEL = 20  # and for each pair of its columns
+_WITH_PRODUCTS = 8  # times the price of factoring, if the dense block's loadings are a full matrix
+_FOR_A_LEVEL = 20  # of a tree, for each pair of the tree's columns
 _FOR_A_PAIR = 15  # of levels that share a row, in the product of two crossed factors
 
 
@@ -34,16 +38,18 @@ def sweep_cost(plan: Plan) -> float:
     design = plan.design
     size = max(len(design.dense.noise), design.dense.size)
     factoring = _FOR_FACTORING * size**3 * (1 if design.dense.is_diagonal else _WITH_PRODUCTS)
+    # `of_theta`, `of_dense` and `of_tree` are each the price of one evaluation of a density.
     of_theta = FOR_AN_EVALUATION + design.prior.hyper_cost
     of_dense = of_theta + _FOR_AN_ENTRY * size**2 + factoring
     total = _evaluations(plan.shared) * of_dense + (0 if design.trees else of_dense)
-    for tree, in_dense, in_tree in zip(design.trees, plan.dense, plan.trees, strict=True):
+    for tree, dense_coordinates, tree_coordinates in zip(design.trees, plan.dense, plan.trees, strict=True):
         columns, levels = tree.shape
         classes = tree.gram.shape[-1]
         of_tree = of_theta + _FOR_A_LEVEL * columns**2 * classes
+        # The price of `Elimination.explained_gram`, which integrates the tree out of the dense block's Gram matrix.
         explaining = size**2 * (FOR_A_PRODUCT * columns * levels if tree.classes is None else len(tree.basis))
-        total += (_evaluations(in_dense) + 1) * of_dense + explaining
-        total += _evaluations(in_tree) * of_tree + _FOR_A_LEVEL * columns**2 * levels
+        total += (_evaluations(dense_coordinates) + 1) * of_dense + explaining
+        total += _evaluations(tree_coordinates) * of_tree + _FOR_A_LEVEL * columns**2 * levels
     for one, other in itertools.permutations(design.trees, 2):
         pairs_of_levels = min(design.regression.rows, one.shape[1] * other.shape[1])
         total += _FOR_A_PAIR * pairs_of_levels
@@ -51,5 +57,5 @@ def sweep_cost(plan: Plan) -> float:
 
 
 def _evaluations(coordinates: np.ndarray) -> float:
-    """The evaluations that slice-sample these: one at the start, and for each its rejections and its acceptance."""
+    """The evaluations to slice-sample these coordinates: one to start, then each one's rejections and acceptance."""
     return 1 + (REJECTIONS + 1) * len(coordinates) if len(coordinates) else 0

@@ -18,27 +18,30 @@ from ppl._utils.arrays import Tensor
 
 
 class DenseBlock:
-    """Its effects are R(θ) (ε, 1). They are taken about a first least-squares fit, so no sum of squares cancels."""
+    """The dense block's loadings and cross-products. Its effects are R(θ) times the vector (ε, 1).
+
+    The effects are measured from a first least-squares fit, so that no sum of squares loses its digits by cancelling.
+    """
 
     def __init__(self, regression: Regression, priors: list[FactorPrior], degrees: np.ndarray) -> None:
         self.regression = regression
         self.size = regression.size
         self.reads = np.any([factor.reads for factor in priors], 0)  # whether R depends on each hyperparameter
-        # Its places in x, in the order of the effects. Noise that is not normal is here even if no row reads it.
+        # The places of its noise in x, in the effects' order. Noise that is not normal is here even if no row reads it.
         noise = np.concatenate([*(factor.noise.ravel() for factor in priors), np.flatnonzero(degrees < np.inf)])
         _, first_seen = np.unique(noise, return_index=True)
         noise = noise[np.sort(first_seen)]
         self.noise = noise[noise >= 0]
         column_of = np.full(len(degrees) + 1, len(self.noise))  # the constant, at place −1, is the last column
         column_of[self.noise] = np.arange(len(self.noise))
-        depth = max((len(each.places) for factor in priors for each in factor.loadings), default=1)
+        most_multiplicands = max((len(each.places) for factor in priors for each in factor.loadings), default=1)
         # For each summand of R: its row, its column, its number, and by multiplicand its places in the pool.
-        summands = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros((depth, 0), int))]
+        summands = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros((most_multiplicands, 0), int))]
         start = 0
         for factor in priors:
             for column, element, number, multiplicands in factor.loadings:
                 rows = start + column * factor.levels + np.arange(factor.levels)
-                places = np.zeros((depth, factor.levels), int)  # the pool's first element is 1
+                places = np.zeros((most_multiplicands, factor.levels), int)  # the pool's first element is 1
                 places[: len(multiplicands)] = multiplicands
                 noise_columns = column_of[factor.noise[element]]
                 numbers = np.full(factor.levels, number)
@@ -87,7 +90,7 @@ class DenseBlock:
 
     @cached_property
     def squares(self) -> np.ndarray:
-        """yᵀy, as an array of one element. That is data, where a number would be part of the program."""
+        """yᵀy, as an array of one element. An array is passed as data, but a plain number would be compiled in."""
         return np.array([self.weighted_residuals @ self._residuals(self.first_fit)])
 
 
@@ -118,7 +121,7 @@ class DenseLoadings:
         return self._matrix**power * vector if self._is_diagonal else vector @ self._matrix**power
 
     def around(self, gram: Tensor) -> Array:
-        """Rᵀ G R."""
+        """Rᵀ G R, for a Gram matrix G."""
         if self._is_diagonal:
             return self._matrix[:, None] * gram * self._matrix
         return self._matrix.T @ (gram @ self._matrix)

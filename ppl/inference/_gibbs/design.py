@@ -1,9 +1,13 @@
-"""Divide a regression into trees and a dense block, and form their cross-products. A sweep then reads no row.
+"""Divide a regression into trees and a dense block, and form the cross-products that spare a sweep the rows.
 
-A tree is a line of factors, each nested in the next; its design is Z. The dense block has the dense columns and the
-small factors; its design is D. Every product is weighted. The dear ones are formed only when they are first read, so
-that a sweep can be priced before that. A class is a set of a tree's levels whose ZᵀZ are equal, so that they can share
-one factorisation. `_regression/normal_prior.py` defines x, the noise and the loadings.
+A *sweep* is one Gibbs update of every parameter. A *factor* groups the rows into *levels*, each with its own effects. A
+*line* is factors that are each nested in the next, and a *tree* is a line with its cross-products; its design matrix is
+Z. The *dense block* has the dense columns and all the other factors; its design matrix is D. A *class* is a set of a
+tree's levels whose ZᵀZ are equal, so that they can share one factorisation.
+
+Every product is weighted. The dear ones are formed only when they are first read, so that a sweep can be priced before
+that. The vector x holds the hyperparameters and independent *noise*, and the *loadings* turn that noise into effects
+(`_regression/normal_prior.py`).
 """
 
 from collections.abc import Callable
@@ -50,7 +54,7 @@ class FactorTree:
         self.regression = replace(whole, dense=whole.dense[:, :0], factors=[replace(finest, columns=columns)])
         self.factors = [prior.of_factors[number] for number in line.numbers]
         self.parents = line.parents
-        self.reads = np.any([factor.reads for factor in self.factors], 0)
+        self.reads = np.any([factor.reads for factor in self.factors], 0)  # whether it depends on each hyperparameter
         self.shape = len(columns), finest.count  # of its effects
         self._dense = dense
         # ZᵀZ, by column, column and class. Each level is a class, unless those with equal matrices are taken together.
@@ -77,7 +81,8 @@ class FactorTree:
     def basis(self) -> np.ndarray:
         """Orthonormal rows that span the classes' shares n / (n + σ² / τ²), to rounding, at any scales σ and τ.
 
-        n is a class's ZᵀZ. The shares are so smooth in it that one or two dozen rows serve any number of classes.
+        n is a class's ZᵀZ, σ is the outcome's scale and τ is that of the effects. The shares are so smooth in n that
+        one or two dozen rows serve any number of classes.
         """
         counts = self.gram.ravel()
         ratios = np.geomspace(counts[counts > 0].min() / 1e4, counts.max() * 1e4, 400)
@@ -88,7 +93,10 @@ class FactorTree:
 
     @cached_property
     def with_dense(self) -> np.ndarray:
-        """ZᵀD, by column, dense column and level. With classes, DᵀZ diag(shares / n) ZᵀD for each row of the basis."""
+        """Without classes, ZᵀD, by column, dense column and level.
+
+        With classes, the matrix DᵀZ diag(row / n) ZᵀD for each row of `basis`, where n is each class's ZᵀZ.
+        """
         product = self._against_dense
         if self.classes is None:
             return product.reshape(*self.shape, -1).transpose(0, 2, 1)
@@ -109,7 +117,7 @@ class FactorTree:
 
 
 class Design:
-    """A linear mixed model, as a sweep sees it."""
+    """A linear mixed model, as a sweep sees it. It raises `NotMixed` if the cross-products would not fit in memory."""
 
     def __init__(self, regression: Regression, prior: NormalPrior) -> None:
         lines, others = _divided(regression, prior)
@@ -142,11 +150,13 @@ def design_of(regression: Regression) -> Design:
 
 
 def _divided(regression: Regression, prior: NormalPrior) -> tuple[list[_Line], list[int]]:
-    """The lines of the trees, and the numbers of the dense block's factors.
+    """The line of each tree, and the numbers of the factors that go to the dense block.
 
-    The factors are taken from the finest. Each extends the first line whose coarsest factor is nested in it, or else
-    begins a line. A small one extends only a sole line, and begins only the first: in the dense block it is drawn with
-    each tree integrated out.
+    The factors are taken in order, from the one with most levels. One that does not suit a tree goes to the dense
+    block. Any other extends the first line whose coarsest factor is nested in it, or else begins a new line.
+
+    A small factor may extend a line only if there is just one, and may begin only the first line. Otherwise it goes to
+    the dense block, where it is drawn with each tree integrated out.
     """
     factors = regression.factors
     places = np.concatenate([each.noise.ravel() for each in (prior.of_dense, *prior.of_factors)])
@@ -176,7 +186,10 @@ def _divided(regression: Regression, prior: NormalPrior) -> tuple[list[_Line], l
 
 
 def _suits_a_tree(factor: FactorPrior, has_own_normal: np.ndarray) -> bool:
-    """Whether each level has a few normal noises, which no other effect reads."""
+    """Whether the factor has few columns and noises for each level, and each noise is normal and used only once.
+
+    `has_own_normal` flags the places in x whose noise is normal and used only once.
+    """
     is_separable = (factor.noise >= 0).all() and has_own_normal[factor.noise].all()
     return bool(is_separable) and max(len(factor.noise), factor.width) <= _UNROLLED_COLUMNS
 

@@ -1,4 +1,8 @@
-"""Slice sampling by shrinkage (Neal 2003), one coordinate after another, in a loop that holds the density once."""
+"""Slice sampling by shrinkage (Neal 2003), one coordinate after another, in a loop that holds the density once.
+
+A coordinate's *window* is an interval placed at random around it. Each *try* is a uniform point of the window, and is
+accepted if its density is above a random *level*. A rejected try shrinks the window.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,18 +30,22 @@ class _Shrinking(NamedTuple):
 def slice_sample(
     log_density: Callable[[Array], Array], x: Array, coordinates: np.ndarray, widths: Array, uniforms: Array
 ) -> tuple[Array, Array]:
-    """x with these coordinates moved, each within a window of its width; and how many tries each had rejected."""
+    """Move each of these coordinates of x once. It returns the new x, and each coordinate's rejected tries.
+
+    `widths` has the width of each coordinate's window, and `uniforms` has a row of `UNIFORMS` numbers for each.
+    """
 
     def step(now: _Shrinking) -> _Shrinking:
         turn = jnp.maximum(now.turn, 0)
         is_first = now.turn < 0
         own = uniforms[turn]
+        level = now.log_density + jnp.log(own[0])
         low = jnp.where(now.tries == 0, -own[1] * widths[turn], now.low)
         high = jnp.where(now.tries == 0, low + widths[turn], now.high)
         move = jnp.where(is_first, 0, low + own[2 + now.tries] * (high - low))
         proposal = now.x + move * (jnp.arange(len(x)) == jnp.asarray(coordinates)[turn])
         found = jnp.nan_to_num(log_density(proposal), nan=-jnp.inf, posinf=-jnp.inf, neginf=-jnp.inf)
-        is_accepted = is_first | (found > now.log_density + jnp.log(own[0]))
+        is_accepted = is_first | (found > level)
         is_done = is_accepted | (now.tries == _TRIES - 1)
         return _Shrinking(
             turn=now.turn + is_done,

@@ -1,4 +1,4 @@
-"""One sweep. For each tree in turn, given the effects of the others:
+"""One sweep of Gibbs sampling, which updates every parameter. For each tree in turn, given the others' effects:
 
 1. Update the hyperparameters of the dense block, with that block and the tree integrated out.
 2. Draw the dense block, with the tree integrated out.
@@ -8,8 +8,10 @@
 The order matters: whatever was integrated out is drawn again before anything conditions on it. Hyperparameters that
 several blocks share are updated before all this, with the dense block alone integrated out.
 
-`design.py` defines a tree, whose design is Z, and the dense block, whose design is D. Each of them is a block.
-`_regression/normal_prior.py` defines x, θ and the noise. A window is the interval that slice sampling starts from.
+A *tree* is a line of nested factors, with the design matrix Z. The *dense block* has all the other effects, with the
+design matrix D (`design.py`). Each of them is a *block*. The vector x holds the hyperparameters θ and independent
+*noise*, which the *loadings* turn into effects (`_regression/normal_prior.py`). A block *reads* the hyperparameters
+that its loadings depend on. A *window* is the interval that slice sampling starts from.
 """
 
 from collections.abc import Callable
@@ -28,7 +30,7 @@ from ppl.inference._gibbs.design import Design
 from ppl.inference._gibbs.slice_sampling import UNIFORMS, slice_sample
 from ppl.inference._gibbs.tree import Elimination, log_prior_of, summarised, times
 
-REJECTIONS = 3.0  # that warm-up tunes each window towards: it is then several times as wide as its slice
+REJECTIONS = 3.0  # in an update, which warm-up tunes each window towards. It is then several times its slice's width
 _FIRST_WIDTH = 2.0  # of a window, in unconstrained coordinates, as the starts' own range is ±2
 _MAX_WIDTH = 10.0  # a factor of 20,000 in a scale
 
@@ -39,7 +41,7 @@ class GibbsChain(NamedTuple):
     theta: Any
     widths: Any  # of the window of each update of a hyperparameter
     noise: Any  # of the dense block
-    mixing: Any  # the precision of each element of that, which is drawn for a Student-t
+    mixing: Any  # the prior precision of each element of the noise, which is drawn anew for a Student-t
     effects: list[Any]  # of each tree
 
 
@@ -48,12 +50,15 @@ class GibbsDraw(NamedTuple):
 
     position: Any  # in the model's own coordinates
     log_density: Any
-    least_pivot: Any  # the least share of its diagonal that a pivot of the dense block kept
+    least_pivot: Any  # the dense block's least Cholesky pivot over its diagonal entry; a tiny one shows lost digits
     theta: Any
 
 
 class Plan:
-    """Which hyperparameters each step updates, and how many random numbers a sweep takes."""
+    """Which hyperparameters each step updates, and how many random numbers a sweep takes.
+
+    It raises `NotMixed` if the hyperparameters that several blocks share cannot be updated.
+    """
 
     def __init__(self, design: Design) -> None:
         self.design = design
@@ -61,10 +66,10 @@ class Plan:
         trees = design.trees
         # For each hyperparameter, how many trees' priors depend on it.
         readers = sum((tree.reads for tree in trees), np.zeros(len(prior.scale_reads), int))
-        is_left = np.ones(len(readers), bool)
-        self.dense: list[np.ndarray] = []  # for each tree, those of step 1
+        is_shared = np.ones(len(readers), bool)
+        self.dense: list[np.ndarray] = []  # for each tree, the hyperparameters of step 1
         self.trees: list[np.ndarray] = []  # and those of step 3
-        # The dense block's scales move with the coarsest tree integrated out, as that can stand in for it best.
+        # Update the dense block's scales with the coarsest tree integrated out, which best stands in for that block.
         coarsest = min(trees, key=lambda tree: tree.factors[-1].levels, default=None)
         for tree in trees:
             is_dense = design.dense.reads & ~prior.scale_reads & (readers == 0) & (tree is coarsest)
@@ -73,9 +78,9 @@ class Plan:
             is_tree = no_other_block_reads & (tree.reads | (tree is trees[0]))
             self.dense.append(np.flatnonzero(is_dense))
             self.trees.append(np.flatnonzero(is_tree))
-            is_left &= ~(is_dense | is_tree)
-        self.shared = np.flatnonzero(is_left)
-        # Updating those takes the density of a tree's effects, which have none if there are fewer noises than effects.
+            is_shared &= ~(is_dense | is_tree)
+        self.shared = np.flatnonzero(is_shared)
+        # The shared update needs the density of a tree's effects. There is none if it has fewer noises than effects.
         sharing_trees = [tree for tree in trees if tree.reads[self.shared].any()]
         for factor in (factor for tree in sharing_trees for factor in tree.factors):
             if factor.width > len(factor.noise):
@@ -86,7 +91,7 @@ class Plan:
         self.uniforms = UNIFORMS * self.updates + len(self.degrees)
 
     def start(self, x: np.ndarray) -> GibbsChain:
-        """A chain at θ and the noise, laid out as the model's coordinates are. A sweep draws each tree afresh."""
+        """A chain with the θ and the dense block's noise of x. Its trees' effects are 0 until a sweep draws them."""
         theta = x[np.isnan(self.design.prior.degrees)]
         effects = [np.zeros(tree.shape) for tree in self.design.trees]
         noise = x[self.design.dense.noise]
@@ -114,7 +119,7 @@ class Sweep:
         self._noise = chain.noise
         self._effects = list(chain.effects)
         self._mixing = self._mixed(chain.mixing)
-        self._products: dict[tuple[int, int], Array] = {}  # ZₖᵀZₗ uₗ
+        self._products: dict[tuple[int, int], Array] = {}  # by (k, l), ZₖᵀZₗ times the effects of tree l
         self._pivots: list[Array] = []
         self._parts: list[tuple[np.ndarray, Array]] = []  # places in x, and their values
 
@@ -135,16 +140,18 @@ class Sweep:
         places, values = zip(*self._parts, strict=True)
         x = taken(jnp.concatenate(values), np.argsort(np.concatenate(places)).astype(np.int32))
         position, log_prior = self._prior.unconstrained(x)
-        squares = self._residual_squares(self._dense_effects(hyper), None)
-        log_density = log_prior + self._log_likelihood(squares, hyper.scale) + jnp.asarray(self._prior.totals)[1]
+        squares = self._residual_squares(self._dense_effects(hyper), without=None)
+        log_likelihood = self._log_likelihood(squares, hyper.scale)
+        constant = jnp.asarray(self._prior.totals)[1]
+        log_density = log_prior + log_likelihood + constant
         chain = GibbsChain(self._theta, jnp.concatenate(self._widths), self._noise, self._mixing, self._effects)
         return chain, GibbsDraw(position, log_density, jnp.min(jnp.stack(self._pivots)), self._theta)
 
     def _update_shared(self) -> None:
         """Update the hyperparameters that several blocks read, and draw the dense block, given all the trees."""
         dense = self._design.dense
-        pull = self._dense_pull(None)
-        squares = self._residual_squares(jnp.zeros(dense.size), None)
+        pull = self._dense_pull(without=None)
+        squares = self._residual_squares(jnp.zeros(dense.size), without=None)
         pairs = zip(self._design.trees, self._effects, strict=True)
         readers = [(tree, effects) for tree, effects in pairs if tree.reads[self._plan.shared].any()]
 
@@ -156,21 +163,21 @@ class Sweep:
         self._draw_dense(dense.gram, pull)
 
     def _update_dense(self, number: int) -> None:
-        """Steps 1 and 2."""
+        """Steps 1 and 2: update the dense block's hyperparameters and draw it, with this tree integrated out."""
         tree = self._design.trees[number]
         elimination = Elimination(tree, self._hyper(self._theta))
         mean, _ = elimination.draw(self._tree_pull(number), [0.0] * len(tree.factors))
         gram = self._design.dense.gram - elimination.explained_gram()
-        pull = self._dense_pull(number) - tree.to_dense(mean.ravel())
+        pull = self._dense_pull(without=number) - tree.to_dense(mean.ravel())
         self._update(self._plan.dense[number], lambda hyper: self._dense_normal(gram, pull, hyper)[0])
         self._draw_dense(gram, pull)
 
     def _update_tree(self, number: int) -> None:
-        """Steps 3 and 4."""
+        """Steps 3 and 4: update this tree's hyperparameters with its effects integrated out, and then draw those."""
         tree = self._design.trees[number]
         dense_effects = self._dense_effects(self._hyper(self._theta))
         residuals = self._tree_pull(number) - tree.from_dense(dense_effects).reshape(tree.shape)
-        squares = self._residual_squares(dense_effects, number)
+        squares = self._residual_squares(dense_effects, without=number)
         summary = summarised(tree, residuals)
 
         def log_density(hyper: Hyper) -> Array:
@@ -184,7 +191,7 @@ class Sweep:
             self._parts.append((factor.noise.ravel(), noise.ravel()))
 
     def _update(self, coordinates: np.ndarray, log_density: Callable[[Hyper], Array]) -> None:
-        """Slice-sample some hyperparameters, given the terms of their density besides their prior."""
+        """Slice-sample some hyperparameters, and tune their windows. `log_density` leaves out their prior."""
         if not len(coordinates):
             return
 
@@ -198,7 +205,7 @@ class Sweep:
         self._widths.append(jnp.minimum(widths * jnp.exp(self._gain * (REJECTIONS - rejections)), _MAX_WIDTH))
 
     def _log_likelihood(self, squares: Array, scale: Array) -> Array:
-        """The outcome's, from its residual sum of squares, and without its constant."""
+        """The outcome's log likelihood without its constant, from the residual sum of squares."""
         return -jnp.asarray(self._prior.totals)[0] * jnp.log(scale) - squares / (2 * scale**2)
 
     def _product(self, one: int, other: int) -> Array:
@@ -217,12 +224,12 @@ class Sweep:
         return response - sum(self._product(number, other) for other in self._others(number))
 
     def _dense_pull(self, without: int | None) -> Array:
-        """Dᵀ times the response less the effects of every tree but one."""
+        """Dᵀ times the response less the effects of every tree but `without`, which may be None."""
         parts = (self._design.trees[each].to_dense(self._effects[each].ravel()) for each in self._others(without))
         return jnp.asarray(self._design.dense.response) - sum(parts)
 
     def _residual_squares(self, dense_effects: Array, without: int | None) -> Array:
-        """The sum of squares of the response less the dense block and every tree but one."""
+        """The sum of squares of the response less the dense effects and every tree but `without`, which may be None."""
         dense = self._design.dense
         total = dense.squares + dense_effects @ (dense.gram @ dense_effects - 2 * self._dense_pull(without))
         for number in self._others(without):
@@ -263,10 +270,11 @@ class Sweep:
         self._noise += _solved(root, whitened + self._normals.take(len(whitened)), transpose=True)
 
     def _mixed(self, old: Array) -> Array:
-        """The noise's new precisions. A Student-t is a normal whose precision is a gamma.
+        """New prior precisions for the dense block's noise. Only those of Student-t elements change.
 
-        One try of Marsaglia and Tsang's method draws that. Whether a try is accepted does not depend on the chain, so
-        a precision may stay as it is if not.
+        A Student-t is a normal whose precision has a gamma distribution. One try of Marsaglia and Tsang's method draws
+        that precision. If the try is rejected the old precision stays, which is valid because the rejection does not
+        depend on the chain.
         """
         is_student = (self._plan.degrees > 0) & (self._plan.degrees < np.inf)
         if not is_student.any():

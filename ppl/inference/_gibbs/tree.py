@@ -3,8 +3,12 @@
 Small matrices have their levels on the last axis, and are multiplied entry by entry, which XLA fuses. Everything is in
 terms of the noise ε, so a scale near 0 loses nothing.
 
-`design.py` defines a tree, its classes, Z and D. A level's effects are L ε. The loadings L are products of elements
-of the pool, a function of the hyperparameters θ. σ is the outcome's scale, and G is a level's part of ZᵀZ.
+A *tree* is a line of factors, each nested in the next, and Z is its design matrix. D is that of the *dense block*,
+which has the effects that are in no tree. A *class* is a set of levels that share one factorisation (`design.py`).
+
+A level's effects are L ε. The *loadings* L are products of elements of the *pool*, a vector that depends on the
+hyperparameters θ. σ is the outcome's scale, and G is a level's part of ZᵀZ. `residuals` always means Zᵀr, where r is
+the response less the effects that are taken as given.
 """
 
 from collections.abc import Sequence
@@ -81,7 +85,7 @@ class _Layer(NamedTuple):
     loadings: Array  # L
     inverse: Array  # R⁻¹
     whitener: Array  # R⁻¹ Lᵀ / σ
-    coupling: Array  # that, times the Gram matrix of its columns with the coarser factors'
+    coupling: Array  # the whitener, times the Gram matrix of this factor's columns with the coarser factors'
 
 
 class Elimination:
@@ -117,7 +121,10 @@ class Elimination:
         return totals.at[..., self._tree.parents[depth]].add(values, mode="promise_in_bounds")
 
     def whitened(self, products: Array) -> list[Array]:
-        """For each factor, the whitened part of Zᵀ times some columns that the finer factors leave."""
+        """For each factor, its whitener times its rows of `products`, less the part that finer factors explain.
+
+        `products` is Zᵀ times a vector or a matrix.
+        """
         found = []
         for depth, layer in enumerate(self._layers):
             width = len(layer.loadings)
@@ -127,7 +134,10 @@ class Elimination:
         return found
 
     def log_marginal(self, summary: Array) -> Array:
-        """What integrating the effects out adds to the log likelihood at effects of 0, from `summarised` residuals."""
+        """How much the log likelihood with the effects integrated out exceeds that with all the effects at 0.
+
+        `summary` is from `summarised`.
+        """
         if self._tree.classes is None:
             explained = sum(jnp.sum(each**2) for each in self.whitened(summary))
         else:
@@ -145,7 +155,10 @@ class Elimination:
         return sum((part @ part.T for part in parts[1:]), parts[0] @ parts[0].T)
 
     def draw(self, residuals: Array, normals: Sequence[Array | float]) -> tuple[Array, list[Array]]:
-        """The effects, by column and finest level, and each factor's ε. Normals of 0 give the conditional mean."""
+        """Draw the effects given the residuals. It returns them by column and finest level, and each factor's ε.
+
+        `normals` has standard normal numbers for each factor. Zeros in their place give the conditional mean.
+        """
         effects = jnp.zeros(0)
         noises: list[Array] = []
         for depth, whitened in reversed(list(enumerate(self.whitened(residuals)))):

@@ -24,7 +24,7 @@ _ROWS_IN_A_LOG = 16  # each is unrolled, and beyond that the log is a small part
 
 
 class RowKernels:
-    """A regression's weighted terms, differentiated, for any number of rows."""
+    """The compiled functions that give a regression's weighted terms and their slopes, for any number of rows."""
 
     def __init__(self, regression: Regression, shared: int) -> None:
         likelihood = regression.likelihood
@@ -47,7 +47,10 @@ class RowKernels:
         self.totals = cache(self._compile_totals)
 
     def for_rows(self, length: int) -> Graph:
-        """From η, the shared values, the weights and the data: to the terms, and their slopes in the first two."""
+        """A graph for `length` rows that gives the terms, and their sum's slopes in η and in the shared values.
+
+        Its inputs are η, the shared values, the weights and the data.
+        """
         return trace(resized(self._whole, self._rows, length), *resized_inputs(self._whole, self._rows, length))
 
     @cached_property
@@ -57,7 +60,11 @@ class RowKernels:
         return compiled(graph, graph.shapes(graph.inputs))
 
     def _compile_totals(self, length: int, points: int) -> Callable[..., Array]:
-        """From η less the level, the level and the shared values, with the points last: to the sum at each point."""
+        """A compiled function that sums the terms of `length` rows at each of several points.
+
+        It takes η less its level, the level and the shared values, each with the points on its last axis; and then the
+        weights and the data.
+        """
         graph = self.for_rows(length)
         sums = _binary_sums if self.is_binary else partial(_at_each_point, graph.only(graph.outputs[0]))
 
@@ -70,7 +77,7 @@ class RowKernels:
 
 
 def _at_each_point(terms: Graph, etas: Array, vectors: Array, *data: Array) -> Array:
-    """The terms, by row and point."""
+    """The terms, by row and point. `vectors` has the shared values, with a column for each point."""
     return jax.vmap(lambda eta, vector: terms(eta, vector, *data), in_axes=1, out_axes=1)(etas, vectors)
 
 

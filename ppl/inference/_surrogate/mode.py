@@ -3,6 +3,8 @@
 A point is a vector of *features*: the coefficients of the linear predictor η, and then the *shared values*, such as a
 dispersion or cutpoints, which every row reads. A *pass* reads all the rows once. An *expansion* is the log likelihood
 to second order, from finite differences.
+
+Its *information* is its negative Hessian. *Scaled* features and information are in the `units` of a `Peak`.
 """
 
 from typing import NamedTuple
@@ -23,9 +25,9 @@ _ITERATIONS = 25
 _ITERATIONS_ON_SAMPLE = 60
 _GAIN = 0.25  # of log likelihood, below which the search ends: it is then within 0.7 sds of the mode
 _FLAT = 1e-10  # the least information of a direction, in units of its columns' own. Less is lost in the differences
-_UNIDENTIFIED = 1e-4  # information that is left, in units of order 1, below which it is the differences' own error
-# A squared distance in sds, beyond the 4 for each feature by which two typical draws may differ. Ten sds is far
-# beyond chance.
+_UNIDENTIFIED = 1e-4  # a move with less scaled information is unidentified: so little is the differences' own error
+# Two typical draws may differ by a squared distance, in sds, of 4 for each feature. A point is outside the bulk if it
+# exceeds that by this much, the square of ten sds, which is far beyond chance.
 _APART = 100
 _FIRST_STEP = 1e-3  # of a finite difference, where no scale is known: small beside 1, and far above rounding
 _ROW_STEP = 0.01  # of a finite difference in η, as a share of the standard error that one row alone would give
@@ -67,7 +69,11 @@ class Peak(NamedTuple):
         return self.quadratic(moves @ moves.T).root, projection
 
     def _unidentified_moves(self, coefficient_count: int) -> tuple[np.ndarray, np.ndarray]:
-        """As columns, in scaled features: each move of the shared values that can be undone, alone and as undone."""
+        """The moves of the shared values that the coefficients can undo, as the columns of two matrices.
+
+        The first has each move alone. The second has it together with the change of the coefficients that undoes it.
+        Both are in scaled features.
+        """
         information = self._scaled_information
         coefficients = slice(coefficient_count)
         shared = slice(coefficient_count, None)
@@ -82,7 +88,10 @@ class Peak(NamedTuple):
 
 
 def concave_mode(passes: Passes, start: np.ndarray) -> Peak | None:
-    """The maximum of a likelihood that has only one, or None if the search fails."""
+    """The maximum of a likelihood that has only one, or None if the search fails.
+
+    The search climbs on a sample of the rows first, and then on all of them.
+    """
     count = max(_SAMPLE, _SAMPLE_PER_FEATURE * len(start))
     rows = np.random.default_rng(0).choice(np.flatnonzero(passes.regression.weights), count)
     sample = Passes(passes.regression.subset(np.sort(rows)), passes.kernels)
@@ -102,7 +111,10 @@ def common_mode(passes: Passes, starts: np.ndarray) -> Peak | None:
 
 
 def expanded_at(passes: Passes, point: np.ndarray, last: Peak | None = None) -> Peak | None:
-    """The expansion at a point with its units, or None if it is not finite. The `last` one gives the step in η."""
+    """The expansion at a point with its units; or None if it is not finite, or has no curvature in η.
+
+    `last` is an earlier expansion, whose curvature sets the step of the differences in η.
+    """
     count = passes.regression.size
     row_step = _ROW_STEP / np.sqrt(last.expansion.row_information) if last else _FIRST_STEP
     shared_steps = _FIRST_STEP * (1 + abs(point[count:]))
@@ -117,7 +129,10 @@ def expanded_at(passes: Passes, point: np.ndarray, last: Peak | None = None) -> 
 
 
 def _damping(passes: Passes, size: int) -> np.ndarray:
-    """By feature, the scaled information of one more row for each group's effect. One with no events would run away."""
+    """The scaled information to add to each feature: that of one more row for a group's effect, and else 0.
+
+    Without it, the effect of a group that has no events would run away.
+    """
     regression = passes.regression
     counts = [np.bincount(each.codes, minlength=each.count) for each in regression.factors for _ in each.columns]
     damping = np.zeros(size)
@@ -126,7 +141,7 @@ def _damping(passes: Passes, size: int) -> np.ndarray:
 
 
 def _climbed(passes: Passes, start: np.ndarray, iterations: int, last: Peak | None = None) -> Peak | None:
-    """The end of Newton's method, or None if it meets something infinite or does not end."""
+    """The peak that Newton's method reaches, or None if an expansion fails or the iterations run out."""
     damping = _damping(passes, len(start))
 
     def measure(point: np.ndarray, _root: np.ndarray) -> Quadratic | None:

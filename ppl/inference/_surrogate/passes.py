@@ -1,7 +1,11 @@
 """Passes over a regression's rows, in blocks that the cores share. BLAS makes η, and a compiled kernel does the rest.
 
-A point is a vector of features: the regression's coefficients, and then the shared values. The blocks depend on the
-data alone, so the rounding does not depend on the number of cores.
+A *pass* reads all the rows once. A point is a vector of *features*: the regression's coefficients, and then the *shared
+values*, such as a dispersion, which every row reads. η is the linear predictor, and its *level* is the part that is the
+same in every row. A *term* is one row's log density. An *expansion* is the log likelihood to second order, from finite
+differences.
+
+The blocks depend on the data alone, so the rounding does not depend on the number of cores.
 """
 
 import operator
@@ -50,7 +54,7 @@ class RowBlock:
         self._spare = length - self.count
 
     def padded(self, array: np.ndarray) -> np.ndarray:
-        """An array by row, padded by repeating the last row, on which nothing new can go wrong."""
+        """An array by row, padded by repeating its last row, so that the padding is as valid as the data."""
         return np.pad(array, [(0, self._spare)] + [(0, 0)] * (array.ndim - 1), "edge") if self._spare else array
 
     @cached_property
@@ -62,7 +66,8 @@ class RowBlock:
 class Taylor(NamedTuple):
     """A log likelihood to second order about a point, from its slopes there and at a step either side.
 
-    With steps of √3 sds, those three are the nodes of Gauss–Hermite quadrature.
+    The point and the two either side of it are the *nodes*. With steps of √3 sds, they are those of Gauss–Hermite
+    quadrature.
     """
 
     value: float
@@ -109,7 +114,10 @@ class Passes:
         return side_by_side.map(run, self._blocks(length))
 
     def totals(self, points: np.ndarray, width: int) -> np.ndarray:
-        """The log likelihood at each point. A pass takes `width` of them, and rounds alike whatever the others are."""
+        """The log likelihood at each point, with −inf in place of NaN.
+
+        Each pass takes `width` points. A point's rounding does not depend on the others in its pass.
+        """
         regression = self.regression
         length = min(_BLOCK_NUMBERS // width, 2 ** (regression.rows.bit_length() - 1))
         kernel = self.kernels.totals(length, width)
@@ -128,7 +136,7 @@ class Passes:
         return in_passes(one_pass, points, width)
 
     def norms(self, matrix: np.ndarray) -> np.ndarray:
-        """By row, the length of the design times a matrix: the sd of η, if that is a root of a covariance."""
+        """The norm of each row of the design times `matrix`. For a root of a covariance, that is the sd of each η."""
         return np.concatenate(list(self.map(lambda block: np.linalg.norm(block.regression.times(matrix), axis=1))))
 
     @cached_property
@@ -147,7 +155,10 @@ class Passes:
 
 
 def in_passes(one_pass: Callable[[np.ndarray], np.ndarray], points: np.ndarray, width: int) -> np.ndarray:
-    """A number for each point, by a function of exactly `width` points as columns. Repeats fill up the last batch."""
+    """A number for each row of `points`, from a function that takes exactly `width` points as columns.
+
+    The last batch is filled up with repeats.
+    """
     found = []
     for start in range(0, len(points), width):
         batch = np.resize(points[start : start + width], (width, points.shape[1]))

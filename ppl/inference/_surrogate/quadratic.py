@@ -1,8 +1,12 @@
 """Fit the quadratic, choose the rows that stay exact, and judge the result by its weights.
 
-The surrogate is a quadratic in the features, plus the true terms of the rows that a quadratic suits least. A point's
-weight is its true likelihood over the surrogate. A probe is a move far into the tails, where that weight must not be
-large. `mode.py` defines features, shared values, passes and expansions.
+The *surrogate* stands in for a regression's log likelihood. It is a quadratic, plus the true log densities of the
+*exact rows*, which are those that a quadratic suits least. A point is a vector of *features*: the coefficients of the
+linear predictor η, and then the *shared values*, such as a dispersion, which every row reads.
+
+A point's *weight* is its true likelihood over the surrogate's, and to *score* a point is to find that. The *spread* is
+the sd of the log weights. A *probe* is a move far into the tails, where the weight must not be large. A *pass* reads
+all the rows once, and an *expansion* is the log likelihood to second order.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,13 +27,13 @@ from ppl.inference._surrogate.costs import row_cost
 from ppl.inference._surrogate.mode import WIDTH, Peak
 from ppl.inference._surrogate.passes import Passes
 
-# The rows that stay exact are few, or else many. Two sizes make only two programs, and the many keep a gradient cheap.
+# The number of exact rows is one of these two, so that only two programs are compiled. Even the larger is cheap.
 _FEW_EXACT_ROWS = 256
 _MANY_EXACT_ROWS = 4096
 _MAX_EXACT_SHARE = 1 / 8
-_WORTH_MORE_ROWS = 0.75  # the many are taken if they leave at most this share of the spread
-# The spread is the sd of the log weights. At 0.35 about 80% of draws are accepted; much beyond that the chains stick,
-# and plain NUTS is better. At 0.05 it is 97%, which leaves nothing to gain.
+_WORTH_MORE_ROWS = 0.75  # the larger number is taken if it leaves at most this share of the spread
+# At a spread of 0.35 about 80% of draws are accepted; much beyond that the chains stick, and plain NUTS is
+# better. At 0.05, 97% are accepted, which leaves nothing to gain.
 _MAX_SPREAD = 0.35
 _GOOD_SPREAD = 0.05
 _ROWS_IN_A_CELL = 4  # on average. With fewer, gathering the cells' effects costs about what it saves
@@ -57,7 +61,7 @@ class QuadraticLikelihood(NamedTuple):
         """The value at one point, which may be traced."""
         gap = features - self.centre
         rise = gap @ (self.slope - self.information @ gap / 2)
-        return (self.value + rise)[0]  # a scalar of the data would be compiled in, so each fit would compile again
+        return (self.value + rise)[0]  # `value` is an array, since a scalar would be compiled in anew for each fit
 
 
 class Remainder:
@@ -100,7 +104,11 @@ class Remainder:
 
     @cached_property
     def _series(self) -> series.BinarySeries | None:
-        """A series, if the rows suit one and it gives the plain pass's numbers. Columns far from 0 lose its digits."""
+        """The quicker series for binary outcomes, or None if it does not apply or is not accurate here.
+
+        It applies if draws are scored in the widest batches. It is checked against a plain pass at some probes, since
+        columns of data far from 0 make it lose digits.
+        """
         if not self._passes.kernels.is_binary or self.width < series.WIDTH:
             return None
         quick = series.BinarySeries(self._passes, self.quadratic.centre)
@@ -127,9 +135,10 @@ class Remainder:
         return np.where(np.isnan(found), -np.inf, found).reshape(features.shape[:-1])
 
     def judged(self, draws: np.ndarray, centre: np.ndarray) -> tuple[float, str | None]:
-        """The spread of the log weights over some draws, and why the surrogate will not do, if so.
+        """The spread over some draws, and the reason why the surrogate will not do, or None if it will.
 
-        A probe is set against the centre that it leaves. In many dimensions no draw is near that, or has its weight.
+        The spread must be small, and no probe's weight may be far above that of `centre`, where the probes start. They
+        are not compared with the draws, since in many dimensions no draw is near the centre or has its weight.
         """
         log_weights = self.log_weights(np.vstack([draws, centre, centre + self.quadratic.probes]))
         inside, at_centre, outside = np.split(log_weights, [len(draws), len(draws) + 1])
@@ -156,7 +165,11 @@ def _of_factors(regression: Regression, effects: list[Array]) -> Array | int:
 
 
 def fitted(passes: Passes, peak: Peak, is_recentred: bool) -> Remainder | None:
-    """The surrogate about a point, with the fewest exact rows that do; or None if none would."""
+    """The surrogate about the peak's point, or None if none passes `Remainder.judged`.
+
+    It is fitted with few exact rows first. Unless that gives a very small spread, it is fitted with many too, and those
+    are kept if the few failed or the spread falls clearly.
+    """
     regression = passes.regression
     root, projection = peak.approximation(regression.size)
     row_sds = passes.norms(root)
@@ -173,7 +186,7 @@ def fitted(passes: Passes, peak: Peak, is_recentred: bool) -> Remainder | None:
         expansion = others.expansion(peak.point, *steps)
         if not expansion.is_finite:
             continue
-        trial = QuadraticLikelihood(
+        candidate = QuadraticLikelihood(
             centre=peak.point,
             value=np.array([expansion.value]),
             slope=expansion.slope @ projection,
@@ -183,9 +196,9 @@ def fitted(passes: Passes, peak: Peak, is_recentred: bool) -> Remainder | None:
             spread=np.array(np.inf),
             is_recentred=np.array(is_recentred),
         )
-        spread, fault = Remainder(passes, trial).judged(draws, peak.point)
+        spread, fault = Remainder(passes, candidate).judged(draws, peak.point)
         if not fault and (best is None or spread < _WORTH_MORE_ROWS * best.spread):
-            best = trial._replace(spread=np.array(spread))
+            best = candidate._replace(spread=np.array(spread))
         if best and best.spread < _GOOD_SPREAD:
             break
     return best and Remainder(passes, best)
@@ -201,7 +214,11 @@ def _concave(information: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 
 def _probes(passes: Passes, root: np.ndarray, row_sds: np.ndarray) -> np.ndarray:
-    """The likeliest moves that take far out each shared value, and η of the least certain rows and of some others."""
+    """Moves of `_PROBE_SDS` sds, in both directions, that each change one shared value or one row's η the most.
+
+    `root` is a root of the covariance. Every shared value gets such moves. So do the rows that rank 1st, 2nd, 4th, 8th
+    and so on by the sd of their η, largest first.
+    """
     regression = passes.regression
     least_certain_first = np.argsort(np.where(regression.weights == 0, 0, -row_sds), kind="stable")
     ranks = 2 ** np.arange(int(np.log2(np.count_nonzero(regression.weights)))) - 1

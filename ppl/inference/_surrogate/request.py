@@ -1,4 +1,8 @@
-"""Decide whether a regression gets a surrogate, and about which point. `mode.py` defines the features of a point."""
+"""Decide whether a regression gets a surrogate, and about which point.
+
+A *surrogate* is a quadratic in place of the log likelihood. A point is a vector of *features*: the coefficients, and
+then values such as a dispersion that every row reads. A *position* is in the sampler's own coordinates.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -16,7 +20,7 @@ FeaturesAt = Callable[[np.ndarray], np.ndarray]  # from a position
 
 
 class Wanted(NamedTuple):
-    """A request for a surrogate: about the likelihood's mode, unless it has a centre or was stored."""
+    """A request for a surrogate: the `stored` one, or else one about `centre`, or else about the likelihood's mode."""
 
     bulk: Callable[[], np.ndarray]  # the positions that the chains' starts lead to on the exact density, in rows
     centre: np.ndarray | None = None
@@ -40,7 +44,11 @@ class Wanted(NamedTuple):
         return peak and fitted(passes, peak, is_recentred=self.centre is not None)
 
     def _peak(self, passes: Passes, start: np.ndarray, features_at: FeaturesAt) -> Peak | None:
-        """Where to expand the likelihood. If it may have several modes, that must be in the one that NUTS finds."""
+        """The expansion to build the surrogate on, at `centre` or else at the likelihood's mode; or None.
+
+        A likelihood that is not concave may have several modes. Then every chain's start must lead to the bulk of this
+        expansion, or there is no surrogate.
+        """
         given = None
         if self.centre is not None:
             rough = expanded_at(passes, self.centre)  # which sets the steps of the next one's differences

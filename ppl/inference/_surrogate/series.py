@@ -1,7 +1,9 @@
-"""A quicker pass for binary outcomes near the centre, where each η has moved by only a small δ.
+"""A quicker way to sum the log likelihood of binary outcomes, at points near a centre.
 
-The terms of the log likelihood up to δ² are a quadratic in the features. What is left is a short series in δ, and so
-small that single precision gives it to the last digit of the whole.
+A point is a vector of *features*, the regression's coefficients. Near the centre, each row's linear predictor η has
+moved by only a small δ. The terms of the log likelihood up to δ² are a quadratic in the features. What is left is a
+short series in δ, and so small that single precision gives it to the last digit of the whole. A *pass* reads all the
+rows once, to sum that series at several points.
 """
 
 import math
@@ -33,7 +35,10 @@ def _coefficients() -> list[Polynomial]:
 
 
 def _higher_terms(moves: Array, levels: Array, weights: Array, coefficients: Array) -> Array:
-    """The sum of the terms from δ³ on, at each point; or NaN if some row is out of reach."""
+    """The sum over a block's rows of the terms from δ³ on, at each point; NaN where some δ is beyond `_REACH`.
+
+    δ is `moves`, by row and point, plus `levels`, the part that is the same in every row.
+    """
     delta = moves + levels
     series = jnp.zeros((), moves.dtype)
     for coefficient in coefficients[::-1, :, None]:
