@@ -1,8 +1,11 @@
 """The interface of a distribution: what a user's subclass writes, and what the library asks of any.
 
 An event is one value, such as a number or a vector, and the batch is the shape of the independent events. An atom is a
-single point that has a positive probability. A gap is a missing entry of an outcome. A `Standardised` form lets a
-sampler un-centre a prior, and a `Reduction` lets a likelihood of many rows be added up with less work.
+single point that has a positive probability. A gap is a missing entry of an outcome. A site is a named variable of a
+model. An array is traced if it may depend on a model's parameters, so that its values cannot be checked.
+
+A `Standardised` form lets a sampler un-centre a prior, which is to sample its noise in place of its value. A
+`Reduction` lets a likelihood of many rows be added up with less work.
 """
 
 import operator
@@ -62,8 +65,9 @@ Standardised = Scaled | ScaledSteps | ScaledVectors | ScaledInnovations
 class Sufficient(NamedTuple):
     """Rows that share `arguments` have the total log density `log_density(*arguments, *sums of their statistics)`.
 
-    With `exposure`, the first argument may also differ between them by a known factor, as a "rate" or on the "log"
-    scale. `statistics` takes that factor. It gives, by row, the constant part of the log density and each statistic.
+    If `exposure` is set, each row may also have a known factor of its own on the first argument. With "rate" the factor
+    multiplies the argument, and with "log" its log is added. `statistics(factor)` returns, by row, the constant part of
+    the log density and then each statistic.
     """
 
     arguments: tuple[Any, ...]  # arrays, or their variables once they are in a graph
@@ -74,7 +78,10 @@ class Sufficient(NamedTuple):
 
 
 class Squares(NamedTuple):
-    """The log density is that of `Normal(*arguments)` at a response, plus a constant. `response()` gives the two."""
+    """The log density is that of `Normal(*arguments)` at a response, plus a constant.
+
+    `response()` returns the response and the constant: for a log-normal outcome y, they are log y and −log y.
+    """
 
     arguments: tuple[Any, Any]
     response: Callable[[], tuple[np.ndarray, Any]]
@@ -83,8 +90,9 @@ class Squares(NamedTuple):
 class Canonical(NamedTuple):
     """The log density is `successes` × η − `trials` × A(η) + `constant()`, where A is exp or log(1 + exp).
 
-    η is the first argument, or its "log" or "logit" if there is a `link`. A second argument is a dispersion r: it is
-    added to the trials, and its log is taken from η. The family's first few reductions then make up the rest.
+    A is the latter if `is_logistic`. η is the first argument, or its "log" or "logit" if there is a `link`. A second
+    argument is a dispersion r: r is added to the trials, and log r is subtracted from η. The terms that this formula
+    then lacks come from the first `others` items in the family's list of reductions.
     """
 
     arguments: tuple[Any, ...]
@@ -93,14 +101,14 @@ class Canonical(NamedTuple):
     successes: np.ndarray
     trials: Any
     constant: Callable[[], Any]
-    others: int = 0  # how many of those reductions there are
+    others: int = 0
 
 
 Reduction = Sufficient | Squares | Canonical
 
 
 def check_terms(dist: "Distribution", terms: Array, events: Shape) -> Array:
-    """The terms of a log density, once it is known that there is one for each event."""
+    """Return the terms of a log density, or raise if their shape is not `events`, one term for each event."""
     if jnp.shape(terms) != events:
         raise ModelError(
             f"the logpdf of {dist!r} has shape {jnp.shape(terms)}, but its site has {events} events; "
@@ -145,7 +153,7 @@ class Distribution(RemembersCall):
     event_shape: Shape = ()
 
     def __init__(self) -> None:
-        """Without this, a family that takes no arguments would accept any."""
+        """Take no arguments. `RemembersCall.__new__` accepts any, so without this stray ones would go unnoticed."""
 
     def logpdf(self, x: Numbers) -> Array:
         """The log density, or log probability, of each event in x.
@@ -302,11 +310,14 @@ class Distribution(RemembersCall):
         return type(self).__name__
 
     def _text(self, show_array: Callable[[Tensor], str]) -> str:
-        """Its `repr`, with the arrays among its arguments shown in this way."""
+        """The `repr`. A built-in family overrides this to write each of its array arguments with `show_array`."""
         return repr(self)
 
     def _rebuilt(self, change: Callable[[PyTree], PyTree]) -> "Distribution":
-        """This distribution made again from its changed arguments, or itself if `change` hands each of them back."""
+        """Call the constructor again, with `change` applied to each argument and to those of nested distributions.
+
+        If `change` returns every argument untouched, the result is this same object.
+        """
 
         def changed(value: PyTree) -> PyTree:
             if isinstance(value, Distribution):
@@ -357,11 +368,11 @@ class Distribution(RemembersCall):
 
     @property
     def _is_normalised(self) -> bool:
-        """Whether the density integrates to 1, as a user's own is taken to."""
+        """Whether the density integrates to 1. A user's own density is assumed to."""
         return True
 
     def _is_valid(self) -> Mask:
-        """Whether the parameters are allowed, for each member of the batch."""
+        """Whether the parameters are allowed, for each element of the batch."""
         return True
 
     def _logpdf_at(self, value: Value) -> Array:
@@ -374,12 +385,12 @@ class Distribution(RemembersCall):
 
     def _draws(self, key: Array, batch: Shape) -> Array:
         """Independent draws, as floats, for a batch that `batch_shape` broadcasts to."""
-        own = (1,) * (len(batch) - len(self.batch_shape)) + tuple(self.batch_shape)
+        padded_batch = (1,) * (len(batch) - len(self.batch_shape)) + tuple(self.batch_shape)
         # `sample` puts its copies first. They are moved to the axes along which the batch is broadcast.
-        broadcast_axes = [axis for axis, size in enumerate(own) if size == 1]
+        broadcast_axes = [axis for axis, size in enumerate(padded_batch) if size == 1]
         copies = tuple(batch[axis] for axis in broadcast_axes)
         draws = jnp.asarray(self.sample(key, copies), dtype=float)
-        other_sizes = tuple(size for size in own if size != 1)
+        other_sizes = tuple(size for size in padded_batch if size != 1)
         event = draws.shape[len(copies) + len(self.batch_shape) :]
         return jnp.moveaxis(draws.reshape(copies + other_sizes + event), range(len(copies)), broadcast_axes)
 
@@ -389,17 +400,17 @@ class Distribution(RemembersCall):
         return self.logpdf(np.zeros(sized.event_shape))
 
     def _draw_nonzero(self, key: Array, batch: Shape) -> Array | None:
-        """Draws of a count given that it is not 0, if there is a quicker way to them than rejection."""
+        """Draws of a count given that it is not 0, or None if the family has no quicker way than rejection."""
         return None
 
     def _replicates(self, key: Array, batch: Shape, data: np.ndarray) -> Array:
         """New draws of an outcome that was observed as `data`. Only an improper distribution reads the data."""
         return self._draws(key, batch)
 
-    # Gaps. These take flags in the shape of x for the entries that are missing, where x holds anything harmless.
+    # Gaps. `missing_mask` has the shape of x and flags its missing entries, at which x holds a harmless placeholder.
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
-        """Refuse events that are missing in part, unless the three methods below can take them."""
+        """Raise if an event is missing in part. A family whose next three methods handle that overrides this."""
         partial = missing_mask & ~missing_mask.all(self.support._axes, keepdims=True)
         if partial.any():
             raise ModelError(
@@ -408,7 +419,7 @@ class Distribution(RemembersCall):
             )
 
     def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
-        """The density of the entries that are present, event by event."""
+        """The log density of the entries that are present, event by event. A wholly missing event gives 0."""
         return jnp.where(missing_mask.any(self.support._axes), 0, self.logpdf(x))
 
     def _draw_missing(self, key: Array, x: Array, missing_mask: Tensor) -> Array:
@@ -416,15 +427,18 @@ class Distribution(RemembersCall):
         return jnp.where(missing_mask, self._draws(key, x.shape[: x.ndim - self.support.event_ndim]), x)
 
     def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
-        """The density of each entry that is present given the others, or of each event if it has no such parts."""
+        """The log density of each present entry given the others. By default events are not split into entries."""
         return self._logpdf_present(x, missing_mask)
 
     def _sized(self, shape: Shape) -> "Distribution":
-        """This distribution, for values of this shape. Only one that takes its length from its data changes."""
+        """This distribution, or a copy fitted to values of this shape if it takes its length from its data."""
         return self
 
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
-        """Parts that add up to the log density of these outcomes, each in a form that many rows can share."""
+        """Forms of the log density of the outcomes y that are quicker to sum over many rows, if there are any.
+
+        The `Sufficient` items add up to the log density. A `Squares` or a `Canonical` is another way to write it.
+        """
         return []
 
     def _standardised(self) -> Standardised | None:

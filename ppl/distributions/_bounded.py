@@ -1,4 +1,7 @@
-"""Continuous distributions on an interval or the circle."""
+"""Continuous distributions on an interval or the circle.
+
+`_log_cdf_sf` returns log P(X ≤ x) and log P(X > x). `_size_biased` is the distribution with density ∝ x f(x).
+"""
 
 import math
 
@@ -47,7 +50,9 @@ class Uniform(Family):
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         below = x - self.low
         above = self.high - x
-        return orient(below < above, jnp.log(jnp.where(below < above, below, above) / (self.high - self.low)))
+        is_lower = below < above
+        smaller_tail = jnp.where(is_lower, below, above) / (self.high - self.low)
+        return orient(is_lower, jnp.log(smaller_tail))
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return self.low + (self.high - self.low) * random.uniform(key, batch)
@@ -99,10 +104,10 @@ class Beta(Family):
         return self.a, self.b
 
     def _logpdf(self, value: Value) -> Array:
-        rest = 1 - value.x if value.log_1mx is None else jnp.exp(value.log_1mx)
+        one_minus_x = 1 - value.x if value.log_1mx is None else jnp.exp(value.log_1mx)
         a, b = self._shapes
         total = self.precision if self._is_by_mean else a + b
-        return beta_density(a, b, total, value.x, rest, log_of(value), log1m_of(value))
+        return beta_density(a, b, total, value.x, one_minus_x, log_of(value), log1m_of(value))
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         return beta_log_cdf_sf(*self._shapes, x, 1 - x, jnp.log(x), jnp.log1p(-x))

@@ -69,6 +69,7 @@ class _Categories(Family):
         return self._size
 
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
+        """Rows that share their parameters need only a count of each class. With too many classes there is no gain."""
         arguments = {name: getattr(self, name) for name, _ in self._ranges}
 
         def log_density(*given: Array) -> Array:
@@ -77,12 +78,14 @@ class _Categories(Family):
             return family._if_valid(times(counts, family._log_p).sum(-1))
 
         def statistics(_: Numeric) -> tuple[Numeric, ...]:
+            """A constant term of 0, and each row's class as a one-hot vector."""
             return 0.0, y[..., None] == np.arange(self._size)
 
         counted = Sufficient(tuple(arguments.values()), statistics, log_density, cost=self._size / 2)
         return [counted] if self._size <= _MAX_COUNTED else []
 
     def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
+        """E[X; low ≤ X ≤ high] / exp(log_divisor)."""
         classes = np.arange(self._size)
         is_inside = (classes >= jnp.expand_dims(low, -1)) & (classes <= jnp.expand_dims(high, -1))
         log_shares = jnp.where(is_inside, self._log_p - jnp.expand_dims(log_divisor, -1), -jnp.inf)
@@ -150,7 +153,8 @@ class Multinomial(_Probabilities):
         return Partition(self.n)
 
     def _logpdf(self, value: Value) -> Array:
-        # Independent Poisson counts, given their total. Their means sum to n, so only the logs pass gradients.
+        # The counts are independent Poisson ones with means n p, given that their total is n. The means always sum to
+        # n, so their own gradients would cancel, and only their logs need pass any.
         n = self.n[..., None]
         log_p = self._log_p
         mean = lax.stop_gradient(n * (jnp.exp(log_p) if self.p is None else self.p))
@@ -158,6 +162,7 @@ class Multinomial(_Probabilities):
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         def draw_category(remaining: Array, category: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            """Draw how many of the remaining trials fall in this category and not in a later one."""
             key, p, p_later = category
             total = jnp.where(p + p_later > 0, p + p_later, 1)
             count = generators.binomial(key, remaining, p / total, p_later / total)

@@ -1,7 +1,11 @@
 """Distributions of counts.
 
 By default a density takes a saddle-point form (`special/_saddle.py`), which keeps its digits at large counts. With
-`_is_textbook` it takes the plain formula in log factorials.
+`_is_textbook` it takes the plain formula in log factorials, which `_for_data` chooses if the counts are small enough.
+
+`_reduction` lists forms of the log density that are quicker to sum over many rows (see `_base.py`). In a `Sufficient`
+one, each row gives a constant term and then its statistics, and `log_density` takes the sums of those statistics.
+`_size_biased` is the distribution of Y − 1, where P(Y = k) ∝ k P(X = k). `_draw_nonzero` draws X given that X > 0.
 """
 
 from typing import NamedTuple
@@ -58,7 +62,7 @@ class Chance(NamedTuple):
 
 
 def _are_moderate(count: Numeric) -> bool:
-    """Whether counts are known, and small enough for the textbook formula, which is quicker.
+    """Whether the quicker textbook formula is safe: the counts are data, they are small, and floats have 64 bits.
 
     Its terms are of size k log k, so below 1e5 they cancel to an error of about 1e-10 in float64.
     """
@@ -78,9 +82,10 @@ def _logit_powers(a: Array, b: Array, logit: Array) -> Array:
 
 
 def _first_hazard(key: Array, count: Family, batch: Shape) -> Array:
-    """The cumulative hazard at the first of the events that are counted, given that there is one.
+    """Draw the cumulative hazard at the first event, with the count seen as the events in a period that has some.
 
-    It is exponential, cut off at the whole hazard −log P(X = 0). A count that is not 0 is that event and later ones.
+    That hazard is a standard exponential, cut off at the whole period's hazard −log P(X = 0). A caller then draws the
+    events in the rest of the period, and adds 1. The result is NaN if the count is certain to be 0.
     """
     log_p_zero = count._log_p_zero()
     hazard = -jnp.log1p(random.uniform(key, batch) * jnp.expm1(log_p_zero))
@@ -129,8 +134,8 @@ class Binomial(Family):
         return powers + (gammaln(self.n + 1) - gammaln(k + 1) - gammaln(rest + 1))
 
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
-        is_single = isinstance(self, Bernoulli)
-        if not (is_single or _are_moderate(self.n)):
+        is_bernoulli = isinstance(self, Bernoulli)
+        if not (is_bernoulli or _are_moderate(self.n)):
             return []
 
         def log_density(chance: Array, k: Array, rest: Array) -> Array:
@@ -139,7 +144,7 @@ class Binomial(Family):
             return Bernoulli(chance)._if_valid(_powers(k, rest, chance))
 
         def log_choose() -> Numeric:
-            return 0.0 if is_single else -np.log1p(self.n) - special.betaln(y + 1, self.n - y + 1)
+            return 0.0 if is_bernoulli else -np.log1p(self.n) - special.betaln(y + 1, self.n - y + 1)
 
         arguments = (self.logit if self.p is None else self.p,)
         link = None if self.p is None else "logit"
@@ -160,7 +165,9 @@ class Binomial(Family):
     def _draw_nonzero(self, key: Array, batch: Shape) -> Array:
         first_key, rest_key = random.split(key)
         first_success = jnp.floor(_first_hazard(first_key, self, batch) / -self._chance.log_q) + 1
-        return 1 + generators.binomial(rest_key, jnp.maximum(self.n - first_success, 0), *self._chance[:2])
+        later_trials = jnp.maximum(self.n - first_success, 0)
+        chance = self._chance
+        return 1 + generators.binomial(rest_key, later_trials, chance.p, chance.q)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         return generators.binomial(key, jnp.broadcast_to(self.n, batch), self._chance.p, self._chance.q)
@@ -199,6 +206,7 @@ class Bernoulli(Binomial):
         return log_share(jnp.where(is_one, self.p, 1 - self.p), jnp.where(is_one, 1 - self.p, self.p))
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
+        # Only x = 0 lies between the ends. Adding 0 × x gives the shape of x, and carries a NaN through.
         return self._chance.log_q + 0 * x, self._chance.log_p + 0 * x
 
     def _draw(self, key: Array, batch: Shape) -> Array:
@@ -262,7 +270,7 @@ class Poisson(Family):
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         sf, cdf = gamma_log_cdf_sf(x + 1, self._rate, self._log_rate)
-        return jnp.where(x == 0, -self._rate, cdf), sf  # the closed form has the slope at a rate of 0
+        return jnp.where(x == 0, -self._rate, cdf), sf  # the closed form keeps its slope at a rate of 0
 
     def _log_p_zero(self) -> Array:
         return -self._rate
@@ -343,13 +351,15 @@ class NegativeBinomial(Family):
             return []
 
         def log_coefficient(r: Array, k: Array, count: Array) -> Array:
-            """The gamma functions of the density, which rows with the same outcome share."""
+            """log(Γ(r + k) / (Γ(r) k!)), summed over `count` rows that all have the outcome k."""
             return -count * (log_beta(r, k + 1) + jnp.log(r + k))
 
         def powers_by_p(r: Array, p: Array, count: Array, total: Array) -> Array:
+            """log(pʳ (1 − p)ᵏ), summed over `count` rows whose outcomes add up to `total`."""
             return NegativeBinomial(r, p)._if_valid(count * r * log(p) + times(total, log1m(p)))
 
         def powers_by_mean(r: Array, mean: Array, count: Array, total: Array) -> Array:
+            """The same sum, with p = r / (r + mean)."""
             terms = (count * r + total) * log_share(r, mean) + times(total, log(mean) - jnp.log(r))
             return NegativeBinomial(mean=mean, dispersion=r)._if_valid(terms)
 
@@ -365,7 +375,7 @@ class NegativeBinomial(Family):
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         cdf, sf = beta_log_cdf_sf(self._r, x + 1, *self._chance)
-        return jnp.where(x == 0, self._log_p_zero(), cdf), sf  # the closed form has the slope at p = 1
+        return jnp.where(x == 0, self._log_p_zero(), cdf), sf  # the closed form keeps its slope at p = 1
 
     def _log_p_zero(self) -> Array:
         return self._r * self._chance.log_p
@@ -377,7 +387,7 @@ class NegativeBinomial(Family):
     def _draw_nonzero(self, key: Array, batch: Shape) -> Array:
         first_key, rest_key = random.split(key)
         # Up to a share t of the period the hazard is r log(1 + t × scale). The first event adds 1 to the concentration.
-        elapsed = jnp.expm1(_first_hazard(first_key, self, batch) / self._r)
+        elapsed = jnp.expm1(_first_hazard(first_key, self, batch) / self._r)  # t × scale at the first event
         later_scale = jnp.maximum(self._rate_scale - elapsed, 0) / (1 + elapsed)
         return 1 + NegativeBinomial(mean=(self._r + 1) * later_scale, dispersion=self._r + 1)._draw(rest_key, batch)
 

@@ -1,4 +1,8 @@
-"""Distributions made from one other by sorting or transforming it, and the base of every combinator."""
+"""Distributions made from another by sorting, grouping or transforming it, and `Derived`, the base of such wrappers.
+
+An event is one value, such as a number or a vector, and the batch is the shape of the independent events. An atom is a
+single point that has a positive probability. The private methods that are overridden here are described in `_base.py`.
+"""
 
 import math
 from typing import Protocol
@@ -22,7 +26,7 @@ from ppl.special._incomplete import LogCdfSf
 
 
 def distribution(value: object, where: str) -> Distribution:
-    """The value, once it is known to be a usable distribution."""
+    """Return the value, or raise if it is not a `Distribution` with a support. `where` names it in the error."""
     if not isinstance(value, Distribution):
         called = f"; call it with its parameters: {value.__name__}(…)" if isinstance(value, type) else ""
         raise ModelError(
@@ -34,7 +38,7 @@ def distribution(value: object, where: str) -> Distribution:
 
 
 def not_circular(d: Distribution) -> Distribution:
-    """d, once it is known that its moments can be averaged or added up, which an angle's circular ones cannot."""
+    """Return d, or raise if it is of angles, whose circular moments cannot be averaged or added up."""
     if entry_support(d.support) is circle:
         raise ModelError(f"{d!r} has only a circular mean, which cannot be combined with others; use draws")
     return d
@@ -109,6 +113,7 @@ class Ordered(Derived):
     @property
     def support(self) -> Support:  # type: ignore[override]
         line = on_line(self.base.support)
+        # The elements share their bounds, so those of the first stand for all.
         bounds = [bound[..., :1] if np.ndim(bound) else bound for bound in (line.low, line.high)]
         return Increasing(Interval(*bounds) if any(map(np.ndim, bounds)) else line)
 
@@ -125,6 +130,7 @@ class Ordered(Derived):
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         def propose(key: Array) -> Array:
+            """Independent draws, with NaN for each vector that did not come out in order."""
             draws = self.base._draws(key, batch + self.event_shape)
             return jnp.where((jnp.diff(draws) >= 0).all(-1, keepdims=True), draws, jnp.nan)
 
@@ -138,12 +144,12 @@ class Ordered(Derived):
         size = self.event_shape[0]
         below = np.arange(size)  # for each order statistic, how many draws lie below it
         above = below[::-1]
-        log_orders = -log_beta(below + 1, above + 1)
+        log_coefficients = -log_beta(below + 1, above + 1)
 
         def weighted(x: Array) -> Array:
             """x times the ratio of each order statistic's density to that of one draw."""
             log_cdf, log_sf = self.base._masked_log_cdf_sf(x)
-            return x * jnp.exp(log_orders + times(below, log_cdf) + times(above, log_sf))
+            return x * jnp.exp(log_coefficients + times(below, log_cdf) + times(above, log_sf))
 
         return expectation(self.base, weighted)
 
@@ -190,7 +196,7 @@ class Independent(Derived):
         return tuple(range(-self._ndim, 0))
 
     def _sized(self, shape: Shape) -> Distribution:
-        """An axis of length 1 takes that of the data."""
+        """A copy whose event axes of length 1 are stretched to fit values of this shape, if the others fit already."""
         event = shape[max(0, len(shape) - len(self.event_shape)) :]
         return self._with(event_shape=event) if broadcasts_to(self.event_shape, event) else self
 
@@ -241,7 +247,7 @@ class Transform(Protocol):
 
 
 class Image(Support):
-    """Where a transform sends another support. It is reached through that support's own coordinates."""
+    """The set onto which a transform maps another support. It uses that support's unconstrained coordinates."""
 
     def __init__(self, dist: "Transformed") -> None:
         self.dist = dist
@@ -288,8 +294,8 @@ class Image(Support):
     def constrain(self, u: Array) -> tuple[Value, Array]:
         source, log_jacobian = self.base.constrain(u)
         value = Value(self.transform.forward(source.x), source=source)
-        own = self.dist._log_jacobian(source.x)
-        return value, own + log_jacobian.sum(range(own.ndim, log_jacobian.ndim))
+        of_transform = self.dist._log_jacobian(source.x)  # one term for each event; the base may have several
+        return value, of_transform + log_jacobian.sum(range(of_transform.ndim, log_jacobian.ndim))
 
     def unconstrain(self, x: Array) -> Array:
         return self.base.unconstrain(self.transform.inverse(x))
@@ -358,7 +364,8 @@ class Transformed(Derived):
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         source, slope = jax.jvp(self.transform.inverse, (x,), (jnp.ones_like(x),))
         cdf, sf = self.base._masked_log_cdf_sf(source)
-        falls = (slope < 0) | (1 / slope < 0)  # `signbit` casts bits, which a TPU cannot do in float64
+        # The reciprocal catches a slope of −0. `signbit` would too, but a TPU cannot cast a float64 to its bits.
+        falls = (slope < 0) | (1 / slope < 0)
         return jnp.where(falls, sf, cdf), jnp.where(falls, cdf, sf)
 
     def _draw(self, key: Array, batch: Shape) -> Array:

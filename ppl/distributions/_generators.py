@@ -15,7 +15,8 @@ from ppl._graph.callbacks import call_numpy, has_cpu
 from ppl._utils.arrays import Numeric, Shape, Tensor
 from ppl.special._rules import floats, with_partials
 
-# Past these two, NumPy's rounding is larger than the error of the normal or the Poisson limit.
+# Above this mean a count is drawn from its normal limit, and below this probability a binomial one from its Poisson
+# limit. NumPy's rounding is there larger than the error of the limit.
 _NORMAL_FROM = 1e8
 _POISSON_BELOW = 1e-8
 _SINGLE_UP_TO = 1e4  # JAX draws counts in float32, whose rounding shows in their distribution at larger means
@@ -23,9 +24,9 @@ _MANY = 100  # gamma draws. JAX takes about 1 µs for each, so for fewer the cal
 
 
 def by_rejection(key: Array, propose: Callable[[Array], Array], shape: Shape, rounds: int = 10_000) -> Array:
-    """Each element's first proposal that is not NaN, or NaN if there was none in so many rounds."""
+    """Each element's first proposal that is not NaN, or NaN if there was none in `rounds` rounds."""
 
-    def is_open(state: tuple[int, Array]) -> Array:
+    def needs_more(state: tuple[int, Array]) -> Array:
         count, draws = state
         return (count < rounds) & jnp.isnan(draws).any()
 
@@ -33,11 +34,11 @@ def by_rejection(key: Array, propose: Callable[[Array], Array], shape: Shape, ro
         count, draws = state
         return count + 1, jnp.where(jnp.isnan(draws), propose(random.fold_in(key, count)), draws)
 
-    return lax.while_loop(is_open, attempt, (0, jnp.full(shape, jnp.nan, dtype=float)))[1]
+    return lax.while_loop(needs_more, attempt, (0, jnp.full(shape, jnp.nan, dtype=float)))[1]
 
 
 def gamma(key: Array, concentration: Numeric, shape: Shape) -> Array:
-    """Gamma draws of rate 1, which can be differentiated in their concentration."""
+    """Gamma draws of rate 1, which can be differentiated in their concentration. NumPy makes them if they are many."""
     if math.prod(shape) < _MANY or not has_cpu():
         return random.gamma(key, concentration, shape)
     concentrations = jnp.broadcast_to(concentration, shape)
@@ -78,13 +79,14 @@ def poisson(key: Array, rate: Array) -> Array:
 
 
 def binomial(key: Array, n: Array, p: Array, q: Array) -> Array:
-    """Binomial draws, as floats; q = 1 − p. It counts the rarer of successes and failures, which keeps its digits."""
+    """Binomial draws, as floats; q = 1 − p. The rarer outcome is drawn, as a probability near 1 has lost digits."""
     rarer = jnp.minimum(p, q)
     count = _by_numpy(_binomial, key, n, rarer) if has_cpu() else _binomial_by_jax(key, *floats(n, rarer))
     return jnp.where(p <= q, count, n - count)
 
 
 def _poisson_by_jax(key: Array, rate: Array) -> Array:
+    """Poisson draws where NumPy cannot be called: by JAX at small rates, and by the normal limit at large ones."""
     is_small = (rate >= 0) & (rate <= _SINGLE_UP_TO)
     small = random.poisson(random.fold_in(key, 0), jnp.where(is_small, rate, 0))
     large = _skewed(random.normal(random.fold_in(key, 1), rate.shape), rate, rate, 1)
@@ -92,6 +94,7 @@ def _poisson_by_jax(key: Array, rate: Array) -> Array:
 
 
 def _binomial_by_jax(key: Array, n: Array, p: Array) -> Array:
+    """Binomial draws where NumPy cannot be called: by JAX at small means, or by the Poisson or the normal limit."""
     n, p = jnp.broadcast_arrays(n, p)
     small_key, large_key, rare_key = random.split(key, 3)
     is_small = (n >= 0) & (p >= _POISSON_BELOW) & (n * p <= _SINGLE_UP_TO)
@@ -113,7 +116,7 @@ def _by_numpy(draw: Callable[..., np.ndarray], key: Array, *parameters: Array) -
 
 
 def _for_each_seed(draw: Callable[..., np.ndarray], seeds: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
-    """Under `vmap` the seeds and the parameters have leading axes, and each seed draws for its own part."""
+    """Call `draw` once for each seed, on its own slice of the parameters. There are several seeds only under `vmap`."""
     draws = np.empty_like(parameters[0])
     with np.errstate(all="ignore"):
         for index in np.ndindex(seeds.shape[:-1]):
@@ -142,9 +145,9 @@ def _binomial(generator: np.random.Generator, n: np.ndarray, p: np.ndarray) -> n
 
 
 def _skewed(z: Tensor, mean: Numeric, variance: Numeric, skew: Numeric) -> Any:
-    """A count from a normal number, with Cornish and Fisher's term for the skew. Its error is 1 / variance.
+    """A count with these moments, from a standard normal draw z and Cornish and Fisher's correction for the skew.
 
-    `skew` is the third cumulant over the variance.
+    `skew` is the third cumulant over the variance, which is 1 for a Poisson count. The error is of order 1 / variance.
     """
     xp: ModuleType = np if isinstance(z, np.ndarray) else jnp
     return xp.where(mean == np.inf, mean, xp.round(mean + xp.sqrt(variance) * z + skew * (z**2 - 1) / 6))
@@ -153,7 +156,7 @@ def _skewed(z: Tensor, mean: Numeric, variance: Numeric, skew: Numeric) -> Any:
 def von_mises(key: Array, kappa: Array) -> Array:
     """Von Mises draws about 0, by rejection from a uniform or a normal distribution.
 
-    The normal one bounds the density, since sin(x/2) ≥ x/π.
+    A normal curve with the sd π / (2 √κ) bounds the density, since sin(x/2) ≥ x/π for x from 0 to π.
     """
     is_peaked = kappa > 0.5  # about where the normal proposal comes to be accepted more often than the uniform one
 
@@ -166,4 +169,4 @@ def von_mises(key: Array, kappa: Array) -> Array:
         is_accepted = (jnp.abs(angle) <= math.pi) & (jnp.log(threshold) <= log_ratio)
         return jnp.where(is_accepted, angle, jnp.nan)
 
-    return by_rejection(key, propose, kappa.shape, rounds=200)  # each accepts over a third
+    return by_rejection(key, propose, kappa.shape, rounds=200)  # a round accepts over a third of its proposals

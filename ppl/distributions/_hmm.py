@@ -1,4 +1,8 @@
-"""Hidden Markov models."""
+"""Hidden Markov models.
+
+An emission is the distribution of the outcome in one state. The base class `Choice` holds the emissions as its
+`components`, and its `_each` computes something for every state, with the states on the first axis of the result.
+"""
 
 import copy
 from collections.abc import Sequence
@@ -26,7 +30,7 @@ TRANSITIONS = ParameterRange(
 
 
 class _MarkovChain(NamedTuple):
-    """Hidden states and what a series says of them. The batch is on the last axes, where it is vectorised."""
+    """A chain of hidden states, with the evidence of one series about them. Any batch of series is on the last axes."""
 
     initial: Array  # probabilities, by state
     moves: Array  # probabilities, by the state before and the state after
@@ -37,7 +41,11 @@ class _MarkovChain(NamedTuple):
         return log_weighted_sum(self.moves.swapaxes(0, 1), log_later[:, None])
 
     def log_likelihood(self) -> Array:
-        # Run from the end: then every probability enters as a weight, and keeps its slope at 0.
+        """The log probability of the series, with the states summed out.
+
+        The recursion runs from the end. Every probability then enters as a weight, and so keeps its slope at 0.
+        """
+
         def step(log_later: Array, emitted: Array) -> tuple[Array, None]:
             return emitted + self._step_back(log_later), None
 
@@ -45,7 +53,7 @@ class _MarkovChain(NamedTuple):
         return mix(self.initial, from_first)
 
     def forward_messages(self) -> Array:
-        """By time and state, its log probability given the earlier outcomes, up to a constant."""
+        """By time and state, the state's log probability given the earlier outcomes, up to a constant."""
 
         def step(message: Array, emitted: Array) -> tuple[Array, Array]:
             following = log_weighted_sum(self.moves, (message + emitted)[:, None])
@@ -54,7 +62,7 @@ class _MarkovChain(NamedTuple):
         return lax.scan(step, log(self.initial), self.emitted)[1]
 
     def backward_messages(self) -> Array:
-        """By time and state, the log probability of the later outcomes, up to a constant."""
+        """By time and state, the log probability of the later outcomes given the state, up to a constant."""
 
         def step(message: Array, emitted: Array) -> tuple[Array, Array]:
             earlier = self._step_back(emitted + message)
@@ -63,7 +71,7 @@ class _MarkovChain(NamedTuple):
         return lax.scan(step, jnp.zeros_like(self.emitted[0]), self.emitted, reverse=True)[1]
 
     def draw_states(self, key: Array) -> Array:
-        """A state for each time, given the whole series."""
+        """Draw a state for each time, given the whole series."""
         moves = jnp.broadcast_to(self.moves, (len(self.initial), *self.initial.shape))
 
         def step(weights: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -115,6 +123,7 @@ class HMM(Choice):
         self.event_shape = (length, *self.components[0].event_shape)
 
     def _sized(self, shape: Shape) -> Distribution:
+        """This distribution if it has a length, or else a copy that takes the length of values of this shape."""
         if self.event_shape:
             return self
         if len(shape) < self.support.event_ndim:
@@ -157,7 +166,7 @@ class HMM(Choice):
         missing_mask = namespace(series).isnan(series)
         harmless = self.support.interior(series.shape[self._time_axis :])
         chain = self._chain(jnp.where(missing_mask, harmless, series), missing_mask)
-        # They are the slopes of the log likelihood in the log emissions.
+        # The states' probabilities are the slopes of the log likelihood in the log emissions.
         smoothed = jax.grad(lambda emitted: chain._replace(emitted=emitted).log_likelihood().sum())(chain.emitted)
         is_possible = smoothed.any(1, keepdims=True)  # a series of probability 0 has no slopes
         return jnp.moveaxis(jnp.where(is_possible, smoothed, jnp.nan), (0, 1), (-2, -1))
@@ -187,12 +196,13 @@ class HMM(Choice):
         return self._missing_of_chosen(value_key, jnp.moveaxis(states, 0, -1), x, missing_mask)
 
     def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
+        """The log density of the outcome at each time, given the outcomes at all other times."""
         chain = self._chain(x, missing_mask)
         given_others = chain.forward_messages() + chain.backward_messages()
         return jnp.moveaxis(logsumexp(given_others + chain.emitted, 1) - logsumexp(given_others, 1), 0, -1)
 
     def _marginal(self) -> Distribution:
-        """The mixture that each single time follows."""
+        """The distribution of the outcome at each time taken alone: a mixture, with time as its last batch axis."""
 
         def step(weights: Array, _: None) -> tuple[Array, Array]:
             return jnp.sum(weights[..., None] * self.transition, -2), weights

@@ -1,10 +1,12 @@
-"""The Kalman filter and smoother of one series, by time and then entry, in linear time and memory.
+"""The Kalman filter and smoother of one series, in linear time and memory. A series is an array by time and entry.
 
-A wide first state would swamp the recursion for the covariance. So most of its spread goes into an unknown δ, whose
-effect on the means is carried along in more columns, and which is integrated out at the end (de Jong 1991). That is
-exact for any split, and for directions that are wholly diffuse. The smoother needs no recursion of its own: what it
-takes are slopes of the log likelihood. A direction is diffuse if its prior is flat, and the outcomes settle it if
-they make its posterior proper.
+A direction of the first state is diffuse if its prior is flat, and the outcomes settle it if they make its posterior
+proper. The loading is the matrix Z, and shocks are the noise in the states.
+
+A first state with a very wide prior would cost the recursion for the covariance its digits. So most of that spread is
+moved into an unknown vector δ, which is added to the first state. The effect of δ on the means is carried along in
+extra columns, and δ is integrated out at the end (de Jong 1991). That is exact however the spread is split, and also
+for diffuse directions. The smoother needs no recursion of its own, as it works from slopes of the log likelihood.
 """
 
 import itertools
@@ -20,7 +22,7 @@ from ppl.special._elementary import LOG_2PI
 
 # Multiplications, up to which a product is written out. A judgement: a library call then costs more than it saves.
 _FUSED = 2**14
-_ROUNDINGS = 100  # of a unit pivot; one that should be 0 is left with a few
+_ROUNDINGS = 100  # epsilons, up to which a pivot counts as 0. Rounding leaves a few in a pivot that should be 0
 # As a power of epsilon, which makes it 1e-11 in float64: a judgement of the relative precision that counts as none.
 _LEAST_PRECISION = 0.7
 
@@ -42,6 +44,7 @@ class System(NamedTuple):
         sources = self.sources or (-1,) * len(columns)
 
         def shift_of(row: int) -> int | None:
+            """How far below itself this row's source lies, or None if the row is not a copy."""
             return sources[row] - row if sources[row] >= 0 else None
 
         parts = []
@@ -68,10 +71,14 @@ class PredictedStates(NamedTuple):
 
 
 def _split(system: System) -> tuple[Array, Array]:
-    """The first covariance that the recursion starts from, and that of δ."""
+    """Split the first state's covariance into the part that the recursion starts from and the covariance of δ.
+
+    In diffuse directions the recursion also starts with some variance. If `diffuse` is None, δ has no entries.
+    """
     if system.diffuse is None:
         return system.initial_cov, jnp.zeros((0, 0))
-    # Any start will do that gives the first outcomes a variance, and one in their own units loses no digits.
+    # Any start is exact that gives the first outcomes a variance. To lose no digits, each state gets a natural
+    # variance: about that with which one time's outcomes measure the state, after two steps of shocks.
     loading = system.observation
     shocks = system.state_cov + system.moved_covariance(system.state_cov)
     variances = jnp.diag(system.noise_cov) + jnp.sum(_product(loading, shocks) * loading, 1)
@@ -89,11 +96,11 @@ def run_filter(
 ) -> tuple[Array, PredictedStates]:
     """The log likelihood, and the predicted states.
 
-    `nudges` are added to the states' means and `extra_noise` to H's diagonal, by time. Callers pass zeros, to take
-    slopes in them.
+    The log likelihood is NaN if the outcomes do not settle a diffuse direction. `nudges` are added to the states' means
+    and `extra_noise` to H's diagonal, by time. Callers pass zeros, to take slopes in them.
     """
-    start, wide = _split(system)  # covariances: the recursion's first, and that of δ
-    delta_size = len(wide)
+    start_cov, delta_cov = _split(system)
+    delta_size = len(delta_cov)
 
     def step(state: tuple[Array, Array], now: PyTree) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
         means, covariance = state  # the means have a column for the data, and then one for each entry of δ
@@ -115,12 +122,12 @@ def run_filter(
         next_covariance = (moved + moved.T) / 2 + system.state_cov
         return (next_means, next_covariance), (whitened_errors, jnp.diag(root), means, covariance)
 
-    first_means = jnp.concatenate([system.initial_mean[:, None], jnp.eye(len(start), delta_size)], 1)
-    _, by_time = lax.scan(step, (first_means, start), (y, missing_mask, nudges, extra_noise))
+    first_means = jnp.concatenate([system.initial_mean[:, None], jnp.eye(len(start_cov), delta_size)], 1)
+    _, by_time = lax.scan(step, (first_means, start_cov), (y, missing_mask, nudges, extra_noise))
     errors, root_diagonals, means, covariances = by_time
     errors = errors.reshape(-1, 1 + delta_size)
-    delta, cost = (jnp.zeros(0), 0.0) if system.diffuse is None else _integrated(errors, wide, system.diffuse)
-    weights = jnp.append(1.0, delta)
+    delta, cost = (jnp.zeros(0), 0.0) if system.diffuse is None else _integrated(errors, delta_cov, system.diffuse)
+    weights = jnp.append(1.0, delta)  # of the columns: the data's, and then δ's at its mean
     squares = jnp.sum((errors @ weights) ** 2)
     total = -0.5 * (squares + jnp.sum(~missing_mask) * LOG_2PI + cost) - jnp.log(root_diagonals).sum()
     return total, PredictedStates(means @ weights, covariances)
@@ -131,23 +138,25 @@ def _product(a: Array, b: Array) -> Array:
     return jnp.sum(a[:, :, None] * b, 1) if a.size * b.shape[1] <= _FUSED else a @ b
 
 
-def _integrated(errors: Array, wide: Array, diffuse: Array) -> tuple[Array, Array]:
-    """The mean of δ, and twice what its prior and its spread take from the log likelihood.
+def _integrated(errors: Array, delta_cov: Array, diffuse: Array) -> tuple[Array, Array]:
+    """Integrate δ out, and return its posterior mean and the cost: what the integral adds to −2 × the log likelihood.
 
-    That is NaN if the outcomes do not settle a diffuse direction.
+    `errors` are the whitened prediction errors, with a column for the data and one for each entry of δ. The prior of δ
+    is N(0, delta_cov), or flat in the directions of `diffuse`. The cost is NaN if the outcomes do not settle those.
     """
     products = errors[:, 1:].T @ errors
     score = -products[:, 0]
     information = products[:, 1:]
-    # Beside diffuse directions, the others are those that no outcome tells of. They take the same units.
+    # If some directions are diffuse, the rest are those on which no outcome depends. These get the average precision
+    # of the diffuse ones, `unit`, to keep the matrix well conditioned. `log_det` takes that out again.
     rank = jnp.trace(diffuse)
     unit = lax.stop_gradient(jnp.where(rank > 0.5, jnp.trace(information) / rank, 1))
-    matrix = unit * (jnp.eye(len(wide)) - diffuse) + information @ (wide + diffuse)
+    matrix = unit * (jnp.eye(len(delta_cov)) - diffuse) + information @ (delta_cov + diffuse)
     solution = jnp.linalg.solve(matrix, score)
-    log_det = jnp.linalg.slogdet(matrix)[1] - (len(wide) - rank) * jnp.log(unit)
-    cost = solution @ wide @ solution + log_det
+    log_det = jnp.linalg.slogdet(matrix)[1] - (len(delta_cov) - rank) * jnp.log(unit)
+    cost = solution @ delta_cov @ solution + log_det
     is_settled = (rank < 0.5) | _has_full_rank(lax.stop_gradient(matrix))
-    return (wide + diffuse) @ solution, jnp.where(is_settled, cost, jnp.nan)
+    return (delta_cov + diffuse) @ solution, jnp.where(is_settled, cost, jnp.nan)
 
 
 def _has_full_rank(matrix: Array) -> Array:
@@ -158,15 +167,15 @@ def _has_full_rank(matrix: Array) -> Array:
 
 
 def smooth(system: System, y: Array, missing_mask: Array) -> tuple[Array, Array]:
-    """The means of the states and of the outcomes, given those that are present."""
+    """The means of the states and of the outcomes, given the outcomes that are present."""
     slopes = jax.grad(lambda y, nudges: run_filter(system, y, missing_mask, nudges), (0, 1), has_aux=True)
-    (by_outcome, by_state), filtered = slopes(y, jnp.zeros((len(y), len(system.transition))))
-    states = filtered.means + jnp.einsum("tij,tj->ti", filtered.covariances, by_state)
-    return states, states @ system.observation.T - by_outcome @ system.noise_cov
+    (outcome_slopes, state_slopes), predicted = slopes(y, jnp.zeros((len(y), len(system.transition))))
+    states = predicted.means + jnp.einsum("tij,tj->ti", predicted.covariances, state_slopes)
+    return states, states @ system.observation.T - outcome_slopes @ system.noise_cov
 
 
 def simulate(system: System, key: Array, length: int) -> tuple[Array, Array]:
-    """States and outcomes. The diffuse directions start at their mean."""
+    """Draw the states and the outcomes. The diffuse directions start at their mean."""
     first_key, shock_key, noise_key = random.split(key, 3)
 
     def normal(key: Array, count: int, covariance: Array) -> Array:
@@ -192,7 +201,7 @@ def moments(system: System, length: int) -> tuple[Array, Array]:
 
 
 def draw_given(system: System, key: Array, y: Array, missing_mask: Array) -> tuple[Array, Array]:
-    """States and outcomes, given those that are present (Durbin and Koopman 2002)."""
+    """Draw the states and the outcomes, given the outcomes that are present (Durbin and Koopman 2002)."""
     centred = system._replace(initial_mean=jnp.zeros_like(system.initial_mean))
     states, outcomes = simulate(centred, key, len(y))
     state_means, outcome_means = smooth(system, y - outcomes, missing_mask)
@@ -200,18 +209,18 @@ def draw_given(system: System, key: Array, y: Array, missing_mask: Array) -> tup
 
 
 def by_entry(system: System, y: Array, missing_mask: Array) -> Array:
-    """Each outcome's log density given the others, from the slopes in it and in its own noise.
+    """Each outcome's log density given the others, from the log likelihood's slopes in it and in its noise variance.
 
     It is −inf for an outcome that alone settles a diffuse direction, as the others leave it an infinite variance.
     """
     slopes = jax.grad(lambda y, extra: run_filter(system, y, missing_mask, None, extra), (0, 1), has_aux=True)
-    (by_outcome, by_noise), predicted = slopes(y, jnp.zeros_like(y))
-    precision = jnp.where(missing_mask, 1, by_outcome**2 - 2 * by_noise)
-    terms = 0.5 * (jnp.log(precision) - by_outcome**2 / precision - LOG_2PI)
+    (outcome_slopes, noise_slopes), predicted = slopes(y, jnp.zeros_like(y))
+    precision = jnp.where(missing_mask, 1, outcome_slopes**2 - 2 * noise_slopes)  # of each outcome, given the others
+    terms = 0.5 * (jnp.log(precision) - outcome_slopes**2 / precision - LOG_2PI)
     if system.diffuse is None:
         return terms
     loading = system.observation
     from_states = jnp.einsum("ij,tjk,ik->ti", loading, predicted.covariances, loading)
     variances = from_states + jnp.diag(system.noise_cov)  # of each outcome, given δ and the earlier times
-    is_rounding = precision * variances < jnp.finfo(y.dtype).eps ** _LEAST_PRECISION
-    return jnp.where(is_rounding & ~missing_mask & system.diffuse.any(), -jnp.inf, terms)
+    has_no_precision = precision * variances < jnp.finfo(y.dtype).eps ** _LEAST_PRECISION
+    return jnp.where(has_no_precision & ~missing_mask & system.diffuse.any(), -jnp.inf, terms)

@@ -1,4 +1,7 @@
-"""Linear algebra with any leading axes. Small matrices are unrolled, which XLA fuses with what is around them."""
+"""Linear algebra with any leading axes.
+
+Small matrices are unrolled: a Python loop takes them a column at a time, in steps that XLA fuses with their neighbours.
+"""
 
 from functools import partial
 
@@ -22,7 +25,7 @@ def times_vector(matrix: Array, x: Array) -> Array:
 
 
 def is_unrolled(matrix: Array) -> bool:
-    """Whether a matrix is taken a column at a time. One alone costs a single call of LAPACK, so it must be tiny."""
+    """Whether to unroll. A lone matrix costs only one call of LAPACK, so it is unrolled only up to 3 × 3."""
     return matrix.shape[-1] <= (_UNROLLED if matrix.ndim > 2 else 3)
 
 
@@ -104,9 +107,10 @@ def is_semidefinite(matrix: Tensor) -> Tensor:
     if matrix.shape[-1] == 1:
         return has_variances
     if namespace(matrix) is np:
-        # No correlation is 9, so a matrix that is not finite fails, and does not stop LAPACK.
+        # LAPACK would raise at NaN or infinity. They become 9, an impossible correlation, so that the matrix fails.
         known = np.nan_to_num(_as_correlation(matrix)[0], nan=9, posinf=9, neginf=9)
         return has_variances & is_symmetric(known) & (np.linalg.eigvalsh(known).min(-1) > -_ROUNDING)
+    # Under JAX, a semidefinite matrix is one that has a Cholesky factor once its diagonal is lifted a little.
     lifted = _as_correlation(lax.stop_gradient(matrix))[0] + _ROUNDING * np.eye(matrix.shape[-1])
     return has_variances & is_symmetric(lifted) & (diagonal(cholesky(lifted)) > 0).all(-1)
 

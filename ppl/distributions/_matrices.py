@@ -1,4 +1,8 @@
-"""Distributions of correlation and covariance matrices."""
+"""Distributions of correlation and covariance matrices.
+
+A `Value` that was made from unconstrained coordinates holds more than its matrix `x`. Its `log_x` is the log diagonal
+of the Cholesky factor, and for a covariance matrix its `source` is that factor. For other values both are None.
+"""
 
 import math
 
@@ -60,17 +64,20 @@ class LKJCholesky(Family):
         return value.x
 
     def _second_moments(self) -> Array:
-        """E L²: the squares in a row are Dirichlet, with ½ for each entry before the diagonal."""
+        """The mean square of each entry of the factor.
+
+        The squares in a row are Dirichlet, with a concentration of ½ for each entry before the diagonal.
+        """
         size = self.event_shape[0]
         total = self.eta[..., None, None] + (size - 1) / 2
         return (np.tri(size, k=-1) / 2 + np.eye(size) * (total - np.arange(size) / 2)) / total
 
     def _mean(self) -> Numeric:
         size = self.event_shape[0]
-        # The square of a diagonal entry is Beta(own, before), and the first entry is 1. The others have mean 0.
-        before = np.arange(1, size) / 2
-        own = self.eta[..., None] + (size - 1) / 2 - before
-        later = jnp.exp(log_beta(own + 0.5, before) - log_beta(own, before))
+        # The first diagonal entry is 1, and the square of each later one is Beta(a, b). Off the diagonal the mean is 0.
+        b = np.arange(1, size) / 2
+        a = self.eta[..., None] + (size - 1) / 2 - b
+        later = jnp.exp(log_beta(a + 0.5, b) - log_beta(a, b))
         means = jnp.concatenate([jnp.ones_like(later[..., :1]), later], -1)
         return means[..., None] * np.eye(size)
 
@@ -134,7 +141,8 @@ class Wishart(Family):
         return (self.df[..., None] - np.arange(self.event_shape[0])) / 2
 
     def _logpdf(self, value: Value) -> Array:
-        # Bartlett's decomposition: the whitened factor A has gamma A²ᵢᵢ / 2 and standard normal entries below.
+        # Bartlett's decomposition: let A = root⁻¹ factor, for the Cholesky factors of `scale` and of x. Then each
+        # A²ᵢᵢ / 2 has a gamma distribution, and the entries below the diagonal are standard normal.
         size = self.event_shape[0]
         root = jnp.linalg.cholesky(self.scale)
         factor = jnp.linalg.cholesky(value.x) if value.source is None else jnp.asarray(value.source)

@@ -1,4 +1,8 @@
-"""Distributions with a hidden choice among components, summed out."""
+"""Distributions with a hidden choice among components, summed out.
+
+An event is one value, such as a number or a vector, and the batch is the shape of the independent events. An atom is a
+single point that has a positive probability. A gap is a missing entry of an outcome.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -21,18 +25,21 @@ _HALF_TURN = 3.15  # π, with room for a bound that was typed to a few digits
 
 
 def leading(x: Array, ndim: int) -> Array:
-    """Pad with axes of length 1 after the first, up to this rank."""
+    """Insert axes of length 1 after the first, up to this rank. With a rank of 3, shape (k, n) becomes (k, 1, n)."""
     return x.reshape(x.shape[:1] + (1,) * (ndim - x.ndim) + x.shape[1:])
 
 
 def mix(weights: Array, logs: Array) -> Array:
-    """log Σ w eˡ over the first axis of each."""
+    """log Σ weights × exp(logs) over the first axis of each. Their other axes broadcast."""
     ndim = max(weights.ndim, logs.ndim)
     return log_weighted_sum(leading(weights, ndim), leading(logs, ndim))
 
 
 class AnyOf(Support):
-    """A support for vectors whose supports may differ. Each component rules out what it cannot produce."""
+    """The support of a mixture of vectors whose supports may differ. It takes its rank and kind from `like`.
+
+    It contains any array without NaN, as each component rules out what it cannot produce. It cannot serve a prior.
+    """
 
     description = "an array of finite numbers"
 
@@ -56,15 +63,20 @@ class AnyOf(Support):
 
 
 class Choice(Family):
-    """A family with `components`: a list, or one distribution batched on its last axis.
+    """A family with `components`, given as a list (then `_listed` is true) or as one batched distribution.
 
+    The latter has the components on its last batch axis, and is kept as a list of one.
     Whatever is computed for every component comes back with the components on its first axis.
     """
 
     _parts = ("components",)
 
     def _bind_components(self, name: str, components: Distribution | Sequence[Distribution], count: int) -> Shape:
-        """Check and keep the components, and return the batch shape of one."""
+        """Keep the components, and return the batch shape of one.
+
+        It raises unless there are `count` of them whose densities can be added. They must agree in being discrete, in
+        their event shape, in their number of free entries and in their atoms. Beside an angle, all must lie in a turn.
+        """
         where = f"{type(self).__name__}: {name}"
         given = components if isinstance(components, Sequence) else [components]
         self._count = count
@@ -116,6 +128,7 @@ class Choice(Family):
         """The atoms of the first component, which the others share."""
         axis = self._component_axis
         atoms = self.components[0]._atoms
+        # An atom of a batched distribution may have the components' axis, which is dropped.
         return tuple(
             atom if self._listed or np.ndim(atom) < -axis else namespace(atom).take(atom, 0, axis) for atom in atoms
         )
@@ -143,7 +156,7 @@ class Choice(Family):
 
     @property
     def _union(self) -> Support:
-        """The least support that holds every component's."""
+        """A support that holds every component's: the one they share, or else their widest bounds, or `AnyOf`."""
         first = self.components[0].support
         if all(d.support is first for d in self.components) and not any(map(np.ndim, ends(first))):
             return first
@@ -156,7 +169,7 @@ class Choice(Family):
         return kind(None if lows is None else lows.min(-1), None if highs is None else highs.max(-1))
 
     def _bounds_by_component(self, bounds: list[Tensor | None]) -> Array | None:
-        """The bounds with the components on the last axis, or None if one of them has none."""
+        """The bounds with the components on the last axis, or None if some component is unbounded on this side."""
         if any(bound is None for bound in bounds):
             return None
         xp = namespace(*bounds)
@@ -164,7 +177,7 @@ class Choice(Family):
 
     @property
     def _component_axis(self) -> int:
-        """Where the components lie in a value of the one batched distribution."""
+        """The axis of the components in a draw of the one batched distribution, counted from the end."""
         return -1 - self.components[0].support.event_ndim
 
     def _each(self, compute: Callable[[Distribution, PyTree], PyTree], x: PyTree = None) -> PyTree:
@@ -259,9 +272,10 @@ class Mixture(Choice):
         shared = self.support
 
         def logpdf(d: Distribution, value: Value) -> Array:
-            # A matrix's `log_x` has one axis fewer than it has, so it could not be lined up with the components.
-            is_inside = d.support is shared and shared.event_ndim < 2
-            return d._logpdf_at(value) if is_inside else d.logpdf(value.x)
+            # A component with the mixture's own support can skip the check of x, and read the whole `Value`. That
+            # fails for a matrix, whose `log_x` has one axis fewer than x and would not line up with the components.
+            takes_value = d.support is shared and shared.event_ndim < 2
+            return d._logpdf_at(value) if takes_value else d.logpdf(value.x)
 
         return mix(self._weights, self._each(logpdf, value))
 

@@ -1,4 +1,8 @@
-"""Distributions of vectors."""
+"""Distributions of vectors.
+
+An entry of an outcome is present unless `missing_mask` flags it. A distance is a squared Mahalanobis distance. The
+private methods that are overridden here are described in `_base.py` and `_family.py`.
+"""
 
 import math
 from typing import NamedTuple
@@ -42,11 +46,14 @@ _SMALL = 12
 
 
 class _Present(NamedTuple):
-    """The entries of x − loc that are present. The others are independent standard normals that stand at 0."""
+    """The entries of x − loc that are present, whitened.
 
-    factor: Array  # the Cholesky factor L of their matrix
+    To keep the shapes fixed, each missing entry is 0 and has a row and a column of the identity in the matrix.
+    """
+
+    factor: Array  # the Cholesky factor L of that matrix
     whitened: Array  # L⁻¹ (x − loc)
-    size: Tensor  # how many there are
+    size: Tensor  # how many entries are present
     is_valid: Mask
 
     @property
@@ -73,7 +80,8 @@ class _Elliptical(Family):
         (self._given,) = (name for name, value in matrices.items() if value is not None)
         setattr(self, self._given, matrix)
         self.event_shape = matrix.shape[-1:]
-        self.batch_shape = (*self.batch_shape, 1)  # a scalar `loc` is allowed, so bind it element by element
+        # `loc` may be one number, so it is bound as a batch of numbers. Meanwhile the batch has an axis for the event.
+        self.batch_shape = (*self.batch_shape, 1)
         self.loc = self._bind("loc", loc, REAL)
         if self.batch_shape[-1] not in (1, matrix.shape[-1]):
             raise ModelError(
@@ -86,7 +94,7 @@ class _Elliptical(Family):
     def _factor(self) -> Array:
         """L, or for a precision matrix L⁻¹. Either is lower triangular."""
         matrix = getattr(self, self._given)
-        if self._given == "precision":
+        if self._given == "precision":  # reversing both axes gives the factor F with precision = Fᵀ F
             return jnp.linalg.cholesky(matrix[..., ::-1, ::-1])[..., ::-1, ::-1].mT
         return jnp.linalg.cholesky(matrix) if self._given == "cov" else jnp.asarray(matrix)
 
@@ -117,9 +125,10 @@ class _Elliptical(Family):
         return 1.0
 
     def _entry_logpdf(self, z: Array, distance: Array, count: Tensor) -> tuple[Array, Numeric]:
-        """The log density of an entry given `count` others, and the factor by which they stretch its scale.
+        """The log density of z / stretch given `count` other entries, and `stretch`, their effect on its scale.
 
-        z is the entry as a normal distribution would standardise it, and `distance` is the others' squared length.
+        z is an entry less its conditional mean, over the conditional sd that a normal distribution would give it.
+        `distance` is that of the other entries.
         """
         raise NotImplementedError
 
@@ -136,6 +145,7 @@ class _Elliptical(Family):
         return jnp.asarray(vars(self)["cov"]) if self._given == "cov" else self._chol @ self._chol.mT
 
     def _present(self, x: Array, missing_mask: Tensor) -> _Present:
+        """Factor the matrix of each vector's present entries, and whiten those entries."""
         size = self.event_shape[0]
 
         def factor_without(gaps: Tensor) -> Array:
@@ -171,10 +181,12 @@ class _Elliptical(Family):
         return jnp.where(missing_mask, self.loc + noise + times_vector(self._matrix, present.solved(excess)), x)
 
     def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
+        """The log density of each entry that is present, given the others that are."""
         present = self._present(x, missing_mask)
         root_precision = jnp.sqrt(jnp.sum(jnp.linalg.inv(present.factor) ** 2, -2))  # of each entry, given the others
         z = present.solved(present.whitened) / root_precision
-        terms, stretch = self._entry_logpdf(z, present.distance[..., None] - z**2, present.size[..., None] - 1)
+        distance_of_others = present.distance[..., None] - z**2
+        terms, stretch = self._entry_logpdf(z, distance_of_others, present.size[..., None] - 1)
         return jnp.where(jnp.expand_dims(present.is_valid, -1), terms + jnp.log(root_precision / stretch), -jnp.inf)
 
 

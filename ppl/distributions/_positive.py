@@ -1,4 +1,10 @@
-"""Distributions on the positive half line. They read log x from the transform, as x may have underflowed."""
+"""Distributions on the positive half line.
+
+A density reads log x by `log_of(value)`, which stays right where a parameter's x = exp(u) has underflowed to 0.
+`_log_cdf_sf` returns log P(X ≤ x) and log P(X > x). `_size_biased` is the distribution with density ∝ x f(x).
+`_reduction` lists forms of the log density that are quicker to sum over many rows (see `_base.py`). In a `Sufficient`
+one, each row gives a constant term and then its statistics, where `factor` is a known multiplier of the row's rate.
+"""
 
 import math
 
@@ -251,7 +257,10 @@ class Gamma(Family):
 
     def _reduction(self, y: np.ndarray) -> list[Reduction]:
         def log_density(rate: Array, concentration: Array, count: Array, total: Array, log_total: Array) -> Array:
-            """As if every row lay at their average, corrected by how far the average of the logs falls short."""
+            """The log density of `count` rows, from the sum of their values and the sum of their logs.
+
+            It is that of as many rows at the average value, corrected by how far `log_total` falls short of theirs.
+            """
             gamma = Gamma(concentration, rate)
             average = jnp.where(count > 0, total / count, 1)
             shortfall = log_total - count * jnp.log(average)
@@ -339,6 +348,7 @@ class Weibull(_ShapeScale):
         k = self.concentration
         is_zero = log_of(value) == -jnp.inf
         log_z = jnp.where(is_zero, 0, self._log_ratio(value))
+        # With k = 1 the term −x / scale is 0 here, but it keeps the density's slope in x.
         at_zero = jnp.where(k == 1, -value.x / self.scale, jnp.where(k > 1, -jnp.inf, jnp.inf))
         return jnp.log(k) - jnp.log(self.scale) + jnp.where(is_zero, at_zero, (k - 1) * log_z - exp(k * log_z))
 
@@ -350,7 +360,7 @@ class Weibull(_ShapeScale):
 
     def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
         def hazard(x: Numeric) -> Array:
-            """The cumulative hazard, which has a gamma distribution once X is weighted by its size."""
+            """(x / scale)^concentration. Under the density ∝ x f(x), it is Gamma(1 + 1 / concentration, 1)."""
             is_inside = (x > 0) & (x < np.inf)
             return jnp.where(is_inside, (jnp.where(is_inside, x, 1) / self.scale) ** self.concentration, x)
 

@@ -21,15 +21,15 @@ from ppl.distributions._tails import Univariate, log_window, quantile_in_window
 Function = Callable[[Array], Array]
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
-# These rows give a panel's two highest Legendre coefficients. Its error is about their size at a kink or a jump, and
-# about their square where the integrand is smooth.
+# These rows give the two highest Legendre coefficients of the integrand on a panel. The panel's error is about the size
+# of those coefficients at a kink or a jump, and about their square where the integrand is smooth.
 _NULL_RULES = 15 * _WEIGHTS * np.polynomial.legendre.legvander(_NODES, 15).T[-2:]
 _FIRST_PANELS = 16
 _MOST_PANELS = 64  # a smooth integrand takes about half of them, and a kink or a jump one for each halving
 _COUNTS = 4096  # terms of a sum, which cover a Poisson count with a mean of 50,000
 
-# Estimates of the relative error, as powers of a float's epsilon. Refining stops at the first, 1e-11 in float64. The
-# second, 1e-7, is the most that passes, which leaves room for rounding in a density that is narrow and far from 0.
+# Relative errors, as powers of a float's epsilon. Refining stops at `_AIM`, which is 1e-11 in float64. A result is
+# accepted up to `_LIMIT`, 1e-7, which leaves room for rounding in a density that is narrow and far from 0.
 _AIM = 0.7
 _LIMIT = 0.45
 
@@ -63,32 +63,41 @@ def _along_first(table: Numbers, shape: Shape) -> Array:
 
 
 def _sum_of_counts(dist: Univariate, low: Array, high: Array, log_mass: Array) -> Array:
-    """The mean of the counts in a window of this log probability."""
+    """The mean count given that it lies from `low` to `high`, a window whose log probability is `log_mass`.
+
+    It sums `_COUNTS` terms, and is NaN if those miss some of the window's probability.
+    """
     shape = log_mass.shape
     eps = float(jnp.finfo(log_mass.dtype).eps)
     # The sum starts well below the lower of two points that have nearly all the mass between them.
     log_shares = _along_first([math.log(eps), -1000 * eps], shape) + jnp.zeros(shape)
-    least_likely = quantile_in_window(dist, low, high, log_shares).min(0)
-    first = lax.stop_gradient(jnp.maximum(least_likely - _COUNTS // 8, jnp.ceil(low)))
+    lower_point = quantile_in_window(dist, low, high, log_shares).min(0)
+    first = lax.stop_gradient(jnp.maximum(lower_point - _COUNTS // 8, jnp.ceil(low)))
 
-    def add_block(totals: Array, offsets: Array) -> tuple[Array, None]:
+    def add_chunk(totals: Array, offsets: Array) -> tuple[Array, None]:
         x = first + _along_first(offsets, shape)
         mass = jnp.exp(jnp.where(x <= high, dist.logpdf(x) - log_mass, -jnp.inf))
         return totals + jnp.stack([mass.sum(0), (mass * x).sum(0)]), None
 
-    mass, moment = lax.scan(add_block, jnp.zeros((2, *shape)), jnp.arange(_COUNTS).reshape(-1, 32))[0]
-    return jnp.where(abs(mass - 1) < eps**_AIM * (1 - log_mass), moment / mass, jnp.nan)
+    # The terms are taken 32 at a time, so that a large batch never holds them all.
+    mass, moment = lax.scan(add_chunk, jnp.zeros((2, *shape)), jnp.arange(_COUNTS).reshape(-1, 32))[0]
+    is_complete = abs(mass - 1) < eps**_AIM * (1 - log_mass)
+    return jnp.where(is_complete, moment / mass, jnp.nan)
 
 
 def _integral(dist: Univariate, window: Support, function: Function, log_mass: Array) -> Array:
-    """The mean of f(X) within a window of this log probability, which has the shape of the result.
+    """The mean of f(X) given that X lies in the window, or NaN if the integral fails its checks.
+
+    `log_mass` is the log probability of the window, and has the shape of the result.
 
     The variable of integration is t, and the window's unconstrained coordinate is centre + width × sinh(sinh t). So a
     few panels of t cover both the bulk and tails that fall only as a power.
     """
     shape = log_mass.shape
     limits = jnp.finfo(log_mass.dtype)
-    log_least = 0.4 * math.log(limits.tiny)  # less mass is left out, so that not even a Cauchy tail overflows
+    # Nodes with a lower log weight than this cut-off are left out, so that not even a Cauchy tail overflows.
+    log_least = 0.4 * math.log(limits.tiny)
+    # The centre is the median. The width is half the distance between the other two quantiles, a normal's sd.
     log_shares = _along_first(np.log([0.16, 0.5, 0.84]), shape) + jnp.zeros(shape)
     quantiles = lax.stop_gradient(window.unconstrain(quantile_in_window(dist, *ends(window), log_shares)))
     # A quantile that has rounded to a bound has no coordinate.
@@ -96,13 +105,17 @@ def _integral(dist: Univariate, window: Support, function: Function, log_mass: A
     width = jnp.nan_to_num(abs(quantiles[2] - quantiles[0]) / 2, nan=1, posinf=1)
 
     def point_and_log_weight(t: Array) -> tuple[Array, Array]:
+        """The x that t stands for, and the log density of t given that X lies in the window."""
         value, log_jacobian = window.constrain(centre + width * jnp.sinh(jnp.sinh(t)))
         log_stretch = jnp.log(width * jnp.cosh(jnp.sinh(t)) * jnp.cosh(t))
         log_density = dist._logpdf_at(value if window is dist.support else Value(value.x))
         return value.x, log_density + log_jacobian + log_stretch - log_mass
 
     def integrands(start: Array, stop: Array) -> tuple[Array, Array]:
-        """By node, the density and f times it, scaled to the panel; and whether the density is near its cut-off."""
+        """The two integrands at a panel's nodes, and flags for the nodes that are near or past the cut-off.
+
+        The integrands are the density and f times the density, each scaled to the panel's width.
+        """
         half = (stop - start) / 2
         t = start + half * (1 + _along_first(_NODES, shape))
         log_weight = lax.stop_gradient(point_and_log_weight(t)[1])
@@ -116,17 +129,17 @@ def _integral(dist: Univariate, window: Support, function: Function, log_mass: A
         values, is_outermost = lax.stop_gradient(integrands(start, stop))
         sizes = _along_first(_WEIGHTS, shape) * abs(values)
         errors = abs(jnp.einsum("rn,in...->ri...", _NULL_RULES, values)).sum(0)
-        # What still counts where the density is about to be left out is a sign of a tail too heavy for a mean.
+        # Whatever the nodes near the cut-off add counts as error, as it is a sign of a tail too heavy for a mean.
         return jnp.stack([errors + (is_outermost * sizes).sum(1), sizes.sum(1)])
 
-    starts, stops, is_settled = _panels(errors_and_sizes, math.asinh(-1.1 * log_least), shape)
+    starts, stops, is_accurate = _panels(errors_and_sizes, math.asinh(-1.1 * log_least), shape)
 
     def add_panel(totals: Array, panel: tuple[Array, Array]) -> tuple[Array, None]:
         return totals + (_along_first(_WEIGHTS, shape) * integrands(*panel)[0]).sum(1), None
 
     mass, moment = lax.scan(add_panel, jnp.zeros((2, *shape)), (starts, stops))[0]
     is_complete = abs(mass - 1) < limits.eps**_LIMIT
-    return jnp.where(is_settled & is_complete, moment / mass, jnp.nan)
+    return jnp.where(is_accurate & is_complete, moment / mass, jnp.nan)
 
 
 def _panels(

@@ -1,4 +1,8 @@
-"""Distributions on the whole real line."""
+"""Distributions on the whole real line.
+
+A `LogCdfSf` is the pair log P(X ≤ x) and log P(X > x). `orient` makes that pair from one tail, the lower where its flag
+is true. The private methods that are overridden here are described in `_base.py` and `_family.py`.
+"""
 
 import math
 
@@ -62,18 +66,23 @@ class _Symmetric(LocationScale):
     """A family whose Z has an even density f, and a closed form for ∫ z f(z) dz."""
 
     def _moment_between(self, near: Array, far: Array) -> Array:
-        """∫ z f(z) dz / f(near), from |near| to |far|, which is no less."""
+        """∫ z f(z) dz / f(near), from |near| to |far|, where |near| ≤ |far|."""
         raise NotImplementedError
 
     def _moment_beyond(self, near: Array) -> Numeric:
-        """The same, up to infinity."""
+        """∫ z f(z) dz / f(near), from |near| to infinity."""
         raise NotImplementedError
 
     def _partial_mean(self, low: Numeric, high: Numeric, log_divisor: Numeric) -> Array:
-        # The part of the window that is symmetric about `loc` adds nothing to the mean of Z.
+        """E[X; low ≤ X ≤ high] / exp(log_divisor).
+
+        `near` is the bound that is nearer to `loc`, and `far` is the other. The part of the interval that is symmetric
+        about `loc` adds nothing to the mean of Z, which leaves the part from |near| to |far|.
+        """
         leans_left = high - self.loc < self.loc - low
         near = jnp.where(leans_left, high, low)
         far = jnp.where(leans_left, low, high)
+        # An infinite bound gets a finite stand-in, so that the formula which is not chosen stays finite.
         near_z = (jnp.where(jnp.isinf(near), self.loc, near) - self.loc) / self.scale
         far_z = (jnp.where(jnp.isinf(far), self.loc + self.scale * near_z, far) - self.loc) / self.scale
         moment = jnp.where(jnp.isinf(far), self._moment_beyond(near_z), self._moment_between(near_z, far_z))
@@ -179,7 +188,9 @@ class Cauchy(LocationScale):
         return -math.log(math.pi) - log1p_square(z)
 
     def _standard_log_cdf_sf(self, z: Array) -> LogCdfSf:
-        return orient(z < 0, jnp.log(jnp.arctan2(1.0, jnp.where(z < 0, -z, z)) / math.pi))
+        is_lower = z < 0
+        smaller_tail = jnp.arctan2(1.0, jnp.where(is_lower, -z, z)) / math.pi
+        return orient(is_lower, jnp.log(smaller_tail))
 
     def _standard_draw(self, key: Array, batch: Shape) -> Array:
         return random.cauchy(key, batch)

@@ -1,4 +1,8 @@
-"""Distributions of sequences, with time on the first event axis."""
+"""Distributions of sequences, with time on the first event axis.
+
+A gap is a missing entry of a series. Shocks, or innovations, are the fresh noise at each time. `_standardised` writes a
+series as a location and a scale on standard noise. That and the other overridden methods are described in `_base.py`.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +34,7 @@ def lagged(x: Array, order: int) -> Array:
 
 
 def innovations(x: Array, coefficients: Array) -> Array:
-    """What an autoregression leaves of a series. Its coefficients are by time and lag."""
+    """Each value less its prediction from the earlier ones. The coefficients are by time and lag."""
     return x - jnp.sum(coefficients.mT * lagged(x, coefficients.shape[-1]), -2)
 
 
@@ -43,10 +47,13 @@ class _KalmanGaps(Family):
         """The same distribution, as a state-space model."""
         raise NotImplementedError
 
-    def _narrow(
+    def _narrow_state_space(
         self, transition: Numeric, shocks: Numeric, loading: Numeric, initial: Numeric, mean: Numeric
     ) -> StateSpace:
-        """A state space with no noise in its outcomes, whose first state is on the scale of its shocks."""
+        """A state space with no noise in its outcomes, and a first state of mean 0 and covariance `initial`.
+
+        It is marked as narrow: that covariance is on the scale of `shocks`, so the filter needs no care for a wide one.
+        """
         system = StateSpace(transition, shocks, loading, 0, 0, initial, mean=mean, length=self.event_shape[0])
         return system._with(_is_narrow=True)
 
@@ -64,7 +71,7 @@ class _KalmanGaps(Family):
 
 
 class Walks(Repeated):
-    """Sequences whose steps lie in a scalar support, reached through the steps' own coordinates.
+    """Sequences whose steps lie in a scalar support. Their unconstrained coordinates are those of the steps.
 
     `start` is what the steps' running sums are added to, which may differ by time.
     """
@@ -147,7 +154,7 @@ class RandomWalk(Derived, _KalmanGaps):
         return self.base._has_atoms
 
     def _logpdf(self, value: Value) -> Array:
-        if value.source is None:
+        if value.source is None:  # otherwise it holds the steps that the walk was built from
             return self._by_step(value.x).sum(-1)
         steps = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), value.source)
         return self.base._logpdf_at(steps).sum(0)
@@ -171,9 +178,10 @@ class RandomWalk(Derived, _KalmanGaps):
             )
         variance = step.scale[..., None, None] ** 2
         mean = self._baseline + step.loc[..., None] * self._step_counts
-        return self._narrow(transition=1, shocks=variance, loading=1, initial=variance, mean=mean)
+        return self._narrow_state_space(transition=1, shocks=variance, loading=1, initial=variance, mean=mean)
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
+        """Raise if a value is present after a gap, unless the steps are normal, which allows any gaps."""
         inner = missing_mask[..., :-1] & ~missing_mask[..., 1:]
         if type(self.base) is not Normal and inner.any():
             raise ModelError(
@@ -193,7 +201,8 @@ class RandomWalk(Derived, _KalmanGaps):
         # Only the end is missing, so a fresh walk is shifted to pass through the last value that is present.
         walk = self._draws(key, np.broadcast_shapes(x.shape[:-1], self.batch_shape))
         is_last = ~missing_mask & pad(jnp.asarray(missing_mask), 0, 1)[..., 1:]
-        return jnp.where(missing_mask, walk + jnp.where(is_last, x - walk, 0).sum(-1, keepdims=True), x)
+        shift = jnp.where(is_last, x - walk, 0).sum(-1, keepdims=True)
+        return jnp.where(missing_mask, walk + shift, x)
 
     def _standardised(self) -> ScaledSteps | None:
         step = self.base._standardised()
@@ -255,9 +264,10 @@ class AR(_KalmanGaps):
             self.mean_ = self._bind_entries("mean_", mean, self.event_shape)
 
     def _shorter_orders(self) -> tuple[Array, Array]:
-        """The best predictors from 0, 1, … lags, and their variances for unit noise, by Levinson's recursion.
+        """The coefficients that best predict the stationary series from 0, 1, … lags, and the variances of the errors.
 
-        The predictors are by order and lag. A variance is NaN if the series explodes.
+        Levinson's recursion runs down from the full order, for noise of variance 1. The coefficients are by order and
+        lag, padded with zeros. The variance of order 0 is NaN if the series is not stationary.
         """
         xp = namespace(self.coefficients)
         predictor = self.coefficients
@@ -299,7 +309,7 @@ class AR(_KalmanGaps):
         return Normal(0, form.scale)._logpdf(Value(shocks)).sum(-1)
 
     def _respond(self, coefficients: Array, start: Numeric = 0.0, shocks: Numeric = 0.0) -> Array:
-        """The deviations that follow from these earlier ones and these shocks."""
+        """Run the autoregression on these shocks, from the earlier deviations `start`, and return its deviations."""
 
         def step(latest_first: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
             weights, shock = now
@@ -327,11 +337,13 @@ class AR(_KalmanGaps):
         initial = shocks
         if self._is_stationary:
             predictors, variances = self._shorter_orders()
+            # The shorter predictors map the first `order` values to independent noise. The inverse of that map gives
+            # the stationary covariance of the state.
             whitening = innovations(jnp.eye(order), predictors[..., None, :-1, :]) / variances[..., None, :-1] ** 0.5
             root = jnp.linalg.inv(whitening)
             initial = variance * root.mT @ root
         companion = latest[:, None] * self.coefficients[..., None, :] + np.eye(order, k=-1)
-        return self._narrow(companion, shocks, latest, initial, self._standardised().loc)
+        return self._narrow_state_space(companion, shocks, latest, initial, self._standardised().loc)
 
     def _mean(self) -> Numeric:
         return self._standardised().loc

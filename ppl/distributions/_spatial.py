@@ -1,4 +1,8 @@
-"""The intrinsic conditional autoregression, for areas on a map."""
+"""The intrinsic conditional autoregression, for areas on a map.
+
+An edge joins two areas that are neighbours. A part is a connected component of the map, and an island is an area that
+has no neighbour. Coordinates are the unconstrained numbers from which a vector of values is made.
+"""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -38,7 +42,7 @@ class AreaMap(Support):
 
     @property
     def part_sizes(self) -> np.ndarray:
-        """For each area, how many its part has."""
+        """For each area, the number of areas in its part."""
         return np.bincount(self.part)[self.part]
 
     @property
@@ -46,7 +50,7 @@ class AreaMap(Support):
         return self.part_sizes == 1
 
     def totals(self, x: Tensor) -> Tensor:
-        """For each area the sum over its part, and 0 for an island."""
+        """For each area the sum of x over its part, and 0 for an island. A connected map gets one sum for all."""
         is_one_part = not self.part.any()
         if is_one_part and len(self.part) > 1:
             return x.sum(-1, keepdims=True)
@@ -60,7 +64,7 @@ class AreaMap(Support):
         return (*shape[:-1], int(self.is_free.sum()))
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
-        # Each area takes its coordinate, or else the 0 that follows them.
+        # A free area takes its own coordinate, and any other takes a 0 that is appended to the coordinates.
         x = pad(u, 0, 1)
         places = np.where(self.is_free, np.cumsum(self.is_free) - 1, u.shape[-1])
         if not np.array_equal(places, np.arange(u.shape[-1] + 1)):
@@ -86,7 +90,10 @@ class AreaMap(Support):
 
 @lru_cache(8)
 def _map(pairs: bytes, size: int) -> AreaMap:
-    """The map with these edges, given as bytes so that it can be cached: a body builds it on every run."""
+    """Find the parts of the map with these edges, and the weight that scales the variances of each part.
+
+    The edges come as bytes so that the result can be cached, since a model's function makes its `ICAR` on every run.
+    """
     from scipy import sparse
     from scipy.sparse.csgraph import connected_components, laplacian
     from scipy.sparse.linalg import splu
@@ -97,7 +104,8 @@ def _map(pairs: bytes, size: int) -> AreaMap:
     sizes = np.bincount(part)
     last = np.zeros(part_count, int)
     last[part] = np.arange(size)
-    # With one area of each part held at 0, the Laplacian has an inverse. Centred, that is its pseudo-inverse.
+    # With the last area of each part held at 0, the Laplacian has an inverse. Centring its rows and columns gives the
+    # pseudo-inverse, whose diagonal holds the variances. That takes only the inverse's diagonal and its row sums.
     kept = np.delete(np.arange(size), last)
     inverse_diagonal = np.zeros(size)
     row_sums = np.zeros(size)
@@ -107,7 +115,8 @@ def _map(pairs: bytes, size: int) -> AreaMap:
         solver = splu(reduced, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0)
         for start in range(0, len(kept), _SOLVES):
             areas = kept[start : start + _SOLVES]
-            inverse_diagonal[areas] = solver.solve(np.eye(len(kept), len(areas), -start)).diagonal(-start)
+            unit_columns = np.eye(len(kept), len(areas), -start)
+            inverse_diagonal[areas] = solver.solve(unit_columns).diagonal(-start)
         row_sums[kept] = solver.solve(np.ones(len(kept)))
         log_det = np.log(np.abs(solver.U.diagonal())).sum()
     is_island = sizes[part] == 1
@@ -177,7 +186,10 @@ class ICAR(Family):
             return net_flow(x[first] - x[second]) + areas.is_island * x
 
         def solved(noise: Array) -> Array:
-            """The flow of noise on the edges has the Laplacian as its covariance, so solving leaves its inverse."""
+            """A draw whose covariance is an inverse of the Laplacian, from standard noise by area and then by edge.
+
+            The net flow of the edges' noise has the Laplacian as its covariance, and is solved against the Laplacian.
+            """
             tolerance = 100 * jnp.finfo(noise.dtype).eps ** 0.9  # far below any Monte Carlo error, and above rounding
             flow = net_flow(noise[size:]) + areas.is_island * noise[:size]
             return jax.scipy.sparse.linalg.cg(laplacian, flow, tol=tolerance)[0]

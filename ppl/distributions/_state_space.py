@@ -1,6 +1,8 @@
 """Linear Gaussian state-space models, with the states summed out.
 
-A first state is diffuse if its prior is flat. The outcomes settle it if they make its posterior proper.
+A first state is diffuse if its prior is flat. The outcomes settle it if they make its posterior proper. The loading is
+the matrix Z. An entry is one of the outcomes at one time, and a gap is a missing entry. An array is traced if it may
+depend on a model's parameters, so that its values cannot be read.
 """
 
 import copy
@@ -54,7 +56,8 @@ class StateSpace(Family):
     """
 
     _parts = ("_loading", "_diffuse")  # Z, and the projection on the diffuse directions
-    # Set by autoregressions, whose first state is on the scale of the noise. The filter then does without a wide part.
+    # `AR` and `RandomWalk` set this, as their first state is on the scale of their noise. The filter then skips the
+    # extra work that keeps its digits under a very wide first state.
     _is_narrow = False
 
     def __init__(
@@ -130,6 +133,7 @@ class StateSpace(Family):
         from scipy.linalg import block_diag
 
         def variance(name: str, value: Numbers) -> Array:
+            """The square of a standard deviation. A known one must be valid, and a traced negative one gives NaN."""
             scale = as_float(value, f"StateSpace.structural: {name}")
             if not is_traced(scale) and not np.all((scale >= 0) & (scale < np.inf)):
                 raise ModelError(f"StateSpace.structural: {name} is a standard deviation, so it cannot be {scale}")
@@ -189,7 +193,7 @@ class StateSpace(Family):
         return -self.support.event_ndim
 
     def _sized(self, shape: Shape) -> "StateSpace":
-        """This distribution if it has a length, or else a copy with that of values of this shape."""
+        """This distribution if it has a length, or else a copy that takes the length of values of this shape."""
         if self.event_shape:
             return self
         if len(shape) < self.support.event_ndim:
@@ -227,7 +231,11 @@ class StateSpace(Family):
     def _for_each(
         self, function: Callable[..., PyTree], batch: Shape, *series: Tensor, key: Array | None = None
     ) -> PyTree:
-        """`function(system, [key], *series)` for each of a batch, with each series by time and entry."""
+        """Call `function(system, *series)` for each element of the batch, and stack the results in the batch's shape.
+
+        `system` is a `kalman.System`, and each series arrives by time and entry. With a `key`, the call is
+        `function(system, key, *series)`, and each element gets a key of its own.
+        """
         size = self.transition.shape[-1]
         # Every array is held as a matrix, so that the batch is all but its last two axes.
         initial_column = jnp.broadcast_to(self.initial_mean, (*self.initial_mean.shape[:-1], size))[..., None]
@@ -248,7 +256,10 @@ class StateSpace(Family):
             return for_one(key, [jnp.asarray(array) for array in arrays])
 
         def flattened(array: Tensor) -> Tensor:
-            """What the series share is not batched, so that they share the recursion for the covariance too."""
+            """The array with one batch axis, or with none if all series share it.
+
+            Series that share their matrices and their gaps then also share the recursion for the covariance.
+            """
             matrix_shape = array.shape[-2:]
             if math.prod(array.shape[:-2]) == 1:
                 return array.reshape(matrix_shape)
@@ -285,7 +296,8 @@ class StateSpace(Family):
         return self._log_likelihood(value.x, np.zeros(value.x.shape[self._time_axis :], bool))
 
     def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
-        # A series with no values would leave a diffuse state unsettled, so it is filtered whole and then dropped.
+        # A series with no values would leave a diffuse state unsettled, so it is filtered as if it had no gaps, and
+        # its term is then set to 0.
         is_empty = missing_mask.all(self.support._axes, keepdims=True)
         terms = self._log_likelihood(x, self._compact(missing_mask & ~is_empty))
         return jnp.where(is_empty.squeeze(self.support._axes), 0, terms)
@@ -296,14 +308,17 @@ class StateSpace(Family):
         return jnp.where(~jnp.isnan(terms) & self._is_valid(), terms, -jnp.inf)
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
-        """Refuse gaps that hide a diffuse direction which the whole series would settle."""
+        """Raise if a series has too few values, or the wrong ones, to settle a diffuse first state.
+
+        A wholly missing series passes. Nothing is checked if T is batched, or if T or Z is traced.
+        """
         if not self._is_diffuse or is_traced([self.transition, self._loading]) or self.transition.ndim > 2:
             return
         masks = missing_mask.reshape(-1, missing_mask.shape[self._time_axis], len(self._loading))
         for mask in np.unique(masks, axis=0):
             # The trace of a projection is its rank.
-            settled = np.trace(_observable(self.transition, self._loading, ~mask))
-            if not mask.all() and np.round(settled) < np.round(np.trace(self._diffuse)):
+            settled_rank = np.trace(_observable(self.transition, self._loading, ~mask))
+            if not mask.all() and np.round(settled_rank) < np.round(np.trace(self._diffuse)):
                 raise ModelError(_UNSETTLED)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
@@ -316,7 +331,7 @@ class StateSpace(Family):
         return self.mean_ + self._as_series(outcomes)
 
     def _replicates(self, key: Array, batch: Shape, data: np.ndarray) -> Array:
-        """New series. A diffuse first state has no prior to draw from, so it is drawn given the data."""
+        """Draw new series like `data`. A diffuse first state has no prior to draw from, so it is drawn given `data`."""
         if not self._is_diffuse:
             return self._draws(key, batch)
 
@@ -335,7 +350,7 @@ class StateSpace(Family):
         return jnp.where(missing_mask, self.mean_ + self._as_series(outcomes), x)
 
     def _logpdf_by_entry(self, x: Array, missing_mask: Tensor) -> Array:
-        """The density of each entry given all the others that are present, both earlier and later."""
+        """The log density of each entry given all the others that are present, both earlier and later."""
         terms = self._for_each(kalman.by_entry, self.batch_shape, x - self.mean_, self._compact(missing_mask))
         return self._as_series(terms)
 
@@ -379,7 +394,8 @@ def _copied_states(transition: Tensor) -> tuple[int, ...]:
 def _observable(transition: Tensor, loading: Tensor, is_present: np.ndarray | None = None) -> np.ndarray:
     """The projection on the observable subspace of the first state; or the identity, if T is batched or T or Z traced.
 
-    That subspace is spanned by the rows of Z, Z T, Z T² and so on, where the outcome is present.
+    That subspace is spanned by the rows of Z, Z T, Z T² and so on. `is_present` flags, by time and entry, the rows that
+    count. By default all do.
     """
     width, size = loading.shape
     if is_traced([transition, loading]) or transition.ndim > 2:
@@ -392,7 +408,8 @@ def _observable(transition: Tensor, loading: Tensor, is_present: np.ndarray | No
         for row in rows[flags]:
             new = row - basis.T @ (basis @ row)
             new -= basis.T @ (basis @ new)  # a second pass of Gram-Schmidt removes the rounding of the first
-            if np.linalg.norm(new) > 1e-9 * np.linalg.norm(row):  # far above rounding, and too faint to settle a state
+            # The threshold is far above rounding, and a direction below it is too faint to settle a state.
+            if np.linalg.norm(new) > 1e-9 * np.linalg.norm(row):
                 basis = np.vstack([basis, new / np.linalg.norm(new)])
         if len(basis) == size:
             return np.eye(size)

@@ -1,4 +1,8 @@
-"""What a support is, and the scalar ones, each with its map from unconstrained coordinates."""
+"""What a support is, and the scalar ones, each with its map from unconstrained coordinates.
+
+An event is one value, such as a number or a vector. An array is traced if it may depend on a model's parameters, and
+known otherwise. `namespace` picks `jax.numpy` if any of its arguments is traced, and otherwise NumPy.
+"""
 
 import math
 from typing import Any, NamedTuple, TypeAlias
@@ -15,7 +19,7 @@ Mask: TypeAlias = Tensor | np.bool_ | bool  # flags, or one flag that stands for
 
 
 class Value(NamedTuple):
-    """A point of a support, with what the transform knew of it more exactly than `x` can hold."""
+    """A point of a support, with any by-products of `Support.constrain` that are more exact than `x` can be."""
 
     x: Array
     log_x: Array | None = None  # log x; for a matrix, the log of the diagonal of its Cholesky factor
@@ -78,10 +82,11 @@ def equals(value: Numeric | None, number: float) -> bool:
 
 
 def _bound(value: Numbers | None, absent: float) -> Tensor | None:
-    """A bound as floats, or None if it is the infinity that bounds nothing."""
+    """A bound as floats, or None if it is None or known to equal `absent`: −inf for a lower bound, inf for an upper."""
     if value is None:
         return None
-    # A scalar, not an array of no axes: JAX may keep its float32 copy of an array, and most supports are shared.
+    # `[()]` makes a scalar of an array of no axes. JAX may cache a float32 copy of an array, which would then reach
+    # every model that shares the support.
     bound = as_float(value, "a bound")[()]
     return None if equals(bound, absent) else bound
 
@@ -111,7 +116,7 @@ class Interval(Support):
         return f"{kind} from {show(self.low)} to {show(self.high)}"
 
     def _sides(self) -> tuple[Array, Array, Array, Array]:
-        """Which elements have a finite lower and upper bound, and those bounds with zeros elsewhere."""
+        """Flags for a finite lower bound and for a finite upper one, and then both bounds with 0 for an infinity."""
         low, high = ends(self)
         has_low = low > -np.inf
         has_high = high < np.inf
@@ -124,7 +129,7 @@ class Interval(Support):
         return where(has_low & has_high, (low + high) / 2, one_sided)
 
     def strictly_inside(self, x: Array) -> Array:
-        """A number that has rounded to a bound, as a gamma draw can to 0, moved to the nearest float within it."""
+        """Move any x that has rounded to a bound, as a gamma draw can to 0, to the nearest float inside the bounds."""
         low, high = (lax.stop_gradient(jnp.asarray(end, x.dtype)) for end in ends(self))
         tiny = jnp.finfo(x.dtype).tiny  # JAX takes any smaller number for 0
         least = jnp.maximum(jnp.nextafter(low, high), low + tiny)
@@ -140,6 +145,7 @@ class Interval(Support):
             value = Value(jnp.exp(u), log_x=u) if equals(low, 0) else Value(low + jnp.exp(u))
             return value, u
         width = namespace(low, high).where(has_both, high - low, 1)
+        # Measured from the nearer bound, x keeps its digits at both ends.
         x = jnp.where(u > 0, high - width * sigmoid(-u), low + width * sigmoid(u))
         log_width = log(jnp.maximum(width, 0))
         log_above_low = log_width + log_sigmoid(u)
@@ -194,20 +200,23 @@ class Circle(Support):
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
         log_radius = 0.5 * jnp.log(jnp.sum(u * u, axis=-1))
-        radial = -0.5 * (log_radius / self.SPREAD) ** 2 - math.log(self.SPREAD) - 0.5 * LOG_2PI
-        return Value(jnp.arctan2(u[..., 1], u[..., 0])), radial - 2 * log_radius
+        log_radial_density = -0.5 * (log_radius / self.SPREAD) ** 2 - math.log(self.SPREAD) - 0.5 * LOG_2PI
+        return Value(jnp.arctan2(u[..., 1], u[..., 0])), log_radial_density - 2 * log_radius
 
     def unconstrain(self, x: Array) -> Array:
         return jnp.stack([jnp.cos(x), jnp.sin(x)], axis=-1)
 
 
 def on_line(support: Support) -> Support:
-    """The support, with an angle kept to one turn. Beside other numbers its density would have no finite total."""
+    """The interval from −π to π in place of the circle, and any other support as it is.
+
+    An angle's density repeats with each turn, so over the whole line its total would be infinite.
+    """
     return Interval(-math.pi, math.pi) if isinstance(support, Circle) else support
 
 
 def _checked(support: Interval, name: str) -> Interval:
-    """The support, unless its bounds are known to leave it empty."""
+    """Return the support, or raise if its bounds are known to leave it empty."""
     low, high = ends(support)
     if not is_traced((low, high)) and not np.all(low <= high if support.is_discrete else low < high):
         raise ModelError(f"{name}: low must be below high, but they are {low} and {high}")

@@ -1,6 +1,7 @@
 """What follows from the two tails of a distribution of single numbers: the mass of a window, and quantiles.
 
-A window is an interval that includes both its ends. A `LogCdfSf` is the pair log P(X ≤ x) and log P(X > x).
+A window is an interval that includes both its ends. A `LogCdfSf` is the pair log P(X ≤ x) and log P(X > x). An atom is
+a single point that has a positive probability.
 """
 
 from collections.abc import Callable
@@ -15,12 +16,13 @@ from ppl.distributions._supports import Support, Value, ends, equals
 from ppl.special._elementary import log_diff_exp
 from ppl.special._incomplete import LogCdfSf
 
-# The share of a float's digits in which a cdf is sure, which is 1e-11 in float64: those by quadrature lose a few.
+# The share of a float's digits that a cdf is trusted to have, as those by quadrature lose a few. In float64 that is a
+# relative error of 1e-11.
 _SURE_DIGITS = 0.7
 
 
 class Univariate(Protocol):
-    """The members of a `Distribution` that are read here and in `_quadrature.py`, on which that class is built."""
+    """What this module and `_quadrature.py` read of a `Distribution`. They cannot import it, as it imports them."""
 
     batch_shape: Shape
 
@@ -52,7 +54,7 @@ def log_cdf_sf_at(dist: Univariate, x: Numeric) -> LogCdfSf:
 
 
 def log_mass(start: LogCdfSf, stop: LogCdfSf) -> Array:
-    """The log probability between two points, as the difference of whichever of their tails are the smaller."""
+    """The log probability between two points, from the tails at each. It subtracts the smaller pair of tails."""
     start_cdf, start_sf = start
     stop_cdf, stop_sf = stop
     is_upper = start_sf < stop_cdf
@@ -75,10 +77,10 @@ def log_window(dist: Univariate, low: Numeric, high: Numeric) -> Array:
 def quantile_in_window(
     dist: Univariate, low: Numeric, high: Numeric, log_share: Array, is_wanted: Numeric = True
 ) -> Array:
-    """The point that cuts this share of the window's mass off its outer end. It is NaN if the window has no mass.
+    """The point with the share exp(log_share) of the window's mass beyond it, towards the window's outer end.
 
     The outer end is the one in the smaller tail, where the cdf has the most digits. `log_share` has the shape of the
-    result. The search for counts stops once it has found those that are wanted.
+    result, which is NaN if the window has no mass. For counts, only the elements with `is_wanted` are sure to be right.
     """
     start = log_cdf_sf_before(dist, low)
     stop = log_cdf_sf_at(dist, high)
@@ -101,7 +103,11 @@ def quantile_in_window(
 
 
 def quantile(dist: Univariate, p: Array) -> Array:
-    """The least x at which the cdf reaches p. Above the median it goes by the upper tail, which keeps its digits."""
+    """The least x at which the cdf reaches p. At 0 and 1 it is an end of the support, and beyond them NaN.
+
+    Bisection finds x, and for a continuous distribution a Newton step then gives it derivatives. Above the median the
+    search compares upper tails, which keep their digits.
+    """
     p = jnp.broadcast_to(p, np.broadcast_shapes(p.shape, dist.batch_shape))
     is_upper = p > 0.5
     is_inside = (p > 0) & (p < 1)
@@ -117,13 +123,13 @@ def quantile(dist: Univariate, p: Array) -> Array:
         """This rises with x, and passes 0 at the quantile."""
         return jnp.where(is_upper, -1, 1) * (log_tail(x) - goal)
 
-    # A cdf that has steps counts as reaching p if only rounding keeps it below.
+    # A cdf that has steps counts as reaching p if only rounding keeps it below. `tolerance` is that much, in logs.
     last_digit_of_p = jnp.log1p(eps / 2 / (1 - safe_p))
-    slack = eps**_SURE_DIGITS * (1 - goal) + last_digit_of_p if dist._has_atoms else 0
+    tolerance = eps**_SURE_DIGITS * (1 - goal) + last_digit_of_p if dist._has_atoms else 0
 
     def is_reached(x: Array) -> Array:
         found = excess(x)
-        return jnp.where(jnp.isnan(found), x > 0, found >= -slack)
+        return jnp.where(jnp.isnan(found), x > 0, found >= -tolerance)
 
     x = _least_float(is_reached, p.shape)
     if not dist.support.is_discrete:
@@ -135,8 +141,10 @@ def quantile(dist: Univariate, p: Array) -> Array:
         is_smooth = jnp.isfinite(residual) & (slope > 0) & (slope < np.inf)
         slope = jnp.where(is_smooth, slope, 1)
         step = residual - lax.stop_gradient(residual)
-        if dist._has_atoms:  # between them, a true step makes up for the slack
-            is_at_a_jump = ~(excess(x - 4 * eps * abs(x) - jnp.finfo(p.dtype).tiny) > -2 * slack)
+        if dist._has_atoms:
+            # The tolerance stops the search a little short. Away from the atoms, a true Newton step makes that up.
+            just_below = x - 4 * eps * abs(x) - jnp.finfo(p.dtype).tiny
+            is_at_a_jump = ~(excess(just_below) > -2 * tolerance)
             step = jnp.where(is_at_a_jump | (residual > 0), step, residual)
         x -= jnp.where(is_smooth, step, 0) / slope
     low, high = ends(dist.support)
@@ -169,26 +177,31 @@ def _least_float(is_reached: Callable[[Array], Array], shape: Shape) -> Array:
 def _least_count(is_reached: Callable[[Array], Array], low: Array, high: Array, is_wanted: Array) -> Array:
     """The smallest whole number from `low` to `high` at which a monotone test holds, for the elements that are wanted.
 
-    Steps double from `low` until they pass it, and then halve. A small count takes a few tests; a float takes 68.
+    The test fails at `below`, and the answer is at most `above`. Steps up from `low` double until they pass the answer,
+    and bisection follows. If `low` is −inf, the steps first go down. A small count thus takes a few tests, where
+    `_least_float` takes 68 in float64.
     """
 
-    def next_probe(below: Array, above: Array, step: Array) -> Array:
+    def next_candidate(below: Array, above: Array, step: Array) -> Array:
         upwards = jnp.minimum(below + step, jnp.floor(below / 2 + above / 2))
         return jnp.where(below > -jnp.inf, upwards, jnp.minimum(above, 0) - step)
 
-    def is_open(state: tuple[Array, Array, Array]) -> Array:
+    def needs_more(state: tuple[Array, Array, Array]) -> Array:
         below, above, step = state
-        probe = next_probe(below, above, step)
-        has_room = (below < probe) & (probe < above)
-        is_step_lost = (below + step == below) & (below + 1 < above) & (step < jnp.inf)  # to rounding, past 2⁵³
+        candidate = next_candidate(below, above, step)
+        has_room = (below < candidate) & (candidate < above)
+        # Past 2⁵³ a short step is lost to rounding, so the search must go on until the steps have grown.
+        is_step_lost = (below + step == below) & (below + 1 < above) & (step < jnp.inf)
         return (is_wanted & (has_room | is_step_lost)).any()
 
     def narrow(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         below, above, step = state
-        probe = next_probe(below, above, step)
-        is_there = is_reached(probe)
-        return jnp.where(is_there, below, probe), jnp.where(is_there & (probe > below), probe, above), 2 * step
+        candidate = next_candidate(below, above, step)
+        is_there = is_reached(candidate)
+        new_below = jnp.where(is_there, below, candidate)
+        new_above = jnp.where(is_there & (candidate > below), candidate, above)
+        return new_below, new_above, 2 * step
 
     below = jnp.broadcast_to(jnp.ceil(low) - 1, is_wanted.shape)
     above = jnp.broadcast_to(jnp.floor(high), is_wanted.shape)
-    return lax.while_loop(is_open, narrow, (below, above, jnp.ones(())))[1]
+    return lax.while_loop(needs_more, narrow, (below, above, jnp.ones(())))[1]

@@ -1,4 +1,8 @@
-"""Distributions cut off at bounds, by dropping what lies beyond them or by piling it on them."""
+"""Distributions cut off at bounds, by dropping what lies beyond them or by piling it on them.
+
+`base` is the distribution that is cut. A window is an interval that includes both its ends, and an atom is a single
+point that has a positive probability. A `LogCdfSf` is the pair log P(X ≤ x) and log P(X > x).
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +21,10 @@ from ppl.special._incomplete import LogCdfSf, orient
 
 
 def draw_between(d: Distribution, key: Array, batch: Shape, low: Numeric, high: Numeric) -> Array:
-    """Draws of d within bounds: by rejection, then by inverting the nearer tail for those still missing."""
+    """Draws of d from `low` to `high`: by rejection, and then by inverting the cdf for those that are still missing.
+
+    If d has no cdf there is only rejection, and a draw that is never accepted is NaN.
+    """
     reject_key, invert_key = random.split(key)
 
     def propose(key: Array) -> Array:
@@ -34,7 +41,8 @@ def draw_between(d: Distribution, key: Array, batch: Shape, low: Numeric, high: 
     def invert(state: tuple[Array, Array]) -> tuple[Array, Array]:
         _, draws = state
         is_missing = jnp.isnan(draws)
-        inverted = quantile_in_window(d, low, high, -random.exponential(invert_key, batch), is_missing)
+        log_uniform = -random.exponential(invert_key, batch)
+        inverted = quantile_in_window(d, low, high, log_uniform, is_missing)
         return jnp.array(True), jnp.where(is_missing, inverted, draws)
 
     # Each round draws every element again, so rejection goes on only for about as long as inverting would take.
@@ -70,7 +78,7 @@ class _Bounded(Derived):
         if self.base.support.is_discrete:
             low = namespace(low).ceil(low)
             high = namespace(high).floor(high)
-        # An end that has no bound of its own is passed on as it is, so that it stays known if it was.
+        # On a side that is not cut, the base's own end is passed on untouched, so that a constant stays a constant.
         low = least if self.low is None else namespace(low, least).maximum(low, least)
         high = greatest if self.high is None else namespace(high, greatest).minimum(high, greatest)
         return self._between(low, high)
@@ -129,7 +137,9 @@ class Truncated(_Bounded):
         stop = log_cdf_sf_at(self.base, high)
         below = log_mass(start, here)
         above = log_mass(here, stop)
-        return orient(below < above, jnp.where(below < above, below, above) - log_mass(start, stop))
+        is_lower = below < above
+        log_smaller_tail = jnp.where(is_lower, below, above) - log_mass(start, stop)
+        return orient(is_lower, log_smaller_tail)
 
     def _draw(self, key: Array, batch: Shape) -> Array:
         if self._drops_only_zero:
@@ -165,7 +175,8 @@ class Censored(_Bounded):
 
     @property
     def support(self) -> Support:  # type: ignore[override]
-        # All of d may lie beyond a bound, as when a threshold parameter passes an early censoring time.
+        # All of d may lie beyond a bound, as when a threshold parameter passes an early censoring time. The support
+        # then shrinks to that bound.
         cut = super().support
         xp = namespace(self.low, self.high, cut.low, cut.high)
         low = cut.low if cut.low is None or self.high is None else xp.minimum(cut.low, self.high)
@@ -177,7 +188,10 @@ class Censored(_Bounded):
         return low <= high if self.support.is_discrete else low < high
 
     def _is_on(self, x: Array, bound: Numeric) -> Mask:
-        """Whether x is the bound but for rounding, as when it was stored as float32 or computed another way."""
+        """Whether x is the bound but for rounding, as when it was stored as float32 or computed another way.
+
+        It is always false for a count, which has no rounding to allow for.
+        """
         if self.support.is_discrete:
             return False
         exact = lax.stop_gradient(jnp.asarray(bound, x.dtype))
@@ -192,7 +206,7 @@ class Censored(_Bounded):
         below_high = high - self.support.is_discrete  # for a count, P(X ≥ high) is P(X > high − 1)
         bound = jnp.where(is_low, low, jnp.where(is_high, below_high, x))
         cdf, sf = self.base._masked_log_cdf_sf(bound)
-        # A side that has no bound stays out of the program, and so does its tail.
+        # These tests are made in Python, so that the tail on a side with no bound is never computed.
         terms = self.base._logpdf_at(value)
         if self.high is not None:
             terms = jnp.where(is_high, sf, terms)
@@ -261,6 +275,7 @@ class IntervalCensored(Derived):
         return _Intervals(self.base.support)
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
+        """Raise if one bound of a pair is missing and the other is not."""
         is_alike = missing_mask[..., 0] == missing_mask[..., 1]
         self._require(is_alike, "one bound is missing; write an open end as -np.inf or np.inf")
 

@@ -1,4 +1,9 @@
-"""Supports of vectors and matrices, each with its map from unconstrained coordinates."""
+"""Supports of vectors and matrices, each with its map from unconstrained coordinates.
+
+An event is one vector or matrix. `contains` gives a flag for each event, and `interior` a harmless stand-in for one.
+`constrain(u)` gives the `Value` at the coordinates u, and terms that sum to the log determinant of the Jacobian. An
+array is known if it does not depend on a model's parameters.
+"""
 
 import math
 from typing import Any
@@ -14,9 +19,9 @@ from ppl.special._elementary import log_sigmoid
 
 
 def is_close(x: Tensor, target: Numeric, scale: Numeric = 1) -> Tensor:
-    """Equality up to the rounding of data that was once float32 or was typed to seven digits.
+    """Whether x equals the target within 1e-6 × scale, the rounding of data once float32 or typed to seven digits.
 
-    In float32 itself a sum of many such numbers rounds further, so a hundred times that is allowed.
+    If x is not float64, a sum of many such numbers rounds further, so 1e-4 × scale is allowed.
     """
     tolerance = 1e-6 if x.dtype == np.float64 else 1e-4
     gap = x - target
@@ -34,7 +39,7 @@ def diagonal(x: Tensor) -> Any:
 
 
 def is_symmetric(x: Tensor) -> Tensor:
-    """One flag for each matrix. Rounding is judged on the scale of correlations."""
+    """One flag for each matrix. Entries (i, j) and (j, i) may differ by rounding, relative to √|xᵢᵢ xⱼⱼ|."""
     spread = abs(diagonal(x)) ** 0.5
     return is_close(x, x.mT, spread[..., None] * spread[..., None, :]).all((-2, -1))
 
@@ -153,6 +158,10 @@ class Increasing(Support):
         return self.base.interior(())
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
+        """With no bounds, u is the first value and then the log gaps. With one, u is the log gaps from that bound.
+
+        With two, u is the coordinates of a simplex, whose shares of the width are the gaps.
+        """
         if self.high is None and self.low is None:
             x = u[..., :1] + pad(jnp.cumsum(jnp.exp(u[..., 1:]), -1), 1, 0)
             return Value(x), u[..., 1:]
@@ -161,7 +170,7 @@ class Increasing(Support):
         if self.high is None:
             log_gaps = u
             log_jacobian = u.sum(-1)
-        else:  # the gaps, with the last one up to `high`, are shares of the width
+        else:  # there is one gap more than there are values: the last runs up to `high`
             shares, log_jacobian = simplex.constrain(u)
             log_width = jnp.log(self.high - self.low)
             log_gaps = jnp.asarray(shares.log_x) + log_width
@@ -230,17 +239,17 @@ class CorrelationFactor(_Matrices):
         return (*shape[:-2], shape[-1] * (shape[-1] - 1) // 2)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
-        size = (1 + math.isqrt(1 + 8 * u.shape[-1])) // 2
+        size = (1 + math.isqrt(1 + 8 * u.shape[-1])) // 2  # u has size × (size − 1) / 2 entries
         # Each entry takes its share tanh u of the row's remaining length, and leaves sech u of it.
         log_sech = _strictly_lower(math.log(2) + u + log_sigmoid(-2 * u), size)
-        log_left = pad(jnp.cumsum(log_sech, -1)[..., :-1], 1, 0)
-        factor = (_strictly_lower(jnp.tanh(u), size) + np.eye(size)) * jnp.exp(log_left)
-        return Value(factor, diagonal(log_left)), jnp.tril(log_left + 2 * log_sech, -1)
+        log_remaining = pad(jnp.cumsum(log_sech, -1)[..., :-1], 1, 0)
+        factor = (_strictly_lower(jnp.tanh(u), size) + np.eye(size)) * jnp.exp(log_remaining)
+        return Value(factor, diagonal(log_remaining)), jnp.tril(log_remaining + 2 * log_sech, -1)
 
     def unconstrain(self, x: Array) -> Array:
         # sinh u is an entry over the length of the rest of its row.
-        beyond = jnp.cumsum((x * x)[..., :0:-1], -1)[..., ::-1]
-        return jnp.arcsinh(_below_diagonal(x) / jnp.sqrt(_below_diagonal(pad(beyond, 0, 1))))
+        squares_beyond = jnp.cumsum((x * x)[..., :0:-1], -1)[..., ::-1]
+        return jnp.arcsinh(_below_diagonal(x) / jnp.sqrt(_below_diagonal(pad(squares_beyond, 0, 1))))
 
 
 class CorrelationMatrices(CorrelationFactor):
@@ -273,7 +282,7 @@ class CovarianceMatrices(_Matrices):
         return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)
 
     def constrain(self, u: Array) -> tuple[Value, Array]:
-        size = math.isqrt(2 * u.shape[-1])
+        size = math.isqrt(2 * u.shape[-1])  # u has size × (size + 1) / 2 entries
         log_diagonal = u[..., :size]
         factor = jnp.exp(log_diagonal)[..., None] * (_strictly_lower(u[..., size:], size) + np.eye(size))
         return Value(factor @ factor.mT, log_diagonal, source=factor), math.log(2) + (size + 1) * log_diagonal
@@ -294,7 +303,7 @@ covariance = CovarianceMatrices()
 
 
 def entry_support(support: Support) -> Support | None:
-    """The support of each entry, if an event is no more than its entries side by side."""
+    """The scalar support of each entry of an event, or None if a constraint ties the entries, as in a simplex."""
     while type(support) is Repeated:
         support = support.base
     return None if support.event_ndim else support

@@ -1,6 +1,8 @@
 """Distributions with extra probability at 0, or at 0 and 1.
 
-The "other" part of such a distribution is what it draws from when it does not give an extra zero.
+The "other" part of such a distribution is what it draws from when it does not give an extra zero. `base` is the
+distribution d that it wraps. A row is a vector that counts as one value, and as zero only if it is 0 throughout. An
+atom is a single point that has a positive probability. `_spread` shapes a number for each row to broadcast along it.
 """
 
 import jax.numpy as jnp
@@ -24,14 +26,14 @@ from ppl.special._rules import with_partials
 
 
 def _inflated_parts(p_zero: Array, log_other: Array, is_zero: Array) -> tuple[Array, Array, Array]:
-    """The pieces of `_log_inflated`: `is_mixed`, `other` and `total`.
+    """What `_log_inflated` and its slope share: whether a value may be an extra zero, `other`, and the total.
 
-    A value is mixed if it may be an extra zero. There `other` is exp(log_other), and `total` is the whole probability.
-    Elsewhere both are divided by exp(log_other), which might underflow.
+    Where it may, `other` is exp(log_other) and the total is the whole probability. Elsewhere both are divided by
+    exp(log_other), which might underflow, so that `other` is 1.
     """
-    is_mixed = (is_zero > 0) & (p_zero > 0)
-    other = jnp.where(is_mixed, jnp.exp(jnp.minimum(log_other, 0)), 1)
-    return is_mixed, other, jnp.where(is_mixed, p_zero, 0) + (1 - p_zero) * other
+    may_be_extra = (is_zero > 0) & (p_zero > 0)
+    other = jnp.where(may_be_extra, jnp.exp(jnp.minimum(log_other, 0)), 1)
+    return may_be_extra, other, jnp.where(may_be_extra, p_zero, 0) + (1 - p_zero) * other
 
 
 def _slope_in_p_zero(p_zero: Array, log_other: Array, is_zero: Array) -> Array:
@@ -47,9 +49,12 @@ def _slope_in_other(p_zero: Array, log_other: Array, is_zero: Array) -> Array:
 
 @with_partials(_slope_in_p_zero, _slope_in_other, None)
 def _log_inflated(p_zero: Array, log_other: Array, is_zero: Array) -> Array:
-    """log(p_zero × is_zero + (1 − p_zero) × other), with the true slope at p_zero = 0. At a zero, other ≤ 1."""
-    is_mixed, _, total = _inflated_parts(p_zero, log_other, is_zero)
-    return jnp.log(total) + jnp.where(is_mixed, 0, log_other)
+    """log(p_zero × is_zero + (1 − p_zero) × exp(log_other)), with the true slope at p_zero = 0.
+
+    Where `is_zero` holds, `log_other` must be a log probability, and so at most 0.
+    """
+    may_be_extra, _, total = _inflated_parts(p_zero, log_other, is_zero)
+    return jnp.log(total) + jnp.where(may_be_extra, 0, log_other)
 
 
 class ZeroInflated(Derived):
@@ -74,7 +79,7 @@ class ZeroInflated(Derived):
 
     @property
     def _atoms(self) -> tuple[Numeric, ...]:
-        """The zero of a row has an axis, which tells it from a zero in each entry."""
+        """The one atom, 0. For rows it has their axes, to tell an all-zero row from an atom at 0 in each entry."""
         return (np.zeros((1,) * self.base.support.event_ndim),)
 
     def _sized(self, shape: Shape) -> Distribution:
@@ -132,7 +137,7 @@ class ZeroInflated(Derived):
         return jnp.where(self._spread(is_zero), 0, self._other_draw(value_key, batch))
 
     def _check_missing(self, missing_mask: np.ndarray) -> None:
-        """A row of counts may lack some, as when a site was visited fewer times."""
+        """Raise if a row is missing in part, unless `_takes_missing` holds and d allows it too."""
         if self._takes_missing:
             self.base._check_missing(missing_mask)
         else:
@@ -140,7 +145,7 @@ class ZeroInflated(Derived):
 
     @property
     def _takes_missing(self) -> bool:
-        """Whether a row may be missing in part."""
+        """Whether a row may be missing in part, as the counts of a place that was visited fewer times are."""
         return self.base.support.is_discrete and not isinstance(self, Hurdle)
 
     def _logpdf_present(self, x: Array, missing_mask: Tensor) -> Array:
@@ -153,13 +158,14 @@ class ZeroInflated(Derived):
         if not self._takes_missing:
             return super()._draw_missing(key, x, missing_mask)
         zero_key, value_key = random.split(key)
+        # If the counts that are present are all 0, Bayes' rule gives the chance that the row is an extra zero.
         p_extra = jnp.exp(self._chance.log_p - self._logpdf_present(x, missing_mask))
         is_extra_zero = self._is_zero(x * ~missing_mask) & (random.uniform(zero_key, p_extra.shape) < p_extra)
         return jnp.where(self._spread(is_extra_zero), 0, self.base._draw_missing(value_key, x, missing_mask))
 
     @property
     def _weight(self) -> Array:
-        """What the moments of d about 0 are multiplied by."""
+        """The factor that turns E X and E X² under d into those of this distribution."""
         return self._spread(self._chance.q)
 
     def _mean(self) -> Numeric:
@@ -195,7 +201,7 @@ class Hurdle(ZeroInflated):
         return log1mexp(self.base._log_p_zero()) if self.base.support.is_discrete else 0.0
 
     def _given_nonzero(self, log_probability: Array) -> Array:
-        """The log probability under d of some values other than 0, given that the draw is not 0."""
+        """Turn a log probability under d, of values other than 0, into one given that the draw is not 0."""
         return jnp.where(log_probability == -jnp.inf, -jnp.inf, log_probability - self._log_nonzero())
 
     def _logpdf(self, value: Value) -> Array:
