@@ -1,6 +1,8 @@
 """The basis of a curve or a surface. Its knots and shapes come from the fitted rows, and the fit keeps them.
 
-A basis has lines, which have no penalty, and then shapes, which bend. `modes` in `splines` makes both.
+A basis has lines, which have no penalty, and then shapes, which bend. `modes` in `splines` makes both. The wiggliness
+is the parameter that scales the prior of the shapes' weights. A margin is the curve's basis for one input of a tensor
+product. `kept(name, f)` calls f while fitting, and returns that same value when the fit is used to predict.
 """
 
 import functools
@@ -15,10 +17,10 @@ from ppl._utils.errors import ModelError
 from ppl._utils.memory import require_memory
 from ppl._utils.warnings import warnings_ignored
 
-MAX_KNOTS = 500  # the shapes of more are too rough for a float to tell their penalties apart
-_NEAREST = 2e-4  # the least gap between knots, over their range. Between nearer ones the prior allows all but no bend
-_DIGITS = 6  # to which standardised inputs are rounded, so that the rounding of other units decides no knot
-_CLUSTERED = 5000  # the most rows that place the knots of a surface: ten for each of the most knots
+MAX_KNOTS = 500  # with more, the roughest shapes have penalties that a float cannot tell apart
+_NEAREST = 2e-4  # the least gap between knots, over their range. Between nearer ones the prior allows almost no bend
+_DIGITS = 6  # the decimals of a standardised input that count, so that a change of units cannot move a knot
+_CLUSTERED = 5000  # the most rows that are clustered to place the knots of a surface: ten times `MAX_KNOTS`
 _FLAT = 1e-8  # 1 − r² for two inputs that lie on one line, but for rounding
 
 
@@ -42,6 +44,7 @@ def cyclic_basis(name: str, x: np.ndarray, size: int, period: float) -> SmoothBa
     """A cubic spline that repeats, with its knots at quantiles of the distinct phases."""
 
     def knots_in_one_period() -> np.ndarray:
+        """Knots from the least x on. The period's end counts as one more knot while they are placed and checked."""
         start = x.min(initial=np.inf)
         offsets = np.append(np.unique((x - start) % period), period)
         is_distinct = np.diff(offsets, append=np.inf) > period * 10.0**-_DIGITS
@@ -70,14 +73,17 @@ def tensor_basis(name: str, x: np.ndarray, sizes: Sequence[int]) -> SmoothBasis:
 
     def products(factors: list[np.ndarray]) -> np.ndarray:
         """The tensor product's functions at some points, from each margin's functions at them."""
-        chosen = (np.insert(each, 0, 1, axis=1)[:, own] for each, own in zip(factors, functions, strict=True))
+        with_constant = (np.insert(each, 0, 1, axis=1) for each in factors)
+        chosen = (each[:, picks] for each, picks in zip(with_constant, functions, strict=True))
         return functools.reduce(np.multiply, chosen)
 
     features = products([margin.features for margin in margins])
     means = kept(f"{name}.means", lambda: features.mean(0))
-    at_knots = products([margin.at_knots[own] for margin, own in zip(margins, grid, strict=True)])
-    knots = np.hstack([margin.knots[own] for margin, own in zip(margins, grid, strict=True)])
-    scales = [np.append([np.inf, np.inf], margin.scales)[own] for margin, own in zip(margins, functions, strict=True)]
+    at_knots = products([margin.at_knots[picks] for margin, picks in zip(margins, grid, strict=True)])
+    knots = np.hstack([margin.knots[picks] for margin, picks in zip(margins, grid, strict=True)])
+    # A margin's constant and its line have no penalty, so their scales are infinite.
+    margin_scales = [np.append([np.inf, np.inf], margin.scales) for margin in margins]
+    scales = [each[picks] for each, picks in zip(margin_scales, functions, strict=True)]
     line_count = lines.shape[1]
     return SmoothBasis(features - means, knots, at_knots - means, line_count, np.array(scales)[:, line_count:])
 
@@ -104,12 +110,12 @@ def _distinct(x: np.ndarray) -> np.ndarray:
 
 
 def _quantiles(distinct: np.ndarray, size: int) -> np.ndarray:
-    """So many evenly spaced quantiles of some sorted values, or all the values if there are no more than that."""
+    """`size` evenly spaced quantiles of some sorted values, or all the values if there are no more than that."""
     return distinct if len(distinct) <= size else np.quantile(distinct, np.linspace(0, 1, size))
 
 
 def _checked(knots: np.ndarray, least: int = 3) -> np.ndarray:
-    """The knots, once it is known that there are enough and that none crowds another."""
+    """Return the knots, or raise if there are fewer than `least`, or if two are too near each other."""
     if len(knots) < least:
         raise ModelError("an input has fewer than 3 distinct values; give it a linear term")
     nearest = np.diff(knots).min()
@@ -123,7 +129,10 @@ def _checked(knots: np.ndarray, least: int = 3) -> np.ndarray:
 
 
 def _scattered(x: np.ndarray, size: int) -> np.ndarray:
-    """A surface's knots: of each of up to `size` clusters of the rows, the row that is nearest to its centre."""
+    """Choose up to `size` rows as a surface's knots: those nearest to the centres of k-means clusters of the rows.
+
+    A knot that crowds another is dropped. It raises if fewer than 4 remain, or if the rows or the knots span no area.
+    """
     from scipy.cluster.vq import kmeans2, vq
 
     _require_an_area(x)
@@ -158,7 +167,10 @@ def _require_an_area(x: np.ndarray) -> None:
 
 
 def _far_apart(points: np.ndarray, count: int) -> list[int]:
-    """The indices of up to `count` points: the first, and then each time the one farthest from those before."""
+    """The indices of up to `count` points: the first, and then each time the one farthest from those before.
+
+    It stops early once every other point is too near a chosen one to be a knot.
+    """
     least = _NEAREST * np.linalg.norm(np.ptp(points, axis=0))
     chosen = [0]
     distances = np.linalg.norm(points - points[0], axis=1)

@@ -1,4 +1,8 @@
-"""Three kinds of spline, each given by its values at some knots, and their penalty on bending."""
+"""Three kinds of spline, each given by its values at some knots, and their penalty on bending.
+
+A cardinal spline is 1 at one knot and 0 at the others. A line is a function other than the constant that has no
+penalty, and a shape is one that bends. "By row and knot" gives the axes of an array, where a row is one input x.
+"""
 
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -42,7 +46,8 @@ class NaturalSpline(NamedTuple):
         interpolants = self._interpolants()
         scaled = self._scaled(x)
         inside = scaled.clip(0, 1)
-        return interpolants(inside) + (scaled - inside)[:, None] * interpolants(inside, 1)
+        slopes = interpolants(inside, 1)  # the first derivatives
+        return interpolants(inside) + (scaled - inside)[:, None] * slopes
 
     def penalty(self) -> np.ndarray:
         return _curvature(self._interpolants())
@@ -77,7 +82,7 @@ class CyclicSpline(NamedTuple):
 
 def _curvature(interpolants: "CubicSpline") -> np.ndarray:
     """∫ f″ g″ for each pair of splines. It is exact, as a second derivative is straight from knot to knot."""
-    bends = interpolants(interpolants.x, 2)
+    bends = interpolants(interpolants.x, 2)  # the second derivatives at the knots
     widths = np.diff(interpolants.x)[:, None]
     means = (bends[1:] + bends[:-1]) / 2
     changes = np.diff(bends, axis=0)
@@ -121,9 +126,9 @@ class ThinPlateSpline(NamedTuple):
 def modes(spline: Spline, x: np.ndarray) -> np.ndarray:
     """The spline's Demmler-Reinsch basis (1975), as a table with a column for each function.
 
-    The lines come first, and then ever wigglier shapes. Over x they have a mean of 0 and are orthonormal. There is a
-    row for the values at each knot, and a last row of prior scales. Independent normal weights of those scales amount
-    to the penalty, and give the shapes' sum a variance of 1.
+    The lines come first, and then ever wigglier shapes. Over x they have a mean of 0 and are orthonormal. The table has
+    a row for each knot, with the functions' values there, and a last row of prior scales, which is 1 for a line.
+    Independent normal weights with the shapes' scales amount to the penalty, and give the shapes' sum a variance of 1.
     """
     from scipy.linalg import eigh
 
@@ -134,6 +139,7 @@ def modes(spline: Spline, x: np.ndarray) -> np.ndarray:
     lines = centred_lines @ np.linalg.inv(root).T
     # The lines are taken out first, as a penalty of 0 does not tell them from the constant.
     unpenalised = np.column_stack([np.ones(len(lines)), lines])
+    # The columns of `others` span the splines that are orthogonal, over x, to the constant and the lines.
     others = np.linalg.qr(gram @ unpenalised, "complete").Q[:, unpenalised.shape[1] :]
     variances, vectors = eigh(others.T @ gram @ others, others.T @ spline.penalty() @ others)
     variances = np.maximum(variances[::-1], 1e-15 * variances[-1])  # below that they are rounding

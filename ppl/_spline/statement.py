@@ -1,4 +1,8 @@
-"""`ppl.spline`, and the parameters of any penalised smooth."""
+"""`ppl.spline`, and the parameters of any penalised smooth.
+
+A smooth is a curve or a surface, written as a weighted sum of basis functions. Its lines have no penalty, and its other
+functions bend. The wiggliness is the parameter that scales the prior of the weights of those that bend.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -74,14 +78,17 @@ def penalised(
         raise ModelError(f"by has {len(codes)} labels, but x has {len(basis.features)} rows; give one for each row")
 
     def term(site: str, prior: Distribution, features: np.ndarray, along: str) -> Tensor:
-        """The sum of some functions times their coefficients. `features` is by row, and by function if several."""
+        """Declare the coefficients `name.site`, and return each row's sum of its features times those coefficients.
+
+        `features` is by row, and by function if there are several. With `by`, the functions' dimension is `name.along`.
+        """
         if codes is None:
             coefficients = param(f"{name}.{site}", prior)
             return features * coefficients if features.ndim == 1 else features @ coefficients
         dims = (dim,) if features.ndim == 1 else (dim, f"{name}.{along}")
         by_level = param(f"{name}.{site}", prior, dims=dims)
-        own = by_level[codes]
-        by_row = features * own
+        row_coefficients = by_level[codes]
+        by_row = features * row_coefficients
         return by_row if features.ndim == 1 else by_row.sum(1)
 
     lines, bends = np.hsplit(basis.features, [basis.line_count])
@@ -96,7 +103,10 @@ def penalised(
 
 
 def _spread_of_weights(name: str, prior: Distribution, scales: np.ndarray) -> Tensor:
-    """The prior sd of each weight. Each penalty has a wiggliness of its own, and the precisions that they give add."""
+    """Declare the wiggliness as `name`, and return the prior sd of each weight. `scales` is by penalty and weight.
+
+    Each penalty has a wiggliness of its own, and a weight's precision is the sum of those that the penalties give it.
+    """
     if len(scales) == 1:
         return param(name, prior) * scales[0]
     wiggliness = param(name, prior, shape=len(scales))

@@ -1,4 +1,9 @@
-"""Covariance functions, each with its expansion in basis functions (Solin and Särkkä 2020)."""
+"""Covariance functions, each with its expansion in basis functions (Solin and Särkkä 2020).
+
+Inputs are by row and column, with a column for each dimension. An expansion approximates the process as a weighted sum
+of fixed functions, whose values at the inputs are its features. The box is the range of each column on which those
+functions are defined. A length is a length scale.
+"""
 
 import functools
 import math
@@ -21,7 +26,7 @@ _PERIODIC_REACH = 3.72
 
 
 class Basis(NamedTuple):
-    """A count of functions for each column, on a box."""
+    """For each column of the inputs, the number of basis functions, and the start and the width of the box."""
 
     sizes: Sequence[int]
     low: np.ndarray
@@ -33,7 +38,7 @@ class BasisExpansion(NamedTuple):
 
     features: Tensor  # by row and function
     scales: Tensor  # of their weights
-    is_fine: Tensor  # whether the basis can show the length scales
+    is_fine: Tensor  # whether its frequencies are high enough for the length scales
     has_box: bool = True  # whether it holds only within the box, which a periodic one need not
 
 
@@ -46,7 +51,7 @@ def as_columns(x: Numbers, where: str) -> Any:
 
 
 def _all_products(a: Tensor, b: Tensor) -> Tensor:
-    """All the products of an entry of each, along the last axis."""
+    """Every product of an entry of a and an entry of b, on the last axis. Lengths m and n give a length of m n."""
     return (a[..., None] * b[..., None, :]).reshape(*a.shape[:-1], a.shape[-1] * b.shape[-1])
 
 
@@ -68,6 +73,7 @@ class Covariance:
         if x.shape[1] != z.shape[1]:
             raise ModelError(f"{type(self).__name__}: x has {x.shape[1]} columns, but z has {z.shape[1]}")
         what = f"{type(self).__name__}: a matrix of {len(x):,} by {len(z):,}"
+        # The bytes of a float64 matrix for each column's differences, and of two more.
         require_memory(8 * len(x) * len(z) * (x.shape[1] + 2), what, "use ppl.gp.latent with basis=")
         return self._at([x[:, None, column] - z[:, column] for column in range(x.shape[1])])
 
@@ -92,7 +98,7 @@ class Covariance:
         raise NotImplementedError
 
     def _count(self, sizes: Sequence[int]) -> int:
-        """How many functions its expansion has, with these many for each column."""
+        """How many functions its expansion has, given the size of the basis for each column."""
         return math.prod(sizes)
 
 
@@ -157,6 +163,7 @@ class _WithLength(Covariance):
         self.length = self._positive("length", length, ndim=1)
 
     def _positive(self, name: str, value: Numbers, ndim: int) -> Array:
+        """The value as floats. It raises if there are over `ndim` axes, or if data are not positive and finite."""
         array = as_float(value, f"{type(self).__name__}: {name}")
         if array.ndim > ndim or not (is_traced(array) or np.all((array > 0) & (array < np.inf))):
             kind = "a positive number" + (", or one for each column" if ndim else "")
@@ -211,7 +218,8 @@ class _Stationary(_WithLength):
         log_scales = (log_spectrum - np.log(basis.width).sum()) / 2
         floor = 0.3 * np.log(jnp.finfo(log_scales.dtype).tiny)  # so that even a scale's cube does not underflow
         scales = self.amplitude * jnp.exp(jnp.maximum(log_scales, floor))
-        is_fine = (grid[-1] * lengths >= _REACH[self.nu]).all()
+        highest_frequencies = grid[-1]
+        is_fine = (highest_frequencies * lengths >= _REACH[self.nu]).all()
         return BasisExpansion(functools.reduce(_all_products, sines), scales, is_fine)
 
 
@@ -294,7 +302,7 @@ class Periodic(_WithLength):
         return math.prod(2 * size + 1 for size in sizes)
 
     def _expansion(self, x: np.ndarray, basis: Basis) -> BasisExpansion:
-        """A constant, and a sine and a cosine for each harmonic."""
+        """Each column has a constant, and a cosine and a sine for each harmonic. The features are their products."""
         lengths, periods = (self._by_column(name, x.shape[1]) for name in ("length", "period"))
         xp = namespace(periods)
         features = []
@@ -309,7 +317,7 @@ class Periodic(_WithLength):
             transform = np.cos(2 * np.outer(harmonics, grid)) * multiplicities[:, None] / len(grid)
             variances = transform @ jnp.exp(-2 * (np.sin(grid) / lengths[column]) ** 2)
             roots = jnp.sqrt(jnp.abs(variances) + 100 * jnp.finfo(variances.dtype).eps)  # lifted clear of rounding
-            scales.append(jnp.append(roots, roots[1:]))
+            scales.append(jnp.append(roots, roots[1:]))  # a sine has the scale of its cosine
         is_fine = (np.array(basis.sizes) * lengths >= _PERIODIC_REACH).all()
         return BasisExpansion(
             functools.reduce(_all_products, features),

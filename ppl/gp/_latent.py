@@ -1,4 +1,8 @@
-"""A latent Gaussian process, written with the statements that any model has."""
+"""A latent Gaussian process, written with the statements that any model has.
+
+The same code runs to fit and to predict. A `constant` keeps its value from the fit, so the fitted inputs are still
+known when x holds new ones. The box is the range of each column on which a basis is defined.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,11 +21,11 @@ from ppl.distributions import MultivariateNormal, Normal
 from ppl.gp._covariances import Basis, BasisExpansion, Covariance, as_columns
 
 _MAX_EXACT = 5000  # inputs, whose matrix takes 200 MB and is factored at every gradient
-_MAX_CENTRED = 300  # inputs. A judgement: with more, warm-up's search for their centring costs more than it gains
+_MAX_CENTRED = 300  # inputs. A judgement: with more, choosing their centring in warm-up costs more than it gains
 _MAX_BASIS = 20_000  # functions, each of which is a parameter
-_JITTER = 1.5e-8  # of the variance: the root of float64's epsilon. In float32 it is more
+_JITTER = 1.5e-8  # the least share of the variance that is added to the diagonal: the root of float64's epsilon
 _VARIANCE_TOLERANCE = 0.1  # a judgement: the standard deviation is then within 5% of the kernel's
-_CHECKED_INPUTS = 50  # spread over the rest, as it is the outermost that lose variance first
+_CHECKED_INPUTS = 50  # whose variance is checked besides that of the outermost, which lose theirs first
 
 
 def latent(
@@ -66,7 +70,7 @@ def latent(
 
 
 def _fitted(name: str, table: np.ndarray, where: str) -> np.ndarray:
-    """The table that the fit keeps under this name, which is this one while fitting. Their columns must be as many."""
+    """While fitting, keep and return `table`. Later, return the kept one, or raise if the two differ in width."""
     kept = constant(name, table)
     if kept.shape[1] != table.shape[1]:
         raise ModelError(f"{where}: x has {table.shape[1]} columns, but {kept.shape[1]} were fitted")
@@ -74,7 +78,10 @@ def _fitted(name: str, table: np.ndarray, where: str) -> np.ndarray:
 
 
 def _exact(name: str, k: Covariance, x: np.ndarray, where: str) -> Tensor:
-    """The process at the fitted inputs is a parameter, and at any others it is drawn given that."""
+    """The exact process at each row of x.
+
+    Its values at the distinct fitted inputs are a parameter. At any other inputs it is drawn given those values.
+    """
     fitted = _fitted(f"{name}.inputs", np.unique(x, axis=0), where)
     # `old`, `rows` and `new` are places in `every`: of the fitted inputs, of each row of x, and of the other inputs.
     every, places = np.unique(np.vstack([fitted, x]), axis=0, return_inverse=True)
@@ -104,7 +111,11 @@ def _exact(name: str, k: Covariance, x: np.ndarray, where: str) -> Tensor:
 def _by_basis(
     name: str, k: Covariance, x: np.ndarray, basis: int | Sequence[int], boundary: float, where: str
 ) -> Tensor:
-    """The process as a sum of Hilbert-space functions, on a box around the fitted inputs."""
+    """The process at each row of x, as a sum of Hilbert-space functions on a box around the fitted inputs.
+
+    It validates `basis` and `boundary`, and declares three checks of the approximation: that the inputs lie in the box,
+    that the basis is fine enough for the length scale, and that the sum has about the variance of k.
+    """
     given = list(basis) if isinstance(basis, Sequence | np.ndarray) else [basis] * x.shape[1]
     sizes = [whole_number(f"{where}: basis", size, 1) for size in given]
     if len(sizes) != x.shape[1]:
@@ -123,6 +134,7 @@ def _by_basis(
     if (high <= low).any():
         raise ModelError(f"{where}: a column of x has a single value, so it has no range for a basis; drop it")
     distinct, rows = np.unique(x, axis=0, return_inverse=True)
+    # The bytes of three float64 copies of the features.
     require_memory(24 * len(distinct) * count, f"{where}: a basis of {len(distinct):,} by {count:,}", "lower basis=")
     expansion = k._expansion(distinct, Basis(sizes, low, high - low))
     require(
@@ -153,4 +165,6 @@ def _variance_shares(k: Covariance, expansion: BasisExpansion, x: np.ndarray) ->
     if not len(x):
         return np.ones(0)
     rows = np.concatenate([x.argmin(0), x.argmax(0), np.linspace(0, len(x) - 1, _CHECKED_INPUTS).astype(int)])
-    return expansion.features[rows] ** 2 @ expansion.scales**2 / k._at([np.zeros(())] * x.shape[1])
+    variances = expansion.features[rows] ** 2 @ expansion.scales**2
+    no_differences = [np.zeros(())] * x.shape[1]
+    return variances / k._at(no_differences)

@@ -1,4 +1,7 @@
-"""Logarithms and exponentials whose obvious formulas fail at zero, at infinity or by cancellation."""
+"""Logarithms and exponentials whose obvious formulas fail at zero, at infinity or by cancellation.
+
+`with_partials` gives a function its slope in each argument. It takes those slopes as 0 wherever the value is infinite.
+"""
 
 import math
 
@@ -130,12 +133,13 @@ def log_share(a: Array, b: Array) -> Array:
 
 def log1p_square(z: Array) -> Array:
     """log(1 + z²), without overflow."""
-    is_huge = jnp.abs(z) > 1e17  # the 1 is then lost even beside |z|, and a square in float32 soon overflows
+    # A huge z takes 2 log(1 + |z|). The 1 is then lost even beside |z|, and a square in float32 would soon overflow.
+    is_huge = jnp.abs(z) > 1e17
     return jnp.where(is_huge, 2, 1) * jnp.log1p(z * jnp.where(is_huge, jnp.sign(z), z))
 
 
 def log_diff_exp(a: Array, b: Array) -> Array:
-    """log(eᵃ − eᵇ), or −inf where that is not positive."""
+    """log(eᵃ − eᵇ), or −inf where b ≥ a."""
     is_empty = b >= a
     return jnp.where(is_empty, -jnp.inf, a + log1mexp(jnp.where(is_empty, -1, b - a)))
 
@@ -167,7 +171,8 @@ def log_add_exp(a: Array, b: Array) -> Array:
 )
 def log_sigmoid_between(low: Array, high: Array, odds: Array) -> Array:
     """log(sigmoid(high) − sigmoid(low)). `odds` must be `odds_of(low − high)`, which many rows may share."""
-    below = jnp.exp(-jnp.abs(low))
-    above = jnp.exp(-jnp.abs(high))
-    outside = below + above + below * above
-    return jnp.minimum(high, 0) + jnp.minimum(-low, 0) - jnp.log1p(outside + odds * (1 + outside))
+    # The difference is sigmoid(high) × sigmoid(−low) / (1 + odds). The three denominators share one logarithm.
+    small_low = jnp.exp(-jnp.abs(low))
+    small_high = jnp.exp(-jnp.abs(high))
+    excess = small_low + small_high + small_low * small_high  # (1 + small_low) (1 + small_high) − 1
+    return jnp.minimum(high, 0) + jnp.minimum(-low, 0) - jnp.log1p(excess + odds * (1 + excess))

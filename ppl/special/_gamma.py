@@ -6,7 +6,8 @@ float64. For any z ≥ 0:
     log z!   = (z + ½) log Z − Z + ½ log 2π + stirling_series(z) − log recurrence_factor(z)
     ψ(z + 1) = log Z − digamma_rest(z)
 
-None of the three takes a logarithm, so a density made of several factorials needs only one for all their factors.
+None of those three functions takes a logarithm. A density with several factorials can thus multiply their recurrence
+factors, and take one logarithm of the product.
 """
 
 import jax.numpy as jnp
@@ -45,7 +46,7 @@ def digamma_rest(z: Array) -> Array:
     # 1 / (z + 1) + … + 1 / (z + 6), times Z, over one denominator.
     first, second, third = _paired_steps(z)
     steps = (2 - SHIFT * inverse) * (first * second + third * (first + second))
-    # XLA stores a quotient. Had this ended in a product, XLA would work it all out again for each of its readers.
+    # This ends in a division because XLA stores a quotient. It would compute a product again for each use.
     return inverse * (series * recurrence_factor(z) + steps) / recurrence_factor(z)
 
 
@@ -65,7 +66,11 @@ def digamma_difference(z: Array, k: Array) -> Array:
 
 
 def log_choose_rest(a: Array, b: Array, total: Array, factor: Array | float) -> Array:
-    """log(factor × total! / (a! b!)) − a log_growth(a, b) − b log_growth(b, a) − 7, where total = a + b."""
+    """What is left of a log binomial coefficient without its large terms, which callers cancel on paper.
+
+    It is log(factor × total! / (a! b!)) − a log_growth(a, b) − b log_growth(b, a) − 7, where total = a + b. A caller's
+    `factor` shares the one logarithm that is taken here.
+    """
     root = jnp.sqrt((total + SHIFT) * (1 / (a + SHIFT)) * (1 / (b + SHIFT)))
     factors = root * recurrence_factor(a) * recurrence_factor(b) / recurrence_factor(total)
     return jnp.log(factor * factors) + (stirling_series(total) - stirling_series(a) - stirling_series(b) - LOG_2PI / 2)
@@ -87,6 +92,7 @@ def log_beta(a: Array, b: Array) -> Array:
     """
     small = jnp.minimum(a, b)
     large = jnp.maximum(a, b)
+    # B(a, b) = a! b! / (a + b)! × (a + b) / (large × small).
     leading = a * log_growth(a, b) + b * log_growth(b, a) + SHIFT
     value = -leading - log_choose_rest(a, b, a + b, large / (a + b)) - jnp.log(small)
     return jnp.select([small == 0, (small > 0) & (large == jnp.inf)], [jnp.inf, -jnp.inf], value)

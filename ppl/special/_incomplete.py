@@ -28,7 +28,7 @@ _WEIGHTS = _STEP * _NODES * (1 + np.exp(-_TAU))
 
 
 def _integral(log_ratio: Callable[[Array], Array], rate: Array) -> Array:
-    """∫ exp(log_ratio(s)) ds over s > 0, where `rate` is roughly how fast it starts to fall."""
+    """∫ exp(log_ratio(s)) ds over s > 0, where `rate` is roughly how fast the integrand starts to fall."""
     width = lax.stop_gradient(1 / rate)
     along_first = (-1,) + (1,) * width.ndim
     nodes = _NODES.reshape(along_first).astype(width.dtype)
@@ -37,7 +37,7 @@ def _integral(log_ratio: Callable[[Array], Array], rate: Array) -> Array:
 
 
 def orient(is_lower: Array, log_tail: Array) -> LogCdfSf:
-    """Both tails, from the lower one where `is_lower` and from the upper one elsewhere."""
+    """The logs of both tails, given that of one: `log_tail` is the lower tail where `is_lower`, and else the upper."""
     other = log1mexp(jnp.minimum(log_tail, 0))
     return jnp.where(is_lower, log_tail, other), jnp.where(is_lower, other, log_tail)
 
@@ -56,7 +56,7 @@ def gamma_log_cdf_sf(a: Array, x: Array, log_x: Array) -> LogCdfSf:
     is_edge = jnp.isinf(log_x) | jnp.isinf(x)
     x = jnp.where(is_edge, 1, x)
     log_x = jnp.where(is_edge, 0, log_x)
-    # Below, P(a, x) = xᵃe⁻ˣ/a! + P(a + 1, x): the larger shape spares the rule a slow decay.
+    # The lower tail uses P(a, x) = xᵃe⁻ˣ/a! + P(a + 1, x), as the integrand falls faster with the larger shape.
     shape = jnp.where(is_lower, a + 1, a)
     direction = jnp.where(is_lower, -1, 1)
     rate = jnp.abs(shape - x) + jnp.sqrt(x)
@@ -100,10 +100,12 @@ def folded_student_log_cdf_sf(df: Array, z: Array) -> LogCdfSf:
 
 def student_log_cdf_sf(df: Array, z: Array) -> LogCdfSf:
     """Both tails of the standard Student t distribution."""
-    # The beta form is singular at 0. A step aside, far below rounding error, keeps its slope there.
+    # The beta form is singular at z = 0. Adding `tiny`, which is far below rounding error, keeps the slope there.
     tiny = jnp.finfo(z.dtype).eps ** 2
     distance = jnp.where(z < 0, -z, z)
-    return orient(z < 0, folded_student_log_cdf_sf(df, distance + tiny)[1] - math.log(2))
+    is_lower = z < 0
+    _, log_both_tails = folded_student_log_cdf_sf(df, distance + tiny)
+    return orient(is_lower, log_both_tails - math.log(2))
 
 
 def skew_normal_log_cdf_sf(skew: Array, z: Array) -> LogCdfSf:
@@ -113,11 +115,11 @@ def skew_normal_log_cdf_sf(skew: Array, z: Array) -> LogCdfSf:
     is_lower = z < 0
     start = jnp.where(is_lower, z, -z)
     skew = jnp.where(is_lower, skew, -skew)
-    steep = jnp.where(skew < 0, -skew, skew)
-    log_cut = log_ndtr(steep * start)
+    abs_skew = jnp.where(skew < 0, -skew, skew)
+    log_ndtr_at_start = log_ndtr(abs_skew * start)
     integral = _integral(
-        lambda s: s * (start - s / 2) + log_ndtr(steep * (start - s)) - log_cut,
-        jnp.hypot(1, steep) - start * (1 + steep * steep),
+        lambda s: s * (start - s / 2) + log_ndtr(abs_skew * (start - s)) - log_ndtr_at_start,
+        jnp.hypot(1, abs_skew) - start * (1 + abs_skew * abs_skew),
     )
-    thin = math.log(2) - 0.5 * (start * start + LOG_2PI) + log_cut + jnp.log(integral)
+    thin = math.log(2) - 0.5 * (start * start + LOG_2PI) + log_ndtr_at_start + jnp.log(integral)
     return orient(is_lower, jnp.where(skew < 0, log_diff_exp(math.log(2) + log_ndtr(start), thin), thin))

@@ -18,15 +18,16 @@ _SHORT = 4  # an axis this short is unrolled, so that XLA fuses its sum with the
 
 
 def fold(operation: Any, terms: Array) -> Array:
-    """The terms combined along their first axis by this operation."""
+    """The terms combined along their first axis by a binary ufunc, such as `jnp.add`."""
     return reduce(operation, list(terms)) if len(terms) <= _SHORT else operation.reduce(terms, axis=0)
 
 
 @dataclass(frozen=True)
 class _Axes:
-    """Terms grouped by the axes that are kept.
+    """A grouping of terms for a sum over `axis`: those that agree on the other axes form a group.
 
-    As in `_Segments`, `largest` and `total` give a value for each group, and `spread` gives each term its group's.
+    As in `_Segments`, `largest` and `total` give a value for each group, and `spread` hands each term the value of its
+    group. Here broadcasting does that, and the index that each method takes is unused.
     """
 
     axis: int | tuple[int, ...] | None
@@ -47,7 +48,7 @@ class _Axes:
 
 @dataclass(frozen=True)
 class _Segments:
-    """Terms grouped by an index."""
+    """A grouping of terms into `count` groups, by an index that gives the group of each term."""
 
     count: int
 
@@ -66,7 +67,8 @@ def _sum_and_shares(groups: _Axes | _Segments, x: Array, index: Array | None) ->
     peak = groups.largest(x, index)
     is_peak = x == groups.spread(peak, index)
     gap = jnp.where(is_peak & jnp.isinf(x), 0, x - groups.spread(peak, index))
-    lesser = jnp.where(is_peak, gap, jnp.exp(gap))  # 0 at a peak, but with the slope that a tie's Hessian needs
+    # Each term over its group's peak, less 1 at a peak. There `gap` is 0, but has the slope that a tie's Hessian needs.
+    lesser = jnp.where(is_peak, gap, jnp.exp(gap))
     # The peak's own 1 is kept out of the sum, or it would round the small terms away.
     rest = groups.total(lesser, index) + (groups.total(is_peak.astype(x.dtype), index) - 1)
     value = peak + jnp.log1p(rest)
@@ -85,7 +87,7 @@ def _grouped_rule(
     groups: _Axes | _Segments, primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
     x, index = primals
-    # Fused with whatever made many terms, their exponentials are often not vectorised.
+    # The barrier stops XLA from fusing many exponentials with the code that made x, which often leaves them scalar.
     value, share = _sum_and_shares(groups, jax.lax.optimization_barrier(x) if x.size > MANY else x, index)
     return value, groups.total(jnp.where(share == 0, 0, share * tangents[0]), index)
 
@@ -169,7 +171,7 @@ def segment_logsumexp(
 
 
 def _weighted_parts(weights: Array, logs: Array) -> tuple[Array, Array]:
-    """log Σ w eˡ, and its slope eˡ / Σ w eˡ in each weight."""
+    """log Σ w eˡ over the first axis, for the weights w and the logs l, and its slope eˡ / Σ w eˡ in each weight."""
     peak = fold(jnp.maximum, jnp.where(weights > 0, logs, -jnp.inf))
     peak = jnp.where(jnp.isinf(peak), 0, peak)
     scaled = jnp.exp(logs - peak)
@@ -181,7 +183,7 @@ def _weighted_parts(weights: Array, logs: Array) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def log_weighted_sum(weights: Array, logs: Array) -> Array:
-    """log Σ w eˡ over the first axis of two arrays of one rank, with the true slope at a zero weight."""
+    """log Σ weights × exp(logs) over the first axis of two arrays of one rank, with the true slope at a zero weight."""
     return _weighted_parts(weights, logs)[0]
 
 

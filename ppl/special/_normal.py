@@ -38,7 +38,7 @@ def _density(x: Array) -> Array:
 
 
 def _outer_hazard(x: Array) -> Array:
-    """φ(x) / Φ(−|x|). At 0 its slope is that on the left, so a caller must branch on x > 0."""
+    """φ(x) / Φ(−|x|). At the kink at 0 it has the slope of x < 0, so a caller must branch on x > 0, not on x ≥ 0."""
     shifted = jnp.where(x > 0, x, -x) + _CENTRE
     return shifted / polynomial(1 - 2 * _CENTRE / shifted, _COEFFICIENTS)
 
@@ -67,7 +67,7 @@ def ndtr(x: Array) -> Array:
 
 
 def _log_of_either(is_complement: Array, outside: Array, hazard: Array, x: Array) -> Array:
-    """log(1 − outside) where it is the complement, and otherwise log(φ(x) / hazard), by a single logarithm."""
+    """log(1 − outside) where `is_complement`, and elsewhere log(φ(x) / hazard). Both share a single logarithm."""
     logarithm = jnp.log1p(jnp.where(is_complement, -outside, _ROOT_2PI * hazard - 1))
     return jnp.where(is_complement, logarithm, -0.5 * x * x - logarithm)
 
@@ -92,7 +92,7 @@ def log_ndtr(x: Array) -> Array:
 def log_ndtr_between(low: Array, high: Array) -> Array:
     """log(Φ(high) − Φ(low)) for low ≤ high. Either may be infinite."""
     # The interval is mirrored so that its midpoint is at most 0. `near` is then its upper end, which is nearer to 0.
-    # An infinite end becomes one whose square is still finite.
+    # An infinite end is clipped to ±`largest`, whose square is still finite.
     largest = math.sqrt(jnp.finfo(jnp.result_type(low, high)).max) / 4
     is_mirrored = low > -high
     near = jnp.where(is_mirrored, -low, high)
@@ -106,13 +106,13 @@ def _density_ratio(near: Array, far: Array) -> Array:
 
 
 def _tails_over_density(near: Array, far: Array) -> Array:
-    """A probability over φ(near): that outside the interval (far, near) if it holds 0, and otherwise that inside."""
+    """The probability outside the interval (far, near) if near > 0, and otherwise inside it, divided by φ(near)."""
     beyond_far = _density_ratio(near, far) / _outer_hazard(far)
     return 1 / _outer_hazard(near) + jnp.where(near > 0, beyond_far, -beyond_far)
 
 
 def _slope_at_near(near: Array, far: Array) -> Array:
-    """φ(near) over the probability of the interval."""
+    """The slope of `_log_left_interval` in `near`: φ(near) over the probability of the interval."""
     tails = _tails_over_density(near, far)
     return jnp.where(near > 0, _density(near), 1) / jnp.where(near > 0, 1 - _density(near) * tails, tails)
 

@@ -23,13 +23,14 @@ def floats(*values: Numbers) -> list[Array]:
 
 
 def with_partials(*partials: Callable[..., Numeric] | None, is_long: bool = False) -> Callable[[Function], Function]:
-    """Differentiate by these functions of the same arguments, one for each; None passes no gradient.
+    """A decorator that gives a function these partial derivatives, casts its arguments to floats, and compiles it.
 
-    Only the partials that are needed get computed. Where the value is infinite they count as zero, so
-    an impossible term that a mixture or a mask then drops leaves no NaN behind.
+    There is one partial for each argument, and each takes all the arguments. None passes no gradient to its argument.
+    Only the partials that are needed get computed. Where the value is infinite they count as zero, so that an
+    impossible term which a mixture or a mask then drops leaves no NaN behind.
 
-    `is_long` marks a function of many steps. Its value is stored, or XLA would work it out again in every gradient,
-    for the test of whether it is infinite.
+    `is_long` marks a function of many steps. A large array of its values is then stored. Otherwise XLA would compute
+    the values again in every gradient, only to test whether they are infinite.
     """
 
     def decorate(function: Function) -> Function:
@@ -61,7 +62,10 @@ def with_partials(*partials: Callable[..., Numeric] | None, is_long: bool = Fals
 
 
 def polynomial(x: Array, coefficients: Sequence[Array | float]) -> Array:
-    """c₀ + c₁x + c₂x² + …, by Estrin's scheme, whose steps need not wait for each other as Horner's do."""
+    """c₀ + c₁x + c₂x² + …, by Estrin's scheme, whose steps need not wait for each other as Horner's do.
+
+    There must be at least two coefficients.
+    """
     pairs = [low + high * x for low, high in zip(coefficients[::2], coefficients[1::2], strict=False)]
     unpaired = coefficients[2 * len(pairs) :]
     return pairs[0] if len(coefficients) == 2 else polynomial(x * x, [*pairs, *unpaired])

@@ -1,9 +1,12 @@
 """The gamma- and beta-type log densities in saddle-point form (Loader 2000).
 
-Textbook formulas subtract terms of size k log k to get a result of size log k. These cancel them on
-paper, so they hold for counts and concentrations up to 1e18 and more. Each takes a quantity together
-with its logarithm, which stays finite where the quantity has underflowed; gradients flow through both.
-A partial derivative of None in a probability means that its whole gradient flows through its logarithm.
+Textbook formulas subtract terms of size k log k to get a result of size log k. The formulas here cancel those terms on
+paper, so they hold for counts and concentrations up to 1e18 and more. Factorials come from `_gamma.py`, which shifts
+their argument up by `SHIFT`, or 7, to where Stirling's series is exact to rounding.
+
+Most functions take a quantity together with its logarithm, which stays finite where the quantity has underflowed.
+`with_partials` lists the slope in each argument, and None passes no gradient. A probability has None because its whole
+gradient flows through its logarithm.
 """
 
 import jax
@@ -23,12 +26,15 @@ from ppl.special._gamma import (
 )
 from ppl.special._rules import polynomial, with_partials
 
-# Of (log(1 + t) − t) / t². It is used where |t| < 0.01, and the next term is then under 1e-14 of the first.
+# The series of (log(1 + t) − t) / t². It is used where |t| < 0.01, and the next term is then under 1e-14 of the first.
 _LOG_SERIES = [(-1) ** (n + 1) / n for n in range(2, 9)]
 
 
 def _deviance(k: Array, mean: Array, log_ratio: Array) -> Array:
-    """k log_ratio − (mean − K), where K = k + 7 and log_ratio = log(mean / K). Where those cancel it takes a series."""
+    """k log_ratio − (mean − K), where K = k + 7 and log_ratio = log(mean / K).
+
+    When the mean is near K the two terms nearly cancel, so a series in t = mean / K − 1 is used.
+    """
     excess = mean - (k + SHIFT)
     t = excess * (1 / (k + SHIFT))
     near = t * (k * t * polynomial(t, _LOG_SERIES) - SHIFT)
@@ -37,7 +43,7 @@ def _deviance(k: Array, mean: Array, log_ratio: Array) -> Array:
 
 
 def _finite(slope: Array) -> Array:
-    """The slope of log xᵃ in a, or 0 if it is infinite. That is at x = 0, where the density jumps as a leaves 0."""
+    """The slope, with 0 in place of an infinity. The slope of a log x in a is −inf at x = 0, where the term jumps."""
     return jnp.where(jnp.isinf(slope), 0, slope)
 
 
@@ -152,7 +158,8 @@ def _beta_binomial_slope(a: Array, k: Array, b: Array, rest: Array) -> Array:
 def beta_binomial_term(a: Array, b: Array, k: Array, rest: Array) -> Array:
     """The beta-binomial log probability of k successes and `rest` failures.
 
-    By Bayes' rule it is likelihood × prior / posterior at any p; the posterior mean keeps all three small.
+    By Bayes' rule it is likelihood × prior / posterior at any p. Taking p at the posterior mean keeps the three
+    logs small.
     """
     a, b, k, rest = jnp.broadcast_arrays(a, b, k, rest)
     total = a + b + k + rest
@@ -179,7 +186,7 @@ def dirichlet_density(alpha: Array, x: Array, log_x: Array) -> Array:
 def _dirichlet_rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     alpha, _, log_x = primals
     alpha_tangent, _, log_x_tangent = tangents
-    # Subtracting a dominant α from the total would lose the others.
+    # For each α, `others` is the sum of the rest. Subtracting a dominant α from the total would lose their digits.
     is_largest = jnp.arange(alpha.shape[-1]) == alpha.argmax(-1, keepdims=True)
     lesser = jnp.where(is_largest, 0, alpha).sum(-1, keepdims=True)
     others = jnp.where(is_largest, lesser, alpha.sum(-1, keepdims=True) - alpha)
