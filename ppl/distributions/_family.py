@@ -273,6 +273,8 @@ class Family(Distribution):
 
     @compiled
     def _masked_log_cdf_sf(self, x: Array) -> LogCdfSf:
+        if self.support.event_ndim:
+            raise self._lacks("logcdf or logsf, as its values are not single numbers")
         low, high = ends(self.support)
         x = jnp.floor(x) if self.support.is_discrete else x
         # An atom on the lower bound has a probability, where a density has none.

@@ -27,8 +27,10 @@ _CLOSED_FORMS = ["_reduction", "_partial_mean", "_log_p_zero", "_draw_nonzero"]
 _FORMULAS = {
     "_draw": ("sample method", ["sample"]),
     "_log_cdf_sf": ("logcdf", ["logcdf", "logsf"]),
-    "_variance": ("variance", []),
+    "_variance": ("variance", []),  # none, since many families work it out from `_mean`, which may be the altered law's
 }
+# Those in whose place an altered law gets the method of `Distribution`, again with the methods that may build on them.
+_WITH_GENERAL_FORMS = {"_mean": ["mean"], "_standardised": []}
 
 
 def is_built_in(definition: object) -> bool:
@@ -41,16 +43,17 @@ def guard_subclass(cls: type[Distribution], family: type[Distribution]) -> None:
     for name, (what, callers) in _FORMULAS.items():
         if not _overrides(cls, name):
             setattr(cls, name, _refused_if_altered(getattr(cls, name), family, what, callers))
-    for name in ("_mean", "_standardised"):
-        setattr(cls, name, _general_if_altered(getattr(cls, name), family, getattr(Distribution, name)))
+    for name, callers in _WITH_GENERAL_FORMS.items():
+        setattr(cls, name, _general_if_altered(getattr(cls, name), family, getattr(Distribution, name), callers))
     _guard_flags(cls, family)
     _close_shortcuts(cls)
     _pair_tails(cls)
 
 
 def _overrides(cls: type[Distribution], *names: str) -> bool:
-    """Whether the user has written any of these methods."""
-    return not all(is_built_in(getattr(cls, name)) for name in names)
+    """Whether the user has written any of these methods or properties."""
+    members = [getattr(cls, name) for name in names]
+    return not all(is_built_in(getattr(member, "fget", member)) for member in members)
 
 
 def _is_altered(dist: Distribution, family: type[Distribution]) -> bool:
@@ -61,21 +64,28 @@ def _is_altered(dist: Distribution, family: type[Distribution]) -> bool:
     return whole.description != dist.support.description
 
 
+def _may_use_formula(dist: Distribution, family: type[Distribution], callers: list[str]) -> bool:
+    """Whether the law is the family's, or one of the `callers` is the user's, and so may be calling super()."""
+    return not _is_altered(dist, family) or _overrides(type(dist), *callers)
+
+
 def _refused_if_altered(formula: Callable, family: type[Distribution], what: str, callers: list[str]) -> Callable:
-    """A family's formula, which an altered law may use only through its own override of one of the `callers`."""
+    """A family's formula, which raises an error where it may not be used."""
 
     @functools.wraps(formula)
     def guarded(dist: Distribution, *arguments: PyTree) -> PyTree:
-        if _is_altered(dist, family) and not _overrides(type(dist), *callers):
+        if not _may_use_formula(dist, family, callers):
             raise dist._lacks(f"{what} for its own support or logpdf; write one, or use Truncated or Transformed")
         return formula(dist, *arguments)
 
     return guarded
 
 
-def _general_if_altered(formula: Callable, family: type[Distribution], general: Callable) -> Callable:
-    """A family's formula, in whose place an altered law gets the method that holds for any distribution."""
-    return lambda dist: general(dist) if _is_altered(dist, family) else formula(dist)
+def _general_if_altered(
+    formula: Callable, family: type[Distribution], general: Callable, callers: list[str]
+) -> Callable:
+    """A family's formula, which gives way to the `general` one where it may not be used."""
+    return lambda dist: formula(dist) if _may_use_formula(dist, family, callers) else general(dist)
 
 
 def _guard_flags(cls: type[Distribution], family: type[Distribution]) -> None:

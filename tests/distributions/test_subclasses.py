@@ -124,3 +124,20 @@ def test_a_subclass_of_a_family_with_no_cdf_has_none():
 
     with pytest.raises(ppl.ModelError, match="no logcdf, and so no icdf"):
         Joint(0, cov=np.eye(2)).icdf(0.5)
+
+
+def test_an_overridden_mean_builds_on_the_mean_of_the_family():
+    class Shifted(ShiftedCdf):
+        def logpdf(self, x):
+            return super().logpdf(x - 3)
+
+        @property
+        def mean(self):
+            return super().mean + 3
+
+    assert Shifted(1, 1).mean == 4
+
+
+def test_a_family_of_vectors_says_that_it_has_no_cdf():
+    with pytest.raises(ppl.ModelError, match="Dirichlet has no logcdf"):
+        dist.Dirichlet(np.ones(3)).logcdf(1.0)
