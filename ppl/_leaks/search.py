@@ -4,14 +4,13 @@ The outcomes are shuffled where they come in, among the model's arguments, and t
 distribution changes. A shuffle keeps the mean and the spread of all the outcomes, so those may set a scale.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ppl._language.interpreter import Site, along_first
+from ppl._language.interpreter import Site
 from ppl._leaks.shuffling import Changes, Shuffler
-from ppl._leaks.splits import TRIALS, ByEvents, ByFolds, Split
+from ppl._leaks.splits import TRIALS, ByEvents, ByTimes, Split
 from ppl._model import Model
 from ppl._utils.arrays import compact
 from ppl._utils.errors import ModelError
@@ -26,11 +25,10 @@ def check_no_leak(model: Model, split: Split, where: str) -> None:
         raise ModelError(f"{where}: {leak}")
 
 
-def reads_other_events(model: Model, site: Site) -> bool:
-    """Whether the distribution of an outcome's event is worked out from its other events, as with a lag."""
-    events = np.arange(math.prod(site.batch_shape)).reshape(site.batch_shape)
-    event_of_entry = np.broadcast_to(along_first(events, len(site.shape)), site.shape)
-    return _first_leak(model, ByEvents(site, event_of_entry)) is not None
+def reads_other_events(model: Model, outcomes: Sequence[Site]) -> bool:
+    """Whether a distribution of these outcomes, which have one shape, reads their other events, as a lag does."""
+    split = ByEvents(outcomes[0], [site.name for site in outcomes])
+    return _first_leak(model, split) is not None
 
 
 def _first_leak(model: Model, split: Split) -> str | None:
@@ -47,7 +45,7 @@ def _second_axis(split: Split) -> int | None:
 
     A shuffle along the longest then keeps each fold's or time's own mean, and so cannot show who reads that.
     """
-    labels = split.folds if isinstance(split, ByFolds) else split.times[split.site.name]
+    labels = split.times[split.site.name] if isinstance(split, ByTimes) else split.folds
     crosses = np.array(compact(labels).shape) > 1
     if not crosses.any() or crosses[np.argmax(labels.shape)]:
         return None

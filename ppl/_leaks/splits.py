@@ -1,12 +1,13 @@
 """The ways of holding outcomes apart. Each says which entries to shuffle, and which changes would be a leak."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ppl._fit.replaying import Arrays
-from ppl._language.interpreter import Site
+from ppl._language.interpreter import Site, along_first
 from ppl._leaks.shuffling import Changes
 
 TRIALS = 8  # of each kind; a leak that half of them would show then slips by once in 256 times
@@ -34,7 +35,7 @@ class ByFolds(NamedTuple):
             for _ in range(TRIALS):
                 yield np.isin(folds, generator.permutation(labels)[::2])
 
-    def _reads_other_folds(self, changes: Changes, is_touched: np.ndarray) -> bool:
+    def reads_other_folds(self, changes: Changes, is_touched: np.ndarray) -> bool:
         """Whether a distribution changed in a fold that has none of the flagged entries."""
         folds = self.folds.ravel()
         is_in_other_fold = ~np.isin(folds, folds[is_touched])
@@ -42,7 +43,7 @@ class ByFolds(NamedTuple):
 
     def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
         """What a distribution must have read, if changing the flagged entries had an effect that it may not."""
-        if self._reads_other_folds(changes, is_touched):
+        if self.reads_other_folds(changes, is_touched):
             return (
                 "the outcomes of other rows, as with a lag or a group's mean, so those would not be left out; model "
                 "that quantity with a parameter. For a lag, pass cross_validate future=, or folds= of whole series"
@@ -57,11 +58,29 @@ class ByFolds(NamedTuple):
         return None
 
 
-class ByEvents(ByFolds):
-    """The folds are the events of an outcome that is simulated. Each may read its own value, as in censoring."""
+class ByEvents(NamedTuple):
+    """For simulating outcomes of one shape: no event may read the outcomes of another. It may read its own."""
+
+    site: Site  # the first of the outcomes
+    names: list[str]
+
+    @property
+    def folds(self) -> np.ndarray:
+        """The event of each entry of one outcome."""
+        site = self.site
+        events = np.arange(math.prod(site.batch_shape)).reshape(site.batch_shape)
+        return np.broadcast_to(along_first(events, len(site.shape)), site.shape)
+
+    def _as_folds(self) -> ByFolds:
+        """The events as folds, for the entries of all the outcomes in turn."""
+        return ByFolds(self.site, np.tile(self.folds.ravel(), len(self.names)))
+
+    def sets_to_shuffle(self, generator: np.random.Generator) -> Iterator[np.ndarray]:
+        return self._as_folds().sets_to_shuffle(generator)
 
     def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
-        return "the outcomes of other rows" if self._reads_other_folds(changes, is_touched) else None
+        """What a distribution must have read, if changing the flagged entries had an effect that it may not."""
+        return "the outcomes of other rows" if self._as_folds().reads_other_folds(changes, is_touched) else None
 
 
 class ByTimes(NamedTuple):
@@ -102,4 +121,4 @@ class ByTimes(NamedTuple):
         return None
 
 
-Split = ByFolds | ByTimes
+Split = ByFolds | ByEvents | ByTimes

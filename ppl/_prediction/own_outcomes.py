@@ -2,9 +2,9 @@
 
 The body has only the observed values to read, so each simulated row would follow those and not the simulated ones.
 
-The tests change the column that an outcome is made from, and see whether its distribution changes. They find that
-column at once if the outcome is its last entries, or a monotone function of those. An outcome that is made in any
-other way, as by differences, gets the slower search of the test of leaks.
+Two tests change the column that an outcome is made from, and see whether a distribution changes. The one in this file
+needs the outcome to be the column's last entries, or a monotone function of those, and serves deterministic sites too.
+The test of leaks finds the column however the outcome is made from it, as by differences, but serves outcomes alone.
 """
 
 from collections.abc import Collection
@@ -21,6 +21,7 @@ from ppl._matching import arguments
 from ppl._matching.matching import Matched
 from ppl._matching.probing import VALUE, BodyError, Probe, brief_layout, covers
 from ppl._model import Model
+from ppl._utils.arrays import Shape
 from ppl._utils.errors import ModelError
 
 _REMEDY = "write the series with AR or StateSpace, or with its innovations as parameters"
@@ -31,17 +32,18 @@ _DOUBLE_ROUNDING = 1e-10
 
 def check_simulated(model: Model, layout: Layout, names: Collection[str], remedy: str = _REMEDY) -> None:
     """Refuse to simulate any of these outcomes or deterministic sites if it reads other rows of an outcome."""
+    problem = (
+        "its distribution is worked out from the outcomes of other rows, as with a lag, so a simulation would follow "
+        f"the observed values and not its own; {remedy}"
+    )
     for site in layout.of_kind("observe", "deterministic").values():
-        if site.name not in names or not site.batch_ndim:
-            continue
-        problem = (
-            f"{site.where}: its distribution is worked out from the outcomes of other rows, as with a lag, so a "
-            f"simulation would follow the observed values and not its own; {remedy}"
-        )
-        if _reads_other_rows(model, layout, site):
-            raise ModelError(problem)
-        if _is_derived(model, layout, site) and reads_other_events(model, site):
-            raise ModelError(f"{problem}. If it reads only their mean or spread, make the outcome outside the model")
+        if site.name in names and site.batch_ndim and _reads_other_rows(model, layout, site):
+            raise ModelError(f"{site.where}: {problem}")
+    for outcomes in _outcomes_by_shape(layout):
+        is_simulated = any(site.name in names for site in outcomes)
+        if is_simulated and reads_other_events(_with_frozen_constants(model, layout), outcomes):
+            where = " or ".join(site.where for site in outcomes)
+            raise ModelError(f"{where}: {problem}. If it reads only their mean or spread, keep that with ppl.constant")
 
 
 def check_replicated(matched: Matched, names: Collection[str]) -> None:
@@ -103,10 +105,13 @@ def _new_gaps(site: Site, fitted: np.ndarray | None) -> np.ndarray:
     return gaps
 
 
-def _is_derived(model: Model, layout: Layout, site: Site) -> bool:
-    """Whether a site is an observed outcome that the body makes from its columns by more than a monotone function."""
-    is_observed = site.kind == "observe" and isinstance(site.value, np.ndarray)
-    return is_observed and not _outcome_columns(model, layout, [site])
+def _outcomes_by_shape(layout: Layout) -> list[list[Site]]:
+    """The observed outcomes that have rows, in groups of one shape, within which one may read another's lag."""
+    groups: dict[Shape, list[Site]] = {}
+    for site in layout.of_kind("observe").values():
+        if site.batch_ndim and isinstance(site.value, np.ndarray):
+            groups.setdefault(site.shape, []).append(site)
+    return list(groups.values())
 
 
 def _reads_other_rows(model: Model, layout: Layout, site: Site) -> bool:
@@ -212,7 +217,12 @@ def _probe(model: Model, layout: Layout) -> Probe:
     point = [generator.uniform(-1, 1, graph.types[variable].shape) for variable in graph.inputs]
     parameters = {name: graph.outputs[name].value for name in layout.coordinates}
     values = host.evaluate(graph.only(parameters), point)
+    model = _with_frozen_constants(model, layout)._under(is_shuffled=True)
+    return Probe(model, brief_layout(model, layout.is_traceable), values)
+
+
+def _with_frozen_constants(model: Model, layout: Layout) -> Model:
+    """The model with the layout's labels and constants, unless it already runs under those of a fit."""
     constants = {name: site.value for name, site in layout.of_kind("constant").items()}
     frozen = model._context.frozen or Frozen(layout.dimensions.labels, constants, {}, {})
-    model = model._under(frozen=frozen, is_shuffled=True)
-    return Probe(model, brief_layout(model, layout.is_traceable), values)
+    return model._under(frozen=frozen)
