@@ -36,6 +36,8 @@ def as_times(labels: "Labels | None") -> np.ndarray | None:
         local = labels.tz_localize(None).to_numpy()
         are_days_apart = (abs(np.diff(local)) >= _DAY).all()
         return local if are_days_apart else in_zone(labels, None).to_numpy()
+    if labels.dtype.kind == "u" and labels.max() <= np.iinfo(np.int64).max:
+        return labels.to_numpy(np.int64)  # so that a step back does not wrap round
     if labels.dtype.kind in "iufm":
         return labels.to_numpy()
     if kind_of(labels) != "text" or not len(labels) or not all(map(_PERIOD.fullmatch, labels)):

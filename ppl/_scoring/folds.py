@@ -44,15 +44,16 @@ def k_fold(
     refits = Refits(model, outcome, "cross_validate", seed, options)
     tally = Tally(outcome)
     row_of_copy = np.unravel_index(tally.place_of_copy, outcome.shape)[0]
+    card_of_copy = _cards(row_of_copy, ranks(tally.place_of_copy))
     if np.ndim(folds):
         given = _in_order_of_rows(folds, model, outcome)
         labels = in_order(given[np.unique(row_of_copy)].unique())
-        _check_count(len(labels), len(row_of_copy), site)
+        _check_count(len(labels), card_of_copy.max(initial=-1) + 1, site)
         fold_of_row = positions(given, labels)
         fold_of_copy = fold_of_row[row_of_copy]
     else:
         count = whole_number("folds", folds, 2)
-        fold_of_copy = _dealt(count, row_of_copy, ranks(tally.place_of_copy), seed, site)
+        fold_of_copy = _dealt(count, card_of_copy, seed, site)
         labels = as_labels(np.arange(count), "cross_validate: folds")
         fold_of_row = np.arange(site.shape[0])  # the check for leaks must allow for any two rows being parted
     fold_of_entry = np.broadcast_to(along_first(fold_of_row, len(site.shape)), site.shape)
@@ -81,20 +82,23 @@ def _check_count(folds: int, rows: int, site: Site) -> None:
         )
 
 
-def _dealt(count: int, row_of_copy: np.ndarray, number_of_copy: np.ndarray, seed: int, site: Site) -> np.ndarray:
-    """Each copy's fold, at random, in folds as equal as can be.
+def _cards(row_of_copy: np.ndarray, number_of_copy: np.ndarray) -> np.ndarray:
+    """Each copy's card, counted from 0. A card is what is dealt into a fold: all the terms of one copy of one row.
 
-    The terms of one row stay together, but the copies of a weighted row are dealt apart, as repeated rows would be.
-
-    `number_of_copy` counts the copies of each term from 0.
+    So the copies of a weighted row are dealt apart, as repeated rows would be. `number_of_copy` counts the copies of
+    each term from 0.
     """
     pair_of_copy = row_of_copy * (number_of_copy.max(initial=0) + 1) + number_of_copy
-    # A card is what is dealt: all the terms of one copy of one row.
-    cards, card_of_copy = np.unique(pair_of_copy, return_inverse=True)
-    if count > len(cards):
-        raise ModelError(f"cross_validate: folds={count} is more than the {len(cards)} rows of {site.where}")
-    _check_count(count, len(row_of_copy), site)
-    fold_of_card = np.random.default_rng(seed).permutation(len(cards)) % count
+    return np.unique(pair_of_copy, return_inverse=True)[1]
+
+
+def _dealt(count: int, card_of_copy: np.ndarray, seed: int, site: Site) -> np.ndarray:
+    """Each copy's fold, at random, in folds as equal as can be."""
+    cards = card_of_copy.max(initial=-1) + 1
+    if count > cards:
+        raise ModelError(f"cross_validate: folds={count} is more than the {cards} rows of {site.where}")
+    _check_count(count, cards, site)
+    fold_of_card = np.random.default_rng(seed).permutation(cards) % count
     return fold_of_card[card_of_copy]
 
 

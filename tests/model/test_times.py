@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import ppl
 from ppl import distributions as dist
+from ppl._language.times import skips_times
 from tests.helpers import UNIT, made_up_fit
 
 
@@ -69,3 +70,9 @@ def test_a_constant_time_can_be_subtracted_from_its_column(days):
 
     fit = made_up_fit(ppl.model(since)(days))
     assert_allclose(ppl.predict(ppl.model(since)(days[2:]), fit).predictions["mean"][..., 0], 2 * fit.posterior["b"])
+
+
+def test_unsigned_times_that_run_backwards_can_skip_some():
+    fitted = pd.Index([10, 8, 7], np.uint8)
+    assert skips_times(fitted, pd.Index([10, 8, 7, 1], np.uint8))
+    assert not skips_times(fitted, pd.Index([10, 8, 7, 6], np.uint8))

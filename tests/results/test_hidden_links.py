@@ -1,5 +1,6 @@
 """Bodies whose links between rows, or whose reading of a gap, a single plain trial would miss."""
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -37,13 +38,27 @@ def within_groups(df, column):
     ppl.observe("y", dist.Normal(ppl.param("a", UNIT) * rows["last"].to_numpy(), 1), rows["y"])
 
 
+@ppl.model
+def crossed_changes(y, z):
+    changes = {"y": np.diff(y), "z": np.diff(z)}
+    for name, other in ["yz", "zy"]:
+        ppl.observe(name, dist.Normal(ppl.param(f"{name}.a", UNIT) * changes[other][:-1], 1), changes[name][1:])
+
+
 PANEL = pd.DataFrame({"g": np.arange(30) // 6, "x": np.sin(np.arange(30)), "y": X})
+TOTALS = pd.DataFrame({"new": np.round(10 * X), "total": np.round(10 * X).cumsum()})
 
 
 @pytest.mark.parametrize(
     "model",
-    [lagged(X, np.diff), lagged(X, lambda y: 1.0 * (y > 0)), within_groups(PANEL, "y")],
-    ids=["differences", "signs", "dropped rows"],
+    [
+        lagged(X, np.diff),
+        lagged(X, lambda y: 1.0 * (y > 0)),
+        within_groups(PANEL, "y"),
+        lagged(TOTALS, lambda df: np.diff(df["total"])),
+        crossed_changes(X, PANEL["x"]),
+    ],
+    ids=["differences", "signs", "dropped rows", "an unread copy", "two outcomes"],
 )
 def test_a_lag_is_found_however_the_body_makes_its_outcome(model):
     with pytest.raises(ppl.ModelError, match="outcomes of other rows"):
@@ -57,7 +72,7 @@ def test_an_outcome_that_the_body_makes_is_simulated_if_it_has_no_lag():
     def changes(df):
         change = np.diff(df["y"])
         slope = ppl.param("a", dist.Normal(0, change.std()))
-        ppl.observe("y", dist.Normal(slope * np.diff(df["x"]), 1), change)
+        ppl.observe("y", dist.Normal(slope * np.diff(df["x"]), ppl.constant("spread", change.std())), change)
 
     assert ppl.prior_predictive(changes(PANEL), draws=2).prior_predictive["y"].shape == (1, 2, 29)
     assert ppl.prior_predictive(within_groups(PANEL, "x"), draws=2).prior_predictive["y"].shape == (1, 2, 25)
@@ -148,3 +163,12 @@ def test_as_new_sees_a_prior_that_is_centred_on_its_effects_in_a_body_that_branc
             ppl.predict(model, fit, as_new={"region": "typical"})
     else:
         assert_allclose(ppl.predict(model, fit, as_new={"region": "typical"}, expected=True).predictions["y"], 3)
+
+
+def test_an_argument_that_is_infinite_has_an_effect():
+    @ppl.model
+    def capped(y, cap=np.inf):
+        ppl.observe("y", dist.Normal(jnp.minimum(ppl.param("b", dist.Uniform(1, 2)), cap), 1), y)
+
+    result = ppl.effect(capped(X), made_up_fit(capped(X), b=1.5), "cap", at=[0, 5])
+    assert_allclose(result["contrast"].sel(cap=5), 1.5)

@@ -76,6 +76,13 @@ def test_the_copies_of_a_row_are_dealt_apart_or_held_out_by_its_label():
     assert_scores(ppl.cross_validate(level(Y, weights), folds=folds, **QUIET), expected)
 
 
+@pytest.mark.parametrize("folds", [np.arange(2000), 2000])
+def test_row_numbers_are_no_folds_of_a_matrix(folds):
+    matrix = ppl.model(lambda y: ppl.observe("y", dist.Normal(ppl.param("mu", dist.Normal(0, 1)), 1), y))
+    with pytest.raises(ppl.ModelError, match="2,000 folds for the 2,000 rows"):
+        ppl.cross_validate(matrix(np.zeros((2000, 3))), folds=folds)
+
+
 @pytest.mark.parametrize("folds", [np.arange(100_000), 100_000])
 def test_row_numbers_are_no_folds(folds):
     with pytest.raises(ppl.ModelError, match=r"little more than row numbers.*ppl\.loo"):

@@ -148,6 +148,8 @@ def _takes_any_number(matched: Matched, column: ModelInput) -> bool:
     The test raises the column's least value a little, and runs the body.
     """
     distinct = column.levels[np.isfinite(column.levels)].to_numpy(float)
+    if not len(distinct):  # as with a bound that is infinite, at which there is no slope
+        return False
     gap = distinct[1] - distinct[0] if len(distinct) > 1 else (abs(distinct[0]) or 1.0)
     between = distinct[0] + gap / np.pi  # which is no whole number, and no likely label
     try:
