@@ -225,7 +225,8 @@ class Family(Distribution):
         if self.event_shape and x.shape[-len(self.event_shape) :] != self.event_shape:
             raise ModelError(f"{self!r}: a value must end in shape {self.event_shape}, but x has {x.shape}")
         lacks_length = len(self.event_shape) < self.support.event_ndim
-        return _masked_logpdf(self._sized(x.shape) if lacks_length else self, x)
+        sized = cast(Family, self._sized(x.shape)) if lacks_length else self
+        return _masked_logpdf(sized, x)
 
     def logcdf(self, x: Numbers) -> Array:
         return Family._masked_log_cdf_sf(self, as_float(x, f"{type(self).__name__}.logcdf: x"))[0]

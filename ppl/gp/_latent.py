@@ -166,5 +166,5 @@ def _variance_shares(k: Covariance, expansion: BasisExpansion, x: np.ndarray) ->
         return np.ones(0)
     rows = np.concatenate([x.argmin(0), x.argmax(0), np.linspace(0, len(x) - 1, _CHECKED_INPUTS).astype(int)])
     variances = expansion.features[rows] ** 2 @ expansion.scales**2
-    no_differences = [np.zeros(())] * x.shape[1]
+    no_differences: list[Tensor] = [np.zeros(())] * x.shape[1]
     return variances / k._at(no_differences)
