@@ -1,8 +1,10 @@
 """K-fold cross-validation: deal the rows into folds, and score each fold by a fit without it.
 
 A *row* is a position along the outcome's first axis. A *term* is what gets one score, such as a row or one time of a
-series, and its *place* is its position among the outcome's terms, flattened. A term with a whole weight of n stands for
-n identical *copies*. A model *leaks* if a held-out value would help to predict itself.
+series, and its *place* is its position among the outcome's terms, flattened. A term whose weight is a whole number n
+stands for n identical *copies*. A *card* is what is dealt into a fold: a row of 3 terms with a weight of 2 makes 2
+cards, each with one copy of all 3 terms. An *entry* is one number of the outcome. A model *leaks* if a held-out value
+would help to predict itself.
 """
 
 from collections.abc import Mapping
@@ -44,7 +46,8 @@ def k_fold(
     refits = Refits(model, outcome, "cross_validate", seed, options)
     tally = Tally(outcome)
     row_of_copy = np.unravel_index(tally.place_of_copy, outcome.shape)[0]
-    card_of_copy = _cards(row_of_copy, ranks(tally.place_of_copy))
+    number_of_copy = ranks(tally.place_of_copy)  # 0 for a term's first copy, 1 for its second, and so on
+    card_of_copy = _cards(row_of_copy, number_of_copy)
     if np.ndim(folds):
         given = _in_order_of_rows(folds, model, outcome)
         labels = in_order(given[np.unique(row_of_copy)].unique())
@@ -55,13 +58,15 @@ def k_fold(
         count = whole_number("folds", folds, 2)
         fold_of_copy = _dealt(count, card_of_copy, seed, site)
         labels = as_labels(np.arange(count), "cross_validate: folds")
-        fold_of_row = np.arange(site.shape[0])  # the check for leaks must allow for any two rows being parted
+        fold_of_row = np.arange(site.shape[0])  # any two rows may be parted, so the test of leaks has a fold for each
     fold_of_entry = np.broadcast_to(along_first(fold_of_row, len(site.shape)), site.shape)
     check_no_leak(model, ByFolds(site, fold_of_entry), "cross_validate")
 
     def scored(fold: int) -> HeldOutScores:
+        """Fit the model without the copies of this fold, and score their terms."""
         held_copies = np.bincount(tally.place_of_copy[fold_of_copy == fold], minlength=outcome.copies.size)
-        refit = refits.fit({site.name: outcome.weights_without(held_copies)}, 1 + fold)
+        stream = 1 + fold  # of random numbers; stream 0 is for the fit of all the rows
+        refit = refits.fit({site.name: outcome.weights_without(held_copies)}, stream)
         return fold_scores(refits, refit, np.flatnonzero(held_copies))
 
     for fold, scores in enumerate(refits.map(scored, range(len(labels)))):
@@ -72,22 +77,18 @@ def k_fold(
 
 
 def _check_count(folds: int, rows: int, site: Site) -> None:
-    """Refuse too few folds, and too many to fit."""
+    """Refuse a single fold, and a great many folds of under two rows each. A row counts once for each copy."""
     if folds < 2:
         raise ModelError("cross_validate: folds must have at least two different labels")
     if folds > max(_MAX_SINGLE_FOLDS, rows / 2):
         raise ModelError(
             f"cross_validate: {folds:,} folds for the {rows:,} rows of {site.where} are little more than row numbers, "
-            "and each would take a fit; pass a count, as in folds=10, or the labels of groups, or use ppl.loo"
+            "and each would take a fit; pass a small count, as in folds=10, or the labels of groups, or use ppl.loo"
         )
 
 
 def _cards(row_of_copy: np.ndarray, number_of_copy: np.ndarray) -> np.ndarray:
-    """Each copy's card, counted from 0. A card is what is dealt into a fold: all the terms of one copy of one row.
-
-    So the copies of a weighted row are dealt apart, as repeated rows would be. `number_of_copy` counts the copies of
-    each term from 0.
-    """
+    """Each copy's card, counted from 0. The copies of a weighted row are on different cards, like repeated rows."""
     pair_of_copy = row_of_copy * (number_of_copy.max(initial=0) + 1) + number_of_copy
     return np.unique(pair_of_copy, return_inverse=True)[1]
 
@@ -105,8 +106,13 @@ def _dealt(count: int, card_of_copy: np.ndarray, seed: int, site: Site) -> np.nd
 def _in_order_of_rows(folds: Numbers, model: Model, outcome: ScoredOutcome) -> Labels:
     """The user's fold labels, in the order of the outcome's rows.
 
-    They are matched by their index if it has the rows' labels, and otherwise by position. If the model's body reorders
-    its rows, they are reordered in the same way, or refused when it is unclear which order they are in.
+    The first of these that applies decides:
+
+    1. The index of `folds` has the rows' labels. They are matched by label.
+    2. The model leaves its rows in the order of its table. They are matched by position.
+    3. The model reorders its rows, each can be traced back to the table, and `folds` is a column of that table or
+       shares its index. They are reordered as the rows were.
+    4. They are refused, since they could be in either order.
     """
     site = outcome.site
     given = as_labels(folds, "cross_validate: folds")
@@ -115,7 +121,7 @@ def _in_order_of_rows(folds: Numbers, model: Model, outcome: ScoredOutcome) -> L
         return given[by_label]
     if len(given) != site.shape[0]:
         raise ModelError(f"cross_validate: folds has {len(given)} labels, but {site.where} has {site.shape[0]} rows")
-    shuffler = Shuffler(model, [site.name])
+    shuffler = Shuffler(model, [site.name])  # which traces rows by shuffling the table and running the model again
     origins = shuffler.origins_of_rows()  # the row of the data that each comes from, or −1 if that is unknown
     is_traced_back = origins >= 0
     is_displaced = is_traced_back & (origins != np.arange(len(origins)))
@@ -140,15 +146,7 @@ def _positions_in_folds(folds: Numbers, outcome: ScoredOutcome) -> np.ndarray | 
     if index is None:
         return None
     may_be_row_numbers = index_name is None and index.dtype.kind in "iu"
-    # The rows are known by the labels of their dimension if the folds use those, and else by their data's own index.
-    dim = next(iter(site.dims or site.aligned), None)
-    declared = outcome.layout.dimensions.labels.get(dim or "")
-    if declared is not None and not may_be_row_numbers and (positions(declared, index) >= 0).any():
-        labels = declared
-    elif len(site.axes) == len(site.shape) and 0 not in site.moved:
-        _, labels = site.axes[0]
-    else:
-        return None
+    labels = _labels_of_rows(outcome, None if may_be_row_numbers else index)
     if labels is None or len(labels) != site.shape[0]:
         return None
     found = positions(labels, index)
@@ -160,3 +158,22 @@ def _positions_in_folds(folds: Numbers, outcome: ScoredOutcome) -> np.ndarray | 
         f"cross_validate: folds has no label for the row {quoted(labels[found < 0])[0]} of {site.where}; give one for "
         "each row"
     )
+
+
+def _labels_of_rows(outcome: ScoredOutcome, wanted: "Labels | None") -> "Labels | None":
+    """The labels that the outcome's rows go by, if any.
+
+    Those of the rows' dimension are taken if `wanted` has any of them. Otherwise those of the data's own index are,
+    unless the rows have since been put in another order.
+    """
+    site = outcome.site
+    dims = site.dims or site.aligned  # as declared, or else as found from the data's labels
+    of_dimension = outcome.layout.dimensions.labels.get(dims[0]) if dims and dims[0] else None
+    if of_dimension is not None and wanted is not None and (positions(of_dimension, wanted) >= 0).any():
+        return of_dimension
+    came_with_axes = len(site.axes) == len(site.shape)  # as a pandas or xarray value does
+    were_rows_reordered = 0 in site.moved
+    if not came_with_axes or were_rows_reordered:
+        return None
+    _, of_data = site.axes[0]
+    return of_data

@@ -1,7 +1,8 @@
 """See a run through to its groups of draws: stopping rules, interrupts, and what the fit says of it.
 
 Groups are a fit's datasets by name, such as `posterior`. A block is the transitions between two chances to show
-progress and to save a checkpoint. A run is whole unless Ctrl-C cut it short.
+progress and to save a checkpoint. A run is whole unless Ctrl-C cut it short. `run.draws` is the store of its draws,
+and `run.draws.rows(n)` counts those that the first n transitions leave there after thinning.
 """
 
 import math
@@ -30,12 +31,12 @@ def complete(run: Runner, request: Request) -> Groups:
     The run makes the draws that were asked for, and more if `min_ess` needs them. Ctrl-C ends it with the draws so far,
     unless none is stored yet. However it ends, the checkpoint is saved.
     """
-    saved = request.saved
+    checkpoint = request.saved
     draws = request.settings.draws
     progress = Progress() if request.settings.progress else None
     is_whole = True
-    if saved:
-        saved.restore(run)
+    if checkpoint:
+        checkpoint.restore(run)
 
     def status() -> Status:
         transitions, divergences, state = run.now
@@ -44,8 +45,8 @@ def complete(run: Runner, request: Request) -> Groups:
     def after_block() -> None:
         if progress:
             progress.update(status(), run.warmup, draws)
-        if saved:
-            saved.save(run)
+        if checkpoint:
+            checkpoint.save(run)
 
     try:
         run.until(draws, after_block)
@@ -57,13 +58,13 @@ def complete(run: Runner, request: Request) -> Groups:
             raise
         is_whole = False
     finally:
-        if saved:
-            saved.save(run, now=True)
+        if checkpoint:
+            checkpoint.save(run, now=True)
         if progress:
             progress.close(status(), run.warmup, draws)
     groups = _groups(run, request, draws)
-    # Divergences that were counted but not stored are those that thinning dropped, unless the checkpoint is of a
-    # longer run than is asked for here.
+    # Count the divergences that thinning dropped. If the checkpoint ran past these draws, that is unknown, and 0 is
+    # recorded.
     has_gone_further = run.now.transitions > run.warmup + draws
     unstored = int(run.now.divergences.sum() - groups["sample_stats"]["diverging"].sum())
     groups["posterior"].attrs.update(_attributes(run, request, is_whole))
@@ -114,13 +115,14 @@ def _extension(run: Runner, request: Request, draws: int) -> int | None:
 def _is_enough(groups: Groups, request: Request, min_ess: float) -> bool:
     """Whether the draws so far reach `min_ess`, with R-hat low enough, in every variable that is judged.
 
-    Some variables, such as discrete parameters, exist only in a finished fit. So one is made here, unless the stored
-    draws already settle the answer.
+    Those are the variables that `diagnose=` names, or by default all that the user will get. Some, such as discrete
+    parameters, are made only after the run, by `source.fit`. So that is called here, unless the stored draws already
+    settle the answer.
     """
     source = request.source
     names = request.settings.diagnose
     stored = groups["posterior"]
-    if names is None:
+    if names is None:  # then every variable is judged
         if not has_converged(stored, min_ess):
             return False
         if all(name in stored for name in source.shown(request.wanted)):
@@ -130,7 +132,7 @@ def _is_enough(groups: Groups, request: Request, min_ess: float) -> bool:
 
 
 def _groups(run: Runner, request: Request, draws: int) -> Groups:
-    """The stored draws and statistics of warm-up, if any, and of up to so many transitions after it."""
+    """The stored draws and statistics of warm-up, if any, and of at most `draws` transitions after it."""
     rows = run.draws.rows(min(run.warmup + draws, run.now.transitions))
     warmup_rows = min(rows, run.draws.warmup_rows)
     by_prefix = {"": run.draws.read(warmup_rows, rows)}

@@ -46,10 +46,10 @@ class Weighted(NamedTuple):
         return self.points.rows(generator.permutation(rows))
 
     def misfits(self) -> np.ndarray:
-        """Flags for the coordinates that fail Stein's identities: E g = 0 and E (x − x̄) g = −1 under the posterior.
+        """Flags for the coordinates that fail Stein's identities: E[g] = 0 and E[(x − x̄) g] = −1.
 
-        Here x is a position and g its gradient. Weights cannot show the mass that no draw came near, but the gradients
-        at the edge of the draws point to it.
+        Here x is a position, g is the gradient of the log density there, and E is over the posterior. Weights cannot
+        show the mass that no draw came near, but the gradients at the edge of the draws point to it.
         """
         x, g, _ = self.points
         weights = self.weights
@@ -58,8 +58,8 @@ class Weighted(NamedTuple):
         sd = np.sqrt(weights @ x**2)
         for terms in g * sd, 1 + x * g:  # each has mean 0 and no units
             mean = weights @ terms
-            error = np.sqrt(weights**2 @ (terms - mean) ** 2)
-            flags |= np.abs(mean) > _STEIN_TOLERANCE + 4 * error  # four, since many coordinates are tested
+            standard_error = np.sqrt(weights**2 @ (terms - mean) ** 2)
+            flags |= np.abs(mean) > _STEIN_TOLERANCE + 4 * standard_error  # 4, as many coordinates are tested
         return flags
 
 
@@ -74,7 +74,8 @@ def weighted(
     plain = _from_mixture(evaluate, normals, count, generator)
     if plain.pareto_k <= _SAFE_PARETO_K:
         return plain
-    # A normal's draws lie in a shell whose thickness is 0.7 / √dim of its radius. The copies lie one and three out.
+    # A normal's draws lie in a shell whose thickness is 0.7 / √dim of its radius. Each normal is kept, and
+    # gets two copies, which are wider by one thickness and by about three.
     widths = 1 + np.array([0, 0.7, 2]) / len(normals[0].mean) ** 0.5
     copies = [normal._replace(scale=normal.scale * width) for normal in normals for width in widths]
     wider = _from_mixture(evaluate, copies, 2 * count, generator)
@@ -87,10 +88,11 @@ def _from_mixture(
     """Equally many draws from each normal, with smoothed weights against the mixture of all the normals.
 
     Draws whose density or gradient is not finite are dropped. If that is nearly all of them, it raises `SamplingError`.
+    Weights that are all but equal are not smoothed, and get a Pareto k of 0.
     """
     per_normal = math.ceil(count / len(normals))
     points = evaluate(np.concatenate([normal.draw(generator, per_normal) for normal in normals]))
-    if points.finite_rows.mean() < 0.05:  # of 4,000, that leaves too few to fit the tail of their weights
+    if points.finite_rows.mean() < 0.05:  # of the usual 4,000, that leaves too few to fit the tail of their weights
         raise SamplingError("the log density is not finite at most draws of the approximation; use ppl.sample")
     points = points.rows(points.finite_rows)
     log_weights = points.log_density - logsumexp([normal.logpdf(points.position) for normal in normals], 0)
