@@ -11,7 +11,7 @@ import pandas as pd
 import ppl
 from benchmarks.report import table, timed
 from ppl import distributions as dist
-from ppl._api import source
+from ppl._api import finishing
 
 
 @ppl.model
@@ -57,7 +57,7 @@ CASES = {
 
 def measure(name):
     """The seconds of the test in a first fit, and its median share of a later one."""
-    model, spent, record = CASES[name](), [], source.record_of
+    model, spent, record = CASES[name](), [], finishing.record_of
 
     def timed_record(*arguments):
         started = time.perf_counter()
@@ -65,7 +65,7 @@ def measure(name):
         spent.append(time.perf_counter() - started)
         return made
 
-    source.record_of = timed_record
+    finishing.record_of = timed_record
     calls = 21 if name == "eight schools" else 2
     whole = [timed(lambda: ppl.sample(model, seed=1, progress=False))[1] for _ in range(calls)]
     return f"{spent[0]:.3f}", f"{whole[0]:.1f}", f"{np.median(np.divide(spent, whole)[1:]):.1%}"

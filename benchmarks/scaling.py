@@ -56,7 +56,7 @@ def sized(size):
     ppl.sample(means(np.zeros(2)), draws=10, progress=False)
     before = peak()
     model = means(rng.normal(size=size))
-    attrs = ppl.sample(model, seed=0, chains=2, warmup=100, draws=100, progress=False).posterior.attrs
+    attrs = ppl.sample(model, ppl.NUTS(), seed=0, chains=2, warmup=100, draws=100, progress=False).posterior.attrs
     print(1e6 * attrs["sampling_time"] / attrs["gradient_evaluations"], peak() - before)
 
 

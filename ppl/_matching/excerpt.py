@@ -8,7 +8,7 @@ its values, or *blanked*. A *probe* is the body run at one value of the paramete
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import TypeAlias
 
@@ -52,7 +52,8 @@ def _some_rows(whole: Probe, extent: Extent) -> np.ndarray:
 def unread_columns(model: Model, code: str, probe_of: ProbeOf) -> list[str]:
     """The columns that can be dropped with no change to the density, as far as `_MAX_RUNS` runs can find them.
 
-    A column whose heading appears in the body's `code`, or in an argument that is a text, is taken to be read.
+    A column whose heading appears in the body's `code`, or in an argument that is a text, is taken to be read. So
+    is one that the fit stores anyway, as with each array of a long list of outcomes.
     """
     settings = [each for each in arguments.variables(model).values() if isinstance(each, str)]
     words = set(re.findall(r"\w+", code + " ".join(settings)))
@@ -66,7 +67,10 @@ def unread_columns(model: Model, code: str, probe_of: ProbeOf) -> list[str]:
         return []
     base = probe_of(model)
     unread: list[str] = []
-    waiting = [candidates]  # sets of columns to drop; a set that holds a read column is split in two
+    candidates = _not_in_the_fit(base, candidates)
+    waiting = (
+        [candidates] if candidates else []
+    )  # sets of columns to drop; a set that holds a read column is split in two
     for _ in range(_MAX_RUNS):
         if not waiting:
             break
@@ -76,6 +80,13 @@ def unread_columns(model: Model, code: str, probe_of: ProbeOf) -> list[str]:
         elif len(names) > 1:
             waiting += [names[::2], names[1::2]]
     return unread
+
+
+def _not_in_the_fit(probe: Probe, names: Iterable[str]) -> list[str]:
+    """Those of these columns whose values are not those of a data site or an outcome, which a fit stores."""
+    stored = {arguments.fingerprint(site.value) for site in probe.layout.of_kind("data", "observe").values()}
+    columns = arguments.columns_of(probe.model)
+    return [name for name in names if arguments.fingerprint(columns[name]) not in stored]
 
 
 def _has_same_density(model: Model, base: Probe, probe_of: ProbeOf) -> bool:
@@ -95,9 +106,8 @@ def _blanked(model: Model, kept: Collection[str], probe_of: ProbeOf) -> tuple[Mo
     """
     base = probe_of(model)
     variables = arguments.variables(model)
-    in_the_fit = {arguments.fingerprint(site.value) for site in base.layout.of_kind("data", "observe").values()}
     columns = {name: each for name, each in arguments.columns_of(model).items() if arguments.belongs_to(name, kept)}
-    private = [name for name, column in columns.items() if arguments.fingerprint(column) not in in_the_fit]
+    private = _not_in_the_fit(base, columns)
     # The runs are limited, so floats come last: other columns are more likely to identify people.
     private.sort(key=lambda name: arguments.as_array(columns[name]).dtype.kind == "f")
     texts = [name for name, each in variables.items() if isinstance(each, str)]

@@ -172,3 +172,20 @@ def test_an_argument_that_is_infinite_has_an_effect():
 
     result = ppl.effect(capped(X), made_up_fit(capped(X), b=1.5), "cap", at=[0, 5])
     assert_allclose(result["contrast"].sel(cap=5), 1.5)
+
+
+def test_a_long_list_of_outcomes_does_not_make_a_fit_run_the_body_for_each():
+    def runs_for(count):
+        runs = []
+
+        @ppl.model
+        def looped(groups):
+            runs.append(None)
+            level = ppl.param("level", UNIT)
+            for number, y in enumerate(groups):
+                ppl.observe(f"y{number}", dist.Normal(level, 1), y)
+
+        made_up_fit(looped([X[:3] + number for number in range(count)]))
+        return len(runs)
+
+    assert runs_for(20) <= runs_for(5)
