@@ -165,7 +165,7 @@ def dates(value: object) -> np.ndarray | None:
 def _with_missing_times(value: object) -> np.ndarray:
     """`np.asarray`, except that masked dates and durations become NaT."""
     if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "mM":
-        return np.ma.filled(value, np.array("NaT", value.dtype))
+        return np.ma.filled(value, np.array(["NaT"], value.dtype)[0])
     return np.asarray(value)
 
 
