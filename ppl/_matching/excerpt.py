@@ -68,9 +68,8 @@ def unread_columns(model: Model, code: str, probe_of: ProbeOf) -> list[str]:
     base = probe_of(model)
     unread: list[str] = []
     candidates = _not_in_the_fit(base, candidates)
-    waiting = (
-        [candidates] if candidates else []
-    )  # sets of columns to drop; a set that holds a read column is split in two
+    # The sets of columns to try dropping. A set that holds a read column is split in two.
+    waiting = [candidates] if candidates else []
     for _ in range(_MAX_RUNS):
         if not waiting:
             break

@@ -39,9 +39,10 @@ def check_simulated(model: Model, layout: Layout, names: Collection[str], remedy
     for site in layout.of_kind("observe", "deterministic").values():
         if site.name in names and site.batch_ndim and _reads_other_rows(model, layout, site):
             raise ModelError(f"{site.where}: {problem}")
+    with_constants = _with_frozen_constants(model, layout)
     for outcomes in _outcomes_by_shape(layout):
         is_simulated = any(site.name in names for site in outcomes)
-        if is_simulated and reads_other_events(_with_frozen_constants(model, layout), outcomes):
+        if is_simulated and reads_other_events(with_constants, outcomes):
             where = " or ".join(site.where for site in outcomes)
             raise ModelError(f"{where}: {problem}. If it reads only their mean or spread, keep that with ppl.constant")
 

@@ -16,6 +16,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Literal, cast
 
+import jax
+
 # What ArviZ and pandas ignore within their calls.
 _STRAY = {("ignore", None, category, None, 0) for category in (Warning, RuntimeWarning, FutureWarning)}
 
@@ -56,7 +58,8 @@ def warnings_raised(start_of_message: str) -> AbstractContextManager[None]:
 @contextmanager
 def callback_errors_unlogged() -> Iterator[None]:
     """A context in which JAX raises a callback's error without also logging it, for where the error is expected."""
-    logging.getLogger("jax._src.callback").addFilter(_is_logged)
+    logger = logging.getLogger(jax.pure_callback.__module__)  # JAX names each logger after its module
+    logger.addFilter(_is_logged)
     token = _is_unlogged.set(True)
     try:
         yield
