@@ -202,8 +202,8 @@ class Bernoulli(Binomial):
     def _logpdf(self, value: Value) -> Array:
         if self.p is None:
             return log_sigmoid((2 * value.x - 1) * self.logit)
-        is_one = value.x == 1
-        return log_share(jnp.where(is_one, self.p, 1 - self.p), jnp.where(is_one, 1 - self.p, self.p))
+        # The logs come before the choice, so that outcomes which share a probability share its logs too.
+        return jnp.where(value.x == 1, log(self.p), log1m(self.p))
 
     def _log_cdf_sf(self, x: Array) -> LogCdfSf:
         # Only x = 0 lies between the ends. Adding 0 × x gives the shape of x, and carries a NaN through.
