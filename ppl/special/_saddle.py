@@ -161,14 +161,14 @@ def beta_binomial_term(a: Array, b: Array, k: Array, rest: Array) -> Array:
     By Bayes' rule it is likelihood × prior / posterior at any p. Taking p at the posterior mean keeps the three
     logs small.
     """
-    a, b, k, rest = jnp.broadcast_arrays(a, b, k, rest)
     total = a + b + k + rest
     p = (a + k) / total
     q = (b + rest) / total
-    # One call for all three, as each would take as long to compile.
-    likelihood, prior, posterior = binomial_term(
-        jnp.stack([k, a, a + k]), jnp.stack([rest, b, b + rest]), p, q, jnp.log(p), jnp.log(q)
-    )
+    log_p = jnp.log(p)
+    log_q = jnp.log(q)
+    likelihood = binomial_term(k, rest, p, q, log_p, log_q)
+    prior = binomial_term(a, b, p, q, log_p, log_q)
+    posterior = binomial_term(a + k, b + rest, p, q, log_p, log_q)
     return likelihood + prior - posterior + jnp.log(a / (a + k) * (b / (b + rest)) * (total / (a + b)))
 
 
