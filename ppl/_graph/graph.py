@@ -141,6 +141,11 @@ class Graph:
         """By variable, the equation whose output it is."""
         return {variable: equation for equation in self.equations for variable in equation.outputs}
 
+    @functools.cached_property
+    def _producer_places(self) -> dict[int, int]:
+        """By variable, where its equation stands. With it, taking a small part of a long graph reads only that part."""
+        return {variable: place for place, equation in enumerate(self.equations) for variable in equation.outputs}
+
     def shapes(self, variables: PyTree) -> PyTree:
         """A `jax.ShapeDtypeStruct` in place of each of these variables."""
 
@@ -155,14 +160,20 @@ class Graph:
         Its list of inputs is unchanged, even if some are no longer read. With `effects` it also keeps the equations
         that print or call back.
         """
-        needed = set(jax.tree.leaves(outputs))
-        equations = []
-        for equation in reversed(self.equations):
-            is_needed = any(variable in needed and variable not in given for variable in equation.outputs)
-            if is_needed or (effects and equation.effects):
-                needed.update(equation.inputs)
-                equations.append(equation)
-        return replace(self._keeping_values(needed), outputs=outputs, equations=equations[::-1])
+        waiting = jax.tree.leaves(outputs)
+        kept = {place for place, equation in enumerate(self.equations) if equation.effects} if effects else set()
+        for place in kept:
+            waiting += self.equations[place].inputs
+        needed = set()
+        while waiting:
+            variable = waiting.pop()
+            needed.add(variable)
+            producer = self._producer_places.get(variable)
+            if producer is not None and producer not in kept and variable not in given:
+                kept.add(producer)
+                waiting += self.equations[producer].inputs
+        equations = [self.equations[place] for place in sorted(kept)]
+        return replace(self._keeping_values(needed), outputs=outputs, equations=equations)
 
     def cut(self, variables: Iterable[int]) -> "Graph":
         """The part that computes the outputs from these variables, in place of the graph's inputs.

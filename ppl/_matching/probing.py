@@ -193,7 +193,7 @@ class Probe:
 
     def arrays(self, key: str) -> list[np.ndarray]:
         """The arrays of one key."""
-        return self([key])[key]
+        return self._found[key] if key in self._found else self([key])[key]
 
     @cached_property
     def slack(self) -> float:
