@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ppl._matching.probing import covers
+
 _COMPARED = 300  # cells; so many agree in rank by chance only if one column all but decides the other
 
 
@@ -89,15 +91,29 @@ class MovableColumn:
         return column.take(move) if len(self.shape) == 1 else column.ravel()[move].reshape(self.shape)
 
     def ranks_like(self, outcome: np.ndarray) -> bool:
-        """Whether it is the outcome, or rises with it as the argument of a log does, in its first cells."""
+        """Whether its end is the outcome, or rises with it as the argument of a log does, in some first cells."""
+        if self._numbers is None or not outcome.size or not covers(self.shape, outcome.shape):
+            return False
+        end = self._numbers[tuple(slice(-size, None) for size in outcome.shape)].ravel()
+        compared = np.flatnonzero(~np.isnan(end))[:_COMPARED]
+        _, ranks = np.unique(end[compared], return_inverse=True)
+        _, outcome_ranks = np.unique(outcome.ravel()[compared], return_inverse=True)
+        return bool(ranks.any()) and np.array_equal(ranks, outcome_ranks)
+
+    @cached_property
+    def _numbers(self) -> np.ndarray | None:
+        """Its values as floats in its own shape, with NaN for a missing one; or None if they are not numbers."""
         import pandas as pd
 
-        if self.shape != outcome.shape:
-            return False
-        cells = self.cells[:_COMPARED]
-        numbers = pd.Series(self.values[cells]).infer_objects().to_numpy()
-        if numbers.dtype.kind not in "biuf":
-            return False
-        _, ranks = np.unique(numbers, return_inverse=True)
-        _, outcome_ranks = np.unique(outcome.ravel()[cells], return_inverse=True)
-        return bool(ranks.any()) and np.array_equal(ranks, outcome_ranks)
+        present = pd.Series(self.values[self.cells]).infer_objects().to_numpy()
+        if present.dtype.kind not in "biuf":
+            return None
+        numbers = np.full(self.values.size, np.nan)
+        numbers[self.cells] = present
+        return numbers.reshape(self.shape)
+
+    @property
+    def is_sorted(self) -> bool:
+        """Whether its values, which must be numbers, never fall or never rise."""
+        steps = np.diff(self.values[self.cells].astype(float))
+        return bool((steps >= 0).all() or (steps <= 0).all())

@@ -4,63 +4,45 @@ The outcomes are shuffled where they come in, among the model's arguments, and t
 distribution changes. A shuffle keeps the mean and the spread of all the outcomes, so those may set a scale.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from ppl._language.interpreter import Site
 from ppl._leaks.shuffling import Changes, Shuffler
-from ppl._leaks.splits import TRIALS, ByEvents, ByTimes, Split
+from ppl._leaks.splits import TRIALS, Split
 from ppl._model import Model
-from ppl._utils.arrays import compact
 from ppl._utils.errors import ModelError
 
-_MAX_SUSPECTS = 8  # columns that are examined; those of a wide table are all read alike
+_MAX_SUSPECTS = 8  # columns that are examined for one outcome; those of a wide table are all read alike
 
 
 def check_no_leak(model: Model, split: Split, where: str) -> None:
     """Refuse a model whose scores, under this way of holding rows out, would read what is held out."""
-    leak = _first_leak(model, split)
+    leak = first_leak(model, split)
     if leak:
         raise ModelError(f"{where}: {leak}")
 
 
-def reads_other_events(model: Model, outcomes: Sequence[Site]) -> bool:
-    """Whether a distribution of these outcomes, which have one shape, reads their other events, as a lag does."""
-    split = ByEvents(outcomes[0], [site.name for site in outcomes])
-    return _first_leak(model, split) is not None
-
-
-def _first_leak(model: Model, split: Split) -> str | None:
+def first_leak(model: Model, split: Split) -> str | None:
     """What a model reads that it may not under this split, in words; or None."""
-    leak = _leak_along(Shuffler(model, split.names), split)
-    axis = _second_axis(split)
-    if leak or axis is None:
-        return leak
-    return _leak_along(Shuffler(model, split.names, axis), split)
-
-
-def _second_axis(split: Split) -> int | None:
-    """An axis of the outcome that crosses folds or times, if its longest does not.
-
-    A shuffle along the longest then keeps each fold's or time's own mean, and so cannot show who reads that.
-    """
-    labels = split.times[split.site.name] if isinstance(split, ByTimes) else split.folds
-    crosses = np.array(compact(labels).shape) > 1
-    if not crosses.any() or crosses[np.argmax(labels.shape)]:
-        return None
-    return int(crosses.argmax())
+    for axis in [None, *split.other_axes]:
+        if leak := _leak_along(Shuffler(model, split.names, axis), split):
+            return leak
+    return None
 
 
 def _leak_along(shuffler: Shuffler, split: Split) -> str | None:
     """The leak, if any, that this shuffler's moves show."""
-    outcome = shuffler.sites[0].value
-    is_data = split.site.kind == "observe" and isinstance(outcome, np.ndarray)
-    # The columns that are the outcome, or rise with it as the argument of a log does.
-    alike = [name for name, column in shuffler.columns.items() if is_data and column.ranks_like(outcome)]
-    if len(split.names) == 1 and alike and _is_plain_outcome(shuffler, alike):
+    copies = [shuffler.copies_of(outcome) for outcome in shuffler.outcomes.values()]
+    if len(split.names) == 1 and any(copies) and _is_plain_outcome(shuffler, copies[0]):
         return None
-    return _leak_of_sources(shuffler, split, alike) or _leak_of_copies(shuffler, split, alike)
+    if leak := _leak_of_sources(shuffler, split):
+        return leak
+    for names in dict.fromkeys(copies):
+        if leak := _leak_of_copies(shuffler, split, names):
+            return leak
+    return None
 
 
 def _is_read(changes: Changes) -> bool:
@@ -68,14 +50,14 @@ def _is_read(changes: Changes) -> bool:
     return bool(changes.readers.any() or changes.prior)
 
 
-def _is_plain_outcome(shuffler: Shuffler, names: list[str]) -> bool:
+def _is_plain_outcome(shuffler: Shuffler, names: Sequence[str]) -> bool:
     """Whether these columns give the outcome and nothing reads them, which settles most models in one run."""
     column = shuffler.columns[names[0]]
     changes = shuffler.trial_together(names, column.shuffle(column.cells, shuffler.generator))
     return changes is not None and bool(changes.values.any()) and not _is_read(changes)
 
 
-def _leak_of_sources(shuffler: Shuffler, split: Split, alike: list[str]) -> str | None:
+def _leak_of_sources(shuffler: Shuffler, split: Split) -> str | None:
     """The leak, if any, through the columns that the outcomes are made from, each taken by itself.
 
     What is worked out from an outcome changes with every such column. So if one of them is not read, the others are
@@ -83,21 +65,22 @@ def _leak_of_sources(shuffler: Shuffler, split: Split, alike: list[str]) -> str 
     """
     is_cleared = np.zeros(shuffler.entries, bool)  # the entries that come from a column with no leak
     leaks: list[tuple[np.ndarray, str]] = []  # each with the entries that come from its column
-    examined = 0
+    examined: Counter[str | None] = Counter()  # the columns, by the first outcome that they make
     for names, changes in shuffler.search(_is_read):
         if changes is None:
-            if names[0] in alike:
+            column = shuffler.columns[names[0]]
+            if any(map(column.ranks_like, shuffler.outcomes.values())):
                 leaks.append((np.ones_like(is_cleared), _untested(split, names)))
         elif not _is_read(changes):
             is_cleared |= changes.values
-        elif not shuffler.chooses_rows(names[0]):
+        elif examined[changes.outcome] < _MAX_SUSPECTS and not shuffler.chooses_rows(names[0]):
             leak = _leak_of(shuffler, split, names, may_read_itself=False)
             if leak:
                 leaks.append((changes.values, leak))
             else:
                 is_cleared |= changes.values
-            examined += 1
-            if examined == _MAX_SUSPECTS:
+            examined[changes.outcome] += 1
+            if all(examined[name] == _MAX_SUSPECTS for name in shuffler.outcomes):
                 break
     for is_made, leak in leaks:
         # Shuffles change other entries where values are tied, so the two sets need only overlap and be of a size.
@@ -107,16 +90,14 @@ def _leak_of_sources(shuffler: Shuffler, split: Split, alike: list[str]) -> str 
     return None
 
 
-def _leak_of_copies(shuffler: Shuffler, split: Split, alike: list[str]) -> str | None:
-    """The leak, if any, through columns that hold the outcome more than once, as `y` and `log_y` do.
+def _leak_of_copies(shuffler: Shuffler, split: Split, names: Sequence[str]) -> str | None:
+    """The leak, if any, through these columns, if they hold an outcome more than once, as `y` and `log_y` do.
 
     A predictor can rise with the outcome by chance, so a row may read its own, and sorted columns do not count.
     """
-    if len(alike) < 2:
+    if len(names) < 2 or shuffler.columns[names[0]].is_sorted or _is_plain_outcome(shuffler, names):
         return None
-    steps = np.diff(shuffler.sites[0].value.ravel())
-    is_sorted = (steps >= 0).all() or (steps <= 0).all()
-    return None if is_sorted else _leak_of(shuffler, split, alike, may_read_itself=True)
+    return _leak_of(shuffler, split, names, may_read_itself=True)
 
 
 def _leak_of(shuffler: Shuffler, split: Split, names: Sequence[str], may_read_itself: bool) -> str | None:
@@ -139,8 +120,9 @@ def _leak_of(shuffler: Shuffler, split: Split, names: Sequence[str], may_read_it
                 is_touched = changes.values.copy()  # and those whose cell changed, though they came out the same
                 entries = entry_of_cell[is_changed]
                 is_touched[entries[entries >= 0]] = True
-                leak = _described(split, changes, is_touched, may_read_itself)
-                if leak:
+                if may_read_itself and not changes.readers[~is_touched].any():
+                    changes = changes._replace(predicted=np.zeros_like(is_touched))
+                if leak := split.leak(changes, is_touched):
                     return leak
         if has_run:
             return None
@@ -169,21 +151,6 @@ def _rounds(
         aimed += pairs_among(widest, TRIALS)
     making_outcomes = traced if len(traced) else shuffler.inner_cells(names)
     return [aimed, pairs_among(making_outcomes, 2 * TRIALS), pairs_among(column.cells, 2 * TRIALS)]
-
-
-def _described(split: Split, changes: Changes, is_touched: np.ndarray, may_read_itself: bool) -> str | None:
-    """The message for the leak that one trial shows, if it shows one."""
-    if may_read_itself and not changes.readers[~is_touched].any():
-        changes = changes._replace(predicted=np.zeros_like(is_touched))
-    cause = split.leak(changes, is_touched)
-    if cause:
-        return f"the distribution of a row of {split.site.where} is worked out from {cause}"
-    if changes.prior and not isinstance(split, ByEvents):  # which holds nothing out of a fit
-        return (
-            f'the prior of param("{changes.prior}") is worked out from single outcomes or groups of them, so those '
-            "would not be left out; give it a prior that does not read them, or one whose parameters are learnt"
-        )
-    return None
 
 
 def _untested(split: Split, names: Sequence[str]) -> str:

@@ -42,6 +42,7 @@ class Changes(NamedTuple):
     values: np.ndarray  # whose value changed
     readers: np.ndarray  # whose distribution changed
     predicted: np.ndarray  # those of them in which an argument changed that is no known total, bound or error
+    outcome: str | None  # the first whose value changed
     prior: str | None  # a site whose prior changed in more than a single number
 
 
@@ -53,9 +54,9 @@ class _Snapshot(NamedTuple):
 
 
 class Shuffler:
-    """Runs trials on a model's columns, and watches the outcomes of these names. Constants are worked out afresh.
+    """Runs trials on a model's columns, and watches the sites of these names. Constants are worked out afresh.
 
-    With an `axis` of the first outcome, each array of its rank and of its length along that axis is shuffled along it.
+    With an `axis`, each array that has the rank of such a site, and its length along that axis, is shuffled along it.
     """
 
     def __init__(self, model: Model, names: Sequence[str], axis: int | None = None) -> None:
@@ -68,13 +69,25 @@ class Shuffler:
         self._centres = _prior_centres(layout)
         self._first = self._snapshot(layout)
         self.sites = [layout.sites[name] for name in names]
-        shape = self.sites[0].shape
-        for column in self.columns.values():
-            if axis is not None and len(column.shape) == len(shape) and column.shape[axis] == shape[axis]:
-                column.axis = axis
+        self.outcomes: dict[str, np.ndarray] = {site.name: site.value for site in self.sites if _has_data(site)}
+        if axis is not None:
+            self._shuffle_along(axis)
+        self._varying = layout.graph.depending_on(layout.graph.inputs)  # the variables that read a parameter
         self.entries = sum(math.prod(site.shape) for site in self.sites)
         is_single = any(each.values.dtype in (np.float16, np.float32) for each in self.columns.values())
         self._rounding = _DOUBLE_ROUNDING if jax.config.jax_enable_x64 and not is_single else _SINGLE_ROUNDING
+
+    def _shuffle_along(self, axis: int) -> None:
+        """Set the axis of each column that lines up with a watched site along it."""
+        lengths = {(len(site.shape), site.shape[axis]) for site in self.sites if axis < len(site.shape)}
+        for column in self.columns.values():
+            if axis < len(column.shape) and (len(column.shape), column.shape[axis]) in lengths:
+                column.axis = axis
+
+    def copies_of(self, outcome: np.ndarray) -> tuple[str, ...]:
+        """The columns that are an outcome, or rise with it as the argument of a log does."""
+        of_its_shape = [name for name, column in self.columns.items() if column.shape == outcome.shape]
+        return tuple(name for name in of_its_shape if self.columns[name].ranks_like(outcome))
 
     def _snapshot(self, layout: Layout) -> _Snapshot:
         """The arguments of the outcomes' and the parameters' distributions, at a few fixed points.
@@ -93,7 +106,7 @@ class Shuffler:
                 value = arbitrary[variable]
                 by_priors[variable] = np.ones_like(value) if name in layout.discrete else self._centres[name] - value
         points.append(list(by_priors.values()))
-        watched = {name: graph.outputs[name].arguments or [] for name in [*self._names, *layout.of_kind("param")]}
+        watched = {name: _deciding(layout, name) for name in [*self._names, *layout.of_kind("param")]}
         part = graph.only(watched)
         by_point = [host.evaluate(part, point) for point in points]
         by_site = {name: list(zip(*(found[name] for found in by_point), strict=True)) for name in watched}
@@ -139,11 +152,12 @@ class Shuffler:
         if layout is None or not self._has_same_sites(layout):
             return None
         after = self._snapshot(layout)
-        by_site = [self._changes_of(site, after) for site in self.sites]
-        values, readers, predicted = (np.concatenate(each) for each in zip(*by_site, strict=True))
+        values, readers, predicted = zip(*(self._changes_of(site, after) for site in self.sites), strict=True)
+        changed = (site.name for site, flags in zip(self.sites, values, strict=True) if flags.any())
+        outcome = next(changed, None)
         priors = (name for name, site in layout.of_kind("param").items() if not site.imputes)
         prior = next((name for name in priors if self._prior_changed(name, after)), None)
-        return Changes(values, readers, predicted, prior)
+        return Changes(np.concatenate(values), np.concatenate(readers), np.concatenate(predicted), outcome, prior)
 
     def trial_together(self, names: Sequence[str], move: np.ndarray) -> Changes | None:
         """The trial in which these columns all make the same move."""
@@ -169,7 +183,7 @@ class Shuffler:
     def _changes_of(self, site: Site, after: _Snapshot) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """One outcome's part of the three sets of flags in `Changes`."""
         values = np.zeros(site.shape, bool)
-        if site.kind == "observe" and isinstance(site.value, np.ndarray):
+        if site.name in self.outcomes:
             values |= self._differs(site.value, after.layout.sites[site.name].value)
         old_arguments = self._first.arguments[site.name]
         new_arguments = after.arguments[site.name]
@@ -183,12 +197,10 @@ class Shuffler:
 
     def _predicting(self, site: Site) -> list[bool]:
         """For each argument of a site's distribution, whether it is more than a known total, bound or error."""
-        graph = self._first.layout.graph
-        reads_parameters = graph.depending_on(graph.inputs)
         named = re.findall(r"(\w+)=\x00(\d+)", site.template)  # which has a NUL and its place for each argument
         never_known = {int(place) for name, place in named if name not in _MAY_BE_KNOWN}
-        variables = graph.outputs[site.name].arguments or []
-        return [variable in reads_parameters or place in never_known for place, variable in enumerate(variables)]
+        variables = _deciding(self._first.layout, site.name)
+        return [variable in self._varying or place in never_known for place, variable in enumerate(variables)]
 
     def _prior_changed(self, name: str, after: _Snapshot) -> bool:
         """Whether an argument of a parameter's prior changed in more than a single number, however often repeated."""
@@ -291,6 +303,16 @@ class Shuffler:
             if len(column.cells) == column.values.size and np.array_equal(column.values, values):
                 return True
         return False
+
+
+def _has_data(site: Site) -> bool:
+    return site.kind == "observe" and isinstance(site.value, np.ndarray)
+
+
+def _deciding(layout: Layout, name: str) -> list[int]:
+    """The graph's variables for the arguments of a site's distribution, or for a deterministic site's value."""
+    variables = layout.graph.outputs[name]
+    return [variables.value] if layout.sites[name].kind == "deterministic" else variables.arguments or []
 
 
 def _prior_centres(layout: Layout) -> dict[str, np.ndarray]:

@@ -1,7 +1,11 @@
-"""The ways of holding outcomes apart. Each says which entries to shuffle, and which changes would be a leak."""
+"""The ways of holding outcomes apart. Each says which entries to shuffle, and which changes would be a leak.
+
+An *entry* is one value of a watched site. Flags by entry are for all those sites, flattened and joined. An entry is
+*touched* in a trial if the data that it is made from was changed.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +13,7 @@ import numpy as np
 from ppl._fit.replaying import Arrays
 from ppl._language.interpreter import Site, along_first
 from ppl._leaks.shuffling import Changes
+from ppl._utils.arrays import Shape, compact
 
 TRIALS = 8  # of each kind; a leak that half of them would show then slips by once in 256 times
 
@@ -24,6 +29,11 @@ class ByFolds(NamedTuple):
         """The outcomes that are held out."""
         return [self.site.name]
 
+    @property
+    def other_axes(self) -> set[int]:
+        """The axes to shuffle along, besides the longest."""
+        return _crossing_axes(self.folds)
+
     def sets_to_shuffle(self, generator: np.random.Generator) -> Iterator[np.ndarray]:
         """Flags by entry: all of them, then some single folds, then halves of the folds."""
         folds = self.folds.ravel()
@@ -35,52 +45,75 @@ class ByFolds(NamedTuple):
             for _ in range(TRIALS):
                 yield np.isin(folds, generator.permutation(labels)[::2])
 
-    def reads_other_folds(self, changes: Changes, is_touched: np.ndarray) -> bool:
-        """Whether a distribution changed in a fold that has none of the flagged entries."""
+    def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
+        """What is wrong, if changing the touched entries had an effect that it may not."""
         folds = self.folds.ravel()
         is_in_other_fold = ~np.isin(folds, folds[is_touched])
-        return bool((changes.readers & is_in_other_fold).any())
-
-    def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
-        """What a distribution must have read, if changing the flagged entries had an effect that it may not."""
-        if self.reads_other_folds(changes, is_touched):
+        if (changes.readers & is_in_other_fold).any():
             return (
-                "the outcomes of other rows, as with a lag or a group's mean, so those would not be left out; model "
-                "that quantity with a parameter. For a lag, pass cross_validate future=, or folds= of whole series"
+                f"{_worked_out(self.site)} the outcomes of other rows, as with a lag or a group's mean, so those would "
+                "not be left out; model that quantity with a parameter. For a lag, pass cross_validate future=, or "
+                "folds= of whole series"
             )
         # If the entries can be put in an order in which each reads only earlier ones, the first to change reads none.
         # So if every touched entry had its prediction changed, there is no such order.
         if changes.predicted[is_touched].all():
             return (
-                "its own outcome, or the outcomes of other rows that read it in turn, as with a group's mean, so it "
-                "would help to predict itself; model that quantity with a parameter"
+                f"{_worked_out(self.site)} its own outcome, or the outcomes of other rows that read it in turn, as "
+                "with a group's mean, so it would help to predict itself; model that quantity with a parameter"
             )
-        return None
+        return _leak_through_prior(changes)
 
 
 class ByEvents(NamedTuple):
-    """For simulating outcomes of one shape: no event may read the outcomes of another. It may read its own."""
+    """For simulating: an event of a simulated site may read the outcomes of its own row, and of no other.
 
-    site: Site  # the first of the outcomes
-    names: list[str]
+    The rows of two sites are paired from the end, since a lag leaves out the first ones.
+    """
+
+    sites: list[Site]  # the outcomes that have data, and then any other simulated sites
+    simulated: Collection[str]
+    remedy: str
 
     @property
-    def folds(self) -> np.ndarray:
-        """The event of each entry of one outcome."""
-        site = self.site
-        events = np.arange(math.prod(site.batch_shape)).reshape(site.batch_shape)
-        return np.broadcast_to(along_first(events, len(site.shape)), site.shape)
+    def site(self) -> Site:
+        """The first outcome."""
+        return self.sites[0]
 
-    def _as_folds(self) -> ByFolds:
-        """The events as folds, for the entries of all the outcomes in turn."""
-        return ByFolds(self.site, np.tile(self.folds.ravel(), len(self.names)))
+    @property
+    def names(self) -> list[str]:
+        """The sites that are watched."""
+        return [site.name for site in self.sites]
+
+    @property
+    def other_axes(self) -> set[int]:
+        """The axes to shuffle along, besides the longest."""
+        return {axis for site in self.sites for axis in _crossing_axes(_event_of_each_entry(site))}
 
     def sets_to_shuffle(self, generator: np.random.Generator) -> Iterator[np.ndarray]:
-        return self._as_folds().sets_to_shuffle(generator)
+        """Flags by entry: all of them, and then random halves of each site's events."""
+        events = [_event_of_each_entry(site).ravel() for site in self.sites]
+        yield np.ones(sum(map(len, events)), bool)
+        for _ in range(TRIALS):
+            yield np.concatenate([generator.permutation(len(each))[each] % 2 == 0 for each in events])
 
     def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
-        """What a distribution must have read, if changing the flagged entries had an effect that it may not."""
-        return "the outcomes of other rows" if self._as_folds().reads_other_folds(changes, is_touched) else None
+        """What is wrong, if changing the touched entries had an effect that it may not."""
+        touched = [flags for flags in self._by_site(is_touched) if flags.any()]
+        for site, is_reader in zip(self.sites, self._by_site(changes.readers), strict=True):
+            sources = [flags for flags in touched if _have_like_rows(flags.shape, site.shape)]
+            if site.name in self.simulated and sources and (is_reader & ~_in_touched_event(site, sources)).any():
+                return (
+                    f"{site.where}: its distribution is worked out from the outcomes of other rows, as with a lag, so "
+                    f"a simulation would follow the observed values and not its own; {self.remedy}. If it reads only "
+                    "their mean or spread, keep that with ppl.constant"
+                )
+        return None
+
+    def _by_site(self, flags: np.ndarray) -> list[np.ndarray]:
+        """Flags by entry, split into an array of each site's shape."""
+        ends = np.cumsum([math.prod(site.shape) for site in self.sites])
+        return [part.reshape(site.shape) for site, part in zip(self.sites, np.split(flags, ends[:-1]), strict=True)]
 
 
 class ByTimes(NamedTuple):
@@ -95,6 +128,11 @@ class ByTimes(NamedTuple):
         """The outcomes that are held out."""
         return list(self.times)
 
+    @property
+    def other_axes(self) -> set[int]:
+        """The axes to shuffle along, besides the longest."""
+        return _crossing_axes(self.times[self.site.name])
+
     def _flat(self) -> np.ndarray:
         """The time of each entry of the outcomes, flattened and joined."""
         return np.concatenate([each.ravel() for each in self.times.values()])
@@ -107,7 +145,7 @@ class ByTimes(NamedTuple):
             yield times >= cut
 
     def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
-        """What a distribution must have read, if changing the flagged entries had an effect that it may not."""
+        """What is wrong, if changing the touched entries had an effect that it may not."""
         times = self._flat()
         earliest = times[is_touched].min()
         is_scored = np.arange(len(times)) < np.prod(self.site.shape)
@@ -115,10 +153,60 @@ class ByTimes(NamedTuple):
         reads_present = (changes.predicted & is_scored & (times == earliest)).any()
         if reads_later or reads_present:
             return (
-                "outcomes of its own time or later, as with a week's mean or a centred average, so the future would "
-                "not be left out; use earlier outcomes alone, as shift() does, or model that quantity with a parameter"
+                f"{_worked_out(self.site)} outcomes of its own time or later, as with a week's mean or a centred "
+                "average, so the future would not be left out; use earlier outcomes alone, as shift() does, or model "
+                "that quantity with a parameter"
             )
-        return None
+        return _leak_through_prior(changes)
 
 
 Split = ByFolds | ByEvents | ByTimes
+
+
+def _worked_out(site: Site) -> str:
+    """The start of a message about what a held-out row reads."""
+    return f"the distribution of a row of {site.where} is worked out from"
+
+
+def _leak_through_prior(changes: Changes) -> str | None:
+    """The message for a prior that changed in a trial, if one did."""
+    if not changes.prior:
+        return None
+    return (
+        f'the prior of param("{changes.prior}") is worked out from single outcomes or groups of them, so those '
+        "would not be left out; give it a prior that does not read them, or one whose parameters are learnt"
+    )
+
+
+def _crossing_axes(labels: np.ndarray) -> set[int]:
+    """The first axis along which the labels of folds or times change, unless they change along the longest.
+
+    A shuffle along the longest would keep each label's own mean, and so could not show who reads that.
+    """
+    crosses = np.array(compact(labels).shape) > 1
+    if not crosses.any() or crosses[np.argmax(labels.shape)]:
+        return set()
+    return {int(crosses.argmax())}
+
+
+def _event_of_each_entry(site: Site) -> np.ndarray:
+    """The number of the event that each of a site's entries belongs to, in the site's shape."""
+    events = np.arange(math.prod(site.batch_shape)).reshape(site.batch_shape)
+    return np.broadcast_to(along_first(events, len(site.shape)), site.shape)
+
+
+def _have_like_rows(outcome: Shape, reader: Shape) -> bool:
+    """Whether an outcome of one shape runs along the rows of a site of another, give or take a few that a lag drops.
+
+    One with half as many rows or fewer is taken to be of groups, and each row may look up that of its own group.
+    """
+    return outcome[1:] == reader[1:] and 2 * outcome[0] > reader[0]
+
+
+def _in_touched_event(site: Site, sources: list[np.ndarray]) -> np.ndarray:
+    """Flags for a site's entries whose event lies where any of the `sources` has a flag."""
+    flags = np.zeros(site.shape, bool)
+    for source in sources:
+        rows = min(len(source), len(flags))
+        flags[-rows:] |= source[-rows:]
+    return flags.any(axis=tuple(range(site.batch_ndim, flags.ndim)), keepdims=True)

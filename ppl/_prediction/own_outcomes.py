@@ -1,10 +1,8 @@
 """A model whose distributions read its own outcomes, as a lag of the outcome does, cannot be simulated from them.
 
 The body has only the observed values to read, so each simulated row would follow those and not the simulated ones.
-
-Two tests change the column that an outcome is made from, and see whether a distribution changes. The one in this file
-needs the outcome to be the column's last entries, or a monotone function of those, and serves deterministic sites too.
-The test of leaks finds the column however the outcome is made from it, as by differences, but serves outcomes alone.
+The test of leaks (`_leaks/`) finds such a body. Two narrower questions are settled here, by changing the column that an
+outcome is made from: whether a distribution reads a missing outcome, and whether it reads any outcome at all.
 """
 
 from collections.abc import Collection
@@ -16,12 +14,12 @@ from ppl._graph import host
 from ppl._language.frozen import Frozen
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
-from ppl._leaks.search import reads_other_events
+from ppl._leaks.search import first_leak
+from ppl._leaks.splits import ByEvents
 from ppl._matching import arguments
 from ppl._matching.matching import Matched
 from ppl._matching.probing import VALUE, BodyError, Probe, brief_layout, covers
 from ppl._model import Model
-from ppl._utils.arrays import Shape
 from ppl._utils.errors import ModelError
 
 _REMEDY = "write the series with AR or StateSpace, or with its innovations as parameters"
@@ -32,19 +30,14 @@ _DOUBLE_ROUNDING = 1e-10
 
 def check_simulated(model: Model, layout: Layout, names: Collection[str], remedy: str = _REMEDY) -> None:
     """Refuse to simulate any of these outcomes or deterministic sites if it reads other rows of an outcome."""
-    problem = (
-        "its distribution is worked out from the outcomes of other rows, as with a lag, so a simulation would follow "
-        f"the observed values and not its own; {remedy}"
-    )
-    for site in layout.of_kind("observe", "deterministic").values():
-        if site.name in names and site.batch_ndim and _reads_other_rows(model, layout, site):
-            raise ModelError(f"{site.where}: {problem}")
-    with_constants = _with_frozen_constants(model, layout)
-    for outcomes in _outcomes_by_shape(layout):
-        is_simulated = any(site.name in names for site in outcomes)
-        if is_simulated and reads_other_events(with_constants, outcomes):
-            where = " or ".join(site.where for site in outcomes)
-            raise ModelError(f"{where}: {problem}. If it reads only their mean or spread, keep that with ppl.constant")
+    with_rows = [site for site in layout.of_kind("observe", "deterministic").values() if site.batch_ndim]
+    outcomes = {site.name: site for site in with_rows if site.kind == "observe" and isinstance(site.value, np.ndarray)}
+    simulated = {site.name: site for site in with_rows if site.name in names}
+    if not outcomes or not simulated:
+        return
+    split = ByEvents(list((outcomes | simulated).values()), simulated, remedy)
+    if leak := first_leak(_with_frozen_constants(model, layout), split):
+        raise ModelError(leak)
 
 
 def check_replicated(matched: Matched, names: Collection[str]) -> None:
@@ -77,8 +70,8 @@ def check_predicted(matched: Matched) -> None:
 
 def reads_own_values(model: Model, layout: Layout, site: Site) -> bool:
     """Whether an outcome's distribution changes when its values trade rows."""
-    for name, values in _outcome_columns(model, layout, [site]).items():
-        if _changes(model, layout, site, name, np.roll(values, 1), np.ones(site.shape, bool)):
+    for name, values in _outcome_columns(model, layout, site).items():
+        if _changes(model, layout, site, name, np.roll(values, 1)):
             return True
     return False
 
@@ -106,44 +99,12 @@ def _new_gaps(site: Site, fitted: np.ndarray | None) -> np.ndarray:
     return gaps
 
 
-def _outcomes_by_shape(layout: Layout) -> list[list[Site]]:
-    """The observed outcomes that have rows, in groups of one shape, within which one may read another's lag."""
-    groups: dict[Shape, list[Site]] = {}
-    for site in layout.of_kind("observe").values():
-        if site.batch_ndim and isinstance(site.value, np.ndarray):
-            groups.setdefault(site.shape, []).append(site)
-    return list(groups.values())
-
-
-def _reads_other_rows(model: Model, layout: Layout, site: Site) -> bool:
-    """Whether an event's distribution changes when the outcomes of other events trade places.
-
-    Half of the events trade, and then the rest. That keeps the outcomes' mean and spread, so a body may scale by those.
-    """
-    event_shape = site.shape[site.batch_ndim :]
-    event_axes = tuple(range(site.batch_ndim, len(site.shape)))
-    outcomes = [each for each in layout.of_kind("observe").values() if each.shape and each.shape[1:] == site.shape[1:]]
-    own_entries = (slice(None), *_last_entries(site)[1:])  # a table's first columns may be predictors
-    for name, values in _outcome_columns(model, layout, outcomes).items():
-        events = values[own_entries].reshape(-1, *event_shape)
-        shuffled = np.random.default_rng(0).permutation(len(events))
-        for half in np.array_split(shuffled, 2):
-            order = np.arange(len(events))
-            order[half] = np.roll(half, 1)
-            traded = values.copy()
-            traded[own_entries] = events[order].reshape(len(values), *site.shape[1:])
-            has_stayed = (traded == values)[_last_entries(site)].all(event_axes)
-            if has_stayed.shape == site.batch_shape and _changes(model, layout, site, name, traded, has_stayed):
-                return True
-    return False
-
-
 def _reads_gaps(model: Model, layout: Layout, site: Site, gaps: np.ndarray) -> bool:
     """Whether an outcome's distribution changes when these of its gaps are filled."""
-    for name, values in _outcome_columns(model, layout, [site]).items():
+    for name, values in _outcome_columns(model, layout, site).items():
         filled = values.astype(float)
         filled[_last_entries(site)][gaps] = np.nanmax(np.append(filled, 1))
-        if _changes(model, layout, site, name, filled, np.ones(site.shape, bool)):
+        if _changes(model, layout, site, name, filled):
             return True
     return False
 
@@ -153,34 +114,25 @@ def _last_entries(site: Site) -> tuple[slice, ...]:
     return tuple(slice(-size, None) for size in site.shape)
 
 
-def _changes(model: Model, layout: Layout, site: Site, name: str, values: np.ndarray, watched: np.ndarray) -> bool:
-    """Whether the distribution of the watched entries of a site changes when the named column has these values."""
-    before = _probe(model, layout)([site.name])[site.name]
+def _changes(model: Model, layout: Layout, site: Site, name: str, values: np.ndarray) -> bool:
+    """Whether a site's distribution changes when the named column has these values."""
+    before = _probe(model, layout).arrays(site.name)
     try:
-        after = _probe(_with_values(model, name, values), layout)([site.name])[site.name]
+        after = _probe(_with_values(model, name, values), layout).arrays(site.name)
     except BodyError:  # a test that could not run has not passed
         return True
     for old, new in zip(before, after, strict=True):
-        if old.shape != new.shape:
-            return True
         rounding = _SINGLE_ROUNDING if np.float32 in (values.dtype, old.dtype) else _DOUBLE_ROUNDING
         scale = min(1, np.abs(old[np.isfinite(old)]).max(initial=0))
-        differs = ~np.isclose(old, new, rtol=rounding, atol=rounding * scale, equal_nan=True)
-        if differs.shape[: watched.ndim] == watched.shape:
-            differs = differs[watched]
-        if differs.any() and watched.any():
+        if old.shape != new.shape or not np.allclose(old, new, rtol=rounding, atol=rounding * scale, equal_nan=True):
             return True
     return False
 
 
-def _outcome_columns(model: Model, layout: Layout, outcomes: list[Site]) -> dict[str, np.ndarray]:
-    """The values of the columns that these outcomes are made from, by name."""
+def _outcome_columns(model: Model, layout: Layout, site: Site) -> dict[str, np.ndarray]:
+    """The values of the columns that an outcome is made from, by name."""
     columns = {name: arguments.as_array(column) for name, column in arguments.columns_of(model).items()}
-    return {
-        name: values
-        for name, values in columns.items()
-        if any(_is_made_from(model, layout, site, name, values) for site in outcomes)
-    }
+    return {name: values for name, values in columns.items() if _is_made_from(model, layout, site, name, values)}
 
 
 def _is_made_from(model: Model, layout: Layout, site: Site, name: str, values: np.ndarray) -> bool:

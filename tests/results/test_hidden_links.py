@@ -189,3 +189,51 @@ def test_a_long_list_of_outcomes_does_not_make_a_fit_run_the_body_for_each():
         return len(runs)
 
     assert runs_for(20) <= runs_for(5)
+
+
+def test_a_loop_over_groups_is_cleared_in_a_few_runs_of_the_body():
+    runs = []
+
+    @ppl.model
+    def looped(groups):
+        runs.append(len(groups))
+        for number, y in enumerate(groups):
+            ppl.observe(f"y{number}", dist.Normal(ppl.param(f"a{number}", UNIT), 1), y)
+
+    simulated = ppl.prior_predictive(looped(list(X.reshape(5, 6))), draws=2, seed=1).prior_predictive
+    assert simulated["y4"].shape == (1, 2, 6)
+    assert len(runs) < 10
+
+
+def test_a_lag_is_found_after_many_outcomes_that_read_their_own_rows():
+    @ppl.model
+    def lifetimes(groups, last):
+        rate = ppl.param("rate", dist.Exponential(1))
+        for number, time in enumerate(groups):
+            ppl.observe(f"t{number}", dist.Censored(dist.Exponential(rate), high=time), time)
+        ppl.observe("last", dist.Normal(rate * np.diff(last)[:-1], 1), np.diff(last)[1:])
+
+    with pytest.raises(ppl.ModelError, match=r'observe\("last"\): its distribution .*other rows'):
+        ppl.prior_predictive(lifetimes(list(np.exp(X[:27]).reshape(9, 3)), X[-5:]), draws=2)
+
+
+@pytest.mark.parametrize("dropped", [1, 3])
+def test_a_lag_of_an_outcome_of_another_length_is_found(dropped):
+    @ppl.model
+    def led(y, z):
+        ppl.observe("y", UNIT, y[2:])
+        ppl.observe("z", dist.Normal(ppl.param("a", UNIT) * y[dropped - 1 : -1], 1), z[dropped:])
+
+    with pytest.raises(ppl.ModelError, match=r'observe\("z"\): its distribution .*other rows'):
+        ppl.prior_predictive(led(X, X**2), draws=2)
+
+
+def test_rows_may_look_up_an_outcome_of_their_group():
+    @ppl.model
+    def two_levels(group, u, y):
+        ppl.observe("u", UNIT, u)
+        ppl.observe("y", dist.Normal(u[group], 1e-6), y)
+
+    group = np.arange(30) // 6
+    simulated = ppl.prior_predictive(two_levels(group, X[:5], X), draws=2, seed=1).prior_predictive
+    assert_allclose(simulated["y"][0, 0], X[group], atol=1e-4)
