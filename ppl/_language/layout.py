@@ -20,9 +20,10 @@ from ppl._graph.dependence import Dependence
 from ppl._graph.epochs import fresh_traces, in_epoch
 from ppl._graph.graph import Graph
 from ppl._language.dimensions import Dimensions
-from ppl._language.elimination import EliminationPlan, Reading
+from ppl._language.elimination import EliminationPlan
 from ppl._language.indexing import check_indices
 from ppl._language.interpreter import Handler, ModelTrace, Site
+from ppl._language.planning import Reading
 from ppl._target import Coordinates, fixed_numbers
 from ppl._trees import by_leaf
 from ppl._utils.arrays import Numbers, PyTree, is_traced
