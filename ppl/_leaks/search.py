@@ -149,6 +149,8 @@ def _rounds(
     widest = aimed[0]
     if len(widest):
         aimed += pairs_among(widest, TRIALS)
+    if len(traced) == 2:  # to swap those touches both, which leaves no row that could show a leak
+        aimed += pairs_among(column.cells, TRIALS)
     making_outcomes = traced if len(traced) else shuffler.inner_cells(names)
     return [aimed, pairs_among(making_outcomes, 2 * TRIALS), pairs_among(column.cells, 2 * TRIALS)]
 

@@ -277,21 +277,25 @@ class Shuffler:
         highest = np.sort(counts)[-_MIN_CHOSEN:]
         return cells[counts >= highest.min()]
 
-    def origins_of_rows(self) -> np.ndarray:
-        """For each row of the first outcome, the row of the data that it comes from, or −1 if that is unknown."""
+    def traced_rows(self) -> Iterator[tuple[int, np.ndarray]]:
+        """For each column that makes the first outcome, its length, and which of its rows makes each row, or −1."""
         shape = self.sites[0].shape
-        origins = np.full(shape[0], -1)
         for (name,), changes in self.search(lambda _: True):
-            column = self.columns[name]
-            if changes is None or column.shape[0] != shape[0]:
+            if changes is None:
                 continue
+            column = self.columns[name]
             entries = self.entry_of_cell([name])
             cells = np.flatnonzero(entries >= 0)
-            if len(cells):
-                outcome_rows = np.unravel_index(entries[cells], shape)[0]
-                origins[outcome_rows] = np.unravel_index(cells, column.shape)[0]
-                break
-        return origins
+            origins = np.full(shape[0], -1)
+            outcome_rows = np.unravel_index(entries[cells], shape)[0]
+            origins[outcome_rows] = np.unravel_index(cells, column.shape)[0]
+            yield column.shape[0], origins
+
+    def origins_of_rows(self) -> np.ndarray:
+        """For each row of the first outcome, the row of equally long data that it comes from, or −1 if unknown."""
+        rows = self.sites[0].shape[0]
+        found = (origins for length, origins in self.traced_rows() if length == rows and (origins >= 0).any())
+        return next(found, np.full(rows, -1))
 
     def goes_with_rows(self, other: Numbers) -> bool:
         """Whether a column is in the order of the model's table: it equals one of its columns, or shares its index."""
@@ -303,6 +307,16 @@ class Shuffler:
             if len(column.cells) == column.values.size and np.array_equal(column.values, values):
                 return True
         return False
+
+
+def table_rows(model: Model, name: str) -> np.ndarray:
+    """The row of the data that each of a site's rows comes from, counted back from the last, which is −1.
+
+    If they cannot all be traced, they are taken to be the last rows in their order, since a lag leaves out the first.
+    """
+    shuffler = Shuffler(model, [name])
+    traced = (origins - length for length, origins in shuffler.traced_rows() if (origins >= 0).all())
+    return next(traced, np.arange(-shuffler.sites[0].shape[0], 0))
 
 
 def _has_data(site: Site) -> bool:

@@ -5,7 +5,7 @@ An *entry* is one value of a watched site. Flags by entry are for all those site
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ppl._fit.replaying import Arrays
 from ppl._language.interpreter import Site, along_first
 from ppl._leaks.shuffling import Changes
-from ppl._utils.arrays import Shape, compact
+from ppl._utils.arrays import compact
 
 TRIALS = 8  # of each kind; a leak that half of them would show then slips by once in 256 times
 
@@ -68,10 +68,11 @@ class ByFolds(NamedTuple):
 class ByEvents(NamedTuple):
     """For simulating: an event of a simulated site may read the outcomes of its own row, and of no other.
 
-    The rows of two sites are paired from the end, since a lag leaves out the first ones.
+    Outcomes with no batch, as in `for t in range(1, T): observe(f"y{t}", ..., y[t])`, are each a row of their own.
     """
 
     sites: list[Site]  # the outcomes that have data, and then any other simulated sites
+    table_rows: Callable[[str], np.ndarray]  # of a named site's rows, as `shuffling.table_rows` gives them
     simulated: Collection[str]
     remedy: str
 
@@ -99,16 +100,36 @@ class ByEvents(NamedTuple):
 
     def leak(self, changes: Changes, is_touched: np.ndarray) -> str | None:
         """What is wrong, if changing the touched entries had an effect that it may not."""
-        touched = [flags for flags in self._by_site(is_touched) if flags.any()]
+        by_site = zip(self.sites, self._by_site(is_touched), strict=True)
+        touched = [(site, flags) for site, flags in by_site if flags.any()]
         for site, is_reader in zip(self.sites, self._by_site(changes.readers), strict=True):
-            sources = [flags for flags in touched if _have_like_rows(flags.shape, site.shape)]
-            if site.name in self.simulated and sources and (is_reader & ~_in_touched_event(site, sources)).any():
+            if site.name not in self.simulated or not is_reader.any():
+                continue
+            sources = [(source, flags) for source, flags in touched if _have_like_rows(source, site)]
+            if sources and (is_reader & ~self._in_touched_event(site, sources)).any():
                 return (
                     f"{site.where}: its distribution is worked out from the outcomes of other rows, as with a lag, so "
                     f"a simulation would follow the observed values and not its own; {self.remedy}. If it reads only "
                     "their mean or spread, keep that with ppl.constant"
                 )
         return None
+
+    def _in_touched_event(self, site: Site, sources: list[tuple[Site, np.ndarray]]) -> np.ndarray:
+        """Flags for a site's events that lie in the same row of the data as a touched entry of any of the sources.
+
+        If the site is among those, they were all made from one array, and any of its shape may be columns beside it.
+        """
+        is_touched = np.zeros(site.shape, bool)
+        is_source = any(source is site for source, _ in sources)
+        for source, flags in sources:
+            if is_source and source.shape == site.shape:
+                is_touched |= flags
+            elif not is_source and site.batch_ndim:
+                shared = np.intersect1d(self.table_rows(source.name), self.table_rows(site.name), return_indices=True)
+                _, in_source, in_site = shared
+                is_touched[in_site] |= flags[in_source]
+        event_axes = tuple(range(site.batch_ndim, len(site.shape)))
+        return is_touched.any(event_axes, keepdims=True)
 
     def _by_site(self, flags: np.ndarray) -> list[np.ndarray]:
         """Flags by entry, split into an array of each site's shape."""
@@ -195,18 +216,11 @@ def _event_of_each_entry(site: Site) -> np.ndarray:
     return np.broadcast_to(along_first(events, len(site.shape)), site.shape)
 
 
-def _have_like_rows(outcome: Shape, reader: Shape) -> bool:
-    """Whether an outcome of one shape runs along the rows of a site of another, give or take a few that a lag drops.
+def _have_like_rows(outcome: Site, reader: Site) -> bool:
+    """Whether an outcome runs along the same kind of rows as another site, so that one of its rows can be a lag.
 
     One with half as many rows or fewer is taken to be of groups, and each row may look up that of its own group.
     """
-    return outcome[1:] == reader[1:] and 2 * outcome[0] > reader[0]
-
-
-def _in_touched_event(site: Site, sources: list[np.ndarray]) -> np.ndarray:
-    """Flags for a site's entries whose event lies where any of the `sources` has a flag."""
-    flags = np.zeros(site.shape, bool)
-    for source in sources:
-        rows = min(len(source), len(flags))
-        flags[-rows:] |= source[-rows:]
-    return flags.any(axis=tuple(range(site.batch_ndim, flags.ndim)), keepdims=True)
+    if not outcome.batch_ndim or not reader.batch_ndim:
+        return outcome.batch_ndim == reader.batch_ndim and outcome.shape == reader.shape
+    return outcome.shape[1:] == reader.shape[1:] and 2 * outcome.shape[0] > reader.shape[0]

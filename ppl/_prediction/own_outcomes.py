@@ -6,7 +6,7 @@ outcome is made from: whether a distribution reads a missing outcome, and whethe
 """
 
 from collections.abc import Collection
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ppl._language.frozen import Frozen
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
 from ppl._leaks.search import first_leak
+from ppl._leaks.shuffling import table_rows
 from ppl._leaks.splits import ByEvents
 from ppl._matching import arguments
 from ppl._matching.matching import Matched
@@ -30,20 +31,23 @@ _DOUBLE_ROUNDING = 1e-10
 
 def check_simulated(model: Model, layout: Layout, names: Collection[str], remedy: str = _REMEDY) -> None:
     """Refuse to simulate any of these outcomes or deterministic sites if it reads other rows of an outcome."""
-    with_rows = [site for site in layout.of_kind("observe", "deterministic").values() if site.batch_ndim]
-    outcomes = {site.name: site for site in with_rows if site.kind == "observe" and isinstance(site.value, np.ndarray)}
-    simulated = {site.name: site for site in with_rows if site.name in names}
+    outcomes = {name: site for name, site in layout.of_kind("observe").items() if isinstance(site.value, np.ndarray)}
+    with_rows = {name: site for name, site in layout.of_kind("observe", "deterministic").items() if site.batch_ndim}
+    simulated = {name: site for name, site in (outcomes | with_rows).items() if name in names}
     if not outcomes or not simulated:
         return
-    split = ByEvents(list((outcomes | simulated).values()), simulated, remedy)
-    if leak := first_leak(_with_frozen_constants(model, layout), split):
+    model = _with_frozen_constants(model, layout)
+    split = ByEvents(list((outcomes | simulated).values()), cache(partial(table_rows, model)), simulated, remedy)
+    if leak := first_leak(model, split):
         raise ModelError(leak)
 
 
 def check_replicated(matched: Matched, names: Collection[str]) -> None:
     """`check_simulated` under a fit, for just the sites that the fit's test of rows has not cleared."""
     remedy = f"for each row's prediction from the observed ones before it use ppl.predict, or {_REMEDY}"
-    check_simulated(matched.model, matched.layout, _linked_sites(matched).intersection(names), remedy)
+    lone_events = [name for name, site in matched.layout.of_kind("observe").items() if not site.batch_ndim]
+    suspects = _linked_sites(matched).union(lone_events)
+    check_simulated(matched.model, matched.layout, suspects.intersection(names), remedy)
 
 
 def check_predicted(matched: Matched) -> None:

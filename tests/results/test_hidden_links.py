@@ -237,3 +237,43 @@ def test_rows_may_look_up_an_outcome_of_their_group():
     group = np.arange(30) // 6
     simulated = ppl.prior_predictive(two_levels(group, X[:5], X), draws=2, seed=1).prior_predictive
     assert_allclose(simulated["y"][0, 0], X[group], atol=1e-4)
+
+
+@ppl.model
+def step_by_step(y):
+    slope = ppl.param("a", UNIT)
+    for time in range(1, len(y)):
+        ppl.observe(f"y{time}", dist.Normal(slope * y[time - 1], 1), y[time])
+
+
+@ppl.model
+def leading_indicator(y, z):
+    ppl.observe("z", UNIT, z[:-1])
+    ppl.observe("y", dist.Normal(ppl.param("a", UNIT) * z[:-1], 1), y[1:])
+
+
+@pytest.mark.parametrize(
+    "model", [lagged(X[:3]), step_by_step(X[:6]), leading_indicator(X, X**2)], ids=["two rows", "scalars", "leading"]
+)
+def test_a_lag_is_found_however_the_rows_are_shared_among_sites(model):
+    with pytest.raises(ppl.ModelError, match="outcomes of other rows"):
+        ppl.prior_predictive(model, draws=2)
+    with pytest.raises(ppl.ModelError, match="outcomes of other rows"):
+        ppl.posterior_predictive(model, made_up_fit(model))
+
+
+@pytest.mark.parametrize(
+    "some_rows",
+    [pd.DataFrame.dropna, lambda df: df[df["x"] > 0], lambda df: df[:20], lambda df: df.sort_values("x")],
+    ids=["complete", "chosen", "first", "sorted"],
+)
+def test_an_outcome_of_some_rows_may_read_another_of_its_own_row(some_rows):
+    @ppl.model
+    def mediated(df):
+        ppl.observe("z", UNIT, df["z"].to_numpy())
+        part = some_rows(df)
+        ppl.observe("y", dist.Normal(part["z"].to_numpy(), 1e-6), part["y"].to_numpy())
+
+    df = PANEL.assign(z=X**2, note=np.where(PANEL["x"] > 0.8, np.nan, 0))
+    simulated = ppl.prior_predictive(mediated(df), draws=2, seed=1).prior_predictive
+    assert_allclose(simulated["y"][0, 0], some_rows(df)["z"], atol=1e-4)
