@@ -171,6 +171,7 @@ def test_a_dihedral_angle_compiles_with_no_host_transfer(backend, dtype, toleran
     assert_allclose(gradient.ravel(), truth, atol=tolerance)
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("backend", BACKENDS[:3], ids=repr)
 def test_derivative_rules(backend):

@@ -45,6 +45,7 @@ def test_modes():
     assert_allclose([mode["rate"], *mode["p"]], [17 / 6, *((SHARES + 2) / 43)], rtol=1e-6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{"ad": "forward"}, {"ad": ppl.ad.Reverse(compiled=False)}, {"dtype": "float32"}])
 def test_any_backend_finds_a_mode(options):
     mode = ppl.optimize(ppl.LogDensity(lambda x: 3 * x[0] - jnp.exp(x[0]), 1), init={"x": [0]}, **options)

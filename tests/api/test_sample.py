@@ -282,6 +282,7 @@ def test_progress_is_live_in_a_terminal(capsys, monkeypatch):
     assert re.search(r"divergences.*warm-up.*\x1b\[2K.*done.*1000/1000", capsys.readouterr().err, re.DOTALL)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model", [ppl.LogDensity(lambda x: jnp.sum(x - jnp.exp(x)), 1), schools()], ids=["one", "ten"])
 def test_where_blocks_end_changes_no_draw(model, monkeypatch):
     whole = [sample(model, draws=20, seed=seed) for seed in range(4)]

@@ -35,6 +35,7 @@ def earlier():
     return sample(rooms(rooms_table(list("bdf"))), draws=200)
 
 
+@pytest.mark.sweep
 def test_chains_start_apart_from_the_last_draws_by_label_and_new_levels_from_their_prior(earlier):
     options = {"init": earlier, "warmup": 0, "draws": 1, "chains": 8}
     level = sample(rooms(rooms_table(list("abf"))), ppl.NUTS(step_size=1e-9, max_depth=1), **options).posterior["level"]
@@ -58,6 +59,7 @@ def test_a_fit_with_too_few_draws_is_refused(earlier, part):
         sample(rooms(rooms_table(list("bdf"))), init=earlier.isel(**part))
 
 
+@pytest.mark.slow
 def test_fewer_chains_keep_both_modes_unless_the_new_data_rules_one_out():
     @ppl.model
     def root(noise):

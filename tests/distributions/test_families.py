@@ -140,6 +140,7 @@ def test_draws_have_mean_score_zero(name):
         assert (np.abs(score.mean(0)) <= 4.5 * score.std(0) / np.sqrt(DRAWS)).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [row.name for row in EVERY if row.moments])
 def test_moments(name):
     d, x = made(name), draws(name)

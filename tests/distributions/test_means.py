@@ -43,6 +43,7 @@ def truncated_and_censored(law, low, high):
     return moment / (1 - below - above), moment + np.nan_to_num(low) * below + np.nan_to_num(high) * above
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("row", CUT)
 def test_cut_families_have_their_means_and_slopes(row):
     first, *others = row.parameters

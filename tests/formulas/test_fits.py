@@ -124,6 +124,7 @@ def test_coefficients_that_rounding_has_spoilt_are_not_predicted_from():
     assert_allclose(found, fit.posterior["mean"], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unoptimised")
 def test_a_fit_of_format_3_predicts_as_it_did():
     fit = ppl.load(FIXTURES / "fit-3-formula.nc")

@@ -117,6 +117,7 @@ def operand(generator, dtype, is_tame):
     return values % 2 == 0 if dtype == "bool" else values.astype(dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("name", "kinds", "count", "function"), CASES, ids=[case[0] for case in CASES])
 def test_each_rule_agrees_with_jax(name, kinds, count, function):
     generator, compiled = np.random.default_rng(0), jax.jit(function)

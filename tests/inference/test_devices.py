@@ -47,6 +47,7 @@ def test_vectorised_chains_draw_what_threads_do(kind, monkeypatch):
     assert_conjugate(sample(conjugate(), kind()))
 
 
+@pytest.mark.slow
 def test_chees_with_many_short_chains_raises_no_false_alarm():
     fit, said = warnings_of(conjugate(), ppl.ChEES(), chains=256, draws=20)
     assert_conjugate(fit)

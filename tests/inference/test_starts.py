@@ -15,6 +15,7 @@ from ppl.inference._placement import place
 from tests.helpers import assert_follows, assert_same_draws, conjugate, sample
 
 
+@pytest.mark.slow
 def test_tiny_prior_scales_are_sampled():
     @ppl.model
     def model():

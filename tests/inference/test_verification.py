@@ -154,6 +154,7 @@ def wrong_key(monkeypatch):
     sample(two_groups(shift=5.0), draws=1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("plant", [wrong_centring, wrong_rewrite, wrong_key])
 def test_a_faulty_shortcut_is_caught_and_the_plain_model_is_run(plant, monkeypatch):
     monkeypatch.setattr("ppl.inference._differentiation.traced", Recent(9))

@@ -132,6 +132,7 @@ LATENT = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("latent", LATENT)
 @pytest.mark.parametrize("rows", [2, 3, 4])
 def test_new_rows_that_count_from_zero_are_not_taken_for_the_fitted_ones(latent, rows):
@@ -185,6 +186,7 @@ MATRICES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", MATRICES)
 def test_a_matrix_stays_with_the_columns_of_its_outcome(kind):
     @ppl.model

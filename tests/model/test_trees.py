@@ -186,6 +186,7 @@ def test_each_chain_starts_at_its_own_tree():
     assert_allclose(ppl.optimize(target, init=Pair(TWO, -2.0))["b"], -3, atol=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("is_argument", [False, True])
 def test_an_equinox_network_predicts_as_it_does_outside(is_argument):
     """It has as many units as there are rows, which must not make its weights the rows' own."""

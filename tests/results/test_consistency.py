@@ -517,6 +517,7 @@ def test_a_verdict_of_format_3_tells_rows_in_order_from_a_statistic():
             means(NEITHER["a mean"], TABLE[:rows], of_format_3("a mean"), alone=True)
 
 
+@pytest.mark.slow
 def test_a_verdict_of_format_3_keeps_its_levels_and_its_times():
     fit = of_format_3("nested groups")
     assert_allclose(means(nested, TABLE[3:5], fit), fit.posterior["a"].sel(room=list(TABLE["room"][3:5])))

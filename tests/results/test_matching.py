@@ -53,6 +53,7 @@ def _by_group(way, order, rows):
     ppl.observe("y", dist.Normal(mean, 1), None)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", WAYS)
 def test_a_parameter_without_dims_follows_the_labels_that_it_carries(way):
     fit = made_up_fit(by_group(WAYS[way], "ABC", "ABCCA"))
@@ -98,6 +99,7 @@ def labelled(frame, columns):
     return ppl.data("X", frame, dims=("row", "k")) @ ppl.param("b", UNIT, dims="k")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [pd.DataFrame, lambda frame: pl.DataFrame(frame.to_dict("list"))], ids=["pd", "pl"])
 @pytest.mark.parametrize(
     "product",

@@ -9,6 +9,7 @@ from ppl import distributions as dist
 from tests.helpers import made_up_fit
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:.*are missing")
 @pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("shape", [(6,), (2, 3)])

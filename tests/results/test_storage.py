@@ -123,6 +123,7 @@ def test_a_checkpoint_of_format_1_keeps_its_draws_and_goes_on_to_a_right_answer(
         assert_follows(fit.posterior[name][..., last] / fit.posterior["scale"], stats.norm(0, sd))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["checkpoint-1-nested.db", "checkpoint-2-nested.db"])
 def test_checkpoints_of_nested_effects_go_on_in_their_own_coordinates(name, tmp_path):
     fit = sample(nested(), draws=2000, chains=2, checkpoint=shutil.copy(FIXTURES / name, tmp_path))

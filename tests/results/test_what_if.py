@@ -134,6 +134,7 @@ def garch(returns):
     ppl.observe("returns", dist.Normal(0, jnp.sqrt(variance)), returns)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "model",
     [garch(10.0 * (np.arange(30) == 9)), lagged(WEEKS, SPEND, SPEND[::-1]), lagged(WEEKS, SPEND, SPEND, np.log)],

@@ -16,7 +16,7 @@ from ppl import distributions as dist
 from ppl._fit.fit import as_fit, dataset, with_data
 from ppl._graph import host
 from ppl._graph.graph import trace
-from ppl._language import elimination
+from ppl._language import planning
 from ppl._matching.recording import record_of
 from tests.helpers import (
     ARVIZ_1,
@@ -295,8 +295,8 @@ def test_a_value_past_the_end_of_a_table_and_a_wrong_analysis_are_caught(monkeyp
 
     with pytest.raises(ppl.ModelError, match="indexed by 3"):
         sample(lookup(3))
-    element = elimination.Reading._element
-    monkeypatch.setattr(elimination.Reading, "_element", lambda *given: element(*given)[::-1])
+    element = planning.Reading._element
+    monkeypatch.setattr(planning.Reading, "_element", lambda *given: element(*given)[::-1])
     with pytest.raises(ppl.ModelError, match="would get wrong"):
         sample(lookup(2), warmup=0, draws=1)
 

@@ -219,6 +219,7 @@ def test_a_merged_fit_is_right_stays_by_row_and_serves_other_data():
     assert "rows" not in sample(model, rewrite=False, draws=1, warmup=0).posterior.attrs["shortcuts"]
 
 
+@pytest.mark.slow
 def test_a_wrong_reduction_is_caught_before_the_run(monkeypatch):
     monkeypatch.setattr("ppl._speedups.cells.Cells.total", lambda cells, values: np.ones(cells.count))
     fit, said = warnings_of(rates(COUNT, G), draws=1, warmup=0)

@@ -59,6 +59,7 @@ def test_normal_functions_match_mpmath(function, value, slope, dtype, tolerance)
         assert_allclose(np.ravel(ours)[normal], truth[normal], rtol=tolerance)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_every_special_pair_sums_as_logaddexp_does(dtype):
     pairs = np.array(list(itertools.product([0, 1, 1e33, -1e33, np.nan, np.inf, -np.inf], repeat=2)), dtype)
@@ -70,6 +71,7 @@ def test_every_special_pair_sums_as_logaddexp_does(dtype):
     assert_allclose(special.segment_logsumexp(pairs[:, 0], index[: len(pairs)], initial=pairs[:, 1]), truth, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_empty_sums_and_tiny_terms():
     assert special.logsumexp(np.zeros(0)) == -np.inf
     assert_array_equal(special.segment_logsumexp([1.0], [1], 3), [-np.inf, 1, -np.inf])
@@ -78,6 +80,7 @@ def test_empty_sums_and_tiny_terms():
     assert_allclose(special.segment_logsumexp([0, -40], [0, 0]), np.exp(-40), rtol=1e-12)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", MODES)
 def test_a_bad_segment_touches_no_other(mode):
     assert_array_equal(mode(special.logsumexp)(np.full(3, -np.inf)), 0)
