@@ -62,20 +62,20 @@ def sample(
     Args:
         model: a model called with its data, or a `LogDensity`.
         sampler: without one, `Gibbs()` for a large linear mixed model and `NUTS()` for any other, which may give way
-            to a fixed length if the posterior is large and nearly normal.
-        draws, thin: each chain's transitions after warm-up, of which `draws // thin` are stored.
+            to trajectories of a fixed length if the posterior is large and nearly normal.
+        draws, thin: each chain's transitions after warm-up, of which one in `thin` is stored. `min_ess` may add more.
         warmup: each chain's transitions of tuning; None takes 215 to 1,000, until the chains have settled.
         chains: how many, in parallel.
         seed: fixes the draws. Without one, the seed that was used is in `fit.posterior.attrs`.
         init: constrained values of some or all parameters, or a list of such dicts, one for each chain. Or an
             earlier fit, whose draws and tuning the chains then start from, so that warm-up is short.
-        progress: False to show none.
+        progress: False to show none. Otherwise it is live in a terminal or a notebook, and a few lines elsewhere.
         keep: the names of the variables to store.
         save_warmup: whether to store the draws of warm-up too.
         min_ess: sample on until every bulk and tail ESS reaches this and R-hat is at most 1.01.
         checkpoint: a file to save the run in as it goes; the same call goes on from there.
         device, dtype: "cpu", "gpu", "tpu", or JAX devices; "float32" or "float64". None follows JAX,
-            except that a model stays on the CPU if that is priced as quicker.
+            except that a model stays on the CPU if that is estimated to be quicker.
         executor: a `concurrent.futures.Executor` to run the chains on.
         rescue: whether warm-up may restart a chain that is caught in a mode of negligible mass.
         rewrite: whether a likelihood of many rows may take a quicker way to the same posterior.
@@ -107,7 +107,7 @@ def sample(
         rescue,
         rewrite,
         diagnose,
-        is_automatic=sampler is None,
+        is_automatic=sampler is None,  # which lets an engine take Gibbs in the place of NUTS
     )
     placement = place(device, dtype, settings.chains, settings.sampler._in_lockstep, shard)
     fit = fitted(source, settings, placement, seed, checkpoint)
@@ -140,7 +140,7 @@ def fitted(
         settings.check_size(source.dim)
         settings = replace(settings, init=source.restated(settings.init))
         wanted = source.wanted(settings.keep)
-        source.check_judged(settings.diagnose, wanted)
+        source.check_diagnosed_are_kept(settings.diagnose, wanted)
         if source.layout and source.layout.summed and not source.dim:  # every parameter is discrete
             groups = _without_chains(settings, seed)
         else:
@@ -149,7 +149,7 @@ def fitted(
 
 
 def _without_chains(settings: Settings, seed: int) -> Groups:
-    """Groups with no variable yet, for a model whose parameters are all discrete. `Source.fit` draws those exactly."""
+    """A fit's groups with an empty posterior, for a model of discrete parameters alone. `Source.fit` draws those."""
     for_min_ess = math.ceil((settings.min_ess or 0) / settings.chains)  # each exact draw is an effective one
     shape = settings.chains, max(settings.draws // settings.thin, for_min_ess)
     require_memory(8 * math.prod(shape), "the draws", "lower draws or min_ess")

@@ -205,7 +205,7 @@ class Source:
         """The names under which a fit shows these sites."""
         return shown_names(wanted, self.layout) if self.layout else wanted
 
-    def check_judged(self, diagnose: Selection, wanted: Collection[str]) -> None:
+    def check_diagnosed_are_kept(self, diagnose: Selection, wanted: Collection[str]) -> None:
         """Refuse to judge convergence by a variable that the fit will not hold."""
         selected(diagnose, self.shown(wanted), "ppl.sample: of the variables that are kept, diagnose")
 

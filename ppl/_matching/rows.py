@@ -168,8 +168,10 @@ def _with_needed_members(probe: Probe, model: Model, extent: Extent) -> Extent:
         return extent
 
     def can_be_cut(extent: Extent) -> bool:
-        all_but_last = np.arange(block_starts(probe.layout, size)[-1])
-        return runs(with_cuts(model, [Cut(extent, all_but_last)]))
+        """Whether the body runs on the first blocks, which copies little, or else on all but the last."""
+        starts = block_starts(probe.layout, size)
+        ends = dict.fromkeys([starts[min(MAX_ROWS, len(starts) - 1)], starts[-1]])
+        return any(runs(with_cuts(model, [Cut(extent, np.arange(end))])) for end in ends)
 
     templates = {id(site.like) for site in probe.layout.sites.values()}
     data = {name: axes for name, axes in extent.members.items() if id(variables[name]) not in templates}

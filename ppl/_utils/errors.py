@@ -79,14 +79,15 @@ class SamplingWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `SamplingWarning` that points at the nearest line outside this package."""
-    own_files = f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__  # the second wraps each public call
+    # The frames of contextlib are skipped too, since a context manager decorates each public call.
+    own_files = f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__
     frame = sys._getframe()
     level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(own_files):
         frame = frame.f_back
         level += 1
     with filters_lock:
-        drop_stray_filters()
+        drop_stray_filters()  # which a library may have left on in another thread, and which could hide this warning
         warnings.warn(printable_lines(message), SamplingWarning, stacklevel=level)
 
 

@@ -17,7 +17,7 @@ from scipy.special import bernoulli
 from ppl.special._elementary import LOG_2PI
 from ppl.special._rules import polynomial, with_partials
 
-SHIFT = 7
+SHIFT = 7  # not to be tuned by itself: `_paired_steps` pairs off the six factors below it
 _BERNOULLI = {order: float(bernoulli(order)[-1]) for order in range(2, 19, 2)}  # the next adds under 4e-16
 
 
@@ -43,11 +43,12 @@ def digamma_rest(z: Array) -> Array:
     """log Z − ψ(z + 1)."""
     inverse = 1 / (z + SHIFT)
     series = 0.5 + inverse * polynomial(inverse * inverse, [b / n for n, b in _BERNOULLI.items()])
-    # 1 / (z + 1) + … + 1 / (z + 6), times Z, over one denominator.
+    # Each pair of steps has 1 / (z + k) + 1 / (z + 7 − k) = (2z + 7) / ((z + k) (z + 7 − k)). So Z times the sum of
+    # 1 / (z + 1) to 1 / (z + 6) is this numerator over `recurrence_factor`.
     first, second, third = _paired_steps(z)
-    steps = (2 - SHIFT * inverse) * (first * second + third * (first + second))
+    numerator = (2 - SHIFT * inverse) * (first * second + third * (first + second))
     # This ends in a division because XLA stores a quotient. It would compute a product again for each use.
-    return inverse * (series * recurrence_factor(z) + steps) / recurrence_factor(z)
+    return inverse * (series * recurrence_factor(z) + numerator) / recurrence_factor(z)
 
 
 def log_growth(z: Array, k: Array) -> Array:
@@ -65,15 +66,16 @@ def digamma_difference(z: Array, k: Array) -> Array:
     return log_choose_slope(z, k, z + k) + k / (z + k) / z
 
 
-def log_choose_rest(a: Array, b: Array, total: Array, factor: Array | float) -> Array:
+def log_choose_rest(a: Array, b: Array, total: Array, multiplier: Array | float) -> Array:
     """What is left of a log binomial coefficient without its large terms, which callers cancel on paper.
 
-    It is log(factor × total! / (a! b!)) − a log_growth(a, b) − b log_growth(b, a) − 7, where total = a + b. A caller's
-    `factor` shares the one logarithm that is taken here.
+    It is log(multiplier × total! / (a! b!)) − a log_growth(a, b) − b log_growth(b, a) − 7, where total = a + b. A
+    caller's `multiplier` shares the one logarithm that is taken here.
     """
-    root = jnp.sqrt((total + SHIFT) * (1 / (a + SHIFT)) * (1 / (b + SHIFT)))
+    root = jnp.sqrt((total + SHIFT) * (1 / (a + SHIFT)) * (1 / (b + SHIFT)))  # from the three terms ½ log Z
     factors = root * recurrence_factor(a) * recurrence_factor(b) / recurrence_factor(total)
-    return jnp.log(factor * factors) + (stirling_series(total) - stirling_series(a) - stirling_series(b) - LOG_2PI / 2)
+    series = stirling_series(total) - stirling_series(a) - stirling_series(b) - LOG_2PI / 2
+    return jnp.log(multiplier * factors) + series
 
 
 @with_partials(lambda a, b: -digamma_difference(a, b), lambda a, b: -digamma_difference(b, a))
@@ -92,7 +94,8 @@ def log_beta(a: Array, b: Array) -> Array:
     """
     small = jnp.minimum(a, b)
     large = jnp.maximum(a, b)
-    # B(a, b) = a! b! / (a + b)! × (a + b) / (large × small).
+    # B(a, b) = a! b! / (a + b)! × (a + b) / (large × small). The ratio large / (a + b) lies from ½ to 1, so it can
+    # share a logarithm. `small` could make that product underflow, and so gets its own.
     leading = a * log_growth(a, b) + b * log_growth(b, a) + SHIFT
     value = -leading - log_choose_rest(a, b, a + b, large / (a + b)) - jnp.log(small)
     return jnp.select([small == 0, (small > 0) & (large == jnp.inf)], [jnp.inf, -jnp.inf], value)

@@ -1,5 +1,7 @@
 """Reduce a normal likelihood whose mean is linear in its unknowns, by QR: ‖Xβ − y‖ = ‖R (β, −1)‖.
 
+R is the triangle of a QR of X with y as a last column. The site is the model's statement of an outcome of many rows.
+
 A cell is the rows that read the same unknowns. Modified Gram–Schmidt takes out, within each cell, the columns whose
 unknowns differ by cell, which leaves a few rows for each. What remains involves shared unknowns alone, and becomes one
 triangle. No sum of squares is ever subtracted from another, so data far from zero and nearly collinear columns lose no
@@ -43,6 +45,11 @@ class LeastSquares(LikelihoodRewrite):
     name = "QR"
 
     def total(self, site: LargeSite) -> Total | None:
+        """The site's summed log density in its reduced form; or None if it is not normal, or too little is saved.
+
+        A `Total` is some sums over cells, and a `rest` that is computed once. A family that is normal after a change of
+        its outcome, as the log-normal is, gives the changed y and the log Jacobian as `constant`.
+        """
         if site.squares is None:
             return None
         loc, scale = site.squares.arguments
@@ -50,23 +57,29 @@ class LeastSquares(LikelihoodRewrite):
         known, spread = site.without_factor(scale)
         # Try the mean as columns times coefficients. If that saves too little, as when each cell has few rows and many
         # columns, try the whole mean as the one coefficient of a column of ones.
-        for mean in site.rows.linear.checked(loc), site.rows.linear.whole(loc):
-            columns = _columns(site.rows, LinearPredictor(mean, site.rows.size), y)
+        as_sum_of_terms = site.rows.linear.checked(loc)
+        as_one_unknown = site.rows.linear.whole(loc)
+        for mean in as_sum_of_terms, as_one_unknown:
+            columns = _design_and_outcome(site.rows, LinearPredictor(mean, site.rows.size), y)
             if found := _reduced(site, columns, known, spread):
                 rest = Expression.added(found.rest, site.constant(constant + normal_constant(known)))
                 return found._replace(rest=rest)
         return None
 
 
-def _columns(rows: RowGraph, mean: LinearPredictor, y: np.ndarray) -> list[_Columns]:
-    """All the intercepts as one column of ones, then the columns of data, and last the outcome's."""
+def _design_and_outcome(rows: RowGraph, mean: LinearPredictor, y: np.ndarray) -> list[_Columns]:
+    """The columns of (X, y): one of ones, then those of data, and last the outcome's.
+
+    The coefficient of the ones is the sum of all the terms that have no data, such as `c + a[group]`.
+    """
 
     def columns(data: np.ndarray, width: int, unknown: Expression) -> _Columns:
         return _Columns(np.broadcast_to(data, (*y.shape, width)), unknown)
 
     found = []
     if intercepts := [term for data, term, _ in mean.summands if data is None]:
-        found.append(columns(np.ones(1), 1, Expression.made(lambda total: total[..., None], rows.total(intercepts))))
+        as_column = Expression.made(lambda intercept: intercept[..., None], rows.total(intercepts))
+        found.append(columns(np.ones(1), 1, as_column))
     for data, term, _ in mean.summands:
         if data is not None:
             found.append(columns(data, term.width, rows.expression(term, Term.product)))
@@ -82,7 +95,7 @@ def _reduced(site: LargeSite, columns: list[_Columns], known: np.ndarray, spread
     """
     rows = site.rows
     shape = columns[0].data.shape[:-1]
-    is_pooled = len(shape) == 1 and not rows.any_has_rows(spread.variables)  # whether all cells have one scale
+    is_pooled = len(shape) == 1 and not rows.any_has_rows(spread.variables)  # whether shared columns can be pooled
     local: list[_Columns] = []  # whose unknowns differ by cell
     shared: list[_Columns] = []
     for each in columns:
@@ -90,27 +103,30 @@ def _reduced(site: LargeSite, columns: list[_Columns], known: np.ndarray, spread
     columns = local + shared
     depth = sum(each.width for each in local)  # the rows of each cell's triangle
     width = sum(each.width for each in columns)
-    room = rows.size * (width - 1) / GAIN - (width - depth) ** 2  # the numbers that the cells' triangles may hold
-    function = site.function([spread, *(each.unknown for each in columns)])
+    room = _room_for_cells(rows.size, width, depth)
+    function = site.function([spread, *(each.unknown for each in columns)])  # None if the rows read each other
     if function is None or room <= 0:
         return None
     roots = np.broadcast_to(np.sqrt(site.weights) / known, shape)  # of each row's precision
     matrices = [each.data for each in columns]
     total = Total()
     if local:
-        cells = site.cells(function, min(rows.size / GAIN, 2 * room / (depth * width)))
-        if cells is None:
+        numbers_in_cell = depth * width / 2  # as for a whole triangle, which is half zeros
+        cells = site.cells(function, most=min(rows.size / GAIN, room / numbers_in_cell))
+        if cells is None:  # there are more than that
             return None
         vectors = [roots * vector for matrix in matrices for vector in np.moveaxis(matrix, -1, 0)]
         triangles = _split(_within_cells(vectors, depth, cells), columns)
 
         def terms(values: Values, counts: Array, *parts: Array) -> Array:
+            """Each cell's log density. If there is a pooled triangle, that has the log of the spread for all rows."""
             return _log_density(values, columns, parts, spread, None if is_pooled else counts)
 
         summed = site.summed(function, terms, [cells.total(np.broadcast_to(site.weights, shape)), *triangles], cells)
         if summed is None:
             return None
         total = Total([summed], cells=cells.count)
+        # What is left for the shared triangle is the residuals, which are already scaled.
         matrices = [vector[..., None] for vector in vectors[depth:]]
         roots = np.ones(rows.size)
     if not is_pooled:
@@ -120,6 +136,14 @@ def _reduced(site: LargeSite, columns: list[_Columns], known: np.ndarray, spread
     variables = (*spread.variables, *(variable for each in shared for variable in each.unknown.variables))
     pooled = Expression(variables, lambda values: jnp.sum(_log_density(values, shared, triangle, spread, count)))
     return total._replace(rest=pooled)
+
+
+def _room_for_cells(rows: int, width: int, depth: int) -> float:
+    """How many numbers the cells' triangles may hold, if a gradient is to read at most 1 / `GAIN` as many as X has.
+
+    `width` counts the columns of (X, y), and `depth` the local ones. The others take a square of their own.
+    """
+    return rows * (width - 1) / GAIN - (width - depth) ** 2
 
 
 def _split(matrix: np.ndarray, columns: Sequence[_Columns]) -> list[np.ndarray]:
@@ -162,7 +186,10 @@ def _triangle(matrices: Sequence[np.ndarray], factors: np.ndarray) -> np.ndarray
 def _log_density(
     values: Values, columns: list[_Columns], parts: Sequence[Tensor], spread: Expression, count: Tensor | None
 ) -> Array:
-    """The normal log density of the residuals R (β, −1), where R comes in a part for each set of columns."""
+    """The normal log density of the residuals R (β, −1), where R comes in a part for each set of columns.
+
+    `count` is as for `normal_log_density`.
+    """
     products = [part * jnp.expand_dims(each.unknown.of(values), -2) for each, part in zip(columns, parts, strict=True)]
     residuals = sum(jnp.sum(product, -1) for product in products)
     return normal_log_density(jnp.sum(residuals**2, -1), jnp.asarray(spread.of(values), float), count)
@@ -185,5 +212,5 @@ def normal_constant(known: np.ndarray) -> np.ndarray:
 
 
 def total_weight(site: LargeSite) -> np.ndarray:
-    """The sum of the weights. As an array of one element it counts as data, so other data can share the program."""
+    """The sum of the weights. An array is passed to a compiled program where a number would be compiled into it."""
     return np.array([site.weights_by_row.sum()])
