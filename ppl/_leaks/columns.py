@@ -92,25 +92,20 @@ class MovableColumn:
 
     def ranks_like(self, outcome: np.ndarray) -> bool:
         """Whether its end is the outcome, or rises with it as the argument of a log does, in some first cells."""
-        if self._numbers is None or not outcome.size or not covers(self.shape, outcome.shape):
-            return False
-        end = self._numbers[tuple(slice(-size, None) for size in outcome.shape)].ravel()
-        compared = np.flatnonzero(~np.isnan(end))[:_COMPARED]
-        _, ranks = np.unique(end[compared], return_inverse=True)
-        _, outcome_ranks = np.unique(outcome.ravel()[compared], return_inverse=True)
-        return bool(ranks.any()) and np.array_equal(ranks, outcome_ranks)
-
-    @cached_property
-    def _numbers(self) -> np.ndarray | None:
-        """Its values as floats in its own shape, with NaN for a missing one; or None if they are not numbers."""
         import pandas as pd
 
-        present = pd.Series(self.values[self.cells]).infer_objects().to_numpy()
-        if present.dtype.kind not in "biuf":
-            return None
-        numbers = np.full(self.values.size, np.nan)
-        numbers[self.cells] = present
-        return numbers.reshape(self.shape)
+        if not outcome.size or not covers(self.shape, outcome.shape):
+            return False
+        end = tuple(slice(-size, None) for size in outcome.shape)
+        is_present = np.zeros(self.shape, bool)
+        is_present.flat[self.cells] = True
+        compared = np.flatnonzero(is_present[end])[:_COMPARED]
+        numbers = pd.Series(self.values.reshape(self.shape)[end].flat[compared]).infer_objects().to_numpy()
+        if numbers.dtype.kind not in "biuf":
+            return False
+        _, ranks = np.unique(numbers, return_inverse=True)
+        _, outcome_ranks = np.unique(outcome.flat[compared], return_inverse=True)
+        return bool(ranks.any()) and np.array_equal(ranks, outcome_ranks)
 
     @property
     def is_sorted(self) -> bool:
