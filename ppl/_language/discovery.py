@@ -32,8 +32,8 @@ from ppl._utils.arrays import Numbers, Shape, Tensor, is_traced, namespace
 from ppl._utils.errors import ModelError, some
 from ppl._utils.memory import require_memory
 from ppl.distributions import Distribution, Independent
+from ppl.distributions._base import Scaled, ScaledInnovations, ScaledVectors, Standardised
 from ppl.distributions._family import Family, constrained
-from ppl.distributions._forms import Scaled, ScaledInnovations, ScaledVectors, Standardised
 from ppl.distributions._supports import Interval, Value, real
 
 _RANDOM = ("param", "observe", "draw")

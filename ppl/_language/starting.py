@@ -15,7 +15,7 @@ from ppl._target import START_RADIUS
 from ppl._utils.arrays import Numeric, is_traced
 from ppl._utils.errors import ModelError
 from ppl.distributions import Distribution
-from ppl.distributions._forms import Scaled
+from ppl.distributions._base import Scaled
 from ppl.distributions._supports import Interval
 from ppl.distributions._vector_supports import real_vector
 

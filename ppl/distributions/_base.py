@@ -3,11 +3,13 @@
 An event is one value, such as a number or a vector, and the batch is the shape of the independent events. An atom is a
 single point that has a positive probability. A gap is a missing entry of an outcome. A site is a named variable of a
 model. An array is traced if it may depend on a model's parameters, so that its values cannot be checked.
+
+A `Standardised` form lets a sampler un-centre a prior, which is to sample its noise in place of its value.
 """
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,12 +17,49 @@ from jax import Array
 
 from ppl._utils.arrays import Numbers, Numeric, PyTree, Shape, Tensor, as_float, is_traced
 from ppl._utils.errors import ModelError, at, first
-from ppl.distributions._forms import Reduction, Standardised
 from ppl.distributions._quadrature import partial_mean
+from ppl.distributions._reductions import Reduction
 from ppl.distributions._supports import Mask, Support, Value
 from ppl.distributions._tails import quantile
 from ppl.special import log1mexp
 from ppl.special._incomplete import LogCdfSf
+
+
+class Scaled(NamedTuple):
+    """A distribution whose unconstrained coordinates are `loc + scale × noise`, which lets a sampler un-centre it."""
+
+    loc: Tensor
+    scale: Tensor
+    noise: "Distribution"
+
+
+class ScaledSteps(NamedTuple):
+    """A walk from `start`, whose steps are `loc + scale × noise`."""
+
+    loc: Tensor
+    scale: Tensor
+    noise: "Distribution"
+    start: Array
+
+
+class ScaledVectors(NamedTuple):
+    """Vectors `loc + scale @ noise`, where `scale` is a Cholesky factor."""
+
+    loc: Array
+    scale: Array
+    noise: "Distribution"
+
+
+class ScaledInnovations(NamedTuple):
+    """An autoregression about `loc`, whose innovations are `scale × noise`. It has `coefficients` for each time."""
+
+    loc: Array
+    scale: Array
+    noise: "Distribution"
+    coefficients: Array
+
+
+Standardised = Scaled | ScaledSteps | ScaledVectors | ScaledInnovations
 
 
 def check_terms(dist: "Distribution", terms: Array, events: Shape) -> Array:

@@ -14,9 +14,8 @@ from jax import Array, lax
 
 from ppl._utils.arrays import Numeric, Shape, Tensor, broadcasts_to, is_traced
 from ppl._utils.errors import ModelError, brief, whole_number
-from ppl.distributions._base import Distribution
+from ppl.distributions._base import Distribution, Standardised
 from ppl.distributions._family import Family
-from ppl.distributions._forms import Standardised
 from ppl.distributions._generators import by_rejection
 from ppl.distributions._quadrature import expectation
 from ppl.distributions._supports import Interval, Mask, Support, Value, circle, ends, equals, on_line

@@ -16,8 +16,8 @@ from jax.scipy.special import gammaln
 from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor
 from ppl._utils.errors import ModelError, whole_number
 from ppl.distributions import _generators as generators
+from ppl.distributions._base import Scaled, ScaledVectors
 from ppl.distributions._family import POSITIVE, REAL, Family, ParameterRange, log_of
-from ppl.distributions._forms import Scaled, ScaledVectors
 from ppl.distributions._linear import cholesky, distance_and_log_det, solve_by_lapack, solve_lower, times_vector
 from ppl.distributions._real import Normal, student_logpdf, student_variance
 from ppl.distributions._supports import Mask, Value

@@ -11,10 +11,9 @@ from jax import Array, lax, random
 
 from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, as_float, namespace
 from ppl._utils.errors import ModelError, at, first, whole_number
-from ppl.distributions._base import Distribution
+from ppl.distributions._base import Distribution, ScaledInnovations, ScaledSteps
 from ppl.distributions._derived import Derived, not_circular
 from ppl.distributions._family import POSITIVE, REAL, Family
-from ppl.distributions._forms import ScaledInnovations, ScaledSteps
 from ppl.distributions._real import Normal
 from ppl.distributions._state_space import StateSpace
 from ppl.distributions._supports import Integers, Interval, Mask, Support, Value, circle, real

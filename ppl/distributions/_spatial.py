@@ -14,8 +14,8 @@ from jax import Array, random
 
 from ppl._utils.arrays import Numbers, Numeric, Shape, Tensor, is_traced, namespace, numbers
 from ppl._utils.errors import ModelError, at, first, whole_number
+from ppl.distributions._base import Scaled
 from ppl.distributions._family import POSITIVE, Family
-from ppl.distributions._forms import Scaled
 from ppl.distributions._supports import Support, Value
 from ppl.distributions._vector_supports import is_close, pad
 from ppl.special._elementary import LOG_2PI

@@ -12,7 +12,7 @@ import ppl
 from ppl import distributions as dist
 from ppl._rewrites.centring.elementwise import Elementwise
 from ppl._rewrites.centring.partial import Draw, PseudoObservation
-from ppl.distributions._forms import Scaled
+from ppl.distributions._base import Scaled
 from ppl.inference._adaptation.floor import floor_for
 from ppl.inference._adaptation.mass_matrix import MASS_MATRICES, MAX_RANK
 from ppl.inference._adaptation.windows import schedule

@@ -15,7 +15,7 @@ from ppl._rewrites.centring.partial import Mapped, PseudoObservation
 from ppl._rewrites.centring.vector import VectorCentring
 from ppl._rewrites.interfaces import Parameters
 from ppl._utils.arrays import PyTree, Shape
-from ppl.distributions._forms import ScaledInnovations
+from ppl.distributions._base import ScaledInnovations
 from ppl.distributions._linear import times_vector
 from ppl.distributions._series import innovations, lagged
 

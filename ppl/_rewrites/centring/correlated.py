@@ -14,7 +14,7 @@ from jax import Array
 from ppl._rewrites.centring.partial import Mapped, PseudoObservation
 from ppl._rewrites.centring.vector import VectorCentring
 from ppl._rewrites.interfaces import Parameters
-from ppl.distributions._forms import ScaledVectors
+from ppl.distributions._base import ScaledVectors
 from ppl.distributions._linear import cholesky, is_unrolled, solve_lower, times_vector
 from ppl.distributions._vector_supports import diagonal
 

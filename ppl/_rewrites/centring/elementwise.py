@@ -25,7 +25,7 @@ from ppl._rewrites.centring.partial import (
 from ppl._rewrites.interfaces import MappedSite, Parameters, RunState
 from ppl._utils.arrays import PyTree, Tensor
 from ppl.distributions import Distribution
-from ppl.distributions._forms import Scaled
+from ppl.distributions._base import Scaled
 
 
 class Elementwise(PartialCentring):

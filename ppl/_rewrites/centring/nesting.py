@@ -14,7 +14,7 @@ from ppl._graph.linear import Linear
 from ppl._language.layout import Layout
 from ppl._rewrites.predictor import LinearPredictor
 from ppl._speedups.cells import Cells
-from ppl.distributions._forms import Scaled
+from ppl.distributions._base import Scaled
 
 Codes = dict[str, np.ndarray]  # by site, one of its elements for each element of another array
 

@@ -18,7 +18,7 @@ from ppl._rewrites.centring.partial import Mapped, moments
 from ppl._rewrites.interfaces import MappedSite, Parameters, RunState
 from ppl._utils.arrays import PyTree, Tensor, namespace
 from ppl.distributions import Distribution
-from ppl.distributions._forms import ScaledSteps
+from ppl.distributions._base import ScaledSteps
 from ppl.distributions._series import steps_of
 
 

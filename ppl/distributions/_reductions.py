@@ -1,56 +1,12 @@
-"""The other forms in which a distribution can offer itself, so that a model is quicker to sample.
-
-A `Standardised` form lets a sampler un-centre a prior, which is to sample its noise in place of its value. A
-`Reduction` lets a likelihood of many rows be added up with less work.
-"""
+"""The reductions that a family can declare: forms of its log density that let many rows be added up with less work."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
-from ppl._utils.arrays import Numeric, Tensor
-
-if TYPE_CHECKING:
-    from ppl.distributions._base import Distribution
-
-
-class Scaled(NamedTuple):
-    """A distribution whose unconstrained coordinates are `loc + scale × noise`, which lets a sampler un-centre it."""
-
-    loc: Tensor
-    scale: Tensor
-    noise: "Distribution"
-
-
-class ScaledSteps(NamedTuple):
-    """A walk from `start`, whose steps are `loc + scale × noise`."""
-
-    loc: Tensor
-    scale: Tensor
-    noise: "Distribution"
-    start: Array
-
-
-class ScaledVectors(NamedTuple):
-    """Vectors `loc + scale @ noise`, where `scale` is a Cholesky factor."""
-
-    loc: Array
-    scale: Array
-    noise: "Distribution"
-
-
-class ScaledInnovations(NamedTuple):
-    """An autoregression about `loc`, whose innovations are `scale × noise`. It has `coefficients` for each time."""
-
-    loc: Array
-    scale: Array
-    noise: "Distribution"
-    coefficients: Array
-
-
-Standardised = Scaled | ScaledSteps | ScaledVectors | ScaledInnovations
+from ppl._utils.arrays import Numeric
 
 
 class Sufficient(NamedTuple):
