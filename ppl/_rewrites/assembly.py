@@ -28,7 +28,7 @@ from ppl._target import Notes, Rewritten
 from ppl._utils.arrays import PyTree, Tensor
 from ppl._utils.errors import warn
 from ppl._utils.memory import release_copies
-from ppl.distributions._reductions import Reduction
+from ppl.distributions._base import Reduction
 
 MIN_ROWS = 2000  # with fewer, the rewriting takes longer than it saves
 _WIDE = 2**16  # if an array of data has so many numbers, such as 500 rows by 130, a quarter of MIN_ROWS is enough

@@ -22,7 +22,7 @@ from ppl._rewrites.predictor import LinearPredictor
 from ppl._speedups.blocks import Hardware, RowSum, row_sum
 from ppl._speedups.cells import Cells, find_cells
 from ppl._utils.arrays import Shape
-from ppl.distributions._reductions import Canonical, Reduction, Squares
+from ppl.distributions._base import Canonical, Reduction, Squares
 from ppl.special._elementary import times
 
 GAIN = 2  # the least by which merging rows must divide the work, as less would not repay the merging

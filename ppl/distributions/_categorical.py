@@ -6,9 +6,9 @@ from jax import Array, lax, random
 
 from ppl._utils.arrays import Numbers, Numeric, Shape, namespace
 from ppl.distributions import _generators as generators
+from ppl.distributions._base import Reduction, Sufficient
 from ppl.distributions._family import COUNT, REAL, SIMPLEX, Family, ParameterRange
 from ppl.distributions._real import LocationScale, Logistic, Normal
-from ppl.distributions._reductions import Reduction, Sufficient
 from ppl.distributions._supports import Integers, Support, Value
 from ppl.distributions._vector_supports import Partition, ordered
 from ppl.special import logsumexp

@@ -3,7 +3,7 @@
 By default a density takes a saddle-point form (`special/_saddle.py`), which keeps its digits at large counts. With
 `_is_textbook` it takes the plain formula in log factorials, which `_for_data` chooses if the counts are small enough.
 
-`_reduction` lists forms of the log density that are quicker to sum over many rows (`_reductions.py`). In a `Sufficient`
+`_reduction` lists forms of the log density that are quicker to sum over many rows (see `_base.py`). In a `Sufficient`
 one, each row gives a constant term and then its statistics, and `log_density` takes the sums of those statistics.
 `_size_biased` is the distribution of Y − 1, where P(Y = k) ∝ k P(X = k). `_draw_nonzero` draws X given that X > 0.
 """
@@ -19,8 +19,8 @@ from scipy import special
 from ppl._utils.arrays import Numbers, Numeric, Shape, namespace
 from ppl._utils.errors import ModelError
 from ppl.distributions import _generators as generators
+from ppl.distributions._base import Canonical, Reduction, Sufficient
 from ppl.distributions._family import COUNT, EXTENDED, NON_NEGATIVE, POSITIVE, PROBABILITY, Family, ParameterRange
-from ppl.distributions._reductions import Canonical, Reduction, Sufficient
 from ppl.distributions._supports import Integers, Mask, Support, Value, counts
 from ppl.distributions._tails import log_window
 from ppl.special import log1mexp, log_beta, xlog1py

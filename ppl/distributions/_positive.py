@@ -2,7 +2,7 @@
 
 A density reads log x by `log_of(value)`, which stays right where a parameter's x = exp(u) has underflowed to 0.
 `_log_cdf_sf` returns log P(X ≤ x) and log P(X > x). `_size_biased` is the distribution with density ∝ x f(x).
-`_reduction` lists forms of the log density that are quicker to sum over many rows (`_reductions.py`). In a `Sufficient`
+`_reduction` lists forms of the log density that are quicker to sum over many rows (see `_base.py`). In a `Sufficient`
 one, each row gives a constant term and then its statistics, where `factor` is a known multiplier of the row's rate.
 """
 
@@ -15,10 +15,9 @@ from jax.scipy.special import erf, gammaln
 
 from ppl._utils.arrays import Numbers, Numeric, Shape
 from ppl.distributions import _generators as generators
-from ppl.distributions._base import Scaled
+from ppl.distributions._base import Reduction, Scaled, Squares, Sufficient
 from ppl.distributions._family import POSITIVE, REAL, Family, log_of
 from ppl.distributions._real import Flat, Normal, student_logpdf, student_variance
-from ppl.distributions._reductions import Reduction, Squares, Sufficient
 from ppl.distributions._supports import Interval, Support, Value, positive
 from ppl.distributions._tails import log_window
 from ppl.special import log1mexp, log_beta, log_ndtr

@@ -12,9 +12,8 @@ from jax import Array, random
 
 from ppl._utils.arrays import Numbers, Numeric, Shape
 from ppl.distributions import _generators as generators
-from ppl.distributions._base import Scaled
+from ppl.distributions._base import Reduction, Scaled, Squares
 from ppl.distributions._family import POSITIVE, REAL, Family
-from ppl.distributions._reductions import Reduction, Squares
 from ppl.distributions._supports import Value, real
 from ppl.distributions._tails import log_window
 from ppl.special import log_beta, log_ndtr

@@ -36,7 +36,7 @@ from ppl._speedups.blocks import with_gradients
 from ppl._speedups.cells import Cells, joint_cells
 from ppl._speedups.runs import Runs, by_run, taken
 from ppl._utils.arrays import Tensor
-from ppl.distributions._reductions import Canonical
+from ppl.distributions._base import Canonical
 
 _MIN_LEVELS = 32  # of the largest factor. A smaller table stays in the cache, where a scatter into it is cheap
 _MAX_COLUMNS = 16  # dense ones, and the factors'. Each is unrolled, so beyond that a product of matrices is the better

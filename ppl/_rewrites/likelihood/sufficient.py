@@ -16,7 +16,7 @@ from ppl._rewrites.interfaces import LikelihoodRewrite, Total
 from ppl._rewrites.large_site import GAIN, LargeSite
 from ppl._speedups.blocks import RowSum
 from ppl._speedups.cells import Cells
-from ppl.distributions._reductions import Reduction, Sufficient
+from ppl.distributions._base import Reduction, Sufficient
 
 
 class _Grouped(NamedTuple):

@@ -26,7 +26,7 @@ from ppl._rewrites.large_site import LargeSite
 from ppl._rewrites.predictor import LinearPredictor
 from ppl._speedups.runs import taken
 from ppl._target import START_RADIUS, Correction
-from ppl.distributions._reductions import Sufficient
+from ppl.distributions._base import Sufficient
 from ppl.special._elementary import log_sigmoid
 
 _MAX_OUTCOMES = 2000  # distinct ones. Each block of some thousands of rows makes their table, so more would not gain

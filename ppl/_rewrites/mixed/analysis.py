@@ -26,9 +26,8 @@ from ppl._regression.normal_prior import NotMixed
 from ppl._rewrites.assembly import declared
 from ppl._utils.arrays import Tensor, is_traced
 from ppl.distributions import Cauchy, Distribution, Flat, Normal, StudentT
-from ppl.distributions._base import Scaled, ScaledVectors
+from ppl.distributions._base import Scaled, ScaledVectors, Squares
 from ppl.distributions._family import constrained, log_density_at
-from ppl.distributions._reductions import Squares
 from ppl.distributions._supports import Value, real
 from ppl.distributions._vector_supports import diagonal, real_vector, zero_sum
 
