@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppl._matching.probing import covers
+from ppl._utils.arrays import Shape
 
 _COMPARED = 300  # cells; so many agree in rank by chance only if one column all but decides the other
 
@@ -14,6 +15,11 @@ def is_movable(value: object) -> bool:
     """Whether it is a dense array or a list. A single number or a sparse matrix has no cells to move."""
     is_array = hasattr(value, "__array__") and getattr(value, "shape", None) != ()
     return is_array or isinstance(value, list | tuple | range)
+
+
+def last_entries(shape: Shape) -> tuple[slice, ...]:
+    """Where an outcome of this shape lies in its column: at the end of each axis, since a lag leaves out the first."""
+    return tuple(slice(-size, None) for size in shape)
 
 
 class MovableColumn:
@@ -96,7 +102,7 @@ class MovableColumn:
 
         if not outcome.size or not covers(self.shape, outcome.shape):
             return False
-        end = tuple(slice(-size, None) for size in outcome.shape)
+        end = last_entries(outcome.shape)
         is_present = np.zeros(self.shape, bool)
         is_present.flat[self.cells] = True
         compared = np.flatnonzero(is_present[end])[:_COMPARED]

@@ -69,7 +69,7 @@ class Shuffler:
         self._centres = _prior_centres(layout)
         self._first = self._snapshot(layout)
         self.sites = [layout.sites[name] for name in names]
-        self.outcomes: dict[str, np.ndarray] = {site.name: site.value for site in self.sites if _has_data(site)}
+        self.outcomes: dict[str, np.ndarray] = {site.name: site.value for site in self.sites if has_data(site)}
         if axis is not None:
             self._shuffle_along(axis)
         self._varying = layout.graph.depending_on(layout.graph.inputs)  # the variables that read a parameter
@@ -277,13 +277,16 @@ class Shuffler:
         highest = np.sort(counts)[-_MIN_CHOSEN:]
         return cells[counts >= highest.min()]
 
-    def traced_rows(self) -> Iterator[tuple[int, np.ndarray]]:
-        """For each column that makes the first outcome, its length, and which of its rows makes each row, or −1."""
+    def traced_rows(self, length: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
+        """For each column that makes the first outcome, its length, and which of its rows makes each row, or −1.
+
+        With a `length`, other columns are passed over.
+        """
         shape = self.sites[0].shape
         for (name,), changes in self.search(lambda _: True):
-            if changes is None:
-                continue
             column = self.columns[name]
+            if changes is None or length not in (None, column.shape[0]):
+                continue
             entries = self.entry_of_cell([name])
             cells = np.flatnonzero(entries >= 0)
             origins = np.full(shape[0], -1)
@@ -294,7 +297,7 @@ class Shuffler:
     def origins_of_rows(self) -> np.ndarray:
         """For each row of the first outcome, the row of equally long data that it comes from, or −1 if unknown."""
         rows = self.sites[0].shape[0]
-        found = (origins for length, origins in self.traced_rows() if length == rows and (origins >= 0).any())
+        found = (origins for _, origins in self.traced_rows(rows) if (origins >= 0).any())
         return next(found, np.full(rows, -1))
 
     def goes_with_rows(self, other: Numbers) -> bool:
@@ -319,7 +322,8 @@ def table_rows(model: Model, name: str) -> np.ndarray:
     return next(traced, np.arange(-shuffler.sites[0].shape[0], 0))
 
 
-def _has_data(site: Site) -> bool:
+def has_data(site: Site) -> bool:
+    """Whether a site is an outcome whose values were given."""
     return site.kind == "observe" and isinstance(site.value, np.ndarray)
 
 

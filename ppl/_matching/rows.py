@@ -91,21 +91,25 @@ def examine_again(probe: Probe, verdict: Verdict, record: FitRecord) -> None:
                 verdict.extents.append(replace(extent, dims=examination.row_labels(), causes=examination.causes()))
 
 
-def moves_rows_across(probe: Probe, verdict: Verdict, key: str, ends: np.ndarray) -> bool:
+def may_move_rows_across(probe: Probe, verdict: Verdict, key: str, ends: np.ndarray) -> bool:
     """Whether, for some `end` in `ends`, a key's first `end` rows change when the later rows are dropped.
 
     This catches a body that sorts its rows, which passes for "in order" if the first and the last stay in place. Only
-    ends between blocks are tried, and at most `_MAX_ENDS` of them. A trial on which the body fails does not count.
+    ends between blocks are tried, and at most `_MAX_ENDS` of them. The body may fail on too few rows, so one trial that
+    runs is enough; but if none does, the test has not passed.
     """
     size = probe.layout.sites[site_of(key)].shape[0]
     ends = np.intersect1d(ends, block_starts(probe.layout, size))
     extents = [replace(extent, size=size) for extent in verdict.extents if extent.is_rows and key in extent.causes]
-    for end in ends[:: 1 + len(ends) // _MAX_ENDS]:
-        for extent in extents:
-            found = trial(probe, copy.deepcopy(verdict), probe.model, Cut(extent, np.arange(end)))
-            if found and key in found.differing:
-                return True
-    return False
+    chosen_ends = ends[:: 1 + len(ends) // _MAX_ENDS]
+    cuts = [Cut(extent, np.arange(end)) for end in chosen_ends for extent in extents]
+    has_run = False
+    for cut in cuts:
+        found = trial(probe, copy.deepcopy(verdict), probe.model, cut)
+        if found and key in found.differing:
+            return True
+        has_run |= found is not None
+    return bool(cuts) and not has_run
 
 
 def _on_new_rows(probe: Probe, extent: Extent, record: FitRecord) -> Extent:

@@ -1,11 +1,11 @@
 """A model whose distributions read its own outcomes, as a lag of the outcome does, cannot be simulated from them.
 
 The body has only the observed values to read, so each simulated row would follow those and not the simulated ones.
-The test of leaks (`_leaks/`) finds such a body. Two narrower questions are settled here, by changing the column that an
-outcome is made from: whether a distribution reads a missing outcome, and whether it reads any outcome at all.
+The test of leaks (`_leaks/`) finds such a body. Two narrower questions are settled here: whether a distribution reads a
+missing outcome, and whether it reads any outcome at all.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cache, partial
 
 import numpy as np
@@ -14,24 +14,22 @@ from ppl._graph import host
 from ppl._language.frozen import Frozen
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
+from ppl._leaks.columns import last_entries
 from ppl._leaks.search import first_leak
-from ppl._leaks.shuffling import table_rows
+from ppl._leaks.shuffling import Shuffler, has_data, table_rows
 from ppl._leaks.splits import ByEvents
 from ppl._matching import arguments
 from ppl._matching.matching import Matched
-from ppl._matching.probing import VALUE, BodyError, Probe, brief_layout, covers
+from ppl._matching.probing import BodyError, Probe, brief_layout, covers
 from ppl._model import Model
 from ppl._utils.errors import ModelError
 
 _REMEDY = "write the series with AR or StateSpace, or with its innovations as parameters"
-# The relative change that is put down to rounding, as when a mean is summed in another order. Both are judgements.
-_SINGLE_ROUNDING = 1e-5
-_DOUBLE_ROUNDING = 1e-10
 
 
 def check_simulated(model: Model, layout: Layout, names: Collection[str], remedy: str = _REMEDY) -> None:
     """Refuse to simulate any of these outcomes or deterministic sites if it reads other rows of an outcome."""
-    outcomes = {name: site for name, site in layout.of_kind("observe").items() if isinstance(site.value, np.ndarray)}
+    outcomes = {name: site for name, site in layout.sites.items() if has_data(site)}
     with_rows = {name: site for name, site in layout.of_kind("observe", "deterministic").items() if site.batch_ndim}
     simulated = {name: site for name, site in (outcomes | with_rows).items() if name in names}
     if not outcomes or not simulated:
@@ -73,11 +71,16 @@ def check_predicted(matched: Matched) -> None:
 
 
 def reads_own_values(model: Model, layout: Layout, site: Site) -> bool:
-    """Whether an outcome's distribution changes when its values trade rows."""
-    for name, values in _outcome_columns(model, layout, site).items():
-        if _changes(model, layout, site, name, np.roll(values, 1)):
-            return True
-    return False
+    """Whether an outcome's distribution changes when its values trade rows.
+
+    What is worked out from an outcome changes with every column that the outcome is made from. So a single such column
+    that is not read clears it. A column that could not be shuffled clears nothing.
+    """
+    shuffler = Shuffler(_with_frozen_constants(model, layout), [site.name])
+    if not shuffler.outcomes:
+        return False
+    trials = [changes for _, changes in shuffler.search(lambda changes: bool(changes.readers.any()))]
+    return bool(trials) and all(changes is None or changes.readers.any() for changes in trials)
 
 
 def _linked_sites(matched: Matched) -> set[str]:
@@ -103,68 +106,33 @@ def _new_gaps(site: Site, fitted: np.ndarray | None) -> np.ndarray:
     return gaps
 
 
-def _reads_gaps(model: Model, layout: Layout, site: Site, gaps: np.ndarray) -> bool:
-    """Whether an outcome's distribution changes when these of its gaps are filled."""
-    for name, values in _outcome_columns(model, layout, site).items():
-        filled = values.astype(float)
-        filled[_last_entries(site)][gaps] = np.nanmax(np.append(filled, 1))
-        if _changes(model, layout, site, name, filled):
+def _reads_gaps(model: Model, layout: Layout, site: Site, new_gaps: np.ndarray) -> bool:
+    """Whether an outcome's distribution changes when its new gaps are filled, in any column that they come from."""
+    before = _probe(model, layout)
+    for filled in _with_a_column_filled(model, old_gaps=site.absent & ~new_gaps):
+        try:
+            after = _probe(filled, layout)
+            has_filled_outcome = after.layout.sites[site.name].absent.sum() < site.absent.sum()
+            if has_filled_outcome and not after.agrees(before, site.name):
+                return True
+        except BodyError:  # a test that could not run has not passed
             return True
     return False
 
 
-def _last_entries(site: Site) -> tuple[slice, ...]:
-    """Where an outcome lies in its column: at the end of each axis, since a lag leaves out the first entries."""
-    return tuple(slice(-size, None) for size in site.shape)
-
-
-def _changes(model: Model, layout: Layout, site: Site, name: str, values: np.ndarray) -> bool:
-    """Whether a site's distribution changes when the named column has these values."""
-    before = _probe(model, layout).arrays(site.name)
-    try:
-        after = _probe(_with_values(model, name, values), layout).arrays(site.name)
-    except BodyError:  # a test that could not run has not passed
-        return True
-    for old, new in zip(before, after, strict=True):
-        rounding = _SINGLE_ROUNDING if np.float32 in (values.dtype, old.dtype) else _DOUBLE_ROUNDING
-        scale = min(1, np.abs(old[np.isfinite(old)]).max(initial=0))
-        if old.shape != new.shape or not np.allclose(old, new, rtol=rounding, atol=rounding * scale, equal_nan=True):
-            return True
-    return False
-
-
-def _outcome_columns(model: Model, layout: Layout, site: Site) -> dict[str, np.ndarray]:
-    """The values of the columns that an outcome is made from, by name."""
-    columns = {name: arguments.as_array(column) for name, column in arguments.columns_of(model).items()}
-    return {name: values for name, values in columns.items() if _is_made_from(model, layout, site, name, values)}
-
-
-def _is_made_from(model: Model, layout: Layout, site: Site, name: str, values: np.ndarray) -> bool:
-    """Whether an outcome equals a column, or has its ranks or their reverse and changes with it, as log(y) does."""
-    if values.dtype.kind not in "biuf" or not values.size or not isinstance(site.value, np.ndarray):
-        return False
-    if not covers(values.shape, site.shape):
-        return False
-    rows = values[_last_entries(site)]
-    if np.array_equal(rows, site.value, equal_nan=True):
-        return True
-    ranks = _ranks(site.value)
-    if not any(np.array_equal(_ranks(sign * rows), ranks) for sign in (1.0, -1.0)):
-        return False
-    try:
-        rolled = _probe(_with_values(model, name, np.roll(values, 1)), layout)
-    except BodyError:  # as a solver refuses times that are out of order
-        return False
-    return not rolled.agrees(_probe(model, layout), site.name + VALUE)
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Each entry's place among the sorted distinct values."""
-    return np.unique(values, return_inverse=True)[1]
-
-
-def _with_values(model: Model, name: str, values: np.ndarray) -> Model:
-    return arguments.with_columns(model, {name: partial(arguments.like, values=values)})
+def _with_a_column_filled(model: Model, old_gaps: np.ndarray) -> Iterator[Model]:
+    """For each column of numbers that has gaps, the model with those filled, but for the outcome's `old_gaps`."""
+    for name, column in arguments.columns_of(model).items():
+        values = arguments.as_array(column)
+        if values.dtype.kind != "f" or not values.ndim:
+            continue
+        is_to_fill = np.isnan(values)
+        if covers(values.shape, old_gaps.shape):
+            is_to_fill[last_entries(old_gaps.shape)] &= ~old_gaps
+        if is_to_fill.any():
+            filled = values.copy()
+            filled[is_to_fill] = np.nanmax(values, initial=1)
+            yield arguments.with_columns(model, {name: partial(arguments.like, values=filled)})
 
 
 def _probe(model: Model, layout: Layout) -> Probe:

@@ -362,6 +362,30 @@ def test_a_lagged_outcome_forecasts_one_step_only():
         ppl.predict(lagged(TABLE["w"].reindex(range(26))), fit)
 
 
+DERIVED = {
+    "a difference": lambda df: df["w"].diff()[1:],
+    "a ratio": lambda df: df["w"] / df["area"],
+    "single precision": lambda df: np.log(df["w"].astype("float32") / df["area"].astype("float32")),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("derive", DERIVED.values(), ids=DERIVED)
+def test_a_lag_of_a_derived_outcome_forecasts_one_step_only(derive):
+    @ppl.model
+    def lagged(df):
+        y = derive(df)
+        ppl.observe("y", dist.Normal(slope(y.shift(1).fillna(0).to_numpy()), 1e-9), y.to_numpy())
+
+    table = TABLE[["w", "area"]]
+    fit = made_up_fit(lagged(table))
+    ahead = table.reindex(range(26)).fillna({"area": 1})
+    found = ppl.predict(lagged(ahead[:25]), fit).predictions["y"][..., -1]
+    assert_allclose(found, fit.posterior["b"] * derive(table)[23], atol=1e-7)
+    with pytest.raises(ppl.ModelError, match="an outcome that is missing"):
+        ppl.predict(lagged(ahead), fit)
+
+
 def test_a_missing_predictor_is_refused_by_row():
     fit = made_up_fit(regression(APART["a line"], TABLE))
     with pytest.raises(ppl.ModelError, match=r"row 1 reads a missing value, as of df\['x'\]"):

@@ -420,6 +420,36 @@ def test_a_lag_of_the_outcome_and_censoring_at_the_outcome_are_refused():
     assert_allclose(ppl.effect(model, fit, "x", at=[1], var_name="scale")["expected"], np.exp(draws(fit, "b")))
 
 
+TIMES = {
+    "a difference": lambda df: (df, df["end"] - df["start"]),
+    "filtered": lambda df: (df[df["arm"] != "c"], df["end"][df["arm"] != "c"]),
+    "sorted": lambda df: (df.sort_values("x"), df.sort_values("x")["end"]),
+    "dates": lambda df: (df, (df["left"] - pd.Timestamp("2020-01-01")).dt.days),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prepare", TIMES.values(), ids=TIMES)
+def test_censoring_at_the_outcome_is_told_from_a_known_limit_however_the_body_makes_the_times(prepare):
+    @ppl.model
+    def survival(df, is_limit_known):
+        df, times = prepare(df)
+        limit = df["limit"] if is_limit_known else np.where(df["flag"], np.inf, times)
+        law = dist.Exponential(jnp.exp(ppl.param("b", UNIT) * df["w"].to_numpy()))
+        ppl.observe("y", dist.Censored(law, high=np.asarray(limit)), times.to_numpy())
+
+    days = np.array([9, 4, 12, 7, 3, 11, 5, 14, 8, 6, 13, 10])
+    left = pd.Timestamp("2020-01-01") + pd.to_timedelta(days, "D")
+    table = TABLE.assign(start=np.linspace(0, 2.9, ROWS), end=1.0 * days, left=left, limit=15.0, w=X[::-1])
+    model = survival(table, False)
+    with pytest.raises(ppl.ModelError, match="censored at bounds"):
+        ppl.effect(model, made_up_fit(model), "w", at=[1])
+    model = survival(table, True)
+    fit = made_up_fit(model)
+    rate = np.exp(draws(fit, "b"))
+    assert_allclose(ppl.effect(model, fit, "w", at=[1])["expected"], -np.expm1(-15 * rate) / rate, rtol=1e-6)
+
+
 @pytest.mark.slow
 def test_a_setting_a_later_axis_and_names_that_are_taken():
     @ppl.model

@@ -134,6 +134,20 @@ def test_rows_that_the_body_sorts_are_not_averaged_by_the_unsorted_column(groups
         ppl.effect(model, made_up_fit(model), "x", at=[0, 1], by="g")
 
 
+@pytest.mark.slow
+def test_a_sort_is_not_cleared_by_trials_on_which_the_body_fails():
+    @ppl.model
+    def sorting(df):
+        if df["g"].nunique() < 4:
+            raise ValueError("a group is lacking")
+        df = df.sort_values("g", kind="stable")
+        ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * df["x"].to_numpy(), 1), df["y"].to_numpy())
+
+    model = sorting(pd.DataFrame({"g": list("aaccccbbbddd"), "x": X[:12], "y": X[12:24]}))
+    with pytest.raises(ppl.ModelError, match="may not be in the order of by"):
+        ppl.effect(model, made_up_fit(model), "x", at=[0, 1], by="g")
+
+
 def test_a_statistic_is_found_in_a_column_whose_name_has_brackets():
     @ppl.model
     def stock(df):

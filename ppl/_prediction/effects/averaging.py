@@ -12,7 +12,7 @@ import scipy
 from ppl._language.interpreter import Site, along_first
 from ppl._language.layout import Layout
 from ppl._matching.matching import Matched
-from ppl._matching.rows import moves_rows_across
+from ppl._matching.rows import may_move_rows_across
 from ppl._prediction.effects.column import ModelInput
 from ppl._utils.errors import ModelError, at, first, some
 from ppl._utils.labels import as_labels, positions
@@ -119,4 +119,4 @@ def _keeps_order_of_rows(matched: Matched, site: Site, groups: np.ndarray) -> bo
     if were_aligned_by_label or not causes <= {None, "in order"}:
         return False
     ends_of_runs = 1 + np.flatnonzero(np.diff(groups))
-    return not moves_rows_across(comparison.probe, comparison.verdict, site.name, ends_of_runs)
+    return not may_move_rows_across(comparison.probe, comparison.verdict, site.name, ends_of_runs)
