@@ -30,7 +30,7 @@ from ppl._formulas.contrasts import (
 )
 from ppl._formulas.factors import Levels
 from ppl._formulas.variables import ImputedColumn, Predictor, Variables
-from ppl._language.kept import is_under_a_fit
+from ppl._language.kept import uses_earlier_fit
 from ppl._utils.arrays import Tensor
 from ppl._utils.errors import ModelError, label_text, quoted
 from ppl._utils.memory import require_memory
@@ -67,7 +67,7 @@ def design_matrix(terms: Sequence[Product], variables: Variables) -> DesignMatri
     """
     listed = list(dict.fromkeys(itertools.chain(*terms)))
     predictors = list(_predictors(listed, variables))
-    if not is_under_a_fit():
+    if not uses_earlier_fit():
         _require_several_levels(listed, predictors)
     sizes = tuple(map(_size, predictors))
     blocks_by_term = _blocks(terms, listed, sizes)
@@ -139,7 +139,7 @@ def _blocks(
                 "group term, as in (1 | g). If it should be a number, convert its column"
             )
     blocks = column_blocks(numbered, sizes)
-    omitted = None if is_under_a_fit() else margin_that_r_omits(numbered, sizes)
+    omitted = None if uses_earlier_fit() else margin_that_r_omits(numbered, sizes)
     if omitted:
         margin = term_label(tuple(listed[number] for number in omitted))
         raise ModelError(f"its interactions need the term {margin!r}, which R would leave out; add it to the formula")

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ppl._language import checks
-from ppl._language.kept import is_under_a_fit
+from ppl._language.kept import uses_earlier_fit
 from ppl._utils.arrays import is_traced, numbers, to_numpy
 from ppl._utils.errors import ModelError, brief, some, whole_number
 from ppl._utils.tables import categories
@@ -116,7 +116,7 @@ def moderate(array: np.ndarray, where: str) -> np.ndarray:
     Under a fit it may be as small as it likes, since nothing is divided by the size of new rows.
     """
     largest = max(array.max(initial=0), -array.min(initial=0))
-    least = 0 if is_under_a_fit() else 1 / _LARGEST
+    least = 0 if uses_earlier_fit() else 1 / _LARGEST
     if largest and not least < largest < _LARGEST:
         raise ModelError(f"{where} is as far from 0 as {largest:.3g}, whose square is beyond a float; use other units")
     return array

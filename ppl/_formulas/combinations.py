@@ -12,7 +12,7 @@ from ppl._formulas.algebra import Product, term_label
 from ppl._formulas.columns import Native
 from ppl._formulas.names import as_name
 from ppl._formulas.variables import Variables
-from ppl._language.kept import fitted_labels, is_under_a_fit
+from ppl._language.kept import fitted_labels, uses_earlier_fit
 from ppl._language.statements import dim
 from ppl._utils.errors import ModelError, label_text, quoted
 from ppl._utils.labels import Labels, checked_positions, factorized, folded, in_order
@@ -21,7 +21,8 @@ from ppl._utils.labels import Labels, checked_positions, factorized, folded, in_
 def group_labels(factor: Product, variables: Variables) -> Native:
     """The label of each row's group, which is one variable or a combination of several.
 
-    For a combination it also declares a dimension for each part, so that the fit keeps the part's labels.
+    It is a column, as a table library holds one. When a combination is fitted, this also declares a dimension for each
+    part, so that the fit keeps the part's labels.
     """
     import pandas as pd
 
@@ -30,15 +31,15 @@ def group_labels(factor: Product, variables: Variables) -> Native:
     codes = []  # for each part, by row
     texts = []  # for each part, by code
     for variable in factor:
-        rows, distinct = factorized(variables.labels(variable), variable.where)
+        part_codes, distinct = factorized(variables.labels(variable), variable.where)
         dimension = as_name(f"{variables.name}.{variable.label}.part")
-        if not is_under_a_fit():
+        if not uses_earlier_fit():
             dim(dimension, in_order(distinct))
-        codes.append(rows)
+        codes.append(part_codes)
         texts.append(_texts(distinct, fitted_labels(dimension), f"{variable.where} of {term_label(factor)!r}"))
-    rows, combinations = pd.MultiIndex.from_arrays(codes).factorize()
+    group_codes, combinations = pd.MultiIndex.from_arrays(codes).factorize()
     names = pd.Index([_joined(texts, each) for each in combinations], object)
-    return pd.Categorical.from_codes(rows, names).reorder_categories(in_order(names))
+    return pd.Categorical.from_codes(group_codes, names).reorder_categories(in_order(names))
 
 
 def _joined(texts: Sequence[list[str]], codes: Sequence[int]) -> str:
@@ -53,7 +54,7 @@ def _texts(labels: Labels, fitted: "Labels | None", where: str) -> list[str]:
     """
     if fitted is None:
         return list(map(_text, labels))
-    places = checked_positions(labels, fitted, f"the fit, for {where},")
+    places = checked_positions(labels, fitted, where=f"the fit, for {where},")  # −1 for a new label
     known = set(folded(fitted))
     new = labels[places < 0]
     is_alike = np.array([label in known for label in folded(new)], bool)

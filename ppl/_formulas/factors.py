@@ -13,7 +13,7 @@ import numpy as np
 from ppl._formulas.columns import Column, ColumnKind, Scalar, Value, as_column, as_switch, finite_floats
 from ppl._formulas.names import as_name
 from ppl._language import checks
-from ppl._language.kept import fitted_labels, is_under_a_fit
+from ppl._language.kept import fitted_labels, uses_earlier_fit
 from ppl._language.statements import dim
 from ppl._utils.errors import ModelError, at, first, quoted, some
 from ppl._utils.labels import Labels, as_labels, checked_positions, factorized, in_order, kind_of, positions
@@ -122,7 +122,7 @@ def order_of(column: Column, name: str) -> Labels:
     if column.name is None:
         return _listed_order(column)
     dimension = order_dimension(name, column.name)
-    order = fitted_labels(dimension) if is_under_a_fit() else _listed_order(column)
+    order = fitted_labels(dimension) if uses_earlier_fit() else _listed_order(column)
     if order is None:
         raise ModelError(f"{column.where} was not fitted as an ordered category; pass it as it was fitted")
     dim(dimension, order)
@@ -163,7 +163,7 @@ def levels_of(column: Column, dimension: str, where: str) -> Levels:
     """
     labels = fitted_labels(dimension)
     if labels is None:
-        if is_under_a_fit():
+        if uses_earlier_fit():
             raise ModelError(f"{where} holds {column.kind.value}, but it was not fitted as a factor; pass numbers")
         labels = _levels_in_order(column, where)
     complaint = f"was not fitted; use one of {some(quoted(labels))}. Only a group term, (1 | g), can take new levels"

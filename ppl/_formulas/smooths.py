@@ -22,7 +22,7 @@ from ppl._formulas.priors import Priors
 from ppl._formulas.transforms import distinct_texts
 from ppl._formulas.variables import Variables, within
 from ppl._language.inputs import require_fitted_kind
-from ppl._language.kept import fit_keeps, is_under_a_fit, kept, own_site
+from ppl._language.kept import fit_keeps, kept, own_site, uses_earlier_fit
 from ppl._spline.bases import MAX_KNOTS, SmoothBasis, curve_basis, cyclic_basis, surface_basis, tensor_basis
 from ppl._spline.statement import penalised
 from ppl._utils.arrays import Tensor, dates, positions_in_space
@@ -144,7 +144,7 @@ def _positions(column: Column) -> np.ndarray:
 
 def _is_multiplier(name: str, by: Column) -> bool:
     """Whether `by` multiplies the curve, as numbers do, or is a factor. Under a fit, the fit's choice holds."""
-    if is_under_a_fit():
+    if uses_earlier_fit():
         return fit_keeps(f"{name}.by_size")
     return by.kind not in (ColumnKind.LABELS, ColumnKind.FLAGS)
 

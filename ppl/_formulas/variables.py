@@ -47,7 +47,7 @@ from ppl._formulas.names import as_name
 from ppl._formulas.transforms import Learnt
 from ppl._language import checks
 from ppl._language.interpreter import current
-from ppl._language.kept import fit_keeps, fitted_labels, is_under_a_fit, kept
+from ppl._language.kept import fit_keeps, fitted_labels, kept, uses_earlier_fit
 from ppl._utils.errors import ModelError
 from ppl._utils.labels import factorized
 
@@ -126,7 +126,7 @@ class Variables:
         dimension = as_name(f"{self.name}.{variable.label}.level")
         if column.kind is ColumnKind.UNKNOWNS:
             return _imputed(column)
-        is_new_factor = column.kind is ColumnKind.FLAGS and not is_under_a_fit()
+        is_new_factor = column.kind is ColumnKind.FLAGS and not uses_earlier_fit()
         if column.kind is ColumnKind.LABELS or is_new_factor or fitted_labels(dimension) is not None:
             return factors.levels_of(column, dimension, column.where)
         if column.name is None:  # a calculated value, which may have several columns, as that of poly() has
@@ -174,7 +174,7 @@ class Variables:
         if name not in self._is_column_by_name:
             site = f"{self.name}.{name}.is_column"
             is_column = name in self._columns
-            if not is_under_a_fit() or fit_keeps(site):  # a stored fit may lack the site
+            if not uses_earlier_fit() or fit_keeps(site):  # a stored fit may lack the site
                 is_column = bool(kept(site, lambda: float(name in self._columns)))
             self._is_column_by_name[name] = is_column
         return self._is_column_by_name[name]
@@ -232,7 +232,7 @@ def _imputed(column: Column) -> ImputedColumn:
     The observed entries are found through the `observe` statement that returned the column, so any other column is
     refused. Under a fit the priors are already set, and zeros serve as the stand-in.
     """
-    if is_under_a_fit():
+    if uses_earlier_fit():
         return ImputedColumn(jnp.asarray(column.values), np.zeros(len(column.values)))
     run = current("terms")
     for site in run.of_kind("observe"):

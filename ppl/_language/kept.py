@@ -10,7 +10,7 @@ from ppl._utils.arrays import Numbers
 from ppl._utils.labels import Labels
 
 
-def is_under_a_fit() -> bool:
+def uses_earlier_fit() -> bool:
     """Whether the running body takes its constants from a fit, as it does to predict."""
     return current("constant").frozen is not None
 
@@ -26,7 +26,7 @@ def kept(name: str, work_out: Callable[[], Numbers], *, only_shapes_priors: bool
 
     `only_shapes_priors` says that the draws which a fit holds mean the same whatever the constant is.
     """
-    value = constant(name, 0 if is_under_a_fit() else work_out())  # under a fit, `constant` ignores the 0
+    value = constant(name, 0 if uses_earlier_fit() else work_out())  # under a fit, `constant` ignores the 0
     own_site(name).is_coding = True
     own_site(name).only_shapes_priors = only_shapes_priors
     return value

@@ -31,7 +31,10 @@ def times(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
 
 
 class Quadratic(NamedTuple):
-    """The log density near a point, with the curvature of a saddle turned downwards. It may have leading axes."""
+    """The log density near a point, with the curvature of a saddle turned downwards.
+
+    It may have leading axes, for many problems side by side. `is_concave` and `holds` are for a single problem.
+    """
 
     point: Point
     root: np.ndarray  # of the covariance
@@ -100,11 +103,11 @@ def newton_iterates(
     least_rise: float = _NO_GAIN,
     longest: float = np.inf,
 ) -> Iterator[tuple[Quadratic, np.ndarray]]:
-    """The quadratic at each step on the way up, and what the step to it gained. The caller says when to stop.
+    """The quadratic at each step on the way up, and what the step to it gained, which is inf for the first.
 
-    `measure` makes a quadratic at a position, given the last one's root, or ends the climb with None. A point whose
-    quadratic rises by less than `least_rise` stays where it is. Any other's step is shortened until it gains, or
-    lengthened while it does, up to `longest` times.
+    The caller says when to stop. `measure` makes a quadratic at a position, given the last one's root, or ends the
+    climb with None. A point whose quadratic rises by less than `least_rise` stays where it is. Any other's step is
+    shortened until it gains, or doubled while it does and is shorter than `longest` Newton steps.
     """
     gain = np.array(np.inf)
     while here := measure(position, root):
@@ -121,20 +124,22 @@ def _line_search(
     A step that gains nothing is quartered until it does, or until it promises too little. A full step that gains well
     over its rise is doubled for as long as that gains more. If no length gains, the position stays and the gain is 0.
     """
-    position, _, start = here.point
+    position, _, first_log_density = here.point
     step = here.newton_step
     rise = here.rise
     length = np.ones(rise.shape)
     best_length = np.zeros(rise.shape)
     best_gain = np.zeros(rise.shape)
-    is_active = np.isfinite(start) & (rise >= least_rise)
+    is_active = np.isfinite(first_log_density) & (rise >= least_rise)
+    least_promise = min(least_rise, _NO_GAIN)
     for _ in range(_TRIALS):
         with np.errstate(invalid="ignore"):
-            gain = log_density(position + length[..., None] * step) - start
+            gain = log_density(position + length[..., None] * step) - first_log_density
         is_better = is_active & (gain > best_gain)
         is_promising = (length > 1) | ((length == 1) & (gain > _GROWS * rise))
         grows = is_better & is_promising & (length < longest)
-        shrinks = is_active & ~is_better & (best_length == 0) & (length * rise > min(least_rise, _NO_GAIN))
+        has_gained = is_better | (best_length > 0)
+        shrinks = is_active & ~has_gained & (length * rise > least_promise)
         best_length = np.where(is_better, length, best_length)
         best_gain = np.where(is_better, gain, best_gain)
         length = np.where(grows, 2 * length, length / 4)
@@ -185,7 +190,7 @@ def newton_path(
             continue
         if here.rise < near_the_top:
             return path, here.is_concave
-        if not gain and len(path) > 2:
+        if not gain and len(path) > 2:  # the first step may gain nothing, as it went by those guessed axes
             break
     return path, False
 
@@ -198,7 +203,8 @@ def least_mass(evaluate: Evaluate, path: list[Quadratic]) -> float:
         noise = np.random.default_rng(0).normal(size=(_ELBO_DRAWS, len(each.root)))
         for width in (1.0, 0.3):  # a narrower normal gives the better bound beside a steep wall
             draws = each.point.position + width * noise @ each.root.T
-            logs = evaluate(draws).log_density + 0.5 * np.sum(noise**2, 1)
-            volume = each.log_volume + len(each.root) * np.log(width)
-            bounds.append(logs.mean() - 3 * logs.std() / _ELBO_DRAWS**0.5 + volume)
+            log_ratios = evaluate(draws).log_density + 0.5 * np.sum(noise**2, 1)  # log p − log q, less `log_volume`
+            log_volume = each.log_volume + len(each.root) * np.log(width)
+            standard_error = log_ratios.std() / _ELBO_DRAWS**0.5
+            bounds.append(log_ratios.mean() - 3 * standard_error + log_volume)
     return np.nanmax(bounds)

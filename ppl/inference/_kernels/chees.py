@@ -50,7 +50,7 @@ def _criterion_slope(path: HmcPath, acceptance: Array, dynamics: Dynamics) -> Ar
     end = path.end.point.position
     before = (start - lax.pmean(start, "chains")) / dynamics.scale
     after = (end - weighted_mean(end)) / dynamics.scale
-    velocity = dynamics.root(path.end.momentum)
+    velocity = dynamics.root(path.end.momentum)  # a root of the correlations, so this is in units of `scale` too
     time = path.steps * path.step_size
     slope = weighted_mean(time * (after @ after - before @ before) * (after @ velocity))
     return jnp.where(jnp.isfinite(slope**2), slope, 0)
@@ -63,18 +63,19 @@ class CheesKernel(HmcKernel):
     in_lockstep: ClassVar[bool] = True
 
     def plan(self, given: TransitionInput, jitter: Array) -> Itinerary:
+        """The steps to take. The Halton number stands in for each chain's own jitter, so all take equally many."""
         return steps_for(_halton(given.number) * jnp.exp(given.learnt.log_length), given)
 
     def unlearnt(self) -> LearntLength:
         return LearntLength(np.log(DEFAULT_LENGTH), np.log(DEFAULT_LENGTH), 0.0, 0.0)
 
     def learn(self, learnt: LearntLength, path: HmcPath, info: Info, dynamics: Dynamics) -> tuple[LearntLength, Array]:
-        """Take one step of Adam on the log length, and give the acceptance rate to steer the step size by."""
+        """One step of Adam, without momentum, on the log length; and the acceptance rate to steer the step size by."""
         slope = _criterion_slope(path, info.acceptance_rate, dynamics)
         mean_square = _MEMORY * learnt.mean_square + (1 - _MEMORY) * slope**2
         weight = _MEMORY * learnt.weight + (1 - _MEMORY)
         log_length = learnt.log_length + _LEARNING_RATE * slope / (jnp.sqrt(mean_square / weight) + _TINY)
-        # The length may not grow beyond `MAX_STEPS` steps. It is never cut down to that, since early steps are tiny.
+        # The length may not grow beyond `MAX_STEPS` steps. One already over that is kept, as early steps are tiny.
         longest = jnp.maximum(jnp.log(MAX_STEPS * path.step_size), learnt.log_length)
         log_length = jnp.minimum(log_length, longest)
         log_average = learnt.log_average + (1 - _MEMORY) * (log_length - learnt.log_average)

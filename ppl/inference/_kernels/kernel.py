@@ -1,4 +1,7 @@
-"""The interface of a kernel, which makes one transition of a Hamiltonian sampler, one integrator step at a time."""
+"""The interface of a kernel, which makes one transition of a Hamiltonian sampler, one integrator step at a time.
+
+A *point* is a position with its log density and gradient. A *phase* is a point with a momentum.
+"""
 
 from typing import NamedTuple, TypeVar
 
@@ -31,7 +34,7 @@ class TransitionInput(NamedTuple):
     uniforms: Array
     step_size: Array
     max_steps: Array  # warm-up's limit, on top of the kernel's own
-    floor_width: Array  # the whitened spread of a coordinate that warm-up found to mix slowly, or 0
+    floor_width: Array  # the whitened spread of a slow coordinate, which a trajectory should be able to cross; or 0
     number: Array  # of the transition, which all chains share
     learnt: PyTree  # what the kernel tunes for itself
     max_energy_error: Numeric = MAX_ENERGY_ERROR  # of NUTS; late warm-up is stricter, to see trouble that is rare
@@ -40,9 +43,9 @@ class TransitionInput(NamedTuple):
 class Kernel:
     """One transition: `begin`, then `departure` and `arrive` around each step until done, then `finish`.
 
-    The caller takes the steps, so a program holds the model once, and vectorised chains need not wait for each other.
-    A trajectory is any pytree with a flag `done`. Subclasses are frozen dataclasses: two that are equal share compiled
-    programs.
+    The caller takes the steps, so the model's gradient is compiled once, and vectorised chains need not wait for each
+    other. A trajectory is any pytree with a flag `done`. Subclasses are frozen dataclasses: two that are equal share
+    compiled programs.
     """
 
     @property
@@ -51,7 +54,10 @@ class Kernel:
         raise NotImplementedError
 
     def for_vectorised_chains(self) -> "Kernel":
-        """The same kernel in a form whose steps have no loop of their own."""
+        """The same kernel with no loop inside a step, since under `vmap` all chains would wait for the longest.
+
+        NUTS, for example, then joins its finished subtrees at once and not in turn.
+        """
         return self
 
     def scratch(self, point: Point) -> PyTree:
@@ -86,7 +92,7 @@ class Kernel:
         return learnt, info.acceptance_rate
 
     def settle(self, learnt: PyTree) -> PyTree:
-        """The kernel's tuning as it is to be frozen. Runs on the host, on all chains at once."""
+        """The tuning to go on from after a window of warm-up, such as an average. Runs on the host, for all chains."""
         return learnt
 
 

@@ -60,12 +60,12 @@ class Peak(NamedTuple):
         """A root of the normal approximation's covariance, and a projection that takes out unidentified moves.
 
         The coefficients may undo a move of the shared values, as an intercept does a shift of all the cutpoints. The
-        posterior then roams much further that way than the expansion holds. So the root gives such a move of the shared
-        values unit information, and the projection maps a point to one of the same likelihood that has no such move.
+        posterior then roams that way far beyond where the expansion is accurate. So the root gives such a move of the
+        shared values unit information, and the projection maps a point to one of the same likelihood with no such move.
         """
         moves, with_undoing = self._unidentified_moves(coefficient_count)
-        amounts = moves.T / self.units  # of each move, in a point
-        projection = np.eye(len(self.point)) - (self.units[:, None] * with_undoing) @ amounts
+        to_amounts = moves.T / self.units  # maps a point to how much of each move it has
+        projection = np.eye(len(self.point)) - (self.units[:, None] * with_undoing) @ to_amounts
         return self.quadratic(moves @ moves.T).root, projection
 
     def _unidentified_moves(self, coefficient_count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -80,9 +80,9 @@ class Peak(NamedTuple):
         alone = np.eye(len(self.point))[:, shared]
         covariance = np.linalg.pinv(information[coefficients, coefficients], _FLAT, hermitian=True)
         with_undoing = alone.copy()
-        regression = covariance @ information[coefficients, shared]
-        with_undoing[coefficients] = -regression
-        information_left, directions = np.linalg.eigh(with_undoing.T @ information @ with_undoing)
+        with_undoing[coefficients] = -covariance @ information[coefficients, shared]
+        schur_complement = with_undoing.T @ information @ with_undoing  # what the undoing leaves of their information
+        information_left, directions = np.linalg.eigh(schur_complement)
         unidentified = directions[:, abs(information_left) < _UNIDENTIFIED]
         return alone @ unidentified, with_undoing @ unidentified
 
@@ -95,10 +95,10 @@ def concave_mode(passes: Passes, start: np.ndarray) -> Peak | None:
     count = max(_SAMPLE, _SAMPLE_PER_FEATURE * len(start))
     rows = np.random.default_rng(0).choice(np.flatnonzero(passes.regression.weights), count)
     sample = Passes(passes.regression.subset(np.sort(rows)), passes.kernels)
-    largest_predictor = sample.norms(start[:, None]).max()
+    largest_predictor = sample.norms(start[:, None]).max()  # the greatest |η − offset| of a row
     shrunk = start / max(1, largest_predictor)  # so that every η starts within ±1 of its offset
     rough = _climbed(sample, shrunk, _ITERATIONS_ON_SAMPLE)
-    return rough and _climbed(passes, rough.point, _ITERATIONS, rough)
+    return None if rough is None else _climbed(passes, rough.point, _ITERATIONS, rough)
 
 
 def common_mode(passes: Passes, starts: np.ndarray) -> Peak | None:
@@ -113,17 +113,18 @@ def common_mode(passes: Passes, starts: np.ndarray) -> Peak | None:
 def expanded_at(passes: Passes, point: np.ndarray, last: Peak | None = None) -> Peak | None:
     """The expansion at a point with its units; or None if it is not finite, or has no curvature in η.
 
-    `last` is an earlier expansion, whose curvature sets the step of the differences in η.
+    `last` is an earlier expansion, whose curvature sets the step of the differences in η. An expansion's
+    `row_information` is the mean size of a row's curvature in η.
     """
-    count = passes.regression.size
+    coefficient_count = passes.regression.size
     row_step = _ROW_STEP / np.sqrt(last.expansion.row_information) if last else _FIRST_STEP
-    shared_steps = _FIRST_STEP * (1 + abs(point[count:]))
+    shared_steps = _FIRST_STEP * (1 + abs(point[coefficient_count:]))
     expansion = passes.expansion(point, row_step, shared_steps)
     if not (expansion.is_finite and expansion.row_information):
         return None
     # A coefficient's information is about its column's sum of squares times a row's mean curvature in η.
     of_coefficients = np.where(passes.squares > 0, passes.squares, 1) * expansion.row_information
-    curvatures = expansion.information.diagonal()[count:]
+    curvatures = expansion.information.diagonal()[coefficient_count:]
     of_shared = np.maximum(abs(curvatures), _LEAST_INFORMATION * passes.regression.rows)
     return Peak(point, expansion, np.concatenate([of_coefficients, of_shared]) ** -0.5)
 
@@ -131,7 +132,9 @@ def expanded_at(passes: Passes, point: np.ndarray, last: Peak | None = None) -> 
 def _damping(passes: Passes, size: int) -> np.ndarray:
     """The scaled information to add to each feature: that of one more row for a group's effect, and else 0.
 
-    Without it, the effect of a group that has no events would run away.
+    Without it, the effect of a group that has no events would run away. An effect's scaled information is about 1, so
+    one row adds 1/n to that of a group of n rows. Effects are the last coefficients: for each grouping factor and each
+    of its columns, such as an intercept and a slope, there is one for every group.
     """
     regression = passes.regression
     counts = [np.bincount(each.codes, minlength=each.count) for each in regression.factors for _ in each.columns]
@@ -141,7 +144,10 @@ def _damping(passes: Passes, size: int) -> np.ndarray:
 
 
 def _climbed(passes: Passes, start: np.ndarray, iterations: int, last: Peak | None = None) -> Peak | None:
-    """The peak that Newton's method reaches, or None if an expansion fails or the iterations run out."""
+    """The peak that Newton's method reaches, or None if an expansion fails or the iterations run out.
+
+    A climb that stalls ends where it is. That can only cost time, since the sampler corrects a surrogate's error.
+    """
     damping = _damping(passes, len(start))
 
     def measure(point: np.ndarray, _root: np.ndarray) -> Quadratic | None:
