@@ -69,7 +69,8 @@ class Shuffler:
         self._centres = _prior_centres(layout)
         self._first = self._snapshot(layout)
         self.sites = [layout.sites[name] for name in names]
-        self.outcomes: dict[str, np.ndarray] = {site.name: site.value for site in self.sites if has_data(site)}
+        observed = [site for site in self.sites if site.kind == "observe" and site.has_data]
+        self.outcomes: dict[str, np.ndarray] = {site.name: site.value for site in observed}
         if axis is not None:
             self._shuffle_along(axis)
         self._varying = layout.graph.depending_on(layout.graph.inputs)  # the variables that read a parameter
@@ -320,11 +321,6 @@ def table_rows(model: Model, name: str) -> np.ndarray:
     shuffler = Shuffler(model, [name])
     traced = (origins - length for length, origins in shuffler.traced_rows() if (origins >= 0).all())
     return next(traced, np.arange(-shuffler.sites[0].shape[0], 0))
-
-
-def has_data(site: Site) -> bool:
-    """Whether a site is an outcome whose values were given."""
-    return site.kind == "observe" and isinstance(site.value, np.ndarray)
 
 
 def _deciding(layout: Layout, name: str) -> list[int]:

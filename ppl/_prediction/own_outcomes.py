@@ -1,26 +1,24 @@
 """A model whose distributions read its own outcomes, as a lag of the outcome does, cannot be simulated from them.
 
 The body has only the observed values to read, so each simulated row would follow those and not the simulated ones.
-The test of leaks (`_leaks/`) finds such a body. Two narrower questions are settled here: whether a distribution reads a
-missing outcome, and whether it reads any outcome at all.
+The test of leaks (`_leaks/`) finds such a body.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cache, partial
 
 import numpy as np
 
-from ppl._graph import host
 from ppl._language.frozen import Frozen
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
-from ppl._leaks.columns import last_entries
+from ppl._leaks.gaps import reads_gaps
 from ppl._leaks.search import first_leak
-from ppl._leaks.shuffling import Shuffler, has_data, table_rows
+from ppl._leaks.shuffling import table_rows
 from ppl._leaks.splits import ByEvents
 from ppl._matching import arguments
 from ppl._matching.matching import Matched
-from ppl._matching.probing import BodyError, Probe, brief_layout, covers
+from ppl._matching.probing import covers
 from ppl._model import Model
 from ppl._utils.errors import ModelError
 
@@ -29,7 +27,7 @@ _REMEDY = "write the series with AR or StateSpace, or with its innovations as pa
 
 def check_simulated(model: Model, layout: Layout, names: Collection[str], remedy: str = _REMEDY) -> None:
     """Refuse to simulate any of these outcomes or deterministic sites if it reads other rows of an outcome."""
-    outcomes = {name: site for name, site in layout.sites.items() if has_data(site)}
+    outcomes = {name: site for name, site in layout.of_kind("observe").items() if site.has_data}
     with_rows = {name: site for name, site in layout.of_kind("observe", "deterministic").items() if site.batch_ndim}
     simulated = {name: site for name, site in (outcomes | with_rows).items() if name in names}
     if not outcomes or not simulated:
@@ -59,7 +57,7 @@ def check_predicted(matched: Matched) -> None:
         if site.name not in linked:
             continue
         new_gaps = site.absent if comparison.alone else _new_gaps(site, comparison.observed.get(site.name))
-        if new_gaps.any() and _reads_gaps(model, layout, site, new_gaps):
+        if new_gaps.any() and reads_gaps(model, site.name, old_gaps=site.absent & ~new_gaps):
             raise ModelError(
                 f"{site.where}: a new row's distribution is worked out from an outcome that is missing, as a lag is "
                 f"after the first step; predict one step at a time, or {_REMEDY}"
@@ -68,19 +66,6 @@ def check_predicted(matched: Matched) -> None:
         if not comparison.begins_as_fitted(site.name) and not is_next_step_of_another_series:
             remedy = "keep the fitted inputs, or for the next row of another series pass NaN and alone=True"
             check_simulated(model, layout, [site.name], f"{remedy}, or {_REMEDY}")
-
-
-def reads_own_values(model: Model, layout: Layout, site: Site) -> bool:
-    """Whether an outcome's distribution changes when its values trade rows.
-
-    What is worked out from an outcome changes with every column that the outcome is made from. So a single such column
-    that is not read clears it. A column that could not be shuffled clears nothing.
-    """
-    shuffler = Shuffler(_with_frozen_constants(model, layout), [site.name])
-    if not shuffler.outcomes:
-        return False
-    trials = [changes for _, changes in shuffler.search(lambda changes: bool(changes.readers.any()))]
-    return bool(trials) and all(changes is None or changes.readers.any() for changes in trials)
 
 
 def _linked_sites(matched: Matched) -> set[str]:
@@ -104,46 +89,6 @@ def _new_gaps(site: Site, fitted: np.ndarray | None) -> np.ndarray:
         shared = tuple(map(slice, np.minimum(fitted.shape, site.shape)))
         gaps[shared] &= ~np.isnan(fitted[shared])
     return gaps
-
-
-def _reads_gaps(model: Model, layout: Layout, site: Site, new_gaps: np.ndarray) -> bool:
-    """Whether an outcome's distribution changes when its new gaps are filled, in any column that they come from."""
-    before = _probe(model, layout)
-    for filled in _with_a_column_filled(model, old_gaps=site.absent & ~new_gaps):
-        try:
-            after = _probe(filled, layout)
-            has_filled_outcome = after.layout.sites[site.name].absent.sum() < site.absent.sum()
-            if has_filled_outcome and not after.agrees(before, site.name):
-                return True
-        except BodyError:  # a test that could not run has not passed
-            return True
-    return False
-
-
-def _with_a_column_filled(model: Model, old_gaps: np.ndarray) -> Iterator[Model]:
-    """For each column of numbers that has gaps, the model with those filled, but for the outcome's `old_gaps`."""
-    for name, column in arguments.columns_of(model).items():
-        values = arguments.as_array(column)
-        if values.dtype.kind != "f" or not values.ndim:
-            continue
-        is_to_fill = np.isnan(values)
-        if covers(values.shape, old_gaps.shape):
-            is_to_fill[last_entries(old_gaps.shape)] &= ~old_gaps
-        if is_to_fill.any():
-            filled = values.copy()
-            filled[is_to_fill] = np.nanmax(values, initial=1)
-            yield arguments.with_columns(model, {name: partial(arguments.like, values=filled)})
-
-
-def _probe(model: Model, layout: Layout) -> Probe:
-    """The model under the layout's constants, at a point within its supports that depends on the layout alone."""
-    graph = layout.graph
-    generator = np.random.default_rng(0)
-    point = [generator.uniform(-1, 1, graph.types[variable].shape) for variable in graph.inputs]
-    parameters = {name: graph.outputs[name].value for name in layout.coordinates}
-    values = host.evaluate(graph.only(parameters), point)
-    model = _with_frozen_constants(model, layout)._under(is_shuffled=True)
-    return Probe(model, brief_layout(model, layout.is_traceable), values)
 
 
 def _with_frozen_constants(model: Model, layout: Layout) -> Model:

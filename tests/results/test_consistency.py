@@ -9,7 +9,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose
-from scipy import signal, stats
+from scipy import signal, sparse, stats
 
 import ppl
 from ppl import distributions as dist
@@ -384,6 +384,59 @@ def test_a_lag_of_a_derived_outcome_forecasts_one_step_only(derive):
     assert_allclose(found, fit.posterior["b"] * derive(table)[23], atol=1e-7)
     with pytest.raises(ppl.ModelError, match="an outcome that is missing"):
         ppl.predict(lagged(ahead), fit)
+
+
+def lagged_with_zero(y):
+    return y, y.shift(1).fillna(0)
+
+
+LAGS = {
+    "below a threshold": (TABLE[["w"]], lambda df: (df["w"], df["w"].shift(1) < 2)),
+    "carried forward from the top": (TABLE[["w"]].cumsum(), lambda df: (df["w"], df["w"].ffill().shift(1).fillna(0))),
+    "two columns with gaps": (TABLE[["w", "area"]], lambda df: lagged_with_zero(df["w"] / df["area"])),
+    "flags": (TABLE[["w"]] > 2, lambda df: lagged_with_zero(df["w"].astype(float))),
+    "text": (TABLE[["school"]], lambda df: lagged_with_zero(df["school"].map({"k": 1.0, "m": 2.0, "q": 3.0}))),
+    "dates": (TABLE[["day"]], lambda df: lagged_with_zero(df["day"].diff().dt.days[1:])),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("table", "prepare"), LAGS.values(), ids=LAGS)
+def test_a_missing_lag_is_found_whatever_its_type_and_its_stand_in(table, prepare):
+    @ppl.model
+    def lagged(df):
+        y, lag = prepare(df)
+        ppl.observe("y", dist.Normal(slope(lag.to_numpy(float)), 1e-9), y.to_numpy(float))
+
+    fit = made_up_fit(lagged(table))
+    one_ahead = table.reindex(range(25))
+    _, lag = prepare(one_ahead)
+    found = ppl.predict(lagged(one_ahead), fit).predictions["y"][..., -1]
+    assert_allclose(found, fit.posterior["b"] * lag[24], atol=1e-7)
+    with pytest.raises(ppl.ModelError, match="an outcome that is missing"):
+        ppl.predict(lagged(table.reindex(range(26))), fit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [[], [5.0]])
+def test_a_missing_lag_is_found_in_another_series_that_has_hardly_any_values(start):
+    lagged = ppl.model(lambda y: ppl.observe("y", dist.Normal(slope(y.shift(1).fillna(0)), 1), y))
+    with pytest.raises(ppl.ModelError, match="an outcome that is missing"):
+        ppl.predict(lagged(pd.Series([*start, np.nan, np.nan])), made_up_fit(lagged(TABLE["w"])), alone=True)
+
+
+@pytest.mark.slow
+def test_gaps_in_unread_arguments_do_not_stop_a_forecast():
+    @ppl.model
+    def carrying_over(df, unread):
+        ppl.observe("y", dist.Normal(slope(df["x"].cumsum()), 1e-9), df["y"])
+
+    unread = sparse.eye(3, format="csr")
+    table = TABLE.assign(notes=None, tags=[["a"], None] * 12, when=TABLE["day"].dt.tz_localize("UTC"), never=pd.NaT)
+    ahead = table.reindex(range(27)).fillna({"x": 1})
+    fit = made_up_fit(carrying_over(table, unread))
+    found = ppl.predict(carrying_over(ahead, unread), fit).predictions["y"][..., -1]
+    assert_allclose(found, fit.posterior["b"] * ahead["x"].sum())
 
 
 def test_a_missing_predictor_is_refused_by_row():

@@ -424,6 +424,8 @@ TIMES = {
     "a difference": lambda df: (df, df["end"] - df["start"]),
     "filtered": lambda df: (df[df["arm"] != "c"], df["end"][df["arm"] != "c"]),
     "sorted": lambda df: (df.sort_values("x"), df.sort_values("x")["end"]),
+    "sorted by time": lambda df: (df.sort_values("end"), df["end"].sort_values()),
+    "merged": lambda df: (df, df["end"].where(df["flag"]).fillna(df["start"] + 1)),
     "dates": lambda df: (df, (df["left"] - pd.Timestamp("2020-01-01")).dt.days),
 }
 
@@ -448,6 +450,32 @@ def test_censoring_at_the_outcome_is_told_from_a_known_limit_however_the_body_ma
     fit = made_up_fit(model)
     rate = np.exp(draws(fit, "b"))
     assert_allclose(ppl.effect(model, fit, "w", at=[1])["expected"], -np.expm1(-15 * rate) / rate, rtol=1e-6)
+
+
+@ppl.model
+def tobit(df, low, keep=lambda y: y < np.inf):
+    is_kept = keep(df["y"].to_numpy())
+    law = dist.Normal(ppl.param("b", UNIT) * df["x"].to_numpy()[is_kept], 1)
+    ppl.observe("y", dist.Censored(law, low=low), df["y"].to_numpy()[is_kept])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stand_in", [lambda y: -np.inf, lambda y: -1e9, lambda y: y - 1])
+def test_bounds_that_were_made_from_the_outcome_outside_the_model_are_refused(stand_in):
+    y = X[::-1]
+    model = tobit(TABLE.assign(y=y), np.where(TABLE["flag"], y, stand_in(y)))
+    with pytest.raises(ppl.ModelError, match="censored at bounds"):
+        ppl.effect(model, made_up_fit(model), "x", at=[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("low", "keep"), [(0, lambda y: y < 1), (np.tile([0, -0.5], 6), np.isfinite)])
+def test_known_limits_give_the_mean_of_the_recorded_value(low, keep):
+    model = tobit(TABLE.assign(y=np.maximum(X[::-1], low)), low, keep)
+    fit = made_up_fit(model)
+    margin = draws(fit, "b") - low
+    expected = low + margin * stats.norm.cdf(margin) + stats.norm.pdf(margin)
+    assert_allclose(ppl.effect(model, fit, "x", at=[1])["expected"], expected.mean(-1, keepdims=True))
 
 
 @pytest.mark.slow

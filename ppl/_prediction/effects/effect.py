@@ -16,11 +16,11 @@ from ppl._matching.new_levels import NewLevels
 from ppl._model import Model, as_model
 from ppl._prediction.as_new import AsNew, match_as_new
 from ppl._prediction.effects.averaging import row_average
+from ppl._prediction.effects.censoring import is_censored_at_own_values
 from ppl._prediction.effects.column import ModelInput
 from ppl._prediction.effects.estimating import estimates
 from ppl._prediction.effects.labelling import as_dataset
 from ppl._prediction.effects.what_if import WITHOUT_A_MEAN, changed_model
-from ppl._prediction.own_outcomes import reads_own_values
 from ppl._prediction.results import thinned
 from ppl._utils.arrays import Numbers
 from ppl._utils.errors import ModelError, resolve_seed, some
@@ -123,7 +123,7 @@ def _site_to_average(matched: Matched, var_name: str | None) -> Site:
     site = layout.sites[var_name]
     if site.family == "VonMises":
         raise ModelError(f"{site.where} is an angle, and angles have no plain average; {WITHOUT_A_MEAN}")
-    if site.family == "Censored" and reads_own_values(matched.model, layout, site):
+    if is_censored_at_own_values(matched, site):
         raise ModelError(
             f"{site.where} is censored at bounds that are made from its own values, as survival times are, so its mean "
             f"would depend on which rows were cut short; call the model with no row censored, or {WITHOUT_A_MEAN}"
