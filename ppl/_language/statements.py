@@ -199,7 +199,7 @@ def observe(
     result = run.handler.observe(site)
     # The gaps of a simulated outcome will be drawn and may be read, so a valid value stands in for each NaN.
     if run.context.is_simulated and isinstance(result, np.ndarray) and site.absent.any():
-        return site.filled.astype(int if dist.support.is_discrete else float)
+        return jnp.where(site.absent, site.interior, result).astype(int if dist.support.is_discrete else float)
     return result
 
 

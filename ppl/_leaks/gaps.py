@@ -4,11 +4,14 @@ The gaps among the model's arguments are filled, and then given other values. A 
 *move* gives, for each cell, the cell whose value it takes.
 """
 
+from collections.abc import Sequence
 from functools import partial
-from numbers import Real
 
 import numpy as np
 
+from ppl._fit.replaying import Arrays
+from ppl._language.interpreter import Site
+from ppl._language.layout import Layout
 from ppl._leaks.columns import MovableColumn, last_entries
 from ppl._leaks.shuffling import Changes, Shuffler
 from ppl._matching import arguments
@@ -20,61 +23,75 @@ _FILLS = 5  # a column's least value, its greatest and three between; a judgemen
 _UNSORTABLE = ("mixed", "mixed-integer", "unknown-array")  # as pandas calls a column of lists or other objects
 
 
-def reads_gaps(model: Model, name: str, old_gaps: np.ndarray) -> bool:
-    """Whether an outcome's distribution changes with the values in its gaps, other than those that `old_gaps` flags.
+def outcome_with_read_gaps(model: Model, layout: Layout, readers: Sequence[str], new_gaps: Arrays) -> str | None:
+    """The first outcome whose new gaps, which are flagged by name, decide the distribution of any of the readers.
 
-    Other columns may have gaps too, as an imputed predictor does. Those are told apart by not changing the outcome.
+    Other columns may have gaps too. Those are told apart by not changing an outcome. What `observe` returns is held
+    fixed, since in a prediction that has draws in its gaps and may be read. A test that cannot run has not passed.
     """
-    columns = arguments.columns_of(model)
-    gaps = {column: _new_gaps(values, old_gaps) for column, values in columns.items()}
-    gaps = {column: flags for column, flags in gaps.items() if flags.any()}
-    if not gaps:
-        return False
+    sites = [layout.sites[name] for name in new_gaps]
+    old_gaps = [site.absent & ~new_gaps[site.name] for site in sites]
+    cells = {name: _new_missing_cells(column, old_gaps) for name, column in arguments.columns_of(model).items()}
+    cells = {name: flags for name, flags in cells.items() if flags.any()}
+    if not cells:
+        return None
+    fills = {name: partial(_filled, gaps=flags) for name, flags in cells.items()}
+    returned = {site.name: _with_ones_in_gaps(site, layout) for site in sites}
+    watched = list(dict.fromkeys([*new_gaps, *readers]))
     try:
         with warnings_ignored():
-            fills = {column: partial(_filled, gaps=flags) for column, flags in gaps.items()}
-            shuffler = Shuffler(arguments.with_columns(model, fills), [name])
-    except Exception:  # the body failed, and a test that could not run has not passed
-        return True
-    refills = {column: _refills(shuffler.columns[column], flags) for column, flags in gaps.items()}
+            shuffler = Shuffler(arguments.with_columns(model, fills), watched, returned=returned)
+    except Exception:  # the body failed
+        return watched[0]
+    is_of_reader = np.concatenate([np.full(site.shape, site.name in readers).ravel() for site in shuffler.sites])
+
+    def may_be_read(changes: Changes | None) -> bool:
+        return changes is None or bool(changes.readers[is_of_reader].any())
+
+    refills = {name: _refills(shuffler.columns[name], flags) for name, flags in cells.items()}
     together = (dict(zip(refills, moves, strict=True)) for moves in zip(*refills.values(), strict=True))
-    if not any(map(_may_be_read, map(shuffler.trial, together))):
-        return False
-    for column, moves in refills.items():
-        trials = [shuffler.trial({column: move}) for move in moves]
-        may_make_outcome = any(changes is None or changes.values.any() for changes in trials)
-        if may_make_outcome and any(map(_may_be_read, trials)):
-            return True
-    return False
+    if not any(map(may_be_read, map(shuffler.trial, together))):
+        return None
+    for name, moves in refills.items():
+        trials = [shuffler.trial({name: move}) for move in moves]
+        changed = [watched[0] if changes is None else changes.outcome for changes in trials]
+        if any(changed) and any(map(may_be_read, trials)):
+            return next(filter(None, changed))
+    return None
 
 
-def _may_be_read(changes: Changes | None) -> bool:
-    """Whether a trial changed the distribution, or could not run."""
-    return changes is None or bool(changes.readers.any())
+def _with_ones_in_gaps(site: Site, layout: Layout) -> np.ndarray:
+    """An outcome's values, as whole numbers if it is discrete."""
+    values = np.nan_to_num(site.value, nan=1)
+    return values.astype(int) if site.name in layout.discrete else values
 
 
-def _new_gaps(column: object, old_gaps: np.ndarray) -> np.ndarray:
-    """Flags for a column's missing cells, less any that line up with `old_gaps` or come before the outcome starts."""
+def _new_missing_cells(column: object, old_gaps: list[np.ndarray]) -> np.ndarray:
+    """Flags for a column's missing cells, less any that line up with an outcome's old gaps or precede every outcome."""
     import pandas as pd
 
     values = arguments.as_array(column)
     is_missing = pd.isna(values)
     if is_missing.any() and pd.api.types.infer_dtype(values[~is_missing]) in _UNSORTABLE:
         return np.zeros_like(is_missing)
-    if not covers(values.shape, old_gaps.shape):
-        return is_missing
-    is_new = np.zeros_like(is_missing)
-    is_new[last_entries(old_gaps.shape)] = ~old_gaps
-    return is_missing & is_new
+    lined_up = [flags for flags in old_gaps if covers(values.shape, flags.shape)]
+    is_in_outcome = np.full(values.shape, not lined_up)
+    for flags in lined_up:
+        is_in_outcome[last_entries(flags.shape)] = True
+        is_missing[last_entries(flags.shape)] &= ~flags
+    return is_missing & is_in_outcome
 
 
 def _filled(column: object, gaps: np.ndarray) -> object:
-    """A column with its own values in these gaps. Numbers that are all alike, or all missing, get greater ones."""
+    """A column with its own values in these gaps; or, if it has too few to vary, with both flags or greater numbers."""
     import pandas as pd
 
     values = arguments.as_array(column).copy()
     fills = pd.unique(values[~pd.isna(values)])
-    if len(fills) < 2 and values.dtype.kind in "fO" and all(isinstance(each, Real) for each in fills):
+    kind = pd.api.types.infer_dtype(fills)
+    if kind == "boolean":
+        fills = np.array([False, True])
+    elif len(fills) < 2 and values.dtype.kind in "fO" and kind in ("empty", "integer", "floating"):
         fills = max(fills, default=0) + 1.0 + np.arange(gaps.sum())
     values[gaps] = np.resize(fills, gaps.sum())
     return arguments.like(column, values)

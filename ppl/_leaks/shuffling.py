@@ -13,7 +13,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ppl._fit.replaying import Arrays
 from ppl._graph import host
+from ppl._language.discovery import Variation
 from ppl._language.frozen import Frozen
 from ppl._language.interpreter import Site, along_first
 from ppl._language.layout import Layout
@@ -57,15 +59,19 @@ class Shuffler:
     """Runs trials on a model's columns, and watches the sites of these names. Constants are worked out afresh.
 
     With an `axis`, each array that has the rank of such a site, and its length along that axis, is shuffled along it.
+    `returned` holds, by outcome, what `observe` is to hand back in every run, in place of the data.
     """
 
-    def __init__(self, model: Model, names: Sequence[str], axis: int | None = None) -> None:
+    def __init__(
+        self, model: Model, names: Sequence[str], axis: int | None = None, returned: Arrays | None = None
+    ) -> None:
         self._model = model._under(is_shuffled=True)
         self._names = names
+        self._variation = Variation(returned=returned or {})
         self.generator = np.random.default_rng(0)
         given = arguments.columns_of(model).items()
         self.columns = {name: MovableColumn(each) for name, each in given if is_movable(each)}
-        layout = self._model._layout()
+        layout = self._model._layout(self._variation)
         self._centres = _prior_centres(layout)
         self._first = self._snapshot(layout)
         self.sites = [layout.sites[name] for name in names]
@@ -132,13 +138,13 @@ class Shuffler:
         Those are statistics of whole predictors. If one is a lag they change with any outcome, and so would every row.
         """
         first = self._first.layout
-        layout = model._layout(traceable=first.is_traceable)
+        layout = model._layout(self._variation, traceable=first.is_traceable)
         constants = {name: site.value for name, site in layout.of_kind("constant").items()}
         codings = {name: site.value for name, site in first.of_kind("constant").items() if site.is_coding}
         if all(np.array_equal(constants.get(name, ()), value) for name, value in codings.items()):
             return layout
         frozen = Frozen(layout.dimensions.labels, constants | codings, {}, {})
-        return model._under(frozen=frozen)._layout(traceable=first.is_traceable)
+        return model._under(frozen=frozen)._layout(self._variation, traceable=first.is_traceable)
 
     def _has_same_sites(self, layout: Layout) -> bool:
         """Whether a run made the sites that the first did, with the watched ones in their shapes."""

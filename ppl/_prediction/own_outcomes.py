@@ -12,7 +12,7 @@ import numpy as np
 from ppl._language.frozen import Frozen
 from ppl._language.interpreter import Site
 from ppl._language.layout import Layout
-from ppl._leaks.gaps import reads_gaps
+from ppl._leaks.gaps import outcome_with_read_gaps
 from ppl._leaks.search import first_leak
 from ppl._leaks.shuffling import table_rows
 from ppl._leaks.splits import ByEvents
@@ -52,20 +52,22 @@ def check_predicted(matched: Matched) -> None:
     layout = matched.layout
     comparison = matched.comparison
     assert comparison is not None
-    linked = _linked_sites(matched)
-    for site in layout.of_kind("observe").values():
-        if site.name not in linked:
-            continue
-        new_gaps = site.absent if comparison.alone else _new_gaps(site, comparison.observed.get(site.name))
-        if new_gaps.any() and reads_gaps(model, site.name, old_gaps=site.absent & ~new_gaps):
-            raise ModelError(
-                f"{site.where}: a new row's distribution is worked out from an outcome that is missing, as a lag is "
-                f"after the first step; predict one step at a time, or {_REMEDY}"
-            )
-        is_next_step_of_another_series = comparison.alone and new_gaps.any()
-        if not comparison.begins_as_fitted(site.name) and not is_next_step_of_another_series:
+    linked_sites = _linked_sites(matched)
+    outcomes = layout.of_kind("observe")
+    linked = [name for name in outcomes if name in linked_sites]
+    fitted = {} if comparison.alone else comparison.observed
+    new_gaps = {name: _new_gaps(site, fitted.get(name)) for name, site in outcomes.items()}
+    new_gaps = {name: flags for name, flags in new_gaps.items() if flags.any()}
+    if linked and new_gaps and (missing := outcome_with_read_gaps(model, layout, linked, new_gaps)):
+        raise ModelError(
+            f"a new row's distribution is worked out from an outcome that is missing, of {outcomes[missing].where}, as "
+            f"a lag is after the first step; predict one step at a time, or {_REMEDY}"
+        )
+    for name in linked:
+        is_next_step_of_another_series = comparison.alone and name in new_gaps
+        if not comparison.begins_as_fitted(name) and not is_next_step_of_another_series:
             remedy = "keep the fitted inputs, or for the next row of another series pass NaN and alone=True"
-            check_simulated(model, layout, [site.name], f"{remedy}, or {_REMEDY}")
+            check_simulated(model, layout, [name], f"{remedy}, or {_REMEDY}")
 
 
 def _linked_sites(matched: Matched) -> set[str]:

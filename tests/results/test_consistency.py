@@ -426,12 +426,30 @@ def test_a_missing_lag_is_found_in_another_series_that_has_hardly_any_values(sta
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("fill", [0, np.nan])
+def test_a_lag_of_another_outcome_reaches_one_step_as_a_column_and_any_number_as_what_observe_returns(fill):
+    @ppl.model
+    def leading(df, is_column):
+        returned = ppl.observe("x", dist.Normal(7, 1e-9), df["x"])
+        x = df["x"].fillna(fill).to_numpy() if is_column else returned
+        ppl.observe("y", dist.Normal(ppl.param("b", UNIT) * x[:-1], 1e-9), df["y"][1:].to_numpy())
+
+    table = TABLE[["x", "y"]]
+    for is_column, rows, lag in ((True, 25, table["x"][23]), (False, 27, 7)):
+        fit = made_up_fit(leading(table, is_column))
+        found = ppl.predict(leading(table.reindex(range(rows)), is_column), fit, given=()).predictions["y"][..., -1]
+        assert_allclose(found, fit.posterior["b"] * lag, atol=1e-7)
+    with pytest.raises(ppl.ModelError, match=r'an outcome that is missing, of observe\("x"\)'):
+        ppl.predict(leading(table.reindex(range(26)), True), made_up_fit(leading(table, True)))
+
+
+@pytest.mark.slow
 def test_gaps_in_unread_arguments_do_not_stop_a_forecast():
     @ppl.model
     def carrying_over(df, unread):
         ppl.observe("y", dist.Normal(slope(df["x"].cumsum()), 1e-9), df["y"])
 
-    unread = sparse.eye(3, format="csr")
+    unread = {"matrix": sparse.eye(3, format="csr"), "flags": pl.Series([True, None, None])}
     table = TABLE.assign(notes=None, tags=[["a"], None] * 12, when=TABLE["day"].dt.tz_localize("UTC"), never=pd.NaT)
     ahead = table.reindex(range(27)).fillna({"x": 1})
     fit = made_up_fit(carrying_over(table, unread))

@@ -460,7 +460,9 @@ def tobit(df, low, keep=lambda y: y < np.inf):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stand_in", [lambda y: -np.inf, lambda y: -1e9, lambda y: y - 1])
+@pytest.mark.parametrize(
+    "stand_in", [lambda y: -np.inf, lambda y: -1e9, lambda y: y - 1, lambda y: np.floor(9 * y) / 9]
+)
 def test_bounds_that_were_made_from_the_outcome_outside_the_model_are_refused(stand_in):
     y = X[::-1]
     model = tobit(TABLE.assign(y=y), np.where(TABLE["flag"], y, stand_in(y)))
@@ -469,7 +471,11 @@ def test_bounds_that_were_made_from_the_outcome_outside_the_model_are_refused(st
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("low", "keep"), [(0, lambda y: y < 1), (np.tile([0, -0.5], 6), np.isfinite)])
+@pytest.mark.parametrize(
+    ("low", "keep"),
+    [(0, lambda y: y < 1), (np.tile([0, -0.5], 6), np.isfinite), (np.repeat([3, 0], [2, 10]), np.isfinite)],
+    ids=["filtered", "by lab", "a lab that detects nothing"],
+)
 def test_known_limits_give_the_mean_of_the_recorded_value(low, keep):
     model = tobit(TABLE.assign(y=np.maximum(X[::-1], low)), low, keep)
     fit = made_up_fit(model)

@@ -14,6 +14,7 @@ from ppl._utils.arrays import broadcasts_to
 
 _BOUND = re.compile(r"\b(?:low|high)=\x00(\d+)")  # in a site's template, which has a NUL and each argument's place
 _ROUNDING = 1e-6  # relative; a value that is on its bound may have been stored as float32
+_TELLING = 5  # bounds; so many are in the order of their values by chance once in 120 times
 
 
 def is_censored_at_own_values(matched: Matched, site: Site) -> bool:
@@ -35,11 +36,19 @@ def is_censored_at_own_values(matched: Matched, site: Site) -> bool:
 
 
 def _has_stand_ins(bounds: np.ndarray, values: np.ndarray) -> bool:
-    """Whether the rows that were not censored have a made-up bound: one for all, such as inf, or one like value + 1."""
-    is_exact = ~np.isclose(values, bounds, rtol=_ROUNDING, atol=0)
-    _, bound_ranks = np.unique(bounds[is_exact], return_inverse=True)
-    _, value_ranks = np.unique(values[is_exact], return_inverse=True)
-    return not bound_ranks.any() or np.array_equal(bound_ranks, value_ranks)
+    """Whether the rows that were not censored have made-up bounds.
+
+    That is one bound for them all that no row reaches, such as inf; or bounds that rise with the values, as value + 1.
+    """
+    is_censored = np.isclose(values, bounds, rtol=_ROUNDING, atol=0)
+    bounds_of_others = bounds[~is_censored]
+    distinct = np.unique(bounds_of_others)
+    if len(distinct) <= 1:
+        is_beyond_chance = np.isinf(distinct).all() or len(bounds_of_others) >= _TELLING
+        return bool(is_beyond_chance and not np.isin(distinct, bounds[is_censored]).any())
+    by_value = np.lexsort((-bounds_of_others, values[~is_censored]))  # so that two bounds for one value show as a fall
+    in_order = bounds_of_others[by_value]
+    return len(distinct) >= _TELLING and bool((in_order[1:] >= in_order[:-1]).all())
 
 
 def _reads_own_values(matched: Matched, site: Site) -> bool:
