@@ -67,14 +67,17 @@ def _with_ones_in_gaps(site: Site, layout: Layout) -> np.ndarray:
 
 
 def _new_missing_cells(column: object, old_gaps: list[np.ndarray]) -> np.ndarray:
-    """Flags for a column's missing cells, less any that line up with an outcome's old gaps or precede every outcome."""
+    """Flags for a column's missing cells, less any that line up with an outcome's old gaps or precede every outcome.
+
+    An outcome of half the column's size or less may be any group of its rows, so that one is not lined up.
+    """
     import pandas as pd
 
     values = arguments.as_array(column)
     is_missing = pd.isna(values)
     if is_missing.any() and pd.api.types.infer_dtype(values[~is_missing]) in _UNSORTABLE:
         return np.zeros_like(is_missing)
-    lined_up = [flags for flags in old_gaps if covers(values.shape, flags.shape)]
+    lined_up = [flags for flags in old_gaps if covers(values.shape, flags.shape) and 2 * flags.size > values.size]
     is_in_outcome = np.full(values.shape, not lined_up)
     for flags in lined_up:
         is_in_outcome[last_entries(flags.shape)] = True

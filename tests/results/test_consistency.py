@@ -444,6 +444,20 @@ def test_a_lag_of_another_outcome_reaches_one_step_as_a_column_and_any_number_as
 
 
 @pytest.mark.slow
+def test_a_missing_lag_is_found_in_any_group_of_a_loop():
+    @ppl.model
+    def looping(df):
+        b = ppl.param("b", UNIT)
+        for group, y in df.groupby("school")["w"]:
+            ppl.observe(group, dist.Normal(b * y.shift(1).fillna(0).to_numpy(), 1), y.to_numpy())
+
+    table = TABLE[["school", "w"]].sort_values("school", ignore_index=True)
+    others = table.assign(w=table["w"].mask(table.index.isin([6, 7])))
+    with pytest.raises(ppl.ModelError, match=r'an outcome that is missing, of observe\("k"\)'):
+        ppl.predict(looping(others), made_up_fit(looping(table)), alone=True)
+
+
+@pytest.mark.slow
 def test_gaps_in_unread_arguments_do_not_stop_a_forecast():
     @ppl.model
     def carrying_over(df, unread):
